@@ -1,0 +1,1 @@
+//! CUPTI's functions, resolved at run time, and its record layouts.

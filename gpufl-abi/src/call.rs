@@ -1,0 +1,88 @@
+//! What the shim says about one driver call, on the thread that made it.
+//!
+//! The probe fires as the call returns, and only if it succeeded. By then the GPU already has the
+//! work, so the probe's cost does not delay it, and the call's duration and results are known.
+
+wire_enum! {
+    /// What a call did, which decides the meaning of [`Call::args`].
+    pub enum Kind: u8 {
+        /// Launched one kernel. One [`crate::batch::Kernel`] follows.
+        Launch = 1, "launch";
+        /// Launched a graph. Any number of records follow.
+        GraphLaunch = 2, "graph_launch";
+        /// Started copies.
+        Copy = 3, "copy";
+        /// Started a memset.
+        Memset = 4, "memset";
+        /// Waited for the GPU, and did nothing else.
+        Wait = 5, "wait";
+        /// Allocated memory. The arguments are address, bytes and a [`crate::batch::Memory`].
+        Alloc = 6, "alloc";
+        /// Freed memory. The arguments are address, zero and a [`crate::batch::Memory`].
+        Free = 7, "free";
+        /// Made the graph node `args[0]`, by capture or explicitly. Nothing ran.
+        NodeCreated = 8, "node_created";
+        /// The node `args[0]` now stands for the node `args[1]`: it was cloned, instantiated or
+        /// updated from it.
+        NodeCloned = 9, "node_cloned";
+        /// The node `args[0]` is gone. Records of its last runs may still follow.
+        NodeDestroyed = 10, "node_destroyed";
+        /// Entered PyTorch's autograd engine. It comes from a function's entry, not from the shim.
+        Backward = 11, "backward";
+    }
+}
+
+/// The bits of [`Call::flags`].
+pub mod flags {
+    /// The thread was blocked on the GPU for the call's duration.
+    pub const BLOCKING: u8 = 1 << 0;
+    /// The call needs no stack.
+    pub const NO_STACK: u8 = 1 << 1;
+    /// The call was made outside the capture range, so its GPU work is to be left out.
+    pub const OUTSIDE_CAPTURE: u8 = 1 << 2;
+}
+
+record! {
+    /// One driver call.
+    pub struct Call: 56 {
+        /// [`crate::VERSION`].
+        pub version: u16,
+        /// A [`Kind`].
+        pub kind: u8,
+        /// Bits of [`flags`].
+        pub flags: u8,
+        /// An index into [`crate::api::APIS`].
+        pub api: u16,
+        /// Zero.
+        pub reserved: u16,
+        /// CUPTI's id of the call, which the GPU's records repeat. It wraps.
+        pub correlation: u32,
+        /// Zero.
+        pub reserved2: u32,
+        /// How long before the probe the call began.
+        pub duration_ns: u64,
+        /// The address of the thread's [`RangePath`], or zero. It is valid until the thread ends.
+        pub ranges: u64,
+        /// See [`Kind`].
+        pub args: [u64; 3],
+    }
+}
+
+/// The most bytes of text in a [`RangePath`].
+pub const MAX_RANGE_PATH: usize = 2048;
+
+record! {
+    /// The NVTX ranges that are open on a thread. The shim keeps it current as ranges open and
+    /// close, and eBPF copies the text the first time that it sees each hash.
+    pub struct RangePath: 24 {
+        /// A hash of the text, or zero when no range is open.
+        pub hash: u64,
+        /// The address of the text: `domain NUL name NUL` for each range, outermost first. The
+        /// default domain is empty.
+        pub text: u64,
+        /// The length of the text, at most [`MAX_RANGE_PATH`].
+        pub len: u32,
+        /// Zero.
+        pub reserved: u32,
+    }
+}

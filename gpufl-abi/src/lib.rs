@@ -1,0 +1,49 @@
+//! The records that gpufl's shim, eBPF programs and agent share.
+//!
+//! | Module | Written by | Read by |
+//! |---|---|---|
+//! | [`call`], [`batch`] | the shim | eBPF, then the agent |
+//! | [`control`] | the agent and the shim | both |
+//! | [`ring`] | eBPF | the agent |
+//! | [`maps`], [`python`] | the agent | eBPF |
+//!
+//! The first three cross a release boundary, since a job keeps the shim that it started with. They
+//! carry [`VERSION`], and may only grow: new record tags, new enum values, new APIs at the end of
+//! the table, and fields in reserved space. Everything that comes from a shim is untrusted, so
+//! enums travel as integers and are checked with `from_raw`.
+
+#![no_std]
+
+#[macro_use]
+mod macros;
+
+pub mod api;
+pub mod batch;
+pub mod call;
+pub mod control;
+pub mod maps;
+pub mod python;
+pub mod ring;
+
+/// The version of what the shim and the agent exchange. It changes only when they can no longer
+/// understand each other.
+pub const VERSION: u16 = 1;
+
+/// The provider of the shim's USDT probes.
+pub const PROVIDER: &str = "gpufl";
+/// The probe `call(address of a `[`call::Call`]`)`.
+pub const CALL_PROBE: &str = "call";
+/// The probe `batch(address of a `[`batch::Header`]`, length in bytes)`.
+pub const BATCH_PROBE: &str = "batch";
+
+/// The text of a fixed-size field: its bytes up to the first NUL.
+pub fn text_field(field: &[u8]) -> &[u8] {
+    field.split(|&byte| byte == 0).next().unwrap_or(field)
+}
+
+/// Fills a fixed-size field with as much of `text` as fits, then NULs.
+pub fn set_text_field(field: &mut [u8], text: &[u8]) {
+    let (used, rest) = field.split_at_mut(text.len().min(field.len()));
+    used.copy_from_slice(&text[..used.len()]);
+    rest.fill(0);
+}

@@ -1,0 +1,102 @@
+//! What the agent tells the eBPF programs, through their maps.
+//!
+//! Known native stacks form a decision tree for each process. From the root, each [`Edge`] names
+//! the next stack slot to read, until one names a chain of [`Window`]s. The tree only picks a
+//! candidate; the windows then check every return address of it.
+
+use crate::python;
+
+record! {
+    /// The offsets of kernel fields, from BTF.
+    pub struct KernelLayout: 32 {
+        /// `task_struct.thread.fsbase`.
+        pub task_thread_pointer: u32,
+        /// `task_struct.mm`.
+        pub task_mm: u32,
+        /// `mm_struct.start_stack`.
+        pub mm_start_stack: u32,
+        /// `task_struct.group_leader`.
+        pub task_group_leader: u32,
+        /// `task_struct.thread_pid`.
+        pub task_thread_pid: u32,
+        /// `pid.level`.
+        pub pid_level: u32,
+        /// `pid.numbers`.
+        pub pid_numbers: u32,
+        /// The inode of the agent's PID namespace, or zero for the initial one.
+        pub pid_namespace: u32,
+    }
+}
+
+record! {
+    /// What the agent knows about a process. The key is its pid.
+    pub struct Process: 80 {
+        /// Stands for the process in [`EdgeKey`]s and in the set of things already sent. A new
+        /// value makes eBPF forget both.
+        pub generation: u32,
+        /// Zero.
+        pub reserved: u32,
+        /// Its interpreter.
+        pub python: python::Layout,
+    }
+}
+
+/// The [`Edge::slot`] that stands for the frame pointer register.
+pub const SLOT_FRAME_POINTER: u32 = u32::MAX;
+/// The most edges from the root to a stack.
+pub const MAX_TREE_DEPTH: usize = 32;
+/// The most windows in a chain.
+pub const MAX_WINDOWS: usize = 192;
+/// The most bytes in a window.
+pub const WINDOW_BYTES: usize = 1024;
+/// The most checks in a window.
+pub const WINDOW_CHECKS: usize = 8;
+
+record! {
+    /// A value found at a node of the tree. At the root, node 0, it is the instruction pointer.
+    pub struct EdgeKey: 16 {
+        /// [`Process::generation`].
+        pub generation: u32,
+        /// The node.
+        pub node: u32,
+        /// The value.
+        pub value: u64,
+    }
+}
+
+record! {
+    /// Where an [`EdgeKey`] leads: to a node, or to a known stack.
+    pub struct Edge: 16 {
+        /// The node, or the stack's id. It is never zero.
+        pub target: u32,
+        /// For a stack, the index of its first window. For a node, zero.
+        pub window: u32,
+        /// For a node, the offset from the stack pointer of the value to look up.
+        pub slot: u32,
+        /// For a node, whether to subtract the stack pointer from that value.
+        pub relative: u32,
+    }
+}
+
+record! {
+    /// Checks on stack slots that lie close enough for one read.
+    pub struct Window: 96 {
+        /// The index of the next window, or zero.
+        pub next: u32,
+        /// Where the read starts, from the stack pointer. With [`SLOT_FRAME_POINTER`], the
+        /// register stands for the eight bytes read.
+        pub offset: u32,
+        /// How many bytes to read.
+        pub len: u16,
+        /// How many checks there are.
+        pub count: u8,
+        /// One bit per check: whether to subtract the stack pointer before comparing.
+        pub relative: u8,
+        /// Zero.
+        pub reserved: u32,
+        /// Each check's offset in the window.
+        pub at: [u16; WINDOW_CHECKS],
+        /// Each check's expected value.
+        pub expected: [u64; WINDOW_CHECKS],
+    }
+}

@@ -1,0 +1,106 @@
+//! How eBPF walks a CPython thread's frames. The agent supplies the layout as data, so one program
+//! serves every version.
+
+/// The most Python frames in a stack. The innermost are kept.
+pub const MAX_FRAMES: usize = 256;
+/// How many bytes eBPF reads from the start of a frame or a code object. Every offset into one
+/// must leave room for its field.
+pub const OBJECT_BYTES: usize = 192;
+
+wire_enum! {
+    /// How an interpreter links its frames, and ties them to the C stack.
+    pub enum Style: u8 {
+        /// 3.10: the thread points to a frame, and every frame has a `CFrame` of its own. The
+        /// instruction is a 32-bit index of code units.
+        CFramePerFrame = 1, "3.10";
+        /// 3.11: the thread's `CFrame` points to a frame. A frame whose marker is not zero is the
+        /// outermost of its `CFrame`.
+        EntryFlag = 2, "3.11";
+        /// 3.12: the thread's `CFrame` points to a frame. A frame whose marker is at least
+        /// [`Layout::entry_marker`] lives on the C stack, and is not a Python frame.
+        EntryFrameViaCFrame = 3, "3.12";
+        /// From 3.13: as 3.12, but the thread points to the frame.
+        EntryFrame = 4, "3.13";
+    }
+}
+
+record! {
+    /// Where one process's interpreter keeps things. All but the addresses are byte offsets.
+    pub struct Layout: 72 {
+        /// The address of `_PyRuntime.interpreters.head`.
+        pub interpreters_address: u64,
+        /// The address of `PyCode_Type`. A frame that runs anything else is not reported.
+        pub code_type_address: u64,
+        /// A [`Style`], or zero in a process with no known interpreter.
+        pub style: u8,
+        /// See [`Style::EntryFrameViaCFrame`].
+        pub entry_marker: u8,
+        /// `PyInterpreterState.next`.
+        pub interpreter_next: u16,
+        /// `PyInterpreterState.threads.head`.
+        pub interpreter_threads: u32,
+        /// `PyThreadState.next`.
+        pub thread_next: u16,
+        /// `PyThreadState.thread_id`, which is the thread pointer.
+        pub thread_id: u16,
+        /// `PyThreadState.frame` or `current_frame`, in the styles that have one.
+        pub thread_frame: u16,
+        /// `PyThreadState.cframe`, in the styles that have one.
+        pub thread_cframe: u16,
+        /// `CFrame.current_frame`.
+        pub cframe_frame: u16,
+        /// `CFrame.previous`.
+        pub cframe_previous: u16,
+        /// A frame's `f_back` or `previous`.
+        pub frame_previous: u16,
+        /// A frame's `f_code` or `f_executable`. Its two low bits are ignored.
+        pub frame_code: u16,
+        /// A frame's `f_lasti`, `prev_instr` or `instr_ptr`.
+        pub frame_instruction: u16,
+        /// A frame's `is_entry` or `owner`: one byte.
+        pub frame_marker: u16,
+        /// `co_qualname`, else `co_name`.
+        pub code_name: u16,
+        /// `co_filename`.
+        pub code_file: u16,
+        /// `co_linetable`.
+        pub code_lines: u16,
+        /// `co_firstlineno`.
+        pub code_first_line: u16,
+        /// `co_version`, 32 bits that differ between code objects, or zero where there is none.
+        pub code_version: u16,
+        /// `co_code_adaptive`, which an instruction pointer counts from. It may lie past
+        /// [`OBJECT_BYTES`].
+        pub code_instructions: u16,
+        /// A string's `length`. Its `hash` follows.
+        pub string_length: u16,
+        /// A string's `state`: kind in bits 2 to 4, compact in bit 5, ASCII in bit 6.
+        pub string_state: u16,
+        /// The characters of a compact ASCII string.
+        pub string_ascii_data: u16,
+        /// The characters of any other compact string.
+        pub string_compact_data: u16,
+        /// A bytes object's `ob_size`.
+        pub bytes_length: u16,
+        /// A bytes object's `ob_sval`.
+        pub bytes_data: u16,
+        /// Any object's `ob_type`.
+        pub object_type: u16,
+        /// Zero.
+        pub reserved: u16,
+    }
+}
+
+record! {
+    /// One Python frame.
+    pub struct Frame: 16 {
+        /// Names the code object: a hash of its address and of what tells it from an earlier one
+        /// there. Its parts are sent once, as [`crate::ring::Blob`]s under this key.
+        pub code: u64,
+        /// The offset in bytes of the current instruction. It is negative before the first.
+        pub instruction: i32,
+        /// On the outermost frame of each call of the evaluation loop: how far above the stack
+        /// pointer lies an address inside that call's C frame. Otherwise zero.
+        pub anchor: u32,
+    }
+}

@@ -1,0 +1,1 @@
+//! What the eBPF programs send to the agent.

@@ -1,0 +1,1 @@
+//! The gpufl command: a continuous GPU profiler for Linux.

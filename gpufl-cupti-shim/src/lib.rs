@@ -1,0 +1,1 @@
+//! The library that CUDA injects: CUPTI and NVTX in, USDT probes out.

@@ -1,0 +1,1 @@
+//! Queries over gpufl's store, and their renderings.

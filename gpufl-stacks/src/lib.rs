@@ -1,0 +1,1 @@
+//! Mappings, native unwinding, Python frames and symbols.

@@ -1,0 +1,1 @@
+//! gpufl's stored data: Arrow schemas, Parquet writing, reading and retention.

@@ -1,0 +1,1 @@
+//! End-to-end tests, the simulated driver and GPU workloads.

@@ -1,0 +1,12 @@
+//! Emit, parse and attach to SystemTap (USDT) probes.
+//!
+//! A program declares probes with [`probe!`]. With the `trace` feature, a tracer finds them in any
+//! ELF file, decodes their arguments, and attaches an eBPF program with the probe's semaphore.
+
+#![cfg_attr(not(feature = "trace"), no_std)]
+
+mod emit;
+#[doc(hidden)]
+pub mod x86_64;
+
+pub use emit::Semaphore;
