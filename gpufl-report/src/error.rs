@@ -1,0 +1,27 @@
+//! What can go wrong, in words that name the cause and the fix.
+
+use std::io;
+use std::path::PathBuf;
+
+/// Why a query or a command failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The options contradict each other or the data.
+    #[error("{0}")]
+    Usage(String),
+    /// The filters left nothing.
+    #[error("{0}")]
+    EmptySelection(String),
+    /// The output file could not be made.
+    #[error("cannot write {}: {cause}", path.display())]
+    OutputFile {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The result could not be written.
+    #[error("cannot write the result: {0}")]
+    Output(#[from] io::Error),
+}
