@@ -1,0 +1,30 @@
+//! Environments from conda-forge.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::{list_path, read_list, remove_folder, unless_current};
+use crate::shell::{Run, command, installed, tool};
+
+pub fn environments() -> Result<()> {
+    for line in read_list(&list_path("conda.txt"))? {
+        let (folder, packages) = (tool(&line[0]), &line[1..]);
+        unless_current(&folder, packages, || create(&folder, packages))?;
+    }
+    Ok(())
+}
+
+pub fn create(folder: &Path, arguments: &[String]) -> Result<()> {
+    let client = ["micromamba", "mamba", "conda"]
+        .into_iter()
+        .find(|client| installed(client))
+        .context("conda-forge packages are needed: put micromamba, mamba or conda on PATH")?;
+    remove_folder(folder)?;
+    command(client)
+        .args(["create", "--quiet", "--yes", "--override-channels"])
+        .args(["--channel", "conda-forge", "--prefix"])
+        .arg(folder)
+        .args(arguments)
+        .run()
+}

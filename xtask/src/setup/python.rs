@@ -1,0 +1,64 @@
+//! Python packages: the tests' virtual environment, and NVIDIA's headers.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::{list_path, merge_folder, read_list, remove_folder, system, unless_current};
+use crate::shell::{Run, command, tool};
+
+pub fn venv() -> Result<()> {
+    let packages = read_list(&list_path("venv.txt"))?.concat();
+    unless_current(&tool("venv"), &packages, || {
+        pip_install()?.args(&packages).run()
+    })
+}
+
+pub fn headers() -> Result<()> {
+    for list in fs::read_dir(list_path("headers"))? {
+        let list = list?.path();
+        let folder = tool(list.file_stem().unwrap_or_default());
+        let wheels = read_list(&list)?.concat();
+        unless_current(&folder, &wheels, || unpack_headers(&wheels, &folder))?;
+    }
+    Ok(())
+}
+
+fn unpack_headers(wheels: &[String], folder: &Path) -> Result<()> {
+    remove_folder(folder)?;
+    let unpacked = folder.join("wheels");
+    pip_install()?
+        .args(["--no-deps", "--target"])
+        .arg(&unpacked)
+        .args(wheels)
+        .run()?;
+    for part in fs::read_dir(unpacked.join("nvidia"))? {
+        let include = part?.path().join("include");
+        if include.is_dir() {
+            merge_folder(&include, &folder.join("include"))?;
+        }
+    }
+    // NVIDIA's libraries must not stay where a test's search for CUPTI could find them.
+    remove_folder(&unpacked)
+}
+
+/// `pip install` in the virtual environment, which is created on first use.
+fn pip_install() -> Result<Command> {
+    let pip = tool("venv/bin/pip");
+    if !pip.exists() {
+        // Debian leaves this module out of its python3 package.
+        let probe = command("python3").args(["-c", "import ensurepip"]).read();
+        if probe.is_err() {
+            system::apt(&["python3-venv"])?;
+        }
+        command("python3")
+            .args(["-m", "venv"])
+            .arg(tool("venv"))
+            .run()?;
+    }
+    let mut pip = command(pip);
+    pip.args(["install", "--quiet", "--no-compile", "--only-binary=:all:"]);
+    Ok(pip)
+}
