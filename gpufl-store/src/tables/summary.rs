@@ -1,0 +1,89 @@
+//! The sums that outlive raw events, and what says how far to trust them.
+
+use crate::{Device, Process, ProcessId, ProfileType, Stack, StackId, Timestamp};
+
+table! {
+    /// A part of one profile's total, for one interval. Several rows may share every key, so always
+    /// sum.
+    Aggregates: pub(crate) struct AggregateRow<'a>, AggregateColumns {
+        /// The start of the interval in which the events began.
+        start: Timestamp,
+        /// The interval's length.
+        duration_ns: u64,
+        /// The profile type, such as `gpu-time`.
+        profile_type: ProfileType,
+        /// The kernel's name, `[copy DIRECTION]`, `[memset]` or `[graph replay]`.
+        operation: Option<&'a str>,
+        /// The NVTX ranges that were open.
+        range_path: Option<&'a str>,
+        /// How many events, weighted.
+        count: u64,
+        /// Their weighted sum, in the profile type's unit.
+        value: u64,
+        /// Whether the events were thinned, or their stack was inferred.
+        estimated: bool,
+        /// The process, in `processes`.
+        process_id: ProcessId,
+        /// Its pid.
+        pid: u32,
+        /// The CPU stack, in `stacks`.
+        stack_id: StackId,
+        /// The GPU, in `devices`.
+        device_uuid: Option<&'a str>,
+    }
+}
+
+/// A part of a profile that the writer cannot derive from rows, for [`crate::Writer::aggregate`].
+#[derive(Clone, Copy, Debug)]
+pub struct Contribution<'a> {
+    /// When it happened.
+    pub time: Timestamp,
+    /// [`ProfileType::GpuIdle`] or [`ProfileType::Stalls`].
+    pub profile_type: ProfileType,
+    /// The GPU operation.
+    pub operation: Option<&'a str>,
+    /// The NVTX ranges that were open.
+    pub range_path: Option<&'a str>,
+    /// How many events.
+    pub count: u64,
+    /// Their sum, in the profile type's unit.
+    pub value: u64,
+    /// Whether that is an estimate.
+    pub estimated: bool,
+    /// The process.
+    pub process: &'a Process,
+    /// The CPU stack.
+    pub stack: &'a Stack,
+    /// The GPU.
+    pub device: Option<&'a Device>,
+}
+
+table! {
+    /// A stretch of time in which a process was in one state. A long one takes several rows.
+    Coverage: pub struct Coverage<'a>, CoverageColumns by start {
+        /// When it began.
+        start: Timestamp,
+        /// How long it lasted.
+        duration_ns: u64,
+        /// `traced`, or why not: `no_shim`, `no_cupti`, `conflict`, `paused` and so on.
+        state: &'a str,
+        /// For people: the CUPTI library, or the cause and the fix.
+        detail: Option<&'a str>,
+    }
+    process: &'a Process;
+}
+
+table! {
+    /// Events that were lost.
+    Losses: pub struct Loss<'a>, LossColumns by time {
+        /// When they were counted.
+        time: Timestamp,
+        /// Why, such as `cupti_dropped`.
+        reason: &'a str,
+        /// How many, since the last such row.
+        count: u64,
+        /// What was lost, where the reason does not say.
+        detail: Option<&'a str>,
+    }
+    process: Option<&'a Process>;
+}
