@@ -5,10 +5,11 @@
 //! candidate; the windows then check every return address of it.
 
 use crate::python;
+use crate::ring::Registers;
 
 record! {
     /// The offsets of kernel fields, from BTF.
-    pub struct KernelLayout: 32 {
+    pub struct KernelLayout: 40 {
         /// `task_struct.thread.fsbase`.
         pub task_thread_pointer: u32,
         /// `task_struct.mm`.
@@ -23,8 +24,99 @@ record! {
         pub pid_level: u32,
         /// `pid.numbers`.
         pub pid_numbers: u32,
+        /// `pid_namespace.ns.inum`.
+        pub namespace_inode: u32,
+        /// `task_struct.real_parent`.
+        pub task_parent: u32,
+        /// Zero.
+        pub reserved: u32,
+    }
+}
+
+record! {
+    /// What is fixed when the programs are loaded.
+    pub struct Config: 56 {
+        /// Where the kernel keeps things.
+        pub kernel: KernelLayout,
         /// The inode of the agent's PID namespace, or zero for the initial one.
         pub pid_namespace: u32,
+        /// If not zero, a process that is not in the map of processes is followed only when it
+        /// descends from this one.
+        pub ancestor: u32,
+        /// How many bytes a process may add to a crowded ring in [`BUDGET_PERIOD_NS`].
+        pub budget_bytes: u64,
+    }
+}
+
+/// How often a process's share of a ring is renewed.
+pub const BUDGET_PERIOD_NS: u64 = 100_000_000;
+
+wire_enum! {
+    /// How to read the arguments of a probed function.
+    pub enum Signature: u8 {
+        /// They are not needed.
+        Opaque = 0, "opaque";
+        /// As `cuLaunchKernel`'s.
+        Launch = 1, "launch";
+        /// As `cuLaunchKernelEx`'s.
+        LaunchConfig = 2, "launch_config";
+    }
+}
+
+record! {
+    /// The cookie of a probe on a function's symbol.
+    pub struct Cookie: 8 {
+        /// An index into [`crate::api::APIS`].
+        pub api: u16,
+        /// A [`crate::call::Kind`].
+        pub kind: u8,
+        /// A [`Signature`].
+        pub signature: u8,
+        /// Zero.
+        pub reserved: u32,
+    }
+}
+
+record! {
+    /// The key of what eBPF remembers about a thread.
+    pub struct ThreadKey: 8 {
+        /// The process.
+        pub pid: u32,
+        /// The thread.
+        pub tid: u32,
+    }
+}
+
+record! {
+    /// What eBPF remembers about a thread. The agent only deletes it.
+    pub struct Thread: 56 {
+        /// Its `PyThreadState`, when last found.
+        pub python_state: u64,
+        /// Its last [`crate::call::Call::ranges`].
+        pub ranges: u64,
+        /// The caller of the probed wait that it is in, or zeroes. The kernel has replaced that
+        /// call's return address, so unwinding has to start above it.
+        pub wait_caller: Registers,
+        /// When that wait began.
+        pub wait_start_ns: u64,
+        /// That wait's API.
+        pub wait_api: u16,
+        /// Whether the shim has reported a call since the last probe on a symbol.
+        pub shim_spoke: u16,
+        /// Zero.
+        pub reserved: u32,
+    }
+}
+
+record! {
+    /// Stands for a blob that the agent already has.
+    pub struct SentKey: 16 {
+        /// [`Process::generation`].
+        pub generation: u32,
+        /// A [`crate::ring::Content`].
+        pub content: u32,
+        /// The blob's key.
+        pub key: u64,
     }
 }
 
@@ -34,8 +126,8 @@ record! {
         /// Stands for the process in [`EdgeKey`]s and in the set of things already sent. A new
         /// value makes eBPF forget both.
         pub generation: u32,
-        /// Zero.
-        pub reserved: u32,
+        /// Whether to take CPU samples of it.
+        pub sampled: u32,
         /// Its interpreter.
         pub python: python::Layout,
     }

@@ -1,1 +1,155 @@
 //! What the eBPF programs send to the agent.
+//!
+//! There are two rings, so that stacks cannot crowd out the GPU's records. The activity ring holds
+//! only [`Content::Batch`] blobs. The call ring holds the rest, and whatever an [`Event`] refers to
+//! comes before it.
+
+use crate::call::Call;
+
+/// The size of a [`Content::StackPage`].
+pub const PAGE_BYTES: usize = 4096;
+/// The most pages copied from one stack.
+pub const MAX_STACK_PAGES: usize = 64;
+/// The most bytes in a blob.
+pub const MAX_BLOB: usize = crate::batch::MAX_BATCH;
+
+wire_enum! {
+    /// What follows a [`Header`].
+    pub enum Content: u32 {
+        /// The rest of an [`Event`]. Every other content is a [`Blob`].
+        Event = 1, "event";
+        /// A batch from the shim.
+        Batch = 2, "batch";
+        /// One page of the stack of the event with the same thread and time. The key is its address.
+        StackPage = 3, "stack_page";
+        /// The [`crate::python::Frame`]s, innermost first, of every event with this key.
+        PythonStack = 4, "python_stack";
+        /// A code object's name. The detail is the bytes per character.
+        CodeName = 5, "code_name";
+        /// A code object's file. The detail is the bytes per character.
+        CodeFile = 6, "code_file";
+        /// A code object's line table. The detail is its first line.
+        CodeLines = 7, "code_lines";
+        /// The text of a [`crate::call::RangePath`]. The key is its hash.
+        RangePath = 8, "range_path";
+    }
+}
+
+record! {
+    /// The start of every record. It comes from the kernel, so it can be trusted.
+    pub struct Header: 24 {
+        /// A [`Content`].
+        pub content: u32,
+        /// The process, in the agent's PID namespace.
+        pub pid: u32,
+        /// The thread, in the agent's PID namespace.
+        pub tid: u32,
+        /// The process's [`crate::maps::Process::generation`], or zero.
+        pub generation: u32,
+        /// When the probe fired, by `CLOCK_MONOTONIC`.
+        pub time_ns: u64,
+    }
+}
+
+record! {
+    /// Bytes from the process. They follow this, and padding follows them.
+    pub struct Blob: 40 {
+        /// Whose they are.
+        pub header: Header,
+        /// See [`Content`].
+        pub key: u64,
+        /// How many there are.
+        pub len: u32,
+        /// See [`Content`].
+        pub detail: u32,
+    }
+}
+
+record! {
+    /// Where unwinding starts.
+    pub struct Registers: 24 {
+        /// The instruction pointer.
+        pub ip: u64,
+        /// The stack pointer.
+        pub sp: u64,
+        /// The frame pointer register.
+        pub fp: u64,
+    }
+}
+
+wire_enum! {
+    /// What caused an [`Event`].
+    pub enum Source: u8 {
+        /// The shim's `call` probe.
+        Shim = 1, "shim";
+        /// A probe on a function's symbol. A launch's arguments are the function's handle, then the
+        /// grid and the block as [`pack_dimensions`] makes them.
+        Symbol = 2, "symbol";
+        /// The CPU clock. Only the call's `api` is set, when the thread is inside a probed wait.
+        Sample = 3, "sample";
+    }
+}
+
+/// Puts a grid's or a block's size into one argument. CUDA keeps `y` and `z` below 65,536.
+pub const fn pack_dimensions([x, y, z]: [u32; 3]) -> u64 {
+    x as u64 | (y as u16 as u64) << 32 | (z as u64) << 48
+}
+
+/// Undoes [`pack_dimensions`].
+pub const fn unpack_dimensions(packed: u64) -> [u32; 3] {
+    [packed as u32, (packed >> 32) as u16 as u32, (packed >> 48) as u32]
+}
+
+/// The bits of [`Event::flags`].
+pub mod flags {
+    /// The thread has more Python frames than were read.
+    pub const PYTHON_TRUNCATED: u8 = 1 << 0;
+    /// The thread has Python frames, but the ring had no room for them.
+    pub const PYTHON_LOST: u8 = 1 << 1;
+}
+
+record! {
+    /// One call or sample, with its stack.
+    pub struct Event: 128 {
+        /// Who and when.
+        pub header: Header,
+        /// The call. It is untrusted.
+        pub call: Call,
+        /// The thread's registers.
+        pub registers: Registers,
+        /// The key of its [`Content::PythonStack`], or zero.
+        pub python: u64,
+        /// The key of its [`Content::RangePath`], or zero.
+        pub ranges: u64,
+        /// The id of its native stack, if the agent had taught it. Otherwise zero.
+        pub known_stack: u32,
+        /// How many [`Content::StackPage`]s were sent for it.
+        pub pages: u16,
+        /// A [`Source`].
+        pub source: u8,
+        /// Bits of [`flags`].
+        pub flags: u8,
+    }
+}
+
+wire_enum! {
+    /// Why eBPF dropped something.
+    pub enum Loss: u32 {
+        /// The call ring had no room, or the process had used its share.
+        CallRingFull = 1, "call_ring_full";
+        /// The activity ring had no room, or the process had used its share.
+        ActivityRingFull = 2, "activity_ring_full";
+        /// A probe's arguments were unreadable, too long or of another version.
+        Malformed = 3, "malformed_payload";
+    }
+}
+
+record! {
+    /// The key of a count of losses.
+    pub struct LossKey: 8 {
+        /// The process.
+        pub pid: u32,
+        /// A [`Loss`].
+        pub reason: u32,
+    }
+}

@@ -1,0 +1,87 @@
+//! Recognizes a native stack that the agent has taught. [`gpufl_abi::maps`] describes the tree.
+
+use gpufl_abi::maps::{EdgeKey, MAX_TREE_DEPTH, MAX_WINDOWS, SLOT_FRAME_POINTER, WINDOW_CHECKS};
+
+use crate::maps::{EDGES, WINDOWS};
+use crate::memory;
+use crate::scratch::Scratch;
+
+const MISMATCH: u32 = u32::MAX;
+
+/// The id of the event's stack, or zero.
+///
+/// A failed read is no fault here: the slot may lie past the end of this stack, and one that is
+/// only absent is found again when the stack is copied.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn find_known_stack(scratch: Option<&mut Scratch>) -> u32 {
+    let Some(scratch) = scratch else { return 0 };
+    let fault = scratch.fault;
+    let id = descend(scratch).map_or(0, |(id, window)| if check_chain(Some(scratch), window) != 0 { id } else { 0 });
+    scratch.fault = fault;
+    id
+}
+
+/// The only stack that this one can be, and its first window.
+#[inline(always)]
+fn descend(scratch: &Scratch) -> Option<(u32, u32)> {
+    let registers = &scratch.event.registers;
+    let mut key = EdgeKey { generation: scratch.event.header.generation, node: 0, value: registers.ip };
+    for _ in 0..MAX_TREE_DEPTH {
+        // SAFETY: the value is copied at once, and a preallocated map never frees one.
+        let edge = *unsafe { EDGES.get(&key) }?;
+        if edge.window != 0 {
+            return Some((edge.target, edge.window));
+        }
+        let value = match edge.slot {
+            SLOT_FRAME_POINTER => registers.fp,
+            slot => memory::user(registers.sp + u64::from(slot))?,
+        };
+        key.node = edge.target;
+        key.value = value.wrapping_sub(registers.sp * u64::from(edge.relative));
+    }
+    None
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn check_chain(mut scratch: Option<&mut Scratch>, mut window: u32) -> u32 {
+    for _ in 0..MAX_WINDOWS {
+        window = check_window(scratch.as_deref_mut(), window);
+        match window {
+            0 => return 1,
+            MISMATCH => break,
+            _ => {}
+        }
+    }
+    0
+}
+
+/// The index of the next window, or [`MISMATCH`].
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn check_window(scratch: Option<&mut Scratch>, index: u32) -> u32 {
+    let (Some(scratch), Some(window)) = (scratch, WINDOWS.get(index)) else {
+        return MISMATCH;
+    };
+    let sp = scratch.event.registers.sp;
+    let differs = |check: usize, value: u64| {
+        let base = sp * u64::from(window.relative >> check & 1);
+        value.wrapping_sub(base) != window.expected[check]
+    };
+    if window.offset == SLOT_FRAME_POINTER {
+        return if differs(0, scratch.event.registers.fp) { MISMATCH } else { window.next };
+    }
+    if scratch.load(sp + u64::from(window.offset), window.len.into()).is_none() {
+        return MISMATCH;
+    }
+    for check in 0..WINDOW_CHECKS {
+        if check >= window.count.into() {
+            break;
+        }
+        if differs(check, scratch.word(window.at[check])) {
+            return MISMATCH;
+        }
+    }
+    window.next
+}

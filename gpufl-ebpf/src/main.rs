@@ -1,0 +1,86 @@
+//! gpufl's eBPF programs. This file lists the entry points.
+//!
+//! They load on Linux 5.15, which has no `bpf_loop`. The body of each long loop is therefore a
+//! global function (`no_mangle`), which the verifier checks once and not once per turn. Such a
+//! function takes scalars and nullable pointers to plain structs, and returns a scalar.
+//!
+//! Each probe that takes a stack has a sleepable twin, for kernels that allow it. See [`capture`].
+
+#![no_std]
+#![no_main]
+#![feature(asm_experimental_arch)]
+
+mod capture;
+mod known;
+mod maps;
+mod memory;
+mod output;
+mod python;
+mod raw_stack;
+mod sample;
+mod scratch;
+mod shim;
+mod symbols;
+mod task;
+mod x86_64;
+
+use aya_ebpf::macros::{perf_event, uprobe, uretprobe};
+use aya_ebpf::programs::{PerfEventContext, ProbeContext, RetProbeContext};
+
+#[uprobe]
+fn shim_batch(context: ProbeContext) -> u32 {
+    shim::batch(context.regs);
+    0
+}
+
+#[uprobe]
+fn shim_call(context: ProbeContext) -> u32 {
+    shim::call::<false>(context.regs);
+    0
+}
+
+#[uprobe(sleepable)]
+fn shim_call_s(context: ProbeContext) -> u32 {
+    shim::call::<true>(context.regs);
+    0
+}
+
+#[uprobe]
+fn symbol_entry(context: ProbeContext) -> u32 {
+    symbols::entry::<false>(context.regs);
+    0
+}
+
+#[uprobe(sleepable)]
+fn symbol_entry_s(context: ProbeContext) -> u32 {
+    symbols::entry::<true>(context.regs);
+    0
+}
+
+#[uretprobe]
+fn wait_return(_: RetProbeContext) -> u32 {
+    symbols::wait_return::<false>();
+    0
+}
+
+#[uretprobe(sleepable)]
+fn wait_return_s(_: RetProbeContext) -> u32 {
+    symbols::wait_return::<true>();
+    0
+}
+
+#[perf_event]
+fn cpu_sample(_: PerfEventContext) -> u32 {
+    sample::take();
+    0
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses a program that can reach this loop.
+    loop {}
+}

@@ -1,0 +1,78 @@
+//! Reading memory, and the few tricks that keep the compiler's output within the verifier's sight.
+
+use core::arch::asm;
+use core::mem::MaybeUninit;
+
+use aya_ebpf::helpers::generated::{bpf_copy_from_user, bpf_probe_read_kernel, bpf_probe_read_user};
+use bytemuck::Pod;
+
+/// Copies `len` bytes of the process's memory. It fails on a page that is not resident.
+///
+/// # Safety
+/// `to` must have room for `len` bytes.
+#[inline(always)]
+pub unsafe fn copy_user(to: *mut u8, from: u64, len: usize) -> bool {
+    // SAFETY: the helper checks `from`, and the caller vouches for `to`.
+    unsafe { bpf_probe_read_user(to.cast(), len as u32, from as *const _) == 0 }
+}
+
+/// Reads one value from the process.
+#[inline(always)]
+pub fn user<T: Pod>(address: u64) -> Option<T> {
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: `value` has the size given, the helper fills it, and any bytes are a `T`.
+    unsafe { copy_user(value.as_mut_ptr().cast(), address, size_of::<T>()).then(|| value.assume_init()) }
+}
+
+/// Reads a field of a kernel struct, or zeroes.
+#[inline(always)]
+pub fn kernel<T: Pod>(base: u64, offset: u32) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    let address = base.wrapping_add(offset.into());
+    // SAFETY: the helper checks the address, and fills `value` even when it fails.
+    unsafe {
+        bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as *const _);
+        value.assume_init()
+    }
+}
+
+/// Makes a page of the process resident. Only a sleepable program may call it.
+#[inline(always)]
+pub fn touch(address: u64) -> bool {
+    let mut byte = 0u8;
+    // SAFETY: the helper checks the address, and `byte` has the size given.
+    unsafe { bpf_copy_from_user((&raw mut byte).cast(), 1, address as *const _) == 0 }
+}
+
+/// Reads a value that changes behind the compiler's back.
+#[inline(always)]
+pub fn volatile<T: Copy>(value: &T) -> T {
+    // SAFETY: a reference is valid for reads.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+/// Adds to a counter that other programs may be adding to.
+#[inline(always)]
+pub fn atomic_add(counter: &mut u64, amount: u64) {
+    // SAFETY: the reference is valid and aligned.
+    unsafe { asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) counter, in(reg) amount) };
+}
+
+/// `value.min(MAX)`, in a form whose bound the verifier sees. The compiler would compare one
+/// register and use its copy, or drop a comparison that it can prove needless.
+#[inline(always)]
+pub fn at_most<const MAX: usize>(mut value: usize) -> usize {
+    // SAFETY: it touches one register.
+    unsafe {
+        asm!("if {0} <= {max} goto +1", "{0} = {max}", inout(reg) value, max = const MAX, options(pure, nomem));
+        core::hint::assert_unchecked(value <= MAX);
+    }
+    value
+}
+
+/// Folds a value into a hash.
+#[inline(always)]
+pub fn mix(hash: u64, value: u64) -> u64 {
+    let product = (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ (product >> 29)
+}

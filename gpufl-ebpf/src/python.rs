@@ -1,0 +1,179 @@
+//! Walks the current thread's Python frames, by the layout that the agent gave for its process.
+//!
+//! An event carries only a hash of the frames. The frames themselves, and each code object's names
+//! and line table, are sent the first time that they are seen.
+
+mod code;
+mod thread_state;
+
+use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, Style};
+use gpufl_abi::ring::{Content, flags};
+
+use crate::maps::PROCESSES;
+use crate::memory::{at_most, mix};
+use crate::output::{self, SENT_OK};
+use crate::scratch::Scratch;
+
+/// Entry frames take a step each, and yield nothing.
+const MAX_STEPS: usize = 2 * MAX_FRAMES;
+
+/// The state of a walk.
+#[repr(C)]
+pub struct Walk {
+    layout: Layout,
+    /// The next frame, or zero at the end.
+    frame: u64,
+    /// The `CFrame` that it runs in, in the styles that have them.
+    cframe: u64,
+    /// The next thread state to try, and the interpreter whose threads come after those.
+    thread_state: u64,
+    interpreter: u64,
+    hash: u64,
+    count: u32,
+    /// How much of a frame and of a code object holds the fields that are needed. Reading more
+    /// could run into an unmapped page.
+    frame_bytes: u16,
+    code_bytes: u16,
+}
+
+/// Sets the event's `python` and flags.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn add_python_stack(scratch: Option<&mut Scratch>) -> u32 {
+    let Some(scratch) = scratch else { return 0 };
+    // SAFETY: the value is copied at once, and a preallocated map never frees one.
+    match unsafe { PROCESSES.get(scratch.event.header.pid) } {
+        Some(process) if process.python.style != 0 => scratch.walk.layout = process.python,
+        _ => return 0,
+    }
+    if thread_state::find_first_frame(Some(scratch)) == 0 {
+        return 0;
+    }
+    walk_frames(Some(scratch));
+    if scratch.walk.frame != 0 {
+        scratch.event.flags |= flags::PYTHON_TRUNCATED;
+    }
+    if scratch.walk.count == 0 {
+        return 0;
+    }
+    let key = scratch.walk.hash | 1;
+    if output::was_sent(&scratch.event.header, Content::PythonStack, key) || send_frames(Some(scratch), key) != 0 {
+        scratch.event.python = key;
+    } else {
+        scratch.event.flags |= flags::PYTHON_LOST;
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn walk_frames(scratch: Option<&mut Scratch>) -> u32 {
+    let Some(scratch) = scratch else { return 0 };
+    let walk = &mut scratch.walk;
+    let layout = &walk.layout;
+    let last = layout.frame_previous.max(layout.frame_code);
+    walk.frame_bytes = last.max(layout.frame_instruction).max(layout.frame_marker) / 8 * 8 + 8;
+    let last = layout.code_name.max(layout.code_file).max(layout.code_lines);
+    walk.code_bytes = last.max(layout.code_first_line).max(layout.code_version) / 8 * 8 + 8;
+    (walk.hash, walk.count) = (0, 0);
+    take_steps(Some(scratch))
+}
+
+/// Apart from [`walk_frames`], so that the verifier does not check the loop for each branch there.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn take_steps(mut scratch: Option<&mut Scratch>) -> u32 {
+    for _ in 0..MAX_STEPS {
+        if next_frame(scratch.as_deref_mut()) == 0 {
+            break;
+        }
+    }
+    0
+}
+
+/// Returns whether the walk goes on.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn next_frame(scratch: Option<&mut Scratch>) -> u32 {
+    scratch.and_then(|scratch| step(scratch).map(|()| scratch.walk.frame != 0)).unwrap_or(false).into()
+}
+
+#[inline(always)]
+fn step(scratch: &mut Scratch) -> Option<()> {
+    let address = scratch.walk.frame;
+    scratch.load(address, scratch.walk.frame_bytes.into())?;
+    let layout = &scratch.walk.layout;
+    let (style, previous) = (layout.style, scratch.word(layout.frame_previous));
+    let marker = scratch.word(layout.frame_marker) as u8;
+    if style >= Style::EntryFrameViaCFrame as u8 && marker >= layout.entry_marker {
+        anchor_last_frame(scratch, address);
+        scratch.walk.frame = previous;
+        return Some(());
+    }
+
+    let code = scratch.word(layout.frame_code) & !3;
+    let position = scratch.word(layout.frame_instruction);
+    let instruction = if style == Style::CFramePerFrame as u8 {
+        (position as i32).wrapping_mul(2)
+    } else {
+        position.wrapping_sub(code + u64::from(layout.code_instructions)) as i32
+    };
+    let index = scratch.walk.count as usize;
+    if index >= MAX_FRAMES {
+        return None;
+    }
+    let key = code::code_key(Some(scratch), code);
+    if key == 0 {
+        return None;
+    }
+    let index = at_most::<{ MAX_FRAMES - 1 }>(index);
+    scratch.frames[index] = Frame { code: key, instruction, anchor: 0 };
+    scratch.code_addresses[index] = code;
+    scratch.walk.count += 1;
+    scratch.walk.hash = mix(mix(scratch.walk.hash, key), instruction as u64);
+
+    if style == Style::CFramePerFrame as u8 || style == Style::EntryFlag as u8 && marker != 0 {
+        let cframe = scratch.walk.cframe;
+        anchor_last_frame(scratch, cframe);
+        scratch.walk.cframe = scratch.read(cframe + u64::from(scratch.walk.layout.cframe_previous))?;
+    }
+    scratch.walk.frame = previous;
+    Some(())
+}
+
+/// Notes that the last frame is the outermost of the evaluation loop whose C frame holds `address`.
+#[inline(always)]
+fn anchor_last_frame(scratch: &mut Scratch, address: u64) {
+    let above = u32::try_from(address.wrapping_sub(scratch.event.registers.sp)).unwrap_or(u32::MAX);
+    if let Some(last) = (scratch.walk.count as usize).checked_sub(1) {
+        let frame = &mut scratch.frames[at_most::<{ MAX_FRAMES - 1 }>(last)];
+        if frame.anchor == 0 {
+            frame.anchor = above.max(1);
+            scratch.walk.hash = mix(scratch.walk.hash, above.into());
+        }
+    }
+}
+
+/// Sends the frames, after whichever of their code objects are new. Returns whether it could.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn send_frames(scratch: Option<&mut Scratch>, key: u64) -> u32 {
+    let Some(scratch) = scratch else { return 0 };
+    for index in 0..MAX_FRAMES as u32 {
+        if index >= crate::memory::volatile(&scratch.walk.count) {
+            break;
+        }
+        if code::send_code(Some(scratch), index) == 0 {
+            return 0;
+        }
+    }
+    let (frames, len) = (scratch.frames.as_ptr() as u64, scratch.walk.count as usize * size_of::<Frame>());
+    if scratch.send(Content::PythonStack, key, 0, frames, len) != SENT_OK {
+        return 0;
+    }
+    // After a fault some names are missing, and the next capture should try again.
+    if scratch.fault.len == 0 {
+        output::mark_sent(&scratch.event.header, Content::PythonStack, key);
+    }
+    1
+}

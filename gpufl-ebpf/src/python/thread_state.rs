@@ -1,0 +1,100 @@
+//! Finds the current thread's innermost frame. The GIL's holder is of no use for that, since the
+//! GIL is usually released around a launch.
+
+use gpufl_abi::python::Style;
+
+use crate::scratch::Scratch;
+use crate::task;
+
+/// The most interpreters and thread states that are tried.
+const MAX_STEPS: usize = 1024;
+
+const GO_ON: u32 = 0;
+const FOUND: u32 = 1;
+const END: u32 = 2;
+
+/// Starts the walk. It returns whether the thread is running Python.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn find_first_frame(scratch: Option<&mut Scratch>) -> u32 {
+    let Some(scratch) = scratch else { return 0 };
+    let Some(thread) = task::thread(&scratch.event.header) else { return 0 };
+    let id = task::thread_pointer();
+    if thread.python_state != 0 {
+        // The state may have been freed since, so a failure means only that it must be sought.
+        let fault = scratch.fault;
+        if enter_state(Some(scratch), thread.python_state, id) != 0 {
+            return 1;
+        }
+        scratch.fault = fault;
+    }
+    thread.python_state = search_states(Some(scratch), id);
+    (thread.python_state != 0).into()
+}
+
+/// The thread's state that has a frame, or zero.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_states(scratch: Option<&mut Scratch>, id: u64) -> u64 {
+    let Some(scratch) = scratch else { return 0 };
+    let Some(interpreter) = scratch.read(scratch.walk.layout.interpreters_address) else {
+        return 0;
+    };
+    (scratch.walk.interpreter, scratch.walk.thread_state) = (interpreter, 0);
+    for _ in 0..MAX_STEPS {
+        match try_next_state(Some(scratch), id) {
+            GO_ON => {}
+            FOUND => return scratch.walk.thread_state,
+            _ => break,
+        }
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn try_next_state(scratch: Option<&mut Scratch>, id: u64) -> u32 {
+    scratch.and_then(|scratch| advance(scratch, id)).unwrap_or(END)
+}
+
+#[inline(always)]
+fn advance(scratch: &mut Scratch, id: u64) -> Option<u32> {
+    let (state, interpreter) = (scratch.walk.thread_state, scratch.walk.interpreter);
+    if state != 0 {
+        if enter_state(Some(scratch), state, id) != 0 {
+            return Some(FOUND);
+        }
+        scratch.walk.thread_state = scratch.read(state + u64::from(scratch.walk.layout.thread_next))?;
+    } else if interpreter != 0 {
+        scratch.walk.thread_state = scratch.read(interpreter + u64::from(scratch.walk.layout.interpreter_threads))?;
+        scratch.walk.interpreter = scratch.read(interpreter + u64::from(scratch.walk.layout.interpreter_next))?;
+    } else {
+        return Some(END);
+    }
+    Some(GO_ON)
+}
+
+/// Points the walk at a state's innermost frame, if the state is the thread's and has one.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn enter_state(scratch: Option<&mut Scratch>, state: u64, id: u64) -> u32 {
+    scratch.and_then(|scratch| enter(scratch, state, id)).unwrap_or(false).into()
+}
+
+#[inline(always)]
+fn enter(scratch: &mut Scratch, state: u64, id: u64) -> Option<bool> {
+    if scratch.read::<u64>(state + u64::from(scratch.walk.layout.thread_id))? != id {
+        return None;
+    }
+    let style = scratch.walk.layout.style;
+    if style != Style::EntryFrame as u8 {
+        scratch.walk.cframe = scratch.read(state + u64::from(scratch.walk.layout.thread_cframe))?;
+    }
+    let pointer = if style == Style::CFramePerFrame as u8 || style == Style::EntryFrame as u8 {
+        state + u64::from(scratch.walk.layout.thread_frame)
+    } else {
+        scratch.walk.cframe + u64::from(scratch.walk.layout.cframe_frame)
+    };
+    scratch.walk.frame = scratch.read(pointer)?;
+    Some(scratch.walk.frame != 0)
+}

@@ -1,0 +1,65 @@
+//! Copies the live part of a thread's stack, page by page.
+
+use gpufl_abi::ring::{Content, MAX_STACK_PAGES, PAGE_BYTES};
+
+use crate::output::{NO_ROOM, SENT_OK};
+use crate::scratch::Scratch;
+use crate::{memory, task};
+
+const PAGE: u64 = PAGE_BYTES as u64;
+const MAX_BYTES: u64 = MAX_STACK_PAGES as u64 * PAGE;
+
+/// The first page of the stack, and the stack's top if that is within reach.
+#[inline(always)]
+fn extent(scratch: &Scratch) -> (u64, Option<u64>) {
+    let first = scratch.event.registers.sp & !(PAGE - 1);
+    let within_reach = |top: u64| (top.wrapping_sub(first) < MAX_BYTES).then_some(top);
+    (first, within_reach(task::thread_pointer()).or_else(|| within_reach(task::main_stack_top())))
+}
+
+/// Notes the first page that is not resident as a fault. With no known top, as on a fiber's stack,
+/// the next mapping could be anything, and is best left untouched.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn find_stack_hole(scratch: Option<&mut Scratch>) -> u32 {
+    let Some(scratch) = scratch else { return 0 };
+    let (first, Some(top)) = extent(scratch) else { return 0 };
+    for page in 0..MAX_STACK_PAGES as u64 {
+        let address = first + page * PAGE;
+        if address > top {
+            break;
+        }
+        if memory::user::<u8>(address).is_none() {
+            scratch.note_fault(address, (top - address + 1) as usize);
+            break;
+        }
+    }
+    0
+}
+
+/// Returns how many pages were sent. A large frame can hold pages that were never touched, so a
+/// hole does not end the stack.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn send_stack_pages(scratch: Option<&mut Scratch>) -> u32 {
+    let Some(scratch) = scratch else { return 0 };
+    let (first, top) = extent(scratch);
+    let top = top.unwrap_or(u64::MAX);
+    scratch.event.pages = 0;
+    for page in 0..MAX_STACK_PAGES as u64 {
+        let address = first + page * PAGE;
+        if address > top || send_page(Some(scratch), address) == NO_ROOM {
+            break;
+        }
+    }
+    scratch.event.pages.into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn send_page(scratch: Option<&mut Scratch>, address: u64) -> u32 {
+    let Some(scratch) = scratch else { return NO_ROOM };
+    let result = scratch.send(Content::StackPage, address, 0, address, PAGE_BYTES);
+    scratch.event.pages += u16::from(result == SENT_OK);
+    result
+}

@@ -1,0 +1,31 @@
+//! CPU samples.
+
+use gpufl_abi::maps::ThreadKey;
+use gpufl_abi::ring::{Event, Source};
+
+use crate::maps::{PROCESSES, THREADS};
+use crate::{capture, task, x86_64};
+
+/// Samples the current thread, if the agent asked for its process.
+#[inline(always)]
+pub fn take() -> Option<()> {
+    let mut event = Event { source: Source::Sample as u8, ..Event::default() };
+    if task::identify(Some(&mut event.header)) == 0 {
+        return None;
+    }
+    let key = ThreadKey { pid: event.header.pid, tid: event.header.tid };
+    // SAFETY: the values are read at once, and a preallocated map never frees one.
+    let (process, thread) = unsafe { (PROCESSES.get(key.pid)?, THREADS.get(key)) };
+    if process.sampled == 0 {
+        return None;
+    }
+    event.registers = x86_64::user_registers();
+    if let Some(thread) = thread {
+        event.call.ranges = thread.ranges;
+        if capture::leave_wait(&mut event, thread) {
+            event.call.api = thread.wait_api;
+        }
+    }
+    capture::send::<false>(&mut event);
+    None
+}

@@ -1,0 +1,112 @@
+//! Working memory for one capture, since a program's own stack has only 512 bytes.
+
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::PerCpuArray;
+use bytemuck::Pod;
+use gpufl_abi::maps::WINDOW_BYTES;
+use gpufl_abi::python::MAX_FRAMES;
+use gpufl_abi::ring::{Blob, Content, Event};
+
+use crate::memory::{self, at_most, atomic_add, volatile};
+use crate::output::{self, UNREADABLE};
+use crate::python::Walk;
+
+/// A probe can be preempted, or interrupted by a sample, so each CPU has several.
+const SLOTS: u32 = 8;
+
+#[map]
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(SLOTS, 0);
+
+/// Memory of the process that could not be read.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Fault {
+    pub address: u64,
+    /// Zero when there was no fault.
+    pub len: u64,
+}
+
+#[repr(C)]
+pub struct Scratch {
+    users: u64,
+    /// The first read that failed.
+    pub fault: Fault,
+    pub event: Event,
+    pub blob: Blob,
+    pub walk: Walk,
+    /// What [`Scratch::load`] read last.
+    buffer: [u64; WINDOW_BYTES / 8],
+    pub frames: [gpufl_abi::python::Frame; MAX_FRAMES],
+    /// The address of each frame's code object.
+    pub code_addresses: [u64; MAX_FRAMES],
+}
+
+impl Scratch {
+    /// Takes a free slot of this CPU. Two programs that race for one may both pass it by, but can
+    /// never both get it.
+    #[inline(always)]
+    pub fn claim() -> Option<&'static mut Self> {
+        for slot in 0..SLOTS {
+            // SAFETY: only the count of users is touched until the slot is ours.
+            let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(slot)? };
+            atomic_add(&mut scratch.users, 1);
+            if volatile(&scratch.users) == 1 {
+                return Some(scratch);
+            }
+            scratch.release();
+        }
+        None
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self) {
+        atomic_add(&mut self.users, u64::MAX);
+    }
+
+    #[inline(always)]
+    pub fn note_fault(&mut self, address: u64, len: usize) {
+        if self.fault.len == 0 {
+            self.fault = Fault { address, len: len as u64 };
+        }
+    }
+
+    /// Reads one value from the process.
+    #[inline(always)]
+    pub fn read<T: Pod>(&mut self, address: u64) -> Option<T> {
+        let value = memory::user(address);
+        if value.is_none() {
+            self.note_fault(address, size_of::<T>());
+        }
+        value
+    }
+
+    /// Reads some of the process's memory, for [`Scratch::word`] to pick from.
+    #[inline(always)]
+    pub fn load(&mut self, address: u64, len: usize) -> Option<()> {
+        let len = at_most::<WINDOW_BYTES>(len);
+        // SAFETY: the buffer has `WINDOW_BYTES`.
+        if unsafe { memory::copy_user(self.buffer.as_mut_ptr().cast(), address, len) } {
+            return Some(());
+        }
+        self.note_fault(address, len);
+        None
+    }
+
+    /// The loaded bytes from `offset` to the end of their aligned word.
+    #[inline(always)]
+    pub fn word(&self, offset: u16) -> u64 {
+        self.buffer[usize::from(offset / 8) % (WINDOW_BYTES / 8)] >> (offset % 8 * 8)
+    }
+
+    /// Sends `len` bytes at `from`, under the event's header.
+    #[inline(always)]
+    pub fn send(&mut self, content: Content, key: u64, detail: u32, from: u64, len: usize) -> u32 {
+        self.blob = Blob { header: self.event.header, key, len: len as u32, detail };
+        self.blob.header.content = content as u32;
+        let result = output::send_blob(Some(&self.blob), from);
+        if result == UNREADABLE {
+            self.note_fault(from, len);
+        }
+        result
+    }
+}

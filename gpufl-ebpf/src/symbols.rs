@@ -1,0 +1,67 @@
+//! Probes on functions' symbols: libcuda's launches and waits, and PyTorch's `backward`.
+
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
+use gpufl_abi::call::{Kind, flags::BLOCKING};
+use gpufl_abi::maps::{Cookie, Signature};
+use gpufl_abi::ring::{Event, Source, pack_dimensions};
+
+use crate::x86_64::Probe;
+use crate::{capture, memory, task};
+
+#[inline(always)]
+fn new_event() -> Option<Event> {
+    let mut event = Event { source: Source::Symbol as u8, ..Event::default() };
+    (task::identify(Some(&mut event.header)) != 0).then_some(event)
+}
+
+/// A function's entry. Its [`Cookie`] says which.
+#[inline(always)]
+pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
+    let probe = Probe::new(context);
+    // SAFETY: the helper takes the program's context.
+    let cookie: Cookie = bytemuck::cast(unsafe { bpf_get_attach_cookie(context.cast()) });
+    let mut event = new_event()?;
+    let thread = task::thread(&event.header)?;
+    event.registers = probe.caller()?;
+
+    if cookie.kind == Kind::Wait as u8 {
+        thread.wait_caller = event.registers;
+        thread.wait_start_ns = event.header.time_ns;
+        thread.wait_api = cookie.api;
+        return None;
+    }
+    // Where the shim reported the last launch, it will report this one too.
+    if cookie.kind != Kind::Backward as u8 && core::mem::take(&mut thread.shim_spoke) != 0 {
+        return None;
+    }
+    (event.call.kind, event.call.api, event.call.ranges) = (cookie.kind, cookie.api, thread.ranges);
+    if cookie.signature == Signature::Launch as u8 {
+        let grid = [probe.argument::<1>(), probe.argument::<2>(), probe.argument::<3>()];
+        event.call.args[1] = pack_dimensions(grid.map(|size| size as u32));
+        let block = [probe.argument::<4>(), probe.argument::<5>(), probe.argument::<6>()];
+        event.call.args[2] = pack_dimensions(block.map(|size| size as u32));
+        event.call.args[0] = probe.argument::<0>();
+    } else if cookie.signature == Signature::LaunchConfig as u8 {
+        let [grid, block] = memory::user(probe.argument::<0>()).unwrap_or([[0; 3]; 2]);
+        event.call.args = [probe.argument::<1>(), pack_dimensions(grid), pack_dimensions(block)];
+    }
+    capture::send::<SLEEPABLE>(&mut event);
+    None
+}
+
+/// A wait's return.
+#[inline(always)]
+pub fn wait_return<const SLEEPABLE: bool>() -> Option<()> {
+    let mut event = new_event()?;
+    let thread = task::thread(&event.header)?;
+    event.registers = core::mem::take(&mut thread.wait_caller);
+    let start_ns = core::mem::take(&mut thread.wait_start_ns);
+    if start_ns != 0 {
+        (event.call.kind, event.call.flags) = (Kind::Wait as u8, BLOCKING);
+        (event.call.api, event.call.ranges) = (thread.wait_api, thread.ranges);
+        event.call.duration_ns = event.header.time_ns - start_ns;
+        capture::send::<SLEEPABLE>(&mut event);
+    }
+    None
+}

@@ -1,0 +1,58 @@
+//! What is specific to x86-64: registers, and the calling convention.
+
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
+use gpufl_abi::ring::Registers;
+
+use crate::memory::{self, volatile};
+
+/// The registers at a probe.
+#[derive(Clone, Copy)]
+pub struct Probe<'a>(&'a pt_regs);
+
+impl Probe<'_> {
+    #[inline(always)]
+    pub fn new(context: *mut pt_regs) -> Self {
+        // SAFETY: a probe's context is its registers, for as long as the program runs.
+        Self(unsafe { &*context })
+    }
+
+    #[inline(always)]
+    pub fn registers(self) -> Registers {
+        Registers { ip: volatile(&self.0.rip), sp: volatile(&self.0.rsp), fp: volatile(&self.0.rbp) }
+    }
+
+    /// At a function's entry: the registers of its caller, as if still in the call instruction.
+    #[inline(always)]
+    pub fn caller(self) -> Option<Registers> {
+        let Registers { sp, fp, .. } = self.registers();
+        Some(Registers { ip: memory::user::<u64>(sp)?.wrapping_sub(1), sp: sp + 8, fp })
+    }
+
+    /// At a function's entry or a USDT probe: one of the first seven integer arguments.
+    #[inline(always)]
+    pub fn argument<const INDEX: usize>(self) -> u64 {
+        match INDEX {
+            0 => volatile(&self.0.rdi),
+            1 => volatile(&self.0.rsi),
+            2 => volatile(&self.0.rdx),
+            3 => volatile(&self.0.rcx),
+            4 => volatile(&self.0.r8),
+            5 => volatile(&self.0.r9),
+            _ => memory::user(volatile(&self.0.rsp) + 8).unwrap_or(0),
+        }
+    }
+}
+
+/// The registers with which the current thread last left user space.
+#[inline(always)]
+pub fn user_registers() -> Registers {
+    // SAFETY: both helpers accept the current task.
+    let saved = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
+    let field = |offset: usize| memory::kernel(saved, offset as u32);
+    Registers {
+        ip: field(core::mem::offset_of!(pt_regs, rip)),
+        sp: field(core::mem::offset_of!(pt_regs, rsp)),
+        fp: field(core::mem::offset_of!(pt_regs, rbp)),
+    }
+}
