@@ -1,1 +1,6 @@
-//! End-to-end tests, the simulated driver and GPU workloads.
+//! The simulated driver and the workloads that run on it, built on demand and kept under `target/`.
+
+mod cache;
+pub mod paths;
+pub mod sim;
+pub mod workload;

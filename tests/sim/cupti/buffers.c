@@ -1,0 +1,164 @@
+/* Activity buffers: when they are asked for, and when and in what order they come back. */
+#include <signal.h>
+#include <unistd.h>
+
+#include "profiler.h"
+
+enum { WORKER_PERIOD_US = 5000 };
+
+struct buffer {
+    struct buffer *older;
+    uint8_t *memory;
+    size_t size, used;
+    /* Records are written when the buffer goes back, because only then is it known which ended. */
+    struct sim_work *works;
+    size_t count, capacity;
+    uint64_t finished_at;
+    bool full;
+};
+
+enum which { FULL_AND_FINISHED, FINISHED, ALL };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* Held while buffers go back, so that a flush ends only when the worker's delivery has. */
+static pthread_mutex_t delivery = PTHREAD_MUTEX_INITIALIZER;
+static struct buffer *newest;
+static CUpti_BuffersCallbackRequestFunc request;
+static CUpti_BuffersCallbackCompleteFunc complete;
+static bool forked;
+
+static void shuffle(struct sim_work *works, size_t count) {
+    unsigned seed = count;
+    for (; count > 1; count--) {
+        struct sim_work *pick = &works[rand_r(&seed) % count], last = works[count - 1];
+        works[count - 1] = *pick;
+        *pick = last;
+    }
+}
+
+static void hand_back(struct buffer *buffer, uint64_t now) {
+    shuffle(buffer->works, buffer->count);
+    uint8_t *at = buffer->memory;
+    for (struct sim_work *work = buffer->works; work < buffer->works + buffer->count; work++) {
+        if (work->start > now) work->start = 0;
+        if (work->end > now) work->end = 0;
+        sim_write_record(work, at);
+        at += sim_record_size(sim_kind_of(work));
+    }
+    sim_no_flush++;
+    complete(NULL, 0, buffer->memory, buffer->size, buffer->used);
+    sim_no_flush--;
+    free(buffer->works);
+    free(buffer);
+}
+
+/* Hands buffers back, the newest first. */
+static void deliver(enum which which) {
+    struct buffer *ready = NULL, **last = &ready;
+    pthread_mutex_lock(&delivery);
+    pthread_mutex_lock(&lock);
+    uint64_t now = sim_now();
+    for (struct buffer **link = &newest, *buffer; (buffer = *link);) {
+        if (which == ALL || (buffer->finished_at <= now && (buffer->full || which == FINISHED))) {
+            *link = buffer->older;
+            *last = buffer;
+            last = &buffer->older;
+        } else {
+            link = &buffer->older;
+        }
+    }
+    *last = NULL;
+    pthread_mutex_unlock(&lock);
+    for (struct buffer *buffer; (buffer = ready);) {
+        ready = buffer->older;
+        hand_back(buffer, now);
+    }
+    pthread_mutex_unlock(&delivery);
+}
+
+static void *worker(void *unused) {
+    for (;;) {
+        usleep(WORKER_PERIOD_US);
+        deliver(FULL_AND_FINISHED);
+    }
+    return unused;
+}
+
+static void in_forked_child(void) { forked = true; }
+
+static void start_worker(void) {
+    sigset_t all, before;
+    pthread_t thread;
+    pthread_atfork(NULL, NULL, in_forked_child);
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_create(&thread, NULL, worker, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static struct buffer *buffer_with_room(size_t bytes) {
+    if (newest && !newest->full && newest->used + bytes <= newest->size) return newest;
+    if (newest) newest->full = true;
+    if (!request) return NULL;
+    struct buffer fresh = {.older = newest};
+    size_t max_records = 0;
+    sim_no_flush++;
+    request(&fresh.memory, &fresh.size, &max_records);
+    sim_no_flush--;
+    if (!fresh.memory) sim_misuse("a null buffer");
+    if ((uintptr_t)fresh.memory % 8) sim_misuse("a buffer that is not aligned to 8 bytes");
+    if (fresh.size < bytes) sim_misuse("a buffer too small for one record");
+    return newest = memcpy(malloc(sizeof fresh), &fresh, sizeof fresh);
+}
+
+void sim_buffer(const struct sim_work *work) {
+    size_t bytes = sim_record_size(sim_kind_of(work));
+    pthread_mutex_lock(&lock);
+    struct buffer *buffer = buffer_with_room(bytes);
+    if (buffer) {
+        if (buffer->count == buffer->capacity) {
+            buffer->capacity = buffer->capacity * 2 + 16;
+            buffer->works = realloc(buffer->works, buffer->capacity * sizeof *work);
+        }
+        buffer->works[buffer->count++] = *work;
+        buffer->used += bytes;
+        if (buffer->finished_at < work->end) buffer->finished_at = work->end;
+    } else {
+        sim_dropped++;
+    }
+    pthread_mutex_unlock(&lock);
+
+    if (sim_faults.records_first) {
+        while (sim_now() < work->end) continue;
+        deliver(FINISHED);
+    }
+}
+
+CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_request,
+                                           CUpti_BuffersCallbackCompleteFunc on_complete) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    CALLED();
+    TRY(sim_attach());
+    if (!on_request || !on_complete) return CUPTI_ERROR_INVALID_PARAMETER;
+    /* There is one pair. A second client replaces the first, and gets the first one's buffers. */
+    pthread_mutex_lock(&lock);
+    request = on_request;
+    complete = on_complete;
+    pthread_mutex_unlock(&lock);
+    return OK(pthread_once(&once, start_worker));
+}
+
+CUptiResult cuptiActivityFlushAll(uint32_t flags) {
+    CALLED();
+    /* The real one waits for its worker, which a fork leaves behind. */
+    while (forked) pause();
+    if (sim_no_flush) sim_misuse("a flush from a buffer or resource callback");
+    if (!complete) return CUPTI_ERROR_INVALID_OPERATION;
+    return OK(deliver(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED ? ALL : FINISHED));
+}
+
+/* The worker already returns full buffers promptly, and a period makes it return no others. */
+CUptiResult cuptiActivityFlushPeriod(uint32_t milliseconds) {
+    CALLED();
+    return CUPTI_SUCCESS;
+}

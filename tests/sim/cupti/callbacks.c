@@ -1,0 +1,149 @@
+/* The one subscriber, and its callbacks. */
+#include <dlfcn.h>
+
+#include "profiler.h"
+
+/* More than any header's count of callbacks in a domain. */
+enum { MAX_CBID = 2048 };
+
+const struct sim_driver *sim_driver;
+_Thread_local int sim_no_flush;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* A subscriber is never freed, since another thread may be about to call it. */
+struct CUpti_Subscriber_st {
+    CUpti_CallbackFunc callback;
+    void *user_data;
+    atomic_bool enabled[CUPTI_CB_DOMAIN_SIZE][MAX_CBID];
+};
+static _Atomic CUpti_SubscriberHandle subscriber;
+static atomic_uint next_correlation;
+static _Thread_local bool in_callback;
+
+static CUpti_SubscriberHandle listener(CUpti_CallbackDomain domain, uint32_t cbid) {
+    CUpti_SubscriberHandle now = subscriber;
+    /* Driver calls made by a callback cause no callbacks. */
+    return now && !in_callback && now->enabled[domain][cbid] ? now : NULL;
+}
+
+static void call_back(CUpti_SubscriberHandle to, CUpti_CallbackDomain domain, uint32_t cbid,
+                      const void *data) {
+    in_callback = true;
+    to->callback(to->user_data, domain, cbid, data);
+    in_callback = false;
+}
+
+static void api_callback(struct sim_call *call, struct sim_handle *context,
+                         CUpti_ApiCallbackSite site) {
+    CUpti_SubscriberHandle to = listener(CUPTI_CB_DOMAIN_DRIVER_API, call->cbid);
+    if (!to) return;
+    CUpti_CallbackData data = {
+        .callbackSite = site,
+        .functionName = call->name,
+        .functionParams = call->params,
+        .functionReturnValue = &call->result,
+        .symbolName = sim_faults.bad_symbol_name ? (const char *)8 : call->symbol,
+        .context = (CUcontext)context,
+        .contextUid = context ? context->id : 0,
+        .correlationData = &call->correlation_data,
+        .correlationId = call->correlation,
+    };
+    call_back(to, CUPTI_CB_DOMAIN_DRIVER_API, call->cbid, &data);
+}
+
+static void enter(struct sim_call *call, struct sim_handle *context) {
+    call->correlation = next_correlation++;
+    api_callback(call, context, CUPTI_API_ENTER);
+}
+
+/* A subscriber that arrives during a call gets its exit with no entry. */
+static void leave(struct sim_call *call, struct sim_handle *context) {
+    api_callback(call, context, CUPTI_API_EXIT);
+}
+
+static void resource(uint32_t cbid, const struct sim_resource *subject) {
+    CUpti_SubscriberHandle to = listener(CUPTI_CB_DOMAIN_RESOURCE, cbid);
+    if (!to) return;
+    CUpti_GraphData graph = {.graph = subject->graph,
+                             .originalGraph = subject->original_graph,
+                             .node = subject->node,
+                             .originalNode = subject->original_node,
+                             .nodeType = subject->node_type,
+                             .graphExec = subject->exec};
+    CUpti_ResourceData data = {
+        .context = subject->context,
+        .resourceHandle.stream = subject->stream,
+        .resourceDescriptor = cbid >= CUPTI_CBID_RESOURCE_GRAPH_CREATED ? &graph : NULL,
+    };
+    sim_no_flush++;
+    call_back(to, CUPTI_CB_DOMAIN_RESOURCE, cbid, &data);
+    sim_no_flush--;
+}
+
+static void attach(void) {
+    static const struct sim_hooks hooks = {enter, leave, resource, sim_trace};
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
+    sim_attach_fn *attach_to = cuda ? dlsym(cuda, "cuSimAttach") : NULL;
+    next_correlation = sim_setting("CUDA_SIM_FIRST_CORRELATION", 1);
+    if (attach_to) sim_driver = attach_to(&hooks);
+}
+
+CUptiResult sim_attach(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (sim_faults.too_old) return CUPTI_ERROR_INVALID_DEVICE;
+    pthread_once(&once, attach);
+    return sim_driver ? CUPTI_SUCCESS : CUPTI_ERROR_NOT_INITIALIZED;
+}
+
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *out, CUpti_CallbackFunc callback, void *data) {
+    CALLED();
+    TRY(sim_attach());
+    pthread_mutex_lock(&lock);
+    bool taken = subscriber;
+    if (!taken) {
+        *out = calloc(1, sizeof **out);
+        (*out)->callback = callback;
+        (*out)->user_data = data;
+        subscriber = *out;
+    }
+    pthread_mutex_unlock(&lock);
+    return taken ? CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED : CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
+    CALLED();
+    return handle && atomic_compare_exchange_strong(&subscriber, &handle, NULL)
+               ? CUPTI_SUCCESS
+               : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
+static CUptiResult check(CUpti_SubscriberHandle handle, CUpti_CallbackDomain domain) {
+    bool valid = handle && handle == subscriber && domain > 0 && domain < CUPTI_CB_DOMAIN_SIZE;
+    return valid ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
+CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle handle,
+                                CUpti_CallbackDomain domain, CUpti_CallbackId cbid) {
+    CALLED_OFTEN();
+    TRY(check(handle, domain));
+    /* A CUPTI refuses the callbacks that came after it. */
+    uint32_t count = domain == CUPTI_CB_DOMAIN_DRIVER_API ? CUPTI_DRIVER_TRACE_CBID_SIZE
+                     : domain == CUPTI_CB_DOMAIN_RESOURCE ? CUPTI_CBID_RESOURCE_SIZE
+                                                          : MAX_CBID;
+    return cbid < count ? OK(handle->enabled[domain][cbid] = enable) : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
+CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle handle,
+                              CUpti_CallbackDomain domain) {
+    CALLED();
+    TRY(check(handle, domain));
+    for (int cbid = 0; cbid < MAX_CBID; cbid++) handle->enabled[domain][cbid] = enable;
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiFinalize(void) {
+    CALLED();
+    subscriber = NULL;
+    if (sim_driver) sim_driver->finalize();
+    return CUPTI_SUCCESS;
+}

@@ -1,0 +1,122 @@
+/* Which work is traced, and its records in NVIDIA's layouts. */
+#include "profiler.h"
+
+#if CUPTI_API_VERSION >= 130000
+typedef CUpti_ActivityKernel10 Kernel;
+#else
+typedef CUpti_ActivityKernel9 Kernel;
+#endif
+#if CUPTI_API_VERSION >= 26
+typedef CUpti_ActivityMemcpy6 Memcpy;
+#else
+typedef CUpti_ActivityMemcpy5 Memcpy;
+#endif
+
+enum { EARLY_NS = 1000000000 };
+
+atomic_size_t sim_dropped;
+static atomic_bool enabled[CUPTI_ACTIVITY_KIND_COUNT];
+
+static CUptiResult set_enabled(CUpti_ActivityKind kind, bool on) {
+    TRY(sim_attach());
+    if (kind <= 0 || kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;
+    return OK(enabled[kind] = on);
+}
+
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
+    CALLED();
+    return set_enabled(kind, true);
+}
+
+CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
+    CALLED();
+    return set_enabled(kind, false);
+}
+
+CUpti_ActivityKind sim_kind_of(const struct sim_work *work) {
+    if (work->kind == SIM_KERNEL) return CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
+    if (work->kind == SIM_MEMSET) return CUPTI_ACTIVITY_KIND_MEMSET;
+    return work->direction == CUPTI_ACTIVITY_MEMCPY_KIND_PTOP ? CUPTI_ACTIVITY_KIND_MEMCPY2
+                                                              : CUPTI_ACTIVITY_KIND_MEMCPY;
+}
+
+static bool suffers(const struct sim_work *work, const char *kernel) {
+    return kernel && work->kind == SIM_KERNEL && !strcmp(work->name, kernel);
+}
+
+bool sim_trace(const struct sim_work *work) {
+    /* Asking for both kinds of kernel record gives each kernel twice. */
+    int copies = enabled[sim_kind_of(work)];
+    if (work->kind == SIM_KERNEL) copies += enabled[CUPTI_ACTIVITY_KIND_KERNEL];
+    for (int copy = 0; copy < copies; copy++) {
+        if (suffers(work, sim_faults.drop)) sim_dropped++;
+        else sim_buffer(work);
+    }
+    return copies;
+}
+
+size_t sim_record_size(CUpti_ActivityKind kind) {
+    switch (kind) {
+    case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL: return sizeof(Kernel);
+    case CUPTI_ACTIVITY_KIND_MEMCPY: return sizeof(Memcpy);
+    case CUPTI_ACTIVITY_KIND_MEMCPY2: return sizeof(CUpti_ActivityMemcpyPtoP4);
+    case CUPTI_ACTIVITY_KIND_MEMSET: return sizeof(CUpti_ActivityMemset4);
+    default: return 0;
+    }
+}
+
+#define EXECUTION                                                                                  \
+    .kind = kind, .start = start, .end = end, .deviceId = work->device,                            \
+    .contextId = work->context, .streamId = work->stream, .correlationId = work->correlation,      \
+    .graphNodeId = work->node, .graphId = work->graph
+
+#define COPY                                                                                       \
+    .copyKind = work->direction, .srcKind = work->from_kind, .dstKind = work->to_kind,             \
+    .bytes = work->bytes, .flags = work->async
+
+void sim_write_record(const struct sim_work *work, void *record) {
+    CUpti_ActivityKind kind = sim_kind_of(work);
+    uint64_t start = work->start, end = work->end;
+    if (suffers(work, sim_faults.zero_times)) start = end = 0;
+    if (suffers(work, sim_faults.reversed_times)) start = work->end, end = work->start;
+    if (suffers(work, sim_faults.early_start)) start -= EARLY_NS, end -= EARLY_NS;
+
+    if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)
+        *(Kernel *)record = (Kernel){
+            EXECUTION,
+            .name = work->name,
+            .gridX = work->grid[0], .gridY = work->grid[1], .gridZ = work->grid[2],
+            .blockX = work->block[0], .blockY = work->block[1], .blockZ = work->block[2],
+            .registersPerThread = SIM_REGISTERS,
+            .staticSharedMemory = SIM_STATIC_SHARED,
+            .dynamicSharedMemory = work->dynamic_shared,
+            .localMemoryPerThread = SIM_LOCAL,
+            .sharedMemoryExecuted = 32768,
+        };
+    else if (kind == CUPTI_ACTIVITY_KIND_MEMCPY)
+        *(Memcpy *)record = (Memcpy){EXECUTION, COPY};
+    else if (kind == CUPTI_ACTIVITY_KIND_MEMCPY2)
+        *(CUpti_ActivityMemcpyPtoP4 *)record = (CUpti_ActivityMemcpyPtoP4){
+            EXECUTION, COPY, .srcDeviceId = work->device, .dstDeviceId = work->peer_device};
+    else
+        *(CUpti_ActivityMemset4 *)record = (CUpti_ActivityMemset4){
+            EXECUTION, .value = work->value, .bytes = work->bytes, .flags = work->async,
+            .memoryKind = work->to_kind};
+}
+
+CUptiResult cuptiActivityGetNextRecord(uint8_t *buffer, size_t valid, CUpti_Activity **record) {
+    CALLED_OFTEN();
+    uint8_t *next = *record ? (uint8_t *)*record + sim_record_size((*record)->kind) : buffer;
+    if (next >= buffer + valid) return CUPTI_ERROR_MAX_LIMIT_REACHED;
+    return OK(*record = (CUpti_Activity *)next);
+}
+
+CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *dropped) {
+    CALLED_OFTEN();
+    return OK(*dropped = atomic_exchange(&sim_dropped, 0));
+}
+
+CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t *size, void *value) {
+    CALLED();
+    return size && value ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
+}
