@@ -1,1 +1,22 @@
 //! Mappings, native unwinding, Python frames and symbols.
+//!
+//! An [`AddressSpace`] remembers what a process mapped. An [`Unwinder`] turns registers and a copy
+//! of the stack into [`Frame`]s, and a [`Symbolizer`] names them. [`python`] describes a process's
+//! interpreter, and merges its frames with the native ones.
+//!
+//! Every file and every byte of a process is untrusted. Files are read with `pread`, a page at a
+//! time, and every cache has a fixed size.
+
+mod cache;
+mod elf;
+mod error;
+mod open;
+mod space;
+mod unwind;
+mod x86_64;
+
+pub use elf::{FileId, ObjectFile, Section, Symbol};
+pub use error::Error;
+pub use space::{AddressSpace, FileCache, MAX_MAPPINGS, MapRecord, Mapping, Module, parse_maps};
+pub use unwind::{Check, End, Frame, MAX_FRAMES, Missing, Stack, Unwinder};
+pub use x86_64::Registers;

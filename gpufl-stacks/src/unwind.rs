@@ -1,0 +1,205 @@
+//! Turns registers and a copy of the stack into frames.
+
+mod expression;
+mod rule;
+mod table;
+mod value;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::rule::{Rule, State, StepKind};
+use self::table::Tables;
+use self::value::Inputs;
+use crate::cache::Cache;
+use crate::{AddressSpace, FileId, Mapping, Module, Registers};
+
+/// The most frames in a stack. The innermost are kept.
+pub const MAX_FRAMES: usize = 512;
+/// A frame needs its return address and at most two values for its CFA.
+const MAX_CHECKS: usize = 3 * MAX_FRAMES;
+const RULE_CACHE_BYTES: usize = 8 << 20;
+
+/// One native frame.
+#[derive(Clone, Debug)]
+pub struct Frame {
+    /// The address in the process.
+    pub address: u64,
+    /// The file that holds the code, or `None` for anonymous memory.
+    pub module: Option<Arc<Module>>,
+    /// The offset of `address` in that file, or else `address` itself.
+    pub offset: u64,
+    /// Whether `address` is a return address, which lies just after the instruction that matters.
+    pub is_return: bool,
+    /// The frame's part of the stack, as offsets from the initial stack pointer. It is empty for
+    /// the outermost frame if its end is unknown.
+    pub stack: Range<u32>,
+}
+
+/// Why a stack has no more frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum End {
+    /// The last frame is the thread's first.
+    Root,
+    /// The copy of the stack ran out, or there are [`MAX_FRAMES`] frames.
+    Truncated,
+    /// The last frame's caller cannot be found.
+    Failed,
+}
+
+/// One input that a stack's frames depend on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Check {
+    /// The offset of eight bytes from the initial stack pointer, or
+    /// [`SLOT_FRAME_POINTER`](gpufl_abi::maps::SLOT_FRAME_POINTER) for that register.
+    pub slot: u32,
+    /// Their value, less the initial stack pointer if `relative`.
+    pub expected: u64,
+    /// Whether the value is an address on the stack.
+    pub relative: bool,
+}
+
+/// An input that unwinding asked for and did not get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Missing {
+    /// The copy of the stack lacks this slot.
+    Slot(u32),
+    /// No known mapping holds this address.
+    Mapping(u64),
+}
+
+/// The result of unwinding.
+#[derive(Clone, Debug)]
+pub struct Stack {
+    /// The frames, leaf first. There is at least one.
+    pub frames: Vec<Frame>,
+    /// Why there are no more.
+    pub end: End,
+    /// Every input that the result depends on but the instruction pointer, in the order read.
+    ///
+    /// While the mappings stay the same, and unless something is `missing`, any stack with this
+    /// instruction pointer that passes them all has these frames. Two stacks with one instruction
+    /// pointer read the same slots, in the same way, up to the first value that differs.
+    pub checks: Vec<Check>,
+    /// The first input that was not there. With it, the same checks may lead to more frames.
+    pub missing: Option<Missing>,
+}
+
+/// Unwinds by `.eh_frame`, and by frame pointers where no table covers the code. It caches rules by
+/// file, so one unwinder should serve all processes.
+pub struct Unwinder {
+    tables: Tables,
+    rules: Cache<(FileId, u64), Arc<Rule>>,
+    frame_pointer: Arc<Rule>,
+}
+
+impl Default for Unwinder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Unwinder {
+    /// An unwinder with empty caches.
+    pub fn new() -> Self {
+        Self {
+            tables: Tables::new(),
+            rules: Cache::new(RULE_CACHE_BYTES),
+            frame_pointer: Arc::new(Rule::frame_pointer()),
+        }
+    }
+
+    /// Unwinds a stack that was taken at `time`. `memory` gives the eight bytes at an offset from
+    /// `registers.sp`, if they were copied.
+    pub fn unwind(
+        &mut self,
+        space: &AddressSpace,
+        time: u64,
+        registers: Registers,
+        mut memory: impl FnMut(u32) -> Option<u64>,
+    ) -> Stack {
+        let mut inputs = Inputs {
+            registers,
+            memory: &mut memory,
+            checks: Vec::new(),
+            missing: None,
+        };
+        let mut frames = Vec::new();
+        let (Ok(end) | Err(end)) = self.walk(space, time, &mut inputs, &mut frames);
+        Stack {
+            frames,
+            end,
+            checks: inputs.checks,
+            missing: inputs.missing,
+        }
+    }
+
+    fn walk(
+        &mut self,
+        space: &AddressSpace,
+        time: u64,
+        inputs: &mut Inputs<'_>,
+        frames: &mut Vec<Frame>,
+    ) -> Result<End, End> {
+        let mut address = inputs.registers.ip;
+        let mut state = State::initial(address);
+        let mut is_return = false;
+        let mut sp = 0;
+        while frames.len() < MAX_FRAMES {
+            // A call may be the last instruction of its function.
+            let code = address.saturating_sub(is_return.into());
+            let mapping = space.find(time, code);
+            if mapping.is_none() {
+                inputs.missing.get_or_insert(Missing::Mapping(address));
+                if !frames.is_empty() {
+                    return Err(End::Failed);
+                }
+            }
+            let rule = mapping
+                .and_then(|mapping| self.rule(space, mapping, code))
+                .unwrap_or_else(|| self.frame_pointer.clone());
+            let in_file = mapping.filter(|mapping| mapping.module.is_some());
+            let frame = frames.push_mut(Frame {
+                address,
+                module: in_file.and_then(|mapping| mapping.module.clone()),
+                offset: in_file.map_or(address, |mapping| mapping.offset_of(address)),
+                is_return,
+                stack: sp..sp,
+            });
+            let step = match &*rule {
+                Rule::Root => return Ok(End::Root),
+                Rule::Unsupported => return Err(End::Failed),
+                Rule::Step(step) => step,
+            };
+            let cfa = state.cfa(step, inputs)?;
+            // Only an interrupted function can have nothing on the stack, as `vfork` does.
+            if cfa < sp || (cfa == sp && is_return) {
+                return Err(End::Failed);
+            }
+            frame.stack.end = cfa;
+            // No call precedes a signal trampoline, nor the instruction that a signal interrupts.
+            is_return = step.kind != StepKind::Signal;
+            frame.is_return &= is_return;
+            address = state.step(step, cfa, inputs)?;
+            sp = cfa;
+            if address == 0 && step.kind == StepKind::Call {
+                return Ok(End::Root);
+            }
+        }
+        Err(End::Truncated)
+    }
+
+    fn rule(&mut self, space: &AddressSpace, mapping: &Mapping, address: u64) -> Option<Arc<Rule>> {
+        let file = space.open(mapping)?;
+        let offset = mapping.offset_of(address);
+        Some(self.rules.get_or_insert_with((file.id(), offset), || {
+            match self.tables.rule(&file, offset) {
+                Some(rule) => {
+                    let bytes = size_of_val(&rule) + rule.heap_bytes();
+                    (Arc::new(rule), bytes)
+                }
+                None => (self.frame_pointer.clone(), 0),
+            }
+        }))
+    }
+}
