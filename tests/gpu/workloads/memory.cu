@@ -63,7 +63,8 @@ int main() {
         wait_for_stream();
         std::printf("%s\"%s\": %zu", waits++ ? ", " : "", transfer.name, REPEATS * transfer.bytes);
     }
-    std::printf("}, \"waits\": %d, \"allocated\": %zu}\n", waits, 2 * CAPACITY);
+    std::printf("}, \"repeats\": %d, \"waits\": %d, \"allocated\": %zu}\n", REPEATS, waits,
+                2 * CAPACITY);
     CHECK(cudaFree(device));
     CHECK(cudaFree(other));
 }

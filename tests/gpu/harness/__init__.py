@@ -1,0 +1,1 @@
+"""Runs checks, starts their programs, and reads their recordings."""

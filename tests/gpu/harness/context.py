@@ -1,0 +1,94 @@
+"""What a check is given: ways to start programs, record them, and note what it finds."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.job import Command, Facts, Job, JobError
+from harness.recording import Recording
+from harness.result import Result
+
+WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
+
+
+def find_nvcc() -> str | None:
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    return shutil.which("nvcc") or shutil.which(f"{toolkit}/bin/nvcc")
+
+
+def python(script: str, *arguments: str) -> Command:
+    """The command that runs a Python workload."""
+    return [sys.executable, WORKLOADS / script, *arguments]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run of gpufl that has ended."""
+
+    facts: Facts
+    recording: Recording
+    peak_bytes: int
+
+
+class Context:
+    """Every `name` below is that of the log files, and must be unique within the check."""
+
+    def __init__(self, result: Result, gpufl: Path, folder: Path, deadline: float) -> None:
+        self.result = result
+        self.gpufl = gpufl
+        self.folder = folder
+        self._deadline = deadline
+        self._jobs: list[Job] = []
+
+    def start(self, name: str, command: Command, environment: Mapping[str, str] = {}) -> Job:
+        job = Job(command, self.folder / name, self._deadline, environment)
+        self._jobs.append(job)
+        return job
+
+    def start_with_shim(self, name: str, command: Command) -> Job:
+        """Starts a program as a user would after `eval "$(gpufl env)"`."""
+        env = shlex.join([str(self.gpufl), "env", "--dir", str(self.folder / "shim")])
+        script = f'exports=$({env}) && eval "$exports" && exec "$@"'
+        return self.start(name, ["sh", "-c", script, "sh", *command])
+
+    def output(self, name: str, command: Command) -> str:
+        job = self.start(name, command)
+        job.finish()
+        return job.output()
+
+    def compile(self, source: str) -> Command:
+        """Builds a CUDA C++ workload the hard way for a profiler, and returns its command."""
+        program = self.folder / Path(source).stem
+        flags = ["-O2", "-g", "-arch=native", "-cudart=static", "-Xcompiler=-fomit-frame-pointer"]
+        self.output("nvcc", [find_nvcc() or "nvcc", *flags, WORKLOADS / source, "-o", program])
+        return [program]
+
+    def store(self, name: str) -> Path:
+        """Where to put a recording, so that it is kept with the results."""
+        return self.folder / f"{name}.recording"
+
+    def record(self, command: Command, *options: str, name: str = "record") -> Run:
+        record: Command = [self.gpufl, "record", "-o", self.store(name), *options, "--", *command]
+        return self.finish(self.start(name, record), name)
+
+    def start_agent(self, job: Job, *options: str, name: str = "agent", store: str = "") -> Job:
+        """Starts an agent for one process. The store has the agent's name unless told."""
+        agent: Command = [self.gpufl, "agent", "--store", self.store(store or name)]
+        return self.start(name, [*agent, "--pid", str(job.pid), *options])
+
+    def finish(self, gpufl: Job, store: str) -> Run:
+        """Waits for a run of gpufl, and opens what it recorded."""
+        facts = gpufl.finish()
+        recording = Recording(self.store(store))
+        if not recording.folder.is_dir():
+            raise JobError(f"{gpufl.name} left no recording")
+        (self.folder / f"{store}.txt").write_text(recording.describe())
+        return Run(facts, recording, gpufl.peak_bytes)
+
+    def kill_jobs(self) -> None:
+        for job in self._jobs:
+            job.kill()

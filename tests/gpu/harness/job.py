@@ -1,0 +1,131 @@
+"""A program that a check started: its logs, its facts, its memory and its deadline."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+Command = Sequence[str | Path]
+Facts = dict[str, Any]
+
+_POLL_SECONDS = 0.02
+_started: list["Job"] = []
+
+
+class JobError(Exception):
+    """A program failed or ran out of time, so its check cannot go on."""
+
+
+class Job:
+    """Starts `command`, with its output in `log`.out and `log`.err."""
+
+    def __init__(
+        self, command: Command, log: Path, deadline: float, environment: Mapping[str, str]
+    ) -> None:
+        self.name = log.name
+        self.peak_bytes = 0
+        """The most that the program itself has had resident, without its children."""
+        self._stdout, self._stderr = log.with_suffix(".out"), log.with_suffix(".err")
+        self._deadline = deadline
+        self._facts_read = 0
+        log.with_suffix(".cmd").write_text(shlex.join(map(str, command)) + "\n")
+        with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                stderr=stderr,
+                cwd=log.parent,
+                env={**os.environ, **environment},
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+        _started.append(self)
+        threading.Thread(target=self._watch_memory, daemon=True).start()
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def output(self) -> str:
+        return self._stdout.read_text(errors="replace")
+
+    def finish(self) -> Facts:
+        """Closes the program's input and waits for it to succeed. Returns its last facts."""
+        assert self._process.stdin
+        self._process.stdin.close()
+        self._wait_until(lambda: not self.running)
+        if self._process.returncode != 0:
+            raise self._error(f"exited with status {self._process.returncode}")
+        facts = self._facts()
+        return facts[-1] if facts else {}
+
+    def next_facts(self) -> Facts:
+        """Waits for the next line of JSON from a program that goes on running."""
+        self._wait_until(lambda: not self.running or len(self._facts()) > self._facts_read)
+        facts = self._facts()[self._facts_read :]
+        if not facts:
+            raise self._error(f"ended early, with status {self._process.returncode}")
+        self._facts_read += 1
+        return facts[0]
+
+    def ask(self) -> Facts:
+        """Sends the program a line, and waits for its answer."""
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), b"\n")
+        return self.next_facts()
+
+    def keep_running(self, seconds: float) -> None:
+        """Waits for some time, in which the program must not end."""
+        end = time.monotonic() + seconds
+        self._wait_until(lambda: not self.running or time.monotonic() >= end)
+        if not self.running:
+            raise self._error(f"ended early, with status {self._process.returncode}")
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        """Ends the program and its descendants."""
+        if self.running:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+
+    def _facts(self) -> list[Facts]:
+        return [json.loads(line) for line in re.findall(r'^\{".*\}(?=\n)', self.output(), re.M)]
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            if time.monotonic() > self._deadline:
+                self.kill()
+                raise self._error("ran out of time")
+            time.sleep(_POLL_SECONDS)
+
+    def _error(self, what: str) -> JobError:
+        tail = self._stderr.read_text(errors="replace").splitlines()[-8:]
+        return JobError("\n".join([f"{self.name} {what}", *(line[:200] for line in tail)]))
+
+    def _watch_memory(self) -> None:
+        # wait4 would report the largest of the whole family, and gpufl's child is the workload.
+        with contextlib.suppress(OSError):
+            while self.running:
+                status = Path(f"/proc/{self.pid}/status").read_text()
+                if peak := re.search(r"^VmHWM:\s*(\d+)", status, re.M):
+                    self.peak_bytes = int(peak[1]) * 1024
+                time.sleep(_POLL_SECONDS)
+
+
+def kill_all() -> None:
+    for job in _started:
+        job.kill()
