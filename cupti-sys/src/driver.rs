@@ -1,0 +1,74 @@
+//! The few driver functions that a CUPTI client needs, and the arguments that callbacks show.
+
+use std::ffi::{c_char, c_void};
+
+mirror! {
+    const WARP_SIZE: u32 = 10 as "CU_DEVICE_ATTRIBUTE_WARP_SIZE";
+    const SM_COUNT: u32 = 16 as "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT";
+    const THREADS_PER_SM: u32 = 39 as "CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR";
+    const COMPUTE_MAJOR: u32 = 75 as "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR";
+    const COMPUTE_MINOR: u32 = 76 as "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR";
+    const SHARED_PER_SM: u32 = 81 as "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR";
+    const REGISTERS_PER_SM: u32 = 82 as "CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR";
+    const BLOCKS_PER_SM: u32 = 106 as "CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR";
+    const RESERVED_SHARED: u32 = 111 as "CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK";
+    const SUCCESS: u32 = 0 as "CUDA_SUCCESS";
+    const POINTER_MEMORY_TYPE: u32 = 2 as "CU_POINTER_ATTRIBUTE_MEMORY_TYPE";
+    const NODE_TYPE_GRAPH: u32 = 4 as "CU_GRAPH_NODE_TYPE_GRAPH";
+
+    struct AllocParams as "cuMemAlloc_v2_params" {
+        address: *const u64 as "dptr",
+        bytes: u64 as "bytesize",
+    }
+
+    struct PitchParams as "cuMemAllocPitch_v2_params" {
+        address: *const u64 as "dptr",
+        pitch: *const u64 as "pPitch",
+        width: u64 as "WidthInBytes",
+        height: u64 as "Height",
+    }
+
+    struct FreeParams as "cuMemFree_v2_params" {
+        address: u64 as "dptr",
+    }
+
+    struct CopyParams as "cuMemcpy_params" {
+        destination: u64 as "dst",
+        source: u64 as "src",
+        bytes: u64 as "ByteCount",
+    }
+
+    struct InstantiateParams as "cuGraphInstantiateWithFlags_params" {
+        exec: *const usize as "phGraphExec",
+    }
+
+    struct UpdateParams as "cuGraphExecUpdate_v2_params" {
+        exec: usize as "hGraphExec",
+        graph: *mut c_void as "hGraph",
+    }
+
+    struct ExecParams as "cuGraphExecDestroy_params" {
+        exec: usize as "hGraphExec",
+    }
+}
+
+functions! {
+    /// Functions of `libcuda`. None of them makes a context.
+    pub struct Driver;
+    required {
+        get_version = "cuDriverGetVersion"(*mut u32);
+        device_count = "cuDeviceGetCount"(*mut i32);
+    }
+    optional {
+        device = "cuDeviceGet"(*mut i32, i32);
+        device_uuid = "cuDeviceGetUuid"(*mut [u8; 16], i32);
+        device_uuid_v2 = "cuDeviceGetUuid_v2"(*mut [u8; 16], i32);
+        device_name = "cuDeviceGetName"(*mut c_char, i32, i32);
+        device_memory = "cuDeviceTotalMem_v2"(*mut u64, i32);
+        device_attribute = "cuDeviceGetAttribute"(*mut u32, u32, i32);
+        pointer_attributes = "cuPointerGetAttributes"(u32, *const u32, *const *mut c_void, u64);
+        graph_nodes = "cuGraphGetNodes"(*mut c_void, *mut *mut c_void, *mut usize);
+        node_type = "cuGraphNodeGetType"(*mut c_void, *mut u32);
+        child_graph = "cuGraphChildGraphNodeGetGraph"(*mut c_void, *mut *mut c_void);
+    }
+}
