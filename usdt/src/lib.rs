@@ -10,3 +10,15 @@ mod emit;
 pub mod x86_64;
 
 pub use emit::Semaphore;
+
+#[cfg(feature = "trace")]
+mod argument;
+#[cfg(feature = "trace")]
+pub mod attach;
+#[cfg(feature = "trace")]
+mod note;
+
+#[cfg(feature = "trace")]
+pub use argument::{Argument, ArgumentError, Base, Location, Register, parse_arguments};
+#[cfg(feature = "trace")]
+pub use note::{NoteError, Probe, parse_note, probes};

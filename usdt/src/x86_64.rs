@@ -54,3 +54,54 @@ macro_rules! probe_site {
         }
     };
 }
+
+/// The general registers by their DWARF number, each with its narrower names.
+#[cfg(feature = "trace")]
+const REGISTERS: [[&str; 4]; 17] = [
+    ["rax", "eax", "ax", "al"],
+    ["rdx", "edx", "dx", "dl"],
+    ["rcx", "ecx", "cx", "cl"],
+    ["rbx", "ebx", "bx", "bl"],
+    ["rsi", "esi", "si", "sil"],
+    ["rdi", "edi", "di", "dil"],
+    ["rbp", "ebp", "bp", "bpl"],
+    ["rsp", "esp", "sp", "spl"],
+    ["r8", "r8d", "r8w", "r8b"],
+    ["r9", "r9d", "r9w", "r9b"],
+    ["r10", "r10d", "r10w", "r10b"],
+    ["r11", "r11d", "r11w", "r11b"],
+    ["r12", "r12d", "r12w", "r12b"],
+    ["r13", "r13d", "r13w", "r13b"],
+    ["r14", "r14d", "r14w", "r14b"],
+    ["r15", "r15d", "r15w", "r15b"],
+    ["rip", "eip", "ip", "ip"],
+];
+
+/// The registers of a function's first arguments, by their DWARF number.
+#[cfg(feature = "trace")]
+pub(crate) const ARGUMENT_REGISTERS: [u16; 6] = [5, 4, 1, 2, 8, 9];
+
+/// The DWARF number of the instruction pointer.
+#[cfg(feature = "trace")]
+pub(crate) const INSTRUCTION_POINTER: u16 = 16;
+
+/// The DWARF number of a register, and how many bits above its lowest the named part starts.
+#[cfg(feature = "trace")]
+pub(crate) fn register(name: &str) -> Option<(u16, u8)> {
+    const FIRST_VECTOR: u16 = 17;
+    if let Some(number) = name.strip_prefix("xmm") {
+        return number
+            .parse()
+            .ok()
+            .filter(|&n: &u16| n < 16)
+            .map(|n| (FIRST_VECTOR + n, 0));
+    }
+    if let Some(number) = ["ah", "dh", "ch", "bh"]
+        .iter()
+        .position(|&high| high == name)
+    {
+        return Some((number as u16, 8));
+    }
+    let number = REGISTERS.iter().position(|names| names.contains(&name))?;
+    Some((number as u16, 0))
+}
