@@ -1,5 +1,6 @@
 //! Development commands. Each installs the tools that it needs.
 
+mod demo;
 mod setup;
 mod shell;
 mod test;
@@ -18,6 +19,8 @@ enum Task {
         #[arg(long)]
         build_only: bool,
     },
+    /// Record a workload, on the GPU if there is one, and leave a report and a flame graph
+    Demo,
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
     /// Run the linters and every test that needs no GPU
@@ -28,6 +31,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Setup { build_only: true } => setup::for_building(),
         Task::Setup { build_only: false } => setup::for_testing(),
+        Task::Demo => demo::run(),
         Task::Lint => test::lint(),
         Task::Test => test::all(),
     };

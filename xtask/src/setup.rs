@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub use self::python::{cupti, headers};
 use crate::shell::root;
 
 /// Installs what `cargo build` needs.
@@ -21,9 +22,6 @@ pub fn for_building() -> Result<()> {
     rust::source()?;
     rust::bpf_linker()
 }
-
-/// Installs NVIDIA's headers.
-pub use python::headers;
 
 /// Installs what the linters and every test need.
 pub fn for_testing() -> Result<()> {

@@ -1,13 +1,12 @@
 //! Runs every linter and every test.
 
+use std::env;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
 use crate::setup;
-use crate::shell::{Run, cargo, command, tool};
-
-const EBPF: &str = "--manifest-path=gpufl-ebpf/Cargo.toml";
+use crate::shell::{Run, cargo, command, is_root, root, tool};
 
 /// Runs the linters only.
 pub fn lint() -> Result<()> {
@@ -20,24 +19,29 @@ pub fn all() -> Result<()> {
     setup::for_testing()?;
     // Both select the same packages and targets, so that cargo resolves the same features and
     // compiles each dependency once. The build provides the binary that end-to-end tests start.
-    let tests = [
-        with(cargo(), &["build", "--workspace", "--all-targets"]),
-        with(cargo(), &["test", "--workspace", "--no-fail-fast"]),
-    ];
-    run_all(linters().into_iter().chain(tests))
+    let build = with(cargo(), &["build", "--workspace", "--all-targets"]);
+    let mut test = with(cargo(), &["test", "--workspace", "--no-fail-fast"]);
+    if !is_root() {
+        test.args(["--config", &sudo_runner()]);
+    }
+    run_all(linters().into_iter().chain([build, test]))
+}
+
+/// Tests load eBPF programs, so cargo must start them as root. It still builds them as the user.
+fn sudo_runner() -> String {
+    let path = format!("PATH={}", env::var("PATH").unwrap_or_default());
+    // Without sudo's variables, gpufl sees a plain root, as it does in CI.
+    let forget = ["-uSUDO_UID", "-uSUDO_GID", "-uSUDO_USER"];
+    let runner = [&["sudo", "--preserve-env", "env"], &forget[..], &[&path]].concat();
+    format!("target.'cfg(all())'.runner={runner:?}")
 }
 
 /// The quick ones come first.
 fn linters() -> Vec<Command> {
     let python_tool = |name: &str| command(tool("venv/bin").join(name));
-    let mut clippy_ebpf = with(cargo(), &["clippy", EBPF, "--release"]);
-    clippy_ebpf
-        .args(["--target=bpfel-unknown-none", "-Zbuild-std=core"])
-        .args(["--target-dir=target/ebpf-lint", "--", "-Dwarnings"])
-        .env("RUSTC_BOOTSTRAP", "1");
     vec![
         with(cargo(), &["fmt", "--all", "--check"]),
-        with(cargo(), &["fmt", EBPF, "--check"]),
+        with(ebpf_cargo(), &["fmt", "--check"]),
         with(python_tool("ruff"), &["format", "--check"]),
         with(python_tool("ruff"), &["check"]),
         python_tool("mypy"),
@@ -45,8 +49,18 @@ fn linters() -> Vec<Command> {
             cargo(),
             &["clippy", "--workspace", "--all-targets", "--", "-Dwarnings"],
         ),
-        clippy_ebpf,
+        with(ebpf_cargo(), &["clippy", "--release", "--", "-Dwarnings"]),
     ]
+}
+
+/// The eBPF package is outside the workspace, and its folder's configuration names the BPF target.
+fn ebpf_cargo() -> Command {
+    let mut cargo = cargo();
+    cargo
+        .current_dir(root().join("gpufl-ebpf"))
+        .env("CARGO_TARGET_DIR", root().join("target/embedded"))
+        .env("RUSTC_BOOTSTRAP", "1");
+    cargo
 }
 
 fn with(mut command: Command, arguments: &[&str]) -> Command {

@@ -9,7 +9,7 @@ RESTARTS = 20
 
 
 def attach_for_burst(context: Context, job: Job) -> tuple[Run, int]:
-    """Attaches for a while to a job that is running, and has it launch a known number of kernels."""
+    """Attaches to a running job for a while, and has it launch a known number of kernels."""
     job.next_facts()
     agent = context.start_agent(job, "--duration=10s")
     agent.keep_running(4)

@@ -27,6 +27,12 @@ def record_against_pytorch(context: Context, script: str) -> Run:
     return run
 
 
+def without_seeding(run: Run, window: str) -> Profile:
+    """A window's kernels, but for the fills by which PyTorch may seed a graph before a replay."""
+    kernels = run.recording.kernels(run.facts[window])
+    return kernels.where(lambda group: "FillFunctor" not in (group.name or ""))
+
+
 def expect_backward_under_its_line(result: Result, work: Profile, script: str) -> None:
     lines = [line.strip() for line in (WORKLOADS / script).read_text().splitlines()]
     number = 1 + lines.index("loss.backward()")
@@ -68,14 +74,14 @@ def training(context: Context) -> None:
 def graph_replay(context: Context) -> None:
     """A model's replayed kernels stand under the replay, then the lines that captured them."""
     run = record_against_pytorch(context, "replay.py")
-    replayed, replays = run.recording.kernels(run.facts["replaying"]), run.facts["replays"]
+    replayed, replays = without_seeding(run, "replaying"), run.facts["replays"]
     uneven = replayed.where(lambda group: group.count % replays != 0)
     context.result.note("kernels a replay", replayed.count / replays)
     context.result.equal("stacks that some replays lack", len(uneven.groups), 0)
 
     def placed(group: Group) -> bool:
         return group.calls("replay_many", "[graph]", "capture") and any(
-            frame.is_in("model.py") for frame in group.frames
+            frame.is_in("model.py") and frame.function.endswith("forward") for frame in group.frames
         )
 
     expectations.share(context.result, "under replay, [graph] and capture", replayed, placed, 1)
@@ -88,7 +94,7 @@ def three_to_one(context: Context) -> None:
     rounds = run.facts["rounds"]
     for mode, path in [("eager", ["main"]), ("graph", ["main", "[graph]"])]:
         window = run.facts[mode]
-        kernels = run.recording.kernels(window)
+        kernels = without_seeding(run, mode)
         three, one = (kernels.under(*path, site) for site in ("three_parts", "one_part"))
         counts = (kernels.count, three.count, one.count)
         result.equal(f"{mode}: kernels, and by site", counts, (4 * rounds, 3 * rounds, rounds))
@@ -100,7 +106,9 @@ def three_to_one(context: Context) -> None:
 @check("torch", "triton", timeout=100)
 def torch_compile(context: Context) -> None:
     """Kernels that torch.compile generates stand under the script's lines."""
-    result, run = context.result, context.record(python("compiled.py"))
+    # A compiler process for every core would starve the checks that run beside this one.
+    program = ["env", "TORCHINDUCTOR_COMPILE_THREADS=2", *python("compiled.py")]
+    result, run = context.result, context.record(program)
     result.equal("the program's result is right", run.facts["correct"], True)
     steady = run.recording.gpu_time(run.facts["steady"])
     generated = steady.named("triton_").count / run.facts["steps"]

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import pkgutil
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,10 +26,11 @@ class Check:
 
     def missing(self) -> list[str]:
         """What this machine lacks to run the check."""
+        programs = {"nvcc": find_nvcc(), "gcc": shutil.which("gcc")}
         return [
             need
             for need in self.needs
-            if not (find_nvcc() if need == "nvcc" else importlib.util.find_spec(need))
+            if not (programs[need] if need in programs else importlib.util.find_spec(need))
         ]
 
 
@@ -36,7 +38,7 @@ _CHECKS: dict[str, Check] = {}
 
 
 def check(*needs: str, alone: bool = False, timeout: float = 90) -> Callable[[Body], Body]:
-    """Marks a function as a check, which is skipped without the Python modules or nvcc it `needs`.
+    """Marks a function as a check, skipped without the Python modules or compilers it `needs`.
 
     A check that measures time or load must run `alone`. The others share the GPU.
     """

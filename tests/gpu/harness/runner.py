@@ -13,7 +13,7 @@ from harness.registry import Check
 from harness.result import Result
 
 # More processes than this would wait for each other's turn on the GPU.
-SIDE_BY_SIDE = 12
+SIDE_BY_SIDE = 16
 
 
 def run_all(checks: list[Check], gpufl: Path, work: Path, time_limit: float) -> list[Result]:

@@ -1,10 +1,10 @@
-//! Python packages: the tests' virtual environment, and NVIDIA's headers.
+//! Python packages: the tests' virtual environment, and NVIDIA's headers and CUPTI.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::{list_path, merge_folder, read_list, remove_folder, system, unless_current};
 use crate::shell::{Run, command, tool};
@@ -16,6 +16,7 @@ pub fn venv() -> Result<()> {
     })
 }
 
+/// Installs NVIDIA's headers.
 pub fn headers() -> Result<()> {
     for list in fs::read_dir(list_path("headers"))? {
         let list = list?.path();
@@ -29,19 +30,35 @@ pub fn headers() -> Result<()> {
 fn unpack_headers(wheels: &[String], folder: &Path) -> Result<()> {
     remove_folder(folder)?;
     let unpacked = folder.join("wheels");
-    pip_install()?
-        .args(["--no-deps", "--target"])
-        .arg(&unpacked)
-        .args(wheels)
-        .run()?;
+    unpack(wheels, &unpacked)?;
     for part in fs::read_dir(unpacked.join("nvidia"))? {
         let include = part?.path().join("include");
         if include.is_dir() {
             merge_folder(&include, &folder.join("include"))?;
         }
     }
-    // NVIDIA's libraries must not stay where a test's search for CUPTI could find them.
     remove_folder(&unpacked)
+}
+
+/// Installs a CUPTI for a driver of this major CUDA version, and returns the library's folder.
+pub fn cupti(cuda_major: u32) -> Result<PathBuf> {
+    let (wheel, library) = match cuda_major {
+        ..12 => bail!("the driver supports CUDA {cuda_major}, and gpufl needs 12 or later"),
+        12 => ("nvidia-cuda-cupti-cu12==12.9.79", "nvidia/cuda_cupti/lib"),
+        13.. => ("nvidia-cuda-cupti==13.0.85", "nvidia/cu13/lib"),
+    };
+    let (folder, wheels) = (tool("cupti"), [wheel.to_owned()]);
+    unless_current(&folder, &wheels, || unpack(&wheels, &folder))?;
+    Ok(folder.join(library))
+}
+
+fn unpack(wheels: &[String], folder: &Path) -> Result<()> {
+    remove_folder(folder)?;
+    pip_install()?
+        .args(["--no-deps", "--target"])
+        .arg(folder)
+        .args(wheels)
+        .run()
 }
 
 /// `pip install` in the virtual environment, which is created on first use.

@@ -1,0 +1,108 @@
+//! Records a small workload, and leaves a report and a flame graph in `target/demo`.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::setup;
+use crate::shell::{Run, cargo, command, privileged, root, tool};
+
+/// The driver that the workload will load.
+struct Driver {
+    description: String,
+    /// A `NAME=value` that the workload needs to find it, or its CUPTI.
+    variable: Option<OsString>,
+}
+
+pub fn run() -> Result<()> {
+    setup::for_building()?;
+    cargo()
+        .args(["build", "--workspace", "--bin", "gpufl"])
+        .run()?;
+    let gpufl = env::current_exe()?.with_file_name("gpufl");
+
+    let folder = root().join("target/demo");
+    setup::remove_folder(&folder)?;
+    fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    let workload = folder.join("train");
+    command("gcc")
+        .args(["-O2", "-g", "-fomit-frame-pointer"])
+        // A function that ends in a jump has left the stack before its callee runs.
+        .arg("-fno-optimize-sibling-calls")
+        .args(["xtask/demo/workload.c", "-ldl", "-o"])
+        .arg(&workload)
+        .run()?;
+    let driver = match command(&workload).arg("--device").read() {
+        Ok(device) => real_driver(&device)?,
+        Err(error) => {
+            let error = error.to_string();
+            let cause = error.lines().last().unwrap_or_default();
+            eprintln!("No usable GPU: {cause}");
+            simulated_driver(&folder.join("driver"))?
+        }
+    };
+
+    let recording = folder.join("recording");
+    privileged(&gpufl)?
+        .args(["record", "-o"])
+        .arg(&recording)
+        .args(["--", "env"])
+        .args(&driver.variable)
+        .arg(&workload)
+        .run()?;
+    let (report, flame_graph) = (folder.join("report.txt"), folder.join("flamegraph.svg"));
+    let render = |subcommand, format, output| {
+        command(&gpufl)
+            .args([subcommand, "--format", format, "-o"])
+            .args([output, &recording])
+            .run()
+    };
+    render("report", "text", &report)?;
+    render("export", "flamegraph", &flame_graph)?;
+
+    println!("\nThe demo ran on {}.", driver.description);
+    println!("  report       {}", report.display());
+    println!("  flame graph  {}", flame_graph.display());
+    println!("  recording    {}", recording.display());
+    Ok(())
+}
+
+/// `device` is what the workload printed: the major CUDA version, then the GPU's name.
+fn real_driver(device: &str) -> Result<Driver> {
+    let (version, name) = device
+        .split_once(' ')
+        .with_context(|| format!("the workload described the GPU as `{device}`"))?;
+    // The driver comes without CUPTI, and this workload has no toolkit or pip environment.
+    const SETTING: &str = "GPUFL_CUPTI_PATH";
+    let cupti = match env::var_os(SETTING) {
+        Some(chosen) => Some(chosen.into()),
+        None => setup::cupti(version.parse()?)
+            .inspect_err(|error| eprintln!("warning: {error:#}; gpufl will look for a CUPTI"))
+            .ok(),
+    };
+    Ok(Driver {
+        description: format!("the GPU ({name})"),
+        variable: cupti.map(|folder| assignment(SETTING, &folder)),
+    })
+}
+
+fn simulated_driver(folder: &Path) -> Result<Driver> {
+    setup::headers()?;
+    command("sh")
+        .arg("tests/sim/build.sh")
+        .args([&tool(""), folder])
+        .run()?;
+    Ok(Driver {
+        description: "the simulated driver: the stacks are real, the GPU's times are not".into(),
+        variable: Some(assignment("LD_LIBRARY_PATH", folder)),
+    })
+}
+
+fn assignment(name: &str, path: &Path) -> OsString {
+    let mut assignment = OsString::from(format!("{name}="));
+    assignment.push(path);
+    assignment
+}
