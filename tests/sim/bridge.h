@@ -46,7 +46,6 @@ struct sim_work {
 /* The subject of a resource callback. */
 struct sim_resource {
     void *context, *stream, *graph, *original_graph, *node, *original_node, *exec;
-    int node_type;
 };
 
 /* What every handle (context, stream, graph, node) points at first. */

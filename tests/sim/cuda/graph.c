@@ -19,7 +19,7 @@ struct CUgraph_st {
 struct CUgraphExec_st {
     struct sim_handle handle;
     CUgraph graph;
-    bool was_traced;
+    bool was_traced, children_are_conditional;
 };
 
 /* Which of the first 64 ids are taken, when ids are reused. */
@@ -48,7 +48,7 @@ static CUgraphNodeType type_of(CUgraphNode node) {
 }
 
 static struct sim_resource about(CUgraph graph, CUgraphNode node) {
-    return (struct sim_resource){.graph = graph, .node = node, .node_type = type_of(node)};
+    return (struct sim_resource){.graph = graph, .node = node};
 }
 
 static CUgraph new_graph(void) {
@@ -75,7 +75,8 @@ static CUgraph clone_graph(CUgraph original) {
     CUgraph graph = new_graph();
     for (size_t i = 0; i < original->count; i++) {
         CUgraphNode from = original->nodes[i];
-        CUgraphNode node = append(graph, &from->work, from->child ? clone_graph(from->child) : NULL);
+        CUgraph child = from->child ? clone_graph(from->child) : NULL;
+        CUgraphNode node = append(graph, &from->work, child);
         node->original = from->handle.id;
         struct sim_resource cloned = about(graph, node);
         cloned.original_graph = original;
@@ -135,10 +136,29 @@ static CUresult list_nodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
     return CUDA_SUCCESS;
 }
 
+/* After their callbacks, an executable's nodes change under the profiler's feet. Those of child
+ * graphs get ids in the executable, and a copy is replaced by a new node that takes over its id. */
+static void rearrange(CUgraph graph, uint64_t *next_id, bool is_child) {
+    for (size_t i = 0; i < graph->count; i++) {
+        CUgraphNode node = graph->nodes[i];
+        if (is_child) node->handle.id = (*next_id)++;
+        if (node->child) rearrange(node->child, next_id, true);
+        if (type_of(node) != CU_GRAPH_NODE_TYPE_MEMCPY) continue;
+        CUgraphNode replacement = graph->nodes[i] = memcpy(malloc(sizeof *node), node, sizeof *node);
+        replacement->handle.id = (*next_id)++;
+        sim_resource(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, about(graph, replacement));
+        sim_resource(CUPTI_CBID_RESOURCE_GRAPHNODE_DESTROY_STARTING, about(graph, node));
+        replacement->handle.id = node->handle.id;
+        free(node);
+    }
+}
+
 static CUgraphExec instantiate(CUgraph graph) {
     CUgraphExec exec = calloc(1, sizeof *exec);
     exec->graph = clone_graph(graph);
     exec->handle = exec->graph->handle;
+    exec->children_are_conditional = sim_setting("CUDA_SIM_CONDITIONAL_CHILDREN", 0);
+    rearrange(exec->graph, &(uint64_t){exec->handle.id << 32 | graph->count}, false);
     sim_resource(CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED,
                  (struct sim_resource){.graph = graph, .exec = exec});
     return exec;
@@ -160,11 +180,23 @@ static bool same_shape(CUgraph a, CUgraph b) {
     return true;
 }
 
-/* The executable's nodes keep their ids, and no resource callback tells of the change. */
+static bool same_work(const struct sim_work *a, const struct sim_work *b) {
+    return a->duration == b->duration && a->to == b->to && a->from == b->from &&
+           (a->kind != SIM_KERNEL || !strcmp(a->name, b->name));
+}
+
+/* The executable's nodes keep their ids, and only those that change cause callbacks. */
 static void copy_work(CUgraph to, CUgraph from) {
     for (size_t i = 0; i < to->count; i++) {
-        to->nodes[i]->work = from->nodes[i]->work;
-        if (to->nodes[i]->child) copy_work(to->nodes[i]->child, from->nodes[i]->child);
+        CUgraphNode node = to->nodes[i], source = from->nodes[i];
+        if (node->child) copy_work(node->child, source->child);
+        if (node->child || same_work(&node->work, &source->work)) continue;
+        node->work = source->work;
+        /* Here the original is the executable's node, the reverse of a clone. */
+        struct sim_resource updated = about(from, source);
+        updated.original_node = node;
+        sim_resource(CUPTI_CBID_RESOURCE_GRAPH_NODE_UPDATED, updated);
+        sim_resource(CUPTI_CBID_RESOURCE_GRAPH_NODE_SET_PARAMS, about(to, node));
     }
 }
 
@@ -177,9 +209,12 @@ static CUresult update(CUgraphExec exec, CUgraph graph, CUgraphExecUpdateResultI
 
 static CUresult set_exec_kernel(CUgraphExec exec, CUgraphNode original,
                                 const CUDA_KERNEL_NODE_PARAMS *params) {
-    for (size_t i = 0; i < exec->graph->count; i++)
-        if (exec->graph->nodes[i]->original == original->handle.id)
-            return OK(exec->graph->nodes[i]->work = kernel_of(params));
+    for (size_t i = 0; i < exec->graph->count; i++) {
+        CUgraphNode node = exec->graph->nodes[i];
+        if (node->original != original->handle.id) continue;
+        node->work = kernel_of(params);
+        return OK(sim_resource(CUPTI_CBID_RESOURCE_GRAPH_NODE_SET_PARAMS, about(exec->graph, node)));
+    }
     return CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -189,8 +224,14 @@ static void run_graph(struct sim_call *call, CUgraphExec exec, CUgraph graph, CU
         struct sim_work work = node->work;
         work.graph = exec->handle.id;
         work.node = node->handle.id;
-        if (node->child) run_graph(call, exec, node->child, stream);
-        else exec->was_traced |= sim_run(call, stream, &work);
+        if (!node->child) {
+            exec->was_traced |= sim_run(call, stream, &work);
+            continue;
+        }
+        /* The records of a conditional node's body have no correlation id. */
+        struct sim_call inner = *call;
+        if (exec->children_are_conditional) inner.correlation = 0;
+        run_graph(&inner, exec, node->child, stream);
     }
 }
 

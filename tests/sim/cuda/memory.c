@@ -38,6 +38,8 @@ static CUresult allocate(void *out, size_t bytes, uint8_t kind) {
 }
 
 static CUresult release(void *start) {
+    /* This is how cudaFree(0) arrives. */
+    if (!start) return CUDA_SUCCESS;
     pthread_mutex_lock(&sim_lock);
     struct allocation **link = &allocations;
     while (*link && (*link)->start != start) link = &(*link)->next;
@@ -96,7 +98,9 @@ static CUresult copy(struct sim_call *call, void *to, const void *from, size_t b
                             .peer_device = target.device,
                             .async = async};
     CUresult result = sim_submit(call, stream, &work);
-    if (!async) sim_wait_until(work.end);
+    /* What blocks depends on the memory as much as on the function's name. */
+    bool on_host = target.kind <= PINNED || source.kind <= PINNED;
+    if (async ? target.kind == PAGEABLE : on_host) sim_wait_until(work.end);
     return result;
 }
 

@@ -4,28 +4,28 @@
 
 #include "profiler.h"
 
-enum { WORKER_PERIOD_US = 5000 };
+enum { WORKER_PERIOD_NS = 20000000 };
 
+/* Each launching thread fills a buffer of its own. */
 struct buffer {
-    struct buffer *older;
+    struct buffer *newer;
+    unsigned thread;
     uint8_t *memory;
     size_t size, used;
     /* Records are written when the buffer goes back, because only then is it known which ended. */
     struct sim_work *works;
     size_t count, capacity;
     uint64_t finished_at;
-    bool full;
+    bool closed;
 };
 
-enum which { FULL_AND_FINISHED, FINISHED, ALL };
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-/* Held while buffers go back, so that a flush ends only when the worker's delivery has. */
-static pthread_mutex_t delivery = PTHREAD_MUTEX_INITIALIZER;
-static struct buffer *newest;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static struct buffer *oldest;
 static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
-static bool forked;
+static uint64_t flushes_asked, flushes_done;
+static bool force, forked;
 
 static void shuffle(struct sim_work *works, size_t count) {
     unsigned seed = count;
@@ -40,7 +40,6 @@ static void hand_back(struct buffer *buffer, uint64_t now) {
     shuffle(buffer->works, buffer->count);
     uint8_t *at = buffer->memory;
     for (struct sim_work *work = buffer->works; work < buffer->works + buffer->count; work++) {
-        if (work->start > now) work->start = 0;
         if (work->end > now) work->end = 0;
         sim_write_record(work, at);
         at += sim_record_size(sim_kind_of(work));
@@ -52,36 +51,59 @@ static void hand_back(struct buffer *buffer, uint64_t now) {
     free(buffer);
 }
 
-/* Hands buffers back, the newest first. */
-static void deliver(enum which which) {
-    struct buffer *ready = NULL, **last = &ready;
-    pthread_mutex_lock(&delivery);
-    pthread_mutex_lock(&lock);
-    uint64_t now = sim_now();
-    for (struct buffer **link = &newest, *buffer; (buffer = *link);) {
-        if (which == ALL || (buffer->finished_at <= now && (buffer->full || which == FINISHED))) {
-            *link = buffer->older;
-            *last = buffer;
-            last = &buffer->older;
-        } else {
-            link = &buffer->older;
-        }
-    }
-    *last = NULL;
-    pthread_mutex_unlock(&lock);
-    for (struct buffer *buffer; (buffer = ready);) {
-        ready = buffer->older;
-        hand_back(buffer, now);
-    }
-    pthread_mutex_unlock(&delivery);
+static bool waits_behind_another(const struct buffer *buffer) {
+    const struct buffer *other = oldest;
+    while (other->thread != buffer->thread) other = other->newer;
+    return other != buffer;
 }
 
+/* Takes the buffers that may go back, and gives them newest first. One with unfinished work is
+ * withheld, and so are its thread's later ones. */
+static struct buffer *take_ready(uint64_t now) {
+    struct buffer *ready = NULL;
+    for (struct buffer **link = &oldest, *buffer; (buffer = *link);) {
+        if (force || (buffer->closed && buffer->finished_at <= now && !waits_behind_another(buffer))) {
+            *link = buffer->newer;
+            buffer->newer = ready;
+            ready = buffer;
+        } else {
+            link = &buffer->newer;
+        }
+    }
+    force = false;
+    return ready;
+}
+
+/* Every buffer goes back on this thread, whoever asked for it. */
 static void *worker(void *unused) {
+    pthread_mutex_lock(&lock);
     for (;;) {
-        usleep(WORKER_PERIOD_US);
-        deliver(FULL_AND_FINISHED);
+        uint64_t wake = sim_now() + WORKER_PERIOD_NS;
+        if (flushes_done == flushes_asked)
+            pthread_cond_timedwait(&changed, &lock,
+                                   &(struct timespec){wake / 1000000000, wake % 1000000000});
+        uint64_t now = sim_now(), serving = flushes_asked;
+        struct buffer *ready = take_ready(now);
+        pthread_mutex_unlock(&lock);
+        for (struct buffer *buffer; (buffer = ready);) {
+            ready = buffer->newer;
+            hand_back(buffer, now);
+        }
+        pthread_mutex_lock(&lock);
+        flushes_done = serving;
+        pthread_cond_broadcast(&changed);
     }
     return unused;
+}
+
+static void flush(bool forced) {
+    pthread_mutex_lock(&lock);
+    for (struct buffer *buffer = oldest; buffer; buffer = buffer->newer) buffer->closed = true;
+    force |= forced;
+    uint64_t mine = ++flushes_asked;
+    pthread_cond_broadcast(&changed);
+    while (flushes_done < mine) pthread_cond_wait(&changed, &lock);
+    pthread_mutex_unlock(&lock);
 }
 
 static void in_forked_child(void) { forked = true; }
@@ -97,10 +119,17 @@ static void start_worker(void) {
 }
 
 static struct buffer *buffer_with_room(size_t bytes) {
-    if (newest && !newest->full && newest->used + bytes <= newest->size) return newest;
-    if (newest) newest->full = true;
+    static unsigned threads;
+    static _Thread_local unsigned thread;
+    if (!thread) thread = ++threads;
+    struct buffer **link = &oldest;
+    for (struct buffer *buffer; (buffer = *link); link = &buffer->newer) {
+        if (buffer->thread != thread || buffer->closed) continue;
+        if (buffer->used + bytes <= buffer->size) return buffer;
+        buffer->closed = true;
+    }
     if (!request) return NULL;
-    struct buffer fresh = {.older = newest};
+    struct buffer fresh = {.thread = thread};
     size_t max_records = 0;
     sim_no_flush++;
     request(&fresh.memory, &fresh.size, &max_records);
@@ -108,7 +137,7 @@ static struct buffer *buffer_with_room(size_t bytes) {
     if (!fresh.memory) sim_misuse("a null buffer");
     if ((uintptr_t)fresh.memory % 8) sim_misuse("a buffer that is not aligned to 8 bytes");
     if (fresh.size < bytes) sim_misuse("a buffer too small for one record");
-    return newest = memcpy(malloc(sizeof fresh), &fresh, sizeof fresh);
+    return *link = memcpy(malloc(sizeof fresh), &fresh, sizeof fresh);
 }
 
 void sim_buffer(const struct sim_work *work) {
@@ -130,7 +159,7 @@ void sim_buffer(const struct sim_work *work) {
 
     if (sim_faults.records_first) {
         while (sim_now() < work->end) continue;
-        deliver(FINISHED);
+        flush(false);
     }
 }
 
@@ -154,7 +183,7 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
     while (forked) pause();
     if (sim_no_flush) sim_misuse("a flush from a buffer or resource callback");
     if (!complete) return CUPTI_ERROR_INVALID_OPERATION;
-    return OK(deliver(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED ? ALL : FINISHED));
+    return OK(flush(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED));
 }
 
 /* The worker already returns full buffers promptly, and a period makes it return no others. */

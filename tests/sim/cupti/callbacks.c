@@ -63,12 +63,12 @@ static void leave(struct sim_call *call, struct sim_handle *context) {
 
 static void resource(uint32_t cbid, const struct sim_resource *subject) {
     CUpti_SubscriberHandle to = listener(CUPTI_CB_DOMAIN_RESOURCE, cbid);
-    if (!to) return;
+    if (!to || cbid >= CUPTI_CBID_RESOURCE_SIZE) return;
+    /* The real one leaves nodeType at zero too. */
     CUpti_GraphData graph = {.graph = subject->graph,
                              .originalGraph = subject->original_graph,
                              .node = subject->node,
                              .originalNode = subject->original_node,
-                             .nodeType = subject->node_type,
                              .graphExec = subject->exec};
     CUpti_ResourceData data = {
         .context = subject->context,

@@ -17,6 +17,20 @@ enum { EARLY_NS = 1000000000 };
 atomic_size_t sim_dropped;
 static atomic_bool enabled[CUPTI_ACTIVITY_KIND_COUNT];
 
+/* How far the client's clock is ahead of CLOCK_REALTIME. */
+static _Atomic int64_t clock_offset;
+
+CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc now) {
+    CALLED();
+    if (!now) return CUPTI_ERROR_INVALID_PARAMETER;
+    /* The quickest of several readings, in case this thread is preempted in one. */
+    for (uint64_t tries = 0, best = UINT64_MAX; tries < 10; tries++) {
+        uint64_t before = sim_now(), theirs = now(), took = sim_now() - before;
+        if (took < best) best = took, clock_offset = theirs - before;
+    }
+    return CUPTI_SUCCESS;
+}
+
 static CUptiResult set_enabled(CUpti_ActivityKind kind, bool on) {
     TRY(sim_attach());
     if (kind <= 0 || kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;
@@ -77,9 +91,11 @@ size_t sim_record_size(CUpti_ActivityKind kind) {
 void sim_write_record(const struct sim_work *work, void *record) {
     CUpti_ActivityKind kind = sim_kind_of(work);
     uint64_t start = work->start, end = work->end;
-    if (suffers(work, sim_faults.zero_times)) start = end = 0;
     if (suffers(work, sim_faults.reversed_times)) start = work->end, end = work->start;
     if (suffers(work, sim_faults.early_start)) start -= EARLY_NS, end -= EARLY_NS;
+    start += clock_offset;
+    end += clock_offset;
+    if (!work->end || suffers(work, sim_faults.zero_times)) start = end = 0;
 
     if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)
         *(Kernel *)record = (Kernel){

@@ -1,0 +1,115 @@
+/* CUDA graphs: captured, built by hand, cloned, updated and built again. */
+#include "gpu.h"
+
+static CUstream stream;
+
+FRAME static void attention(void) { LAUNCH_ON(stream, kernel("gemm"), 3000); }
+FRAME static void projection(void) { LAUNCH_ON(stream, kernel("gemm"), 1000); }
+
+FRAME static void both(void) {
+    attention();
+    projection();
+}
+
+FRAME static CUgraph capture(void (*body)(void)) {
+    CUgraph graph;
+    if (!stream) stream = new_stream();
+    CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    body();
+    CHECK(cuStreamEndCapture(stream, &graph));
+    return graph;
+}
+
+/* As frameworks do, this keeps only the executable. */
+static CUgraphExec finish(CUgraph graph) {
+    CUgraphExec exec;
+    CHECK(cuGraphInstantiate(&exec, graph, 0));
+    CHECK(cuGraphDestroy(graph));
+    return exec;
+}
+
+FRAME static void replay(CUgraphExec exec, int times) {
+    while (times-- > 0) CHECK(cuGraphLaunch(exec, stream));
+}
+
+FRAME static void evaluate(CUgraphExec exec) { replay(exec, 5); }
+
+FRAME static void split(char **arguments) {
+    CUgraphExec exec = finish(capture(both));
+    replay(exec, 20);
+    evaluate(exec);
+}
+
+/* Every graph is gone, and its ids taken by the next, before any of its records is flushed. */
+FRAME static void rebuilt(char **arguments) {
+    for (int round = 0; round < 10; round++) {
+        CUgraphExec exec = finish(capture(round % 2 ? projection : attention));
+        replay(exec, 7);
+        CHECK(cuGraphExecDestroy(exec));
+    }
+}
+
+FRAME static void cloned(char **arguments) {
+    CUgraph graph = capture(both), clone;
+    for (int generation = 0; generation < 2; generation++, graph = clone) {
+        CHECK(cuGraphClone(&clone, graph));
+        CHECK(cuGraphDestroy(graph));
+    }
+    replay(finish(graph), 4);
+}
+
+FRAME static void updated(char **arguments) {
+    CUgraphExecUpdateResultInfo info;
+    CUgraphExec exec = finish(capture(attention));
+    replay(exec, 2);
+    CUgraph next = capture(projection);
+    CHECK(cuGraphExecUpdate(exec, next, &info));
+    CHECK(cuGraphDestroy(next));
+    replay(exec, 3);
+    /* An update that is refused changes nothing. */
+    if (!cuGraphExecUpdate(exec, capture(both), &info)) exit(1);
+    replay(exec, 4);
+}
+
+FRAME static void add_by_hand(CUgraph graph) {
+    CUgraphNode node;
+    CUDA_KERNEL_NODE_PARAMS params = {kernel("by_hand"), 1, 1, 1, 32, 1, 1};
+    CHECK(cuGraphAddKernelNode(&node, graph, NULL, 0, &params));
+}
+
+FRAME static void nested(char **arguments) {
+    CUgraph graph, child = capture(attention);
+    CUgraphNode node;
+    CHECK(cuGraphCreate(&graph, 0));
+    add_by_hand(graph);
+    CHECK(cuGraphAddChildGraphNode(&node, graph, NULL, 0, child));
+    CHECK(cuGraphDestroy(child));
+    replay(finish(graph), 6);
+}
+
+static CUdeviceptr buffer;
+
+FRAME static void move_memory(void) {
+    CHECK(cuMemsetD8Async(buffer, 1, 1600, stream));
+    CHECK(cuMemcpyDtoDAsync(buffer + 3200, buffer, 3200, stream));
+}
+
+FRAME static void transfers(char **arguments) {
+    CHECK(cuMemAlloc(&buffer, 6400));
+    replay(finish(capture(move_memory)), 10);
+}
+
+/* Builds a graph, then replays it as many times as each line of its input says. */
+FRAME static void serve(char **arguments) {
+    CUgraphExec exec = finish(capture(both));
+    int times;
+    say("ready");
+    while (scanf("%d", &times) == 1) {
+        replay(exec, times);
+        CHECK(cuStreamSynchronize(stream));
+        say("ok");
+    }
+}
+
+SCENARIOS(SCENARIO(split), SCENARIO(rebuilt), SCENARIO(cloned), SCENARIO(updated), SCENARIO(nested),
+          SCENARIO(transfers), SCENARIO(serve))

@@ -1,0 +1,51 @@
+/* A program that uses CUPTI itself, as torch.profiler does. It prints how many kernels it saw.
+ *
+ * With `first` it subscribes before CUDA starts. With `later` it launches 10 kernels before that,
+ * and with `asked` it also waits for a line of input. */
+#include <cupti.h>
+
+#include "gpu.h"
+
+static _Atomic int seen;
+
+static void on_request(uint8_t **buffer, size_t *size, size_t *max_records) {
+    *buffer = malloc(*size = 1 << 20);
+    *max_records = 0;
+}
+
+static void on_complete(CUcontext context, uint32_t stream, uint8_t *buffer, size_t size,
+                        size_t valid) {
+    CUpti_Activity *record = NULL;
+    while (!cuptiActivityGetNextRecord(buffer, valid, &record)) seen++;
+    free(buffer);
+}
+
+static void on_call(void *data, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void *call) {}
+
+FRAME static void launch(const char *name, int count) {
+    use_device(0);
+    while (count-- > 0) LAUNCH(kernel(name), 1000);
+    CHECK(cuCtxSynchronize());
+}
+
+int main(int argc, char **argv) {
+    CUpti_SubscriberHandle subscriber;
+    if (strcmp(argv[1], "first")) launch("before", 10);
+    if (!strcmp(argv[1], "asked")) {
+        say("ready");
+        getchar();
+    }
+    /* PyTorch gives up on the GPU when it cannot subscribe, and never unsubscribes. */
+    if (!cuptiSubscribe(&subscriber, on_call, NULL)) {
+        cuptiActivityRegisterCallbacks(on_request, on_complete);
+        cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+        launch("profiled", 50);
+        /* Long enough for another client's periodic work to interfere. */
+        usleep(300000);
+        launch("profiled", 50);
+        cuptiActivityFlushAll(0);
+        cuptiActivityDisable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+    }
+    printf("%d\n", seen);
+    return 0;
+}
