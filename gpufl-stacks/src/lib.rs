@@ -8,15 +8,20 @@
 //! time, and every cache has a fixed size.
 
 mod cache;
+mod demangle;
 mod elf;
 mod error;
 mod open;
+pub mod python;
 mod space;
+mod symbolize;
 mod unwind;
 mod x86_64;
 
+pub use demangle::demangle;
 pub use elf::{FileId, ObjectFile, Section, Symbol};
 pub use error::Error;
 pub use space::{AddressSpace, FileCache, MAX_MAPPINGS, MapRecord, Mapping, Module, parse_maps};
+pub use symbolize::{Location, Symbolizer};
 pub use unwind::{Check, End, Frame, MAX_FRAMES, Missing, Stack, Unwinder};
 pub use x86_64::Registers;
