@@ -1,0 +1,230 @@
+//! A store, seen through a selection.
+
+mod catalog;
+mod names;
+pub mod parallel;
+mod progress;
+mod rows;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use foldhash::{HashMap, HashSet};
+use gpufl_store::{Labels, Part, ProcessId, RecordBatch, Stack, StackColumns, StackId, Store, Table, Tier, Timestamp};
+
+pub use self::catalog::{Catalog, DEVICE_KEYS, RANGE_KEY};
+pub use self::names::{Name, Names};
+pub use self::progress::Progress;
+pub use self::rows::{Memo, Origin, Rows, Times, column};
+use crate::math::intervals::Span;
+use crate::words::escape::plain;
+use crate::words::time::readable;
+use crate::{Error, Selection};
+
+pub struct Source {
+    store: Store,
+    /// The directories, for messages.
+    pub title: String,
+    pub selection: Selection,
+    pub catalog: Catalog,
+    pub names: Names,
+    /// The selected time.
+    pub window: Span,
+    /// Raw events have expired before this.
+    pub raw_since: i64,
+    pub shows_progress: bool,
+}
+
+impl Source {
+    pub fn open(dirs: &[PathBuf], selection: &Selection) -> Result<Self, Error> {
+        let store = Store::open(dirs)?;
+        let catalog = Catalog::load(&store)?;
+        let start = catalog.recordings.iter().map(|recording| recording.start.0).min().unwrap_or(0);
+        let window = Span::new(
+            selection.since.map_or(i64::MIN, |since| since.resolve(start)),
+            selection.until.map_or(i64::MAX, |until| until.resolve(start)),
+        );
+        if window.is_empty() {
+            let (since, until) = (readable(window.start), readable(window.end));
+            return Err(Error::Usage(format!("--since ({since}) must come before --until ({until})")));
+        }
+        let title: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
+        Ok(Self {
+            raw_since: store.raw_since()?.map_or(i64::MIN, |time| time.0),
+            store,
+            title: title.join(", "),
+            selection: selection.clone(),
+            catalog,
+            names: Names::default(),
+            window,
+            shows_progress: false,
+        })
+    }
+
+    /// Learns of the processes and devices that a live store has gained.
+    pub fn refresh(&mut self) -> Result<(), Error> {
+        self.catalog = Catalog::load(&self.store)?;
+        Ok(())
+    }
+
+    /// Refuses a label key that nothing has, which is most likely a typing error.
+    pub fn check_keys(&self, group_by: &[String]) -> Result<(), Error> {
+        let known = self.catalog.keys();
+        let matched = self.selection.matches.iter().map(|condition| &condition.key);
+        let mut keys = matched.chain(group_by.iter().filter(|key| *key != RANGE_KEY));
+        match keys.find(|key| !known.contains(key.as_str())) {
+            Some(key) => Err(Error::Usage(plain(&format!(
+                "nothing in {} has the label `{key}`. The labels are: {}",
+                self.title,
+                Vec::from_iter(known).join(", ")
+            )).into())),
+            None => Ok(()),
+        }
+    }
+
+    pub fn selects_process(&self, id: ProcessId) -> bool {
+        let pid = self.catalog.processes.get(&id).map(|(process, _)| process.pid);
+        let Selection { pids, .. } = &self.selection;
+        (pids.is_empty() || pid.is_some_and(|pid| pids.contains(&pid)))
+            && self.selection.labels_match(
+                |key| !DEVICE_KEYS.contains(&key),
+                |key| self.catalog.process_label(id, key),
+            )
+    }
+
+    pub fn selects_device(&self, uuid: &str) -> bool {
+        let label = |key: &str| self.catalog.device_label(uuid, key);
+        self.selection.labels_match(|key| DEVICE_KEYS.contains(&key), label)
+    }
+
+    /// Whether the selection tests what only GPU operations have.
+    pub fn selects_by_gpu(&self) -> bool {
+        let on_device = |condition: &crate::Match| DEVICE_KEYS.contains(&condition.key.as_str());
+        self.selection.kernel.is_some() || self.selection.matches.iter().any(on_device)
+    }
+
+    /// The values that `origin` has for these keys.
+    pub fn labels(&self, origin: &Origin, keys: &[String]) -> Labels {
+        let value = |key: &str| match key {
+            RANGE_KEY => origin.range.map(|path| self.names.text(path).to_string()),
+            _ if DEVICE_KEYS.contains(&key) => {
+                self.catalog.device_label(&self.names.text(origin.device?), key)
+            }
+            _ => self.catalog.process_label(origin.process, key),
+        };
+        keys.iter().filter_map(|key| Some((key.clone(), value(key)?))).collect()
+    }
+
+    /// The selected time that `table` answers for. Aggregates and raw events never share any.
+    pub fn window_of(&self, table: Table) -> Span {
+        self.window.within(match table {
+            Table::Aggregates => Span::new(i64::MIN, self.raw_since),
+            _ if table.tier() == Tier::Raw => Span::new(self.raw_since, i64::MAX),
+            _ => Span::ALL,
+        })
+    }
+
+    /// The files that may hold rows of `table` in `window`, with those of `columns` that it has, or
+    /// with all when none is named.
+    pub fn parts(&self, table: Table, window: Span, columns: &[&str]) -> Result<Vec<Part>, Error> {
+        if window.is_empty() {
+            return Ok(Vec::new());
+        }
+        let names = table.columns().iter().map(|spec| spec.name);
+        let names: Vec<_> = names.filter(|name| columns.is_empty() || columns.contains(name)).collect();
+        let mut scan = self.store.scan(table).columns(&names);
+        if window.start > i64::MIN {
+            scan = scan.since(Timestamp(window.start));
+        }
+        if window.end < i64::MAX {
+            scan = scan.until(Timestamp(window.end));
+        }
+        Ok(scan.parts()?)
+    }
+
+    /// Calls `visit` with each batch of `table` that may hold rows in `window`.
+    pub fn each_batch(
+        &self,
+        table: Table,
+        window: Span,
+        mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let parts = self.parts(table, window, &[])?;
+        let mut progress = self.progress(table.name(), &parts);
+        for part in &parts {
+            for batch in part.batches() {
+                visit(&batch?)?;
+            }
+            progress.advance(part.bytes());
+        }
+        Ok(())
+    }
+
+    pub fn progress<'a>(&self, task: &'static str, parts: impl IntoIterator<Item = &'a Part>) -> Progress {
+        Progress::new(self.shows_progress, task, parts.into_iter().map(Part::bytes).sum())
+    }
+
+    /// The stacks that are `wanted`, or all of them.
+    pub fn stacks(&self, wanted: Option<&HashSet<StackId>>) -> Result<HashMap<StackId, Stack>, Error> {
+        let mut stacks = HashMap::default();
+        self.each_batch(Table::Stacks, Span::ALL, |batch| {
+            let columns = StackColumns::new(batch);
+            for row in 0..batch.num_rows() {
+                let id = columns.stack_id.get(row);
+                if wanted.is_none_or(|wanted| wanted.contains(&id)) {
+                    stacks.entry(id).or_insert_with(|| columns.get(row));
+                }
+            }
+            Ok(())
+        })?;
+        Ok(stacks)
+    }
+
+    /// A sentence for each file that could not be read.
+    pub fn skipped(&self) -> BTreeSet<String> {
+        let files = self.store.skipped().into_iter();
+        files.map(|file| format!("Skipped {}: {}.", file.path.display(), file.reason)).collect()
+    }
+
+    /// The filters in force, as options.
+    pub fn filters(&self) -> Vec<String> {
+        let Selection { since, until, pids, kernel, range, matches } = &self.selection;
+        let mut options = Vec::new();
+        options.extend(since.map(|_| format!("--since {}", readable(self.window.start))));
+        options.extend(until.map(|_| format!("--until {}", readable(self.window.end))));
+        options.extend(pids.iter().map(|pid| format!("--pid {pid}")));
+        options.extend(kernel.iter().map(|pattern| format!("--kernel {pattern}")));
+        options.extend(range.iter().map(|name| format!("--range {name}")));
+        options.extend(matches.iter().map(|condition| format!("--match {condition}")));
+        options
+    }
+
+    /// The error for a selection that holds no `what`, with what there is to choose from.
+    pub fn nothing_selected(&self, what: &str) -> Error {
+        const SHOWN: usize = 12;
+        let filters = self.filters();
+        let mut text = format!("found no {what} in {}", self.title);
+        if filters.is_empty() {
+            text += ". `gpufl report` shows what it holds, and why a process was not traced";
+        } else {
+            text += &format!(" with {}. Widen the filters", filters.join(" "));
+        }
+        let began = self.catalog.recordings.iter().map(|recording| recording.start.0).min();
+        if let Some(began) = began.filter(|_| self.window != Span::ALL) {
+            text += &format!(". The recording began at {}", readable(began));
+        }
+        let matched = self.selection.matches.iter().map(|condition| condition.key.as_str());
+        let by_pid = self.selection.pids.first().map(|_| "pid");
+        for key in matched.chain(by_pid).collect::<BTreeSet<_>>() {
+            let mut values = Vec::from_iter(self.catalog.values(key));
+            if values.len() > SHOWN {
+                values.splice(SHOWN.., ["…".into()]);
+            }
+            text += &match values.as_slice() {
+                [] => format!(". Nothing has a {key}"),
+                _ => format!(". Values of {key}: {}", values.join(", ")),
+            };
+        }
+        Error::EmptySelection(plain(&text).into())
+    }
+}
