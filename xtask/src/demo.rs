@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -17,14 +17,34 @@ struct Driver {
     variable: Option<OsString>,
 }
 
-pub fn run() -> Result<()> {
+/// Whether the workload may use a GPU.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gpu {
+    IfPresent,
+    Simulated,
+}
+
+pub fn run(gpu: Gpu) -> Result<()> {
     setup::for_building()?;
     cargo()
         .args(["build", "--workspace", "--bin", "gpufl"])
         .run()?;
-    let gpufl = env::current_exe()?.with_file_name("gpufl");
+    record(gpu)
+}
 
-    let folder = root().join("target/demo");
+/// The binary of a `cargo build`, which lands beside this program.
+pub fn gpufl() -> Result<PathBuf> {
+    Ok(env::current_exe()?.with_file_name("gpufl"))
+}
+
+/// Where the demo builds the simulated driver.
+pub fn simulated_driver_folder() -> PathBuf {
+    root().join("target/demo/driver")
+}
+
+/// The demo, with gpufl already built.
+pub fn record(gpu: Gpu) -> Result<()> {
+    let (gpufl, folder) = (gpufl()?, root().join("target/demo"));
     setup::remove_folder(&folder)?;
     fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let workload = folder.join("train");
@@ -35,15 +55,7 @@ pub fn run() -> Result<()> {
         .args(["xtask/demo/workload.c", "-ldl", "-o"])
         .arg(&workload)
         .run()?;
-    let driver = match command(&workload).arg("--device").read() {
-        Ok(device) => real_driver(&device)?,
-        Err(error) => {
-            let error = error.to_string();
-            let cause = error.lines().last().unwrap_or_default();
-            eprintln!("No usable GPU: {cause}");
-            simulated_driver(&folder.join("driver"))?
-        }
-    };
+    let driver = choose_driver(gpu, &workload)?;
 
     let recording = folder.join("recording");
     privileged(&gpufl)?
@@ -68,6 +80,16 @@ pub fn run() -> Result<()> {
     println!("  flame graph  {}", flame_graph.display());
     println!("  recording    {}", recording.display());
     Ok(())
+}
+
+fn choose_driver(gpu: Gpu, workload: &Path) -> Result<Driver> {
+    if gpu == Gpu::IfPresent {
+        match command(workload).arg("--device").read() {
+            Ok(device) => return real_driver(&device),
+            Err(error) => eprintln!("There is no usable GPU. {error}"),
+        }
+    }
+    simulated_driver(&simulated_driver_folder())
 }
 
 /// `device` is what the workload printed: the major CUDA version, then the GPU's name.
@@ -101,7 +123,8 @@ fn simulated_driver(folder: &Path) -> Result<Driver> {
     })
 }
 
-fn assignment(name: &str, path: &Path) -> OsString {
+/// `NAME=path`, for `env`.
+pub fn assignment(name: &str, path: &Path) -> OsString {
     let mut assignment = OsString::from(format!("{name}="));
     assignment.push(path);
     assignment

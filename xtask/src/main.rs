@@ -20,7 +20,11 @@ enum Task {
         build_only: bool,
     },
     /// Record a workload, on the GPU if there is one, and leave a report and a flame graph
-    Demo,
+    Demo {
+        /// Use the simulated driver even if there is a GPU
+        #[arg(long)]
+        simulated: bool,
+    },
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
     /// Run the linters and every test that needs no GPU
@@ -31,7 +35,8 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Setup { build_only: true } => setup::for_building(),
         Task::Setup { build_only: false } => setup::for_testing(),
-        Task::Demo => demo::run(),
+        Task::Demo { simulated: true } => demo::run(demo::Gpu::Simulated),
+        Task::Demo { simulated: false } => demo::run(demo::Gpu::IfPresent),
         Task::Lint => test::lint(),
         Task::Test => test::all(),
     };

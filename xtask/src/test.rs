@@ -5,26 +5,48 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::setup;
-use crate::shell::{Run, cargo, command, is_root, root, tool};
+use crate::shell::{Run, cargo, command, is_root, privileged, root, tool};
+use crate::{demo, setup};
 
 /// Runs the linters only.
 pub fn lint() -> Result<()> {
     setup::for_testing()?;
-    run_all(linters())
+    verdict(run_each(linters()))
 }
 
 /// Runs the linters, then builds everything and runs the tests.
 pub fn all() -> Result<()> {
     setup::for_testing()?;
-    // Both select the same packages and targets, so that cargo resolves the same features and
-    // compiles each dependency once. The build provides the binary that end-to-end tests start.
-    let build = with(cargo(), &["build", "--workspace", "--all-targets"]);
-    let mut test = with(cargo(), &["test", "--workspace", "--no-fail-fast"]);
-    if !is_root() {
-        test.args(["--config", &sudo_runner()]);
+    let mut outcomes = run_each(linters());
+    // This selects what `cargo test` does, so that cargo resolves the same features and compiles
+    // each dependency once. It also provides the binary that end-to-end tests start.
+    let build = with(cargo(), &["build", "--workspace", "--all-targets"]).run();
+    if build.is_ok() {
+        outcomes.push(demo::record(demo::Gpu::Simulated).and_then(|()| rehearse_gpu_checks()));
+        outcomes.extend(run_each(test_runners()));
     }
-    run_all(linters().into_iter().chain([build, test]))
+    outcomes.push(build);
+    verdict(outcomes)
+}
+
+fn test_runners() -> Vec<Command> {
+    let mut rust = with(cargo(), &["test", "--workspace", "--no-fail-fast"]);
+    if !is_root() {
+        rust.args(["--config", &sudo_runner()]);
+    }
+    let unittest = ["-m", "unittest", "discover", "-s", "tests/gpu"];
+    vec![with(command(tool("venv/bin/python")), &unittest), rust]
+}
+
+/// Runs the one GPU check that the simulated driver can serve, so that their harness cannot rot.
+fn rehearse_gpu_checks() -> Result<()> {
+    let driver = demo::simulated_driver_folder();
+    privileged("env")?
+        .arg(demo::assignment("LD_LIBRARY_PATH", &driver))
+        .arg(tool("venv/bin/python"))
+        .args(["-B", "tests/gpu/check.py", "--only=demo", "--gpufl"])
+        .arg(demo::gpufl()?)
+        .run()
 }
 
 /// Tests load eBPF programs, so cargo must start them as root. It still builds them as the user.
@@ -69,10 +91,14 @@ fn with(mut command: Command, arguments: &[&str]) -> Command {
 }
 
 /// A failure does not stop the later steps, so one run shows everything that is wrong.
-fn run_all(steps: impl IntoIterator<Item = Command>) -> Result<()> {
-    let failures: Vec<_> = steps
+fn run_each(steps: Vec<Command>) -> Vec<Result<()>> {
+    steps.into_iter().map(|mut step| step.run()).collect()
+}
+
+fn verdict(outcomes: Vec<Result<()>>) -> Result<()> {
+    let failures: Vec<_> = outcomes
         .into_iter()
-        .filter_map(|mut step| step.run().err())
+        .filter_map(Result::err)
         .map(|error| format!("\n  {error:#}"))
         .collect();
     ensure!(
@@ -90,7 +116,8 @@ mod tests {
     #[test]
     fn every_step_runs_and_every_failure_is_named() {
         let exit = |code| with(command("sh"), &["-c", code]);
-        let error = run_all([exit("exit 3"), exit("exit 0"), exit("exit 4")]).unwrap_err();
+        let steps = vec![exit("exit 3"), exit("exit 0"), exit("exit 4")];
+        let error = verdict(run_each(steps)).unwrap_err();
         let text = error.to_string();
         assert!(text.contains("exit 3") && text.contains("exit 4"), "{text}");
         assert!(!text.contains("exit 0"), "{text}");

@@ -1,0 +1,100 @@
+"""Tests of the harness itself, which need neither a GPU nor gpufl."""
+
+import contextlib
+import io
+import tarfile
+import tempfile
+import unittest
+from pathlib import Path
+
+from harness import artifacts, registry, runner
+from harness.context import Context
+from harness.job import Job
+from harness.recording import Frame, Group
+from harness.registry import Body, Check
+from harness.result import Result
+
+
+def declare(body: Body, *needs: str, timeout: float = 600) -> Check:
+    return Check(body.__name__, "test", "", body, needs, alone=False, timeout=timeout)
+
+
+def passes(context: Context) -> None:
+    facts = context.start("job", ["echo", '{"answer": 42}']).finish()
+    context.result.equal("answer", facts["answer"], 42)
+
+
+def job_fails(context: Context) -> None:
+    context.start("job", ["sh", "-c", "echo the cause >&2; exit 3"]).finish()
+
+
+class Running(unittest.TestCase):
+    def setUp(self) -> None:
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.work = Path(folder.name)
+
+    def run_checks(self, *checks: Check, time_limit: float = 600) -> list[Result]:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return runner.run_all(list(checks), Path("gpufl"), self.work, time_limit)
+
+    def test_no_failure_stops_the_others(self) -> None:
+        def raises(_: Context) -> None:
+            raise KeyError("a column")
+
+        def measures_nothing(_: Context) -> None:
+            pass
+
+        results = self.run_checks(*map(declare, [job_fails, raises, measures_nothing, passes]))
+        self.assertEqual([r.status for r in results], ["failed", "failed", "failed", "passed"])
+        self.assertIn("the cause", str(results[0]))
+        self.assertIn("a column", str(results[1]))
+        self.assertTrue(runner.closing_lines(results).endswith("1 passed, 3 failed, 0 skipped"))
+
+    def test_a_job_that_hangs_is_killed(self) -> None:
+        jobs: list[Job] = []
+
+        def hangs(context: Context) -> None:
+            jobs.append(context.start("job", ["sleep", "600"]))
+            jobs[0].finish()
+
+        [result] = self.run_checks(declare(hangs, timeout=0.2))
+        self.assertIn("ran out of time", str(result))
+        self.assertFalse(jobs[0].running)
+
+    def test_a_check_past_the_time_limit_fails(self) -> None:
+        [result] = self.run_checks(declare(passes), time_limit=0)
+        self.assertEqual(result.status, "failed")
+
+    def test_a_missing_module_is_named(self) -> None:
+        [result] = self.run_checks(declare(passes, "no_such_framework"))
+        self.assertEqual(result.skipped, "needs no_such_framework")
+
+    def test_logs_are_kept(self) -> None:
+        results = self.run_checks(declare(job_fails))
+        out = self.work / "out"
+        out.mkdir()
+        artifacts.save(results, "machine", self.work, out)
+        with tarfile.open(out / "logs.tar.gz") as logs:
+            self.assertIn("job_fails/job.err", logs.getnames())
+
+
+class Selecting(unittest.TestCase):
+    def test_by_name_or_topic(self) -> None:
+        known = registry.discover()
+        names = {check.name for check in registry.select(known, "training,frameworks")}
+        self.assertLessEqual({"training", "triton", "jax"}, names)
+        self.assertNotIn("launch_loop", names)
+        self.assertRaises(LookupError, registry.select, known, "training,typo")
+
+
+class Stacks(unittest.TestCase):
+    def rooted(self, *functions: str) -> bool:
+        frames = tuple(Frame("native", function, None, None) for function in functions)
+        return Group(frames, "kernel", None, 1, 1).rooted
+
+    def test_a_whole_stack_begins_where_a_thread_does(self) -> None:
+        self.assertTrue(self.rooted("_start", "__libc_start_main", "main"))
+        self.assertTrue(self.rooted("libc.so.6+0x129c3c", "libc.so.6+0x9caa4", "worker"))
+        self.assertFalse(self.rooted("main", "step"))
+        self.assertFalse(self.rooted("_start", "[graph]", "[unwind failed]", "capture"))
