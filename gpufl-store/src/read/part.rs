@@ -1,0 +1,162 @@
+//! One file of a scan, in whichever form it has by the time that it is read.
+
+use std::fs::{File, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use nix::fcntl::OFlag;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+
+use super::{ParquetFile, Selection, StreamFile, guarded};
+use crate::directory::plain;
+use crate::error::Context;
+use crate::layout::FileId;
+use crate::{Error, Result, SegmentId, format};
+
+/// The rows of a scan that lie in one file. Parts can be read in any order, on any threads.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub(super) selection: Arc<Selection>,
+    pub(super) root: Arc<Path>,
+    pub(crate) id: FileId,
+    pub(super) finished: bool,
+}
+
+impl Part {
+    /// The segment whose rows it holds.
+    pub fn segment(&self) -> SegmentId {
+        self.id.segment
+    }
+
+    /// The offset of its first row in that segment: 0, except in a [`crate::Replica`].
+    pub fn first_row(&self) -> u64 {
+        self.id.first_row.unwrap_or(0)
+    }
+
+    /// Whether it was Parquet when it was listed, and so will never grow.
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+
+    /// The path, within the store, that it has once it is finished.
+    pub fn relative_path(&self) -> PathBuf {
+        self.id.directory(Path::new("")).join(self.id.parquet_name())
+    }
+
+    /// Its file's size, or 0 if it is gone.
+    pub fn bytes(&self) -> u64 {
+        let size = |path: PathBuf| path.metadata().map(|metadata| metadata.len());
+        size(self.parquet_path()).or_else(|_| size(self.stream_path())).unwrap_or(0)
+    }
+
+    /// How many rows it has, once it is finished. It fails for a file that is not ours.
+    pub fn finished_rows(&self) -> Result<Option<u64>> {
+        Ok(self.open_parquet()?.map(|file| file.rows()))
+    }
+
+    /// Its rows, in the order in which they were written.
+    pub fn batches(&self) -> Batches {
+        self.batches_from(0)
+    }
+
+    /// The same, less the first `skip` rows. Use it on a scan with no limits of time.
+    pub fn batches_from(&self, skip: u64) -> Batches {
+        Batches { part: self.clone(), source: Source::Unopened, skip }
+    }
+
+    fn parquet_path(&self) -> PathBuf {
+        self.id.directory(&self.root).join(self.id.parquet_name())
+    }
+
+    fn stream_path(&self) -> PathBuf {
+        self.id.directory(&self.root).join(self.id.stream_name())
+    }
+
+    fn open_parquet(&self) -> Result<Option<ParquetFile>> {
+        let path = self.parquet_path();
+        open(&path)?.map(|file| ParquetFile::new(file, &path, self.id.segment.table)).transpose()
+    }
+}
+
+fn open(path: &Path) -> Result<Option<File>> {
+    match OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        opened => plain(opened.doing("read", path)?, path).map(Some),
+    }
+}
+
+enum Source {
+    Unopened,
+    Parquet(ParquetRecordBatchReader, PathBuf),
+    Stream(Box<StreamFile>, PathBuf),
+    Done,
+}
+
+/// The batches of a [`Part`]. Where the file is damaged they end, and [`crate::Store::skipped`]
+/// names it. On an unfinished part, `next` gives more after `None` once the writer has flushed more.
+pub struct Batches {
+    part: Part,
+    source: Source,
+    skip: u64,
+}
+
+impl Batches {
+    fn open(&self) -> Result<Source> {
+        let part = &self.part;
+        // The Parquet file appears before the stream goes. If neither exists, it has expired.
+        let stream = if part.finished { None } else { open(&part.stream_path())? };
+        if let Some(file) = stream {
+            let path = part.stream_path();
+            let stream = StreamFile::new(file, &path, part.id.segment.table);
+            return Ok(Source::Stream(stream.into(), path));
+        }
+        Ok(match part.open_parquet()? {
+            Some(file) => Source::Parquet(file.read(&part.selection, self.skip)?, part.parquet_path()),
+            None => Source::Done,
+        })
+    }
+
+    fn read(&mut self) -> Result<Option<RecordBatch>> {
+        let (batch, path) = loop {
+            match &mut self.source {
+                Source::Unopened => self.source = self.open()?,
+                Source::Done => return Ok(None),
+                Source::Parquet(reader, path) => {
+                    break (guarded(path, || reader.next().transpose())?, path);
+                }
+                Source::Stream(stream, path) => {
+                    let Some(batch) = stream.next_batch()? else { return Ok(None) };
+                    let skip = self.skip.min(batch.num_rows() as u64) as usize;
+                    self.skip -= skip as u64;
+                    if skip < batch.num_rows() {
+                        break (Some(batch.slice(skip, batch.num_rows() - skip)), path);
+                    }
+                }
+            }
+        };
+        let conformed = batch.map(|batch| format::conform(&batch, &self.part.selection.schema));
+        conformed.transpose().map_err(|reason| Error::unreadable(path, reason))
+    }
+}
+
+impl Iterator for Batches {
+    type Item = Result<RecordBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let error = match self.read() {
+            Ok(batch) => return batch.map(Ok),
+            Err(error) => error,
+        };
+        self.source = Source::Done;
+        match error {
+            Error::Unreadable { path, reason } => {
+                self.part.selection.skipped.add(path, reason);
+                None
+            }
+            error => Some(Err(error)),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Chooses a table's columns and times, and finds the files that may hold them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_schema::{Schema, SchemaRef};
+
+use super::parquet_file::Span;
+use super::{Part, SkippedFiles, Store};
+use crate::layout::Listing;
+use crate::{Date, Error, Result, Table, Timestamp};
+
+/// What a scan reads from each file.
+#[derive(Debug)]
+pub(crate) struct Selection {
+    pub schema: SchemaRef,
+    pub since: Timestamp,
+    pub until: Timestamp,
+    pub skipped: SkippedFiles,
+}
+
+impl Selection {
+    pub fn overlaps(&self, span: Span) -> bool {
+        span.first_start <= self.until && span.end >= self.since
+    }
+
+    /// A row may last into the next day, and needs its own date's lookups.
+    fn touches(&self, date: Date) -> bool {
+        date <= self.until.date() && date.next() >= self.since.date()
+    }
+}
+
+/// A query of one table. Its times only prune: it gives every row that overlaps them, and others.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Scan {
+    store: Store,
+    table: Table,
+    columns: Option<Vec<String>>,
+    since: Timestamp,
+    until: Timestamp,
+}
+
+impl Scan {
+    pub(super) fn new(store: Store, table: Table) -> Self {
+        Self { store, table, columns: None, since: Timestamp(i64::MIN), until: Timestamp(i64::MAX) }
+    }
+
+    /// Reads only these columns.
+    pub fn columns(mut self, names: &[&str]) -> Self {
+        self.columns = Some(names.iter().map(|&name| name.into()).collect());
+        self
+    }
+
+    /// Passes over files whose rows all end before `time`.
+    pub fn since(mut self, time: Timestamp) -> Self {
+        self.since = time;
+        self
+    }
+
+    /// Passes over files whose rows all begin after `time`.
+    pub fn until(mut self, time: Timestamp) -> Self {
+        self.until = time;
+        self
+    }
+
+    fn schema(&self) -> Result<SchemaRef> {
+        let all = self.table.schema();
+        let Some(names) = &self.columns else { return Ok(all) };
+        if let Some(column) = names.iter().find(|name| all.index_of(name).is_err()) {
+            return Err(Error::UnknownColumn { table: self.table, column: column.clone() });
+        }
+        let fields = all.fields().iter().filter(|field| names.contains(field.name()));
+        Ok(Arc::new(Schema::new(fields.cloned().collect::<Vec<_>>())))
+    }
+
+    /// The files as they are now, by date, recording and sequence. A segment that several
+    /// directories hold comes from the first of them.
+    pub fn parts(&self) -> Result<Vec<Part>> {
+        let selection = Arc::new(Selection {
+            schema: self.schema()?,
+            since: self.since,
+            until: self.until,
+            skipped: self.store.skipped.clone(),
+        });
+        let mut parts = Vec::new();
+        let mut holders = HashMap::new();
+        for root in self.store.roots.iter() {
+            let listing = Listing::of(root, self.table, |date| selection.touches(date))?;
+            for path in listing.foreign {
+                selection.skipped.add(path, "gpufl did not write it".into());
+            }
+            for (id, forms) in listing.files {
+                if *holders.entry(id.segment).or_insert(root) == root {
+                    let (selection, root) = (selection.clone(), root.clone());
+                    parts.push(Part { selection, root, id, finished: forms.parquet });
+                }
+            }
+        }
+        parts.sort_by_key(|part| part.id);
+        Ok(parts)
+    }
+
+    /// The batches of every part, in order.
+    pub fn batches(&self) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
+        Ok(self.parts()?.into_iter().flat_map(|part| part.batches()))
+    }
+}

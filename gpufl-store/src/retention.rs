@@ -1,0 +1,169 @@
+//! Deletes the oldest files of each tier, and records how far raw events have gone.
+
+use std::collections::BTreeSet;
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::directory::Directory;
+use crate::error::Context;
+use crate::layout::{FileId, Listing, date_name};
+use crate::read::ParquetFile;
+use crate::write::aggregate::interval_start;
+use crate::{AGGREGATE_INTERVAL, Date, Error, Result, Table, Tier, Timestamp};
+
+/// The file that holds [`crate::Store::raw_since`], in RFC 3339.
+const RAW_SINCE: &str = "_raw_since";
+const RAW_SINCE_DRAFT: &str = "_raw_since.tmp";
+
+/// The limits of one tier. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Limits {
+    /// The size of its files.
+    pub bytes: Option<u64>,
+    /// The age of a file's newest row.
+    pub age: Option<Duration>,
+}
+
+/// The limits of a store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retention {
+    /// For [`Tier::Raw`].
+    pub raw: Limits,
+    /// For [`Tier::Summary`], whose size includes the lookups.
+    pub summary: Limits,
+}
+
+struct Candidate {
+    id: FileId,
+    finished: bool,
+    bytes: u64,
+    modified: (i64, i64),
+}
+
+impl Retention {
+    /// The caller holds the store's lock.
+    pub(crate) fn apply(&self, root: &Directory, now: Timestamp) -> Result<()> {
+        let (mut raw, mut summaries, mut lookups) = (Vec::new(), Vec::new(), Vec::new());
+        let mut partitions = Vec::new();
+        for &table in Table::ALL {
+            let listing = Listing::of(root.path(), table, |_| true)?;
+            let tier = match table.tier() {
+                Tier::Raw => &mut raw,
+                Tier::Summary => &mut summaries,
+                Tier::Lookup => &mut lookups,
+            };
+            let files = listing.files.into_iter();
+            tier.extend(files.filter_map(|(id, forms)| candidate(root, id, forms.parquet)));
+            partitions.extend(listing.dates.into_iter().map(|date| (table, date)));
+        }
+        expire(root, &mut raw, self.raw, 0, now)?;
+        let lookup_bytes = lookups.iter().map(|file| file.bytes).sum();
+        expire(root, &mut summaries, self.summary, lookup_bytes, now)?;
+
+        // Writers may still add rows of yesterday, and trust that its lookups are here.
+        let is_past = |date: Date| date.next() < now.date();
+        let used: BTreeSet<_> = raw.iter().chain(&summaries).map(|file| file.id.segment.date).collect();
+        for file in lookups.iter().filter(|file| file.finished) {
+            let date = file.id.segment.date;
+            if is_past(date) && !used.contains(&date) && verify(root, file.id).is_some() {
+                remove(root, file.id)?;
+            }
+        }
+        for (table, date) in partitions.into_iter().filter(|&(_, date)| is_past(date)) {
+            if let Ok(directory) = root.existing(table.name()) {
+                directory.remove_if_empty(&date_name(date));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn candidate(root: &Directory, id: FileId, finished: bool) -> Option<Candidate> {
+    let name = if finished { id.parquet_name() } else { id.stream_name() };
+    let file = id.directory(root.path()).join(name).symlink_metadata().ok()?;
+    let modified = (file.mtime(), file.mtime_nsec());
+    file.is_file().then(|| Candidate { id, finished, bytes: file.len(), modified })
+}
+
+/// Deletes the oldest of `files` until the rest are within `limits`, and leaves those in `files`.
+fn expire(root: &Directory, files: &mut Vec<Candidate>, limits: Limits, other_bytes: u64, now: Timestamp) -> Result<()> {
+    files.sort_by_key(|file| (file.id.segment.date, file.modified, file.id));
+    let total = other_bytes + files.iter().map(|file| file.bytes).sum::<u64>();
+    let mut excess = total.saturating_sub(limits.bytes.unwrap_or(u64::MAX));
+    let cutoff = limits.age.map_or(Timestamp(i64::MIN), |age| now.before(age));
+    let mut doomed = BTreeSet::new();
+    let mut last_raw = None;
+    // A writer's later files of a table are no older, so their footers need not be read.
+    let mut young = BTreeSet::new();
+    for file in files.iter().filter(|file| file.finished) {
+        let segment = file.id.segment;
+        let series = (segment.table, segment.date, segment.recording);
+        if excess == 0 && (segment.date.start() >= cutoff || young.contains(&series)) {
+            continue;
+        }
+        match verify(root, file.id).map(|file| file.last_start()) {
+            Some(last) if excess == 0 && last.is_none_or(|last| last >= cutoff) => {
+                young.insert(series);
+                continue;
+            }
+            Some(last) => {
+                doomed.insert(file.id);
+                if segment.table.tier() == Tier::Raw {
+                    last_raw = last_raw.max(last);
+                }
+            }
+            // Not ours, so it neither goes nor counts.
+            None => {}
+        }
+        excess = excess.saturating_sub(file.bytes);
+    }
+    // A row with a wild time must not hide the raw events to come.
+    let since = last_raw.map(|last| interval_start(last.min(now)).after(AGGREGATE_INTERVAL));
+    let record = || since.map_or(Ok(()), |since| record_raw_since(root, since));
+    // On a full disk the record can only follow the deleting.
+    let recorded = record();
+    for &id in &doomed {
+        remove(root, id)?;
+    }
+    files.retain(|file| !doomed.contains(&file.id));
+    recorded.or_else(|_| record())
+}
+
+/// A name proves nothing. The footer says whether gpufl wrote the file.
+fn verify(root: &Directory, id: FileId) -> Option<ParquetFile> {
+    let open = || {
+        let directory = root.existing_partition(id.segment.table, id.segment.date)?;
+        let name = id.parquet_name();
+        let file = directory.open_file(&name, false)?;
+        ParquetFile::new(file, &directory.path().join(name), id.segment.table)
+    };
+    open().inspect_err(|error| tracing::debug!("not expired: {error}")).ok()
+}
+
+fn remove(root: &Directory, id: FileId) -> Result<()> {
+    root.existing_partition(id.segment.table, id.segment.date)?.remove(&id.parquet_name())
+}
+
+fn record_raw_since(root: &Directory, since: Timestamp) -> Result<()> {
+    if raw_since(root.path()).is_ok_and(|recorded| recorded >= Some(since)) {
+        return Ok(());
+    }
+    root.remove(RAW_SINCE_DRAFT)?;
+    let mut file = root.create_file(RAW_SINCE_DRAFT)?;
+    writeln!(file, "{since}").doing("write", &root.path().join(RAW_SINCE))?;
+    root.publish(&file, RAW_SINCE_DRAFT, RAW_SINCE)
+}
+
+pub(crate) fn raw_since(root: &Path) -> Result<Option<Timestamp>> {
+    let path = root.join(RAW_SINCE);
+    let text = match std::fs::read_to_string(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        text => text.doing("read", &path)?,
+    };
+    let time = text.trim().parse::<jiff::Timestamp>().ok();
+    let ns = time.and_then(|time| time.as_nanosecond().try_into().ok());
+    let damaged = || Error::unreadable(&path, "it should hold one time in RFC 3339; remove it");
+    ns.map(|ns| Some(Timestamp(ns))).ok_or_else(damaged)
+}

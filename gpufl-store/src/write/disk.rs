@@ -1,0 +1,193 @@
+//! One writer's files: which segments are open, when they roll, and what happens when a write fails.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use arrow_array::RecordBatch;
+
+use super::roll::Roller;
+use super::segment::OpenSegment;
+use crate::directory::Directory;
+use crate::{Date, Error, RecordingId, Result, SegmentId, Table, Tier, Timestamp};
+
+/// The most memory for summaries that wait for the disk. Lookups and losses get as much again.
+const BACKLOG_BYTES: usize = 16 << 20;
+/// The most open segments of one table. Only wild times need more than two.
+pub(super) const OPEN_DATES: usize = 4;
+/// Each holds two descriptors. Only a disk that takes streams but not Parquet fills the queue.
+const MAX_UNROLLED: usize = 128;
+/// How many rows each flush rolls, beyond keeping pace with the writes.
+const ROLL_ROWS_PER_FLUSH: usize = 64 * 1024;
+
+pub(super) struct Disk {
+    pub root: Directory,
+    pub now: Timestamp,
+    recording: RecordingId,
+    segment_bytes: u64,
+    segment_age: Duration,
+    open: Vec<OpenSegment>,
+    sequences: BTreeMap<Table, u64>,
+    roller: Roller,
+    backlog: VecDeque<(Table, Date, RecordBatch)>,
+    backlog_bytes: usize,
+    /// While there is one, no append is tried.
+    append_failure: Option<Error>,
+    /// While there is one, no roll is tried.
+    roll_failure: Option<Error>,
+    dropped: BTreeMap<Table, u64>,
+}
+
+impl Disk {
+    pub fn new(root: Directory, recording: RecordingId, now: Timestamp, limits: (u64, Duration)) -> Self {
+        Self {
+            root,
+            now,
+            recording,
+            segment_bytes: limits.0,
+            segment_age: limits.1,
+            open: Vec::new(),
+            sequences: BTreeMap::new(),
+            roller: Roller::default(),
+            backlog: VecDeque::new(),
+            backlog_bytes: 0,
+            append_failure: None,
+            roll_failure: None,
+            dropped: BTreeMap::new(),
+        }
+    }
+
+    /// Writes `batch`, or keeps it for later, or drops and counts it and returns false. Nothing
+    /// overtakes the backlog, so no row reaches the disk before its lookups.
+    pub fn write(&mut self, table: Table, date: Date, batch: RecordBatch) -> bool {
+        if self.append(table, date, &batch) {
+            return true;
+        }
+        let room = match (table.tier(), table) {
+            (Tier::Raw, _) => 0,
+            (Tier::Lookup, _) | (_, Table::Losses) => 2 * BACKLOG_BYTES,
+            (Tier::Summary, _) => BACKLOG_BYTES,
+        };
+        let bytes = self.backlog_bytes + batch.get_array_memory_size();
+        if bytes > room {
+            *self.dropped.entry(table).or_default() += batch.num_rows() as u64;
+            return false;
+        }
+        self.backlog_bytes = bytes;
+        self.backlog.push_back((table, date, batch));
+        true
+    }
+
+    /// Gives a disk that failed another try.
+    pub fn retry(&mut self) {
+        (self.append_failure, self.roll_failure) = (None, None);
+        while let Some((table, date, batch)) = self.backlog.pop_front() {
+            if !self.append(table, date, &batch) {
+                return self.backlog.push_front((table, date, batch));
+            }
+            self.backlog_bytes -= batch.get_array_memory_size();
+        }
+    }
+
+    /// The rows that were dropped since the last call, once the disk takes writes again.
+    pub fn take_dropped(&mut self) -> BTreeMap<Table, u64> {
+        match self.append_failure {
+            Some(_) => BTreeMap::new(),
+            None => std::mem::take(&mut self.dropped),
+        }
+    }
+
+    /// What has failed since [`Self::retry`].
+    pub fn status(&self) -> Result<()> {
+        match self.append_failure.as_ref().or(self.roll_failure.as_ref()) {
+            None => Ok(()),
+            Some(error) => Err(error.duplicate()),
+        }
+    }
+
+    fn append(&mut self, table: Table, date: Date, batch: &RecordBatch) -> bool {
+        if self.append_failure.is_none() {
+            self.append_failure = self.try_append(table, date, batch).err();
+        }
+        self.append_failure.is_none()
+    }
+
+    fn try_append(&mut self, table: Table, date: Date, batch: &RecordBatch) -> Result<()> {
+        let index = self.segment(table, date)?;
+        let appended = self.open[index].append(batch);
+        let segment = &self.open[index];
+        if appended.is_err() && segment.rows == 0 {
+            // Sinks take a gap in the sequence for expired data, so the number is used again.
+            let stream = self.open.remove(index).seal();
+            if stream.directory.remove(&stream.id.stream_name()).is_ok() {
+                self.sequences.insert(table, stream.id.segment.sequence);
+            } else {
+                self.roller.push(stream);
+            }
+        } else if appended.is_err() || segment.bytes >= self.segment_bytes {
+            let id = segment.id();
+            self.seal(|segment| segment.id() == id);
+        }
+        appended?;
+        // Faster than rows arrive, so that the queue drains.
+        self.roll(2 * batch.num_rows());
+        Ok(())
+    }
+
+    fn segment(&mut self, table: Table, date: Date) -> Result<usize> {
+        let key = |segment: &OpenSegment| (segment.id().segment.table, segment.id().segment.date);
+        if let Some(index) = self.open.iter().position(|segment| key(segment) == (table, date)) {
+            return Ok(index);
+        }
+        if self.open.iter().filter(|segment| key(segment).0 == table).count() >= OPEN_DATES {
+            self.seal(|segment| key(segment).0 == table);
+        }
+        if self.roller.len() >= MAX_UNROLLED {
+            self.roller.work(usize::MAX)?;
+        }
+        let sequence = self.sequences.entry(table).or_default();
+        let id = SegmentId { table, date, recording: self.recording, sequence: *sequence };
+        self.open.push(OpenSegment::create(&self.root, id.into(), self.now)?);
+        *sequence += 1;
+        Ok(self.open.len() - 1)
+    }
+
+    /// Lookups go too, and first, so that the Parquet files alone always join.
+    fn seal(&mut self, due: impl Fn(&OpenSegment) -> bool) {
+        if !self.open.iter().any(&due) {
+            return;
+        }
+        self.open.sort_by_key(OpenSegment::id);
+        let is_lookup = |segment: &OpenSegment| segment.id().segment.table.tier() == Tier::Lookup;
+        for segment in self.open.extract_if(.., |segment| is_lookup(segment) || due(segment)) {
+            self.roller.push(segment.seal());
+        }
+    }
+
+    fn roll(&mut self, rows: usize) {
+        if self.roll_failure.is_none() {
+            self.roll_failure = self.roller.work(rows).err();
+        }
+    }
+
+    /// Whether the oldest segment has had its time, or the date has changed since it was opened.
+    /// All then roll together, so the finished files of the tables cover the same time.
+    pub fn is_due(&self) -> bool {
+        self.open.iter().any(|segment| {
+            let elapsed = self.now.0.abs_diff(segment.opened.0);
+            Duration::from_nanos(elapsed) >= self.segment_age
+                || segment.opened.date() != self.now.date()
+        })
+    }
+
+    pub fn seal_all(&mut self) {
+        self.seal(|_| true);
+    }
+
+    pub fn roll_some(&mut self) {
+        self.roll(ROLL_ROWS_PER_FLUSH);
+    }
+
+    pub fn roll_all(&mut self) {
+        self.roll(usize::MAX);
+    }
+}
