@@ -1,0 +1,60 @@
+//! When each process was traced, and why it was not the rest of the time.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use gpufl_store::{CoverageColumns, ProcessId, Table};
+
+use crate::Error;
+use crate::math::intervals::{Span, Spans};
+use crate::source::Source;
+
+/// The state in which a process's GPU work is recorded.
+pub const TRACED: &str = "traced";
+
+#[derive(Debug, Default)]
+pub struct Coverage {
+    pub processes: HashMap<ProcessId, Covered>,
+    /// From the first row to the last, of the selected processes.
+    pub span: Span,
+}
+
+/// One process's states in the selected time.
+#[derive(Debug, Default)]
+pub struct Covered {
+    pub traced: Spans,
+    /// From its first row to its last, in any state.
+    pub span: Span,
+    /// Nanoseconds by state and detail.
+    pub states: BTreeMap<(String, Option<String>), u64>,
+}
+
+impl Coverage {
+    /// Reads every process's rows, since one that is not selected still keeps a GPU busy.
+    pub fn read(source: &Source) -> Result<Self, Error> {
+        let mut coverage = Self::default();
+        source.each_batch(Table::Coverage, source.window, |batch| {
+            let columns = CoverageColumns::new(batch);
+            for row in 0..batch.num_rows() {
+                let whole = Span::lasting(columns.start.get(row).0, columns.duration_ns.get(row));
+                let span = whole.within(source.window);
+                if span.is_empty() && !source.window.contains(whole.start) {
+                    continue;
+                }
+                let covered = coverage.processes.entry(columns.process_id.get(row)).or_default();
+                let state = columns.state.get(row);
+                if state == TRACED {
+                    covered.traced.insert(span);
+                }
+                covered.span = covered.span.hull(span);
+                let key = (state.into(), columns.detail.get(row).map(String::from));
+                let ns = covered.states.entry(key).or_default();
+                *ns = ns.saturating_add(span.ns());
+            }
+            Ok(())
+        })?;
+        let selected = coverage.processes.iter().filter(|(id, _)| source.selects_process(**id));
+        coverage.span = selected.map(|(_, covered)| covered.span).fold(Span::default(), Span::hull);
+        Ok(coverage)
+    }
+}

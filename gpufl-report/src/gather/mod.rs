@@ -1,0 +1,139 @@
+//! The one pass over a store's events. Its memory grows with the number of call sites, not of rows.
+
+pub mod coverage;
+mod decode;
+mod totals;
+
+use std::sync::Arc;
+
+use gpufl_store::{Part, ProfileType, Table};
+
+use self::coverage::Coverage;
+pub use self::decode::{Detail, Key, Shape};
+pub use self::totals::{KernelTotals, Moved, Route, Tally, Totals};
+use crate::Error;
+use crate::math::intervals::Span;
+use crate::source::{Source, Times, column, parallel};
+use crate::timeline::{Sweep, Timeline};
+
+const GPU_WORK: [Table; 3] = [Table::Kernels, Table::Transfers, Table::GraphReplays];
+
+/// What to read.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    tables: Vec<Table>,
+    /// Whether to put events in order, for busy and idle time.
+    timeline: bool,
+    /// Whether to read how kernels were launched and what copies moved.
+    details: bool,
+    /// Whether profiles keep each range path apart.
+    pub by_range: bool,
+}
+
+impl Plan {
+    /// The least that gives one profile.
+    pub fn for_profile(profile_type: ProfileType) -> Self {
+        let raw = match profile_type {
+            ProfileType::GpuTime => GPU_WORK.into(),
+            ProfileType::GpuIdle => [&GPU_WORK[..], &[Table::Syncs, Table::CpuSamples]].concat(),
+            ProfileType::CpuTime => vec![Table::CpuSamples],
+            ProfileType::SyncWait => vec![Table::Syncs],
+            ProfileType::Launches => vec![Table::Kernels, Table::GraphReplays, Table::UntimedLaunches],
+            ProfileType::Stalls => vec![],
+            ProfileType::TransferBytes => vec![Table::Transfers],
+            ProfileType::AllocBytes => vec![Table::Allocations],
+        };
+        let tables = [&raw[..], &[Table::Aggregates]].concat();
+        Self { tables, timeline: profile_type == ProfileType::GpuIdle, details: false, by_range: false }
+    }
+
+    /// All that a report needs.
+    pub fn everything() -> Self {
+        let plan = Self { details: true, ..Self::for_profile(ProfileType::GpuIdle) };
+        [Table::Allocations, Table::UntimedLaunches, Table::Ranges].into_iter().fold(plan, Self::and)
+    }
+
+    pub fn and(mut self, table: Table) -> Self {
+        if !self.tables.contains(&table) {
+            self.tables.push(table);
+        }
+        self
+    }
+}
+
+/// What the pass found.
+pub struct Gathered {
+    pub totals: Totals,
+    pub timeline: Timeline,
+    pub coverage: Coverage,
+    /// From the first to the last thing that was recorded in the selected time.
+    pub span: Span,
+}
+
+/// A file to read, and where it stands in time.
+struct Task {
+    table: Table,
+    part: Part,
+    host: Arc<str>,
+    span: Span,
+}
+
+pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
+    let coverage = Coverage::read(source)?;
+    let tasks = schedule(source, plan)?;
+    let span = tasks.iter().map(|task| task.span).fold(coverage.span, Span::hull).within(source.window);
+
+    let mut totals = Totals::default();
+    let mut sweep = Sweep::new(source, &coverage, span, plan.by_range);
+    let mut progress = source.progress("Reading events", tasks.iter().map(|task| &task.part));
+    let decode = |task: &Task| decode::decode(source, task.table, &task.part, plan);
+    parallel::in_order(&tasks, decode, |index, decoded| {
+        for (key, sums) in &decoded.entries {
+            totals.add(key, sums, plan.by_range, &source.names);
+        }
+        if plan.timeline {
+            let next = tasks.get(index + 1).filter(|next| next.host == tasks[index].host);
+            sweep.feed(decoded.entries.iter().map(|(key, _)| key), decoded.events);
+            sweep.advance(next.map(|next| next.span.start));
+        }
+        progress.advance(tasks[index].part.bytes());
+    })?;
+    drop(progress);
+    let timeline = sweep.finish(&mut totals);
+    if plan.details && source.selects_by_gpu() {
+        totals.keep_processes_with_gpu_work();
+    }
+    if totals.span.end > span.end || totals.profiles.keys().any(|(_, origin)| !source.catalog.processes.contains_key(&origin.process)) {
+        source.refresh()?;
+    }
+    let span = span.hull(totals.span.within(source.window));
+    Ok(Gathered { totals, timeline, coverage, span })
+}
+
+/// The files to read. For a timeline they come host by host, in order of their first event, so that
+/// everything before the next file's first event is known to be complete.
+fn schedule(source: &Source, plan: &Plan) -> Result<Vec<Task>, Error> {
+    let mut tasks = Vec::new();
+    for &table in &plan.tables {
+        let parts = source.parts(table, source.window_of(table), &decode::columns(table, plan))?;
+        let task = |part| Task { table, part, host: "".into(), span: Span::default() };
+        tasks.extend(parts.into_iter().map(task));
+    }
+    if plan.timeline {
+        let mut places = Vec::new();
+        let mut progress = source.progress("Ordering files", tasks.iter().map(|task| &task.part));
+        parallel::in_order(&tasks, locate, |index, place| {
+            places.push(place);
+            progress.advance(tasks[index].part.bytes());
+        })?;
+        for (task, place) in tasks.iter_mut().zip(places) {
+            (task.host, task.span) = place;
+        }
+        tasks.sort_by_key(|task| (task.host.clone(), task.span.start));
+    }
+    Ok(tasks)
+}
+
+fn locate(task: &Task) -> Result<(Arc<str>, Span), Error> {
+    todo!()
+}

@@ -1,0 +1,159 @@
+//! Charges a GPU's idle gaps to the code that should have been feeding it.
+
+use foldhash::HashMap;
+use gpufl_store::ProcessId;
+
+use super::threads::{Doing, Thread};
+use super::{Event, Repeats, Symptom};
+use crate::gather::Tally;
+use crate::math::intervals::Span;
+use crate::source::{Name, Origin};
+
+/// A launch takes some microseconds to reach the GPU. One that began this long before the GPU fell
+/// idle was in the queue.
+const IN_TIME_NS: i64 = 50_000;
+/// A gap this long is more than the cost of launching.
+pub const LONG_GAP_NS: u64 = 1_000_000;
+
+/// Why a GPU was idle. It is the leaf of each stack in the `gpu-idle` profile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cause {
+    /// The feeding thread was blocked in a wait.
+    Waiting,
+    /// The feeding thread was sampled on a CPU.
+    OnCpu,
+    /// Nothing more is known than which launch ended the gap.
+    BeforeLaunch,
+    /// The work was launched in time, so it was held up on the GPU's side.
+    Queued,
+    /// No launch ended the gap.
+    NoLaterLaunch,
+}
+
+impl Cause {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Waiting => "[idle: in a wait]",
+            Self::OnCpu => "[idle: on CPU]",
+            Self::BeforeLaunch => "[idle: before launch]",
+            Self::Queued => "[idle: work queued]",
+            Self::NoLaterLaunch => "[idle: no later launch]",
+        }
+    }
+}
+
+/// A call site of GPU work, with the sums that are added to for nearly every operation.
+#[derive(Debug)]
+pub struct Launcher {
+    pub origin: Origin,
+    pub estimated: bool,
+    pub is_upload: bool,
+    pub before_launch: Repeats,
+    pub queued: Repeats,
+    pub short_gaps: Repeats,
+    pub unused_sms: Repeats,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub threads: HashMap<(ProcessId, u32), Thread>,
+    pub by_range: bool,
+    pub charges: HashMap<(Origin, Cause), Tally>,
+    pub idle_by_range: HashMap<Name, u64>,
+    pub symptoms: HashMap<(Symptom, Origin), Repeats>,
+}
+
+impl Ledger {
+    /// Charges a gap that `event` ended. One that comes before a process's first operation is its
+    /// start-up, which is no symptom.
+    #[inline]
+    pub fn before(&mut self, gap: Span, event: &Event, launcher: &mut Launcher, is_startup: bool) {
+        let known = event.launched != Event::UNKNOWN;
+        let rest = if known && event.launched < gap.start.saturating_sub(IN_TIME_NS) {
+            launcher.queued.add(gap.ns());
+            gap.ns()
+        } else {
+            let rest = self.explain(gap, launcher.origin, event.tid);
+            launcher.before_launch.add(rest);
+            if known && !is_startup {
+                self.diagnose(gap, event, launcher);
+            }
+            rest
+        };
+        if let Some(path) = event.range {
+            *self.idle_by_range.entry(path).or_default() += rest;
+        }
+    }
+
+    /// Charges a gap after the last operation of a process, which the thread `tid` launched.
+    pub fn after(&mut self, gap: Span, last: Origin, tid: u32) {
+        let value = self.explain(gap, last, tid);
+        let origin = Origin { stack: None, operation: None, range: None, ..last };
+        *self.charges.entry((origin, Cause::NoLaterLaunch)).or_default() += Tally { count: 1.0, value, ..Tally::default() };
+    }
+
+    /// Charges what the thread's waits and samples account for, and gives the rest.
+    #[inline]
+    fn explain(&mut self, gap: Span, feeds: Origin, tid: u32) -> u64 {
+        let mut rest = gap.ns();
+        let Some(thread) = self.threads.get(&(feeds.process, tid)) else { return rest };
+        let mut charge = |doing: &Doing, cause, value: u64| {
+            if let Some(path) = doing.origin.range {
+                *self.idle_by_range.entry(path).or_default() += value;
+            }
+            let range = doing.origin.range.filter(|_| self.by_range);
+            let origin = Origin { device: feeds.device, range, ..doing.origin };
+            let tally = Tally { count: 1.0, value, estimated: doing.estimated, ..Tally::default() };
+            *self.charges.entry((origin, cause)).or_default() += tally;
+            value
+        };
+        for wait in thread.waits_in(gap) {
+            rest -= charge(wait, Cause::Waiting, wait.span.within(gap).ns().min(rest));
+        }
+        let samples = thread.samples_in(gap);
+        let mut left = samples.clone().count() as u64;
+        for sample in samples {
+            rest -= charge(sample, Cause::OnCpu, sample.span.ns().min(rest / left));
+            left -= 1;
+        }
+        rest
+    }
+
+    #[inline]
+    fn diagnose(&mut self, gap: Span, event: &Event, launcher: &mut Launcher) {
+        let mut rest = gap.ns();
+        let is_long = rest >= LONG_GAP_NS;
+        if is_long && launcher.is_upload {
+            return self.symptoms.entry((Symptom::GapBeforeUpload, launcher.origin)).or_default().add(rest);
+        }
+        let thread = self.threads.get_mut(&(launcher.origin.process, event.tid));
+        if let Some((lead, is_new)) = thread.and_then(|thread| thread.lead(gap.start, event.launched))
+            && lead.left_ns > 0
+        {
+            let ns = rest.min(lead.left_ns);
+            (rest, lead.left_ns) = (rest - ns, lead.left_ns - ns);
+            let origin = Origin { range: None, ..lead.wait };
+            let repeats = Repeats { count: is_new.into(), ns, longest_ns: ns };
+            self.symptoms.entry((Symptom::GapAfterWait, origin)).or_default().merge(repeats);
+        }
+        if rest > 0 && is_long {
+            self.symptoms.entry((Symptom::LongGap, launcher.origin)).or_default().add(rest);
+        } else if rest > 0 {
+            launcher.short_gaps.add(rest);
+        }
+    }
+
+    /// Moves a call site's own sums here.
+    pub fn settle(&mut self, launcher: &Launcher) {
+        let Launcher { origin, estimated, .. } = *launcher;
+        for (cause, gaps) in [(Cause::BeforeLaunch, launcher.before_launch), (Cause::Queued, launcher.queued)] {
+            let tally = Tally { count: gaps.count as f64, value: gaps.ns, estimated, ..Tally::default() };
+            *self.charges.entry((Origin { operation: None, ..origin }, cause)).or_default() += tally;
+        }
+        for (symptom, repeats) in [(Symptom::ShortGap, launcher.short_gaps), (Symptom::UnusedSms, launcher.unused_sms)] {
+            if repeats.count > 0 {
+                self.symptoms.entry((symptom, origin)).or_default().merge(repeats);
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! When each GPU was busy, idle or not observed, and what its idle time is charged to.
+//!
+//! Events are swept once in order of start, so only those that are still out of order are held.
+
+mod gaps;
+mod sweep;
+mod threads;
+
+use foldhash::HashMap;
+use gpufl_store::ProcessId;
+
+pub use self::gaps::{Cause, LONG_GAP_NS};
+pub use self::sweep::Sweep;
+use crate::math::intervals::{Cover, Span, Steps};
+use crate::math::sketch::Sketch;
+use crate::source::{Name, Origin};
+
+/// A GPU operation, a wait or a CPU sample.
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    pub span: Span,
+    /// When its launch began, or [`Event::UNKNOWN`].
+    pub launched: i64,
+    pub site: u32,
+    pub tid: u32,
+    /// A kernel's blocks, or zero.
+    pub blocks: u32,
+    pub range: Option<Name>,
+}
+
+impl Event {
+    /// An `Option` would make the many events a fifth larger.
+    pub const UNKNOWN: i64 = i64::MIN;
+}
+
+#[derive(Debug, Default)]
+pub struct Timeline {
+    pub devices: Vec<DeviceTime>,
+    pub tenants: Vec<Tenant>,
+    /// The time that each call site lost in each way.
+    pub symptoms: HashMap<(Symptom, Origin), Repeats>,
+    /// Idle nanoseconds, by the range path that they are charged to.
+    pub idle_by_range: HashMap<Name, u64>,
+}
+
+/// One GPU's time. All its work counts, whether it is selected or not.
+#[derive(Debug)]
+pub struct DeviceTime {
+    pub uuid: Name,
+    pub busy: Steps,
+    pub idle: Steps,
+    /// The selected operations alone.
+    pub selected: Cover,
+    pub queue_delay: Sketch,
+    /// Whether thinned events or aggregates went into it.
+    pub estimated: bool,
+}
+
+/// One process's selected work on one GPU.
+#[derive(Debug)]
+pub struct Tenant {
+    pub process: ProcessId,
+    pub device: Name,
+    /// From its first operation to its last.
+    pub span: Span,
+    /// Kernels and graphs, other than collectives.
+    pub compute: Cover,
+    pub collective: Cover,
+    /// Both of those together.
+    pub kernels: Cover,
+    pub collectives: u64,
+    /// Its operations, and the gaps between them that are not long.
+    pub running_ns: u64,
+}
+
+/// A way to lose time, from which findings are drawn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Symptom {
+    /// A short gap before a launch that came too late.
+    ShortGap,
+    /// A long gap that a copy to the GPU ended.
+    GapBeforeUpload,
+    /// Any other long gap.
+    LongGap,
+    /// Gaps that queued work would have filled, had the thread not waited.
+    GapAfterWait,
+    /// The SM time that a kernel left unused while it ran alone.
+    UnusedSms,
+}
+
+/// Something that happened a number of times.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Repeats {
+    pub count: u64,
+    pub ns: u64,
+    pub longest_ns: u64,
+}
+
+impl Repeats {
+    #[inline]
+    fn add(&mut self, ns: u64) {
+        self.merge(Self { count: 1, ns, longest_ns: ns });
+    }
+
+    #[inline]
+    pub fn merge(&mut self, other: Self) {
+        self.count += other.count;
+        self.ns = self.ns.saturating_add(other.ns);
+        self.longest_ns = self.longest_ns.max(other.longest_ns);
+    }
+}
