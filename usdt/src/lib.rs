@@ -21,4 +21,4 @@ mod note;
 #[cfg(feature = "trace")]
 pub use argument::{Argument, ArgumentError, Base, Location, Register, parse_arguments};
 #[cfg(feature = "trace")]
-pub use note::{NoteError, Probe, parse_note, probes};
+pub use note::{NoteError, Probe, parse_note, probes, probes_in_file};

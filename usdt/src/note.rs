@@ -1,8 +1,11 @@
 //! Finding the probes of an ELF file, in `.note.stapsdt`.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
 use object::elf::{FileHeader64, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
-use object::{LittleEndian, ReadRef};
+use object::{LittleEndian, ReadCache, ReadCacheOps, ReadRef};
 
 const NOTE_OWNER: &[u8] = b"stapsdt";
 const NOTE_TYPE: u32 = 3;
@@ -40,7 +43,7 @@ pub struct Probe {
     pub semaphore_offset: Option<u64>,
 }
 
-/// Lists a file's probes. With an [`object::ReadCache`], only the headers and notes are read.
+/// Lists a file's probes.
 pub fn probes<'a>(file: impl ReadRef<'a>) -> Result<Vec<Probe>, NoteError> {
     let file = Capped(file);
     let header = FileHeader64::<LittleEndian>::parse(file)?;
@@ -75,6 +78,39 @@ pub fn probes<'a>(file: impl ReadRef<'a>) -> Result<Vec<Probe>, NoteError> {
         }
     }
     Ok(probes)
+}
+
+/// As [`probes`], by `pread`, so that the file may shrink and its descriptor be shared.
+pub fn probes_in_file(file: &File) -> Result<Vec<Probe>, NoteError> {
+    probes(&ReadCache::new(Positioned { file, position: 0 }))
+}
+
+struct Positioned<'a> {
+    file: &'a File,
+    position: u64,
+}
+
+impl ReadCacheOps for Positioned<'_> {
+    fn len(&mut self) -> Result<u64, ()> {
+        self.file.metadata().map(|metadata| metadata.len()).map_err(drop)
+    }
+
+    fn seek(&mut self, position: u64) -> Result<u64, ()> {
+        self.position = position;
+        Ok(position)
+    }
+
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, ()> {
+        let count = self.file.read_at(buffer, self.position).map_err(drop)?;
+        self.position += count as u64;
+        Ok(count)
+    }
+
+    fn read_exact(&mut self, buffer: &mut [u8]) -> Result<(), ()> {
+        self.file.read_exact_at(buffer, self.position).map_err(drop)?;
+        self.position += buffer.len() as u64;
+        Ok(())
+    }
 }
 
 /// Parses the body of one note, given the address of `.stapsdt.base` and a way to turn addresses

@@ -1,0 +1,48 @@
+//! Bounds the memory of what was captured and is not yet stored.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+#[derive(Clone)]
+pub struct Backlog {
+    bytes: Arc<AtomicUsize>,
+    limit: usize,
+}
+
+/// Some bytes of the backlog, until it is dropped.
+pub struct Claim {
+    backlog: Backlog,
+    bytes: usize,
+}
+
+impl Backlog {
+    pub fn new(limit: usize) -> Self {
+        Self { bytes: Arc::default(), limit }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes.load(Relaxed) >= self.limit
+    }
+
+    /// Whether even forks and mappings, which are small and precious, must wait.
+    pub fn is_overfull(&self) -> bool {
+        self.bytes.load(Relaxed) >= self.limit + self.limit / 4
+    }
+
+    pub fn claim(&self, bytes: usize) -> Claim {
+        self.bytes.fetch_add(bytes, Relaxed);
+        Claim { backlog: self.clone(), bytes }
+    }
+}
+
+impl Claim {
+    pub fn resize(&mut self, bytes: usize) {
+        *self = self.backlog.claim(bytes);
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.backlog.bytes.fetch_sub(self.bytes, Relaxed);
+    }
+}

@@ -1,0 +1,88 @@
+//! Loads the eBPF programs, and hands out their rings, maps and attachments.
+
+mod kernel;
+mod multi;
+mod programs;
+pub mod requirements;
+mod tables;
+
+use anyhow::Context;
+use aya::maps::{MapData, RingBuf};
+use aya::{Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use gpufl_abi::maps::Config;
+
+pub use self::programs::{Attachment, Hook, Programs};
+pub use self::tables::{LossCounters, Tables};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ebpf.o"));
+
+/// How much kernel memory to spend.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// The call ring, in bytes. A power of two.
+    pub call_ring: u32,
+    /// The activity ring, in bytes. A power of two.
+    pub activity_ring: u32,
+    /// Windows of known stacks, for all processes. A stack takes about twenty.
+    pub windows: u32,
+    /// See [`Config::budget_bytes`].
+    pub budget_bytes: u64,
+}
+
+/// What eBPF sends.
+pub struct Rings {
+    pub calls: RingBuf<MapData>,
+    pub activity: RingBuf<MapData>,
+    pub log: EbpfLogger<&'static dyn log::Log>,
+}
+
+/// The loaded programs, with nothing attached.
+pub struct Probes {
+    pub programs: Programs,
+    pub rings: Rings,
+    pub tables: Tables,
+    pub losses: LossCounters,
+}
+
+/// Lets aya copy one of our records.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Plain<T>(T);
+
+// SAFETY: `bytemuck::Pod` promises more than aya asks.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+impl Probes {
+    /// See [`Config::ancestor`].
+    pub fn load(sizes: Sizes, ancestor: Option<u32>) -> anyhow::Result<Self> {
+        requirements::check()?;
+        let config = Plain(Config {
+            kernel: kernel::layout()?,
+            pid_namespace: kernel::pid_namespace()?,
+            ancestor: ancestor.unwrap_or(0),
+            budget_bytes: sizes.budget_bytes,
+        });
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("CONFIG", &config, true)
+            .map_max_entries("CALLS", sizes.call_ring)
+            .map_max_entries("ACTIVITY", sizes.activity_ring)
+            .map_max_entries("WINDOWS", sizes.windows)
+            .map_max_entries("EDGES", sizes.windows / 4)
+            .load(OBJECT)
+            .context("cannot create the eBPF maps; `gpufl doctor` checks what they need")?;
+        let programs = Programs::load(&mut ebpf)?;
+        let rings = Rings {
+            calls: take_map(&mut ebpf, "CALLS")?,
+            activity: take_map(&mut ebpf, "ACTIVITY")?,
+            log: EbpfLogger::init(&mut ebpf)?,
+        };
+        Ok(Self { programs, rings, tables: Tables::take(&mut ebpf, sizes.windows)?, losses: LossCounters::take(&mut ebpf)? })
+    }
+}
+
+fn take_map<M: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<M> {
+    let map = ebpf.take_map(name).with_context(|| format!("the eBPF object has no map {name}"))?;
+    map.try_into().with_context(|| format!("cannot open the eBPF map {name}"))
+}

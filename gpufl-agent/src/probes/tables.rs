@@ -1,0 +1,125 @@
+//! The maps that the agent reads and writes.
+
+use std::collections::VecDeque;
+
+use aya::Ebpf;
+use aya::maps::{Array, HashMap, MapData};
+use bytemuck::Pod;
+use gpufl_abi::maps::{Edge, EdgeKey, Process, SentKey, Thread, ThreadKey, Window};
+use gpufl_abi::ring::{Loss, LossKey};
+
+use super::{Plain, take_map};
+
+type Table<K, V> = HashMap<MapData, Plain<K>, Plain<V>>;
+
+/// What the agent tells the programs, and what they remember.
+pub struct Tables {
+    processes: Table<u32, Process>,
+    edges: Table<EdgeKey, Edge>,
+    windows: Array<MapData, Plain<Window>>,
+    /// Oldest first, so that a program that still follows a freed chain finds it unchanged.
+    free_windows: VecDeque<u32>,
+    threads: Table<ThreadKey, Thread>,
+    sent: Table<SentKey, u8>,
+    usage: Table<LossKey, [u64; 2]>,
+}
+
+impl Tables {
+    pub(super) fn take(ebpf: &mut Ebpf, windows: u32) -> anyhow::Result<Self> {
+        Ok(Self {
+            processes: take_map(ebpf, "PROCESSES")?,
+            edges: take_map(ebpf, "EDGES")?,
+            windows: take_map(ebpf, "WINDOWS")?,
+            free_windows: (1..windows).collect(),
+            threads: take_map(ebpf, "THREADS")?,
+            sent: take_map(ebpf, "SENT")?,
+            usage: take_map(ebpf, "USAGE")?,
+        })
+    }
+
+    pub fn set_process(&mut self, pid: u32, process: Process) {
+        if let Err(error) = self.processes.insert(Plain(pid), Plain(process), 0) {
+            tracing::warn!(pid, "too many processes; this one gets no Python frames or CPU samples: {error}");
+        }
+    }
+
+    pub fn remove_process(&mut self, pid: u32) {
+        let _ = self.processes.remove(&Plain(pid));
+    }
+
+    /// Returns whether there was room.
+    pub fn set_edge(&mut self, key: EdgeKey, edge: Edge) -> bool {
+        self.edges.insert(Plain(key), Plain(edge), 0).is_ok()
+    }
+
+    pub fn remove_edge(&mut self, key: EdgeKey) {
+        let _ = self.edges.remove(&Plain(key));
+    }
+
+    /// Links and stores the windows, and returns their indices.
+    pub fn add_chain(&mut self, chain: &[Window]) -> Option<Vec<u32>> {
+        let indices: Vec<_> = (chain.len() <= self.free_windows.len()).then(|| self.free_windows.drain(..chain.len()).collect())?;
+        let stored = chain.iter().enumerate().all(|(position, window)| {
+            let next = indices.get(position + 1).copied().unwrap_or(0);
+            self.windows.set(indices[position], Plain(Window { next, ..*window }), 0).is_ok()
+        });
+        if !stored {
+            self.free_chain(indices);
+            return None;
+        }
+        Some(indices)
+    }
+
+    pub fn free_chain(&mut self, indices: Vec<u32>) {
+        self.free_windows.extend(indices);
+    }
+
+    /// Removes what the programs remember of processes and generations that are gone.
+    pub fn sweep(&mut self, pid_lives: impl Fn(u32) -> bool, generation_lives: impl Fn(u32) -> bool) {
+        retain(&mut self.threads, |key| pid_lives(key.pid));
+        retain(&mut self.usage, |key| pid_lives(key.pid));
+        retain(&mut self.sent, |key| generation_lives(key.generation));
+    }
+
+    /// How many entries the maps hold.
+    pub fn entries(&self) -> usize {
+        self.processes.keys().count() + self.edges.keys().count() + self.threads.keys().count() + self.sent.keys().count() + self.usage.keys().count()
+    }
+}
+
+fn retain<K: Pod, V: Pod>(table: &mut Table<K, V>, keep: impl Fn(&K) -> bool) {
+    // A walk starts again when the key in hand is evicted, so it needs a bound.
+    let keys = table.keys().map_while(Result::ok).take(1 << 17);
+    for key in keys.filter(|key| !keep(&key.0)).collect::<Vec<_>>() {
+        let _ = table.remove(&key);
+    }
+}
+
+/// What the programs have dropped.
+pub struct LossCounters {
+    counts: Table<LossKey, u64>,
+    reported: foldhash::HashMap<(u32, u32), u64>,
+}
+
+impl LossCounters {
+    pub(super) fn take(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
+        let mut counts: Table<LossKey, u64> = take_map(ebpf, "LOSSES")?;
+        for &reason in Loss::ALL {
+            counts.insert(Plain(LossKey { pid: 0, reason: reason as u32 }), Plain(0), 0)?;
+        }
+        Ok(Self { counts, reported: Default::default() })
+    }
+
+    /// The losses since the last call: pid, reason and count. It forgets processes that are gone.
+    pub fn collect(&mut self, lives: impl Fn(u32) -> bool) -> Vec<(u32, Loss, u64)> {
+        let mut losses = Vec::new();
+        for (Plain(key), Plain(count)) in self.counts.iter().flatten().collect::<Vec<_>>() {
+            let before = self.reported.insert((key.pid, key.reason), count).unwrap_or(0);
+            losses.extend(Loss::from_raw(key.reason).filter(|_| count > before).map(|reason| (key.pid, reason, count - before)));
+            if key.pid != 0 && !lives(key.pid) && self.counts.remove(&Plain(key)).is_ok() {
+                self.reported.remove(&(key.pid, key.reason));
+            }
+        }
+        losses
+    }
+}

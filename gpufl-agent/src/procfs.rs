@@ -1,0 +1,110 @@
+//! What `/proc` says about a process. It may be gone at any moment, so everything is optional.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
+
+use crate::clock::{self, SECOND};
+
+/// `USER_HZ`, which is fixed on Linux.
+pub const TICK: u64 = SECOND / 100;
+/// The kernel's own limit on arguments and environment together.
+const MAX_FILE_BYTES: u64 = 6 << 20;
+
+fn read(pid: u32, name: &str) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(format!("/proc/{pid}/{name}")).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+pub fn text(pid: u32, name: &str) -> Option<String> {
+    read(pid, name).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn numbered(folder: &str) -> Vec<u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn processes() -> Vec<u32> {
+    numbered("/proc")
+}
+
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbered(&format!("/proc/{pid}/task"))
+}
+
+/// The fields of `/proc/PID/stat` that we use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub name: String,
+    pub parent: u32,
+    /// Whether all its threads have exited.
+    pub dead: bool,
+    pub kernel_thread: bool,
+    /// Ticks from boot to its fork. With the pid, this tells it from every other process.
+    pub start_ticks: u64,
+}
+
+impl Stat {
+    pub fn read(pid: u32) -> Option<Self> {
+        Self::parse(&text(pid, "stat")?)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        const PF_KTHREAD: u64 = 0x20_0000;
+        let (head, rest) = text.rsplit_once(") ")?;
+        let fields: Vec<_> = rest.split(' ').collect();
+        // proc(5) numbers the fields from 1, and the state is the third.
+        let number = |position: usize| fields.get(position - 3)?.parse::<u64>().ok();
+        Some(Self {
+            name: head.split_once('(')?.1.into(),
+            parent: number(4)? as u32,
+            dead: matches!(fields[0], "Z" | "X") && number(20)? <= 1,
+            kernel_thread: number(9)? & PF_KTHREAD != 0,
+            start_ticks: number(22)?,
+        })
+    }
+
+    /// When it was forked, by [`clock::now`], rounded down to a tick.
+    pub fn start(&self) -> u64 {
+        (self.start_ticks * TICK).saturating_sub(clock::suspended())
+    }
+}
+
+/// The process, its parent, and so on.
+pub fn lineage(pid: u32) -> impl Iterator<Item = (u32, Stat)> {
+    let with_stat = |pid| Some((pid, Stat::read(pid)?));
+    std::iter::successors(with_stat(pid), move |(_, stat)| with_stat(stat.parent)).take(256)
+}
+
+pub fn status_field(pid: u32, key: &str) -> Option<String> {
+    let status = text(pid, "status")?;
+    status.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+/// A thread's id in its own PID namespace.
+pub fn inner_id(tid: u32) -> Option<u32> {
+    status_field(tid, "NSpid")?.split_whitespace().next_back()?.parse().ok()
+}
+
+/// The environment that the process started with.
+pub fn environment(pid: u32) -> Option<Vec<(OsString, OsString)>> {
+    let variable = |entry: &[u8]| {
+        let equals = entry.iter().position(|&byte| byte == b'=')?;
+        Some((OsString::from_vec(entry[..equals].into()), OsString::from_vec(entry[equals + 1..].into())))
+    };
+    Some(read(pid, "environ")?.split(|&byte| byte == 0).filter_map(variable).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_forge_the_fields_after_it() {
+        let stat = Stat::parse("7 (a) Z 9 (b) S 1 7 7 0 -1 4194304 0 0 0 0 0 0 0 0 20 0 3 0 555 0").unwrap();
+        assert_eq!((stat.name.as_str(), stat.parent, stat.dead, stat.start_ticks), ("a) Z 9 (b", 1, false, 555));
+    }
+}
