@@ -1,0 +1,134 @@
+// Stacks of many shapes. The argument picks one.
+#define _GNU_SOURCE
+#include <alloca.h>
+#include <math.h>
+#include <pthread.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <ucontext.h>
+
+#include "snapshot.h"
+
+NOINLINE void recurse(int depth) {
+    if (depth > 1) recurse(depth - 1); else snapshot();
+    KEEP_FRAME();
+}
+
+NOINLINE void use(void *data) { (void)data; }
+
+NOINLINE void with_alloca(int size, void (*next)(void)) {
+    use(memset(alloca(size), size, size));
+    next();
+    KEEP_FRAME();
+}
+
+// Alignment, alloca and stack arguments together make GCC describe the CFA by an expression.
+NOINLINE __attribute__((force_align_arg_pointer)) void realigned(int size, void (*next)(void)) {
+    _Alignas(64) char aligned[64];
+    use(aligned);
+    use(alloca(size));
+    ((void (*)(int, int, int, int, int, int, int))(void *)next)(1, 2, 3, 4, 5, 6, size);
+    KEEP_FRAME();
+}
+
+// Keeps data in rbp across a call, as code with no frame pointer does.
+NOINLINE void with_data_in_rbp(long data, void (*next)(void)) {
+    register long held __asm__("rbp") = data;
+    __asm__ volatile("" : "+r"(held));
+    next();
+    __asm__ volatile("" : "+r"(held));
+}
+
+NOINLINE void site_a(void) { snapshot(); KEEP_FRAME(); }
+NOINLINE void site_b(void) { with_data_in_rbp(rand(), snapshot); KEEP_FRAME(); }
+NOINLINE void site_c(void) { with_alloca(100, site_b); KEEP_FRAME(); }
+NOINLINE void site_d(void) { with_alloca(900, site_b); KEEP_FRAME(); }
+NOINLINE void site_e(void) { realigned(40, site_a); KEEP_FRAME(); }
+
+NOINLINE void *thread_main(void *unused) {
+    void (*volatile sites[])(void) = {site_a, site_b, site_c, site_d, site_e};
+    for (volatile int i = 0; i < 10; i++) sites[i % 5]();
+    return unused;
+}
+
+static inline __attribute__((always_inline)) void inner_inline(void) {
+    snapshot(); // line: inner_inline
+    KEEP_FRAME();
+}
+
+static inline __attribute__((always_inline)) void outer_inline(void) {
+    inner_inline(); // line: outer_inline
+    KEEP_FRAME();
+}
+
+static NOINLINE void with_inlines(void) {
+    outer_inline(); // line: with_inlines
+    KEEP_FRAME();
+}
+
+static NOINLINE void on_signal(int number) { (void)number; snapshot(); _Exit(0); }
+NOINLINE __attribute__((naked)) void traps_at_entry(void) { __asm__("ud2"); }
+
+NOINLINE __attribute__((noreturn)) void never_returns(void) { snapshot(); _Exit(0); }
+NOINLINE void ends_in_call(void) { never_returns(); }
+
+NOINLINE void run_generated(const char *code, size_t size) {
+    void *page = mmap(0, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ((void (*)(void (*)(void)))memcpy(page, code, size))(snapshot);
+    KEEP_FRAME();
+}
+
+static void on_step(int number, siginfo_t *info, void *context) {
+    (void)number, (void)info;
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+    report(registers[REG_RIP], registers[REG_RSP], registers[REG_RBP]);
+}
+
+// Passes through the PLT, the lazy binder and the vDSO.
+NOINLINE void stepped_leaf(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME_COARSE, &now);
+}
+
+NOINLINE void stepped_middle(void) { with_data_in_rbp(1, stepped_leaf); KEEP_FRAME(); }
+
+// The trap flag raises SIGTRAP after every instruction.
+#define CHANGE_FLAGS(how) \
+    __asm__ volatile("pushf; .cfi_adjust_cfa_offset 8; " how ", (%%rsp); popf; .cfi_adjust_cfa_offset -8" ::: "memory", "cc")
+
+NOINLINE void stepped(void) {
+    sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_step, .sa_flags = SA_SIGINFO}, 0);
+    CHANGE_FLAGS("orq $0x100");
+    with_alloca(64, stepped_middle);
+    CHANGE_FLAGS("andq $~0x100");
+}
+
+int main(int count, char **arguments) {
+    const char *shape = arguments[1];
+    if (!strcmp(shape, "recurse") && count > 2) recurse(atoi(arguments[2]));
+    if (!strcmp(shape, "inlines")) with_inlines();
+    if (!strcmp(shape, "noreturn")) ends_in_call();
+    if (!strcmp(shape, "step")) stepped();
+    if (!strcmp(shape, "signal")) {
+        signal(SIGILL, on_signal);
+        traps_at_entry();
+    }
+    // push rbp; mov rbp, rsp (or xor ebp, ebp); call rdi; pop rbp; ret
+    if (!strcmp(shape, "jit")) run_generated("\x55\x48\x89\xe5\xff\xd7\x5d\xc3", 8);
+    if (!strcmp(shape, "bare-jit")) run_generated("\x55\x31\xed\xff\xd7\x5d\xc3", 7);
+    if (!strcmp(shape, "threads")) {
+        // Both stacks exist at once, so they lie at different addresses.
+        for (int i = 1; i <= 2; i++) {
+            pthread_t thread;
+            pthread_attr_t attributes;
+            pthread_attr_init(&attributes);
+            pthread_attr_setstack(&attributes, aligned_alloc(4096, 1 << 20), 1 << 20);
+            pthread_create(&thread, &attributes, thread_main, 0);
+            pthread_join(thread, 0);
+        }
+    }
+    KEEP_FRAME();
+    return 0;
+}

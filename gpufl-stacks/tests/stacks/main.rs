@@ -1,0 +1,10 @@
+//! Tests against real compilers, processes and interpreters. They are one binary, to link once.
+
+mod files;
+mod fuzz;
+mod harness;
+mod history;
+mod python;
+mod python_walker;
+mod symbols;
+mod unwinding;

@@ -1,0 +1,185 @@
+//! Unwinding of optimized code that has no frame pointers.
+
+use std::collections::BTreeSet;
+
+use gpufl_abi::maps::SLOT_FRAME_POINTER;
+use gpufl_stacks::{Check, End, FileCache, MAX_FRAMES, Missing, Stack, Unwinder};
+
+use crate::harness::{Program, Snapshot, build, first_snapshot, first_stack, names};
+
+fn shape(arguments: &[&str]) -> Stack {
+    first_stack(&build("shapes.c", &["-g"]), arguments)
+}
+
+#[track_caller]
+fn assert_whole(stack: &Stack, leaf_end: &[&str]) {
+    let names = names(stack);
+    assert_eq!(names[..leaf_end.len().min(names.len())], *leaf_end);
+    assert_eq!((stack.end, stack.missing), (End::Root, None), "{names:?}");
+}
+
+pub fn passes(snapshot: &Snapshot, checks: &[Check]) -> bool {
+    checks.iter().all(|check| {
+        let value = match check.slot {
+            SLOT_FRAME_POINTER => Some(snapshot.registers.bp),
+            slot => snapshot.slot(slot),
+        };
+        let base = if check.relative {
+            snapshot.registers.sp
+        } else {
+            0
+        };
+        value == Some(check.expected.wrapping_add(base))
+    })
+}
+
+pub fn addresses(stack: &Stack) -> Vec<u64> {
+    stack.frames.iter().map(|frame| frame.address).collect()
+}
+
+#[test]
+fn deep_recursion_reaches_the_root_however_the_program_is_linked() {
+    for flags in [
+        &["-g"][..],
+        &["-no-pie"],
+        &["-static", "-Wl,--no-eh-frame-hdr"],
+        &["-Wl,-z,noseparate-code"],
+    ] {
+        let stack = first_stack(&build("shapes.c", flags), &["recurse", "400"]);
+        assert_whole(
+            &stack,
+            &[&["snapshot"][..], &["recurse"; 400], &["main"]].concat(),
+        );
+        assert_eq!(names(&stack).last().unwrap(), "_start");
+        assert_eq!(stack.checks.len(), stack.frames.len() - 1);
+        assert!(
+            stack
+                .frames
+                .windows(2)
+                .all(|pair| pair[0].stack.end == pair[1].stack.start)
+        );
+    }
+}
+
+#[test]
+fn a_stack_past_the_limit_keeps_its_leaf_end() {
+    let stack = shape(&["recurse", "2000"]);
+    assert_eq!((stack.end, stack.missing), (End::Truncated, None));
+    assert_eq!(stack.frames.len(), MAX_FRAMES);
+    assert_eq!(names(&stack)[..2], ["snapshot", "recurse"]);
+}
+
+#[test]
+fn a_hole_in_the_copy_truncates_and_is_named() {
+    let (snapshot, space) = first_snapshot(&build("shapes.c", &["-g"]), &["recurse", "20"]);
+    let hole = snapshot.unwind(&space).checks[9].slot;
+    let memory = |offset| snapshot.slot(offset).filter(|_| offset != hole);
+    let stack = Unwinder::new().unwind(&space, 0, snapshot.registers, memory);
+    assert_eq!(
+        (stack.end, stack.missing),
+        (End::Truncated, Some(Missing::Slot(hole)))
+    );
+    assert_eq!(stack.frames.len(), 10);
+}
+
+#[test]
+fn a_signal_frame_leads_to_the_exact_instruction() {
+    let stack = shape(&["signal"]);
+    assert_whole(&stack, &["snapshot", "on_signal"]);
+    assert_eq!(names(&stack)[3..5], ["traps_at_entry", "main"]);
+    let is_return: Vec<_> = stack.frames[..5]
+        .iter()
+        .map(|frame| frame.is_return)
+        .collect();
+    assert_eq!(is_return, [false, true, false, false, true]);
+}
+
+#[test]
+fn a_call_that_ends_its_function_belongs_to_it() {
+    assert_whole(
+        &shape(&["noreturn"]),
+        &["snapshot", "never_returns", "ends_in_call", "main"],
+    );
+}
+
+#[test]
+fn generated_code_is_crossed_by_its_frame_pointer() {
+    assert_whole(
+        &shape(&["jit"]),
+        &["snapshot", "[anonymous]", "run_generated", "main"],
+    );
+    let stack = shape(&["bare-jit"]);
+    assert_eq!(names(&stack), ["snapshot", "[anonymous]"]);
+    assert_eq!(stack.end, End::Failed);
+}
+
+#[test]
+fn checks_recognise_each_call_site_in_any_thread_and_no_other() {
+    let mut program = Program::start(&build("shapes.c", &["-g"]), &["threads"]);
+    let mut seen = Vec::new();
+    while let Some(snapshot) = program.snapshot() {
+        let stack = snapshot.unwind(&program.space(&FileCache::new()));
+        seen.push((snapshot, stack));
+    }
+    let sites: [&[&str]; 5] = [
+        &["site_a"],
+        &["with_data_in_rbp", "site_b"],
+        &["with_data_in_rbp", "site_b", "with_alloca", "site_c"],
+        &["with_data_in_rbp", "site_b", "with_alloca", "site_d"],
+        &["site_a", "realigned", "site_e"],
+    ];
+    assert_eq!(seen.len(), 20);
+    assert_ne!(seen[0].0.registers.sp, seen[10].0.registers.sp);
+    for (index, (_, stack)) in seen.iter().enumerate() {
+        assert_whole(
+            stack,
+            &[&["snapshot"], sites[index % 5], &["thread_main"]].concat(),
+        );
+        let relative = stack.checks.iter().filter(|check| check.relative).count();
+        assert_eq!(relative, [0, 0, 1, 1, 2][index % 5], "{:x?}", stack.checks);
+        for (other, (snapshot, _)) in seen.iter().enumerate() {
+            assert_eq!(passes(snapshot, &stack.checks), index % 5 == other % 5);
+        }
+    }
+}
+
+#[test]
+fn every_instruction_unwinds_through_the_plt_the_binder_and_the_vdso() {
+    let mut program = Program::start(&build("shapes.c", &["-g"]), &["step"]);
+    let mut next = program.snapshot();
+    let space = program.space(&FileCache::new());
+    let mut unwinder = Unwinder::new();
+    let mut leaves = BTreeSet::new();
+    let mut steps = 0;
+    while let Some(snapshot) = next {
+        let stack = unwinder.unwind(&space, 0, snapshot.registers, |offset| {
+            snapshot.slot(offset)
+        });
+        let names = names(&stack);
+        let leaf = stack.frames[0].module.as_ref().unwrap().name().to_owned();
+        // The binder keeps its CFA in rbx, which is known only once a callee has saved it.
+        if stack.end == End::Failed {
+            let last = stack.frames.last().unwrap().module.as_ref().unwrap();
+            assert!(last.name().starts_with("ld-"), "{names:?}");
+        } else {
+            assert_eq!(stack.end, End::Root, "{names:?}");
+            let callers: Vec<_> = names
+                .iter()
+                .rev()
+                .skip_while(|name| *name != "main")
+                .collect();
+            assert_eq!(callers[..2], ["main", "stepped"]);
+            if let Some(depth) = callers.iter().position(|name| *name == "stepped_leaf") {
+                assert_eq!(
+                    callers[2..depth],
+                    ["with_alloca", "stepped_middle", "with_data_in_rbp"]
+                );
+            }
+            leaves.insert(leaf.split(['.', '-']).next().unwrap().to_owned());
+            steps += 1;
+        }
+        next = program.snapshot();
+    }
+    assert_eq!(Vec::from_iter(leaves), ["[vdso]", "ld", "libc", "shapes"]);
+    assert!(steps > 500, "{steps}");
+}
