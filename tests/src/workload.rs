@@ -1,6 +1,6 @@
 //! Compiles the programs and libraries in `tests/workloads`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -42,6 +42,14 @@ impl Workload {
     /// Adds compiler flags, separated by spaces.
     pub fn flags(mut self, flags: &str) -> Self {
         self.flags.extend(flags.split(' ').map(String::from));
+        self
+    }
+
+    /// Links to the shared library at `path`, and finds it there at run time.
+    pub fn link(mut self, path: &Path) -> Self {
+        let directory = path.parent().unwrap_or(path).display();
+        self.flags.push(path.display().to_string());
+        self.flags.push(format!("-Wl,-rpath,{directory}"));
         self
     }
 

@@ -21,6 +21,6 @@ __asm__(".pushsection .text.filler, \"ax\"\n"
         ".size filler_with_a_name_about_as_long_as_a_mangled_one_\\@, 3\n"
         ".endm\n"
         ".rept 200000\n filler\n .endr\n"
-        ".skip 430000000\n"
+        ".skip 435000000\n"
         ".popsection");
 #endif

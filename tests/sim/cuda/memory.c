@@ -60,6 +60,19 @@ static struct allocation describe(const char *address) {
     return found;
 }
 
+static CUresult get_attributes(unsigned count, CUpointer_attribute *which, void **out, void *at) {
+    uint8_t kind = describe(at).kind;
+    for (unsigned i = 0; i < count; i++) {
+        if (which[i] != CU_POINTER_ATTRIBUTE_MEMORY_TYPE) return CUDA_ERROR_INVALID_VALUE;
+        *(unsigned *)out[i] = kind == PAGEABLE ? 0
+                              : kind == PINNED ? CU_MEMORYTYPE_HOST
+                                               : CU_MEMORYTYPE_DEVICE;
+    }
+    return CUDA_SUCCESS;
+}
+
+API(cuPointerGetAttributes, (unsigned n, CUpointer_attribute *which, void **out, CUdeviceptr at),
+    (n, which, out, at), get_attributes(n, which, out, (void *)at))
 API(cuMemAlloc_v2, (CUdeviceptr *out, size_t n), (out, n), allocate(out, n, DEVICE))
 API(cuMemAllocManaged, (CUdeviceptr *out, size_t n, unsigned flags), (out, n, flags),
     allocate(out, n, MANAGED))

@@ -78,11 +78,6 @@ CUptiResult cuptiGetResultString(CUptiResult result, const char **text) {
     }
 }
 
-CUptiResult cuptiGetTimestamp(uint64_t *timestamp) {
-    CALLED_OFTEN();
-    return OK(*timestamp = sim_now());
-}
-
 #define ID_OF(handle, out)                                                                         \
     ((handle) ? OK(*(out) = ((struct sim_handle *)(handle))->id) : CUPTI_ERROR_INVALID_PARAMETER)
 

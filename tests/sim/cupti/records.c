@@ -31,6 +31,11 @@ CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc n
     return CUPTI_SUCCESS;
 }
 
+CUptiResult cuptiGetTimestamp(uint64_t *timestamp) {
+    CALLED_OFTEN();
+    return OK(*timestamp = sim_now() + clock_offset);
+}
+
 static CUptiResult set_enabled(CUpti_ActivityKind kind, bool on) {
     TRY(sim_attach());
     if (kind <= 0 || kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;

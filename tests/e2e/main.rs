@@ -1,0 +1,15 @@
+//! Runs the real `gpufl` binary, shim and eBPF programs against the simulated driver, and checks
+//! what a user would see. `docs/testing.md` says how to run these and how to add one.
+
+mod backward;
+mod commands;
+mod faults;
+mod graphs;
+mod launches;
+mod memory;
+mod nvtx;
+mod probes;
+mod python;
+mod record;
+mod stacks;
+mod support;

@@ -1,0 +1,96 @@
+//! The shim as other tools see it, and what it does when nobody listens.
+
+use nix::sys::signal::Signal;
+
+use crate::faults::cupti_calls;
+use crate::support::{
+    Running, Session, assert_mentions, program, run, session, totals, wait_until,
+};
+
+#[test]
+fn the_shim_is_small_has_standard_probes_and_links_to_no_cuda_library() {
+    let session = Session::new().with_installed_shim();
+    let shim = session.variable("CUDA_INJECTION64_PATH");
+    assert!(std::fs::metadata(shim).unwrap().len() < 2_000_000);
+
+    let notes = run(&mut session.command(&["readelf", "--notes", shim])).succeeded();
+    assert_eq!(notes.stderr, "");
+    let words = ["NT_STAPSDT", "Provider: gpufl", "Name: call", "Name: batch"];
+    assert_mentions(&notes.stdout, &words);
+    assert!(!notes.stdout.contains("Semaphore: 0x0000000000000000"));
+
+    let dynamic = run(&mut session.command(&["readelf", "--dynamic", shim])).succeeded();
+    let needed = dynamic
+        .stdout
+        .lines()
+        .filter(|line| line.contains("NEEDED"));
+    let needed = needed.collect::<String>();
+    assert!(
+        needed.contains("libc.so") && !needed.contains("[libcu"),
+        "{needed}"
+    );
+}
+
+#[test]
+fn bpftrace_switches_the_shim_on_and_reads_its_probes() {
+    let session = session!().with_installed_shim();
+    let log = session.path("calls");
+    let session = session.with("CUDA_SIM_LOG", &log);
+    let mut job = Running::start(&mut session.command(&[&program("launches.c"), "serve"]));
+    job.expect("ready");
+
+    // A call's third byte is its kind, and 1 is a launch. A batch's second u32 counts its events.
+    let shim = session.variable("CUDA_INJECTION64_PATH");
+    let script = format!(
+        r#"BEGIN {{ printf("attached\n"); }}
+           usdt:{shim}:gpufl:call /*(uint8 *)(arg0 + 2) == 1/ {{ @launches = count(); }}
+           usdt:{shim}:gpufl:batch /arg1 > 50 * 88/ {{ printf("batch\n"); }}"#
+    );
+    let pid = job.pid().to_string();
+    let mut bpftrace = std::process::Command::new("bpftrace");
+    let mut tracer = Running::start(bpftrace.args(["-q", "-B", "line", "-p", &pid, "-e", &script]));
+    tracer.expect("attached");
+    wait_until("the shim traces", || {
+        cupti_calls(&log).contains(&"cuptiActivityFlushAll".into())
+    });
+    // A flush may split a request's records, but hardly those of every request.
+    for _ in 0..3 {
+        job.ask("seen 200");
+    }
+    tracer.expect("batch");
+    tracer.signal(Signal::SIGINT);
+    assert_mentions(&tracer.finish().succeeded().stdout, &["@launches: 600\n"]);
+    assert_eq!(job.finish().succeeded().stderr, "");
+}
+
+#[test]
+fn a_process_outside_the_recording_never_starts_cupti() {
+    let session = session!().with_installed_shim();
+    let launches = program("launches.c");
+    let mut record = session.start_record(&[], &[&launches, "serve"]);
+    record.expect("ready");
+    record.ask("inside 5");
+
+    let log = session.path("calls");
+    let mut outside = session.command(&[&launches, "ticks", "50"]);
+    let outside = run(outside.env("CUDA_SIM_LOG", &log)).succeeded();
+    assert_eq!((&*outside.stdout, &*outside.stderr), ("done\n", ""));
+    assert_eq!(cupti_calls(&log), [""; 0]);
+
+    let recording = session.recording(record.finish().succeeded());
+    assert_eq!(recording.kernel_counts(), totals([("inside", 5)]));
+}
+
+#[test]
+fn two_recordings_at_once_see_only_their_own_jobs() {
+    let launches = program("launches.c");
+    let sessions = [session!(), session!()];
+    let mut records = [0, 1].map(|i| sessions[i].start_record(&[], &[&launches, "serve"]));
+    records.iter_mut().for_each(|record| record.expect("ready"));
+    records[0].ask("job_0 5");
+    records[1].ask("job_1 5");
+    for (i, record) in records.into_iter().enumerate() {
+        let recording = sessions[i].recording(record.finish().succeeded());
+        assert_eq!(recording.kernel_counts(), totals([(format!("job_{i}"), 5)]));
+    }
+}

@@ -1,0 +1,195 @@
+//! Python frames, against each interpreter's own `traceback`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use gpufl_tests::paths;
+use gpufl_tests::workload::Workload;
+
+use crate::support::{
+    Recording, Session, assert_mentions, built, python, run, script, session, skip, text, totals,
+};
+
+fn record_frames(session: &Session, interpreter: &str) -> Recording {
+    let library = Workload::library("plugin.c", "libplugin.so").flags("-DSITE=site_one");
+    session.record(&[interpreter, &script("frames.py"), &built(library)])
+}
+
+/// What `driver.py` printed last: each stack by `traceback`, and its launches.
+pub fn by_traceback(stdout: &str) -> BTreeMap<String, u64> {
+    serde_json::from_str(stdout.lines().last().unwrap()).unwrap()
+}
+
+/// The stored Python frames of each row of `table`, in the same form.
+pub fn stored_frames(recording: &Recording, table: &str) -> BTreeMap<String, u64> {
+    recording.sql_totals(&format!(
+        "SELECT array_to_string([format('{{}} ({{}}:{{}})', f.function, f.file, f.line)
+                                 FOR f IN frames IF f.kind = 'python'] || [name], ';'), count(*)
+         FROM {table} JOIN stacks USING (stack_id) GROUP BY 1"
+    ))
+}
+
+fn check_against_traceback(session: &Session, interpreter: &str) {
+    let recording = record_frames(session, interpreter);
+    let expected = by_traceback(&recording.run.stdout);
+    let stored = stored_frames(&recording, "kernels");
+    let only_in = |a: &BTreeMap<String, u64>, b: &BTreeMap<String, u64>| {
+        let differing = a
+            .iter()
+            .filter(|(stack, count)| b.get(*stack) != Some(count));
+        Vec::from_iter(differing.map(|(stack, count)| format!("{stack} {count}"))).join("\n")
+    };
+    assert!(expected.len() > 60);
+    assert!(
+        stored == expected,
+        "missing:\n{}\n\nunexpected:\n{}",
+        only_in(&expected, &stored),
+        only_in(&stored, &expected)
+    );
+    recording.assert_nothing_lost();
+
+    // Python calls C, which calls Python, which calls the driver.
+    let folded = recording.folded(&["--type", "launches"]);
+    let stack = folded.keys().find(|s| s.ends_with(";called_back")).unwrap();
+    let order = [
+        ";<module> (",
+        ";main (",
+        ";through_native (",
+        ";plugin_call_back;",
+        "called_back (",
+        ";launch (",
+        ";ffi_call",
+        ";cuLaunchKernel;",
+    ];
+    order.iter().fold(stack.as_str(), |rest, frame| {
+        let found = rest.split_once(frame);
+        found
+            .unwrap_or_else(|| panic!("{frame} is out of place in {stack}"))
+            .1
+    });
+    let broken = ["[truncated]", "[unwind failed]", "_PyEval_EvalFrame"];
+    for stack in folded.keys() {
+        assert!(!broken.iter().any(|frame| stack.contains(frame)), "{stack}");
+    }
+}
+
+/// A launcher for a stripped copy of conda's libpython, and the home that it needs.
+fn shared_and_stripped(version: &str) -> (String, String) {
+    let home = paths::tool(&format!("python/{version}")).unwrap();
+    let name = format!("libpython{version}.so.1.0");
+    let library = home.join("lib").join(&name);
+    let launcher = Workload::program("python_main.c")
+        .flags("-Wl,-rpath,$ORIGIN")
+        .link(&library)
+        .then(&format!("strip -o {name} '{}'", library.display()));
+    (built(launcher), text(home))
+}
+
+macro_rules! versions {
+    ($($module:ident = $version:literal),*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            fn static_build() {
+                check_against_traceback(&session!(), &python($version));
+            }
+
+            #[test]
+            fn shared_stripped_build() {
+                let (launcher, home) = shared_and_stripped($version);
+                check_against_traceback(&session!().with("PYTHONHOME", home), &launcher);
+            }
+        }
+    )*};
+}
+versions!(
+    v3_10 = "3.10",
+    v3_11 = "3.11",
+    v3_12 = "3.12",
+    v3_13 = "3.13",
+    v3_14 = "3.14"
+);
+
+#[test]
+fn the_distributions_build() {
+    let (session, interpreter) = (session!(), "/usr/bin/python3");
+    let supported = "import ctypes, sys; assert (3, 10) <= sys.version_info[:2] <= (3, 14)";
+    let check = || run(&mut session.command(&[interpreter, "-c", supported]));
+    if !Path::new(interpreter).exists() || !check().status.success() {
+        return skip("it needs Python 3.10 to 3.14 as /usr/bin/python3");
+    }
+    check_against_traceback(&session, interpreter);
+}
+
+#[test]
+fn views_show_python_native_or_all_frames() {
+    let session = session!();
+    let mut record = session.start_record(&[], &[&python("3.12"), &script("serve.py")]);
+    record.expect("ready");
+    record.ask("work");
+    let recording = session.recording(record.finish().succeeded());
+    let view = |frames| {
+        let folded = recording.folded(&["--frames", frames]);
+        assert_eq!(folded.values().collect::<Vec<_>>(), [&1000]);
+        let stack = folded.into_keys().next().unwrap();
+        ["serve.py:", ";ffi_call", ";_PyEval_EvalFrameDefault"].map(|frame| stack.contains(frame))
+    };
+    assert_eq!(view("default"), [true, true, false]);
+    assert_eq!(view("python"), [true, false, false]);
+    assert_eq!(view("native")[..2], [false, true]);
+    assert_eq!(view("all"), [true, true, true]);
+}
+
+#[test]
+fn names_outlive_a_process_that_exits_before_gpufl_reads_them() {
+    use nix::sys::signal::Signal;
+    let session = session!();
+    let job = [r#""$@"; echo exited; read line"#, "sh"];
+    let job = ["sh", "-c", job[0], job[1], &python("3.13"), "-c"];
+    let code = "import driver\nprint('ready', flush=True)\ninput()\n\
+                def last_words(): driver.launch('posthumous')\nlast_words()\ndriver.finish()";
+    let session = session.with("PYTHONPATH", script(""));
+    let mut record = session.start_record(&[], &[&job[..], &[code]].concat());
+    record.expect("ready");
+    // Time for gpufl to find the interpreter, which it must do while the process lives.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    record.signal(Signal::SIGSTOP);
+    record.send("");
+    let expected = by_traceback(&record.line());
+    record.expect("exited");
+    record.signal(Signal::SIGCONT);
+    record.send("");
+    let recording = session.recording(record.finish().succeeded());
+    assert_eq!(stored_frames(&recording, "kernels"), expected);
+}
+
+#[test]
+fn an_unknown_version_gives_native_frames_and_one_warning() {
+    let session = session!();
+    let real = python("3.13");
+    let ask = [&real, "-c", "import sys; print(sys.hexversion)"];
+    let version = run(&mut session.command(&ask)).succeeded().stdout;
+    let version: u64 = version.trim().parse().unwrap();
+
+    // The same interpreter, but wherever its version is stored it says 3.99.
+    let mut image = std::fs::read(real).unwrap();
+    for word in image.chunks_exact_mut(8) {
+        if word == version.to_le_bytes() {
+            word[2] = 99;
+        }
+    }
+    std::fs::write(session.path("image"), image).unwrap();
+    run(&mut session.command(&["install", "image", "python3"])).succeeded();
+    let home = text(paths::tool("python/3.13").unwrap());
+    let session = session.with("PYTHONHOME", home);
+
+    let recording = record_frames(&session, &session.path("python3"));
+    let launches = by_traceback(&recording.run.stdout).into_iter();
+    let by_kernel = launches.map(|(stack, n)| (stack.rsplit(';').next().unwrap().to_owned(), n));
+    assert_eq!(stored_frames(&recording, "kernels"), totals(by_kernel));
+    for stack in recording.folded(&[]).keys() {
+        assert_mentions(stack, &[";ffi_call", ";cuLaunchKernel;"]);
+    }
+    assert_eq!(recording.run.stderr.matches("3.99").count(), 1);
+}

@@ -1,0 +1,264 @@
+//! `gpufl record` as a wrapper: the job cannot tell that it is there.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use crate::support::{
+    Finished, NOBODY, Session, assert_mentions, gpufl_binary, program, run, session, totals,
+};
+
+/// The status as a shell shows it, where death by a signal is 128 plus its number.
+fn shell_status(finished: &Finished) -> i32 {
+    let status = finished.status;
+    status.code().or(status.signal().map(|n| 128 + n)).unwrap()
+}
+
+#[test]
+fn input_output_and_status_pass_through() {
+    let session = session!();
+    let job = r#"read line; echo "out $line $1"; echo err >&2; exit 42"#;
+    let mut record = session.start_record(&[], &["sh", "-c", job, "sh", "--delay a*"]);
+    record.send("in");
+    let finished = record.finish();
+    assert_eq!(finished.stdout, "out in --delay a*\n");
+    assert_mentions(&finished.stderr, &["err\n"]);
+    assert_eq!(finished.status.code(), Some(42));
+    // A job that never used the GPU still leaves a recording that opens.
+    assert!(session.recording(finished).kernel_counts().is_empty());
+}
+
+#[test]
+fn the_job_inherits_no_descriptors_and_no_signal_settings() {
+    let session = session!();
+    let job = [
+        "sh",
+        "-c",
+        "ls /proc/self/fd; exec grep ^Sig[BI] /proc/self/status",
+    ];
+    let alone = run(&mut session.command(&job)).succeeded();
+    assert_eq!(session.record(&job).run.stdout, alone.stdout);
+}
+
+#[test]
+fn signals_reach_the_job() {
+    let session = session!();
+    let job = r#"for s in HUP INT QUIT USR1 USR2; do trap "echo $s" $s; done
+                 trap "exit 7" TERM; echo ready; while :; do sleep 0.05; done"#;
+    let mut record = session.start_record(&[], &["sh", "-c", job]);
+    record.expect("ready");
+    use Signal::*;
+    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2] {
+        record.signal(signal);
+        record.expect(&signal.as_str()[3..]);
+    }
+    record.signal(SIGTERM);
+    assert_eq!(record.finish().status.code(), Some(7));
+}
+
+#[test]
+fn a_job_that_a_signal_kills_is_still_recorded() {
+    let session = session!();
+    let mut record = session.start_record(&[], &[&program("launches.c"), "serve"]);
+    record.expect("ready");
+    record.ask("work 9");
+    record.signal(Signal::SIGTERM);
+    let recording = session.recording(record.wait());
+    assert_eq!(shell_status(&recording.run), 128 + Signal::SIGTERM as i32);
+    let kept: u64 = recording.kernel_counts().values().sum();
+    assert_eq!(kept + recording.losses().values().sum::<u64>(), 9);
+}
+
+#[test]
+fn the_job_outlives_a_killed_gpufl() {
+    let session = session!();
+    let mut record = session.start_record(&[], &[&program("launches.c"), "serve"]);
+    record.expect("ready");
+    record.ask("watched 100");
+    record.signal(Signal::SIGKILL);
+    for _ in 0..10 {
+        std::thread::sleep(Duration::from_millis(50));
+        record.ask("alone 100");
+    }
+    assert_eq!(record.finish().stdout, "done\n");
+}
+
+#[test]
+fn a_command_that_does_not_exist_is_named() {
+    let session = session!();
+    let finished = session
+        .start_record(&[], &["no-such-program"])
+        .finish()
+        .failed();
+    assert_eq!(finished.status.code(), Some(127));
+    assert_mentions(&finished.stderr, &["no-such-program"]);
+    assert!(!Path::new(&session.path("recording")).exists());
+}
+
+/// Copies what an ordinary user needs into a directory that is theirs, and gives gpufl's path.
+fn prepare_for_nobody(session: &Session) -> String {
+    session.copy_in(session.driver("libcuda.so.1"));
+    session.copy_in(session.driver("libcupti.so.13"));
+    session.copy_in(program("launches.c"));
+    chown(session.path(""), Some(NOBODY), Some(NOBODY)).unwrap();
+    session.copy_in(gpufl_binary())
+}
+
+#[test]
+fn under_sudo_the_job_runs_as_the_user_in_their_environment() {
+    let session = session!();
+    let gpufl = prepare_for_nobody(&session);
+    let here = session.path("");
+    let session = session
+        .without("GPUFL_CUPTI_PATH")
+        .with("LD_LIBRARY_PATH", &here)
+        .with("PATH", format!("{here}:/usr/bin:/bin"))
+        .with("HOME", "/home/user");
+    // The real sudo resets the environment. Only its record of who called it is overridden, since
+    // letting another user call it would mean changing this machine's configuration.
+    let shell = format!(
+        r#"sudo env SUDO_UID={NOBODY} SUDO_GID={NOBODY} SUDO_USER=nobody "$0" record -o recording \
+               -- sh -c 'id -u; id -G; echo $HOME; grep CapEff /proc/self/status; launches burst 4'
+           exit $?"#
+    );
+    let finished = run(&mut session.command(&["sh", "-c", &shell, &gpufl])).succeeded();
+    assert_eq!(
+        finished.stdout,
+        format!("{NOBODY}\n{NOBODY}\n/home/user\nCapEff:\t0000000000000000\ndone\n")
+    );
+    let others = [
+        "find",
+        "recording",
+        "!",
+        "-uid",
+        "65534",
+        "-o",
+        "-perm",
+        "/o+r",
+    ];
+    assert_eq!(run(&mut session.command(&others)).succeeded().stdout, "");
+    assert_eq!(
+        fs::metadata(session.path("recording")).unwrap().gid(),
+        NOBODY
+    );
+
+    let mut report = as_nobody(&session, &[&gpufl, "report", "recording"]);
+    assert_mentions(&run(&mut report).succeeded().stdout, &["empty"]);
+    let counts = session.recording(finished).kernel_counts();
+    assert_eq!(counts, totals([("empty", 4)]));
+}
+
+fn as_nobody(session: &Session, words: &[&str]) -> std::process::Command {
+    let ids = [format!("--reuid={NOBODY}"), format!("--regid={NOBODY}")];
+    session.command(&[&["setpriv", &ids[0], &ids[1], "--clear-groups"], words].concat())
+}
+
+#[test]
+fn without_privileges_it_says_what_is_missing_before_the_job_starts() {
+    let session = session!();
+    let gpufl = prepare_for_nobody(&session);
+    let words = [&gpufl, "record", "-o", "recording", "--", "echo", "started"];
+    let refused = run(&mut as_nobody(&session, &words)).failed();
+    assert_eq!(refused.stdout, "");
+    assert_mentions(&refused.stderr, &["CAP_", "sudo"]);
+    assert!(!Path::new(&session.path("recording")).exists());
+
+    let doctor = run(&mut as_nobody(&session, &[&gpufl, "doctor"])).failed();
+    assert_mentions(&doctor.stdout, &["CAP_", "sudo"]);
+}
+
+#[test]
+fn it_never_overwrites_a_recording() {
+    let session = session!();
+    let first = session.start_record(&[], &[&program("launches.c"), "burst", "6"]);
+    let first = first.finish().succeeded();
+    let second = session
+        .start_record(&[], &["echo", "started"])
+        .finish()
+        .failed();
+    assert_eq!(second.stdout, "");
+    assert_mentions(&second.stderr, &[&session.path("recording")]);
+    let counts = session.recording(first).kernel_counts();
+    assert_eq!(counts, totals([("empty", 6)]));
+}
+
+#[test]
+fn with_no_output_flag_each_recording_gets_a_new_directory() {
+    let session = session!();
+    for _ in 0..2 {
+        run(&mut session.gpufl(&["record", "--", "true"])).succeeded();
+    }
+    assert_eq!(fs::read_dir(session.path("")).unwrap().count(), 2);
+}
+
+#[test]
+fn the_output_name_expands_host_pid_and_rank() {
+    let session = session!().with("RANK", 5);
+    let job = ["sh", "-c", "echo $PPID $$"];
+    let record = run(session.gpufl(&["record", "-o", "%h_%r_%p", "--"]).args(job)).succeeded();
+    let host = nix::unistd::gethostname().unwrap();
+    let made = fs::read_dir(session.path("")).unwrap().next().unwrap();
+    let made = made.unwrap().file_name().into_string().unwrap();
+    let pid = made.strip_prefix(&format!("{}_5_", host.display()));
+    let mut pids = record.stdout.split_whitespace();
+    assert!(pids.any(|own| Some(own) == pid), "{made}");
+}
+
+#[test]
+fn delay_and_duration_bound_what_is_recorded() {
+    const DELAY: Duration = Duration::from_secs(2);
+    const DURATION: Duration = Duration::from_secs(3);
+    let (session, launches) = (session!(), program("launches.c"));
+    let earliest_start = Instant::now();
+    let flags = ["--delay", "2s", "--duration", "3s"];
+    let mut record = session.start_record(&flags, &[&launches, "serve"]);
+    record.expect("ready");
+    let latest_start = Instant::now();
+
+    // The clock started between those two instants. A launch is judged only if that settles which
+    // side of each edge it was on, so that a slow machine cannot fail the test.
+    let (mut inside, mut outside) = (Vec::new(), Vec::new());
+    let margin = Duration::from_millis(300);
+    for step in 0.. {
+        let at_least = latest_start.elapsed();
+        record.ask(&format!("step_{step} 1"));
+        let at_most = earliest_start.elapsed();
+        if at_most < DELAY || at_least > DELAY + DURATION + margin {
+            outside.push(format!("step_{step}"));
+        } else if at_least > DELAY + margin && at_most < DELAY + DURATION {
+            inside.push(format!("step_{step}"));
+        }
+        if at_least > DELAY + DURATION + margin {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    let recording = session.recording(record.finish().succeeded());
+    let counts = recording.kernel_counts();
+    assert!(!counts.is_empty());
+    assert!(inside.iter().all(|k| counts.contains_key(k)), "{counts:?}");
+    assert!(
+        outside.iter().all(|k| !counts.contains_key(k)),
+        "{counts:?}"
+    );
+    assert_eq!(recording.run.stdout, "done\n");
+    recording.assert_nothing_lost();
+}
+
+#[test]
+fn arguments_and_environment_are_never_stored() {
+    let session = session!().with("TOKEN", "s3cr3t-in-environment");
+    let launches = program("launches.c");
+    let recording = session.record(&[&launches, "simple", "5", "s3cr3t-in-arguments"]);
+    let tables = fs::read_dir(&recording.path).unwrap().flatten();
+    let tables = tables.filter_map(|table| table.file_name().into_string().ok());
+    let tables = tables.filter(|table| recording.has_table(table));
+    let dumps = tables.map(|table| format!("SELECT t::VARCHAR FROM {table} t"));
+    let everything = recording.sql(&dumps.collect::<Vec<_>>().join(" UNION ALL "));
+    let everything = everything.concat();
+    assert!(everything.contains("site_a") && !everything.contains("s3cr3t"));
+}

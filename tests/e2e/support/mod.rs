@@ -1,0 +1,93 @@
+//! What every test uses: a scratch directory, running programs, and reading recordings.
+
+mod process;
+mod recording;
+mod scratch;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use gpufl_tests::paths;
+use gpufl_tests::workload::Workload;
+
+pub use process::{Finished, Running, run};
+pub use recording::Recording;
+pub use scratch::{NOBODY, Session, gpufl_binary};
+
+/// How long anything may take before it counts as hung. Nothing comes near it on a loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+/// Gives a [`Session`], or leaves the test if this user cannot load eBPF programs.
+macro_rules! session {
+    () => {
+        if nix::unistd::geteuid().is_root() {
+            $crate::support::Session::new()
+        } else {
+            return $crate::support::skip("it needs root, to load eBPF programs");
+        }
+    };
+}
+pub(crate) use session;
+
+/// Says that the test cannot run here, past the harness's capture of output. In CI that fails it.
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "cannot run: {why}");
+    let thread = std::thread::current();
+    let test = thread.name().unwrap_or_default();
+    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").unwrap();
+}
+
+pub fn text(path: impl AsRef<Path>) -> String {
+    path.as_ref().to_str().unwrap().into()
+}
+
+pub fn built(workload: Workload) -> String {
+    text(workload.build().unwrap())
+}
+
+/// The path of the workload that is built from `source` with the usual flags.
+pub fn program(source: &str) -> String {
+    built(Workload::program(source))
+}
+
+pub fn script(name: &str) -> String {
+    text(paths::source("workloads").join(name))
+}
+
+pub fn python(version: &str) -> String {
+    text(paths::tool(&format!("python/{version}/bin/python3")).unwrap())
+}
+
+/// The number of the line in a workload that ends in the comment `line: NAME`.
+pub fn line_of(workload: &str, name: &str) -> usize {
+    let source = std::fs::read_to_string(script(workload)).unwrap();
+    let mark = format!("line: {name}");
+    1 + source.lines().position(|l| l.ends_with(&mark)).unwrap()
+}
+
+/// Sums values by key, in the form that [`Recording`] gives them.
+pub fn totals<K: Into<String>>(pairs: impl IntoIterator<Item = (K, u64)>) -> BTreeMap<String, u64> {
+    let mut totals = BTreeMap::new();
+    for (key, value) in pairs {
+        *totals.entry(key.into()).or_default() += value;
+    }
+    totals
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, words: &[&str]) {
+    for word in words {
+        assert!(text.contains(word), "`{word}` is not in:\n{text}");
+    }
+}
