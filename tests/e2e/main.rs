@@ -11,5 +11,6 @@ mod nvtx;
 mod probes;
 mod python;
 mod record;
+mod simulator;
 mod stacks;
 mod support;

@@ -1,4 +1,4 @@
-//! The simulated `libcuda.so.1` and `libcupti.so.13`, whose C sources are in `tests/sim`.
+//! The simulated libcuda, libcupti and libnvidia-ml, whose C sources are in `tests/sim`.
 
 use std::path::PathBuf;
 use std::process::Command;
