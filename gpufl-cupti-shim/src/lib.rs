@@ -1,26 +1,34 @@
 //! The library that CUDA injects: CUPTI and NVTX in, USDT probes out.
+//!
+//! It runs inside other people's jobs, so loading it does nothing. Work starts at one of its
+//! exports:
+//!
+//! | Export | Called by | Module |
+//! |---|---|---|
+//! | `InitializeInjection` | the driver, in `cuInit` | `tracer` |
+//! | `InitializeInjectionNvtx2`, `InitializeInjectionNvtxExtension` | each copy of NVTX | `nvtx` |
+//! | `cuptiSubscribe` and its kin | another profiler, when this library is preloaded | `guest` |
 
-use gpufl_abi::control::{Control, MAGIC};
+mod batch;
+mod clock;
+mod control;
+mod cupti;
+mod driver;
+mod guard;
+mod guest;
+mod loaded;
+mod losses;
+mod nvtx;
+mod probes;
+mod process;
+mod status;
+mod tracer;
+#[cfg(all(target_arch = "x86_64", target_env = "gnu"))]
+mod x86_64;
 
-usdt::probe!(gpufl:call(address));
-usdt::probe!(gpufl:batch(address, len));
+/// A map that can be built in a `static`, and that asks the kernel for no randomness.
+type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
 
-#[unsafe(link_section = ".gpufl.control")]
-#[used]
-static mut CONTROL: Control = {
-    // SAFETY: the block is plain data.
-    let mut control: Control = unsafe { std::mem::zeroed() };
-    control.magic = MAGIC;
-    control.version = gpufl_abi::VERSION;
-    control
-};
-
-/// Called by the driver from `cuInit`.
-#[unsafe(no_mangle)]
-pub extern "C" fn InitializeInjection() -> i32 {
-    if call::enabled() && batch::enabled() {
-        call::fire(0);
-        batch::fire(&raw const CONTROL as usize, 0);
-    }
-    1
+const fn new_map<K, V>() -> Map<K, V> {
+    Map::with_hasher(foldhash::fast::FixedState::with_seed(0))
 }

@@ -1,0 +1,61 @@
+//! The control block. Agents write it from outside the process, so every access is volatile.
+
+use std::sync::atomic::{Ordering, fence};
+
+use gpufl_abi::control::{Control, MAGIC, Requests, Tracing, flags};
+
+#[unsafe(link_section = ".gpufl.control")]
+#[used]
+static mut CONTROL: Control = Control {
+    magic: MAGIC,
+    version: gpufl_abi::VERSION,
+    // SAFETY: the block is made of integers.
+    ..unsafe { std::mem::zeroed() }
+};
+
+macro_rules! read {
+    ($($field:tt)*) => {
+        // SAFETY: no reference to the block is ever made, and any bytes are a valid value.
+        unsafe { (&raw const CONTROL.$($field)*).read_volatile() }
+    };
+}
+
+macro_rules! write_status {
+    ($field:ident = $value:ident) => {
+        // SAFETY: no reference to the block is ever made, and the shim never reads its status back.
+        unsafe { (&raw mut CONTROL.status.$field).write_volatile($value) }
+    };
+}
+
+pub fn allocations_wanted() -> bool {
+    read!(settings.flags) & flags::NO_ALLOCATIONS == 0
+}
+
+#[inline]
+pub fn has_capture_range() -> bool {
+    read!(settings.capture_range[0]) != 0
+}
+
+pub fn capture_range() -> [u8; 256] {
+    read!(settings.capture_range)
+}
+
+pub fn requests() -> Requests {
+    read!(requests)
+}
+
+pub fn acknowledge_flush(request: u64) {
+    fence(Ordering::Release);
+    write_status!(flushed = request);
+}
+
+/// Publishes the status. The state goes last, so that whoever sees it also sees its detail.
+pub fn publish(tracing: Tracing, cupti_version: u32, text: &str) {
+    let mut detail = [0; 1024];
+    gpufl_abi::set_text_field(&mut detail, text.as_bytes());
+    write_status!(detail = detail);
+    write_status!(cupti_version = cupti_version);
+    fence(Ordering::Release);
+    let tracing = tracing as u32;
+    write_status!(tracing = tracing);
+}

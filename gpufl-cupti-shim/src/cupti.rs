@@ -1,0 +1,139 @@
+//! Being CUPTI's client. This file loads the library; its modules use it.
+
+mod activity;
+mod buffers;
+pub mod calls;
+mod graphs;
+mod routes;
+pub mod search;
+pub mod session;
+
+use std::ffi::c_void;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use cupti_sys::Library;
+use cupti_sys::cupti::{Cupti, SUCCESS, Version};
+
+use crate::{driver, loaded, process};
+use search::Environment;
+
+/// The CUPTI that the shim uses. It is never unloaded or finalized.
+pub struct Client {
+    pub api: Cupti,
+    pub version: Version,
+    /// The path and the version, for people.
+    pub title: String,
+    /// Whether the shim brought it into the process.
+    pub is_ours: bool,
+}
+
+static CLIENT: OnceLock<Client> = OnceLock::new();
+
+pub fn client() -> Option<&'static Client> {
+    CLIENT.get()
+}
+
+/// CUPTI's API version, or zero.
+pub fn version() -> u32 {
+    client().map_or(0, |client| client.version.0)
+}
+
+/// Finds and loads CUPTI, or says why not and what to do.
+pub fn load(environment: &Environment) -> Result<&'static Client, String> {
+    if let Some(client) = client() {
+        return Ok(client);
+    }
+    let driver_major = driver::version().map(|version| version / 1000);
+    let plan = search::plan(environment, &loaded::paths(), driver_major);
+    let mut refusal = None;
+    for path in &plan.candidates {
+        match open(path, driver_major) {
+            Ok(client) => return Ok(CLIENT.get_or_init(|| client)),
+            Err(reason) => {
+                process::debug(format_args!("not using {}: {reason}", path.display()));
+                // A bare name is only a guess that the loader may know it.
+                if refusal.is_none() && (plan.is_binding || path.is_absolute()) {
+                    refusal = Some(format!("cannot use {}: {reason}", path.display()));
+                }
+            }
+        }
+    }
+    let cause = refusal.unwrap_or_else(|| {
+        "libcupti.so is not in the process, its Python environment or the CUDA toolkit".into()
+    });
+    Err(format!("{cause}. {}", install_advice(driver_major)))
+}
+
+pub fn install_advice(driver_major: Option<u32>) -> String {
+    let (major, package) = match driver_major {
+        Some(..=12) => (12, "nvidia-cuda-cupti-cu12"),
+        _ => (13, "nvidia-cuda-cupti"),
+    };
+    format!(
+        "Run `pip install --upgrade {package}` in the program's environment, or set \
+         GPUFL_CUPTI_PATH to a libcupti.so.{major} that suits the driver and the GPU"
+    )
+}
+
+fn open(path: &Path, driver_major: Option<u32>) -> Result<Client, String> {
+    let too_new = |major| {
+        let driver = driver_major.filter(|&driver| major > driver)?;
+        Some(format!(
+            "it is for CUDA {major}, and the driver supports only CUDA {driver}"
+        ))
+    };
+    let is_ours = Library::loaded(path).is_none();
+    if is_ours && let Some(reason) = search::major_in_name(path).and_then(too_new) {
+        return Err(reason);
+    }
+    // SAFETY: the file is CUPTI by its name or by the user's word. The table is dropped with the
+    // library on every failure, and on success the library is kept.
+    let (library, api) = unsafe {
+        let library = Library::load(path)?;
+        let api = Cupti::resolve(&library).map_err(|symbol| format!("it has no {symbol}"))?;
+        (library, api)
+    };
+    let mut version = Version(0);
+    // SAFETY: the output is writable.
+    let result = unsafe { (api.get_version)(&mut version.0) };
+    if result != SUCCESS {
+        return Err(format!("cuptiGetVersion gave {}", api.describe(result)));
+    }
+    let number = version.0;
+    if version < Version::V12_0 {
+        return Err(format!("its API version, {number}, is older than CUDA 12"));
+    }
+    if let Some(reason) = too_new(version.major()) {
+        return Err(format!("{reason} (API version {number})"));
+    }
+    library.keep();
+    Ok(Client {
+        api,
+        version,
+        title: format!("{} (API version {number})", full_path(path).display()),
+        is_ours,
+    })
+}
+
+/// Where the loader found a bare name.
+fn full_path(path: &Path) -> PathBuf {
+    let mut loaded = loaded::paths().into_iter();
+    let found = loaded.find(|loaded| loaded.ends_with(path));
+    found.unwrap_or_else(|| path.into())
+}
+
+impl Client {
+    /// The id under which records name a graph node, or zero.
+    ///
+    /// # Safety
+    /// `node` must be null or a live node.
+    unsafe fn node_id(&self, node: *mut c_void) -> u64 {
+        let mut id = 0;
+        // SAFETY: by the caller's promise.
+        if node.is_null() || unsafe { (self.api.get_node_id)(node, &mut id) } != SUCCESS {
+            return 0;
+        }
+        id
+    }
+}

@@ -1,0 +1,159 @@
+//! Turns CUPTI's activity records into ours.
+
+use std::ffi::CStr;
+
+use cupti_sys::activity as sys;
+use cupti_sys::cupti::{MAX_LIMIT_REACHED, SUCCESS};
+use gpufl_abi::batch::{Direction, DropReason, Execution, Kernel, Memory, Transfer};
+
+use super::Client;
+use crate::batch::{Batch, Full};
+use crate::{driver, losses, probes};
+
+/// Sends a buffer's records.
+///
+/// # Safety
+/// CUPTI must have filled `valid` bytes of `buffer`.
+pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize) {
+    if valid == 0 || !probes::listening() {
+        return;
+    }
+    let mut batch = Batch::new();
+    let mut record = std::ptr::null_mut();
+    loop {
+        // SAFETY: `record` is null or the last record given, and each one has the layout of its kind.
+        unsafe {
+            match (client.api.next_record)(buffer, valid, &mut record) {
+                SUCCESS if !record.is_null() => batch.add(|batch| write(batch, record)),
+                MAX_LIMIT_REACHED => break,
+                _ => break losses::count(DropReason::BufferUnreadable, 1),
+            }
+        }
+    }
+    batch.send();
+}
+
+/// The fields that every kind of record has under the same names.
+macro_rules! execution {
+    ($record:ident) => {
+        Execution {
+            start_ns: $record.start,
+            end_ns: $record.end,
+            graph_node: $record.graph_node_id,
+            correlation: $record.correlation_id,
+            device: $record.device_id,
+            stream: $record.stream_id,
+            graph: $record.graph_id,
+        }
+    };
+}
+
+macro_rules! copy {
+    ($record:ident) => {
+        Transfer {
+            execution: execution!($record),
+            bytes: $record.bytes,
+            direction: direction($record.copy_kind) as u8,
+            source: memory($record.src_kind) as u8,
+            destination: memory($record.dst_kind) as u8,
+            ..Transfer::default()
+        }
+    };
+}
+
+/// # Safety
+/// `record` must point to a whole record.
+unsafe fn write(batch: &mut Batch, record: *const sys::Record) -> Result<(), Full> {
+    // SAFETY: the kind says which layout the record begins with.
+    let transfer = unsafe {
+        match (*record).kind {
+            sys::KIND_CONCURRENT_KERNEL => return write_kernel(batch, &*record.cast()),
+            sys::KIND_MEMCPY => {
+                let record = &*record.cast::<sys::Memcpy>();
+                Transfer {
+                    peer_device: record.device_id,
+                    ..copy!(record)
+                }
+            }
+            sys::KIND_PEER_COPY => {
+                let record = &*record.cast::<sys::PeerCopy>();
+                let is_source = record.device_id == record.src_device_id;
+                let peer_device =
+                    [record.src_device_id, record.dst_device_id][usize::from(is_source)];
+                announce(batch, peer_device)?;
+                Transfer {
+                    peer_device,
+                    direction: Direction::Peer as u8,
+                    ..copy!(record)
+                }
+            }
+            sys::KIND_MEMSET => {
+                let record = &*record.cast::<sys::Memset>();
+                Transfer {
+                    execution: execution!(record),
+                    bytes: record.bytes,
+                    direction: Direction::Memset as u8,
+                    destination: memory(record.memory_kind.try_into().unwrap_or(0)) as u8,
+                    ..Transfer::default()
+                }
+            }
+            _ => return Ok(()),
+        }
+    };
+    announce(batch, transfer.execution.device)?;
+    batch.event(&transfer, b"")
+}
+
+/// # Safety
+/// The record's name must be null or a C string.
+unsafe fn write_kernel(batch: &mut Batch, record: &sys::Kernel) -> Result<(), Full> {
+    announce(batch, record.device_id)?;
+    // A kernel's records share one string, and its address spares us reading a long name each time.
+    let name = match record.name.addr() {
+        0 => 0,
+        // SAFETY: by the caller's promise.
+        key => batch.name(key as u64, || {
+            unsafe { CStr::from_ptr(record.name) }.to_bytes()
+        })?,
+    };
+    let kernel = Kernel {
+        execution: execution!(record),
+        name,
+        grid: [record.grid_x, record.grid_y, record.grid_z],
+        block: [record.block_x, record.block_y, record.block_z],
+        registers: record.registers_per_thread.into(),
+        static_shared_bytes: record.static_shared_memory,
+        dynamic_shared_bytes: record.dynamic_shared_memory,
+        local_bytes: record.local_memory_per_thread,
+        shared_config_bytes: record.shared_memory_executed,
+    };
+    batch.event(&kernel, b"")
+}
+
+fn announce(batch: &mut Batch, device: u32) -> Result<(), Full> {
+    batch.device(device, || driver::describe(device))
+}
+
+fn direction(kind: u8) -> Direction {
+    match kind {
+        sys::COPY_HTOD | sys::COPY_HTOA => Direction::HostToDevice,
+        sys::COPY_DTOH | sys::COPY_ATOH => Direction::DeviceToHost,
+        sys::COPY_DTOD | sys::COPY_ATOA | sys::COPY_ATOD | sys::COPY_DTOA => {
+            Direction::DeviceToDevice
+        }
+        sys::COPY_HTOH => Direction::HostToHost,
+        sys::COPY_PTOP => Direction::Peer,
+        _ => Direction::Unknown,
+    }
+}
+
+fn memory(kind: u8) -> Memory {
+    match kind {
+        sys::MEMORY_PAGEABLE => Memory::Pageable,
+        sys::MEMORY_PINNED => Memory::Pinned,
+        sys::MEMORY_DEVICE | sys::MEMORY_DEVICE_STATIC => Memory::Device,
+        sys::MEMORY_ARRAY => Memory::Array,
+        sys::MEMORY_MANAGED | sys::MEMORY_MANAGED_STATIC => Memory::Managed,
+        _ => Memory::Unknown,
+    }
+}

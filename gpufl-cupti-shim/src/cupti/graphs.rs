@@ -1,0 +1,255 @@
+//! The lineage of graph nodes, from the one that a record names back to the one that was captured.
+//!
+//! The driver changes ids in the middle of instantiation: it moves the nodes of child graphs into
+//! the parent, and swaps some nodes for new ones that take over their ids. So during such a call the
+//! nodes are followed by handle, and their ids are read as it returns.
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::sync::Mutex;
+
+use cupti_sys::callback::{self as sys, GraphData};
+use cupti_sys::driver::{ExecParams, InstantiateParams, UpdateParams};
+use gpufl_abi::api::UNNAMED;
+use gpufl_abi::call::{Call, Kind, flags};
+
+use super::Client;
+use super::calls::new_call;
+use crate::{Map, driver, guard, new_map, nvtx, probes};
+
+/// The most nodes remembered for updates, over all executable graphs.
+const MAX_REMEMBERED: usize = 4 << 20;
+
+/// A driver function that copies, changes or destroys many nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GraphCall {
+    Instantiate,
+    Update,
+    DestroyExec,
+    Other,
+}
+
+/// CUPTI's id of a node: its graph's id, then its number there. Zero is no node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NodeId(u64);
+
+const NO_NODE: NodeId = NodeId(0);
+
+impl NodeId {
+    fn graph(self) -> u64 {
+        self.0 >> 32
+    }
+}
+
+/// A `CUgraphNode`. The driver reuses handles at once.
+type Handle = *mut c_void;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    Created(NodeId),
+    Cloned {
+        handle: Handle,
+        node: NodeId,
+        original: NodeId,
+    },
+    Updated {
+        node: NodeId,
+        source: NodeId,
+    },
+    Destroyed(Handle, NodeId),
+}
+
+impl Event {
+    /// # Safety
+    /// `data` must belong to the node callback `id`.
+    pub unsafe fn read(client: &Client, id: u32, data: &GraphData) -> Self {
+        // SAFETY: the nodes that a callback defines are alive during it.
+        let id_of = |node| NodeId(unsafe { client.node_id(node) });
+        let (handle, node) = (data.node, id_of(data.node));
+        match id {
+            sys::NODE_CREATED => Self::Created(node),
+            sys::NODE_CLONED => Self::Cloned {
+                handle,
+                node,
+                original: id_of(data.original_node),
+            },
+            // Here the "original" is the executable graph's node.
+            sys::NODE_UPDATED => Self::Updated {
+                node: id_of(data.original_node),
+                source: node,
+            },
+            _ => Self::Destroyed(handle, node),
+        }
+    }
+
+    pub fn send(self, api: u16) {
+        let (kind, node, other) = match self {
+            Self::Created(node) => (Kind::NodeCreated, node, NO_NODE),
+            Self::Cloned { node, original, .. } => (Kind::NodeCloned, node, original),
+            Self::Updated { node, source } => (Kind::NodeCloned, node, source),
+            Self::Destroyed(_, node) => (Kind::NodeDestroyed, node, NO_NODE),
+        };
+        let mut call = Call {
+            api,
+            args: [node.0, other.0, 0],
+            ..new_call(kind)
+        };
+        match kind {
+            Kind::NodeCreated => call.ranges = nvtx::path_address(),
+            _ => call.flags = flags::NO_STACK,
+        }
+        if node != NO_NODE {
+            probes::send_call(&call);
+        }
+    }
+}
+
+thread_local! {
+    /// The events of the [`GraphCall`] that the thread is in.
+    static DEFERRED: RefCell<Vec<Event>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The nodes of each executable graph, in the order that they were cloned.
+struct Execs {
+    nodes: Map<usize, Vec<NodeId>>,
+    total: usize,
+}
+
+static EXECS: Mutex<Execs> = Mutex::new(Execs {
+    nodes: new_map(),
+    total: 0,
+});
+
+impl Execs {
+    fn replace(&mut self, exec: usize, nodes: Vec<NodeId>) {
+        self.total -= self.nodes.remove(&exec).map_or(0, |old| old.len());
+        if !nodes.is_empty() && self.total + nodes.len() <= MAX_REMEMBERED {
+            self.total += nodes.len();
+            self.nodes.insert(exec, nodes);
+        }
+    }
+}
+
+/// Forgets the executable graphs, whose handles may be reused while nobody watches.
+pub fn forget() {
+    let mut execs = guard::lock(&EXECS);
+    (execs.nodes, execs.total) = (new_map(), 0);
+}
+
+pub fn begin() {
+    let _ = DEFERRED.try_with(RefCell::take);
+}
+
+pub fn defer(event: Event) {
+    // A graph that a thread's last destructors free comes after the list is gone.
+    if DEFERRED
+        .try_with(|events| events.borrow_mut().push(event))
+        .is_err()
+    {
+        event.send(UNNAMED);
+    }
+}
+
+/// Reports what a [`GraphCall`] did.
+///
+/// # Safety
+/// `params` must be null, or the parameters of the call, which has just succeeded.
+pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
+    let events = DEFERRED.try_with(RefCell::take).unwrap_or_default();
+    // SAFETY: it is given only nodes that were not destroyed, of graphs that this call is using.
+    let id_of = |handle| NodeId(unsafe { client.node_id(handle) });
+    let mut outcome = Outcome::settle(&events, id_of);
+    // SAFETY: `call` says how the parameters begin, and the driver has written their outputs.
+    unsafe {
+        match call {
+            _ if params.is_null() => {}
+            GraphCall::Instantiate => {
+                if let Some(&exec) = (*params.cast::<InstantiateParams>()).exec.as_ref() {
+                    let nodes = outcome.clones.iter().map(|&(node, _)| node).collect();
+                    guard::lock(&EXECS).replace(exec, nodes);
+                }
+            }
+            GraphCall::Update => {
+                let params = &*params.cast::<UpdateParams>();
+                let mut handles = Vec::new();
+                if driver::graph_nodes(params.graph, &mut handles).is_some() {
+                    let sources: Vec<NodeId> = handles.into_iter().map(id_of).collect();
+                    if let Some(nodes) = guard::lock(&EXECS).nodes.get(&params.exec) {
+                        outcome.pair(nodes, &sources);
+                    }
+                }
+            }
+            GraphCall::DestroyExec => {
+                guard::lock(&EXECS).replace((*params.cast::<ExecParams>()).exec, Vec::new());
+            }
+            GraphCall::Other => {}
+        }
+    }
+    outcome.send();
+}
+
+/// The net effect of a call.
+#[derive(Debug, Default)]
+struct Outcome {
+    /// Each new node and its original. A clone that did not survive keeps its place as [`NO_NODE`].
+    clones: Vec<(NodeId, NodeId)>,
+    /// Each updated node and its source.
+    updates: Vec<(NodeId, NodeId)>,
+    destroyed: Vec<NodeId>,
+}
+
+impl Outcome {
+    fn settle(events: &[Event], id_of: impl Fn(Handle) -> NodeId) -> Self {
+        let mut outcome = Self::default();
+        let mut alive: Map<Handle, usize> = new_map();
+        let mut just_created = None;
+        for &event in events {
+            let replacement = just_created.take();
+            match event {
+                Event::Created(node) => just_created = Some(node),
+                Event::Cloned {
+                    handle, original, ..
+                } => {
+                    alive.insert(handle, outcome.clones.len());
+                    outcome.clones.push((NO_NODE, original));
+                }
+                Event::Updated { node, source } => outcome.updates.push((node, source)),
+                Event::Destroyed(handle, node) => {
+                    let is_replaced = replacement.is_some_and(|new| new.graph() == node.graph());
+                    match (alive.remove(&handle), is_replaced) {
+                        (Some(index), true) => outcome.clones[index].0 = node,
+                        (None, false) => outcome.destroyed.push(node),
+                        _ => {}
+                    }
+                }
+            }
+        }
+        for (handle, index) in alive {
+            outcome.clones[index].0 = id_of(handle);
+        }
+        outcome
+    }
+
+    /// Pairs an updated graph's nodes with their sources by position. CUPTI 13 names the pairs only
+    /// of nodes whose parameters changed, and CUPTI 12 names none; where it does, it must agree.
+    fn pair(&mut self, nodes: &[NodeId], sources: &[NodeId]) {
+        let pairs = || nodes.iter().copied().zip(sources.iter().copied());
+        let by_position: Map<NodeId, NodeId> = pairs().collect();
+        let agrees = |(node, source): &(NodeId, NodeId)| by_position.get(node) == Some(source);
+        if nodes.len() == sources.len() && self.updates.iter().all(agrees) {
+            self.updates = pairs().collect();
+        }
+    }
+
+    fn send(self) {
+        for node in self.destroyed {
+            Event::Destroyed(std::ptr::null_mut(), node).send(UNNAMED);
+        }
+        for (node, source) in self.clones.into_iter().chain(self.updates) {
+            Event::Updated { node, source }.send(UNNAMED);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,134 @@
+//! What to do about each driver function, by callback id.
+
+use std::sync::OnceLock;
+
+use cupti_sys::callback::DRIVER_CALLBACKS;
+use gpufl_abi::api::{self, APIS};
+use gpufl_abi::batch::Memory;
+use gpufl_abi::call::Kind;
+
+use super::graphs::GraphCall;
+
+/// When a copy makes its thread wait for the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocks {
+    Never,
+    Always,
+    /// "Async" is a request, which the driver cannot grant for ordinary host memory.
+    OnPageable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// A launch or a memset.
+    Work,
+    /// `is_linear` says that its parameters begin with destination, source and bytes.
+    Copy {
+        blocks: Blocks,
+        is_linear: bool,
+    },
+    Wait,
+    /// Its parameters begin with where to put the address, and bytes.
+    Alloc(Memory),
+    AllocPitch,
+    /// Its parameters begin with the address.
+    Free(Memory),
+    /// It only makes a node.
+    AddNode,
+    Graph(GraphCall),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// The index in [`APIS`].
+    pub api: u16,
+    pub kind: Kind,
+    pub role: Role,
+}
+
+static ROUTES: OnceLock<Vec<Option<Route>>> = OnceLock::new();
+
+/// Builds the table, so that no callback has to.
+pub fn prepare() {
+    ROUTES.get_or_init(|| {
+        let mut routes = Vec::new();
+        for &(symbol, id) in DRIVER_CALLBACKS {
+            routes.resize(routes.len().max(id as usize + 1), None);
+            routes[id as usize] = api::index_of(symbol).map(|api| Route {
+                api,
+                kind: APIS[usize::from(api)].kind,
+                role: role(APIS[usize::from(api)]),
+            });
+        }
+        routes
+    });
+}
+
+#[inline(always)]
+pub fn route(id: u32) -> Option<&'static Route> {
+    ROUTES.get()?.get(id as usize)?.as_ref()
+}
+
+fn role(api: api::Api) -> Role {
+    match (api.kind, api.name) {
+        (Kind::Copy, name) => copy_role(name.trim_start_matches("cuMemcpy")),
+        (Kind::Wait, _) => Role::Wait,
+        (_, "cuMemAllocPitch") => Role::AllocPitch,
+        (_, "cuMemAllocManaged") => Role::Alloc(Memory::Managed),
+        (_, "cuMemAllocHost" | "cuMemHostAlloc") => Role::Alloc(Memory::Pinned),
+        (Kind::Alloc, _) => Role::Alloc(Memory::Device),
+        (_, "cuMemFreeHost") => Role::Free(Memory::Pinned),
+        (Kind::Free, _) => Role::Free(Memory::Device),
+        (Kind::NodeCreated, _) => Role::AddNode,
+        (_, "cuGraphExecUpdate") => Role::Graph(GraphCall::Update),
+        (_, "cuGraphExecDestroy") => Role::Graph(GraphCall::DestroyExec),
+        (_, name) if name.contains("Instantiate") => Role::Graph(GraphCall::Instantiate),
+        (Kind::NodeCloned, _) => Role::Graph(GraphCall::Other),
+        _ => Role::Work,
+    }
+}
+
+fn copy_role(variant: &str) -> Role {
+    let shape = variant.trim_end_matches("Async");
+    let is_linear = matches!(shape, "" | "HtoD" | "DtoH" | "DtoD");
+    let stays_on_gpus = matches!(shape, "DtoD" | "DtoA" | "AtoD" | "AtoA" | "Peer" | "3DPeer");
+    let blocks = match (stays_on_gpus, shape == variant, is_linear) {
+        (false, true, _) => Blocks::Always,
+        (false, false, true) => Blocks::OnPageable,
+        _ => Blocks::Never,
+    };
+    Role::Copy { blocks, is_linear }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn callbacks_and_apis_cover_each_other() {
+        prepare();
+        let api_of = |&(symbol, id): &(&str, u32)| route(id).expect(symbol).api;
+        let mut followed: Vec<u16> = DRIVER_CALLBACKS.iter().map(api_of).collect();
+        followed.sort_unstable();
+        followed.dedup();
+        assert_eq!(followed, (1..APIS.len() as u16).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn copies_block_as_the_driver_does() {
+        for (variant, blocks, is_linear) in [
+            ("", Blocks::Always, true),
+            ("2D", Blocks::Always, false),
+            ("DtoD", Blocks::Never, true),
+            ("DtoHAsync", Blocks::OnPageable, true),
+            ("PeerAsync", Blocks::Never, false),
+            ("BatchAsync", Blocks::Never, false),
+        ] {
+            assert_eq!(
+                copy_role(variant),
+                Role::Copy { blocks, is_linear },
+                "{variant}"
+            );
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Switching CUPTI on and off.
+//!
+//! Off means disabled and unsubscribed, and never `cuptiFinalize`: after that, the next replay of a
+//! graph that was traced fails.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cupti_sys::cupti::{self as result, SUCCESS, Version};
+use cupti_sys::{activity, callback};
+use gpufl_abi::batch::DropReason;
+use gpufl_abi::control::Tracing;
+
+use super::{Client, buffers, calls, graphs, install_advice};
+use crate::{clock, driver, losses, process};
+
+/// The kinds that tracing goes on without, and what is then missing.
+const TRANSFER_KINDS: [(u32, &str); 3] = [
+    (activity::KIND_MEMCPY, "copies"),
+    (activity::KIND_PEER_COPY, "copies between GPUs"),
+    (activity::KIND_MEMSET, "memsets"),
+];
+
+const RESOURCE_CALLBACKS: [u32; 5] = [
+    callback::CONTEXT_CREATED,
+    callback::NODE_CREATED,
+    callback::NODE_CLONED,
+    callback::NODE_UPDATED,
+    callback::NODE_DESTROYED,
+];
+
+static IS_ON: AtomicBool = AtomicBool::new(false);
+
+/// Why tracing did not start.
+pub struct Failure {
+    pub state: Tracing,
+    pub detail: String,
+}
+
+/// Whether to trace when another tool keeps the only subscription.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stacks {
+    Required,
+    IfPossible,
+}
+
+/// What the shim has switched on in CUPTI.
+pub struct Session {
+    client: &'static Client,
+    /// The subscriber's handle.
+    subscriber: Option<usize>,
+    kinds: Vec<u32>,
+}
+
+impl Session {
+    pub fn new(client: &'static Client) -> Self {
+        Self {
+            client,
+            subscriber: None,
+            kinds: Vec::new(),
+        }
+    }
+
+    /// Whether CUPTI may be making records for us.
+    pub fn has_activity(&self) -> bool {
+        !self.kinds.is_empty()
+    }
+
+    /// Starts tracing, and describes it. After a failure the caller must stop the session.
+    pub fn start(&mut self, stacks: Stacks) -> Result<String, Failure> {
+        let api = &self.client.api;
+        let mut detail = self.client.title.clone();
+        calls::prepare();
+        let mut handle = null_mut();
+        // SAFETY: `handle` is writable, and the callback stays mapped.
+        match unsafe { (api.subscribe)(&mut handle, Some(calls::callback), null_mut()) } {
+            SUCCESS => self.subscriber = Some(handle.expose_provenance()),
+            result::MULTIPLE_SUBSCRIBERS if stacks == Stacks::IfPossible => {
+                detail += "; another profiler keeps CUPTI's callbacks, so GPU work has no stacks";
+            }
+            // CUPTI has had two codes for this.
+            result::MULTIPLE_SUBSCRIBERS | result::MAX_LIMIT_REACHED => {
+                return Err(Failure {
+                    state: Tracing::Conflict,
+                    detail: format!(
+                        "another tool has subscribed to {detail}, which takes only one. Run the \
+                         program without the other profiler"
+                    ),
+                });
+            }
+            other => self.check("cuptiSubscribe", other)?,
+        }
+        // Callbacks go first, so that no record comes from a launch that was not seen.
+        if self.subscriber.is_some() {
+            self.enable_callbacks(handle)?;
+        }
+        if !self.align_clock() {
+            detail += "; CUPTI's clock is not the wall clock, so times may be wrong";
+        }
+        // SAFETY: the callbacks stay mapped.
+        let registered = unsafe { (api.register_buffers)(buffers::requested, buffers::completed) };
+        self.check("cuptiActivityRegisterCallbacks", registered)?;
+        // Not `KERNEL`, which serializes the GPU, and doubles the records if both are on.
+        let enabled = self.enable(activity::KIND_CONCURRENT_KERNEL);
+        self.check("cuptiActivityEnable", enabled)?;
+        for (kind, what) in TRANSFER_KINDS {
+            let enabled = self.enable(kind);
+            if enabled != SUCCESS {
+                let error = api.describe(enabled);
+                detail += &format!("; {what} are missing: cuptiActivityEnable gave {error}");
+            }
+        }
+        IS_ON.store(true, Relaxed);
+        Ok(detail)
+    }
+
+    fn enable_callbacks(&self, handle: *mut c_void) -> Result<(), Failure> {
+        // SAFETY: the handle is our live subscription.
+        let enable =
+            |domain, id| unsafe { (self.client.api.enable_callback)(1, handle, domain, id) };
+        // Older versions have no such domain.
+        enable(callback::DOMAIN_STATE, callback::FATAL_ERROR);
+        let resources = RESOURCE_CALLBACKS.map(|id| (callback::DOMAIN_RESOURCE, id, ""));
+        let functions = (callback::DRIVER_CALLBACKS.iter())
+            .map(|&(name, id)| (callback::DOMAIN_DRIVER, id, name));
+        for (domain, id, name) in resources.into_iter().chain(functions) {
+            match enable(domain, id) {
+                // The id is newer than this CUPTI.
+                result::INVALID_PARAMETER if name != "cuLaunchKernel" => {}
+                other => self.check("cuptiEnableCallback", other)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes CUPTI's times those of the batch clock, and says whether they are.
+    ///
+    /// A timestamp callback has given zero times from CUDA 12.6 to 13.0. So up to there it is used
+    /// only when the clocks differ, as they do once `torch.profiler` has switched CUPTI to the TSC.
+    fn align_clock(&self) -> bool {
+        let api = &self.client.api;
+        let (earliest, mut time) = (clock::now() - clock::MILLISECOND, 0);
+        // SAFETY: `time` is writable.
+        let is_known = unsafe { (api.get_timestamp)(&mut time) } == SUCCESS;
+        let agrees = !is_known || (earliest..clock::now() + clock::MILLISECOND).contains(&time);
+        if agrees && self.client.version < Version::V13_1 {
+            return true;
+        }
+        // SAFETY: the callback stays mapped.
+        let registered = api
+            .register_timestamp
+            .map(|register| unsafe { register(clock::now) });
+        agrees || registered == Some(SUCCESS)
+    }
+
+    fn enable(&mut self, kind: u32) -> u32 {
+        // SAFETY: the call takes no pointer.
+        let result = unsafe { (self.client.api.enable_activity)(kind) };
+        if result == SUCCESS && !self.kinds.contains(&kind) {
+            self.kinds.push(kind);
+        }
+        result
+    }
+
+    fn check(&self, function: &str, result: u32) -> Result<(), Failure> {
+        if result == SUCCESS {
+            return Ok(());
+        }
+        let error = format!("{function} gave {}", self.client.api.describe(result));
+        let mut failure = self.failure(&error);
+        if result == result::INSUFFICIENT_PRIVILEGES {
+            failure.detail = format!(
+                "{}: {error}. Load the nvidia module with NVreg_RestrictProfilingToAdminUsers=0",
+                self.client.title
+            );
+        }
+        Err(failure)
+    }
+
+    pub fn failure(&self, error: &str) -> Failure {
+        let advice = install_advice(driver::version().map(|version| version / 1000));
+        Failure {
+            state: Tracing::Failed,
+            detail: format!("{}: {error}. {advice}", self.client.title),
+        }
+    }
+
+    /// Collects finished work. Unfinished work waits, unless it holds back too many buffers.
+    pub fn flush(&self) {
+        self.flush_with(0);
+        if buffers::are_crowded() {
+            self.flush_everything();
+        }
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        buffers::are_crowded()
+    }
+
+    /// Collects everything. Unfinished work comes with no times, and never comes again.
+    pub fn flush_everything(&self) {
+        self.flush_with(activity::FLUSH_FORCED);
+    }
+
+    fn flush_with(&self, flags: u32) {
+        let api = &self.client.api;
+        let mut dropped = 0;
+        // SAFETY: `dropped` is writable, and a null context means all of them.
+        let (flushed, counted) = unsafe {
+            let flushed = (api.flush_all)(flags);
+            (flushed, (api.dropped_records)(null_mut(), 0, &mut dropped))
+        };
+        if flushed != SUCCESS {
+            process::debug(format_args!("a flush gave {}", api.describe(flushed)));
+        }
+        if counted == SUCCESS {
+            losses::count(DropReason::Cupti, dropped as u64);
+        }
+    }
+
+    /// Stops because nobody listens. Disabling kernel activity could deadlock before CUDA 13.0
+    /// update 1, so there it stays on, and its records are thrown away.
+    pub fn rest(&mut self) {
+        let keep_kernels = self.client.version < Version::V13_0_1;
+        self.disable(|kind| !keep_kernels || kind != activity::KIND_CONCURRENT_KERNEL);
+    }
+
+    /// Stops, and leaves nothing of ours in CUPTI for the next tool to meet.
+    pub fn stop(&mut self) {
+        self.disable(|_| true);
+    }
+
+    fn disable(&mut self, should_disable: impl Fn(u32) -> bool) {
+        IS_ON.store(false, Relaxed);
+        let api = &self.client.api;
+        let kinds_before = self.kinds.len();
+        for kind in self.kinds.extract_if(.., |kind| should_disable(*kind)) {
+            // SAFETY: the call takes no pointer.
+            unsafe { (api.disable_activity)(kind) };
+        }
+        if kinds_before != self.kinds.len() {
+            self.flush_everything();
+        }
+        if let Some(handle) = self.subscriber.take() {
+            // SAFETY: the handle is our live subscription, and is not used again.
+            unsafe { (api.unsubscribe)(std::ptr::with_exposed_provenance_mut(handle)) };
+            graphs::forget();
+        }
+    }
+}
+
+/// The id under which records name a stream, while tracing.
+///
+/// # Safety
+/// `stream` must be null or a live stream.
+pub unsafe fn stream_id(stream: *mut c_void) -> Option<u32> {
+    let client = super::client().filter(|_| IS_ON.load(Relaxed))?;
+    let mut id = 0;
+    // SAFETY: by the caller's promise. A null context means the stream's own.
+    (unsafe { client.api.get_stream_id?(null_mut(), stream, 0, &mut id) } == SUCCESS).then_some(id)
+}
+
+/// A forked child must not call its parent's CUPTI.
+pub fn disown() {
+    IS_ON.store(false, Relaxed);
+}

@@ -1,0 +1,45 @@
+//! The libraries that are already in the process.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// Their paths, in the order that they were loaded.
+pub fn paths() -> Vec<PathBuf> {
+    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid `info`, and `out` is the vector below.
+        unsafe { (*out.cast::<Vec<PathBuf>>()).extend(path_from((*info).dlpi_name)) };
+        0
+    }
+    let mut paths: Vec<PathBuf> = Vec::new();
+    // SAFETY: `visit` expects this vector, which outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut paths).cast()) };
+    paths
+}
+
+/// The base address of the library that holds `address`.
+pub fn base_of(address: usize) -> Option<usize> {
+    // SAFETY: `Dl_info` is plain data, and `dladdr` only compares the address.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(address as *const c_void, &mut info) != 0).then_some(info.dli_fbase as usize)
+    }
+}
+
+/// The path that this program was started by, with its symbolic links intact.
+pub fn started_as() -> Option<PathBuf> {
+    // SAFETY: the entry is zero, or a C string that lasts as long as the process.
+    unsafe { path_from(libc::getauxval(libc::AT_EXECFN) as *const _) }
+}
+
+pub fn file_name(path: &Path) -> &str {
+    path.file_name().and_then(OsStr::to_str).unwrap_or_default()
+}
+
+/// # Safety
+/// `text` must be null or a C string.
+unsafe fn path_from(text: *const libc::c_char) -> Option<PathBuf> {
+    // SAFETY: by the caller's promise.
+    let bytes = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes())?;
+    (!bytes.is_empty()).then(|| OsStr::from_bytes(bytes).into())
+}

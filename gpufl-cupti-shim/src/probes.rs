@@ -1,0 +1,41 @@
+//! The two probes: all that leaves the process.
+
+use gpufl_abi::call::Call;
+
+usdt::probe!(gpufl:call(address));
+usdt::probe!(gpufl:batch(address, len));
+
+/// Whether an agent has selected this process.
+#[inline]
+pub fn listening() -> bool {
+    cfg!(test) || batch::enabled()
+}
+
+/// Reports a call. It is inlined, since every frame here is a frame to unwind on every launch.
+#[inline(always)]
+pub fn send_call(record: &Call) {
+    #[cfg(test)]
+    sent::CALLS.with_borrow_mut(|calls| calls.push(*record));
+    if call::enabled() {
+        call::fire(std::ptr::from_ref(record).expose_provenance());
+    }
+}
+
+pub fn send_batch(bytes: &[u8]) {
+    #[cfg(test)]
+    let _ = sent::BATCHES.try_with(|batches| batches.borrow_mut().push(bytes.to_vec()));
+    if batch::enabled() {
+        batch::fire(bytes.as_ptr().expose_provenance(), bytes.len());
+    }
+}
+
+/// What a test's thread has sent.
+#[cfg(test)]
+pub mod sent {
+    use std::cell::RefCell;
+
+    thread_local! {
+        pub static CALLS: RefCell<Vec<super::Call>> = const { RefCell::new(Vec::new()) };
+        pub static BATCHES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+    }
+}

@@ -1,0 +1,92 @@
+//! Whether the process is traced, or why not: kept in the control block, and sent as `State`.
+
+use std::sync::{Mutex, MutexGuard};
+
+use gpufl_abi::batch::State;
+use gpufl_abi::control::Tracing;
+
+use crate::batch::Batch;
+use crate::{clock, control, cupti, guard, losses, nvtx, process};
+
+pub struct Status {
+    /// What the tracer last said.
+    tracer: Tracing,
+    /// The same, with the capture range taken into account.
+    shown: Tracing,
+    since_ns: u64,
+    detail: String,
+}
+
+const NOT_STARTED: Status = Status {
+    tracer: Tracing::NotStarted,
+    shown: Tracing::NotStarted,
+    since_ns: 0,
+    detail: String::new(),
+};
+
+static STATUS: Mutex<Status> = Mutex::new(NOT_STARTED);
+
+pub fn lock() -> MutexGuard<'static, Status> {
+    guard::lock(&STATUS)
+}
+
+pub fn lock_patiently() -> Option<MutexGuard<'static, Status>> {
+    guard::lock_patiently(&STATUS)
+}
+
+impl Status {
+    pub fn set(&mut self, tracing: Tracing, detail: &str) {
+        if (self.tracer, self.detail.as_str()) != (tracing, detail) {
+            self.tracer = tracing;
+            detail.clone_into(&mut self.detail);
+            self.change();
+            process::debug(format_args!("{}: {detail}", tracing.name()));
+        }
+    }
+
+    /// Says that the last flush is done. The detail stays, for whoever reads only this state.
+    pub fn exit(&mut self) {
+        self.set(Tracing::Exited, &self.detail.clone());
+    }
+
+    /// Catches up with a capture range that opened or closed.
+    pub fn follow_capture(&mut self) {
+        if self.shown != self.effective() {
+            self.change();
+        }
+    }
+
+    fn effective(&self) -> Tracing {
+        match self.tracer {
+            Tracing::Traced if nvtx::outside_capture() => Tracing::OutsideCapture,
+            other => other,
+        }
+    }
+
+    fn change(&mut self) {
+        self.shown = self.effective();
+        self.since_ns = clock::now();
+        self.send();
+        control::publish(self.shown, cupti::version(), &self.detail);
+    }
+
+    /// Sends the state, with the losses so far.
+    pub fn send(&self) {
+        let state = State {
+            since_ns: self.since_ns,
+            tracing: self.shown as u32,
+            cupti_version: cupti::version(),
+            reserved: 0,
+        };
+        let mut batch = Batch::new();
+        losses::drain_into(&mut batch);
+        batch.add(|batch| batch.event(&state, self.detail.as_bytes()));
+        batch.send();
+    }
+
+    /// A forked child has not started CUDA, whatever its parent did.
+    pub fn reset(&mut self) {
+        *self = NOT_STARTED;
+        control::publish(Tracing::NotStarted, 0, "");
+    }
+}
