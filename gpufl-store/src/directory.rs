@@ -29,7 +29,11 @@ pub struct Access {
 
 impl Default for Access {
     fn default() -> Self {
-        Self { owner: None, group: None, file_mode: 0o640 }
+        Self {
+            owner: None,
+            group: None,
+            file_mode: 0o640,
+        }
     }
 }
 
@@ -68,7 +72,11 @@ impl Directory {
             true => openat(AT_FDCWD, "/", DIRECTORY | OFlag::O_PATH, Mode::empty()),
             false => start,
         };
-        let mut at = Self { file: start.doing("open", path)?.into(), path: PathBuf::new(), access };
+        let mut at = Self {
+            file: start.doing("open", path)?.into(),
+            path: PathBuf::new(),
+            access,
+        };
         for component in path.components() {
             let name = Path::new(&component);
             at = match at.pass(name) {
@@ -76,8 +84,14 @@ impl Directory {
                 passed => passed?,
             };
         }
-        let file = openat(&at.file, ".", DIRECTORY, Mode::empty()).doing("open", path)?.into();
-        Ok(Self { file, path: path.into(), access })
+        let file = openat(&at.file, ".", DIRECTORY, Mode::empty())
+            .doing("open", path)?
+            .into();
+        Ok(Self {
+            file,
+            path: path.into(),
+            access,
+        })
     }
 
     /// Steps to `name`, which may be a link unless that crosses from one user to another.
@@ -99,7 +113,11 @@ impl Directory {
             }
             opened => opened.doing("open", &path)?.into(),
         };
-        Ok(Self { file, path, access: self.access })
+        Ok(Self {
+            file,
+            path,
+            access: self.access,
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -112,14 +130,25 @@ impl Directory {
     }
 
     fn open_at(&self, name: &Path, flags: OFlag, mode: Mode) -> nix::Result<OwnedFd> {
-        openat(self.file.as_fd(), name, flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, mode)
+        openat(
+            self.file.as_fd(),
+            name,
+            flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC,
+            mode,
+        )
     }
 
     /// Opens the subdirectory `name`.
     pub fn existing(&self, name: impl AsRef<Path>) -> Result<Self> {
         let path = self.path.join(&name);
-        let file = self.open_at(name.as_ref(), DIRECTORY, Mode::empty()).doing("open", &path)?;
-        Ok(Self { file: file.into(), path, access: self.access })
+        let file = self
+            .open_at(name.as_ref(), DIRECTORY, Mode::empty())
+            .doing("open", &path)?;
+        Ok(Self {
+            file: file.into(),
+            path,
+            access: self.access,
+        })
     }
 
     /// Makes the subdirectory `name`, which must not exist.
@@ -127,7 +156,8 @@ impl Directory {
         let path = self.path.join(&name);
         let mode = self.access.directory_mode();
         fault::step().doing("create", &path)?;
-        mkdirat(&self.file, name.as_ref(), Mode::from_bits_truncate(mode)).doing("create", &path)?;
+        mkdirat(&self.file, name.as_ref(), Mode::from_bits_truncate(mode))
+            .doing("create", &path)?;
         let child = self.existing(name)?;
         // Another directory may have been renamed into its place.
         let owner = child.file.metadata().doing("open", &path)?.uid();
@@ -164,7 +194,10 @@ impl Directory {
         let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL;
         fault::step().doing("create", &path)?;
         let mode = Mode::from_bits_truncate(self.access.file_mode);
-        let file = self.open_at(name.as_ref(), flags, mode).doing("create", &path)?.into();
+        let file = self
+            .open_at(name.as_ref(), flags, mode)
+            .doing("create", &path)?
+            .into();
         if let Err(error) = self.access.apply(&file, self.access.file_mode, &path) {
             self.remove(name)?;
             return Err(error);
@@ -175,8 +208,15 @@ impl Directory {
     /// Opens the plain file `name`. A lock on NFS needs it `writable`.
     pub fn open_file(&self, name: &str, writable: bool) -> Result<File> {
         let path = self.path.join(name);
-        let flags = OFlag::O_NONBLOCK | if writable { OFlag::O_RDWR } else { OFlag::O_RDONLY };
-        let file = self.open_at(name.as_ref(), flags, Mode::empty()).doing("open", &path)?;
+        let flags = OFlag::O_NONBLOCK
+            | if writable {
+                OFlag::O_RDWR
+            } else {
+                OFlag::O_RDONLY
+            };
+        let file = self
+            .open_at(name.as_ref(), flags, Mode::empty())
+            .doing("open", &path)?;
         plain(file.into(), &path)
     }
 
@@ -198,7 +238,9 @@ impl Directory {
     /// Gives the finished `file` the name `to`, durably.
     pub fn publish(&self, file: &File, from: &str, to: &str) -> Result<()> {
         let path = self.path.join(to);
-        fault::step().and_then(|()| file.sync_all()).doing("write", &path)?;
+        fault::step()
+            .and_then(|()| file.sync_all())
+            .doing("write", &path)?;
         renameat(&self.file, from, &self.file, to).doing("create", &path)?;
         self.sync()
     }

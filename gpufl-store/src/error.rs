@@ -76,15 +76,26 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn unreadable(path: &Path, reason: impl ToString) -> Self {
-        Self::Unreadable { path: path.into(), reason: reason.to_string() }
+        Self::Unreadable {
+            path: path.into(),
+            reason: reason.to_string(),
+        }
     }
 
     /// A copy of a failure to write, for one that is both kept and reported.
     pub(crate) fn duplicate(&self) -> Self {
         match self {
-            Self::Io { action, path, cause } => {
+            Self::Io {
+                action,
+                path,
+                cause,
+            } => {
                 let cause = io::Error::new(cause.kind(), cause.to_string());
-                Self::Io { action, path: path.clone(), cause }
+                Self::Io {
+                    action,
+                    path: path.clone(),
+                    cause,
+                }
             }
             other => Self::unreadable(Path::new("the store"), other),
         }
@@ -102,6 +113,10 @@ pub(crate) trait Context<T> {
 
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn doing(self, action: &'static str, path: &Path) -> Result<T> {
-        self.map_err(|cause| Error::Io { action, path: path.into(), cause: cause.into() })
+        self.map_err(|cause| Error::Io {
+            action,
+            path: path.into(),
+            cause: cause.into(),
+        })
     }
 }

@@ -20,7 +20,9 @@ mod hook {
 
     /// The hook is off while it runs, so that it can use a store itself.
     pub(crate) fn step() -> io::Result<()> {
-        let Some(mut hook) = HOOK.take() else { return Ok(()) };
+        let Some(mut hook) = HOOK.take() else {
+            return Ok(());
+        };
         let result = hook();
         HOOK.set(Some(hook));
         result

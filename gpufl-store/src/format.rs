@@ -15,7 +15,10 @@ const TABLE_KEY: &str = "gpufl.table";
 
 /// The metadata of a file of `table`.
 pub(crate) fn metadata(table: Table) -> [(String, String); 2] {
-    [(VERSION_KEY.into(), FORMAT_VERSION.to_string()), (TABLE_KEY.into(), table.name().into())]
+    [
+        (VERSION_KEY.into(), FORMAT_VERSION.to_string()),
+        (TABLE_KEY.into(), table.name().into()),
+    ]
 }
 
 /// Checks that the file whose metadata `value` looks up is one of `table` that we understand.
@@ -26,12 +29,14 @@ pub(crate) fn check<'a>(
 ) -> Result<()> {
     match value(VERSION_KEY).and_then(|version| version.parse().ok()) {
         None => Err(Error::unreadable(path, "gpufl did not write it")),
-        Some(version) if version > FORMAT_VERSION => {
-            Err(Error::NewerFormat { path: path.into(), version })
-        }
-        Some(_) if value(TABLE_KEY) != Some(table.name()) => {
-            Err(Error::unreadable(path, format!("it does not belong to the table {table}")))
-        }
+        Some(version) if version > FORMAT_VERSION => Err(Error::NewerFormat {
+            path: path.into(),
+            version,
+        }),
+        Some(_) if value(TABLE_KEY) != Some(table.name()) => Err(Error::unreadable(
+            path,
+            format!("it does not belong to the table {table}"),
+        )),
         Some(_) => Ok(()),
     }
 }
@@ -39,12 +44,19 @@ pub(crate) fn check<'a>(
 /// Gives `batch` exactly the columns of `schema`, with nulls for a nullable one that it lacks.
 pub(crate) fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, String> {
     let rows = batch.num_rows();
-    let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
-        Some(column) if column.data_type() == field.data_type() => Ok(column.clone()),
-        Some(column) => Err(format!("`{}` has the type {}", field.name(), column.data_type())),
-        None if field.is_nullable() => Ok(new_null_array(field.data_type(), rows)),
-        None => Err(format!("`{}` is missing", field.name())),
-    });
+    let columns = schema
+        .fields()
+        .iter()
+        .map(|field| match batch.column_by_name(field.name()) {
+            Some(column) if column.data_type() == field.data_type() => Ok(column.clone()),
+            Some(column) => Err(format!(
+                "`{}` has the type {}",
+                field.name(),
+                column.data_type()
+            )),
+            None if field.is_nullable() => Ok(new_null_array(field.data_type(), rows)),
+            None => Err(format!("`{}` is missing", field.name())),
+        });
     let options = RecordBatchOptions::new().with_row_count(Some(rows));
     RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &options)
         .map_err(|error| error.to_string())

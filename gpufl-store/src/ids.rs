@@ -42,7 +42,9 @@ fn nanoseconds(duration: Duration) -> i64 {
 
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        jiff::Timestamp::from_nanosecond(self.0.into()).map_err(|_| fmt::Error)?.fmt(f)
+        jiff::Timestamp::from_nanosecond(self.0.into())
+            .map_err(|_| fmt::Error)?
+            .fmt(f)
     }
 }
 
@@ -111,7 +113,11 @@ impl RecordingId {
     pub fn new(start: Timestamp) -> Self {
         let ns = start.0.max(0) as u64;
         let (seconds, rest) = (ns / 1_000_000_000, (ns % 1_000_000_000) as u32);
-        Self(Uuid::new_v7(uuid::Timestamp::from_unix(uuid::NoContext, seconds, rest)))
+        Self(Uuid::new_v7(uuid::Timestamp::from_unix(
+            uuid::NoContext,
+            seconds,
+            rest,
+        )))
     }
 }
 

@@ -52,13 +52,20 @@ pub(crate) struct FileId {
 
 impl From<SegmentId> for FileId {
     fn from(segment: SegmentId) -> Self {
-        Self { segment, first_row: None }
+        Self {
+            segment,
+            first_row: None,
+        }
     }
 }
 
 impl FileId {
     fn stem(&self) -> String {
-        let SegmentId { recording, sequence, .. } = self.segment;
+        let SegmentId {
+            recording,
+            sequence,
+            ..
+        } = self.segment;
         match self.first_row {
             None => format!("{recording}-{sequence:06}"),
             Some(row) => format!("{recording}-{sequence:06}-{row}"),
@@ -67,10 +74,21 @@ impl FileId {
 
     fn parse(table: Table, date: Date, stem: &str) -> Option<Self> {
         let (recording, rest) = stem.split_at_checked(uuid::fmt::Hyphenated::LENGTH)?;
-        let mut numbers = rest.strip_prefix('-')?.split('-').map(|number| number.parse().ok());
+        let mut numbers = rest
+            .strip_prefix('-')?
+            .split('-')
+            .map(|number| number.parse().ok());
         let (recording, sequence) = (recording.parse().ok()?, numbers.next()??);
-        let segment = SegmentId { table, date, recording, sequence };
-        let id = Self { segment, first_row: numbers.next().flatten() };
+        let segment = SegmentId {
+            table,
+            date,
+            recording,
+            sequence,
+        };
+        let id = Self {
+            segment,
+            first_row: numbers.next().flatten(),
+        };
         (id.stem() == stem).then_some(id)
     }
 
@@ -161,8 +179,12 @@ impl Listing {
 }
 
 fn names(directory: &Path) -> Result<Vec<std::ffi::OsString>> {
-    let list = || fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name())).collect();
-    match list() as std::io::Result<_> {
+    let list = || -> std::io::Result<Vec<_>> {
+        fs::read_dir(directory)?
+            .map(|entry| Ok(entry?.file_name()))
+            .collect()
+    };
+    match list() {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             Ok(Vec::new())
         }

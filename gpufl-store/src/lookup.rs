@@ -31,7 +31,14 @@ impl Frame {
     /// A frame that has only a name.
     pub fn new(kind: FrameKind, function: impl Into<Arc<str>>) -> Self {
         let function = function.into();
-        Self { kind, function, file: None, line: None, module: None, inlined: false }
+        Self {
+            kind,
+            function,
+            file: None,
+            line: None,
+            module: None,
+            inlined: false,
+        }
     }
 }
 
@@ -51,13 +58,20 @@ impl Stack {
         for frame in frames.iter() {
             let (file, module) = (frame.file.as_deref(), frame.module.as_deref());
             for text in [Some(frame.kind.name()), Some(&frame.function), file, module] {
-                hash.update(&text.map_or(u64::MAX, |text| text.len() as u64).to_le_bytes());
+                hash.update(
+                    &text
+                        .map_or(u64::MAX, |text| text.len() as u64)
+                        .to_le_bytes(),
+                );
                 hash.update(text.unwrap_or_default().as_bytes());
             }
             hash.update(&frame.line.map_or(u64::MAX, u64::from).to_le_bytes());
             hash.update(&[frame.inlined.into()]);
         }
-        Self { id: StackId(hash.digest() as i64), frames }
+        Self {
+            id: StackId(hash.digest() as i64),
+            frames,
+        }
     }
 
     /// The same for the same frames, everywhere.

@@ -100,7 +100,11 @@ pub const RANGE_SEPARATOR: &str = " > ";
 /// `name@domain` outside the default domain, which is empty.
 pub fn range_path<'a>(ranges: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
     let parts = ranges.into_iter().map(|(domain, name)| {
-        let part = if domain.is_empty() { name.to_owned() } else { format!("{name}@{domain}") };
+        let part = if domain.is_empty() {
+            name.to_owned()
+        } else {
+            format!("{name}@{domain}")
+        };
         // A look-alike, so that splitting a path gives its ranges back.
         part.replace(" >", " \u{203a}")
     });

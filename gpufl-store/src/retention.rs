@@ -64,7 +64,11 @@ impl Retention {
 
         // Writers may still add rows of yesterday, and trust that its lookups are here.
         let is_past = |date: Date| date.next() < now.date();
-        let used: BTreeSet<_> = raw.iter().chain(&summaries).map(|file| file.id.segment.date).collect();
+        let used: BTreeSet<_> = raw
+            .iter()
+            .chain(&summaries)
+            .map(|file| file.id.segment.date)
+            .collect();
         for file in lookups.iter().filter(|file| file.finished) {
             let date = file.id.segment.date;
             if is_past(date) && !used.contains(&date) && verify(root, file.id).is_some() {
@@ -81,18 +85,39 @@ impl Retention {
 }
 
 fn candidate(root: &Directory, id: FileId, finished: bool) -> Option<Candidate> {
-    let name = if finished { id.parquet_name() } else { id.stream_name() };
-    let file = id.directory(root.path()).join(name).symlink_metadata().ok()?;
+    let name = if finished {
+        id.parquet_name()
+    } else {
+        id.stream_name()
+    };
+    let file = id
+        .directory(root.path())
+        .join(name)
+        .symlink_metadata()
+        .ok()?;
     let modified = (file.mtime(), file.mtime_nsec());
-    file.is_file().then(|| Candidate { id, finished, bytes: file.len(), modified })
+    file.is_file().then(|| Candidate {
+        id,
+        finished,
+        bytes: file.len(),
+        modified,
+    })
 }
 
 /// Deletes the oldest of `files` until the rest are within `limits`, and leaves those in `files`.
-fn expire(root: &Directory, files: &mut Vec<Candidate>, limits: Limits, other_bytes: u64, now: Timestamp) -> Result<()> {
+fn expire(
+    root: &Directory,
+    files: &mut Vec<Candidate>,
+    limits: Limits,
+    other_bytes: u64,
+    now: Timestamp,
+) -> Result<()> {
     files.sort_by_key(|file| (file.id.segment.date, file.modified, file.id));
     let total = other_bytes + files.iter().map(|file| file.bytes).sum::<u64>();
     let mut excess = total.saturating_sub(limits.bytes.unwrap_or(u64::MAX));
-    let cutoff = limits.age.map_or(Timestamp(i64::MIN), |age| now.before(age));
+    let cutoff = limits
+        .age
+        .map_or(Timestamp(i64::MIN), |age| now.before(age));
     let mut doomed = BTreeSet::new();
     let mut last_raw = None;
     // A writer's later files of a table are no older, so their footers need not be read.
@@ -139,11 +164,14 @@ fn verify(root: &Directory, id: FileId) -> Option<ParquetFile> {
         let file = directory.open_file(&name, false)?;
         ParquetFile::new(file, &directory.path().join(name), id.segment.table)
     };
-    open().inspect_err(|error| tracing::debug!("not expired: {error}")).ok()
+    open()
+        .inspect_err(|error| tracing::debug!("not expired: {error}"))
+        .ok()
 }
 
 fn remove(root: &Directory, id: FileId) -> Result<()> {
-    root.existing_partition(id.segment.table, id.segment.date)?.remove(&id.parquet_name())
+    root.existing_partition(id.segment.table, id.segment.date)?
+        .remove(&id.parquet_name())
 }
 
 fn record_raw_since(root: &Directory, since: Timestamp) -> Result<()> {

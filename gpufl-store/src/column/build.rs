@@ -73,7 +73,11 @@ impl Column {
     }
 
     pub(super) fn push_text(&mut self, text: &str) {
-        if self.texts.get(self.last_key as usize).is_none_or(|last| **last != *text) {
+        if self
+            .texts
+            .get(self.last_key as usize)
+            .is_none_or(|last| **last != *text)
+        {
             self.last_key = match self.keys.get(text) {
                 Some(&key) => key,
                 None => {
@@ -104,7 +108,10 @@ impl Column {
     }
 
     pub(super) fn push_labels(&mut self, labels: &Labels) {
-        self.text_bytes += labels.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
+        self.text_bytes += labels
+            .iter()
+            .map(|(key, value)| key.len() + value.len())
+            .sum::<usize>();
         self.labels.push(labels.clone());
     }
 

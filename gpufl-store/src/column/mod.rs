@@ -51,7 +51,12 @@ pub struct ColumnSpec {
 
 impl ColumnSpec {
     pub(crate) fn of<'a, C: Cell<'a>>(name: &'static str, doc: &'static str) -> Self {
-        Self { name, kind: C::KIND, nullable: C::NULLABLE, doc: doc.trim() }
+        Self {
+            name,
+            kind: C::KIND,
+            nullable: C::NULLABLE,
+            doc: doc.trim(),
+        }
     }
 
     pub(crate) fn field(&self) -> Field {

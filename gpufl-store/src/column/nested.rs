@@ -34,7 +34,11 @@ pub(super) fn frames_type() -> DataType {
 }
 
 fn label_fields() -> Fields {
-    Fields::from(["key", "value"].map(|name| Field::new(name, DataType::Utf8, false)).to_vec())
+    Fields::from(
+        ["key", "value"]
+            .map(|name| Field::new(name, DataType::Utf8, false))
+            .to_vec(),
+    )
 }
 
 fn label_entry() -> FieldRef {
@@ -54,7 +58,9 @@ pub(super) fn frames_array(lists: &[Vec<Frame>]) -> ArrayRef {
         Arc::new(texts(|frame| frame.file.as_deref())),
         Arc::new(frames().map(|frame| frame.line).collect::<UInt32Array>()),
         Arc::new(texts(|frame| frame.module.as_deref())),
-        Arc::new(BooleanArray::from(frames().map(|frame| frame.inlined).collect::<Vec<_>>())),
+        Arc::new(BooleanArray::from(
+            frames().map(|frame| frame.inlined).collect::<Vec<_>>(),
+        )),
     ];
     let offsets = OffsetBuffer::from_lengths(lists.iter().map(Vec::len));
     let values = Arc::new(StructArray::new(frame_fields(), columns, None));
@@ -62,8 +68,11 @@ pub(super) fn frames_array(lists: &[Vec<Frame>]) -> ArrayRef {
 }
 
 pub(super) fn labels_array(maps: &[Labels]) -> ArrayRef {
-    let (keys, values): (Vec<&str>, Vec<&str>) =
-        maps.iter().flatten().map(|(key, value)| (key.as_str(), value.as_str())).unzip();
+    let (keys, values): (Vec<&str>, Vec<&str>) = maps
+        .iter()
+        .flatten()
+        .map(|(key, value)| (key.as_str(), value.as_str()))
+        .unzip();
     let columns = [keys, values].map(|texts| Arc::new(StringArray::from(texts)) as ArrayRef);
     let offsets = OffsetBuffer::from_lengths(maps.iter().map(Labels::len));
     let entries = StructArray::new(label_fields(), columns.into(), None);
@@ -125,8 +134,13 @@ impl<'a> LabelMaps<'a> {
     /// The labels in `row`.
     pub fn get(&self, row: usize) -> Labels {
         let maps = self.0.expect(NOT_SELECTED);
-        let (keys, values) = (maps.keys().as_string::<i32>(), maps.values().as_string::<i32>());
-        span(maps.offsets(), row).map(|at| (keys.value(at).into(), values.value(at).into())).collect()
+        let (keys, values) = (
+            maps.keys().as_string::<i32>(),
+            maps.values().as_string::<i32>(),
+        );
+        span(maps.offsets(), row)
+            .map(|at| (keys.value(at).into(), values.value(at).into()))
+            .collect()
     }
 }
 

@@ -20,17 +20,19 @@ pub trait View: Copy {
 
 /// A type that is stored as one number.
 pub trait Scalar: Copy {
-    type Arrow: ArrowPrimitiveType;
-    fn from_stored(stored: <Self::Arrow as ArrowPrimitiveType>::Native) -> Self;
+    type Stored: arrow_buffer::ArrowNativeType;
+    type Arrow: ArrowPrimitiveType<Native = Self::Stored>;
+    fn from_stored(stored: Self::Stored) -> Self;
 }
 
 macro_rules! scalars {
     ($($type:ty: $arrow:ty, |$stored:ident| $value:expr;)*) => {
         $(impl Scalar for $type {
+            type Stored = <$arrow as ArrowPrimitiveType>::Native;
             type Arrow = $arrow;
 
             #[inline]
-            fn from_stored($stored: <$arrow as ArrowPrimitiveType>::Native) -> Self {
+            fn from_stored($stored: Self::Stored) -> Self {
                 $value
             }
         })*
@@ -50,7 +52,7 @@ scalars! {
 
 /// A column of numbers, times or ids.
 #[derive(Clone, Copy)]
-pub struct Values<'a, T: Scalar>(&'a [<T::Arrow as ArrowPrimitiveType>::Native]);
+pub struct Values<'a, T: Scalar>(&'a [T::Stored]);
 
 impl<'a, T: Scalar> Values<'a, T> {
     pub(super) fn new(array: Option<&'a ArrayRef>) -> Self {
@@ -156,7 +158,10 @@ pub struct Nullable<'a, V> {
 
 impl<'a, V: View> Nullable<'a, V> {
     pub(super) fn new(array: Option<&'a ArrayRef>, values: V) -> Self {
-        Self { nulls: array.and_then(|array| array.nulls()), values }
+        Self {
+            nulls: array.and_then(|array| array.nulls()),
+            values,
+        }
     }
 
     #[inline]

@@ -43,7 +43,11 @@ pub(crate) struct SkippedFiles(Arc<Mutex<BTreeMap<PathBuf, String>>>);
 
 impl SkippedFiles {
     fn add(&self, path: PathBuf, reason: String) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(path).or_insert(reason);
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(path)
+            .or_insert(reason);
     }
 }
 
@@ -74,7 +78,10 @@ impl Store {
                 roots.push(directory.as_ref().into());
             }
         }
-        Self { roots: roots.into(), skipped: SkippedFiles::default() }
+        Self {
+            roots: roots.into(),
+            skipped: SkippedFiles::default(),
+        }
     }
 
     /// A scan of all of `table`.
@@ -84,7 +91,11 @@ impl Store {
 
     /// The damaged and foreign files that scans have met so far.
     pub fn skipped(&self) -> Vec<Skipped> {
-        let files = self.skipped.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let files = self
+            .skipped
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         let skipped = |(path, reason): (&PathBuf, &String)| Skipped {
             path: path.clone(),
             reason: reason.clone(),
@@ -102,11 +113,7 @@ impl Store {
         Ok(latest)
     }
 
-    fn collect<T>(
-        &self,
-        table: Table,
-        mut add: impl FnMut(&mut T, &RecordBatch),
-    ) -> Result<T>
+    fn collect<T>(&self, table: Table, mut add: impl FnMut(&mut T, &RecordBatch)) -> Result<T>
     where
         T: Default,
     {
@@ -122,7 +129,9 @@ impl Store {
         self.collect(Table::Stacks, |found: &mut HashMap<_, _>, batch| {
             let columns = StackColumns::new(batch);
             for row in 0..batch.num_rows() {
-                found.entry(columns.stack_id.get(row)).or_insert_with(|| columns.get(row));
+                found
+                    .entry(columns.stack_id.get(row))
+                    .or_insert_with(|| columns.get(row));
             }
         })
     }
@@ -140,14 +149,17 @@ impl Store {
 
     /// Every device by its UUID, from a row that has its limits where one does.
     pub fn devices(&self) -> Result<HashMap<String, Device>> {
-        self.collect(Table::Devices, |found: &mut HashMap<String, Device>, batch| {
-            let columns = DeviceColumns::new(batch);
-            for device in (0..batch.num_rows()).map(|row| columns.get(row)) {
-                if device.sm_count.is_some() || !found.contains_key(&device.uuid) {
-                    found.insert(device.uuid.clone(), device);
+        self.collect(
+            Table::Devices,
+            |found: &mut HashMap<String, Device>, batch| {
+                let columns = DeviceColumns::new(batch);
+                for device in (0..batch.num_rows()).map(|row| columns.get(row)) {
+                    if device.sm_count.is_some() || !found.contains_key(&device.uuid) {
+                        found.insert(device.uuid.clone(), device);
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 
     /// Every recording, oldest first.
@@ -165,8 +177,15 @@ impl Store {
 fn check(directory: &Path) -> Result<()> {
     match std::fs::read_dir(directory) {
         Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::NotFound(directory.into())),
-        Err(error) if error.kind() != ErrorKind::NotADirectory => Err(error).doing("read", directory),
-        _ if Table::ALL.iter().any(|table| directory.join(table.name()).is_dir()) => Ok(()),
+        Err(error) if error.kind() != ErrorKind::NotADirectory => {
+            Err(error).doing("read", directory)
+        }
+        _ if Table::ALL
+            .iter()
+            .any(|table| directory.join(table.name()).is_dir()) =>
+        {
+            Ok(())
+        }
         _ => Err(Error::NotAStore(directory.into())),
     }
 }
@@ -174,7 +193,9 @@ fn check(directory: &Path) -> Result<()> {
 /// Runs a decoder. Arrow's and Parquet's panic on some damaged input, which must cost only that file.
 fn guarded<T, E: Display>(path: &Path, decode: impl FnOnce() -> Result<T, E>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(decode)) {
-        Ok(result) => result.map_err(|error| Error::unreadable(path, format!("it is damaged ({error})"))),
+        Ok(result) => {
+            result.map_err(|error| Error::unreadable(path, format!("it is damaged ({error})")))
+        }
         Err(_) => Err(Error::unreadable(path, "it is damaged")),
     }
 }

@@ -35,12 +35,19 @@ pub(crate) struct ParquetFile {
 impl ParquetFile {
     /// Reads the footer, and checks that the file is ours.
     pub fn new(file: File, path: &Path, table: Table) -> Result<Self> {
-        let footer = guarded(path, || ArrowReaderMetadata::load(&file, Default::default()))?;
+        let footer = guarded(path, || {
+            ArrowReaderMetadata::load(&file, Default::default())
+        })?;
         let pairs = footer.metadata().file_metadata().key_value_metadata();
         format::check(path, table, |key| {
             pairs?.iter().find(|pair| pair.key == key)?.value.as_deref()
         })?;
-        Ok(Self { file, path: path.into(), table, footer })
+        Ok(Self {
+            file,
+            path: path.into(),
+            table,
+            footer,
+        })
     }
 
     pub fn rows(&self) -> u64 {
@@ -50,12 +57,18 @@ impl ParquetFile {
     /// When its last row began. Lookups have no such time.
     pub fn last_start(&self) -> Option<Timestamp> {
         let groups = self.footer.metadata().row_groups().iter();
-        groups.filter_map(|group| self.span(group)).map(|span| span.last_start).max()
+        groups
+            .filter_map(|group| self.span(group))
+            .map(|span| span.last_start)
+            .max()
     }
 
     fn span(&self, group: &RowGroupMetaData) -> Option<Span> {
         let bounds = |name: &str| {
-            let column = group.columns().iter().find(|column| column.column_descr().name() == name);
+            let column = group
+                .columns()
+                .iter()
+                .find(|column| column.column_descr().name() == name);
             match column?.statistics()? {
                 Statistics::Int64(values) => Some((*values.min_opt()?, *values.max_opt()?)),
                 _ => None,
@@ -64,7 +77,11 @@ impl ParquetFile {
         let (first, last) = bounds(self.table.time_column()?)?;
         let longest = bounds("duration_ns").map_or(0, |(_, longest)| longest);
         let end = Timestamp(last.saturating_add(longest));
-        Some(Span { first_start: Timestamp(first), last_start: Timestamp(last), end })
+        Some(Span {
+            first_start: Timestamp(first),
+            last_start: Timestamp(last),
+            end,
+        })
     }
 
     /// Reads what `selection` may need, less its first `skip` rows.
@@ -95,7 +112,12 @@ impl ParquetFile {
                 .with_projection(mask)
                 .with_row_groups(groups)
                 .with_batch_size(BATCH_ROWS);
-            if skip > 0 { reader.with_offset(skip as usize) } else { reader }.build()
+            if skip > 0 {
+                reader.with_offset(skip as usize)
+            } else {
+                reader
+            }
+            .build()
         })
     }
 }

@@ -43,13 +43,17 @@ impl Part {
 
     /// The path, within the store, that it has once it is finished.
     pub fn relative_path(&self) -> PathBuf {
-        self.id.directory(Path::new("")).join(self.id.parquet_name())
+        self.id
+            .directory(Path::new(""))
+            .join(self.id.parquet_name())
     }
 
     /// Its file's size, or 0 if it is gone.
     pub fn bytes(&self) -> u64 {
         let size = |path: PathBuf| path.metadata().map(|metadata| metadata.len());
-        size(self.parquet_path()).or_else(|_| size(self.stream_path())).unwrap_or(0)
+        size(self.parquet_path())
+            .or_else(|_| size(self.stream_path()))
+            .unwrap_or(0)
     }
 
     /// How many rows it has, once it is finished. It fails for a file that is not ours.
@@ -64,7 +68,11 @@ impl Part {
 
     /// The same, less the first `skip` rows. Use it on a scan with no limits of time.
     pub fn batches_from(&self, skip: u64) -> Batches {
-        Batches { part: self.clone(), source: Source::Unopened, skip }
+        Batches {
+            part: self.clone(),
+            source: Source::Unopened,
+            skip,
+        }
     }
 
     fn parquet_path(&self) -> PathBuf {
@@ -77,12 +85,18 @@ impl Part {
 
     fn open_parquet(&self) -> Result<Option<ParquetFile>> {
         let path = self.parquet_path();
-        open(&path)?.map(|file| ParquetFile::new(file, &path, self.id.segment.table)).transpose()
+        open(&path)?
+            .map(|file| ParquetFile::new(file, &path, self.id.segment.table))
+            .transpose()
     }
 }
 
 fn open(path: &Path) -> Result<Option<File>> {
-    match OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path) {
+    match OpenOptions::new()
+        .read(true)
+        .custom_flags(OFlag::O_NONBLOCK.bits())
+        .open(path)
+    {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         opened => plain(opened.doing("read", path)?, path).map(Some),
     }
@@ -107,14 +121,20 @@ impl Batches {
     fn open(&self) -> Result<Source> {
         let part = &self.part;
         // The Parquet file appears before the stream goes. If neither exists, it has expired.
-        let stream = if part.finished { None } else { open(&part.stream_path())? };
+        let stream = if part.finished {
+            None
+        } else {
+            open(&part.stream_path())?
+        };
         if let Some(file) = stream {
             let path = part.stream_path();
             let stream = StreamFile::new(file, &path, part.id.segment.table);
             return Ok(Source::Stream(stream.into(), path));
         }
         Ok(match part.open_parquet()? {
-            Some(file) => Source::Parquet(file.read(&part.selection, self.skip)?, part.parquet_path()),
+            Some(file) => {
+                Source::Parquet(file.read(&part.selection, self.skip)?, part.parquet_path())
+            }
             None => Source::Done,
         })
     }
@@ -128,7 +148,9 @@ impl Batches {
                     break (guarded(path, || reader.next().transpose())?, path);
                 }
                 Source::Stream(stream, path) => {
-                    let Some(batch) = stream.next_batch()? else { return Ok(None) };
+                    let Some(batch) = stream.next_batch()? else {
+                        return Ok(None);
+                    };
                     let skip = self.skip.min(batch.num_rows() as u64) as usize;
                     self.skip -= skip as u64;
                     if skip < batch.num_rows() {
@@ -138,7 +160,9 @@ impl Batches {
             }
         };
         let conformed = batch.map(|batch| format::conform(&batch, &self.part.selection.schema));
-        conformed.transpose().map_err(|reason| Error::unreadable(path, reason))
+        conformed
+            .transpose()
+            .map_err(|reason| Error::unreadable(path, reason))
     }
 }
 

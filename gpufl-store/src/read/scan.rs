@@ -44,7 +44,13 @@ pub struct Scan {
 
 impl Scan {
     pub(super) fn new(store: Store, table: Table) -> Self {
-        Self { store, table, columns: None, since: Timestamp(i64::MIN), until: Timestamp(i64::MAX) }
+        Self {
+            store,
+            table,
+            columns: None,
+            since: Timestamp(i64::MIN),
+            until: Timestamp(i64::MAX),
+        }
     }
 
     /// Reads only these columns.
@@ -67,11 +73,19 @@ impl Scan {
 
     fn schema(&self) -> Result<SchemaRef> {
         let all = self.table.schema();
-        let Some(names) = &self.columns else { return Ok(all) };
+        let Some(names) = &self.columns else {
+            return Ok(all);
+        };
         if let Some(column) = names.iter().find(|name| all.index_of(name).is_err()) {
-            return Err(Error::UnknownColumn { table: self.table, column: column.clone() });
+            return Err(Error::UnknownColumn {
+                table: self.table,
+                column: column.clone(),
+            });
         }
-        let fields = all.fields().iter().filter(|field| names.contains(field.name()));
+        let fields = all
+            .fields()
+            .iter()
+            .filter(|field| names.contains(field.name()));
         Ok(Arc::new(Schema::new(fields.cloned().collect::<Vec<_>>())))
     }
 
@@ -94,7 +108,12 @@ impl Scan {
             for (id, forms) in listing.files {
                 if *holders.entry(id.segment).or_insert(root) == root {
                     let (selection, root) = (selection.clone(), root.clone());
-                    parts.push(Part { selection, root, id, finished: forms.parquet });
+                    parts.push(Part {
+                        selection,
+                        root,
+                        id,
+                        finished: forms.parquet,
+                    });
                 }
             }
         }

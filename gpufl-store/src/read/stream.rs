@@ -28,7 +28,14 @@ pub(crate) struct StreamFile {
 impl StreamFile {
     pub fn new(file: File, path: &Path, table: Table) -> Self {
         let (decoder, unread) = (StreamDecoder::new(), Buffer::default());
-        Self { file, path: path.into(), table, decoder, unread, offset: 0 }
+        Self {
+            file,
+            path: path.into(),
+            table,
+            decoder,
+            unread,
+            offset: 0,
+        }
     }
 
     /// The next whole batch, with the file's own schema. After `None`, there may be more later.
@@ -50,7 +57,10 @@ impl StreamFile {
     fn refill(&mut self) -> Result<bool> {
         let len = self.file.metadata().doing("read", &self.path)?.len();
         let mut chunk = vec![0; len.saturating_sub(self.offset).min(CHUNK_BYTES) as usize];
-        let read = self.file.read_at(&mut chunk, self.offset).doing("read", &self.path)?;
+        let read = self
+            .file
+            .read_at(&mut chunk, self.offset)
+            .doing("read", &self.path)?;
         chunk.truncate(read);
         if self.offset == 0 && !chunk.starts_with(&CONTINUATION[..read.min(4)]) {
             return Err(Error::unreadable(&self.path, "it is not an Arrow stream"));

@@ -14,14 +14,20 @@ table! {
 
 impl<'a> From<&'a Stack> for StackRow<'a> {
     fn from(stack: &'a Stack) -> Self {
-        Self { stack_id: stack.id, frames: &stack.frames }
+        Self {
+            stack_id: stack.id,
+            frames: &stack.frames,
+        }
     }
 }
 
 impl StackColumns<'_> {
     /// The stack in `row`.
     pub fn get(&self, row: usize) -> Stack {
-        Stack { id: self.stack_id.get(row), frames: self.frames.get(row).into() }
+        Stack {
+            id: self.stack_id.get(row),
+            frames: self.frames.get(row).into(),
+        }
     }
 }
 

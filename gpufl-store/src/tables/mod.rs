@@ -45,7 +45,13 @@ impl Definition {
     fn of<R: Row>(name: &'static str, tier: Tier) -> Self {
         let columns = R::specs();
         let fields: Vec<_> = columns.iter().map(ColumnSpec::field).collect();
-        Self { name, tier, doc: R::DOC.trim(), columns, schema: Arc::new(Schema::new(fields)) }
+        Self {
+            name,
+            tier,
+            doc: R::DOC.trim(),
+            columns,
+            schema: Arc::new(Schema::new(fields)),
+        }
     }
 }
 

@@ -41,7 +41,12 @@ pub(super) struct Key {
 impl Key {
     fn bytes(&self) -> usize {
         let texts = [&self.device, &self.operation, &self.range_path];
-        size_of::<(Key, Sum)>() + texts.into_iter().flatten().map(|text| text.len()).sum::<usize>()
+        size_of::<(Key, Sum)>()
+            + texts
+                .into_iter()
+                .flatten()
+                .map(|text| text.len())
+                .sum::<usize>()
     }
 
     pub fn row(&self, sum: Sum) -> AggregateRow<'_> {
@@ -73,9 +78,15 @@ impl Amount {
     #[inline]
     fn new(value: u64, weight: f64) -> Self {
         match weight {
-            1.0 => Self { exact: value, weighted: 0.0 },
+            1.0 => Self {
+                exact: value,
+                weighted: 0.0,
+            },
             // `max` also turns NaN into 0.
-            _ => Self { exact: 0, weighted: (value as f64 * weight).max(0.0) },
+            _ => Self {
+                exact: 0,
+                weighted: (value as f64 * weight).max(0.0),
+            },
         }
     }
 
@@ -98,7 +109,10 @@ pub(super) struct Sum {
 
 impl Sum {
     fn exact(count: u64, value: u64) -> Self {
-        Self { count: Amount::new(count, 1.0), value: Amount::new(value, 1.0) }
+        Self {
+            count: Amount::new(count, 1.0),
+            value: Amount::new(value, 1.0),
+        }
     }
 }
 
@@ -120,7 +134,14 @@ impl Aggregator {
 
     /// Adds the rows of `batch`, if its table counts in some profile.
     pub fn absorb(&mut self, table: Table, batch: &RecordBatch) {
-        measure(table, batch, &mut Absorber { aggregator: self, rows: batch.num_rows() });
+        measure(
+            table,
+            batch,
+            &mut Absorber {
+                aggregator: self,
+                rows: batch.num_rows(),
+            },
+        );
     }
 
     pub fn contribute(&mut self, part: &Contribution<'_>) {
@@ -154,14 +175,19 @@ impl Aggregator {
                 range_path: stored.range_path.get(row).map(Arc::from),
                 estimated: stored.estimated.get(row),
             };
-            let Some(sum) = self.sums.get_mut(&key) else { continue };
+            let Some(sum) = self.sums.get_mut(&key) else {
+                continue;
+            };
             match sum.count.total().saturating_sub(stored.count.get(row)) {
                 0 => {
                     self.sums.remove(&key);
                     self.bytes -= key.bytes();
                 }
                 count => {
-                    *sum = Sum::exact(count, sum.value.total().saturating_sub(stored.value.get(row)));
+                    *sum = Sum::exact(
+                        count,
+                        sum.value.total().saturating_sub(stored.value.get(row)),
+                    );
                 }
             }
         }
@@ -203,9 +229,13 @@ impl Measures for Absorber<'_> {
         let mut groups = HashMap::<[u64; 5], (usize, bool, Sum)>::default();
         let number = |key: Option<usize>| key.map_or(0, |key| key as u64 + 1);
         for row in 0..self.rows {
-            let Some((operation, value)) = measure(row) else { continue };
+            let Some((operation, value)) = measure(row) else {
+                continue;
+            };
             let weight = c.weight.get(row);
-            let inferred = c.gpu.is_some_and(|gpu| gpu.1.get(row) == Attribution::Inferred.name());
+            let inferred = c
+                .gpu
+                .is_some_and(|gpu| gpu.1.get(row) == Attribution::Inferred.name());
             let estimated = inferred || weight != 1.0;
             let group = [
                 interval_start(c.time.get(row)).0 as u64,
@@ -214,7 +244,9 @@ impl Measures for Absorber<'_> {
                 number(operation) << 32 | number(c.range_path.key(row)),
                 number(c.gpu.map(|gpu| gpu.0.key(row))) << 1 | u64::from(estimated),
             ];
-            let (.., sum) = groups.entry(group).or_insert((row, estimated, Sum::default()));
+            let (.., sum) = groups
+                .entry(group)
+                .or_insert((row, estimated, Sum::default()));
             sum.count.add(Amount::new(1, weight));
             sum.value.add(Amount::new(value, weight));
         }
@@ -230,8 +262,17 @@ impl Measures for Absorber<'_> {
                 estimated,
             };
             if launch {
-                let key = Key { profile_type: ProfileType::Launches, ..key.clone() };
-                self.aggregator.merge(key, Sum { count: sum.count, value: sum.count });
+                let key = Key {
+                    profile_type: ProfileType::Launches,
+                    ..key.clone()
+                };
+                self.aggregator.merge(
+                    key,
+                    Sum {
+                        count: sum.count,
+                        value: sum.count,
+                    },
+                );
             }
             self.aggregator.merge(key, sum);
         }

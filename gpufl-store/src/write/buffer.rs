@@ -23,8 +23,17 @@ pub(super) struct RowBuffer {
 
 impl RowBuffer {
     pub fn new(table: Table, date: Date) -> Self {
-        let columns = table.columns().iter().map(|spec| Column::new(spec.kind)).collect();
-        Self { table, date, rows: 0, columns }
+        let columns = table
+            .columns()
+            .iter()
+            .map(|spec| Column::new(spec.kind))
+            .collect();
+        Self {
+            table,
+            date,
+            rows: 0,
+            columns,
+        }
     }
 
     #[inline]
@@ -41,7 +50,9 @@ impl RowBuffer {
 
     pub fn take(&mut self, origin: &Origin) -> Option<RecordBatch> {
         let rows = std::mem::take(&mut self.rows);
-        let ([.., host, recording_id], 1..) = (&mut self.columns[..], rows) else { return None };
+        let ([.., host, recording_id], 1..) = (&mut self.columns[..], rows) else {
+            return None;
+        };
         host.fill(&origin.host, rows);
         recording_id.fill(&origin.recording_id, rows);
         let arrays = self.columns.iter_mut().map(Column::finish).collect();

@@ -38,7 +38,12 @@ pub(super) struct Disk {
 }
 
 impl Disk {
-    pub fn new(root: Directory, recording: RecordingId, now: Timestamp, limits: (u64, Duration)) -> Self {
+    pub fn new(
+        root: Directory,
+        recording: RecordingId,
+        now: Timestamp,
+        limits: (u64, Duration),
+    ) -> Self {
         Self {
             root,
             now,
@@ -135,18 +140,34 @@ impl Disk {
 
     fn segment(&mut self, table: Table, date: Date) -> Result<usize> {
         let key = |segment: &OpenSegment| (segment.id().segment.table, segment.id().segment.date);
-        if let Some(index) = self.open.iter().position(|segment| key(segment) == (table, date)) {
+        if let Some(index) = self
+            .open
+            .iter()
+            .position(|segment| key(segment) == (table, date))
+        {
             return Ok(index);
         }
-        if self.open.iter().filter(|segment| key(segment).0 == table).count() >= OPEN_DATES {
+        if self
+            .open
+            .iter()
+            .filter(|segment| key(segment).0 == table)
+            .count()
+            >= OPEN_DATES
+        {
             self.seal(|segment| key(segment).0 == table);
         }
         if self.roller.len() >= MAX_UNROLLED {
             self.roller.work(usize::MAX)?;
         }
         let sequence = self.sequences.entry(table).or_default();
-        let id = SegmentId { table, date, recording: self.recording, sequence: *sequence };
-        self.open.push(OpenSegment::create(&self.root, id.into(), self.now)?);
+        let id = SegmentId {
+            table,
+            date,
+            recording: self.recording,
+            sequence: *sequence,
+        };
+        self.open
+            .push(OpenSegment::create(&self.root, id.into(), self.now)?);
         *sequence += 1;
         Ok(self.open.len() - 1)
     }
@@ -158,7 +179,10 @@ impl Disk {
         }
         self.open.sort_by_key(OpenSegment::id);
         let is_lookup = |segment: &OpenSegment| segment.id().segment.table.tier() == Tier::Lookup;
-        for segment in self.open.extract_if(.., |segment| is_lookup(segment) || due(segment)) {
+        for segment in self
+            .open
+            .extract_if(.., |segment| is_lookup(segment) || due(segment))
+        {
             self.roller.push(segment.seal());
         }
     }

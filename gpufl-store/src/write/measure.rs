@@ -65,7 +65,9 @@ pub(super) fn measure(table: Table, batch: &RecordBatch, out: &mut impl Measures
             let c = KernelColumns::new(batch);
             let common = common!(c.start, Some((c.device_uuid, c.attribution)));
             let time = |row| Some((Some(c.name.key(row)), c.duration_ns.get(row).unwrap_or(0)));
-            out.add(common, GpuTime, true, time, |row| Some(c.name.get(row).into()));
+            out.add(common, GpuTime, true, time, |row| {
+                Some(c.name.get(row).into())
+            });
         }
         Table::Transfers => {
             let c = TransferColumns::new(batch);
@@ -73,7 +75,8 @@ pub(super) fn measure(table: Table, batch: &RecordBatch, out: &mut impl Measures
             let key = |row| Some(c.direction.key(row));
             let operation = |row| Some(transfer_operation(c.direction.get(row)));
             let time = |row| Some((key(row), c.duration_ns.get(row).unwrap_or(0)));
-            let bytes = |row| (c.direction.get(row) != MEMSET).then(|| (key(row), c.bytes.get(row)));
+            let bytes =
+                |row| (c.direction.get(row) != MEMSET).then(|| (key(row), c.bytes.get(row)));
             out.add(common, GpuTime, false, time, operation);
             out.add(common, TransferBytes, false, bytes, operation);
         }
@@ -96,7 +99,9 @@ pub(super) fn measure(table: Table, batch: &RecordBatch, out: &mut impl Measures
         Table::UntimedLaunches => {
             let c = UntimedLaunchColumns::new(batch);
             let one = |row| Some((c.name.key(row), 1));
-            out.add(common!(c.start, None), Launches, false, one, |row| c.name.get(row).map(Cow::from));
+            out.add(common!(c.start, None), Launches, false, one, |row| {
+                c.name.get(row).map(Cow::from)
+            });
         }
         Table::CpuSamples => {
             let c = CpuSampleColumns::new(batch);

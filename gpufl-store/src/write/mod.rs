@@ -65,7 +65,8 @@ impl WriterOptions {
     /// An open segment cannot expire, so it must be small beside the limit.
     fn effective_segment_bytes(&self) -> u64 {
         let limit = self.retention.and_then(|retention| retention.raw.bytes);
-        self.segment_bytes.min(limit.map_or(u64::MAX, |limit| limit / 8))
+        self.segment_bytes
+            .min(limit.map_or(u64::MAX, |limit| limit / 8))
     }
 }
 
@@ -81,10 +82,14 @@ impl Upkeep {
         if self.last.is_some_and(recent) {
             return Ok(());
         }
-        let Some(_lock) = root.try_lock()? else { return Ok(()) };
+        let Some(_lock) = root.try_lock()? else {
+            return Ok(());
+        };
         self.last = Some(now);
         // Deleting comes first, since recovering needs room.
-        let expired = self.retention.map_or(Ok(()), |retention| retention.apply(root, now));
+        let expired = self
+            .retention
+            .map_or(Ok(()), |retention| retention.apply(root, now));
         expired.and(recover::recover(root))
     }
 }
@@ -106,11 +111,18 @@ pub struct Writer {
 
 impl Writer {
     /// Opens or makes the store at `directory`, and recovers what dead writers left in it.
-    pub fn open(directory: impl AsRef<Path>, recording: Recording, options: WriterOptions) -> Result<Self> {
+    pub fn open(
+        directory: impl AsRef<Path>,
+        recording: Recording,
+        options: WriterOptions,
+    ) -> Result<Self> {
         let root = Directory::create_all(directory.as_ref(), options.access)?;
         if options.create_new {
             // Of two that find it empty, one fails to make this.
-            match root.is_empty()?.then(|| root.create_child(Table::Recordings.name())) {
+            match root
+                .is_empty()?
+                .then(|| root.create_child(Table::Recordings.name()))
+            {
                 Some(Ok(_)) => {}
                 Some(Err(error)) if !error.is(ErrorKind::AlreadyExists) => return Err(error),
                 _ => return Err(Error::Exists(root.path().into())),
@@ -120,12 +132,18 @@ impl Writer {
         let limits = (options.effective_segment_bytes(), options.segment_age);
         let alone = options.create_new && options.retention.is_none();
         let mut writer = Self {
-            origin: Origin { host: recording.host.clone(), recording_id: recording.id.to_string() },
+            origin: Origin {
+                host: recording.host.clone(),
+                recording_id: recording.id.to_string(),
+            },
             buffers: Table::ALL.iter().map(|_| Vec::new()).collect(),
             remembered: HashSet::default(),
             aggregator: Aggregator::default(),
             disk: Disk::new(root, recording.id, now, limits),
-            upkeep: (!alone).then_some(Upkeep { retention: options.retention, last: None }),
+            upkeep: (!alone).then_some(Upkeep {
+                retention: options.retention,
+                last: None,
+            }),
             recording,
         };
         writer.refer(now.date(), References::default());
@@ -153,7 +171,15 @@ impl Writer {
     /// Adds to a profile that cannot be derived from rows.
     pub fn aggregate(&mut self, part: &Contribution<'_>) {
         let (process, stack) = (Some(part.process), Some(part.stack));
-        self.refer(part.time.date(), References { process, stack, device: part.device, peer: None });
+        self.refer(
+            part.time.date(),
+            References {
+                process,
+                stack,
+                device: part.device,
+                peer: None,
+            },
+        );
         self.aggregator.contribute(part);
         self.bound_aggregator();
     }
@@ -163,7 +189,10 @@ impl Writer {
     /// After an error the writer goes on, in bounded memory. It counts the rows that it drops, and
     /// stores the counts as [`STORE_WRITE_FAILED`] once it can.
     pub fn flush(&mut self, now: Timestamp) -> Result<()> {
-        let upkeep = self.upkeep.as_mut().map_or(Ok(()), |upkeep| upkeep.run(&self.disk.root, now));
+        let upkeep = self
+            .upkeep
+            .as_mut()
+            .map_or(Ok(()), |upkeep| upkeep.run(&self.disk.root, now));
         self.disk.now = now;
         let due = self.disk.is_due();
         self.write_out(due);
@@ -173,7 +202,8 @@ impl Writer {
         self.disk.roll_some();
         // Retention may take the lookups of dates before yesterday.
         if due {
-            self.remembered.retain(|(date, ..)| date.next() >= now.date());
+            self.remembered
+                .retain(|(date, ..)| date.next() >= now.date());
         }
         self.disk.status().and(upkeep)
     }
@@ -192,9 +222,18 @@ impl Writer {
         self.disk.retry();
         for (table, count) in self.disk.take_dropped() {
             let detail = Some(table.name());
-            self.push(&Loss { time: now, reason: STORE_WRITE_FAILED, count, detail, process: None });
+            self.push(&Loss {
+                time: now,
+                reason: STORE_WRITE_FAILED,
+                count,
+                detail,
+                process: None,
+            });
         }
-        for &table in Table::ALL.iter().filter(|&&table| table != Table::Aggregates) {
+        for &table in Table::ALL
+            .iter()
+            .filter(|&&table| table != Table::Aggregates)
+        {
             self.spill_table(table);
         }
         self.emit_aggregates(|start| every_interval || aggregate::is_done(start, now));
@@ -231,7 +270,8 @@ impl Writer {
             return false;
         }
         if self.remembered.len() >= MAX_REMEMBERED {
-            self.remembered.retain(|&(_, table, _)| table != Table::Stacks);
+            self.remembered
+                .retain(|&(_, table, _)| table != Table::Stacks);
             if self.remembered.len() >= MAX_REMEMBERED / 2 {
                 self.remembered.clear();
             }
@@ -242,7 +282,10 @@ impl Writer {
     #[inline]
     fn buffer<R: Row>(&mut self, date: Date, row: &R) {
         let table = R::TABLE as usize;
-        let index = match self.buffers[table].iter().position(|buffer| buffer.date == date) {
+        let index = match self.buffers[table]
+            .iter()
+            .position(|buffer| buffer.date == date)
+        {
             Some(index) => index,
             None => {
                 if self.buffers[table].len() >= OPEN_DATES {
@@ -268,7 +311,9 @@ impl Writer {
     }
 
     fn spill(&mut self, buffer: &mut RowBuffer) {
-        let Some(batch) = buffer.take(&self.origin) else { return };
+        let Some(batch) = buffer.take(&self.origin) else {
+            return;
+        };
         let (table, is_lookup) = (buffer.table, |table: Table| table.tier() == Tier::Lookup);
         if !is_lookup(table) {
             for &lookup in Table::ALL.iter().filter(|&&table| is_lookup(table)) {
@@ -277,7 +322,8 @@ impl Writer {
         }
         self.aggregator.absorb(table, &batch);
         if !self.disk.write(table, buffer.date, batch) && is_lookup(table) {
-            self.remembered.retain(|&(_, remembered, _)| remembered != table);
+            self.remembered
+                .retain(|&(_, remembered, _)| remembered != table);
         }
         self.bound_aggregator();
     }

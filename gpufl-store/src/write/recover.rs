@@ -13,7 +13,9 @@ use super::segment::{OpenSegment, Sealed};
 use crate::column::Cell;
 use crate::directory::Directory;
 use crate::layout::{FileId, Listing};
-use crate::{AggregateColumns, Error, Part, RecordingId, Result, SegmentId, Store, Table, Timestamp};
+use crate::{
+    AggregateColumns, Error, Part, RecordingId, Result, SegmentId, Store, Table, Timestamp,
+};
 
 /// How far before a dead writer's last aggregate its unwritten sums are looked for.
 const REPAIR_WINDOW: Duration = Duration::from_secs(120);
@@ -54,11 +56,20 @@ fn claim(root: &Directory, id: FileId) -> Option<Sealed> {
     let open = || {
         let directory = root.existing_partition(id.segment.table, id.segment.date)?;
         let file = directory.open_file(&id.stream_name(), true)?;
-        Ok::<_, Error>(Sealed { id, directory, file })
+        Ok::<_, Error>(Sealed {
+            id,
+            directory,
+            file,
+        })
     };
     match open() {
         Ok(stream) => {
-            let linked = || stream.file.metadata().is_ok_and(|metadata| metadata.nlink() > 0);
+            let linked = || {
+                stream
+                    .file
+                    .metadata()
+                    .is_ok_and(|metadata| metadata.nlink() > 0)
+            };
             (stream.file.try_lock().is_ok() && linked()).then_some(stream)
         }
         Err(error) if error.is(ErrorKind::NotFound) => None,
@@ -106,19 +117,36 @@ fn repair_aggregates(root: &Directory, recording: RecordingId) -> Result<()> {
             }
         }
     }
-    for batch in parts(Table::Aggregates, since)?.iter().flat_map(Part::batches) {
+    for batch in parts(Table::Aggregates, since)?
+        .iter()
+        .flat_map(Part::batches)
+    {
         missing.subtract(&batch?);
     }
 
-    let origin = Origin { host, recording_id: recording.to_string() };
+    let origin = Origin {
+        host,
+        recording_id: recording.to_string(),
+    };
     let mut roller = Roller::default();
-    for sums in missing.take(|_| true).chunk_by(|a, b| a.0.start.date() == b.0.start.date()) {
+    for sums in missing
+        .take(|_| true)
+        .chunk_by(|a, b| a.0.start.date() == b.0.start.date())
+    {
         let (table, start) = (Table::Aggregates, sums[0].0.start);
-        let id = SegmentId { table, date: start.date(), recording, sequence };
+        let id = SegmentId {
+            table,
+            date: start.date(),
+            recording,
+            sequence,
+        };
         let mut segment = OpenSegment::create(root, id.into(), start)?;
         let mut buffer = RowBuffer::new(table, id.date);
-        sums.iter().for_each(|(key, sum)| buffer.push(&key.row(*sum)));
-        buffer.take(&origin).map_or(Ok(()), |batch| segment.append(&batch))?;
+        sums.iter()
+            .for_each(|(key, sum)| buffer.push(&key.row(*sum)));
+        buffer
+            .take(&origin)
+            .map_or(Ok(()), |batch| segment.append(&batch))?;
         roller.push(segment.seal());
         sequence += 1;
     }

@@ -34,22 +34,44 @@ pub struct Replica {
 
 impl Replica {
     /// Opens or makes the store at `directory`, and recovers it.
-    pub fn open(directory: impl AsRef<Path>, options: WriterOptions, now: Timestamp) -> Result<Self> {
+    pub fn open(
+        directory: impl AsRef<Path>,
+        options: WriterOptions,
+        now: Timestamp,
+    ) -> Result<Self> {
         let root = Directory::create_all(directory.as_ref(), options.access)?;
         let busy = || std::io::Error::other("another collector is writing there");
         let lock = root.child(crate::Table::Recordings.name())?.try_lock()?;
         let _lock = lock.ok_or_else(busy).doing("lock", root.path())?;
-        let mut upkeep = Upkeep { retention: options.retention, last: None };
+        let mut upkeep = Upkeep {
+            retention: options.retention,
+            last: None,
+        };
         upkeep.run(&root, now)?;
-        let descriptors = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE);
+        let descriptors =
+            nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE);
         let max_open = descriptors.map_or(MAX_OPEN, |(soft, _)| MAX_OPEN.min(soft as usize / 8));
         let (open, roller, segment_age) = (HashMap::new(), Roller::default(), options.segment_age);
-        Ok(Self { root, _lock, open, roller, upkeep, segment_age, max_open })
+        Ok(Self {
+            root,
+            _lock,
+            open,
+            roller,
+            upkeep,
+            segment_age,
+            max_open,
+        })
     }
 
     /// Stores `batch` as the rows of `segment` from `offset` on, less those that are here already,
     /// and says how many were new. They are on the disk when it returns.
-    pub fn append(&mut self, segment: SegmentId, offset: u64, batch: &RecordBatch, now: Timestamp) -> Result<u64> {
+    pub fn append(
+        &mut self,
+        segment: SegmentId,
+        offset: u64,
+        batch: &RecordBatch,
+        now: Timestamp,
+    ) -> Result<u64> {
         let table = segment.table;
         let mismatch = |reason| Error::Mismatch { table, reason };
         let batch = format::conform(batch, &table.schema()).map_err(mismatch)?;
@@ -68,7 +90,14 @@ impl Replica {
             Some(open) => open,
             None => {
                 self.make_room()?;
-                OpenSegment::create(&self.root, FileId { segment, first_row: Some(first) }, now)?
+                OpenSegment::create(
+                    &self.root,
+                    FileId {
+                        segment,
+                        first_row: Some(first),
+                    },
+                    now,
+                )?
             }
         };
         let new = batch.slice((first - offset) as usize, (end - first) as usize);
@@ -96,12 +125,16 @@ impl Replica {
         for (_, open) in self.open.extract_if(|_, open| stale(open)) {
             self.roller.push(open.seal());
         }
-        self.upkeep.run(&self.root, now).and(self.roller.work(ROLL_ROWS_PER_TICK))
+        self.upkeep
+            .run(&self.root, now)
+            .and(self.roller.work(ROLL_ROWS_PER_TICK))
     }
 
     /// Rolls everything into Parquet.
     pub fn finish(mut self) -> Result<()> {
-        self.open.drain().for_each(|(_, open)| self.roller.push(open.seal()));
+        self.open
+            .drain()
+            .for_each(|(_, open)| self.roller.push(open.seal()));
         self.roller.work(usize::MAX)
     }
 
@@ -114,9 +147,16 @@ impl Replica {
     fn make_room(&mut self) -> Result<()> {
         if self.open.len() >= self.max_open {
             let oldest = self.open.iter().min_by_key(|(_, open)| open.opened);
-            oldest.map(|(&segment, _)| segment).into_iter().for_each(|segment| self.seal(segment));
+            oldest
+                .map(|(&segment, _)| segment)
+                .into_iter()
+                .for_each(|segment| self.seal(segment));
         }
-        if self.roller.len() >= self.max_open { self.roller.work(usize::MAX) } else { Ok(()) }
+        if self.roller.len() >= self.max_open {
+            self.roller.work(usize::MAX)
+        } else {
+            Ok(())
+        }
     }
 
     /// The offset after the last row of `segment` that is here.
@@ -127,10 +167,19 @@ impl Replica {
         let SegmentId { table, date, .. } = segment;
         let files = Listing::of(self.root.path(), table, |listed| listed == date)?.files;
         let last = files.into_iter().rfind(|(id, _)| id.segment == segment);
-        let Some((id, forms)) = last else { return Ok(0) };
+        let Some((id, forms)) = last else {
+            return Ok(0);
+        };
         let directory = self.root.existing_partition(table, date)?;
-        let name = if forms.parquet { id.parquet_name() } else { id.stream_name() };
-        let (file, path) = (directory.open_file(&name, false)?, directory.path().join(name));
+        let name = if forms.parquet {
+            id.parquet_name()
+        } else {
+            id.stream_name()
+        };
+        let (file, path) = (
+            directory.open_file(&name, false)?,
+            directory.path().join(name),
+        );
         let mut end = id.first_row.unwrap_or(0);
         if forms.parquet {
             return Ok(end + ParquetFile::new(file, &path, table)?.rows());

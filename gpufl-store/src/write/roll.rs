@@ -72,13 +72,20 @@ impl Roller {
 
     /// Rolls one batch and gives its rows, or finishes the file.
     fn step(stream: &Sealed, current: &mut Option<Roll>) -> Result<Option<usize>> {
-        let Sealed { id, directory, file } = stream;
+        let Sealed {
+            id,
+            directory,
+            file,
+        } = stream;
         let (table, path) = (id.segment.table, directory.path().join(id.stream_name()));
         let mut roll = match current.take() {
             Some(roll) => roll,
             None => {
                 let source = StreamFile::new(file.try_clone().doing("read", &path)?, &path, table);
-                Roll { source, target: None }
+                Roll {
+                    source,
+                    target: None,
+                }
             }
         };
         let draft = id.draft_name();
@@ -97,16 +104,24 @@ impl Roller {
                 None => {
                     directory.remove(&draft)?;
                     let file = directory.create_file(&draft)?;
-                    writer(file, table, &batch).map_err(cause).doing("write", &draft_path)?
+                    writer(file, table, &batch)
+                        .map_err(cause)
+                        .doing("write", &draft_path)?
                 }
             };
             let written = fault::step().and_then(|()| target.write(&batch).map_err(cause));
             written.doing("write", &draft_path)?;
-            *current = Some(Roll { target: Some(target), ..roll });
+            *current = Some(Roll {
+                target: Some(target),
+                ..roll
+            });
             return Ok(Some(batch.num_rows()));
         }
         if let Some(target) = roll.target {
-            let file = target.into_inner().map_err(cause).doing("write", &draft_path)?;
+            let file = target
+                .into_inner()
+                .map_err(cause)
+                .doing("write", &draft_path)?;
             directory.publish(&file, &draft, &id.parquet_name())?;
         }
         directory.remove(&id.stream_name())?;
@@ -125,7 +140,11 @@ fn cause(error: ParquetError) -> io::Error {
 }
 
 /// Takes the batch's own schema, so a later version's columns survive our recovering its files.
-fn writer(file: File, table: Table, first: &RecordBatch) -> Result<ArrowWriter<File>, ParquetError> {
+fn writer(
+    file: File,
+    table: Table,
+    first: &RecordBatch,
+) -> Result<ArrowWriter<File>, ParquetError> {
     let options = ArrowWriterOptions::new()
         .with_properties(properties(table, first.schema_ref())?)
         // With it, pandas would see categoricals that differ from file to file.
@@ -151,8 +170,8 @@ fn properties(table: Table, schema: &Schema) -> Result<WriterProperties, Parquet
                 .set_column_encoding(name.into(), Encoding::DELTA_BINARY_PACKED);
         }
         if matches!(data_type, DataType::Dictionary(..)) {
-            properties =
-                properties.set_column_dictionary_page_size_limit(name.into(), TEXT_DICTIONARY_BYTES);
+            properties = properties
+                .set_column_dictionary_page_size_limit(name.into(), TEXT_DICTIONARY_BYTES);
         }
         if is_time || name == "duration_ns" {
             properties =

@@ -45,7 +45,13 @@ impl OpenSegment {
                 created => break created?,
             }
         };
-        Ok(Self { stream, encoder, opened: now, rows: 0, bytes: 0 })
+        Ok(Self {
+            stream,
+            encoder,
+            opened: now,
+            rows: 0,
+            bytes: 0,
+        })
     }
 
     fn create_locked(root: &Directory, id: FileId) -> Result<Sealed> {
@@ -61,7 +67,11 @@ impl OpenSegment {
         if file.metadata().doing("create", &path)?.nlink() == 0 {
             return Err(ErrorKind::NotFound).doing("create", &path);
         }
-        Ok(Sealed { id, directory, file })
+        Ok(Sealed {
+            id,
+            directory,
+            file,
+        })
     }
 
     pub fn id(&self) -> FileId {
@@ -72,7 +82,11 @@ impl OpenSegment {
     pub fn append(&mut self, batch: &RecordBatch) -> Result<()> {
         let buffers = self.encoder.encode(batch).map_err(io::Error::other);
         let written = buffers.and_then(|buffers| write_all(&self.stream.file, &buffers));
-        let path = self.stream.directory.path().join(self.stream.id.stream_name());
+        let path = self
+            .stream
+            .directory
+            .path()
+            .join(self.stream.id.stream_name());
         self.bytes += written.doing("write", &path)?;
         self.rows += batch.num_rows() as u64;
         Ok(())
@@ -80,7 +94,10 @@ impl OpenSegment {
 
     /// Makes what was appended survive a loss of power.
     pub fn sync(&self) -> Result<()> {
-        self.stream.file.sync_data().doing("write", self.stream.directory.path())?;
+        self.stream
+            .file
+            .sync_data()
+            .doing("write", self.stream.directory.path())?;
         self.stream.directory.sync()
     }
 
@@ -97,7 +114,11 @@ fn write_all(mut file: &File, buffers: &[Buffer]) -> io::Result<u64> {
     while !rest.is_empty() {
         fault::step()?;
         // Tests tear the write, as a crash or a full disk would.
-        let now = if cfg!(test) { rest.len().min(64) } else { rest.len() };
+        let now = if cfg!(test) {
+            rest.len().min(64)
+        } else {
+            rest.len()
+        };
         match file.write_vectored(&rest[..now]) {
             Ok(0) => return Err(ErrorKind::WriteZero.into()),
             Ok(written) => IoSlice::advance_slices(&mut rest, written),
