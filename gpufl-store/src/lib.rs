@@ -31,6 +31,8 @@ mod names;
 mod read;
 mod retention;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod write;
 
 pub use arrow_array::RecordBatch;

@@ -1,0 +1,233 @@
+//! The writer dies, or the disk fails, before each change to the file system in turn.
+
+use std::cell::Cell;
+use std::io::ErrorKind;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::*;
+use crate::fault::with_hook;
+
+/// Writes twelve kernels across midnight, with rolls by size and by age. Tells `flushed` how many
+/// each successful flush has covered.
+fn scenario(directory: &Path, flushed: impl Fn(u32), before_finish: impl Fn()) -> Result<()> {
+    let cast = Cast::new();
+    let options = WriterOptions {
+        segment_bytes: 9000,
+        segment_age: Duration::from_secs(20),
+        ..Default::default()
+    };
+    let mut writer = Writer::open(
+        directory,
+        Recording::new("node-1", "agent", at(-20)),
+        options,
+    )?;
+    for n in 0..12 {
+        let now = at(-20 + 4 * i64::from(n));
+        writer.push(&cast.kernel(n, now));
+        if n % 2 == 1 && writer.flush(now).is_ok() {
+            flushed(n + 1);
+        }
+    }
+    before_finish();
+    writer.finish(at(30))
+}
+
+fn copy(from: &Path) -> tempfile::TempDir {
+    let to = scratch();
+    for file in files(from) {
+        let target = to.path().join(file.strip_prefix(from).unwrap());
+        std::fs::create_dir_all(target.parent().unwrap()).unwrap();
+        std::fs::copy(file, target).unwrap();
+    }
+    to
+}
+
+/// Restarts on a copy of `directory`, which is what a kill at this moment would leave.
+fn assert_recovers(directory: &Path, expected: &[u32]) {
+    let crashed = copy(directory);
+    writer(crashed.path(), at(40)).finish(at(40)).unwrap();
+    let store = open(crashed.path());
+    assert_eq!(numbers(&store), expected);
+    assert_aggregates_match(&store, expected);
+    assert_joinable(&store);
+    assert_only_parquet(crashed.path());
+    assert_eq!(store.skipped(), []);
+}
+
+#[test]
+fn a_kill_at_any_step_loses_nothing_flushed_and_doubles_nothing() {
+    let directory = scratch();
+    let (flushed, steps) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
+    let hook = {
+        let (path, flushed, steps) = (directory.path().to_owned(), flushed.clone(), steps.clone());
+        move || {
+            // This is also what a concurrent reader sees.
+            let store = open(&path);
+            let live = numbers(&store);
+            assert!(live.iter().copied().eq(0..live.len() as u32), "{live:?}");
+            assert!(live.len() as u32 >= flushed.get());
+            assert_joinable(&store);
+            assert_eq!(store.skipped(), []);
+            assert_recovers(&path, &live);
+            steps.set(steps.get() + 1);
+            Ok(())
+        }
+    };
+    with_hook(hook, || {
+        scenario(directory.path(), |count| flushed.set(count), || ())
+    })
+    .unwrap();
+    assert_eq!(flushed.get(), 12);
+    assert!(steps.get() > 150, "only {} steps", steps.get());
+}
+
+#[test]
+fn a_kill_at_any_step_of_recovery_is_recovered() {
+    let (directory, cast) = (scratch(), Cast::new());
+    let mut dead = writer(directory.path(), at(0));
+    for n in 0..4 {
+        dead.push(&cast.kernel(n, at(5 * i64::from(n))));
+        dead.flush(at(5 * i64::from(n))).unwrap();
+    }
+    drop(dead);
+    assert_aggregates_match(&open(directory.path()), &[0, 1]);
+    let path = directory.path().to_owned();
+    let hook = move || {
+        assert_recovers(&path, &[0, 1, 2, 3]);
+        Ok(())
+    };
+    with_hook(hook, || drop(writer(directory.path(), at(30))));
+    assert_aggregates_match(&open(directory.path()), &[0, 1, 2, 3]);
+}
+
+#[test]
+fn what_a_full_disk_drops_is_counted() {
+    let mut most_lost = 0;
+    for (first_failure, failures) in (0..150)
+        .step_by(2)
+        .flat_map(|first| [(first + 1, 1), (first, 4)])
+    {
+        let directory = scratch();
+        let (mut step, healed) = (0, Rc::new(Cell::new(false)));
+        let is_healed = healed.clone();
+        let hook = move || {
+            step += 1;
+            let full =
+                (first_failure..first_failure + failures).contains(&step) && !is_healed.get();
+            if full {
+                Err(ErrorKind::StorageFull.into())
+            } else {
+                Ok(())
+            }
+        };
+        with_hook(hook, || {
+            scenario(directory.path(), |_| (), || healed.set(true))
+        })
+        .unwrap();
+
+        let store = open(directory.path());
+        let lost: u64 = each(store.scan(Table::Losses), |batch, row| {
+            let c = LossColumns::new(batch);
+            assert_eq!(
+                (c.reason.get(row), c.detail.get(row)),
+                (STORE_WRITE_FAILED, Some("kernels"))
+            );
+            c.count.get(row)
+        })
+        .iter()
+        .sum();
+        let stored = numbers(&store);
+        assert_eq!(
+            stored.len() as u64 + lost,
+            12,
+            "failing from step {first_failure}"
+        );
+        assert!(stored.is_sorted_by(|a, b| a < b));
+        assert_aggregates_match(&store, &Vec::from_iter(0..12));
+        assert_joinable(&store);
+        assert_only_parquet(directory.path());
+        most_lost = most_lost.max(lost);
+    }
+    assert!(most_lost > 2);
+}
+
+#[test]
+fn a_long_outage_fills_the_backlog_and_still_adds_up() {
+    let (directory, cast) = (scratch(), Cast::new());
+    let mut writer = writer(directory.path(), at(0));
+    let hook = || Err(ErrorKind::ReadOnlyFilesystem.into());
+    with_hook(hook, || {
+        for n in 0..400 {
+            let name = format!("{n:0>60000}");
+            writer.push(&Kernel {
+                name: &name,
+                ..cast.kernel(n, at(0))
+            });
+            assert!(
+                writer
+                    .flush(at(20))
+                    .unwrap_err()
+                    .is(ErrorKind::ReadOnlyFilesystem)
+            );
+        }
+    });
+    writer.finish(at(20)).unwrap();
+    let store = open(directory.path());
+    let lost: BTreeMap<_, _> = each(store.scan(Table::Losses), |batch, row| {
+        let c = LossColumns::new(batch);
+        (c.detail.get(row).unwrap().to_owned(), c.count.get(row))
+    })
+    .into_iter()
+    .collect();
+    assert_eq!(lost["kernels"], 400);
+    assert_eq!(lost["aggregates"] + 2 * totals(&store)["gpu-time"].0, 800);
+    assert_joinable(&store);
+}
+
+#[test]
+fn a_live_writer_is_left_alone_and_a_dead_one_is_recovered_later() {
+    let (directory, cast) = (scratch(), Cast::new());
+    let mut first = writer(directory.path(), at(0));
+    first.push(&cast.kernel(0, at(0)));
+    first.flush(at(1)).unwrap();
+    let mut second = writer(directory.path(), at(1));
+    assert!(
+        files(directory.path())
+            .iter()
+            .all(|file| file.extension().unwrap() == "arrows")
+    );
+    first.push(&cast.kernel(1, at(1)));
+    first.flush(at(2)).unwrap();
+    drop(first);
+    second.push(&cast.kernel(2, at(2)));
+    second.flush(at(60)).unwrap();
+    second.finish(at(61)).unwrap();
+    assert_eq!(numbers(&open(directory.path())), [0, 1, 2]);
+    assert_aggregates_match(&open(directory.path()), &[0, 1, 2]);
+    assert_only_parquet(directory.path());
+}
+
+#[test]
+fn a_reader_racing_the_rolls_sees_no_row_twice_and_misses_none() {
+    use std::sync::atomic::{AtomicU32, Ordering};
+    let (directory, flushed) = (scratch(), AtomicU32::new(0));
+    std::thread::scope(|scope| {
+        let writing = scope.spawn(|| {
+            let cast = Cast::new();
+            let mut writer = writer_with(directory.path(), at(0), tiny_segments());
+            for n in 0..150 {
+                writer.push(&cast.kernel(n, at(0)));
+                writer.flush(at(0)).unwrap();
+                flushed.store(n + 1, Ordering::SeqCst);
+            }
+        });
+        while !writing.is_finished() {
+            let least = flushed.load(Ordering::SeqCst);
+            let seen = numbers(&open(directory.path()));
+            assert!(seen.is_sorted_by(|a, b| a < b));
+            assert!(seen.iter().copied().take(least as usize).eq(0..least));
+        }
+    });
+    assert_eq!(numbers(&open(directory.path())).len(), 150);
+}
