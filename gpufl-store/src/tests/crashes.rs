@@ -84,6 +84,7 @@ fn a_kill_at_any_step_loses_nothing_flushed_and_doubles_nothing() {
 
 #[test]
 fn a_kill_at_any_step_of_recovery_is_recovered() {
+    let _lock = fork_lock();
     let (directory, cast) = (scratch(), Cast::new());
     let mut dead = writer(directory.path(), at(0));
     for n in 0..4 {
@@ -187,6 +188,7 @@ fn a_long_outage_fills_the_backlog_and_still_adds_up() {
 
 #[test]
 fn a_live_writer_is_left_alone_and_a_dead_one_is_recovered_later() {
+    let _lock = fork_lock();
     let (directory, cast) = (scratch(), Cast::new());
     let mut first = writer(directory.path(), at(0));
     first.push(&cast.kernel(0, at(0)));

@@ -246,6 +246,13 @@ fn scratch() -> tempfile::TempDir {
         .unwrap()
 }
 
+/// Between fork and exec a child shares every lock, which makes a dropped writer look alive.
+fn fork_lock() -> std::sync::MutexGuard<'static, ()> {
+    static LOCK: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    LOCK.lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
 fn cannot_run(reason: &str) {
     assert!(std::env::var_os("CI").is_none(), "{reason}");
     // Not `eprintln!`, which the harness hides.

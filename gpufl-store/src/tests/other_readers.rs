@@ -4,6 +4,7 @@ use super::*;
 
 #[test]
 fn python_tools_read_a_store_that_is_partly_live() {
+    let _lock = fork_lock();
     let crate_root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let python = crate_root.join("../target/tools/venv/bin/python");
     if !python.exists() {

@@ -4,6 +4,7 @@ use super::*;
 
 #[test]
 fn repeats_and_overlaps_are_ignored_across_rolls_and_restarts() {
+    let _lock = fork_lock();
     let (source, target) = (scratch(), scratch());
     record(source.path(), at(0), 0..10);
     let part = open(source.path())

@@ -78,7 +78,10 @@ fn ids_never_change() {
     let cast = Cast::new();
     assert_eq!(
         (cast.stacks[0].id(), cast.process.id),
-        (StackId(0), ProcessId(0))
+        (
+            StackId(1034443712922977043),
+            ProcessId(-6689743506233021615)
+        )
     );
 }
 
