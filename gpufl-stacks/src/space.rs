@@ -109,6 +109,11 @@ impl AddressSpace {
     /// Returns whether it replaces other code. If so, addresses no longer mean what they did, and
     /// stacks that are known by their addresses must be forgotten.
     pub fn map(&mut self, time: u64, record: MapRecord) -> bool {
+        // Even a repeat is kept: a record from between the two may still be on its way.
+        self.add(time, record, true)
+    }
+
+    fn add(&mut self, time: u64, record: MapRecord, keep_repeat: bool) -> bool {
         if record.start >= record.end {
             return false;
         }
@@ -122,12 +127,15 @@ impl AddressSpace {
         };
         let image_start = self.image_start(time);
         let overlapping = || self.overlapping(new.start, new.end);
-        let replaces = overlapping().any(|old| {
-            old.since >= image_start && !old.agrees_with(&new) && !self.is_dead(old, time)
-        });
-        let is_known =
-            !replaces && overlapping().any(|old| old.covers(&new) && self.is_live(old, time));
-        if is_known {
+        // Whatever came before the last mapping of the whole range was already hidden by it.
+        let last_cover = overlapping()
+            .filter(|old| old.covers(&new) && (image_start..=time).contains(&old.since))
+            .map(|old| old.since)
+            .max();
+        let visible_since = last_cover.unwrap_or(image_start);
+        let replaces =
+            overlapping().any(|old| old.since >= visible_since && !old.agrees_with(&new));
+        if !replaces && last_cover.is_some_and(|since| since == time || !keep_repeat) {
             return false;
         }
         if self.mappings.len() >= MAX_MAPPINGS {
@@ -147,7 +155,7 @@ impl AddressSpace {
         let mut replaces = false;
         for line in maps.split(b'\n') {
             for record in parse_maps(&line?) {
-                replaces |= self.map(time, record);
+                replaces |= self.add(time, record, false);
             }
         }
         Ok(replaces)
@@ -174,7 +182,7 @@ impl AddressSpace {
     pub fn mappings(&self, time: u64) -> impl Iterator<Item = &Mapping> {
         self.mappings
             .iter()
-            .filter(move |mapping| self.is_live(mapping, time))
+            .filter(move |mapping| mapping.since <= time && !self.is_dead(mapping, time))
     }
 
     /// The file behind `mapping`, which is opened if need be and then held open.
@@ -223,10 +231,6 @@ impl AddressSpace {
             .rev()
             .take_while(move |old| old.reach > start);
         reaching.filter(move |old| old.end > start)
-    }
-
-    fn is_live(&self, mapping: &Mapping, time: u64) -> bool {
-        mapping.since <= time && !self.is_dead(mapping, time)
     }
 
     fn is_dead(&self, mapping: &Mapping, time: u64) -> bool {

@@ -4,6 +4,7 @@ mod files;
 mod fuzz;
 mod harness;
 mod history;
+mod memory;
 mod python;
 mod python_walker;
 mod symbols;

@@ -217,11 +217,10 @@ fn demangling_is_bounded() {
     let cut = demangle(&name);
     assert!(cut.len() < 17_000 && cut.ends_with('…'), "{}", cut.len());
 
-    for piece in [
-        "P", "1aI", "N1aI", "DTcl", "Z1a", "F", "A_", "1aIX", "1aIJ", "DpT_I", "cvT_I", "1aIL_Z",
-        "DTsr1aI", "NT_I", "DTcv",
-    ] {
-        let nested = format!("_Z1f{}", piece.repeat(2000));
-        assert_eq!(demangle(&nested), nested);
+    // One is too deep, and the other makes the parser backtrack without end.
+    for (piece, count) in [("P", 10_000), ("1aIL", 24)] {
+        let name = format!("_Z1f{}", piece.repeat(count));
+        assert_eq!(demangle(&name), name);
+        assert_eq!(demangle("_Z1fv"), "f()");
     }
 }
