@@ -7,6 +7,9 @@ use std::path::PathBuf;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The store could not be read.
+    #[error(transparent)]
+    Store(#[from] gpufl_store::Error),
     /// The options contradict each other or the data.
     #[error("{0}")]
     Usage(String),
@@ -23,5 +26,12 @@ pub enum Error {
     },
     /// The result could not be written.
     #[error("cannot write the result: {0}")]
-    Output(#[from] io::Error),
+    Output(io::Error),
+}
+
+// By hand, since `#[from]` would make callers print the cause twice.
+impl From<io::Error> for Error {
+    fn from(cause: io::Error) -> Self {
+        Self::Output(cause)
+    }
 }

@@ -74,3 +74,8 @@ fn short_path(path: &str) -> &str {
         None => path.rsplit('/').next().unwrap_or(path),
     }
 }
+
+/// Stands in for a stack whose file is damaged or missing.
+pub fn not_stored() -> Stack {
+    Stack::new([Frame::new(FrameKind::Marker, "[stack not stored]")])
+}

@@ -2,18 +2,18 @@
 
 pub mod coverage;
 mod decode;
+mod schedule;
 mod totals;
 
-use std::sync::Arc;
-
-use gpufl_store::{Part, ProfileType, Table};
+use gpufl_store::{ProfileType, Table};
 
 use self::coverage::Coverage;
 pub use self::decode::{Detail, Key, Shape};
+use self::schedule::{Task, schedule};
 pub use self::totals::{KernelTotals, Moved, Route, Tally, Totals};
 use crate::Error;
 use crate::math::intervals::Span;
-use crate::source::{Source, Times, column, parallel};
+use crate::source::{Source, parallel};
 use crate::timeline::{Sweep, Timeline};
 
 const GPU_WORK: [Table; 3] = [Table::Kernels, Table::Transfers, Table::GraphReplays];
@@ -70,14 +70,6 @@ pub struct Gathered {
     pub span: Span,
 }
 
-/// A file to read, and where it stands in time.
-struct Task {
-    table: Table,
-    part: Part,
-    host: Arc<str>,
-    span: Span,
-}
-
 pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
     let coverage = Coverage::read(source)?;
     let tasks = schedule(source, plan)?;
@@ -103,37 +95,10 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
     if plan.details && source.selects_by_gpu() {
         totals.keep_processes_with_gpu_work();
     }
-    if totals.span.end > span.end || totals.profiles.keys().any(|(_, origin)| !source.catalog.processes.contains_key(&origin.process)) {
+    if tasks.iter().any(|task| !task.part.is_finished()) {
         source.refresh()?;
     }
     let span = span.hull(totals.span.within(source.window));
     Ok(Gathered { totals, timeline, coverage, span })
 }
 
-/// The files to read. For a timeline they come host by host, in order of their first event, so that
-/// everything before the next file's first event is known to be complete.
-fn schedule(source: &Source, plan: &Plan) -> Result<Vec<Task>, Error> {
-    let mut tasks = Vec::new();
-    for &table in &plan.tables {
-        let parts = source.parts(table, source.window_of(table), &decode::columns(table, plan))?;
-        let task = |part| Task { table, part, host: "".into(), span: Span::default() };
-        tasks.extend(parts.into_iter().map(task));
-    }
-    if plan.timeline {
-        let mut places = Vec::new();
-        let mut progress = source.progress("Ordering files", tasks.iter().map(|task| &task.part));
-        parallel::in_order(&tasks, locate, |index, place| {
-            places.push(place);
-            progress.advance(tasks[index].part.bytes());
-        })?;
-        for (task, place) in tasks.iter_mut().zip(places) {
-            (task.host, task.span) = place;
-        }
-        tasks.sort_by_key(|task| (task.host.clone(), task.span.start));
-    }
-    Ok(tasks)
-}
-
-fn locate(task: &Task) -> Result<(Arc<str>, Span), Error> {
-    todo!()
-}

@@ -1,5 +1,6 @@
 //! Sums over every file: the profiles, and the details that only raw events have.
 
+use std::iter::Sum;
 use std::ops::AddAssign;
 
 use foldhash::{HashMap, HashSet};
@@ -34,6 +35,14 @@ impl AddAssign for Tally {
         self.value = self.value.saturating_add(other.value);
         self.estimated |= other.estimated;
         self.starts = self.starts.hull(other.starts);
+    }
+}
+
+impl Sum for Tally {
+    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
+        let mut sum = Self::default();
+        tallies.for_each(|tally| sum += tally);
+        sum
     }
 }
 
@@ -205,9 +214,7 @@ impl Totals {
 
     /// The sum of one profile.
     pub fn sum(&self, wanted: ProfileType) -> Tally {
-        let mut sum = Tally::default();
-        self.profile(wanted).for_each(|(_, tally)| sum += tally);
-        sum
+        self.profile(wanted).map(|(_, tally)| tally).sum()
     }
 
     /// The stacks that these totals refer to.

@@ -134,7 +134,8 @@ impl Ledger {
             (rest, lead.left_ns) = (rest - ns, lead.left_ns - ns);
             let origin = Origin { range: None, ..lead.wait };
             let repeats = Repeats { count: is_new.into(), ns, longest_ns: ns };
-            self.symptoms.entry((Symptom::GapAfterWait, origin)).or_default().merge(repeats);
+            let symptom = if is_long { Symptom::LongGapAfterWait } else { Symptom::GapAfterWait };
+            self.symptoms.entry((symptom, origin)).or_default().merge(repeats);
         }
         if rest > 0 && is_long {
             self.symptoms.entry((Symptom::LongGap, launcher.origin)).or_default().add(rest);

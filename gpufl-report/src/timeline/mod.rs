@@ -9,11 +9,14 @@ mod threads;
 use foldhash::HashMap;
 use gpufl_store::ProcessId;
 
-pub use self::gaps::{Cause, LONG_GAP_NS};
+pub use self::gaps::Cause;
 pub use self::sweep::Sweep;
 use crate::math::intervals::{Cover, Span, Steps};
 use crate::math::sketch::Sketch;
 use crate::source::{Name, Origin};
+
+/// Points in a chart.
+pub const STEPS: u64 = 240;
 
 /// A GPU operation, a wait or a CPU sample.
 #[derive(Clone, Copy, Debug)]
@@ -82,8 +85,10 @@ pub enum Symptom {
     GapBeforeUpload,
     /// Any other long gap.
     LongGap,
-    /// Gaps that queued work would have filled, had the thread not waited.
+    /// Short gaps that queued work would have filled, had the thread not waited.
     GapAfterWait,
+    /// The same for long gaps.
+    LongGapAfterWait,
     /// The SM time that a kernel left unused while it ran alone.
     UnusedSms,
 }

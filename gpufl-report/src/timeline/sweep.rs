@@ -5,15 +5,13 @@ use gpufl_store::{ProcessId, ProfileType, Table, transfer_operation};
 
 use super::gaps::{LONG_GAP_NS, Launcher, Ledger};
 use super::threads::Doing;
-use super::{DeviceTime, Event, Tenant, Timeline};
+use super::{DeviceTime, Event, STEPS, Tenant, Timeline};
 use crate::gather::coverage::{Coverage, Covered};
 use crate::gather::{Detail, Key, Totals};
 use crate::math::intervals::{Cover, Span, Spans, Steps};
 use crate::source::{Name, Origin, Source};
 use crate::words::kernel_name::is_collective;
 
-/// Points in a chart.
-const STEPS: u64 = 240;
 /// A shorter kernel is bound by its launch, whatever its grid.
 const LEAST_SOLO_NS: u64 = 20_000;
 

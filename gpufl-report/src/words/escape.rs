@@ -32,9 +32,17 @@ pub fn plain(text: &str) -> Cow<'_, str> {
 
 /// One frame of a folded line. The format has no escapes, so `;` becomes its full-width twin.
 pub fn folded(text: &str) -> String {
-    match plain(text).trim() {
-        "" => "[unnamed]".into(),
-        text => text.replace(';', "\u{ff1b}"),
+    let mut text = plain(text).trim().replace(';', "\u{ff1b}");
+    // Readers take a last word that is a number for a second value, and `# ` for a comment.
+    if let Some(at) = text.rfind(' ')
+        && text[at + 1..].chars().all(|c| c.is_ascii_digit() || c == '.')
+    {
+        text.replace_range(at..=at, "\u{a0}");
+    }
+    match text.strip_prefix("# ") {
+        Some(rest) => format!("#\u{a0}{rest}"),
+        None if text.is_empty() => "[unnamed]".into(),
+        None => text,
     }
 }
 
@@ -146,6 +154,7 @@ mod tests {
         assert_eq!(html("<b a='1'>&"), "&lt;b a=&#39;1&#39;&gt;&amp;");
         assert_eq!(markdown("a|b_c _d_ [e](f) <g>"), r"a\|b_c \_d\_ \[e\](f) &lt;g&gt;");
         assert_eq!(folded("a;b\n"), "a；b\\n");
+        assert_eq!(folded("# step 5"), "#\u{a0}step\u{a0}5");
     }
 
     #[test]

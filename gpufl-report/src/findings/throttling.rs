@@ -1,0 +1,29 @@
+//! GPUs whose clocks were held down while they worked.
+
+use gpufl_store::ProfileType;
+
+use super::{Case, Finding, Kind};
+use crate::analysis::heaviest;
+use crate::analysis::model::Device;
+use crate::words::units::{percent, share};
+
+pub fn throttled(case: &Case, devices: &[Device]) -> Vec<Finding> {
+    let analysis = case.analysis;
+    let finding = |device: &Device| {
+        let uuid = analysis.source.names.intern(&device.uuid);
+        let metrics = analysis.metrics.get(&uuid)?;
+        let (lowest, full) = metrics.clocks_mhz?;
+        let reasons = Vec::from_iter(device.readings.throttle_reasons.keys().map(String::as_str));
+        let evidence = format!(
+            "{} on {} was throttled for {} of the time ({}). Its SM clock fell to {lowest} of {full} MHz.",
+            device.name,
+            device.host,
+            percent(share(device.readings.throttled_ns?, metrics.measured_ns)),
+            reasons.join(", "),
+        );
+        let work = analysis.totals().profile(ProfileType::GpuTime).filter(|(origin, _)| origin.device == Some(uuid));
+        let line = heaviest(work.map(|(origin, tally)| (analysis.line(origin), tally.value)));
+        Finding::weigh(Kind::Throttling, metrics.slowed_ns.min(device.busy_ns), metrics.measured_ns, line, evidence)
+    };
+    devices.iter().filter_map(finding).collect()
+}

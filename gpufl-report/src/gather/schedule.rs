@@ -1,0 +1,65 @@
+//! Which files to read, and in what order.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use gpufl_store::{Part, Table};
+
+use super::{Plan, decode};
+use crate::Error;
+use crate::math::intervals::Span;
+use crate::source::{Source, Times, column, parallel};
+
+/// A file to read, and where it stands in time.
+pub struct Task {
+    pub table: Table,
+    pub part: Part,
+    pub host: Arc<str>,
+    pub span: Span,
+}
+
+/// For a timeline, files come host by host in order of their first event. Everything before the next
+/// file's first event is then complete, however late a long kernel was written.
+pub fn schedule(source: &Source, plan: &Plan) -> Result<Vec<Task>, Error> {
+    let list = |columns: &dyn Fn(Table) -> Vec<&'static str>| -> Result<Vec<Task>, Error> {
+        let mut tasks = Vec::new();
+        for &table in &plan.tables {
+            let parts = source.parts(table, source.window_of(table), &columns(table))?;
+            let task = |part| Task { table, part, host: "".into(), span: Span::default() };
+            tasks.extend(parts.into_iter().map(task));
+        }
+        Ok(tasks)
+    };
+    let mut tasks = list(&|table| decode::columns(table, plan))?;
+    if !plan.timeline {
+        return Ok(tasks);
+    }
+
+    let identity = |task: &Task| (task.part.segment(), task.part.first_row());
+    let probes = list(&|_| vec!["start", "time", "duration_ns", "host"])?;
+    let mut progress = source.progress("Ordering files", probes.iter().map(|probe| &probe.part));
+    let mut places = HashMap::new();
+    parallel::in_order(&probes, locate, |index, place| {
+        places.insert(identity(&probes[index]), place);
+        progress.advance(probes[index].part.bytes());
+    })?;
+    for task in &mut tasks {
+        (task.host, task.span) = places.remove(&identity(task)).unwrap_or_default();
+    }
+    tasks.retain(|task| task.span != Span::default());
+    tasks.sort_by_key(|task| (task.host.clone(), task.span.start));
+    Ok(tasks)
+}
+
+fn locate(task: &Task) -> Result<(Arc<str>, Span), Error> {
+    let (mut host, mut span) = (None, Span::default());
+    for batch in task.part.batches() {
+        let batch = batch?;
+        let times = Times::new(task.table, &batch);
+        span = (0..batch.num_rows()).map(|row| times.span(row)).fold(span, Span::hull);
+        if host.is_none() && batch.num_rows() > 0 {
+            host = column::<&str>(&batch, "host").map(|hosts| hosts.get(0).into());
+        }
+    }
+    Ok((host.unwrap_or_default(), span))
+}
