@@ -75,3 +75,35 @@ impl Version {
         }
     }
 }
+
+/// The CUDA release and the number, such as `CUDA 12.4, API version 22`.
+impl std::fmt::Display for Version {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let minor = match self.0 {
+            ..18 => return write!(formatter, "API version {}", self.0),
+            18 | 19 => 0,
+            number @ 20..=27 => number - 18,
+            28..10_000 => 9,
+            number => number / 100 % 100,
+        };
+        write!(
+            formatter,
+            "CUDA {}.{minor}, API version {}",
+            self.major(),
+            self.0
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Version;
+
+    #[test]
+    fn versions_name_their_release() {
+        for (number, release) in [(18, "12.0"), (22, "12.4"), (28, "12.9"), (130_100, "13.1")] {
+            let expected = format!("CUDA {release}, API version {number}");
+            assert_eq!(Version(number).to_string(), expected);
+        }
+    }
+}

@@ -100,18 +100,17 @@ fn open(path: &Path, driver_major: Option<u32>) -> Result<Client, String> {
     if result != SUCCESS {
         return Err(format!("cuptiGetVersion gave {}", api.describe(result)));
     }
-    let number = version.0;
     if version < Version::V12_0 {
-        return Err(format!("its API version, {number}, is older than CUDA 12"));
+        return Err(format!("it is older than CUDA 12 ({version})"));
     }
     if let Some(reason) = too_new(version.major()) {
-        return Err(format!("{reason} (API version {number})"));
+        return Err(format!("{reason} ({version})"));
     }
     library.keep();
     Ok(Client {
         api,
         version,
-        title: format!("{} (API version {number})", full_path(path).display()),
+        title: format!("{} ({version})", full_path(path).display()),
         is_ours,
     })
 }

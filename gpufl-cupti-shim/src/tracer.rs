@@ -132,9 +132,11 @@ impl Tracer {
     fn poll(&mut self) {
         let request = control::requests().flush;
         self.reconcile(self.may_call_cupti);
-        // The driver answers a little before `cuInit` returns, so the answer waits for the next poll.
-        if !self.may_call_cupti && (probes::listening() || self.session.is_some()) {
-            self.may_call_cupti = driver::is_initialized();
+        let is_needed = probes::listening() || self.session.is_some();
+        if !self.may_call_cupti && is_needed && driver::is_initialized() {
+            // The driver answers a little before `cuInit` returns, so CUPTI waits for the next poll.
+            self.may_call_cupti = true;
+            return;
         }
         let is_due = clock::monotonic() - self.last_flush_ns >= FLUSH_NS;
         let session = self
@@ -230,7 +232,9 @@ impl Tracer {
             false => Stacks::Required,
         };
         guest::displace();
-        let detail = self.session.as_mut().expect("set above").start(stacks)?;
+        let session = self.session.as_mut().expect("set above");
+        let detail = session.start(stacks)?;
+        self.was_paused &= !session.is_subscribed();
         self.is_tracing = true;
         // CUPTI registers its destructors as it starts, and the last flush must come before them.
         static ONCE: std::sync::Once = std::sync::Once::new();

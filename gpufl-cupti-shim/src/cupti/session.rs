@@ -67,6 +67,10 @@ impl Session {
         !self.kinds.is_empty()
     }
 
+    pub fn is_subscribed(&self) -> bool {
+        self.subscriber.is_some()
+    }
+
     /// Starts tracing, and describes it. After a failure the caller must stop the session.
     pub fn start(&mut self, stacks: Stacks) -> Result<String, Failure> {
         let api = &self.client.api;
@@ -92,7 +96,7 @@ impl Session {
             other => self.check("cuptiSubscribe", other)?,
         }
         // Callbacks go first, so that no record comes from a launch that was not seen.
-        if self.subscriber.is_some() {
+        if self.is_subscribed() {
             self.enable_callbacks(handle)?;
         }
         if !self.align_clock() {

@@ -1,0 +1,113 @@
+//! Compiles every offset, size and constant against NVIDIA's headers, which `cargo xtask setup`
+//! installs.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+const INCLUDES: [&str; 5] = [
+    "cupti.h",
+    "nvtx3/nvToolsExt.h",
+    "nvtx3/nvToolsExtCuda.h",
+    "nvtx3/nvToolsExtCudaRt.h",
+    "stddef.h",
+];
+
+/// Functions whose parameters are read through another's layout, with the last field that is read.
+const SAME_LAYOUT: &[(&str, usize, &str)] = &[
+    (
+        "cuMemAllocManaged cuMemAllocAsync cuMemAllocAsync_ptsz cuMemAllocFromPoolAsync \
+         cuMemAllocFromPoolAsync_ptsz cuMemAllocHost_v2 cuMemHostAlloc",
+        8,
+        "bytesize",
+    ),
+    ("cuMemCreate", 8, "size"),
+    ("cuMemFreeAsync cuMemFreeAsync_ptsz", 0, "dptr"),
+    ("cuMemFreeHost", 0, "p"),
+    ("cuMemRelease", 0, "handle"),
+    (
+        "cuMemcpyAsync cuMemcpyHtoD_v2 cuMemcpyDtoH_v2 cuMemcpyDtoD_v2 cuMemcpyHtoDAsync_v2 \
+         cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2",
+        16,
+        "ByteCount",
+    ),
+    (
+        "cuGraphInstantiate cuGraphInstantiate_v2 cuGraphInstantiateWithParams",
+        0,
+        "phGraphExec",
+    ),
+    ("cuGraphExecUpdate", 8, "hGraph"),
+];
+
+fn claims() -> Vec<(String, u64)> {
+    let mut claims = cupti_sys::header_claims();
+    for (functions, offset, field) in SAME_LAYOUT {
+        let claim = |function| {
+            (
+                format!("offsetof({function}_params, {field})"),
+                *offset as u64,
+            )
+        };
+        claims.extend(functions.split(' ').map(claim));
+    }
+    claims
+}
+
+/// Checks the claims, except those that name something in `newer`: those headers do not have it.
+fn check(cuda: &str, extra_includes: &[&str], newer: &[&str]) {
+    let headers =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../target/tools/{cuda}/include"));
+    if !headers.join("cupti.h").exists() {
+        let message = format!("the {cuda} headers are missing: run `cargo xtask setup`");
+        assert!(std::env::var_os("CI").is_none(), "{message}");
+        return writeln!(std::io::stderr(), "SKIPPED: {message}").unwrap();
+    }
+    let mut source = String::new();
+    for header in INCLUDES.iter().chain(extra_includes) {
+        source += &format!("#include <{header}>\n");
+    }
+    for (expression, value) in claims() {
+        if !newer.iter().any(|name| expression.contains(name)) {
+            let claim = format!("(unsigned long long)({expression}) == {value}ull");
+            source += &format!("_Static_assert({claim}, \"{claim}\");\n");
+        }
+    }
+    let mut compiler = Command::new("cc")
+        .args(["-fsyntax-only", "-w", "-xc", "-", "-I"])
+        .arg(headers)
+        .stdin(Stdio::piped())
+        .spawn()
+        .expect("cc must be installed");
+    compiler
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(source.as_bytes())
+        .unwrap();
+    assert!(
+        compiler.wait().unwrap().success(),
+        "the declarations differ from {cuda}'s headers"
+    );
+}
+
+#[test]
+fn declarations_match_cuda_12() {
+    let newer = [
+        "GRAPH_NODE_UPDATED",
+        "_STATE",
+        "StateData",
+        "NVTX_EXT_",
+        "NVTX3EXT_",
+        "nvtxExtModule",
+        "cuGraphAddNode",
+        "cuGraphExecNodeSetParams",
+        "BatchAsync",
+        "cuCtxSynchronize_v2",
+    ];
+    check("cuda12", &[], &newer);
+}
+
+#[test]
+fn declarations_match_cuda_13() {
+    check("cuda13", &["nvtx3/nvToolsExtPayload.h"], &[]);
+}
