@@ -2,6 +2,7 @@
 
 mod kernel;
 mod multi;
+mod plan;
 mod programs;
 pub mod requirements;
 mod tables;
@@ -12,7 +13,8 @@ use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use gpufl_abi::maps::Config;
 
-pub use self::programs::{Attachment, Hook, Programs};
+pub use self::plan::{Plan, Purpose};
+pub use self::programs::{Attachment, Programs};
 pub use self::tables::{LossCounters, Tables};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ebpf.o"));

@@ -3,7 +3,9 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 use crate::clock::{self, SECOND};
 
@@ -96,6 +98,18 @@ pub fn environment(pid: u32) -> Option<Vec<(OsString, OsString)>> {
         Some((OsString::from_vec(entry[..equals].into()), OsString::from_vec(entry[equals + 1..].into())))
     };
     Some(read(pid, "environ")?.split(|&byte| byte == 0).filter_map(variable).collect())
+}
+
+/// A short regular file as the process sees it. No link leads out of its root.
+pub fn small_file_in_root(pid: u32, path: &str) -> Option<String> {
+    use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+    let root = File::open(format!("/proc/{pid}/root")).ok()?;
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+    let handle = File::from(openat2(&root, path, how).ok()?);
+    // We are root, so only what anyone may read is read.
+    handle.metadata().ok().filter(|file| file.is_file() && (1..256).contains(&file.len()) && file.mode() & 0o004 != 0)?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()?;
+    std::io::read_to_string(file.take(256)).ok().map(|text| text.trim().to_owned())
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The shim as a file: putting it on disk, recognizing it, and the variables that load it.
+//! The shim as a file: putting it on disk, and the variables that load it.
 
 mod control;
 
@@ -8,14 +8,12 @@ use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use gpufl_abi::control::{Control, SECTION, Settings};
 use gpufl_stacks::ObjectFile;
 use nix::sys::statvfs::{FsFlags, statvfs};
-use usdt::attach::Site;
 
 pub use self::control::{ControlAddress, LiveShim};
-use crate::probes::{Attachment, Hook, Programs};
 
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 pub const FILE_NAME: &str = "libgpufl_cupti_shim.so";
@@ -74,56 +72,6 @@ pub fn variables(path: &Path, preloaded: Option<&OsStr>) -> [(&'static str, OsSt
     [("CUDA_INJECTION64_PATH", path.into()), ("NVTX_INJECTION64_PATH", path.into()), ("LD_PRELOAD", preload)]
 }
 
-/// The probes of one copy of the shim, under whatever name.
-#[derive(Clone, Debug)]
-pub struct ShimProbes {
-    call: Vec<Site>,
-    batch: Vec<Site>,
-}
-
-impl ShimProbes {
-    /// It is `None` for any other file, and an error for a shim that this agent cannot follow.
-    pub fn find(object: &ObjectFile) -> anyhow::Result<Option<Self>> {
-        const MAX_SITES: usize = 8;
-        let (Some(file), Some(_)) = (object.file(), object.section(".note.stapsdt")) else {
-            return Ok(None);
-        };
-        let mut probes = usdt::probes_in_file(file).unwrap_or_default();
-        probes.retain(|probe| probe.provider == gpufl_abi::PROVIDER);
-        if probes.is_empty() {
-            return Ok(None);
-        }
-        if let Some(section) = object.section(SECTION) {
-            let mut control = Control::default();
-            object.read_at(section.offset, &mut bytemuck::bytes_of_mut(&mut control)[..8])?;
-            if control.version != gpufl_abi::VERSION {
-                bail!(
-                    "it speaks version {}, and this agent version {}. Restart the job with the shim from `gpufl env`",
-                    control.version,
-                    gpufl_abi::VERSION
-                );
-            }
-        }
-        let sites = |name: &str| {
-            let named = probes.iter().filter(|probe| probe.name == name).take(MAX_SITES);
-            named.map(|probe| {
-                let arguments = usdt::parse_arguments(&probe.arguments)?;
-                let plain = arguments.iter().enumerate().all(|(position, argument)| argument.is_in_call_register(position));
-                ensure!(plain, "its probe {name} has the arguments {:?}, which this agent cannot read", probe.arguments);
-                Ok(probe.site(0))
-            })
-            .collect::<anyhow::Result<Vec<_>>>()
-        };
-        Ok(Some(Self { call: sites(gpufl_abi::CALL_PROBE)?, batch: sites(gpufl_abi::BATCH_PROBE)? }))
-    }
-
-    /// The shim starts when the batch probe is attached, so that one comes last.
-    pub fn attach(&self, programs: &Programs, object: &ObjectFile, pid: Option<u32>) -> anyhow::Result<Attachment> {
-        let file = object.file().context("the shim is not a file")?;
-        Ok(programs.attach(file, pid, &[(Hook::ShimCall, &self.call), (Hook::ShimBatch, &self.batch)])?)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::MetadataExt;
@@ -144,8 +92,8 @@ mod tests {
         assert!(LIBRARY.len() < 2_000_000);
         let folder = tempfile::tempdir().unwrap();
         let object = ObjectFile::open(&install(folder.path(), Settings::default()).unwrap()).unwrap();
-        let probes = ShimProbes::find(&object).unwrap().unwrap();
-        assert_eq!((probes.call.len(), probes.batch.len()), (1, 1));
+        let plan = crate::probes::Plan::shim(&object).unwrap().unwrap();
+        assert!(plan.hooks.iter().all(|(_, sites)| sites.len() == 1 && sites[0].semaphore_offset.is_some()));
     }
 
     #[test]

@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use anyhow::Context;
 use aya::Ebpf;
 use aya::programs::{PerfEvent, Program, UProbe};
-use usdt::attach::{self, Links, Method, Site, Target};
+use usdt::attach::{self, Links, Method, Target};
 
-use super::multi;
+use super::{Plan, multi};
 
 /// Closing a link waits for the kernel, but several can wait at once.
 const CLOSERS: usize = 16;
@@ -74,12 +74,12 @@ impl Programs {
     }
 
     /// Attaches to `file` in one process, or else in all. The file may have been deleted.
-    pub fn attach(&self, file: &File, pid: Option<u32>, hooks: &[(Hook, &[Site])]) -> io::Result<Attachment> {
+    pub fn attach(&self, file: &File, pid: Option<u32>, plan: &Plan) -> io::Result<Attachment> {
         let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         let mut attachment = Attachment { links: Links(Vec::new()), closer: self.closer.clone() };
-        for &(hook, sites) in hooks {
-            let target = Target { path: &path, pid, sites, on_return: hook == Hook::WaitReturn };
-            let links = attach::attach(self.uprobes[hook as usize].as_fd(), self.method, target)?;
+        for (hook, sites) in &plan.hooks {
+            let target = Target { path: &path, pid, sites, on_return: *hook == Hook::WaitReturn };
+            let links = attach::attach(self.uprobes[*hook as usize].as_fd(), self.method, target)?;
             attachment.links.0.extend(links.0);
         }
         Ok(attachment)

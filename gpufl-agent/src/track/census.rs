@@ -1,0 +1,205 @@
+//! Which processes exist, from the kernel's records and from `/proc`.
+
+use foldhash::{HashMap, HashSet};
+use gpufl_stacks::{AddressSpace, FileCache};
+
+use super::follow::Workshop;
+use super::process::Process;
+use super::{Policy, is_libcuda};
+use crate::capture::{Change, Sideband};
+use crate::procfs::{self, Stat};
+use crate::step::ProcessKey;
+
+/// A process that was running before we began is left out until it maps libcuda, execs or fires a
+/// probe. One that starts later is in from its fork, since it may be gone before we could ask.
+pub struct Census {
+    /// For each pid, oldest first. All but the last have ended.
+    processes: HashMap<u32, Vec<Process>>,
+    /// The pids to review.
+    changed: HashSet<u32>,
+    files: FileCache,
+    last_key: u64,
+    /// Whether the kernel dropped records, so that nothing here can be trusted.
+    stale: bool,
+}
+
+impl Census {
+    pub fn new() -> Self {
+        Self { processes: HashMap::default(), changed: HashSet::default(), files: FileCache::new(), last_key: 0, stale: false }
+    }
+
+    /// Adds the running processes that are of interest.
+    pub fn scan(&mut self, policy: &Policy) {
+        for pid in procfs::processes() {
+            let Some(stat) = Stat::read(pid).filter(|_| self.live(pid).is_none()) else { continue };
+            let in_family = policy.selection.has_ancestor_of(pid);
+            let selected = in_family || policy.selection.matches(pid, &stat.name);
+            let has_driver = || procfs::text(pid, "maps").is_some_and(|maps| maps.contains("/libcuda.so"));
+            if selected && (in_family || policy.all_processes || has_driver()) {
+                self.adopt(pid);
+            }
+        }
+    }
+
+    pub fn knows(&self, pid: u32) -> bool {
+        self.processes.contains_key(&pid)
+    }
+
+    /// The process that had `pid` at `time`.
+    pub fn find(&mut self, pid: u32, time: u64) -> Option<&mut Process> {
+        let history = self.processes.get_mut(&pid)?;
+        let index = history.iter().rposition(|process| process.since <= time).unwrap_or(0);
+        history.get_mut(index)
+    }
+
+    /// As [`Census::find`], for a process that is known to have been alive at `time`.
+    pub fn find_or_adopt(&mut self, pid: u32, time: u64) -> Option<&mut Process> {
+        // Perf stops following a process that runs a setuid program, and says that it exited.
+        let outlived = |process: &mut Process| process.ended.is_some_and(|ended| ended < time);
+        if self.find(pid, time).is_none_or(outlived) && self.live(pid).is_none() {
+            self.adopt(pid);
+        }
+        self.find(pid, time)
+    }
+
+    fn live(&mut self, pid: u32) -> Option<&mut Process> {
+        self.processes.get_mut(&pid)?.last_mut().filter(|process| process.ended.is_none())
+    }
+
+    pub fn live_mut(&mut self) -> impl Iterator<Item = &mut Process> {
+        self.processes.values_mut().flatten().filter(|process| process.ended.is_none())
+    }
+
+    fn new_process(&mut self, pid: u32, name: String, start: u64) -> Process {
+        self.last_key += 1;
+        Process::new(ProcessKey(self.last_key), pid, name, start, AddressSpace::new(pid, &self.files))
+    }
+
+    fn add(&mut self, process: Process) {
+        self.changed.insert(process.pid);
+        self.processes.entry(process.pid).or_default().push(process);
+    }
+
+    fn adopt(&mut self, pid: u32) {
+        let Some(stat) = Stat::read(pid).filter(|stat| !stat.dead && !stat.kernel_thread && pid != std::process::id()) else {
+            return;
+        };
+        let mut process = self.new_process(pid, stat.name.clone(), stat.start());
+        process.since = self.find(pid, u64::MAX).and_then(|before| before.ended).unwrap_or(0);
+        process.read_threads();
+        process.read_maps(0, 0);
+        self.add(process);
+    }
+
+    fn end(&mut self, pid: u32, time: u64, workshop: &mut Workshop) {
+        if let Some(process) = self.live(pid) {
+            process.ended = Some(time);
+            workshop.release(process);
+        }
+    }
+
+    pub fn apply(&mut self, Sideband { time, pid, change }: Sideband, workshop: &mut Workshop) {
+        match change {
+            Change::Lost { .. } => self.stale = true,
+            _ if pid == 0 || pid == std::process::id() => {}
+            Change::Forked { parent } => self.fork(parent, pid, time, workshop),
+            Change::Exec { name } => self.exec(pid, name, time, workshop),
+            Change::ThreadStarted { tid } => drop(self.live(pid).map(|process| process.threads.insert(tid))),
+            Change::ThreadExited { tid } => {
+                if self.live(pid).is_some_and(|process| process.threads.remove(&tid) && process.threads.is_empty()) {
+                    self.end(pid, time, workshop);
+                }
+            }
+            Change::Mapped(record) => {
+                let (is_driver, is_file) = (is_libcuda(&record.path), record.inode != 0);
+                if is_driver && self.live(pid).is_none() {
+                    self.adopt(pid);
+                }
+                let Some(process) = self.live(pid) else { return };
+                if is_driver {
+                    process.found_driver(time);
+                }
+                if process.space.map(time, record) {
+                    workshop.renew(process);
+                }
+                if is_file {
+                    self.changed.insert(pid);
+                }
+            }
+        }
+    }
+
+    fn fork(&mut self, parent: u32, pid: u32, time: u64, workshop: &mut Workshop) {
+        self.end(pid, time, workshop);
+        let mut child = self.new_process(pid, String::new(), time);
+        if let Some(parent) = self.live(parent) {
+            child.name = parent.name.clone();
+            child.space = parent.space.fork(pid);
+            child.complete = parent.complete;
+            child.in_family = parent.in_family;
+            child.facts = parent.facts.clone();
+            if parent.driver_since.is_some() {
+                child.found_driver(time);
+            }
+        }
+        self.add(child);
+    }
+
+    fn exec(&mut self, pid: u32, name: String, time: u64, workshop: &mut Workshop) {
+        let mut process = self.new_process(pid, name, time);
+        process.complete = true;
+        match self.live(pid) {
+            Some(before) => (process.start, process.in_family, process.facts) = (before.start, before.in_family, before.facts.clone()),
+            None => process.start = process.stat().map_or(time, |stat| stat.start()),
+        }
+        self.end(pid, time, workshop);
+        self.add(process);
+    }
+
+    /// Looks at each process that has changed.
+    pub fn review(&mut self, workshop: &mut Workshop, now: u64) {
+        for pid in self.changed.drain() {
+            if let Some(process) = self.processes.get_mut(&pid).and_then(|history| history.last_mut()) {
+                workshop.review(process, now);
+            }
+        }
+    }
+
+    /// Forgets the processes that ended before `time`.
+    pub fn retire(&mut self, workshop: &mut Workshop, time: u64) {
+        self.processes.retain(|_, history| {
+            for process in history.extract_if(.., |process| process.ended.is_some_and(|ended| ended < time)) {
+                workshop.retire(process);
+            }
+            !history.is_empty()
+        });
+    }
+
+    /// Makes up for records that never came, by asking `/proc`.
+    pub fn audit(&mut self, workshop: &mut Workshop, now: u64) {
+        let stale = std::mem::take(&mut self.stale);
+        let suspects = self.live_mut().filter(|process| stale || process.followed.is_some() || process.since == 0);
+        let gone: Vec<_> = suspects.filter(|process| process.stat().is_none_or(|stat| stat.dead)).map(|process| process.pid).collect();
+        for pid in gone {
+            // Records that are on their way must still find it, so it gets until the next audit.
+            if self.live(pid).is_some_and(|process| std::mem::replace(&mut process.missing, true)) {
+                self.end(pid, now, workshop);
+            } else {
+                self.stale |= stale;
+            }
+        }
+        for process in self.processes.values_mut().flatten().filter(|process| process.ended.is_none() && !process.missing) {
+            process.space.forget_before(now.saturating_sub(60 * crate::clock::SECOND));
+            if stale {
+                process.read_threads();
+                if process.read_maps(now, now) {
+                    workshop.renew(process);
+                }
+                self.changed.insert(process.pid);
+            }
+        }
+        if stale {
+            self.scan(&workshop.policy);
+        }
+    }
+}

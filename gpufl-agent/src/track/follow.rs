@@ -1,0 +1,325 @@
+//! What is done for a process that is followed: eBPF's entry for it, its probes, and its events.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use gpufl_abi::call::{Kind, flags::NO_STACK};
+use gpufl_abi::control::Tracing;
+use gpufl_abi::maps;
+use gpufl_abi::ring::{Event, Source};
+use gpufl_stacks::Unwinder;
+use gpufl_stacks::python::{self, Interpreter};
+use gpufl_store::ProcessId;
+
+use super::attach::{Attacher, ProcessProbes};
+use super::kernel_names::KernelNames;
+use super::known::Known;
+use super::process::Process;
+use super::unwind::{self, Page};
+use super::Policy;
+use crate::labels::Facts;
+use crate::probes::Tables;
+use crate::procfs;
+use crate::step::{Identity, Item, ProcessKey};
+
+/// What one process may make us remember of its stacks, code and ranges. Past it, all is forgotten
+/// and learnt again.
+const GENERATION_BYTES: usize = 12 << 20;
+/// What a remembered blob costs besides its bytes.
+const BLOB_OVERHEAD: usize = 96;
+const MAX_THREADS: usize = 16_384;
+
+pub struct Followed {
+    pub probes: ProcessProbes,
+    known: Known,
+    /// The generation before, which events in the ring may still name.
+    previous: Option<Known>,
+    blob_bytes: usize,
+    interpreter: Option<Arc<Interpreter>>,
+    /// Whether the search for an interpreter is over.
+    python_settled: bool,
+    sampled: bool,
+    /// Whether the facts are its own, and not inherited.
+    facts_read: bool,
+    /// The threads whose inner id has been sent. It is `None` in our own PID namespace.
+    translated: Option<HashSet<u32>>,
+    kernel_names: KernelNames,
+}
+
+/// What all processes share.
+pub struct Workshop {
+    pub policy: Policy,
+    pub items: Vec<(ProcessKey, Item)>,
+    attacher: Attacher,
+    tables: Tables,
+    unwinder: Unwinder,
+    boot_id: String,
+    started: u64,
+    last_generation: u32,
+    last_stack: u64,
+    /// Whether eBPF may hold entries that are no longer needed.
+    littered: bool,
+    warned: HashSet<String>,
+}
+
+impl Workshop {
+    pub fn new(policy: Policy, attacher: Attacher, tables: Tables, started: u64) -> Self {
+        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        // Pids mean something only in a namespace.
+        let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+        Self {
+            policy,
+            items: Vec::new(),
+            attacher,
+            tables,
+            unwinder: Unwinder::new(),
+            boot_id: format!("{boot_id}{}", namespace.display()),
+            started,
+            last_generation: 0,
+            last_stack: 0,
+            littered: true,
+            warned: HashSet::default(),
+        }
+    }
+
+    fn next_generation(&mut self) -> Known {
+        self.last_generation = self.last_generation.checked_add(1).unwrap_or(1);
+        Known::new(self.last_generation)
+    }
+
+    fn is_selected(&self, process: &mut Process) -> bool {
+        let selection = &self.policy.selection;
+        if process.name.is_empty() {
+            process.name = process.stat().map(|stat| stat.name).unwrap_or_default();
+        }
+        self.policy.own_command
+            || *process.in_family.get_or_insert_with(|| selection.has_ancestor_of(process.pid))
+            || selection.matches(process.pid, &process.name)
+    }
+
+    /// Brings a process's entry and probes up to date with its mappings.
+    pub fn review(&mut self, process: &mut Process, now: u64) {
+        let wanted = process.uses_gpu || self.policy.own_command || self.policy.all_processes;
+        if !wanted || process.ignored {
+            return;
+        }
+        if process.followed.is_none() {
+            if !self.is_selected(process) {
+                // It may yet be moved into a selected group, so this is asked again.
+                return;
+            }
+            if !process.complete {
+                process.read_maps(0, now);
+            }
+            process.followed = Some(Box::new(Followed {
+                probes: ProcessProbes::new(now),
+                known: self.next_generation(),
+                previous: None,
+                blob_bytes: 0,
+                interpreter: None,
+                python_settled: false,
+                sampled: false,
+                facts_read: false,
+                translated: None,
+                kernel_names: KernelNames::default(),
+            }));
+        }
+        self.find_interpreter(process);
+        let sampled = process.uses_gpu || self.policy.all_processes;
+        process.followed.iter_mut().for_each(|followed| followed.sampled = sampled);
+        self.publish(process);
+        if sampled {
+            self.read_facts(process);
+        }
+        if process.facts.opted_out && sampled {
+            self.opt_out(process, now);
+        } else if process.uses_gpu || self.policy.own_command {
+            self.attacher.review(process, &self.policy, now);
+            self.report_probes(process);
+        }
+        if process.uses_gpu && !process.ignored {
+            process.space.open_all();
+        }
+    }
+
+    fn opt_out(&mut self, process: &mut Process, now: u64) {
+        if process.uses_gpu && self.announce(process) {
+            let detail = "its environment has GPUFL_OPT_OUT=1".into();
+            self.items.push((process.key, Item::Untraced { since: now, state: Tracing::OptedOut.name(), detail }));
+        }
+        self.release(process);
+        (process.followed, process.ignored) = (None, true);
+    }
+
+    fn read_facts(&mut self, process: &mut Process) {
+        let is_live = process.ended.is_none();
+        let Some(followed) = process.followed.as_mut().filter(|followed| !followed.facts_read && is_live) else { return };
+        if let Some(facts) = Facts::read(process.pid, &self.policy.labels) {
+            followed.facts_read = true;
+            followed.translated = facts.namespaced.then(HashSet::default);
+            process.facts = Arc::new(facts);
+        }
+    }
+
+    fn find_interpreter(&mut self, process: &mut Process) {
+        let Some(followed) = process.followed.as_mut().filter(|followed| !followed.python_settled) else { return };
+        match python::detect(&process.space, u64::MAX) {
+            Ok(None) => return,
+            Ok(Some(interpreter)) => {
+                let interpreter = followed.interpreter.insert(Arc::new(interpreter));
+                if process.announced {
+                    self.items.push((process.key, Item::Python(interpreter.clone())));
+                }
+            }
+            // A program that never uses the GPU is not worth a warning.
+            Err(_) if !process.uses_gpu => return,
+            Err(reason) => {
+                if self.warned.len() < 64 && self.warned.insert(reason.to_string()) {
+                    tracing::warn!("process {} has native frames only: {reason}", process.pid);
+                }
+            }
+        }
+        followed.python_settled = true;
+    }
+
+    /// Writes eBPF's entry for the process.
+    fn publish(&mut self, process: &Process) {
+        if let Some(followed) = process.followed.as_ref().filter(|_| process.ended.is_none()) {
+            let python = followed.interpreter.as_ref().map(|interpreter| interpreter.layout).unwrap_or_default();
+            let entry = maps::Process { generation: followed.known.generation, sampled: followed.sampled.into(), python };
+            self.tables.set_process(process.pid, entry);
+        }
+    }
+
+    /// Tells the next stage about a process, once. Returns whether the process is followed.
+    pub fn announce(&mut self, process: &mut Process) -> bool {
+        let Some(followed) = &process.followed else { return false };
+        if !std::mem::replace(&mut process.announced, true) {
+            let birth = process.stat().map_or(process.start, |stat| stat.start_ticks);
+            let name = process.facts.full_name(&process.name);
+            let identity = Identity {
+                id: ProcessId::new(&format!("{}{name}", self.boot_id), process.pid, birth),
+                pid: process.pid,
+                start: process.start,
+                labels: process.facts.labels(&name, &self.policy.labels),
+                name,
+            };
+            self.items.push((process.key, Item::Started(Box::new(identity))));
+            self.items.extend(followed.interpreter.clone().map(|interpreter| (process.key, Item::Python(interpreter))));
+        }
+        true
+    }
+
+    /// Passes on what attaching has found out.
+    fn report_probes(&mut self, process: &mut Process) {
+        let since = process.driver_since.map(|since| since.max(self.started));
+        let news = process.followed.as_mut().map(|followed| followed.probes.take_news(since)).unwrap_or_default();
+        if !news.is_empty() && self.announce(process) {
+            self.items.extend(news.into_iter().map(|item| (process.key, item)));
+        }
+    }
+
+    pub fn shim_said(&mut self, process: &mut Process, state: Tracing, now: u64) {
+        if process.followed.as_mut().is_some_and(|followed| followed.probes.shim_said(state, now)) {
+            self.attacher.reconcile(process, &self.policy, now);
+            self.report_probes(process);
+        }
+    }
+
+    /// Attaches and detaches what the passing of time calls for.
+    pub fn reconcile(&mut self, mut live: Vec<&mut Process>, now: u64) {
+        live.retain(|process| process.followed.is_some());
+        self.attacher.reconcile_shared(&live, now);
+        for process in live {
+            self.attacher.reconcile(process, &self.policy, now);
+            self.report_probes(process);
+        }
+    }
+
+    pub fn event(&mut self, process: &mut Process, event: Event, pages: &[Page], now: u64) {
+        let native = if event.call.flags & NO_STACK != 0 {
+            None
+        } else if event.known_stack != 0 {
+            process.followed.as_ref().and_then(|followed| {
+                let mut generations = std::iter::once(&followed.known).chain(&followed.previous);
+                generations.find(|known| known.generation == event.header.generation)?.get(event.known_stack)
+            })
+        } else {
+            unwind::unwind(&mut self.unwinder, process, &event, pages, now).map(|(stack, teachable)| {
+                match process.followed.as_mut().filter(|followed| teachable && followed.known.is_valid_at(event.header.time_ns)) {
+                    Some(followed) => {
+                        self.last_stack += 1;
+                        let tables = process.ended.is_none().then_some(&mut self.tables);
+                        followed.known.learn(self.last_stack, event.registers.ip, stack, tables)
+                    }
+                    None => unwind::passing(stack),
+                }
+            })
+        };
+        let Some(followed) = &mut process.followed else { return };
+        let tid = event.header.tid;
+        if followed.translated.as_mut().is_some_and(|seen| seen.len() < MAX_THREADS && seen.insert(tid)) {
+            self.items.extend(procfs::inner_id(tid).map(|inner| (process.key, Item::Thread { inner, outer: tid })));
+        }
+        let mut kernel_name = None;
+        if event.source == Source::Symbol as u8 && event.call.kind != Kind::Backward as u8 {
+            followed.probes.symbol_fired = true;
+            if event.call.kind == Kind::Launch as u8 {
+                kernel_name = followed.kernel_names.get(process.pid, event.call.args[0], now);
+            }
+        }
+        self.items.push((process.key, Item::Event { event, native, kernel_name }));
+        self.charge(process, 0);
+    }
+
+    /// Counts a blob that the next stage will keep.
+    pub fn charge(&mut self, process: &mut Process, blob_bytes: usize) {
+        let Some(followed) = &mut process.followed else { return };
+        followed.blob_bytes += if blob_bytes > 0 { blob_bytes + BLOB_OVERHEAD } else { 0 };
+        if followed.blob_bytes + followed.known.bytes() > GENERATION_BYTES {
+            self.renew(process);
+        }
+    }
+
+    /// Makes eBPF forget the process's stacks and blobs.
+    pub fn renew(&mut self, process: &mut Process) {
+        let Some(followed) = &mut process.followed else { return };
+        let mut old = std::mem::replace(&mut followed.known, self.next_generation());
+        followed.known.valid_since = crate::clock::now();
+        old.withdraw(&mut self.tables);
+        // An unused generation must not push out one that events still name.
+        if old.bytes() > 0 || followed.previous.is_none() {
+            followed.previous = Some(old);
+        }
+        followed.blob_bytes = 0;
+        self.littered = true;
+        self.publish(process);
+    }
+
+    /// Takes back all that the kernel holds for a process.
+    pub fn release(&mut self, process: &mut Process) {
+        if let Some(followed) = &mut process.followed {
+            self.tables.remove_process(process.pid);
+            followed.known.withdraw(&mut self.tables);
+            followed.probes.detach();
+            self.littered = true;
+        }
+    }
+
+    pub fn retire(&mut self, process: Process) {
+        self.littered |= process.followed.is_some();
+        if let (true, Some(time)) = (process.announced, process.ended) {
+            self.items.push((process.key, Item::Ended { time }));
+        }
+    }
+
+    /// Clears out eBPF's maps, and returns how many entries they hold if that may have changed.
+    pub fn sweep<'a>(&mut self, live: impl Iterator<Item = &'a mut Process>) -> Option<usize> {
+        let followed = live.filter_map(|process| Some((process.pid, process.followed.as_ref()?.known.generation)));
+        let (pids, generations): (HashSet<_>, HashSet<_>) = followed.unzip();
+        std::mem::take(&mut self.littered).then(|| {
+            self.tables.sweep(|pid| pids.contains(&pid), |generation| generations.contains(&generation));
+            self.tables.entries()
+        })
+    }
+}

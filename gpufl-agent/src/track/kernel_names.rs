@@ -1,0 +1,85 @@
+//! Names kernels where there is no shim, from the handle that a launch passes.
+//!
+//! The driver's handles point to private structs that hold a pointer to the kernel's name. Their
+//! layout is not published, so only the places where drivers are known to keep it are tried, and
+//! only something shaped like a symbol is accepted.
+
+use std::io::IoSliceMut;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+use crate::clock::SECOND;
+
+/// Each is a path of pointers from the handle to the name.
+const PATHS: [&[u64]; 1] = [&[8]];
+const MAX_NAME_BYTES: usize = 8192;
+const MAX_CACHE_BYTES: usize = 2 << 20;
+/// A module can be unloaded and its handles reused, so names are read again.
+const LIFETIME: u64 = SECOND;
+
+#[derive(Default)]
+pub struct KernelNames {
+    names: HashMap<u64, (Option<Arc<str>>, u64)>,
+    bytes: usize,
+}
+
+impl KernelNames {
+    pub fn get(&mut self, pid: u32, handle: u64, now: u64) -> Option<Arc<str>> {
+        let known = self.names.get(&handle);
+        if let Some((name, _)) = known.filter(|(_, read)| now < read + LIFETIME) {
+            return name.clone();
+        }
+        // The process may have exited since.
+        let name = PATHS.iter().find_map(|path| follow(pid, handle, path)).or_else(|| known?.0.clone());
+        if known.is_none() {
+            self.bytes += 64 + name.as_deref().map_or(0, str::len);
+        }
+        if self.bytes > MAX_CACHE_BYTES {
+            *self = Self::default();
+        }
+        self.names.insert(handle, (name.clone(), now));
+        name
+    }
+}
+
+/// Returns how many bytes could be read.
+fn read(pid: u32, address: u64, to: &mut [u8]) -> Option<usize> {
+    let remote = [RemoteIoVec { base: address as usize, len: to.len() }];
+    process_vm_readv(Pid::from_raw(pid as i32), &mut [IoSliceMut::new(to)], &remote).ok()
+}
+
+fn follow(pid: u32, handle: u64, path: &[u64]) -> Option<Arc<str>> {
+    let address = path.iter().try_fold(handle, |address, offset| {
+        let mut pointer = [0; 8];
+        read(pid, address.checked_add(*offset)?, &mut pointer)?;
+        Some(u64::from_ne_bytes(pointer))
+    })?;
+    let mut bytes = vec![0; MAX_NAME_BYTES];
+    let len = read(pid, address, &mut bytes)?;
+    symbol(&bytes[..len]).map(Arc::from)
+}
+
+fn symbol(bytes: &[u8]) -> Option<&str> {
+    let name = std::ffi::CStr::from_bytes_until_nul(bytes).ok()?.to_str().ok()?;
+    let starts_well = name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
+    (starts_well && name.len() > 1 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_$.".contains(&byte))).then_some(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_symbol_is_taken_from_the_process() {
+        let name_of = |text: &std::ffi::CStr| {
+            let handle = [0, text.as_ptr() as u64];
+            KernelNames::default().get(std::process::id(), handle.as_ptr() as u64, 0)
+        };
+        assert_eq!(name_of(c"_Z5saxpyPf").as_deref(), Some("_Z5saxpyPf"));
+        assert_eq!(name_of(c"password=a b"), None);
+        assert_eq!(KernelNames::default().get(std::process::id(), 16, 0), None);
+    }
+}

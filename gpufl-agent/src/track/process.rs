@@ -1,0 +1,101 @@
+//! One program run by one process.
+
+use foldhash::HashSet;
+use gpufl_stacks::AddressSpace;
+
+use super::follow::Followed;
+use crate::labels::Facts;
+use crate::procfs::{self, Stat, TICK};
+use crate::shim::ControlAddress;
+use crate::step::ProcessKey;
+
+pub struct Process {
+    pub key: ProcessKey,
+    pub pid: u32,
+    pub name: String,
+    /// When the process was forked.
+    pub start: u64,
+    /// When it began to run this program. Zero if it was found running.
+    pub since: u64,
+    pub ended: Option<u64>,
+    /// Whether `/proc` lacked it when last asked.
+    pub missing: bool,
+    pub threads: HashSet<u32>,
+    pub space: AddressSpace,
+    /// Whether `space` has every mapping, as it does when we saw the exec.
+    pub complete: bool,
+    /// When `/proc/PID/maps` was last read.
+    pub maps_read: u64,
+    /// Whether it descends from a process that was selected by pid, once that is known.
+    pub in_family: Option<bool>,
+    /// When it mapped libcuda, if it has.
+    pub driver_since: Option<u64>,
+    /// Whether it has mapped libcuda or fired a probe.
+    pub uses_gpu: bool,
+    /// What `/proc` said about it, or else about the program before it or its parent.
+    pub facts: std::sync::Arc<Facts>,
+    pub followed: Option<Box<Followed>>,
+    /// Whether it was looked at, and is to be left alone.
+    pub ignored: bool,
+    /// Whether the next stage knows it.
+    pub announced: bool,
+}
+
+impl Process {
+    pub fn new(key: ProcessKey, pid: u32, name: String, start: u64, space: AddressSpace) -> Self {
+        Self {
+            key,
+            pid,
+            name,
+            start,
+            since: start,
+            ended: None,
+            missing: false,
+            threads: HashSet::from_iter([pid]),
+            space,
+            complete: false,
+            maps_read: 0,
+            in_family: None,
+            driver_since: None,
+            uses_gpu: false,
+            facts: Default::default(),
+            followed: None,
+            ignored: false,
+            announced: false,
+        }
+    }
+
+    /// What `/proc` says, unless the pid has passed to another process.
+    pub fn stat(&self) -> Option<Stat> {
+        // The kernel notes the start time a little before it reports the fork.
+        Stat::read(self.pid).filter(|stat| stat.start() <= self.start + TICK)
+    }
+
+    /// Adds the mappings that we were not told about. Returns whether any replaces other code.
+    pub fn read_maps(&mut self, time: u64, now: u64) -> bool {
+        self.maps_read = now;
+        if self.ended.is_some() {
+            return false;
+        }
+        self.complete = true;
+        let replaced = self.space.read_proc_maps(time).unwrap_or(false);
+        let mut modules = self.space.mappings(u64::MAX).filter_map(|mapping| mapping.module.as_ref());
+        if modules.any(|module| super::is_libcuda(module.path())) {
+            self.found_driver(self.since);
+        }
+        replaced
+    }
+
+    pub fn found_driver(&mut self, time: u64) {
+        self.driver_since.get_or_insert(time);
+        self.uses_gpu = true;
+    }
+
+    pub fn read_threads(&mut self) {
+        self.threads = procfs::threads(self.pid).into_iter().collect();
+    }
+
+    pub fn shims(&self) -> Vec<ControlAddress> {
+        self.followed.iter().flat_map(|followed| followed.probes.shims()).collect()
+    }
+}
