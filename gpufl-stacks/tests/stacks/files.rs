@@ -14,12 +14,17 @@ use crate::harness::{Program, build, copy, first_snapshot, names, run, scratch, 
 
 /// A process that is gone, and that had all of `path` mapped at address zero.
 pub fn space_with(path: &Path, cache: &FileCache) -> AddressSpace {
+    space_with_generation(path, cache, 0)
+}
+
+fn space_with_generation(path: &Path, cache: &FileCache, generation: u64) -> AddressSpace {
     let metadata = fs::metadata(path).unwrap();
     let mut space = AddressSpace::new(0, cache);
     let record = MapRecord {
         end: 1 << 30,
         device: (libc::major(metadata.dev()), libc::minor(metadata.dev())),
         inode: metadata.ino(),
+        generation,
         path: path.into(),
         ..MapRecord::default()
     };
@@ -80,6 +85,20 @@ fn another_file_at_the_same_path_gives_no_names() {
         names(&stack)[0],
         format!("app+{:#x}", stack.frames[0].offset)
     );
+}
+
+#[test]
+fn a_reused_inode_is_told_by_its_generation() {
+    let path = build("shapes.c", &["-g"]);
+    let listing = Command::new("lsattr").arg("-v").arg(&path).output();
+    let listing = listing.map_or_else(|_| Vec::new(), |output| output.stdout);
+    let listing = String::from_utf8_lossy(&listing);
+    let Some(Ok(generation)) = listing.split(' ').next().map(str::parse::<u64>) else {
+        return skip("lsattr is missing, or this file system has no inode generations");
+    };
+    let opens =
+        |generation| open(&space_with_generation(&path, &FileCache::new(), generation)).is_some();
+    assert_eq!([generation, generation + 1].map(opens), [true, false]);
 }
 
 #[test]

@@ -70,16 +70,23 @@ fn large_libraries_are_named_in_little_memory() {
             // A stride that jumps about, as the frames of real stacks do.
             let ip =
                 text.offset + text.size * (index * 617 % ADDRESSES_PER_FILE) / ADDRESSES_PER_FILE;
-            let stack = unwinder.unwind(&space, 0, Registers { ip, sp: 0, bp: 64 }, |_| Some(0));
+            // Two reads of the stack are enough for one step.
+            let mut reads = [4096; 2].into_iter();
+            let registers = Registers {
+                ip,
+                sp: 0,
+                bp: 1024,
+            };
+            let stack = unwinder.unwind(&space, 0, registers, |_| reads.next());
             let locations = symbolizer.symbolize(&stack.frames[0]);
             let outer = locations.last().unwrap();
-            unwound += u32::from(stack.end == gpufl_stacks::End::Root);
+            unwound += u32::from(stack.frames.len() > 1);
             named += u32::from(!outer.function.contains("+0x"));
             mangled += u32::from(outer.function.starts_with("_Z"));
             with_line += u32::from(outer.line.is_some());
         }
         println!(
-            "{}: {unwound} unwound, {named} named, {mangled} left mangled, {with_line} with a line, \
+            "{}: {unwound} with a caller, {named} named, {mangled} left mangled, {with_line} with a line, \
             {:.1?}, peak heap so far {} KiB",
             path.display(),
             started.elapsed(),

@@ -104,7 +104,7 @@ fn inflate(file: &ObjectFile, place: Section, room: u64) -> Option<Vec<u8>> {
         elf::ELFCOMPRESS_ZLIB => Box::new(flate2::bufread::ZlibDecoder::new(&*input)),
         elf::ELFCOMPRESS_ZSTD => {
             let decoder = ruzstd::decoding::StreamingDecoder::new_with_max_window_size;
-            Box::new(decoder(&*input, MAX_INFLATED_BYTES).ok()?)
+            Box::new(decoder(input.as_slice(), MAX_INFLATED_BYTES).ok()?)
         }
         _ => return None,
     };
