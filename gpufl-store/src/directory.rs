@@ -2,7 +2,7 @@
 //! step goes through an open directory, follows no link, and changes the owner only of what it made.
 
 use std::fs::{File, Permissions};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
@@ -243,6 +243,15 @@ impl Directory {
             .doing("write", &path)?;
         renameat(&self.file, from, &self.file, to).doing("create", &path)?;
         self.sync()
+    }
+
+    /// Gives the file `name` these contents, atomically, by way of the file `draft`.
+    pub fn replace(&self, name: &str, draft: &str, contents: &[u8]) -> Result<()> {
+        self.remove(draft)?;
+        let mut file = self.create_file(draft)?;
+        file.write_all(contents)
+            .doing("write", &self.path.join(name))?;
+        self.publish(&file, draft, name)
     }
 
     pub fn sync(&self) -> Result<()> {

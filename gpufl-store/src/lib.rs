@@ -30,6 +30,7 @@ mod lookup;
 mod names;
 mod read;
 mod retention;
+mod state;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -46,6 +47,7 @@ pub use crate::lookup::{Device, Frame, Labels, Process, Recording, Stack};
 pub use crate::names::*;
 pub use crate::read::{Batches, Part, Scan, Skipped, Store};
 pub use crate::retention::{Limits, Retention};
+pub use crate::state::StateFile;
 pub use crate::tables::*;
 pub use crate::write::aggregate::AGGREGATE_INTERVAL;
 pub use crate::write::{Replica, STORE_WRITE_FAILED, Writer, WriterOptions};

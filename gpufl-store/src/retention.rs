@@ -1,7 +1,7 @@
 //! Deletes the oldest files of each tier, and records how far raw events have gone.
 
 use std::collections::BTreeSet;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
@@ -178,10 +178,7 @@ fn record_raw_since(root: &Directory, since: Timestamp) -> Result<()> {
     if raw_since(root.path()).is_ok_and(|recorded| recorded >= Some(since)) {
         return Ok(());
     }
-    root.remove(RAW_SINCE_DRAFT)?;
-    let mut file = root.create_file(RAW_SINCE_DRAFT)?;
-    writeln!(file, "{since}").doing("write", &root.path().join(RAW_SINCE))?;
-    root.publish(&file, RAW_SINCE_DRAFT, RAW_SINCE)
+    root.replace(RAW_SINCE, RAW_SINCE_DRAFT, format!("{since}\n").as_bytes())
 }
 
 pub(crate) fn raw_since(root: &Path) -> Result<Option<Timestamp>> {

@@ -31,9 +31,10 @@ impl Part {
         self.id.segment
     }
 
-    /// The offset of its first row in that segment: 0, except in a [`crate::Replica`].
-    pub fn first_row(&self) -> u64 {
-        self.id.first_row.unwrap_or(0)
+    /// The offset of its first row in that segment, in a [`crate::Replica`]. Elsewhere it is the
+    /// whole segment.
+    pub fn first_row(&self) -> Option<u64> {
+        self.id.first_row
     }
 
     /// Whether it was Parquet when it was listed, and so will never grow.

@@ -1,6 +1,7 @@
 //! Chooses a table's columns and times, and finds the files that may hold them.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
@@ -38,6 +39,7 @@ pub struct Scan {
     store: Store,
     table: Table,
     columns: Option<Vec<String>>,
+    dates: Option<RangeInclusive<Date>>,
     since: Timestamp,
     until: Timestamp,
 }
@@ -48,6 +50,7 @@ impl Scan {
             store,
             table,
             columns: None,
+            dates: None,
             since: Timestamp(i64::MIN),
             until: Timestamp(i64::MAX),
         }
@@ -68,6 +71,12 @@ impl Scan {
     /// Passes over files whose rows all begin after `time`.
     pub fn until(mut self, time: Timestamp) -> Self {
         self.until = time;
+        self
+    }
+
+    /// Lists only these partitions. Unlike the times, this leaves every part whole.
+    pub fn dates(mut self, dates: RangeInclusive<Date>) -> Self {
+        self.dates = Some(dates);
         self
     }
 
@@ -101,7 +110,13 @@ impl Scan {
         let mut parts = Vec::new();
         let mut holders = HashMap::new();
         for root in self.store.roots.iter() {
-            let listing = Listing::of(root, self.table, |date| selection.touches(date))?;
+            let listing = Listing::of(root, self.table, |date| {
+                selection.touches(date)
+                    && self
+                        .dates
+                        .as_ref()
+                        .is_none_or(|dates| dates.contains(&date))
+            })?;
             for path in listing.foreign {
                 selection.skipped.add(path, "gpufl did not write it".into());
             }

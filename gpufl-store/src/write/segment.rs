@@ -24,6 +24,7 @@ pub(crate) struct Sealed {
 pub(crate) struct OpenSegment {
     stream: Sealed,
     encoder: StreamEncoder,
+    name_synced: bool,
     pub opened: Timestamp,
     pub rows: u64,
     pub bytes: u64,
@@ -48,6 +49,7 @@ impl OpenSegment {
         Ok(Self {
             stream,
             encoder,
+            name_synced: false,
             opened: now,
             rows: 0,
             bytes: 0,
@@ -93,12 +95,15 @@ impl OpenSegment {
     }
 
     /// Makes what was appended survive a loss of power.
-    pub fn sync(&self) -> Result<()> {
+    pub fn sync(&mut self) -> Result<()> {
         self.stream
             .file
             .sync_data()
             .doing("write", self.stream.directory.path())?;
-        self.stream.directory.sync()
+        if !std::mem::replace(&mut self.name_synced, true) {
+            self.stream.directory.sync()?;
+        }
+        Ok(())
     }
 
     pub fn seal(self) -> Sealed {

@@ -1,0 +1,1 @@
+//! Sends a store to back ends.
