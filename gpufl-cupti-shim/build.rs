@@ -7,7 +7,7 @@ use std::process::Command;
 const SEPARATE_SEGMENTS: &str = "-Wl,-z,separate-loadable-segments";
 
 /// Functions that glibc 2.32 to 2.34 moved into libc under new versions, by their old library and
-/// version. Every later glibc still has them there. Any left out fails `tests/library.rs`.
+/// version. Every later glibc still has them there. Any left out fails a test.
 const MOVED: &[(&str, &[(&str, &str)])] = &[
     (
         "libdl.so.2",

@@ -60,7 +60,9 @@ fn check(cuda: &str, extra_includes: &[&str], newer: &[&str]) {
     if !headers.join("cupti.h").exists() {
         let message = format!("the {cuda} headers are missing: run `cargo xtask setup`");
         assert!(std::env::var_os("CI").is_none(), "{message}");
-        return writeln!(std::io::stderr(), "SKIPPED: {message}").unwrap();
+        // The test harness would swallow an `eprintln!`.
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {message}");
+        return;
     }
     let mut source = String::new();
     for header in INCLUDES.iter().chain(extra_includes) {

@@ -22,6 +22,8 @@ mod nvtx;
 mod probes;
 mod process;
 mod status;
+#[cfg(test)]
+mod tests;
 mod tracer;
 #[cfg(all(target_arch = "x86_64", target_env = "gnu"))]
 mod x86_64;

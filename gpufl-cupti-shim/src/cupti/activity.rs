@@ -1,6 +1,7 @@
 //! Turns CUPTI's activity records into ours.
 
 use std::ffi::CStr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cupti_sys::activity as sys;
 use cupti_sys::cupti::{MAX_LIMIT_REACHED, SUCCESS};
@@ -9,6 +10,14 @@ use gpufl_abi::batch::{Direction, DropReason, Execution, Kernel, Memory, Transfe
 use super::Client;
 use crate::batch::{Batch, Full};
 use crate::{driver, losses, probes};
+
+/// Kernels that started before this are left out: an older CUPTI goes on recording them between
+/// agents, when their launches are not seen.
+static WANTED_FROM_NS: AtomicU64 = AtomicU64::new(0);
+
+pub fn skip_kernels_before(time_ns: u64) {
+    WANTED_FROM_NS.store(time_ns, Relaxed);
+}
 
 /// Sends a buffer's records.
 ///
@@ -107,12 +116,15 @@ unsafe fn write(batch: &mut Batch, record: *const sys::Record) -> Result<(), Ful
 /// # Safety
 /// The record's name must be null or a C string.
 unsafe fn write_kernel(batch: &mut Batch, record: &sys::Kernel) -> Result<(), Full> {
+    if (1..WANTED_FROM_NS.load(Relaxed)).contains(&record.start) {
+        return Ok(());
+    }
     announce(batch, record.device_id)?;
     // A kernel's records share one string, and its address spares us reading a long name each time.
     let name = match record.name.addr() {
         0 => 0,
-        // SAFETY: by the caller's promise.
         key => batch.name(key as u64, || {
+            // SAFETY: by the caller's promise.
             unsafe { CStr::from_ptr(record.name) }.to_bytes()
         })?,
     };

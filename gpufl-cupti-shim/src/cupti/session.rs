@@ -12,6 +12,7 @@ use cupti_sys::{activity, callback};
 use gpufl_abi::batch::DropReason;
 use gpufl_abi::control::Tracing;
 
+use super::activity::skip_kernels_before;
 use super::{Client, buffers, calls, graphs, install_advice};
 use crate::{clock, driver, losses, process};
 
@@ -99,6 +100,7 @@ impl Session {
         if self.is_subscribed() {
             self.enable_callbacks(handle)?;
         }
+        skip_kernels_before(if self.has_activity() { clock::now() } else { 0 });
         if !self.align_clock() {
             detail += "; CUPTI's clock is not the wall clock, so times may be wrong";
         }
@@ -228,6 +230,7 @@ impl Session {
     pub fn rest(&mut self) {
         let keep_kernels = self.client.version < Version::V13_0_1;
         self.disable(|kind| !keep_kernels || kind != activity::KIND_CONCURRENT_KERNEL);
+        skip_kernels_before(u64::MAX);
     }
 
     /// Stops, and leaves nothing of ours in CUPTI for the next tool to meet.
