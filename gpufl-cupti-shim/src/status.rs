@@ -44,6 +44,13 @@ impl Status {
         }
     }
 
+    /// Adds a trouble to the detail, once, without changing the state.
+    pub fn note(&mut self, trouble: &str) {
+        if !self.detail.contains(trouble) {
+            self.set(self.tracer, &format!("{}; {trouble}", self.detail));
+        }
+    }
+
     /// Says that the last flush is done. The detail stays, for whoever reads only this state.
     pub fn exit(&mut self) {
         self.set(Tracing::Exited, &self.detail.clone());

@@ -18,6 +18,7 @@ pub struct Environment {
     /// Folders such as a virtual environment, with `bin` and `lib` under them.
     prefixes: Vec<PathBuf>,
     python_path: Vec<PathBuf>,
+    library_path: Vec<PathBuf>,
     toolkits: Vec<PathBuf>,
 }
 
@@ -27,6 +28,11 @@ impl Environment {
             env::var_os(name)
                 .filter(|value| !value.is_empty())
                 .map(PathBuf::from)
+        };
+        let folders = |name| {
+            env::split_paths(&variable(name).unwrap_or_default())
+                .filter(|folder| folder.is_absolute())
+                .collect()
         };
         // A virtual environment's `python` is a link out of it, so the unresolved paths go first.
         let programs = [
@@ -46,9 +52,8 @@ impl Environment {
                 .chain(variable("HOME").map(|home| home.join(".local")))
                 .chain(["/usr/local".into()])
                 .collect(),
-            python_path: env::split_paths(&variable("PYTHONPATH").unwrap_or_default())
-                .filter(|folder| folder.is_absolute())
-                .collect(),
+            python_path: folders("PYTHONPATH"),
+            library_path: folders("LD_LIBRARY_PATH"),
             toolkits: (variable("CUDA_HOME").into_iter())
                 .chain(variable("CUDA_PATH"))
                 .collect(),
@@ -88,7 +93,10 @@ pub fn plan(environment: &Environment, loaded: &[PathBuf], driver_major: Option<
     if let Some(setting) = &environment.setting {
         chosen = files_in(vec![setting.clone()]);
         if chosen.is_empty() {
-            chosen.push(setting.clone());
+            chosen.push(match setting.is_dir() {
+                true => setting.join(&names[0]),
+                false => setting.clone(),
+            });
         }
     }
     if !chosen.is_empty() {
@@ -103,6 +111,8 @@ pub fn plan(environment: &Environment, loaded: &[PathBuf], driver_major: Option<
         .into_iter()
         .chain(environment.toolkits.clone());
     candidates.extend(files_in(toolkit_folders(own_toolkits)));
+    // The bare names would find these too, but a failure could not then name the file.
+    candidates.extend(files_in(environment.library_path.clone()));
     candidates.extend(names.iter().cloned());
     let installed = children(Path::new("/usr/local"), "cuda").chain(["/opt/cuda".into()]);
     candidates.extend(files_in(toolkit_folders(installed)));

@@ -14,7 +14,7 @@ use gpufl_abi::control::Tracing;
 
 use super::activity::skip_kernels_before;
 use super::{Client, buffers, calls, graphs, install_advice};
-use crate::{clock, driver, losses, process};
+use crate::{clock, driver, losses, status};
 
 /// The kinds that tracing goes on without, and what is then missing.
 const TRANSFER_KINDS: [(u32, &str); 3] = [
@@ -195,7 +195,7 @@ impl Session {
     /// Collects finished work. Unfinished work waits, unless it holds back too many buffers.
     pub fn flush(&self) {
         self.flush_with(0);
-        if buffers::are_crowded() {
+        if self.is_crowded() {
             self.flush_everything();
         }
     }
@@ -218,7 +218,11 @@ impl Session {
             (flushed, (api.dropped_records)(null_mut(), 0, &mut dropped))
         };
         if flushed != SUCCESS {
-            process::debug(format_args!("a flush gave {}", api.describe(flushed)));
+            // Full buffers still come, so tracing goes on.
+            let error = api.describe(flushed);
+            status::lock().note(&format!(
+                "records may be late or missing: cuptiActivityFlushAll gave {error}"
+            ));
         }
         if counted == SUCCESS {
             losses::count(DropReason::Cupti, dropped as u64);
