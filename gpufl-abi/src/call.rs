@@ -57,9 +57,10 @@ record! {
         pub reserved: u16,
         /// CUPTI's id of the call, which the GPU's records repeat. It wraps.
         pub correlation: u32,
-        /// Zero.
-        pub reserved2: u32,
-        /// How long before the probe the call began.
+        /// The low bits of `CLOCK_MONOTONIC` when the call ended, or zero. The probe's own time is
+        /// later, by much if the thread is preempted in between.
+        pub ended_ns: u32,
+        /// How long the call took.
         pub duration_ns: u64,
         /// The address of the thread's [`RangePath`], or zero. It is valid until the thread ends.
         pub ranges: u64,
