@@ -35,7 +35,7 @@ record! {
 
 record! {
     /// What is fixed when the programs are loaded.
-    pub struct Config: 56 {
+    pub struct Config: 64 {
         /// Where the kernel keeps things.
         pub kernel: KernelLayout,
         /// The inode of the agent's PID namespace, or zero for the initial one.
@@ -45,6 +45,8 @@ record! {
         pub ancestor: u32,
         /// How many bytes a process may add to a crowded ring in [`BUDGET_PERIOD_NS`].
         pub budget_bytes: u64,
+        /// The CPU time that one sample stands for.
+        pub sample_period_ns: u64,
     }
 }
 

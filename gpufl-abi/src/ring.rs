@@ -85,7 +85,8 @@ wire_enum! {
         /// A probe on a function's symbol. A launch's arguments are the function's handle, then the
         /// grid and the block as [`pack_dimensions`] makes them.
         Symbol = 2, "symbol";
-        /// The CPU clock. Only the call's `api` is set, when the thread is inside a probed wait.
+        /// The CPU clock. The call's first argument is the sampling period. Its `api` is set
+        /// when the thread is inside a probed wait.
         Sample = 3, "sample";
     }
 }

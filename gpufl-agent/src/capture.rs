@@ -40,6 +40,12 @@ pub struct Round {
     pub claim: Claim,
 }
 
+impl Round {
+    pub fn is_empty(&self) -> bool {
+        self.calls.0.is_empty() && self.activity.0.is_empty()
+    }
+}
+
 /// Records of one ring, without their padding.
 #[derive(Default)]
 pub struct Records(Vec<u8>);

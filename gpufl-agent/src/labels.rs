@@ -76,9 +76,9 @@ impl Facts {
     }
 }
 
-/// The rank of this process in a distributed job.
-pub fn own_rank() -> Option<String> {
-    RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok().filter(|rank| rank.parse::<u64>().is_ok()))
+/// A process's rank in a distributed job, given its variables.
+pub fn rank<'a>(variable: impl Fn(&str) -> Option<&'a str>) -> Option<u64> {
+    RANK_VARIABLES.iter().find_map(|name| variable(name)?.parse().ok())
 }
 
 /// Checks a key that the user gave.

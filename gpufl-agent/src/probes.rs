@@ -57,13 +57,14 @@ unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
 impl Probes {
     /// See [`Config::ancestor`].
-    pub fn load(sizes: Sizes, ancestor: Option<u32>) -> anyhow::Result<Self> {
+    pub fn load(sizes: Sizes, ancestor: Option<u32>, sample_period_ns: u64) -> anyhow::Result<Self> {
         requirements::check()?;
         let config = Plain(Config {
             kernel: kernel::layout()?,
             pid_namespace: kernel::pid_namespace()?,
             ancestor: ancestor.unwrap_or(0),
             budget_bytes: sizes.budget_bytes,
+            sample_period_ns,
         });
         let mut ebpf = EbpfLoader::new()
             .btf(None)

@@ -11,7 +11,7 @@ use gpufl_abi::ring::{Content, Event, MAX_BLOB, PAGE_BYTES, Source};
 
 use crate::output::{self, SENT_OK};
 use crate::scratch::{Fault, Scratch};
-use crate::{known, memory, python, raw_stack};
+use crate::{known, memory, python, raw_stack, x86_64};
 
 const MAX_RETRIES: u32 = 32;
 
@@ -40,7 +40,8 @@ pub fn send<const SLEEPABLE: bool>(event: &mut Event) {
 /// Makes an event that is inside a probed wait start from the wait's caller.
 #[inline(always)]
 pub fn leave_wait(event: &mut Event, thread: &Thread) -> bool {
-    let inside = thread.wait_caller.sp > event.registers.sp;
+    // A return probe that was detached in mid-call leaves its wait behind.
+    let inside = thread.wait_caller.sp > event.registers.sp && x86_64::returns_to_probe(&thread.wait_caller);
     if inside {
         event.registers = thread.wait_caller;
     }

@@ -3,7 +3,7 @@
 use gpufl_abi::maps::ThreadKey;
 use gpufl_abi::ring::{Event, Source};
 
-use crate::maps::{PROCESSES, THREADS};
+use crate::maps::{PROCESSES, THREADS, config};
 use crate::{capture, task, x86_64};
 
 /// Samples the current thread, if the agent asked for its process.
@@ -19,6 +19,7 @@ pub fn take() -> Option<()> {
     if process.sampled == 0 {
         return None;
     }
+    event.call.args[0] = config!(sample_period_ns);
     event.registers = x86_64::user_registers();
     if let Some(thread) = thread {
         event.call.ranges = thread.ranges;

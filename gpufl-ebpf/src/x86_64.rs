@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
-use gpufl_abi::ring::Registers;
+use gpufl_abi::ring::{PAGE_BYTES, Registers};
 
 use crate::memory::{self, volatile};
 
@@ -42,6 +42,12 @@ impl Probe<'_> {
             _ => memory::user(volatile(&self.0.rsp) + 8).unwrap_or(0),
         }
     }
+}
+
+/// Whether the call that `caller` made returns to the kernel's trampoline, which starts a page.
+#[inline(always)]
+pub fn returns_to_probe(caller: &Registers) -> bool {
+    memory::user::<u64>(caller.sp - 8).is_some_and(|address| address != 0 && address % PAGE_BYTES as u64 == 0)
 }
 
 /// The registers with which the current thread last left user space.

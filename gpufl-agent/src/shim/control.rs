@@ -71,14 +71,17 @@ impl LiveShim {
         self.write(offset_of!(Control, requests.paused_until_ns), unix_ns)
     }
 
-    /// Asks each shim that traces for its records, and waits until they are sent.
-    pub fn flush_all(mut shims: Vec<Self>, patience: Duration) {
+    /// Asks each shim that traces for its records, and waits until they are sent. Returns whether
+    /// there was any.
+    pub fn flush_all(mut shims: Vec<Self>, patience: Duration) -> bool {
         let tracing = |control: &Control| matches!(Tracing::from_raw(control.status.tracing), Some(Tracing::Traced | Tracing::OutsideCapture));
         shims.retain(|shim| {
             let control = shim.read().ok().filter(tracing);
             control.is_some_and(|control| shim.write(offset_of!(Control, requests.flush), control.requests.flush.wrapping_add(1)).is_ok())
         });
+        let any = !shims.is_empty();
         Self::wait(shims, patience, |control| !tracing(control) || control.status.flushed == control.requests.flush);
+        any
     }
 
     /// Waits until each shim is `done` or gone, and returns those that are neither.

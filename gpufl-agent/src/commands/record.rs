@@ -1,0 +1,207 @@
+//! `gpufl record`.
+
+mod child;
+mod driver;
+mod output;
+mod user;
+
+use std::ffi::OsString;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use gpufl_abi::control::{Settings, flags};
+use gpufl_store::{Access, Labels, Recording, Timestamp, Writer, WriterOptions};
+
+use self::child::Child;
+use self::user::User;
+use super::signals::Signals;
+use super::values;
+use crate::capture::Watch;
+use crate::labels::{self, LabelRules};
+use crate::pipeline::{Memory, Pipeline, Prepared};
+use crate::track::{Policy, Selection};
+use crate::{logging, procfs, shim};
+
+const METRICS_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+#[command(before_help = "\
+Examples:
+  sudo gpufl record -- python train.py
+  sudo gpufl record -o run-%r --delay 30s --duration 10s -- python train.py
+  sudo gpufl record --capture-range step -- ./server
+  sudo gpufl record --pid 4242 --duration 10s")]
+pub struct Record {
+    /// A new folder for the recording; %h, %p and %r become host, pid and rank [default: gpufl-DATE-TIME-%h-%p]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// Profile this running process and its descendants, until it exits or Ctrl-C
+    #[arg(long, value_name = "N", conflicts_with_all = ["command", "capture_range", "no_allocations"])]
+    pid: Option<u32>,
+    /// Leave out what is launched before this much time has passed
+    #[arg(long, value_name = "D", value_parser = values::duration)]
+    delay: Option<Duration>,
+    /// Stop recording after this long; the command runs on
+    #[arg(long, value_name = "D", value_parser = values::period)]
+    duration: Option<Duration>,
+    /// Record only while this NVTX range is open: NAME, or NAME@DOMAIN
+    #[arg(long, value_name = "NAME")]
+    capture_range: Option<String>,
+    /// Do not record allocations and frees
+    #[arg(long)]
+    no_allocations: bool,
+    /// CPU samples a second for each busy thread; 0 takes none
+    #[arg(long, value_name = "HZ", default_value = "97", value_parser = values::frequency)]
+    cpu_frequency: u32,
+    /// Also sample the CPU time of descendants that use no GPU
+    #[arg(long)]
+    all_processes: bool,
+    /// Add a label to every process
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = labels::parse_pair)]
+    labels: Vec<(String, String)>,
+    /// Add a label from each process's own environment
+    #[arg(long = "label-from-env", value_name = "KEY=VARIABLE", value_parser = labels::parse_pair)]
+    labels_from_env: Vec<(String, String)>,
+    /// The command and its arguments
+    #[arg(value_name = "CMD", trailing_var_arg = true, required_unless_present = "pid")]
+    command: Vec<OsString>,
+}
+
+/// A recording in progress.
+struct Session {
+    pipeline: Pipeline,
+    folder: PathBuf,
+    deadline: Option<Instant>,
+}
+
+impl Session {
+    /// Returns whether the recording is whole.
+    fn finish(self) -> bool {
+        let stopped = self.pipeline.stop();
+        let summary = gpufl_report::summary(&self.folder).map_err(anyhow::Error::from);
+        match &summary {
+            Ok(summary) => drop(std::io::Write::write_all(&mut std::io::stderr(), summary.as_bytes())),
+            Err(error) => logging::say(&format!("{error:#}")),
+        }
+        stopped.inspect_err(|error| logging::say(&format!("{error:#}"))).is_ok()
+    }
+
+    fn is_over(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline) || self.pipeline.has_failed()
+    }
+}
+
+impl Record {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        crate::probes::requirements::check()?;
+        let user = User::find()?;
+        let file_limit = super::raise_file_limit()?;
+        match self.pid {
+            Some(pid) => self.attach(pid, &user),
+            None => self.launch(user, file_limit),
+        }
+    }
+
+    fn launch(self, mut user: User, file_limit: (u64, u64)) -> anyhow::Result<ExitCode> {
+        let program = match user.find_program(&self.command[0]) {
+            Ok(program) => program,
+            Err(error) => return Ok(child::not_started(&self.command[0], &error)),
+        };
+        let signals = Signals::block_for_child()?;
+        // Only our descendants know this copy, so attaching to it switches on nobody else.
+        let (shim_folder, library) = private_shim(self.shim_settings()?)?;
+        let mut prepared = Prepared::new(Memory::EXACT, &Watch::Children, self.cpu_frequency)?;
+        prepared.attacher.share_shim(&library).context("cannot attach to the shim")?;
+        if self.capture_range.is_none() {
+            for path in driver::candidates(&program, user.variable("LD_LIBRARY_PATH")) {
+                if let Err(error) = prepared.attacher.share_driver(&path) {
+                    tracing::debug!("cannot attach to {}: {error:#}", path.display());
+                }
+            }
+        }
+        for (name, value) in shim::variables(&library, user.variable("LD_PRELOAD")) {
+            user.environment.insert(name.into(), value);
+        }
+
+        let session = self.start(prepared, &user, Selection { pids: vec![std::process::id()], ..Selection::default() })?;
+        let mut child = match Child::spawn(&program, &self.command, &user, &signals, file_limit) {
+            Ok(child) => child,
+            Err(error) => {
+                session.pipeline.stop()?;
+                return Ok(child::not_started(&self.command[0], &error));
+            }
+        };
+        let early = child.wait(&signals, || session.is_over())?;
+        let (status, whole) = std::thread::scope(|scope| {
+            // Signals must still be passed on while the files are being finished.
+            let finishing = scope.spawn(|| session.finish());
+            let status = early.map_or_else(|| child.wait(&signals, || false), |status| Ok(Some(status)));
+            status.map(|status| (status, finishing.join().unwrap_or(false)))
+        })?;
+        drop(shim_folder);
+        Ok(status.filter(|status| whole || !status.success()).map_or(ExitCode::FAILURE, child::exit_like))
+    }
+
+    fn attach(self, pid: u32, user: &User) -> anyhow::Result<ExitCode> {
+        let started = super::running_process(pid)?.start_ticks;
+        let signals = Signals::block_for_stopping()?;
+        let prepared = Prepared::new(Memory::EXACT, &Watch::Processes(vec![pid]), self.cpu_frequency)?;
+        let session = self.start(prepared, user, Selection { pids: vec![pid], ..Selection::default() })?;
+        tracing::info!("recording process {pid}; press Ctrl-C to stop");
+        let is_running = || procfs::Stat::read(pid).is_some_and(|stat| !stat.dead && stat.start_ticks == started);
+        while is_running() && !session.is_over() && signals.next()?.is_none() {}
+        Ok(if session.finish() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    fn shim_settings(&self) -> anyhow::Result<Settings> {
+        let mut settings = Settings { flags: if self.no_allocations { flags::NO_ALLOCATIONS } else { 0 }, ..Settings::default() };
+        if let Some(name) = &self.capture_range {
+            let room = settings.capture_range.len() - 1;
+            ensure!((1..=room).contains(&name.len()), "--capture-range needs a name of 1 to {room} bytes");
+            gpufl_abi::set_text_field(&mut settings.capture_range, name.as_bytes());
+        }
+        Ok(settings)
+    }
+
+    fn start(&self, prepared: Prepared, user: &User, selection: Selection) -> anyhow::Result<Session> {
+        let host = super::host_name();
+        let names = output::Names { host: &host, pid: self.pid.unwrap_or_else(std::process::id), rank: labels::rank(|name| user.variable(name)?.to_str()) };
+        let folder = output::folder(self.output.as_deref(), &names)?;
+        let mut recording = Recording::new(&host, "record", Timestamp::now());
+        recording.settings = Labels::from([
+            ("allocations".into(), (!self.no_allocations).to_string()),
+            ("cpu_frequency".into(), self.cpu_frequency.to_string()),
+        ]);
+        recording.settings.extend(self.capture_range.clone().map(|name| ("capture_range".into(), name)));
+        let access = Access { owner: user.ids.as_ref().map(|ids| ids.uid.as_raw()), group: user.ids.as_ref().map(|ids| ids.gid.as_raw()), ..Access::default() };
+        let writer = Writer::open(&folder, recording, WriterOptions { create_new: true, access, ..WriterOptions::default() })?;
+
+        let policy = Policy {
+            selection,
+            own_command: self.pid.is_none(),
+            symbols: self.capture_range.is_none(),
+            all_processes: self.all_processes,
+            labels: LabelRules { fixed: self.labels.iter().cloned().collect(), from_variables: self.labels_from_env.iter().cloned().collect() },
+        };
+        let delay = self.delay.unwrap_or_default();
+        let pipeline = prepared.start(policy, writer, delay, Some(METRICS_INTERVAL))?;
+        let deadline = self.duration.and_then(|duration| Instant::now().checked_add(delay.saturating_add(duration)));
+        Ok(Session { pipeline, folder, deadline })
+    }
+}
+
+/// Tries the usual places for temporary files, since some are mounted noexec.
+fn private_shim(settings: Settings) -> anyhow::Result<(tempfile::TempDir, PathBuf)> {
+    let install = |parent: &Path| {
+        let folder = tempfile::Builder::new().prefix("gpufl-").tempdir_in(parent)?;
+        std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755))?;
+        let library = shim::install(folder.path(), settings)?;
+        anyhow::Ok((folder, library))
+    };
+    install(&std::env::temp_dir())
+        .or_else(|error| ["/tmp", "/var/tmp", "/dev/shm", "/run"].iter().find_map(|parent| install(parent.as_ref()).ok()).ok_or(error))
+        .context("found no place for the shim; set TMPDIR to a folder that allows programs to run")
+}

@@ -1,0 +1,43 @@
+//! Signals, taken in turn and not as interruptions.
+
+use std::os::fd::AsFd;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
+
+const PATIENCE_MS: u8 = 20;
+const STOPPING: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
+/// Schedulers use these to ask a job for a checkpoint.
+const FOR_CHILD: [Signal; 5] = [Signal::SIGQUIT, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGALRM, Signal::SIGWINCH];
+
+/// Make it before any thread, so that all of them block the signals.
+pub struct Signals {
+    queue: SignalFd,
+    pub mask_before: SigSet,
+}
+
+impl Signals {
+    pub fn block_for_stopping() -> nix::Result<Self> {
+        Self::block(STOPPING.into_iter().collect())
+    }
+
+    /// Also those to pass on, and the child's exit.
+    pub fn block_for_child() -> nix::Result<Self> {
+        Self::block(STOPPING.into_iter().chain(FOR_CHILD).chain([Signal::SIGCHLD]).collect())
+    }
+
+    fn block(signals: SigSet) -> nix::Result<Self> {
+        let mask_before = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        Ok(Self { queue: SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?, mask_before })
+    }
+
+    /// Waits a moment for one.
+    pub fn next(&self) -> nix::Result<Option<siginfo>> {
+        match poll(&mut [PollFd::new(self.queue.as_fd(), PollFlags::POLLIN)], PATIENCE_MS) {
+            Ok(_) | Err(Errno::EINTR) => self.queue.read_signal(),
+            Err(error) => Err(error),
+        }
+    }
+}

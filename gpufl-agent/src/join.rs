@@ -1,0 +1,155 @@
+//! Joins calls to the GPU's records, gives stacks their names, and stores the result.
+//!
+//! It reads no clock and asks no process: its output depends only on the [`Step`]s that it is given.
+
+mod activity;
+mod calls;
+mod coverage;
+mod graphs;
+mod launches;
+mod operation;
+mod process;
+mod python;
+mod stacks;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use gpufl_store::{Loss, Writer};
+
+use self::operation::Catalog;
+use self::process::Process;
+use self::stacks::Stacks;
+use crate::clock::{Epoch, SECOND};
+use crate::metrics::Totals;
+use crate::step::{Item, ProcessKey, Step};
+
+const FLUSH_INTERVAL: u64 = SECOND;
+
+/// How much memory joining may use, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// For calls and records that wait for each other, and for graphs, in all processes together.
+    pub waiting: usize,
+    /// For stacks that may be needed again.
+    pub stacks: usize,
+}
+
+/// What all processes share.
+struct Shared {
+    writer: Writer,
+    stacks: Stacks,
+    catalog: Catalog,
+    now: u64,
+    epoch: Epoch,
+    /// What was launched outside this time is left out.
+    window: Range<u64>,
+    totals: Totals,
+}
+
+impl Shared {
+    fn store_loss(&mut self, process: Option<&gpufl_store::Process>, reason: &'static str, count: u64) {
+        let time = self.epoch.timestamp(self.now.min(self.window.end));
+        self.writer.push(&Loss { time, reason, count, detail: None, process });
+        let total = self.totals.losses.entry(reason).or_default();
+        *total = total.saturating_add(count);
+    }
+}
+
+pub struct Joiner {
+    shared: Shared,
+    processes: BTreeMap<ProcessKey, Process>,
+    limits: Limits,
+    next_flush: u64,
+    /// Whether the store's last flush failed.
+    failing: bool,
+    published: Arc<Mutex<Totals>>,
+}
+
+impl Joiner {
+    /// It leaves out what is launched before `from`.
+    pub fn new(writer: Writer, limits: Limits, from: u64) -> Self {
+        let shared = Shared {
+            writer,
+            stacks: Stacks::new(limits.stacks),
+            catalog: Catalog::new(),
+            now: 0,
+            epoch: Epoch::default(),
+            window: from..u64::MAX,
+            totals: Totals::default(),
+        };
+        Self { shared, processes: BTreeMap::new(), limits, next_flush: 0, failing: false, published: Arc::default() }
+    }
+
+    /// They are brought up to date at each flush.
+    pub fn totals(&self) -> Arc<Mutex<Totals>> {
+        self.published.clone()
+    }
+
+    pub fn join(&mut self, step: Step) {
+        let shared = &mut self.shared;
+        (shared.now, shared.epoch) = (step.now, step.epoch);
+        shared.window.end = step.until.unwrap_or(u64::MAX);
+        for (key, item) in step.items {
+            match item {
+                Item::Started(identity) => drop(self.processes.insert(key, Process::new(key, *identity, shared))),
+                Item::Ended { time } => self.processes.remove(&key).into_iter().for_each(|process| process.finish(Some(time), shared)),
+                item => {
+                    if let Some(process) = self.processes.get_mut(&key) {
+                        process.take(item, shared);
+                    }
+                }
+            }
+        }
+        for (reason, count) in step.losses {
+            shared.store_loss(None, reason, count);
+        }
+        for reading in step.readings {
+            let process = |pid| self.processes.values().rev().map(|process| &process.row).find(|row| row.pid == pid);
+            reading.store(&mut shared.writer, shared.epoch, |device| shared.catalog.complete(device), process);
+            shared.totals.reading = Some(reading);
+        }
+        self.keep_within_limit();
+        if step.now >= self.next_flush {
+            self.next_flush = step.now + FLUSH_INTERVAL;
+            self.flush(step.partial);
+        }
+    }
+
+    /// The process that holds most gives way, so that a flood harms only its sender.
+    fn keep_within_limit(&mut self) {
+        while self.processes.values().map(Process::waiting_bytes).sum::<usize>() > self.limits.waiting {
+            if let Some(largest) = self.processes.values_mut().max_by_key(|process| process.waiting_bytes()) {
+                largest.shed(&mut self.shared);
+            }
+        }
+    }
+
+    fn flush(&mut self, partial: bool) {
+        let shared = &mut self.shared;
+        for process in self.processes.values_mut() {
+            process.flush(partial, shared);
+        }
+        let result = shared.writer.flush(shared.epoch.timestamp(shared.now));
+        match &result {
+            Err(error) if !self.failing => tracing::error!("{error}. What cannot be stored is counted as lost"),
+            Ok(()) if self.failing => tracing::info!("the store can be written again"),
+            _ => {}
+        }
+        self.failing = result.is_err();
+        shared.totals.store_error = result.err().map(|error| error.to_string());
+        shared.totals.updated = shared.now;
+        shared.totals.processes = self.processes.values().map(Process::totals).collect();
+        *self.published.lock().unwrap_or_else(PoisonError::into_inner) = shared.totals.clone();
+    }
+
+    pub fn finish(mut self) -> gpufl_store::Result<()> {
+        for process in self.processes.into_values() {
+            process.finish(None, &mut self.shared);
+        }
+        self.shared.writer.finish(self.shared.epoch.timestamp(self.shared.now))
+    }
+}

@@ -1,0 +1,99 @@
+//! The stack that made each graph node. Records come late, and by then a node may have been updated
+//! or destroyed and its id used again, so each node has a short history.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+use gpufl_store::Stack;
+
+use crate::clock::SECOND;
+
+/// How long after a change a record from before it may still come.
+const MEMORY: u64 = 120 * SECOND;
+const MAX_VERSIONS: usize = 1024;
+const NODE_BYTES: usize = 96;
+const VERSION_BYTES: usize = size_of::<Version>();
+
+struct Version {
+    since: u64,
+    stack: Option<Stack>,
+    own_bytes: u32,
+}
+
+#[derive(Default)]
+pub struct Graphs {
+    nodes: HashMap<u64, VecDeque<Version>>,
+    /// When each was destroyed, oldest first.
+    destroyed: VecDeque<(u64, u64)>,
+    version_bytes: usize,
+}
+
+fn bytes_of<'a>(versions: impl IntoIterator<Item = &'a Version>) -> usize {
+    versions.into_iter().map(|version| VERSION_BYTES + version.own_bytes as usize).sum()
+}
+
+impl Graphs {
+    /// The node stands for `stack` from `time` on. See [`super::launches::Launch::own_bytes`].
+    pub fn set(&mut self, node: u64, time: u64, stack: Option<Stack>, own_bytes: u32) {
+        let id = |stack: &Option<Stack>| stack.as_ref().map(Stack::id);
+        if id(&stack) == self.at(node, u64::MAX).map(Stack::id) {
+            return;
+        }
+        let versions = self.nodes.entry(node).or_insert_with(|| VecDeque::with_capacity(1));
+        versions.push_back(Version { since: time, stack, own_bytes });
+        self.version_bytes += bytes_of(versions.back());
+        while versions.len() > MAX_VERSIONS || versions.get(1).is_some_and(|next| next.since + MEMORY < time) {
+            self.version_bytes -= bytes_of(&versions.pop_front());
+        }
+    }
+
+    /// The original is often destroyed right away, so its stack is copied now.
+    pub fn clone_node(&mut self, node: u64, original: u64, time: u64) {
+        self.set(node, time, self.at(original, u64::MAX).cloned(), 0);
+    }
+
+    pub fn destroy(&mut self, node: u64, time: u64) {
+        if self.at(node, u64::MAX).is_some() {
+            self.set(node, time, None, 0);
+        }
+        if self.nodes.contains_key(&node) {
+            self.destroyed.push_back((time, node));
+        }
+    }
+
+    /// The stack of a node in a graph that was launched at `time`.
+    pub fn at(&self, node: u64, time: u64) -> Option<&Stack> {
+        self.nodes.get(&node)?.iter().rfind(|version| version.since <= time)?.stack.as_ref()
+    }
+
+    pub fn forget_destroyed(&mut self, now: u64) {
+        let due = self.destroyed.partition_point(|(time, _)| time + MEMORY < now);
+        self.forget_oldest(due);
+    }
+
+    fn forget_oldest(&mut self, count: usize) {
+        for (time, node) in self.destroyed.drain(..count) {
+            let last = self.nodes.get(&node).and_then(VecDeque::back);
+            if last.is_some_and(|last| last.stack.is_none() && last.since <= time) {
+                self.version_bytes -= bytes_of(self.nodes.remove(&node).iter().flatten());
+            }
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.nodes.len() * NODE_BYTES + self.version_bytes + self.destroyed.len() * size_of::<(u64, u64)>()
+    }
+
+    /// Forgets destroyed nodes early. With none left it forgets the oldest graphs, whose kernels
+    /// then say that their capture was not seen.
+    pub fn shed(&mut self) {
+        if !self.destroyed.is_empty() {
+            return self.forget_oldest(self.destroyed.len().div_ceil(2));
+        }
+        let mut ids: Vec<_> = self.nodes.keys().copied().collect();
+        ids.sort_unstable();
+        for node in &ids[..ids.len().div_ceil(4)] {
+            self.version_bytes -= bytes_of(self.nodes.remove(node).iter().flatten());
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Calls that wait for the GPU's records, by correlation id.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gpufl_abi::call::Kind;
+use gpufl_store::{Attribution, Stack};
+
+/// A call that has had a record may have more: a graph's later kernels, or the parts of a copy.
+/// This many are kept for that. The GPU's queues hold far fewer.
+const MAX_ANSWERED: usize = 16_384;
+/// A tree is about half empty when its keys come in order.
+const ENTRY_BYTES: usize = 2 * size_of::<(u64, Launch)>();
+
+/// Where and when a call was made.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub time: u64,
+    pub tid: u32,
+    pub stack: Stack,
+    pub attribution: Attribution,
+    pub ranges: Option<Arc<str>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub kind: Kind,
+    /// It is `None` for a call whose work is to be left out.
+    pub site: Option<Site>,
+    /// The memory of a stack that was made for this call, and that it may be the last to hold.
+    pub own_bytes: u32,
+}
+
+#[derive(Default)]
+pub struct Launches {
+    unanswered: BTreeMap<u64, Launch>,
+    answered: BTreeMap<u64, Launch>,
+    /// The id of the latest call.
+    latest: Option<u64>,
+    own_bytes: usize,
+}
+
+impl Launches {
+    /// Widens CUPTI's 32-bit id to the nearest 64-bit one, so that ids never repeat.
+    pub fn widen(&mut self, correlation: u32) -> u64 {
+        let latest = *self.latest.get_or_insert(1 << 62 | u64::from(correlation));
+        latest.wrapping_add_signed((correlation.wrapping_sub(latest as u32) as i32).into())
+    }
+
+    /// Returns how many launches it displaced, which will now never be answered.
+    pub fn add(&mut self, id: u64, launch: Launch) -> u64 {
+        self.latest = Some(id);
+        self.own_bytes += launch.own_bytes as usize;
+        let displaced = self.unanswered.insert(id, launch);
+        self.release(displaced, false)
+    }
+
+    /// The call that a record belongs to. A kernel ends the wait of a plain launch.
+    pub fn answer(&mut self, id: u64, is_kernel: bool) -> Option<Launch> {
+        let Some(launch) = self.unanswered.remove(&id) else {
+            return self.answered.get(&id).cloned();
+        };
+        match launch.kind {
+            Kind::Launch if is_kernel => self.own_bytes -= launch.own_bytes as usize,
+            // Loading a kernel's module can copy memory, under the launch's id.
+            Kind::Launch => drop(self.unanswered.insert(id, launch.clone())),
+            _ => {
+                let displaced = self.answered.insert(id, launch.clone());
+                let oldest = (self.answered.len() > MAX_ANSWERED).then(|| self.answered.pop_first()).flatten();
+                self.release(displaced.or(oldest.map(|(_, launch)| launch)), false);
+            }
+        }
+        Some(launch)
+    }
+
+    /// The last graph launch that was made before `time`, on behalf of a record that has no id.
+    pub fn last_graph_launch(&self, time: u64) -> Option<Launch> {
+        const REACH: usize = 4096;
+        let fits = |(_, launch): &(&u64, &Launch)| launch.kind == Kind::GraphLaunch && launch.site.as_ref().is_some_and(|site| site.time <= time);
+        let candidates = [&self.unanswered, &self.answered].map(|launches| launches.iter().rev().take(REACH).find(fits));
+        candidates.into_iter().flatten().max_by_key(|(id, _)| **id).map(|(_, launch)| launch.clone())
+    }
+
+    /// Returns 1 if the launch was owed a record.
+    fn release(&mut self, launch: Option<Launch>, with_copies: bool) -> u64 {
+        launch.map_or(0, |launch| {
+            self.own_bytes -= launch.own_bytes as usize;
+            launch.is_owed_record(with_copies).into()
+        })
+    }
+
+    pub fn bytes(&self) -> usize {
+        (self.unanswered.len() + self.answered.len()) * ENTRY_BYTES + self.own_bytes
+    }
+
+    /// Drops the oldest eighth, and returns how many of them were owed a record.
+    pub fn shed(&mut self) -> u64 {
+        let mut lost = 0;
+        for _ in 0..self.answered.len().div_ceil(8) {
+            let oldest = self.answered.pop_first();
+            self.release(oldest.map(|(_, launch)| launch), false);
+        }
+        for _ in 0..self.unanswered.len().div_ceil(8) {
+            let oldest = self.unanswered.pop_first();
+            lost += self.release(oldest.map(|(_, launch)| launch), true);
+        }
+        lost
+    }
+
+    /// How many calls are still owed a record.
+    pub fn unanswered(&self, with_copies: bool) -> u64 {
+        self.unanswered.values().filter(|launch| launch.is_owed_record(with_copies)).count() as u64
+    }
+}
+
+impl Launch {
+    fn is_owed_record(&self, with_copies: bool) -> bool {
+        self.site.is_some() && (with_copies || matches!(self.kind, Kind::Launch | Kind::GraphLaunch))
+    }
+}

@@ -1,0 +1,212 @@
+//! One thing that a GPU ran: finding its launch, and storing both.
+
+use std::sync::Arc;
+
+use gpufl_abi::batch::{self, Direction, Execution, Memory};
+use gpufl_store::{Attribution, Device};
+use quick_cache::Weighter;
+use quick_cache::unsync::Cache;
+
+use super::Shared;
+use super::launches::Launch;
+use super::process::Process;
+use super::stacks::GRAPH;
+use crate::clock::{MILLISECOND, SECOND};
+
+/// CUPTI derives a GPU's times from readings of two clocks, so a start can seem this much too early.
+const CLOCK_ERROR: u64 = MILLISECOND / 10;
+/// A record that ends later than this after we got it has no real time.
+const FUTURE: u64 = 60 * SECOND;
+const NAME_CACHE_BYTES: u64 = 8 << 20;
+
+pub struct KernelName {
+    pub mangled: Box<str>,
+    pub readable: Box<str>,
+}
+
+#[derive(Clone)]
+struct ByLength;
+
+impl Weighter<Vec<u8>, Arc<KernelName>> for ByLength {
+    fn weight(&self, key: &Vec<u8>, name: &Arc<KernelName>) -> u64 {
+        (128 + key.len() + name.mangled.len() + name.readable.len()) as u64
+    }
+}
+
+/// Names and devices, which batches repeat.
+pub struct Catalog {
+    names: Cache<Vec<u8>, Arc<KernelName>, ByLength>,
+    devices: Cache<String, Arc<Device>>,
+}
+
+impl Catalog {
+    pub fn new() -> Self {
+        Self { names: Cache::with_weighter(4096, NAME_CACHE_BYTES, ByLength), devices: Cache::new(256) }
+    }
+
+    pub fn kernel_name(&mut self, mangled: &[u8]) -> Arc<KernelName> {
+        self.names.get(mangled).cloned().unwrap_or_else(|| {
+            let text = if mangled.is_empty() { "[unnamed kernel]".into() } else { String::from_utf8_lossy(mangled) };
+            let name = Arc::new(KernelName { readable: gpufl_stacks::demangle(&text).into(), mangled: text.into() });
+            self.names.insert(mangled.into(), name.clone());
+            name
+        })
+    }
+
+    pub fn device(&mut self, device: &batch::Device, model: &[u8]) -> Arc<Device> {
+        let given = |value: u32| Some(value).filter(|&value| value != 0);
+        let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+        let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex(&device.uuid[group]));
+        let device = Arc::new(Device {
+            uuid: format!("GPU-{}", groups.join("-")),
+            model: String::from_utf8_lossy(&model[..model.len().min(256)]).into(),
+            compute_major: given(device.compute_major.into()),
+            compute_minor: given(device.compute_major.into()).map(|_| device.compute_minor.into()),
+            memory_bytes: Some(device.memory_bytes).filter(|&bytes| bytes != 0),
+            sm_count: given(device.sm_count),
+            warp_size: given(device.warp_size),
+            max_threads_per_sm: given(device.max_threads_per_sm),
+            max_blocks_per_sm: given(device.max_blocks_per_sm),
+            registers_per_sm: given(device.registers_per_sm),
+            shared_bytes_per_sm: given(device.shared_bytes_per_sm),
+            reserved_shared_bytes_per_block: given(device.sm_count).map(|_| device.reserved_shared_bytes_per_block),
+            driver_version: given(device.driver_version),
+        });
+        self.devices.insert(device.uuid.clone(), device.clone());
+        device
+    }
+
+    /// A shim's description of a device that NVML knows less about.
+    pub fn complete(&self, device: &Device) -> Option<Arc<Device>> {
+        self.devices.get(&device.uuid).cloned()
+    }
+}
+
+pub enum Work {
+    Kernel(batch::Kernel, Arc<KernelName>),
+    Transfer(batch::Transfer, Option<Arc<Device>>),
+}
+
+pub struct Operation {
+    pub work: Work,
+    pub device: Arc<Device>,
+    /// What to add to its times to get ours.
+    pub clock_offset: i64,
+}
+
+impl Operation {
+    fn execution(&self) -> &Execution {
+        match &self.work {
+            Work::Kernel(kernel, _) => &kernel.execution,
+            Work::Transfer(transfer, _) => &transfer.execution,
+        }
+    }
+
+    /// Its start by our clock and its duration, if its times make sense.
+    fn span(&self, now: u64) -> Option<(u64, u64)> {
+        let Execution { start_ns, end_ns, .. } = *self.execution();
+        let duration = end_ns.checked_sub(start_ns).filter(|_| start_ns != 0)?;
+        let start = start_ns.checked_add_signed(self.clock_offset)?;
+        (start.checked_add(duration)? < now + FUTURE).then_some((start, duration))
+    }
+}
+
+impl Process {
+    pub(super) fn operation(&mut self, operation: Operation, shared: &mut Shared) {
+        let execution = operation.execution();
+        // CUPTI gives no id to the body of a graph's conditional node.
+        if execution.correlation == 0 && execution.graph_node != 0 {
+            let start = operation.span(shared.now).map_or(shared.now, |(start, _)| start);
+            let mut launch = self.launches.last_graph_launch(start);
+            launch.iter_mut().flat_map(|launch| &mut launch.site).for_each(|site| site.attribution = Attribution::Inferred);
+            return self.store_operation(&operation, launch, shared);
+        }
+        let id = self.launches.widen(execution.correlation);
+        match self.launches.answer(id, matches!(operation.work, Work::Kernel(..))) {
+            Some(launch) => self.store_operation(&operation, Some(launch), shared),
+            None => {
+                self.orphans_seen += 1;
+                self.orphans.insert((id, self.orphans_seen), (operation, shared.now));
+            }
+        }
+    }
+
+    pub(super) fn store_operation(&mut self, operation: &Operation, launch: Option<Launch>, shared: &mut Shared) {
+        let (execution, span) = (operation.execution(), operation.span(shared.now));
+        let site = match launch {
+            Some(Launch { site: None, .. }) => return,
+            Some(launch) => launch.site,
+            None if !shared.window.contains(&span.map_or(shared.now, |(start, _)| start)) => return,
+            None => None,
+        };
+        let launch_time = site.as_ref().map(|site| site.time);
+        let start = span.map(|(start, _)| start).or(launch_time).unwrap_or(shared.now);
+        let launched = launch_time.filter(|&time| time <= start + CLOCK_ERROR).map(|time| time.min(start));
+        self.lose("record_without_launch", site.is_none().into());
+        self.lose("invalid_timestamp", span.is_none().into());
+        self.lose("start_before_launch", (launch_time.is_some() && launched.is_none()).into());
+
+        let mut stack = site.as_ref().map_or(&shared.stacks.launch_not_seen, |site| &site.stack).clone();
+        if execution.graph_node != 0 {
+            let captured = self.graphs.at(execution.graph_node, launch_time.unwrap_or(start));
+            let captured = captured.unwrap_or(&shared.stacks.capture_not_seen).clone();
+            (stack, _) = shared.stacks.join(&stack, GRAPH, &captured);
+        }
+
+        let (start, launched) = (shared.epoch.timestamp(start), launched.map(|time| shared.epoch.timestamp(time)));
+        let duration_ns = span.map(|(_, duration)| duration);
+        self.gpu_ns = self.gpu_ns.saturating_add(duration_ns.unwrap_or(0));
+        // The columns that the two tables share.
+        macro_rules! store {
+            ($row:ident { $($fields:tt)* }) => {
+                shared.writer.push(&gpufl_store::$row {
+                    start,
+                    duration_ns,
+                    stream: execution.stream,
+                    attribution: site.as_ref().map_or(Attribution::None, |site| site.attribution),
+                    weight: 1.0,
+                    launched,
+                    tid: site.as_ref().map(|site| site.tid),
+                    correlation_id: execution.correlation,
+                    range_path: site.as_ref().and_then(|site| site.ranges.as_deref()),
+                    graph_id: Some(execution.graph).filter(|&id| id != 0),
+                    graph_node_id: Some(execution.graph_node).filter(|&id| id != 0),
+                    process: &self.row,
+                    stack: &stack,
+                    device: &operation.device,
+                    $($fields)*
+                })
+            };
+        }
+        match &operation.work {
+            Work::Kernel(kernel, name) => {
+                self.launch_count += 1;
+                store!(Kernel {
+                    name: &name.readable,
+                    mangled_name: &name.mangled,
+                    grid_x: kernel.grid[0],
+                    grid_y: kernel.grid[1],
+                    grid_z: kernel.grid[2],
+                    block_x: kernel.block[0],
+                    block_y: kernel.block[1],
+                    block_z: kernel.block[2],
+                    registers: kernel.registers,
+                    static_shared_bytes: kernel.static_shared_bytes,
+                    dynamic_shared_bytes: kernel.dynamic_shared_bytes,
+                    local_bytes: kernel.local_bytes,
+                    shared_config_bytes: kernel.shared_config_bytes,
+                });
+            }
+            Work::Transfer(transfer, peer) => {
+                let memory = |raw| Memory::from_raw(raw).unwrap_or(Memory::Unknown).name();
+                store!(Transfer {
+                    direction: Direction::from_raw(transfer.direction).unwrap_or(Direction::Unknown).name(),
+                    bytes: transfer.bytes,
+                    source: memory(transfer.source),
+                    destination: memory(transfer.destination),
+                    peer: peer.as_deref(),
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! All that is remembered about one process.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use gpufl_abi::control::Tracing;
+
+use super::Shared;
+use super::calls::HeldLaunch;
+use super::coverage::Coverage;
+use super::graphs::Graphs;
+use super::launches::{Launches, Site};
+use super::operation::Operation;
+use super::python::Blobs;
+use crate::clock::SECOND;
+use crate::metrics::ProcessTotals;
+use crate::step::{Identity, Item, ProcessKey};
+
+/// How long a record waits for its launch, whose thread may have been preempted before the probe.
+const ORPHAN_PATIENCE: u64 = 3 * SECOND;
+const ORPHAN_BYTES: usize = 2 * size_of::<Operation>();
+const ALLOCATION_BYTES: usize = 32;
+
+pub struct Process {
+    pub key: ProcessKey,
+    pub row: gpufl_store::Process,
+    pub blobs: Blobs,
+    pub coverage: Coverage,
+    pub launches: Launches,
+    /// Records that came before their launch, by its id and their order, with their time of arrival.
+    pub orphans: BTreeMap<(u64, u64), (Operation, u64)>,
+    pub orphans_seen: u64,
+    pub graphs: Graphs,
+    /// The threads that are inside `backward()`, and where they called it.
+    pub backward: Vec<Site>,
+    pub held: BTreeMap<u32, HeldLaunch>,
+    /// The size of each allocation, by its address.
+    pub allocations: HashMap<u64, u64>,
+    /// See [`Item::Thread`].
+    pub outer_threads: HashMap<u32, u32>,
+    /// What to add to a time from the shim to get one by our clock.
+    pub clock_offset: Option<i64>,
+    pub gpu_ns: u64,
+    pub launch_count: u64,
+    /// Since the last flush.
+    losses: BTreeMap<&'static str, u64>,
+}
+
+impl Process {
+    pub fn new(key: ProcessKey, Identity { id, pid, name, start, labels }: Identity, shared: &Shared) -> Self {
+        Self {
+            key,
+            row: gpufl_store::Process { id, pid, name, start: shared.epoch.timestamp(start), labels },
+            blobs: Blobs::default(),
+            coverage: Coverage::default(),
+            launches: Launches::default(),
+            orphans: BTreeMap::new(),
+            orphans_seen: 0,
+            graphs: Graphs::default(),
+            backward: Vec::new(),
+            held: BTreeMap::new(),
+            allocations: HashMap::default(),
+            outer_threads: HashMap::default(),
+            clock_offset: None,
+            gpu_ns: 0,
+            launch_count: 0,
+            losses: BTreeMap::new(),
+        }
+    }
+
+    pub fn take(&mut self, item: Item, shared: &mut Shared) {
+        match item {
+            Item::Event { event, native, kernel_name } => self.event(&event, native.as_deref(), kernel_name, shared),
+            Item::Batch { time, bytes } => self.batch(time, &bytes, shared),
+            Item::Blob(blob, bytes) => self.blobs.add(&blob, bytes),
+            Item::Python(interpreter) => self.blobs.interpreter = Some(interpreter),
+            Item::Thread { inner, outer } => drop(self.outer_threads.insert(inner, outer)),
+            Item::Unattached { since, until } => self.coverage.gap = Some(since..until),
+            Item::Untraced { since, state, detail } => self.coverage.presume(since, state, detail),
+            Item::Lost { reason, count } => self.lose(reason, count),
+            Item::Started(_) | Item::Ended { .. } => {}
+        }
+    }
+
+    pub fn lose(&mut self, reason: &'static str, count: u64) {
+        if count > 0 {
+            let total = self.losses.entry(reason).or_default();
+            *total = total.saturating_add(count);
+        }
+    }
+
+    pub fn waiting_bytes(&self) -> usize {
+        self.launches.bytes() + self.orphans.len() * ORPHAN_BYTES + self.graphs.bytes() + self.allocations.len() * ALLOCATION_BYTES
+    }
+
+    /// Frees some of whatever takes most memory.
+    pub fn shed(&mut self, shared: &mut Shared) {
+        let quarter = self.waiting_bytes().div_ceil(4);
+        if self.launches.bytes() >= quarter {
+            let unanswered = self.launches.shed();
+            self.lose("pending_limit", unanswered);
+        } else if self.orphans.len() * ORPHAN_BYTES >= quarter {
+            let mut left = self.orphans.len().div_ceil(8);
+            self.give_up_on_orphans(shared, |_| left.checked_sub(1).map(|less| left = less).is_some());
+        } else if self.graphs.bytes() >= quarter {
+            self.graphs.shed();
+        } else {
+            self.allocations = HashMap::default();
+        }
+    }
+
+    fn give_up_on_orphans(&mut self, shared: &mut Shared, mut is_due: impl FnMut(u64) -> bool) {
+        while let Some(first) = self.orphans.first_entry().filter(|first| is_due(first.get().1)) {
+            let (operation, _) = first.remove();
+            self.store_operation(&operation, None, shared);
+        }
+    }
+
+    pub fn flush(&mut self, partial: bool, shared: &mut Shared) {
+        let now = shared.now;
+        if !partial {
+            self.give_up_on_orphans(shared, |arrived| arrived + ORPHAN_PATIENCE < now);
+            self.store_held(now.saturating_sub(SECOND), shared);
+        }
+        self.graphs.forget_destroyed(now);
+        self.coverage.store_so_far(&self.row, shared);
+        self.store_losses(shared);
+    }
+
+    fn store_losses(&mut self, shared: &mut Shared) {
+        for (reason, count) in std::mem::take(&mut self.losses) {
+            shared.store_loss(Some(&self.row), reason, count);
+        }
+    }
+
+    /// The process has exited at `time`, or else the recording is over.
+    pub fn finish(mut self, time: Option<u64>, shared: &mut Shared) {
+        self.give_up_on_orphans(shared, |_| true);
+        self.store_held(u64::MAX, shared);
+        // A copy of nothing has no record, so after a full flush a copy without one is no loss.
+        let flushed = self.coverage.state() == Some(Tracing::Exited.name());
+        self.lose("launch_without_record", self.launches.unanswered(!flushed));
+        self.coverage.store_until(time.unwrap_or(shared.now), &self.row, shared);
+        self.store_losses(shared);
+    }
+
+    pub fn totals(&self) -> ProcessTotals {
+        ProcessTotals { process: self.row.clone(), state: self.coverage.state(), gpu_ns: self.gpu_ns, launches: self.launch_count }
+    }
+}

@@ -1,0 +1,106 @@
+//! The blobs that a process's events refer to: Python stacks, code objects and range paths.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use gpufl_abi::python::Frame as RawFrame;
+use gpufl_abi::ring::{Blob, Content, Event};
+use gpufl_stacks::python::{Interpreter, decode_string, line_number};
+use gpufl_store::{Frame, FrameKind};
+
+/// Events of one generation are still in the ring when the next begins.
+const GENERATIONS: usize = 3;
+const UNREADABLE: &str = "[python frame not read]";
+
+#[derive(Default)]
+struct Code {
+    name: Option<Arc<str>>,
+    file: Option<Arc<str>>,
+    /// The table and the first line.
+    lines: Option<(Box<[u8]>, i32)>,
+}
+
+#[derive(Default)]
+struct Generation {
+    number: u32,
+    stacks: HashMap<u64, Box<[RawFrame]>>,
+    code: HashMap<u64, Code>,
+    ranges: HashMap<u64, Arc<str>>,
+}
+
+#[derive(Default)]
+pub struct Blobs {
+    pub interpreter: Option<Arc<Interpreter>>,
+    /// Newest first.
+    generations: VecDeque<Generation>,
+}
+
+/// An event's Python frames, innermost first.
+#[derive(Default)]
+pub struct PythonStack<'a> {
+    pub raw: &'a [RawFrame],
+    /// For each of those. The interpreter's own stubs have none.
+    pub frames: Vec<Option<Frame>>,
+    /// Whether any part could not be read. A later event may bring it.
+    pub incomplete: bool,
+}
+
+impl Blobs {
+    pub fn add(&mut self, blob: &Blob, bytes: Box<[u8]>) {
+        let number = blob.header.generation;
+        let index = self.generations.iter().position(|generation| generation.number == number).unwrap_or_else(|| {
+            self.generations.truncate(GENERATIONS - 1);
+            self.generations.push_front(Generation { number, ..Generation::default() });
+            0
+        });
+        let Generation { stacks, code, ranges, .. } = &mut self.generations[index];
+        let text = || Some(decode_string(blob.detail as u8, &bytes).into());
+        match Content::from_raw(blob.header.content) {
+            Some(Content::PythonStack) => {
+                stacks.insert(blob.key, bytes.chunks_exact(size_of::<RawFrame>()).map(bytemuck::pod_read_unaligned).collect());
+            }
+            Some(Content::CodeName) => code.entry(blob.key).or_default().name = text(),
+            Some(Content::CodeFile) => code.entry(blob.key).or_default().file = text(),
+            Some(Content::CodeLines) => code.entry(blob.key).or_default().lines = Some((bytes, blob.detail as i32)),
+            Some(Content::RangePath) => {
+                let text = String::from_utf8_lossy(&bytes);
+                let mut fields = text.split_terminator('\0');
+                let pairs = std::iter::from_fn(|| Some((fields.next()?, fields.next()?)));
+                ranges.insert(blob.key, gpufl_store::range_path(pairs).into());
+            }
+            _ => {}
+        }
+    }
+
+    fn generation(&self, event: &Event) -> Option<&Generation> {
+        self.generations.iter().find(|generation| generation.number == event.header.generation)
+    }
+
+    pub fn ranges(&self, event: &Event) -> Option<Arc<str>> {
+        (event.ranges != 0).then(|| self.generation(event)?.ranges.get(&event.ranges).cloned())?
+    }
+
+    /// It is `None` if the event had Python frames, and they are gone.
+    pub fn python(&self, event: &Event) -> Option<PythonStack<'_>> {
+        if event.python == 0 {
+            return Some(PythonStack::default());
+        }
+        let (generation, version) = (self.generation(event)?, self.interpreter.as_ref()?.version);
+        let raw = generation.stacks.get(&event.python)?;
+        let mut incomplete = false;
+        let frame = |raw: &RawFrame| {
+            let Some(Code { name: Some(name), file: Some(file), lines }) = generation.code.get(&raw.code) else {
+                incomplete = true;
+                return Some(Frame::new(FrameKind::Marker, UNREADABLE));
+            };
+            incomplete |= lines.is_none();
+            let line = lines.as_ref().and_then(|(table, first)| line_number(version, table, *first, raw.instruction));
+            // From 3.13, an inlined call of a class runs under a stub that tracebacks leave out.
+            let is_stub = &**name == "__init__" && file == name;
+            (!is_stub).then(|| Frame { file: Some(file.clone()), line, ..Frame::new(FrameKind::Python, name.clone()) })
+        };
+        let frames = raw.iter().map(frame).collect();
+        Some(PythonStack { raw, frames, incomplete })
+    }
+}

@@ -1,0 +1,185 @@
+//! Makes the stacks that are stored: named, interleaved, and cut at the driver's door.
+
+use std::sync::Arc;
+
+use gpufl_abi::api::APIS;
+use gpufl_abi::ring::{Event, Source, flags};
+use gpufl_stacks::python::{Step, interleave};
+use gpufl_stacks::{End, Location, Symbolizer};
+use gpufl_store::{Frame, FrameKind, Stack, StackId};
+use quick_cache::Weighter;
+use quick_cache::unsync::Cache;
+
+use super::python::Blobs;
+use crate::step::{NativeStack, ProcessKey};
+
+pub const TRUNCATED: &str = "[truncated]";
+pub const UNWIND_FAILED: &str = "[unwind failed]";
+pub const STACK_LOST: &str = "[stack lost]";
+pub const LAUNCH_NOT_SEEN: &str = "[launch not seen]";
+pub const GRAPH: &str = "[graph]";
+pub const CAPTURE_NOT_SEEN: &str = "[capture not seen]";
+pub const BACKWARD: &str = "[backward]";
+
+const AUTOGRAD_THREAD: &str = "torch::autograd::Engine::thread_init";
+const AUTOGRAD_CALL: &str = "torch::autograd::Engine::execute";
+/// The share of the memory for stacks that goes to single frames.
+const FRAME_SHARE: usize = 4;
+
+/// An event's stack, and what can be told from it.
+#[derive(Clone, Debug)]
+pub struct Named {
+    pub stack: Stack,
+    /// Whether a part of it was dropped on the way here.
+    pub lost: bool,
+    /// Whether it has any frame of the program's.
+    pub found: bool,
+    pub on_autograd_thread: bool,
+    pub inside_backward: bool,
+    /// Its memory, if it was made just now.
+    pub new_bytes: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Event { process: ProcessKey, native: Option<u64>, python: u64, api: u16, flags: u8 },
+    Joined(StackId, &'static str, StackId),
+}
+
+#[derive(Clone)]
+struct ByFrames;
+
+impl Weighter<Key, Named> for ByFrames {
+    fn weight(&self, _: &Key, named: &Named) -> u64 {
+        (size_of::<(Key, Named)>() + size_of_val(named.stack.frames())) as u64
+    }
+}
+
+/// The locations are held so that their address, which is the key, cannot be reused.
+type Converted = (Arc<[Location]>, Arc<[Frame]>);
+
+impl Weighter<usize, Converted> for ByFrames {
+    fn weight(&self, _: &usize, (_, frames): &Converted) -> u64 {
+        frames.iter().map(|frame| 2 * (size_of::<Frame>() + frame.function.len() + frame.file.as_deref().map_or(0, str::len)) as u64).sum()
+    }
+}
+
+pub struct Stacks {
+    symbolizer: Symbolizer,
+    stacks: Cache<Key, Named, ByFrames>,
+    /// So that stacks share their strings.
+    frames: Cache<usize, Converted, ByFrames>,
+    pub launch_not_seen: Stack,
+    pub capture_not_seen: Stack,
+}
+
+fn marker(name: &str) -> Frame {
+    Frame::new(FrameKind::Marker, name)
+}
+
+impl Named {
+    fn new(frames: Vec<Frame>, lost: bool) -> Self {
+        let has = |function| frames.iter().any(|frame| &*frame.function == function);
+        Self {
+            lost,
+            found: frames.iter().rev().skip(usize::from(lost)).any(|frame| frame.kind != FrameKind::Marker),
+            on_autograd_thread: has(AUTOGRAD_THREAD),
+            inside_backward: has(AUTOGRAD_CALL),
+            new_bytes: size_of_val(&frames[..]) as u32,
+            stack: Stack::new(frames),
+        }
+    }
+}
+
+impl Stacks {
+    pub fn new(bytes: usize) -> Self {
+        Self {
+            symbolizer: Symbolizer::new(),
+            stacks: Cache::with_weighter(bytes / 4096, (bytes - bytes / FRAME_SHARE) as u64, ByFrames),
+            frames: Cache::with_weighter(bytes / 2048, (bytes / FRAME_SHARE) as u64, ByFrames),
+            launch_not_seen: Stack::new([marker(LAUNCH_NOT_SEEN)]),
+            capture_not_seen: Stack::new([marker(CAPTURE_NOT_SEEN)]),
+        }
+    }
+
+    fn remember(&mut self, key: Key, named: &Named) {
+        self.stacks.insert(key, Named { new_bytes: 0, ..named.clone() });
+    }
+
+    pub fn of_event(&mut self, process: ProcessKey, event: &Event, native: Option<&NativeStack>, blobs: &Blobs) -> Named {
+        let key = Key::Event { process, native: native.map(|native| native.id), python: event.python, api: event.call.api, flags: event.flags };
+        let recurs = native.is_none_or(|native| native.id != 0);
+        if let Some(named) = self.stacks.get(&key).filter(|_| recurs) {
+            return named.clone();
+        }
+        let python = blobs.python(event).filter(|_| event.flags & flags::PYTHON_LOST == 0);
+        let lost = native.is_none() || python.is_none();
+        let settled = python.as_ref().is_some_and(|python| !python.incomplete);
+        let python = python.unwrap_or_default();
+        let (own, end) = native.map_or((&[][..], End::Root), |native| (without_driver(&native.frames, event.source), native.end));
+
+        let mut frames = Vec::from_iter(lost.then(|| marker(STACK_LOST)));
+        for step in interleave(blobs.interpreter.as_deref(), own, end, python.raw, event.flags & flags::PYTHON_TRUNCATED != 0) {
+            match step {
+                Step::Native(index) => frames.extend_from_slice(&self.name(&own[index])),
+                Step::Interpreter(index) => {
+                    frames.extend(self.name(&own[index]).iter().map(|frame| Frame { kind: FrameKind::Interpreter, ..frame.clone() }));
+                }
+                Step::Python(index) => frames.extend(python.frames[index].clone()),
+                Step::Truncated => frames.push(marker(TRUNCATED)),
+                Step::Failed => frames.push(marker(UNWIND_FAILED)),
+            }
+        }
+        let api = APIS.get(usize::from(event.call.api)).filter(|api| !api.name.is_empty());
+        frames.extend(api.map(|api| Frame::new(FrameKind::Native, api.name)));
+        let named = Named::new(frames, lost);
+        if recurs && settled {
+            self.remember(key, &named);
+        }
+        named
+    }
+
+    /// `outer`, a marker, then `inner`. The second result is as [`Named::new_bytes`].
+    pub fn join(&mut self, outer: &Stack, between: &'static str, inner: &Stack) -> (Stack, u32) {
+        let key = Key::Joined(outer.id(), between, inner.id());
+        if let Some(named) = self.stacks.get(&key) {
+            return (named.stack.clone(), 0);
+        }
+        let named = Named::new([outer.frames(), &[marker(between)], inner.frames()].concat(), false);
+        self.remember(key, &named);
+        (named.stack, named.new_bytes)
+    }
+
+    /// The function that has the frame, then those inlined into it.
+    fn name(&mut self, frame: &gpufl_stacks::Frame) -> Arc<[Frame]> {
+        let locations = self.symbolizer.symbolize(frame);
+        let key = Arc::as_ptr(&locations).addr();
+        if let Some((_, frames)) = self.frames.get(&key) {
+            return frames.clone();
+        }
+        let module: Option<Arc<str>> = frame.module.as_ref().map(|module| module.name().into());
+        let convert = |location: &Location| Frame {
+            kind: FrameKind::Native,
+            function: location.function.as_str().into(),
+            file: location.file.as_deref().map(Arc::from),
+            line: location.line,
+            module: module.clone(),
+            inlined: location.inlined,
+        };
+        let frames: Arc<[Frame]> = locations.iter().rev().map(convert).collect();
+        self.frames.insert(key, (locations, frames.clone()));
+        frames
+    }
+}
+
+/// Drops the frames between the program's call and the shim's probe.
+fn without_driver(frames: &[gpufl_stacks::Frame], source: u8) -> &[gpufl_stacks::Frame] {
+    let Some(shim) = frames.first().and_then(|frame| frame.module.as_ref()).filter(|_| source == Source::Shim as u8) else {
+        return frames;
+    };
+    let is_driver = |frame: &&gpufl_stacks::Frame| {
+        let module = frame.module.as_ref();
+        module.is_some_and(|module| Arc::ptr_eq(module, shim) || crate::track::is_libcuda(module.path()) || module.name().starts_with("libcupti"))
+    };
+    &frames[frames.iter().take_while(is_driver).count()..]
+}

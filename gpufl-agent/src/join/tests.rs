@@ -1,0 +1,1 @@
+//! Joining, replayed from made-up steps.

@@ -1,0 +1,44 @@
+//! The `gpufl` command.
+
+mod capture;
+mod clock;
+mod commands;
+mod join;
+mod labels;
+mod logging;
+mod metrics;
+mod pipeline;
+mod probes;
+mod procfs;
+mod shim;
+mod step;
+#[cfg(test)]
+mod testing;
+mod track;
+mod x86_64;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Which line of code is the GPU's time going to?
+#[derive(Parser)]
+#[command(name = "gpufl", version, max_term_width = 100, before_help = "\
+Examples:
+  sudo gpufl record -o run -- python train.py
+  gpufl report run
+  gpufl export run --format flamegraph -o run.svg
+  sudo gpufl agent --store /var/lib/gpufl")]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    let Cli { command } = Cli::parse();
+    logging::start();
+    command.run().unwrap_or_else(|error| {
+        logging::say(&format!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
