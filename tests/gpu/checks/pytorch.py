@@ -125,14 +125,9 @@ def nvtx(context: Context) -> None:
     steps = run.facts["steps"]
 
     def by_range(run: Run) -> dict[str | None, int]:
-        # An open start/end range belongs to no thread, and whether a path shows it is not tested.
-        return (
-            run.recording.kernels()
-            .under("launch")
-            .counts_by(lambda group: (group.range_path or "").removeprefix("epoch > "))
-        )
+        return run.recording.kernels().under("launch").counts_by(lambda group: group.range_path)
 
-    expected = {"": 7, "step": steps, "step > forward": 3 * steps, "step > update": 2 * steps}
+    expected = {None: 7, "step": steps, "step > forward": 3 * steps, "step > update": 2 * steps}
     result.equal("kernels by range", by_range(run), expected)
     ranges = [(row["name"], row["kind"]) for row in run.recording.rows("ranges")]
     for name, kind, count in [
