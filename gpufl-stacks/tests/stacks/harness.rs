@@ -12,7 +12,8 @@ use gpufl_stacks::{AddressSpace, FileCache, Registers, Stack, Symbolizer, Unwind
 /// Says that a test cannot run here, which CI does not accept.
 pub fn skip(reason: &str) {
     assert!(std::env::var_os("CI").is_none(), "cannot run: {reason}");
-    writeln!(std::io::stderr(), "SKIPPED: {reason}").unwrap();
+    // The test runner would swallow `eprintln!`.
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
 }
 
 pub fn source(name: &str) -> PathBuf {
@@ -37,17 +38,25 @@ pub fn run(command: &mut Command) -> String {
 
 /// Compiles `name` with no frame pointers, once for each set of flags.
 pub fn build(name: &str, flags: &[&str]) -> PathBuf {
-    static BUILT: LazyLock<Mutex<Vec<String>>> = LazyLock::new(Mutex::default);
     let key = format!("{name}{}", flags.concat()).replace('/', "_");
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR"))
         .join("stacks")
         .join(&key);
     let output = directory.join(Path::new(name).file_stem().unwrap());
-    let mut built = BUILT
-        .lock()
-        .unwrap_or_else(|poisoned| poisoned.into_inner());
-    if !built.contains(&key) {
-        std::fs::create_dir_all(directory).unwrap();
+    // Other test processes may want the same program, or be running it.
+    std::fs::create_dir_all(&directory).unwrap();
+    let lock = File::create(directory.join("lock")).unwrap();
+    lock.lock().unwrap();
+    let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
+    let inputs = [
+        source(name),
+        source("snapshot.h"),
+        std::env::current_exe().unwrap(),
+    ];
+    if inputs
+        .iter()
+        .any(|input| modified(input) > modified(&output))
+    {
         run(
             Command::new(if name.ends_with(".cpp") { "g++" } else { "gcc" })
                 .args([
@@ -60,7 +69,6 @@ pub fn build(name: &str, flags: &[&str]) -> PathBuf {
                 .args([&output, &source(name)])
                 .args(flags),
         );
-        built.push(key);
     }
     output
 }
