@@ -29,7 +29,12 @@ pub struct Query {
 impl Query {
     /// Every event of one type, with the default frames and no labels.
     pub fn new(profile_type: ProfileType) -> Self {
-        Self { profile_type, selection: Selection::default(), frames: View::Default, group_by: Vec::new() }
+        Self {
+            profile_type,
+            selection: Selection::default(),
+            frames: View::Default,
+            group_by: Vec::new(),
+        }
     }
 }
 
@@ -93,14 +98,30 @@ impl Reading {
         Ok(Self { gathered, stacks })
     }
 
-    pub fn profile(&self, source: &Source, profile_type: ProfileType, view: View, group_by: &[String]) -> Profile {
+    pub fn profile(
+        &self,
+        source: &Source,
+        profile_type: ProfileType,
+        view: View,
+        group_by: &[String],
+    ) -> Profile {
         let mut viewed = HashMap::default();
         let mut sums = BTreeMap::new();
-        for (origin, tally) in self.gathered.totals.profile(profile_type).filter(|(_, tally)| tally.value > 0) {
-            let stack = viewed.entry(origin.stack).or_insert_with(|| match origin.stack {
-                Some(id) => self.stacks.get(&id).map_or_else(crate::frames::not_stored, |stack| view.apply(stack)),
-                None => Stack::new([]),
-            });
+        for (origin, tally) in self
+            .gathered
+            .totals
+            .profile(profile_type)
+            .filter(|(_, tally)| tally.value > 0)
+        {
+            let stack = viewed
+                .entry(origin.stack)
+                .or_insert_with(|| match origin.stack {
+                    Some(id) => self
+                        .stacks
+                        .get(&id)
+                        .map_or_else(crate::frames::not_stored, |stack| view.apply(stack)),
+                    None => Stack::new([]),
+                });
             let key = (
                 source.labels(origin, group_by),
                 source.catalog.process_name(origin.process),
@@ -108,19 +129,32 @@ impl Reading {
                 origin.operation.map(|name| source.names.text(name)),
                 tally.estimated,
             );
-            sums.entry(key).or_insert_with(|| (stack.clone(), Tally::default())).1 += tally;
+            sums.entry(key)
+                .or_insert_with(|| (stack.clone(), Tally::default()))
+                .1 += tally;
         }
-        let samples = sums.into_iter().map(|((labels, process, _, operation, estimated), (stack, tally))| Sample {
-            labels,
-            process: process.into(),
-            stack,
-            operation,
-            count: tally.events(),
-            value: tally.value,
-            estimated,
-        });
+        let samples = sums.into_iter().map(
+            |((labels, process, _, operation, estimated), (stack, tally))| Sample {
+                labels,
+                process: process.into(),
+                stack,
+                operation,
+                count: tally.events(),
+                value: tally.value,
+                estimated,
+            },
+        );
         let span = self.gathered.span;
-        let (start, end) = if span.start <= span.end { (span.start, span.end) } else { (0, 0) };
-        Profile { profile_type, start: Timestamp(start), end: Timestamp(end), samples: samples.collect() }
+        let (start, end) = if span.start <= span.end {
+            (span.start, span.end)
+        } else {
+            (0, 0)
+        };
+        Profile {
+            profile_type,
+            start: Timestamp(start),
+            end: Timestamp(end),
+            samples: samples.collect(),
+        }
     }
 }

@@ -47,17 +47,29 @@ impl FromStr for Match {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (key, value) = text.split_once('=').unwrap_or_default();
-        let (key, equal) = key.strip_suffix('!').map_or((key, true), |key| (key, false));
+        let (key, equal) = key
+            .strip_suffix('!')
+            .map_or((key, true), |key| (key, false));
         if key.is_empty() {
             return Err("expected KEY=VALUE or KEY!=VALUE, such as rank=0");
         }
-        Ok(Self { key: key.into(), value: value.into(), equal })
+        Ok(Self {
+            key: key.into(),
+            value: value.into(),
+            equal,
+        })
     }
 }
 
 impl fmt::Display for Match {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}={}", self.key, if self.equal { "" } else { "!" }, self.value)
+        write!(
+            f,
+            "{}{}={}",
+            self.key,
+            if self.equal { "" } else { "!" },
+            self.value
+        )
     }
 }
 
@@ -69,23 +81,42 @@ impl Selection {
         applies: impl Fn(&str) -> bool,
         label: impl Fn(&str) -> Option<String>,
     ) -> bool {
-        self.matches.iter().filter(|condition| applies(&condition.key)).all(|condition| {
-            let value = label(&condition.key).unwrap_or_default();
-            let wanted = |other: &Match| other.equal && other.key == condition.key && other.value == value;
-            if condition.equal { self.matches.iter().any(wanted) } else { condition.value != value }
-        })
+        self.matches
+            .iter()
+            .filter(|condition| applies(&condition.key))
+            .all(|condition| {
+                let value = label(&condition.key).unwrap_or_default();
+                let wanted = |other: &Match| {
+                    other.equal && other.key == condition.key && other.value == value
+                };
+                if condition.equal {
+                    self.matches.iter().any(wanted)
+                } else {
+                    condition.value != value
+                }
+            })
     }
 
     pub(crate) fn operation_matches(&self, name: Option<&str>) -> bool {
-        self.kernel.as_ref().is_none_or(|pattern| name.is_some_and(|name| pattern.is_match(name)))
+        self.kernel
+            .as_ref()
+            .is_none_or(|pattern| name.is_some_and(|name| pattern.is_match(name)))
     }
 
     pub(crate) fn range_matches(&self, path: Option<&str>) -> bool {
-        let Some(wanted) = &self.range else { return true };
+        let Some(wanted) = &self.range else {
+            return true;
+        };
         let wanted: Vec<_> = wanted.split(RANGE_SEPARATOR).collect();
-        let open: Vec<_> = path.into_iter().flat_map(|path| path.split(RANGE_SEPARATOR)).collect();
-        open.windows(wanted.len())
-            .any(|run| run.iter().zip(&wanted).all(|(range, name)| is_called(range, name)))
+        let open: Vec<_> = path
+            .into_iter()
+            .flat_map(|path| path.split(RANGE_SEPARATOR))
+            .collect();
+        open.windows(wanted.len()).any(|run| {
+            run.iter()
+                .zip(&wanted)
+                .all(|(range, name)| is_called(range, name))
+        })
     }
 }
 
@@ -101,8 +132,14 @@ mod tests {
     #[test]
     fn values_of_one_key_are_alternatives() {
         let holds = |conditions: &[&str]| {
-            let matches = conditions.iter().map(|text| text.parse().unwrap()).collect();
-            let selection = Selection { matches, ..Selection::default() };
+            let matches = conditions
+                .iter()
+                .map(|text| text.parse().unwrap())
+                .collect();
+            let selection = Selection {
+                matches,
+                ..Selection::default()
+            };
             selection.labels_match(|_| true, |key| (key == "rank").then(|| "1".into()))
         };
         assert!(holds(&["rank=0", "rank=1"]) && holds(&["rank!=0", "pod="]));
@@ -113,10 +150,21 @@ mod tests {
     #[test]
     fn a_range_is_found_at_any_depth_by_its_whole_name() {
         let inside = |name: &str| {
-            let selection = Selection { range: Some(name.into()), ..Selection::default() };
+            let selection = Selection {
+                range: Some(name.into()),
+                ..Selection::default()
+            };
             selection.range_matches(Some("step > backward > reduce@NCCL"))
         };
-        assert!(["step", "reduce", "reduce@NCCL", "backward > reduce"].into_iter().all(inside));
-        assert!(!["ste", "NCCL", "step > reduce", "reduce@x"].into_iter().any(inside));
+        assert!(
+            ["step", "reduce", "reduce@NCCL", "backward > reduce"]
+                .into_iter()
+                .all(inside)
+        );
+        assert!(
+            !["ste", "NCCL", "step > reduce", "reduce@x"]
+                .into_iter()
+                .any(inside)
+        );
     }
 }

@@ -35,20 +35,28 @@ impl Analysis {
     }
 
     fn configurations(&self, sums: &KernelTotals) -> Vec<Configuration> {
-        let mut shapes = Vec::from_iter(sums.shapes.iter().map(|((device, shape), time)| (self.text(*device), shape, time)));
+        let mut shapes = Vec::from_iter(
+            sums.shapes
+                .iter()
+                .map(|((device, shape), time)| (self.text(*device), shape, time)),
+        );
         shapes.sort_by(|a, b| (&a.0, a.1).cmp(&(&b.0, b.1)));
-        let configurations = shapes.into_iter().map(|(device_uuid, shape, time)| Configuration {
-            occupancy: device_uuid.as_deref().and_then(|uuid| self.occupancy(uuid, shape)),
-            device_uuid,
-            count: time.events(),
-            total_ns: time.value,
-            grid: shape.grid,
-            block: shape.block,
-            registers: shape.registers,
-            static_shared_bytes: shape.static_shared_bytes,
-            dynamic_shared_bytes: shape.dynamic_shared_bytes,
-            local_bytes: shape.local_bytes,
-        });
+        let configurations = shapes
+            .into_iter()
+            .map(|(device_uuid, shape, time)| Configuration {
+                occupancy: device_uuid
+                    .as_deref()
+                    .and_then(|uuid| self.occupancy(uuid, shape)),
+                device_uuid,
+                count: time.events(),
+                total_ns: time.value,
+                grid: shape.grid,
+                block: shape.block,
+                registers: shape.registers,
+                static_shared_bytes: shape.static_shared_bytes,
+                dynamic_shared_bytes: shape.dynamic_shared_bytes,
+                local_bytes: shape.local_bytes,
+            });
         ranked(configurations, |configuration| configuration.total_ns)
     }
 
@@ -68,7 +76,8 @@ impl Analysis {
             blocks: shape.blocks(),
             threads_per_block: shape.threads_per_block(),
             registers_per_thread: shape.registers.into(),
-            shared_bytes_per_block: u64::from(shape.static_shared_bytes) + u64::from(shape.dynamic_shared_bytes),
+            shared_bytes_per_block: u64::from(shape.static_shared_bytes)
+                + u64::from(shape.dynamic_shared_bytes),
         };
         occupancy(&limits, &demand)
     }
@@ -77,13 +86,19 @@ impl Analysis {
         let totals = self.totals();
         let time: Tally = totals.kernels.values().map(|kernel| kernel.time).sum();
         let mut durations = Sketch::default();
-        totals.kernels.values().for_each(|kernel| durations.merge(&kernel.durations));
+        totals
+            .kernels
+            .values()
+            .for_each(|kernel| durations.merge(&kernel.durations));
         Overall {
             gpu_time_ns: totals.sum(ProfileType::GpuTime).value,
             kernel_count: time.events(),
             kernel_ns: time.value,
             kernel_duration: Quantiles::of(&durations),
-            kernel_mean_ns: mean_ns(time, totals.kernels.values().map(|kernel| kernel.untimed).sum()),
+            kernel_mean_ns: mean_ns(
+                time,
+                totals.kernels.values().map(|kernel| kernel.untimed).sum(),
+            ),
             busy_ns: total(devices.iter().map(|device| device.busy_ns)),
             idle_ns: total(devices.iter().map(|device| device.idle_ns)),
             unobserved_ns: total(devices.iter().map(|device| device.unobserved_ns)),

@@ -40,7 +40,10 @@ pub struct Analysis {
 impl Analysis {
     pub fn new(mut source: Source, group_by: &[String]) -> Result<Self, Error> {
         let reading = Reading::new(&mut source, Plan::everything(), group_by)?;
-        let lines = reading.stacks.iter().map(|(id, stack)| (*id, SourceLine::of(stack.frames())));
+        let lines = reading
+            .stacks
+            .iter()
+            .map(|(id, stack)| (*id, SourceLine::of(stack.frames())));
         Ok(Self {
             metrics: metrics::read(&source, reading.gathered.span)?,
             losses: recording::losses(&source)?,
@@ -89,8 +92,17 @@ impl Analysis {
     /// The report, with the `stacks` that have the most time, seen through `view`.
     pub fn report(&self, view: View, stacks: usize) -> Report {
         let span = self.reading.gathered.span;
-        let began = self.source.catalog.recordings.first().map_or(0, |recording| recording.start.0);
-        let (start, end) = if span.start <= span.end { (span.start, span.end) } else { (began, began) };
+        let began = self
+            .source
+            .catalog
+            .recordings
+            .first()
+            .map_or(0, |recording| recording.start.0);
+        let (start, end) = if span.start <= span.end {
+            (span.start, span.end)
+        } else {
+            (began, began)
+        };
         let (devices, kernels) = (self.devices(), self.kernels());
         let totals = self.overall(&devices);
         Report {
@@ -111,7 +123,11 @@ impl Analysis {
             transfers: self.transfers(),
             waits: self.by_line(ProfileType::SyncWait, |origin| self.driver_function(origin)),
             allocations: self.allocations(),
-            launches: if totals.untimed_launches > 0 { self.launches() } else { Vec::new() },
+            launches: if totals.untimed_launches > 0 {
+                self.launches()
+            } else {
+                Vec::new()
+            },
             ranks: self.ranks(),
             coverage: self.coverage(),
             losses: self.losses.clone(),
@@ -123,7 +139,9 @@ impl Analysis {
 }
 
 /// Adds up the values of equal keys.
-pub fn sum_by<K: Ord, V: Default + AddAssign>(items: impl IntoIterator<Item = (K, V)>) -> BTreeMap<K, V> {
+pub fn sum_by<K: Ord, V: Default + AddAssign>(
+    items: impl IntoIterator<Item = (K, V)>,
+) -> BTreeMap<K, V> {
     let mut sums = BTreeMap::<K, V>::new();
     for (key, value) in items {
         *sums.entry(key).or_default() += value;
@@ -133,8 +151,14 @@ pub fn sum_by<K: Ord, V: Default + AddAssign>(items: impl IntoIterator<Item = (K
 
 /// The key whose values add up to the most.
 pub fn heaviest<K: Ord>(items: impl IntoIterator<Item = (K, u64)>) -> Option<K> {
-    let sums = sum_by(items.into_iter().map(|(key, value)| (key, u128::from(value))));
-    sums.into_iter().min_by_key(|(_, sum)| Reverse(*sum)).map(|(key, _)| key)
+    let sums = sum_by(
+        items
+            .into_iter()
+            .map(|(key, value)| (key, u128::from(value))),
+    );
+    sums.into_iter()
+        .min_by_key(|(_, sum)| Reverse(*sum))
+        .map(|(key, _)| key)
 }
 
 /// A sum that stops at the greatest value, since a profiled process can claim any duration.

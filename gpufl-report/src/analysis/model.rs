@@ -73,8 +73,15 @@ pub struct Quantiles {
 impl Quantiles {
     pub fn of(sketch: &Sketch) -> Option<Self> {
         let (min_ns, max_ns) = sketch.extremes()?;
-        let [median_ns, p90_ns, p99_ns] = [0.5, 0.9, 0.99].map(|q| sketch.quantile(q).unwrap_or(max_ns));
-        Some(Self { min_ns, median_ns, p90_ns, p99_ns, max_ns })
+        let [median_ns, p90_ns, p99_ns] =
+            [0.5, 0.9, 0.99].map(|q| sketch.quantile(q).unwrap_or(max_ns));
+        Some(Self {
+            min_ns,
+            median_ns,
+            p90_ns,
+            p99_ns,
+            max_ns,
+        })
     }
 }
 
@@ -126,7 +133,7 @@ pub struct Device {
     pub estimated: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Readings {
     pub mean_power_watts: Option<f64>,
     pub max_power_watts: Option<f64>,
@@ -200,8 +207,9 @@ pub struct Stack {
     pub process: Arc<str>,
     /// From root to leaf.
     pub frames: Vec<String>,
+    /// Each with whether it is a marker or the user's own code.
     #[serde(skip)]
-    pub short_frames: Vec<String>,
+    pub short_frames: Vec<(String, bool)>,
     pub operation: Option<Arc<str>>,
     pub count: u64,
     pub total_ns: u64,

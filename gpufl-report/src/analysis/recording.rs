@@ -32,9 +32,14 @@ pub fn losses(source: &Source) -> Result<BTreeMap<String, u64>, Error> {
 impl Analysis {
     /// The processes that have selected events, or whose coverage says why they have none.
     fn process_ids(&self) -> BTreeSet<ProcessId> {
-        let active = self.totals().profiles.keys().map(|(_, origin)| origin.process);
+        let active = self
+            .totals()
+            .profiles
+            .keys()
+            .map(|(_, origin)| origin.process);
         let covered = self.reading.gathered.coverage.processes.keys().copied();
-        let listed = |id: &ProcessId| !self.source.selects_by_gpu() && self.source.selects_process(*id);
+        let listed =
+            |id: &ProcessId| !self.source.selects_by_gpu() && self.source.selects_process(*id);
         active.chain(covered.filter(listed)).collect()
     }
 
@@ -42,7 +47,8 @@ impl Analysis {
         let hosts = BTreeSet::from_iter(self.process_ids().into_iter().map(|id| self.who(id).host));
         let recordings = self.source.catalog.recordings.iter();
         let relevant = recordings.filter(|recording| {
-            recording.start.0 < self.source.window.end && (hosts.is_empty() || hosts.contains(&recording.host))
+            recording.start.0 < self.source.window.end
+                && (hosts.is_empty() || hosts.contains(&recording.host))
         });
         Vec::from_iter(relevant.map(|recording| Recording {
             recording_id: recording.id.to_string(),
@@ -55,14 +61,21 @@ impl Analysis {
     }
 
     pub(super) fn processes(&self) -> Vec<Process> {
-        let sums = sum_by(self.totals().profiles.iter().map(|((kind, origin), tally)| ((origin.process, *kind), *tally)));
+        let sums = sum_by(
+            self.totals()
+                .profiles
+                .iter()
+                .map(|((kind, origin), tally)| ((origin.process, *kind), *tally)),
+        );
         let mut processes = Vec::from_iter(self.process_ids().into_iter().map(|id| {
             let sum = |kind| sums.get(&(id, kind)).copied().unwrap_or_default();
             let known = self.source.catalog.processes.get(&id);
             let covered = self.reading.gathered.coverage.processes.get(&id);
             Process {
                 who: self.who(id),
-                labels: known.map(|(process, _)| process.labels.clone()).unwrap_or_default(),
+                labels: known
+                    .map(|(process, _)| process.labels.clone())
+                    .unwrap_or_default(),
                 gpu_time_ns: sum(ProfileType::GpuTime).value,
                 idle_ns: sum(ProfileType::GpuIdle).value,
                 launches: sum(ProfileType::Launches).value,
@@ -79,11 +92,15 @@ impl Analysis {
             return Vec::new();
         }
         let entries = self.totals().profiles.iter();
-        let groups = group_by(entries.map(|entry @ ((_, origin), _)| (self.source.labels(origin, &self.group_by), entry)));
+        let groups =
+            group_by(entries.map(|entry @ ((_, origin), _)| {
+                (self.source.labels(origin, &self.group_by), entry)
+            }));
         let rows = groups.into_iter().map(|(labels, entries)| {
             let of = |wanted| entries.iter().filter(move |((kind, _), _)| *kind == wanted);
             let sum = |kind| of(kind).map(|(_, tally)| **tally).sum::<Tally>();
-            let operations = of(ProfileType::GpuTime).map(|((_, origin), tally)| (self.text(origin.operation), tally.value));
+            let operations = of(ProfileType::GpuTime)
+                .map(|((_, origin), tally)| (self.text(origin.operation), tally.value));
             Group {
                 labels,
                 gpu_time_ns: sum(ProfileType::GpuTime).value,
@@ -101,7 +118,14 @@ impl Analysis {
     pub(super) fn coverage(&self) -> Vec<Coverage> {
         let mut rows = Vec::new();
         for id in self.process_ids() {
-            let states = self.reading.gathered.coverage.processes.get(&id).into_iter().flat_map(|covered| &covered.states);
+            let states = self
+                .reading
+                .gathered
+                .coverage
+                .processes
+                .get(&id)
+                .into_iter()
+                .flat_map(|covered| &covered.states);
             rows.extend(states.map(|((state, detail), ns)| Coverage {
                 who: self.who(id),
                 state: state.clone(),
@@ -115,7 +139,13 @@ impl Analysis {
 
     /// What a reader should know before trusting the figures.
     pub(super) fn notes(&self, overall: &Overall) -> Vec<String> {
-        let of_gpu_time = |ns| format!("{} of GPU time ({})", duration(ns as f64), percent(share(ns, overall.gpu_time_ns)));
+        let of_gpu_time = |ns| {
+            format!(
+                "{} of GPU time ({})",
+                duration(ns as f64),
+                percent(share(ns, overall.gpu_time_ns))
+            )
+        };
         let mut notes = Vec::new();
         if !self.totals().aggregated.is_empty() {
             notes.push(format!(
@@ -124,13 +154,22 @@ impl Analysis {
             ));
         }
         if overall.estimated_ns > 0 {
-            notes.push(format!("{} was thinned or has an inferred stack. Such figures are estimates, marked ~.", of_gpu_time(overall.estimated_ns)));
+            notes.push(format!(
+                "{} was thinned or has an inferred stack. Such figures are estimates, marked ~.",
+                of_gpu_time(overall.estimated_ns)
+            ));
         }
         if overall.unattributed_ns > 0 {
-            notes.push(format!("{} has no stack, and stands under a frame that says why.", of_gpu_time(overall.unattributed_ns)));
+            notes.push(format!(
+                "{} has no stack, and stands under a frame that says why.",
+                of_gpu_time(overall.unattributed_ns)
+            ));
         }
         if overall.untimed_launches > 0 {
-            notes.push(format!("{} had no GPU record, and so no duration.", counted(overall.untimed_launches, "launch")));
+            notes.push(format!(
+                "{} had no GPU record, and so no duration.",
+                counted(overall.untimed_launches, "launch")
+            ));
         }
         if !self.losses.is_empty() {
             let lost = counted(total(self.losses.values().copied()), "event");

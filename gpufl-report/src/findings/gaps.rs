@@ -23,32 +23,67 @@ pub fn launch_bound(case: &Case) -> Vec<Finding> {
     let finding = |sites: Sites| {
         let processes = foldhash::HashSet::from_iter(sites.processes());
         let work = analysis.totals().profile(ProfileType::GpuTime);
-        let work: Tally = work.filter(|(origin, _)| processes.contains(&origin.process)).map(|(_, tally)| tally).sum();
+        let work: Tally = work
+            .filter(|(origin, _)| processes.contains(&origin.process))
+            .map(|(_, tally)| tally)
+            .sum();
         let (times, mean) = times_and_mean(&sites);
         let evidence = format!(
             "The GPU ran out of work {times} times, and waited {mean} on average for the next launch. An operation takes {} on average.",
             duration(work.value as f64 / work.count.max(1.0))
         );
-        let line = heaviest(sites.origins.iter().map(|(origin, gaps)| (analysis.line(origin), gaps.ns)));
-        Finding::weigh(Kind::LaunchBound, sites.repeats.ns, case.running_ns(sites.processes()), line, evidence)
+        let line = heaviest(
+            sites
+                .origins
+                .iter()
+                .map(|(origin, gaps)| (analysis.line(origin), gaps.ns)),
+        );
+        Finding::weigh(
+            Kind::LaunchBound,
+            sites.repeats.ns,
+            case.running_ns(sites.processes()),
+            line,
+            evidence,
+        )
     };
-    jobs.into_values().filter(|sites| sites.repeats.count >= LEAST_SHORT_GAPS).filter_map(finding).collect()
+    jobs.into_values()
+        .filter(|sites| sites.repeats.count >= LEAST_SHORT_GAPS)
+        .filter_map(finding)
+        .collect()
 }
 
 /// A wait costs the gaps after it, up to its own length: that is how far ahead its thread would be.
 pub fn waits(case: &Case) -> Vec<Finding> {
     let analysis = case.analysis;
-    let lines = case.sites_by(&[Symptom::GapAfterWait, Symptom::LongGapAfterWait], |origin| analysis.line(origin));
+    let lines = case.sites_by(
+        &[Symptom::GapAfterWait, Symptom::LongGapAfterWait],
+        |origin| analysis.line(origin),
+    );
     let finding = |(line, sites): (_, Sites)| {
-        let api = heaviest(sites.origins.iter().map(|(origin, gaps)| (analysis.driver_function(origin), gaps.ns)));
+        let api = heaviest(
+            sites
+                .origins
+                .iter()
+                .map(|(origin, gaps)| (analysis.driver_function(origin), gaps.ns)),
+        );
         let (times, mean) = times_and_mean(&sites);
         let evidence = format!(
             "{} emptied the GPU's queue {times} times. Each time, the GPU then stood idle for {mean} on average.",
             api.flatten().as_deref().unwrap_or("A wait")
         );
-        Finding::weigh(Kind::WaitInLoop, sites.repeats.ns, case.running_ns(sites.processes()), Some(line), evidence)
+        Finding::weigh(
+            Kind::WaitInLoop,
+            sites.repeats.ns,
+            case.running_ns(sites.processes()),
+            Some(line),
+            evidence,
+        )
     };
-    lines.into_iter().filter(|(_, sites)| sites.recurs()).filter_map(finding).collect()
+    lines
+        .into_iter()
+        .filter(|(_, sites)| sites.recurs())
+        .filter_map(finding)
+        .collect()
 }
 
 /// Long gaps that recur before one line.
@@ -56,15 +91,27 @@ pub fn starved(case: &Case) -> Vec<Finding> {
     let analysis = case.analysis;
     let mut findings = Vec::new();
     for (symptom, kind, what) in [
-        (Symptom::GapBeforeUpload, Kind::StarvedInput, "copied data to it"),
+        (
+            Symptom::GapBeforeUpload,
+            Kind::StarvedInput,
+            "copied data to it",
+        ),
         (Symptom::LongGap, Kind::SlowHostCode, "gave it work"),
     ] {
         let lines = case.sites_by(&[symptom], |origin| analysis.line(origin));
         for (line, sites) in lines.into_iter().filter(|(_, sites)| sites.recurs()) {
             let (times, mean) = times_and_mean(&sites);
-            let mut evidence = format!("The GPU stood idle {times} times, for {mean} on average, until this line {what}.");
+            let mut evidence = format!(
+                "The GPU stood idle {times} times, for {mean} on average, until this line {what}."
+            );
             evidence += &meanwhile(case, &sites).unwrap_or_default();
-            findings.extend(Finding::weigh(kind, sites.repeats.ns, case.running_ns(sites.processes()), Some(line), evidence));
+            findings.extend(Finding::weigh(
+                kind,
+                sites.repeats.ns,
+                case.running_ns(sites.processes()),
+                Some(line),
+                evidence,
+            ));
         }
     }
     findings
@@ -76,9 +123,15 @@ fn meanwhile(case: &Case, sites: &Sites) -> Option<String> {
     let on_cpu = Some(analysis.source.names.intern(Cause::OnCpu.label()));
     let processes = foldhash::HashSet::from_iter(sites.processes());
     let idle = analysis.totals().profile(ProfileType::GpuIdle);
-    let sampled = idle.filter(|(origin, _)| origin.operation == on_cpu && processes.contains(&origin.process));
-    let lines = crate::analysis::sum_by(sampled.map(|(origin, tally)| (analysis.line(origin), tally)));
+    let sampled = idle
+        .filter(|(origin, _)| origin.operation == on_cpu && processes.contains(&origin.process));
+    let lines =
+        crate::analysis::sum_by(sampled.map(|(origin, tally)| (analysis.line(origin), tally)));
     let (line, tally) = lines.into_iter().max_by_key(|(_, tally)| tally.value)?;
-    (tally.value >= sites.repeats.ns / 4)
-        .then(|| format!(" For {} of idle time, the thread was running {line}.", duration(tally.value as f64)))
+    (tally.value >= sites.repeats.ns / 4).then(|| {
+        format!(
+            " For {} of idle time, the thread was running {line}.",
+            duration(tally.value as f64)
+        )
+    })
 }

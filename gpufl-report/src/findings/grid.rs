@@ -9,9 +9,16 @@ use crate::words::units::counted;
 pub fn too_small(case: &Case) -> Vec<Finding> {
     let analysis = case.analysis;
     let finding = |sites: Sites| {
-        let (origin, _) = sites.origins.iter().max_by_key(|(origin, unused)| (unused.ns, origin.stack))?;
+        let (origin, _) = sites
+            .origins
+            .iter()
+            .max_by_key(|(origin, unused)| (unused.ns, origin.stack))?;
         let name = origin.operation?;
-        let device = analysis.source.catalog.devices.get(&*analysis.text(origin.device)?)?;
+        let device = analysis
+            .source
+            .catalog
+            .devices
+            .get(&*analysis.text(origin.device)?)?;
         let sm_count = u64::from(device.sm_count?);
         let shapes = analysis.totals().kernels.get(&name)?.shapes.iter();
         let grids = shapes.map(|((_, shape), time)| (shape.blocks(), time.value));
@@ -22,9 +29,22 @@ pub fn too_small(case: &Case) -> Vec<Finding> {
             counted(sites.repeats.count, "time"),
             counted(blocks, "block"),
         );
-        let line = heaviest(sites.origins.iter().map(|(origin, unused)| (analysis.line(origin), unused.ns)));
-        Finding::weigh(Kind::SmallGrid, sites.repeats.ns, case.running_ns(sites.processes()), line, evidence)
+        let line = heaviest(
+            sites
+                .origins
+                .iter()
+                .map(|(origin, unused)| (analysis.line(origin), unused.ns)),
+        );
+        Finding::weigh(
+            Kind::SmallGrid,
+            sites.repeats.ns,
+            case.running_ns(sites.processes()),
+            line,
+            evidence,
+        )
     };
-    let kernels = case.sites_by(&[Symptom::UnusedSms], |origin| analysis.text(origin.operation));
+    let kernels = case.sites_by(&[Symptom::UnusedSms], |origin| {
+        analysis.text(origin.operation)
+    });
     kernels.into_values().filter_map(finding).collect()
 }

@@ -64,14 +64,30 @@ impl Kind {
 
     fn advice(self) -> &'static str {
         match self {
-            Self::LaunchBound => "Launch fewer, larger kernels: capture the loop in a CUDA graph, fuse it (torch.compile), or raise the batch size.",
-            Self::WaitInLoop => "Keep the value on the GPU and read it every so many steps. In PyTorch, .item(), .cpu(), print and `if tensor` all wait.",
-            Self::PageableCopies => "Copy through pinned memory (pin_memory=True and non_blocking=True, or cudaMallocHost), on a stream of its own.",
-            Self::StarvedInput => "Prepare the next batch while the GPU works: add loader workers, prefetch, or move preprocessing to the GPU.",
-            Self::SlowHostCode => "Speed up the host code that runs before this line, or move it to another thread. The gpu-idle flame graph shows it.",
-            Self::SmallGrid => "Split the work over more blocks, batch several launches into one, or run them on several streams.",
-            Self::Straggler => "Even out the work, or check this rank's GPU, CPU and input. `gpufl diff` with --a-match and --b-match compares it with the rest.",
-            Self::Throttling => "Check the cooling and the power limit (nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE).",
+            Self::LaunchBound => {
+                "Launch fewer, larger kernels: capture the loop in a CUDA graph, fuse it (torch.compile), or raise the batch size."
+            }
+            Self::WaitInLoop => {
+                "Keep the value on the GPU and read it every so many steps. In PyTorch, .item(), .cpu(), print and `if tensor` all wait."
+            }
+            Self::PageableCopies => {
+                "Copy through pinned memory (pin_memory=True and non_blocking=True, or cudaMallocHost), on a stream of its own."
+            }
+            Self::StarvedInput => {
+                "Prepare the next batch while the GPU works: add loader workers, prefetch, or move preprocessing to the GPU."
+            }
+            Self::SlowHostCode => {
+                "Speed up the host code that runs before this line, or move it to another thread. The gpu-idle flame graph shows it."
+            }
+            Self::SmallGrid => {
+                "Split the work over more blocks, batch several launches into one, or run them on several streams."
+            }
+            Self::Straggler => {
+                "Even out the work, or check this rank's GPU, CPU and input. `gpufl diff` with --a-match and --b-match compares it with the rest."
+            }
+            Self::Throttling => {
+                "Check the cooling and the power limit (nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE)."
+            }
         }
     }
 }
@@ -91,11 +107,24 @@ pub struct Finding {
 
 impl Finding {
     /// A finding, if enough of `whole_ns` is at stake.
-    fn weigh(kind: Kind, at_stake_ns: u64, whole_ns: u64, source: Option<SourceLine>, evidence: String) -> Option<Self> {
+    fn weigh(
+        kind: Kind,
+        at_stake_ns: u64,
+        whole_ns: u64,
+        source: Option<SourceLine>,
+        evidence: String,
+    ) -> Option<Self> {
         let share = share(at_stake_ns, whole_ns).min(1.0);
         let (title, advice) = (kind.title(), kind.advice());
-        (at_stake_ns >= LEAST_STAKE_NS && share >= kind.least_share())
-            .then_some(Self { kind, title, at_stake_ns, share, source, evidence, advice })
+        (at_stake_ns >= LEAST_STAKE_NS && share >= kind.least_share()).then_some(Self {
+            kind,
+            title,
+            at_stake_ns,
+            share,
+            source,
+            evidence,
+            advice,
+        })
     }
 }
 
@@ -126,12 +155,26 @@ impl Sites {
 
 impl<'a> Case<'a> {
     fn new(analysis: &'a Analysis) -> Self {
-        let mut case = Self { analysis, running_ns: HashMap::default() };
-        let steady = analysis.timeline().tenants.iter().map(|tenant| (tenant.process, tenant.running_ns));
+        let mut case = Self {
+            analysis,
+            running_ns: HashMap::default(),
+        };
+        let steady = analysis
+            .timeline()
+            .tenants
+            .iter()
+            .map(|tenant| (tenant.process, tenant.running_ns));
         let mut times = Vec::from_iter(steady);
-        for symptom in [Symptom::GapBeforeUpload, Symptom::LongGap, Symptom::LongGapAfterWait] {
+        for symptom in [
+            Symptom::GapBeforeUpload,
+            Symptom::LongGap,
+            Symptom::LongGapAfterWait,
+        ] {
             let lines = case.sites_by(&[symptom], |origin| analysis.line(origin));
-            let recurring = lines.into_values().filter(Sites::recurs).flat_map(|sites| sites.origins);
+            let recurring = lines
+                .into_values()
+                .filter(Sites::recurs)
+                .flat_map(|sites| sites.origins);
             times.extend(recurring.map(|(origin, repeats)| (origin.process, repeats.ns)));
         }
         for (process, ns) in times {
@@ -141,7 +184,11 @@ impl<'a> Case<'a> {
         case
     }
 
-    fn sites_by<K: Ord>(&self, symptoms: &[Symptom], key: impl Fn(&Origin) -> K) -> BTreeMap<K, Sites> {
+    fn sites_by<K: Ord>(
+        &self,
+        symptoms: &[Symptom],
+        key: impl Fn(&Origin) -> K,
+    ) -> BTreeMap<K, Sites> {
         let mut groups = BTreeMap::<K, Sites>::new();
         for ((symptom, origin), repeats) in &self.analysis.timeline().symptoms {
             if symptoms.contains(symptom) {
@@ -154,13 +201,20 @@ impl<'a> Case<'a> {
     }
 
     fn running_ns(&self, processes: impl Iterator<Item = ProcessId>) -> u64 {
-        total(BTreeSet::from_iter(processes).iter().filter_map(|id| self.running_ns.get(id).copied()))
+        total(
+            BTreeSet::from_iter(processes)
+                .iter()
+                .filter_map(|id| self.running_ns.get(id).copied()),
+        )
     }
 
     /// What the processes of one job have in common.
     fn job(&self, process: ProcessId) -> String {
         let label = |key| self.analysis.source.catalog.process_label(process, key);
-        ["job_id", "service_name", "process"].into_iter().find_map(label).unwrap_or_default()
+        ["job_id", "service_name", "process"]
+            .into_iter()
+            .find_map(label)
+            .unwrap_or_default()
     }
 }
 
@@ -170,7 +224,11 @@ pub fn find(analysis: &Analysis, devices: &[Device]) -> Vec<Finding> {
     let mut findings = copies::pageable(&case);
     // A pageable copy blocks its thread, which is the same fault seen from the CPU.
     let waits = gaps::waits(&case);
-    let waits = Vec::from_iter(waits.into_iter().filter(|wait| findings.iter().all(|copy| copy.source != wait.source)));
+    let waits = Vec::from_iter(
+        waits
+            .into_iter()
+            .filter(|wait| findings.iter().all(|copy| copy.source != wait.source)),
+    );
     findings.extend(waits);
     findings.extend(gaps::launch_bound(&case));
     findings.extend(gaps::starved(&case));

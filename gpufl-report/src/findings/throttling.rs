@@ -21,9 +21,18 @@ pub fn throttled(case: &Case, devices: &[Device]) -> Vec<Finding> {
             percent(share(device.readings.throttled_ns?, metrics.measured_ns)),
             reasons.join(", "),
         );
-        let work = analysis.totals().profile(ProfileType::GpuTime).filter(|(origin, _)| origin.device == Some(uuid));
+        let work = analysis
+            .totals()
+            .profile(ProfileType::GpuTime)
+            .filter(|(origin, _)| origin.device == Some(uuid));
         let line = heaviest(work.map(|(origin, tally)| (analysis.line(origin), tally.value)));
-        Finding::weigh(Kind::Throttling, metrics.slowed_ns.min(device.busy_ns), metrics.measured_ns, line, evidence)
+        Finding::weigh(
+            Kind::Throttling,
+            metrics.slowed_ns.min(device.busy_ns),
+            metrics.measured_ns,
+            line,
+            evidence,
+        )
     };
     devices.iter().filter_map(finding).collect()
 }

@@ -32,20 +32,34 @@ impl View {
     }
 
     pub(crate) fn apply(self, stack: &Stack) -> Stack {
-        Stack::new(stack.frames().iter().filter(|frame| self.shows(frame)).cloned().collect::<Vec<_>>())
+        Stack::new(
+            stack
+                .frames()
+                .iter()
+                .filter(|frame| self.shows(frame))
+                .cloned()
+                .collect::<Vec<_>>(),
+        )
     }
 }
 
 /// A frame in full: a native function's name, or `qualname (file:line)`.
 pub fn label(frame: &Frame) -> String {
-    let file = frame.file.as_deref().filter(|_| frame.kind == FrameKind::Python);
+    let file = frame
+        .file
+        .as_deref()
+        .filter(|_| frame.kind == FrameKind::Python);
     located(&frame.function, file, frame.line)
 }
 
 /// A frame for reading, without template arguments, parameters and the start of its path.
 pub fn short_label(frame: &Frame) -> String {
     match frame.kind {
-        FrameKind::Python => located(&frame.function, frame.file.as_deref().map(short_path), frame.line),
+        FrameKind::Python => located(
+            &frame.function,
+            frame.file.as_deref().map(short_path),
+            frame.line,
+        ),
         FrameKind::Marker => frame.function.to_string(),
         FrameKind::Native | FrameKind::Interpreter => bare_function(&frame.function),
     }
@@ -55,7 +69,10 @@ pub fn short_label(frame: &Frame) -> String {
 pub fn function_label(frame: &Frame) -> String {
     match frame.function.split_once("+0x") {
         Some((library, _)) => library.into(),
-        None => short_label(&Frame { line: None, ..frame.clone() }),
+        None => short_label(&Frame {
+            line: None,
+            ..frame.clone()
+        }),
     }
 }
 
@@ -78,4 +95,9 @@ fn short_path(path: &str) -> &str {
 /// Stands in for a stack whose file is damaged or missing.
 pub fn not_stored() -> Stack {
     Stack::new([Frame::new(FrameKind::Marker, "[stack not stored]")])
+}
+
+/// Whether a reader finds their way by this frame: it is a marker, or their own code.
+pub fn is_landmark(frame: &Frame) -> bool {
+    frame.kind == FrameKind::Marker || source_line::is_users(frame)
 }

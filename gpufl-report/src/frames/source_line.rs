@@ -11,13 +11,27 @@ use crate::words::kernel_name::bare_function;
 
 /// Parts of the paths of code that was installed or generated.
 const NOT_THE_USERS: &[&str] = &[
-    "/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3", "/torchinductor_",
-    "/usr/include/", "/include/c++/", "/include/cuda", "/include/crt/", "/usr/local/cuda",
-    "/tmpxft_", "/rustc/", "/.cargo/", "sysdeps/", "/csu/", "/nptl/",
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python3",
+    "/lib64/python3",
+    "/torchinductor_",
+    "/usr/include/",
+    "/include/c++/",
+    "/include/cuda",
+    "/include/crt/",
+    "/usr/local/cuda",
+    "/tmpxft_",
+    "/rustc/",
+    "/.cargo/",
+    "sysdeps/",
+    "/csu/",
+    "/nptl/",
 ];
 /// Followed by a capital, these begin the functions of CUDA and its libraries.
-const API_PREFIXES: &[&str] =
-    &["cu", "cuda", "__cuda", "cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "nccl"];
+const API_PREFIXES: &[&str] = &[
+    "cu", "cuda", "__cuda", "cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "nccl",
+];
 /// nvcc's launcher. The host function that calls it has the kernel's name and line.
 const DEVICE_STUB: &str = "__device_stub_";
 
@@ -33,7 +47,9 @@ impl SourceLine {
     /// The deepest Python frame outside installed packages, else the deepest Python frame, else the
     /// native frame that called into CUDA, else the marker that says why there is no stack.
     pub fn of(frames: &[Frame]) -> Self {
-        let mut python = frames.iter().filter(|frame| frame.kind == FrameKind::Python);
+        let mut python = frames
+            .iter()
+            .filter(|frame| frame.kind == FrameKind::Python);
         // After `[graph]` comes the capture's stack, which is nearer to the kernel than the replay's.
         let mut stretches = frames.rsplit(|frame| frame.kind == FrameKind::Marker);
         let chosen = (python.clone().rfind(|frame| is_users(frame)))
@@ -46,9 +62,17 @@ impl SourceLine {
                     FrameKind::Native => bare_function(&frame.function).into(),
                     _ => frame.function.clone(),
                 };
-                Self { function, file: frame.file.clone(), line: frame.line }
+                Self {
+                    function,
+                    file: frame.file.clone(),
+                    line: frame.line,
+                }
             }
-            None => Self { function: "[no stack]".into(), file: None, line: None },
+            None => Self {
+                function: "[no stack]".into(),
+                file: None,
+                line: None,
+            },
         }
     }
 
@@ -66,11 +90,15 @@ impl SourceLine {
 
 impl fmt::Display for SourceLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&located(&self.function, self.file.as_deref().map(short_path), self.line))
+        f.write_str(&located(
+            &self.function,
+            self.file.as_deref().map(short_path),
+            self.line,
+        ))
     }
 }
 
-fn is_users(frame: &Frame) -> bool {
+pub fn is_users(frame: &Frame) -> bool {
     frame.file.as_deref().is_some_and(|file| {
         let generated = file.starts_with('<') && !matches!(file, "<string>" | "<stdin>");
         !generated && !NOT_THE_USERS.iter().any(|part| file.contains(part))
@@ -80,17 +108,32 @@ fn is_users(frame: &Frame) -> bool {
 fn is_api(function: &str) -> bool {
     let name = bare_function(function);
     let name = name.rsplit(' ').next().unwrap_or_default();
-    let follows = |prefix: &&str| name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(char::is_uppercase));
-    API_PREFIXES.iter().any(follows) || name.starts_with("libcudart") || name.starts_with(DEVICE_STUB)
+    let follows = |prefix: &&str| {
+        name.strip_prefix(prefix)
+            .is_some_and(|rest| rest.starts_with(char::is_uppercase))
+    };
+    API_PREFIXES.iter().any(follows)
+        || name.starts_with("libcudart")
+        || name.starts_with(DEVICE_STUB)
 }
 
 fn native_caller(frames: &[Frame]) -> Option<&Frame> {
-    let mut end = frames.iter().position(|frame| is_api(&frame.function)).unwrap_or(frames.len());
-    if frames.get(end).is_some_and(|frame| frame.function.starts_with(DEVICE_STUB)) && end > 1 {
+    let mut end = frames
+        .iter()
+        .position(|frame| is_api(&frame.function))
+        .unwrap_or(frames.len());
+    if frames
+        .get(end)
+        .is_some_and(|frame| frame.function.starts_with(DEVICE_STUB))
+        && end > 1
+    {
         end -= 1;
     }
     let callers = &frames[..end];
-    callers.iter().rfind(|frame| is_users(frame)).or(callers.last())
+    callers
+        .iter()
+        .rfind(|frame| is_users(frame))
+        .or(callers.last())
 }
 
 #[cfg(test)]
@@ -100,13 +143,19 @@ mod tests {
     /// The source line of frames written as `function` or `function@file`, each at its own depth.
     fn pick(frames: &[&str]) -> String {
         let frame = |(depth, text): (usize, &&str)| {
-            let (function, file) = text.split_once('@').map_or((*text, None), |(a, b)| (a, Some(b)));
+            let (function, file) = text
+                .split_once('@')
+                .map_or((*text, None), |(a, b)| (a, Some(b)));
             let kind = match file {
                 Some(file) if file.ends_with(".py") => FrameKind::Python,
                 _ if function.starts_with('[') => FrameKind::Marker,
                 _ => FrameKind::Native,
             };
-            Frame { file: file.map(Arc::from), line: Some(depth as u32), ..Frame::new(kind, function) }
+            Frame {
+                file: file.map(Arc::from),
+                line: Some(depth as u32),
+                ..Frame::new(kind, function)
+            }
         };
         SourceLine::of(&frames.iter().enumerate().map(frame).collect::<Vec<_>>()).to_string()
     }
@@ -114,17 +163,44 @@ mod tests {
     #[test]
     fn python_lines_outside_packages_come_first() {
         let linear = "linear@/v/lib/python3.12/site-packages/torch/nn/linear.py";
-        assert_eq!(pick(&["main@/a/train.py", "f@/a/net.py", linear, "at::mm"]), "f (net.py:1)");
-        assert_eq!(pick(&[linear, "at::mm", "cuLaunchKernel"]), "linear (torch/nn/linear.py:0)");
+        assert_eq!(
+            pick(&["main@/a/train.py", "f@/a/net.py", linear, "at::mm"]),
+            "f (net.py:1)"
+        );
+        assert_eq!(
+            pick(&[linear, "at::mm", "cuLaunchKernel"]),
+            "linear (torch/nn/linear.py:0)"
+        );
     }
 
     #[test]
     fn native_code_is_named_where_it_calls_cuda() {
-        let launch = ["main@a.cu", "run(int)@a.cu", "saxpy(float*)@a.cu", "__device_stub__Z5saxpy", "cuLaunchKernel"];
+        let launch = [
+            "main@a.cu",
+            "run(int)@a.cu",
+            "saxpy(float*)@a.cu",
+            "__device_stub__Z5saxpy",
+            "cuLaunchKernel",
+        ];
         assert_eq!(pick(&launch), "run (a.cu:1)");
-        assert_eq!(pick(&["main", "cut", "cudaMemcpy", "app+0x10", "cuMemcpyHtoD"]), "cut");
-        assert_eq!(pick(&["replay", "cuGraphLaunch", "[graph]", "build", "cuLaunchKernel"]), "build");
-        assert_eq!(pick(&["replay", "cuGraphLaunch", "[graph]", "[capture not seen]"]), "replay");
+        assert_eq!(
+            pick(&["main", "cut", "cudaMemcpy", "app+0x10", "cuMemcpyHtoD"]),
+            "cut"
+        );
+        assert_eq!(
+            pick(&[
+                "replay",
+                "cuGraphLaunch",
+                "[graph]",
+                "build",
+                "cuLaunchKernel"
+            ]),
+            "build"
+        );
+        assert_eq!(
+            pick(&["replay", "cuGraphLaunch", "[graph]", "[capture not seen]"]),
+            "replay"
+        );
         assert_eq!(pick(&["[stack lost]", "cuLaunchKernel"]), "[stack lost]");
     }
 }

@@ -41,7 +41,10 @@ impl Coverage {
                 if span.is_empty() && !source.window.contains(whole.start) {
                     continue;
                 }
-                let covered = coverage.processes.entry(columns.process_id.get(row)).or_default();
+                let covered = coverage
+                    .processes
+                    .entry(columns.process_id.get(row))
+                    .or_default();
                 let state = columns.state.get(row);
                 if state == TRACED {
                     covered.traced.insert(span);
@@ -53,8 +56,13 @@ impl Coverage {
             }
             Ok(())
         })?;
-        let selected = coverage.processes.iter().filter(|(id, _)| source.selects_process(**id));
-        coverage.span = selected.map(|(_, covered)| covered.span).fold(Span::default(), Span::hull);
+        let selected = coverage
+            .processes
+            .iter()
+            .filter(|(id, _)| source.selects_process(**id));
+        coverage.span = selected
+            .map(|(_, covered)| covered.span)
+            .fold(Span::default(), Span::hull);
         Ok(coverage)
     }
 }

@@ -13,8 +13,16 @@ use crate::source::{Memo, Name, Origin, Rows, Source, column};
 use crate::timeline::Event;
 
 const SHAPE_COLUMNS: [&str; 10] = [
-    "grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "registers",
-    "static_shared_bytes", "dynamic_shared_bytes", "local_bytes",
+    "grid_x",
+    "grid_y",
+    "grid_z",
+    "block_x",
+    "block_y",
+    "block_z",
+    "registers",
+    "static_shared_bytes",
+    "dynamic_shared_bytes",
+    "local_bytes",
 ];
 
 /// How a kernel was launched.
@@ -29,15 +37,26 @@ pub struct Shape {
 }
 
 fn volume(sides: [u32; 3]) -> u64 {
-    sides.into_iter().map(u64::from).fold(1, u64::saturating_mul)
+    sides
+        .into_iter()
+        .map(u64::from)
+        .fold(1, u64::saturating_mul)
 }
 
 impl Shape {
     #[inline]
     fn read(columns: &KernelColumns, row: usize) -> Self {
         Self {
-            grid: [columns.grid_x.get(row), columns.grid_y.get(row), columns.grid_z.get(row)],
-            block: [columns.block_x.get(row), columns.block_y.get(row), columns.block_z.get(row)],
+            grid: [
+                columns.grid_x.get(row),
+                columns.grid_y.get(row),
+                columns.grid_z.get(row),
+            ],
+            block: [
+                columns.block_x.get(row),
+                columns.block_y.get(row),
+                columns.block_z.get(row),
+            ],
             registers: columns.registers.get(row),
             static_shared_bytes: columns.static_shared_bytes.get(row),
             dynamic_shared_bytes: columns.dynamic_shared_bytes.get(row),
@@ -58,13 +77,22 @@ impl Shape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Detail {
     Kernel(Option<Shape>),
-    Transfer { source: Option<Name>, destination: Option<Name> },
+    Transfer {
+        source: Option<Name>,
+        destination: Option<Name>,
+    },
     GraphReplay,
     UntimedLaunch,
     Wait,
-    Allocation { memory: Option<Name>, freed: bool },
+    Allocation {
+        memory: Option<Name>,
+        freed: bool,
+    },
     CpuSample,
-    Range { name: Option<Name>, domain: Option<Name> },
+    Range {
+        name: Option<Name>,
+        domain: Option<Name>,
+    },
     /// A type that this version does not know is `None`.
     Aggregate(Option<ProfileType>),
 }
@@ -125,7 +153,11 @@ pub fn columns(table: Table, plan: &Plan) -> Vec<&'static str> {
 
 #[inline]
 fn weighted(value: u64, weight: f64) -> u64 {
-    if weight == 1.0 { value } else { (value as f64 * weight).round() as u64 }
+    if weight == 1.0 {
+        value
+    } else {
+        (value as f64 * weight).round() as u64
+    }
 }
 
 pub fn decode(source: &Source, table: Table, part: &Part, plan: &Plan) -> Result<Decoded, Error> {
@@ -140,16 +172,28 @@ pub fn decode(source: &Source, table: Table, part: &Part, plan: &Plan) -> Result
 }
 
 impl Decoded {
-    fn add(&mut self, source: &Source, table: Table, batch: &RecordBatch, plan: &Plan, sites: &mut HashMap<Key, u32>) {
+    fn add(
+        &mut self,
+        source: &Source,
+        table: Table,
+        batch: &RecordBatch,
+        plan: &Plan,
+        sites: &mut HashMap<Key, u32>,
+    ) {
         let window = source.window_of(table);
-        let on_timeline = plan.timeline && !matches!(table, Table::Allocations | Table::UntimedLaunches | Table::Ranges);
+        let on_timeline = plan.timeline
+            && !matches!(
+                table,
+                Table::Allocations | Table::UntimedLaunches | Table::Ranges
+            );
         let mut rows = Rows::new(source, table, batch);
         let mut details = Details::new(source, table, batch, plan);
         let mut attributions = Memo::new(batch, "attribution");
         let weights = column::<f64>(batch, "weight");
         let periods = column::<u64>(batch, "period_ns");
         let counts = column::<u64>(batch, "count");
-        let amounts = column::<Option<u64>>(batch, "bytes").or(column::<Option<u64>>(batch, "value"));
+        let amounts =
+            column::<Option<u64>>(batch, "bytes").or(column::<Option<u64>>(batch, "value"));
         let estimates = column::<bool>(batch, "estimated");
         let launches = column::<Option<Timestamp>>(batch, "launched");
         let tids = column::<Option<u32>>(batch, "tid");
@@ -167,7 +211,10 @@ impl Decoded {
                 detail: details.get(row),
                 selected,
                 thinned: weight != 1.0 || estimates.is_some_and(|estimates| estimates.get(row)),
-                attribution: attributions.get(row, |text| text.and_then(Attribution::from_name).unwrap_or(Attribution::Exact)),
+                attribution: attributions.get(row, |text| {
+                    text.and_then(Attribution::from_name)
+                        .unwrap_or(Attribution::Exact)
+                }),
             };
             let site = match sites.entry(key) {
                 Entry::Occupied(known) => *known.get(),
@@ -176,7 +223,9 @@ impl Decoded {
                     *new.insert(self.entries.len() as u32 - 1)
                 }
             };
-            let duration = periods.map(|periods| periods.get(row)).or(rows.times.duration(row));
+            let duration = periods
+                .map(|periods| periods.get(row))
+                .or(rows.times.duration(row));
             let amount = amounts.and_then(|amounts| amounts.get(row)).unwrap_or(0);
             let mut span = Span::lasting(start, duration.unwrap_or(0));
             if summed {
@@ -185,23 +234,31 @@ impl Decoded {
                 sums.amount = sums.amount.saturating_add(weighted(amount, weight));
                 sums.starts = sums.starts.hull(Span::new(start, start));
                 sums.end = sums.end.max(Some(span.end));
-                sums.ns = sums.ns.saturating_add(weighted(duration.unwrap_or(0), weight));
+                sums.ns = sums
+                    .ns
+                    .saturating_add(weighted(duration.unwrap_or(0), weight));
                 match duration {
                     None => sums.untimed += weight,
-                    Some(ns) if table == Table::Kernels && plan.details => sums.durations.add(ns, weight),
+                    Some(ns) if table == Table::Kernels && plan.details => {
+                        sums.durations.add(ns, weight)
+                    }
                     Some(_) => {}
                 }
             }
             match key.detail {
                 _ if !on_timeline || duration.is_none() => continue,
-                Detail::Aggregate(Some(ProfileType::GpuTime)) if summed => span = Span::lasting(start, amount),
+                Detail::Aggregate(Some(ProfileType::GpuTime)) if summed => {
+                    span = Span::lasting(start, amount)
+                }
                 Detail::Aggregate(_) => continue,
                 Detail::CpuSample => span = Span::lasting(start, weighted(span.ns(), weight)),
                 _ => {}
             }
             self.events.push(Event {
                 span,
-                launched: launches.and_then(|times| times.get(row)).map_or(Event::UNKNOWN, |time| time.0),
+                launched: launches
+                    .and_then(|times| times.get(row))
+                    .map_or(Event::UNKNOWN, |time| time.0),
                 site,
                 tid: tids.and_then(|tids| tids.get(row)).unwrap_or(0),
                 blocks: match key.detail {
@@ -244,20 +301,40 @@ impl<'a> Details<'a> {
     #[inline]
     fn get(&mut self, row: usize) -> Detail {
         let (names, is_range) = (&self.source.names, self.table == Table::Ranges);
-        let intern = |text| if is_range { names.intern_range(text) } else { names.intern(text) };
+        let intern = |text| {
+            if is_range {
+                names.intern_range(text)
+            } else {
+                names.intern(text)
+            }
+        };
         let mut name = |which: usize| self.names[which].get(row, |text| text.map(intern));
         match self.table {
-            Table::Kernels => Detail::Kernel(self.kernels.as_ref().map(|columns| Shape::read(columns, row))),
-            Table::Transfers => Detail::Transfer { source: name(0), destination: name(1) },
+            Table::Kernels => Detail::Kernel(
+                self.kernels
+                    .as_ref()
+                    .map(|columns| Shape::read(columns, row)),
+            ),
+            Table::Transfers => Detail::Transfer {
+                source: name(0),
+                destination: name(1),
+            },
             Table::GraphReplays => Detail::GraphReplay,
             Table::UntimedLaunches => Detail::UntimedLaunch,
             Table::Syncs => Detail::Wait,
-            Table::Allocations => {
-                Detail::Allocation { memory: name(0), freed: self.freed.is_some_and(|freed| freed.get(row)) }
-            }
+            Table::Allocations => Detail::Allocation {
+                memory: name(0),
+                freed: self.freed.is_some_and(|freed| freed.get(row)),
+            },
             Table::CpuSamples => Detail::CpuSample,
-            Table::Ranges => Detail::Range { name: name(0), domain: name(1) },
-            _ => Detail::Aggregate(self.profile_types.get(row, |text| text.and_then(ProfileType::from_name))),
+            Table::Ranges => Detail::Range {
+                name: name(0),
+                domain: name(1),
+            },
+            _ => Detail::Aggregate(
+                self.profile_types
+                    .get(row, |text| text.and_then(ProfileType::from_name)),
+            ),
         }
     }
 }

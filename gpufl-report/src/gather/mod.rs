@@ -10,7 +10,7 @@ use gpufl_store::{ProfileType, Table};
 use self::coverage::Coverage;
 pub use self::decode::{Detail, Key, Shape};
 use self::schedule::{Task, schedule};
-pub use self::totals::{KernelTotals, Moved, Route, Tally, Totals};
+pub use self::totals::{KernelTotals, Moved, Tally, Totals};
 use crate::Error;
 use crate::math::intervals::Span;
 use crate::source::{Source, parallel};
@@ -38,19 +38,31 @@ impl Plan {
             ProfileType::GpuIdle => [&GPU_WORK[..], &[Table::Syncs, Table::CpuSamples]].concat(),
             ProfileType::CpuTime => vec![Table::CpuSamples],
             ProfileType::SyncWait => vec![Table::Syncs],
-            ProfileType::Launches => vec![Table::Kernels, Table::GraphReplays, Table::UntimedLaunches],
+            ProfileType::Launches => {
+                vec![Table::Kernels, Table::GraphReplays, Table::UntimedLaunches]
+            }
             ProfileType::Stalls => vec![],
             ProfileType::TransferBytes => vec![Table::Transfers],
             ProfileType::AllocBytes => vec![Table::Allocations],
         };
         let tables = [&raw[..], &[Table::Aggregates]].concat();
-        Self { tables, timeline: profile_type == ProfileType::GpuIdle, details: false, by_range: false }
+        Self {
+            tables,
+            timeline: profile_type == ProfileType::GpuIdle,
+            details: false,
+            by_range: false,
+        }
     }
 
     /// All that a report needs.
     pub fn everything() -> Self {
-        let plan = Self { details: true, ..Self::for_profile(ProfileType::GpuIdle) };
-        [Table::Allocations, Table::UntimedLaunches, Table::Ranges].into_iter().fold(plan, Self::and)
+        let plan = Self {
+            details: true,
+            ..Self::for_profile(ProfileType::GpuIdle)
+        };
+        [Table::Allocations, Table::UntimedLaunches, Table::Ranges]
+            .into_iter()
+            .fold(plan, Self::and)
     }
 
     pub fn and(mut self, table: Table) -> Self {
@@ -73,7 +85,11 @@ pub struct Gathered {
 pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
     let coverage = Coverage::read(source)?;
     let tasks = schedule(source, plan)?;
-    let span = tasks.iter().map(|task| task.span).fold(coverage.span, Span::hull).within(source.window);
+    let span = tasks
+        .iter()
+        .map(|task| task.span)
+        .fold(coverage.span, Span::hull)
+        .within(source.window);
 
     let mut totals = Totals::default();
     let mut sweep = Sweep::new(source, &coverage, span, plan.by_range);
@@ -84,7 +100,9 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
             totals.add(key, sums, plan.by_range, &source.names);
         }
         if plan.timeline {
-            let next = tasks.get(index + 1).filter(|next| next.host == tasks[index].host);
+            let next = tasks
+                .get(index + 1)
+                .filter(|next| next.host == tasks[index].host);
             sweep.feed(decoded.entries.iter().map(|(key, _)| key), decoded.events);
             sweep.advance(next.map(|next| next.span.start));
         }
@@ -99,6 +117,10 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
         source.refresh()?;
     }
     let span = span.hull(totals.span.within(source.window));
-    Ok(Gathered { totals, timeline, coverage, span })
+    Ok(Gathered {
+        totals,
+        timeline,
+        coverage,
+        span,
+    })
 }
-

@@ -25,7 +25,12 @@ pub fn schedule(source: &Source, plan: &Plan) -> Result<Vec<Task>, Error> {
         let mut tasks = Vec::new();
         for &table in &plan.tables {
             let parts = source.parts(table, source.window_of(table), &columns(table))?;
-            let task = |part| Task { table, part, host: "".into(), span: Span::default() };
+            let task = |part| Task {
+                table,
+                part,
+                host: "".into(),
+                span: Span::default(),
+            };
             tasks.extend(parts.into_iter().map(task));
         }
         Ok(tasks)
@@ -56,7 +61,9 @@ fn locate(task: &Task) -> Result<(Arc<str>, Span), Error> {
     for batch in task.part.batches() {
         let batch = batch?;
         let times = Times::new(task.table, &batch);
-        span = (0..batch.num_rows()).map(|row| times.span(row)).fold(span, Span::hull);
+        span = (0..batch.num_rows())
+            .map(|row| times.span(row))
+            .fold(span, Span::hull);
         if host.is_none() && batch.num_rows() > 0 {
             host = column::<&str>(&batch, "host").map(|hosts| hosts.get(0).into());
         }

@@ -4,7 +4,9 @@ use std::iter::Sum;
 use std::ops::AddAssign;
 
 use foldhash::{HashMap, HashSet};
-use gpufl_store::{Attribution, GRAPH_REPLAY, MEMSET, ProcessId, ProfileType, StackId, transfer_operation};
+use gpufl_store::{
+    Attribution, GRAPH_REPLAY, MEMSET, ProcessId, ProfileType, StackId, transfer_operation,
+};
 
 use super::decode::{Detail, Key, Shape, Sums};
 use crate::math::intervals::Span;
@@ -109,13 +111,33 @@ impl Totals {
         let Some(end) = sums.end else { return };
         let span = Span::new(sums.starts.start, end);
         self.span = self.span.hull(span);
-        let origin = Origin { range: key.origin.range.filter(|_| by_range), ..key.origin };
+        let origin = Origin {
+            range: key.origin.range.filter(|_| by_range),
+            ..key.origin
+        };
         let estimated = key.is_estimated();
-        let tally = |value| Tally { count: sums.count, value, estimated, starts: sums.starts };
+        let tally = |value| Tally {
+            count: sums.count,
+            value,
+            estimated,
+            starts: sums.starts,
+        };
         let (time, launches) = (tally(sums.ns), tally(sums.count.round() as u64));
-        let moved = Moved { time, bytes: sums.amount };
-        let operation = || origin.operation.map(|name| names.text(name)).unwrap_or_default();
-        let route = |source, destination| Route { origin, source, destination };
+        let moved = Moved {
+            time,
+            bytes: sums.amount,
+        };
+        let operation = || {
+            origin
+                .operation
+                .map(|name| names.text(name))
+                .unwrap_or_default()
+        };
+        let route = |source, destination| Route {
+            origin,
+            source,
+            destination,
+        };
 
         match key.detail {
             Detail::Kernel(shape) => {
@@ -127,9 +149,15 @@ impl Totals {
                 self.add_gpu_time(key, origin, time);
                 self.charge(ProfileType::Launches, origin, launches);
             }
-            Detail::Transfer { source, destination } => {
+            Detail::Transfer {
+                source,
+                destination,
+            } => {
                 self.add_gpu_time(key, origin, time);
-                *self.transfers.entry(route(source, destination)).or_default() += moved;
+                *self
+                    .transfers
+                    .entry(route(source, destination))
+                    .or_default() += moved;
                 if *operation() != transfer_operation(MEMSET) {
                     self.charge(ProfileType::TransferBytes, origin, tally(sums.amount));
                 }
@@ -146,15 +174,22 @@ impl Totals {
                     self.charge(ProfileType::AllocBytes, origin, tally(sums.amount));
                 }
             }
-            Detail::Range { name: Some(name), domain } => {
-                *self.ranges.entry((origin.process, name, domain)).or_default() += time;
+            Detail::Range {
+                name: Some(name),
+                domain,
+            } => {
+                *self
+                    .ranges
+                    .entry((origin.process, name, domain))
+                    .or_default() += time;
             }
             Detail::Aggregate(Some(ProfileType::GpuTime)) => {
                 let time = tally(sums.amount);
                 self.aggregated = self.aggregated.hull(span);
                 self.add_gpu_time(key, origin, time);
                 if is_transfer(&operation()) {
-                    *self.transfers.entry(route(None, None)).or_default() += Moved { time, bytes: 0 };
+                    *self.transfers.entry(route(None, None)).or_default() +=
+                        Moved { time, bytes: 0 };
                 } else if *operation() != *GRAPH_REPLAY {
                     self.add_kernel(key, time, sums, None);
                 }
@@ -162,13 +197,18 @@ impl Totals {
             Detail::Aggregate(Some(profile_type)) => {
                 self.aggregated = self.aggregated.hull(span);
                 self.charge(profile_type, origin, tally(sums.amount));
-                let bytes = |time| Moved { time, bytes: sums.amount };
+                let bytes = |time| Moved {
+                    time,
+                    bytes: sums.amount,
+                };
                 match profile_type {
                     ProfileType::TransferBytes => {
-                        *self.transfers.entry(route(None, None)).or_default() += bytes(Tally::default());
+                        *self.transfers.entry(route(None, None)).or_default() +=
+                            bytes(Tally::default());
                     }
                     ProfileType::AllocBytes => {
-                        *self.allocations.entry((origin, None, false)).or_default() += bytes(tally(0));
+                        *self.allocations.entry((origin, None, false)).or_default() +=
+                            bytes(tally(0));
                     }
                     _ => {}
                 }
@@ -195,8 +235,13 @@ impl Totals {
     }
 
     fn add_kernel(&mut self, key: &Key, time: Tally, sums: &Sums, shape: Option<Shape>) {
-        let Some(name) = key.origin.operation else { return };
-        let time = Tally { estimated: key.thinned, ..time };
+        let Some(name) = key.origin.operation else {
+            return;
+        };
+        let time = Tally {
+            estimated: key.thinned,
+            ..time
+        };
         let kernel = self.kernels.entry(name).or_default();
         kernel.time += time;
         kernel.untimed += sums.untimed;
@@ -208,7 +253,10 @@ impl Totals {
 
     /// The entries of one profile.
     pub fn profile(&self, wanted: ProfileType) -> impl Iterator<Item = (&Origin, Tally)> + Clone {
-        let entries = self.profiles.iter().filter(move |((kind, _), _)| *kind == wanted);
+        let entries = self
+            .profiles
+            .iter()
+            .filter(move |((kind, _), _)| *kind == wanted);
         entries.map(|((_, origin), tally)| (origin, *tally))
     }
 
@@ -226,10 +274,15 @@ impl Totals {
 
     /// Waits and allocations have no kernel or GPU to filter by, so they follow their process.
     pub fn keep_processes_with_gpu_work(&mut self) {
-        let launched = self.profile(ProfileType::Launches).chain(self.profile(ProfileType::GpuTime));
+        let launched = self
+            .profile(ProfileType::Launches)
+            .chain(self.profile(ProfileType::GpuTime));
         let kept: HashSet<_> = launched.map(|(origin, _)| origin.process).collect();
-        self.profiles.retain(|(_, origin), _| kept.contains(&origin.process));
-        self.allocations.retain(|(origin, ..), _| kept.contains(&origin.process));
-        self.ranges.retain(|(process, ..), _| kept.contains(process));
+        self.profiles
+            .retain(|(_, origin), _| kept.contains(&origin.process));
+        self.allocations
+            .retain(|(origin, ..), _| kept.contains(&origin.process));
+        self.ranges
+            .retain(|(process, ..), _| kept.contains(process));
     }
 }

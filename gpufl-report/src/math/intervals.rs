@@ -28,7 +28,11 @@ impl Span {
 
     #[inline]
     pub fn ns(self) -> u64 {
-        if self.is_empty() { 0 } else { self.end.abs_diff(self.start) }
+        if self.is_empty() {
+            0
+        } else {
+            self.end.abs_diff(self.start)
+        }
     }
 
     #[inline]
@@ -72,7 +76,7 @@ impl Spans {
 
     /// The parts of `span` that are in the union.
     #[inline]
-    pub fn inside(&self, span: Span) -> impl Iterator<Item = Span> {
+    pub fn inside(&self, span: Span) -> impl Iterator<Item = Span> + Clone {
         let from = self.0.partition_point(|known| known.end <= span.start);
         let parts = self.0[from..].iter().map(move |known| known.within(span));
         parts.take_while(|part| !part.is_empty())
@@ -107,7 +111,10 @@ pub struct Cover {
 
 impl Default for Cover {
     fn default() -> Self {
-        Self { reach: i64::MIN, ns: 0 }
+        Self {
+            reach: i64::MIN,
+            ns: 0,
+        }
     }
 }
 
@@ -137,7 +144,12 @@ impl Steps {
     pub fn new(window: Span, count: u64, least_ns: u64) -> Self {
         let step_ns = window.ns().div_ceil(count).max(least_ns).max(1);
         let ns = vec![0; window.ns().div_ceil(step_ns) as usize];
-        Self { window, step_ns, ns, current: Default::default() }
+        Self {
+            window,
+            step_ns,
+            ns,
+            current: Default::default(),
+        }
     }
 
     pub fn step_ns(&self) -> u64 {
@@ -146,11 +158,16 @@ impl Steps {
 
     /// The index of the step that holds `time`.
     pub fn index(&self, time: i64) -> Option<usize> {
-        self.window.contains(time).then(|| (time.abs_diff(self.window.start) / self.step_ns) as usize)
+        self.window
+            .contains(time)
+            .then(|| (time.abs_diff(self.window.start) / self.step_ns) as usize)
     }
 
     pub fn span(&self, index: usize) -> Span {
-        let start = self.window.start.saturating_add_unsigned(index as u64 * self.step_ns);
+        let start = self
+            .window
+            .start
+            .saturating_add_unsigned(index as u64 * self.step_ns);
         Span::lasting(start, self.step_ns).within(self.window)
     }
 
@@ -160,7 +177,9 @@ impl Steps {
         let mut rest = span.within(self.window);
         while !rest.is_empty() {
             if !self.current.0.contains(rest.start) {
-                let Some(index) = self.index(rest.start) else { return };
+                let Some(index) = self.index(rest.start) else {
+                    return;
+                };
                 self.current = (self.span(index), index);
             }
             let (step, index) = self.current;

@@ -54,8 +54,25 @@ const REGISTER_UNIT: u64 = 256;
 
 /// The occupancy of `demand`, unless the device's limits are not known.
 pub fn occupancy(limits: &Limits, demand: &Demand) -> Option<Occupancy> {
-    let Limits { sm_count, warp_size, threads, blocks, registers, shared_bytes, .. } = *limits;
-    if [sm_count, warp_size, threads, blocks, registers, shared_bytes].contains(&0) {
+    let Limits {
+        sm_count,
+        warp_size,
+        threads,
+        blocks,
+        registers,
+        shared_bytes,
+        ..
+    } = *limits;
+    if [
+        sm_count,
+        warp_size,
+        threads,
+        blocks,
+        registers,
+        shared_bytes,
+    ]
+    .contains(&0)
+    {
         return None;
     }
     let warp_size = u64::from(warp_size);
@@ -133,7 +150,16 @@ mod tests {
 
     #[test]
     fn unknown_limits_and_impossible_launches_have_none() {
-        assert_eq!(occupancy(&Limits { registers: 0, ..H100 }, &demand(32, 16, 0)), None);
+        assert_eq!(
+            occupancy(
+                &Limits {
+                    registers: 0,
+                    ..H100
+                },
+                &demand(32, 16, 0)
+            ),
+            None
+        );
         assert_eq!(occupancy(&H100, &demand(0, 16, 0)), None);
         assert_eq!(occupancy(&H100, &demand(u64::MAX, u64::MAX, 0)), None);
     }

@@ -42,7 +42,8 @@ impl Sketch {
             (self.first, self.min) = (index, value);
         }
         if index < self.first {
-            self.buckets.splice(..0, std::iter::repeat_n(0.0, self.first - index));
+            self.buckets
+                .splice(..0, std::iter::repeat_n(0.0, self.first - index));
             self.first = index;
         } else if index - self.first >= self.buckets.len() {
             self.buckets.resize(index - self.first + 1, 0.0);
@@ -51,7 +52,9 @@ impl Sketch {
 
     /// Adds everything that `other` has counted.
     pub fn merge(&mut self, other: &Self) {
-        let Some((min, max)) = other.extremes() else { return };
+        let Some((min, max)) = other.extremes() else {
+            return;
+        };
         self.add(min, 0.0);
         self.add(max, 0.0);
         let mine = &mut self.buckets[other.first - self.first..];

@@ -23,13 +23,22 @@ pub struct Section {
 #[derive(Debug)]
 pub enum Block {
     Paragraph(String),
+    /// A paragraph that is never broken, so that its paths and commands can be copied.
+    Message(String),
     /// Pairs of a name and its value.
     Facts(Vec<(&'static str, String)>),
     Table(Table),
     /// A finding.
-    Callout { title: String, stake: String, facts: Vec<(&'static str, String)> },
+    Callout {
+        title: String,
+        stake: String,
+        facts: Vec<(&'static str, String)>,
+    },
     /// A call stack, leaf first.
-    Stack { heading: String, frames: Vec<String> },
+    Stack {
+        heading: String,
+        frames: Vec<String>,
+    },
 }
 
 impl Document {
@@ -40,7 +49,10 @@ impl Document {
             .filter(|block| !matches!(block, Block::Table(table) if table.rows.is_empty()))
             .collect();
         if !blocks.is_empty() {
-            self.sections.push(Section { title: title.into(), blocks });
+            self.sections.push(Section {
+                title: title.into(),
+                blocks,
+            });
         }
     }
 }
@@ -67,19 +79,34 @@ pub struct Column {
 
 impl Column {
     pub const fn name(title: &'static str) -> Self {
-        Self { title, kind: Kind::Name, optional: false }
+        Self {
+            title,
+            kind: Kind::Name,
+            optional: false,
+        }
     }
 
     pub const fn word(title: &'static str) -> Self {
-        Self { title, kind: Kind::Word, optional: false }
+        Self {
+            title,
+            kind: Kind::Word,
+            optional: false,
+        }
     }
 
     pub const fn number(title: &'static str) -> Self {
-        Self { title, kind: Kind::Number, optional: false }
+        Self {
+            title,
+            kind: Kind::Number,
+            optional: false,
+        }
     }
 
     pub const fn optional(self) -> Self {
-        Self { optional: true, ..self }
+        Self {
+            optional: true,
+            ..self
+        }
     }
 }
 
@@ -103,7 +130,11 @@ impl Table {
         let rows: Vec<_> = items.iter().take(limit).map(row).collect();
         let used: [bool; N] = std::array::from_fn(|at| rows.iter().any(|row| !row[at].is_none()));
         fn keep<V, const N: usize>(values: [V; N], used: [bool; N]) -> Vec<V> {
-            values.into_iter().zip(used).filter_map(|(value, used)| used.then_some(value)).collect()
+            values
+                .into_iter()
+                .zip(used)
+                .filter_map(|(value, used)| used.then_some(value))
+                .collect()
         }
         Self {
             columns: keep(columns, used),
@@ -129,15 +160,24 @@ impl Cell {
     const NONE: &str = "-";
 
     pub fn text(text: impl Into<String>) -> Self {
-        Self { text: text.into(), ..Self::default() }
+        Self {
+            text: text.into(),
+            ..Self::default()
+        }
     }
 
     pub fn shortened(short: &str, full: &str) -> Self {
-        Self { full: (short != full).then(|| full.into()), ..Self::text(short) }
+        Self {
+            full: (short != full).then(|| full.into()),
+            ..Self::text(short)
+        }
     }
 
     pub fn number(value: f64, format: impl Fn(f64) -> String) -> Self {
-        Self { value: Some(value), ..Self::text(format(value)) }
+        Self {
+            value: Some(value),
+            ..Self::text(format(value))
+        }
     }
 
     pub fn duration(ns: u64) -> Self {
@@ -152,8 +192,16 @@ impl Cell {
         Self::number(count as f64, units::count)
     }
 
+    /// A number that is no quantity.
+    pub fn id(id: u32) -> Self {
+        Self::number(id.into(), |id| id.to_string())
+    }
+
     pub fn share(share: f64) -> Self {
-        Self { is_share: true, ..Self::number(share, units::percent) }
+        Self {
+            is_share: true,
+            ..Self::number(share, units::percent)
+        }
     }
 
     /// The cell of a value that may not be known.

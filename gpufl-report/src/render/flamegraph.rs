@@ -22,7 +22,12 @@ impl Folded {
         let mut all = Self::default();
         for sample in &profile.samples {
             let steps = path(sample, group_by, naming);
-            all.add(steps.iter().map(|(role, name)| (name.as_str(), colour(*role))), sample.value);
+            all.add(
+                steps
+                    .iter()
+                    .map(|(role, name)| (name.as_str(), colour(*role))),
+                sample.value,
+            );
         }
         all
     }
@@ -36,19 +41,34 @@ impl Folded {
             }
             name
         });
-        let sum = self.lines.entry(names.collect::<Vec<_>>().join(";")).or_default();
+        let sum = self
+            .lines
+            .entry(names.collect::<Vec<_>>().join(";"))
+            .or_default();
         *sum = sum.saturating_add(value);
     }
 
     pub fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
-        self.lines.iter().try_for_each(|(stack, value)| writeln!(out, "{stack} {value}"))
+        self.lines
+            .iter()
+            .try_for_each(|(stack, value)| writeln!(out, "{stack} {value}"))
     }
 
-    pub fn write_svg(mut self, title: &str, subtitle: &str, unit: &str, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write_svg(
+        mut self,
+        title: &str,
+        subtitle: &str,
+        unit: &str,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
         // The drawing adds the values up unchecked, so absurd ones are scaled to fit.
         let total: u128 = self.lines.values().map(|value| u128::from(*value)).sum();
         let divisor = (total >> 62) as u64 + 1;
-        let lines: Vec<_> = self.lines.iter().map(|(stack, value)| format!("{stack} {}", value / divisor)).collect();
+        let lines: Vec<_> = self
+            .lines
+            .iter()
+            .map(|(stack, value)| format!("{stack} {}", value / divisor))
+            .collect();
         self.colours.insert("", colour(Role::Marker));
         let mut options = Options::default();
         options.title = plain(title).into();

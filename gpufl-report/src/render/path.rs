@@ -33,7 +33,10 @@ pub fn path(sample: &Sample, group_by: &[String], naming: Naming) -> Vec<(Role, 
     for key in group_by {
         match sample.labels.get(key) {
             Some(path) if key == RANGE_KEY => {
-                steps.extend(path.split(RANGE_SEPARATOR).map(|range| (Role::Process, format!("[{key}={range}]"))));
+                steps.extend(
+                    path.split(RANGE_SEPARATOR)
+                        .map(|range| (Role::Process, format!("[{key}={range}]"))),
+                );
             }
             Some(value) => steps.push((Role::Process, format!("[{key}={value}]"))),
             None => steps.push((Role::Process, format!("[no {key}]"))),
@@ -58,8 +61,19 @@ pub fn path(sample: &Sample, group_by: &[String], naming: Naming) -> Vec<(Role, 
         steps.push((Role::Marker, "[estimated]".into()));
     }
     steps.extend(sample.operation.as_deref().map(|name| {
-        let role = if name.starts_with("[idle") { Role::Marker } else { Role::Gpu };
-        (role, if naming == Naming::Full { name.into() } else { shorten(name) })
+        let role = if name.starts_with("[idle") {
+            Role::Marker
+        } else {
+            Role::Gpu
+        };
+        (
+            role,
+            if naming == Naming::Full {
+                name.into()
+            } else {
+                shorten(name)
+            },
+        )
     }));
     steps
 }

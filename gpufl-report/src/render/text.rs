@@ -21,24 +21,46 @@ pub struct Screen {
 
 impl Screen {
     fn bold(self, text: &str) -> String {
-        if self.styled { format!("\x1b[1m{text}\x1b[0m") } else { text.into() }
+        if self.styled {
+            format!("\x1b[1m{text}\x1b[0m")
+        } else {
+            text.into()
+        }
     }
 
     fn faint(self, text: &str) -> String {
-        if self.styled { format!("\x1b[2m{text}\x1b[0m") } else { text.into() }
+        if self.styled {
+            format!("\x1b[2m{text}\x1b[0m")
+        } else {
+            text.into()
+        }
     }
 }
 
 pub fn render(document: &Document, screen: Screen) -> String {
     let mut lines = Vec::new();
-    lines.extend(wrap(&plain(&document.title), screen.columns).iter().map(|l| screen.bold(l)));
+    lines.extend(
+        wrap(&plain(&document.title), screen.columns)
+            .iter()
+            .map(|l| screen.bold(l)),
+    );
     lines.extend(wrap(&plain(&document.subtitle), screen.columns));
-    let inner = Screen { columns: screen.columns - INDENT.len(), ..screen };
+    let inner = Screen {
+        columns: screen.columns - INDENT.len(),
+        ..screen
+    };
     for section in &document.sections {
-        lines.extend([String::new(), screen.bold(&fit(&plain(&section.title), screen.columns))]);
+        lines.extend([
+            String::new(),
+            screen.bold(&fit(&plain(&section.title), screen.columns)),
+        ]);
         for (index, item) in section.blocks.iter().enumerate() {
-            lines.extend((index > 0).then(String::new));
-            lines.extend(block(item, inner).iter().map(|line| format!("{INDENT}{line}")));
+            lines.extend((index > 0 && !matches!(item, Block::Message(_))).then(String::new));
+            lines.extend(
+                block(item, inner)
+                    .iter()
+                    .map(|line| format!("{INDENT}{line}")),
+            );
         }
     }
     lines.join("\n") + "\n"
@@ -47,22 +69,43 @@ pub fn render(document: &Document, screen: Screen) -> String {
 /// The lines of one block.
 pub fn block(block: &Block, screen: Screen) -> Vec<String> {
     let heading = |text: &str| -> Vec<String> {
-        wrap(&plain(text), screen.columns).iter().map(|line| screen.bold(line)).collect()
+        wrap(&plain(text), screen.columns)
+            .iter()
+            .map(|line| screen.bold(line))
+            .collect()
     };
     let room = screen.columns - INDENT.len();
     match block {
         Block::Paragraph(text) => wrap(&plain(text), screen.columns),
+        Block::Message(text) => vec![plain(text).into()],
         Block::Facts(pairs) => facts(pairs, screen),
         Block::Table(rows) => table(rows, screen),
-        Block::Callout { title, stake, facts: pairs } => {
+        Block::Callout {
+            title,
+            stake,
+            facts: pairs,
+        } => {
             let mut lines = heading(&format!("{title}: {stake}"));
-            let body = facts(pairs, Screen { columns: room, ..screen });
+            let body = facts(
+                pairs,
+                Screen {
+                    columns: room,
+                    ..screen
+                },
+            );
             lines.extend(body.iter().map(|line| format!("{INDENT}{line}")));
             lines
         }
-        Block::Stack { heading: title, frames } => {
+        Block::Stack {
+            heading: title,
+            frames,
+        } => {
             let mut lines = vec![screen.bold(&fit(&plain(title), screen.columns))];
-            lines.extend(frames.iter().map(|frame| format!("{INDENT}{}", fit(&plain(frame), room))));
+            lines.extend(
+                frames
+                    .iter()
+                    .map(|frame| format!("{INDENT}{}", fit(&plain(frame), room))),
+            );
             lines
         }
     }
@@ -72,9 +115,15 @@ fn facts(pairs: &[(&str, String)], screen: Screen) -> Vec<String> {
     let margin = pairs.iter().map(|(name, _)| name.len()).max().unwrap_or(0) + GAP;
     let mut lines = Vec::new();
     for (name, value) in pairs {
-        for (index, line) in wrap(&plain(value), screen.columns - margin).iter().enumerate() {
+        for (index, line) in wrap(&plain(value), screen.columns - margin)
+            .iter()
+            .enumerate()
+        {
             let name = if index == 0 { name } else { "" };
-            lines.push(format!("{}{line}", screen.faint(&format!("{name:margin$}"))));
+            lines.push(format!(
+                "{}{line}",
+                screen.faint(&format!("{name:margin$}"))
+            ));
         }
     }
     lines
@@ -95,7 +144,10 @@ pub fn layout(table: &Table, room: usize) -> Vec<usize> {
     };
     let fits = |widths: &[usize], cap: usize| {
         let shown = widths.iter().enumerate().filter(|(_, width)| **width > 0);
-        shown.map(|(at, width)| capped(at, *width, cap) + GAP).sum::<usize>() <= room + GAP
+        shown
+            .map(|(at, width)| capped(at, *width, cap) + GAP)
+            .sum::<usize>()
+            <= room + GAP
     };
     for at in (0..columns.len()).rev() {
         if columns[at].optional && !fits(&widths, NAME_COMFORT) {
@@ -107,15 +159,26 @@ pub fn layout(table: &Table, room: usize) -> Vec<usize> {
             widths[at] = 0;
         }
     }
-    let cap = (NAME_LEAST..=room).rev().find(|cap| fits(&widths, *cap)).unwrap_or(NAME_LEAST);
-    widths.iter().enumerate().map(|(at, width)| capped(at, *width, cap)).collect()
+    let cap = (NAME_LEAST..=room)
+        .rev()
+        .find(|cap| fits(&widths, *cap))
+        .unwrap_or(NAME_LEAST);
+    widths
+        .iter()
+        .enumerate()
+        .map(|(at, width)| capped(at, *width, cap))
+        .collect()
 }
 
 fn table(table: &Table, screen: Screen) -> Vec<String> {
     let widths = layout(table, screen.columns);
     let line = |texts: Vec<&str>| {
         let mut line = String::new();
-        for (at, text) in texts.into_iter().enumerate().filter(|(at, _)| widths[*at] > 0) {
+        for (at, text) in texts
+            .into_iter()
+            .enumerate()
+            .filter(|(at, _)| widths[*at] > 0)
+        {
             let text = plain(text);
             let text = fit(&text, widths[at]);
             let padding = " ".repeat(widths[at].saturating_sub(width(&text)));
@@ -127,9 +190,17 @@ fn table(table: &Table, screen: Screen) -> Vec<String> {
         line.trim_end().to_owned()
     };
     let mut lines = vec![screen.faint(&line(table.columns.iter().map(|c| c.title).collect()))];
-    lines.extend(table.rows.iter().map(|row| line(row.iter().map(|c| &*c.text).collect())));
+    lines.extend(
+        table
+            .rows
+            .iter()
+            .map(|row| line(row.iter().map(|c| &*c.text).collect())),
+    );
     if table.omitted > 0 {
-        lines.push(screen.faint(&format!("… and {} more", units::count(table.omitted as f64))));
+        lines.push(screen.faint(&format!(
+            "… and {} more",
+            units::count(table.omitted as f64)
+        )));
     }
     lines
 }

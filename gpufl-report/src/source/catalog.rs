@@ -11,8 +11,17 @@ use crate::Error;
 pub const DEVICE_KEYS: [&str; 2] = ["gpu_uuid", "gpu_model"];
 /// The key that groups by NVTX range path.
 pub const RANGE_KEY: &str = "range";
-const PROCESS_KEYS: [&str; 9] =
-    ["host", "pid", "process", "service_name", "container_id", "pod", "namespace", "job_id", "rank"];
+const PROCESS_KEYS: [&str; 9] = [
+    "host",
+    "pid",
+    "process",
+    "service_name",
+    "container_id",
+    "pod",
+    "namespace",
+    "job_id",
+    "rank",
+];
 
 pub struct Catalog {
     /// Each with its host.
@@ -31,7 +40,9 @@ impl Catalog {
     }
 
     pub fn process_name(&self, id: ProcessId) -> &str {
-        self.processes.get(&id).map_or("[unknown process]", |(process, _)| &process.name)
+        self.processes
+            .get(&id)
+            .map_or("[unknown process]", |(process, _)| &process.name)
     }
 
     pub fn process_label(&self, id: ProcessId, key: &str) -> Option<String> {
@@ -54,14 +65,26 @@ impl Catalog {
 
     /// Every label key that means something here.
     pub fn keys(&self) -> BTreeSet<&str> {
-        let own = self.processes.values().flat_map(|(process, _)| process.labels.keys());
-        own.map(String::as_str).chain(PROCESS_KEYS).chain(DEVICE_KEYS).collect()
+        let own = self
+            .processes
+            .values()
+            .flat_map(|(process, _)| process.labels.keys());
+        own.map(String::as_str)
+            .chain(PROCESS_KEYS)
+            .chain(DEVICE_KEYS)
+            .collect()
     }
 
     /// Every value that the label `key` has.
     pub fn values(&self, key: &str) -> BTreeSet<String> {
-        let of_processes = self.processes.keys().filter_map(|id| self.process_label(*id, key));
-        let of_devices = self.devices.keys().filter_map(|uuid| self.device_label(uuid, key));
+        let of_processes = self
+            .processes
+            .keys()
+            .filter_map(|id| self.process_label(*id, key));
+        let of_devices = self
+            .devices
+            .keys()
+            .filter_map(|uuid| self.device_label(uuid, key));
         of_processes.chain(of_devices).collect()
     }
 }

@@ -10,7 +10,10 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use foldhash::{HashMap, HashSet};
-use gpufl_store::{Labels, Part, ProcessId, RecordBatch, Stack, StackColumns, StackId, Store, Table, Tier, Timestamp};
+use gpufl_store::{
+    Labels, Part, ProcessId, RecordBatch, Stack, StackColumns, StackId, Store, Table, Tier,
+    Timestamp,
+};
 
 pub use self::catalog::{Catalog, DEVICE_KEYS, RANGE_KEY};
 pub use self::names::{Name, Names};
@@ -39,14 +42,25 @@ impl Source {
     pub fn open(dirs: &[PathBuf], selection: &Selection) -> Result<Self, Error> {
         let store = Store::open(dirs)?;
         let catalog = Catalog::load(&store)?;
-        let start = catalog.recordings.iter().map(|recording| recording.start.0).min().unwrap_or(0);
+        let start = catalog
+            .recordings
+            .iter()
+            .map(|recording| recording.start.0)
+            .min()
+            .unwrap_or(0);
         let window = Span::new(
-            selection.since.map_or(i64::MIN, |since| since.resolve(start)),
-            selection.until.map_or(i64::MAX, |until| until.resolve(start)),
+            selection
+                .since
+                .map_or(i64::MIN, |since| since.resolve(start)),
+            selection
+                .until
+                .map_or(i64::MAX, |until| until.resolve(start)),
         );
         if window.is_empty() {
             let (since, until) = (readable(window.start), readable(window.end));
-            return Err(Error::Usage(format!("--since ({since}) must come before --until ({until})")));
+            return Err(Error::Usage(format!(
+                "--since ({since}) must come before --until ({until})"
+            )));
         }
         let title: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
         Ok(Self {
@@ -70,20 +84,31 @@ impl Source {
     /// Refuses a label key that nothing has, which is most likely a typing error.
     pub fn check_keys(&self, group_by: &[String]) -> Result<(), Error> {
         let known = self.catalog.keys();
-        let matched = self.selection.matches.iter().map(|condition| &condition.key);
+        let matched = self
+            .selection
+            .matches
+            .iter()
+            .map(|condition| &condition.key);
         let mut keys = matched.chain(group_by.iter().filter(|key| *key != RANGE_KEY));
         match keys.find(|key| !known.contains(key.as_str())) {
-            Some(key) => Err(Error::Usage(plain(&format!(
-                "nothing in {} has the label `{key}`. The labels are: {}",
-                self.title,
-                Vec::from_iter(known).join(", ")
-            )).into())),
+            Some(key) => Err(Error::Usage(
+                plain(&format!(
+                    "nothing in {} has the label `{key}`. The labels are: {}",
+                    self.title,
+                    Vec::from_iter(known).join(", ")
+                ))
+                .into(),
+            )),
             None => Ok(()),
         }
     }
 
     pub fn selects_process(&self, id: ProcessId) -> bool {
-        let pid = self.catalog.processes.get(&id).map(|(process, _)| process.pid);
+        let pid = self
+            .catalog
+            .processes
+            .get(&id)
+            .map(|(process, _)| process.pid);
         let Selection { pids, .. } = &self.selection;
         (pids.is_empty() || pid.is_some_and(|pid| pids.contains(&pid)))
             && self.selection.labels_match(
@@ -94,7 +119,8 @@ impl Source {
 
     pub fn selects_device(&self, uuid: &str) -> bool {
         let label = |key: &str| self.catalog.device_label(uuid, key);
-        self.selection.labels_match(|key| DEVICE_KEYS.contains(&key), label)
+        self.selection
+            .labels_match(|key| DEVICE_KEYS.contains(&key), label)
     }
 
     /// Whether the selection tests what only GPU operations have.
@@ -107,12 +133,14 @@ impl Source {
     pub fn labels(&self, origin: &Origin, keys: &[String]) -> Labels {
         let value = |key: &str| match key {
             RANGE_KEY => origin.range.map(|path| self.names.text(path).to_string()),
-            _ if DEVICE_KEYS.contains(&key) => {
-                self.catalog.device_label(&self.names.text(origin.device?), key)
-            }
+            _ if DEVICE_KEYS.contains(&key) => self
+                .catalog
+                .device_label(&self.names.text(origin.device?), key),
             _ => self.catalog.process_label(origin.process, key),
         };
-        keys.iter().filter_map(|key| Some((key.clone(), value(key)?))).collect()
+        keys.iter()
+            .filter_map(|key| Some((key.clone(), value(key)?)))
+            .collect()
     }
 
     /// The selected time that `table` answers for. Aggregates and raw events never share any.
@@ -131,7 +159,9 @@ impl Source {
             return Ok(Vec::new());
         }
         let names = table.columns().iter().map(|spec| spec.name);
-        let names: Vec<_> = names.filter(|name| columns.is_empty() || columns.contains(name)).collect();
+        let names: Vec<_> = names
+            .filter(|name| columns.is_empty() || columns.contains(name))
+            .collect();
         let mut scan = self.store.scan(table).columns(&names);
         if window.start > i64::MIN {
             scan = scan.since(Timestamp(window.start));
@@ -160,12 +190,23 @@ impl Source {
         Ok(())
     }
 
-    pub fn progress<'a>(&self, task: &'static str, parts: impl IntoIterator<Item = &'a Part>) -> Progress {
-        Progress::new(self.shows_progress, task, parts.into_iter().map(Part::bytes).sum())
+    pub fn progress<'a>(
+        &self,
+        task: &'static str,
+        parts: impl IntoIterator<Item = &'a Part>,
+    ) -> Progress {
+        Progress::new(
+            self.shows_progress,
+            task,
+            parts.into_iter().map(Part::bytes).sum(),
+        )
     }
 
     /// The stacks that are `wanted`, or all of them.
-    pub fn stacks(&self, wanted: Option<&HashSet<StackId>>) -> Result<HashMap<StackId, Stack>, Error> {
+    pub fn stacks(
+        &self,
+        wanted: Option<&HashSet<StackId>>,
+    ) -> Result<HashMap<StackId, Stack>, Error> {
         let mut stacks = HashMap::default();
         self.each_batch(Table::Stacks, Span::ALL, |batch| {
             let columns = StackColumns::new(batch);
@@ -183,19 +224,32 @@ impl Source {
     /// A sentence for each file that could not be read.
     pub fn skipped(&self) -> BTreeSet<String> {
         let files = self.store.skipped().into_iter();
-        files.map(|file| format!("Skipped {}: {}.", file.path.display(), file.reason)).collect()
+        files
+            .map(|file| format!("Skipped {}: {}.", file.path.display(), file.reason))
+            .collect()
     }
 
     /// The filters in force, as options.
     pub fn filters(&self) -> Vec<String> {
-        let Selection { since, until, pids, kernel, range, matches } = &self.selection;
+        let Selection {
+            since,
+            until,
+            pids,
+            kernel,
+            range,
+            matches,
+        } = &self.selection;
         let mut options = Vec::new();
         options.extend(since.map(|_| format!("--since {}", readable(self.window.start))));
         options.extend(until.map(|_| format!("--until {}", readable(self.window.end))));
         options.extend(pids.iter().map(|pid| format!("--pid {pid}")));
         options.extend(kernel.iter().map(|pattern| format!("--kernel {pattern}")));
         options.extend(range.iter().map(|name| format!("--range {name}")));
-        options.extend(matches.iter().map(|condition| format!("--match {condition}")));
+        options.extend(
+            matches
+                .iter()
+                .map(|condition| format!("--match {condition}")),
+        );
         options
     }
 
@@ -209,11 +263,20 @@ impl Source {
         } else {
             text += &format!(" with {}. Widen the filters", filters.join(" "));
         }
-        let began = self.catalog.recordings.iter().map(|recording| recording.start.0).min();
+        let began = self
+            .catalog
+            .recordings
+            .iter()
+            .map(|recording| recording.start.0)
+            .min();
         if let Some(began) = began.filter(|_| self.window != Span::ALL) {
             text += &format!(". The recording began at {}", readable(began));
         }
-        let matched = self.selection.matches.iter().map(|condition| condition.key.as_str());
+        let matched = self
+            .selection
+            .matches
+            .iter()
+            .map(|condition| condition.key.as_str());
         let by_pid = self.selection.pids.first().map(|_| "pid");
         for key in matched.chain(by_pid).collect::<BTreeSet<_>>() {
             let mut values = Vec::from_iter(self.catalog.values(key));

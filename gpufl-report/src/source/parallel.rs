@@ -28,7 +28,9 @@ pub fn in_order<T: Sync, R: Send>(
         let receivers: Vec<_> = (0..threads).map(start).collect();
         for index in 0..items.len() {
             // Only a panic closes a channel early, and the scope passes that on.
-            let Ok(result) = receivers[index % threads].recv() else { break };
+            let Ok(result) = receivers[index % threads].recv() else {
+                break;
+            };
             take(index, result?);
         }
         Ok(())

@@ -19,7 +19,13 @@ pub struct Progress {
 impl Progress {
     pub fn new(wanted: bool, task: &'static str, total_bytes: u64) -> Self {
         let due = (wanted && io::stderr().is_terminal()).then(|| Instant::now() + PATIENCE);
-        Self { task, total_bytes, done_bytes: 0, due, shown: false }
+        Self {
+            task,
+            total_bytes,
+            done_bytes: 0,
+            due,
+            shown: false,
+        }
     }
 
     pub fn advance(&mut self, bytes: u64) {

@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 
 use gpufl_store::column::{Cell, Nullable, Texts, Values};
-use gpufl_store::{GRAPH_REPLAY, ProcessId, RecordBatch, StackId, Table, Timestamp, transfer_operation};
+use gpufl_store::{
+    GRAPH_REPLAY, ProcessId, RecordBatch, StackId, Table, Timestamp, transfer_operation,
+};
 
 use super::{Name, Source};
 use crate::math::intervals::Span;
@@ -33,7 +35,10 @@ pub struct Memo<'a, T> {
 impl<'a, T: Copy> Memo<'a, T> {
     pub fn new(batch: &'a RecordBatch, name: &str) -> Self {
         let texts = column::<Option<&str>>(batch, name);
-        Self { texts, known: vec![None; texts.map_or(0, |texts| texts.key_count()) + 1] }
+        Self {
+            texts,
+            known: vec![None; texts.map_or(0, |texts| texts.key_count()) + 1],
+        }
     }
 
     /// What `work` makes of the string in `row`. A column that the batch lacks is null.
@@ -42,7 +47,8 @@ impl<'a, T: Copy> Memo<'a, T> {
         let key = self.texts.and_then(|texts| texts.key(row));
         let slot = key.unwrap_or(self.known.len() - 1);
         let texts = self.texts;
-        *self.known[slot].get_or_insert_with(|| work(texts.zip(key).map(|(all, key)| all.text(key))))
+        *self.known[slot]
+            .get_or_insert_with(|| work(texts.zip(key).map(|(all, key)| all.text(key))))
     }
 }
 
@@ -55,8 +61,13 @@ pub struct Times<'a> {
 
 impl<'a> Times<'a> {
     pub fn new(table: Table, batch: &'a RecordBatch) -> Self {
-        let start = table.time_column().and_then(|name| batch.column_by_name(name));
-        Self { start: Timestamp::view(start), duration: column::<Option<u64>>(batch, "duration_ns") }
+        let start = table
+            .time_column()
+            .and_then(|name| batch.column_by_name(name));
+        Self {
+            start: Timestamp::view(start),
+            duration: column::<Option<u64>>(batch, "duration_ns"),
+        }
     }
 
     #[inline]
@@ -96,8 +107,16 @@ pub struct Rows<'a> {
 impl<'a> Rows<'a> {
     /// The columns that this reads, of which a table has some.
     pub const COLUMNS: [&'static str; 10] = [
-        "start", "time", "duration_ns", "process_id", "stack_id", "device_uuid", "range_path",
-        "name", "direction", "operation",
+        "start",
+        "time",
+        "duration_ns",
+        "process_id",
+        "stack_id",
+        "device_uuid",
+        "range_path",
+        "name",
+        "direction",
+        "operation",
     ];
 
     pub fn new(source: &'a Source, table: Table, batch: &'a RecordBatch) -> Self {
@@ -123,7 +142,12 @@ impl<'a> Rows<'a> {
     /// The origin of `row`, and whether it passes every filter but those of time.
     #[inline]
     pub fn origin(&mut self, row: usize) -> (Origin, bool) {
-        let Self { source, table, has_range, .. } = *self;
+        let Self {
+            source,
+            table,
+            has_range,
+            ..
+        } = *self;
         let (names, selection) = (&source.names, &source.selection);
         let process = self.process.and_then(|ids| ids.get(row));
         let process_passes = match (process, self.last_process) {
@@ -132,7 +156,10 @@ impl<'a> Rows<'a> {
             (Some(id), _) => self.last_process.insert((id, source.selects_process(id))).1,
         };
         let (device, device_passes) = self.device.get(row, |uuid| {
-            (uuid.map(|uuid| names.intern(uuid)), uuid.is_none_or(|uuid| source.selects_device(uuid)))
+            (
+                uuid.map(|uuid| names.intern(uuid)),
+                uuid.is_none_or(|uuid| source.selects_device(uuid)),
+            )
         });
         let (operation, operation_passes) = self.operation.get(row, |text| {
             let name = match table {
@@ -145,12 +172,24 @@ impl<'a> Rows<'a> {
             (name.map(|name| names.intern(&name)), passes)
         });
         let (range, range_passes) = self.range.get(row, |path| {
-            (path.map(|path| names.intern_range(path)), !has_range || selection.range_matches(path))
+            (
+                path.map(|path| names.intern_range(path)),
+                !has_range || selection.range_matches(path),
+            )
         });
         let stack = self.stack.map(|ids| ids.get(row));
         let process = process.unwrap_or(ProcessId(0));
         let passes = process_passes && device_passes && operation_passes && range_passes;
-        (Origin { process, stack, device, operation, range }, passes)
+        (
+            Origin {
+                process,
+                stack,
+                device,
+                operation,
+                range,
+            },
+            passes,
+        )
     }
 
     /// Whether `row` begins in `window` and passes the filters.

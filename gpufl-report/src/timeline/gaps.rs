@@ -88,22 +88,45 @@ impl Ledger {
     /// Charges a gap after the last operation of a process, which the thread `tid` launched.
     pub fn after(&mut self, gap: Span, last: Origin, tid: u32) {
         let value = self.explain(gap, last, tid);
-        let origin = Origin { stack: None, operation: None, range: None, ..last };
-        *self.charges.entry((origin, Cause::NoLaterLaunch)).or_default() += Tally { count: 1.0, value, ..Tally::default() };
+        let origin = Origin {
+            stack: None,
+            operation: None,
+            range: None,
+            ..last
+        };
+        *self
+            .charges
+            .entry((origin, Cause::NoLaterLaunch))
+            .or_default() += Tally {
+            count: 1.0,
+            value,
+            ..Tally::default()
+        };
     }
 
     /// Charges what the thread's waits and samples account for, and gives the rest.
     #[inline]
     fn explain(&mut self, gap: Span, feeds: Origin, tid: u32) -> u64 {
         let mut rest = gap.ns();
-        let Some(thread) = self.threads.get(&(feeds.process, tid)) else { return rest };
+        let Some(thread) = self.threads.get(&(feeds.process, tid)) else {
+            return rest;
+        };
         let mut charge = |doing: &Doing, cause, value: u64| {
             if let Some(path) = doing.origin.range {
                 *self.idle_by_range.entry(path).or_default() += value;
             }
             let range = doing.origin.range.filter(|_| self.by_range);
-            let origin = Origin { device: feeds.device, range, ..doing.origin };
-            let tally = Tally { count: 1.0, value, estimated: doing.estimated, ..Tally::default() };
+            let origin = Origin {
+                device: feeds.device,
+                range,
+                ..doing.origin
+            };
+            let tally = Tally {
+                count: 1.0,
+                value,
+                estimated: doing.estimated,
+                ..Tally::default()
+            };
             *self.charges.entry((origin, cause)).or_default() += tally;
             value
         };
@@ -124,21 +147,43 @@ impl Ledger {
         let mut rest = gap.ns();
         let is_long = rest >= LONG_GAP_NS;
         if is_long && launcher.is_upload {
-            return self.symptoms.entry((Symptom::GapBeforeUpload, launcher.origin)).or_default().add(rest);
+            return self
+                .symptoms
+                .entry((Symptom::GapBeforeUpload, launcher.origin))
+                .or_default()
+                .add(rest);
         }
         let thread = self.threads.get_mut(&(launcher.origin.process, event.tid));
-        if let Some((lead, is_new)) = thread.and_then(|thread| thread.lead(gap.start, event.launched))
+        if let Some((lead, is_new)) =
+            thread.and_then(|thread| thread.lead(gap.start, event.launched))
             && lead.left_ns > 0
         {
             let ns = rest.min(lead.left_ns);
             (rest, lead.left_ns) = (rest - ns, lead.left_ns - ns);
-            let origin = Origin { range: None, ..lead.wait };
-            let repeats = Repeats { count: is_new.into(), ns, longest_ns: ns };
-            let symptom = if is_long { Symptom::LongGapAfterWait } else { Symptom::GapAfterWait };
-            self.symptoms.entry((symptom, origin)).or_default().merge(repeats);
+            let origin = Origin {
+                range: None,
+                ..lead.wait
+            };
+            let repeats = Repeats {
+                count: is_new.into(),
+                ns,
+                longest_ns: ns,
+            };
+            let symptom = if is_long {
+                Symptom::LongGapAfterWait
+            } else {
+                Symptom::GapAfterWait
+            };
+            self.symptoms
+                .entry((symptom, origin))
+                .or_default()
+                .merge(repeats);
         }
         if rest > 0 && is_long {
-            self.symptoms.entry((Symptom::LongGap, launcher.origin)).or_default().add(rest);
+            self.symptoms
+                .entry((Symptom::LongGap, launcher.origin))
+                .or_default()
+                .add(rest);
         } else if rest > 0 {
             launcher.short_gaps.add(rest);
         }
@@ -146,14 +191,39 @@ impl Ledger {
 
     /// Moves a call site's own sums here.
     pub fn settle(&mut self, launcher: &Launcher) {
-        let Launcher { origin, estimated, .. } = *launcher;
-        for (cause, gaps) in [(Cause::BeforeLaunch, launcher.before_launch), (Cause::Queued, launcher.queued)] {
-            let tally = Tally { count: gaps.count as f64, value: gaps.ns, estimated, ..Tally::default() };
-            *self.charges.entry((Origin { operation: None, ..origin }, cause)).or_default() += tally;
+        let Launcher {
+            origin, estimated, ..
+        } = *launcher;
+        for (cause, gaps) in [
+            (Cause::BeforeLaunch, launcher.before_launch),
+            (Cause::Queued, launcher.queued),
+        ] {
+            let tally = Tally {
+                count: gaps.count as f64,
+                value: gaps.ns,
+                estimated,
+                ..Tally::default()
+            };
+            *self
+                .charges
+                .entry((
+                    Origin {
+                        operation: None,
+                        ..origin
+                    },
+                    cause,
+                ))
+                .or_default() += tally;
         }
-        for (symptom, repeats) in [(Symptom::ShortGap, launcher.short_gaps), (Symptom::UnusedSms, launcher.unused_sms)] {
+        for (symptom, repeats) in [
+            (Symptom::ShortGap, launcher.short_gaps),
+            (Symptom::UnusedSms, launcher.unused_sms),
+        ] {
             if repeats.count > 0 {
-                self.symptoms.entry((symptom, origin)).or_default().merge(repeats);
+                self.symptoms
+                    .entry((symptom, origin))
+                    .or_default()
+                    .merge(repeats);
             }
         }
     }

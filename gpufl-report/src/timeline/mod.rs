@@ -104,7 +104,11 @@ pub struct Repeats {
 impl Repeats {
     #[inline]
     fn add(&mut self, ns: u64) {
-        self.merge(Self { count: 1, ns, longest_ns: ns });
+        self.merge(Self {
+            count: 1,
+            ns,
+            longest_ns: ns,
+        });
     }
 
     #[inline]

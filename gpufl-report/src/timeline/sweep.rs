@@ -81,7 +81,11 @@ impl<'a> Sweep<'a> {
     /// `span` holds all the events.
     pub fn new(source: &'a Source, coverage: &'a Coverage, span: Span, by_range: bool) -> Self {
         let has_aggregates = !source.window_of(Table::Aggregates).within(span).is_empty();
-        let least_ns = if has_aggregates { gpufl_store::AGGREGATE_INTERVAL.as_nanos() as u64 } else { 1 };
+        let least_ns = if has_aggregates {
+            gpufl_store::AGGREGATE_INTERVAL.as_nanos() as u64
+        } else {
+            1
+        };
         Self {
             source,
             coverage,
@@ -95,7 +99,10 @@ impl<'a> Sweep<'a> {
             lane_index: HashMap::default(),
             guest_index: HashMap::default(),
             host_lanes: Vec::new(),
-            ledger: Ledger { by_range, ..Ledger::default() },
+            ledger: Ledger {
+                by_range,
+                ..Ledger::default()
+            },
         }
     }
 
@@ -105,7 +112,10 @@ impl<'a> Sweep<'a> {
             return;
         }
         let sites: Vec<u32> = keys.map(|key| self.site(key)).collect();
-        let own = |event: Event| Event { site: sites[event.site as usize], ..event };
+        let own = |event: Event| Event {
+            site: sites[event.site as usize],
+            ..event
+        };
         self.pending.extend(events.into_iter().map(own));
         // This merges two sorted runs.
         self.pending.sort_by_key(|event| event.span.start);
@@ -114,7 +124,9 @@ impl<'a> Sweep<'a> {
     /// Sweeps up to `time`, before which no more events will come, or to the end of the host.
     pub fn advance(&mut self, time: Option<i64>) {
         let mut pending = std::mem::take(&mut self.pending);
-        let ready = time.map_or(pending.len(), |time| pending.partition_point(|event| event.span.start < time));
+        let ready = time.map_or(pending.len(), |time| {
+            pending.partition_point(|event| event.span.start < time)
+        });
         pending.drain(..ready).for_each(|event| self.take(&event));
         self.pending = pending;
         if time.is_none() {
@@ -125,19 +137,43 @@ impl<'a> Sweep<'a> {
                 self.charge_tails(lane, vec![tail]);
             }
         }
-        let open = self.host_lanes.iter().map(|lane| self.lanes[*lane].busy.reach).min();
-        let horizon = if time.is_some() { open.unwrap_or(i64::MIN) } else { i64::MAX };
-        self.ledger.threads.retain(|_, thread| thread.forget_before(horizon));
+        let open = self
+            .host_lanes
+            .iter()
+            .map(|lane| self.lanes[*lane].busy.reach)
+            .min();
+        let horizon = if time.is_some() {
+            open.unwrap_or(i64::MIN)
+        } else {
+            i64::MAX
+        };
+        self.ledger
+            .threads
+            .retain(|_, thread| thread.forget_before(horizon));
     }
 
     fn site(&mut self, key: &Key) -> u32 {
-        let origin = Origin { range: key.origin.range.filter(|_| self.ledger.by_range), ..key.origin };
-        let detail = if matches!(key.detail, Detail::Kernel(_)) { Detail::Kernel(None) } else { key.detail };
-        let key = Key { origin, detail, ..*key };
+        let origin = Origin {
+            range: key.origin.range.filter(|_| self.ledger.by_range),
+            ..key.origin
+        };
+        let detail = if matches!(key.detail, Detail::Kernel(_)) {
+            Detail::Kernel(None)
+        } else {
+            key.detail
+        };
+        let key = Key {
+            origin,
+            detail,
+            ..*key
+        };
         if let Some(site) = self.site_index.get(&key) {
             return *site;
         }
-        let operation = origin.operation.map(|name| self.source.names.text(name)).unwrap_or_default();
+        let operation = origin
+            .operation
+            .map(|name| self.source.names.text(name))
+            .unwrap_or_default();
         let role = match detail {
             Detail::Kernel(_) if is_collective(&operation) => Role::Collective,
             Detail::Kernel(_) | Detail::GraphReplay => Role::Compute,
@@ -146,7 +182,9 @@ impl<'a> Sweep<'a> {
             Detail::Wait => Role::Wait,
             _ => Role::Sample,
         };
-        let (lane, guest) = origin.device.map_or((usize::MAX, usize::MAX), |device| self.place(origin.process, device));
+        let (lane, guest) = origin.device.map_or((usize::MAX, usize::MAX), |device| {
+            self.place(origin.process, device)
+        });
         if let Some(lane) = self.lanes.get_mut(lane) {
             lane.time.estimated |= key.thinned || role == Role::Aggregate;
         }
@@ -159,13 +197,26 @@ impl<'a> Sweep<'a> {
             short_gaps: Default::default(),
             unused_sms: Default::default(),
         };
-        self.sites.push(Site { role, selected: key.selected, lane, guest, launcher });
-        *self.site_index.entry(key).or_insert(self.sites.len() as u32 - 1)
+        self.sites.push(Site {
+            role,
+            selected: key.selected,
+            lane,
+            guest,
+            launcher,
+        });
+        *self
+            .site_index
+            .entry(key)
+            .or_insert(self.sites.len() as u32 - 1)
     }
 
     fn place(&mut self, process: ProcessId, device: Name) -> (usize, usize) {
         let lane = *self.lane_index.entry(device).or_insert_with(|| {
-            let known = self.source.catalog.devices.get(&*self.source.names.text(device));
+            let known = self
+                .source
+                .catalog
+                .devices
+                .get(&*self.source.names.text(device));
             self.lanes.push(Lane {
                 time: DeviceTime {
                     uuid: device,
@@ -196,7 +247,13 @@ impl<'a> Sweep<'a> {
                 running_ns: 0,
             };
             let traced_since = covered.map_or(i64::MAX, |covered| covered.span.end);
-            self.guests.push(Guest { tenant, lane, covered, last: None, traced_since });
+            self.guests.push(Guest {
+                tenant,
+                lane,
+                covered,
+                last: None,
+                traced_since,
+            });
             self.guests.len() - 1
         });
         (lane, guest)
@@ -207,13 +264,32 @@ impl<'a> Sweep<'a> {
         let site = &self.sites[event.site as usize];
         match site.role {
             Role::Wait | Role::Sample => {
-                let origin = Origin { range: event.range, ..site.launcher.origin };
-                let doing = Doing { span: event.span, origin, estimated: site.launcher.estimated };
-                let thread = self.ledger.threads.entry((origin.process, event.tid)).or_default();
-                if site.role == Role::Wait { thread.waited(doing) } else { thread.was_sampled(doing) }
+                let origin = Origin {
+                    range: event.range,
+                    ..site.launcher.origin
+                };
+                let doing = Doing {
+                    span: event.span,
+                    origin,
+                    estimated: site.launcher.estimated,
+                };
+                let thread = self
+                    .ledger
+                    .threads
+                    .entry((origin.process, event.tid))
+                    .or_default();
+                if site.role == Role::Wait {
+                    thread.waited(doing)
+                } else {
+                    thread.was_sampled(doing)
+                }
             }
             Role::Aggregate => {
-                if let Some((lane, step)) = self.lanes.get_mut(site.lane).zip(self.no_time.index(event.span.start)) {
+                if let Some((lane, step)) = self
+                    .lanes
+                    .get_mut(site.lane)
+                    .zip(self.no_time.index(event.span.start))
+                {
                     lane.aggregated.resize(self.no_time.ns.len(), 0);
                     lane.aggregated[step] = lane.aggregated[step].saturating_add(event.span.ns());
                 }
@@ -226,7 +302,13 @@ impl<'a> Sweep<'a> {
     #[inline]
     fn run(&mut self, event: &Event) {
         let index = event.site as usize;
-        let Site { role, selected, lane, guest, .. } = self.sites[index];
+        let Site {
+            role,
+            selected,
+            lane,
+            guest,
+            ..
+        } = self.sites[index];
         if self.guests[guest].last.is_none() {
             self.arrive(guest, event.span.start);
         }
@@ -247,7 +329,9 @@ impl<'a> Sweep<'a> {
         }
         lane.time.selected.add(span);
         if event.launched != Event::UNKNOWN && event.launched <= event.span.start {
-            lane.time.queue_delay.add(event.span.start.abs_diff(event.launched), 1.0);
+            lane.time
+                .queue_delay
+                .add(event.span.start.abs_diff(event.launched), 1.0);
         }
         let tenant = &mut guest.tenant;
         tenant.span = tenant.span.hull(span);
@@ -259,8 +343,12 @@ impl<'a> Sweep<'a> {
         } else if role == Role::Compute {
             tenant.compute.add(span);
             tenant.kernels.add(span);
-            if was_idle && (1..=lane.sm_count / 2).contains(&event.blocks) && span.ns() >= LEAST_SOLO_NS {
-                let unused = span.ns() / u64::from(lane.sm_count) * u64::from(lane.sm_count - event.blocks);
+            if was_idle
+                && (1..=lane.sm_count / 2).contains(&event.blocks)
+                && span.ns() >= LEAST_SOLO_NS
+            {
+                let unused =
+                    span.ns() / u64::from(lane.sm_count) * u64::from(lane.sm_count - event.blocks);
                 lane.solo = Some((index, unused));
             }
         }
@@ -292,7 +380,10 @@ impl<'a> Sweep<'a> {
     fn close_gap(&mut self, gap: Span, event: &Event) {
         let site = &mut self.sites[event.site as usize];
         let (lane, guest) = (&mut self.lanes[site.lane], &mut self.guests[site.guest]);
-        let traced = guest.covered.into_iter().flat_map(|covered| covered.traced.inside(gap));
+        let traced = guest
+            .covered
+            .into_iter()
+            .flat_map(|covered| covered.traced.inside(gap));
         let since = Span::new(guest.traced_since, i64::MAX).within(gap);
         let parts = traced.chain((!since.is_empty()).then_some(since));
         let mut own_ns = 0;
@@ -300,8 +391,13 @@ impl<'a> Sweep<'a> {
             own_ns += part.ns();
             lane.time.idle.add(part);
             if site.selected {
-                self.ledger.before(part, event, &mut site.launcher, guest.last.is_none());
-                guest.tenant.running_ns += if part.ns() < LONG_GAP_NS { part.ns() } else { 0 };
+                self.ledger
+                    .before(part, event, &mut site.launcher, guest.last.is_none());
+                guest.tenant.running_ns += if part.ns() < LONG_GAP_NS {
+                    part.ns()
+                } else {
+                    0
+                };
             }
         }
         if own_ns < gap.ns() {
@@ -318,16 +414,26 @@ impl<'a> Sweep<'a> {
     fn charge_tails(&mut self, lane: usize, mut gaps: Vec<Span>) {
         let lane = &mut self.lanes[lane];
         let since = lane.busy.reach;
-        lane.guests.retain(|guest| self.guests[*guest].covered.is_some_and(|covered| covered.traced.end() > since));
+        lane.guests.retain(|guest| {
+            self.guests[*guest]
+                .covered
+                .is_some_and(|covered| covered.traced.end() > since)
+        });
         for guest in lane.guests.iter().rev().map(|guest| &self.guests[*guest]) {
-            let Some((covered, (site, tid))) = guest.covered.zip(guest.last) else { continue };
+            let Some((covered, (site, tid))) = guest.covered.zip(guest.last) else {
+                continue;
+            };
             for part in gaps.iter().flat_map(|gap| covered.traced.inside(*gap)) {
                 lane.time.idle.add(part);
                 if self.sites[site].selected {
-                    self.ledger.after(part, self.sites[site].launcher.origin, tid);
+                    self.ledger
+                        .after(part, self.sites[site].launcher.origin, tid);
                 }
             }
-            gaps = gaps.iter().flat_map(|gap| covered.traced.outside(*gap)).collect();
+            gaps = gaps
+                .iter()
+                .flat_map(|gap| covered.traced.outside(*gap))
+                .collect();
         }
     }
 
@@ -337,7 +443,10 @@ impl<'a> Sweep<'a> {
         let expired = self.source.window_of(Table::Aggregates);
         let mut traced = vec![Spans::default(); self.lanes.len()];
         for guest in &self.guests {
-            let spans = guest.covered.into_iter().flat_map(|covered| covered.traced.inside(expired));
+            let spans = guest
+                .covered
+                .into_iter()
+                .flat_map(|covered| covered.traced.inside(expired));
             spans.for_each(|span| traced[guest.lane].insert(span));
         }
         for (lane, traced) in self.lanes.iter_mut().zip(traced) {
@@ -354,19 +463,39 @@ impl<'a> Sweep<'a> {
     /// Adds the `gpu-idle` profile to `totals`.
     pub fn finish(mut self, totals: &mut Totals) -> Timeline {
         self.estimate_from_aggregates();
-        self.sites.iter().for_each(|site| self.ledger.settle(&site.launcher));
-        for ((origin, cause), tally) in self.ledger.charges.into_iter().filter(|(_, tally)| tally.value > 0) {
+        self.sites
+            .iter()
+            .for_each(|site| self.ledger.settle(&site.launcher));
+        for ((origin, cause), tally) in self
+            .ledger
+            .charges
+            .into_iter()
+            .filter(|(_, tally)| tally.value > 0)
+        {
             let operation = Some(self.source.names.intern(cause.label()));
-            totals.charge(ProfileType::GpuIdle, Origin { operation, ..origin }, tally);
+            totals.charge(
+                ProfileType::GpuIdle,
+                Origin {
+                    operation,
+                    ..origin
+                },
+                tally,
+            );
         }
         let mut is_selected = vec![false; self.lanes.len()];
-        for site in self.sites.iter().filter(|site| site.selected && site.lane != usize::MAX) {
+        for site in self
+            .sites
+            .iter()
+            .filter(|site| site.selected && site.lane != usize::MAX)
+        {
             is_selected[site.lane] = true;
         }
         let lanes = self.lanes.into_iter().zip(is_selected);
         let tenants = self.guests.into_iter().map(|guest| guest.tenant);
         Timeline {
-            devices: lanes.filter_map(|(lane, selected)| selected.then_some(lane.time)).collect(),
+            devices: lanes
+                .filter_map(|(lane, selected)| selected.then_some(lane.time))
+                .collect(),
             tenants: tenants.filter(|tenant| !tenant.span.is_empty()).collect(),
             symptoms: self.ledger.symptoms,
             idle_by_range: self.ledger.idle_by_range,

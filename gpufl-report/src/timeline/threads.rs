@@ -57,42 +57,71 @@ impl Thread {
         for list in [&mut self.waits, &mut self.samples] {
             list.drain(..list.partition_point(|doing| doing.span.end < time));
         }
-        !self.waits.is_empty() || !self.samples.is_empty() || self.lead.is_some_and(|lead| lead.expires > time)
+        !self.waits.is_empty()
+            || !self.samples.is_empty()
+            || self.lead.is_some_and(|lead| lead.expires > time)
     }
 
     /// The waits that overlap `span`.
     #[inline]
     pub fn waits_in(&self, span: Span) -> impl Iterator<Item = &Doing> + Clone {
         let from = first_of_recent(&self.waits, |wait| wait.span.end <= span.start);
-        self.waits.range(from..).take_while(move |wait| wait.span.start < span.end)
+        self.waits
+            .range(from..)
+            .take_while(move |wait| wait.span.start < span.end)
     }
 
     /// The samples in `span`, but for those taken while spinning in a wait.
     #[inline]
     pub fn samples_in(&self, span: Span) -> impl Iterator<Item = &Doing> + Clone {
         let from = first_of_recent(&self.samples, |sample| sample.span.start < span.start);
-        let inside = self.samples.range(from..).take_while(move |sample| sample.span.start < span.end);
-        inside.filter(|sample| self.waits_in(Span::lasting(sample.span.start, 1)).next().is_none())
+        let inside = self
+            .samples
+            .range(from..)
+            .take_while(move |sample| sample.span.start < span.end);
+        inside.filter(|sample| {
+            self.waits_in(Span::lasting(sample.span.start, 1))
+                .next()
+                .is_none()
+        })
     }
 
     /// The lead that could have filled a gap, which began at `idle_since` and was ended by a launch at
     /// `launched`, and whether it comes from a new wait.
     pub fn lead(&mut self, idle_since: i64, launched: i64) -> Option<(&mut Lead, bool)> {
         let around = Span::new(idle_since.saturating_sub(SKEW_NS), launched);
-        let draining = self.waits_in(around).filter(|wait| wait.span.start >= self.counted_until);
-        let new = draining.clone().max_by_key(|wait| wait.span.ns()).map(|longest| {
-            let left_ns = draining.map(|wait| wait.span.ns()).fold(0, u64::saturating_add);
-            Lead { wait: longest.origin, left_ns, expires: launched.saturating_add_unsigned(left_ns) }
-        });
+        let draining = self
+            .waits_in(around)
+            .filter(|wait| wait.span.start >= self.counted_until);
+        let new = draining
+            .clone()
+            .max_by_key(|wait| wait.span.ns())
+            .map(|longest| {
+                let left_ns = draining
+                    .map(|wait| wait.span.ns())
+                    .fold(0, u64::saturating_add);
+                Lead {
+                    wait: longest.origin,
+                    left_ns,
+                    expires: launched.saturating_add_unsigned(left_ns),
+                }
+            });
         if new.is_some() {
             (self.lead, self.counted_until) = (new, launched);
         }
-        self.lead.as_mut().filter(|lead| lead.expires >= launched).map(|lead| (lead, new.is_some()))
+        self.lead
+            .as_mut()
+            .filter(|lead| lead.expires >= launched)
+            .map(|lead| (lead, new.is_some()))
     }
 }
 
 /// Like `partition_point`, and quick when the answer is the end, as it is for most gaps.
 #[inline]
 fn first_of_recent(list: &VecDeque<Doing>, is_before: impl Fn(&Doing) -> bool) -> usize {
-    if list.back().is_none_or(&is_before) { list.len() } else { list.partition_point(is_before) }
+    if list.back().is_none_or(&is_before) {
+        list.len()
+    } else {
+        list.partition_point(is_before)
+    }
 }

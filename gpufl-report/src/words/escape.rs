@@ -35,7 +35,9 @@ pub fn folded(text: &str) -> String {
     let mut text = plain(text).trim().replace(';', "\u{ff1b}");
     // Readers take a last word that is a number for a second value, and `# ` for a comment.
     if let Some(at) = text.rfind(' ')
-        && text[at + 1..].chars().all(|c| c.is_ascii_digit() || c == '.')
+        && text[at + 1..]
+            .chars()
+            .all(|c| c.is_ascii_digit() || c == '.')
     {
         text.replace_range(at..=at, "\u{a0}");
     }
@@ -44,6 +46,30 @@ pub fn folded(text: &str) -> String {
         None if text.is_empty() => "[unnamed]".into(),
         None => text,
     }
+}
+
+/// Serialized JSON, with escapes for the control characters that JSON itself lets through.
+pub fn json(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for c in text.chars() {
+        let _ = if c > '~' && acts(c) {
+            write!(out, "\\u{:04x}", c as u32)
+        } else {
+            out.write_char(c)
+        };
+    }
+    out
+}
+
+/// One word of a command that a user may paste into a shell.
+pub fn shell(text: &str) -> String {
+    if text
+        .chars()
+        .all(|c| c.is_alphanumeric() || "/._-+:,=@%".contains(c))
+    {
+        return text.into();
+    }
+    format!("'{}'", plain(text).replace('\'', r"'\''"))
 }
 
 /// Text for an HTML element or a quoted attribute.
@@ -152,7 +178,10 @@ mod tests {
     #[test]
     fn markup_is_inert() {
         assert_eq!(html("<b a='1'>&"), "&lt;b a=&#39;1&#39;&gt;&amp;");
-        assert_eq!(markdown("a|b_c _d_ [e](f) <g>"), r"a\|b_c \_d\_ \[e\](f) &lt;g&gt;");
+        assert_eq!(
+            markdown("a|b_c _d_ [e](f) <g>"),
+            r"a\|b_c \_d\_ \[e\](f) &lt;g&gt;"
+        );
         assert_eq!(folded("a;b\n"), "a；b\\n");
         assert_eq!(folded("# step 5"), "#\u{a0}step\u{a0}5");
     }

@@ -5,12 +5,40 @@ const ARGUMENT_ROOM: usize = 56;
 
 /// Words that nearly every instantiation has.
 const COMMON: &[&str] = &[
-    "array", "Array", "bool", "char", "const", "false", "int", "lambda", "long", "operator",
-    "signed", "true", "unsigned", "void", "tuple", "C", "ReduceOp", "func_wrapper_t",
-    "TensorIterator", "TensorIteratorBase", "TrivialOffsetCalculator", "OffsetCalculator",
-    "LoadWithoutCast", "StoreWithoutCast", "LoadWithCast", "StoreWithCast", "gpu_kernel_impl",
-    "gpu_kernel_impl_nocast", "AUnaryFunctor", "BUnaryFunctor", "BinaryFunctor",
-    "TensorListMetadata", "FusedOptimizerTensorListMetadata", "integral_constant",
+    "array",
+    "Array",
+    "bool",
+    "char",
+    "const",
+    "false",
+    "int",
+    "lambda",
+    "long",
+    "operator",
+    "signed",
+    "true",
+    "unsigned",
+    "void",
+    "tuple",
+    "C",
+    "ReduceOp",
+    "func_wrapper_t",
+    "TensorIterator",
+    "TensorIteratorBase",
+    "TrivialOffsetCalculator",
+    "OffsetCalculator",
+    "LoadWithoutCast",
+    "StoreWithoutCast",
+    "LoadWithCast",
+    "StoreWithCast",
+    "gpu_kernel_impl",
+    "gpu_kernel_impl_nocast",
+    "AUnaryFunctor",
+    "BUnaryFunctor",
+    "BinaryFunctor",
+    "TensorListMetadata",
+    "FusedOptimizerTensorListMetadata",
+    "integral_constant",
 ];
 
 /// A demangled name without its return type, parameters and namespaces, and with only the telling
@@ -28,7 +56,9 @@ pub fn shorten(name: &str) -> String {
     let mut parts = path.rsplit("::");
     let last = parts.next().unwrap_or(path);
     // `kernel` alone says nothing, so its namespace stays.
-    let vague = last.trim_end_matches(char::is_numeric).eq_ignore_ascii_case("kernel");
+    let vague = last
+        .trim_end_matches(char::is_numeric)
+        .eq_ignore_ascii_case("kernel");
     let base = match parts.next() {
         Some(parent) if vague => format!("{parent}::{last}"),
         _ => last.into(),
@@ -59,7 +89,11 @@ pub fn bare_function(name: &str) -> String {
             _ => {}
         }
     }
-    if depth > 0 { name } else { out.trim_start_matches("void ").into() }
+    if depth > 0 {
+        name
+    } else {
+        out.trim_start_matches("void ").into()
+    }
 }
 
 fn is_word(c: char) -> bool {
@@ -102,13 +136,19 @@ fn telling_words(arguments: &str) -> String {
         }
         kept.push(word);
     }
-    if kept.is_empty() { "…".into() } else { kept.join(", ") }
+    if kept.is_empty() {
+        "…".into()
+    } else {
+        kept.join(", ")
+    }
 }
 
 /// Whether a kernel is one of NCCL's collectives or point-to-point transfers.
 pub fn is_collective(name: &str) -> bool {
     let name = name.strip_prefix("void ").unwrap_or(name);
-    ["ncclKernel", "ncclDevKernel", "ncclSym"].iter().any(|prefix| name.starts_with(prefix))
+    ["ncclKernel", "ncclDevKernel", "ncclSym"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
 }
 
 #[cfg(test)]
@@ -119,7 +159,10 @@ mod tests {
     fn template_names_keep_what_tells_them_apart() {
         for (long, short) in [
             ("saxpy(float*, int)", "saxpy"),
-            ("void reduce<float, 256>(float const*)", "reduce<float, 256>"),
+            (
+                "void reduce<float, 256>(float const*)",
+                "reduce<float, 256>",
+            ),
             (
                 "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<c10::BFloat16>, std::array<char*, 3ul> >(int, at::native::CUDAFunctor_add<c10::BFloat16>, std::array<char*, 3ul>)",
                 "vectorized_elementwise_kernel<CUDAFunctor_add, BFloat16>",
@@ -142,7 +185,10 @@ mod tests {
 
     #[test]
     fn a_native_frame_keeps_its_namespaces() {
-        assert_eq!(bare_function("void at::run<std::pair<a, b> >(int) const"), "at::run");
+        assert_eq!(
+            bare_function("void at::run<std::pair<a, b> >(int) const"),
+            "at::run"
+        );
         assert_eq!(bare_function("ns::operator<<(int)"), "ns::operator<<");
     }
 

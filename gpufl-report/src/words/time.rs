@@ -44,7 +44,11 @@ impl Moment {
         }
         // Without the colon, a bare `10` would pass for ten o'clock.
         if text.contains(':') {
-            let padded = if text.find(':') == Some(1) { format!("0{text}") } else { text.into() };
+            let padded = if text.find(':') == Some(1) {
+                format!("0{text}")
+            } else {
+                text.into()
+            };
             return local(today.to_datetime(padded.parse().ok()?));
         }
         let ago = length(text.trim_start_matches('-').trim_end_matches(" ago")).ok()?;
@@ -90,9 +94,10 @@ pub fn readable(ns: i64) -> String {
     format!("{:.0}", timestamp(ns))
 }
 
-/// The time now, in nanoseconds since the epoch.
-pub fn now() -> i64 {
-    i64::try_from(Timestamp::now().as_nanosecond()).unwrap_or(i64::MAX)
+/// What [`rfc3339`] gave, without the parts of a second.
+pub fn to_second(text: &str) -> String {
+    text.split_once('.')
+        .map_or(text.into(), |(whole, _)| format!("{whole}Z"))
 }
 
 #[cfg(test)]
@@ -118,14 +123,27 @@ mod tests {
             ("9:30", "2025-03-01T07:30:00Z"),
             ("yesterday", "2025-02-27T22:00:00Z"),
         ] {
-            assert_eq!(readable(parse(text).expect(text).resolve(0)), expected, "{text}");
+            assert_eq!(
+                readable(parse(text).expect(text).resolve(0)),
+                expected,
+                "{text}"
+            );
         }
         assert_eq!(parse("+60s"), Some(Moment::AfterStart(60_000_000_000)));
     }
 
     #[test]
     fn a_guess_is_refused() {
-        for text in ["", "10", "+10", "soon", "2025-13-01", "9999-01-01", "25:00", "3 months"] {
+        for text in [
+            "",
+            "10",
+            "+10",
+            "soon",
+            "2025-13-01",
+            "9999-01-01",
+            "25:00",
+            "3 months",
+        ] {
             assert_eq!(parse(text), None, "{text}");
         }
     }

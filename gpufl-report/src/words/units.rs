@@ -12,7 +12,11 @@ fn short(value: f64) -> String {
 
 /// `value` in the largest of `units` that leaves it at least one. Each unit has its size.
 fn scaled(value: f64, units: &[(f64, &str)]) -> String {
-    match units.iter().rev().find(|(size, _)| value.abs() >= size * 0.9995) {
+    match units
+        .iter()
+        .rev()
+        .find(|(size, _)| value.abs() >= size * 0.9995)
+    {
         Some((size, unit)) if *size > 1.0 => format!("{} {unit}", short(value / size)),
         _ => format!("{value:.0} {}", units[0].1),
     }
@@ -30,13 +34,28 @@ pub fn duration(ns: f64) -> String {
 /// Bytes, as `1.50 GiB`.
 pub fn bytes(bytes: f64) -> String {
     let size = |power| 1024f64.powi(power);
-    let units = [(1.0, "B"), (size(1), "KiB"), (size(2), "MiB"), (size(3), "GiB"), (size(4), "TiB")];
+    let units = [
+        (1.0, "B"),
+        (size(1), "KiB"),
+        (size(2), "MiB"),
+        (size(3), "GiB"),
+        (size(4), "TiB"),
+    ];
     scaled(bytes, &units)
 }
 
 /// Bytes a second, as `25.1 GB/s`: links are rated in powers of ten.
 pub fn bandwidth(rate: f64) -> String {
-    scaled(rate, &[(1.0, "B/s"), (1e3, "kB/s"), (1e6, "MB/s"), (1e9, "GB/s"), (1e12, "TB/s")])
+    scaled(
+        rate,
+        &[
+            (1.0, "B/s"),
+            (1e3, "kB/s"),
+            (1e6, "MB/s"),
+            (1e9, "GB/s"),
+            (1e12, "TB/s"),
+        ],
+    )
 }
 
 /// Joules, as `3.20 kJ`.
@@ -86,7 +105,11 @@ pub fn percent(share: f64) -> String {
 
 /// `part / whole`, and zero where there is no whole.
 pub fn share(part: u64, whole: u64) -> f64 {
-    if whole == 0 { 0.0 } else { part as f64 / whole as f64 }
+    if whole == 0 {
+        0.0
+    } else {
+        part as f64 / whole as f64
+    }
 }
 
 #[cfg(test)]
@@ -96,10 +119,30 @@ mod tests {
     #[test]
     fn values_take_the_unit_that_suits_them() {
         let times = [0.0, 999.0, 999_600.0, 12_345_678.0, -1500.0, 9e11, 1.08e13].map(duration);
-        assert_eq!(times, ["0 ns", "999 ns", "1.00 ms", "12.3 ms", "-1.50 µs", "15.0 min", "3.00 h"]);
+        assert_eq!(
+            times,
+            [
+                "0 ns",
+                "999 ns",
+                "1.00 ms",
+                "12.3 ms",
+                "-1.50 µs",
+                "15.0 min",
+                "3.00 h"
+            ]
+        );
         assert_eq!(bytes(1.5 * 1024.0 * 1024.0), "1.50 MiB");
-        assert_eq!([count(1_234_567.0), count(-1000.0)], ["1,234,567", "-1,000"]);
-        assert_eq!([percent(0.0), percent(1e-6), percent(0.5)], ["0.0%", "<0.1%", "50.0%"]);
-        assert_eq!([counted(1, "process"), counted(2, "process")], ["1 process", "2 processes"]);
+        assert_eq!(
+            [count(1_234_567.0), count(-1000.0)],
+            ["1,234,567", "-1,000"]
+        );
+        assert_eq!(
+            [percent(0.0), percent(1e-6), percent(0.5)],
+            ["0.0%", "<0.1%", "50.0%"]
+        );
+        assert_eq!(
+            [counted(1, "process"), counted(2, "process")],
+            ["1 process", "2 processes"]
+        );
     }
 }
