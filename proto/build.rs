@@ -7,6 +7,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "parca.proto",
         "pprof.proto",
         "pyroscope.proto",
+        "rpc.proto",
     ];
     Ok(prost_build::compile_fds(protox::compile(
         files,

@@ -31,3 +31,7 @@ pub mod otlp {
     /// The path for HTTP.
     pub const HTTP_PATH: &str = "/v1development/profiles";
 }
+
+pub mod rpc {
+    include!(concat!(env!("OUT_DIR"), "/rpc.rs"));
+}

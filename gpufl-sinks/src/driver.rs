@@ -1,0 +1,295 @@
+//! The loop that every sink runs: find what is new, send it, note it, and wait.
+
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use gpufl_store::{Access, Part, StateFile, Store, Table, Timestamp};
+use ring::rand::SystemRandom;
+use tokio::sync::watch;
+
+use crate::cursor::Position;
+use crate::failure::{Failure, Verdict};
+use crate::progress::Progress;
+use crate::sink::{Protocol, Sink};
+use crate::{Error, SinkStatus};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+/// While someone waits for the sink to finish.
+const MAX_FINAL_BACKOFF: Duration = Duration::from_secs(2);
+/// Between these, only the last two dates are listed: a store may hold months.
+const FULL_LISTING_PERIOD: Duration = Duration::from_secs(600);
+const DAY: Duration = Duration::from_secs(86_400);
+
+/// What differs between `push` and an agent.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Mode {
+    pub shift_ns: i64,
+    /// Start from the beginning, whatever was sent before.
+    pub again: bool,
+    /// Once finishing, give up after this long without progress.
+    pub patience: Option<Duration>,
+}
+
+pub(crate) struct Driver {
+    sink: Sink,
+    directory: PathBuf,
+    mode: Mode,
+    progress: Progress,
+    loaded: bool,
+    last_full_listing: Option<Instant>,
+}
+
+impl Driver {
+    pub fn new(
+        sink: Sink,
+        directory: &Path,
+        mode: Mode,
+        status: watch::Sender<SinkStatus>,
+    ) -> Self {
+        if sink.endpoint.exposes_credentials() {
+            tracing::warn!(
+                "{}: credentials will cross the network unencrypted; use https://",
+                sink.endpoint.kind
+            );
+        }
+        let progress = Progress::new(status);
+        Self {
+            sink,
+            directory: directory.into(),
+            mode,
+            progress,
+            loaded: false,
+            last_full_listing: None,
+        }
+    }
+
+    /// Runs until a pass that began with `finishing` set has sent everything, or cannot.
+    pub async fn run(mut self, mut finishing: watch::Receiver<bool>) {
+        let kind = self.sink.endpoint.kind;
+        let mut backoff = FIRST_BACKOFF;
+        loop {
+            let (is_last, began) = (*finishing.borrow_and_update(), Instant::now());
+            let failure = self.pass(is_last).await.err();
+            let message = failure
+                .as_ref()
+                .map(|failure| self.sink.endpoint.scrub(&failure.message));
+            let mut before = None;
+            self.progress.status.send_modify(|status| {
+                before = std::mem::replace(&mut status.error, message.clone());
+                status.finished = is_last && failure.is_none();
+            });
+            let (at_least, pause) = match (failure.map(|failure| failure.verdict), message) {
+                (Some(verdict), Some(message)) => {
+                    self.progress.cursor.counters.failures += 1;
+                    self.progress.publish();
+                    self.last_full_listing = None;
+                    let stalled = self.progress.last_advance.elapsed();
+                    if is_last
+                        && (verdict == Verdict::Blocked
+                            || self.mode.patience.is_some_and(|limit| stalled >= limit))
+                    {
+                        return;
+                    }
+                    if before.is_none() {
+                        tracing::warn!("{kind}: {message}; trying again");
+                    }
+                    if self.progress.last_advance >= began {
+                        backoff = FIRST_BACKOFF;
+                    }
+                    let pause = jittered(backoff.min(if is_last {
+                        MAX_FINAL_BACKOFF
+                    } else {
+                        MAX_BACKOFF
+                    }));
+                    backoff = MAX_BACKOFF.min(2 * backoff);
+                    (
+                        if let Verdict::Passing(wait) = verdict {
+                            wait
+                        } else {
+                            Duration::ZERO
+                        },
+                        pause,
+                    )
+                }
+                _ if is_last => return,
+                _ => {
+                    if before.is_some() {
+                        tracing::info!("{kind}: caught up");
+                    }
+                    backoff = FIRST_BACKOFF;
+                    (
+                        Duration::ZERO,
+                        self.sink
+                            .endpoint
+                            .config
+                            .interval()
+                            .saturating_sub(began.elapsed()),
+                    )
+                }
+            };
+            // Finishing cuts our own pause short, but not the one that the server asked for.
+            tokio::time::sleep(at_least).await;
+            let _ = tokio::time::timeout(pause, finishing.changed()).await;
+        }
+    }
+
+    /// Takes the cursor. Of two agents on one store, one sends for both.
+    fn load(&mut self) -> Result<(), Failure> {
+        let file = match StateFile::lock(
+            &self.directory,
+            &self.sink.state_name(),
+            access(&self.directory)?,
+        ) {
+            Ok(Some(file)) => Some(file),
+            Ok(None) => {
+                return Err(Failure::blocked(
+                    "another gpufl is sending this store there",
+                ));
+            }
+            Err(error) if self.mode.patience.is_none() => return Err(error.into()),
+            Err(error) => {
+                tracing::warn!("{error}; sending everything, and keeping no note of it");
+                None
+            }
+        };
+        if let Some(file) = file.as_ref().filter(|_| !self.mode.again)
+            && let Some(json) = file.load()?
+        {
+            let damaged = |error| {
+                format!(
+                    "{} is damaged ({error}); remove it to send everything again",
+                    file.path().display()
+                )
+            };
+            self.progress.cursor =
+                serde_json::from_slice(&json).map_err(|error| Failure::blocked(damaged(error)))?;
+            // Failures to get this far are this process's too.
+            self.progress.base = self.progress.cursor.counters;
+            self.progress.cursor.counters.failures +=
+                self.progress.status.borrow().counters.failures;
+        }
+        (self.progress.file, self.loaded) = (file, true);
+        Ok(())
+    }
+
+    async fn pass(&mut self, is_last: bool) -> Result<(), Failure> {
+        if !self.loaded {
+            self.load()?;
+        }
+        let store = Store::unchecked(&[&self.directory]);
+        let full = is_last
+            || self
+                .last_full_listing
+                .is_none_or(|last| last.elapsed() >= FULL_LISTING_PERIOD);
+        for parts in self.list(&store, full)? {
+            for part in parts {
+                if !self.progress.position(&part).done {
+                    self.send(&store, &part, is_last).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The parts of each of the sink's tables.
+    fn list(&mut self, store: &Store, full: bool) -> Result<Vec<Vec<Part>>, Failure> {
+        let (tables, now) = (self.sink.tables(), Timestamp::now());
+        if !full {
+            let dates = now.before(DAY).date()..=now.after(DAY).date();
+            return tables
+                .into_iter()
+                .map(|table| Ok(store.scan(table).dates(dates.clone()).parts()?))
+                .collect();
+        }
+        let recordings = store.scan(Table::Recordings).parts()?;
+        let recordings: HashSet<_> = recordings
+            .iter()
+            .map(|part| part.segment().recording)
+            .collect();
+        let expired = self.progress.cursor.counters.expired_files;
+        let mut lists = Vec::new();
+        for table in tables {
+            let (first, second) = (store.scan(table).parts()?, store.scan(table).parts()?);
+            self.progress
+                .cursor
+                .reconcile(table, &first, &second, &recordings);
+            lists.push(second);
+        }
+        if let count @ 1.. = self.progress.cursor.counters.expired_files - expired {
+            tracing::warn!(
+                "{}: {count} files expired before they were sent",
+                self.sink.endpoint.kind
+            );
+        }
+        self.progress.save();
+        self.last_full_listing = Some(Instant::now());
+        Ok(lists)
+    }
+
+    async fn send(&mut self, store: &Store, part: &Part, is_last: bool) -> Result<(), Failure> {
+        let (Sink { endpoint, protocol }, progress) = (&mut self.sink, &mut self.progress);
+        let path = self.directory.join(part.relative_path());
+        match protocol {
+            Protocol::Profiles(sink) => sink.send(endpoint, store, part, progress).await?,
+            Protocol::Flight(sink) => sink.send(endpoint, part, progress).await?,
+            Protocol::Upload(_) if !part.is_finished() => {
+                if is_last && self.mode.patience.is_some() {
+                    tracing::warn!(
+                        "upload: {} is still open, and only finished files are copied",
+                        part.segment()
+                    );
+                }
+                return Ok(());
+            }
+            Protocol::Upload(sink) => match part.finished_rows() {
+                Ok(Some(rows)) => sink.send(endpoint, &path, part, rows, progress).await?,
+                // Reading it has the store name it as skipped.
+                Err(gpufl_store::Error::Unreadable { .. }) => drop(part.batches().next()),
+                gone_or_failed => drop(gone_or_failed?),
+            },
+        }
+        // One that has expired meanwhile is left for the next listing to count.
+        if part.is_finished() && !progress.position(part).done && path.exists() {
+            if let Some(skipped) = store.skipped().iter().find(|skipped| skipped.path == path) {
+                tracing::warn!("{}: skipping {skipped}", endpoint.kind);
+                progress.cursor.counters.unreadable_files += 1;
+            }
+            progress.set(
+                part,
+                Position {
+                    done: true,
+                    ..Position::default()
+                },
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The cursor is as private as the store, and has the same owner even when root sends.
+fn access(directory: &Path) -> Result<Access, Failure> {
+    let store = directory.metadata().map_err(|cause| Error::File {
+        path: directory.into(),
+        cause,
+    })?;
+    let is_root = nix::unistd::geteuid().is_root();
+    let (owner, group) = (
+        is_root.then_some(store.uid()),
+        is_root.then_some(store.gid()),
+    );
+    Ok(Access {
+        owner,
+        group,
+        file_mode: store.mode() & 0o644 | 0o600,
+    })
+}
+
+/// From half of `pause` to all of it, so that a fleet does not come back in step.
+fn jittered(pause: Duration) -> Duration {
+    let random =
+        ring::rand::generate::<[u8; 4]>(&SystemRandom::new()).map_or(0, |bytes| bytes.expose()[0]);
+    pause.mul_f64(0.5 + f64::from(random) / 510.0)
+}

@@ -1,0 +1,197 @@
+//! Sends a store's batches by Arrow Flight. Each `DoPut` carries a run of one segment's rows, and
+//! its success is the acknowledgement.
+
+use std::collections::HashMap;
+
+use arrow_flight::encode::{DictionaryHandling, FlightDataEncoderBuilder};
+use arrow_flight::{FlightData, FlightDescriptor, PutResult};
+use futures_util::{TryStreamExt, stream};
+use gpufl_store::{Batches, FORMAT_VERSION, Part, RecordBatch, SegmentId};
+use http::uri::PathAndQuery;
+
+use crate::Error;
+use crate::cursor::Position;
+use crate::failure::{Failure, Verdict};
+use crate::net::{Endpoint, Grpc};
+use crate::progress::Progress;
+
+const DO_PUT: &str = "/arrow.flight.protocol.FlightService/DoPut";
+/// About how much one call carries.
+const CALL_BYTES: usize = 8 << 20;
+/// Half of gRPC's usual limit, since the encoder only estimates.
+const MESSAGE_BYTES: usize = 2 << 20;
+const MIN_MESSAGE_BYTES: usize = 4 << 10;
+/// Each holds a file open. A collector's store can have thousands of open parts.
+const MAX_FOLLOWERS: usize = 64;
+
+/// Where a call's rows belong. Its path is `gpufl.v1`, table, date, file, offset, and `end` or `more`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Destination {
+    pub segment: SegmentId,
+    pub offset: u64,
+    /// Whether the segment ends with this call.
+    pub end: bool,
+}
+
+impl Destination {
+    fn descriptor(self) -> FlightDescriptor {
+        let ending = if self.end { "end" } else { "more" };
+        let path = format!(
+            "gpufl.v{FORMAT_VERSION}/{}/{}/{ending}",
+            self.segment, self.offset
+        );
+        FlightDescriptor::new_path(path.split('/').map(String::from).collect())
+    }
+
+    /// Nothing of the text is kept: the receiver makes its own names from the values.
+    pub fn parse(descriptor: &FlightDescriptor) -> Option<Self> {
+        let [version, table, date, file, offset, ending] = &descriptor.path[..] else {
+            return None;
+        };
+        let version: u32 = version.strip_prefix("gpufl.v")?.parse().ok()?;
+        let segment = SegmentId::parse(&format!("{table}/{date}/{file}"))?;
+        let valid = version <= FORMAT_VERSION && ["end", "more"].contains(&ending.as_str());
+        valid.then_some(Self {
+            segment,
+            offset: offset.parse().ok()?,
+            end: ending == "end",
+        })
+    }
+}
+
+pub(crate) struct FlightSink {
+    grpc: Grpc,
+    message_bytes: usize,
+    /// Readers that stand at the end of open parts, so that each pass decodes only what is new.
+    followers: HashMap<(SegmentId, Option<u64>), Batches>,
+}
+
+impl FlightSink {
+    pub fn new(endpoint: &Endpoint) -> Result<Self, Error> {
+        let message_bytes = endpoint
+            .config
+            .max_request_bytes
+            .map_or(MESSAGE_BYTES, |bytes| bytes / 2);
+        let grpc = Grpc::new(endpoint, endpoint.gzip())?;
+        Ok(Self {
+            grpc,
+            message_bytes: message_bytes.max(MIN_MESSAGE_BYTES),
+            followers: HashMap::new(),
+        })
+    }
+
+    pub async fn send(
+        &mut self,
+        endpoint: &Endpoint,
+        part: &Part,
+        progress: &mut Progress,
+    ) -> Result<(), Failure> {
+        let (segment, mut row) = (part.segment(), progress.position(part).row);
+        let key = (segment, part.first_row());
+        let mut reader = self
+            .followers
+            .remove(&key)
+            .unwrap_or_else(|| part.batches_from(row));
+        loop {
+            let (batches, at_end) = read_some(&mut reader)?;
+            let rows: u64 = batches.iter().map(|batch| batch.num_rows() as u64).sum();
+            let end = at_end && part.is_finished();
+            if rows > 0 || end && row > 0 {
+                let offset = part.first_row().unwrap_or(0) + row;
+                let outcome = self
+                    .put(
+                        endpoint,
+                        Destination {
+                            segment,
+                            offset,
+                            end,
+                        },
+                        &batches,
+                    )
+                    .await;
+                row += rows;
+                let settled = progress.settle(
+                    endpoint,
+                    outcome,
+                    rows,
+                    part,
+                    Position {
+                        row,
+                        ..Position::default()
+                    },
+                );
+                // They would keep expired files on the disk for as long as the outage lasts.
+                settled.inspect_err(|_| self.followers.clear())?;
+            }
+            if at_end {
+                break;
+            }
+        }
+        if !part.is_finished() {
+            if self.followers.len() >= MAX_FOLLOWERS {
+                self.followers.clear();
+            }
+            self.followers.insert(key, reader);
+        }
+        Ok(())
+    }
+
+    async fn put(
+        &mut self,
+        endpoint: &Endpoint,
+        to: Destination,
+        batches: &[RecordBatch],
+    ) -> Result<(), Failure> {
+        loop {
+            let encoder = FlightDataEncoderBuilder::new()
+                .with_dictionary_handling(DictionaryHandling::Resend)
+                .with_max_flight_data_size(self.message_bytes)
+                .with_schema(to.segment.table.schema())
+                .with_flight_descriptor(Some(to.descriptor()))
+                .build(stream::iter(
+                    batches.iter().cloned().map(Ok).collect::<Vec<_>>(),
+                ));
+            let messages: Vec<FlightData> =
+                encoder.try_collect().await.map_err(Failure::blocked)?;
+            let outcome = self.grpc.call(endpoint, async |mut client, request| {
+                let codec = tonic_prost::ProstCodec::<FlightData, PutResult>::default();
+                let request = request.map(|()| stream::iter(messages));
+                let mut answers = client
+                    .streaming(request, PathAndQuery::from_static(DO_PUT), codec)
+                    .await?
+                    .into_inner();
+                while answers.message().await?.is_some() {}
+                Ok(())
+            });
+            match outcome.await {
+                Err(failure) if failure.verdict == Verdict::TooLarge => {
+                    // A dictionary cannot be split, and the server's limit can be raised.
+                    if self.message_bytes <= MIN_MESSAGE_BYTES {
+                        return Err(Failure::blocked(failure.message));
+                    }
+                    self.message_bytes /= 2;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+/// One call's worth, and whether that was all.
+fn read_some(reader: &mut Batches) -> Result<(Vec<RecordBatch>, bool), Failure> {
+    let (mut batches, mut bytes) = (Vec::new(), 0);
+    for batch in reader {
+        let batch = batch?;
+        // Not the size of the buffers, which all columns of a stream's batch share.
+        let sizes = batch
+            .columns()
+            .iter()
+            .map(|column| column.to_data().get_slice_memory_size());
+        bytes += sizes.map(|size| size.unwrap_or(CALL_BYTES)).sum::<usize>();
+        batches.push(batch);
+        if bytes >= CALL_BYTES {
+            return Ok((batches, false));
+        }
+    }
+    Ok((batches, true))
+}

@@ -1,0 +1,115 @@
+//! The stacks, processes and devices of the rows at hand. A store may hold months of them, so only
+//! those in use are read, from the rows' own recording and date.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+
+use gpufl_report::View;
+use gpufl_store::*;
+
+/// Past this, what the rows at hand do not need is forgotten.
+const MAX_CACHED: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Lookups {
+    recording: Option<RecordingId>,
+    /// With only the frames that are shown.
+    pub stacks: HashMap<StackId, Stack>,
+    pub processes: HashMap<ProcessId, Process>,
+    /// The model, by UUID.
+    pub devices: HashMap<String, String>,
+}
+
+impl Lookups {
+    /// Loads what `batches` of `segment` refer to, as far as the store has it.
+    pub fn load(
+        &mut self,
+        store: &Store,
+        segment: SegmentId,
+        batches: &[RecordBatch],
+        view: View,
+    ) -> Result<()> {
+        // Another agent may have given the same process other labels.
+        if self.recording.replace(segment.recording) != Some(segment.recording) {
+            self.processes.clear();
+        }
+        let (mut stacks, mut processes, mut devices) =
+            (HashSet::new(), HashSet::new(), HashSet::new());
+        for batch in batches {
+            let columns = AggregateColumns::new(batch);
+            for row in 0..batch.num_rows() {
+                stacks.insert(columns.stack_id.get(row));
+                processes.insert(columns.process_id.get(row));
+                devices.extend(columns.device_uuid.get(row));
+            }
+        }
+        let devices = devices.into_iter().map(String::from).collect();
+        let of = |table| (store, SegmentId { table, ..segment });
+        fill(
+            &mut self.stacks,
+            stacks,
+            of(Table::Stacks),
+            |batch, row, wanted| {
+                let columns = StackColumns::new(batch);
+                wanted
+                    .take(&columns.stack_id.get(row))
+                    .map(|id| (id, view.apply(&columns.get(row))))
+            },
+        )?;
+        fill(
+            &mut self.processes,
+            processes,
+            of(Table::Processes),
+            |batch, row, wanted| {
+                let columns = ProcessColumns::new(batch);
+                wanted
+                    .take(&columns.process_id.get(row))
+                    .map(|id| (id, columns.get(row)))
+            },
+        )?;
+        fill(
+            &mut self.devices,
+            devices,
+            of(Table::Devices),
+            |batch, row, wanted| {
+                let columns = DeviceColumns::new(batch);
+                wanted
+                    .take(columns.device_uuid.get(row))
+                    .map(|uuid| (uuid, columns.model.get(row).into()))
+            },
+        )
+    }
+}
+
+fn fill<K: Eq + Hash, V>(
+    cache: &mut HashMap<K, V>,
+    mut wanted: HashSet<K>,
+    (store, like): (&Store, SegmentId),
+    take: impl Fn(&RecordBatch, usize, &mut HashSet<K>) -> Option<(K, V)>,
+) -> Result<()> {
+    if cache.len() > MAX_CACHED {
+        cache.retain(|key, _| wanted.contains(key));
+    }
+    wanted.retain(|key| !cache.contains_key(key));
+    if wanted.is_empty() {
+        return Ok(());
+    }
+    let parts = store
+        .scan(like.table)
+        .dates(like.date..=like.date)
+        .parts()?;
+    // What is new to the cache is most often new to the store.
+    for batch in parts
+        .iter()
+        .rev()
+        .filter(|part| part.segment().recording == like.recording)
+        .flat_map(Part::batches)
+    {
+        let batch = batch?;
+        cache.extend((0..batch.num_rows()).filter_map(|row| take(&batch, row, &mut wanted)));
+        if wanted.is_empty() {
+            break;
+        }
+    }
+    Ok(())
+}

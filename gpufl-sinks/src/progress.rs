@@ -1,0 +1,107 @@
+//! Notes each answer of a server in the cursor, on the disk and in the sink's status.
+
+use std::time::{Duration, Instant};
+
+use gpufl_store::{Part, StateFile};
+use tokio::sync::watch;
+
+use crate::SinkStatus;
+use crate::cursor::{Counters, Cursor, Position};
+use crate::failure::{Failure, Verdict};
+use crate::net::Endpoint;
+
+const DROP_LOG_PERIOD: Duration = Duration::from_secs(60);
+
+/// The cursor, where it is kept, and who watches it.
+pub(crate) struct Progress {
+    pub cursor: Cursor,
+    /// `None` in a store that cannot be written.
+    pub file: Option<StateFile>,
+    save_failed: bool,
+    /// The counters when the cursor was loaded.
+    pub base: Counters,
+    pub status: watch::Sender<SinkStatus>,
+    pub last_advance: Instant,
+    last_drop_log: Option<Instant>,
+}
+
+impl Progress {
+    pub fn new(status: watch::Sender<SinkStatus>) -> Self {
+        Self {
+            cursor: Cursor::default(),
+            file: None,
+            save_failed: false,
+            base: Counters::default(),
+            status,
+            last_advance: Instant::now(),
+            last_drop_log: None,
+        }
+    }
+
+    pub fn position(&self, part: &Part) -> Position {
+        self.cursor.position(part)
+    }
+
+    pub fn set(&mut self, part: &Part, position: Position) {
+        self.cursor.set(part, position);
+        self.save();
+    }
+
+    /// Moves past `rows` rows if the server took them or never will. Any other failure comes back.
+    pub fn settle(
+        &mut self,
+        endpoint: &Endpoint,
+        outcome: Result<(), Failure>,
+        rows: u64,
+        part: &Part,
+        position: Position,
+    ) -> Result<(), Failure> {
+        let counters = &mut self.cursor.counters;
+        match outcome.as_ref().map_err(|failure| failure.verdict) {
+            Ok(()) => counters.sent_rows += rows,
+            Err(Verdict::TooOld) => counters.too_old_rows += rows,
+            Err(Verdict::Refused | Verdict::TooLarge) => counters.refused_rows += rows,
+            Err(Verdict::Passing(_) | Verdict::Blocked) => return outcome,
+        }
+        if let Err(failure) = outcome
+            && self
+                .last_drop_log
+                .is_none_or(|last| last.elapsed() > DROP_LOG_PERIOD)
+        {
+            tracing::warn!(
+                "{}: dropping what the server refuses: {}",
+                endpoint.kind,
+                endpoint.scrub(&failure.message)
+            );
+            self.last_drop_log = Some(Instant::now());
+        }
+        self.last_advance = Instant::now();
+        self.set(part, position);
+        Ok(())
+    }
+
+    /// Sending goes on where the disk is full: a stale cursor only makes a restart repeat itself.
+    pub fn save(&mut self) {
+        let json = serde_json::to_vec(&self.cursor).expect("a cursor is plain data");
+        let saved = self.file.as_ref().map_or(Ok(()), |file| file.save(&json));
+        if let (Err(error), false) = (&saved, self.save_failed) {
+            tracing::warn!("{error}");
+        }
+        self.save_failed = saved.is_err();
+        self.publish();
+    }
+
+    pub fn publish(&self) {
+        let (now, base) = (self.cursor.counters, self.base);
+        self.status.send_modify(|status| {
+            status.counters = Counters {
+                sent_rows: now.sent_rows - base.sent_rows,
+                refused_rows: now.refused_rows - base.refused_rows,
+                too_old_rows: now.too_old_rows - base.too_old_rows,
+                expired_files: now.expired_files - base.expired_files,
+                unreadable_files: now.unreadable_files - base.unreadable_files,
+                failures: now.failures - base.failures,
+            }
+        });
+    }
+}
