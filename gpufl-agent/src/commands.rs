@@ -63,6 +63,11 @@ fn running_process(pid: u32) -> anyhow::Result<Stat> {
     Ok(stat)
 }
 
+/// What was on, for the recording's own row.
+fn recorded_settings(no_allocations: bool, cpu_frequency: u32) -> gpufl_store::Labels {
+    [("allocations".into(), (!no_allocations).to_string()), ("cpu_frequency".into(), cpu_frequency.to_string())].into()
+}
+
 fn host_name() -> String {
     nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_else(|_| "unknown".into())
 }

@@ -6,17 +6,21 @@
 
 mod analysis;
 pub mod command;
+mod diff;
 mod error;
+mod export;
 mod findings;
 mod frames;
 mod gather;
 mod math;
 mod outline;
+pub mod pprof;
 mod profile;
 mod render;
 mod selection;
 mod source;
 mod timeline;
+mod top;
 mod words;
 
 use std::io;
@@ -26,7 +30,8 @@ pub use crate::error::Error;
 pub use crate::frames::View;
 pub use crate::profile::{Profile, Query, Sample, profile};
 pub use crate::selection::{Match, Selection};
-pub use crate::words::time::Moment;
+pub use crate::words::escape::plain;
+pub use crate::words::time::{Moment, length as parse_length};
 
 /// A few lines on the recording in `dir`, made to fit stderr: its totals, findings and top source
 /// lines, why any process was not traced, and what was lost.

@@ -1,7 +1,6 @@
 //! Perf events that report forks, execs, mappings and exits, and drive the CPU sampler.
 
 use std::fs::File;
-use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::PathBuf;
@@ -29,10 +28,10 @@ const MAX_THREAD_EVENTS: usize = 4096;
 pub enum Watch {
     /// The programs that the calling thread starts from now on, and their descendants.
     Children,
-    /// These processes, and their descendants from now on.
+    /// These processes and their descendants.
     Processes(Vec<u32>),
-    /// These version 2 control groups.
-    Cgroups(Vec<PathBuf>),
+    /// The folder of a version 2 control group.
+    Cgroup(PathBuf),
     Host,
 }
 
@@ -48,7 +47,7 @@ impl PerfEvents {
     pub fn open(watch: &Watch, sampler: Option<(BorrowedFd<'_>, u64)>) -> anyhow::Result<Self> {
         let cpus = aya::util::online_cpus().map_err(|(path, error)| anyhow::Error::new(error).context(path))?;
         let mut attributes = attributes(sampler.map(|(_, period)| period));
-        let cgroups: Vec<File>;
+        let cgroup: File;
         let (targets, flags) = match watch {
             Watch::Children => {
                 attributes.set_inherit(1);
@@ -58,15 +57,16 @@ impl PerfEvents {
             }
             Watch::Processes(pids) => {
                 attributes.set_inherit(1);
-                let threads: Vec<_> = pids.iter().flat_map(|&pid| procfs::threads(pid)).map(|tid| tid as i32).collect();
+                let in_family = |&pid: &u32| procfs::lineage(pid).any(|(ancestor, _)| pids.contains(&ancestor));
+                let threads: Vec<_> = procfs::processes().into_iter().filter(in_family).flat_map(procfs::threads).map(|tid| tid as i32).collect();
                 if threads.len() * cpus.len() > MAX_THREAD_EVENTS {
                     return Self::open(&Watch::Host, sampler);
                 }
                 (threads, 0)
             }
-            Watch::Cgroups(paths) => {
-                cgroups = paths.iter().map(File::open).collect::<io::Result<_>>()?;
-                (cgroups.iter().map(AsRawFd::as_raw_fd).collect(), perf::PERF_FLAG_PID_CGROUP)
+            Watch::Cgroup(folder) => {
+                cgroup = File::open(folder)?;
+                (vec![cgroup.as_raw_fd()], perf::PERF_FLAG_PID_CGROUP)
             }
             Watch::Host => (vec![-1], 0),
         };

@@ -1,7 +1,7 @@
 //! `gpufl record`.
 
 mod child;
-mod driver;
+pub mod driver;
 mod output;
 mod user;
 
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use gpufl_abi::control::{Settings, flags};
-use gpufl_store::{Access, Labels, Recording, Timestamp, Writer, WriterOptions};
+use gpufl_store::{Access, Recording, Timestamp, Writer, WriterOptions};
 
 use self::child::Child;
 use self::user::User;
@@ -39,7 +39,7 @@ pub struct Record {
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
     /// Profile this running process and its descendants, until it exits or Ctrl-C
-    #[arg(long, value_name = "N", conflicts_with_all = ["command", "capture_range", "no_allocations"])]
+    #[arg(long, value_name = "N", conflicts_with_all = ["command", "capture_range"])]
     pid: Option<u32>,
     /// Leave out what is launched before this much time has passed
     #[arg(long, value_name = "D", value_parser = values::duration)]
@@ -171,10 +171,7 @@ impl Record {
         let names = output::Names { host: &host, pid: self.pid.unwrap_or_else(std::process::id), rank: labels::rank(|name| user.variable(name)?.to_str()) };
         let folder = output::folder(self.output.as_deref(), &names)?;
         let mut recording = Recording::new(&host, "record", Timestamp::now());
-        recording.settings = Labels::from([
-            ("allocations".into(), (!self.no_allocations).to_string()),
-            ("cpu_frequency".into(), self.cpu_frequency.to_string()),
-        ]);
+        recording.settings = super::recorded_settings(self.no_allocations, self.cpu_frequency);
         recording.settings.extend(self.capture_range.clone().map(|name| ("capture_range".into(), name)));
         let access = Access { owner: user.ids.as_ref().map(|ids| ids.uid.as_raw()), group: user.ids.as_ref().map(|ids| ids.gid.as_raw()), ..Access::default() };
         let writer = Writer::open(&folder, recording, WriterOptions { create_new: true, access, ..WriterOptions::default() })?;
@@ -183,6 +180,7 @@ impl Record {
             selection,
             own_command: self.pid.is_none(),
             symbols: self.capture_range.is_none(),
+            allocations: !self.no_allocations,
             all_processes: self.all_processes,
             labels: LabelRules { fixed: self.labels.iter().cloned().collect(), from_variables: self.labels_from_env.iter().cloned().collect() },
         };

@@ -237,6 +237,9 @@ impl Workshop {
     }
 
     pub fn event(&mut self, process: &mut Process, event: Event, pages: &[Page], now: u64) {
+        if !self.policy.allocations && matches!(Kind::from_raw(event.call.kind), Some(Kind::Alloc | Kind::Free)) {
+            return;
+        }
         let native = if event.call.flags & NO_STACK != 0 {
             None
         } else if event.known_stack != 0 {

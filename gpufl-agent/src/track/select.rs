@@ -45,6 +45,7 @@ pub struct Policy {
     pub own_command: bool,
     /// Whether libcuda's symbols are probed where no shim traces.
     pub symbols: bool,
+    pub allocations: bool,
     /// Whether to sample the CPU time of processes that use no GPU.
     pub all_processes: bool,
     pub labels: LabelRules,

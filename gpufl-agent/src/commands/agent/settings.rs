@@ -1,0 +1,216 @@
+//! The agent's settings. A flag overrides a variable, which overrides the config file.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use regex::Regex;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use crate::commands::values;
+use crate::labels;
+
+/// Each key of the config file is its flag's name, with underscores.
+#[derive(Debug, Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// The folder to write to; it is made if it is missing
+    #[arg(long, value_name = "DIR", env = "GPUFL_STORE")]
+    pub store: Option<PathBuf>,
+    /// Stop after this long
+    #[arg(long, value_name = "D", env = "GPUFL_DURATION", value_parser = values::period)]
+    #[serde(deserialize_with = "period")]
+    pub duration: Option<Duration>,
+    /// Where the shim is installed, as by `gpufl env --dir` [default: /var/lib/gpufl-shim]
+    #[arg(long, value_name = "DIR", env = "GPUFL_SHIM_DIR")]
+    pub shim_dir: Option<PathBuf>,
+    /// Serve /metrics and /healthz at PORT on loopback, or at ADDRESS:PORT
+    #[arg(long, value_name = "ADDR", env = "GPUFL_LISTEN", value_parser = parse_address)]
+    #[serde(deserialize_with = "address")]
+    pub listen: Option<SocketAddr>,
+
+    /// Follow this process and its descendants
+    #[arg(long, value_name = "N", env = "GPUFL_PID", value_delimiter = ',', help_heading = "Selection (any of these; by default every GPU process)")]
+    pub pid: Vec<u32>,
+    /// Follow the processes in this version 2 control group, and below it
+    #[arg(long, value_name = "PATH", env = "GPUFL_CGROUP", help_heading = "Selection (any of these; by default every GPU process)")]
+    pub cgroup: Vec<PathBuf>,
+    /// Follow the processes whose name matches
+    #[arg(long, value_name = "REGEX", env = "GPUFL_NAME", help_heading = "Selection (any of these; by default every GPU process)")]
+    #[serde(deserialize_with = "patterns")]
+    pub name: Vec<Regex>,
+
+    /// CPU samples a second for each busy thread; 0 takes none [default: 19]
+    #[arg(long, value_name = "HZ", env = "GPUFL_CPU_FREQUENCY", value_parser = values::frequency, help_heading = "What to record")]
+    #[serde(deserialize_with = "frequency")]
+    pub cpu_frequency: Option<u32>,
+    /// Also sample the CPU time of processes that use no GPU
+    #[arg(long, env = "GPUFL_ALL_PROCESSES", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL",
+          value_parser = clap::builder::BoolishValueParser::new(), help_heading = "What to record")]
+    pub all_processes: Option<bool>,
+    /// Do not record allocations and frees
+    #[arg(long, env = "GPUFL_NO_ALLOCATIONS", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL",
+          value_parser = clap::builder::BoolishValueParser::new(), help_heading = "What to record")]
+    pub no_allocations: Option<bool>,
+    /// How often to read the GPUs' and the host's meters; 0 never does [default: 5s]
+    #[arg(long, value_name = "D", env = "GPUFL_METRICS_INTERVAL", value_parser = values::duration, help_heading = "What to record")]
+    #[serde(deserialize_with = "duration")]
+    pub metrics_interval: Option<Duration>,
+    /// Add a label to every process
+    #[arg(long, value_name = "KEY=VALUE", env = "GPUFL_LABEL", value_parser = labels::parse_pair, help_heading = "What to record")]
+    #[serde(deserialize_with = "pairs")]
+    pub label: Vec<(String, String)>,
+    /// Add a label from each process's own environment
+    #[arg(long, value_name = "KEY=VARIABLE", env = "GPUFL_LABEL_FROM_ENV", value_parser = labels::parse_pair, help_heading = "What to record")]
+    #[serde(deserialize_with = "pairs")]
+    pub label_from_env: Vec<(String, String)>,
+
+    /// The group that may read the store, by name or number [default: the agent's own]
+    #[arg(long, env = "GPUFL_GROUP", help_heading = "Store")]
+    pub group: Option<String>,
+    /// The most disk for raw events [default: 10GB]
+    #[arg(long, value_name = "SIZE", env = "GPUFL_RAW_MAX_SIZE", value_parser = values::size, help_heading = "Store")]
+    #[serde(deserialize_with = "size")]
+    pub raw_max_size: Option<u64>,
+    /// How long raw events are kept [default: 2d]
+    #[arg(long, value_name = "D", env = "GPUFL_RAW_MAX_AGE", value_parser = values::period, help_heading = "Store")]
+    #[serde(deserialize_with = "period")]
+    pub raw_max_age: Option<Duration>,
+    /// The most disk for aggregates, metrics and what they refer to [default: 10GB]
+    #[arg(long, value_name = "SIZE", env = "GPUFL_SUMMARY_MAX_SIZE", value_parser = values::size, help_heading = "Store")]
+    #[serde(deserialize_with = "size")]
+    pub summary_max_size: Option<u64>,
+    /// How long those are kept [default: 90d]
+    #[arg(long, value_name = "D", env = "GPUFL_SUMMARY_MAX_AGE", value_parser = values::period, help_heading = "Store")]
+    #[serde(deserialize_with = "period")]
+    pub summary_max_age: Option<Duration>,
+}
+
+impl Settings {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let bytes = std::fs::read(path).with_context(|| format!("cannot read the config file {}", path.display()))?;
+        let text = String::from_utf8(bytes).map_err(|_| anyhow!("{} is not UTF-8; save it as UTF-8", path.display()))?;
+        let mut settings = Self::parse(&text).map_err(|error| anyhow!("{}, {error}", path.display()))?;
+        for folder in [&mut settings.store, &mut settings.shim_dir].into_iter().flatten() {
+            *folder = path.parent().unwrap_or(path).join(&folder);
+        }
+        Ok(settings)
+    }
+
+    /// The error does not quote the line, which may hold a secret.
+    fn parse(text: &str) -> Result<Self, String> {
+        toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            format!("line {}: {}", before.matches('\n').count() + 1, error.message())
+        })
+    }
+
+    /// These settings, with those of the file where they have none. Labels are merged by key.
+    pub fn over(self, file: Self) -> Self {
+        let selects = !(self.pid.is_empty() && self.cgroup.is_empty() && self.name.is_empty());
+        let (pid, cgroup, name) = if selects { (self.pid, self.cgroup, self.name) } else { (file.pid, file.cgroup, file.name) };
+        Self {
+            store: self.store.or(file.store),
+            duration: self.duration.or(file.duration),
+            shim_dir: self.shim_dir.or(file.shim_dir),
+            listen: self.listen.or(file.listen),
+            pid,
+            cgroup,
+            name,
+            cpu_frequency: self.cpu_frequency.or(file.cpu_frequency),
+            all_processes: self.all_processes.or(file.all_processes),
+            no_allocations: self.no_allocations.or(file.no_allocations),
+            metrics_interval: self.metrics_interval.or(file.metrics_interval),
+            label: [file.label, self.label].concat(),
+            label_from_env: [file.label_from_env, self.label_from_env].concat(),
+            group: self.group.or(file.group),
+            raw_max_size: self.raw_max_size.or(file.raw_max_size),
+            raw_max_age: self.raw_max_age.or(file.raw_max_age),
+            summary_max_size: self.summary_max_size.or(file.summary_max_size),
+            summary_max_age: self.summary_max_age.or(file.summary_max_age),
+        }
+    }
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.trim_start_matches("localhost").trim_start_matches(':').parse::<u16>();
+    port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
+        .or_else(|_| text.parse())
+        .map_err(|_| format!("{text:?} is not an address; write a port, or one like 0.0.0.0:9464"))
+}
+
+/// A value that may be written with or without quotes.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a text in quotes or a number")]
+enum Scalar {
+    Text(String),
+    Whole(i64),
+    Real(f64),
+}
+
+impl Scalar {
+    fn text(self) -> String {
+        match self {
+            Self::Text(text) => text,
+            Self::Whole(number) => number.to_string(),
+            Self::Real(number) => number.to_string(),
+        }
+    }
+}
+
+/// Declares readers that take from the file what the flag's parser takes.
+macro_rules! readers {
+    ($($name:ident: $type:ty = $parse:expr;)*) => {
+        $(fn $name<'de, D: Deserializer<'de>>(from: D) -> Result<Option<$type>, D::Error> {
+            $parse(&Scalar::deserialize(from)?.text()).map(Some).map_err(D::Error::custom)
+        })*
+    };
+}
+
+readers! {
+    duration: Duration = values::duration;
+    period: Duration = values::period;
+    size: u64 = values::size;
+    frequency: u32 = values::frequency;
+    address: SocketAddr = parse_address;
+}
+
+fn patterns<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Regex>, D::Error> {
+    Vec::<String>::deserialize(from)?.iter().map(|pattern| Regex::new(pattern).map_err(D::Error::custom)).collect()
+}
+
+fn pairs<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(String, String)>, D::Error> {
+    let table = std::collections::BTreeMap::<String, Scalar>::deserialize(from)?;
+    table.into_iter().map(|(key, value)| labels::check_key(&key).map(|()| (key, value.text())).map_err(D::Error::custom)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fault_in_the_file_is_named_with_its_line() {
+        for (text, expected) in [
+            ("store = 'a'\n\nstroe = 'b'", "line 3: unknown field `stroe`"),
+            ("\nraw_max_size = '10 apples'", "line 2: \"10 apples\" is not a size"),
+            ("listen = true", "line 1: expected a text in quotes or a number"),
+            ("\n\n\nname = ['(']", "line 4: regex parse error"),
+        ] {
+            let error = Settings::parse(text).unwrap_err();
+            assert!(error.starts_with(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn flags_override_the_file_key_by_key() {
+        let file = Settings::parse("store = 'f'\nlisten = 9464\ncgroup = ['/a']\n[label]\nteam = 'ml'\nrack = 7").unwrap();
+        let flags = Settings { store: Some("flag".into()), pid: vec![1], label: vec![("team".into(), "infra".into())], ..Settings::default() };
+        let merged = flags.over(file);
+        assert_eq!((merged.store, merged.listen), (Some("flag".into()), "127.0.0.1:9464".parse().ok()));
+        assert_eq!((merged.pid, merged.cgroup), (vec![1], vec![]));
+        let labels: gpufl_store::Labels = merged.label.into_iter().collect();
+        assert_eq!((labels["team"].as_str(), labels["rack"].as_str()), ("infra", "7"));
+    }
+}

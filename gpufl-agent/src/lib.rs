@@ -1,1 +1,0 @@
-//! The gpufl command: a continuous GPU profiler for Linux.
