@@ -1,7 +1,7 @@
 """The driver API, loaded by dlopen. This also runs on the simulated driver."""
 
 from harness import expectations
-from harness.context import WORKLOADS, Context, native
+from harness.context import WORKLOADS, Context
 from harness.registry import check
 
 SOURCE = WORKLOADS.parents[2] / "xtask/demo/workload.c"
@@ -14,7 +14,7 @@ def demo(context: Context) -> None:
     program = context.folder / "train"
     flags = ["-O2", "-g", "-fomit-frame-pointer", "-fno-optimize-sibling-calls"]
     context.output("gcc", ["gcc", *flags, SOURCE, "-ldl", "-o", program])
-    result, run = context.result, context.record(native(program))
+    result, run = context.result, context.record([program])
     kernels = run.recording.kernels()
     for path, count in [
         ("train_step", STEPS * (10 * LAYERS + 1)),

@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import sys
-import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,19 +18,6 @@ WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
 def find_nvcc() -> str | None:
     toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
     return shutil.which("nvcc") or shutil.which(f"{toolkit}/bin/nvcc")
-
-
-def native(program: Path) -> Command:
-    """The command that runs a compiled workload.
-
-    gpufl is left to find the toolkit's CUPTI. Where there is none, this Python's stands in.
-    """
-    nvcc = find_nvcc()
-    in_toolkit = nvcc and any(Path(nvcc).resolve().parents[1].glob("**/libcupti.so.*"))
-    in_python = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib/libcupti.so.*"))
-    if in_toolkit or not in_python or "GPUFL_CUPTI_PATH" in os.environ:
-        return [program]
-    return ["env", f"GPUFL_CUPTI_PATH={in_python[0]}", program]
 
 
 def python(script: str, *arguments: str) -> Command:
@@ -79,7 +65,7 @@ class Context:
         program = self.folder / Path(source).stem
         flags = ["-O2", "-g", "-arch=native", "-cudart=static", "-Xcompiler=-fomit-frame-pointer"]
         self.output("nvcc", [find_nvcc() or "nvcc", *flags, WORKLOADS / source, "-o", program])
-        return native(program)
+        return [program]
 
     def store(self, name: str) -> Path:
         """Where to put a recording, so that it is kept with the results."""
