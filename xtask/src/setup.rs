@@ -3,6 +3,7 @@
 //! The lists are the text files in `xtask/tools`.
 
 mod conda;
+mod peers;
 mod python;
 mod rust;
 mod system;
@@ -30,6 +31,7 @@ pub fn for_testing() -> Result<()> {
     rust::linters()?;
     conda::environments()?;
     python::venv()?;
+    peers::install()?;
     headers()
 }
 
