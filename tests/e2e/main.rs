@@ -1,13 +1,17 @@
 //! Runs the real `gpufl` binary, shim and eBPF programs against the simulated driver, and checks
 //! what a user would see. `docs/testing.md` says how to run these and how to add one.
 
+mod agent;
 mod backward;
 mod commands;
 mod faults;
 mod graphs;
+mod handover;
 mod launches;
 mod memory;
+mod no_shim;
 mod nvtx;
+mod operations;
 mod probes;
 mod python;
 mod record;

@@ -43,7 +43,7 @@ fn bpftrace_switches_the_shim_on_and_reads_its_probes() {
     let shim = session.variable("CUDA_INJECTION64_PATH");
     let script = format!(
         r#"BEGIN {{ printf("attached\n"); }}
-           usdt:{shim}:gpufl:call /*(uint8 *)(arg0 + 2) == 1/ {{ @launches = count(); }}
+           usdt:{shim}:gpufl:call /1 == *(uint8 *)(arg0 + 2)/ {{ @launches = count(); }}
            usdt:{shim}:gpufl:batch /arg1 > 50 * 88/ {{ printf("batch\n"); }}"#
     );
     let pid = job.pid().to_string();

@@ -1,4 +1,6 @@
 /* CUDA graphs: captured, built by hand, cloned, updated and built again. */
+#include <pthread.h>
+
 #include "gpu.h"
 
 static CUstream stream;
@@ -99,10 +101,24 @@ FRAME static void transfers(char **arguments) {
     replay(finish(capture(move_memory)), 10);
 }
 
-/* Builds a graph, then replays it as many times as each line of its input says. */
+static void *make_noise(void *exec) {
+    use_device(0);
+    CUstream own = new_stream();
+    for (CUfunction noise = kernel("noise");; usleep(500)) {
+        CHECK(cuGraphLaunch(exec, own));
+        LAUNCH_ON(own, noise, 1000);
+    }
+}
+
+static void noise_node(void) { LAUNCH_ON(stream, kernel("noise"), 1000); }
+
+/* Builds a graph, then replays it as many times as each line of its input says. Another thread
+ * launches and replays `noise` all the while. */
 FRAME static void serve(char **arguments) {
     CUgraphExec exec = finish(capture(both));
+    pthread_t noisy;
     int times;
+    pthread_create(&noisy, NULL, make_noise, finish(capture(noise_node)));
     say("ready");
     while (scanf("%d", &times) == 1) {
         replay(exec, times);

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/wait.h>
+#include <time.h>
 
 #include "gpu.h"
 
@@ -68,6 +69,17 @@ FRAME static void ticks(char **arguments) {
         LAUNCH(tick, 1000);
         usleep(10000);
     }
+}
+
+FRAME static void decode(void) {
+    for (volatile int i = 0; i < 1000000; i++) continue;
+}
+
+/* Spends a second of CPU time between two launches, as a slow data loader does. */
+FRAME static void loads(char **arguments) {
+    launch_named("step", 1);
+    while (clock() < CLOCKS_PER_SEC) decode();
+    launch_named("step", 1);
 }
 
 typedef __typeof__(cuLaunchKernel) Launch;
@@ -170,4 +182,4 @@ FRAME static void abandons(char **arguments) {
 
 SCENARIOS(SCENARIO(simple), SCENARIO(threads), SCENARIO(burst), SCENARIO(serve), SCENARIO(ticks),
           SCENARIO(variants), SCENARIO(devices), SCENARIO(long_beside_short), SCENARIO(forks),
-          SCENARIO(vanishes), SCENARIO(abandons))
+          SCENARIO(vanishes), SCENARIO(abandons), SCENARIO(loads))

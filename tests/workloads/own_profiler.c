@@ -1,8 +1,9 @@
 /* A program that uses CUPTI itself, as torch.profiler does. It prints how many kernels it saw.
  *
  * With `first` it subscribes before CUDA starts. With `later` it launches 10 kernels before that,
- * and with `asked` it also waits for a line of input. */
+ * and with `asked` it also waits for a line of input, and afterwards launches 10 for each line. */
 #include <cupti.h>
+#include <time.h>
 
 #include "gpu.h"
 
@@ -28,6 +29,25 @@ FRAME static void launch(const char *name, int count) {
     CHECK(cuCtxSynchronize());
 }
 
+/* A clock of its own, which stays registered afterwards. */
+static uint64_t other_clock(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (now.tv_sec + 1000000ull) * 1000000000 + now.tv_nsec;
+}
+
+FRAME static void profile(void) {
+    cuptiActivityRegisterTimestampCallback(other_clock);
+    cuptiActivityRegisterCallbacks(on_request, on_complete);
+    cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+    launch("profiled", 50);
+    /* Long enough for another client's periodic work to interfere. */
+    usleep(300000);
+    launch("profiled", 50);
+    cuptiActivityDisable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+    cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+}
+
 int main(int argc, char **argv) {
     CUpti_SubscriberHandle subscriber;
     if (strcmp(argv[1], "first")) launch("before", 10);
@@ -36,16 +56,10 @@ int main(int argc, char **argv) {
         getchar();
     }
     /* PyTorch gives up on the GPU when it cannot subscribe, and never unsubscribes. */
-    if (!cuptiSubscribe(&subscriber, on_call, NULL)) {
-        cuptiActivityRegisterCallbacks(on_request, on_complete);
-        cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
-        launch("profiled", 50);
-        /* Long enough for another client's periodic work to interfere. */
-        usleep(300000);
-        launch("profiled", 50);
-        cuptiActivityFlushAll(0);
-        cuptiActivityDisable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
-    }
+    if (!cuptiSubscribe(&subscriber, on_call, NULL)) profile();
     printf("%d\n", seen);
+    fflush(stdout);
+    for (char line[16]; !strcmp(argv[1], "asked") && fgets(line, sizeof line, stdin); say("ok"))
+        launch("after", 10);
     return 0;
 }

@@ -1,5 +1,6 @@
 //! What every test uses: a scratch directory, running programs, and reading recordings.
 
+mod agent;
 mod process;
 mod recording;
 mod scratch;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use gpufl_tests::paths;
 use gpufl_tests::workload::Workload;
 
+pub use agent::{Agent, Cgroup};
 pub use process::{Finished, Running, run};
 pub use recording::Recording;
 pub use scratch::{NOBODY, Session, gpufl_binary};

@@ -97,8 +97,19 @@ impl Running {
         String::from_utf8_lossy(&bytes).into()
     }
 
+    #[track_caller]
+    pub fn wait_for_stderr(&mut self, words: &str) {
+        wait_until(&format!("it says `{words}`"), || {
+            let ended = self.child.try_wait().unwrap();
+            self.reaped = ended.is_some();
+            let said = self.stderr();
+            assert!(ended.is_none() || said.contains(words), "it ended:\n{said}");
+            said.contains(words)
+        });
+    }
+
     /// A size from `/proc/PID/status`, in bytes, while the process lives.
-    pub fn memory(&self, field: &str) -> Option<u64> {
+    fn memory(&self, field: &str) -> Option<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).ok()?;
         let line = status.lines().find(|line| line.starts_with(field))?;
         Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? * 1024)

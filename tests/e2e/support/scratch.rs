@@ -119,6 +119,13 @@ impl Session {
         command
     }
 
+    /// Starts a workload that serves requests, and waits until it is ready for them.
+    pub fn serve(&self, job: &[&str]) -> Running {
+        let mut job = Running::start(&mut self.command(job));
+        job.expect("ready");
+        job
+    }
+
     /// Starts `gpufl record`, which writes to [`Self::recording`].
     pub fn start_record(&self, flags: &[&str], job: &[&str]) -> Running {
         let mut command = self.gpufl(&["record", "-o", &self.path("recording")]);

@@ -125,7 +125,7 @@ static CUresult load_module(CUmodule *module, const char *image) {
 static CUresult get_function(CUfunction *function, CUmodule module, const char *name) {
     if (module->ptx && !strstr(module->ptx, name)) return CUDA_ERROR_NOT_FOUND;
     *function = malloc(sizeof **function);
-    return OK((*function)->name = strdup(name));
+    return OK((**function = (struct CUfunc_st){module, strdup(name)}));
 }
 
 API(cuModuleLoadData, (CUmodule *out, const void *image), (out, image), load_module(out, image))

@@ -24,7 +24,9 @@ struct CUctx_st {
     uint64_t idle_at;
 };
 
+/* The real one also has its name in its second word. */
 struct CUfunc_st {
+    void *module;
     const char *name;
 };
 

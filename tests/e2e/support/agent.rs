@@ -1,0 +1,154 @@
+//! Runs `gpufl agent`. Every way of starting one confines it to the test's own processes.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{PATIENCE, Recording, Running, Session, gpufl_binary, text, wait_until};
+
+fn unique_number() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+pub struct Agent {
+    process: Running,
+    pid: u32,
+    address: String,
+    store: String,
+}
+
+impl Agent {
+    /// Follows `job` and its descendants.
+    pub fn of(session: &Session, job: &Running, flags: &[&str]) -> Self {
+        let pid = job.pid().to_string();
+        Self::start(session, &[], &[&["--pid", &pid], flags].concat())
+    }
+
+    pub fn of_cgroup(session: &Session, cgroup: &Cgroup, flags: &[&str]) -> Self {
+        let path = text(&cgroup.path);
+        Self::start(session, &[], &[&["--cgroup", &path], flags].concat())
+    }
+
+    /// Follows everything, as the first process of a PID namespace that stands for a host.
+    pub fn of_new_host(session: &Session, flags: &[&str]) -> Self {
+        let unshare = ["unshare", "--pid", "--kill-child", "--mount-proc"];
+        let mut agent = Self::start(session, &unshare, flags);
+        let children = format!("/proc/{0}/task/{0}/children", agent.pid);
+        let children = std::fs::read_to_string(children).unwrap();
+        agent.pid = children.trim().parse().unwrap();
+        agent
+    }
+
+    fn start(session: &Session, wrapper: &[&str], flags: &[&str]) -> Self {
+        let (gpufl, shim) = (text(gpufl_binary()), session.path("shim"));
+        let store = session.path(&format!("store-{}", unique_number()));
+        let own = [&gpufl, "agent", "--store", &store, "--shim-dir", &shim];
+        let words = [wrapper, &own, &["--listen", "0"], flags].concat();
+        let mut process = Running::start(&mut session.command(&words));
+        process.wait_for_stderr("profiling into");
+        let stderr = process.stderr();
+        let address = stderr.split_once("http://").unwrap().1.split('/').next();
+        Self {
+            pid: process.pid(),
+            process,
+            address: address.unwrap().into(),
+            store,
+        }
+    }
+
+    /// The command that runs `job` on the host of [`Self::of_new_host`].
+    pub fn on_host(&self, session: &Session, job: &[&str]) -> std::process::Command {
+        let target = self.pid.to_string();
+        let nsenter = ["nsenter", "--target", &target, "--pid", "--mount"];
+        session.command(&[&nsenter, job].concat())
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub fn store(&self) -> &str {
+        &self.store
+    }
+
+    /// The whole response, with its status line and headers.
+    pub fn get(&self, path: &str) -> String {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let request =
+            format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
+        stream.write_all(request.as_bytes()).unwrap();
+        let mut response = String::new();
+        stream.read_to_string(&mut response).unwrap();
+        response
+    }
+
+    /// The sum of the samples in `/metrics` that start with `gpufl_` and then `prefix`.
+    pub fn metric(&self, prefix: &str) -> f64 {
+        let (page, prefix) = (self.get("/metrics"), format!("gpufl_{prefix}"));
+        let samples = page.lines().filter(|line| line.starts_with(&prefix));
+        let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
+        samples.map(value).sum()
+    }
+
+    /// Waits until exactly `count` processes are in `state`, such as `traced`.
+    #[track_caller]
+    pub fn wait_for(&self, count: u32, state: &str) {
+        let metric = format!("processes{{state=\"{state}\"}}");
+        wait_until(&format!("{metric} is {count}"), || {
+            self.metric(&metric) == f64::from(count)
+        });
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid as i32), signal).unwrap();
+    }
+
+    /// Stops it as a service manager does, and gives its store.
+    #[track_caller]
+    pub fn stop(self) -> Recording {
+        self.signal(Signal::SIGTERM);
+        Recording::take(&self.store, self.process.wait().succeeded())
+    }
+
+    pub fn crash(self) {
+        self.signal(Signal::SIGKILL);
+        self.process.wait();
+    }
+}
+
+/// An empty version 2 control group. Drop it after the processes that were put in it.
+pub struct Cgroup {
+    path: PathBuf,
+}
+
+impl Cgroup {
+    /// It is `None` where there is no hierarchy that can be written to.
+    pub fn new(suffix: &str) -> Option<Self> {
+        let mounts = std::fs::read_to_string("/proc/self/mounts").unwrap();
+        let unified = mounts.lines().find(|line| line.contains(" cgroup2 "))?;
+        let (pid, number) = (std::process::id(), unique_number());
+        let name = format!("gpufl-test-{pid}-{number}{suffix}");
+        let path = PathBuf::from(unified.split(' ').nth(1)?).join(name);
+        std::fs::create_dir(&path).ok()?;
+        Some(Self { path })
+    }
+
+    /// Starts a workload in it that serves requests.
+    pub fn serve(&self, session: &Session, job: &[&str]) -> Running {
+        let members = text(self.path.join("cgroup.procs"));
+        let join = ["sh", "-c", r#"echo $$ > "$0" && exec "$@""#, &members];
+        session.serve(&[&join, job].concat())
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir(&self.path);
+    }
+}
