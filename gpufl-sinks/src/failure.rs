@@ -100,7 +100,9 @@ impl From<crate::Error> for Failure {
 fn by_text(message: &str) -> Option<Verdict> {
     // A profile that is ahead of Pyroscope's window will come into it. Its times sort as text.
     let after = |words| Some(message.split_once(words)?.1);
-    if let (Some(time), Some(end)) = (after("profile timestamp: "), after(" ends at ")) && time > end {
+    if let (Some(time), Some(end)) = (after("profile timestamp: "), after(" ends at "))
+        && time > end
+    {
         return Some(Verdict::Passing(Duration::ZERO));
     }
     const SIGNS: [(&str, Verdict); 8] = [
@@ -200,11 +202,16 @@ mod tests {
 
     #[test]
     fn only_the_past_is_too_old() {
-        let at = |hour| by_text(&format!(
-            "is outside of ingestion window (profile timestamp: 2026-01-01 {hour}:00:00 +0000 UTC, the ingestion \
+        let at = |hour| {
+            by_text(&format!(
+                "is outside of ingestion window (profile timestamp: 2026-01-01 {hour}:00:00 +0000 UTC, the ingestion \
              window starts at 2026-01-01 11:00:00 +0000 UTC and ends at 2026-01-01 12:10:00 +0000 UTC)"
-        ));
-        assert_eq!([at(10), at(13)], [Verdict::TooOld, Verdict::Passing(Duration::ZERO)].map(Some));
+            ))
+        };
+        assert_eq!(
+            [at(10), at(13)],
+            [Verdict::TooOld, Verdict::Passing(Duration::ZERO)].map(Some)
+        );
     }
 
     #[test]

@@ -62,7 +62,10 @@ pub(crate) fn is_loopback(url: &Url) -> bool {
 }
 
 /// `tonic` and `reqwest` both take the process's default.
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with just a C compiler")]
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds with just a C compiler"
+)]
 pub(crate) fn choose_crypto() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }

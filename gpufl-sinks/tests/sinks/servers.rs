@@ -1,0 +1,218 @@
+//! Real Parca and Pyroscope servers, which CI does not have. `docs/backends.md` says how to run this.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use base64::Engine;
+use gpufl_proto::{Message, otlp, pprof};
+use gpufl_store::{ProfileType, Store, Timestamp};
+
+use crate::support::mock::inflate;
+use crate::support::recording::*;
+use crate::support::*;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// Gives the profile of one type that a selector matches, over the last two hours.
+type Query = fn(&str, ProfileType, &str) -> pprof::Profile;
+
+fn type_id(profile_type: ProfileType) -> String {
+    let (name, unit) = (
+        gpufl_report::pprof::type_name(profile_type),
+        profile_type.unit(),
+    );
+    format!("{name}:{name}:{unit}:{name}:{unit}")
+}
+
+fn window() -> (Timestamp, Timestamp) {
+    (
+        Timestamp::now().before(120 * MINUTE),
+        Timestamp::now().after(MINUTE),
+    )
+}
+
+fn fetch(request: impl FnOnce(reqwest::Client) -> reqwest::RequestBuilder) -> (bool, Vec<u8>) {
+    // This has the library choose its TLS provider.
+    config("--pyroscope http://127.0.0.1:1").unwrap();
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let response = request(reqwest::Client::builder().no_proxy().build().unwrap())
+            .send()
+            .await
+            .unwrap();
+        (
+            response.status().is_success(),
+            response.bytes().await.unwrap().into(),
+        )
+    })
+}
+
+fn query_parca(server: &str, profile_type: ProfileType, selector: &str) -> pprof::Profile {
+    let (start, end) = window();
+    let parameters = [
+        ("mode", "MODE_MERGE".into()),
+        ("report_type", "REPORT_TYPE_PPROF".into()),
+        (
+            "merge.query",
+            format!("{}:delta{{{selector}}}", type_id(profile_type)),
+        ),
+        ("merge.start", start.to_string()),
+        ("merge.end", end.to_string()),
+    ];
+    let url = reqwest::Url::parse_with_params(&format!("{server}/api/profiles/query"), parameters)
+        .unwrap();
+    let (success, body) = fetch(|client| client.get(url));
+    assert!(success, "{}", String::from_utf8_lossy(&body));
+    let answer: serde_json::Value = serde_json::from_slice(&body).unwrap();
+    let bytes = base64::prelude::BASE64_STANDARD
+        .decode(answer["pprof"].as_str().unwrap())
+        .unwrap();
+    pprof::Profile::decode(&*inflate(&bytes)).unwrap()
+}
+
+fn query_pyroscope(server: &str, profile_type: ProfileType, selector: &str) -> pprof::Profile {
+    #[derive(prost::Message)]
+    struct Request {
+        #[prost(string, tag = "1")]
+        profile_type: String,
+        #[prost(string, tag = "2")]
+        selector: String,
+        #[prost(int64, tag = "3")]
+        start_ms: i64,
+        #[prost(int64, tag = "4")]
+        end_ms: i64,
+        #[prost(int64, tag = "5")]
+        max_nodes: i64,
+    }
+    let (start, end) = window();
+    let request = Request {
+        profile_type: type_id(profile_type),
+        selector: format!("{{{selector}}}"),
+        start_ms: start.0 / 1_000_000,
+        end_ms: end.0 / 1_000_000,
+        max_nodes: 1_000_000,
+    };
+    let url = format!("{server}/querier.v1.QuerierService/SelectMergeProfile");
+    let (success, body) = fetch(|client| {
+        client
+            .post(url)
+            .header("content-type", "application/proto")
+            .body(request.encode_to_vec())
+    });
+    assert!(success, "{}", String::from_utf8_lossy(&body));
+    pprof::Profile::decode(&*body).unwrap()
+}
+
+/// A copy of `GPUFL_TEST_RECORDING`, else a recording whose profiles must be split.
+fn recording() -> tempfile::TempDir {
+    let Some(source) = std::env::var_os("GPUFL_TEST_RECORDING") else {
+        return finished(2, 12_000);
+    };
+    let copy = scratch();
+    expect(
+        true,
+        std::process::Command::new("cp")
+            .arg("-r")
+            .arg(PathBuf::from(source).join("."))
+            .arg(copy.path()),
+    );
+    copy
+}
+
+/// Everything, and then what each of some labels selects: as `--match` conditions, and as a selector.
+fn selections(store: &Path) -> Vec<(Vec<String>, String)> {
+    let store = Store::open(&[store]).unwrap();
+    let (process, host) = store
+        .processes()
+        .unwrap()
+        .into_values()
+        .max_by_key(|(process, _)| process.pid)
+        .unwrap();
+    let labels = process
+        .labels
+        .into_iter()
+        .filter(|(key, _)| key != "container_id")
+        .chain([("host".into(), host)]);
+    let selections = labels.map(|(key, value)| {
+        let name = key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        (vec![format!("{key}={value}")], format!("{name}={value:?}"))
+    });
+    [(Vec::new(), String::new())]
+        .into_iter()
+        .chain(selections)
+        .collect()
+}
+
+/// Pushes by each of `flags`, and checks that the server's profiles grow by exactly the recording's.
+fn check(variable: &str, query: Query, flags: &[(&str, &str)]) {
+    let server =
+        std::env::var(variable).unwrap_or_else(|_| panic!("set {variable} to the server's URL"));
+    let store = recording();
+    let selections = selections(store.path());
+    let read = |selector: &str| {
+        let mut folded = Folded::new();
+        for profile_type in TYPES {
+            add_pprof(
+                &mut folded,
+                profile_type.name(),
+                &query(&server, profile_type, selector),
+            );
+        }
+        folded
+    };
+    for (sink, path) in flags {
+        let before: Vec<_> = selections
+            .iter()
+            .map(|(_, selector)| read(selector))
+            .collect();
+        expect(
+            true,
+            &mut gpufl(
+                store.path(),
+                &format!("push . --as-now --retry-for 60s --{sink} {server}{path}"),
+            ),
+        );
+        for ((matches, selector), mut wanted) in selections.iter().zip(before) {
+            for (stack, value) in expected_of(store.path(), &TYPES, matches) {
+                *wanted.entry(stack).or_default() += value;
+            }
+            let start = Instant::now();
+            loop {
+                let found = read(selector);
+                if found == wanted {
+                    break;
+                }
+                let first = |a: &Folded, b: &Folded| {
+                    a.clone()
+                        .into_iter()
+                        .find(|(stack, value)| b.get(stack) != Some(value))
+                };
+                let (missing, extra) = (first(&wanted, &found), first(&found, &wanted));
+                assert!(
+                    start.elapsed() < MINUTE,
+                    "--{sink} {path} {{{selector}}}: wanted {missing:?}, found {extra:?}"
+                );
+                std::thread::sleep(Duration::from_secs(1));
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a Parca server at GPUFL_TEST_PARCA"]
+fn parca_gives_back_what_was_pushed() {
+    check(
+        "GPUFL_TEST_PARCA",
+        query_parca,
+        &[("parca", ""), ("otlp", "")],
+    );
+}
+
+#[test]
+#[ignore = "needs a Pyroscope server at GPUFL_TEST_PYROSCOPE"]
+fn pyroscope_gives_back_what_was_pushed() {
+    check(
+        "GPUFL_TEST_PYROSCOPE",
+        query_pyroscope,
+        &[("pyroscope", ""), ("otlp", ""), ("otlp", otlp::HTTP_PATH)],
+    );
+}
