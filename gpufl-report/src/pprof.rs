@@ -50,17 +50,38 @@ impl Encoder {
     }
 
     /// Adds a sample that reads as a folded line does: `process`, `frames`, then `operation`.
-    pub fn add(&mut self, process: &str, frames: &[Frame], operation: Option<&str>, labels: &Labels, value: u64) {
+    pub fn add(
+        &mut self,
+        process: &str,
+        frames: &[Frame],
+        operation: Option<&str>,
+        labels: &Labels,
+        value: u64,
+    ) {
         let made_up = |name: &str| Frame::new(FrameKind::Marker, name);
         let kept = &frames[frames.len().saturating_sub(MAX_FRAMES - 3)..];
         let operation = operation.map(made_up);
         let cut = (kept.len() < frames.len()).then(|| made_up("[truncated]"));
         let process = made_up(process);
-        let from_leaf = operation.iter().chain(kept.iter().rev()).chain(&cut).chain([&process]);
+        let from_leaf = operation
+            .iter()
+            .chain(kept.iter().rev())
+            .chain(&cut)
+            .chain([&process]);
         let location_id = from_leaf.map(|frame| self.location(frame)).collect();
-        let label = labels.iter().map(|(key, value)| pprof::Label { key: self.string(key), str: self.string(value) });
-        let (label, value) = (label.collect(), vec![i64::try_from(value).unwrap_or(i64::MAX)]);
-        let sample = pprof::Sample { location_id, value, label };
+        let label = labels.iter().map(|(key, value)| pprof::Label {
+            key: self.string(key),
+            str: self.string(value),
+        });
+        let (label, value) = (
+            label.collect(),
+            vec![i64::try_from(value).unwrap_or(i64::MAX)],
+        );
+        let sample = pprof::Sample {
+            location_id,
+            value,
+            label,
+        };
         self.bytes += sample.encoded_len() + 4;
         self.profile.sample.push(sample);
     }
@@ -110,7 +131,12 @@ impl Encoder {
         *self.functions.entry((name, filename)).or_insert_with(|| {
             let id = self.profile.function.len() as u64 + 1;
             // With a system name, readers would demangle and shorten the name their own way.
-            self.profile.function.push(pprof::Function { id, name, system_name: 0, filename });
+            self.profile.function.push(pprof::Function {
+                id,
+                name,
+                system_name: 0,
+                filename,
+            });
             self.bytes += ENTRY_BYTES;
             id
         })
@@ -122,8 +148,15 @@ impl Encoder {
         }
         let id = self.profile.location.len() as u64 + 1;
         let mapping_id = self.mapping(frame.module.as_deref().unwrap_or_default());
-        let line = pprof::Line { function_id: self.function(frame), line: frame.line.unwrap_or(0).into() };
-        self.profile.location.push(pprof::Location { id, mapping_id, line: vec![line] });
+        let line = pprof::Line {
+            function_id: self.function(frame),
+            line: frame.line.unwrap_or(0).into(),
+        };
+        self.profile.location.push(pprof::Location {
+            id,
+            mapping_id,
+            line: vec![line],
+        });
         self.locations.insert(frame.clone(), id);
         self.bytes += ENTRY_BYTES;
         id
@@ -139,7 +172,13 @@ pub fn write(profile: &crate::Profile, out: impl Write) -> io::Result<()> {
             labels.insert("estimated".into(), "true".into());
         }
         let operation = sample.operation.as_deref();
-        encoder.add(&sample.process, sample.stack.frames(), operation, &labels, sample.value);
+        encoder.add(
+            &sample.process,
+            sample.stack.frames(),
+            operation,
+            &labels,
+            sample.value,
+        );
     }
     let mut out = GzEncoder::new(out, Compression::default());
     out.write_all(&encoder.finish().encode_to_vec())?;
@@ -152,12 +191,17 @@ mod tests {
 
     #[test]
     fn a_deep_stack_keeps_its_process_and_its_leaf_end() {
-        let frames: Vec<_> = (0..1500).map(|n| Frame::new(FrameKind::Native, format!("f{n}"))).collect();
+        let frames: Vec<_> = (0..1500)
+            .map(|n| Frame::new(FrameKind::Native, format!("f{n}")))
+            .collect();
         let mut encoder = Encoder::new(ProfileType::GpuTime, Timestamp(5), Timestamp(5));
         encoder.add("python", &frames, Some("gemm"), &Labels::new(), u64::MAX);
         let (bound, profile) = (encoder.bytes(), encoder.finish());
         assert!(profile.encoded_len() <= bound);
-        assert_eq!((profile.duration_nanos, profile.sample[0].value[0]), (1, i64::MAX));
+        assert_eq!(
+            (profile.duration_nanos, profile.sample[0].value[0]),
+            (1, i64::MAX)
+        );
         let name = |&id: &u64| {
             let function = profile.location[id as usize - 1].line[0].function_id;
             profile.string_table[profile.function[function as usize - 1].name as usize].as_str()

@@ -3,20 +3,26 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use gpufl_store::ProfileType;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use gpufl_store::{ProfileType, Table};
 
 use super::output::Output;
 use super::{Scope, check_profile, profile_types, warn};
+use crate::export::{ndjson, perfetto};
 use crate::render::flamegraph::Folded;
 use crate::render::path::Naming;
 use crate::source::Source;
+use crate::words::time::readable;
 use crate::{Error, Profile, Query, View, profile};
 
 const EXAMPLES: &str = "\
 Examples:
   gpufl export run1 --format flamegraph -o flame.svg
   gpufl export run1 --format flamegraph --type gpu-idle --frames python -o idle.svg
-  gpufl export run1 --format folded --group-by range";
+  gpufl export run1 --format folded --group-by range
+  gpufl export run1 --format pprof --type sync-wait -o waits.pb.gz
+  gpufl export run1 --format perfetto --since +30s --until +35s -o run1.pftrace
+  gpufl export run1 --format ndjson --table kernels --kernel gemm";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum Format {
@@ -24,6 +30,12 @@ enum Format {
     Folded,
     /// An interactive SVG
     Flamegraph,
+    /// A gzipped profile for `go tool pprof` and its kin
+    Pprof,
+    /// A timeline for ui.perfetto.dev
+    Perfetto,
+    /// One JSON object for each stored row
+    Ndjson,
 }
 
 /// Write a recording in another tool's format
@@ -41,6 +53,9 @@ pub struct Export {
     /// What a profile measures [default: gpu-time]
     #[arg(long = "type", value_name = "TYPE", value_parser = profile_types())]
     profile_type: Option<ProfileType>,
+    /// The tables that ndjson holds [default: all]
+    #[arg(long = "table", value_name = "TABLE", value_delimiter = ',', value_parser = tables())]
+    tables: Vec<Table>,
     /// Which frames stacks show
     #[arg(long, value_enum, default_value = "default", value_name = "VIEW")]
     frames: View,
@@ -48,9 +63,30 @@ pub struct Export {
     scope: Scope,
 }
 
+fn tables() -> impl TypedValueParser<Value = Table> {
+    let names = PossibleValuesParser::new(Table::ALL.iter().map(|table| table.name()));
+    names.try_map(|name| Table::from_name(&name).ok_or("unknown table"))
+}
+
+fn some_events(source: &Source, written: u64) -> Result<(), Error> {
+    if written == 0 {
+        Err(source.nothing_selected("events"))
+    } else {
+        Ok(())
+    }
+}
+
 impl Export {
     /// Writes the export.
     pub fn run(self) -> Result<ExitCode, Error> {
+        if self.profile_type.is_some() && matches!(self.format, Format::Perfetto | Format::Ndjson) {
+            return Err(Error::Usage(
+                "perfetto and ndjson hold every kind of event: leave out --type".into(),
+            ));
+        }
+        if !self.tables.is_empty() && self.format != Format::Ndjson {
+            return Err(Error::Usage("--table goes with --format ndjson".into()));
+        }
         let mut source = self.scope.open(&self.dirs)?;
         let group_by = &self.scope.group_by;
         match self.format {
@@ -64,12 +100,33 @@ impl Export {
                     profile.profile_type,
                     Folded::of(&profile, group_by, Naming::Short),
                 );
-                let subtitle = [vec![source.title.clone()], source.filters()]
-                    .concat()
-                    .join(" ");
+                let subtitle = source.describe();
                 self.output
                     .write(|out| Ok(folded.write_svg(kind.name(), &subtitle, kind.unit(), out)?))
             }
+            Format::Pprof => {
+                self.output.check_binary("pprof", "profile.pb.gz")?;
+                let profile = self.profile(&mut source)?;
+                self.output
+                    .write(|out| Ok(crate::pprof::write(&profile, out)?))
+            }
+            Format::Perfetto => {
+                self.output.check_binary("perfetto", "trace.pftrace")?;
+                if source.window.start < source.raw_since {
+                    warn([format!(
+                        "raw events before {} have expired, and a timeline cannot be drawn from aggregates",
+                        readable(source.raw_since)
+                    )]);
+                }
+                self.output
+                    .write(|out| some_events(&source, perfetto::write(&source, group_by, out)?))
+            }
+            Format::Ndjson => self.output.write(|out| {
+                some_events(
+                    &source,
+                    ndjson::write(&source, &self.tables, group_by, out)?,
+                )
+            }),
         }?;
         warn(source.skipped());
         Ok(ExitCode::SUCCESS)

@@ -1,8 +1,10 @@
 //! The subcommands that read recordings. None needs root or a GPU.
 
+mod diff;
 mod export;
 pub(crate) mod output;
 mod report;
+mod top;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -11,8 +13,10 @@ use std::process::ExitCode;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use gpufl_store::ProfileType;
 
+pub use self::diff::Diff;
 pub use self::export::Export;
 pub use self::report::Report;
+pub use self::top::Top;
 use crate::source::Source;
 use crate::words::escape::plain;
 use crate::{Error, Selection};
@@ -24,6 +28,10 @@ pub enum Command {
     Report(Report),
     /// Write a recording in another tool's format
     Export(Export),
+    /// Say what changed between two recordings, or two selections from one store
+    Diff(Diff),
+    /// Watch a running agent or recording, by GPU, process, kernel and source line
+    Top(Top),
 }
 
 impl Command {
@@ -32,6 +40,8 @@ impl Command {
         match self {
             Self::Report(command) => command.run(),
             Self::Export(command) => command.run(),
+            Self::Diff(command) => command.run(),
+            Self::Top(command) => command.run(),
         }
     }
 }

@@ -31,7 +31,8 @@ impl View {
         }
     }
 
-    pub(crate) fn apply(self, stack: &Stack) -> Stack {
+    /// `stack` with only the frames that this view shows.
+    pub fn apply(self, stack: &Stack) -> Stack {
         Stack::new(
             stack
                 .frames()

@@ -56,20 +56,23 @@ impl Plan {
 
     /// All that a report needs.
     pub fn everything() -> Self {
-        let plan = Self {
+        let mut plan = Self::for_profile(ProfileType::GpuIdle);
+        plan.tables
+            .extend([Table::Allocations, Table::UntimedLaunches, Table::Ranges]);
+        Self {
             details: true,
-            ..Self::for_profile(ProfileType::GpuIdle)
-        };
-        [Table::Allocations, Table::UntimedLaunches, Table::Ranges]
-            .into_iter()
-            .fold(plan, Self::and)
+            ..plan
+        }
     }
 
-    pub fn and(mut self, table: Table) -> Self {
-        if !self.tables.contains(&table) {
-            self.tables.push(table);
+    /// One table alone.
+    pub fn of(table: Table) -> Self {
+        Self {
+            tables: vec![table],
+            timeline: false,
+            details: false,
+            by_range: false,
         }
-        self
     }
 }
 
@@ -116,7 +119,12 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
     if tasks.iter().any(|task| !task.part.is_finished()) {
         source.refresh()?;
     }
-    let span = span.hull(totals.span.within(source.window));
+    let span = totals
+        .process_spans
+        .values()
+        .copied()
+        .fold(span, Span::hull)
+        .within(source.window);
     Ok(Gathered {
         totals,
         timeline,

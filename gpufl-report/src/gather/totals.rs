@@ -98,8 +98,8 @@ pub struct Totals {
     pub estimated_ns: u64,
     /// The intervals that were read from aggregates.
     pub aggregated: Span,
-    /// From the first start to the last end.
-    pub span: Span,
+    /// From each process's first start to its last end.
+    pub process_spans: HashMap<ProcessId, Span>,
 }
 
 fn is_transfer(operation: &str) -> bool {
@@ -110,7 +110,8 @@ impl Totals {
     pub fn add(&mut self, key: &Key, sums: &Sums, by_range: bool, names: &Names) {
         let Some(end) = sums.end else { return };
         let span = Span::new(sums.starts.start, end);
-        self.span = self.span.hull(span);
+        let active = self.process_spans.entry(key.origin.process).or_default();
+        *active = active.hull(span);
         let origin = Origin {
             range: key.origin.range.filter(|_| by_range),
             ..key.origin

@@ -130,6 +130,17 @@ fn stake(finding: &Finding) -> String {
     )
 }
 
+/// A finding in one line.
+pub fn finding_in_brief(finding: &Finding) -> String {
+    let place = finding.source.as_ref().map(|line| format!(" in {line}"));
+    format!(
+        "{}{}: {}",
+        finding.title,
+        place.unwrap_or_default(),
+        stake(finding)
+    )
+}
+
 fn callout(finding: &Finding) -> Block {
     let line = finding.source.iter().map(|line| ("Line", line.full()));
     let facts = line.chain([
@@ -166,15 +177,15 @@ pub fn summary(report: &Report, title: &str) -> Document {
         subtitle,
         sections: Vec::new(),
     };
-    let brief = |finding: &Finding| {
-        let place = finding
-            .source
-            .as_ref()
-            .map(|line| format!(" in {line}"))
-            .unwrap_or_default();
-        Block::Message(format!("{}{place}: {}", finding.title, stake(finding)))
-    };
-    document.section(FINDINGS, report.findings.iter().take(ROWS).map(brief));
+    document.section(
+        FINDINGS,
+        report
+            .findings
+            .iter()
+            .take(ROWS)
+            .map(finding_in_brief)
+            .map(Block::Message),
+    );
     document.section("Source lines", [Block::Table(program::lines(report, ROWS))]);
     document.section("Kernels", [Block::Table(gpu::kernels(report, ROWS))]);
     document.section(

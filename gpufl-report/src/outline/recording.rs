@@ -19,7 +19,8 @@ const ORDINARY: [&str; 5] = [
     "outside_capture_range",
 ];
 
-fn pairs(labels: &Labels) -> Option<String> {
+/// Labels as `key=value`, if there are any.
+pub fn pairs(labels: &Labels) -> Option<String> {
     labels
         .iter()
         .map(|(key, value)| format!("{key}={value}"))

@@ -67,7 +67,7 @@ pub fn render(document: &Document, screen: Screen) -> String {
 }
 
 /// The lines of one block.
-pub fn block(block: &Block, screen: Screen) -> Vec<String> {
+fn block(block: &Block, screen: Screen) -> Vec<String> {
     let heading = |text: &str| -> Vec<String> {
         wrap(&plain(text), screen.columns)
             .iter()
@@ -130,7 +130,7 @@ fn facts(pairs: &[(&str, String)], screen: Screen) -> Vec<String> {
 }
 
 /// The width of each column within `room`. Zero leaves a column out.
-pub fn layout(table: &Table, room: usize) -> Vec<usize> {
+fn layout(table: &Table, room: usize) -> Vec<usize> {
     let columns = &table.columns;
     let mut widths: Vec<usize> = (0..columns.len())
         .map(|at| {
@@ -170,7 +170,8 @@ pub fn layout(table: &Table, room: usize) -> Vec<usize> {
         .collect()
 }
 
-fn table(table: &Table, screen: Screen) -> Vec<String> {
+/// A line of headings, then a line for each row.
+pub fn table(table: &Table, screen: Screen) -> Vec<String> {
     let widths = layout(table, screen.columns);
     let line = |texts: Vec<&str>| {
         let mut line = String::new();

@@ -253,6 +253,13 @@ impl Source {
         options
     }
 
+    /// The directories and the filters, as they would be typed.
+    pub fn describe(&self) -> String {
+        [vec![self.title.clone()], self.filters()]
+            .concat()
+            .join(" ")
+    }
+
     /// The error for a selection that holds no `what`, with what there is to choose from.
     pub fn nothing_selected(&self, what: &str) -> Error {
         const SHOWN: usize = 12;

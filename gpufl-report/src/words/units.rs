@@ -103,6 +103,15 @@ pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
 }
 
+/// A relative change, as `+12.3%`.
+pub fn change(growth: f64) -> String {
+    if growth.abs() < 0.0005 {
+        "0.0%".into()
+    } else {
+        format!("{:+.1}%", growth * 100.0)
+    }
+}
+
 /// `part / whole`, and zero where there is no whole.
 pub fn share(part: u64, whole: u64) -> f64 {
     if whole == 0 {

@@ -1,0 +1,172 @@
+//! Rows as JSON objects, one a line, with the store's own column names.
+
+use std::io::{self, Write};
+
+use foldhash::HashSet;
+use gpufl_store::column::{Cell, ColumnSpec, Kind, View};
+use gpufl_store::{Bits, Frame, Labels, RecordBatch, Table, Tier, Timestamp};
+use serde_json::{Value, json};
+
+use crate::Error;
+use crate::math::intervals::Span;
+use crate::source::{Rows, Source, column};
+use crate::words::escape;
+use crate::words::time::rfc3339;
+
+type Reader<'a> = Box<dyn Fn(usize) -> Value + 'a>;
+
+/// The column by which rows refer to a lookup. The lookup has one of the same name.
+fn key_column(lookup: Table) -> &'static str {
+    match lookup {
+        Table::Processes => "process_id",
+        Table::Devices => "device_uuid",
+        Table::Stacks => "stack_id",
+        _ => "recording_id",
+    }
+}
+
+/// Writes the selected rows of `tables`, then the rows of lookups that they refer to. With no
+/// tables it writes all, and of the aggregates those that stand in for expired events. It gives the
+/// number of lines.
+pub fn write(
+    source: &Source,
+    tables: &[Table],
+    group_by: &[String],
+    out: &mut dyn Write,
+) -> Result<u64, Error> {
+    let wanted = |table: &Table| tables.is_empty() || tables.contains(table);
+    let (lookups, events): (Vec<Table>, Vec<Table>) = Table::ALL
+        .iter()
+        .copied()
+        .filter(wanted)
+        .partition(|table| table.tier() == Tier::Lookup);
+    let mut referred = vec![HashSet::<Value>::default(); lookups.len()];
+    let mut lines = 0;
+    for &table in &events {
+        let window = if tables.is_empty() {
+            source.window_of(table)
+        } else {
+            source.window
+        };
+        source.each_batch(table, window, |batch| {
+            let columns = Columns::new(table, batch);
+            let keys = Vec::from_iter(
+                lookups
+                    .iter()
+                    .map(|lookup| columns.reader(key_column(*lookup))),
+            );
+            let mut rows = Rows::new(source, table, batch);
+            for row in 0..batch.num_rows() {
+                if !rows.selects(row, window) {
+                    continue;
+                }
+                for (ids, key) in referred.iter_mut().zip(&keys) {
+                    ids.extend(key.map(|key| key(row)));
+                }
+                let group =
+                    (!group_by.is_empty()).then(|| source.labels(&rows.origin(row).0, group_by));
+                columns.write(row, group, out)?;
+                lines += 1;
+            }
+            Ok(())
+        })?;
+    }
+    for (table, referred) in lookups.into_iter().zip(referred) {
+        // A lookup is stored again on each date and by each recording.
+        let mut written = HashSet::default();
+        source.each_batch(table, Span::ALL, |batch| {
+            let columns = Columns::new(table, batch);
+            let Some(key) = columns.reader(key_column(table)) else {
+                return Ok(());
+            };
+            for row in 0..batch.num_rows() {
+                if (events.is_empty() || referred.contains(&key(row))) && written.insert(key(row)) {
+                    columns.write(row, None, out)?;
+                    lines += 1;
+                }
+            }
+            Ok(())
+        })?;
+    }
+    Ok(lines)
+}
+
+struct Columns<'a> {
+    table: Table,
+    readers: Vec<(&'static str, Reader<'a>)>,
+}
+
+impl<'a> Columns<'a> {
+    fn new(table: Table, batch: &'a RecordBatch) -> Self {
+        let readers = table
+            .columns()
+            .iter()
+            .map(|spec| (spec.name, reader(batch, spec)));
+        Self {
+            table,
+            readers: readers.collect(),
+        }
+    }
+
+    fn reader(&self, name: &str) -> Option<&Reader<'a>> {
+        self.readers
+            .iter()
+            .find(|(known, _)| *known == name)
+            .map(|(_, reader)| reader)
+    }
+
+    fn write(&self, row: usize, group: Option<Labels>, out: &mut dyn Write) -> io::Result<()> {
+        // By hand, to keep the columns in the table's order.
+        let mut line = format!(r#"{{"table":"{}""#, self.table);
+        let values = self
+            .readers
+            .iter()
+            .map(|(name, reader)| (*name, reader(row)));
+        for (name, value) in values.chain(group.map(|labels| ("group", json!(labels)))) {
+            line.extend([",\"", name, "\":", &value.to_string()]);
+        }
+        writeln!(out, "{}}}", escape::json(&line))
+    }
+}
+
+fn reader<'a>(batch: &'a RecordBatch, spec: &ColumnSpec) -> Reader<'a> {
+    fn read<'a, C: Cell<'a, View: 'a>>(
+        batch: &'a RecordBatch,
+        name: &str,
+        convert: fn(<C::View as View>::Item) -> Value,
+    ) -> Reader<'a> {
+        let view = column::<Option<C>>(batch, name);
+        Box::new(move |row| {
+            view.and_then(|view| view.get(row))
+                .map_or(Value::Null, convert)
+        })
+    }
+    let name = spec.name;
+    match spec.kind {
+        Kind::Timestamp => read::<Timestamp>(batch, name, |time| rfc3339(time.0).into()),
+        // Many JSON readers round integers beyond 2^53, which would break joins.
+        Kind::Int64 if matches!(name, "process_id" | "stack_id") => {
+            read::<i64>(batch, name, |id| id.to_string().into())
+        }
+        Kind::Int64 => read::<i64>(batch, name, Value::from),
+        Kind::UInt32 => read::<u32>(batch, name, Value::from),
+        Kind::UInt64 => read::<Bits>(batch, name, |bits| bits.0.into()),
+        Kind::Float64 => read::<f64>(batch, name, Value::from),
+        Kind::Boolean => read::<bool>(batch, name, Value::from),
+        Kind::Text => read::<&str>(batch, name, Value::from),
+        Kind::Frames => read::<&[Frame]>(batch, name, |frames| frames.iter().map(frame).collect()),
+        Kind::Labels => read::<&Labels>(batch, name, |labels| json!(labels)),
+    }
+}
+
+fn frame(frame: &Frame) -> Value {
+    let Frame {
+        kind,
+        function,
+        file,
+        line,
+        module,
+        inlined,
+    } = frame;
+    json!({"kind": kind.name(), "function": function, "file": file, "line": line, "module": module, "inlined": inlined})
+}

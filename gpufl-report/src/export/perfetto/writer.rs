@@ -1,0 +1,196 @@
+//! Writes tracks, slices and counters as Perfetto packets, each string once.
+
+use std::io::{self, Write};
+
+use foldhash::HashMap;
+use prost::Message;
+
+use super::wire::{
+    self, DebugAnnotation, InternedData, InternedString, Trace, TracePacket, TrackDescriptor,
+    TrackEvent,
+};
+use crate::math::intervals::Span;
+use crate::words::escape::plain;
+
+/// Beyond this many strings, they are forgotten and sent again as they are needed.
+const MOST_STRINGS: usize = 100_000;
+
+/// A track's id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Track(pub u64);
+
+pub enum Argument<'a> {
+    Number(u64),
+    Text(&'a str),
+}
+
+/// Something that happened on a track.
+#[derive(Default)]
+pub struct Slice<'a> {
+    pub category: &'a str,
+    pub name: &'a str,
+    pub arguments: Vec<(&'static str, Argument<'a>)>,
+    /// The id of an arrow that starts here.
+    pub arrow_from: Option<u64>,
+    /// The id of one that ends here.
+    pub arrow_to: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+enum List {
+    Categories,
+    Names,
+    ArgumentNames,
+    ArgumentValues,
+}
+
+pub struct Writer<'a> {
+    out: &'a mut dyn Write,
+    buffer: Vec<u8>,
+    strings: [HashMap<String, u64>; 4],
+    /// The strings that the next packet must bring.
+    unsent: InternedData,
+    is_cleared: bool,
+    last_id: u64,
+    /// How many slices and counter values there have been.
+    pub events: u64,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(out: &'a mut dyn Write) -> Self {
+        Self {
+            out,
+            buffer: Vec::new(),
+            strings: Default::default(),
+            unsent: InternedData::default(),
+            is_cleared: true,
+            last_id: 0,
+            events: 0,
+        }
+    }
+
+    /// An id for a track or an arrow.
+    pub fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub fn track(&mut self, descriptor: TrackDescriptor) -> io::Result<Track> {
+        let uuid = self.new_id();
+        let descriptor = TrackDescriptor {
+            uuid,
+            name: plain(&descriptor.name).into(),
+            ..descriptor
+        };
+        self.packet(TracePacket {
+            track_descriptor: Some(descriptor),
+            ..Default::default()
+        })?;
+        Ok(Track(uuid))
+    }
+
+    /// A slice, or an instant where `span` is empty.
+    pub fn slice(&mut self, track: Track, span: Span, slice: &Slice) -> io::Result<()> {
+        if self.strings.iter().map(HashMap::len).sum::<usize>() > MOST_STRINGS {
+            (self.strings, self.is_cleared) = (Default::default(), true);
+        }
+        let annotation = |(name, value): &(&str, Argument)| {
+            let mut annotation = DebugAnnotation {
+                name_iid: self.intern(List::ArgumentNames, name),
+                ..Default::default()
+            };
+            match value {
+                Argument::Number(number) => annotation.uint_value = Some(*number),
+                Argument::Text(text) => {
+                    annotation.string_value_iid = self.intern(List::ArgumentValues, text)
+                }
+            }
+            annotation
+        };
+        let event = TrackEvent {
+            debug_annotations: slice.arguments.iter().map(annotation).collect(),
+            category_iids: vec![self.intern(List::Categories, slice.category)],
+            r#type: if span.is_empty() {
+                wire::INSTANT
+            } else {
+                wire::SLICE_BEGIN
+            },
+            name_iid: self.intern(List::Names, slice.name),
+            flow_ids: slice.arrow_from.into_iter().collect(),
+            terminating_flow_ids: slice.arrow_to.into_iter().collect(),
+            ..Default::default()
+        };
+        self.events += 1;
+        self.event(track, span.start, event)?;
+        if span.is_empty() {
+            return Ok(());
+        }
+        self.event(
+            track,
+            span.end,
+            TrackEvent {
+                r#type: wire::SLICE_END,
+                ..Default::default()
+            },
+        )
+    }
+
+    pub fn counter(&mut self, track: Track, time: i64, value: f64) -> io::Result<()> {
+        self.event(
+            track,
+            time,
+            TrackEvent {
+                r#type: wire::COUNTER,
+                double_counter_value: Some(value),
+                ..Default::default()
+            },
+        )
+    }
+
+    fn event(&mut self, track: Track, time: i64, event: TrackEvent) -> io::Result<()> {
+        let unsent = std::mem::take(&mut self.unsent);
+        self.packet(TracePacket {
+            timestamp: Some(time.max(0) as u64),
+            track_event: Some(TrackEvent {
+                track_uuid: track.0,
+                ..event
+            }),
+            interned_data: (unsent != InternedData::default()).then_some(unsent),
+            sequence_flags: wire::NEEDS_INCREMENTAL_STATE,
+            ..Default::default()
+        })
+    }
+
+    fn packet(&mut self, mut packet: TracePacket) -> io::Result<()> {
+        packet.trusted_packet_sequence_id = 1;
+        if std::mem::take(&mut self.is_cleared) {
+            packet.sequence_flags |= wire::INCREMENTAL_STATE_CLEARED;
+        }
+        self.buffer.clear();
+        Trace {
+            packet: Some(packet),
+        }
+        .encode(&mut self.buffer)?;
+        self.out.write_all(&self.buffer)
+    }
+
+    fn intern(&mut self, list: List, text: &str) -> u64 {
+        let known = &mut self.strings[list as usize];
+        if let Some(iid) = known.get(text) {
+            return *iid;
+        }
+        let iid = known.len() as u64 + 1;
+        known.insert(text.into(), iid);
+        let unsent = match list {
+            List::Categories => &mut self.unsent.event_categories,
+            List::Names => &mut self.unsent.event_names,
+            List::ArgumentNames => &mut self.unsent.debug_annotation_names,
+            List::ArgumentValues => &mut self.unsent.debug_annotation_string_values,
+        };
+        unsent.push(InternedString {
+            iid,
+            text: plain(text).into(),
+        });
+        iid
+    }
+}
