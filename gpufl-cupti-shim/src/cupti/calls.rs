@@ -148,6 +148,7 @@ unsafe fn on_success(route: &Route, data: &ApiData, start_ns: u64) {
         flags: bits,
         api: route.api,
         correlation: data.correlation_id,
+        ended_ns: (start_ns + duration_ns) as u32,
         duration_ns,
         ranges: nvtx::path_address(),
         args,
