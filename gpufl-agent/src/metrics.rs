@@ -14,7 +14,7 @@ use gpufl_store::{Device, DeviceMetric, HostMetric, Process, ProcessMetric, Writ
 pub use self::http::{Response, serve};
 use self::host::{HostReading, HostSampler};
 use self::nvml::{DeviceReading, GpuSampler};
-pub use self::prometheus::{Exposition, Kind};
+pub use self::prometheus::Exposition;
 use crate::clock::{self, Epoch};
 
 /// The GPUs and the host at one time.

@@ -20,13 +20,13 @@ const MAX_RETRIES: u32 = 32;
 pub fn send<const SLEEPABLE: bool>(event: &mut Event) {
     event.header.content = Content::Event as u32;
     if event.call.flags & NO_STACK != 0 {
-        output::send_event(Some(event), 0);
+        output::send_event(event, 0);
         return;
     }
     if SLEEPABLE {
         let mut fault = Fault::default();
         for _ in 0..MAX_RETRIES {
-            if attempt(Some(event), Some(&mut fault)) != 0 {
+            if attempt(event, &mut fault) != 0 {
                 return;
             }
             if fault_in(fault.address, fault.len) == 0 {
@@ -34,7 +34,7 @@ pub fn send<const SLEEPABLE: bool>(event: &mut Event) {
             }
         }
     }
-    attempt(Some(event), None);
+    attempt(event, core::ptr::null_mut());
 }
 
 /// Makes an event that is inside a probed wait start from the wait's caller.
@@ -66,26 +66,26 @@ extern "C" fn fault_in(address: u64, len: u64) -> u32 {
 /// Returns whether the event was sent. Given somewhere to report a fault, it gives up at the first.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn attempt(event: Option<&Event>, fault: Option<&mut Fault>) -> u32 {
-    let Some(event) = event else { return 1 };
+extern "C" fn attempt(event: *const Event, fault: *mut Fault) -> u32 {
+    let Some(event) = memory::checked(event) else { return 1 };
     let Some(scratch) = Scratch::claim() else {
-        output::send_event(Some(event), 0);
+        output::send_event(event, 0);
         return 1;
     };
     scratch.event = *event;
     scratch.fault.len = 0;
 
-    add_ranges(Some(scratch));
-    python::add_python_stack(Some(scratch));
+    add_ranges(scratch);
+    python::add_python_stack(scratch);
     // A sample can land on any instruction, so its stack is never worth teaching.
     let teachable = event.source != Source::Sample as u8;
     if teachable {
-        scratch.event.known_stack = known::find_known_stack(Some(scratch));
+        scratch.event.known_stack = known::find_known_stack(scratch);
     }
     let must_copy = scratch.event.known_stack == 0 && !output::crowded();
-    if let Some(fault) = fault {
+    if let Some(fault) = memory::checked_mut(fault) {
         if must_copy {
-            raw_stack::find_stack_hole(Some(scratch));
+            raw_stack::find_stack_hole(scratch);
         }
         if scratch.fault.len != 0 {
             *fault = scratch.fault;
@@ -94,17 +94,17 @@ extern "C" fn attempt(event: Option<&Event>, fault: Option<&mut Fault>) -> u32 {
         }
     }
     if must_copy {
-        scratch.event.pages = raw_stack::send_stack_pages(Some(scratch)) as u16;
+        scratch.event.pages = raw_stack::send_stack_pages(scratch) as u16;
     }
-    output::send_event(Some(&scratch.event), (must_copy && teachable).into());
+    output::send_event(&scratch.event, (must_copy && teachable).into());
     scratch.release();
     1
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn add_ranges(scratch: Option<&mut Scratch>) -> u32 {
-    let Some(scratch) = scratch.filter(|scratch| scratch.event.call.ranges != 0) else {
+extern "C" fn add_ranges(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch).filter(|scratch| scratch.event.call.ranges != 0) else {
         return 0;
     };
     let Some(path) = scratch.read::<RangePath>(scratch.event.call.ranges) else {

@@ -14,10 +14,10 @@ const MISMATCH: u32 = u32::MAX;
 /// only absent is found again when the stack is copied.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn find_known_stack(scratch: Option<&mut Scratch>) -> u32 {
-    let Some(scratch) = scratch else { return 0 };
+pub extern "C" fn find_known_stack(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     let fault = scratch.fault;
-    let id = descend(scratch).map_or(0, |(id, window)| if check_chain(Some(scratch), window) != 0 { id } else { 0 });
+    let id = descend(scratch).map_or(0, |(id, window)| if check_chain(scratch, window) != 0 { id } else { 0 });
     scratch.fault = fault;
     id
 }
@@ -45,9 +45,9 @@ fn descend(scratch: &Scratch) -> Option<(u32, u32)> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn check_chain(mut scratch: Option<&mut Scratch>, mut window: u32) -> u32 {
+extern "C" fn check_chain(scratch: *mut Scratch, mut window: u32) -> u32 {
     for _ in 0..MAX_WINDOWS {
-        window = check_window(scratch.as_deref_mut(), window);
+        window = check_window(scratch, window);
         match window {
             0 => return 1,
             MISMATCH => break,
@@ -60,8 +60,8 @@ extern "C" fn check_chain(mut scratch: Option<&mut Scratch>, mut window: u32) ->
 /// The index of the next window, or [`MISMATCH`].
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn check_window(scratch: Option<&mut Scratch>, index: u32) -> u32 {
-    let (Some(scratch), Some(window)) = (scratch, WINDOWS.get(index)) else {
+extern "C" fn check_window(scratch: *mut Scratch, index: u32) -> u32 {
+    let (Some(scratch), Some(window)) = (memory::checked_mut(scratch), WINDOWS.get(index)) else {
         return MISMATCH;
     };
     let sp = scratch.event.registers.sp;

@@ -44,6 +44,28 @@ pub fn touch(address: u64) -> bool {
     unsafe { bpf_copy_from_user((&raw mut byte).cast(), 1, address as *const _) == 0 }
 }
 
+/// A global function's pointer argument, which the verifier takes to be nullable.
+#[inline(always)]
+pub fn checked<'a, T>(pointer: *const T) -> Option<&'a T> {
+    // SAFETY: the verifier refuses a caller that passes anything but null or a whole `T`.
+    unsafe { pointer.as_ref() }
+}
+
+/// As [`checked`]. Callers pass a reference that they do not use during the call.
+#[inline(always)]
+pub fn checked_mut<'a, T>(pointer: *mut T) -> Option<&'a mut T> {
+    // SAFETY: as above.
+    unsafe { pointer.as_mut() }
+}
+
+/// An address as a number. The verifier still takes a cast for a pointer, but not a copy that a
+/// helper has made.
+#[inline(always)]
+pub fn address_of<T>(value: &T) -> u64 {
+    let address = core::ptr::from_ref(value);
+    kernel((&raw const address).expose_provenance() as u64, 0)
+}
+
 /// Reads a value that changes behind the compiler's back.
 #[inline(always)]
 pub fn volatile<T: Copy>(value: &T) -> T {

@@ -10,7 +10,7 @@ use gpufl_abi::maps::{BUDGET_PERIOD_NS, SentKey};
 use gpufl_abi::ring::{Blob, Content, Event, Header, Loss, LossKey, MAX_BLOB, PAGE_BYTES};
 
 use crate::maps::{ACTIVITY, CALLS, LOSSES, SENT, USAGE, config};
-use crate::memory::{at_most, atomic_add, copy_user};
+use crate::memory::{self, at_most, atomic_add, copy_user};
 
 /// The results of [`send_blob`].
 pub const SENT_OK: u32 = 0;
@@ -63,8 +63,8 @@ fn admit(ring: &RingBuf, loss: Loss, header: &Header, bytes: u64) -> Option<u64>
 /// teach the stack before many more copies arrive.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn send_event(event: Option<&Event>, wake: u32) -> u32 {
-    let Some(event) = event else { return 0 };
+pub extern "C" fn send_event(event: *const Event, wake: u32) -> u32 {
+    let Some(event) = memory::checked(event) else { return 0 };
     let sent = admit(&CALLS, Loss::CallRingFull, &event.header, size_of::<Event>() as u64)
         .map(|flags| if wake != 0 { BPF_RB_FORCE_WAKEUP.into() } else { flags })
         .is_some_and(|flags| CALLS.output::<Event>(event, flags).is_ok());
@@ -118,8 +118,8 @@ fn send_to(ring: &RingBuf, loss: Loss, blob: &Blob, from: u64) -> u32 {
 /// Sends `blob.len` bytes at `from`, which is at most [`MAX_BLOB`], to the call ring.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn send_blob(blob: Option<&Blob>, from: u64) -> u32 {
-    blob.map_or(NO_ROOM, |blob| send_to(&CALLS, Loss::CallRingFull, blob, from))
+pub extern "C" fn send_blob(blob: *const Blob, from: u64) -> u32 {
+    memory::checked(blob).map_or(NO_ROOM, |blob| send_to(&CALLS, Loss::CallRingFull, blob, from))
 }
 
 /// As [`send_blob`], to the activity ring.

@@ -10,7 +10,7 @@ use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, Style};
 use gpufl_abi::ring::{Content, flags};
 
 use crate::maps::PROCESSES;
-use crate::memory::{at_most, mix};
+use crate::memory::{self, at_most, mix};
 use crate::output::{self, SENT_OK};
 use crate::scratch::Scratch;
 
@@ -39,17 +39,17 @@ pub struct Walk {
 /// Sets the event's `python` and flags.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn add_python_stack(scratch: Option<&mut Scratch>) -> u32 {
-    let Some(scratch) = scratch else { return 0 };
+pub extern "C" fn add_python_stack(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     // SAFETY: the value is copied at once, and a preallocated map never frees one.
     match unsafe { PROCESSES.get(scratch.event.header.pid) } {
         Some(process) if process.python.style != 0 => scratch.walk.layout = process.python,
         _ => return 0,
     }
-    if thread_state::find_first_frame(Some(scratch)) == 0 {
+    if thread_state::find_first_frame(scratch) == 0 {
         return 0;
     }
-    walk_frames(Some(scratch));
+    walk_frames(scratch);
     if scratch.walk.frame != 0 {
         scratch.event.flags |= flags::PYTHON_TRUNCATED;
     }
@@ -57,7 +57,7 @@ pub extern "C" fn add_python_stack(scratch: Option<&mut Scratch>) -> u32 {
         return 0;
     }
     let key = scratch.walk.hash | 1;
-    if output::was_sent(&scratch.event.header, Content::PythonStack, key) || send_frames(Some(scratch), key) != 0 {
+    if output::was_sent(&scratch.event.header, Content::PythonStack, key) || send_frames(scratch, key) != 0 {
         scratch.event.python = key;
     } else {
         scratch.event.flags |= flags::PYTHON_LOST;
@@ -67,8 +67,8 @@ pub extern "C" fn add_python_stack(scratch: Option<&mut Scratch>) -> u32 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn walk_frames(scratch: Option<&mut Scratch>) -> u32 {
-    let Some(scratch) = scratch else { return 0 };
+extern "C" fn walk_frames(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     let walk = &mut scratch.walk;
     let layout = &walk.layout;
     let last = layout.frame_previous.max(layout.frame_code);
@@ -76,15 +76,15 @@ extern "C" fn walk_frames(scratch: Option<&mut Scratch>) -> u32 {
     let last = layout.code_name.max(layout.code_file).max(layout.code_lines);
     walk.code_bytes = last.max(layout.code_first_line).max(layout.code_version) / 8 * 8 + 8;
     (walk.hash, walk.count) = (0, 0);
-    take_steps(Some(scratch))
+    take_steps(scratch)
 }
 
 /// Apart from [`walk_frames`], so that the verifier does not check the loop for each branch there.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn take_steps(mut scratch: Option<&mut Scratch>) -> u32 {
+extern "C" fn take_steps(scratch: *mut Scratch) -> u32 {
     for _ in 0..MAX_STEPS {
-        if next_frame(scratch.as_deref_mut()) == 0 {
+        if next_frame(scratch) == 0 {
             break;
         }
     }
@@ -94,8 +94,8 @@ extern "C" fn take_steps(mut scratch: Option<&mut Scratch>) -> u32 {
 /// Returns whether the walk goes on.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn next_frame(scratch: Option<&mut Scratch>) -> u32 {
-    scratch.and_then(|scratch| step(scratch).map(|()| scratch.walk.frame != 0)).unwrap_or(false).into()
+extern "C" fn next_frame(scratch: *mut Scratch) -> u32 {
+    memory::checked_mut(scratch).and_then(|scratch| step(scratch).map(|()| scratch.walk.frame != 0)).unwrap_or(false).into()
 }
 
 #[inline(always)]
@@ -122,7 +122,7 @@ fn step(scratch: &mut Scratch) -> Option<()> {
     if index >= MAX_FRAMES {
         return None;
     }
-    let key = code::code_key(Some(scratch), code);
+    let key = code::code_key(scratch, code);
     if key == 0 {
         return None;
     }
@@ -157,17 +157,17 @@ fn anchor_last_frame(scratch: &mut Scratch, address: u64) {
 /// Sends the frames, after whichever of their code objects are new. Returns whether it could.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_frames(scratch: Option<&mut Scratch>, key: u64) -> u32 {
-    let Some(scratch) = scratch else { return 0 };
+extern "C" fn send_frames(scratch: *mut Scratch, key: u64) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     for index in 0..MAX_FRAMES as u32 {
         if index >= crate::memory::volatile(&scratch.walk.count) {
             break;
         }
-        if code::send_code(Some(scratch), index) == 0 {
+        if code::send_code(scratch, index) == 0 {
             return 0;
         }
     }
-    let (frames, len) = (scratch.frames.as_ptr() as u64, scratch.walk.count as usize * size_of::<Frame>());
+    let (frames, len) = (memory::address_of(&scratch.frames), scratch.walk.count as usize * size_of::<Frame>());
     if scratch.send(Content::PythonStack, key, 0, frames, len) != SENT_OK {
         return 0;
     }

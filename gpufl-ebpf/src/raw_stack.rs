@@ -21,8 +21,8 @@ fn extent(scratch: &Scratch) -> (u64, Option<u64>) {
 /// the next mapping could be anything, and is best left untouched.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn find_stack_hole(scratch: Option<&mut Scratch>) -> u32 {
-    let Some(scratch) = scratch else { return 0 };
+pub extern "C" fn find_stack_hole(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     let (first, Some(top)) = extent(scratch) else { return 0 };
     for page in 0..MAX_STACK_PAGES as u64 {
         let address = first + page * PAGE;
@@ -41,14 +41,14 @@ pub extern "C" fn find_stack_hole(scratch: Option<&mut Scratch>) -> u32 {
 /// hole does not end the stack.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn send_stack_pages(scratch: Option<&mut Scratch>) -> u32 {
-    let Some(scratch) = scratch else { return 0 };
+pub extern "C" fn send_stack_pages(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     let (first, top) = extent(scratch);
     let top = top.unwrap_or(u64::MAX);
     scratch.event.pages = 0;
     for page in 0..MAX_STACK_PAGES as u64 {
         let address = first + page * PAGE;
-        if address > top || send_page(Some(scratch), address) == NO_ROOM {
+        if address > top || send_page(scratch, address) == NO_ROOM {
             break;
         }
     }
@@ -57,8 +57,8 @@ pub extern "C" fn send_stack_pages(scratch: Option<&mut Scratch>) -> u32 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_page(scratch: Option<&mut Scratch>, address: u64) -> u32 {
-    let Some(scratch) = scratch else { return NO_ROOM };
+extern "C" fn send_page(scratch: *mut Scratch, address: u64) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return NO_ROOM };
     let result = scratch.send(Content::StackPage, address, 0, address, PAGE_BYTES);
     scratch.event.pages += u16::from(result == SENT_OK);
     result

@@ -10,7 +10,7 @@ use crate::{capture, task, x86_64};
 #[inline(always)]
 pub fn take() -> Option<()> {
     let mut event = Event { source: Source::Sample as u8, ..Event::default() };
-    if task::identify(Some(&mut event.header)) == 0 {
+    if task::identify(&mut event.header) == 0 {
         return None;
     }
     let key = ThreadKey { pid: event.header.pid, tid: event.header.tid };

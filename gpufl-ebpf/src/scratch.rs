@@ -103,7 +103,7 @@ impl Scratch {
     pub fn send(&mut self, content: Content, key: u64, detail: u32, from: u64, len: usize) -> u32 {
         self.blob = Blob { header: self.event.header, key, len: len as u32, detail };
         self.blob.header.content = content as u32;
-        let result = output::send_blob(Some(&self.blob), from);
+        let result = output::send_blob(&self.blob, from);
         if result == UNREADABLE {
             self.note_fault(from, len);
         }

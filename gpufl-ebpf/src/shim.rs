@@ -14,7 +14,7 @@ use crate::{capture, memory, task};
 pub fn call<const SLEEPABLE: bool>(context: *mut pt_regs) {
     let probe = Probe::new(context);
     let mut event = Event { source: Source::Shim as u8, registers: probe.registers(), ..Event::default() };
-    if task::identify(Some(&mut event.header)) == 0 {
+    if task::identify(&mut event.header) == 0 {
         return;
     }
     // SAFETY: the destination is a `Call`, and any bytes are one.
@@ -41,7 +41,7 @@ pub fn batch(context: *mut pt_regs) {
     let (address, len) = (probe.argument::<0>(), probe.argument::<1>());
     let mut blob = Blob { len: len as u32, ..Blob::default() };
     blob.header.content = Content::Batch as u32;
-    if task::identify(Some(&mut blob.header)) == 0 {
+    if task::identify(&mut blob.header) == 0 {
         return;
     }
     let header = memory::user::<batch::Header>(address).filter(|_| len <= MAX_BATCH as u64);

@@ -12,7 +12,7 @@ use crate::{capture, memory, task};
 #[inline(always)]
 fn new_event() -> Option<Event> {
     let mut event = Event { source: Source::Symbol as u8, ..Event::default() };
-    (task::identify(Some(&mut event.header)) != 0).then_some(event)
+    (task::identify(&mut event.header) != 0).then_some(event)
 }
 
 /// A function's entry. Its [`Cookie`] says which.

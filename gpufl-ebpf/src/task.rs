@@ -5,7 +5,7 @@ use gpufl_abi::maps::{Thread, ThreadKey};
 use gpufl_abi::ring::Header;
 
 use crate::maps::{PROCESSES, THREADS, config};
-use crate::memory::kernel;
+use crate::memory::{self, kernel};
 
 /// The kernel's own limit on nested PID namespaces.
 const MAX_NAMESPACES: u32 = 32;
@@ -63,8 +63,8 @@ fn descends_from(ancestor: u32) -> bool {
 /// Fills in who and when. It returns zero for a process that the agent does not follow.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn identify(header: Option<&mut Header>) -> u32 {
-    let Some(header) = header else { return 0 };
+pub extern "C" fn identify(header: *mut Header) -> u32 {
+    let Some(header) = memory::checked_mut(header) else { return 0 };
     // SAFETY: these helpers take no arguments.
     let (time_ns, ids) = unsafe { (bpf_ktime_get_ns(), bpf_get_current_pid_tgid()) };
     header.time_ns = time_ns;

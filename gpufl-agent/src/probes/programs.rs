@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use anyhow::Context;
 use aya::Ebpf;
-use aya::programs::{PerfEvent, Program, UProbe};
+use aya::programs::{PerfEvent, Program, ProgramError, UProbe};
 use usdt::attach::{self, Links, Method, Target};
 
 use super::{Plan, multi};
@@ -64,7 +64,7 @@ impl Programs {
             .context("the kernel refused gpufl's eBPF programs")?;
 
         let sample: &mut PerfEvent = program(ebpf, "cpu_sample")?.try_into()?;
-        sample.load().context("the kernel refused gpufl's CPU sampler")?;
+        sample.load().map_err(briefly).context("the kernel refused gpufl's CPU sampler")?;
         let cpu_sample = sample.fd()?.as_fd().try_clone_to_owned()?;
         Ok(Self { uprobes, cpu_sample, method, sleepable, closer: start_closers()? })
     }
@@ -90,6 +90,16 @@ fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program
     ebpf.program_mut(name).with_context(|| format!("the eBPF object has no program {name}"))
 }
 
+/// The verifier's log has thousands of lines, and its reason near the end.
+fn briefly(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else {
+        return error.into();
+    };
+    let log = verifier_log.to_string();
+    let lines: Vec<_> = log.lines().filter(|line| !line.starts_with("subprog ")).collect();
+    anyhow::anyhow!("{io_error}\n{}", lines[lines.len().saturating_sub(12)..].join("\n"))
+}
+
 /// Each program's name, and whether it is sleepable.
 fn variants(sleepable: bool) -> impl Iterator<Item = (String, bool)> {
     UPROBES.into_iter().map(move |(name, has_twin)| if sleepable && has_twin { (format!("{name}_s"), true) } else { (name.into(), false) })
@@ -105,7 +115,7 @@ fn load_multi(ebpf: &Ebpf) -> anyhow::Result<Vec<OwnedFd>> {
 fn load_single(ebpf: &mut Ebpf, sleepable: bool) -> anyhow::Result<Vec<OwnedFd>> {
     let load = |(name, _): (String, bool)| {
         let uprobe: &mut UProbe = program(ebpf, &name)?.try_into()?;
-        uprobe.load().context(name)?;
+        uprobe.load().map_err(briefly).context(name)?;
         Ok(uprobe.fd()?.as_fd().try_clone_to_owned()?)
     };
     variants(sleepable).map(load).collect()

@@ -1,7 +1,7 @@
 //! One program run by one process.
 
 use foldhash::HashSet;
-use gpufl_stacks::AddressSpace;
+use gpufl_stacks::{AddressSpace, Mapping};
 
 use super::follow::Followed;
 use crate::labels::Facts;
@@ -79,8 +79,8 @@ impl Process {
         }
         self.complete = true;
         let replaced = self.space.read_proc_maps(time).unwrap_or(false);
-        let mut modules = self.space.mappings(u64::MAX).filter_map(|mapping| mapping.module.as_ref());
-        if modules.any(|module| super::is_libcuda(module.path())) {
+        let is_driver = |mapping: &Mapping| mapping.module.as_ref().is_some_and(|module| super::is_libcuda(module.path()));
+        if self.space.mappings(u64::MAX).any(is_driver) {
             self.found_driver(self.since);
         }
         replaced

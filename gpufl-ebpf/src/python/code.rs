@@ -3,7 +3,7 @@
 use gpufl_abi::python::MAX_FRAMES;
 use gpufl_abi::ring::{Content, MAX_BLOB};
 
-use crate::memory::{at_most, copy_user, mix};
+use crate::memory::{self, at_most, copy_user, mix};
 use crate::output::{self, NO_ROOM, SENT_OK, UNREADABLE};
 use crate::scratch::Scratch;
 
@@ -51,8 +51,8 @@ fn span(scratch: &mut Scratch, object: u64, content: u32) -> Option<Span> {
 /// A hash of the length and the end of one part of a code object, or zero.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn digest_part(scratch: Option<&mut Scratch>, object: u64, content: u32) -> u64 {
-    let Some(scratch) = scratch else { return 0 };
+extern "C" fn digest_part(scratch: *mut Scratch, object: u64, content: u32) -> u64 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     let Some(span) = span(scratch, object, content) else { return 0 };
     let mut tail = [0u64; DIGEST_BYTES / 8];
     let len = at_most::<DIGEST_BYTES>(span.len);
@@ -70,8 +70,8 @@ extern "C" fn digest_part(scratch: Option<&mut Scratch>, object: u64, content: u
 /// the two apart. Where there is none, the parts' content has to.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn code_key(scratch: Option<&mut Scratch>, address: u64) -> u64 {
-    let Some(scratch) = scratch else { return 0 };
+pub extern "C" fn code_key(scratch: *mut Scratch, address: u64) -> u64 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     if scratch.load(address, scratch.walk.code_bytes.into()).is_none() {
         return 0;
     }
@@ -85,15 +85,15 @@ pub extern "C" fn code_key(scratch: Option<&mut Scratch>, address: u64) -> u64 {
         return mix(key, version.into()) | 1;
     }
     let (name, file, lines) = (scratch.word(layout.code_name), scratch.word(layout.code_file), scratch.word(layout.code_lines));
-    let key = mix(key, digest_part(Some(scratch), name, Content::CodeName as u32));
-    let key = mix(key, digest_part(Some(scratch), file, Content::CodeFile as u32));
-    mix(key, digest_part(Some(scratch), lines, Content::CodeLines as u32)) | 1
+    let key = mix(key, digest_part(scratch, name, Content::CodeName as u32));
+    let key = mix(key, digest_part(scratch, file, Content::CodeFile as u32));
+    mix(key, digest_part(scratch, lines, Content::CodeLines as u32)) | 1
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_part(scratch: Option<&mut Scratch>, object: u64, content: u32, key: u64, first_line: u32) -> u32 {
-    let (Some(scratch), Some(kind)) = (scratch, Content::from_raw(content)) else {
+extern "C" fn send_part(scratch: *mut Scratch, object: u64, content: u32, key: u64, first_line: u32) -> u32 {
+    let (Some(scratch), Some(kind)) = (memory::checked_mut(scratch), Content::from_raw(content)) else {
         return NO_ROOM;
     };
     let Some(span) = span(scratch, object, content) else { return UNREADABLE };
@@ -104,8 +104,8 @@ extern "C" fn send_part(scratch: Option<&mut Scratch>, object: u64, content: u32
 /// Sends the parts of one frame's code object, if they are new. It returns zero if the ring is full.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn send_code(scratch: Option<&mut Scratch>, index: u32) -> u32 {
-    let Some(scratch) = scratch else { return 0 };
+pub extern "C" fn send_code(scratch: *mut Scratch, index: u32) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     let index = at_most::<{ MAX_FRAMES - 1 }>(index as usize);
     let key = scratch.frames[index].code;
     if output::was_sent(&scratch.event.header, Content::CodeName, key)
@@ -116,9 +116,9 @@ pub extern "C" fn send_code(scratch: Option<&mut Scratch>, index: u32) -> u32 {
     let layout = &scratch.walk.layout;
     let (name, file, lines) = (scratch.word(layout.code_name), scratch.word(layout.code_file), scratch.word(layout.code_lines));
     let first_line = scratch.word(layout.code_first_line) as u32;
-    let results = send_part(Some(scratch), name, Content::CodeName as u32, key, 0)
-        | send_part(Some(scratch), file, Content::CodeFile as u32, key, 0)
-        | send_part(Some(scratch), lines, Content::CodeLines as u32, key, first_line);
+    let results = send_part(scratch, name, Content::CodeName as u32, key, 0)
+        | send_part(scratch, file, Content::CodeFile as u32, key, 0)
+        | send_part(scratch, lines, Content::CodeLines as u32, key, first_line);
     if results == SENT_OK {
         output::mark_sent(&scratch.event.header, Content::CodeName, key);
     }

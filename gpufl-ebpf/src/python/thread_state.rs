@@ -4,7 +4,7 @@
 use gpufl_abi::python::Style;
 
 use crate::scratch::Scratch;
-use crate::task;
+use crate::{memory, task};
 
 /// The most interpreters and thread states that are tried.
 const MAX_STEPS: usize = 1024;
@@ -16,33 +16,33 @@ const END: u32 = 2;
 /// Starts the walk. It returns whether the thread is running Python.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn find_first_frame(scratch: Option<&mut Scratch>) -> u32 {
-    let Some(scratch) = scratch else { return 0 };
+pub extern "C" fn find_first_frame(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     let Some(thread) = task::thread(&scratch.event.header) else { return 0 };
     let id = task::thread_pointer();
     if thread.python_state != 0 {
         // The state may have been freed since, so a failure means only that it must be sought.
         let fault = scratch.fault;
-        if enter_state(Some(scratch), thread.python_state, id) != 0 {
+        if enter_state(scratch, thread.python_state, id) != 0 {
             return 1;
         }
         scratch.fault = fault;
     }
-    thread.python_state = search_states(Some(scratch), id);
+    thread.python_state = search_states(scratch, id);
     (thread.python_state != 0).into()
 }
 
 /// The thread's state that has a frame, or zero.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn search_states(scratch: Option<&mut Scratch>, id: u64) -> u64 {
-    let Some(scratch) = scratch else { return 0 };
+extern "C" fn search_states(scratch: *mut Scratch, id: u64) -> u64 {
+    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
     let Some(interpreter) = scratch.read(scratch.walk.layout.interpreters_address) else {
         return 0;
     };
     (scratch.walk.interpreter, scratch.walk.thread_state) = (interpreter, 0);
     for _ in 0..MAX_STEPS {
-        match try_next_state(Some(scratch), id) {
+        match try_next_state(scratch, id) {
             GO_ON => {}
             FOUND => return scratch.walk.thread_state,
             _ => break,
@@ -53,15 +53,15 @@ extern "C" fn search_states(scratch: Option<&mut Scratch>, id: u64) -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn try_next_state(scratch: Option<&mut Scratch>, id: u64) -> u32 {
-    scratch.and_then(|scratch| advance(scratch, id)).unwrap_or(END)
+extern "C" fn try_next_state(scratch: *mut Scratch, id: u64) -> u32 {
+    memory::checked_mut(scratch).and_then(|scratch| advance(scratch, id)).unwrap_or(END)
 }
 
 #[inline(always)]
 fn advance(scratch: &mut Scratch, id: u64) -> Option<u32> {
     let (state, interpreter) = (scratch.walk.thread_state, scratch.walk.interpreter);
     if state != 0 {
-        if enter_state(Some(scratch), state, id) != 0 {
+        if enter_state(scratch, state, id) != 0 {
             return Some(FOUND);
         }
         scratch.walk.thread_state = scratch.read(state + u64::from(scratch.walk.layout.thread_next))?;
@@ -77,8 +77,8 @@ fn advance(scratch: &mut Scratch, id: u64) -> Option<u32> {
 /// Points the walk at a state's innermost frame, if the state is the thread's and has one.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn enter_state(scratch: Option<&mut Scratch>, state: u64, id: u64) -> u32 {
-    scratch.and_then(|scratch| enter(scratch, state, id)).unwrap_or(false).into()
+extern "C" fn enter_state(scratch: *mut Scratch, state: u64, id: u64) -> u32 {
+    memory::checked_mut(scratch).and_then(|scratch| enter(scratch, state, id)).unwrap_or(false).into()
 }
 
 #[inline(always)]

@@ -13,7 +13,7 @@ pub struct Names<'a> {
 }
 
 pub fn folder(pattern: Option<&Path>, names: &Names<'_>) -> anyhow::Result<PathBuf> {
-    let default = format!("gpufl-{}-%h-%p", jiff::Zoned::now().strftime("%Y%m%d-%H%M%S"));
+    let default = format!("gpufl-{}-%h-%p", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"));
     let mut bytes = pattern.unwrap_or(default.as_ref()).as_os_str().as_encoded_bytes().iter();
     let mut folder = Vec::new();
     while let Some(&byte) = bytes.next() {
