@@ -1,0 +1,10 @@
+//! The read side's commands, run on recordings whose right answers are known.
+
+mod diff;
+mod findings;
+mod idle;
+mod other_tools;
+mod output;
+mod selection;
+mod support;
+mod top;
