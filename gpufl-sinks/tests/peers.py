@@ -91,7 +91,7 @@ def check_bucket(docs, address):
         (query,) = re.findall(r"```sql\n(.*?)```", Path(docs).read_text(), re.DOTALL)
         rows = duckdb.sql(query.replace("s3://profiles/gpufl", copy)).fetchall()
         everything = "SELECT sum(duration_ns) FROM '{}/*/*.parquet'"
-        raw = [duckdb.sql(everything.format(t)).fetchone()[0] for t in ("kernels", "transfers")]
+        raw = [duckdb.sql(everything.format(t)).fetchall()[0][0] for t in ("kernels", "transfers")]
         assert sum(row[-1] for row in rows) == sum(raw), rows
         print(*sorted(tables))
 

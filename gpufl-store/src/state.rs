@@ -16,7 +16,7 @@ const DRAFT: &str = "state.tmp";
 #[derive(Debug)]
 pub struct StateFile {
     directory: Directory,
-    _lock: File,
+    lock: File,
 }
 
 impl StateFile {
@@ -25,7 +25,7 @@ impl StateFile {
         let directory = Directory::create_all(root, access)?
             .child(FOLDER)?
             .child(name)?;
-        Ok(directory.try_lock()?.map(|_lock| Self { directory, _lock }))
+        Ok(directory.try_lock()?.map(|lock| Self { directory, lock }))
     }
 
     /// Where it is.
@@ -47,5 +47,12 @@ impl StateFile {
     /// Replaces the contents.
     pub fn save(&self, bytes: &[u8]) -> Result<()> {
         self.directory.replace(CURRENT, DRAFT, bytes)
+    }
+}
+
+impl Drop for StateFile {
+    /// Closing would not do while a child that has yet to exec shares the descriptor.
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
     }
 }
