@@ -49,7 +49,7 @@ def findings(context: Context) -> None:
 
 @check("nvcc", timeout=60)
 def occupancy(context: Context) -> None:
-    """Blocks per SM equal cuOccupancyMaxActiveBlocksPerMultiprocessor, under every kind of limit."""
+    """Blocks per SM equal cuOccupancyMaxActiveBlocksPerMultiprocessor, under each limit."""
     run = context.record(context.compile("occupancy.cu"))
     kernels = report_of(context, "occupancy", run)["kernels"]
     launches = {c["grid"][0]: c for kernel in kernels for c in kernel["configurations"]}
