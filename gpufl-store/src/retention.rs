@@ -96,7 +96,7 @@ fn candidate(root: &Directory, id: FileId, finished: bool) -> Option<Candidate> 
         .symlink_metadata()
         .ok()?;
     let modified = (file.mtime(), file.mtime_nsec());
-    file.is_file().then(|| Candidate {
+    file.is_file().then_some(Candidate {
         id,
         finished,
         bytes: file.len(),

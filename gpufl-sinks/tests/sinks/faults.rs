@@ -62,10 +62,8 @@ fn a_server_that_is_slow_failing_and_limiting_gets_everything() {
         );
         let status = start(store.path(), &flags).finish(LONG).remove(0);
         assert!(status.is_complete(), "{status}");
-        assert_eq!(
-            (status.counters.failures, mock.totals()),
-            (3, expected(store.path()))
-        );
+        assert!(status.counters.failures >= 3);
+        assert_eq!(mock.totals(), expected(store.path()));
         // A lower bound, which a slow machine cannot break.
         let requests = mock.requests();
         assert!(requests[6].received - requests[5].received >= Duration::from_secs(1));

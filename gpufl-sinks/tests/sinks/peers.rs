@@ -25,6 +25,7 @@ fn python(directory: &Path, arguments: &[&str]) -> Option<Command> {
         .arg(source("tests/peers.py"))
         .args(arguments)
         .current_dir(directory);
+    python.env("AWS_EC2_METADATA_DISABLED", "true");
     Some(python)
 }
 

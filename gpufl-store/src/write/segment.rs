@@ -61,10 +61,9 @@ impl OpenSegment {
         let name = id.stream_name();
         let path = directory.path().join(&name);
         let file = directory.create_file(&name)?;
-        match file.try_lock() {
-            Err(std::fs::TryLockError::WouldBlock) => directory.remove(&name)?,
-            // Where there are no locks, recovery cannot take one either, and leaves the file alone.
-            Ok(()) | Err(_) => {}
+        // Where there are no locks, recovery cannot take one either, and leaves the file alone.
+        if let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
+            directory.remove(&name)?;
         }
         if file.metadata().doing("create", &path)?.nlink() == 0 {
             return Err(ErrorKind::NotFound).doing("create", &path);
