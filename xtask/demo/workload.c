@@ -34,12 +34,12 @@ static uint64_t device_batch;
 static char batch[BATCH_BYTES];
 
 static void *symbol(const char *name) {
-    void *function = dlsym(driver, name);
-    if (!function) {
+    void *found = dlsym(driver, name);
+    if (!found) {
         fprintf(stderr, "the CUDA driver has no %s\n", name);
         exit(1);
     }
-    return function;
+    return found;
 }
 
 static void check(const char *name, int status) {
@@ -52,26 +52,29 @@ static void check(const char *name, int status) {
 /* Calls a driver function, given its parameters' types. */
 #define CU(name, types, ...) check(#name, ((int(*) types)symbol(#name))(__VA_ARGS__))
 
-static void launch(const char *kernel, uint64_t microseconds) {
-    void *function;
-    uint64_t duration_ns = microseconds * 1000;
-    void *parameters[] = {&duration_ns};
-    CU(cuModuleGetFunction, (void **, void *, const char *), &function, module, kernel);
-    CU(cuLaunchKernel, (void *, int, int, int, int, int, int, int, void *, void **, void **),
-       function, 8, 1, 1, 128, 1, 1, 0, stream, parameters, NULL);
+static void *function(const char *kernel) {
+    void *found;
+    CU(cuModuleGetFunction, (void **, void *, const char *), &found, module, kernel);
+    return found;
 }
 
-static void linear(uint64_t width) { launch("matmul", 100 * width); }
+/* A macro, so that the report's source lines are those of its callers. */
+#define LAUNCH(kernel, microseconds)                                                               \
+    CU(cuLaunchKernel, (void *, int, int, int, int, int, int, int, void *, void **, void **),      \
+       function(kernel), 8, 1, 1, 128, 1, 1, 0, stream,                                            \
+       (void *[]){&(uint64_t){1000 * (microseconds)}}, NULL)
+
+static void linear(uint64_t width) { LAUNCH("matmul", 100 * width); }
 
 static void attention(void) {
-    launch("layer_norm", 30);
+    LAUNCH("layer_norm", 30);
     linear(3);
-    launch("softmax", 120);
+    LAUNCH("softmax", 120);
     linear(1);
 }
 
 static void feed_forward(void) {
-    launch("layer_norm", 30);
+    LAUNCH("layer_norm", 30);
     linear(4);
     linear(4);
 }
@@ -86,12 +89,12 @@ static void forward(void) {
 static void backward(void) {
     for (int layer = 0; layer < LAYERS; layer++) {
         linear(16);
-        launch("softmax", 200);
-        launch("layer_norm", 90);
+        LAUNCH("softmax", 200);
+        LAUNCH("layer_norm", 90);
     }
 }
 
-static void optimizer_step(void) { launch("adam_update", 1500); }
+static void optimizer_step(void) { LAUNCH("adam_update", 1500); }
 
 static void load_batch(void) {
     CU(cuMemcpyHtoDAsync_v2, (uint64_t, const void *, size_t, void *), device_batch, batch,

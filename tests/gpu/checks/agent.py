@@ -11,8 +11,8 @@ RESTARTS = 20
 def attach_for_burst(context: Context, job: Job) -> tuple[Run, int]:
     """Attaches to a running job for a while, and has it launch a known number of kernels."""
     job.next_facts()
-    agent = context.start_agent(job, "--duration=10s")
-    agent.keep_running(4)
+    agent = context.start_agent(job, "--duration=8s")
+    agent.keep_running(2)
     launches: int = job.ask()["burst"]
     context.result.equal("the agent saw the end of the burst", agent.running, True)
     run = context.finish(agent, "agent")
@@ -81,12 +81,12 @@ def restarts(context: Context) -> None:
         options = ["--duration=1500ms"] if ending == "time out" else []
         agent = context.start_agent(job, *options, name=f"agent{number}", store="agent")
         if ending == "kill":
-            agent.keep_running(1.5)
+            agent.keep_running(1)
             agent.kill()
             killed += 1
             continue
         if ending == "stop":
-            agent.keep_running(2)
+            agent.keep_running(1.5)
             agent.terminate()
         agent.finish()
         # Let the shim notice that nobody listens, so that the next agent starts it again.

@@ -35,7 +35,7 @@ def nvml(context: Context) -> None:
     job.next_facts()
     # Power and utilization are averages over about a second.
     job.keep_running(1.5)
-    agent = context.start_agent(job, "--duration=4s")
+    agent = context.start_agent(job, "--duration=4s", "--metrics-interval=500ms")
     query = ",".join(["uuid", *(field for _, field, _, _ in FIELDS)])
     smi = ["nvidia-smi", "--format=csv,noheader,nounits"]
     theirs: list[list[str]] = []

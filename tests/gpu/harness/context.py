@@ -76,9 +76,12 @@ class Context:
         return self.finish(self.start(name, record), name)
 
     def start_agent(self, job: Job, *options: str, name: str = "agent", store: str = "") -> Job:
-        """Starts an agent for one process. The store has the agent's name unless told."""
+        """Starts an agent for one process, and waits until it is attached."""
         agent: Command = [self.gpufl, "agent", "--store", self.store(store or name)]
-        return self.start(name, [*agent, "--pid", str(job.pid), *options])
+        scope: Command = ["--pid", str(job.pid), "--shim-dir", self.folder / "shim"]
+        started = self.start(name, [*agent, *scope, *options])
+        started.wait_for_message("profiling into")
+        return started
 
     def finish(self, gpufl: Job, store: str) -> Run:
         """Waits for a run of gpufl, and opens what it recorded."""

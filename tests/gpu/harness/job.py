@@ -77,6 +77,16 @@ class Job:
         self._facts_read += 1
         return facts[0]
 
+    def wait_for_message(self, text: str) -> None:
+        """Waits until the program has written `text` to its standard error."""
+
+        def said() -> bool:
+            return text in self._stderr.read_text(errors="replace")
+
+        self._wait_until(lambda: not self.running or said())
+        if not said():
+            raise self._error(f"ended early, with status {self._process.returncode}")
+
     def ask(self) -> Facts:
         """Sends the program a line, and waits for its answer."""
         assert self._process.stdin
