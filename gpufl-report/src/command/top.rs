@@ -18,6 +18,8 @@ use crate::words::units::duration;
 use crate::{Error, Moment};
 
 const ROWS_ONCE: usize = 10;
+/// Newer GPU work may still be on its way to the disk, and its time would show as idle.
+const LAG: Duration = Duration::from_secs(2);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -74,7 +76,8 @@ impl Top {
         let mut source = Source::open(&self.dirs, selection)?;
         let mut title = format!("gpufl top {}", source.describe());
         if selection.since.is_none() {
-            let end = Timestamp(source.window.end).min(Timestamp::now());
+            let end = Timestamp(source.window.end).min(Timestamp::now().before(LAG));
+            source.window.end = end.0;
             source.window.start = end.before(self.window).0;
             source.selection.since = Some(Moment::At(source.window.start));
             title += &format!(": the last {}", duration(self.window.as_nanos() as f64));

@@ -19,7 +19,7 @@ fn times_and_mean(sites: &Sites) -> (String, String) {
 /// Many short gaps, wherever in a job they are, each ended by a launch that came too late.
 pub fn launch_bound(case: &Case) -> Vec<Finding> {
     let analysis = case.analysis;
-    let jobs = case.sites_by(&[Symptom::ShortGap], |origin| case.job(origin.process));
+    let jobs = case.sites_by(Symptom::ShortGap, |origin| case.job(origin.process));
     let finding = |sites: Sites| {
         let processes = foldhash::HashSet::from_iter(sites.processes());
         let work = analysis.totals().profile(ProfileType::GpuTime);
@@ -55,10 +55,7 @@ pub fn launch_bound(case: &Case) -> Vec<Finding> {
 /// A wait costs the gaps after it, up to its own length: that is how far ahead its thread would be.
 pub fn waits(case: &Case) -> Vec<Finding> {
     let analysis = case.analysis;
-    let lines = case.sites_by(
-        &[Symptom::GapAfterWait, Symptom::LongGapAfterWait],
-        |origin| analysis.line(origin),
-    );
+    let lines = case.sites_by(Symptom::GapAfterWait, |origin| analysis.line(origin));
     let finding = |(line, sites): (_, Sites)| {
         let api = heaviest(
             sites
@@ -98,7 +95,7 @@ pub fn starved(case: &Case) -> Vec<Finding> {
         ),
         (Symptom::LongGap, Kind::SlowHostCode, "gave it work"),
     ] {
-        let lines = case.sites_by(&[symptom], |origin| analysis.line(origin));
+        let lines = case.sites_by(symptom, |origin| analysis.line(origin));
         for (line, sites) in lines.into_iter().filter(|(_, sites)| sites.recurs()) {
             let (times, mean) = times_and_mean(&sites);
             let mut evidence = format!(

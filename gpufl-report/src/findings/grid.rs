@@ -43,8 +43,6 @@ pub fn too_small(case: &Case) -> Vec<Finding> {
             evidence,
         )
     };
-    let kernels = case.sites_by(&[Symptom::UnusedSms], |origin| {
-        analysis.text(origin.operation)
-    });
+    let kernels = case.sites_by(Symptom::UnusedSms, |origin| analysis.text(origin.operation));
     kernels.into_values().filter_map(finding).collect()
 }

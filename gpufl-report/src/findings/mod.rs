@@ -147,9 +147,9 @@ impl Sites {
         self.origins.iter().map(|(origin, _)| origin.process)
     }
 
-    /// Whether it happens over and over, and not just once for long.
+    /// Whether it happens over and over.
     fn recurs(&self) -> bool {
-        self.repeats.count >= LEAST_REPEATS && self.repeats.longest_ns <= self.repeats.ns / 2
+        self.repeats.count >= LEAST_REPEATS
     }
 }
 
@@ -170,7 +170,7 @@ impl<'a> Case<'a> {
             Symptom::LongGap,
             Symptom::LongGapAfterWait,
         ] {
-            let lines = case.sites_by(&[symptom], |origin| analysis.line(origin));
+            let lines = case.sites_by(symptom, |origin| analysis.line(origin));
             let recurring = lines
                 .into_values()
                 .filter(Sites::recurs)
@@ -184,17 +184,17 @@ impl<'a> Case<'a> {
         case
     }
 
-    fn sites_by<K: Ord>(
-        &self,
-        symptoms: &[Symptom],
-        key: impl Fn(&Origin) -> K,
-    ) -> BTreeMap<K, Sites> {
+    fn sites_by<K: Ord>(&self, wanted: Symptom, key: impl Fn(&Origin) -> K) -> BTreeMap<K, Sites> {
         let mut groups = BTreeMap::<K, Sites>::new();
         for ((symptom, origin), repeats) in &self.analysis.timeline().symptoms {
-            if symptoms.contains(symptom) {
+            let repeats = match symptom {
+                Symptom::ShortGap | Symptom::UnusedSms => *repeats,
+                _ => repeats.without_outlier(),
+            };
+            if *symptom == wanted && repeats.count > 0 {
                 let sites = groups.entry(key(origin)).or_default();
-                sites.repeats.merge(*repeats);
-                sites.origins.push((*origin, *repeats));
+                sites.repeats.merge(repeats);
+                sites.origins.push((*origin, repeats));
             }
         }
         groups

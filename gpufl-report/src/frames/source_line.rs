@@ -32,7 +32,7 @@ const NOT_THE_USERS: &[&str] = &[
 const API_PREFIXES: &[&str] = &[
     "cu", "cuda", "__cuda", "cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "nccl",
 ];
-/// nvcc's launcher. The host function that calls it has the kernel's name and line.
+/// Part of the names of nvcc's launchers.
 const DEVICE_STUB: &str = "__device_stub_";
 
 /// A place in the program.
@@ -112,9 +112,20 @@ fn is_api(function: &str) -> bool {
         name.strip_prefix(prefix)
             .is_some_and(|rest| rest.starts_with(char::is_uppercase))
     };
-    API_PREFIXES.iter().any(follows)
-        || name.starts_with("libcudart")
-        || name.starts_with(DEVICE_STUB)
+    API_PREFIXES.iter().any(follows) || name.starts_with("libcudart") || name.contains(DEVICE_STUB)
+}
+
+/// nvcc calls its launcher from a host function that has the kernel's name and line. A tail call can
+/// leave that frame out.
+fn is_kernels_stand_in(caller: &Frame, launcher: &Frame) -> bool {
+    let (caller, launcher) = (
+        bare_function(&caller.function),
+        bare_function(&launcher.function),
+    );
+    let name = caller.rsplit("::").next().unwrap_or_default();
+    launcher.split_once(DEVICE_STUB).is_some_and(|(_, kernel)| {
+        kernel == name || kernel.contains(&format!("{}{name}", name.len()))
+    })
 }
 
 fn native_caller(frames: &[Frame]) -> Option<&Frame> {
@@ -122,10 +133,10 @@ fn native_caller(frames: &[Frame]) -> Option<&Frame> {
         .iter()
         .position(|frame| is_api(&frame.function))
         .unwrap_or(frames.len());
-    if frames
-        .get(end)
-        .is_some_and(|frame| frame.function.starts_with(DEVICE_STUB))
-        && end > 1
+    if end > 1
+        && frames
+            .get(end)
+            .is_some_and(|api| is_kernels_stand_in(&frames[end - 1], api))
     {
         end -= 1;
     }
@@ -183,6 +194,7 @@ mod tests {
             "cuLaunchKernel",
         ];
         assert_eq!(pick(&launch), "run (a.cu:1)");
+        assert_eq!(pick(&[launch[0], launch[1], launch[3]]), "run (a.cu:1)");
         assert_eq!(
             pick(&["main", "cut", "cudaMemcpy", "app+0x10", "cuMemcpyHtoD"]),
             "cut"

@@ -1,118 +1,18 @@
 //! Turns one file into sums by call site, and into bare events for the timeline.
 
-use std::collections::hash_map::Entry;
-
 use foldhash::HashMap;
-use gpufl_store::{Attribution, KernelColumns, Part, ProfileType, RecordBatch, Table, Timestamp};
+use gpufl_store::{Attribution, Part, ProfileType, RecordBatch, Table, Timestamp};
 
 use super::Plan;
+use super::key::{Detail, Details, Key, SHAPE_COLUMNS};
 use crate::Error;
 use crate::math::intervals::Span;
 use crate::math::sketch::Sketch;
-use crate::source::{Memo, Name, Origin, Rows, Source, column};
+use crate::source::{Memo, Name, Rows, Source, column};
 use crate::timeline::Event;
 
-const SHAPE_COLUMNS: [&str; 10] = [
-    "grid_x",
-    "grid_y",
-    "grid_z",
-    "block_x",
-    "block_y",
-    "block_z",
-    "registers",
-    "static_shared_bytes",
-    "dynamic_shared_bytes",
-    "local_bytes",
-];
-
-/// How a kernel was launched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Shape {
-    pub grid: [u32; 3],
-    pub block: [u32; 3],
-    pub registers: u32,
-    pub static_shared_bytes: u32,
-    pub dynamic_shared_bytes: u32,
-    pub local_bytes: u32,
-}
-
-fn volume(sides: [u32; 3]) -> u64 {
-    sides
-        .into_iter()
-        .map(u64::from)
-        .fold(1, u64::saturating_mul)
-}
-
-impl Shape {
-    #[inline]
-    fn read(columns: &KernelColumns, row: usize) -> Self {
-        Self {
-            grid: [
-                columns.grid_x.get(row),
-                columns.grid_y.get(row),
-                columns.grid_z.get(row),
-            ],
-            block: [
-                columns.block_x.get(row),
-                columns.block_y.get(row),
-                columns.block_z.get(row),
-            ],
-            registers: columns.registers.get(row),
-            static_shared_bytes: columns.static_shared_bytes.get(row),
-            dynamic_shared_bytes: columns.dynamic_shared_bytes.get(row),
-            local_bytes: columns.local_bytes.get(row),
-        }
-    }
-
-    pub fn blocks(&self) -> u64 {
-        volume(self.grid)
-    }
-
-    pub fn threads_per_block(&self) -> u64 {
-        volume(self.block)
-    }
-}
-
-/// What an event is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Detail {
-    Kernel(Option<Shape>),
-    Transfer {
-        source: Option<Name>,
-        destination: Option<Name>,
-    },
-    GraphReplay,
-    UntimedLaunch,
-    Wait,
-    Allocation {
-        memory: Option<Name>,
-        freed: bool,
-    },
-    CpuSample,
-    Range {
-        name: Option<Name>,
-        domain: Option<Name>,
-    },
-    /// A type that this version does not know is `None`.
-    Aggregate(Option<ProfileType>),
-}
-
-/// What events must share to be summed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Key {
-    pub origin: Origin,
-    pub detail: Detail,
-    /// Events that are not selected are not summed, but still keep their GPU busy.
-    pub selected: bool,
-    pub thinned: bool,
-    pub attribution: Attribution,
-}
-
-impl Key {
-    pub fn is_estimated(&self) -> bool {
-        self.thinned || self.attribution == Attribution::Inferred
-    }
-}
+/// Each stream's rows come in order or nearly so. Spread over this many runs, they need little sorting.
+const RUNS: usize = 61;
 
 /// Weighted sums.
 #[derive(Clone, Debug, Default)]
@@ -129,11 +29,10 @@ pub struct Sums {
     pub durations: Sketch,
 }
 
-#[derive(Default)]
 pub struct Decoded {
     pub entries: Vec<(Key, Sums)>,
-    /// In order of start. Their sites are indices into `entries`.
-    pub events: Vec<Event>,
+    /// Each is in order of start. Their sites are indices into `entries`.
+    pub runs: Vec<Vec<Event>>,
 }
 
 /// The columns that `decode` reads, of which `table` has some.
@@ -142,7 +41,7 @@ pub fn columns(table: Table, plan: &Plan) -> Vec<&'static str> {
     names.extend(["weight", "attribution", "bytes", "freed", "period_ns"]);
     names.extend(["profile_type", "count", "value", "estimated"]);
     if plan.timeline {
-        names.extend(["launched", "tid"]);
+        names.extend(["launched", "tid", "stream"]);
     }
     match table {
         Table::Kernels if plan.details => names.extend(SHAPE_COLUMNS),
@@ -161,13 +60,18 @@ fn weighted(value: u64, weight: f64) -> u64 {
 }
 
 pub fn decode(source: &Source, table: Table, part: &Part, plan: &Plan) -> Result<Decoded, Error> {
-    let mut decoded = Decoded::default();
+    let mut decoded = Decoded {
+        entries: Vec::new(),
+        runs: vec![Vec::new(); RUNS],
+    };
     let mut sites = HashMap::default();
     for batch in part.batches() {
         decoded.add(source, table, &batch?, plan, &mut sites);
     }
-    // Rows are nearly in order, which is the stable sort's best case.
-    decoded.events.sort_by_key(|event| event.span.start);
+    decoded.runs.retain(|run| !run.is_empty());
+    for run in &mut decoded.runs {
+        run.sort_by_key(|event| event.span.start);
+    }
     Ok(decoded)
 }
 
@@ -196,6 +100,7 @@ impl Decoded {
             column::<Option<u64>>(batch, "bytes").or(column::<Option<u64>>(batch, "value"));
         let estimates = column::<bool>(batch, "estimated");
         let launches = column::<Option<Timestamp>>(batch, "launched");
+        let streams = column::<u32>(batch, "stream");
         let tids = column::<Option<u32>>(batch, "tid");
 
         for row in 0..batch.num_rows() {
@@ -216,11 +121,11 @@ impl Decoded {
                         .unwrap_or(Attribution::Exact)
                 }),
             };
-            let site = match sites.entry(key) {
-                Entry::Occupied(known) => *known.get(),
-                Entry::Vacant(new) => {
+            let site = match sites.get(&key) {
+                Some(known) => *known,
+                None => {
                     self.entries.push((key, Sums::default()));
-                    *new.insert(self.entries.len() as u32 - 1)
+                    *sites.entry(key).or_insert(self.entries.len() as u32 - 1)
                 }
             };
             let duration = periods
@@ -254,7 +159,10 @@ impl Decoded {
                 Detail::CpuSample => span = Span::lasting(start, weighted(span.ns(), weight)),
                 _ => {}
             }
-            self.events.push(Event {
+            let stream = streams.map_or(0, |streams| streams.get(row));
+            let device = origin.device.map_or(0, Name::index) << 8;
+            let run = (origin.process.0 as usize ^ device).wrapping_add(stream as usize) % RUNS;
+            self.runs[run].push(Event {
                 span,
                 launched: launches
                     .and_then(|times| times.get(row))
@@ -267,74 +175,6 @@ impl Decoded {
                 },
                 range: origin.range,
             });
-        }
-    }
-}
-
-/// Reads each row's [`Detail`].
-struct Details<'a> {
-    source: &'a Source,
-    table: Table,
-    kernels: Option<KernelColumns<'a>>,
-    freed: Option<gpufl_store::column::Flags<'a>>,
-    names: [Memo<'a, Option<Name>>; 2],
-    profile_types: Memo<'a, Option<ProfileType>>,
-}
-
-impl<'a> Details<'a> {
-    fn new(source: &'a Source, table: Table, batch: &'a RecordBatch, plan: &Plan) -> Self {
-        let names = match table {
-            Table::Transfers => ["source", "destination"],
-            Table::Ranges => ["name", "domain"],
-            _ => ["memory", ""],
-        };
-        Self {
-            source,
-            table,
-            kernels: (table == Table::Kernels && plan.details).then(|| KernelColumns::new(batch)),
-            freed: column::<bool>(batch, "freed"),
-            names: names.map(|name| Memo::new(batch, name)),
-            profile_types: Memo::new(batch, "profile_type"),
-        }
-    }
-
-    #[inline]
-    fn get(&mut self, row: usize) -> Detail {
-        let (names, is_range) = (&self.source.names, self.table == Table::Ranges);
-        let intern = |text| {
-            if is_range {
-                names.intern_range(text)
-            } else {
-                names.intern(text)
-            }
-        };
-        let mut name = |which: usize| self.names[which].get(row, |text| text.map(intern));
-        match self.table {
-            Table::Kernels => Detail::Kernel(
-                self.kernels
-                    .as_ref()
-                    .map(|columns| Shape::read(columns, row)),
-            ),
-            Table::Transfers => Detail::Transfer {
-                source: name(0),
-                destination: name(1),
-            },
-            Table::GraphReplays => Detail::GraphReplay,
-            Table::UntimedLaunches => Detail::UntimedLaunch,
-            Table::Syncs => Detail::Wait,
-            Table::Allocations => Detail::Allocation {
-                memory: name(0),
-                freed: self.freed.is_some_and(|freed| freed.get(row)),
-            },
-            Table::CpuSamples => Detail::CpuSample,
-            Table::Ranges => Detail::Range {
-                name: name(0),
-                domain: name(1),
-            },
-            _ => Detail::Aggregate(
-                self.profile_types
-                    .get(row, |text| text.and_then(ProfileType::from_name)),
-            ),
         }
     }
 }

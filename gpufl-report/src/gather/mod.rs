@@ -2,13 +2,14 @@
 
 pub mod coverage;
 mod decode;
+mod key;
 mod schedule;
 mod totals;
 
 use gpufl_store::{ProfileType, Table};
 
 use self::coverage::Coverage;
-pub use self::decode::{Detail, Key, Shape};
+pub use self::key::{Detail, Key, Shape};
 use self::schedule::{Task, schedule};
 pub use self::totals::{KernelTotals, Moved, Tally, Totals};
 use crate::Error;
@@ -106,7 +107,7 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
             let next = tasks
                 .get(index + 1)
                 .filter(|next| next.host == tasks[index].host);
-            sweep.feed(decoded.entries.iter().map(|(key, _)| key), decoded.events);
+            sweep.feed(decoded.entries.iter().map(|(key, _)| key), decoded.runs);
             sweep.advance(next.map(|next| next.span.start));
         }
         progress.advance(tasks[index].part.bytes());

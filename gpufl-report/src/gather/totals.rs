@@ -8,7 +8,8 @@ use gpufl_store::{
     Attribution, GRAPH_REPLAY, MEMSET, ProcessId, ProfileType, StackId, transfer_operation,
 };
 
-use super::decode::{Detail, Key, Shape, Sums};
+use super::decode::Sums;
+use super::key::{Detail, Key, Shape};
 use crate::math::intervals::Span;
 use crate::math::sketch::Sketch;
 use crate::source::{Name, Names, Origin};

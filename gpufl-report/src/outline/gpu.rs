@@ -152,7 +152,13 @@ pub fn configurations(report: &Report, rows: usize) -> Table {
                 u64::from(usual.static_shared_bytes) + u64::from(usual.dynamic_shared_bytes),
             ),
             Cell::bytes(usual.local_bytes.into()),
-            Cell::count(kernel.configurations.len() as u64),
+            Cell::count(
+                kernel
+                    .configurations
+                    .iter()
+                    .filter(|other| other.device_uuid == usual.device_uuid)
+                    .count() as u64,
+            ),
         ]
     })
 }

@@ -73,7 +73,12 @@ impl Ledger {
             launcher.queued.add(gap.ns());
             gap.ns()
         } else {
-            let rest = self.explain(gap, launcher.origin, event.tid);
+            let rest = self.explain(
+                gap,
+                launcher.origin,
+                event.tid,
+                known.then_some(event.launched),
+            );
             launcher.before_launch.add(rest);
             if known && !is_startup {
                 self.diagnose(gap, event, launcher);
@@ -87,7 +92,7 @@ impl Ledger {
 
     /// Charges a gap after the last operation of a process, which the thread `tid` launched.
     pub fn after(&mut self, gap: Span, last: Origin, tid: u32) {
-        let value = self.explain(gap, last, tid);
+        let value = self.explain(gap, last, tid, None);
         let origin = Origin {
             stack: None,
             operation: None,
@@ -104,9 +109,10 @@ impl Ledger {
         };
     }
 
-    /// Charges what the thread's waits and samples account for, and gives the rest.
+    /// Charges what the thread's waits and samples account for, and gives the rest. A wait that began
+    /// after the launch has delayed nothing.
     #[inline]
-    fn explain(&mut self, gap: Span, feeds: Origin, tid: u32) -> u64 {
+    fn explain(&mut self, gap: Span, feeds: Origin, tid: u32, launched: Option<i64>) -> u64 {
         let mut rest = gap.ns();
         let Some(thread) = self.threads.get(&(feeds.process, tid)) else {
             return rest;
@@ -130,7 +136,10 @@ impl Ledger {
             *self.charges.entry((origin, cause)).or_default() += tally;
             value
         };
-        for wait in thread.waits_in(gap) {
+        for wait in thread
+            .waits_in(gap)
+            .take_while(|wait| launched.is_none_or(|time| wait.span.start <= time))
+        {
             rest -= charge(wait, Cause::Waiting, wait.span.within(gap).ns().min(rest));
         }
         let samples = thread.samples_in(gap);
@@ -146,10 +155,14 @@ impl Ledger {
     fn diagnose(&mut self, gap: Span, event: &Event, launcher: &mut Launcher) {
         let mut rest = gap.ns();
         let is_long = rest >= LONG_GAP_NS;
+        let site = Origin {
+            range: None,
+            ..launcher.origin
+        };
         if is_long && launcher.is_upload {
             return self
                 .symptoms
-                .entry((Symptom::GapBeforeUpload, launcher.origin))
+                .entry((Symptom::GapBeforeUpload, site))
                 .or_default()
                 .add(rest);
         }
@@ -169,19 +182,20 @@ impl Ledger {
                 ns,
                 longest_ns: ns,
             };
-            let symptom = if is_long {
-                Symptom::LongGapAfterWait
-            } else {
-                Symptom::GapAfterWait
-            };
             self.symptoms
-                .entry((symptom, origin))
+                .entry((Symptom::GapAfterWait, origin))
                 .or_default()
                 .merge(repeats);
+            if is_long {
+                self.symptoms
+                    .entry((Symptom::LongGapAfterWait, origin))
+                    .or_default()
+                    .add(ns);
+            }
         }
         if rest > 0 && is_long {
             self.symptoms
-                .entry((Symptom::LongGap, launcher.origin))
+                .entry((Symptom::LongGap, site))
                 .or_default()
                 .add(rest);
         } else if rest > 0 {

@@ -3,6 +3,7 @@
 //! Events are swept once in order of start, so only those that are still out of order are held.
 
 mod gaps;
+mod queue;
 mod sweep;
 mod threads;
 
@@ -16,7 +17,7 @@ use crate::math::sketch::Sketch;
 use crate::source::{Name, Origin};
 
 /// Points in a chart.
-pub const STEPS: u64 = 240;
+pub const STEPS: u64 = 120;
 
 /// A GPU operation, a wait or a CPU sample.
 #[derive(Clone, Copy, Debug)]
@@ -85,9 +86,9 @@ pub enum Symptom {
     GapBeforeUpload,
     /// Any other long gap.
     LongGap,
-    /// Short gaps that queued work would have filled, had the thread not waited.
+    /// Gaps that queued work would have filled, had the thread not waited. It counts the waits.
     GapAfterWait,
-    /// The same for long gaps.
+    /// The long ones among those.
     LongGapAfterWait,
     /// The SM time that a kernel left unused while it ran alone.
     UnusedSms,
@@ -109,6 +110,20 @@ impl Repeats {
             ns,
             longest_ns: ns,
         });
+    }
+
+    /// The same without a time that stands alone or far above the rest, as start-up does.
+    pub fn without_outlier(self) -> Self {
+        let (count, ns) = (self.count.saturating_sub(1), self.ns - self.longest_ns);
+        match ns.checked_div(count) {
+            Some(mean_ns) if self.longest_ns / 4 <= mean_ns => self,
+            Some(mean_ns) => Self {
+                count,
+                ns,
+                longest_ns: mean_ns,
+            },
+            None => Self::default(),
+        }
     }
 
     #[inline]

@@ -40,7 +40,7 @@ fn names_stay_text() {
     ];
     for words in outputs {
         let text = store.run(&[words, &["--group-by", "rank"]].concat());
-        assert_mentions(&text, &["onerror"]);
+        assert_mentions(&text, &["img s"]);
         assert!(
             !text.contains(['\x1b', '\u{9b}']) && !text.contains("b\n"),
             "{words:?}"

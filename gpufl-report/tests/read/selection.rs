@@ -160,7 +160,7 @@ fn aggregates_stand_in_for_expired_events() {
                 job.wait(12);
             });
             job.sleep(750 * MS);
-            job.flush();
+            job.flush_each_second();
         }
         job.exit();
         host.finish();
@@ -287,7 +287,7 @@ fn a_damaged_file_is_named_and_the_rest_is_read() {
 fn a_newer_format_is_refused() {
     let store = fleet();
     if store.python("raise_version.py", &["run1"]).is_some() {
-        assert_mentions(&store.refusal(&["report"]), &["newer"]);
+        assert_mentions(&store.refusal(&["report"]), &["version 999", "upgrade"]);
     }
 }
 

@@ -21,6 +21,16 @@ const SCRIPT: &str = concat!(
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
 
+/// The bar has no room for these, and each is next to a section that it does link to.
+const UNLINKED: [&str; 6] = [
+    "Notes",
+    "Occupancy",
+    "Allocations",
+    "Queue delay",
+    "Losses",
+    "Recording",
+];
+
 pub fn render(
     document: &Document,
     headlines: &[(&str, String)],
@@ -43,7 +53,9 @@ pub fn render(
     let (mut links, mut body, mut tiles) = (String::new(), String::new(), String::new());
     for (title, content) in sections {
         let (id, title) = (html(&title.to_lowercase().replace(' ', "-")), html(title));
-        let _ = write!(links, r##"<a href="#{id}">{title}</a>"##);
+        if !UNLINKED.contains(&title.as_str()) {
+            let _ = write!(links, r##"<a href="#{id}">{title}</a>"##);
+        }
         let _ = writeln!(
             body,
             r#"<section id="{id}"><h2>{title}</h2>{content}</section>"#

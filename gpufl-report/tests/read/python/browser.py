@@ -30,7 +30,8 @@ def picture(page, name, **options):
 def use_report(page):
     expect(page.locator(".finding").first).to_contain_text("train.py:32")
     expect(page.locator("#charts svg polyline")).to_have_count(6)
-    picture(page, "report", full_page=True)
+    picture(page, "report")
+    picture(page, "whole", full_page=True)
     frames = page.locator("#flame div")
     kinds = [page.locator(f"#flame .{kind}").first for kind in ("native", "python", "gpu")]
     assert len({box.evaluate("e => getComputedStyle(e).backgroundColor") for box in kinds}) == 3
@@ -78,7 +79,7 @@ def read_hostile(page, name):
 
 with sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=sys.argv[1], args=["--disable-quic"])
-    context = browser.new_context(viewport={"width": 1400, "height": 900}, offline=True)
+    context = browser.new_context(viewport={"width": 1400, "height": 1040}, offline=True)
     context.set_default_timeout(120_000)
     use_report(visit(context.new_page(), "report.html"))
     page = visit(context.new_page(), "hostile.html")

@@ -1,63 +1,25 @@
 //! Walks the events of one host after another, in order of start.
 
-use foldhash::HashMap;
-use gpufl_store::{ProcessId, ProfileType, Table, transfer_operation};
+mod finish;
+mod sites;
 
-use super::gaps::{LONG_GAP_NS, Launcher, Ledger};
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use gpufl_store::{ProcessId, Table};
+
+use self::sites::{Guest, Lane, Role, Site};
+use super::gaps::{LONG_GAP_NS, Ledger};
+use super::queue::Queue;
 use super::threads::Doing;
-use super::{DeviceTime, Event, STEPS, Tenant, Timeline};
-use crate::gather::coverage::{Coverage, Covered};
-use crate::gather::{Detail, Key, Totals};
-use crate::math::intervals::{Cover, Span, Spans, Steps};
+use super::{Event, STEPS};
+use crate::gather::Key;
+use crate::gather::coverage::Coverage;
+use crate::math::intervals::{Span, Spans, Steps};
 use crate::source::{Name, Origin, Source};
-use crate::words::kernel_name::is_collective;
 
 /// A shorter kernel is bound by its launch, whatever its grid.
 const LEAST_SOLO_NS: u64 = 20_000;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
-    Compute,
-    Collective,
-    Transfer,
-    /// The GPU time of an interval whose raw events have expired.
-    Aggregate,
-    Wait,
-    Sample,
-}
-
-struct Site {
-    role: Role,
-    selected: bool,
-    /// Indices into `lanes` and `guests`, for work on a GPU.
-    lane: usize,
-    guest: usize,
-    launcher: Launcher,
-}
-
-/// A GPU.
-struct Lane {
-    time: DeviceTime,
-    busy: Cover,
-    sm_count: u32,
-    /// The guests whose traced time is not yet all accounted for.
-    guests: Vec<usize>,
-    /// A small kernel that has so far run alone: its site, and the SM time that it left unused.
-    solo: Option<(usize, u64)>,
-    /// GPU time from aggregates, by step.
-    aggregated: Vec<u64>,
-}
-
-/// A process on a GPU.
-struct Guest<'a> {
-    tenant: Tenant,
-    lane: usize,
-    covered: Option<&'a Covered>,
-    /// The site and thread of its latest operation.
-    last: Option<(usize, u32)>,
-    /// A live store's coverage lags. Work after its last row shows that tracing went on since then.
-    traced_since: i64,
-}
 
 pub struct Sweep<'a> {
     source: &'a Source,
@@ -65,7 +27,7 @@ pub struct Sweep<'a> {
     /// The time that raw events answer for.
     window: Span,
     no_time: Steps,
-    pending: Vec<Event>,
+    pending: Queue,
     sites: Vec<Site>,
     lanes: Vec<Lane>,
     guests: Vec<Guest<'a>>,
@@ -91,7 +53,7 @@ impl<'a> Sweep<'a> {
             coverage,
             window: source.window_of(Table::Kernels).within(span),
             no_time: Steps::new(span, STEPS, least_ns),
-            pending: Vec::new(),
+            pending: Queue::default(),
             sites: Vec::new(),
             lanes: Vec::new(),
             guests: Vec::new(),
@@ -106,29 +68,21 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    /// Takes a file's events, whose sites are indices into `keys`.
-    pub fn feed<'k>(&mut self, keys: impl Iterator<Item = &'k Key>, events: Vec<Event>) {
-        if events.is_empty() {
-            return;
+    /// Takes a file's sorted runs of events, whose sites are indices into `keys`.
+    pub fn feed<'k>(&mut self, keys: impl Iterator<Item = &'k Key>, runs: Vec<Vec<Event>>) {
+        if !runs.is_empty() {
+            let sites: Rc<[u32]> = keys.map(|key| self.site(key)).collect();
+            for run in runs {
+                self.pending.add(run, sites.clone());
+            }
         }
-        let sites: Vec<u32> = keys.map(|key| self.site(key)).collect();
-        let own = |event: Event| Event {
-            site: sites[event.site as usize],
-            ..event
-        };
-        self.pending.extend(events.into_iter().map(own));
-        // This merges two sorted runs.
-        self.pending.sort_by_key(|event| event.span.start);
     }
 
     /// Sweeps up to `time`, before which no more events will come, or to the end of the host.
     pub fn advance(&mut self, time: Option<i64>) {
-        let mut pending = std::mem::take(&mut self.pending);
-        let ready = time.map_or(pending.len(), |time| {
-            pending.partition_point(|event| event.span.start < time)
-        });
-        pending.drain(..ready).for_each(|event| self.take(&event));
-        self.pending = pending;
+        while let Some(event) = self.pending.pop(time) {
+            self.take(&event);
+        }
         if time.is_none() {
             for lane in std::mem::take(&mut self.host_lanes) {
                 self.end_solo(lane, i64::MAX);
@@ -150,113 +104,6 @@ impl<'a> Sweep<'a> {
         self.ledger
             .threads
             .retain(|_, thread| thread.forget_before(horizon));
-    }
-
-    fn site(&mut self, key: &Key) -> u32 {
-        let origin = Origin {
-            range: key.origin.range.filter(|_| self.ledger.by_range),
-            ..key.origin
-        };
-        let detail = if matches!(key.detail, Detail::Kernel(_)) {
-            Detail::Kernel(None)
-        } else {
-            key.detail
-        };
-        let key = Key {
-            origin,
-            detail,
-            ..*key
-        };
-        if let Some(site) = self.site_index.get(&key) {
-            return *site;
-        }
-        let operation = origin
-            .operation
-            .map(|name| self.source.names.text(name))
-            .unwrap_or_default();
-        let role = match detail {
-            Detail::Kernel(_) if is_collective(&operation) => Role::Collective,
-            Detail::Kernel(_) | Detail::GraphReplay => Role::Compute,
-            Detail::Transfer { .. } => Role::Transfer,
-            Detail::Aggregate(_) => Role::Aggregate,
-            Detail::Wait => Role::Wait,
-            _ => Role::Sample,
-        };
-        let (lane, guest) = origin.device.map_or((usize::MAX, usize::MAX), |device| {
-            self.place(origin.process, device)
-        });
-        if let Some(lane) = self.lanes.get_mut(lane) {
-            lane.time.estimated |= key.thinned || role == Role::Aggregate;
-        }
-        let launcher = Launcher {
-            origin,
-            estimated: key.is_estimated(),
-            is_upload: *operation == transfer_operation("host_to_device"),
-            before_launch: Default::default(),
-            queued: Default::default(),
-            short_gaps: Default::default(),
-            unused_sms: Default::default(),
-        };
-        self.sites.push(Site {
-            role,
-            selected: key.selected,
-            lane,
-            guest,
-            launcher,
-        });
-        *self
-            .site_index
-            .entry(key)
-            .or_insert(self.sites.len() as u32 - 1)
-    }
-
-    fn place(&mut self, process: ProcessId, device: Name) -> (usize, usize) {
-        let lane = *self.lane_index.entry(device).or_insert_with(|| {
-            let known = self
-                .source
-                .catalog
-                .devices
-                .get(&*self.source.names.text(device));
-            self.lanes.push(Lane {
-                time: DeviceTime {
-                    uuid: device,
-                    busy: self.no_time.clone(),
-                    idle: self.no_time.clone(),
-                    selected: Cover::default(),
-                    queue_delay: Default::default(),
-                    estimated: false,
-                },
-                busy: Cover::default(),
-                sm_count: known.and_then(|device| device.sm_count).unwrap_or(0),
-                guests: Vec::new(),
-                solo: None,
-                aggregated: Vec::new(),
-            });
-            self.lanes.len() - 1
-        });
-        let guest = *self.guest_index.entry((process, lane)).or_insert_with(|| {
-            let covered = self.coverage.processes.get(&process);
-            let tenant = Tenant {
-                process,
-                device,
-                span: Span::default(),
-                compute: Cover::default(),
-                collective: Cover::default(),
-                kernels: Cover::default(),
-                collectives: 0,
-                running_ns: 0,
-            };
-            let traced_since = covered.map_or(i64::MAX, |covered| covered.span.end);
-            self.guests.push(Guest {
-                tenant,
-                lane,
-                covered,
-                last: None,
-                traced_since,
-            });
-            self.guests.len() - 1
-        });
-        (lane, guest)
     }
 
     #[inline]
@@ -434,71 +281,6 @@ impl<'a> Sweep<'a> {
                 .iter()
                 .flat_map(|gap| covered.traced.outside(*gap))
                 .collect();
-        }
-    }
-
-    /// Aggregates do not say which operations overlapped, so each step's GPU time counts as busy, up
-    /// to the time for which a process on that GPU was traced.
-    fn estimate_from_aggregates(&mut self) {
-        let expired = self.source.window_of(Table::Aggregates);
-        let mut traced = vec![Spans::default(); self.lanes.len()];
-        for guest in &self.guests {
-            let spans = guest
-                .covered
-                .into_iter()
-                .flat_map(|covered| covered.traced.inside(expired));
-            spans.for_each(|span| traced[guest.lane].insert(span));
-        }
-        for (lane, traced) in self.lanes.iter_mut().zip(traced) {
-            for (step, ns) in lane.aggregated.iter().enumerate() {
-                let span = self.no_time.span(step).within(expired);
-                let busy = span.ns().min(*ns);
-                lane.time.busy.ns[step] += busy;
-                lane.time.selected.ns += busy;
-                lane.time.idle.ns[step] += traced.ns_inside(span).saturating_sub(busy);
-            }
-        }
-    }
-
-    /// Adds the `gpu-idle` profile to `totals`.
-    pub fn finish(mut self, totals: &mut Totals) -> Timeline {
-        self.estimate_from_aggregates();
-        self.sites
-            .iter()
-            .for_each(|site| self.ledger.settle(&site.launcher));
-        for ((origin, cause), tally) in self
-            .ledger
-            .charges
-            .into_iter()
-            .filter(|(_, tally)| tally.value > 0)
-        {
-            let operation = Some(self.source.names.intern(cause.label()));
-            totals.charge(
-                ProfileType::GpuIdle,
-                Origin {
-                    operation,
-                    ..origin
-                },
-                tally,
-            );
-        }
-        let mut is_selected = vec![false; self.lanes.len()];
-        for site in self
-            .sites
-            .iter()
-            .filter(|site| site.selected && site.lane != usize::MAX)
-        {
-            is_selected[site.lane] = true;
-        }
-        let lanes = self.lanes.into_iter().zip(is_selected);
-        let tenants = self.guests.into_iter().map(|guest| guest.tenant);
-        Timeline {
-            devices: lanes
-                .filter_map(|(lane, selected)| selected.then_some(lane.time))
-                .collect(),
-            tenants: tenants.filter(|tenant| !tenant.span.is_empty()).collect(),
-            symptoms: self.ledger.symptoms,
-            idle_by_range: self.ledger.idle_by_range,
         }
     }
 }

@@ -1,0 +1,76 @@
+//! Turns what the sweep has summed into the timeline and the `gpu-idle` profile.
+
+use gpufl_store::{ProfileType, Table};
+
+use super::Sweep;
+use crate::gather::Totals;
+use crate::math::intervals::Spans;
+use crate::source::Origin;
+use crate::timeline::Timeline;
+
+impl Sweep<'_> {
+    /// Aggregates do not say which operations overlapped, so each step's GPU time counts as busy, up
+    /// to the time for which a process on that GPU was traced.
+    fn estimate_from_aggregates(&mut self) {
+        let expired = self.source.window_of(Table::Aggregates);
+        let mut traced = vec![Spans::default(); self.lanes.len()];
+        for guest in &self.guests {
+            let spans = guest
+                .covered
+                .into_iter()
+                .flat_map(|covered| covered.traced.inside(expired));
+            spans.for_each(|span| traced[guest.lane].insert(span));
+        }
+        for (lane, traced) in self.lanes.iter_mut().zip(traced) {
+            for (step, ns) in lane.aggregated.iter().enumerate() {
+                let span = self.no_time.span(step).within(expired);
+                let busy = span.ns().min(*ns);
+                lane.time.busy.ns[step] += busy;
+                lane.time.selected.ns += busy;
+                lane.time.idle.ns[step] += traced.ns_inside(span).saturating_sub(busy);
+            }
+        }
+    }
+
+    /// Adds the `gpu-idle` profile to `totals`.
+    pub fn finish(mut self, totals: &mut Totals) -> Timeline {
+        self.estimate_from_aggregates();
+        self.sites
+            .iter()
+            .for_each(|site| self.ledger.settle(&site.launcher));
+        for ((origin, cause), tally) in self
+            .ledger
+            .charges
+            .into_iter()
+            .filter(|(_, tally)| tally.value > 0)
+        {
+            let operation = Some(self.source.names.intern(cause.label()));
+            totals.charge(
+                ProfileType::GpuIdle,
+                Origin {
+                    operation,
+                    ..origin
+                },
+                tally,
+            );
+        }
+        let mut is_selected = vec![false; self.lanes.len()];
+        for site in self
+            .sites
+            .iter()
+            .filter(|site| site.selected && site.lane != usize::MAX)
+        {
+            is_selected[site.lane] = true;
+        }
+        let lanes = self.lanes.into_iter().zip(is_selected);
+        let tenants = self.guests.into_iter().map(|guest| guest.tenant);
+        Timeline {
+            devices: lanes
+                .filter_map(|(lane, selected)| selected.then_some(lane.time))
+                .collect(),
+            tenants: tenants.filter(|tenant| !tenant.span.is_empty()).collect(),
+            symptoms: self.ledger.symptoms,
+            idle_by_range: self.ledger.idle_by_range,
+        }
+    }
+}
