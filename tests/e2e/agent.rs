@@ -149,7 +149,7 @@ fn many_processes_come_and_go_with_exact_counts_and_leave_nothing_behind() {
     jobs.iter_mut().for_each(|job| job.expect("ready"));
     jobs.iter_mut().for_each(|job| job.send("together 40"));
     agent.wait_for(50, "traced");
-    assert!(held()[0] > at_start[0]);
+    wait_until("its maps are in use", || held()[0] > at_start[0]);
     jobs.into_iter()
         .for_each(|job| drop(job.finish().succeeded()));
 
@@ -221,7 +221,8 @@ fn files_that_were_replaced_before_it_came_still_give_symbols() {
     let mut job = session.serve(&[&copy, "serve"]);
     std::fs::rename(session.copy_in(program("memory.c")), copy).unwrap();
     std::fs::remove_file(session.variable("CUDA_INJECTION64_PATH")).unwrap();
-    let agent = Agent::of(&session.without("LD_PRELOAD"), &job, &[]);
+    let session = session.without("LD_PRELOAD");
+    let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
     job.ask("survivor 3");
     let expected = totals([(format!("{SERVED};survivor"), 3)]);

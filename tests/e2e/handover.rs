@@ -10,9 +10,10 @@ fn tell(session: &Session, command: &[&str], job: &Running) {
     .succeeded();
 }
 
-/// The states that the one process went through, without repeats.
+/// The states that the one process went through once CUDA had started, without repeats.
 fn states(recording: &Recording) -> Vec<String> {
-    let mut states = recording.sql("SELECT state FROM coverage ORDER BY start");
+    let mut states =
+        recording.sql("SELECT state FROM coverage WHERE state != 'not_started' ORDER BY start");
     states.dedup();
     states
 }

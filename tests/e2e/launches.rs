@@ -97,8 +97,8 @@ fn reordered_gpus_keep_their_uuids() {
     let recording = session.record(&[&program("launches.c"), "devices"]);
     assert_eq!(
         recording.sql(
-            "SELECT DISTINCT name, device_uuid, model, sm_count
-             FROM kernels JOIN devices USING (device_uuid) ORDER BY name"
+            "SELECT name, device_uuid, model, max(sm_count)
+             FROM kernels JOIN devices USING (device_uuid) GROUP BY ALL ORDER BY name"
         ),
         [
             "on_0|GPU-51510000-0000-4000-8000-000000000003|Simulated GPU|132",

@@ -7,7 +7,7 @@ use crate::launches::step_stacks;
 use crate::python::{by_traceback, stored_frames};
 use crate::support::{Agent, Running, assert_mentions, program, python, script, session, totals};
 
-const WITHOUT_SHIM: [&str; 3] = ["env", "-u", "CUDA_INJECTION64_PATH"];
+const WITHOUT_SHIM: [&str; 3] = ["env", "-uCUDA_INJECTION64_PATH", "-uLD_PRELOAD"];
 
 #[test]
 fn a_running_job_gives_launches_and_waits() {
@@ -50,15 +50,15 @@ fn record_sees_every_variant_of_a_short_program_from_its_first_launch() {
     // A probe at a function's entry also sees the launch that the driver refuses.
     assert_eq!(
         recording.sql(
-            "SELECT api, frames[-2].function, count(*), min((grid_x, grid_y, grid_z, block_x,
-                 block_y, block_z, dynamic_shared_bytes)) = (2, 3, 4, 5, 6, 7, 2048)
+            "SELECT api, frames[-2].function, count(*), grid_x, grid_y, grid_z, block_x, block_y,
+                 block_z, dynamic_shared_bytes
              FROM untimed_launches JOIN stacks USING (stack_id) WHERE grid_x > 0
              GROUP BY ALL ORDER BY 1"
         ),
         [
-            "cuLaunchCooperativeKernel|cooperative|2|true",
-            "cuLaunchKernel|plain|3|true",
-            "cuLaunchKernelEx|extended|3|true",
+            "cuLaunchCooperativeKernel|cooperative|2|2|3|4|5|6|7|2048",
+            "cuLaunchKernel|plain|3|2|3|4|5|6|7|2048",
+            "cuLaunchKernelEx|extended|3|2|3|4|5|6|7|2048",
         ]
     );
     assert_mentions(&recording.run.stderr, &["shim"]);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use crate::support::{
-    Finished, NOBODY, Session, assert_mentions, gpufl_binary, program, run, session, totals,
+    Finished, NOBODY, Session, assert_mentions, gpufl_binary, program, run, session, text, totals,
 };
 
 /// The status as a shell shows it, where death by a signal is 128 plus its number.
@@ -35,13 +35,13 @@ fn input_output_and_status_pass_through() {
 #[test]
 fn the_job_inherits_no_descriptors_and_no_signal_settings() {
     let session = session!();
-    let job = [
-        "sh",
-        "-c",
-        "ls /proc/self/fd; exec grep ^Sig[BI] /proc/self/status",
-    ];
-    let alone = run(&mut session.command(&job)).succeeded();
-    assert_eq!(session.record(&job).run.stdout, alone.stdout);
+    // One shell starts both, so that both begin with the same state.
+    let job = "ls /proc/self/fd; exec grep ^Sig[BI] /proc/self/status";
+    let both = r#"trap '' HUP; sh -c "$1"; echo; "$0" record -- sh -c "$1""#;
+    let gpufl = text(gpufl_binary());
+    let both = run(&mut session.command(&["sh", "-c", both, &gpufl, job])).succeeded();
+    let (alone, recorded) = both.stdout.trim_end().split_once("\n\n").unwrap();
+    assert_eq!(recorded, alone);
 }
 
 #[test]

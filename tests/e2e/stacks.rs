@@ -86,7 +86,8 @@ fn dwarf_gives_lines_and_inlined_frames_wherever_it_is_kept() {
 
 #[test]
 fn a_stripped_library_shows_exported_names_and_offsets() {
-    let stripped = plugin("hidden").then("nm -S libplugin.so > symbols; strip libplugin.so");
+    let stripped =
+        plugin("hidden").then("nm -S libplugin.so > libplugin.so.symbols; strip libplugin.so");
     let library = built(stripped);
     let recording = session!().record(&[&program("stacks.cpp"), "plugins", &library]);
     let stack = only_stack(&recording);
@@ -95,7 +96,7 @@ fn a_stripped_library_shows_exported_names_and_offsets() {
 
     let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
     let offset = hex(stack[3].strip_prefix("libplugin.so+0x").expect(&stack[3]));
-    let symbols = std::fs::read_to_string(library.replace("/libplugin.so", "/symbols")).unwrap();
+    let symbols = std::fs::read_to_string(library + ".symbols").unwrap();
     let hidden = symbols.lines().find(|l| l.ends_with(" hidden")).unwrap();
     let (start, size) = (hex(&hidden[..16]), hex(&hidden[17..33]));
     assert!(

@@ -33,7 +33,7 @@ static void find_devices(void) {
 
 static void inject(void) {
     const char *path = getenv("CUDA_INJECTION64_PATH");
-    void *library = path ? dlopen(path, RTLD_NOW) : NULL;
+    void *library = path && *path ? dlopen(path, RTLD_NOW) : NULL;
     int (*initialize)(void) = library ? dlsym(library, "InitializeInjection") : NULL;
     for (int times = sim_setting("CUDA_SIM_INJECTIONS", 1); initialize && times > 0; times--)
         initialize();
