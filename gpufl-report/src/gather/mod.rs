@@ -99,7 +99,7 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
     let mut sweep = Sweep::new(source, &coverage, span, plan.by_range);
     let mut progress = source.progress("Reading events", tasks.iter().map(|task| &task.part));
     let decode = |task: &Task| decode::decode(source, task.table, &task.part, plan);
-    parallel::in_order(&tasks, decode, |index, decoded| {
+    parallel::in_order(&tasks, Task::load, decode, |index, decoded| {
         for (key, sums) in &decoded.entries {
             totals.add(key, sums, plan.by_range, &source.names);
         }

@@ -10,12 +10,28 @@ use crate::Error;
 use crate::math::intervals::Span;
 use crate::source::{Source, Times, column, parallel};
 
+/// Each is about a third of a full file of kernels.
+const TURN_ROWS: f64 = 3e5;
+const TURN_BYTES: f64 = 1.5e6;
+
 /// A file to read, and where it stands in time.
 pub struct Task {
     pub table: Table,
     pub part: Part,
     pub host: Arc<str>,
     pub span: Span,
+    /// Known only for a timeline, whose memory it decides.
+    rows: Option<usize>,
+}
+
+impl Task {
+    /// Its part of what one thread reads in a turn.
+    pub fn load(&self) -> f64 {
+        match self.rows {
+            Some(rows) => rows as f64 / TURN_ROWS,
+            None => self.part.bytes() as f64 / TURN_BYTES,
+        }
+    }
 }
 
 /// For a timeline, files come host by host in order of their first event. Everything before the next
@@ -30,6 +46,7 @@ pub fn schedule(source: &Source, plan: &Plan) -> Result<Vec<Task>, Error> {
                 part,
                 host: "".into(),
                 span: Span::default(),
+                rows: None,
             };
             tasks.extend(parts.into_iter().map(task));
         }
@@ -44,22 +61,24 @@ pub fn schedule(source: &Source, plan: &Plan) -> Result<Vec<Task>, Error> {
     let probes = list(&|_| vec!["start", "time", "duration_ns", "host"])?;
     let mut progress = source.progress("Ordering files", probes.iter().map(|probe| &probe.part));
     let mut places = HashMap::new();
-    parallel::in_order(&probes, locate, |index, place| {
+    parallel::in_order(&probes, Task::load, locate, |index, place| {
         places.insert(identity(&probes[index]), place);
         progress.advance(probes[index].part.bytes());
     })?;
     for task in &mut tasks {
-        (task.host, task.span) = places.remove(&identity(task)).unwrap_or_default();
+        (task.host, task.span, task.rows) = places.remove(&identity(task)).unwrap_or_default();
     }
     tasks.retain(|task| task.span != Span::default());
     tasks.sort_by_key(|task| (task.host.clone(), task.span.start));
     Ok(tasks)
 }
 
-fn locate(task: &Task) -> Result<(Arc<str>, Span), Error> {
-    let (mut host, mut span) = (None, Span::default());
+/// A file's host, time and number of rows.
+fn locate(task: &Task) -> Result<(Arc<str>, Span, Option<usize>), Error> {
+    let (mut host, mut span, mut rows) = (None, Span::default(), 0);
     for batch in task.part.batches() {
         let batch = batch?;
+        rows += batch.num_rows();
         let times = Times::new(task.table, &batch);
         span = (0..batch.num_rows())
             .map(|row| times.span(row))
@@ -68,5 +87,5 @@ fn locate(task: &Task) -> Result<(Arc<str>, Span), Error> {
             host = column::<&str>(&batch, "host").map(|hosts| hosts.get(0).into());
         }
     }
-    Ok((host.unwrap_or_default(), span))
+    Ok((host.unwrap_or_default(), span, Some(rows)))
 }

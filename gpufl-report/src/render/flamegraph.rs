@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
+use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap, StrokeColor};
 use inferno::flamegraph::{Options, TextTruncateDirection, from_lines};
 
 use super::path::{Naming, Role, path};
@@ -76,6 +76,7 @@ impl Folded {
         options.count_name = unit.into();
         options.name_type = "Frame:".into();
         options.bgcolors = Some(BackgroundColor::Flat(Color::new(255, 255, 255)));
+        options.stroke_color = StrokeColor::Color(Color::new(255, 255, 255));
         options.text_truncate_direction = TextTruncateDirection::Right;
         options.palette_map = Some(&mut self.colours);
         from_lines(&mut options, lines.iter().map(String::as_str), out)

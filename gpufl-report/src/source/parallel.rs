@@ -5,34 +5,77 @@ use std::thread;
 
 use crate::Error;
 
-/// Each thread holds one result, so this bounds memory.
+/// Each thread holds the results of one turn, so this bounds memory.
 const MOST_THREADS: usize = 6;
 
 /// Calls `take` with each item's index and `work(item)`, in the order of `items`.
+///
+/// Threads take turns. A turn is as many items as it takes for their `load` to reach 1, since a thread
+/// with only a small file would sit and wait for the large one before it.
 pub fn in_order<T: Sync, R: Send>(
     items: &[T],
+    load: impl Fn(&T) -> f64,
     work: impl Fn(&T) -> Result<R, Error> + Sync,
     mut take: impl FnMut(usize, R),
 ) -> Result<(), Error> {
+    let mut sum = 0.0;
+    let turns = Vec::from_iter(items.split_inclusive(|item| {
+        sum = load(item) + if sum < 1.0 { sum } else { 0.0 };
+        sum >= 1.0
+    }));
     let threads = thread::available_parallelism().map_or(1, usize::from);
-    let threads = threads.min(MOST_THREADS).min(items.len());
+    let threads = threads.min(MOST_THREADS).min(turns.len());
     thread::scope(|scope| {
         let work = &work;
         let start = |first: usize| {
             let (sender, receiver) = sync_channel(0);
-            let share = items.iter().skip(first).step_by(threads);
+            let own = turns.iter().skip(first).step_by(threads);
+            let mut results =
+                own.map(move |turn| turn.iter().map(work).collect::<Result<Vec<_>, _>>());
             // A send fails once an error has dropped the receivers, which ends the thread.
-            scope.spawn(move || share.map(work).all(|result| sender.send(result).is_ok()));
+            scope.spawn(move || results.all(|result| sender.send(result).is_ok()));
             receiver
         };
         let receivers: Vec<_> = (0..threads).map(start).collect();
-        for index in 0..items.len() {
+        let mut index = 0;
+        for receiver in receivers.iter().cycle().take(turns.len()) {
             // Only a panic closes a channel early, and the scope passes that on.
-            let Ok(result) = receivers[index % threads].recv() else {
-                break;
-            };
-            take(index, result?);
+            let Ok(results) = receiver.recv() else { break };
+            for result in results? {
+                take(index, result);
+                index += 1;
+            }
         }
         Ok(())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_come_in_order_and_an_error_ends_them() {
+        let items = Vec::from_iter(0..100usize);
+        let load = |item: &usize| (item % 7) as f64 / 5.0;
+        let mut seen = Vec::new();
+        in_order(
+            &items,
+            load,
+            |item| Ok(*item),
+            |index, item| seen.push((index, item)),
+        )
+        .unwrap();
+        assert!(seen.into_iter().eq((0..100).zip(0..100)));
+
+        let work = |item: &usize| {
+            if *item == 50 {
+                Err(Error::Usage("bad".into()))
+            } else {
+                Ok(())
+            }
+        };
+        let error = in_order(&items, load, work, |index, ()| assert!(index < 50)).unwrap_err();
+        assert_eq!(error.to_string(), "bad");
+    }
 }
