@@ -3,6 +3,7 @@
 mod agent;
 mod doctor;
 mod env;
+mod manual;
 mod pause;
 mod record;
 mod signals;
@@ -29,6 +30,9 @@ pub enum Command {
     Pause(pause::Pause),
     /// Take CUPTI back after a pause
     Resume(pause::Resume),
+    /// Write the man pages and shell completions
+    #[command(hide = true)]
+    Manual(manual::Manual),
     #[command(flatten)]
     Read(gpufl_report::command::Command),
 }
@@ -42,6 +46,7 @@ impl Command {
             Self::Doctor(command) => command.run(),
             Self::Pause(command) => command.run(),
             Self::Resume(command) => command.run(),
+            Self::Manual(command) => command.run(),
             Self::Read(command) => Ok(command.run()?),
         }
     }
