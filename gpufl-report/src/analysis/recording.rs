@@ -149,7 +149,7 @@ impl Analysis {
         let mut notes = Vec::new();
         if !self.totals().aggregated.is_empty() {
             notes.push(format!(
-                "Raw events before {} have expired, so aggregates stand in for them. Counts and sums are whole. Busy time is estimated, and quantiles, launch configurations and findings cover only the later time.",
+                "Raw events before {} have expired, so aggregates stand in for them. Counts and sums are whole. Busy time is estimated, and quantiles, launch configurations, the causes of idle time and findings cover only the later time.",
                 readable(self.source.raw_since)
             ));
         }
