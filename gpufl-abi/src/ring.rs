@@ -82,8 +82,8 @@ wire_enum! {
     pub enum Source: u8 {
         /// The shim's `call` probe.
         Shim = 1, "shim";
-        /// A probe on a function's symbol. A launch's arguments are the function's handle, then the
-        /// grid and the block as [`pack_dimensions`] makes them.
+        /// A probe on a function's symbol. A launch's arguments are the function's handle, then
+        /// its packed [`Shape`].
         Symbol = 2, "symbol";
         /// The CPU clock. The call's first argument is the sampling period. Its `api` is set
         /// when the thread is inside a probed wait.
@@ -91,14 +91,37 @@ wire_enum! {
     }
 }
 
-/// Puts a grid's or a block's size into one argument. CUDA keeps `y` and `z` below 65,536.
-pub const fn pack_dimensions([x, y, z]: [u32; 3]) -> u64 {
-    x as u64 | (y as u16 as u64) << 32 | (z as u64) << 48
+/// The size of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// Blocks in the grid. CUDA keeps `y` and `z` below 65,536.
+    pub grid: [u32; 3],
+    /// Threads in a block. CUDA allows 1,024, 1,024 and 64.
+    pub block: [u32; 3],
+    /// Dynamic shared memory per block.
+    pub shared_bytes: u32,
 }
 
-/// Undoes [`pack_dimensions`].
-pub const fn unpack_dimensions(packed: u64) -> [u32; 3] {
-    [packed as u32, (packed >> 32) as u16 as u32, (packed >> 48) as u32]
+impl Shape {
+    /// As two of a call's arguments.
+    pub const fn pack(self) -> [u64; 2] {
+        let ([x, y, z], [a, b, c]) = (self.grid, self.block);
+        let block = a & 0x7ff | (b & 0x7ff) << 11 | c << 22;
+        [
+            x as u64 | (y as u16 as u64) << 32 | (z as u64) << 48,
+            block as u64 | (self.shared_bytes as u64) << 32,
+        ]
+    }
+
+    /// Undoes [`Shape::pack`].
+    pub const fn unpack([grid, rest]: [u64; 2]) -> Self {
+        let block = rest as u32;
+        Self {
+            grid: [grid as u32, (grid >> 32) as u16 as u32, (grid >> 48) as u32],
+            block: [block & 0x7ff, block >> 11 & 0x7ff, block >> 22],
+            shared_bytes: (rest >> 32) as u32,
+        }
+    }
 }
 
 /// The bits of [`Event::flags`].

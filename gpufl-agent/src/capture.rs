@@ -59,8 +59,11 @@ impl Records {
     /// Returns whether the ring held more.
     fn fill(&mut self, ring: &mut RingBuf<MapData>) -> bool {
         while self.0.len() < ROUND_BYTES {
-            let Some(item) = ring.next() else { return false };
-            self.0.extend(&item[..Self::split(&item).map_or(0, |(_, len)| len)]);
+            let Some(item) = ring.next() else {
+                return false;
+            };
+            self.0
+                .extend(&item[..Self::split(&item).map_or(0, |(_, len)| len)]);
         }
         true
     }
@@ -68,7 +71,9 @@ impl Records {
     /// The first record in `bytes`, and its length.
     fn split(bytes: &[u8]) -> Option<(Record<'_>, usize)> {
         fn read<T: bytemuck::Pod>(bytes: &[u8]) -> Option<T> {
-            bytes.get(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
+            bytes
+                .get(..size_of::<T>())
+                .map(bytemuck::pod_read_unaligned)
         }
         if read::<Header>(bytes)?.content == Content::Event as u32 {
             return Some((Record::Event(read(bytes)?), size_of::<Event>()));
@@ -100,12 +105,22 @@ impl Capture {
     pub fn new(rings: Rings, perf: PerfEvents, backlog: Backlog) -> io::Result<Self> {
         let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         // SAFETY: the rings own these descriptors, and outlive the loop.
-        let ring_descriptors = [&rings.calls, &rings.activity].map(|ring| unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) });
+        let ring_descriptors = [&rings.calls, &rings.activity]
+            .map(|ring| unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) });
         for descriptor in ring_descriptors.into_iter().chain(perf.descriptors()) {
             // By edge: the event of a thread that has exited stays ready for ever.
-            wakeups.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+            wakeups.add(
+                descriptor,
+                EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),
+            )?;
         }
-        Ok(Self { rings, perf, backlog, wakeups, behind: false })
+        Ok(Self {
+            rings,
+            perf,
+            backlog,
+            wakeups,
+            behind: false,
+        })
     }
 
     /// Waits until there is reason to drain.
@@ -124,10 +139,24 @@ impl Capture {
         let more_activity = full || activity.fill(&mut self.rings.activity);
         let more_calls = full || calls.fill(&mut self.rings.calls);
         self.rings.log.flush();
-        let sideband = if self.backlog.is_overfull() { Vec::new() } else { self.perf.drain() };
+        let sideband = if self.backlog.is_overfull() {
+            Vec::new()
+        } else {
+            self.perf.drain()
+        };
         let partial = more_activity || more_calls;
         self.behind = !full && (partial || self.perf.has_more());
-        let bytes = size_of::<Round>() + 2 * size_of_val(&sideband[..]) + calls.0.capacity() + activity.0.capacity();
-        Round { now, partial, sideband, calls, activity, claim: self.backlog.claim(bytes) }
+        let bytes = size_of::<Round>()
+            + 2 * size_of_val(&sideband[..])
+            + calls.0.capacity()
+            + activity.0.capacity();
+        Round {
+            now,
+            partial,
+            sideband,
+            calls,
+            activity,
+            claim: self.backlog.claim(bytes),
+        }
     }
 }

@@ -62,17 +62,28 @@ fn raise_file_limit() -> nix::Result<(u64, u64)> {
 
 /// A process that the user named.
 fn running_process(pid: u32) -> anyhow::Result<Stat> {
-    let stat = Stat::read(pid).filter(|stat| !stat.dead).with_context(|| format!("there is no process {pid}; check the pid with `ps` or `nvidia-smi`"))?;
+    let stat = Stat::read(pid).filter(|stat| !stat.dead).with_context(|| {
+        format!("there is no process {pid}; check the pid with `ps` or `nvidia-smi`")
+    })?;
     let owner = procfs::status_field(pid, "Tgid").unwrap_or_default();
-    anyhow::ensure!(owner == pid.to_string(), "{pid} is a thread; give its process, {owner}");
+    anyhow::ensure!(
+        owner == pid.to_string(),
+        "{pid} is a thread; give its process, {owner}"
+    );
     Ok(stat)
 }
 
 /// What was on, for the recording's own row.
 fn recorded_settings(no_allocations: bool, cpu_frequency: u32) -> gpufl_store::Labels {
-    [("allocations".into(), (!no_allocations).to_string()), ("cpu_frequency".into(), cpu_frequency.to_string())].into()
+    [
+        ("allocations".into(), (!no_allocations).to_string()),
+        ("cpu_frequency".into(), cpu_frequency.to_string()),
+    ]
+    .into()
 }
 
 fn host_name() -> String {
-    nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_else(|_| "unknown".into())
+    nix::unistd::gethostname()
+        .map(|name| name.to_string_lossy().into_owned())
+        .unwrap_or_else(|_| "unknown".into())
 }

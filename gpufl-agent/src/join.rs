@@ -51,9 +51,20 @@ struct Shared {
 }
 
 impl Shared {
-    fn store_loss(&mut self, process: Option<&gpufl_store::Process>, reason: &'static str, count: u64) {
+    fn store_loss(
+        &mut self,
+        process: Option<&gpufl_store::Process>,
+        reason: &'static str,
+        count: u64,
+    ) {
         let time = self.epoch.timestamp(self.now.min(self.window.end));
-        self.writer.push(&Loss { time, reason, count, detail: None, process });
+        self.writer.push(&Loss {
+            time,
+            reason,
+            count,
+            detail: None,
+            process,
+        });
         let total = self.totals.losses.entry(reason).or_default();
         *total = total.saturating_add(count);
     }
@@ -81,7 +92,14 @@ impl Joiner {
             window: from..u64::MAX,
             totals: Totals::default(),
         };
-        Self { shared, processes: BTreeMap::new(), limits, next_flush: 0, failing: false, published: Arc::default() }
+        Self {
+            shared,
+            processes: BTreeMap::new(),
+            limits,
+            next_flush: 0,
+            failing: false,
+            published: Arc::default(),
+        }
     }
 
     /// They are brought up to date at each flush.
@@ -95,8 +113,15 @@ impl Joiner {
         shared.window.end = step.until.unwrap_or(u64::MAX);
         for (key, item) in step.items {
             match item {
-                Item::Started(identity) => drop(self.processes.insert(key, Process::new(key, *identity, shared))),
-                Item::Ended { time } => self.processes.remove(&key).into_iter().for_each(|process| process.finish(Some(time), shared)),
+                Item::Started(identity) => drop(
+                    self.processes
+                        .insert(key, Process::new(key, *identity, shared)),
+                ),
+                Item::Ended { time } => self
+                    .processes
+                    .remove(&key)
+                    .into_iter()
+                    .for_each(|process| process.finish(Some(time), shared)),
                 item => {
                     if let Some(process) = self.processes.get_mut(&key) {
                         process.take(item, shared);
@@ -108,8 +133,19 @@ impl Joiner {
             shared.store_loss(None, reason, count);
         }
         for reading in step.readings {
-            let process = |pid| self.processes.values().rev().map(|process| &process.row).find(|row| row.pid == pid);
-            reading.store(&mut shared.writer, shared.epoch, |device| shared.catalog.complete(device), process);
+            let process = |pid| {
+                self.processes
+                    .values()
+                    .rev()
+                    .map(|process| &process.row)
+                    .find(|row| row.pid == pid)
+            };
+            reading.store(
+                &mut shared.writer,
+                shared.epoch,
+                |device| shared.catalog.complete(device),
+                process,
+            );
             shared.totals.reading = Some(reading);
         }
         self.keep_within_limit();
@@ -121,8 +157,18 @@ impl Joiner {
 
     /// The process that holds most gives way, so that a flood harms only its sender.
     fn keep_within_limit(&mut self) {
-        while self.processes.values().map(Process::waiting_bytes).sum::<usize>() > self.limits.waiting {
-            if let Some(largest) = self.processes.values_mut().max_by_key(|process| process.waiting_bytes()) {
+        while self
+            .processes
+            .values()
+            .map(Process::waiting_bytes)
+            .sum::<usize>()
+            > self.limits.waiting
+        {
+            if let Some(largest) = self
+                .processes
+                .values_mut()
+                .max_by_key(|process| process.waiting_bytes())
+            {
                 largest.shed(&mut self.shared);
             }
         }
@@ -135,7 +181,9 @@ impl Joiner {
         }
         let result = shared.writer.flush(shared.epoch.timestamp(shared.now));
         match &result {
-            Err(error) if !self.failing => tracing::error!("{error}. What cannot be stored is counted as lost"),
+            Err(error) if !self.failing => {
+                tracing::error!("{error}. What cannot be stored is counted as lost")
+            }
             Ok(()) if self.failing => tracing::info!("the store can be written again"),
             _ => {}
         }
@@ -143,13 +191,18 @@ impl Joiner {
         shared.totals.store_error = result.err().map(|error| error.to_string());
         shared.totals.updated = shared.now;
         shared.totals.processes = self.processes.values().map(Process::totals).collect();
-        *self.published.lock().unwrap_or_else(PoisonError::into_inner) = shared.totals.clone();
+        *self
+            .published
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = shared.totals.clone();
     }
 
     pub fn finish(mut self) -> gpufl_store::Result<()> {
         for process in self.processes.into_values() {
             process.finish(None, &mut self.shared);
         }
-        self.shared.writer.finish(self.shared.epoch.timestamp(self.shared.now))
+        self.shared
+            .writer
+            .finish(self.shared.epoch.timestamp(self.shared.now))
     }
 }

@@ -10,8 +10,19 @@ use crate::procfs;
 const MAX_VALUE_CHARS: usize = 256;
 /// The kernel keeps this much of a program's name.
 const SHORT_NAME_BYTES: usize = 15;
-const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
-const JOB_VARIABLES: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID"];
+const RANK_VARIABLES: [&str; 5] = [
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "SLURM_PROCID",
+];
+const JOB_VARIABLES: [&str; 4] = [
+    "SLURM_JOB_ID",
+    "PBS_JOBID",
+    "LSB_JOBID",
+    "TORCHELASTIC_RUN_ID",
+];
 const NAMESPACE_FILE: &str = "var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
 /// The user's own labels. They replace those that gpufl finds.
@@ -46,25 +57,43 @@ impl Facts {
     pub fn read(pid: u32, rules: &LabelRules) -> Option<Self> {
         let executable = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
         let variables = procfs::environment(pid)?.into_iter();
-        let variables: HashMap<_, _> = variables.filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?))).collect();
+        let variables: HashMap<_, _> = variables
+            .filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?)))
+            .collect();
         let in_kubernetes = variables.contains_key("KUBERNETES_SERVICE_HOST");
         let sources = Sources {
-            kubernetes_namespace: in_kubernetes.then(|| procfs::small_file_in_root(pid, NAMESPACE_FILE)).flatten().filter(|name| is_dns_label(name)),
+            kubernetes_namespace: in_kubernetes
+                .then(|| procfs::small_file_in_root(pid, NAMESPACE_FILE))
+                .flatten()
+                .filter(|name| is_dns_label(name)),
             cgroups: procfs::text(pid, "cgroup")?,
-            arguments: procfs::text(pid, "cmdline")?.split('\0').take(32).map(String::from).collect(),
+            arguments: procfs::text(pid, "cmdline")?
+                .split('\0')
+                .take(32)
+                .map(String::from)
+                .collect(),
             variables,
         };
         Some(Self {
             labels: sources.labels(rules),
-            executable: executable.file_name().map(|name| name.to_string_lossy().into_owned()),
-            opted_out: sources.variables.get("GPUFL_OPT_OUT").is_some_and(|value| value == "1"),
-            namespaced: procfs::status_field(pid, "NSpid").is_some_and(|ids| ids.split_whitespace().count() > 1),
+            executable: executable
+                .file_name()
+                .map(|name| name.to_string_lossy().into_owned()),
+            opted_out: sources
+                .variables
+                .get("GPUFL_OPT_OUT")
+                .is_some_and(|value| value == "1"),
+            namespaced: procfs::status_field(pid, "NSpid")
+                .is_some_and(|ids| ids.split_whitespace().count() > 1),
         })
     }
 
     /// The program's name, of which the kernel may have kept only the start.
     pub fn full_name(&self, short: &str) -> String {
-        let longer = self.executable.as_deref().filter(|full| short.len() == SHORT_NAME_BYTES && full.starts_with(short));
+        let longer = self
+            .executable
+            .as_deref()
+            .filter(|full| short.len() == SHORT_NAME_BYTES && full.starts_with(short));
         longer.unwrap_or(short).to_owned()
     }
 
@@ -78,13 +107,21 @@ impl Facts {
 
 /// A process's rank in a distributed job, given its variables.
 pub fn rank<'a>(variable: impl Fn(&str) -> Option<&'a str>) -> Option<u64> {
-    RANK_VARIABLES.iter().find_map(|name| variable(name)?.parse().ok())
+    RANK_VARIABLES
+        .iter()
+        .find_map(|name| variable(name)?.parse().ok())
 }
 
 /// Checks a key that the user gave.
 pub fn check_key(key: &str) -> Result<(), String> {
-    if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-/".contains(&byte)) {
-        return Err(format!("{key:?} is not a label's key; use letters, digits and _ . - /"));
+    if key.is_empty()
+        || !key
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"_.-/".contains(&byte))
+    {
+        return Err(format!(
+            "{key:?} is not a label's key; use letters, digits and _ . - /"
+        ));
     }
     if ["gpu_uuid", "gpu_model"].contains(&key) {
         return Err(format!("{key} is set for each GPU; choose another key"));
@@ -101,50 +138,107 @@ pub fn parse_pair(text: &str) -> Result<(String, String), String> {
 impl Sources {
     fn variable(&self, names: &[&str]) -> Option<&str> {
         // torchrun calls a job that has no id "none".
-        names.iter().filter_map(|name| self.variables.get(*name)).map(String::as_str).find(|value| !value.is_empty() && *value != "none")
+        names
+            .iter()
+            .filter_map(|name| self.variables.get(*name))
+            .map(String::as_str)
+            .find(|value| !value.is_empty() && *value != "none")
     }
 
     fn groups(&self) -> impl Iterator<Item = &str> {
-        self.cgroups.lines().filter_map(|line| line.splitn(3, ':').nth(2)).flat_map(|path| path.rsplit('/'))
+        self.cgroups
+            .lines()
+            .filter_map(|line| line.splitn(3, ':').nth(2))
+            .flat_map(|path| path.rsplit('/'))
     }
 
     fn labels(&self, rules: &LabelRules) -> Labels {
-        let in_pod = self.cgroups.contains("kubepods") || self.variables.contains_key("KUBERNETES_SERVICE_HOST");
-        let pod = in_pod.then(|| self.variable(&["POD_NAME", "HOSTNAME"])).flatten();
-        let namespace = in_pod.then(|| self.variable(&["POD_NAMESPACE"]).or(self.kubernetes_namespace.as_deref())).flatten();
-        let slurm_job = self.groups().find_map(|group| group.strip_prefix("job_").filter(|id| id.parse::<u64>().is_ok()));
-        let service = self.variable(&["OTEL_SERVICE_NAME"]).or(pod.map(workload)).or(self.variable(&["SLURM_JOB_NAME"]));
+        let in_pod = self.cgroups.contains("kubepods")
+            || self.variables.contains_key("KUBERNETES_SERVICE_HOST");
+        let pod = in_pod
+            .then(|| self.variable(&["POD_NAME", "HOSTNAME"]))
+            .flatten();
+        let namespace = in_pod
+            .then(|| {
+                self.variable(&["POD_NAMESPACE"])
+                    .or(self.kubernetes_namespace.as_deref())
+            })
+            .flatten();
+        let slurm_job = self.groups().find_map(|group| {
+            group
+                .strip_prefix("job_")
+                .filter(|id| id.parse::<u64>().is_ok())
+        });
+        let service = self
+            .variable(&["OTEL_SERVICE_NAME"])
+            .or(pod.map(workload))
+            .or(self.variable(&["SLURM_JOB_NAME"]));
         let found = [
-            ("service_name", service.or_else(|| self.unit()).or_else(|| self.script())),
+            (
+                "service_name",
+                service.or_else(|| self.unit()).or_else(|| self.script()),
+            ),
             ("container_id", self.groups().find_map(container_id)),
             ("pod", pod),
             ("namespace", namespace),
             ("job_id", slurm_job.or(self.variable(&JOB_VARIABLES))),
             ("rank", self.variable(&RANK_VARIABLES)),
         ];
-        let found = found.into_iter().filter(|(key, _)| !rules.fixed.contains_key(*key));
-        let asked = rules.from_variables.iter().map(|(key, name)| (key.as_str(), self.variables.get(name).map(String::as_str)));
-        found.chain(asked).filter_map(|(key, value)| Some((key.to_owned(), value?.chars().take(MAX_VALUE_CHARS).collect()))).collect()
+        let found = found
+            .into_iter()
+            .filter(|(key, _)| !rules.fixed.contains_key(*key));
+        let asked = rules
+            .from_variables
+            .iter()
+            .map(|(key, name)| (key.as_str(), self.variables.get(name).map(String::as_str)));
+        found
+            .chain(asked)
+            .filter_map(|(key, value)| {
+                Some((
+                    key.to_owned(),
+                    value?.chars().take(MAX_VALUE_CHARS).collect(),
+                ))
+            })
+            .collect()
     }
 
     /// The systemd service, unless it is one that merely starts other people's programs.
     fn unit(&self) -> Option<&str> {
-        const HOSTS: [&str; 9] = ["user@", "ssh", "cron", "slurm", "containerd", "docker", "kubelet", "getty", "gnome-terminal"];
-        let unit = self.groups().find(|group| group.ends_with(".service") || group.ends_with(".scope"))?.strip_suffix(".service")?;
+        const HOSTS: [&str; 9] = [
+            "user@",
+            "ssh",
+            "cron",
+            "slurm",
+            "containerd",
+            "docker",
+            "kubelet",
+            "getty",
+            "gnome-terminal",
+        ];
+        let unit = self
+            .groups()
+            .find(|group| group.ends_with(".service") || group.ends_with(".scope"))?
+            .strip_suffix(".service")?;
         (!HOSTS.iter().any(|host| unit.starts_with(host))).then_some(unit)
     }
 
     /// The name of a Python program's script or module. No other argument is looked at.
     fn script(&self) -> Option<&str> {
         let mut arguments = self.arguments.iter().map(String::as_str);
-        Path::new(arguments.next()?).file_name()?.to_str()?.starts_with("python").then_some(())?;
+        Path::new(arguments.next()?)
+            .file_name()?
+            .to_str()?
+            .starts_with("python")
+            .then_some(())?;
         loop {
             match arguments.next()? {
                 "-m" => return arguments.next(),
                 "-W" | "-X" => drop(arguments.next()),
                 option if option.starts_with("-m") => return Some(&option[2..]),
                 option if option.starts_with("-W") || option.starts_with("-X") => {}
-                option if option == "-" || option.starts_with('-') && option.contains('c') => return None,
+                option if option == "-" || option.starts_with('-') && option.contains('c') => {
+                    return None;
+                }
                 option if option.starts_with('-') => {}
                 script => return Path::new(script).file_name()?.to_str(),
             }
@@ -153,21 +247,36 @@ impl Sources {
 }
 
 fn is_dns_label(name: &str) -> bool {
-    (1..=63).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
+    (1..=63).contains(&name.len())
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
 }
 
 /// Runtimes call a container's group `ID`, `docker-ID.scope`, `…:cri-containerd:ID` and the like.
 fn container_id(group: &str) -> Option<&str> {
-    group.split(['-', ':', '.']).find(|part| part.len() == 64 && part.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    group
+        .split(['-', ':', '.'])
+        .find(|part| part.len() == 64 && part.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// A pod's name without what its controller added: an ordinal, a random tail or a template's hash.
 fn workload(pod: &str) -> &str {
-    let generated = |part: &str| part.bytes().all(|byte| b"bcdfghjklmnpqrstvwxz2456789".contains(&byte));
-    let strip = |name, added: &dyn Fn(&str) -> bool| str::rsplit_once(name, '-').filter(|(_, last)| added(last)).map(|(rest, _)| rest);
+    let generated = |part: &str| {
+        part.bytes()
+            .all(|byte| b"bcdfghjklmnpqrstvwxz2456789".contains(&byte))
+    };
+    let strip = |name, added: &dyn Fn(&str) -> bool| {
+        str::rsplit_once(name, '-')
+            .filter(|(_, last)| added(last))
+            .map(|(rest, _)| rest)
+    };
     let is_number = |part: &str| part.parse::<u64>().is_ok();
     match strip(pod, &|last| last.len() == 5 && generated(last)) {
-        Some(rest) => strip(rest, &|last| is_number(last) || (8..=10).contains(&last.len()) && generated(last)).unwrap_or(rest),
+        Some(rest) => strip(rest, &|last| {
+            is_number(last) || (8..=10).contains(&last.len()) && generated(last)
+        })
+        .unwrap_or(rest),
         None => strip(pod, &is_number).unwrap_or(pod),
     }
 }
@@ -176,15 +285,31 @@ fn workload(pod: &str) -> &str {
 mod tests {
     use super::*;
 
-    fn labels(cgroup: &str, variables: &[(&str, &str)], command: &str, rules: &LabelRules) -> String {
+    fn labels(
+        cgroup: &str,
+        variables: &[(&str, &str)],
+        command: &str,
+        rules: &LabelRules,
+    ) -> String {
         let sources = Sources {
-            variables: variables.iter().map(|&(key, value)| (key.into(), value.into())).collect(),
+            variables: variables
+                .iter()
+                .map(|&(key, value)| (key.into(), value.into()))
+                .collect(),
             cgroups: format!("0::{cgroup}\n"),
             arguments: command.split(' ').map(String::from).collect(),
             kubernetes_namespace: Some("ml".into()),
         };
-        let facts = Facts { labels: sources.labels(rules), ..Facts::default() };
-        facts.labels("program", rules).iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+        let facts = Facts {
+            labels: sources.labels(rules),
+            ..Facts::default()
+        };
+        facts
+            .labels("program", rules)
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]
@@ -192,38 +317,89 @@ mod tests {
         let (id, none) = ("0a".repeat(32), LabelRules::default());
         let group = format!("/kubepods.slice/kubepods-pod1.slice/cri-containerd-{id}.scope");
         assert_eq!(
-            labels(&group, &[("HOSTNAME", "llm-api-7d4b9c6f5d-x2k8p")], "vllm", &none),
-            format!("container_id={id} namespace=ml pod=llm-api-7d4b9c6f5d-x2k8p service_name=llm-api")
+            labels(
+                &group,
+                &[("HOSTNAME", "llm-api-7d4b9c6f5d-x2k8p")],
+                "vllm",
+                &none
+            ),
+            format!(
+                "container_id={id} namespace=ml pod=llm-api-7d4b9c6f5d-x2k8p service_name=llm-api"
+            )
         );
         assert_eq!(
-            labels(&format!("/system.slice/docker-{id}.scope"), &[("HOSTNAME", "h")], "python3 -u /w/train.py --key k", &none),
+            labels(
+                &format!("/system.slice/docker-{id}.scope"),
+                &[("HOSTNAME", "h")],
+                "python3 -u /w/train.py --key k",
+                &none
+            ),
             format!("container_id={id} service_name=train.py")
         );
-        assert_eq!(labels("/system.slice/triton.service", &[], "python a.py", &none), "service_name=triton");
         assert_eq!(
-            labels("/system.slice/slurmstepd.scope/job_42/step_0", &[("SLURM_JOB_NAME", "sweep"), ("SLURM_PROCID", "0"), ("RANK", "3")], "a", &none),
+            labels("/system.slice/triton.service", &[], "python a.py", &none),
+            "service_name=triton"
+        );
+        assert_eq!(
+            labels(
+                "/system.slice/slurmstepd.scope/job_42/step_0",
+                &[
+                    ("SLURM_JOB_NAME", "sweep"),
+                    ("SLURM_PROCID", "0"),
+                    ("RANK", "3")
+                ],
+                "a",
+                &none
+            ),
             "job_id=42 rank=3 service_name=sweep"
         );
-        assert_eq!(labels("/user.slice/user@1.service/a.scope", &[("TORCHELASTIC_RUN_ID", "none")], "python -m a.b", &none), "service_name=a.b");
+        assert_eq!(
+            labels(
+                "/user.slice/user@1.service/a.scope",
+                &[("TORCHELASTIC_RUN_ID", "none")],
+                "python -m a.b",
+                &none
+            ),
+            "service_name=a.b"
+        );
     }
 
     #[test]
     fn nothing_outside_the_allow_list_is_kept() {
-        for command in ["python -c secret", "python -uc secret", "python - secret", "server secret"] {
-            assert_eq!(labels("/", &[("TOKEN", "secret")], command, &LabelRules::default()), "service_name=program");
+        for command in [
+            "python -c secret",
+            "python -uc secret",
+            "python - secret",
+            "server secret",
+        ] {
+            assert_eq!(
+                labels("/", &[("TOKEN", "secret")], command, &LabelRules::default()),
+                "service_name=program"
+            );
         }
     }
 
     #[test]
     fn the_users_labels_win() {
         let pair = |key: &str, value: &str| Labels::from([(key.into(), value.into())]);
-        let rules = LabelRules { fixed: pair("service_name", "mine"), from_variables: pair("run", "RUN") };
-        assert_eq!(labels("/", &[("RUN", "7")], "python a.py", &rules), "run=7 service_name=mine");
+        let rules = LabelRules {
+            fixed: pair("service_name", "mine"),
+            from_variables: pair("run", "RUN"),
+        };
+        assert_eq!(
+            labels("/", &[("RUN", "7")], "python a.py", &rules),
+            "run=7 service_name=mine"
+        );
     }
 
     #[test]
     fn controllers_suffixes_are_cut() {
-        for (pod, expected) in [("db-0", "db"), ("exporter-x2k8p", "exporter"), ("train-3-x2k8p", "train"), ("my-model", "my-model")] {
+        for (pod, expected) in [
+            ("db-0", "db"),
+            ("exporter-x2k8p", "exporter"),
+            ("train-3-x2k8p", "train"),
+            ("my-model", "my-model"),
+        ] {
             assert_eq!(workload(pod), expected);
         }
     }

@@ -15,10 +15,21 @@ use tracing_subscriber::util::SubscriberInitExt;
 /// `GPUFL_LOG` sets the level of gpufl's own messages. Libraries' stay quiet, since at their lower
 /// levels they print requests with their credentials.
 pub fn start() {
-    let level = std::env::var("GPUFL_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
-    let filter = Targets::new().with_target("gpufl", level).with_default(LevelFilter::ERROR);
-    let layer = tracing_subscriber::fmt::layer().event_format(Line).with_writer(std::io::stderr).log_internal_errors(false);
-    tracing_subscriber::registry().with(layer).with(filter).init();
+    let level = std::env::var("GPUFL_LOG")
+        .ok()
+        .and_then(|level| level.parse().ok())
+        .unwrap_or(LevelFilter::INFO);
+    let filter = Targets::new()
+        .with_target("gpufl", level)
+        .with_default(LevelFilter::ERROR);
+    let layer = tracing_subscriber::fmt::layer()
+        .event_format(Line)
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false);
+    tracing_subscriber::registry()
+        .with(layer)
+        .with(filter)
+        .init();
 }
 
 /// Prints a message of several lines. A closed stderr is no reason to stop.
@@ -28,13 +39,23 @@ pub fn say(message: &str) {
 
 /// Spells out control characters other than newlines, since names come from profiled programs.
 pub fn plain(text: &str) -> String {
-    text.split('\n').map(gpufl_report::plain).collect::<Vec<_>>().join("\n")
+    text.split('\n')
+        .map(gpufl_report::plain)
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 struct Line;
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Line {
-    fn format_event(&self, context: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static>
+    FormatEvent<S, N> for Line
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
         let mut text = String::new();
         match *event.metadata().level() {
             Level::INFO => {}

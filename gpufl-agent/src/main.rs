@@ -23,12 +23,17 @@ use clap::Parser;
 
 /// Which line of code is the GPU's time going to?
 #[derive(Parser)]
-#[command(name = "gpufl", version, max_term_width = 100, before_help = "\
+#[command(
+    name = "gpufl",
+    version,
+    max_term_width = 100,
+    before_help = "\
 Examples:
   sudo gpufl record -o run -- python train.py
   gpufl report run
   gpufl export run --format flamegraph -o run.svg
-  sudo gpufl agent --store /var/lib/gpufl")]
+  sudo gpufl agent --store /var/lib/gpufl"
+)]
 struct Cli {
     #[command(subcommand)]
     command: commands::Command,

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use gpufl_store::{Device, DeviceMetric, HostMetric, Process, ProcessMetric, Writer};
 
-pub use self::http::{Response, serve};
 use self::host::{HostReading, HostSampler};
+pub use self::http::{Response, serve};
 use self::nvml::{DeviceReading, GpuSampler};
 pub use self::prometheus::Exposition;
 use crate::clock::{self, Epoch};
@@ -50,18 +50,28 @@ pub fn start_sampler(interval: Option<Duration>) -> std::io::Result<mpsc::Receiv
     // Readings that nobody takes are not worth keeping.
     let (readings, receiver) = mpsc::sync_channel(64);
     if let Some(interval) = interval {
-        std::thread::Builder::new().name("metrics".into()).spawn(move || {
-            let gpus = GpuSampler::new().inspect_err(|reason| tracing::debug!("{reason}")).ok();
-            let mut host = HostSampler::default();
-            loop {
-                let started = Instant::now();
-                let reading = Reading { time: clock::now(), host: host.read(), devices: gpus.iter().flat_map(GpuSampler::read).collect() };
-                if readings.send(reading).is_err() {
-                    return;
+        std::thread::Builder::new()
+            .name("metrics".into())
+            .spawn(move || {
+                let gpus = GpuSampler::new()
+                    .inspect_err(|reason| tracing::debug!("{reason}"))
+                    .ok();
+                let mut host = HostSampler::default();
+                loop {
+                    let started = Instant::now();
+                    let reading = Reading {
+                        time: clock::now(),
+                        host: host.read(),
+                        devices: gpus.iter().flat_map(GpuSampler::read).collect(),
+                    };
+                    if readings.send(reading).is_err() {
+                        return;
+                    }
+                    std::thread::sleep(
+                        interval.saturating_sub(started.elapsed()).max(interval / 2),
+                    );
                 }
-                std::thread::sleep(interval.saturating_sub(started.elapsed()).max(interval / 2));
-            }
-        })?;
+            })?;
     }
     Ok(receiver)
 }
@@ -76,8 +86,19 @@ impl Reading {
         process: impl Fn(u32) -> Option<&'a Process>,
     ) {
         let time = epoch.timestamp(self.time);
-        let HostReading { cpu_utilization_percent, cpu_count, memory_used_bytes, memory_total_bytes } = self.host;
-        writer.push(&HostMetric { time, cpu_utilization_percent, cpu_count, memory_used_bytes, memory_total_bytes });
+        let HostReading {
+            cpu_utilization_percent,
+            cpu_count,
+            memory_used_bytes,
+            memory_total_bytes,
+        } = self.host;
+        writer.push(&HostMetric {
+            time,
+            cpu_utilization_percent,
+            cpu_count,
+            memory_used_bytes,
+            memory_total_bytes,
+        });
         for reading in &self.devices {
             let fuller = described(&reading.device);
             let device = fuller.as_deref().unwrap_or(&reading.device);
@@ -104,7 +125,12 @@ impl Reading {
             });
             for &(pid, memory_used_bytes) in &reading.processes {
                 if let Some(process) = process(pid) {
-                    writer.push(&ProcessMetric { time, memory_used_bytes, process, device });
+                    writer.push(&ProcessMetric {
+                        time,
+                        memory_used_bytes,
+                        process,
+                        device,
+                    });
                 }
             }
         }

@@ -38,15 +38,31 @@ pub struct Memory {
 impl Memory {
     /// For `record`, which must hold a burst of launches whose stacks are all new.
     pub const EXACT: Self = Self {
-        kernel: Sizes { call_ring: 32 << 20, activity_ring: 16 << 20, windows: 1 << 17, budget_bytes: u64::MAX },
+        kernel: Sizes {
+            call_ring: 32 << 20,
+            activity_ring: 16 << 20,
+            windows: 1 << 17,
+            budget_bytes: u64::MAX,
+        },
         backlog: 96 << 20,
-        join: join::Limits { waiting: 96 << 20, stacks: 48 << 20 },
+        join: join::Limits {
+            waiting: 96 << 20,
+            stacks: 48 << 20,
+        },
     };
     /// For `agent`, which is always there.
     pub const LEAN: Self = Self {
-        kernel: Sizes { call_ring: 16 << 20, activity_ring: 8 << 20, windows: 1 << 17, budget_bytes: 2 << 20 },
+        kernel: Sizes {
+            call_ring: 16 << 20,
+            activity_ring: 8 << 20,
+            windows: 1 << 17,
+            budget_bytes: 2 << 20,
+        },
         backlog: 32 << 20,
-        join: join::Limits { waiting: 48 << 20, stacks: 24 << 20 },
+        join: join::Limits {
+            waiting: 48 << 20,
+            stacks: 24 << 20,
+        },
     };
 }
 
@@ -79,19 +95,41 @@ impl Prepared {
     pub fn new(memory: Memory, watch: &Watch, cpu_hertz: u32) -> anyhow::Result<Self> {
         let ancestor = matches!(watch, Watch::Children).then(std::process::id);
         let period = SECOND.checked_div(cpu_hertz.into());
-        let Probes { programs, rings, tables, losses } = Probes::load(memory.kernel, ancestor, period.unwrap_or(0))?;
+        let Probes {
+            programs,
+            rings,
+            tables,
+            losses,
+        } = Probes::load(memory.kernel, ancestor, period.unwrap_or(0))?;
         let perf = PerfEvents::open(watch, period.map(|period| (programs.cpu_sample(), period)))?;
-        Ok(Self { attacher: Attacher::new(programs), rings, tables, losses, perf, memory })
+        Ok(Self {
+            attacher: Attacher::new(programs),
+            rings,
+            tables,
+            losses,
+            perf,
+            memory,
+        })
     }
 
     /// Records what is launched after `delay`.
-    pub fn start(self, policy: Policy, writer: Writer, delay: Duration, metrics_interval: Option<Duration>) -> anyhow::Result<Pipeline> {
+    pub fn start(
+        self,
+        policy: Policy,
+        writer: Writer,
+        delay: Duration,
+        metrics_interval: Option<Duration>,
+    ) -> anyhow::Result<Pipeline> {
         let (now, signals) = (clock::now(), Arc::new(Signals::default()));
         let (rounds, next_round) = mpsc::channel();
         let (steps, next_step) = mpsc::channel();
         let capture = Capture::new(self.rings, self.perf, Backlog::new(self.memory.backlog))?;
         let follows_clock = !policy.own_command;
-        let joiner = Joiner::new(writer, self.memory.join, now.saturating_add(delay.as_nanos() as u64));
+        let joiner = Joiner::new(
+            writer,
+            self.memory.join,
+            now.saturating_add(delay.as_nanos() as u64),
+        );
         let totals = joiner.totals();
         let readings = metrics::start_sampler(metrics_interval)?;
 
@@ -102,11 +140,23 @@ impl Prepared {
         let tracker = Tracker::new(policy, self.attacher, self.tables, self.losses, now);
         let overview = tracker.overview();
         let tracking = spawn("track", URGENT_NICENESS, &signals, move |signals| {
-            run_tracker(tracker, &next_round, &steps, &readings, follows_clock, signals);
+            run_tracker(
+                tracker,
+                &next_round,
+                &steps,
+                &readings,
+                follows_clock,
+                signals,
+            );
             Ok(())
         })?;
         let joining = spawn("join", 0, &signals, move |_| run_joiner(joiner, &next_step))?;
-        Ok(Pipeline { signals, threads: [capturing, tracking, joining], overview, totals })
+        Ok(Pipeline {
+            signals,
+            threads: [capturing, tracking, joining],
+            overview,
+            totals,
+        })
     }
 }
 
@@ -119,16 +169,32 @@ impl Pipeline {
     /// Collects the records of what was launched until now, detaches, and finishes the files.
     pub fn stop(self) -> anyhow::Result<()> {
         self.signals.until.store(clock::now(), SeqCst);
-        let addresses = self.overview.lock().unwrap_or_else(PoisonError::into_inner).shims.clone();
-        let shims = || addresses.iter().filter_map(|address| address.open().ok()).collect();
+        let addresses = self
+            .overview
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .shims
+            .clone();
+        let shims = || {
+            addresses
+                .iter()
+                .filter_map(|address| address.open().ok())
+                .collect()
+        };
         // CUPTI keeps a buffer back while it has unfinished work. The first flush closes it.
         if LiveShim::flush_all(shims(), FLUSH_PATIENCE) {
             thread::sleep(QUEUE_PATIENCE);
             LiveShim::flush_all(shims(), FLUSH_PATIENCE);
         }
         self.signals.stop.store(true, SeqCst);
-        let results = self.threads.map(|thread| thread.join().map_err(|_| anyhow!("a stage of the profiler crashed, so the recording may be incomplete")));
-        results.into_iter().try_for_each(|result| result?.context("cannot finish the recording"))
+        let results = self.threads.map(|thread| {
+            thread.join().map_err(|_| {
+                anyhow!("a stage of the profiler crashed, so the recording may be incomplete")
+            })
+        });
+        results
+            .into_iter()
+            .try_for_each(|result| result?.context("cannot finish the recording"))
     }
 }
 
@@ -176,11 +242,23 @@ fn run_tracker(
             epoch.follow(Epoch::measure());
         }
         let until = Some(signals.until.load(SeqCst)).filter(|&until| until != 0);
-        Step { epoch, until, readings: readings.try_iter().collect(), ..step }
+        Step {
+            epoch,
+            until,
+            readings: readings.try_iter().collect(),
+            ..step
+        }
     };
     for mut round in rounds {
         let step = complete(tracker.track(&mut round));
-        round.claim.resize(size_of::<Step>() + step.items.iter().map(|(_, item)| Item::bytes(item)).sum::<usize>());
+        round.claim.resize(
+            size_of::<Step>()
+                + step
+                    .items
+                    .iter()
+                    .map(|(_, item)| Item::bytes(item))
+                    .sum::<usize>(),
+        );
         if steps.send((step, Some(round.claim))).is_err() {
             return;
         }
@@ -188,7 +266,10 @@ fn run_tracker(
     drop(steps.send((complete(tracker.finish(clock::now())), None)));
 }
 
-fn run_joiner(mut joiner: Joiner, steps: &mpsc::Receiver<(Step, Option<Claim>)>) -> gpufl_store::Result<()> {
+fn run_joiner(
+    mut joiner: Joiner,
+    steps: &mpsc::Receiver<(Step, Option<Claim>)>,
+) -> gpufl_store::Result<()> {
     for (step, _claim) in steps {
         joiner.join(step);
     }

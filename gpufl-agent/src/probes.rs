@@ -57,7 +57,11 @@ unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
 impl Probes {
     /// See [`Config::ancestor`].
-    pub fn load(sizes: Sizes, ancestor: Option<u32>, sample_period_ns: u64) -> anyhow::Result<Self> {
+    pub fn load(
+        sizes: Sizes,
+        ancestor: Option<u32>,
+        sample_period_ns: u64,
+    ) -> anyhow::Result<Self> {
         requirements::check()?;
         let config = Plain(Config {
             kernel: kernel::layout()?,
@@ -81,11 +85,22 @@ impl Probes {
             activity: take_map(&mut ebpf, "ACTIVITY")?,
             log: EbpfLogger::init(&mut ebpf)?,
         };
-        Ok(Self { programs, rings, tables: Tables::take(&mut ebpf, sizes.windows)?, losses: LossCounters::take(&mut ebpf)? })
+        Ok(Self {
+            programs,
+            rings,
+            tables: Tables::take(&mut ebpf, sizes.windows)?,
+            losses: LossCounters::take(&mut ebpf)?,
+        })
     }
 }
 
-fn take_map<M: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<M> {
-    let map = ebpf.take_map(name).with_context(|| format!("the eBPF object has no map {name}"))?;
-    map.try_into().with_context(|| format!("cannot open the eBPF map {name}"))
+fn take_map<M: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(
+    ebpf: &mut Ebpf,
+    name: &str,
+) -> anyhow::Result<M> {
+    let map = ebpf
+        .take_map(name)
+        .with_context(|| format!("the eBPF object has no map {name}"))?;
+    map.try_into()
+        .with_context(|| format!("cannot open the eBPF map {name}"))
 }

@@ -16,7 +16,11 @@ const MAX_FILE_BYTES: u64 = 6 << 20;
 
 fn read(pid: u32, name: &str) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(format!("/proc/{pid}/{name}")).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    File::open(format!("/proc/{pid}/{name}"))
+        .ok()?
+        .take(MAX_FILE_BYTES)
+        .read_to_end(&mut bytes)
+        .ok()?;
     Some(bytes)
 }
 
@@ -26,7 +30,9 @@ pub fn text(pid: u32, name: &str) -> Option<String> {
 
 fn numbered(folder: &str) -> Vec<u32> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
 }
 
 pub fn processes() -> Vec<u32> {
@@ -83,33 +89,57 @@ pub fn lineage(pid: u32) -> impl Iterator<Item = (u32, Stat)> {
 
 pub fn status_field(pid: u32, key: &str) -> Option<String> {
     let status = text(pid, "status")?;
-    status.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim().to_owned()))
+    status
+        .lines()
+        .find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim().to_owned()))
 }
 
 /// A thread's id in its own PID namespace.
 pub fn inner_id(tid: u32) -> Option<u32> {
-    status_field(tid, "NSpid")?.split_whitespace().next_back()?.parse().ok()
+    status_field(tid, "NSpid")?
+        .split_whitespace()
+        .next_back()?
+        .parse()
+        .ok()
 }
 
 /// The environment that the process started with.
 pub fn environment(pid: u32) -> Option<Vec<(OsString, OsString)>> {
     let variable = |entry: &[u8]| {
         let equals = entry.iter().position(|&byte| byte == b'=')?;
-        Some((OsString::from_vec(entry[..equals].into()), OsString::from_vec(entry[equals + 1..].into())))
+        Some((
+            OsString::from_vec(entry[..equals].into()),
+            OsString::from_vec(entry[equals + 1..].into()),
+        ))
     };
-    Some(read(pid, "environ")?.split(|&byte| byte == 0).filter_map(variable).collect())
+    Some(
+        read(pid, "environ")?
+            .split(|&byte| byte == 0)
+            .filter_map(variable)
+            .collect(),
+    )
 }
 
 /// A short regular file as the process sees it. No link leads out of its root.
 pub fn small_file_in_root(pid: u32, path: &str) -> Option<String> {
     use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
     let root = File::open(format!("/proc/{pid}/root")).ok()?;
-    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+    let how = OpenHow::new()
+        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
     let handle = File::from(openat2(&root, path, how).ok()?);
     // We are root, so only what anyone may read is read.
-    handle.metadata().ok().filter(|file| file.is_file() && (1..256).contains(&file.len()) && file.mode() & 0o004 != 0)?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()?;
-    std::io::read_to_string(file.take(256)).ok().map(|text| text.trim().to_owned())
+    handle.metadata().ok().filter(|file| {
+        file.is_file() && (1..256).contains(&file.len()) && file.mode() & 0o004 != 0
+    })?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+        .ok()?;
+    std::io::read_to_string(file.take(256))
+        .ok()
+        .map(|text| text.trim().to_owned())
 }
 
 #[cfg(test)]
@@ -118,7 +148,11 @@ mod tests {
 
     #[test]
     fn a_name_cannot_forge_the_fields_after_it() {
-        let stat = Stat::parse("7 (a) Z 9 (b) S 1 7 7 0 -1 4194304 0 0 0 0 0 0 0 0 20 0 3 0 555 0").unwrap();
-        assert_eq!((stat.name.as_str(), stat.parent, stat.dead, stat.start_ticks), ("a) Z 9 (b", 1, false, 555));
+        let stat = Stat::parse("7 (a) Z 9 (b) S 1 7 7 0 -1 4194304 0 0 0 0 0 0 0 0 20 0 3 0 555 0")
+            .unwrap();
+        assert_eq!(
+            (stat.name.as_str(), stat.parent, stat.dead, stat.start_ticks),
+            ("a) Z 9 (b", 1, false, 555)
+        );
     }
 }

@@ -27,7 +27,11 @@ pub const SYSTEM_FOLDER: &str = "/var/lib/gpufl-shim";
 pub fn install(folder: &Path, settings: Settings) -> anyhow::Result<PathBuf> {
     let context = || format!("cannot put the shim in {}", folder.display());
     if !folder.is_dir() {
-        fs::DirBuilder::new().recursive(true).mode(0o755).create(folder).with_context(context)?;
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(folder)
+            .with_context(context)?;
         fs::set_permissions(folder, Permissions::from_mode(0o755)).with_context(context)?;
     }
     let folder = folder.canonicalize().with_context(context)?;
@@ -37,7 +41,11 @@ pub fn install(folder: &Path, settings: Settings) -> anyhow::Result<PathBuf> {
         folder.display()
     );
     ensure!(
-        !folder.as_os_str().as_encoded_bytes().iter().any(|byte| b": $".contains(byte)),
+        !folder
+            .as_os_str()
+            .as_encoded_bytes()
+            .iter()
+            .any(|byte| b": $".contains(byte)),
         "LD_PRELOAD cannot name {}, which has a space, a colon or a dollar sign. Choose another folder",
         folder.display()
     );
@@ -45,16 +53,20 @@ pub fn install(folder: &Path, settings: Settings) -> anyhow::Result<PathBuf> {
     if fs::read(&path).ok().as_ref() != Some(&library) {
         let mut new = tempfile::NamedTempFile::new_in(&folder).with_context(context)?;
         new.write_all(&library).with_context(context)?;
-        new.as_file().set_permissions(Permissions::from_mode(0o755))?;
+        new.as_file()
+            .set_permissions(Permissions::from_mode(0o755))?;
         new.persist(&path).with_context(context)?;
     }
     Ok(path)
 }
 
 fn configured(settings: Settings) -> anyhow::Result<Vec<u8>> {
-    let section = ObjectFile::from_bytes(LIBRARY.to_vec())?.section(SECTION).context("the shim has no control block")?;
+    let section = ObjectFile::from_bytes(LIBRARY.to_vec())?
+        .section(SECTION)
+        .context("the shim has no control block")?;
     let mut library = LIBRARY.to_vec();
-    library[section.offset as usize + std::mem::offset_of!(Control, settings)..][..size_of::<Settings>()]
+    library[section.offset as usize + std::mem::offset_of!(Control, settings)..]
+        [..size_of::<Settings>()]
         .copy_from_slice(bytemuck::bytes_of(&settings));
     Ok(library)
 }
@@ -64,12 +76,17 @@ pub fn variables(path: &Path, preloaded: Option<&OsStr>) -> [(&'static str, OsSt
     // Last, since a sanitizer's runtime insists on being first. Another copy would take our calls.
     let others = preloaded.into_iter().flat_map(std::env::split_paths);
     let mut preload = OsString::new();
-    for other in others.filter(|other| !other.as_os_str().is_empty() && !other.ends_with(FILE_NAME)) {
+    for other in others.filter(|other| !other.as_os_str().is_empty() && !other.ends_with(FILE_NAME))
+    {
         preload.push(other);
         preload.push(":");
     }
     preload.push(path);
-    [("CUDA_INJECTION64_PATH", path.into()), ("NVTX_INJECTION64_PATH", path.into()), ("LD_PRELOAD", preload)]
+    [
+        ("CUDA_INJECTION64_PATH", path.into()),
+        ("NVTX_INJECTION64_PATH", path.into()),
+        ("LD_PRELOAD", preload),
+    ]
 }
 
 #[cfg(test)]
@@ -81,19 +98,34 @@ mod tests {
     #[test]
     fn an_installed_shim_is_kept_if_right_and_else_replaced_by_rename() {
         let folder = tempfile::tempdir().unwrap();
-        let inode = |settings| fs::metadata(install(folder.path(), settings).unwrap()).unwrap().ino();
+        let inode = |settings| {
+            fs::metadata(install(folder.path(), settings).unwrap())
+                .unwrap()
+                .ino()
+        };
         let first = inode(Settings::default());
         assert_eq!(inode(Settings::default()), first);
-        assert_ne!(inode(Settings { flags: 1, ..Settings::default() }), first);
+        assert_ne!(
+            inode(Settings {
+                flags: 1,
+                ..Settings::default()
+            }),
+            first
+        );
     }
 
     #[test]
     fn the_shim_is_small_and_has_its_probes() {
         assert!(LIBRARY.len() < 2_000_000);
         let folder = tempfile::tempdir().unwrap();
-        let object = ObjectFile::open(&install(folder.path(), Settings::default()).unwrap()).unwrap();
+        let object =
+            ObjectFile::open(&install(folder.path(), Settings::default()).unwrap()).unwrap();
         let plan = crate::probes::Plan::shim(&object).unwrap().unwrap();
-        assert!(plan.hooks.iter().all(|(_, sites)| sites.len() == 1 && sites[0].semaphore_offset.is_some()));
+        assert!(
+            plan.hooks
+                .iter()
+                .all(|(_, sites)| sites.len() == 1 && sites[0].semaphore_offset.is_some())
+        );
     }
 
     #[test]

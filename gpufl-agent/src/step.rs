@@ -40,17 +40,39 @@ pub enum Item {
     Started(Box<Identity>),
     Python(Arc<Interpreter>),
     /// A thread's id in the process's own PID namespace, and in ours.
-    Thread { inner: u32, outer: u32 },
+    Thread {
+        inner: u32,
+        outer: u32,
+    },
     /// The process could have launched in this time, and had no probes yet.
-    Unattached { since: u64, until: u64 },
+    Unattached {
+        since: u64,
+        until: u64,
+    },
     /// Why the process has no GPU times, unless its shim says otherwise.
-    Untraced { since: u64, state: &'static str, detail: String },
+    Untraced {
+        since: u64,
+        state: &'static str,
+        detail: String,
+    },
     Blob(Blob, Box<[u8]>),
-    Event { event: Event, native: Option<Arc<NativeStack>>, kernel_name: Option<Arc<str>> },
-    Batch { time: u64, bytes: Box<[u8]> },
-    Lost { reason: &'static str, count: u64 },
+    Event {
+        event: Event,
+        native: Option<Arc<NativeStack>>,
+        kernel_name: Option<Arc<str>>,
+    },
+    Batch {
+        time: u64,
+        bytes: Box<[u8]>,
+    },
+    Lost {
+        reason: &'static str,
+        count: u64,
+    },
     /// Nothing more follows about the process.
-    Ended { time: u64 },
+    Ended {
+        time: u64,
+    },
 }
 
 impl Item {
@@ -59,7 +81,10 @@ impl Item {
         size_of::<Self>()
             + match self {
                 Self::Blob(_, bytes) | Self::Batch { bytes, .. } => bytes.len(),
-                Self::Event { native: Some(native), .. } if native.id == 0 => size_of_val(&native.frames[..]),
+                Self::Event {
+                    native: Some(native),
+                    ..
+                } if native.id == 0 => size_of_val(&native.frames[..]),
                 _ => 0,
             }
     }

@@ -52,12 +52,26 @@ pub struct Tracker {
 
 impl Tracker {
     /// Finds the processes that are running already.
-    pub fn new(policy: Policy, attacher: Attacher, tables: Tables, losses: LossCounters, now: u64) -> Self {
+    pub fn new(
+        policy: Policy,
+        attacher: Attacher,
+        tables: Tables,
+        losses: LossCounters,
+        now: u64,
+    ) -> Self {
         let mut census = Census::new();
         census.scan(&policy);
         let mut workshop = Workshop::new(policy, attacher, tables, now);
         census.review(&mut workshop, now);
-        Self { census, workshop, pages: Pages::default(), losses, overview: Arc::default(), next_chores: 0, next_sweep: 0 }
+        Self {
+            census,
+            workshop,
+            pages: Pages::default(),
+            losses,
+            overview: Arc::default(),
+            next_chores: 0,
+            next_sweep: 0,
+        }
     }
 
     pub fn overview(&self) -> Arc<Mutex<Overview>> {
@@ -65,7 +79,11 @@ impl Tracker {
     }
 
     pub fn track(&mut self, round: &mut Round) -> Step {
-        let mut step = Step { now: round.now, partial: round.partial, ..Step::default() };
+        let mut step = Step {
+            now: round.now,
+            partial: round.partial,
+            ..Step::default()
+        };
         for record in round.sideband.drain(..) {
             if let Change::Lost { count } = record.change {
                 step.losses.push(("process_events_lost", count));
@@ -76,7 +94,9 @@ impl Tracker {
         for record in round.calls.iter().chain(round.activity.iter()) {
             match record {
                 Record::Event(event) => self.event(event, round.now),
-                Record::Blob(blob, bytes) if blob.header.content == Content::StackPage as u32 => self.pages.add(&blob, bytes),
+                Record::Blob(blob, bytes) if blob.header.content == Content::StackPage as u32 => {
+                    self.pages.add(&blob, bytes)
+                }
                 Record::Blob(blob, bytes) => self.blob(blob, bytes, round.now),
             }
         }
@@ -91,7 +111,10 @@ impl Tracker {
 
     /// Ends what has ended, and detaches from the rest.
     pub fn finish(mut self, now: u64) -> Step {
-        let mut step = Step { now, ..Step::default() };
+        let mut step = Step {
+            now,
+            ..Step::default()
+        };
         self.collect_losses(&mut step);
         self.census.retire(&mut self.workshop, u64::MAX);
         step.items = self.workshop.items;
@@ -99,7 +122,13 @@ impl Tracker {
     }
 
     /// The process that a record came from, if it is one of ours.
-    fn sender<'a>(census: &'a mut Census, workshop: &mut Workshop, header: &Header, uses_gpu: bool, now: u64) -> Option<&'a mut Process> {
+    fn sender<'a>(
+        census: &'a mut Census,
+        workshop: &mut Workshop,
+        header: &Header,
+        uses_gpu: bool,
+        now: u64,
+    ) -> Option<&'a mut Process> {
         let process = census.find_or_adopt(header.pid, header.time_ns)?;
         if uses_gpu && !process.uses_gpu {
             process.uses_gpu = true;
@@ -111,23 +140,43 @@ impl Tracker {
     fn event(&mut self, event: Event, now: u64) {
         let pages = self.pages.take(&event);
         let uses_gpu = event.source != Source::Sample as u8;
-        if let Some(process) = Self::sender(&mut self.census, &mut self.workshop, &event.header, uses_gpu, now) {
+        if let Some(process) = Self::sender(
+            &mut self.census,
+            &mut self.workshop,
+            &event.header,
+            uses_gpu,
+            now,
+        ) {
             self.workshop.event(process, event, &pages, now);
         }
     }
 
     fn blob(&mut self, blob: Blob, bytes: &[u8], now: u64) {
         let is_batch = blob.header.content == Content::Batch as u32;
-        let Some(process) = Self::sender(&mut self.census, &mut self.workshop, &blob.header, is_batch, now) else {
+        let Some(process) = Self::sender(
+            &mut self.census,
+            &mut self.workshop,
+            &blob.header,
+            is_batch,
+            now,
+        ) else {
             return;
         };
         if is_batch {
             if let Some(state) = last_state(bytes) {
                 self.workshop.shim_said(process, state, now);
             }
-            self.workshop.items.push((process.key, Item::Batch { time: blob.header.time_ns, bytes: bytes.into() }));
+            self.workshop.items.push((
+                process.key,
+                Item::Batch {
+                    time: blob.header.time_ns,
+                    bytes: bytes.into(),
+                },
+            ));
         } else {
-            self.workshop.items.push((process.key, Item::Blob(blob, bytes.into())));
+            self.workshop
+                .items
+                .push((process.key, Item::Blob(blob, bytes.into())));
             self.workshop.charge(process, bytes.len());
         }
     }
@@ -135,8 +184,17 @@ impl Tracker {
     fn collect_losses(&mut self, step: &mut Step) {
         let census = &mut self.census;
         for (pid, reason, count) in self.losses.collect(|pid| census.knows(pid)) {
-            match census.find(pid, step.now).filter(|process| process.announced) {
-                Some(process) => self.workshop.items.push((process.key, Item::Lost { reason: reason.name(), count })),
+            match census
+                .find(pid, step.now)
+                .filter(|process| process.announced)
+            {
+                Some(process) => self.workshop.items.push((
+                    process.key,
+                    Item::Lost {
+                        reason: reason.name(),
+                        count,
+                    },
+                )),
                 None => step.losses.push((reason.name(), count)),
             }
         }
@@ -144,22 +202,36 @@ impl Tracker {
 
     fn chores(&mut self, now: u64, partial: bool) {
         if !partial {
-            self.census.retire(&mut self.workshop, now.saturating_sub(LINGER));
+            self.census
+                .retire(&mut self.workshop, now.saturating_sub(LINGER));
             self.pages.forget_before(now.saturating_sub(LINGER));
         }
-        self.workshop.reconcile(self.census.live_mut().collect(), now);
-        let mut overview = self.overview.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        overview.shims = self.census.live_mut().flat_map(|process| process.shims()).collect();
+        self.workshop
+            .reconcile(self.census.live_mut().collect(), now);
+        let mut overview = self
+            .overview
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
+        overview.shims = self
+            .census
+            .live_mut()
+            .flat_map(|process| process.shims())
+            .collect();
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_INTERVAL;
             self.census.audit(&mut self.workshop, now);
-            overview.map_entries = self.workshop.sweep(self.census.live_mut()).unwrap_or(overview.map_entries);
+            overview.map_entries = self.workshop.sweep(self.census.live_mut());
         }
         *self.overview.lock().unwrap_or_else(PoisonError::into_inner) = overview;
     }
 }
 
 fn last_state(batch: &[u8]) -> Option<Tracing> {
-    let record = Reader::new(batch).ok()?.flatten().filter(|record| record.tag == Some(Tag::State)).last()?;
+    let record = Reader::new(batch)
+        .ok()?
+        .flatten()
+        .filter(|record| record.tag == Some(Tag::State))
+        .last()?;
     Tracing::from_raw(record.body::<State>().ok()?.tracing)
 }

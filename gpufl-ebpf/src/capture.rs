@@ -41,7 +41,8 @@ pub fn send<const SLEEPABLE: bool>(event: &mut Event) {
 #[inline(always)]
 pub fn leave_wait(event: &mut Event, thread: &Thread) -> bool {
     // A return probe that was detached in mid-call leaves its wait behind.
-    let inside = thread.wait_caller.sp > event.registers.sp && x86_64::returns_to_probe(&thread.wait_caller);
+    let inside =
+        thread.wait_caller.sp > event.registers.sp && x86_64::returns_to_probe(&thread.wait_caller);
     if inside {
         event.registers = thread.wait_caller;
     }
@@ -67,12 +68,14 @@ extern "C" fn fault_in(address: u64, len: u64) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn attempt(event: *const Event, fault: *mut Fault) -> u32 {
-    let Some(event) = memory::checked(event) else { return 1 };
+    let Some(event) = memory::checked(event) else {
+        return 1;
+    };
     let Some(scratch) = Scratch::claim() else {
         output::send_event(event, 0);
         return 1;
     };
-    scratch.event = *event;
+    memory::assign(&mut scratch.event, event);
     scratch.fault.len = 0;
 
     add_ranges(scratch);
@@ -104,7 +107,9 @@ extern "C" fn attempt(event: *const Event, fault: *mut Fault) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn add_ranges(scratch: *mut Scratch) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch).filter(|scratch| scratch.event.call.ranges != 0) else {
+    let Some(scratch) =
+        memory::checked_mut(scratch).filter(|scratch| scratch.event.call.ranges != 0)
+    else {
         return 0;
     };
     let Some(path) = scratch.read::<RangePath>(scratch.event.call.ranges) else {

@@ -15,9 +15,17 @@ const MISMATCH: u32 = u32::MAX;
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn find_known_stack(scratch: *mut Scratch) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
     let fault = scratch.fault;
-    let id = descend(scratch).map_or(0, |(id, window)| if check_chain(scratch, window) != 0 { id } else { 0 });
+    let id = descend(scratch).map_or(0, |(id, window)| {
+        if check_chain(scratch, window) != 0 {
+            id
+        } else {
+            0
+        }
+    });
     scratch.fault = fault;
     id
 }
@@ -26,7 +34,11 @@ pub extern "C" fn find_known_stack(scratch: *mut Scratch) -> u32 {
 #[inline(always)]
 fn descend(scratch: &Scratch) -> Option<(u32, u32)> {
     let registers = &scratch.event.registers;
-    let mut key = EdgeKey { generation: scratch.event.header.generation, node: 0, value: registers.ip };
+    let mut key = EdgeKey {
+        generation: scratch.event.header.generation,
+        node: 0,
+        value: registers.ip,
+    };
     for _ in 0..MAX_TREE_DEPTH {
         // SAFETY: the value is copied at once, and a preallocated map never frees one.
         let edge = *unsafe { EDGES.get(&key) }?;
@@ -70,9 +82,16 @@ extern "C" fn check_window(scratch: *mut Scratch, index: u32) -> u32 {
         value.wrapping_sub(base) != window.expected[check]
     };
     if window.offset == SLOT_FRAME_POINTER {
-        return if differs(0, scratch.event.registers.fp) { MISMATCH } else { window.next };
+        return if differs(0, scratch.event.registers.fp) {
+            MISMATCH
+        } else {
+            window.next
+        };
     }
-    if scratch.load(sp + u64::from(window.offset), window.len.into()).is_none() {
+    if scratch
+        .load(sp + u64::from(window.offset), window.len.into())
+        .is_none()
+    {
         return MISMATCH;
     }
     for check in 0..WINDOW_CHECKS {

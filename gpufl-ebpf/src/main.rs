@@ -2,7 +2,8 @@
 //!
 //! They load on Linux 5.15, which has no `bpf_loop`. The body of each long loop is therefore a
 //! global function (`no_mangle`), which the verifier checks once and not once per turn. Such a
-//! function takes scalars and nullable pointers to plain structs, and returns a scalar.
+//! function takes scalars and nullable pointers to plain structs, and returns a scalar. Calls
+//! nest at most eight deep, and their frames, each rounded up to 32 bytes, must fit in 512.
 //!
 //! Each probe that takes a stack has a sleepable twin, for kernels that allow it. See [`capture`].
 

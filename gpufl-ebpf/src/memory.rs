@@ -3,7 +3,9 @@
 use core::arch::asm;
 use core::mem::MaybeUninit;
 
-use aya_ebpf::helpers::generated::{bpf_copy_from_user, bpf_probe_read_kernel, bpf_probe_read_user};
+use aya_ebpf::helpers::generated::{
+    bpf_copy_from_user, bpf_probe_read_kernel, bpf_probe_read_user,
+};
 use bytemuck::Pod;
 
 /// Copies `len` bytes of the process's memory. It fails on a page that is not resident.
@@ -21,7 +23,9 @@ pub unsafe fn copy_user(to: *mut u8, from: u64, len: usize) -> bool {
 pub fn user<T: Pod>(address: u64) -> Option<T> {
     let mut value = MaybeUninit::<T>::uninit();
     // SAFETY: `value` has the size given, the helper fills it, and any bytes are a `T`.
-    unsafe { copy_user(value.as_mut_ptr().cast(), address, size_of::<T>()).then(|| value.assume_init()) }
+    unsafe {
+        copy_user(value.as_mut_ptr().cast(), address, size_of::<T>()).then(|| value.assume_init())
+    }
 }
 
 /// Reads a field of a kernel struct, or zeroes.
@@ -31,7 +35,11 @@ pub fn kernel<T: Pod>(base: u64, offset: u32) -> T {
     let address = base.wrapping_add(offset.into());
     // SAFETY: the helper checks the address, and fills `value` even when it fails.
     unsafe {
-        bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as *const _);
+        bpf_probe_read_kernel(
+            value.as_mut_ptr().cast(),
+            size_of::<T>() as u32,
+            address as *const _,
+        );
         value.assume_init()
     }
 }
@@ -64,6 +72,20 @@ pub fn checked_mut<'a, T>(pointer: *mut T) -> Option<&'a mut T> {
 pub fn address_of<T>(value: &T) -> u64 {
     let address = core::ptr::from_ref(value);
     kernel((&raw const address).expose_provenance() as u64, 0)
+}
+
+/// `*to = *from`, a word at a time. The compiler would load it all first, and spill to the stack.
+#[inline(always)]
+pub fn assign<T: Pod>(to: &mut T, from: &T) {
+    const { assert!(align_of::<T>() == 8) };
+    let (to, from) = (
+        core::ptr::from_mut(to).cast::<u64>(),
+        core::ptr::from_ref(from).cast::<u64>(),
+    );
+    for word in 0..size_of::<T>() / 8 {
+        // SAFETY: the word is inside both values, and aligned.
+        unsafe { to.add(word).write_volatile(from.add(word).read_volatile()) };
+    }
 }
 
 /// Reads a value that changes behind the compiler's back.

@@ -24,9 +24,14 @@ pub extern "C" fn count_loss(pid: u32, reason: u32, count: u64) -> u32 {
     let key = LossKey { pid, reason };
     let counter = LOSSES.get_ptr_mut(key).or_else(|| {
         if LOSSES.insert(key, 0, BPF_NOEXIST.into()).is_ok() {
-            debug!((), "process {} begins to lose events, for reason {}", pid, reason);
+            debug!(
+                (),
+                "process {} begins to lose events, for reason {}", pid, reason
+            );
         }
-        LOSSES.get_ptr_mut(key).or_else(|| LOSSES.get_ptr_mut(LossKey { pid: 0, reason }))
+        LOSSES
+            .get_ptr_mut(key)
+            .or_else(|| LOSSES.get_ptr_mut(LossKey { pid: 0, reason }))
     });
     if let Some(counter) = counter {
         // SAFETY: a preallocated map never frees a value.
@@ -39,12 +44,25 @@ pub extern "C" fn count_loss(pid: u32, reason: u32, count: u64) -> u32 {
 /// ring is nearly empty. The agent polls, and is woken only as the ring passes an eighth.
 #[inline(always)]
 fn admit(ring: &RingBuf, loss: Loss, header: &Header, bytes: u64) -> Option<u64> {
-    let (used, size) = (ring.query(BPF_RB_AVAIL_DATA.into()), ring.query(BPF_RB_RING_SIZE.into()));
+    let (used, size) = (
+        ring.query(BPF_RB_AVAIL_DATA.into()),
+        ring.query(BPF_RB_RING_SIZE.into()),
+    );
     if used < size / 8 {
         let passes = used + bytes >= size / 8;
-        return Some(if passes { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
+        return Some(
+            if passes {
+                BPF_RB_FORCE_WAKEUP
+            } else {
+                BPF_RB_NO_WAKEUP
+            }
+            .into(),
+        );
     }
-    let key = LossKey { pid: header.pid, reason: loss as u32 };
+    let key = LossKey {
+        pid: header.pid,
+        reason: loss as u32,
+    };
     let period = header.time_ns / BUDGET_PERIOD_NS;
     // SAFETY: a preallocated map never frees a value.
     match USAGE.get_ptr_mut(key).map(|usage| unsafe { &mut *usage }) {
@@ -64,10 +82,23 @@ fn admit(ring: &RingBuf, loss: Loss, header: &Header, bytes: u64) -> Option<u64>
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn send_event(event: *const Event, wake: u32) -> u32 {
-    let Some(event) = memory::checked(event) else { return 0 };
-    let sent = admit(&CALLS, Loss::CallRingFull, &event.header, size_of::<Event>() as u64)
-        .map(|flags| if wake != 0 { BPF_RB_FORCE_WAKEUP.into() } else { flags })
-        .is_some_and(|flags| CALLS.output::<Event>(event, flags).is_ok());
+    let Some(event) = memory::checked(event) else {
+        return 0;
+    };
+    let sent = admit(
+        &CALLS,
+        Loss::CallRingFull,
+        &event.header,
+        size_of::<Event>() as u64,
+    )
+    .map(|flags| {
+        if wake != 0 {
+            BPF_RB_FORCE_WAKEUP.into()
+        } else {
+            flags
+        }
+    })
+    .is_some_and(|flags| CALLS.output::<Event>(event, flags).is_ok());
     if !sent {
         count_loss(event.header.pid, Loss::CallRingFull as u32, 1);
     }
@@ -82,7 +113,7 @@ fn send_sized<const ROOM: usize>(ring: &RingBuf, blob: &Blob, from: u64, flags: 
     let len = at_most::<ROOM>(blob.len as usize);
     // SAFETY: the record is aligned, and has room for the blob and `ROOM` bytes.
     let copied = unsafe {
-        record.as_mut_ptr().cast::<Blob>().write(*blob);
+        memory::assign(&mut *record.as_mut_ptr().cast::<Blob>(), blob);
         let to = record.as_mut_ptr().add(size_of::<Blob>());
         // Python frames are gathered in a map. Everything else is in the process.
         if blob.header.content == Content::PythonStack as u32 {
@@ -119,7 +150,9 @@ fn send_to(ring: &RingBuf, loss: Loss, blob: &Blob, from: u64) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn send_blob(blob: *const Blob, from: u64) -> u32 {
-    memory::checked(blob).map_or(NO_ROOM, |blob| send_to(&CALLS, Loss::CallRingFull, blob, from))
+    memory::checked(blob).map_or(NO_ROOM, |blob| {
+        send_to(&CALLS, Loss::CallRingFull, blob, from)
+    })
 }
 
 /// As [`send_blob`], to the activity ring.
@@ -136,7 +169,11 @@ pub fn crowded() -> bool {
 
 #[inline(always)]
 fn sent_key(header: &Header, content: Content, key: u64) -> SentKey {
-    SentKey { generation: header.generation, content: content as u32, key }
+    SentKey {
+        generation: header.generation,
+        content: content as u32,
+        key,
+    }
 }
 
 /// Whether the agent has a blob already.

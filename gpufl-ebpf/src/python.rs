@@ -37,13 +37,29 @@ pub struct Walk {
 }
 
 /// Sets the event's `python` and flags.
+#[inline(always)]
+pub fn add_python_stack(scratch: &mut Scratch) {
+    if read_python_stack(scratch) == 0 {
+        return;
+    }
+    if send_frames(scratch) == 0 {
+        scratch.event.python = 0;
+        scratch.event.flags |= flags::PYTHON_LOST;
+    }
+}
+
+/// Returns whether there are frames that the agent does not have.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn add_python_stack(scratch: *mut Scratch) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
+extern "C" fn read_python_stack(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
     // SAFETY: the value is copied at once, and a preallocated map never frees one.
     match unsafe { PROCESSES.get(scratch.event.header.pid) } {
-        Some(process) if process.python.style != 0 => scratch.walk.layout = process.python,
+        Some(process) if process.python.style != 0 => {
+            memory::assign(&mut scratch.walk.layout, &process.python)
+        }
         _ => return 0,
     }
     if thread_state::find_first_frame(scratch) == 0 {
@@ -56,24 +72,29 @@ pub extern "C" fn add_python_stack(scratch: *mut Scratch) -> u32 {
     if scratch.walk.count == 0 {
         return 0;
     }
-    let key = scratch.walk.hash | 1;
-    if output::was_sent(&scratch.event.header, Content::PythonStack, key) || send_frames(scratch, key) != 0 {
-        scratch.event.python = key;
-    } else {
-        scratch.event.flags |= flags::PYTHON_LOST;
-    }
-    0
+    scratch.event.python = scratch.walk.hash | 1;
+    (!output::was_sent(
+        &scratch.event.header,
+        Content::PythonStack,
+        scratch.event.python,
+    ))
+    .into()
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn walk_frames(scratch: *mut Scratch) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
     let walk = &mut scratch.walk;
     let layout = &walk.layout;
     let last = layout.frame_previous.max(layout.frame_code);
     walk.frame_bytes = last.max(layout.frame_instruction).max(layout.frame_marker) / 8 * 8 + 8;
-    let last = layout.code_name.max(layout.code_file).max(layout.code_lines);
+    let last = layout
+        .code_name
+        .max(layout.code_file)
+        .max(layout.code_lines);
     walk.code_bytes = last.max(layout.code_first_line).max(layout.code_version) / 8 * 8 + 8;
     (walk.hash, walk.count) = (0, 0);
     take_steps(scratch)
@@ -95,7 +116,10 @@ extern "C" fn take_steps(scratch: *mut Scratch) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn next_frame(scratch: *mut Scratch) -> u32 {
-    memory::checked_mut(scratch).and_then(|scratch| step(scratch).map(|()| scratch.walk.frame != 0)).unwrap_or(false).into()
+    memory::checked_mut(scratch)
+        .and_then(|scratch| step(scratch).map(|()| scratch.walk.frame != 0))
+        .unwrap_or(false)
+        .into()
 }
 
 #[inline(always)]
@@ -127,7 +151,11 @@ fn step(scratch: &mut Scratch) -> Option<()> {
         return None;
     }
     let index = at_most::<{ MAX_FRAMES - 1 }>(index);
-    scratch.frames[index] = Frame { code: key, instruction, anchor: 0 };
+    scratch.frames[index] = Frame {
+        code: key,
+        instruction,
+        anchor: 0,
+    };
     scratch.code_addresses[index] = code;
     scratch.walk.count += 1;
     scratch.walk.hash = mix(mix(scratch.walk.hash, key), instruction as u64);
@@ -135,7 +163,8 @@ fn step(scratch: &mut Scratch) -> Option<()> {
     if style == Style::CFramePerFrame as u8 || style == Style::EntryFlag as u8 && marker != 0 {
         let cframe = scratch.walk.cframe;
         anchor_last_frame(scratch, cframe);
-        scratch.walk.cframe = scratch.read(cframe + u64::from(scratch.walk.layout.cframe_previous))?;
+        scratch.walk.cframe =
+            scratch.read(cframe + u64::from(scratch.walk.layout.cframe_previous))?;
     }
     scratch.walk.frame = previous;
     Some(())
@@ -157,8 +186,10 @@ fn anchor_last_frame(scratch: &mut Scratch, address: u64) {
 /// Sends the frames, after whichever of their code objects are new. Returns whether it could.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_frames(scratch: *mut Scratch, key: u64) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
+extern "C" fn send_frames(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
     for index in 0..MAX_FRAMES as u32 {
         if index >= crate::memory::volatile(&scratch.walk.count) {
             break;
@@ -167,7 +198,11 @@ extern "C" fn send_frames(scratch: *mut Scratch, key: u64) -> u32 {
             return 0;
         }
     }
-    let (frames, len) = (memory::address_of(&scratch.frames), scratch.walk.count as usize * size_of::<Frame>());
+    let key = scratch.event.python;
+    let (frames, len) = (
+        memory::address_of(&scratch.frames),
+        scratch.walk.count as usize * size_of::<Frame>(),
+    );
     if scratch.send(Content::PythonStack, key, 0, frames, len) != SENT_OK {
         return 0;
     }

@@ -14,7 +14,10 @@ const MAX_BYTES: u64 = MAX_STACK_PAGES as u64 * PAGE;
 fn extent(scratch: &Scratch) -> (u64, Option<u64>) {
     let first = scratch.event.registers.sp & !(PAGE - 1);
     let within_reach = |top: u64| (top.wrapping_sub(first) < MAX_BYTES).then_some(top);
-    (first, within_reach(task::thread_pointer()).or_else(|| within_reach(task::main_stack_top())))
+    (
+        first,
+        within_reach(task::thread_pointer()).or_else(|| within_reach(task::main_stack_top())),
+    )
 }
 
 /// Notes the first page that is not resident as a fault. With no known top, as on a fiber's stack,
@@ -22,8 +25,12 @@ fn extent(scratch: &Scratch) -> (u64, Option<u64>) {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn find_stack_hole(scratch: *mut Scratch) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
-    let (first, Some(top)) = extent(scratch) else { return 0 };
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    let (first, Some(top)) = extent(scratch) else {
+        return 0;
+    };
     for page in 0..MAX_STACK_PAGES as u64 {
         let address = first + page * PAGE;
         if address > top {
@@ -42,7 +49,9 @@ pub extern "C" fn find_stack_hole(scratch: *mut Scratch) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn send_stack_pages(scratch: *mut Scratch) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
     let (first, top) = extent(scratch);
     let top = top.unwrap_or(u64::MAX);
     scratch.event.pages = 0;
@@ -58,7 +67,9 @@ pub extern "C" fn send_stack_pages(scratch: *mut Scratch) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn send_page(scratch: *mut Scratch, address: u64) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return NO_ROOM };
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return NO_ROOM;
+    };
     let result = scratch.send(Content::StackPage, address, 0, address, PAGE_BYTES);
     scratch.event.pages += u16::from(result == SENT_OK);
     result

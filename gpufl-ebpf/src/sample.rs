@@ -9,11 +9,17 @@ use crate::{capture, task, x86_64};
 /// Samples the current thread, if the agent asked for its process.
 #[inline(always)]
 pub fn take() -> Option<()> {
-    let mut event = Event { source: Source::Sample as u8, ..Event::default() };
+    let mut event = Event {
+        source: Source::Sample as u8,
+        ..Event::default()
+    };
     if task::identify(&mut event.header) == 0 {
         return None;
     }
-    let key = ThreadKey { pid: event.header.pid, tid: event.header.tid };
+    let key = ThreadKey {
+        pid: event.header.pid,
+        tid: event.header.tid,
+    };
     // SAFETY: the values are read at once, and a preallocated map never frees one.
     let (process, thread) = unsafe { (PROCESSES.get(key.pid)?, THREADS.get(key)) };
     if process.sampled == 0 {

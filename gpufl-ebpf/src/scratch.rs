@@ -66,7 +66,10 @@ impl Scratch {
     #[inline(always)]
     pub fn note_fault(&mut self, address: u64, len: usize) {
         if self.fault.len == 0 {
-            self.fault = Fault { address, len: len as u64 };
+            self.fault = Fault {
+                address,
+                len: len as u64,
+            };
         }
     }
 
@@ -101,7 +104,8 @@ impl Scratch {
     /// Sends `len` bytes at `from`, under the event's header.
     #[inline(always)]
     pub fn send(&mut self, content: Content, key: u64, detail: u32, from: u64, len: usize) -> u32 {
-        self.blob = Blob { header: self.event.header, key, len: len as u32, detail };
+        (self.blob.key, self.blob.len, self.blob.detail) = (key, len as u32, detail);
+        memory::assign(&mut self.blob.header, &self.event.header);
         self.blob.header.content = content as u32;
         let result = output::send_blob(&self.blob, from);
         if result == UNREADABLE {

@@ -13,12 +13,22 @@ use crate::{capture, memory, task};
 #[inline(always)]
 pub fn call<const SLEEPABLE: bool>(context: *mut pt_regs) {
     let probe = Probe::new(context);
-    let mut event = Event { source: Source::Shim as u8, registers: probe.registers(), ..Event::default() };
+    let mut event = Event {
+        source: Source::Shim as u8,
+        registers: probe.registers(),
+        ..Event::default()
+    };
     if task::identify(&mut event.header) == 0 {
         return;
     }
     // SAFETY: the destination is a `Call`, and any bytes are one.
-    let read = unsafe { memory::copy_user((&raw mut event.call).cast(), probe.argument::<0>(), size_of::<Call>()) };
+    let read = unsafe {
+        memory::copy_user(
+            (&raw mut event.call).cast(),
+            probe.argument::<0>(),
+            size_of::<Call>(),
+        )
+    };
     if !read || event.call.version != gpufl_abi::VERSION {
         count_loss(event.header.pid, Loss::Malformed as u32, 1);
         return;
@@ -39,19 +49,23 @@ pub fn call<const SLEEPABLE: bool>(context: *mut pt_regs) {
 pub fn batch(context: *mut pt_regs) {
     let probe = Probe::new(context);
     let (address, len) = (probe.argument::<0>(), probe.argument::<1>());
-    let mut blob = Blob { len: len as u32, ..Blob::default() };
+    let mut blob = Blob {
+        len: len as u32,
+        ..Blob::default()
+    };
     blob.header.content = Content::Batch as u32;
     if task::identify(&mut blob.header) == 0 {
         return;
     }
     let header = memory::user::<batch::Header>(address).filter(|_| len <= MAX_BATCH as u64);
-    let (reason, count) = match header.map(|header| (header.events, output::send_batch(&blob, address))) {
-        Some((_, SENT_OK)) => return,
-        Some((events, NO_ROOM)) => {
-            let most = len / size_of::<batch::Prefix>() as u64;
-            (Loss::ActivityRingFull, most.min(events.into()))
-        }
-        _ => (Loss::Malformed, 1),
-    };
+    let (reason, count) =
+        match header.map(|header| (header.events, output::send_batch(&blob, address))) {
+            Some((_, SENT_OK)) => return,
+            Some((events, NO_ROOM)) => {
+                let most = len / size_of::<batch::Prefix>() as u64;
+                (Loss::ActivityRingFull, most.min(events.into()))
+            }
+            _ => (Loss::Malformed, 1),
+        };
     count_loss(blob.header.pid, reason as u32, count);
 }

@@ -4,16 +4,10 @@ use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use gpufl_abi::call::{Kind, flags::BLOCKING};
 use gpufl_abi::maps::{Cookie, Signature};
-use gpufl_abi::ring::{Event, Source, pack_dimensions};
+use gpufl_abi::ring::{Event, Shape, Source};
 
 use crate::x86_64::Probe;
 use crate::{capture, memory, task};
-
-#[inline(always)]
-fn new_event() -> Option<Event> {
-    let mut event = Event { source: Source::Symbol as u8, ..Event::default() };
-    (task::identify(&mut event.header) != 0).then_some(event)
-}
 
 /// A function's entry. Its [`Cookie`] says which.
 #[inline(always)]
@@ -21,7 +15,11 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
     let probe = Probe::new(context);
     // SAFETY: the helper takes the program's context.
     let cookie: Cookie = bytemuck::cast(unsafe { bpf_get_attach_cookie(context.cast()) });
-    let mut event = new_event()?;
+    let mut event = Event {
+        source: Source::Symbol as u8,
+        ..Event::default()
+    };
+    (task::identify(&mut event.header) != 0).then_some(())?;
     let thread = task::thread(&event.header)?;
     event.registers = probe.caller()?;
 
@@ -37,14 +35,34 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
     }
     (event.call.kind, event.call.api, event.call.ranges) = (cookie.kind, cookie.api, thread.ranges);
     if cookie.signature == Signature::Launch as u8 {
-        let grid = [probe.argument::<1>(), probe.argument::<2>(), probe.argument::<3>()];
-        event.call.args[1] = pack_dimensions(grid.map(|size| size as u32));
-        let block = [probe.argument::<4>(), probe.argument::<5>(), probe.argument::<6>()];
-        event.call.args[2] = pack_dimensions(block.map(|size| size as u32));
+        let shared_bytes = probe.argument::<7>() as u32;
+        let depth = probe.argument::<6>();
+        let block = [probe.argument::<4>(), probe.argument::<5>(), depth].map(|size| size as u32);
+        let grid = [
+            probe.argument::<1>(),
+            probe.argument::<2>(),
+            probe.argument::<3>(),
+        ]
+        .map(|size| size as u32);
+        [event.call.args[1], event.call.args[2]] = Shape {
+            grid,
+            block,
+            shared_bytes,
+        }
+        .pack();
         event.call.args[0] = probe.argument::<0>();
     } else if cookie.signature == Signature::LaunchConfig as u8 {
-        let [grid, block] = memory::user(probe.argument::<0>()).unwrap_or([[0; 3]; 2]);
-        event.call.args = [probe.argument::<1>(), pack_dimensions(grid), pack_dimensions(block)];
+        event.call.args[0] = probe.argument::<1>();
+        if let Some([x, y, z, a, b, c, shared_bytes]) =
+            memory::user::<[u32; 7]>(probe.argument::<0>())
+        {
+            [event.call.args[1], event.call.args[2]] = Shape {
+                grid: [x, y, z],
+                block: [a, b, c],
+                shared_bytes,
+            }
+            .pack();
+        }
     }
     capture::send::<SLEEPABLE>(&mut event);
     None
@@ -53,7 +71,11 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
 /// A wait's return.
 #[inline(always)]
 pub fn wait_return<const SLEEPABLE: bool>() -> Option<()> {
-    let mut event = new_event()?;
+    let mut event = Event {
+        source: Source::Symbol as u8,
+        ..Event::default()
+    };
+    (task::identify(&mut event.header) != 0).then_some(())?;
     let thread = task::thread(&event.header)?;
     event.registers = core::mem::take(&mut thread.wait_caller);
     let start_ns = core::mem::take(&mut thread.wait_start_ns);

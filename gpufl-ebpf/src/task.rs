@@ -1,6 +1,8 @@
 //! Who the current thread is. It all comes from the kernel, never from a payload.
 
-use aya_ebpf::helpers::generated::{bpf_get_current_pid_tgid, bpf_get_current_task, bpf_ktime_get_ns};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_pid_tgid, bpf_get_current_task, bpf_ktime_get_ns,
+};
 use gpufl_abi::maps::{Thread, ThreadKey};
 use gpufl_abi::ring::Header;
 
@@ -64,7 +66,9 @@ fn descends_from(ancestor: u32) -> bool {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn identify(header: *mut Header) -> u32 {
-    let Some(header) = memory::checked_mut(header) else { return 0 };
+    let Some(header) = memory::checked_mut(header) else {
+        return 0;
+    };
     // SAFETY: these helpers take no arguments.
     let (time_ns, ids) = unsafe { (bpf_ktime_get_ns(), bpf_get_current_pid_tgid()) };
     header.time_ns = time_ns;
@@ -72,7 +76,11 @@ pub extern "C" fn identify(header: *mut Header) -> u32 {
     if config!(pid_namespace) != 0 {
         let is_leader = header.pid == header.tid;
         header.tid = visible_id(current());
-        header.pid = if is_leader { header.tid } else { process_id(current()) };
+        header.pid = if is_leader {
+            header.tid
+        } else {
+            process_id(current())
+        };
     }
     if header.pid == 0 {
         return 0;
@@ -89,7 +97,10 @@ pub extern "C" fn identify(header: *mut Header) -> u32 {
 /// What is remembered about the thread.
 #[inline(always)]
 pub fn thread(header: &Header) -> Option<&'static mut Thread> {
-    let key = ThreadKey { pid: header.pid, tid: header.tid };
+    let key = ThreadKey {
+        pid: header.pid,
+        tid: header.tid,
+    };
     static NEW: Thread = bytemuck::zeroed();
     let thread = THREADS.get_ptr_mut(key).or_else(|| {
         THREADS.insert(key, &NEW, 0).ok()?;
@@ -108,5 +119,8 @@ pub fn thread_pointer() -> u64 {
 /// Where the main thread's frames end, and its arguments and environment begin.
 #[inline(always)]
 pub fn main_stack_top() -> u64 {
-    kernel(kernel(current(), config!(kernel.task_mm)), config!(kernel.mm_start_stack))
+    kernel(
+        kernel(current(), config!(kernel.task_mm)),
+        config!(kernel.mm_start_stack),
+    )
 }

@@ -19,17 +19,25 @@ impl Probe<'_> {
 
     #[inline(always)]
     pub fn registers(self) -> Registers {
-        Registers { ip: volatile(&self.0.rip), sp: volatile(&self.0.rsp), fp: volatile(&self.0.rbp) }
+        Registers {
+            ip: volatile(&self.0.rip),
+            sp: volatile(&self.0.rsp),
+            fp: volatile(&self.0.rbp),
+        }
     }
 
     /// At a function's entry: the registers of its caller, as if still in the call instruction.
     #[inline(always)]
     pub fn caller(self) -> Option<Registers> {
         let Registers { sp, fp, .. } = self.registers();
-        Some(Registers { ip: memory::user::<u64>(sp)?.wrapping_sub(1), sp: sp + 8, fp })
+        Some(Registers {
+            ip: memory::user::<u64>(sp)?.wrapping_sub(1),
+            sp: sp + 8,
+            fp,
+        })
     }
 
-    /// At a function's entry or a USDT probe: one of the first seven integer arguments.
+    /// At a function's entry or a USDT probe: an integer argument.
     #[inline(always)]
     pub fn argument<const INDEX: usize>(self) -> u64 {
         match INDEX {
@@ -39,7 +47,7 @@ impl Probe<'_> {
             3 => volatile(&self.0.rcx),
             4 => volatile(&self.0.r8),
             5 => volatile(&self.0.r9),
-            _ => memory::user(volatile(&self.0.rsp) + 8).unwrap_or(0),
+            _ => memory::user(volatile(&self.0.rsp) + 8 * (INDEX as u64 - 5)).unwrap_or(0),
         }
     }
 }
@@ -47,7 +55,8 @@ impl Probe<'_> {
 /// Whether the call that `caller` made returns to the kernel's trampoline, which starts a page.
 #[inline(always)]
 pub fn returns_to_probe(caller: &Registers) -> bool {
-    memory::user::<u64>(caller.sp - 8).is_some_and(|address| address != 0 && address % PAGE_BYTES as u64 == 0)
+    memory::user::<u64>(caller.sp - 8)
+        .is_some_and(|address| address != 0 && address % PAGE_BYTES as u64 == 0)
 }
 
 /// The registers with which the current thread last left user space.

@@ -92,7 +92,10 @@ struct Positioned<'a> {
 
 impl ReadCacheOps for Positioned<'_> {
     fn len(&mut self) -> Result<u64, ()> {
-        self.file.metadata().map(|metadata| metadata.len()).map_err(drop)
+        self.file
+            .metadata()
+            .map(|metadata| metadata.len())
+            .map_err(drop)
     }
 
     fn seek(&mut self, position: u64) -> Result<u64, ()> {
@@ -107,7 +110,9 @@ impl ReadCacheOps for Positioned<'_> {
     }
 
     fn read_exact(&mut self, buffer: &mut [u8]) -> Result<(), ()> {
-        self.file.read_exact_at(buffer, self.position).map_err(drop)?;
+        self.file
+            .read_exact_at(buffer, self.position)
+            .map_err(drop)?;
         self.position += buffer.len() as u64;
         Ok(())
     }

@@ -17,7 +17,10 @@ pub struct Claim {
 
 impl Backlog {
     pub fn new(limit: usize) -> Self {
-        Self { bytes: Arc::default(), limit }
+        Self {
+            bytes: Arc::default(),
+            limit,
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -31,7 +34,10 @@ impl Backlog {
 
     pub fn claim(&self, bytes: usize) -> Claim {
         self.bytes.fetch_add(bytes, Relaxed);
-        Claim { backlog: self.clone(), bytes }
+        Claim {
+            backlog: self.clone(),
+            bytes,
+        }
     }
 }
 

@@ -11,7 +11,9 @@ use anyhow::Context;
 use gpufl_abi::ring::PAGE_BYTES;
 use nix::errno::Errno;
 use nix::sys::mman::{self, MapFlags, ProtFlags};
-use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_header, perf_event_mmap_page};
+use perf_event_open_sys::bindings::{
+    self as perf, perf_event_attr, perf_event_header, perf_event_mmap_page,
+};
 use perf_event_open_sys::{ioctls, perf_event_open};
 
 use super::sideband::{self, Sideband};
@@ -45,7 +47,8 @@ pub struct PerfEvents {
 impl PerfEvents {
     /// With a sampler, its program runs after each period of CPU time, in nanoseconds.
     pub fn open(watch: &Watch, sampler: Option<(BorrowedFd<'_>, u64)>) -> anyhow::Result<Self> {
-        let cpus = aya::util::online_cpus().map_err(|(path, error)| anyhow::Error::new(error).context(path))?;
+        let cpus = aya::util::online_cpus()
+            .map_err(|(path, error)| anyhow::Error::new(error).context(path))?;
         let mut attributes = attributes(sampler.map(|(_, period)| period));
         let cgroup: File;
         let (targets, flags) = match watch {
@@ -57,8 +60,14 @@ impl PerfEvents {
             }
             Watch::Processes(pids) => {
                 attributes.set_inherit(1);
-                let in_family = |&pid: &u32| procfs::lineage(pid).any(|(ancestor, _)| pids.contains(&ancestor));
-                let threads: Vec<_> = procfs::processes().into_iter().filter(in_family).flat_map(procfs::threads).map(|tid| tid as i32).collect();
+                let in_family =
+                    |&pid: &u32| procfs::lineage(pid).any(|(ancestor, _)| pids.contains(&ancestor));
+                let threads: Vec<_> = procfs::processes()
+                    .into_iter()
+                    .filter(in_family)
+                    .flat_map(procfs::threads)
+                    .map(|tid| tid as i32)
+                    .collect();
                 if threads.len() * cpus.len() > MAX_THREAD_EVENTS {
                     return Self::open(&Watch::Host, sampler);
                 }
@@ -71,8 +80,13 @@ impl PerfEvents {
             Watch::Host => (vec![-1], 0),
         };
 
-        let bytes = (TOTAL_BYTES / cpus.len()).next_power_of_two().max(MIN_BUFFER_BYTES);
-        let mut events = Self { buffers: Vec::new(), others: Vec::new() };
+        let bytes = (TOTAL_BYTES / cpus.len())
+            .next_power_of_two()
+            .max(MIN_BUFFER_BYTES);
+        let mut events = Self {
+            buffers: Vec::new(),
+            others: Vec::new(),
+        };
         for cpu in cpus {
             let mut first: Option<Buffer> = None;
             for &target in &targets {
@@ -81,17 +95,29 @@ impl PerfEvents {
                     Err(Errno::ESRCH) => continue,
                     // The kernel lacks the controller, or a version 1 hierarchy holds it.
                     Err(_) if flags != 0 => return Self::open(&Watch::Host, sampler),
-                    Err(error) => return Err(error).context("cannot open a perf event; in a container, allow perf_event_open"),
+                    Err(error) => {
+                        return Err(error).context(
+                            "cannot open a perf event; in a container, allow perf_event_open",
+                        );
+                    }
                 };
                 if let Some((program, _)) = sampler {
                     // SAFETY: both descriptors are open.
-                    Errno::result(unsafe { ioctls::SET_BPF(event.as_raw_fd(), program.as_raw_fd() as u32) })?;
+                    Errno::result(unsafe {
+                        ioctls::SET_BPF(event.as_raw_fd(), program.as_raw_fd() as u32)
+                    })?;
                 }
                 match &first {
-                    None => first = Some(Buffer::map(event, bytes).context("cannot map a perf buffer; raise the limit on locked memory")?),
+                    None => {
+                        first = Some(Buffer::map(event, bytes).context(
+                            "cannot map a perf buffer; raise the limit on locked memory",
+                        )?)
+                    }
                     Some(buffer) => {
                         // SAFETY: both descriptors are open.
-                        Errno::result(unsafe { ioctls::SET_OUTPUT(event.as_raw_fd(), buffer.event.as_raw_fd()) })?;
+                        Errno::result(unsafe {
+                            ioctls::SET_OUTPUT(event.as_raw_fd(), buffer.event.as_raw_fd())
+                        })?;
                         events.others.push(event);
                     }
                 }
@@ -131,7 +157,12 @@ fn attributes(sample_period: Option<u64>) -> perf_event_attr {
     let mut attributes = perf_event_attr {
         type_: perf::PERF_TYPE_SOFTWARE,
         size: size_of::<perf_event_attr>() as u32,
-        config: if sample_period.is_some() { perf::PERF_COUNT_SW_CPU_CLOCK } else { perf::PERF_COUNT_SW_DUMMY }.into(),
+        config: if sample_period.is_some() {
+            perf::PERF_COUNT_SW_CPU_CLOCK
+        } else {
+            perf::PERF_COUNT_SW_DUMMY
+        }
+        .into(),
         sample_type: perf::PERF_SAMPLE_TIME.into(),
         clockid: libc::CLOCK_MONOTONIC,
         ..Default::default()
@@ -150,10 +181,21 @@ fn attributes(sample_period: Option<u64>) -> perf_event_attr {
     attributes
 }
 
-fn open_event(attributes: &mut perf_event_attr, target: i32, cpu: u32, flags: u32) -> Result<OwnedFd, Errno> {
+fn open_event(
+    attributes: &mut perf_event_attr,
+    target: i32,
+    cpu: u32,
+    flags: u32,
+) -> Result<OwnedFd, Errno> {
     // SAFETY: the attributes outlive the call, and nothing else owns the descriptor that it makes.
     unsafe {
-        let descriptor = perf_event_open(attributes, target, cpu as i32, -1, (flags | perf::PERF_FLAG_FD_CLOEXEC).into());
+        let descriptor = perf_event_open(
+            attributes,
+            target,
+            cpu as i32,
+            -1,
+            (flags | perf::PERF_FLAG_FD_CLOEXEC).into(),
+        );
         Errno::result(descriptor).map(|descriptor| OwnedFd::from_raw_fd(descriptor))
     }
 }
@@ -172,15 +214,33 @@ impl Buffer {
     fn map(event: OwnedFd, bytes: usize) -> Result<Self, Errno> {
         let len = NonZeroUsize::new(PAGE_BYTES + bytes).ok_or(Errno::EINVAL)?;
         // SAFETY: a new mapping overlaps nothing.
-        let control = unsafe { mman::mmap(None, len, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED, &event, 0) }?;
-        Ok(Self { event, control: control.cast(), bytes })
+        let control = unsafe {
+            mman::mmap(
+                None,
+                len,
+                ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
+                MapFlags::MAP_SHARED,
+                &event,
+                0,
+            )
+        }?;
+        Ok(Self {
+            event,
+            control: control.cast(),
+            bytes,
+        })
     }
 
     /// How far the kernel has written, and how far we have read.
     fn positions(&self) -> (&AtomicU64, &AtomicU64) {
         let control = self.control.as_ptr();
         // SAFETY: the page is mapped while `self` lives, and the kernel treats both as atomics.
-        unsafe { (AtomicU64::from_ptr(&raw mut (*control).data_head), AtomicU64::from_ptr(&raw mut (*control).data_tail)) }
+        unsafe {
+            (
+                AtomicU64::from_ptr(&raw mut (*control).data_head),
+                AtomicU64::from_ptr(&raw mut (*control).data_tail),
+            )
+        }
     }
 
     /// Copies bytes that lie between the tail and the head.
@@ -190,7 +250,12 @@ impl Buffer {
         to.clear();
         for (from, len) in [(start, before_wrap), (0, (len - before_wrap).min(start))] {
             // SAFETY: the range is inside the ring, and the kernel leaves it alone until the tail moves.
-            to.extend(unsafe { std::slice::from_raw_parts(self.control.cast::<u8>().as_ptr().add(PAGE_BYTES + from), len) });
+            to.extend(unsafe {
+                std::slice::from_raw_parts(
+                    self.control.cast::<u8>().as_ptr().add(PAGE_BYTES + from),
+                    len,
+                )
+            });
         }
     }
 

@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use gpufl_abi::text_field;
 use gpufl_stacks::MapRecord;
 use perf_event_open_sys::bindings::{
-    PERF_RECORD_COMM, PERF_RECORD_EXIT, PERF_RECORD_FORK, PERF_RECORD_LOST, PERF_RECORD_MISC_COMM_EXEC,
-    PERF_RECORD_MMAP2,
+    PERF_RECORD_COMM, PERF_RECORD_EXIT, PERF_RECORD_FORK, PERF_RECORD_LOST,
+    PERF_RECORD_MISC_COMM_EXEC, PERF_RECORD_MMAP2,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,13 +20,23 @@ pub struct Sideband {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
-    Forked { parent: u32 },
-    ThreadStarted { tid: u32 },
-    ThreadExited { tid: u32 },
-    Exec { name: String },
+    Forked {
+        parent: u32,
+    },
+    ThreadStarted {
+        tid: u32,
+    },
+    ThreadExited {
+        tid: u32,
+    },
+    Exec {
+        name: String,
+    },
     Mapped(MapRecord),
     /// The buffer overflowed.
-    Lost { count: u64 },
+    Lost {
+        count: u64,
+    },
 }
 
 /// Parses the body of a record, which ends with its time.
@@ -39,9 +49,9 @@ pub(super) fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<Sideband> {
         PERF_RECORD_FORK if u32_at(8)? == pid => Change::Forked { parent: u32_at(4)? },
         PERF_RECORD_FORK => Change::ThreadStarted { tid: u32_at(8)? },
         PERF_RECORD_EXIT => Change::ThreadExited { tid: u32_at(8)? },
-        PERF_RECORD_COMM if u32::from(misc) & PERF_RECORD_MISC_COMM_EXEC != 0 => {
-            Change::Exec { name: String::from_utf8_lossy(text_field(body.get(8..)?)).into_owned() }
-        }
+        PERF_RECORD_COMM if u32::from(misc) & PERF_RECORD_MISC_COMM_EXEC != 0 => Change::Exec {
+            name: String::from_utf8_lossy(text_field(body.get(8..)?)).into_owned(),
+        },
         PERF_RECORD_MMAP2 => {
             let mut record = MapRecord {
                 start: u64_at(8)?,
@@ -64,5 +74,9 @@ pub(super) fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<Sideband> {
         }
         _ => return None,
     };
-    Some(Sideband { time: u64::from_ne_bytes(*time), pid, change })
+    Some(Sideband {
+        time: u64::from_ne_bytes(*time),
+        pid,
+        change,
+    })
 }

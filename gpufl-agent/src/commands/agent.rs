@@ -46,8 +46,17 @@ pub struct Agent {
 
 impl Agent {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let settings = self.settings.over(self.config.as_deref().map(Settings::read).transpose()?.unwrap_or_default());
-        let store = settings.store.as_deref().context("give a folder to write to: --store DIR, or `store` in the config file")?;
+        let settings = self.settings.over(
+            self.config
+                .as_deref()
+                .map(Settings::read)
+                .transpose()?
+                .unwrap_or_default(),
+        );
+        let store = settings
+            .store
+            .as_deref()
+            .context("give a folder to write to: --store DIR, or `store` in the config file")?;
         let (selection, watch) = scope(&settings)?;
         let options = writer_options(&settings)?;
         if self.check {
@@ -57,7 +66,11 @@ impl Agent {
 
         let signals = Signals::block_for_stopping()?;
         super::raise_file_limit()?;
-        let listener = settings.listen.map(|address| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}; choose another with --listen")));
+        let listener = settings.listen.map(|address| {
+            TcpListener::bind(address).with_context(|| {
+                format!("cannot listen on {address}; choose another with --listen")
+            })
+        });
         let listener = listener.transpose()?;
         let cpu_frequency = settings.cpu_frequency.unwrap_or(DEFAULT_CPU_FREQUENCY);
         let mut prepared = Prepared::new(Memory::LEAN, &watch, cpu_frequency)?;
@@ -66,9 +79,20 @@ impl Agent {
         recording.settings = super::recorded_settings(no_allocations, cpu_frequency);
         let writer = Writer::open(store, recording, options)?;
         if selection.is_everything() {
-            share_shim(&mut prepared.attacher, settings.shim_dir.as_deref().unwrap_or(shim::SYSTEM_FOLDER.as_ref()));
+            share_shim(
+                &mut prepared.attacher,
+                settings
+                    .shim_dir
+                    .as_deref()
+                    .unwrap_or(shim::SYSTEM_FOLDER.as_ref()),
+            );
         }
-        let metrics_interval = Some(settings.metrics_interval.unwrap_or(DEFAULT_METRICS_INTERVAL)).filter(|interval| !interval.is_zero());
+        let metrics_interval = Some(
+            settings
+                .metrics_interval
+                .unwrap_or(DEFAULT_METRICS_INTERVAL),
+        )
+        .filter(|interval| !interval.is_zero());
         if let Some(Err(reason)) = metrics_interval.map(|_| GpuSampler::new()) {
             tracing::warn!("device metrics are off: {reason}");
         }
@@ -79,18 +103,30 @@ impl Agent {
             symbols: true,
             allocations: !no_allocations,
             all_processes: settings.all_processes.unwrap_or(false),
-            labels: LabelRules { fixed: Labels::from_iter(settings.label), from_variables: Labels::from_iter(settings.label_from_env) },
+            labels: LabelRules {
+                fixed: Labels::from_iter(settings.label),
+                from_variables: Labels::from_iter(settings.label_from_env),
+            },
         };
         let pipeline = prepared.start(policy, writer, Duration::ZERO, metrics_interval)?;
         if let Some(listener) = listener {
-            let routes = Routes { started: clock::now(), totals: pipeline.totals.clone(), overview: pipeline.overview.clone() };
+            let routes = Routes {
+                started: clock::now(),
+                totals: pipeline.totals.clone(),
+                overview: pipeline.overview.clone(),
+            };
             metrics::serve(&listener, move |path| routes.get(path))?;
             tracing::info!("serving http://{}/metrics", listener.local_addr()?);
         }
         tracing::info!("profiling into {}", store.display());
 
         let started = Instant::now();
-        while !pipeline.has_failed() && settings.duration.is_none_or(|duration| started.elapsed() < duration) && signals.next()?.is_none() {}
+        while !pipeline.has_failed()
+            && settings
+                .duration
+                .is_none_or(|duration| started.elapsed() < duration)
+            && signals.next()?.is_none()
+        {}
         pipeline.stop()?;
         Ok(ExitCode::SUCCESS)
     }
@@ -100,30 +136,63 @@ fn scope(settings: &Settings) -> anyhow::Result<(Selection, Watch)> {
     for &pid in &settings.pid {
         super::running_process(pid)?;
     }
-    let cgroups = settings.cgroup.iter().map(|given| cgroup::resolve(given)).collect::<anyhow::Result<Vec<_>>>()?;
-    let (folders, names): (Vec<_>, Vec<_>) = cgroups.into_iter().map(|cgroup| (cgroup.folder, cgroup.name)).unzip();
+    let cgroups = settings
+        .cgroup
+        .iter()
+        .map(|given| cgroup::resolve(given))
+        .collect::<anyhow::Result<Vec<_>>>()?;
+    let (folders, names): (Vec<_>, Vec<_>) = cgroups
+        .into_iter()
+        .map(|cgroup| (cgroup.folder, cgroup.name))
+        .unzip();
     let watch = match (&settings.pid[..], &folders[..], &settings.name[..]) {
         ([_, ..], [], []) => Watch::Processes(settings.pid.clone()),
         ([], [folder], []) => Watch::Cgroup(folder.clone()),
         _ => Watch::Host,
     };
-    Ok((Selection { pids: settings.pid.clone(), cgroups: names, names: settings.name.clone() }, watch))
+    Ok((
+        Selection {
+            pids: settings.pid.clone(),
+            cgroups: names,
+            names: settings.name.clone(),
+        },
+        watch,
+    ))
 }
 
 fn writer_options(settings: &Settings) -> anyhow::Result<WriterOptions> {
     let group = |name: &String| {
-        let by_name = nix::unistd::Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
-        by_name.or(name.parse().ok()).with_context(|| format!("there is no group {name:?}; make it with `groupadd {name}`, or give a number"))
+        let by_name = nix::unistd::Group::from_name(name)
+            .ok()
+            .flatten()
+            .map(|group| group.gid.as_raw());
+        by_name.or(name.parse().ok()).with_context(|| {
+            format!("there is no group {name:?}; make it with `groupadd {name}`, or give a number")
+        })
     };
-    let limits = |bytes: Option<u64>, age: Option<Duration>, days| Limits { bytes: bytes.or(Some(DEFAULT_TIER_BYTES)), age: age.or(Some(days * DAY)) };
-    let retention = Retention { raw: limits(settings.raw_max_size, settings.raw_max_age, 2), summary: limits(settings.summary_max_size, settings.summary_max_age, 90) };
-    let access = Access { group: settings.group.as_ref().map(group).transpose()?, ..Access::default() };
-    Ok(WriterOptions { access, retention: Some(retention), ..WriterOptions::default() })
+    let limits = |bytes: Option<u64>, age: Option<Duration>, days| Limits {
+        bytes: bytes.or(Some(DEFAULT_TIER_BYTES)),
+        age: age.or(Some(days * DAY)),
+    };
+    let retention = Retention {
+        raw: limits(settings.raw_max_size, settings.raw_max_age, 2),
+        summary: limits(settings.summary_max_size, settings.summary_max_age, 90),
+    };
+    let access = Access {
+        group: settings.group.as_ref().map(group).transpose()?,
+        ..Access::default()
+    };
+    Ok(WriterOptions {
+        access,
+        retention: Some(retention),
+        ..WriterOptions::default()
+    })
 }
 
 /// Attaches to the installed shim by its path, so that a new job is traced from its first launch.
 fn share_shim(attacher: &mut Attacher, folder: &Path) {
-    let shared = shim::install(folder, Default::default()).and_then(|library| attacher.share_shim(&library));
+    let shared =
+        shim::install(folder, Default::default()).and_then(|library| attacher.share_shim(&library));
     if let Err(error) = shared {
         tracing::warn!("a job's first launches may be missed: {error:#}");
     }

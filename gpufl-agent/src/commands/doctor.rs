@@ -45,8 +45,16 @@ impl Doctor {
                 Verdict::Warn => "warn",
                 Verdict::Fail => "FAIL",
             };
-            writeln!(out, "{verdict:<5} {subject:<11} {}", gpufl_report::plain(text))?;
+            writeln!(
+                out,
+                "{verdict:<5} {subject:<11} {}",
+                gpufl_report::plain(text)
+            )?;
         }
-        Ok(ExitCode::from(u8::from(findings.iter().any(|(_, verdict, _)| *verdict == Verdict::Fail))))
+        Ok(ExitCode::from(u8::from(
+            findings
+                .iter()
+                .any(|(_, verdict, _)| *verdict == Verdict::Fail),
+        )))
     }
 }

@@ -32,9 +32,12 @@ pub struct Resume {
 
 impl Pause {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let until = self.length.map_or(i64::MAX, |length| Timestamp::now().after(length).0);
+        let until = self
+            .length
+            .map_or(i64::MAX, |length| Timestamp::now().after(length).0);
         let holds_cupti = |state| matches!(state, Tracing::Traced | Tracing::OutsideCapture);
-        self.scope.request(until as u64, "paused", |state| !holds_cupti(state))
+        self.scope
+            .request(until as u64, "paused", |state| !holds_cupti(state))
     }
 }
 
@@ -47,34 +50,65 @@ impl Resume {
         let mut shims = Vec::new();
         if let Some(pid) = self.pid {
             super::running_process(pid)?;
-            ControlAddress::find(pid).with_context(|| format!("cannot look into process {pid}; run this as its user or as root"))?;
+            ControlAddress::find(pid).with_context(|| {
+                format!("cannot look into process {pid}; run this as its user or as root")
+            })?;
         }
-        let in_scope = |&pid: &u32| self.pid.is_none_or(|root| procfs::lineage(pid).any(|(ancestor, _)| ancestor == root));
-        for pid in procfs::processes().into_iter().filter(|&pid| pid != std::process::id()).filter(in_scope) {
+        let in_scope = |&pid: &u32| {
+            self.pid
+                .is_none_or(|root| procfs::lineage(pid).any(|(ancestor, _)| ancestor == root))
+        };
+        for pid in procfs::processes()
+            .into_iter()
+            .filter(|&pid| pid != std::process::id())
+            .filter(in_scope)
+        {
             for address in ControlAddress::find(pid).unwrap_or_default() {
                 match address.open() {
                     Ok(shim) => shims.push(shim),
                     Err(_) if procfs::Stat::read(pid).is_none_or(|stat| stat.dead) => {}
-                    Err(error) => return Err(error).with_context(|| format!("cannot reach the shim in process {pid}; try it as root")),
+                    Err(error) => {
+                        return Err(error).with_context(|| {
+                            format!("cannot reach the shim in process {pid}; try it as root")
+                        });
+                    }
                 }
             }
         }
         Ok(shims)
     }
 
-    fn request(&self, until: u64, done: &str, is_done: impl Fn(Tracing) -> bool) -> anyhow::Result<ExitCode> {
+    fn request(
+        &self,
+        until: u64,
+        done: &str,
+        is_done: impl Fn(Tracing) -> bool,
+    ) -> anyhow::Result<ExitCode> {
         let mut shims = self.shims()?;
         if let Some(pid) = self.pid {
-            ensure!(!shims.is_empty(), "process {pid} has no shim, so gpufl does not hold its CUPTI");
+            ensure!(
+                !shims.is_empty(),
+                "process {pid} has no shim, so gpufl does not hold its CUPTI"
+            );
         }
         shims.retain(|shim| shim.pause_until(until).is_ok());
         let count = shims.len();
-        let acknowledged = |control: &Control| Tracing::from_raw(control.status.tracing).is_none_or(&is_done);
-        let late: Vec<_> = LiveShim::wait(shims, PATIENCE, acknowledged).iter().map(|shim| shim.pid.to_string()).collect();
+        let acknowledged =
+            |control: &Control| Tracing::from_raw(control.status.tracing).is_none_or(&is_done);
+        let late: Vec<_> = LiveShim::wait(shims, PATIENCE, acknowledged)
+            .iter()
+            .map(|shim| shim.pid.to_string())
+            .collect();
         if !late.is_empty() {
-            bail!("no answer yet from process {}. If it is stopped, the request takes effect when it continues", late.join(", "));
+            bail!(
+                "no answer yet from process {}. If it is stopped, the request takes effect when it continues",
+                late.join(", ")
+            );
         }
-        tracing::info!("{done} {count} process{}", if count == 1 { "" } else { "es" });
+        tracing::info!(
+            "{done} {count} process{}",
+            if count == 1 { "" } else { "es" }
+        );
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -66,7 +66,11 @@ pub struct Record {
     #[arg(long = "label-from-env", value_name = "KEY=VARIABLE", value_parser = labels::parse_pair)]
     labels_from_env: Vec<(String, String)>,
     /// The command and its arguments
-    #[arg(value_name = "CMD", trailing_var_arg = true, required_unless_present = "pid")]
+    #[arg(
+        value_name = "CMD",
+        trailing_var_arg = true,
+        required_unless_present = "pid"
+    )]
     command: Vec<OsString>,
 }
 
@@ -83,14 +87,21 @@ impl Session {
         let stopped = self.pipeline.stop();
         let summary = gpufl_report::summary(&self.folder).map_err(anyhow::Error::from);
         match &summary {
-            Ok(summary) => drop(std::io::Write::write_all(&mut std::io::stderr(), summary.as_bytes())),
+            Ok(summary) => drop(std::io::Write::write_all(
+                &mut std::io::stderr(),
+                summary.as_bytes(),
+            )),
             Err(error) => logging::say(&format!("{error:#}")),
         }
-        stopped.inspect_err(|error| logging::say(&format!("{error:#}"))).is_ok()
+        stopped
+            .inspect_err(|error| logging::say(&format!("{error:#}")))
+            .is_ok()
     }
 
     fn is_over(&self) -> bool {
-        self.deadline.is_some_and(|deadline| Instant::now() >= deadline) || self.pipeline.has_failed()
+        self.deadline
+            .is_some_and(|deadline| Instant::now() >= deadline)
+            || self.pipeline.has_failed()
     }
 }
 
@@ -114,7 +125,10 @@ impl Record {
         // Only our descendants know this copy, so attaching to it switches on nobody else.
         let (shim_folder, library) = private_shim(self.shim_settings()?)?;
         let mut prepared = Prepared::new(Memory::EXACT, &Watch::Children, self.cpu_frequency)?;
-        prepared.attacher.share_shim(&library).context("cannot attach to the shim")?;
+        prepared
+            .attacher
+            .share_shim(&library)
+            .context("cannot attach to the shim")?;
         if self.capture_range.is_none() {
             for path in driver::candidates(&program, user.variable("LD_LIBRARY_PATH")) {
                 if let Err(error) = prepared.attacher.share_driver(&path) {
@@ -126,7 +140,14 @@ impl Record {
             user.environment.insert(name.into(), value);
         }
 
-        let session = self.start(prepared, &user, Selection { pids: vec![std::process::id()], ..Selection::default() })?;
+        let session = self.start(
+            prepared,
+            &user,
+            Selection {
+                pids: vec![std::process::id()],
+                ..Selection::default()
+            },
+        )?;
         let mut child = match Child::spawn(&program, &self.command, &user, &signals, file_limit) {
             Ok(child) => child,
             Err(error) => {
@@ -138,43 +159,98 @@ impl Record {
         let (status, whole) = std::thread::scope(|scope| {
             // Signals must still be passed on while the files are being finished.
             let finishing = scope.spawn(|| session.finish());
-            let status = early.map_or_else(|| child.wait(&signals, || false), |status| Ok(Some(status)));
+            let status =
+                early.map_or_else(|| child.wait(&signals, || false), |status| Ok(Some(status)));
             status.map(|status| (status, finishing.join().unwrap_or(false)))
         })?;
         drop(shim_folder);
-        Ok(status.filter(|status| whole || !status.success()).map_or(ExitCode::FAILURE, child::exit_like))
+        Ok(status
+            .filter(|status| whole || !status.success())
+            .map_or(ExitCode::FAILURE, child::exit_like))
     }
 
     fn attach(self, pid: u32, user: &User) -> anyhow::Result<ExitCode> {
         let started = super::running_process(pid)?.start_ticks;
         let signals = Signals::block_for_stopping()?;
-        let prepared = Prepared::new(Memory::EXACT, &Watch::Processes(vec![pid]), self.cpu_frequency)?;
-        let session = self.start(prepared, user, Selection { pids: vec![pid], ..Selection::default() })?;
+        let prepared = Prepared::new(
+            Memory::EXACT,
+            &Watch::Processes(vec![pid]),
+            self.cpu_frequency,
+        )?;
+        let session = self.start(
+            prepared,
+            user,
+            Selection {
+                pids: vec![pid],
+                ..Selection::default()
+            },
+        )?;
         tracing::info!("recording process {pid}; press Ctrl-C to stop");
-        let is_running = || procfs::Stat::read(pid).is_some_and(|stat| !stat.dead && stat.start_ticks == started);
+        let is_running = || {
+            procfs::Stat::read(pid).is_some_and(|stat| !stat.dead && stat.start_ticks == started)
+        };
         while is_running() && !session.is_over() && signals.next()?.is_none() {}
-        Ok(if session.finish() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(if session.finish() {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        })
     }
 
     fn shim_settings(&self) -> anyhow::Result<Settings> {
-        let mut settings = Settings { flags: if self.no_allocations { flags::NO_ALLOCATIONS } else { 0 }, ..Settings::default() };
+        let mut settings = Settings {
+            flags: if self.no_allocations {
+                flags::NO_ALLOCATIONS
+            } else {
+                0
+            },
+            ..Settings::default()
+        };
         if let Some(name) = &self.capture_range {
             let room = settings.capture_range.len() - 1;
-            ensure!((1..=room).contains(&name.len()), "--capture-range needs a name of 1 to {room} bytes");
+            ensure!(
+                (1..=room).contains(&name.len()),
+                "--capture-range needs a name of 1 to {room} bytes"
+            );
             gpufl_abi::set_text_field(&mut settings.capture_range, name.as_bytes());
         }
         Ok(settings)
     }
 
-    fn start(&self, prepared: Prepared, user: &User, selection: Selection) -> anyhow::Result<Session> {
+    fn start(
+        &self,
+        prepared: Prepared,
+        user: &User,
+        selection: Selection,
+    ) -> anyhow::Result<Session> {
         let host = super::host_name();
-        let names = output::Names { host: &host, pid: self.pid.unwrap_or_else(std::process::id), rank: labels::rank(|name| user.variable(name)?.to_str()) };
+        let names = output::Names {
+            host: &host,
+            pid: self.pid.unwrap_or_else(std::process::id),
+            rank: labels::rank(|name| user.variable(name)?.to_str()),
+        };
         let folder = output::folder(self.output.as_deref(), &names)?;
         let mut recording = Recording::new(&host, "record", Timestamp::now());
         recording.settings = super::recorded_settings(self.no_allocations, self.cpu_frequency);
-        recording.settings.extend(self.capture_range.clone().map(|name| ("capture_range".into(), name)));
-        let access = Access { owner: user.ids.as_ref().map(|ids| ids.uid.as_raw()), group: user.ids.as_ref().map(|ids| ids.gid.as_raw()), ..Access::default() };
-        let writer = Writer::open(&folder, recording, WriterOptions { create_new: true, access, ..WriterOptions::default() })?;
+        recording.settings.extend(
+            self.capture_range
+                .clone()
+                .map(|name| ("capture_range".into(), name)),
+        );
+        let access = Access {
+            owner: user.ids.as_ref().map(|ids| ids.uid.as_raw()),
+            group: user.ids.as_ref().map(|ids| ids.gid.as_raw()),
+            ..Access::default()
+        };
+        let writer = Writer::open(
+            &folder,
+            recording,
+            WriterOptions {
+                create_new: true,
+                access,
+                ..WriterOptions::default()
+            },
+        )?;
 
         let policy = Policy {
             selection,
@@ -182,24 +258,40 @@ impl Record {
             symbols: self.capture_range.is_none(),
             allocations: !self.no_allocations,
             all_processes: self.all_processes,
-            labels: LabelRules { fixed: self.labels.iter().cloned().collect(), from_variables: self.labels_from_env.iter().cloned().collect() },
+            labels: LabelRules {
+                fixed: self.labels.iter().cloned().collect(),
+                from_variables: self.labels_from_env.iter().cloned().collect(),
+            },
         };
         let delay = self.delay.unwrap_or_default();
         let pipeline = prepared.start(policy, writer, delay, Some(METRICS_INTERVAL))?;
-        let deadline = self.duration.and_then(|duration| Instant::now().checked_add(delay.saturating_add(duration)));
-        Ok(Session { pipeline, folder, deadline })
+        let deadline = self
+            .duration
+            .and_then(|duration| Instant::now().checked_add(delay.saturating_add(duration)));
+        Ok(Session {
+            pipeline,
+            folder,
+            deadline,
+        })
     }
 }
 
 /// Tries the usual places for temporary files, since some are mounted noexec.
 fn private_shim(settings: Settings) -> anyhow::Result<(tempfile::TempDir, PathBuf)> {
     let install = |parent: &Path| {
-        let folder = tempfile::Builder::new().prefix("gpufl-").tempdir_in(parent)?;
+        let folder = tempfile::Builder::new()
+            .prefix("gpufl-")
+            .tempdir_in(parent)?;
         std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755))?;
         let library = shim::install(folder.path(), settings)?;
         anyhow::Ok((folder, library))
     };
     install(&std::env::temp_dir())
-        .or_else(|error| ["/tmp", "/var/tmp", "/dev/shm", "/run"].iter().find_map(|parent| install(parent.as_ref()).ok()).ok_or(error))
+        .or_else(|error| {
+            ["/tmp", "/var/tmp", "/dev/shm", "/run"]
+                .iter()
+                .find_map(|parent| install(parent.as_ref()).ok())
+                .ok_or(error)
+        })
         .context("found no place for the shim; set TMPDIR to a folder that allows programs to run")
 }

@@ -10,7 +10,13 @@ use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 const PATIENCE_MS: u8 = 20;
 const STOPPING: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
 /// Schedulers use these to ask a job for a checkpoint.
-const FOR_CHILD: [Signal; 5] = [Signal::SIGQUIT, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGALRM, Signal::SIGWINCH];
+const FOR_CHILD: [Signal; 5] = [
+    Signal::SIGQUIT,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+    Signal::SIGWINCH,
+];
 
 /// Make it before any thread, so that all of them block the signals.
 pub struct Signals {
@@ -25,17 +31,29 @@ impl Signals {
 
     /// Also those to pass on, and the child's exit.
     pub fn block_for_child() -> nix::Result<Self> {
-        Self::block(STOPPING.into_iter().chain(FOR_CHILD).chain([Signal::SIGCHLD]).collect())
+        Self::block(
+            STOPPING
+                .into_iter()
+                .chain(FOR_CHILD)
+                .chain([Signal::SIGCHLD])
+                .collect(),
+        )
     }
 
     fn block(signals: SigSet) -> nix::Result<Self> {
         let mask_before = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        Ok(Self { queue: SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?, mask_before })
+        Ok(Self {
+            queue: SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,
+            mask_before,
+        })
     }
 
     /// Waits a moment for one.
     pub fn next(&self) -> nix::Result<Option<siginfo>> {
-        match poll(&mut [PollFd::new(self.queue.as_fd(), PollFlags::POLLIN)], PATIENCE_MS) {
+        match poll(
+            &mut [PollFd::new(self.queue.as_fd(), PollFlags::POLLIN)],
+            PATIENCE_MS,
+        ) {
             Ok(_) | Err(Errno::EINTR) => self.queue.read_signal(),
             Err(error) => Err(error),
         }

@@ -8,23 +8,38 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 /// A duration that is not zero.
 pub fn period(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?).filter(|duration| !duration.is_zero()).ok_or_else(|| "it must be longer than zero".into())
+    Some(duration(text)?)
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "it must be longer than zero".into())
 }
 
 /// Bytes, from `500MB`, `10 GiB` or `1.5G`.
 pub fn size(text: &str) -> Result<u64, String> {
     let problem = || format!("{text:?} is not a size; write one like 500MB or 10GiB");
-    let (number, unit) = text.trim().split_at(text.trim().find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.trim().len()));
+    let (number, unit) = text.trim().split_at(
+        text.trim()
+            .find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.trim().len()),
+    );
     let unit = unit.trim().to_ascii_lowercase();
     let unit = unit.strip_suffix('b').unwrap_or(&unit);
-    let (base, prefix) = unit.strip_suffix('i').filter(|prefix| !prefix.is_empty()).map_or((1000f64, unit), |prefix| (1024f64, prefix));
-    let power = ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix).ok_or_else(problem)?;
+    let (base, prefix) = unit
+        .strip_suffix('i')
+        .filter(|prefix| !prefix.is_empty())
+        .map_or((1000f64, unit), |prefix| (1024f64, prefix));
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|&known| known == prefix)
+        .ok_or_else(problem)?;
     Ok((number.parse::<f64>().map_err(|_| problem())? * base.powi(power as i32)) as u64)
 }
 
 /// Samples a second.
 pub fn frequency(text: &str) -> Result<u32, String> {
-    text.parse().ok().filter(|&hertz| hertz <= 1000).ok_or_else(|| format!("{text:?} is not a frequency; give 0 to 1000 samples a second"))
+    text.parse()
+        .ok()
+        .filter(|&hertz| hertz <= 1000)
+        .ok_or_else(|| format!("{text:?} is not a frequency; give 0 to 1000 samples a second"))
 }
 
 #[cfg(test)]
@@ -33,7 +48,10 @@ mod tests {
 
     #[test]
     fn sizes_take_decimal_and_binary_units() {
-        assert_eq!(["7", "500MB", "10 GiB", "1.5g"].map(|text| size(text).unwrap()), [7, 500_000_000, 10 << 30, 1_500_000_000]);
+        assert_eq!(
+            ["7", "500MB", "10 GiB", "1.5g"].map(|text| size(text).unwrap()),
+            [7, 500_000_000, 10 << 30, 1_500_000_000]
+        );
         for text in ["", "GB", "-1G", "1x", "1iB"] {
             assert!(size(text).unwrap_err().contains("like 500MB"), "{text}");
         }

@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use gpufl_abi::batch::{self, Direction, DropReason, Header, Payload, RangeKind, Reader, Record, Resource, Tag};
+use gpufl_abi::batch::{
+    self, Direction, DropReason, Header, Payload, RangeKind, Reader, Record, Resource, Tag,
+};
 use gpufl_abi::control::Tracing;
 use gpufl_store::{Bits, Device};
 
@@ -31,11 +33,16 @@ struct Context<'a> {
 
 impl<'a> Context<'a> {
     fn text(&self, index: u32) -> Option<Cow<'a, str>> {
-        Some(String::from_utf8_lossy(self.names.get((index as usize).checked_sub(1)?)?.0))
+        Some(String::from_utf8_lossy(
+            self.names.get((index as usize).checked_sub(1)?)?.0,
+        ))
     }
 
     fn device(&self, id: u32) -> Option<Arc<Device>> {
-        self.devices.iter().find(|(known, _)| *known == id).map(|(_, device)| device.clone())
+        self.devices
+            .iter()
+            .find(|(known, _)| *known == id)
+            .map(|(_, device)| device.clone())
     }
 
     /// A time of the shim's by our clock. It cannot be later than the batch.
@@ -49,9 +56,17 @@ impl Process {
         let Ok(reader) = Reader::new(bytes) else {
             return self.lose(MALFORMED, 1);
         };
-        let mut context = Context { sent, clock_offset: self.clock_offset(&reader.header, sent), ..Context::default() };
+        let mut context = Context {
+            sent,
+            clock_offset: self.clock_offset(&reader.header, sent),
+            ..Context::default()
+        };
         for record in reader {
-            if record.ok().and_then(|record| self.record(record, &mut context, shared)).is_none() {
+            if record
+                .ok()
+                .and_then(|record| self.record(record, &mut context, shared))
+                .is_none()
+            {
                 self.lose(MALFORMED, 1);
             }
         }
@@ -59,49 +74,91 @@ impl Process {
 
     fn clock_offset(&mut self, header: &Header, sent: u64) -> i64 {
         // The shim's reading is the closer one, unless a time namespace has shifted its clock.
-        let is_ours = sent.checked_sub(header.monotonic_ns).is_some_and(|age| age < 10 * SECOND);
-        let offset = if is_ours { header.monotonic_ns } else { sent }.wrapping_sub(header.clock_ns) as i64;
-        *self.clock_offset.insert(self.clock_offset.filter(|known| known.abs_diff(offset) < CLOCK_NOISE).unwrap_or(offset))
+        let is_ours = sent
+            .checked_sub(header.monotonic_ns)
+            .is_some_and(|age| age < 10 * SECOND);
+        let offset =
+            if is_ours { header.monotonic_ns } else { sent }.wrapping_sub(header.clock_ns) as i64;
+        *self.clock_offset.insert(
+            self.clock_offset
+                .filter(|known| known.abs_diff(offset) < CLOCK_NOISE)
+                .unwrap_or(offset),
+        )
     }
 
     /// Returns `None` for a record that makes no sense.
-    fn record<'a>(&mut self, record: Record<'a>, context: &mut Context<'a>, shared: &mut Shared) -> Option<()> {
+    fn record<'a>(
+        &mut self,
+        record: Record<'a>,
+        context: &mut Context<'a>,
+        shared: &mut Shared,
+    ) -> Option<()> {
         let clock_offset = context.clock_offset;
         match record.tag {
             Some(Tag::Name) => {
-                (record.body::<batch::Name>().ok()?.index as usize == context.names.len() + 1).then_some(())?;
+                (record.body::<batch::Name>().ok()?.index as usize == context.names.len() + 1)
+                    .then_some(())?;
                 context.names.push((record.text, None));
             }
             Some(Tag::Device) => {
-                let device: batch::Device = record.body().ok().filter(|_| context.devices.len() < MAX_DEVICES)?;
-                context.devices.push((device.id, shared.catalog.device(&device, record.text)));
+                let device: batch::Device = record
+                    .body()
+                    .ok()
+                    .filter(|_| context.devices.len() < MAX_DEVICES)?;
+                context
+                    .devices
+                    .push((device.id, shared.catalog.device(&device, record.text)));
             }
             Some(Tag::Kernel) => {
                 let kernel: batch::Kernel = record.body().ok()?;
                 let name = match (kernel.name as usize).checked_sub(1) {
                     Some(index) => {
                         let (text, name) = context.names.get_mut(index)?;
-                        name.get_or_insert_with(|| shared.catalog.kernel_name(text)).clone()
+                        name.get_or_insert_with(|| shared.catalog.kernel_name(text))
+                            .clone()
                     }
                     None => shared.catalog.kernel_name(b""),
                 };
                 let device = context.device(kernel.execution.device)?;
-                self.operation(Operation { work: Work::Kernel(kernel, name), device, clock_offset }, shared);
+                self.operation(
+                    Operation {
+                        work: Work::Kernel(kernel, name),
+                        device,
+                        clock_offset,
+                    },
+                    shared,
+                );
             }
             Some(Tag::Transfer) => {
                 let transfer: batch::Transfer = record.body().ok()?;
-                let peer = context.device(transfer.peer_device).filter(|_| transfer.direction == Direction::Peer as u8);
+                let peer = context
+                    .device(transfer.peer_device)
+                    .filter(|_| transfer.direction == Direction::Peer as u8);
                 let device = context.device(transfer.execution.device)?;
-                self.operation(Operation { work: Work::Transfer(transfer, peer), device, clock_offset }, shared);
+                self.operation(
+                    Operation {
+                        work: Work::Transfer(transfer, peer),
+                        device,
+                        clock_offset,
+                    },
+                    shared,
+                );
             }
             Some(Tag::Range) => self.range(&record.body().ok()?, context, shared)?,
             Some(Tag::ResourceName) => {
                 let named: batch::ResourceName = record.body().ok()?;
                 let resource = Resource::from_raw(named.resource).unwrap_or(Resource::Other);
                 shared.writer.push(&gpufl_store::ResourceName {
-                    time: shared.epoch.timestamp(context.sent.clamp(shared.window.start.min(shared.window.end), shared.window.end)),
+                    time: shared.epoch.timestamp(context.sent.clamp(
+                        shared.window.start.min(shared.window.end),
+                        shared.window.end,
+                    )),
                     resource: resource.name(),
-                    id: Bits(if resource == Resource::Thread { self.outer_thread(named.id as u32).into() } else { named.id }),
+                    id: Bits(if resource == Resource::Thread {
+                        self.outer_thread(named.id as u32).into()
+                    } else {
+                        named.id
+                    }),
                     name: &String::from_utf8_lossy(record.text),
                     domain: context.text(named.domain).as_deref(),
                     process: &self.row,
@@ -110,12 +167,23 @@ impl Process {
             Some(Tag::Dropped) => {
                 let dropped: batch::Dropped = record.body().ok()?;
                 // A forged count must not overflow the sums over all processes.
-                self.lose(DropReason::from_raw(dropped.reason).map_or("shim_dropped", DropReason::name), dropped.count.min(u32::MAX.into()));
+                self.lose(
+                    DropReason::from_raw(dropped.reason).map_or("shim_dropped", DropReason::name),
+                    dropped.count.min(u32::MAX.into()),
+                );
             }
             Some(Tag::State) => {
                 let state: batch::State = record.body().ok()?;
-                let detail = String::from_utf8_lossy(&record.text[..record.text.len().min(MAX_DETAIL_BYTES)]);
-                self.coverage.shim_says(context.time(state.since_ns), Tracing::from_raw(state.tracing)?, &detail, &self.row, shared);
+                let detail = String::from_utf8_lossy(
+                    &record.text[..record.text.len().min(MAX_DETAIL_BYTES)],
+                );
+                self.coverage.shim_says(
+                    context.time(state.since_ns),
+                    Tracing::from_raw(state.tracing)?,
+                    &detail,
+                    &self.row,
+                    shared,
+                );
             }
             // From a later shim.
             None => {}
@@ -127,7 +195,12 @@ impl Process {
         self.outer_threads.get(&inner).copied().unwrap_or(inner)
     }
 
-    fn range(&self, range: &batch::Range, context: &Context<'_>, shared: &mut Shared) -> Option<()> {
+    fn range(
+        &self,
+        range: &batch::Range,
+        context: &Context<'_>,
+        shared: &mut Shared,
+    ) -> Option<()> {
         let (start, end) = (context.time(range.start_ns), context.time(range.end_ns));
         let payload = |kind: Payload| (range.payload_type == kind as u8).then_some(range.payload);
         if start < shared.window.end && end >= shared.window.start {

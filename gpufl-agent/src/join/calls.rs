@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gpufl_abi::api::APIS;
 use gpufl_abi::batch::Memory;
 use gpufl_abi::call::{Call, Kind, flags};
-use gpufl_abi::ring::{Event, Source, unpack_dimensions};
+use gpufl_abi::ring::{Event, Shape, Source};
 use gpufl_store::{Allocation, Attribution, Bits, CpuSample, GRAPH_REPLAY, UntimedLaunch, Wait};
 
 use super::Shared;
@@ -33,13 +33,26 @@ fn api_name(call: &Call) -> &'static str {
 /// When the call began, and how long it took.
 fn span(event: &Event) -> (u64, u64) {
     let lag = u64::from((event.header.time_ns as u32).wrapping_sub(event.call.ended_ns));
-    let ended = event.header.time_ns.saturating_sub(if event.call.ended_ns != 0 && lag < SECOND { lag } else { 0 });
+    let ended = event
+        .header
+        .time_ns
+        .saturating_sub(if event.call.ended_ns != 0 && lag < SECOND {
+            lag
+        } else {
+            0
+        });
     let duration = event.call.duration_ns.min(ended);
     (ended - duration, duration)
 }
 
 impl Process {
-    pub(super) fn event(&mut self, event: &Event, native: Option<&NativeStack>, kernel_name: Option<Arc<str>>, shared: &mut Shared) {
+    pub(super) fn event(
+        &mut self,
+        event: &Event,
+        native: Option<&NativeStack>,
+        kernel_name: Option<Arc<str>>,
+        shared: &mut Shared,
+    ) {
         let call = &event.call;
         let (start, duration_ns) = span(event);
         if event.source == Source::Sample as u8 {
@@ -56,14 +69,24 @@ impl Process {
         match kind {
             Kind::NodeCreated => {
                 let (site, bytes) = self.site(event, native, shared);
-                self.graphs.set(call.args[0], event.header.time_ns, Some(site.stack), bytes);
+                self.graphs
+                    .set(call.args[0], event.header.time_ns, Some(site.stack), bytes);
             }
-            Kind::NodeCloned => self.graphs.clone_node(call.args[0], call.args[1], event.header.time_ns),
+            Kind::NodeCloned => {
+                self.graphs
+                    .clone_node(call.args[0], call.args[1], event.header.time_ns)
+            }
             Kind::NodeDestroyed => self.graphs.destroy(call.args[0], event.header.time_ns),
             Kind::Backward => self.enter_backward(event, native, shared),
             Kind::Launch | Kind::GraphLaunch if !from_shim => {
-                let launch = wanted.then(|| HeldLaunch { call: *call, site: self.site(event, native, shared).0, name: kernel_name });
-                if let Some(earlier) = launch.and_then(|launch| self.held.insert(event.header.tid, launch)) {
+                let launch = wanted.then(|| HeldLaunch {
+                    call: *call,
+                    site: self.site(event, native, shared).0,
+                    name: kernel_name,
+                });
+                if let Some(earlier) =
+                    launch.and_then(|launch| self.held.insert(event.header.tid, launch))
+                {
                     self.store_untimed(earlier, shared);
                 }
             }
@@ -72,7 +95,15 @@ impl Process {
                 if let Some(site) = site.as_ref().filter(|_| call.flags & flags::BLOCKING != 0) {
                     self.store_wait(call, site, duration_ns, shared);
                 }
-                self.launched(call.correlation, Launch { kind, site, own_bytes: own_bytes.unwrap_or(0) }, shared);
+                self.launched(
+                    call.correlation,
+                    Launch {
+                        kind,
+                        site,
+                        own_bytes: own_bytes.unwrap_or(0),
+                    },
+                    shared,
+                );
             }
             Kind::Wait if wanted => {
                 self.coverage.used_driver |= !from_shim && !self.coverage.is_traced_at(start);
@@ -88,12 +119,27 @@ impl Process {
     }
 
     /// Also returns the memory of a stack that had to be made for it.
-    fn site(&mut self, event: &Event, native: Option<&NativeStack>, shared: &mut Shared) -> (Site, u32) {
+    fn site(
+        &mut self,
+        event: &Event,
+        native: Option<&NativeStack>,
+        shared: &mut Shared,
+    ) -> (Site, u32) {
         let named = shared.stacks.of_event(self.key, event, native, &self.blobs);
         let tid = event.header.tid;
         self.lose("stack_lost", named.lost.into());
-        let attribution = if named.found { Attribution::Exact } else { Attribution::None };
-        let mut site = Site { time: span(event).0, tid, stack: named.stack, attribution, ranges: self.blobs.ranges(event) };
+        let attribution = if named.found {
+            Attribution::Exact
+        } else {
+            Attribution::None
+        };
+        let mut site = Site {
+            time: span(event).0,
+            tid,
+            stack: named.stack,
+            attribution,
+            ranges: self.blobs.ranges(event),
+        };
         let mut bytes = named.new_bytes;
         if !named.on_autograd_thread {
             // Nothing reports the end of `backward()`, but a thread that is seen elsewhere has left it.
@@ -103,10 +149,14 @@ impl Process {
         } else if let Some(caller) = self.backward.last() {
             (site.stack, bytes) = shared.stacks.join(&caller.stack, BACKWARD, &site.stack);
             site.ranges = match (&caller.ranges, site.ranges) {
-                (Some(outer), Some(inner)) => Some(format!("{outer}{}{inner}", gpufl_store::RANGE_SEPARATOR).into()),
+                (Some(outer), Some(inner)) => {
+                    Some(format!("{outer}{}{inner}", gpufl_store::RANGE_SEPARATOR).into())
+                }
                 (outer, inner) => inner.or_else(|| outer.clone()),
             };
-            if self.backward.iter().any(|other| other.stack.id() != caller.stack.id() && other.time + SECOND > caller.time) {
+            if self.backward.iter().any(|other| {
+                other.stack.id() != caller.stack.id() && other.time + SECOND > caller.time
+            }) {
                 site.attribution = Attribution::Inferred;
             }
         }
@@ -115,10 +165,15 @@ impl Process {
 
     fn enter_backward(&mut self, event: &Event, native: Option<&NativeStack>, shared: &mut Shared) {
         // A call from an autograd thread, as in checkpointing, is part of the pass that is running.
-        if !shared.stacks.of_event(self.key, event, native, &self.blobs).on_autograd_thread {
+        if !shared
+            .stacks
+            .of_event(self.key, event, native, &self.blobs)
+            .on_autograd_thread
+        {
             let (site, _) = self.site(event, native, shared);
             self.backward.retain(|caller| caller.tid != site.tid);
-            self.backward.drain(..self.backward.len().saturating_sub(MAX_BACKWARD_CALLERS));
+            self.backward
+                .drain(..self.backward.len().saturating_sub(MAX_BACKWARD_CALLERS));
             self.backward.push(site);
         }
     }
@@ -143,7 +198,10 @@ impl Process {
         let displaced = self.launches.add(id, launch);
         self.lose("launch_without_record", displaced);
         if !self.orphans.is_empty() {
-            let early: Vec<_> = self.orphans.extract_if((id, 0)..=(id, u64::MAX), |_, _| true).collect();
+            let early: Vec<_> = self
+                .orphans
+                .extract_if((id, 0)..=(id, u64::MAX), |_, _| true)
+                .collect();
             for (_, (operation, _)) in early {
                 self.operation(operation, shared);
             }
@@ -164,7 +222,13 @@ impl Process {
         });
     }
 
-    fn store_allocation(&mut self, call: &Call, site: &Site, duration_ns: u64, shared: &mut Shared) {
+    fn store_allocation(
+        &mut self,
+        call: &Call,
+        site: &Site,
+        duration_ns: u64,
+        shared: &mut Shared,
+    ) {
         let ([address, size, memory], freed) = (call.args, call.kind == Kind::Free as u8);
         let bytes = if freed {
             self.allocations.remove(&address)
@@ -179,7 +243,9 @@ impl Process {
             freed,
             address: Bits(address),
             bytes,
-            memory: Memory::from_raw(memory as u8).unwrap_or(Memory::Unknown).name(),
+            memory: Memory::from_raw(memory as u8)
+                .unwrap_or(Memory::Unknown)
+                .name(),
             tid: site.tid,
             range_path: site.ranges.as_deref(),
             weight: 1.0,
@@ -190,7 +256,11 @@ impl Process {
 
     /// Stores the held launches that were made before `time`.
     pub(super) fn store_held(&mut self, time: u64, shared: &mut Shared) {
-        for (_, launch) in self.held.extract_if(.., |_, launch| launch.site.time < time).collect::<Vec<_>>() {
+        for (_, launch) in self
+            .held
+            .extract_if(.., |_, launch| launch.site.time < time)
+            .collect::<Vec<_>>()
+        {
             self.store_untimed(launch, shared);
         }
     }
@@ -202,19 +272,24 @@ impl Process {
         self.coverage.used_driver = true;
         self.launch_count += 1;
         let name = name.map(|mangled| shared.catalog.kernel_name(mangled.as_bytes()));
-        let sizes = |packed| unpack_dimensions(packed).map(|size| Some(size).filter(|_| packed != 0));
-        let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) = (sizes(call.args[1]), sizes(call.args[2]));
+        let shape = Shape::unpack([call.args[1], call.args[2]]);
+        let known = |size| Some(size).filter(|_| shape.grid != [0; 3]);
+        let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) =
+            (shape.grid.map(known), shape.block.map(known));
         shared.writer.push(&UntimedLaunch {
             start: shared.epoch.timestamp(site.time),
             api: api_name(&call),
-            name: name.as_ref().map(|name| &*name.readable).or((call.kind == Kind::GraphLaunch as u8).then_some(GRAPH_REPLAY)),
+            name: name
+                .as_ref()
+                .map(|name| &*name.readable)
+                .or((call.kind == Kind::GraphLaunch as u8).then_some(GRAPH_REPLAY)),
             grid_x,
             grid_y,
             grid_z,
             block_x,
             block_y,
             block_z,
-            dynamic_shared_bytes: None,
+            dynamic_shared_bytes: known(shape.shared_bytes),
             tid: site.tid,
             range_path: site.ranges.as_deref(),
             weight: 1.0,

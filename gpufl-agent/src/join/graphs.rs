@@ -11,6 +11,7 @@ use crate::clock::SECOND;
 /// How long after a change a record from before it may still come.
 const MEMORY: u64 = 120 * SECOND;
 const MAX_VERSIONS: usize = 1024;
+const MAX_REPLAYS: usize = 16_384;
 const NODE_BYTES: usize = 96;
 const VERSION_BYTES: usize = size_of::<Version>();
 
@@ -26,10 +27,15 @@ pub struct Graphs {
     /// When each was destroyed, oldest first.
     destroyed: VecDeque<(u64, u64)>,
     version_bytes: usize,
+    /// For recent replays: the graph, the start of its first record, and its launch's id.
+    replays: VecDeque<(u32, u64, u64)>,
 }
 
 fn bytes_of<'a>(versions: impl IntoIterator<Item = &'a Version>) -> usize {
-    versions.into_iter().map(|version| VERSION_BYTES + version.own_bytes as usize).sum()
+    versions
+        .into_iter()
+        .map(|version| VERSION_BYTES + version.own_bytes as usize)
+        .sum()
 }
 
 impl Graphs {
@@ -39,10 +45,21 @@ impl Graphs {
         if id(&stack) == self.at(node, u64::MAX).map(Stack::id) {
             return;
         }
-        let versions = self.nodes.entry(node).or_insert_with(|| VecDeque::with_capacity(1));
-        versions.push_back(Version { since: time, stack, own_bytes });
+        let versions = self
+            .nodes
+            .entry(node)
+            .or_insert_with(|| VecDeque::with_capacity(1));
+        versions.push_back(Version {
+            since: time,
+            stack,
+            own_bytes,
+        });
         self.version_bytes += bytes_of(versions.back());
-        while versions.len() > MAX_VERSIONS || versions.get(1).is_some_and(|next| next.since + MEMORY < time) {
+        while versions.len() > MAX_VERSIONS
+            || versions
+                .get(1)
+                .is_some_and(|next| next.since + MEMORY < time)
+        {
             self.version_bytes -= bytes_of(&versions.pop_front());
         }
     }
@@ -63,11 +80,49 @@ impl Graphs {
 
     /// The stack of a node in a graph that was launched at `time`.
     pub fn at(&self, node: u64, time: u64) -> Option<&Stack> {
-        self.nodes.get(&node)?.iter().rfind(|version| version.since <= time)?.stack.as_ref()
+        self.nodes
+            .get(&node)?
+            .iter()
+            .rfind(|version| version.since <= time)?
+            .stack
+            .as_ref()
+    }
+
+    pub fn note_replay(&mut self, graph: u32, start: u64, launch: u64) {
+        // Records of replays on different streams come mixed.
+        const REACH: usize = 8;
+        match self
+            .replays
+            .iter_mut()
+            .rev()
+            .take(REACH)
+            .find(|(.., known)| *known == launch)
+        {
+            Some((_, first, _)) => *first = start.min(*first),
+            None => {
+                self.replays
+                    .drain(..self.replays.len().saturating_sub(MAX_REPLAYS));
+                self.replays.push_back((graph, start, launch));
+            }
+        }
+    }
+
+    /// The id of the launch by which a graph was running at `time`. A graph never overlaps itself.
+    pub fn replay_at(&self, graph: u32, time: u64) -> Option<u64> {
+        // They come nearly in order of time.
+        const DISORDER: usize = 64;
+        let end = (self.replays.partition_point(|&(_, start, _)| start <= time) + DISORDER)
+            .min(self.replays.len());
+        let near = self.replays.range(end.saturating_sub(2 * DISORDER)..end);
+        near.filter(|&&(known, start, _)| known == graph && start <= time)
+            .max_by_key(|(_, start, _)| *start)
+            .map(|(.., launch)| *launch)
     }
 
     pub fn forget_destroyed(&mut self, now: u64) {
-        let due = self.destroyed.partition_point(|(time, _)| time + MEMORY < now);
+        let due = self
+            .destroyed
+            .partition_point(|(time, _)| time + MEMORY < now);
         self.forget_oldest(due);
     }
 
@@ -81,7 +136,9 @@ impl Graphs {
     }
 
     pub fn bytes(&self) -> usize {
-        self.nodes.len() * NODE_BYTES + self.version_bytes + self.destroyed.len() * size_of::<(u64, u64)>()
+        self.nodes.len() * NODE_BYTES
+            + self.version_bytes
+            + self.destroyed.len() * size_of::<(u64, u64)>()
     }
 
     /// Forgets destroyed nodes early. With none left it forgets the oldest graphs, whose kernels

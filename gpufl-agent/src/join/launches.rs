@@ -66,19 +66,25 @@ impl Launches {
             Kind::Launch => drop(self.unanswered.insert(id, launch.clone())),
             _ => {
                 let displaced = self.answered.insert(id, launch.clone());
-                let oldest = (self.answered.len() > MAX_ANSWERED).then(|| self.answered.pop_first()).flatten();
+                let oldest = (self.answered.len() > MAX_ANSWERED)
+                    .then(|| self.answered.pop_first())
+                    .flatten();
                 self.release(displaced.or(oldest.map(|(_, launch)| launch)), false);
             }
         }
         Some(launch)
     }
 
-    /// The last graph launch that was made before `time`, on behalf of a record that has no id.
-    pub fn last_graph_launch(&self, time: u64) -> Option<Launch> {
+    /// The id of the last graph launch that was made before `time`.
+    pub fn last_graph_launch(&self, time: u64) -> Option<u64> {
         const REACH: usize = 4096;
-        let fits = |(_, launch): &(&u64, &Launch)| launch.kind == Kind::GraphLaunch && launch.site.as_ref().is_some_and(|site| site.time <= time);
-        let candidates = [&self.unanswered, &self.answered].map(|launches| launches.iter().rev().take(REACH).find(fits));
-        candidates.into_iter().flatten().max_by_key(|(id, _)| **id).map(|(_, launch)| launch.clone())
+        let fits = |(_, launch): &(&u64, &Launch)| {
+            launch.kind == Kind::GraphLaunch
+                && launch.site.as_ref().is_some_and(|site| site.time <= time)
+        };
+        let candidates = [&self.unanswered, &self.answered]
+            .map(|launches| launches.iter().rev().take(REACH).find(fits));
+        candidates.into_iter().flatten().map(|(id, _)| *id).max()
     }
 
     /// Returns 1 if the launch was owed a record.
@@ -109,12 +115,16 @@ impl Launches {
 
     /// How many calls are still owed a record.
     pub fn unanswered(&self, with_copies: bool) -> u64 {
-        self.unanswered.values().filter(|launch| launch.is_owed_record(with_copies)).count() as u64
+        self.unanswered
+            .values()
+            .filter(|launch| launch.is_owed_record(with_copies))
+            .count() as u64
     }
 }
 
 impl Launch {
     fn is_owed_record(&self, with_copies: bool) -> bool {
-        self.site.is_some() && (with_copies || matches!(self.kind, Kind::Launch | Kind::GraphLaunch))
+        self.site.is_some()
+            && (with_copies || matches!(self.kind, Kind::Launch | Kind::GraphLaunch))
     }
 }

@@ -41,13 +41,23 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new() -> Self {
-        Self { names: Cache::with_weighter(4096, NAME_CACHE_BYTES, ByLength), devices: Cache::new(256) }
+        Self {
+            names: Cache::with_weighter(4096, NAME_CACHE_BYTES, ByLength),
+            devices: Cache::new(256),
+        }
     }
 
     pub fn kernel_name(&mut self, mangled: &[u8]) -> Arc<KernelName> {
         self.names.get(mangled).cloned().unwrap_or_else(|| {
-            let text = if mangled.is_empty() { "[unnamed kernel]".into() } else { String::from_utf8_lossy(mangled) };
-            let name = Arc::new(KernelName { readable: gpufl_stacks::demangle(&text).into(), mangled: text.into() });
+            let text = if mangled.is_empty() {
+                "[unnamed kernel]".into()
+            } else {
+                String::from_utf8_lossy(mangled)
+            };
+            let name = Arc::new(KernelName {
+                readable: gpufl_stacks::demangle(&text).into(),
+                mangled: text.into(),
+            });
             self.names.insert(mangled.into(), name.clone());
             name
         })
@@ -55,7 +65,12 @@ impl Catalog {
 
     pub fn device(&mut self, device: &batch::Device, model: &[u8]) -> Arc<Device> {
         let given = |value: u32| Some(value).filter(|&value| value != 0);
-        let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+        let hex = |bytes: &[u8]| {
+            bytes
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<String>()
+        };
         let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex(&device.uuid[group]));
         let device = Arc::new(Device {
             uuid: format!("GPU-{}", groups.join("-")),
@@ -69,7 +84,8 @@ impl Catalog {
             max_blocks_per_sm: given(device.max_blocks_per_sm),
             registers_per_sm: given(device.registers_per_sm),
             shared_bytes_per_sm: given(device.shared_bytes_per_sm),
-            reserved_shared_bytes_per_block: given(device.sm_count).map(|_| device.reserved_shared_bytes_per_block),
+            reserved_shared_bytes_per_block: given(device.sm_count)
+                .map(|_| device.reserved_shared_bytes_per_block),
             driver_version: given(device.driver_version),
         });
         self.devices.insert(device.uuid.clone(), device.clone());
@@ -102,9 +118,15 @@ impl Operation {
         }
     }
 
+    fn is_conditional(&self) -> bool {
+        self.execution().correlation == 0 && self.execution().graph_node != 0
+    }
+
     /// Its start by our clock and its duration, if its times make sense.
     fn span(&self, now: u64) -> Option<(u64, u64)> {
-        let Execution { start_ns, end_ns, .. } = *self.execution();
+        let Execution {
+            start_ns, end_ns, ..
+        } = *self.execution();
         let duration = end_ns.checked_sub(start_ns).filter(|_| start_ns != 0)?;
         let start = start_ns.checked_add_signed(self.clock_offset)?;
         (start.checked_add(duration)? < now + FUTURE).then_some((start, duration))
@@ -114,46 +136,101 @@ impl Operation {
 impl Process {
     pub(super) fn operation(&mut self, operation: Operation, shared: &mut Shared) {
         let execution = operation.execution();
-        // CUPTI gives no id to the body of a graph's conditional node.
-        if execution.correlation == 0 && execution.graph_node != 0 {
-            let start = operation.span(shared.now).map_or(shared.now, |(start, _)| start);
-            let mut launch = self.launches.last_graph_launch(start);
-            launch.iter_mut().flat_map(|launch| &mut launch.site).for_each(|site| site.attribution = Attribution::Inferred);
-            return self.store_operation(&operation, launch, shared);
+        // CUPTI gives no id to the body of a conditional node. It waits for the rest of its graph.
+        let id = if operation.is_conditional() {
+            0
+        } else {
+            self.launches.widen(execution.correlation)
+        };
+        if let Some((start, _)) = operation
+            .span(shared.now)
+            .filter(|_| execution.graph != 0 && id != 0)
+        {
+            self.graphs.note_replay(execution.graph, start, id);
         }
-        let id = self.launches.widen(execution.correlation);
-        match self.launches.answer(id, matches!(operation.work, Work::Kernel(..))) {
+        match self
+            .launches
+            .answer(id, matches!(operation.work, Work::Kernel(..)))
+        {
             Some(launch) => self.store_operation(&operation, Some(launch), shared),
             None => {
                 self.orphans_seen += 1;
-                self.orphans.insert((id, self.orphans_seen), (operation, shared.now));
+                self.orphans
+                    .insert((id, self.orphans_seen), (operation, shared.now));
             }
         }
     }
 
-    pub(super) fn store_operation(&mut self, operation: &Operation, launch: Option<Launch>, shared: &mut Shared) {
+    /// Stores a record whose launch has not come.
+    pub(super) fn store_orphan(&mut self, operation: &Operation, shared: &mut Shared) {
+        let start = operation
+            .span(shared.now)
+            .map(|(start, _)| start)
+            .filter(|_| operation.is_conditional());
+        let launch = start.and_then(|start| {
+            let replay = self.graphs.replay_at(operation.execution().graph, start);
+            replay
+                .and_then(|id| self.launches.answer(id, false))
+                .or_else(|| {
+                    let mut latest = self
+                        .launches
+                        .answer(self.launches.last_graph_launch(start)?, false)?;
+                    latest.site.as_mut()?.attribution = Attribution::Inferred;
+                    Some(latest)
+                })
+        });
+        self.store_operation(operation, launch, shared);
+    }
+
+    fn store_operation(
+        &mut self,
+        operation: &Operation,
+        launch: Option<Launch>,
+        shared: &mut Shared,
+    ) {
         let (execution, span) = (operation.execution(), operation.span(shared.now));
         let site = match launch {
             Some(Launch { site: None, .. }) => return,
             Some(launch) => launch.site,
-            None if !shared.window.contains(&span.map_or(shared.now, |(start, _)| start)) => return,
+            None if !shared
+                .window
+                .contains(&span.map_or(shared.now, |(start, _)| start)) =>
+            {
+                return;
+            }
             None => None,
         };
         let launch_time = site.as_ref().map(|site| site.time);
-        let start = span.map(|(start, _)| start).or(launch_time).unwrap_or(shared.now);
-        let launched = launch_time.filter(|&time| time <= start + CLOCK_ERROR).map(|time| time.min(start));
+        let start = span
+            .map(|(start, _)| start)
+            .or(launch_time)
+            .unwrap_or(shared.now);
+        let launched = launch_time
+            .filter(|&time| time <= start + CLOCK_ERROR)
+            .map(|time| time.min(start));
         self.lose("record_without_launch", site.is_none().into());
         self.lose("invalid_timestamp", span.is_none().into());
-        self.lose("start_before_launch", (launch_time.is_some() && launched.is_none()).into());
+        self.lose(
+            "start_before_launch",
+            (launch_time.is_some() && launched.is_none()).into(),
+        );
 
-        let mut stack = site.as_ref().map_or(&shared.stacks.launch_not_seen, |site| &site.stack).clone();
+        let mut stack = site
+            .as_ref()
+            .map_or(&shared.stacks.launch_not_seen, |site| &site.stack)
+            .clone();
         if execution.graph_node != 0 {
-            let captured = self.graphs.at(execution.graph_node, launch_time.unwrap_or(start));
+            let captured = self
+                .graphs
+                .at(execution.graph_node, launch_time.unwrap_or(start));
             let captured = captured.unwrap_or(&shared.stacks.capture_not_seen).clone();
             (stack, _) = shared.stacks.join(&stack, GRAPH, &captured);
         }
 
-        let (start, launched) = (shared.epoch.timestamp(start), launched.map(|time| shared.epoch.timestamp(time)));
+        let (start, launched) = (
+            shared.epoch.timestamp(start),
+            launched.map(|time| shared.epoch.timestamp(time)),
+        );
         let duration_ns = span.map(|(_, duration)| duration);
         self.gpu_ns = self.gpu_ns.saturating_add(duration_ns.unwrap_or(0));
         // The columns that the two tables share.
@@ -200,7 +277,9 @@ impl Process {
             Work::Transfer(transfer, peer) => {
                 let memory = |raw| Memory::from_raw(raw).unwrap_or(Memory::Unknown).name();
                 store!(Transfer {
-                    direction: Direction::from_raw(transfer.direction).unwrap_or(Direction::Unknown).name(),
+                    direction: Direction::from_raw(transfer.direction)
+                        .unwrap_or(Direction::Unknown)
+                        .name(),
                     bytes: transfer.bytes,
                     source: memory(transfer.source),
                     destination: memory(transfer.destination),

@@ -47,10 +47,26 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(key: ProcessKey, Identity { id, pid, name, start, labels }: Identity, shared: &Shared) -> Self {
+    pub fn new(
+        key: ProcessKey,
+        Identity {
+            id,
+            pid,
+            name,
+            start,
+            labels,
+        }: Identity,
+        shared: &Shared,
+    ) -> Self {
         Self {
             key,
-            row: gpufl_store::Process { id, pid, name, start: shared.epoch.timestamp(start), labels },
+            row: gpufl_store::Process {
+                id,
+                pid,
+                name,
+                start: shared.epoch.timestamp(start),
+                labels,
+            },
             blobs: Blobs::default(),
             coverage: Coverage::default(),
             launches: Launches::default(),
@@ -70,13 +86,21 @@ impl Process {
 
     pub fn take(&mut self, item: Item, shared: &mut Shared) {
         match item {
-            Item::Event { event, native, kernel_name } => self.event(&event, native.as_deref(), kernel_name, shared),
+            Item::Event {
+                event,
+                native,
+                kernel_name,
+            } => self.event(&event, native.as_deref(), kernel_name, shared),
             Item::Batch { time, bytes } => self.batch(time, &bytes, shared),
             Item::Blob(blob, bytes) => self.blobs.add(&blob, bytes),
             Item::Python(interpreter) => self.blobs.interpreter = Some(interpreter),
             Item::Thread { inner, outer } => drop(self.outer_threads.insert(inner, outer)),
             Item::Unattached { since, until } => self.coverage.gap = Some(since..until),
-            Item::Untraced { since, state, detail } => self.coverage.presume(since, state, detail),
+            Item::Untraced {
+                since,
+                state,
+                detail,
+            } => self.coverage.presume(since, state, detail),
             Item::Lost { reason, count } => self.lose(reason, count),
             Item::Started(_) | Item::Ended { .. } => {}
         }
@@ -90,7 +114,10 @@ impl Process {
     }
 
     pub fn waiting_bytes(&self) -> usize {
-        self.launches.bytes() + self.orphans.len() * ORPHAN_BYTES + self.graphs.bytes() + self.allocations.len() * ALLOCATION_BYTES
+        self.launches.bytes()
+            + self.orphans.len() * ORPHAN_BYTES
+            + self.graphs.bytes()
+            + self.allocations.len() * ALLOCATION_BYTES
     }
 
     /// Frees some of whatever takes most memory.
@@ -101,7 +128,9 @@ impl Process {
             self.lose("pending_limit", unanswered);
         } else if self.orphans.len() * ORPHAN_BYTES >= quarter {
             let mut left = self.orphans.len().div_ceil(8);
-            self.give_up_on_orphans(shared, |_| left.checked_sub(1).map(|less| left = less).is_some());
+            self.give_up_on_orphans(shared, |_| {
+                left.checked_sub(1).map(|less| left = less).is_some()
+            });
         } else if self.graphs.bytes() >= quarter {
             self.graphs.shed();
         } else {
@@ -110,9 +139,13 @@ impl Process {
     }
 
     fn give_up_on_orphans(&mut self, shared: &mut Shared, mut is_due: impl FnMut(u64) -> bool) {
-        while let Some(first) = self.orphans.first_entry().filter(|first| is_due(first.get().1)) {
+        while let Some(first) = self
+            .orphans
+            .first_entry()
+            .filter(|first| is_due(first.get().1))
+        {
             let (operation, _) = first.remove();
-            self.store_operation(&operation, None, shared);
+            self.store_orphan(&operation, shared);
         }
     }
 
@@ -140,11 +173,17 @@ impl Process {
         // A copy of nothing has no record, so after a full flush a copy without one is no loss.
         let flushed = self.coverage.state() == Some(Tracing::Exited.name());
         self.lose("launch_without_record", self.launches.unanswered(!flushed));
-        self.coverage.store_until(time.unwrap_or(shared.now), &self.row, shared);
+        self.coverage
+            .store_until(time.unwrap_or(shared.now), &self.row, shared);
         self.store_losses(shared);
     }
 
     pub fn totals(&self) -> ProcessTotals {
-        ProcessTotals { process: self.row.clone(), state: self.coverage.state(), gpu_ns: self.gpu_ns, launches: self.launch_count }
+        ProcessTotals {
+            process: self.row.clone(),
+            state: self.coverage.state(),
+            gpu_ns: self.gpu_ns,
+            launches: self.launch_count,
+        }
     }
 }

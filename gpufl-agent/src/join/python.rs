@@ -49,20 +49,40 @@ pub struct PythonStack<'a> {
 impl Blobs {
     pub fn add(&mut self, blob: &Blob, bytes: Box<[u8]>) {
         let number = blob.header.generation;
-        let index = self.generations.iter().position(|generation| generation.number == number).unwrap_or_else(|| {
-            self.generations.truncate(GENERATIONS - 1);
-            self.generations.push_front(Generation { number, ..Generation::default() });
-            0
-        });
-        let Generation { stacks, code, ranges, .. } = &mut self.generations[index];
+        let index = self
+            .generations
+            .iter()
+            .position(|generation| generation.number == number)
+            .unwrap_or_else(|| {
+                self.generations.truncate(GENERATIONS - 1);
+                self.generations.push_front(Generation {
+                    number,
+                    ..Generation::default()
+                });
+                0
+            });
+        let Generation {
+            stacks,
+            code,
+            ranges,
+            ..
+        } = &mut self.generations[index];
         let text = || Some(decode_string(blob.detail as u8, &bytes).into());
         match Content::from_raw(blob.header.content) {
             Some(Content::PythonStack) => {
-                stacks.insert(blob.key, bytes.chunks_exact(size_of::<RawFrame>()).map(bytemuck::pod_read_unaligned).collect());
+                stacks.insert(
+                    blob.key,
+                    bytes
+                        .chunks_exact(size_of::<RawFrame>())
+                        .map(bytemuck::pod_read_unaligned)
+                        .collect(),
+                );
             }
             Some(Content::CodeName) => code.entry(blob.key).or_default().name = text(),
             Some(Content::CodeFile) => code.entry(blob.key).or_default().file = text(),
-            Some(Content::CodeLines) => code.entry(blob.key).or_default().lines = Some((bytes, blob.detail as i32)),
+            Some(Content::CodeLines) => {
+                code.entry(blob.key).or_default().lines = Some((bytes, blob.detail as i32))
+            }
             Some(Content::RangePath) => {
                 let text = String::from_utf8_lossy(&bytes);
                 let mut fields = text.split_terminator('\0');
@@ -74,7 +94,9 @@ impl Blobs {
     }
 
     fn generation(&self, event: &Event) -> Option<&Generation> {
-        self.generations.iter().find(|generation| generation.number == event.header.generation)
+        self.generations
+            .iter()
+            .find(|generation| generation.number == event.header.generation)
     }
 
     pub fn ranges(&self, event: &Event) -> Option<Arc<str>> {
@@ -90,17 +112,32 @@ impl Blobs {
         let raw = generation.stacks.get(&event.python)?;
         let mut incomplete = false;
         let frame = |raw: &RawFrame| {
-            let Some(Code { name: Some(name), file: Some(file), lines }) = generation.code.get(&raw.code) else {
+            let Some(Code {
+                name: Some(name),
+                file: Some(file),
+                lines,
+            }) = generation.code.get(&raw.code)
+            else {
                 incomplete = true;
                 return Some(Frame::new(FrameKind::Marker, UNREADABLE));
             };
             incomplete |= lines.is_none();
-            let line = lines.as_ref().and_then(|(table, first)| line_number(version, table, *first, raw.instruction));
+            let line = lines
+                .as_ref()
+                .and_then(|(table, first)| line_number(version, table, *first, raw.instruction));
             // From 3.13, an inlined call of a class runs under a stub that tracebacks leave out.
             let is_stub = &**name == "__init__" && file == name;
-            (!is_stub).then(|| Frame { file: Some(file.clone()), line, ..Frame::new(FrameKind::Python, name.clone()) })
+            (!is_stub).then(|| Frame {
+                file: Some(file.clone()),
+                line,
+                ..Frame::new(FrameKind::Python, name.clone())
+            })
         };
         let frames = raw.iter().map(frame).collect();
-        Some(PythonStack { raw, frames, incomplete })
+        Some(PythonStack {
+            raw,
+            frames,
+            incomplete,
+        })
     }
 }

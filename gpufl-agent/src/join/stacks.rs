@@ -42,7 +42,13 @@ pub struct Named {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
-    Event { process: ProcessKey, native: Option<u64>, python: u64, api: u16, flags: u8 },
+    Event {
+        process: ProcessKey,
+        native: Option<u64>,
+        python: u64,
+        api: u16,
+        flags: u8,
+    },
     Joined(StackId, &'static str, StackId),
 }
 
@@ -60,7 +66,14 @@ type Converted = (Arc<[Location]>, Arc<[Frame]>);
 
 impl Weighter<usize, Converted> for ByFrames {
     fn weight(&self, _: &usize, (_, frames): &Converted) -> u64 {
-        frames.iter().map(|frame| 2 * (size_of::<Frame>() + frame.function.len() + frame.file.as_deref().map_or(0, str::len)) as u64).sum()
+        frames
+            .iter()
+            .map(|frame| {
+                2 * (size_of::<Frame>()
+                    + frame.function.len()
+                    + frame.file.as_deref().map_or(0, str::len)) as u64
+            })
+            .sum()
     }
 }
 
@@ -82,7 +95,11 @@ impl Named {
         let has = |function| frames.iter().any(|frame| &*frame.function == function);
         Self {
             lost,
-            found: frames.iter().rev().skip(usize::from(lost)).any(|frame| frame.kind != FrameKind::Marker),
+            found: frames
+                .iter()
+                .rev()
+                .skip(usize::from(lost))
+                .any(|frame| frame.kind != FrameKind::Marker),
             on_autograd_thread: has(AUTOGRAD_THREAD),
             inside_backward: has(AUTOGRAD_CALL),
             new_bytes: size_of_val(&frames[..]) as u32,
@@ -95,7 +112,11 @@ impl Stacks {
     pub fn new(bytes: usize) -> Self {
         Self {
             symbolizer: Symbolizer::new(),
-            stacks: Cache::with_weighter(bytes / 4096, (bytes - bytes / FRAME_SHARE) as u64, ByFrames),
+            stacks: Cache::with_weighter(
+                bytes / 4096,
+                (bytes - bytes / FRAME_SHARE) as u64,
+                ByFrames,
+            ),
             frames: Cache::with_weighter(bytes / 2048, (bytes / FRAME_SHARE) as u64, ByFrames),
             launch_not_seen: Stack::new([marker(LAUNCH_NOT_SEEN)]),
             capture_not_seen: Stack::new([marker(CAPTURE_NOT_SEEN)]),
@@ -103,34 +124,67 @@ impl Stacks {
     }
 
     fn remember(&mut self, key: Key, named: &Named) {
-        self.stacks.insert(key, Named { new_bytes: 0, ..named.clone() });
+        self.stacks.insert(
+            key,
+            Named {
+                new_bytes: 0,
+                ..named.clone()
+            },
+        );
     }
 
-    pub fn of_event(&mut self, process: ProcessKey, event: &Event, native: Option<&NativeStack>, blobs: &Blobs) -> Named {
-        let key = Key::Event { process, native: native.map(|native| native.id), python: event.python, api: event.call.api, flags: event.flags };
+    pub fn of_event(
+        &mut self,
+        process: ProcessKey,
+        event: &Event,
+        native: Option<&NativeStack>,
+        blobs: &Blobs,
+    ) -> Named {
+        let key = Key::Event {
+            process,
+            native: native.map(|native| native.id),
+            python: event.python,
+            api: event.call.api,
+            flags: event.flags,
+        };
         let recurs = native.is_none_or(|native| native.id != 0);
         if let Some(named) = self.stacks.get(&key).filter(|_| recurs) {
             return named.clone();
         }
-        let python = blobs.python(event).filter(|_| event.flags & flags::PYTHON_LOST == 0);
+        let python = blobs
+            .python(event)
+            .filter(|_| event.flags & flags::PYTHON_LOST == 0);
         let lost = native.is_none() || python.is_none();
         let settled = python.as_ref().is_some_and(|python| !python.incomplete);
         let python = python.unwrap_or_default();
-        let (own, end) = native.map_or((&[][..], End::Root), |native| (without_driver(&native.frames, event.source), native.end));
+        let (own, end) = native.map_or((&[][..], End::Root), |native| {
+            (without_driver(&native.frames, event.source), native.end)
+        });
 
         let mut frames = Vec::from_iter(lost.then(|| marker(STACK_LOST)));
-        for step in interleave(blobs.interpreter.as_deref(), own, end, python.raw, event.flags & flags::PYTHON_TRUNCATED != 0) {
+        for step in interleave(
+            blobs.interpreter.as_deref(),
+            own,
+            end,
+            python.raw,
+            event.flags & flags::PYTHON_TRUNCATED != 0,
+        ) {
             match step {
                 Step::Native(index) => frames.extend_from_slice(&self.name(&own[index])),
                 Step::Interpreter(index) => {
-                    frames.extend(self.name(&own[index]).iter().map(|frame| Frame { kind: FrameKind::Interpreter, ..frame.clone() }));
+                    frames.extend(self.name(&own[index]).iter().map(|frame| Frame {
+                        kind: FrameKind::Interpreter,
+                        ..frame.clone()
+                    }));
                 }
                 Step::Python(index) => frames.extend(python.frames[index].clone()),
                 Step::Truncated => frames.push(marker(TRUNCATED)),
                 Step::Failed => frames.push(marker(UNWIND_FAILED)),
             }
         }
-        let api = APIS.get(usize::from(event.call.api)).filter(|api| !api.name.is_empty());
+        let api = APIS
+            .get(usize::from(event.call.api))
+            .filter(|api| !api.name.is_empty());
         frames.extend(api.map(|api| Frame::new(FrameKind::Native, api.name)));
         let named = Named::new(frames, lost);
         if recurs && settled {
@@ -145,7 +199,10 @@ impl Stacks {
         if let Some(named) = self.stacks.get(&key) {
             return (named.stack.clone(), 0);
         }
-        let named = Named::new([outer.frames(), &[marker(between)], inner.frames()].concat(), false);
+        let named = Named::new(
+            [outer.frames(), &[marker(between)], inner.frames()].concat(),
+            false,
+        );
         self.remember(key, &named);
         (named.stack, named.new_bytes)
     }
@@ -174,12 +231,20 @@ impl Stacks {
 
 /// Drops the frames between the program's call and the shim's probe.
 fn without_driver(frames: &[gpufl_stacks::Frame], source: u8) -> &[gpufl_stacks::Frame] {
-    let Some(shim) = frames.first().and_then(|frame| frame.module.as_ref()).filter(|_| source == Source::Shim as u8) else {
+    let Some(shim) = frames
+        .first()
+        .and_then(|frame| frame.module.as_ref())
+        .filter(|_| source == Source::Shim as u8)
+    else {
         return frames;
     };
     let is_driver = |frame: &&gpufl_stacks::Frame| {
         let module = frame.module.as_ref();
-        module.is_some_and(|module| Arc::ptr_eq(module, shim) || crate::track::is_libcuda(module.path()) || module.name().starts_with("libcupti"))
+        module.is_some_and(|module| {
+            Arc::ptr_eq(module, shim)
+                || crate::track::is_libcuda(module.path())
+                || module.name().starts_with("libcupti")
+        })
     };
     &frames[frames.iter().take_while(is_driver).count()..]
 }

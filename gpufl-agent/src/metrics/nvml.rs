@@ -3,7 +3,9 @@
 use gpufl_store::Device;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
-use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, PcieUtilCounter, TemperatureSensor};
+use nvml_wrapper::enum_wrappers::device::{
+    Clock, EccCounter, MemoryError, PcieUtilCounter, TemperatureSensor,
+};
 use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id;
@@ -11,14 +13,23 @@ use nvml_wrapper::sys_exports::field_id;
 const LIBRARY: &str = "libnvidia-ml.so.1";
 /// Being idle also lowers the clocks, and is left out.
 const THROTTLE_REASONS: [(ThrottleReasons, &str); 8] = [
-    (ThrottleReasons::APPLICATIONS_CLOCKS_SETTING, "applications_clocks_setting"),
+    (
+        ThrottleReasons::APPLICATIONS_CLOCKS_SETTING,
+        "applications_clocks_setting",
+    ),
     (ThrottleReasons::SW_POWER_CAP, "sw_power_cap"),
     (ThrottleReasons::HW_SLOWDOWN, "hw_slowdown"),
     (ThrottleReasons::SYNC_BOOST, "sync_boost"),
     (ThrottleReasons::SW_THERMAL_SLOWDOWN, "sw_thermal_slowdown"),
     (ThrottleReasons::HW_THERMAL_SLOWDOWN, "hw_thermal_slowdown"),
-    (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, "hw_power_brake_slowdown"),
-    (ThrottleReasons::DISPLAY_CLOCK_SETTING, "display_clock_setting"),
+    (
+        ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN,
+        "hw_power_brake_slowdown",
+    ),
+    (
+        ThrottleReasons::DISPLAY_CLOCK_SETTING,
+        "display_clock_setting",
+    ),
 ];
 
 /// The fields are those of [`gpufl_store::DeviceMetric`].
@@ -63,15 +74,24 @@ impl GpuSampler {
             let device = Device {
                 uuid: gpu.uuid().ok()?,
                 model: gpu.name().unwrap_or_default(),
-                compute_major: capability.as_ref().map(|capability| capability.major as u32),
-                compute_minor: capability.as_ref().map(|capability| capability.minor as u32),
+                compute_major: capability
+                    .as_ref()
+                    .map(|capability| capability.major as u32),
+                compute_minor: capability
+                    .as_ref()
+                    .map(|capability| capability.minor as u32),
                 memory_bytes: gpu.memory_info().ok().map(|memory| memory.total),
-                driver_version: nvml.sys_cuda_driver_version().ok().map(|version| version as u32),
+                driver_version: nvml
+                    .sys_cuda_driver_version()
+                    .ok()
+                    .map(|version| version as u32),
                 ..Device::default()
             };
             Some((index, device))
         };
-        let devices = (0..nvml.device_count().unwrap_or(0)).filter_map(describe).collect();
+        let devices = (0..nvml.device_count().unwrap_or(0))
+            .filter_map(describe)
+            .collect();
         Ok(Self { nvml, devices })
     }
 
@@ -84,16 +104,27 @@ impl GpuSampler {
     }
 
     pub fn read(&self) -> Vec<DeviceReading> {
-        self.devices.iter().filter_map(|(index, device)| Some(read(&self.nvml.device_by_index(*index).ok()?, device))).collect()
+        self.devices
+            .iter()
+            .filter_map(|(index, device)| {
+                Some(read(&self.nvml.device_by_index(*index).ok()?, device))
+            })
+            .collect()
     }
 }
 
 fn read(gpu: &nvml_wrapper::Device<'_>, device: &Device) -> DeviceReading {
     let utilization = gpu.utilization_rates().ok();
     let ecc = |kind| gpu.total_ecc_errors(kind, EccCounter::Volatile).ok();
-    let pcie = |counter| gpu.pcie_throughput(counter).ok().map(|kibibytes| u64::from(kibibytes) * 1024);
+    let pcie = |counter| {
+        gpu.pcie_throughput(counter)
+            .ok()
+            .map(|kibibytes| u64::from(kibibytes) * 1024)
+    };
     let throttled = |reasons: ThrottleReasons| {
-        let names = THROTTLE_REASONS.into_iter().filter(|(reason, _)| reasons.intersects(*reason));
+        let names = THROTTLE_REASONS
+            .into_iter()
+            .filter(|(reason, _)| reasons.intersects(*reason));
         names.map(|(_, name)| name).collect::<Vec<_>>().join(",")
     };
     let used = |memory| match memory {
@@ -106,8 +137,14 @@ fn read(gpu: &nvml_wrapper::Device<'_>, device: &Device) -> DeviceReading {
         memory_utilization_percent: utilization.as_ref().map(|rates| rates.memory),
         memory_used_bytes: gpu.memory_info().ok().map(|memory| memory.used),
         power_watts: gpu.power_usage().ok().map(|milli| f64::from(milli) / 1e3),
-        power_limit_watts: gpu.enforced_power_limit().ok().map(|milli| f64::from(milli) / 1e3),
-        energy_joules: gpu.total_energy_consumption().ok().map(|milli| milli as f64 / 1e3),
+        power_limit_watts: gpu
+            .enforced_power_limit()
+            .ok()
+            .map(|milli| f64::from(milli) / 1e3),
+        energy_joules: gpu
+            .total_energy_consumption()
+            .ok()
+            .map(|milli| milli as f64 / 1e3),
         temperature_celsius: gpu.temperature(TemperatureSensor::Gpu).ok(),
         sm_clock_mhz: gpu.clock_info(Clock::SM).ok(),
         max_sm_clock_mhz: gpu.max_clock_info(Clock::SM).ok(),
@@ -119,12 +156,24 @@ fn read(gpu: &nvml_wrapper::Device<'_>, device: &Device) -> DeviceReading {
         pcie_tx_bytes_per_second: pcie(PcieUtilCounter::Send),
         nvlink_rx_bytes: nvlink_bytes(gpu, field_id::NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX),
         nvlink_tx_bytes: nvlink_bytes(gpu, field_id::NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX),
-        processes: gpu.running_compute_processes().into_iter().flatten().map(|process| (process.pid, used(process.used_gpu_memory))).collect(),
+        processes: gpu
+            .running_compute_processes()
+            .into_iter()
+            .flatten()
+            .map(|process| (process.pid, used(process.used_gpu_memory)))
+            .collect(),
     }
 }
 
 fn nvlink_bytes(gpu: &nvml_wrapper::Device<'_>, field: u32) -> Option<u64> {
-    match gpu.field_values_for(&[FieldId(field)]).ok()?.pop()?.ok()?.value.ok()? {
+    match gpu
+        .field_values_for(&[FieldId(field)])
+        .ok()?
+        .pop()?
+        .ok()?
+        .value
+        .ok()?
+    {
         SampleValue::U64(kibibytes) => Some(kibibytes * 1024),
         _ => None,
     }

@@ -59,10 +59,17 @@ fn labels<const N: usize>(pairs: [(&str, &str); N]) -> Labels {
 }
 
 fn process_labels(totals: &ProcessTotals) -> Labels {
-    let mut all = labels([("pid", &totals.process.pid.to_string()), ("process", &totals.process.name)]);
+    let mut all = labels([
+        ("pid", &totals.process.pid.to_string()),
+        ("process", &totals.process.name),
+    ]);
     for (key, value) in &totals.process.labels {
         let key = key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        let key = if key.starts_with(|c: char| c.is_ascii_alphabetic()) { key } else { format!("label_{key}") };
+        let key = if key.starts_with(|c: char| c.is_ascii_alphabetic()) {
+            key
+        } else {
+            format!("label_{key}")
+        };
         if all.iter().all(|(known, _)| *known != key) {
             all.push((key, value.clone()));
         }
@@ -72,16 +79,37 @@ fn process_labels(totals: &ProcessTotals) -> Labels {
 
 impl Exposition {
     /// Adds a family, whose name gets gpufl's prefix.
-    pub fn add(&mut self, name: &str, kind: Kind, help: &str, samples: impl IntoIterator<Item = (Labels, f64)>) {
+    pub fn add(
+        &mut self,
+        name: &str,
+        kind: Kind,
+        help: &str,
+        samples: impl IntoIterator<Item = (Labels, f64)>,
+    ) {
         let kind = match kind {
             Kind::Counter => "counter",
             Kind::Gauge => "gauge",
         };
-        let _ = writeln!(self.0, "# HELP gpufl_{name} {help}\n# TYPE gpufl_{name} {kind}");
+        let _ = writeln!(
+            self.0,
+            "# HELP gpufl_{name} {help}\n# TYPE gpufl_{name} {kind}"
+        );
         for (labels, value) in samples {
-            let escaped = |value: &str| value.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-            let pairs: Vec<_> = labels.iter().map(|(key, value)| format!("{key}=\"{}\"", escaped(value))).collect();
-            let labels = if pairs.is_empty() { String::new() } else { format!("{{{}}}", pairs.join(",")) };
+            let escaped = |value: &str| {
+                value
+                    .replace('\\', r"\\")
+                    .replace('"', r#"\""#)
+                    .replace('\n', r"\n")
+            };
+            let pairs: Vec<_> = labels
+                .iter()
+                .map(|(key, value)| format!("{key}=\"{}\"", escaped(value)))
+                .collect();
+            let labels = if pairs.is_empty() {
+                String::new()
+            } else {
+                format!("{{{}}}", pairs.join(","))
+            };
             let _ = writeln!(self.0, "gpufl_{name}{labels} {value}");
         }
     }
@@ -92,55 +120,170 @@ impl Exposition {
 
     pub fn add_totals(&mut self, totals: &Totals) {
         // A program that execs itself is there twice for a moment, and a series must not be.
-        let latest: std::collections::BTreeMap<_, _> = totals.processes.iter().map(|totals| (totals.process.pid, totals)).collect();
+        let latest: std::collections::BTreeMap<_, _> = totals
+            .processes
+            .iter()
+            .map(|totals| (totals.process.pid, totals))
+            .collect();
         let processes = || latest.values().filter(|totals| totals.state.is_some());
-        let each = |value: fn(&ProcessTotals) -> f64| processes().map(move |totals| (process_labels(totals), value(totals)));
-        self.add("gpu_time_seconds_total", Kind::Counter, "Time in kernels, copies and memsets.", each(|totals| totals.gpu_ns as f64 / SECOND as f64));
-        self.add("launches_total", Kind::Counter, "Kernels launched.", each(|totals| totals.launches as f64));
+        let each = |value: fn(&ProcessTotals) -> f64| {
+            processes().map(move |totals| (process_labels(totals), value(totals)))
+        };
+        self.add(
+            "gpu_time_seconds_total",
+            Kind::Counter,
+            "Time in kernels, copies and memsets.",
+            each(|totals| totals.gpu_ns as f64 / SECOND as f64),
+        );
+        self.add(
+            "launches_total",
+            Kind::Counter,
+            "Kernels launched.",
+            each(|totals| totals.launches as f64),
+        );
 
-        let states = Tracing::ALL.iter().filter(|&&state| state != Tracing::Exited).map(|state| state.name()).chain(["no_shim"]);
-        let count = |state| (labels([("state", state)]), processes().filter(|totals| totals.state == Some(state)).count() as f64);
-        self.add("processes", Kind::Gauge, "GPU processes, by whether they are traced or why not.", states.map(count));
+        let states = Tracing::ALL
+            .iter()
+            .filter(|&&state| state != Tracing::Exited)
+            .map(|state| state.name())
+            .chain(["no_shim"]);
+        let count = |state| {
+            (
+                labels([("state", state)]),
+                processes()
+                    .filter(|totals| totals.state == Some(state))
+                    .count() as f64,
+            )
+        };
+        self.add(
+            "processes",
+            Kind::Gauge,
+            "GPU processes, by whether they are traced or why not.",
+            states.map(count),
+        );
 
-        let reasons = Loss::ALL.iter().map(|loss| loss.name()).chain(DropReason::ALL.iter().map(|reason| reason.name())).chain(AGENT_LOSSES);
-        let mut losses: std::collections::BTreeMap<_, _> = reasons.map(|reason| (reason, 0)).collect();
+        let reasons = Loss::ALL
+            .iter()
+            .map(|loss| loss.name())
+            .chain(DropReason::ALL.iter().map(|reason| reason.name()))
+            .chain(AGENT_LOSSES);
+        let mut losses: std::collections::BTreeMap<_, _> =
+            reasons.map(|reason| (reason, 0)).collect();
         losses.extend(&totals.losses);
-        let losses = losses.into_iter().map(|(reason, count)| (labels([("reason", reason)]), count as f64));
-        self.add("losses_total", Kind::Counter, "Events that were dropped, or kept in part.", losses);
+        let losses = losses
+            .into_iter()
+            .map(|(reason, count)| (labels([("reason", reason)]), count as f64));
+        self.add(
+            "losses_total",
+            Kind::Counter,
+            "Events that were dropped, or kept in part.",
+            losses,
+        );
 
         if let Some(reading) = &totals.reading {
             self.add_devices(&reading.devices);
-            self.add_one("host_cpu_utilization_ratio", Kind::Gauge, "Busy share of the host's CPUs.", reading.host.cpu_utilization_percent.map(|percent| percent / 100.0));
-            self.add_one("host_memory_used_bytes", Kind::Gauge, "The host's memory in use.", reading.host.memory_used_bytes.map(|bytes| bytes as f64));
+            self.add_one(
+                "host_cpu_utilization_ratio",
+                Kind::Gauge,
+                "Busy share of the host's CPUs.",
+                reading
+                    .host
+                    .cpu_utilization_percent
+                    .map(|percent| percent / 100.0),
+            );
+            self.add_one(
+                "host_memory_used_bytes",
+                Kind::Gauge,
+                "The host's memory in use.",
+                reading.host.memory_used_bytes.map(|bytes| bytes as f64),
+            );
         }
     }
 
     fn add_devices(&mut self, readings: &[DeviceReading]) {
-        let of = |reading: &DeviceReading| labels([("gpu_uuid", &reading.device.uuid), ("gpu_model", &reading.device.model)]);
+        let of = |reading: &DeviceReading| {
+            labels([
+                ("gpu_uuid", &reading.device.uuid),
+                ("gpu_model", &reading.device.model),
+            ])
+        };
         for (name, kind, help, meter) in METERS {
-            self.add(&format!("device_{name}"), kind, help, readings.iter().filter_map(|reading| Some((of(reading), meter(reading)?))));
+            self.add(
+                &format!("device_{name}"),
+                kind,
+                help,
+                readings
+                    .iter()
+                    .filter_map(|reading| Some((of(reading), meter(reading)?))),
+            );
         }
         let throttled = readings.iter().flat_map(|reading| {
-            let reasons = reading.throttle_reasons.iter().flat_map(|reasons| reasons.split_terminator(','));
+            let reasons = reading
+                .throttle_reasons
+                .iter()
+                .flat_map(|reasons| reasons.split_terminator(','));
             reasons.map(move |reason| ([of(reading), labels([("reason", reason)])].concat(), 1.0))
         });
-        self.add("device_throttled", Kind::Gauge, "One for each reason that holds the clocks down.", throttled);
+        self.add(
+            "device_throttled",
+            Kind::Gauge,
+            "One for each reason that holds the clocks down.",
+            throttled,
+        );
         let used = readings.iter().flat_map(|reading| {
-            let by_pid: std::collections::BTreeMap<_, _> = reading.processes.iter().copied().collect();
-            by_pid.into_iter().filter_map(move |(pid, bytes)| Some(([of(reading), labels([("pid", &pid.to_string())])].concat(), bytes? as f64)))
+            let by_pid: std::collections::BTreeMap<_, _> =
+                reading.processes.iter().copied().collect();
+            by_pid.into_iter().filter_map(move |(pid, bytes)| {
+                Some((
+                    [of(reading), labels([("pid", &pid.to_string())])].concat(),
+                    bytes? as f64,
+                ))
+            })
         });
-        self.add("device_process_memory_bytes", Kind::Gauge, "Memory that a process uses on a GPU.", used);
+        self.add(
+            "device_process_memory_bytes",
+            Kind::Gauge,
+            "Memory that a process uses on a GPU.",
+            used,
+        );
     }
 
     /// What the agent itself costs.
     pub fn add_own_use(&mut self, map_entries: usize) {
-        let cpu = nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID).ok().map(|time| std::time::Duration::from(time).as_secs_f64());
-        let memory = host::kibibytes(&std::fs::read_to_string("/proc/self/status").unwrap_or_default(), "VmRSS");
-        let files = std::fs::read_dir("/proc/self/fd").ok().map(|files| files.count() as f64);
-        self.add_one("agent_cpu_seconds_total", Kind::Counter, "The agent's own CPU time.", cpu);
-        self.add_one("agent_resident_memory_bytes", Kind::Gauge, "The agent's own memory.", memory.map(|bytes| bytes as f64));
-        self.add_one("agent_open_files", Kind::Gauge, "The agent's file descriptors.", files);
-        self.add_one("agent_map_entries", Kind::Gauge, "Entries in the agent's eBPF maps.", Some(map_entries as f64));
+        let cpu = nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID)
+            .ok()
+            .map(|time| std::time::Duration::from(time).as_secs_f64());
+        let memory = host::kibibytes(
+            &std::fs::read_to_string("/proc/self/status").unwrap_or_default(),
+            "VmRSS",
+        );
+        let files = std::fs::read_dir("/proc/self/fd")
+            .ok()
+            .map(|files| files.count() as f64);
+        self.add_one(
+            "agent_cpu_seconds_total",
+            Kind::Counter,
+            "The agent's own CPU time.",
+            cpu,
+        );
+        self.add_one(
+            "agent_resident_memory_bytes",
+            Kind::Gauge,
+            "The agent's own memory.",
+            memory.map(|bytes| bytes as f64),
+        );
+        self.add_one(
+            "agent_open_files",
+            Kind::Gauge,
+            "The agent's file descriptors.",
+            files,
+        );
+        self.add_one(
+            "agent_map_entries",
+            Kind::Gauge,
+            "Entries in the agent's eBPF maps.",
+            Some(map_entries as f64),
+        );
     }
 }
 
@@ -155,18 +298,34 @@ mod tests {
             pid: 7,
             name: "a\"} 1\n\\".into(),
             start: Default::default(),
-            labels: [("9.k/x".into(), "v".into()), ("pid".into(), "forged".into())].into(),
+            labels: [
+                ("9.k/x".into(), "v".into()),
+                ("pid".into(), "forged".into()),
+            ]
+            .into(),
         };
         let mut page = Exposition::default();
-        let processes = vec![ProcessTotals { process, state: Some("traced"), gpu_ns: SECOND / 2, launches: 3 }];
-        page.add_totals(&Totals { processes, ..Totals::default() });
+        let processes = vec![ProcessTotals {
+            process,
+            state: Some("traced"),
+            gpu_ns: SECOND / 2,
+            launches: 3,
+        }];
+        page.add_totals(&Totals {
+            processes,
+            ..Totals::default()
+        });
         for line in [
             r#"gpufl_gpu_time_seconds_total{pid="7",process="a\"} 1\n\\",label_9_k_x="v"} 0.5"#,
             r#"gpufl_processes{state="traced"} 1"#,
             r#"gpufl_processes{state="no_shim"} 0"#,
             r#"gpufl_losses_total{reason="call_ring_full"} 0"#,
         ] {
-            assert!(page.0.lines().any(|found| found == line), "{line} is not in {}", page.0);
+            assert!(
+                page.0.lines().any(|found| found == line),
+                "{line} is not in {}",
+                page.0
+            );
         }
     }
 }

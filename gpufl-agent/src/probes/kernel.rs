@@ -12,7 +12,9 @@ const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub fn layout() -> anyhow::Result<KernelLayout> {
     let btf = Btf::from_file(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
-    let offset = |path: &str| offset_of(&btf, path).with_context(|| format!("this kernel's BTF has no {path}"));
+    let offset = |path: &str| {
+        offset_of(&btf, path).with_context(|| format!("this kernel's BTF has no {path}"))
+    };
     Ok(KernelLayout {
         task_thread_pointer: offset(crate::x86_64::THREAD_POINTER_FIELD)?,
         task_mm: offset("task_struct.mm")?,
@@ -29,15 +31,24 @@ pub fn layout() -> anyhow::Result<KernelLayout> {
 
 /// See [`gpufl_abi::maps::Config::pid_namespace`].
 pub fn pid_namespace() -> anyhow::Result<u32> {
-    let inode = std::fs::metadata("/proc/self/ns/pid").context("cannot read /proc/self/ns/pid")?.ino();
-    Ok(if inode == INITIAL_PID_NAMESPACE { 0 } else { inode as u32 })
+    let inode = std::fs::metadata("/proc/self/ns/pid")
+        .context("cannot read /proc/self/ns/pid")?
+        .ino();
+    Ok(if inode == INITIAL_PID_NAMESPACE {
+        0
+    } else {
+        inode as u32
+    })
 }
 
 /// The offset in bytes of `struct.field.field…`.
 fn offset_of(btf: &Btf, path: &str) -> anyhow::Result<u32> {
     let mut names = path.split('.');
     let candidates = btf.resolve_types_by_name(names.next().unwrap_or(path))?;
-    let Some(mut current) = candidates.into_iter().find(|found| matches!(found, Type::Struct(_))) else {
+    let Some(mut current) = candidates
+        .into_iter()
+        .find(|found| matches!(found, Type::Struct(_)))
+    else {
         bail!("no such struct");
     };
     let mut bits = 0;
@@ -50,11 +61,14 @@ fn offset_of(btf: &Btf, path: &str) -> anyhow::Result<u32> {
 
 /// A member's offset in bits and its type. It may lie in a nameless struct or union.
 fn member(btf: &Btf, parent: &Type, name: &str) -> Option<(u32, Type)> {
-    let (Type::Struct(parent) | Type::Union(parent)) = parent else { return None };
+    let (Type::Struct(parent) | Type::Union(parent)) = parent else {
+        return None;
+    };
     parent.members.iter().find_map(|field| {
         let inner = || btf.resolve_chained_type(field).ok();
         match btf.resolve_name(field).unwrap_or_default().as_str() {
-            "" => member(btf, &inner()?, name).map(|(offset, found)| (field.bit_offset() + offset, found)),
+            "" => member(btf, &inner()?, name)
+                .map(|(offset, found)| (field.bit_offset() + offset, found)),
             found if found == name => Some((field.bit_offset(), inner()?)),
             _ => None,
         }

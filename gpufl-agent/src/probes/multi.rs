@@ -19,20 +19,33 @@ impl Loader {
     pub fn new(ebpf: &Ebpf) -> anyhow::Result<Self> {
         let mut object = Object::parse(super::OBJECT)?;
         let features = aya::features().btf().context("the kernel takes no BTF")?;
-        let btf = object.fixup_and_sanitize_btf(features)?.context("the object has no BTF")?.to_bytes();
+        let btf = object
+            .fixup_and_sanitize_btf(features)?
+            .context("the object has no BTF")?
+            .to_bytes();
         let btf = bpf(bpf_cmd::BPF_BTF_LOAD, |attributes| {
             attributes.__bindgen_anon_7.btf = btf.as_ptr() as u64;
             attributes.__bindgen_anon_7.btf_size = btf.len() as u32;
         })?;
 
         let definitions = std::mem::take(&mut object.maps);
-        let maps = definitions.iter().filter_map(|(name, definition)| match ebpf.map(name)? {
-            Map::Array(map) | Map::PerCpuArray(map) | Map::HashMap(map) | Map::LruHashMap(map) | Map::RingBuf(map) => {
-                Some((name.as_str(), map.fd().as_fd().as_raw_fd(), definition))
-            }
-            _ => None,
-        });
-        let text_sections = object.functions.keys().map(|(section, _)| *section).collect();
+        let maps = definitions
+            .iter()
+            .filter_map(|(name, definition)| match ebpf.map(name)? {
+                Map::Array(map)
+                | Map::PerCpuArray(map)
+                | Map::HashMap(map)
+                | Map::LruHashMap(map)
+                | Map::RingBuf(map) => {
+                    Some((name.as_str(), map.fd().as_fd().as_raw_fd(), definition))
+                }
+                _ => None,
+            });
+        let text_sections = object
+            .functions
+            .keys()
+            .map(|(section, _)| *section)
+            .collect();
         object.relocate_maps(maps, &text_sections)?;
         object.relocate_calls(&text_sections)?;
         Ok(Self { object, btf })
@@ -40,7 +53,11 @@ impl Loader {
 
     pub fn load(&self, name: &str, sleepable: bool) -> anyhow::Result<OwnedFd> {
         let program = self.object.programs.get(name).context("no such program")?;
-        let function = self.object.functions.get(&program.function_key()).context("no such function")?;
+        let function = self
+            .object
+            .functions
+            .get(&program.function_key())
+            .context("no such function")?;
         let functions = function.func_info.func_info_bytes();
         let mut short_name = [0; 16];
         for (to, from) in short_name[..15].iter_mut().zip(name.bytes()) {
@@ -69,7 +86,14 @@ fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd
     fill(&mut attributes);
     loop {
         // SAFETY: the attributes have the size given, and the kernel checks the addresses in them.
-        let result = unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, &raw mut attributes, size_of::<bpf_attr>()) };
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_bpf,
+                command as libc::c_int,
+                &raw mut attributes,
+                size_of::<bpf_attr>(),
+            )
+        };
         match nix::errno::Errno::result(result) {
             // SAFETY: the kernel just made this descriptor, and nothing else owns it.
             Ok(descriptor) => return Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }),

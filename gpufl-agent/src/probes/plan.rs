@@ -19,8 +19,11 @@ const LAUNCHES: [(&str, Signature); 4] = [
     ("cuLaunchKernelEx", Signature::LaunchConfig),
     ("cuGraphLaunch", Signature::Opaque),
 ];
-const WAITS: [(&str, Signature); 3] =
-    [("cuStreamSynchronize", Signature::Opaque), ("cuEventSynchronize", Signature::Opaque), ("cuCtxSynchronize", Signature::Opaque)];
+const WAITS: [(&str, Signature); 3] = [
+    ("cuStreamSynchronize", Signature::Opaque),
+    ("cuEventSynchronize", Signature::Opaque),
+    ("cuCtxSynchronize", Signature::Opaque),
+];
 
 /// What a set of probes is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +58,11 @@ impl Plan {
         }
         if let Some(section) = object.section(SECTION) {
             let mut control = Control::default();
-            object.read_at(section.offset, &mut bytemuck::bytes_of_mut(&mut control)[..std::mem::offset_of!(Control, settings)])?;
+            object.read_at(
+                section.offset,
+                &mut bytemuck::bytes_of_mut(&mut control)
+                    [..std::mem::offset_of!(Control, settings)],
+            )?;
             ensure!(
                 control.version == VERSION,
                 "it speaks version {}, and this agent version {VERSION}. Restart the job with the shim from `gpufl env`",
@@ -64,47 +71,101 @@ impl Plan {
         }
         let site = |probe: &usdt::Probe| {
             let arguments = usdt::parse_arguments(&probe.arguments)?;
-            let plain = arguments.iter().enumerate().all(|(position, argument)| argument.is_in_call_register(position));
-            ensure!(plain, "this agent cannot read its probe's arguments, {:?}", probe.arguments);
+            let plain = arguments
+                .iter()
+                .enumerate()
+                .all(|(position, argument)| argument.is_in_call_register(position));
+            ensure!(
+                plain,
+                "this agent cannot read its probe's arguments, {:?}",
+                probe.arguments
+            );
             Ok(probe.site(0))
         };
-        let sites = |name| probes.iter().filter(|probe| probe.name == name).take(MAX_SITES).map(site).collect::<anyhow::Result<_>>();
+        let sites = |name| {
+            probes
+                .iter()
+                .filter(|probe| probe.name == name)
+                .take(MAX_SITES)
+                .map(site)
+                .collect::<anyhow::Result<_>>()
+        };
         // The shim starts when the batch probe is attached, so that one comes last.
-        let hooks = vec![(Hook::ShimCall, sites(CALL_PROBE)?), (Hook::ShimBatch, sites(BATCH_PROBE)?)];
-        Ok(Some(Self { purpose: Purpose::Shim, hooks }))
+        let hooks = vec![
+            (Hook::ShimCall, sites(CALL_PROBE)?),
+            (Hook::ShimBatch, sites(BATCH_PROBE)?),
+        ];
+        Ok(Some(Self {
+            purpose: Purpose::Shim,
+            hooks,
+        }))
     }
 
     pub fn launches(libcuda: &ObjectFile) -> Self {
-        Self { purpose: Purpose::Launches, hooks: vec![(Hook::SymbolEntry, driver_sites(libcuda, &LAUNCHES))] }
+        Self {
+            purpose: Purpose::Launches,
+            hooks: vec![(Hook::SymbolEntry, driver_sites(libcuda, &LAUNCHES))],
+        }
     }
 
     pub fn waits(libcuda: &ObjectFile) -> Self {
         let sites = driver_sites(libcuda, &WAITS);
-        Self { purpose: Purpose::Waits, hooks: vec![(Hook::WaitReturn, sites.clone()), (Hook::SymbolEntry, sites)] }
+        Self {
+            purpose: Purpose::Waits,
+            hooks: vec![
+                (Hook::WaitReturn, sites.clone()),
+                (Hook::SymbolEntry, sites),
+            ],
+        }
     }
 
     /// It has no return probe, which would break the C++ exceptions that pass through.
     pub fn backward(libtorch: &ObjectFile) -> Self {
-        let cookie = Cookie { kind: Kind::Backward as u8, ..Cookie::default() };
-        let offsets = libtorch.symbols_with_prefix(AUTOGRAD_EXECUTE).into_iter().filter_map(|symbol| symbol.offset);
+        let cookie = Cookie {
+            kind: Kind::Backward as u8,
+            ..Cookie::default()
+        };
+        let offsets = libtorch
+            .symbols_with_prefix(AUTOGRAD_EXECUTE)
+            .into_iter()
+            .filter_map(|symbol| symbol.offset);
         let sites = distinct(offsets.take(MAX_SITES).map(|offset| (offset, cookie)));
-        Self { purpose: Purpose::Backward, hooks: vec![(Hook::SymbolEntry, sites)] }
+        Self {
+            purpose: Purpose::Backward,
+            hooks: vec![(Hook::SymbolEntry, sites)],
+        }
     }
 }
 
 fn driver_sites(libcuda: &ObjectFile, functions: &[(&str, Signature)]) -> Vec<Site> {
-    let variants = functions.iter().flat_map(|function| ["", "_ptsz", "_v2"].map(|suffix| (function, suffix)));
+    let variants = functions
+        .iter()
+        .flat_map(|function| ["", "_ptsz", "_v2"].map(|suffix| (function, suffix)));
     distinct(variants.filter_map(|(&(name, signature), suffix)| {
         let api = api::index_of(name)?;
         let kind = api::APIS[usize::from(api)].kind as u8;
         let offset = libcuda.dynamic_symbol(&format!("{name}{suffix}"))?.offset?;
-        Some((offset, Cookie { api, kind, signature: signature as u8, reserved: 0 }))
+        Some((
+            offset,
+            Cookie {
+                api,
+                kind,
+                signature: signature as u8,
+                reserved: 0,
+            },
+        ))
     }))
 }
 
 /// Two names for one function must not count its calls twice.
 fn distinct(sites: impl Iterator<Item = (u64, Cookie)>) -> Vec<Site> {
-    let mut sites: Vec<_> = sites.map(|(offset, cookie)| Site { offset, semaphore_offset: None, cookie: bytemuck::cast(cookie) }).collect();
+    let mut sites: Vec<_> = sites
+        .map(|(offset, cookie)| Site {
+            offset,
+            semaphore_offset: None,
+            cookie: bytemuck::cast(cookie),
+        })
+        .collect();
     sites.sort_by_key(|site| site.offset);
     sites.dedup_by_key(|site| site.offset);
     sites

@@ -26,7 +26,12 @@ pub enum Hook {
 }
 
 /// The program of each [`Hook`], and whether it has a sleepable twin.
-const UPROBES: [(&str, bool); 4] = [("shim_call", true), ("symbol_entry", true), ("wait_return", true), ("shim_batch", false)];
+const UPROBES: [(&str, bool); 4] = [
+    ("shim_call", true),
+    ("symbol_entry", true),
+    ("wait_return", true),
+    ("shim_batch", false),
+];
 
 pub struct Programs {
     uprobes: Vec<OwnedFd>,
@@ -54,7 +59,9 @@ impl Drop for Attachment {
 
 impl Programs {
     pub(super) fn load(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
-        let fell_back = |what: &'static str| move |error: &anyhow::Error| tracing::debug!("no {what} uprobes: {error:#}");
+        let fell_back = |what: &'static str| {
+            move |error: &anyhow::Error| tracing::debug!("no {what} uprobes: {error:#}")
+        };
         let (uprobes, method, sleepable) = load_multi(ebpf)
             .inspect_err(fell_back("multi"))
             .map(|programs| (programs, Method::Multi, true))
@@ -64,9 +71,18 @@ impl Programs {
             .context("the kernel refused gpufl's eBPF programs")?;
 
         let sample: &mut PerfEvent = program(ebpf, "cpu_sample")?.try_into()?;
-        sample.load().map_err(briefly).context("the kernel refused gpufl's CPU sampler")?;
+        sample
+            .load()
+            .map_err(briefly)
+            .context("the kernel refused gpufl's CPU sampler")?;
         let cpu_sample = sample.fd()?.as_fd().try_clone_to_owned()?;
-        Ok(Self { uprobes, cpu_sample, method, sleepable, closer: start_closers()? })
+        Ok(Self {
+            uprobes,
+            cpu_sample,
+            method,
+            sleepable,
+            closer: start_closers()?,
+        })
     }
 
     pub fn cpu_sample(&self) -> BorrowedFd<'_> {
@@ -76,9 +92,17 @@ impl Programs {
     /// Attaches to `file` in one process, or else in all. The file may have been deleted.
     pub fn attach(&self, file: &File, pid: Option<u32>, plan: &Plan) -> io::Result<Attachment> {
         let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-        let mut attachment = Attachment { links: Links(Vec::new()), closer: self.closer.clone() };
+        let mut attachment = Attachment {
+            links: Links(Vec::new()),
+            closer: self.closer.clone(),
+        };
         for (hook, sites) in &plan.hooks {
-            let target = Target { path: &path, pid, sites, on_return: *hook == Hook::WaitReturn };
+            let target = Target {
+                path: &path,
+                pid,
+                sites,
+                on_return: *hook == Hook::WaitReturn,
+            };
             let links = attach::attach(self.uprobes[*hook as usize].as_fd(), self.method, target)?;
             attachment.links.0.extend(links.0);
         }
@@ -87,29 +111,51 @@ impl Programs {
 }
 
 fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {
-    ebpf.program_mut(name).with_context(|| format!("the eBPF object has no program {name}"))
+    ebpf.program_mut(name)
+        .with_context(|| format!("the eBPF object has no program {name}"))
 }
 
 /// The verifier's log has thousands of lines, and its reason near the end.
 fn briefly(error: ProgramError) -> anyhow::Error {
-    let ProgramError::LoadError { io_error, verifier_log } = error else {
+    let ProgramError::LoadError {
+        io_error,
+        verifier_log,
+    } = error
+    else {
         return error.into();
     };
     let log = verifier_log.to_string();
-    let lines: Vec<_> = log.lines().filter(|line| !line.starts_with("subprog ")).collect();
-    anyhow::anyhow!("{io_error}\n{}", lines[lines.len().saturating_sub(12)..].join("\n"))
+    let lines: Vec<_> = log
+        .lines()
+        .filter(|line| !line.starts_with("subprog "))
+        .collect();
+    anyhow::anyhow!(
+        "{io_error}\n{}",
+        lines[lines.len().saturating_sub(12)..].join("\n")
+    )
 }
 
 /// Each program's name, and whether it is sleepable.
 fn variants(sleepable: bool) -> impl Iterator<Item = (String, bool)> {
-    UPROBES.into_iter().map(move |(name, has_twin)| if sleepable && has_twin { (format!("{name}_s"), true) } else { (name.into(), false) })
+    UPROBES.into_iter().map(move |(name, has_twin)| {
+        if sleepable && has_twin {
+            (format!("{name}_s"), true)
+        } else {
+            (name.into(), false)
+        }
+    })
 }
 
 fn load_multi(ebpf: &Ebpf) -> anyhow::Result<Vec<OwnedFd>> {
     let loader = multi::Loader::new(ebpf)?;
     let smallest = loader.load(UPROBES[Hook::ShimBatch as usize].0, false)?;
-    anyhow::ensure!(attach::multi_works(smallest.as_fd()), "the kernel has none that filter by process");
-    variants(true).map(|(name, sleepable)| loader.load(&name, sleepable)).collect()
+    anyhow::ensure!(
+        attach::multi_works(smallest.as_fd()),
+        "the kernel has none that filter by process"
+    );
+    variants(true)
+        .map(|(name, sleepable)| loader.load(&name, sleepable))
+        .collect()
 }
 
 fn load_single(ebpf: &mut Ebpf, sleepable: bool) -> anyhow::Result<Vec<OwnedFd>> {
@@ -126,8 +172,17 @@ fn start_closers() -> io::Result<mpsc::Sender<OwnedFd>> {
     let links = Arc::new(Mutex::new(links));
     for _ in 0..CLOSERS {
         let links = links.clone();
-        let next = move || links.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
-        std::thread::Builder::new().name("detach".into()).stack_size(64 << 10).spawn(move || std::iter::from_fn(next).for_each(drop))?;
+        let next = move || {
+            links
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .recv()
+                .ok()
+        };
+        std::thread::Builder::new()
+            .name("detach".into())
+            .stack_size(64 << 10)
+            .spawn(move || std::iter::from_fn(next).for_each(drop))?;
     }
     Ok(sender)
 }

@@ -22,6 +22,8 @@ pub struct Tables {
     threads: Table<ThreadKey, Thread>,
     sent: Table<SentKey, u8>,
     usage: Table<LossKey, [u64; 2]>,
+    /// See [`Tables::entries`].
+    counted: (usize, usize),
 }
 
 impl Tables {
@@ -34,12 +36,16 @@ impl Tables {
             threads: take_map(ebpf, "THREADS")?,
             sent: take_map(ebpf, "SENT")?,
             usage: take_map(ebpf, "USAGE")?,
+            counted: (0, 0),
         })
     }
 
     pub fn set_process(&mut self, pid: u32, process: Process) {
         if let Err(error) = self.processes.insert(Plain(pid), Plain(process), 0) {
-            tracing::warn!(pid, "too many processes; this one gets no Python frames or CPU samples: {error}");
+            tracing::warn!(
+                pid,
+                "too many processes; this one gets no Python frames or CPU samples: {error}"
+            );
         }
     }
 
@@ -58,10 +64,13 @@ impl Tables {
 
     /// Links and stores the windows, and returns their indices.
     pub fn add_chain(&mut self, chain: &[Window]) -> Option<Vec<u32>> {
-        let indices: Vec<_> = (chain.len() <= self.free_windows.len()).then(|| self.free_windows.drain(..chain.len()).collect())?;
+        let indices: Vec<_> = (chain.len() <= self.free_windows.len())
+            .then(|| self.free_windows.drain(..chain.len()).collect())?;
         let stored = chain.iter().enumerate().all(|(position, window)| {
             let next = indices.get(position + 1).copied().unwrap_or(0);
-            self.windows.set(indices[position], Plain(Window { next, ..*window }), 0).is_ok()
+            self.windows
+                .set(indices[position], Plain(Window { next, ..*window }), 0)
+                .is_ok()
         });
         if !stored {
             self.free_chain(indices);
@@ -75,15 +84,29 @@ impl Tables {
     }
 
     /// Removes what the programs remember of processes and generations that are gone.
-    pub fn sweep(&mut self, pid_lives: impl Fn(u32) -> bool, generation_lives: impl Fn(u32) -> bool) {
+    pub fn sweep(
+        &mut self,
+        pid_lives: impl Fn(u32) -> bool,
+        generation_lives: impl Fn(u32) -> bool,
+    ) {
         retain(&mut self.threads, |key| pid_lives(key.pid));
         retain(&mut self.usage, |key| pid_lives(key.pid));
         retain(&mut self.sent, |key| generation_lives(key.generation));
     }
 
-    /// How many entries the maps hold.
-    pub fn entries(&self) -> usize {
-        self.processes.keys().count() + self.edges.keys().count() + self.threads.keys().count() + self.sent.keys().count() + self.usage.keys().count()
+    /// How many entries the maps hold. Each key takes a system call, so the large maps are counted
+    /// only now and then, and whenever `recount` says so.
+    pub fn entries(&mut self, recount: bool) -> usize {
+        const CALLS_PER_COUNT: usize = 30;
+        let (calls, large) = &mut self.counted;
+        *calls += 1;
+        if recount || *calls >= CALLS_PER_COUNT {
+            (*calls, *large) = (0, self.edges.keys().count() + self.sent.keys().count());
+        }
+        *large
+            + self.processes.keys().count()
+            + self.threads.keys().count()
+            + self.usage.keys().count()
     }
 }
 
@@ -105,17 +128,34 @@ impl LossCounters {
     pub(super) fn take(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
         let mut counts: Table<LossKey, u64> = take_map(ebpf, "LOSSES")?;
         for &reason in Loss::ALL {
-            counts.insert(Plain(LossKey { pid: 0, reason: reason as u32 }), Plain(0), 0)?;
+            counts.insert(
+                Plain(LossKey {
+                    pid: 0,
+                    reason: reason as u32,
+                }),
+                Plain(0),
+                0,
+            )?;
         }
-        Ok(Self { counts, reported: Default::default() })
+        Ok(Self {
+            counts,
+            reported: Default::default(),
+        })
     }
 
     /// The losses since the last call: pid, reason and count. It forgets processes that are gone.
     pub fn collect(&mut self, lives: impl Fn(u32) -> bool) -> Vec<(u32, Loss, u64)> {
         let mut losses = Vec::new();
         for (Plain(key), Plain(count)) in self.counts.iter().flatten().collect::<Vec<_>>() {
-            let before = self.reported.insert((key.pid, key.reason), count).unwrap_or(0);
-            losses.extend(Loss::from_raw(key.reason).filter(|_| count > before).map(|reason| (key.pid, reason, count - before)));
+            let before = self
+                .reported
+                .insert((key.pid, key.reason), count)
+                .unwrap_or(0);
+            losses.extend(
+                Loss::from_raw(key.reason)
+                    .filter(|_| count > before)
+                    .map(|reason| (key.pid, reason, count - before)),
+            );
             if key.pid != 0 && !lives(key.pid) && self.counts.remove(&Plain(key)).is_ok() {
                 self.reported.remove(&(key.pid, key.reason));
             }

@@ -20,21 +20,38 @@ impl ControlAddress {
     /// Given the mapping of the shim's code.
     pub fn new(pid: u32, mapping: &Mapping, object: &ObjectFile) -> Option<Self> {
         let text = object.section(".text")?;
-        let loaded_text = mapping.start.wrapping_add(text.offset.wrapping_sub(mapping.offset));
-        Some(Self { pid, address: loaded_text.wrapping_sub(text.address).wrapping_add(object.section(SECTION)?.address) })
+        let loaded_text = mapping
+            .start
+            .wrapping_add(text.offset.wrapping_sub(mapping.offset));
+        Some(Self {
+            pid,
+            address: loaded_text
+                .wrapping_sub(text.address)
+                .wrapping_add(object.section(SECTION)?.address),
+        })
     }
 
     /// Those of every shim that the process has loaded.
     pub fn find(pid: u32) -> io::Result<Vec<Self>> {
         let mut space = AddressSpace::new(pid, &FileCache::new());
         space.read_proc_maps(0)?;
-        Ok(space.mappings(0).filter_map(|mapping| Self::new(pid, mapping, &*space.open(mapping)?)).collect())
+        Ok(space
+            .mappings(0)
+            .filter_map(|mapping| Self::new(pid, mapping, &*space.open(mapping)?))
+            .collect())
     }
 
     /// The descriptor stays with this program, even if the process execs or its pid is reused.
     pub fn open(self) -> io::Result<LiveShim> {
-        let memory = File::options().read(true).write(true).open(format!("/proc/{}/mem", self.pid))?;
-        let shim = LiveShim { pid: self.pid, memory, address: self.address };
+        let memory = File::options()
+            .read(true)
+            .write(true)
+            .open(format!("/proc/{}/mem", self.pid))?;
+        let shim = LiveShim {
+            pid: self.pid,
+            memory,
+            address: self.address,
+        };
         shim.read()?;
         Ok(shim)
     }
@@ -49,9 +66,12 @@ pub struct LiveShim {
 impl LiveShim {
     pub fn read(&self) -> io::Result<Control> {
         let mut control = Control::default();
-        self.memory.read_exact_at(bytemuck::bytes_of_mut(&mut control), self.address)?;
+        self.memory
+            .read_exact_at(bytemuck::bytes_of_mut(&mut control), self.address)?;
         if control.magic != MAGIC || control.version != gpufl_abi::VERSION {
-            return Err(io::Error::other("its shim is of another version. Restart it with the one from `gpufl env`"));
+            return Err(io::Error::other(
+                "its shim is of another version. Restart it with the one from `gpufl env`",
+            ));
         }
         Ok(control)
     }
@@ -59,11 +79,15 @@ impl LiveShim {
     /// The state, and the shim's words on it.
     pub fn status(&self) -> io::Result<(Option<Tracing>, String)> {
         let status = self.read()?.status;
-        Ok((Tracing::from_raw(status.tracing), String::from_utf8_lossy(gpufl_abi::text_field(&status.detail)).into_owned()))
+        Ok((
+            Tracing::from_raw(status.tracing),
+            String::from_utf8_lossy(gpufl_abi::text_field(&status.detail)).into_owned(),
+        ))
     }
 
     fn write(&self, offset: usize, value: u64) -> io::Result<()> {
-        self.memory.write_all_at(&value.to_ne_bytes(), self.address + offset as u64)
+        self.memory
+            .write_all_at(&value.to_ne_bytes(), self.address + offset as u64)
     }
 
     /// Until a time in UTC. Zero resumes.
@@ -74,18 +98,35 @@ impl LiveShim {
     /// Asks each shim that traces for its records, and waits until they are sent. Returns whether
     /// there was any.
     pub fn flush_all(mut shims: Vec<Self>, patience: Duration) -> bool {
-        let tracing = |control: &Control| matches!(Tracing::from_raw(control.status.tracing), Some(Tracing::Traced | Tracing::OutsideCapture));
+        let tracing = |control: &Control| {
+            matches!(
+                Tracing::from_raw(control.status.tracing),
+                Some(Tracing::Traced | Tracing::OutsideCapture)
+            )
+        };
         shims.retain(|shim| {
             let control = shim.read().ok().filter(tracing);
-            control.is_some_and(|control| shim.write(offset_of!(Control, requests.flush), control.requests.flush.wrapping_add(1)).is_ok())
+            control.is_some_and(|control| {
+                shim.write(
+                    offset_of!(Control, requests.flush),
+                    control.requests.flush.wrapping_add(1),
+                )
+                .is_ok()
+            })
         });
         let any = !shims.is_empty();
-        Self::wait(shims, patience, |control| !tracing(control) || control.status.flushed == control.requests.flush);
+        Self::wait(shims, patience, |control| {
+            !tracing(control) || control.status.flushed == control.requests.flush
+        });
         any
     }
 
     /// Waits until each shim is `done` or gone, and returns those that are neither.
-    pub fn wait(mut shims: Vec<Self>, patience: Duration, done: impl Fn(&Control) -> bool) -> Vec<Self> {
+    pub fn wait(
+        mut shims: Vec<Self>,
+        patience: Duration,
+        done: impl Fn(&Control) -> bool,
+    ) -> Vec<Self> {
         let start = Instant::now();
         loop {
             shims.retain(|shim| shim.read().is_ok_and(|control| !done(&control)));

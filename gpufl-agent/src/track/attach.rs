@@ -24,7 +24,8 @@ const MAX_TARGETS: usize = 16;
 const NO_SHIM: &str = "no_shim";
 
 pub fn is_libcuda(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcuda.so"))
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcuda.so"))
 }
 
 /// Some probes of one file.
@@ -38,12 +39,20 @@ struct Target {
 
 impl Target {
     fn new(object: Arc<ObjectFile>, plan: Plan) -> Self {
-        Self { object, plan, control: None, attachment: None, failed: false }
+        Self {
+            object,
+            plan,
+            control: None,
+            attachment: None,
+            failed: false,
+        }
     }
 
     /// The device is left out, because overlay file systems report one of their own.
     fn is_same_as(&self, other: &Self) -> bool {
-        let identity = |target: &Self| Some(target.object.file()?.metadata().ok()?).map(|file| (file.ino(), file.len()));
+        let identity = |target: &Self| {
+            Some(target.object.file()?.metadata().ok()?).map(|file| (file.ino(), file.len()))
+        };
         self.plan.purpose == other.plan.purpose && identity(self) == identity(other)
     }
 
@@ -51,7 +60,11 @@ impl Target {
         if !wanted {
             self.attachment = None;
         } else if self.attachment.is_none() && !self.failed {
-            let attachment = programs.attach(self.object.file().context("it is not a file")?, pid, &self.plan);
+            let attachment = programs.attach(
+                self.object.file().context("it is not a file")?,
+                pid,
+                &self.plan,
+            );
             self.failed = attachment.is_err();
             self.attachment = Some(attachment?);
         }
@@ -76,7 +89,15 @@ pub struct ProcessProbes {
 
 impl ProcessProbes {
     pub fn new(now: u64) -> Self {
-        Self { targets: Vec::new(), first_seen: now, shim: None, shim_problem: None, launches_since: None, reported: None, symbol_fired: false }
+        Self {
+            targets: Vec::new(),
+            first_seen: now,
+            shim: None,
+            shim_problem: None,
+            launches_since: None,
+            reported: None,
+            symbol_fired: false,
+        }
     }
 
     pub fn shims(&self) -> impl Iterator<Item = ControlAddress> {
@@ -84,7 +105,9 @@ impl ProcessProbes {
     }
 
     pub fn detach(&mut self) {
-        self.targets.iter_mut().for_each(|(target, _)| target.attachment = None);
+        self.targets
+            .iter_mut()
+            .for_each(|(target, _)| target.attachment = None);
     }
 
     /// Returns whether that is news.
@@ -97,20 +120,28 @@ impl ProcessProbes {
     }
 
     fn has_shim(&self) -> bool {
-        self.targets.iter().any(|(target, _)| target.plan.purpose == Purpose::Shim)
+        self.targets
+            .iter()
+            .any(|(target, _)| target.plan.purpose == Purpose::Shim)
     }
 
     fn needs_symbols(&self, policy: &Policy, now: u64) -> bool {
         policy.symbols
             && match self.shim {
-                Some((state, _)) => matches!(state, Tracing::NoCupti | Tracing::Conflict | Tracing::Failed),
-                None => policy.own_command || !self.has_shim() || now >= self.first_seen + SHIM_GRACE,
+                Some((state, _)) => matches!(
+                    state,
+                    Tracing::NoCupti | Tracing::Conflict | Tracing::Failed
+                ),
+                None => {
+                    policy.own_command || !self.has_shim() || now >= self.first_seen + SHIM_GRACE
+                }
             }
     }
 
     /// What the next stage has not heard yet, given when the process could first have launched.
     pub fn take_news(&mut self, driver_since: Option<u64>) -> Vec<Item> {
-        let (None, Some(since), Some(attached)) = (self.shim, driver_since, self.launches_since) else {
+        let (None, Some(since), Some(attached)) = (self.shim, driver_since, self.launches_since)
+        else {
             return Vec::new();
         };
         let (state, detail) = match &self.shim_problem {
@@ -126,10 +157,17 @@ impl ProcessProbes {
         };
         let mut news = Vec::new();
         if self.reported.is_none() && attached > since {
-            news.push(Item::Unattached { since, until: attached });
+            news.push(Item::Unattached {
+                since,
+                until: attached,
+            });
         }
         if self.reported.replace(state) != Some(state) {
-            news.push(Item::Untraced { since: since.max(attached), state, detail });
+            news.push(Item::Untraced {
+                since: since.max(attached),
+                state,
+                detail,
+            });
         }
         news
     }
@@ -147,8 +185,15 @@ pub struct Attacher {
 
 impl Attacher {
     pub fn new(programs: Programs) -> Self {
-        let return_probes_trip_seccomp = crate::x86_64::return_probes_trip_seccomp(requirements::kernel_version());
-        Self { programs, shared: Vec::new(), launches_shared_since: 0, plans: Cache::new(4096), return_probes_trip_seccomp }
+        let return_probes_trip_seccomp =
+            crate::x86_64::return_probes_trip_seccomp(requirements::kernel_version());
+        Self {
+            programs,
+            shared: Vec::new(),
+            launches_shared_since: 0,
+            plans: Cache::new(4096),
+            return_probes_trip_seccomp,
+        }
     }
 
     /// Switches on the shim at `path` in every process that loads it.
@@ -180,64 +225,105 @@ impl Attacher {
             } else if path.ends_with("libtorch_cpu.so") {
                 Ok(vec![Plan::backward(object)])
             } else {
-                Plan::shim(object).map(Vec::from_iter).map_err(|error| format!("{error:#}"))
+                Plan::shim(object)
+                    .map(Vec::from_iter)
+                    .map_err(|error| format!("{error:#}"))
             })
         };
-        self.plans.get_or_insert_with(&object.id(), make).ok().flatten().cloned().unwrap_or(Ok(Vec::new()))
+        self.plans
+            .get_or_insert_with(&object.id(), make)
+            .ok()
+            .flatten()
+            .cloned()
+            .unwrap_or(Ok(Vec::new()))
     }
 
     /// Finds what there is to probe among a process's mappings.
     pub fn review(&mut self, process: &mut Process, policy: &Policy, now: u64) {
-        let Some(followed) = &mut process.followed else { return };
+        let Some(followed) = &mut process.followed else {
+            return;
+        };
         let probes = &mut followed.probes;
         let mut mapped = Vec::new();
         for mapping in process.space.mappings(u64::MAX) {
-            let Some(module) = &mapping.module else { continue };
+            let Some(module) = &mapping.module else {
+                continue;
+            };
             if !process.uses_gpu && !module.path().ends_with("libtorch_cpu.so") {
                 continue;
             }
-            let Some(object) = process.space.open(mapping) else { continue };
+            let Some(object) = process.space.open(mapping) else {
+                continue;
+            };
             mapped.push(object.id());
-            let plans = self.plans(module.path(), &object).unwrap_or_else(|problem| {
-                probes.shim_problem = Some(format!("{}: {problem}", module.path().display()));
-                Vec::new()
-            });
+            let plans = self
+                .plans(module.path(), &object)
+                .unwrap_or_else(|problem| {
+                    probes.shim_problem = Some(format!("{}: {problem}", module.path().display()));
+                    Vec::new()
+                });
             for plan in plans {
                 let mut target = Target::new(object.clone(), plan);
-                if probes.targets.len() < MAX_TARGETS && !probes.targets.iter().any(|(known, _)| known.is_same_as(&target)) {
+                if probes.targets.len() < MAX_TARGETS
+                    && !probes
+                        .targets
+                        .iter()
+                        .any(|(known, _)| known.is_same_as(&target))
+                {
                     target.control = ControlAddress::new(process.pid, mapping, &object);
-                    let filtered = || crate::procfs::status_field(process.pid, "Seccomp").is_none_or(|mode| mode != "0");
-                    target.failed = target.plan.purpose == Purpose::Waits && self.return_probes_trip_seccomp && filtered();
-                    let shared = self.shared.iter().position(|shared| shared.is_same_as(&target));
+                    let filtered = || {
+                        crate::procfs::status_field(process.pid, "Seccomp")
+                            .is_none_or(|mode| mode != "0")
+                    };
+                    target.failed = target.plan.purpose == Purpose::Waits
+                        && self.return_probes_trip_seccomp
+                        && filtered();
+                    let shared = self
+                        .shared
+                        .iter()
+                        .position(|shared| shared.is_same_as(&target));
                     probes.targets.push((target, shared));
                 }
             }
         }
-        probes.targets.retain(|(target, _)| mapped.contains(&target.object.id()));
+        probes
+            .targets
+            .retain(|(target, _)| mapped.contains(&target.object.id()));
         self.reconcile(process, policy, now);
     }
 
     /// Attaches what the process should have, and detaches the rest.
     pub fn reconcile(&mut self, process: &mut Process, policy: &Policy, now: u64) {
-        let Some(followed) = &mut process.followed else { return };
+        let Some(followed) = &mut process.followed else {
+            return;
+        };
         let probes = &mut followed.probes;
         let needs_symbols = probes.needs_symbols(policy, now);
         for (target, shared) in &mut probes.targets {
             let purpose = target.plan.purpose;
             let covered = shared.is_some_and(|index| self.shared[index].attachment.is_some());
-            let wanted = process.ended.is_none() && (needs_symbols || matches!(purpose, Purpose::Shim | Purpose::Backward));
+            let wanted = process.ended.is_none()
+                && (needs_symbols || matches!(purpose, Purpose::Shim | Purpose::Backward));
             match target.set(wanted && !covered, &self.programs, Some(process.pid)) {
                 Err(error) if !is_gone(&error) => {
-                    tracing::warn!("cannot attach {purpose:?} probes to process {}: {error:#}", process.pid);
+                    tracing::warn!(
+                        "cannot attach {purpose:?} probes to process {}: {error:#}",
+                        process.pid
+                    );
                     if purpose == Purpose::Shim {
-                        probes.shim_problem = Some(format!("cannot attach to its probes: {error:#}"));
+                        probes.shim_problem =
+                            Some(format!("cannot attach to its probes: {error:#}"));
                     }
                 }
                 _ => {}
             }
             if purpose == Purpose::Launches && needs_symbols && probes.launches_since.is_none() {
                 let since_start = covered && self.launches_shared_since <= process.since;
-                probes.launches_since = Some(if since_start { 0 } else { process.ended.unwrap_or_else(clock::now) });
+                probes.launches_since = Some(if since_start {
+                    0
+                } else {
+                    process.ended.unwrap_or_else(clock::now)
+                });
             }
         }
     }
@@ -245,12 +331,19 @@ impl Attacher {
     /// A shared probe on libcuda costs a trap at each launch, even where a shim reports it. So it
     /// comes off while shims do the work.
     pub fn reconcile_shared(&mut self, live: &[&mut Process], now: u64) {
-        let probes = || live.iter().filter_map(|process| Some(&process.followed.as_ref()?.probes));
+        let probes = || {
+            live.iter()
+                .filter_map(|process| Some(&process.followed.as_ref()?.probes))
+        };
         let traced = |probes: &ProcessProbes, age| matches!(probes.shim, Some((Tracing::Traced, since)) if since + age <= now);
         let proven = probes().any(|probes| traced(probes, SHIM_PROVEN));
         // Handing a process from one kind of probe to the other would miss or repeat launches.
         let in_use = probes().any(|probes| probes.symbol_fired && !traced(probes, 0));
-        for target in self.shared.iter_mut().filter(|target| target.plan.purpose == Purpose::Launches && !in_use) {
+        for target in self
+            .shared
+            .iter_mut()
+            .filter(|target| target.plan.purpose == Purpose::Launches && !in_use)
+        {
             if target.attachment.is_none() {
                 self.launches_shared_since = clock::now();
             }
@@ -262,5 +355,8 @@ impl Attacher {
 }
 
 fn is_gone(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error) == Some(libc::ESRCH)
+    error
+        .downcast_ref::<std::io::Error>()
+        .and_then(std::io::Error::raw_os_error)
+        == Some(libc::ESRCH)
 }

@@ -25,16 +25,25 @@ pub struct Census {
 
 impl Census {
     pub fn new() -> Self {
-        Self { processes: HashMap::default(), changed: HashSet::default(), files: FileCache::new(), last_key: 0, stale: false }
+        Self {
+            processes: HashMap::default(),
+            changed: HashSet::default(),
+            files: FileCache::new(),
+            last_key: 0,
+            stale: false,
+        }
     }
 
     /// Adds the running processes that are of interest.
     pub fn scan(&mut self, policy: &Policy) {
         for pid in procfs::processes() {
-            let Some(stat) = Stat::read(pid).filter(|_| self.live(pid).is_none()) else { continue };
+            let Some(stat) = Stat::read(pid).filter(|_| self.live(pid).is_none()) else {
+                continue;
+            };
             let in_family = policy.selection.has_ancestor_of(pid);
             let selected = in_family || policy.selection.matches(pid, &stat.name);
-            let has_driver = || procfs::text(pid, "maps").is_some_and(|maps| maps.contains("/libcuda.so"));
+            let has_driver =
+                || procfs::text(pid, "maps").is_some_and(|maps| maps.contains("/libcuda.so"));
             if selected && (in_family || policy.all_processes || has_driver()) {
                 self.adopt(pid);
             }
@@ -48,7 +57,10 @@ impl Census {
     /// The process that had `pid` at `time`.
     pub fn find(&mut self, pid: u32, time: u64) -> Option<&mut Process> {
         let history = self.processes.get_mut(&pid)?;
-        let index = history.iter().rposition(|process| process.since <= time).unwrap_or(0);
+        let index = history
+            .iter()
+            .rposition(|process| process.since <= time)
+            .unwrap_or(0);
         history.get_mut(index)
     }
 
@@ -63,16 +75,28 @@ impl Census {
     }
 
     fn live(&mut self, pid: u32) -> Option<&mut Process> {
-        self.processes.get_mut(&pid)?.last_mut().filter(|process| process.ended.is_none())
+        self.processes
+            .get_mut(&pid)?
+            .last_mut()
+            .filter(|process| process.ended.is_none())
     }
 
     pub fn live_mut(&mut self) -> impl Iterator<Item = &mut Process> {
-        self.processes.values_mut().flatten().filter(|process| process.ended.is_none())
+        self.processes
+            .values_mut()
+            .flatten()
+            .filter(|process| process.ended.is_none())
     }
 
     fn new_process(&mut self, pid: u32, name: String, start: u64) -> Process {
         self.last_key += 1;
-        Process::new(ProcessKey(self.last_key), pid, name, start, AddressSpace::new(pid, &self.files))
+        Process::new(
+            ProcessKey(self.last_key),
+            pid,
+            name,
+            start,
+            AddressSpace::new(pid, &self.files),
+        )
     }
 
     fn add(&mut self, process: Process) {
@@ -81,11 +105,16 @@ impl Census {
     }
 
     fn adopt(&mut self, pid: u32) {
-        let Some(stat) = Stat::read(pid).filter(|stat| !stat.dead && !stat.kernel_thread && pid != std::process::id()) else {
+        let Some(stat) = Stat::read(pid)
+            .filter(|stat| !stat.dead && !stat.kernel_thread && pid != std::process::id())
+        else {
             return;
         };
         let mut process = self.new_process(pid, stat.name.clone(), stat.start());
-        process.since = self.find(pid, u64::MAX).and_then(|before| before.ended).unwrap_or(0);
+        process.since = self
+            .find(pid, u64::MAX)
+            .and_then(|before| before.ended)
+            .unwrap_or(0);
         process.read_threads();
         process.read_maps(0, 0);
         self.add(process);
@@ -104,9 +133,13 @@ impl Census {
             _ if pid == 0 || pid == std::process::id() => {}
             Change::Forked { parent } => self.fork(parent, pid, time, workshop),
             Change::Exec { name } => self.exec(pid, name, time, workshop),
-            Change::ThreadStarted { tid } => drop(self.live(pid).map(|process| process.threads.insert(tid))),
+            Change::ThreadStarted { tid } => {
+                drop(self.live(pid).map(|process| process.threads.insert(tid)))
+            }
             Change::ThreadExited { tid } => {
-                if self.live(pid).is_some_and(|process| process.threads.remove(&tid) && process.threads.is_empty()) {
+                if self.live(pid).is_some_and(|process| {
+                    process.threads.remove(&tid) && process.threads.is_empty()
+                }) {
                     self.end(pid, time, workshop);
                 }
             }
@@ -115,7 +148,9 @@ impl Census {
                 if is_driver && self.live(pid).is_none() {
                     self.adopt(pid);
                 }
-                let Some(process) = self.live(pid) else { return };
+                let Some(process) = self.live(pid) else {
+                    return;
+                };
                 if is_driver {
                     process.found_driver(time);
                 }
@@ -149,7 +184,10 @@ impl Census {
         let mut process = self.new_process(pid, name, time);
         process.complete = true;
         match self.live(pid) {
-            Some(before) => (process.start, process.in_family, process.facts) = (before.start, before.in_family, before.facts.clone()),
+            Some(before) => {
+                (process.start, process.in_family, process.facts) =
+                    (before.start, before.in_family, before.facts.clone())
+            }
             None => process.start = process.stat().map_or(time, |stat| stat.start()),
         }
         self.end(pid, time, workshop);
@@ -159,7 +197,11 @@ impl Census {
     /// Looks at each process that has changed.
     pub fn review(&mut self, workshop: &mut Workshop, now: u64) {
         for pid in self.changed.drain() {
-            if let Some(process) = self.processes.get_mut(&pid).and_then(|history| history.last_mut()) {
+            if let Some(process) = self
+                .processes
+                .get_mut(&pid)
+                .and_then(|history| history.last_mut())
+            {
                 workshop.review(process, now);
             }
         }
@@ -168,7 +210,9 @@ impl Census {
     /// Forgets the processes that ended before `time`.
     pub fn retire(&mut self, workshop: &mut Workshop, time: u64) {
         self.processes.retain(|_, history| {
-            for process in history.extract_if(.., |process| process.ended.is_some_and(|ended| ended < time)) {
+            for process in history.extract_if(.., |process| {
+                process.ended.is_some_and(|ended| ended < time)
+            }) {
                 workshop.retire(process);
             }
             !history.is_empty()
@@ -178,18 +222,33 @@ impl Census {
     /// Makes up for records that never came, by asking `/proc`.
     pub fn audit(&mut self, workshop: &mut Workshop, now: u64) {
         let stale = std::mem::take(&mut self.stale);
-        let suspects = self.live_mut().filter(|process| stale || process.followed.is_some() || process.since == 0);
-        let gone: Vec<_> = suspects.filter(|process| process.stat().is_none_or(|stat| stat.dead)).map(|process| process.pid).collect();
+        let suspects = self
+            .live_mut()
+            .filter(|process| stale || process.followed.is_some() || process.since == 0);
+        let gone: Vec<_> = suspects
+            .filter(|process| process.stat().is_none_or(|stat| stat.dead))
+            .map(|process| process.pid)
+            .collect();
         for pid in gone {
             // Records that are on their way must still find it, so it gets until the next audit.
-            if self.live(pid).is_some_and(|process| std::mem::replace(&mut process.missing, true)) {
+            if self
+                .live(pid)
+                .is_some_and(|process| std::mem::replace(&mut process.missing, true))
+            {
                 self.end(pid, now, workshop);
             } else {
                 self.stale |= stale;
             }
         }
-        for process in self.processes.values_mut().flatten().filter(|process| process.ended.is_none() && !process.missing) {
-            process.space.forget_before(now.saturating_sub(60 * crate::clock::SECOND));
+        for process in self
+            .processes
+            .values_mut()
+            .flatten()
+            .filter(|process| process.ended.is_none() && !process.missing)
+        {
+            process
+                .space
+                .forget_before(now.saturating_sub(60 * crate::clock::SECOND));
             if stale {
                 process.read_threads();
                 if process.read_maps(now, now) {

@@ -11,12 +11,12 @@ use gpufl_stacks::Unwinder;
 use gpufl_stacks::python::{self, Interpreter};
 use gpufl_store::ProcessId;
 
+use super::Policy;
 use super::attach::{Attacher, ProcessProbes};
 use super::kernel_names::KernelNames;
 use super::known::Known;
 use super::process::Process;
 use super::unwind::{self, Page};
-use super::Policy;
 use crate::labels::Facts;
 use crate::probes::Tables;
 use crate::procfs;
@@ -64,7 +64,8 @@ pub struct Workshop {
 
 impl Workshop {
     pub fn new(policy: Policy, attacher: Attacher, tables: Tables, started: u64) -> Self {
-        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let boot_id =
+            std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         // Pids mean something only in a namespace.
         let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
         Self {
@@ -93,7 +94,9 @@ impl Workshop {
             process.name = process.stat().map(|stat| stat.name).unwrap_or_default();
         }
         self.policy.own_command
-            || *process.in_family.get_or_insert_with(|| selection.has_ancestor_of(process.pid))
+            || *process
+                .in_family
+                .get_or_insert_with(|| selection.has_ancestor_of(process.pid))
             || selection.matches(process.pid, &process.name)
     }
 
@@ -126,7 +129,10 @@ impl Workshop {
         }
         self.find_interpreter(process);
         let sampled = process.uses_gpu || self.policy.all_processes;
-        process.followed.iter_mut().for_each(|followed| followed.sampled = sampled);
+        process
+            .followed
+            .iter_mut()
+            .for_each(|followed| followed.sampled = sampled);
         self.publish(process);
         if sampled {
             self.read_facts(process);
@@ -145,7 +151,14 @@ impl Workshop {
     fn opt_out(&mut self, process: &mut Process, now: u64) {
         if process.uses_gpu && self.announce(process) {
             let detail = "its environment has GPUFL_OPT_OUT=1".into();
-            self.items.push((process.key, Item::Untraced { since: now, state: Tracing::OptedOut.name(), detail }));
+            self.items.push((
+                process.key,
+                Item::Untraced {
+                    since: now,
+                    state: Tracing::OptedOut.name(),
+                    detail,
+                },
+            ));
         }
         self.release(process);
         (process.followed, process.ignored) = (None, true);
@@ -153,7 +166,13 @@ impl Workshop {
 
     fn read_facts(&mut self, process: &mut Process) {
         let is_live = process.ended.is_none();
-        let Some(followed) = process.followed.as_mut().filter(|followed| !followed.facts_read && is_live) else { return };
+        let Some(followed) = process
+            .followed
+            .as_mut()
+            .filter(|followed| !followed.facts_read && is_live)
+        else {
+            return;
+        };
         if let Some(facts) = Facts::read(process.pid, &self.policy.labels) {
             followed.facts_read = true;
             followed.translated = facts.namespaced.then(HashSet::default);
@@ -162,13 +181,20 @@ impl Workshop {
     }
 
     fn find_interpreter(&mut self, process: &mut Process) {
-        let Some(followed) = process.followed.as_mut().filter(|followed| !followed.python_settled) else { return };
+        let Some(followed) = process
+            .followed
+            .as_mut()
+            .filter(|followed| !followed.python_settled)
+        else {
+            return;
+        };
         match python::detect(&process.space, u64::MAX) {
             Ok(None) => return,
             Ok(Some(interpreter)) => {
                 let interpreter = followed.interpreter.insert(Arc::new(interpreter));
                 if process.announced {
-                    self.items.push((process.key, Item::Python(interpreter.clone())));
+                    self.items
+                        .push((process.key, Item::Python(interpreter.clone())));
                 }
             }
             // A program that never uses the GPU is not worth a warning.
@@ -184,18 +210,34 @@ impl Workshop {
 
     /// Writes eBPF's entry for the process.
     fn publish(&mut self, process: &Process) {
-        if let Some(followed) = process.followed.as_ref().filter(|_| process.ended.is_none()) {
-            let python = followed.interpreter.as_ref().map(|interpreter| interpreter.layout).unwrap_or_default();
-            let entry = maps::Process { generation: followed.known.generation, sampled: followed.sampled.into(), python };
+        if let Some(followed) = process
+            .followed
+            .as_ref()
+            .filter(|_| process.ended.is_none())
+        {
+            let python = followed
+                .interpreter
+                .as_ref()
+                .map(|interpreter| interpreter.layout)
+                .unwrap_or_default();
+            let entry = maps::Process {
+                generation: followed.known.generation,
+                sampled: followed.sampled.into(),
+                python,
+            };
             self.tables.set_process(process.pid, entry);
         }
     }
 
     /// Tells the next stage about a process, once. Returns whether the process is followed.
     pub fn announce(&mut self, process: &mut Process) -> bool {
-        let Some(followed) = &process.followed else { return false };
+        let Some(followed) = &process.followed else {
+            return false;
+        };
         if !std::mem::replace(&mut process.announced, true) {
-            let birth = process.stat().map_or(process.start, |stat| stat.start_ticks);
+            let birth = process
+                .stat()
+                .map_or(process.start, |stat| stat.start_ticks);
             let name = process.facts.full_name(&process.name);
             let identity = Identity {
                 id: ProcessId::new(&format!("{}{name}", self.boot_id), process.pid, birth),
@@ -204,8 +246,14 @@ impl Workshop {
                 labels: process.facts.labels(&name, &self.policy.labels),
                 name,
             };
-            self.items.push((process.key, Item::Started(Box::new(identity))));
-            self.items.extend(followed.interpreter.clone().map(|interpreter| (process.key, Item::Python(interpreter))));
+            self.items
+                .push((process.key, Item::Started(Box::new(identity))));
+            self.items.extend(
+                followed
+                    .interpreter
+                    .clone()
+                    .map(|interpreter| (process.key, Item::Python(interpreter))),
+            );
         }
         true
     }
@@ -213,14 +261,23 @@ impl Workshop {
     /// Passes on what attaching has found out.
     fn report_probes(&mut self, process: &mut Process) {
         let since = process.driver_since.map(|since| since.max(self.started));
-        let news = process.followed.as_mut().map(|followed| followed.probes.take_news(since)).unwrap_or_default();
+        let news = process
+            .followed
+            .as_mut()
+            .map(|followed| followed.probes.take_news(since))
+            .unwrap_or_default();
         if !news.is_empty() && self.announce(process) {
-            self.items.extend(news.into_iter().map(|item| (process.key, item)));
+            self.items
+                .extend(news.into_iter().map(|item| (process.key, item)));
         }
     }
 
     pub fn shim_said(&mut self, process: &mut Process, state: Tracing, now: u64) {
-        if process.followed.as_mut().is_some_and(|followed| followed.probes.shim_said(state, now)) {
+        if process
+            .followed
+            .as_mut()
+            .is_some_and(|followed| followed.probes.shim_said(state, now))
+        {
             self.attacher.reconcile(process, &self.policy, now);
             self.report_probes(process);
         }
@@ -237,7 +294,12 @@ impl Workshop {
     }
 
     pub fn event(&mut self, process: &mut Process, event: Event, pages: &[Page], now: u64) {
-        if !self.policy.allocations && matches!(Kind::from_raw(event.call.kind), Some(Kind::Alloc | Kind::Free)) {
+        if !self.policy.allocations
+            && matches!(
+                Kind::from_raw(event.call.kind),
+                Some(Kind::Alloc | Kind::Free)
+            )
+        {
             return;
         }
         let native = if event.call.flags & NO_STACK != 0 {
@@ -245,40 +307,70 @@ impl Workshop {
         } else if event.known_stack != 0 {
             process.followed.as_ref().and_then(|followed| {
                 let mut generations = std::iter::once(&followed.known).chain(&followed.previous);
-                generations.find(|known| known.generation == event.header.generation)?.get(event.known_stack)
+                generations
+                    .find(|known| known.generation == event.header.generation)?
+                    .get(event.known_stack)
             })
         } else {
-            unwind::unwind(&mut self.unwinder, process, &event, pages, now).map(|(stack, teachable)| {
-                match process.followed.as_mut().filter(|followed| teachable && followed.known.is_valid_at(event.header.time_ns)) {
+            unwind::unwind(&mut self.unwinder, process, &event, pages, now).map(
+                |(stack, teachable)| match process.followed.as_mut().filter(|followed| {
+                    teachable && followed.known.is_valid_at(event.header.time_ns)
+                }) {
                     Some(followed) => {
                         self.last_stack += 1;
                         let tables = process.ended.is_none().then_some(&mut self.tables);
-                        followed.known.learn(self.last_stack, event.registers.ip, stack, tables)
+                        followed
+                            .known
+                            .learn(self.last_stack, event.registers.ip, stack, tables)
                     }
                     None => unwind::passing(stack),
-                }
-            })
+                },
+            )
         };
-        let Some(followed) = &mut process.followed else { return };
+        let Some(followed) = &mut process.followed else {
+            return;
+        };
         let tid = event.header.tid;
-        if followed.translated.as_mut().is_some_and(|seen| seen.len() < MAX_THREADS && seen.insert(tid)) {
-            self.items.extend(procfs::inner_id(tid).map(|inner| (process.key, Item::Thread { inner, outer: tid })));
+        if followed
+            .translated
+            .as_mut()
+            .is_some_and(|seen| seen.len() < MAX_THREADS && seen.insert(tid))
+        {
+            self.items.extend(
+                procfs::inner_id(tid)
+                    .map(|inner| (process.key, Item::Thread { inner, outer: tid })),
+            );
         }
         let mut kernel_name = None;
         if event.source == Source::Symbol as u8 && event.call.kind != Kind::Backward as u8 {
             followed.probes.symbol_fired = true;
             if event.call.kind == Kind::Launch as u8 {
-                kernel_name = followed.kernel_names.get(process.pid, event.call.args[0], now);
+                kernel_name = followed
+                    .kernel_names
+                    .get(process.pid, event.call.args[0], now);
             }
         }
-        self.items.push((process.key, Item::Event { event, native, kernel_name }));
+        self.items.push((
+            process.key,
+            Item::Event {
+                event,
+                native,
+                kernel_name,
+            },
+        ));
         self.charge(process, 0);
     }
 
     /// Counts a blob that the next stage will keep.
     pub fn charge(&mut self, process: &mut Process, blob_bytes: usize) {
-        let Some(followed) = &mut process.followed else { return };
-        followed.blob_bytes += if blob_bytes > 0 { blob_bytes + BLOB_OVERHEAD } else { 0 };
+        let Some(followed) = &mut process.followed else {
+            return;
+        };
+        followed.blob_bytes += if blob_bytes > 0 {
+            blob_bytes + BLOB_OVERHEAD
+        } else {
+            0
+        };
         if followed.blob_bytes + followed.known.bytes() > GENERATION_BYTES {
             self.renew(process);
         }
@@ -286,7 +378,9 @@ impl Workshop {
 
     /// Makes eBPF forget the process's stacks and blobs.
     pub fn renew(&mut self, process: &mut Process) {
-        let Some(followed) = &mut process.followed else { return };
+        let Some(followed) = &mut process.followed else {
+            return;
+        };
         let mut old = std::mem::replace(&mut followed.known, self.next_generation());
         followed.known.valid_since = crate::clock::now();
         old.withdraw(&mut self.tables);
@@ -316,13 +410,18 @@ impl Workshop {
         }
     }
 
-    /// Clears out eBPF's maps, and returns how many entries they hold if that may have changed.
-    pub fn sweep<'a>(&mut self, live: impl Iterator<Item = &'a mut Process>) -> Option<usize> {
-        let followed = live.filter_map(|process| Some((process.pid, process.followed.as_ref()?.known.generation)));
+    /// Clears out eBPF's maps, and returns how many entries they hold.
+    pub fn sweep<'a>(&mut self, live: impl Iterator<Item = &'a mut Process>) -> usize {
+        let followed = live
+            .filter_map(|process| Some((process.pid, process.followed.as_ref()?.known.generation)));
         let (pids, generations): (HashSet<_>, HashSet<_>) = followed.unzip();
-        std::mem::take(&mut self.littered).then(|| {
-            self.tables.sweep(|pid| pids.contains(&pid), |generation| generations.contains(&generation));
-            self.tables.entries()
-        })
+        let sweeps = std::mem::take(&mut self.littered);
+        if sweeps {
+            self.tables.sweep(
+                |pid| pids.contains(&pid),
+                |generation| generations.contains(&generation),
+            );
+        }
+        self.tables.entries(sweeps)
     }
 }

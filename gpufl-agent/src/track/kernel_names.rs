@@ -1,8 +1,7 @@
 //! Names kernels where there is no shim, from the handle that a launch passes.
 //!
 //! The driver's handles point to private structs that hold a pointer to the kernel's name. Their
-//! layout is not published, so only the places where drivers are known to keep it are tried, and
-//! only something shaped like a symbol is accepted.
+//! layout is not published, so only something shaped like a symbol is accepted.
 
 use std::io::IoSliceMut;
 use std::sync::Arc;
@@ -13,8 +12,8 @@ use nix::unistd::Pid;
 
 use crate::clock::SECOND;
 
-/// Each is a path of pointers from the handle to the name.
-const PATHS: [&[u64]; 1] = [&[8]];
+/// Where both a `CUfunction` and a `CUkernel` point to their name, as seen in driver 580.
+const NAME_OFFSET: u64 = 8;
 const MAX_NAME_BYTES: usize = 8192;
 const MAX_CACHE_BYTES: usize = 2 << 20;
 /// A module can be unloaded and its handles reused, so names are read again.
@@ -33,7 +32,7 @@ impl KernelNames {
             return name.clone();
         }
         // The process may have exited since.
-        let name = PATHS.iter().find_map(|path| follow(pid, handle, path)).or_else(|| known?.0.clone());
+        let name = name_of(pid, handle).or_else(|| known?.0.clone());
         if known.is_none() {
             self.bytes += 64 + name.as_deref().map_or(0, str::len);
         }
@@ -47,25 +46,39 @@ impl KernelNames {
 
 /// Returns how many bytes could be read.
 fn read(pid: u32, address: u64, to: &mut [u8]) -> Option<usize> {
-    let remote = [RemoteIoVec { base: address as usize, len: to.len() }];
-    process_vm_readv(Pid::from_raw(pid as i32), &mut [IoSliceMut::new(to)], &remote).ok()
+    let remote = [RemoteIoVec {
+        base: address as usize,
+        len: to.len(),
+    }];
+    process_vm_readv(
+        Pid::from_raw(pid as i32),
+        &mut [IoSliceMut::new(to)],
+        &remote,
+    )
+    .ok()
 }
 
-fn follow(pid: u32, handle: u64, path: &[u64]) -> Option<Arc<str>> {
-    let address = path.iter().try_fold(handle, |address, offset| {
-        let mut pointer = [0; 8];
-        read(pid, address.checked_add(*offset)?, &mut pointer)?;
-        Some(u64::from_ne_bytes(pointer))
-    })?;
+fn name_of(pid: u32, handle: u64) -> Option<Arc<str>> {
+    let mut pointer = [0; 8];
+    read(pid, handle.checked_add(NAME_OFFSET)?, &mut pointer)?;
+    let address = u64::from_ne_bytes(pointer);
     let mut bytes = vec![0; MAX_NAME_BYTES];
     let len = read(pid, address, &mut bytes)?;
     symbol(&bytes[..len]).map(Arc::from)
 }
 
 fn symbol(bytes: &[u8]) -> Option<&str> {
-    let name = std::ffi::CStr::from_bytes_until_nul(bytes).ok()?.to_str().ok()?;
+    let name = std::ffi::CStr::from_bytes_until_nul(bytes)
+        .ok()?
+        .to_str()
+        .ok()?;
     let starts_well = name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
-    (starts_well && name.len() > 1 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_$.".contains(&byte))).then_some(name)
+    (starts_well
+        && name.len() > 1
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"_$.".contains(&byte)))
+    .then_some(name)
 }
 
 #[cfg(test)]

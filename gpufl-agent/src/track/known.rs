@@ -6,7 +6,10 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpufl_abi::maps::{Edge, EdgeKey, MAX_TREE_DEPTH, MAX_WINDOWS, SLOT_FRAME_POINTER, WINDOW_BYTES, WINDOW_CHECKS, Window};
+use gpufl_abi::maps::{
+    Edge, EdgeKey, MAX_TREE_DEPTH, MAX_WINDOWS, SLOT_FRAME_POINTER, WINDOW_BYTES, WINDOW_CHECKS,
+    Window,
+};
 use gpufl_stacks::{Check, Stack};
 
 use super::unwind::passing;
@@ -61,8 +64,18 @@ pub struct Known {
 
 impl Known {
     pub fn new(generation: u32) -> Self {
-        let root = Node { position: 0, example: 0 };
-        Self { generation, valid_since: 0, leaves: Vec::new(), nodes: vec![root], edges: HashMap::default(), bytes: 0 }
+        let root = Node {
+            position: 0,
+            example: 0,
+        };
+        Self {
+            generation,
+            valid_since: 0,
+            leaves: Vec::new(),
+            nodes: vec![root],
+            edges: HashMap::default(),
+            bytes: 0,
+        }
     }
 
     pub fn is_valid_at(&self, time: u64) -> bool {
@@ -75,19 +88,42 @@ impl Known {
 
     /// The stack that eBPF calls `id`.
     pub fn get(&self, id: u32) -> Option<Arc<NativeStack>> {
-        Some(self.leaves.get((id as usize).checked_sub(1)?)?.stack.clone())
+        Some(
+            self.leaves
+                .get((id as usize).checked_sub(1)?)?
+                .stack
+                .clone(),
+        )
     }
 
     /// Returns the same stack if it is known. Otherwise it adds this one, under `id`.
-    pub fn learn(&mut self, id: u64, ip: u64, stack: Stack, store: Option<&mut impl TreeStore>) -> Arc<NativeStack> {
-        let first = Check { slot: 0, expected: ip, relative: false };
-        let checks: Vec<_> = std::iter::once(first).chain(stack.checks.iter().copied()).collect();
+    pub fn learn(
+        &mut self,
+        id: u64,
+        ip: u64,
+        stack: Stack,
+        store: Option<&mut impl TreeStore>,
+    ) -> Arc<NativeStack> {
+        let first = Check {
+            slot: 0,
+            expected: ip,
+            relative: false,
+        };
+        let checks: Vec<_> = std::iter::once(first)
+            .chain(stack.checks.iter().copied())
+            .collect();
         let mut position = 0;
         if let Some(nearest) = self.leaves.get(self.nearest(&checks)) {
-            position = nearest.checks.iter().zip(&checks).take_while(|(theirs, ours)| theirs == ours).count();
+            position = nearest
+                .checks
+                .iter()
+                .zip(&checks)
+                .take_while(|(theirs, ours)| theirs == ours)
+                .count();
             match (nearest.checks.get(position), checks.get(position)) {
                 (None, None) => return nearest.stack.clone(),
-                (Some(theirs), Some(ours)) if (theirs.slot, theirs.relative) == (ours.slot, ours.relative) => {}
+                (Some(theirs), Some(ours))
+                    if (theirs.slot, theirs.relative) == (ours.slot, ours.relative) => {}
                 // One is cut short where the other goes on.
                 _ => return passing(stack),
             }
@@ -95,8 +131,16 @@ impl Known {
         self.bytes += size_of_val(&checks[..]) + size_of_val(&stack.frames[..]) + 256;
         let mut frames = stack.frames;
         frames.shrink_to_fit();
-        let stack = Arc::new(NativeStack { id, frames, end: stack.end });
-        self.leaves.push(Leaf { checks, windows: Vec::new(), stack: stack.clone() });
+        let stack = Arc::new(NativeStack {
+            id,
+            frames,
+            end: stack.end,
+        });
+        self.leaves.push(Leaf {
+            checks,
+            windows: Vec::new(),
+            stack: stack.clone(),
+        });
         let (changed, depth) = self.insert_last(position);
         if let Some(store) = store {
             self.teach_last(&changed, depth, store);
@@ -108,7 +152,10 @@ impl Known {
     fn nearest(&self, checks: &[Check]) -> usize {
         let mut node = 0;
         loop {
-            match checks.get(self.nodes[node].position).and_then(|check| self.edges.get(&(node, check.expected))) {
+            match checks
+                .get(self.nodes[node].position)
+                .and_then(|check| self.edges.get(&(node, check.expected)))
+            {
                 Some(&Child::Node(next)) => node = next,
                 Some(&Child::Leaf(leaf)) => return leaf,
                 None => return self.nodes[node].example,
@@ -138,8 +185,15 @@ impl Known {
             };
             let fork = self.nodes.len();
             self.nodes.push(Node { position, example });
-            let (theirs, ours) = ((fork, value(example, position)), (fork, value(leaf, position)));
-            self.edges.extend([(theirs, old), (ours, Child::Leaf(leaf)), (key, Child::Node(fork))]);
+            let (theirs, ours) = (
+                (fork, value(example, position)),
+                (fork, value(leaf, position)),
+            );
+            self.edges.extend([
+                (theirs, old),
+                (ours, Child::Leaf(leaf)),
+                (key, Child::Node(fork)),
+            ]);
             return (vec![theirs, ours, key], depth + 1);
         }
     }
@@ -148,17 +202,32 @@ impl Known {
     fn teach_last(&mut self, changed: &[(usize, u64)], depth: usize, store: &mut impl TreeStore) {
         if let Some(leaf) = self.leaves.last_mut().filter(|_| depth <= MAX_TREE_DEPTH) {
             let chain = windows(&leaf.checks[1..]);
-            leaf.windows = (chain.len() <= MAX_WINDOWS).then(|| store.add_chain(&chain)).flatten().unwrap_or_default();
+            leaf.windows = (chain.len() <= MAX_WINDOWS)
+                .then(|| store.add_chain(&chain))
+                .flatten()
+                .unwrap_or_default();
         }
         for &key in changed {
             let edge = match self.edges[&key] {
                 Child::Leaf(leaf) => {
-                    let Some(&window) = self.leaves[leaf].windows.first() else { continue };
-                    Edge { target: leaf as u32 + 1, window, ..Edge::default() }
+                    let Some(&window) = self.leaves[leaf].windows.first() else {
+                        continue;
+                    };
+                    Edge {
+                        target: leaf as u32 + 1,
+                        window,
+                        ..Edge::default()
+                    }
                 }
                 Child::Node(node) => {
-                    let check = self.leaves[self.nodes[node].example].checks[self.nodes[node].position];
-                    Edge { target: node as u32, window: 0, slot: check.slot, relative: check.relative.into() }
+                    let check =
+                        self.leaves[self.nodes[node].example].checks[self.nodes[node].position];
+                    Edge {
+                        target: node as u32,
+                        window: 0,
+                        slot: check.slot,
+                        relative: check.relative.into(),
+                    }
                 }
             };
             if !store.set_edge(self.edge_key(key), edge) {
@@ -168,7 +237,11 @@ impl Known {
     }
 
     fn edge_key(&self, (node, value): (usize, u64)) -> EdgeKey {
-        EdgeKey { generation: self.generation, node: node as u32, value }
+        EdgeKey {
+            generation: self.generation,
+            node: node as u32,
+            value,
+        }
     }
 
     /// Removes the tree from eBPF. Its stacks can still be looked up.
@@ -191,10 +264,16 @@ fn windows(checks: &[Check]) -> Vec<Window> {
     for check in checks {
         let fits = |window: &Window| {
             let at = (check.slot - window.offset) as usize;
-            check.slot != SLOT_FRAME_POINTER && usize::from(window.count) < WINDOW_CHECKS && at.is_multiple_of(8) && at < WINDOW_BYTES
+            check.slot != SLOT_FRAME_POINTER
+                && usize::from(window.count) < WINDOW_CHECKS
+                && at.is_multiple_of(8)
+                && at < WINDOW_BYTES
         };
         if !windows.last().is_some_and(fits) {
-            windows.push(Window { offset: check.slot, ..Window::default() });
+            windows.push(Window {
+                offset: check.slot,
+                ..Window::default()
+            });
         }
         if let Some(window) = windows.last_mut() {
             let index = usize::from(window.count);
@@ -239,24 +318,45 @@ mod tests {
 
     impl Kernel {
         fn find(&self, ip: u64, memory: &[Check]) -> Option<u32> {
-            let read = |slot| memory.iter().find(|check| check.slot == slot).map(|check| check.expected);
+            let read = |slot| {
+                memory
+                    .iter()
+                    .find(|check| check.slot == slot)
+                    .map(|check| check.expected)
+            };
             let mut edge = self.edges.get(&(0, ip))?;
             while edge.window == 0 {
                 edge = self.edges.get(&(edge.target, read(edge.slot)?))?;
             }
-            let holds = |window: &Window| (0..window.count.into()).all(|i| read(window.offset + u32::from(window.at[i])) == Some(window.expected[i]));
-            self.chains[edge.window as usize - 1].iter().all(holds).then_some(edge.target)
+            let holds = |window: &Window| {
+                (0..window.count.into()).all(|i| {
+                    read(window.offset + u32::from(window.at[i])) == Some(window.expected[i])
+                })
+            };
+            self.chains[edge.window as usize - 1]
+                .iter()
+                .all(holds)
+                .then_some(edge.target)
         }
     }
 
     /// Each return address decides the size of its frame, and address 0 is the root.
     fn stack(calls: &[u64]) -> Stack {
         let checks = calls.iter().chain(&[0]).scan(0, |slot, &expected| {
-            let check = Check { slot: *slot, expected, relative: false };
+            let check = Check {
+                slot: *slot,
+                expected,
+                relative: false,
+            };
             *slot += 8 + expected as u32 * 296;
             Some(check)
         });
-        Stack { frames: Vec::new(), end: End::Root, checks: checks.collect(), missing: None }
+        Stack {
+            frames: Vec::new(),
+            end: End::Root,
+            checks: checks.collect(),
+            missing: None,
+        }
     }
 
     proptest! {

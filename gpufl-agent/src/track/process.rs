@@ -79,7 +79,12 @@ impl Process {
         }
         self.complete = true;
         let replaced = self.space.read_proc_maps(time).unwrap_or(false);
-        let is_driver = |mapping: &Mapping| mapping.module.as_ref().is_some_and(|module| super::is_libcuda(module.path()));
+        let is_driver = |mapping: &Mapping| {
+            mapping
+                .module
+                .as_ref()
+                .is_some_and(|module| super::is_libcuda(module.path()))
+        };
         if self.space.mappings(u64::MAX).any(is_driver) {
             self.found_driver(self.since);
         }
@@ -96,6 +101,9 @@ impl Process {
     }
 
     pub fn shims(&self) -> Vec<ControlAddress> {
-        self.followed.iter().flat_map(|followed| followed.probes.shims()).collect()
+        self.followed
+            .iter()
+            .flat_map(|followed| followed.probes.shims())
+            .collect()
     }
 }

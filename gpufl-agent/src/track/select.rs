@@ -22,18 +22,31 @@ impl Selection {
     }
 
     pub(super) fn has_ancestor_of(&self, pid: u32) -> bool {
-        !self.pids.is_empty() && procfs::lineage(pid).any(|(ancestor, _)| self.pids.contains(&ancestor))
+        !self.pids.is_empty()
+            && procfs::lineage(pid).any(|(ancestor, _)| self.pids.contains(&ancestor))
     }
 
     /// Leaves descent aside, which is inherited at each fork and not looked up.
     pub(super) fn matches(&self, pid: u32, name: &str) -> bool {
-        self.is_everything() || self.names.iter().any(|pattern| pattern.is_match(name)) || self.has_cgroup_of(pid)
+        self.is_everything()
+            || self.names.iter().any(|pattern| pattern.is_match(name))
+            || self.has_cgroup_of(pid)
     }
 
     fn has_cgroup_of(&self, pid: u32) -> bool {
-        let groups = if self.cgroups.is_empty() { None } else { procfs::text(pid, "cgroup") };
-        let unified = groups.as_deref().and_then(|groups| groups.lines().find_map(|line| line.strip_prefix("0::")));
-        unified.is_some_and(|group| self.cgroups.iter().any(|wanted| Path::new(group).starts_with(wanted)))
+        let groups = if self.cgroups.is_empty() {
+            None
+        } else {
+            procfs::text(pid, "cgroup")
+        };
+        let unified = groups
+            .as_deref()
+            .and_then(|groups| groups.lines().find_map(|line| line.strip_prefix("0::")));
+        unified.is_some_and(|group| {
+            self.cgroups
+                .iter()
+                .any(|wanted| Path::new(group).starts_with(wanted))
+        })
     }
 }
 

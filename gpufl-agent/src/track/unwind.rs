@@ -29,14 +29,22 @@ impl Pages {
             let mut times: Vec<_> = self.0.keys().map(|(_, time)| *time).collect();
             self.forget_before(*times.select_nth_unstable(MAX_WAITING_STACKS / 2).1);
         }
-        self.0.entry((blob.header.tid, blob.header.time_ns)).or_default().push(Page { address: blob.key, bytes: bytes.into() });
+        self.0
+            .entry((blob.header.tid, blob.header.time_ns))
+            .or_default()
+            .push(Page {
+                address: blob.key,
+                bytes: bytes.into(),
+            });
     }
 
     pub fn take(&mut self, event: &Event) -> Vec<Page> {
         if event.pages == 0 {
             return Vec::new();
         }
-        self.0.remove(&(event.header.tid, event.header.time_ns)).unwrap_or_default()
+        self.0
+            .remove(&(event.header.tid, event.header.time_ns))
+            .unwrap_or_default()
     }
 
     pub fn forget_before(&mut self, time: u64) {
@@ -45,19 +53,37 @@ impl Pages {
 }
 
 fn read(pages: &[Page], address: u64) -> Option<u64> {
-    let page = &pages[pages.partition_point(|page| page.address <= address).checked_sub(1)?];
-    let bytes = page.bytes.get(usize::try_from(address - page.address).ok()?..)?;
+    let page = &pages[pages
+        .partition_point(|page| page.address <= address)
+        .checked_sub(1)?];
+    let bytes = page
+        .bytes
+        .get(usize::try_from(address - page.address).ok()?..)?;
     Some(u64::from_ne_bytes(*bytes.first_chunk()?))
 }
 
 /// The event's stack, and whether the same checks will always give it.
-pub fn unwind(unwinder: &mut Unwinder, process: &mut Process, event: &Event, pages: &[Page], now: u64) -> Option<(Stack, bool)> {
+pub fn unwind(
+    unwinder: &mut Unwinder,
+    process: &mut Process,
+    event: &Event,
+    pages: &[Page],
+    now: u64,
+) -> Option<(Stack, bool)> {
     if pages.is_empty() {
         return None;
     }
-    let registers = Registers { ip: event.registers.ip, sp: event.registers.sp, bp: event.registers.fp };
+    let registers = Registers {
+        ip: event.registers.ip,
+        sp: event.registers.sp,
+        bp: event.registers.fp,
+    };
     let time = event.header.time_ns;
-    let mut run = |process: &Process| unwinder.unwind(&process.space, time, registers, |slot| read(pages, registers.sp.checked_add(slot.into())?));
+    let mut run = |process: &Process| {
+        unwinder.unwind(&process.space, time, registers, |slot| {
+            read(pages, registers.sp.checked_add(slot.into())?)
+        })
+    };
     let mut stack = run(process);
     // Code can also appear with no record, by `mremap`, or after perf has stopped following.
     if matches!(stack.missing, Some(Missing::Mapping(_))) && now > process.maps_read + SECOND {
@@ -74,5 +100,9 @@ pub fn unwind(unwinder: &mut Unwinder, process: &mut Process, event: &Event, pag
 
 /// A stack that is not remembered.
 pub fn passing(stack: Stack) -> Arc<NativeStack> {
-    Arc::new(NativeStack { id: 0, frames: stack.frames, end: stack.end })
+    Arc::new(NativeStack {
+        id: 0,
+        frames: stack.frames,
+        end: stack.end,
+    })
 }

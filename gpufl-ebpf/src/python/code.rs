@@ -31,29 +31,53 @@ fn string(scratch: &mut Scratch, object: u64) -> Option<Span> {
     let layout = &scratch.walk.layout;
     let state = scratch.word(layout.string_state);
     let width = state >> KIND_SHIFT & KIND_MASK;
-    let data = if state & ASCII != 0 { layout.string_ascii_data } else { layout.string_compact_data };
+    let data = if state & ASCII != 0 {
+        layout.string_ascii_data
+    } else {
+        layout.string_compact_data
+    };
     // Only a subclass of `str` keeps its characters elsewhere. It goes nameless.
-    let len = if state & COMPACT != 0 { scratch.word(layout.string_length).wrapping_mul(width) } else { 0 };
-    Some(Span { address: object + u64::from(data), len: (len as usize).min(MAX_STRING_BYTES), width: width as u32 })
+    let len = if state & COMPACT != 0 {
+        scratch.word(layout.string_length).wrapping_mul(width)
+    } else {
+        0
+    };
+    Some(Span {
+        address: object + u64::from(data),
+        len: (len as usize).min(MAX_STRING_BYTES),
+        width: width as u32,
+    })
 }
 
 #[inline(always)]
 fn bytes(scratch: &mut Scratch, object: u64) -> Option<Span> {
     let len: usize = scratch.read(object + u64::from(scratch.walk.layout.bytes_length))?;
-    Some(Span { address: object + u64::from(scratch.walk.layout.bytes_data), len: len.min(MAX_BLOB), width: 1 })
+    Some(Span {
+        address: object + u64::from(scratch.walk.layout.bytes_data),
+        len: len.min(MAX_BLOB),
+        width: 1,
+    })
 }
 
 #[inline(always)]
 fn span(scratch: &mut Scratch, object: u64, content: u32) -> Option<Span> {
-    if content == Content::CodeLines as u32 { bytes(scratch, object) } else { string(scratch, object) }
+    if content == Content::CodeLines as u32 {
+        bytes(scratch, object)
+    } else {
+        string(scratch, object)
+    }
 }
 
 /// A hash of the length and the end of one part of a code object, or zero.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn digest_part(scratch: *mut Scratch, object: u64, content: u32) -> u64 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
-    let Some(span) = span(scratch, object, content) else { return 0 };
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    let Some(span) = span(scratch, object, content) else {
+        return 0;
+    };
     let mut tail = [0u64; DIGEST_BYTES / 8];
     let len = at_most::<DIGEST_BYTES>(span.len);
     let from = span.address + (span.len - len) as u64;
@@ -71,8 +95,13 @@ extern "C" fn digest_part(scratch: *mut Scratch, object: u64, content: u32) -> u
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn code_key(scratch: *mut Scratch, address: u64) -> u64 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
-    if scratch.load(address, scratch.walk.code_bytes.into()).is_none() {
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    if scratch
+        .load(address, scratch.walk.code_bytes.into())
+        .is_none()
+    {
         return 0;
     }
     let layout = &scratch.walk.layout;
@@ -84,7 +113,11 @@ pub extern "C" fn code_key(scratch: *mut Scratch, address: u64) -> u64 {
     if layout.code_version != 0 && version != 0 {
         return mix(key, version.into()) | 1;
     }
-    let (name, file, lines) = (scratch.word(layout.code_name), scratch.word(layout.code_file), scratch.word(layout.code_lines));
+    let (name, file, lines) = (
+        scratch.word(layout.code_name),
+        scratch.word(layout.code_file),
+        scratch.word(layout.code_lines),
+    );
     let key = mix(key, digest_part(scratch, name, Content::CodeName as u32));
     let key = mix(key, digest_part(scratch, file, Content::CodeFile as u32));
     mix(key, digest_part(scratch, lines, Content::CodeLines as u32)) | 1
@@ -92,12 +125,25 @@ pub extern "C" fn code_key(scratch: *mut Scratch, address: u64) -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_part(scratch: *mut Scratch, object: u64, content: u32, key: u64, first_line: u32) -> u32 {
-    let (Some(scratch), Some(kind)) = (memory::checked_mut(scratch), Content::from_raw(content)) else {
+extern "C" fn send_part(
+    scratch: *mut Scratch,
+    object: u64,
+    content: u32,
+    key: u64,
+    first_line: u32,
+) -> u32 {
+    let (Some(scratch), Some(kind)) = (memory::checked_mut(scratch), Content::from_raw(content))
+    else {
         return NO_ROOM;
     };
-    let Some(span) = span(scratch, object, content) else { return UNREADABLE };
-    let detail = if kind == Content::CodeLines { first_line } else { span.width };
+    let Some(span) = span(scratch, object, content) else {
+        return UNREADABLE;
+    };
+    let detail = if kind == Content::CodeLines {
+        first_line
+    } else {
+        span.width
+    };
     scratch.send(kind, key, detail, span.address, span.len)
 }
 
@@ -105,16 +151,27 @@ extern "C" fn send_part(scratch: *mut Scratch, object: u64, content: u32, key: u
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn send_code(scratch: *mut Scratch, index: u32) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
     let index = at_most::<{ MAX_FRAMES - 1 }>(index as usize);
     let key = scratch.frames[index].code;
     if output::was_sent(&scratch.event.header, Content::CodeName, key)
-        || scratch.load(scratch.code_addresses[index], scratch.walk.code_bytes.into()).is_none()
+        || scratch
+            .load(
+                scratch.code_addresses[index],
+                scratch.walk.code_bytes.into(),
+            )
+            .is_none()
     {
         return 1;
     }
     let layout = &scratch.walk.layout;
-    let (name, file, lines) = (scratch.word(layout.code_name), scratch.word(layout.code_file), scratch.word(layout.code_lines));
+    let (name, file, lines) = (
+        scratch.word(layout.code_name),
+        scratch.word(layout.code_file),
+        scratch.word(layout.code_lines),
+    );
     let first_line = scratch.word(layout.code_first_line) as u32;
     let results = send_part(scratch, name, Content::CodeName as u32, key, 0)
         | send_part(scratch, file, Content::CodeFile as u32, key, 0)

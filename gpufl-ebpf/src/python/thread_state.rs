@@ -17,8 +17,12 @@ const END: u32 = 2;
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn find_first_frame(scratch: *mut Scratch) -> u32 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
-    let Some(thread) = task::thread(&scratch.event.header) else { return 0 };
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    let Some(thread) = task::thread(&scratch.event.header) else {
+        return 0;
+    };
     let id = task::thread_pointer();
     if thread.python_state != 0 {
         // The state may have been freed since, so a failure means only that it must be sought.
@@ -36,7 +40,9 @@ pub extern "C" fn find_first_frame(scratch: *mut Scratch) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn search_states(scratch: *mut Scratch, id: u64) -> u64 {
-    let Some(scratch) = memory::checked_mut(scratch) else { return 0 };
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
     let Some(interpreter) = scratch.read(scratch.walk.layout.interpreters_address) else {
         return 0;
     };
@@ -54,7 +60,9 @@ extern "C" fn search_states(scratch: *mut Scratch, id: u64) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn try_next_state(scratch: *mut Scratch, id: u64) -> u32 {
-    memory::checked_mut(scratch).and_then(|scratch| advance(scratch, id)).unwrap_or(END)
+    memory::checked_mut(scratch)
+        .and_then(|scratch| advance(scratch, id))
+        .unwrap_or(END)
 }
 
 #[inline(always)]
@@ -64,10 +72,13 @@ fn advance(scratch: &mut Scratch, id: u64) -> Option<u32> {
         if enter_state(scratch, state, id) != 0 {
             return Some(FOUND);
         }
-        scratch.walk.thread_state = scratch.read(state + u64::from(scratch.walk.layout.thread_next))?;
+        scratch.walk.thread_state =
+            scratch.read(state + u64::from(scratch.walk.layout.thread_next))?;
     } else if interpreter != 0 {
-        scratch.walk.thread_state = scratch.read(interpreter + u64::from(scratch.walk.layout.interpreter_threads))?;
-        scratch.walk.interpreter = scratch.read(interpreter + u64::from(scratch.walk.layout.interpreter_next))?;
+        scratch.walk.thread_state =
+            scratch.read(interpreter + u64::from(scratch.walk.layout.interpreter_threads))?;
+        scratch.walk.interpreter =
+            scratch.read(interpreter + u64::from(scratch.walk.layout.interpreter_next))?;
     } else {
         return Some(END);
     }
@@ -78,7 +89,10 @@ fn advance(scratch: &mut Scratch, id: u64) -> Option<u32> {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn enter_state(scratch: *mut Scratch, state: u64, id: u64) -> u32 {
-    memory::checked_mut(scratch).and_then(|scratch| enter(scratch, state, id)).unwrap_or(false).into()
+    memory::checked_mut(scratch)
+        .and_then(|scratch| enter(scratch, state, id))
+        .unwrap_or(false)
+        .into()
 }
 
 #[inline(always)]

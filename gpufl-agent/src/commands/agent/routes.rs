@@ -17,21 +17,44 @@ pub struct Routes {
 
 impl Routes {
     pub fn get(&self, path: &str) -> Response {
-        let totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let unhealthy = |body| Response { status: "503 Service Unavailable", body };
+        let totals = self
+            .totals
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
+        let unhealthy = |body| Response {
+            status: "503 Service Unavailable",
+            body,
+        };
         match path {
             "/metrics" => {
                 let mut page = Exposition::default();
                 page.add_totals(&totals);
-                page.add_own_use(self.overview.lock().unwrap_or_else(PoisonError::into_inner).map_entries);
-                Response { status: "200 OK", body: page.0 }
+                page.add_own_use(
+                    self.overview
+                        .lock()
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .map_entries,
+                );
+                Response {
+                    status: "200 OK",
+                    body: page.0,
+                }
             }
             "/healthz" => match totals.store_error {
                 Some(error) => unhealthy(format!("{error}\n")),
-                None if clock::now() > totals.updated.max(self.started) + STALLED => unhealthy("the agent has stalled\n".into()),
-                None => Response { status: "200 OK", body: "ok\n".into() },
+                None if clock::now() > totals.updated.max(self.started) + STALLED => {
+                    unhealthy("the agent has stalled\n".into())
+                }
+                None => Response {
+                    status: "200 OK",
+                    body: "ok\n".into(),
+                },
             },
-            _ => Response { status: "404 Not Found", body: "try /metrics or /healthz\n".into() },
+            _ => Response {
+                status: "404 Not Found",
+                body: "try /metrics or /healthz\n".into(),
+            },
         }
     }
 }

@@ -32,13 +32,29 @@ pub struct Settings {
     pub listen: Option<SocketAddr>,
 
     /// Follow this process and its descendants
-    #[arg(long, value_name = "N", env = "GPUFL_PID", value_delimiter = ',', help_heading = "Selection (any of these; by default every GPU process)")]
+    #[arg(
+        long,
+        value_name = "N",
+        env = "GPUFL_PID",
+        value_delimiter = ',',
+        help_heading = "Selection (any of these; by default every GPU process)"
+    )]
     pub pid: Vec<u32>,
     /// Follow the processes in this version 2 control group, and below it
-    #[arg(long, value_name = "PATH", env = "GPUFL_CGROUP", help_heading = "Selection (any of these; by default every GPU process)")]
+    #[arg(
+        long,
+        value_name = "PATH",
+        env = "GPUFL_CGROUP",
+        help_heading = "Selection (any of these; by default every GPU process)"
+    )]
     pub cgroup: Vec<PathBuf>,
     /// Follow the processes whose name matches
-    #[arg(long, value_name = "REGEX", env = "GPUFL_NAME", help_heading = "Selection (any of these; by default every GPU process)")]
+    #[arg(
+        long,
+        value_name = "REGEX",
+        env = "GPUFL_NAME",
+        help_heading = "Selection (any of these; by default every GPU process)"
+    )]
     #[serde(deserialize_with = "patterns")]
     pub name: Vec<Regex>,
 
@@ -90,10 +106,16 @@ pub struct Settings {
 
 impl Settings {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read the config file {}", path.display()))?;
-        let text = String::from_utf8(bytes).map_err(|_| anyhow!("{} is not UTF-8; save it as UTF-8", path.display()))?;
-        let mut settings = Self::parse(&text).map_err(|error| anyhow!("{}, {error}", path.display()))?;
-        for folder in [&mut settings.store, &mut settings.shim_dir].into_iter().flatten() {
+        let bytes = std::fs::read(path)
+            .with_context(|| format!("cannot read the config file {}", path.display()))?;
+        let text = String::from_utf8(bytes)
+            .map_err(|_| anyhow!("{} is not UTF-8; save it as UTF-8", path.display()))?;
+        let mut settings =
+            Self::parse(&text).map_err(|error| anyhow!("{}, {error}", path.display()))?;
+        for folder in [&mut settings.store, &mut settings.shim_dir]
+            .into_iter()
+            .flatten()
+        {
             *folder = path.parent().unwrap_or(path).join(&folder);
         }
         Ok(settings)
@@ -102,15 +124,26 @@ impl Settings {
     /// The error does not quote the line, which may hold a secret.
     fn parse(text: &str) -> Result<Self, String> {
         toml::from_str(text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            format!("line {}: {}", before.matches('\n').count() + 1, error.message())
+            let before = error
+                .span()
+                .and_then(|span| text.get(..span.start))
+                .unwrap_or_default();
+            format!(
+                "line {}: {}",
+                before.matches('\n').count() + 1,
+                error.message()
+            )
         })
     }
 
     /// These settings, with those of the file where they have none. Labels are merged by key.
     pub fn over(self, file: Self) -> Self {
         let selects = !(self.pid.is_empty() && self.cgroup.is_empty() && self.name.is_empty());
-        let (pid, cgroup, name) = if selects { (self.pid, self.cgroup, self.name) } else { (file.pid, file.cgroup, file.name) };
+        let (pid, cgroup, name) = if selects {
+            (self.pid, self.cgroup, self.name)
+        } else {
+            (file.pid, file.cgroup, file.name)
+        };
         Self {
             store: self.store.or(file.store),
             duration: self.duration.or(file.duration),
@@ -135,7 +168,10 @@ impl Settings {
 }
 
 fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let port = text.trim_start_matches("localhost").trim_start_matches(':').parse::<u16>();
+    let port = text
+        .trim_start_matches("localhost")
+        .trim_start_matches(':')
+        .parse::<u16>();
     port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
         .or_else(|_| text.parse())
         .map_err(|_| format!("{text:?} is not an address; write a port, or one like 0.0.0.0:9464"))
@@ -178,12 +214,22 @@ readers! {
 }
 
 fn patterns<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Regex>, D::Error> {
-    Vec::<String>::deserialize(from)?.iter().map(|pattern| Regex::new(pattern).map_err(D::Error::custom)).collect()
+    Vec::<String>::deserialize(from)?
+        .iter()
+        .map(|pattern| Regex::new(pattern).map_err(D::Error::custom))
+        .collect()
 }
 
 fn pairs<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(String, String)>, D::Error> {
     let table = std::collections::BTreeMap::<String, Scalar>::deserialize(from)?;
-    table.into_iter().map(|(key, value)| labels::check_key(&key).map(|()| (key, value.text())).map_err(D::Error::custom)).collect()
+    table
+        .into_iter()
+        .map(|(key, value)| {
+            labels::check_key(&key)
+                .map(|()| (key, value.text()))
+                .map_err(D::Error::custom)
+        })
+        .collect()
 }
 
 #[cfg(test)]
@@ -193,9 +239,18 @@ mod tests {
     #[test]
     fn a_fault_in_the_file_is_named_with_its_line() {
         for (text, expected) in [
-            ("store = 'a'\n\nstroe = 'b'", "line 3: unknown field `stroe`"),
-            ("\nraw_max_size = '10 apples'", "line 2: \"10 apples\" is not a size"),
-            ("listen = true", "line 1: expected a text in quotes or a number"),
+            (
+                "store = 'a'\n\nstroe = 'b'",
+                "line 3: unknown field `stroe`",
+            ),
+            (
+                "\nraw_max_size = '10 apples'",
+                "line 2: \"10 apples\" is not a size",
+            ),
+            (
+                "listen = true",
+                "line 1: expected a text in quotes or a number",
+            ),
             ("\n\n\nname = ['(']", "line 4: regex parse error"),
         ] {
             let error = Settings::parse(text).unwrap_err();
@@ -205,12 +260,26 @@ mod tests {
 
     #[test]
     fn flags_override_the_file_key_by_key() {
-        let file = Settings::parse("store = 'f'\nlisten = 9464\ncgroup = ['/a']\n[label]\nteam = 'ml'\nrack = 7").unwrap();
-        let flags = Settings { store: Some("flag".into()), pid: vec![1], label: vec![("team".into(), "infra".into())], ..Settings::default() };
+        let file = Settings::parse(
+            "store = 'f'\nlisten = 9464\ncgroup = ['/a']\n[label]\nteam = 'ml'\nrack = 7",
+        )
+        .unwrap();
+        let flags = Settings {
+            store: Some("flag".into()),
+            pid: vec![1],
+            label: vec![("team".into(), "infra".into())],
+            ..Settings::default()
+        };
         let merged = flags.over(file);
-        assert_eq!((merged.store, merged.listen), (Some("flag".into()), "127.0.0.1:9464".parse().ok()));
+        assert_eq!(
+            (merged.store, merged.listen),
+            (Some("flag".into()), "127.0.0.1:9464".parse().ok())
+        );
         assert_eq!((merged.pid, merged.cgroup), (vec![1], vec![]));
         let labels: gpufl_store::Labels = merged.label.into_iter().collect();
-        assert_eq!((labels["team"].as_str(), labels["rack"].as_str()), ("infra", "7"));
+        assert_eq!(
+            (labels["team"].as_str(), labels["rack"].as_str()),
+            ("infra", "7")
+        );
     }
 }

@@ -16,7 +16,13 @@ use crate::commands::signals::Signals;
 pub struct Child(std::process::Child);
 
 impl Child {
-    pub fn spawn(program: &Path, command: &[OsString], user: &User, signals: &Signals, (soft, hard): (u64, u64)) -> io::Result<Self> {
+    pub fn spawn(
+        program: &Path,
+        command: &[OsString],
+        user: &User,
+        signals: &Signals,
+        (soft, hard): (u64, u64),
+    ) -> io::Result<Self> {
         let (ids, mask) = (user.ids.clone(), signals.mask_before);
         let restore = move || {
             setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
@@ -28,23 +34,34 @@ impl Child {
             Ok(mask.thread_set_mask()?)
         };
         let mut child = Command::new(program);
-        child.arg0(&command[0]).args(&command[1..]).env_clear().envs(&user.environment);
+        child
+            .arg0(&command[0])
+            .args(&command[1..])
+            .env_clear()
+            .envs(&user.environment);
         // SAFETY: the closure only makes system calls, and allocates nothing.
         unsafe { child.pre_exec(restore) };
         child.spawn().map(Self)
     }
 
     /// Waits for the command to exit, or else until `give_up`.
-    pub fn wait(&mut self, signals: &Signals, give_up: impl Fn() -> bool) -> io::Result<Option<ExitStatus>> {
+    pub fn wait(
+        &mut self,
+        signals: &Signals,
+        give_up: impl Fn() -> bool,
+    ) -> io::Result<Option<ExitStatus>> {
         let pid = Pid::from_raw(self.0.id() as i32);
         loop {
             let status = self.0.try_wait()?;
             if status.is_some() || give_up() {
                 return Ok(status);
             }
-            let Some(info) = signals.next()? else { continue };
+            let Some(info) = signals.next()? else {
+                continue;
+            };
             // A terminal signals its whole foreground group, so the command has had this one.
-            let from_terminal = info.ssi_code == libc::SI_KERNEL && unistd::getpgid(Some(pid)) == Ok(unistd::getpgrp());
+            let from_terminal = info.ssi_code == libc::SI_KERNEL
+                && unistd::getpgid(Some(pid)) == Ok(unistd::getpgrp());
             match Signal::try_from(info.ssi_signo as i32)? {
                 Signal::SIGCHLD => {}
                 Signal::SIGINT | Signal::SIGQUIT | Signal::SIGWINCH if from_terminal => {}
@@ -58,17 +75,31 @@ impl Child {
 /// Says why, and gives the status that a shell would.
 pub fn not_started(program: &OsStr, error: &io::Error) -> ExitCode {
     crate::logging::say(&format!("cannot run {}: {error}", program.display()));
-    ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+    ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+        127
+    } else {
+        126
+    })
 }
 
 /// Dies of the same signal, if one killed the command: shells and schedulers tell that from an exit.
 pub fn exit_like(status: ExitStatus) -> ExitCode {
-    if let Some(signal) = status.signal().and_then(|number| Signal::try_from(number).ok()) {
+    if let Some(signal) = status
+        .signal()
+        .and_then(|number| Signal::try_from(number).ok())
+    {
         // A core dump of ours would hide the command's, and hold its stacks.
         let _ = nix::sys::prctl::set_dumpable(false);
         // SAFETY: the default action runs no code of ours.
         let _ = unsafe { signal::signal(signal, SigHandler::SigDfl) };
-        let _ = SigSet::from(signal).thread_unblock().and_then(|()| signal::raise(signal));
+        let _ = SigSet::from(signal)
+            .thread_unblock()
+            .and_then(|()| signal::raise(signal));
     }
-    ExitCode::from(status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(1) as u8)
+    ExitCode::from(
+        status
+            .code()
+            .or(status.signal().map(|number| 128 + number))
+            .unwrap_or(1) as u8,
+    )
 }

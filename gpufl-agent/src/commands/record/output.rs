@@ -13,8 +13,15 @@ pub struct Names<'a> {
 }
 
 pub fn folder(pattern: Option<&Path>, names: &Names<'_>) -> anyhow::Result<PathBuf> {
-    let default = format!("gpufl-{}-%h-%p", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"));
-    let mut bytes = pattern.unwrap_or(default.as_ref()).as_os_str().as_encoded_bytes().iter();
+    let default = format!(
+        "gpufl-{}-%h-%p",
+        jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S")
+    );
+    let mut bytes = pattern
+        .unwrap_or(default.as_ref())
+        .as_os_str()
+        .as_encoded_bytes()
+        .iter();
     let mut folder = Vec::new();
     while let Some(&byte) = bytes.next() {
         match (byte == b'%').then(|| bytes.next()) {
@@ -24,7 +31,9 @@ pub fn folder(pattern: Option<&Path>, names: &Names<'_>) -> anyhow::Result<PathB
             Some(Some(b'p')) => folder.extend(names.pid.to_string().bytes()),
             // A job of one process is its own rank 0.
             Some(Some(b'r')) => folder.extend(names.rank.unwrap_or(0).to_string().bytes()),
-            Some(_) => bail!("in -o, a % must start %h (host), %p (pid) or %r (rank); write %% for a percent sign"),
+            Some(_) => bail!(
+                "in -o, a % must start %h (host), %p (pid) or %r (rank); write %% for a percent sign"
+            ),
         }
     }
     Ok(OsString::from_vec(folder).into())
@@ -36,10 +45,22 @@ mod tests {
 
     #[test]
     fn placeholders_are_filled_and_others_refused() {
-        let names = Names { host: "node1", pid: 42, rank: Some(3) };
-        assert_eq!(folder(Some("out/%h-%p-%r-%%p".as_ref()), &names).unwrap(), Path::new("out/node1-42-3-%p"));
+        let names = Names {
+            host: "node1",
+            pid: 42,
+            rank: Some(3),
+        };
+        assert_eq!(
+            folder(Some("out/%h-%p-%r-%%p".as_ref()), &names).unwrap(),
+            Path::new("out/node1-42-3-%p")
+        );
         for pattern in ["a%x", "a%"] {
-            assert!(folder(Some(pattern.as_ref()), &names).unwrap_err().to_string().contains("%%"));
+            assert!(
+                folder(Some(pattern.as_ref()), &names)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("%%")
+            );
         }
     }
 }
