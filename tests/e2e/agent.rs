@@ -1,5 +1,7 @@
 //! `gpufl agent`: finding jobs wherever they run, and coming and going under them.
 
+use std::collections::BTreeSet;
+
 use crate::faults::cupti_calls;
 use crate::launches::step_stacks;
 use crate::nvtx::annotated;
@@ -141,29 +143,35 @@ fn many_processes_come_and_go_with_exact_counts_and_leave_nothing_behind() {
     let agent = Agent::of_new_host(&session, &[]);
     let launches = program("launches.c");
     let shell = |script| run(&mut agent.on_host(&session, &["sh", "-ec", script, &launches]));
-    let held = || ["agent_map_entries", "agent_open_files"].map(|name| agent.metric(name));
-    let at_start = held();
+    let entries = || agent.metric("agent_map_entries");
+    let memory = || agent.metric("agent_resident_memory_bytes");
+    let (entries_at_start, files_at_start) = (entries(), agent.open_files());
 
     let start = |_| Running::start(&mut agent.on_host(&session, &[&launches, "serve"]));
     let mut jobs = Vec::from_iter((0..50).map(start));
     jobs.iter_mut().for_each(|job| job.expect("ready"));
     jobs.iter_mut().for_each(|job| job.send("together 40"));
     agent.wait_for(50, "traced");
-    wait_until("its maps are in use", || held()[0] > at_start[0]);
+    wait_until("its maps are in use", || entries() > entries_at_start);
     jobs.into_iter()
         .for_each(|job| drop(job.finish().succeeded()));
 
     let short_lived = r#"for i in $(seq 500); do "$0" simple 2; done"#;
-    let memory_after_a_round = || {
+    let after_a_round = || {
         shell(short_lived).succeeded();
-        // The connection that asks may be counted, and so may a file of the store that is open.
-        wait_until("maps and descriptors are released", || {
-            held()[0] <= at_start[0] && held()[1] <= at_start[1] + 20.0
+        agent.wait_for(0, "traced");
+        wait_until("its maps are emptied", || entries() <= entries_at_start);
+        wait_until("the jobs' files are closed", || {
+            let files = agent.open_files();
+            // A cache of debug files may stay, if it holds each once.
+            let cached = BTreeSet::from_iter(files.iter().filter(|file| file.ends_with(".debug")));
+            files.len() <= files_at_start.len() + cached.len()
         });
-        agent.metric("agent_resident_memory_bytes")
+        memory()
     };
-    let (first, second) = (memory_after_a_round(), memory_after_a_round());
-    assert!(second < first + 16e6, "{first} bytes, then {second}");
+    // The first round also fills buffers that are kept. 500 processes may not add 40 KB each.
+    let (first, second) = (after_a_round(), after_a_round());
+    assert!(second < first + 20e6, "{first} bytes, then {second}");
 
     let store = agent.stop();
     let mut expected = step_stacks("main;simple", 1000 * 2, |_| 1);

@@ -105,6 +105,16 @@ impl Agent {
         });
     }
 
+    /// What its descriptors are open on, but for its store and the connections to its server.
+    pub fn open_files(&self) -> Vec<String> {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fd", self.pid)).unwrap();
+        let targets = descriptors.flatten().flat_map(|fd| fd.path().read_link());
+        let mut files = Vec::from_iter(targets.map(text));
+        files.retain(|file| !file.starts_with(&self.store) && !file.starts_with("socket:"));
+        files.sort();
+        files
+    }
+
     fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid as i32), signal).unwrap();
     }

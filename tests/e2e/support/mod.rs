@@ -19,7 +19,7 @@ pub use recording::Recording;
 pub use scratch::{NOBODY, Session, gpufl_binary};
 
 /// How long anything may take before it counts as hung. Nothing comes near it on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Gives a [`Session`], or leaves the test if this user cannot load eBPF programs.
 macro_rules! session {
