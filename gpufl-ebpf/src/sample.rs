@@ -4,7 +4,7 @@ use gpufl_abi::maps::ThreadKey;
 use gpufl_abi::ring::{Event, Source};
 
 use crate::maps::{PROCESSES, THREADS, config};
-use crate::{capture, task, x86_64};
+use crate::{capture, memory, task, x86_64};
 
 /// Samples the current thread, if the agent asked for its process.
 #[inline(always)]
@@ -27,6 +27,8 @@ pub fn take() -> Option<()> {
     }
     event.call.args[0] = config!(sample_period_ns);
     event.registers = x86_64::user_registers();
+    // A process that is in the middle of an exec or an exit has no stack.
+    memory::user::<u8>(event.registers.sp)?;
     if let Some(thread) = thread {
         event.call.ranges = thread.ranges;
         if capture::leave_wait(&mut event, thread) {

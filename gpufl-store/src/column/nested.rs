@@ -1,5 +1,6 @@
 //! The two nested column types: lists of frames, and maps of labels.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -8,6 +9,7 @@ use arrow_array::{Array, ArrayRef, BooleanArray, ListArray, MapArray};
 use arrow_array::{StringArray, StructArray, UInt32Array};
 use arrow_buffer::OffsetBuffer;
 use arrow_schema::{DataType, Field, FieldRef, Fields};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::view::{NOT_SELECTED, View};
 use crate::{Frame, FrameKind, Labels};
@@ -83,6 +85,19 @@ fn span(offsets: &[i32], row: usize) -> std::ops::Range<usize> {
     offsets[row] as usize..offsets[row + 1] as usize
 }
 
+/// The same few thousand names fill every stack, so a text that was read lately is not copied again.
+fn shared(text: &str) -> Arc<str> {
+    const SLOTS: usize = 1 << 15;
+    thread_local!(static RECENT: RefCell<Vec<Arc<str>>> = RefCell::new(vec![Arc::default(); SLOTS]));
+    RECENT.with_borrow_mut(|recent| {
+        let slot = &mut recent[xxh3_64(text.as_bytes()) as usize % SLOTS];
+        if **slot != *text {
+            *slot = text.into();
+        }
+        slot.clone()
+    })
+}
+
 /// A column of lists of frames.
 #[derive(Clone, Copy)]
 pub struct FrameLists<'a>(Option<&'a ListArray>);
@@ -100,11 +115,12 @@ impl<'a> FrameLists<'a> {
             [0, 1, 2, 4].map(|index| frames.column(index).as_string::<i32>());
         let line = frames.column(3).as_primitive::<UInt32Type>();
         let inlined = frames.column(5).as_boolean();
-        let optional = |texts: &StringArray, at| texts.is_valid(at).then(|| texts.value(at).into());
+        let optional =
+            |texts: &StringArray, at| texts.is_valid(at).then(|| shared(texts.value(at)));
         span(lists.offsets(), row)
             .map(|at| Frame {
                 kind: FrameKind::from_name(kind.value(at)).unwrap_or(FrameKind::Native),
-                function: function.value(at).into(),
+                function: shared(function.value(at)),
                 file: optional(file, at),
                 line: line.is_valid(at).then(|| line.value(at)),
                 module: optional(module, at),

@@ -15,6 +15,8 @@ use super::{Selection, guarded};
 use crate::{Result, Table, Timestamp, format};
 
 const BATCH_ROWS: usize = 8192;
+/// A row with a list of frames is hundreds of times as large as any other.
+const STACK_BATCH_ROWS: usize = 256;
 
 /// The times that some rows touch.
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +106,12 @@ impl ParquetFile {
             }
             fields.push(field);
         }
+        let has_frames = selection.schema.field_with_name("frames").is_ok();
+        let rows = if has_frames {
+            STACK_BATCH_ROWS
+        } else {
+            BATCH_ROWS
+        };
         let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
         guarded(&self.path, || {
             let footer = ArrowReaderMetadata::try_new(self.footer.metadata().clone(), options)?;
@@ -111,7 +119,7 @@ impl ParquetFile {
             let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file, footer)
                 .with_projection(mask)
                 .with_row_groups(groups)
-                .with_batch_size(BATCH_ROWS);
+                .with_batch_size(rows);
             if skip > 0 {
                 reader.with_offset(skip as usize)
             } else {

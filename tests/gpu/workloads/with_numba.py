@@ -6,6 +6,9 @@ from numba import cuda
 
 LAUNCHES = 100
 
+# numba-cuda still refers to this alias, which NumPy has removed.
+vars(numpy).setdefault("row_stack", lambda arrays: numpy.vstack(arrays))
+
 
 @cuda.jit
 def add_one(x):
