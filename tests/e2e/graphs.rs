@@ -101,9 +101,7 @@ fn an_update_changes_the_stacks_of_later_replays_only() {
 
 #[test]
 fn explicit_nodes_child_graphs_and_conditional_bodies_have_stacks() {
-    // A conditional body's records do not say which replay they are of, so that is inferred.
-    for (conditional, mark) in [(0, ""), (1, "[estimated];")] {
-        let in_child = format!("replay => capture;attention;cuLaunchKernel;{mark}gemm");
+    for conditional in [0, 1] {
         let session = session!().with("CUDA_SIM_CONDITIONAL_CHILDREN", conditional);
         assert_eq!(
             gpu_time(&session, "nested"),
@@ -112,7 +110,7 @@ fn explicit_nodes_child_graphs_and_conditional_bodies_have_stacks() {
                     "replay => add_by_hand;cuGraphAddKernelNode;by_hand".into(),
                     6 * 1000
                 ),
-                (in_child, 6 * 3000),
+                (format!("replay => capture;{ATTENTION}"), 6 * 3000),
             ])
         );
     }

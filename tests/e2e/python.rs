@@ -123,6 +123,32 @@ fn the_distributions_build() {
 }
 
 #[test]
+fn forked_workers_have_their_frames() {
+    let recording = session!().record(&[&python("3.11"), &script("forked.py")]);
+    let expected = totals(recording.run.stdout.lines().flat_map(by_traceback));
+    assert_eq!(expected.len(), 3);
+    assert_eq!(stored_frames(&recording, "kernels"), expected);
+}
+
+#[test]
+fn a_python_stack_beyond_the_limit_keeps_its_leaf_end() {
+    let code = "import driver, sys\nsys.setrecursionlimit(9000)\n\
+                def dive(n): return dive(n - 1) if n else driver.launch('deep')\n\
+                dive(5000)";
+    let session = session!().with("PYTHONPATH", script(""));
+    let recording = session.record(&[&python("3.12"), "-c", code]);
+    let (stack, _) = recording.folded(&[]).pop_first().unwrap();
+    let (_, kept) = stack
+        .split_once(";[truncated];dive (<string>:3);")
+        .expect(&stack);
+    assert!(kept.matches("dive (<string>:3);").count() >= 100, "{stack}");
+    assert_mentions(
+        kept,
+        &["dive (<string>:3);launch (", ";cuLaunchKernel;deep"],
+    );
+}
+
+#[test]
 fn views_show_python_native_or_all_frames() {
     let session = session!();
     let mut record = session.start_record(&[], &[&python("3.12"), &script("serve.py")]);

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use crate::support::{
-    Finished, NOBODY, Session, assert_mentions, gpufl_binary, program, run, session, text, totals,
+    Finished, NOBODY, Session, assert_mentions, gpufl_binary, program, python, run, script,
+    session, text, totals,
 };
 
 /// The status as a shell shows it, where death by a signal is 128 plus its number.
@@ -58,6 +59,29 @@ fn signals_reach_the_job() {
     }
     record.signal(SIGTERM);
     assert_eq!(record.finish().status.code(), Some(7));
+}
+
+#[test]
+fn on_a_terminal_the_job_reads_keys_and_gets_one_interrupt() {
+    let session = session!();
+    let job = "import signal, sys\n\
+               signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])\n\
+               print('hello', input('name?'), flush=True)\n\
+               signal.sigwait([signal.SIGINT])\n\
+               sys.exit(6 if signal.sigtimedwait([signal.SIGINT], 0.5) else 5)";
+    let (python, gpufl) = (python("3.12"), text(gpufl_binary()));
+    let words = [
+        &python,
+        &script("terminal.py"),
+        &gpufl,
+        "record",
+        "--",
+        &python,
+        "-c",
+        job,
+    ];
+    let finished = run(&mut session.command(&words));
+    assert_eq!(finished.status.code(), Some(5), "{finished:?}");
 }
 
 #[test]
