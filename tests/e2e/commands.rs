@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::support::{Running, Session, assert_mentions, program, run, session};
+use crate::support::{Session, assert_mentions, program, run, session};
 
 #[test]
 fn env_installs_a_shim_that_anyone_can_load_and_replaces_it_only_by_rename() {
@@ -46,10 +46,8 @@ fn doctor_finds_the_driver_and_cupti() {
 fn doctor_names_the_fix_for_a_missing_cupti() {
     let session = session!().without_cupti();
     let nowhere = session.path("driver");
-    let doctor = run(&mut session
-        .with("GPUFL_CUPTI_PATH", nowhere)
-        .gpufl(&["doctor"])
-        .current_dir("/"));
+    let session = session.with("GPUFL_CUPTI_PATH", nowhere);
+    let doctor = run(&mut session.gpufl(&["doctor"]));
     assert_mentions(&doctor.stdout, &["CUPTI", "GPUFL_CUPTI_PATH"]);
 }
 
@@ -64,8 +62,7 @@ fn doctor_says_why_a_process_is_not_traced() {
         ),
     ];
     for (session, advice) in cases {
-        let mut job = Running::start(&mut session.command(&[&program("launches.c"), "serve"]));
-        job.expect("ready");
+        let job = session.serve(&[&program("launches.c"), "serve"]);
         let doctor = run(&mut Session::new().gpufl(&["doctor", "--pid", &job.pid().to_string()]));
         assert_mentions(&doctor.stdout, &[advice]);
         job.finish().succeeded();

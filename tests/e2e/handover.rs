@@ -1,7 +1,9 @@
 //! gpufl never blinds another profiler.
 
 use crate::faults::{cupti_calls, own_profiler};
-use crate::support::{Agent, Recording, Running, Session, program, run, session, totals};
+use crate::support::{
+    Agent, Recording, Running, Session, program, run, session, totals, wait_until,
+};
 
 fn tell(session: &Session, command: &[&str], job: &Running) {
     run(session
@@ -91,7 +93,7 @@ fn a_pause_with_a_length_ends_by_itself() {
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
     tell(&session, &["pause", "--for", "2s"], &job);
-    crate::support::wait_until("the shim subscribes again", || {
+    wait_until("the shim subscribes again", || {
         cupti_calls(&log)
             .iter()
             .filter(|call| *call == "cuptiSubscribe")

@@ -36,8 +36,7 @@ fn bpftrace_switches_the_shim_on_and_reads_its_probes() {
     let session = session!().with_installed_shim();
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
-    let mut job = Running::start(&mut session.command(&[&program("launches.c"), "serve"]));
-    job.expect("ready");
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
 
     // A call's third byte is its kind, and 1 is a launch. A batch's second u32 counts its events.
     let shim = session.variable("CUDA_INJECTION64_PATH");

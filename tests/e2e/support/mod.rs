@@ -38,7 +38,7 @@ pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "cannot run: {why}");
     let thread = std::thread::current();
     let test = thread.name().unwrap_or_default();
-    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
 }
 
 pub fn text(path: impl AsRef<Path>) -> String {
