@@ -7,6 +7,7 @@ mod manual;
 mod pause;
 mod record;
 mod signals;
+mod sinks;
 mod values;
 
 use std::process::ExitCode;
@@ -19,7 +20,7 @@ use crate::procfs::{self, Stat};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Profile a command and its descendants exactly
-    Record(record::Record),
+    Record(Box<record::Record>),
     /// Profile every GPU process on the host, continuously
     Agent(Box<agent::Agent>),
     /// Put the shim on disk, and print the variables that enable it
@@ -33,6 +34,10 @@ pub enum Command {
     /// Write the man pages and shell completions
     #[command(hide = true)]
     Manual(manual::Manual),
+    /// Send a recording to a back end
+    Push(Box<gpufl_sinks::PushArgs>),
+    /// Receive agents' Arrow Flight streams into one store
+    Collect(Box<gpufl_sinks::CollectArgs>),
     #[command(flatten)]
     Read(gpufl_report::command::Command),
 }
@@ -47,6 +52,8 @@ impl Command {
             Self::Pause(command) => command.run(),
             Self::Resume(command) => command.run(),
             Self::Manual(command) => command.run(),
+            Self::Push(command) => Ok(command.run().map(|()| ExitCode::SUCCESS)?),
+            Self::Collect(command) => Ok(command.run().map(|()| ExitCode::SUCCESS)?),
             Self::Read(command) => Ok(command.run()?),
         }
     }

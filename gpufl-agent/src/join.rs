@@ -77,6 +77,7 @@ pub struct Joiner {
     next_flush: u64,
     /// Whether the store's last flush failed.
     failing: bool,
+    caches_used: bool,
     published: Arc<Mutex<Totals>>,
 }
 
@@ -98,6 +99,7 @@ impl Joiner {
             limits,
             next_flush: 0,
             failing: false,
+            caches_used: false,
             published: Arc::default(),
         }
     }
@@ -111,6 +113,7 @@ impl Joiner {
         let shared = &mut self.shared;
         (shared.now, shared.epoch) = (step.now, step.epoch);
         shared.window.end = step.until.unwrap_or(u64::MAX);
+        self.caches_used |= !step.items.is_empty();
         for (key, item) in step.items {
             match item {
                 Item::Started(identity) => drop(
@@ -178,6 +181,10 @@ impl Joiner {
         let shared = &mut self.shared;
         for process in self.processes.values_mut() {
             process.flush(partial, shared);
+        }
+        // With no process left, the caches would only keep files open.
+        if self.processes.is_empty() && std::mem::take(&mut self.caches_used) {
+            (shared.stacks, shared.catalog) = (Stacks::new(self.limits.stacks), Catalog::new());
         }
         let result = shared.writer.flush(shared.epoch.timestamp(shared.now));
         match &result {

@@ -3,6 +3,7 @@
 mod capture;
 mod clock;
 mod commands;
+mod heap;
 mod join;
 mod labels;
 mod logging;
@@ -41,6 +42,7 @@ struct Cli {
 
 fn main() -> ExitCode {
     let Cli { command } = Cli::parse();
+    heap::configure();
     logging::start();
     command.run().unwrap_or_else(|error| {
         logging::say(&format!("{error:#}"));

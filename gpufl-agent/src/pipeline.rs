@@ -10,6 +10,7 @@ use gpufl_store::Writer;
 
 use crate::capture::{Backlog, Capture, Claim, PerfEvents, Round, Watch};
 use crate::clock::{self, Epoch, SECOND};
+use crate::heap;
 use crate::join::{self, Joiner};
 use crate::metrics::{self, Totals};
 use crate::probes::{LossCounters, Probes, Rings, Sizes, Tables};
@@ -23,6 +24,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 const QUEUE_PATIENCE: Duration = Duration::from_millis(250);
 /// Where jobs keep filling the rings, draining them must still end.
 const LAST_ROUNDS: usize = 256;
+const RELEASE_INTERVAL: u64 = 2 * SECOND;
 /// Capture and tracking must keep up beside a job that uses every core.
 const URGENT_NICENESS: i32 = -10;
 
@@ -47,7 +49,7 @@ impl Memory {
         backlog: 96 << 20,
         join: join::Limits {
             waiting: 96 << 20,
-            stacks: 48 << 20,
+            stacks: 32 << 20,
         },
     };
     /// For `agent`, which is always there.
@@ -61,7 +63,7 @@ impl Memory {
         backlog: 32 << 20,
         join: join::Limits {
             waiting: 48 << 20,
-            stacks: 24 << 20,
+            stacks: 20 << 20,
         },
     };
 }
@@ -270,8 +272,14 @@ fn run_joiner(
     mut joiner: Joiner,
     steps: &mpsc::Receiver<(Step, Option<Claim>)>,
 ) -> gpufl_store::Result<()> {
+    let mut next_release = 0;
     for (step, _claim) in steps {
+        let now = step.now;
         joiner.join(step);
+        if now >= next_release {
+            next_release = now + RELEASE_INTERVAL;
+            heap::release();
+        }
     }
     joiner.finish()
 }

@@ -7,9 +7,11 @@ mod settings;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use gpufl_sinks::{SinkArgs, Sinks};
 use gpufl_store::{Access, Labels, Limits, Recording, Retention, Timestamp, Writer, WriterOptions};
 
 use self::routes::Routes;
@@ -42,6 +44,8 @@ pub struct Agent {
     check: bool,
     #[command(flatten)]
     settings: Settings,
+    #[command(flatten)]
+    sinks: SinkArgs,
 }
 
 impl Agent {
@@ -59,6 +63,7 @@ impl Agent {
             .context("give a folder to write to: --store DIR, or `store` in the config file")?;
         let (selection, watch) = scope(&settings)?;
         let options = writer_options(&settings)?;
+        let sinks = self.sinks.resolve(settings.sinks.clone())?;
         if self.check {
             tracing::info!("the settings are valid");
             return Ok(ExitCode::SUCCESS);
@@ -78,6 +83,7 @@ impl Agent {
         let mut recording = Recording::new(super::host_name(), "agent", Timestamp::now());
         recording.settings = super::recorded_settings(no_allocations, cpu_frequency);
         let writer = Writer::open(store, recording, options)?;
+        let sinks = Arc::new(Mutex::new(Some(Sinks::start(store, &sinks)?)));
         if selection.is_everything() {
             share_shim(
                 &mut prepared.attacher,
@@ -114,6 +120,7 @@ impl Agent {
                 started: clock::now(),
                 totals: pipeline.totals.clone(),
                 overview: pipeline.overview.clone(),
+                sinks: sinks.clone(),
             };
             metrics::serve(&listener, move |path| routes.get(path))?;
             tracing::info!("serving http://{}/metrics", listener.local_addr()?);
@@ -127,7 +134,12 @@ impl Agent {
                 .is_none_or(|duration| started.elapsed() < duration)
             && signals.next()?.is_none()
         {}
-        pipeline.stop()?;
+        let stopped = pipeline.stop();
+        let sinks = sinks.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(sinks) = sinks {
+            super::sinks::finish(sinks, "the next agent on this store sends the rest");
+        }
+        stopped?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -3,27 +3,31 @@
 mod child;
 pub mod driver;
 mod output;
+mod private_shim;
+mod session;
 mod user;
 
 use std::ffi::OsString;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use gpufl_abi::control::{Settings, flags};
+use gpufl_sinks::{SinkArgs, Sinks};
 use gpufl_store::{Access, Recording, Timestamp, Writer, WriterOptions};
 
 use self::child::Child;
+use self::private_shim::PrivateShim;
+use self::session::Session;
 use self::user::User;
 use super::signals::Signals;
 use super::values;
 use crate::capture::Watch;
 use crate::labels::{self, LabelRules};
-use crate::pipeline::{Memory, Pipeline, Prepared};
+use crate::pipeline::{Memory, Prepared};
 use crate::track::{Policy, Selection};
-use crate::{logging, procfs, shim};
+use crate::{procfs, shim};
 
 const METRICS_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -72,37 +76,8 @@ pub struct Record {
         required_unless_present = "pid"
     )]
     command: Vec<OsString>,
-}
-
-/// A recording in progress.
-struct Session {
-    pipeline: Pipeline,
-    folder: PathBuf,
-    deadline: Option<Instant>,
-}
-
-impl Session {
-    /// Returns whether the recording is whole.
-    fn finish(self) -> bool {
-        let stopped = self.pipeline.stop();
-        let summary = gpufl_report::summary(&self.folder).map_err(anyhow::Error::from);
-        match &summary {
-            Ok(summary) => drop(std::io::Write::write_all(
-                &mut std::io::stderr(),
-                summary.as_bytes(),
-            )),
-            Err(error) => logging::say(&format!("{error:#}")),
-        }
-        stopped
-            .inspect_err(|error| logging::say(&format!("{error:#}")))
-            .is_ok()
-    }
-
-    fn is_over(&self) -> bool {
-        self.deadline
-            .is_some_and(|deadline| Instant::now() >= deadline)
-            || self.pipeline.has_failed()
-    }
+    #[command(flatten)]
+    sinks: SinkArgs,
 }
 
 impl Record {
@@ -122,12 +97,11 @@ impl Record {
             Err(error) => return Ok(child::not_started(&self.command[0], &error)),
         };
         let signals = Signals::block_for_child()?;
-        // Only our descendants know this copy, so attaching to it switches on nobody else.
-        let (shim_folder, library) = private_shim(self.shim_settings()?)?;
+        let shim = PrivateShim::install(self.shim_settings()?)?;
         let mut prepared = Prepared::new(Memory::EXACT, &Watch::Children, self.cpu_frequency)?;
         prepared
             .attacher
-            .share_shim(&library)
+            .share_shim(&shim.path)
             .context("cannot attach to the shim")?;
         if self.capture_range.is_none() {
             for path in driver::candidates(&program, user.variable("LD_LIBRARY_PATH")) {
@@ -136,7 +110,7 @@ impl Record {
                 }
             }
         }
-        for (name, value) in shim::variables(&library, user.variable("LD_PRELOAD")) {
+        for (name, value) in shim::variables(&shim.path, user.variable("LD_PRELOAD")) {
             user.environment.insert(name.into(), value);
         }
 
@@ -163,7 +137,7 @@ impl Record {
                 early.map_or_else(|| child.wait(&signals, || false), |status| Ok(Some(status)));
             status.map(|status| (status, finishing.join().unwrap_or(false)))
         })?;
-        drop(shim_folder);
+        drop(shim);
         Ok(status
             .filter(|status| whole || !status.success())
             .map_or(ExitCode::FAILURE, child::exit_like))
@@ -242,6 +216,7 @@ impl Record {
             group: user.ids.as_ref().map(|ids| ids.gid.as_raw()),
             ..Access::default()
         };
+        let sinks = self.sinks.clone().resolve(Default::default())?;
         let writer = Writer::open(
             &folder,
             recording,
@@ -252,6 +227,7 @@ impl Record {
             },
         )?;
 
+        let sinks = Sinks::start(&folder, &sinks)?;
         let policy = Policy {
             selection,
             own_command: self.pid.is_none(),
@@ -270,28 +246,9 @@ impl Record {
             .and_then(|duration| Instant::now().checked_add(delay.saturating_add(duration)));
         Ok(Session {
             pipeline,
+            sinks,
             folder,
             deadline,
         })
     }
-}
-
-/// Tries the usual places for temporary files, since some are mounted noexec.
-fn private_shim(settings: Settings) -> anyhow::Result<(tempfile::TempDir, PathBuf)> {
-    let install = |parent: &Path| {
-        let folder = tempfile::Builder::new()
-            .prefix("gpufl-")
-            .tempdir_in(parent)?;
-        std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755))?;
-        let library = shim::install(folder.path(), settings)?;
-        anyhow::Ok((folder, library))
-    };
-    install(&std::env::temp_dir())
-        .or_else(|error| {
-            ["/tmp", "/var/tmp", "/dev/shm", "/run"]
-                .iter()
-                .find_map(|parent| install(parent.as_ref()).ok())
-                .ok_or(error)
-        })
-        .context("found no place for the shim; set TMPDIR to a folder that allows programs to run")
 }

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use gpufl_abi::batch::DropReason;
 use gpufl_abi::control::Tracing;
 use gpufl_abi::ring::Loss;
+use gpufl_sinks::SinkStatus;
 
 use super::nvml::DeviceReading;
 use super::{ProcessTotals, Totals, host};
@@ -245,6 +246,46 @@ impl Exposition {
             Kind::Gauge,
             "Memory that a process uses on a GPU.",
             used,
+        );
+    }
+
+    pub fn add_sinks(&mut self, sinks: &[SinkStatus]) {
+        let each = |value: fn(&SinkStatus) -> u64| {
+            sinks
+                .iter()
+                .map(move |status| (labels([("sink", status.sink.name())]), value(status) as f64))
+        };
+        self.add(
+            "sink_sent_rows_total",
+            Kind::Counter,
+            "Rows that a back end has taken.",
+            each(|status| status.counters.sent_rows),
+        );
+        self.add(
+            "sink_failures_total",
+            Kind::Counter,
+            "Attempts that failed, and are retried.",
+            each(|status| status.counters.failures),
+        );
+        self.add(
+            "sink_up",
+            Kind::Gauge,
+            "Whether the last attempt succeeded.",
+            each(|status| status.error.is_none().into()),
+        );
+        let losses = sinks.iter().flat_map(|status| {
+            status.counters.losses().map(|(reason, count)| {
+                (
+                    labels([("sink", status.sink.name()), ("reason", reason)]),
+                    count as f64,
+                )
+            })
+        });
+        self.add(
+            "sink_losses_total",
+            Kind::Counter,
+            "Rows and files that will never be sent.",
+            losses,
         );
     }
 

@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use gpufl_sinks::Sinks;
+
 use crate::clock::{self, SECOND};
 use crate::metrics::{Exposition, Response, Totals};
 use crate::track::Overview;
@@ -13,6 +15,8 @@ pub struct Routes {
     pub started: u64,
     pub totals: Arc<Mutex<Totals>>,
     pub overview: Arc<Mutex<Overview>>,
+    /// They are taken out when the agent stops.
+    pub sinks: Arc<Mutex<Option<Sinks>>>,
 }
 
 impl Routes {
@@ -30,6 +34,8 @@ impl Routes {
             "/metrics" => {
                 let mut page = Exposition::default();
                 page.add_totals(&totals);
+                let sinks = self.sinks.lock().unwrap_or_else(PoisonError::into_inner);
+                page.add_sinks(&sinks.as_ref().map(Sinks::status).unwrap_or_default());
                 page.add_own_use(
                     self.overview
                         .lock()

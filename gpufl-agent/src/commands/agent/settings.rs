@@ -102,6 +102,10 @@ pub struct Settings {
     #[arg(long, value_name = "D", env = "GPUFL_SUMMARY_MAX_AGE", value_parser = values::period, help_heading = "Store")]
     #[serde(deserialize_with = "period")]
     pub summary_max_age: Option<Duration>,
+
+    /// Only the file's. The flags for sinks are merged with them later.
+    #[arg(skip)]
+    pub sinks: gpufl_sinks::SinksConfig,
 }
 
 impl Settings {
@@ -163,6 +167,7 @@ impl Settings {
             raw_max_age: self.raw_max_age.or(file.raw_max_age),
             summary_max_size: self.summary_max_size.or(file.summary_max_size),
             summary_max_age: self.summary_max_age.or(file.summary_max_age),
+            sinks: file.sinks,
         }
     }
 }
