@@ -146,8 +146,11 @@ fn to_otlp(
     fn table<T: Default>(entries: impl Iterator<Item = T>) -> Vec<T> {
         std::iter::once(T::default()).chain(entries).collect()
     }
+    // Parca reads the function before the one that a line names. So each is there twice, and lines
+    // name the second, which is right by either reading.
+    let functions = profile.function.iter().flat_map(|function| [function; 2]);
     let line = |line: &pprof::Line| otlp::Line {
-        function_index: line.function_id as i32,
+        function_index: 2 * line.function_id as i32,
         line: line.line,
     };
     let dictionary = otlp::ProfilesDictionary {
@@ -158,7 +161,7 @@ fn to_otlp(
             mapping_index: location.mapping_id as i32,
             lines: location.line.iter().map(line).collect(),
         })),
-        function_table: table(profile.function.iter().map(|function| otlp::Function {
+        function_table: table(functions.map(|function| otlp::Function {
             name_strindex: function.name as i32,
             system_name_strindex: function.system_name as i32,
             filename_strindex: function.filename as i32,
