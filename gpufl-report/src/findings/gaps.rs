@@ -3,9 +3,9 @@
 use gpufl_store::ProfileType;
 
 use super::{Case, Finding, Kind, Sites};
-use crate::analysis::heaviest;
+use crate::analysis::{heaviest, sum_by};
 use crate::gather::Tally;
-use crate::timeline::{Cause, Symptom};
+use crate::timeline::Symptom;
 use crate::words::units::{count, duration};
 
 /// Fewer gaps than this are no loop of launches.
@@ -96,12 +96,15 @@ pub fn starved(case: &Case) -> Vec<Finding> {
         (Symptom::LongGap, Kind::SlowHostCode, "gave it work"),
     ] {
         let lines = case.sites_by(symptom, |origin| analysis.line(origin));
-        for (line, sites) in lines.into_iter().filter(|(_, sites)| sites.recurs()) {
+        for (line, sites) in lines
+            .into_iter()
+            .filter(|(_, sites)| case.is_in_loop(symptom, sites))
+        {
             let (times, mean) = times_and_mean(&sites);
             let mut evidence = format!(
                 "The GPU stood idle {times} times, for {mean} on average, until this line {what}."
             );
-            evidence += &meanwhile(case, &sites).unwrap_or_default();
+            evidence += &meanwhile(case, symptom, &sites).unwrap_or_default();
             findings.extend(Finding::weigh(
                 kind,
                 sites.repeats.ns,
@@ -114,21 +117,23 @@ pub fn starved(case: &Case) -> Vec<Finding> {
     findings
 }
 
-/// Where CPU samples found the feeding threads, if that accounts for much of these gaps.
-fn meanwhile(case: &Case, sites: &Sites) -> Option<String> {
+/// The line at which CPU samples found the feeding thread for much of these gaps.
+fn meanwhile(case: &Case, symptom: Symptom, sites: &Sites) -> Option<String> {
     let analysis = case.analysis;
-    let on_cpu = Some(analysis.source.names.intern(Cause::OnCpu.label()));
-    let processes = foldhash::HashSet::from_iter(sites.processes());
-    let idle = analysis.totals().profile(ProfileType::GpuIdle);
-    let sampled = idle
-        .filter(|(origin, _)| origin.operation == on_cpu && processes.contains(&origin.process));
-    let lines =
-        crate::analysis::sum_by(sampled.map(|(origin, tally)| (analysis.line(origin), tally)));
-    let (line, tally) = lines.into_iter().max_by_key(|(_, tally)| tally.value)?;
-    (tally.value >= sites.repeats.ns / 4).then(|| {
+    let gaps = sites
+        .origins
+        .iter()
+        .filter_map(|(origin, _)| analysis.timeline().long_gaps.get(&(symptom, *origin)));
+    let lines = sum_by(
+        gaps.flat_map(|gaps| &gaps.sampled)
+            .map(|(origin, shares)| (analysis.line(origin), *shares)),
+    );
+    let (line, shares) = lines.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let share = (shares / sites.repeats.count as f64).min(1.0);
+    (share >= 0.25).then(|| {
         format!(
-            " For {} of idle time, the thread was running {line}.",
-            duration(tally.value as f64)
+            " For about {:.0}% of a gap, the thread was running {line}.",
+            share * 100.0
         )
     })
 }

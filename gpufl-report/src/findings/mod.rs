@@ -16,7 +16,8 @@ use serde::Serialize;
 use crate::analysis::model::Device;
 use crate::analysis::{Analysis, total};
 use crate::frames::SourceLine;
-use crate::source::Origin;
+use crate::math::intervals::Span;
+use crate::source::{Name, Origin};
 use crate::timeline::{Repeats, Symptom};
 use crate::words::units::share;
 
@@ -25,6 +26,8 @@ const MOST_FINDINGS: usize = 6;
 const LEAST_STAKE_NS: u64 = 5_000_000;
 /// What happens less often is start-up or an accident, not a loop.
 const LEAST_REPEATS: u64 = 8;
+/// Compiling and tuning leave fewer long gaps than this at one line.
+const MORE_THAN_WARM_UP: u64 = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -133,6 +136,8 @@ struct Case<'a> {
     analysis: &'a Analysis,
     /// Each process's GPU time and recurring gaps. Its start-up would dilute every share.
     running_ns: HashMap<ProcessId, u64>,
+    /// By process and GPU.
+    operations: HashMap<(ProcessId, Option<Name>), u64>,
 }
 
 /// The sites that show one symptom, taken together.
@@ -155,9 +160,14 @@ impl Sites {
 
 impl<'a> Case<'a> {
     fn new(analysis: &'a Analysis) -> Self {
+        let mut operations = HashMap::default();
+        for tenant in &analysis.timeline().tenants {
+            operations.insert((tenant.process, Some(tenant.device)), tenant.operations);
+        }
         let mut case = Self {
             analysis,
             running_ns: HashMap::default(),
+            operations,
         };
         let steady = analysis
             .timeline()
@@ -173,7 +183,7 @@ impl<'a> Case<'a> {
             let lines = case.sites_by(symptom, |origin| analysis.line(origin));
             let recurring = lines
                 .into_values()
-                .filter(Sites::recurs)
+                .filter(|sites| case.is_in_loop(symptom, sites))
                 .flat_map(|sites| sites.origins);
             times.extend(recurring.map(|(origin, repeats)| (origin.process, repeats.ns)));
         }
@@ -198,6 +208,27 @@ impl<'a> Case<'a> {
             }
         }
         groups
+    }
+
+    /// Whether long gaps recur through a good part of a process's work. Those of warm-up come in a
+    /// burst, before the bulk of it.
+    fn is_in_loop(&self, symptom: Symptom, sites: &Sites) -> bool {
+        let mut reach = HashMap::<_, Span>::default();
+        for (origin, _) in &sites.origins {
+            if let Some(gaps) = self.analysis.timeline().long_gaps.get(&(symptom, *origin)) {
+                let span = reach.entry((origin.process, origin.device)).or_default();
+                *span = span.hull(gaps.operations);
+            }
+        }
+        let is_spread = |(place, span): (_, &Span)| {
+            self.operations
+                .get(place)
+                .is_some_and(|all| span.ns() >= all / 4)
+        };
+        sites.recurs()
+            && (reach.is_empty()
+                || sites.repeats.count >= MORE_THAN_WARM_UP
+                || reach.iter().any(is_spread))
     }
 
     fn running_ns(&self, processes: impl Iterator<Item = ProcessId>) -> u64 {

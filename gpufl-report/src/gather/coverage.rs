@@ -11,6 +11,8 @@ use crate::source::Source;
 
 /// The state in which a process's GPU work is recorded.
 pub const TRACED: &str = "traced";
+/// A window in which it is recorded, within a longer stretch that says `sampled`.
+pub const WINDOW: &str = "window";
 
 #[derive(Debug, Default)]
 pub struct Coverage {
@@ -46,7 +48,7 @@ impl Coverage {
                     .entry(columns.process_id.get(row))
                     .or_default();
                 let state = columns.state.get(row);
-                if state == TRACED {
+                if state == TRACED || state == WINDOW {
                     covered.traced.insert(span);
                 }
                 covered.span = covered.span.hull(span);

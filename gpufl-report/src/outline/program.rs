@@ -9,8 +9,7 @@ use crate::words::units::{self, counted, duration, percent, share};
 
 /// A stack takes many lines, so there are fewer of them than rows.
 const ROWS_PER_STACK: usize = 3;
-const FRAMES_AT_LEAF: usize = 4;
-const FRAMES_AT_ROOT: usize = 2;
+const FRAMES_WITHOUT_LANDMARKS: usize = 12;
 
 fn by_line(
     lines: &[Line],
@@ -108,21 +107,26 @@ pub fn stacks(report: &Report, rows: usize) -> Vec<Block> {
             counted(stack.count, "call"),
             shorten(stack.operation.as_deref().unwrap_or_default()),
         );
-        // Between the ends, the user's own frames say most, and the rest would fill the screen.
-        let depth = stack.short_frames.len();
+        // The user's own frames say most, and the rest would fill the screen.
+        let has_landmarks = stack
+            .short_frames
+            .iter()
+            .any(|(_, is_landmark)| *is_landmark);
+        let at_leaf = if has_landmarks {
+            1
+        } else {
+            FRAMES_WITHOUT_LANDMARKS
+        };
+        let from_leaf = stack.short_frames.iter().rev().enumerate();
+        let shown = Vec::from_iter(
+            from_leaf.map(|(at, (name, is_landmark))| (name, *is_landmark || at < at_leaf)),
+        );
         let mut frames = Vec::new();
-        let mut hidden = Vec::new();
-        for (at, (name, is_users)) in stack.short_frames.iter().rev().enumerate() {
-            if *is_users || at < FRAMES_AT_LEAF || at + FRAMES_AT_ROOT >= depth {
-                match hidden.len() {
-                    0 | 1 => frames.append(&mut hidden),
-                    count => frames.push(format!("… {count} frames")),
-                }
-                hidden.clear();
-                frames.push(name.clone());
-            } else {
-                hidden.push(name.clone());
-            }
+        for run in shown.chunk_by(|a, b| !a.1 && !b.1) {
+            frames.push(match run {
+                [(name, _)] => name.to_string(),
+                hidden => format!("… {} frames", hidden.len()),
+            });
         }
         frames.push(stack.process.to_string());
         Block::Stack { heading, frames }

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use gpufl_store::ProcessId;
 
 use super::threads::{Doing, Thread};
-use super::{Event, Repeats, Symptom};
+use super::{Event, LongGaps, Repeats, Symptom};
 use crate::gather::Tally;
 use crate::math::intervals::Span;
 use crate::source::{Name, Origin};
@@ -60,14 +60,15 @@ pub struct Ledger {
     pub by_range: bool,
     pub charges: HashMap<(Origin, Cause), Tally>,
     pub idle_by_range: HashMap<Name, u64>,
+    pub long_gaps: HashMap<(Symptom, Origin), LongGaps>,
     pub symptoms: HashMap<(Symptom, Origin), Repeats>,
 }
 
 impl Ledger {
-    /// Charges a gap that `event` ended. One that comes before a process's first operation is its
-    /// start-up, which is no symptom.
+    /// Charges a gap that `event` ended, after `operations` others of its process. A gap before the
+    /// first is start-up, which is no symptom.
     #[inline]
-    pub fn before(&mut self, gap: Span, event: &Event, launcher: &mut Launcher, is_startup: bool) {
+    pub fn before(&mut self, gap: Span, event: &Event, launcher: &mut Launcher, operations: u64) {
         let known = event.launched != Event::UNKNOWN;
         let rest = if known && event.launched < gap.start.saturating_sub(IN_TIME_NS) {
             launcher.queued.add(gap.ns());
@@ -80,8 +81,8 @@ impl Ledger {
                 known.then_some(event.launched),
             );
             launcher.before_launch.add(rest);
-            if known && !is_startup {
-                self.diagnose(gap, event, launcher);
+            if known && operations > 0 {
+                self.diagnose(gap, event, launcher, operations);
             }
             rest
         };
@@ -152,7 +153,7 @@ impl Ledger {
     }
 
     #[inline]
-    fn diagnose(&mut self, gap: Span, event: &Event, launcher: &mut Launcher) {
+    fn diagnose(&mut self, gap: Span, event: &Event, launcher: &mut Launcher, operations: u64) {
         let mut rest = gap.ns();
         let is_long = rest >= LONG_GAP_NS;
         let site = Origin {
@@ -160,11 +161,13 @@ impl Ledger {
             ..launcher.origin
         };
         if is_long && launcher.is_upload {
-            return self
-                .symptoms
-                .entry((Symptom::GapBeforeUpload, site))
-                .or_default()
-                .add(rest);
+            return self.long_gap(
+                (Symptom::GapBeforeUpload, site),
+                gap,
+                rest,
+                event.tid,
+                operations,
+            );
         }
         let thread = self.threads.get_mut(&(launcher.origin.process, event.tid));
         if let Some((lead, is_new)) =
@@ -194,12 +197,24 @@ impl Ledger {
             }
         }
         if rest > 0 && is_long {
-            self.symptoms
-                .entry((Symptom::LongGap, site))
-                .or_default()
-                .add(rest);
+            self.long_gap((Symptom::LongGap, site), gap, rest, event.tid, operations);
         } else if rest > 0 {
             launcher.short_gaps.add(rest);
+        }
+    }
+
+    #[cold]
+    fn long_gap(&mut self, key: (Symptom, Origin), gap: Span, ns: u64, tid: u32, operations: u64) {
+        self.symptoms.entry(key).or_default().add(ns);
+        let gaps = self.long_gaps.entry(key).or_default();
+        gaps.operations = gaps.operations.hull(Span::lasting(operations as i64, 0));
+        let thread = self.threads.get(&(key.1.process, tid));
+        for sample in thread.into_iter().flat_map(|thread| thread.samples_in(gap)) {
+            let origin = Origin {
+                range: None,
+                ..sample.origin
+            };
+            *gaps.sampled.entry(origin).or_default() += sample.span.ns() as f64 / gap.ns() as f64;
         }
     }
 

@@ -10,7 +10,6 @@ mod threads;
 use foldhash::HashMap;
 use gpufl_store::ProcessId;
 
-pub use self::gaps::Cause;
 pub use self::sweep::Sweep;
 use crate::math::intervals::{Cover, Span, Steps};
 use crate::math::sketch::Sketch;
@@ -43,6 +42,8 @@ pub struct Timeline {
     pub tenants: Vec<Tenant>,
     /// The time that each call site lost in each way.
     pub symptoms: HashMap<(Symptom, Origin), Repeats>,
+    /// More on the long gaps before each call site.
+    pub long_gaps: HashMap<(Symptom, Origin), LongGaps>,
     /// Idle nanoseconds, by the range path that they are charged to.
     pub idle_by_range: HashMap<Name, u64>,
 }
@@ -73,6 +74,7 @@ pub struct Tenant {
     /// Both of those together.
     pub kernels: Cover,
     pub collectives: u64,
+    pub operations: u64,
     /// Its operations, and the gaps between them that are not long.
     pub running_ns: u64,
 }
@@ -92,6 +94,16 @@ pub enum Symptom {
     LongGapAfterWait,
     /// The SM time that a kernel left unused while it ran alone.
     UnusedSms,
+}
+
+/// Where a call site's long gaps fell, and what its thread did in them.
+#[derive(Debug, Default)]
+pub struct LongGaps {
+    /// From the first to the last, counted in operations of its process.
+    pub operations: Span,
+    /// The shares of each gap that CPU samples found in each stack, added up. Every gap weighs the
+    /// same, so that one long start-up does not outweigh the loop.
+    pub sampled: HashMap<Origin, f64>,
 }
 
 /// Something that happened a number of times.

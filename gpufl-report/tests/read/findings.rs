@@ -123,6 +123,18 @@ fn one_wait_in_each_long_step_is_no_fault() {
 }
 
 #[test]
+fn gaps_while_a_model_is_compiled_are_no_fault() {
+    let store = Store::of(|job| {
+        for _ in 0..15 {
+            job.compute(9, 40 * MS);
+            job.upload(10, 64, "pinned");
+        }
+        (0..500).for_each(|_| job.launch(10, "fused", MS));
+    });
+    assert_eq!(findings(&store), []);
+}
+
+#[test]
 fn the_straggler_is_the_rank_that_waits_least() {
     let ranks = |extra_ns: u64| {
         Store::of_host(|host| {
@@ -149,6 +161,9 @@ fn the_straggler_is_the_rank_that_waits_least() {
 #[test]
 fn findings_open_the_report_in_order_of_time_at_stake() {
     let store = Store::of(|job| {
+        // Start-up has more samples than the loop, and must not be blamed.
+        job.launch(1, "fill", US);
+        job.compute(2, 5 * SECOND);
         for _ in 0..20 {
             job.compute(9, 60 * MS);
             job.upload(10, 1 << 20, "pinned");

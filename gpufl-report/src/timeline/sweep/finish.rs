@@ -70,6 +70,7 @@ impl Sweep<'_> {
                 .collect(),
             tenants: tenants.filter(|tenant| !tenant.span.is_empty()).collect(),
             symptoms: self.ledger.symptoms,
+            long_gaps: self.ledger.long_gaps,
             idle_by_range: self.ledger.idle_by_range,
         }
     }

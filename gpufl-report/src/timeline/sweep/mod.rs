@@ -183,6 +183,7 @@ impl<'a> Sweep<'a> {
         let tenant = &mut guest.tenant;
         tenant.span = tenant.span.hull(span);
         tenant.running_ns += new.ns();
+        tenant.operations += 1;
         if role == Role::Collective {
             tenant.collective.add(span);
             tenant.kernels.add(span);
@@ -239,7 +240,7 @@ impl<'a> Sweep<'a> {
             lane.time.idle.add(part);
             if site.selected {
                 self.ledger
-                    .before(part, event, &mut site.launcher, guest.last.is_none());
+                    .before(part, event, &mut site.launcher, guest.tenant.operations);
                 guest.tenant.running_ns += if part.ns() < LONG_GAP_NS {
                     part.ns()
                 } else {

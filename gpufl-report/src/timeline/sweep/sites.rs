@@ -148,6 +148,7 @@ impl Sweep<'_> {
                 collective: Cover::default(),
                 kernels: Cover::default(),
                 collectives: 0,
+                operations: 0,
                 running_ns: 0,
             };
             let traced_since = covered.map_or(i64::MAX, |covered| covered.span.end);
