@@ -10,14 +10,26 @@ use crate::procfs;
 /// Cookies and `bpf_task_pt_regs` came with it.
 const OLDEST_KERNEL: (u32, u32, u32) = (5, 15, 0);
 
-/// Each capability's number, name and purpose.
-const CAPABILITIES: [(u32, &str, &str); 2] = [
-    (
-        21,
-        "CAP_SYS_ADMIN",
-        "to load eBPF programs and attach uprobes",
-    ),
-    (19, "CAP_SYS_PTRACE", "to read other processes' mappings"),
+/// From this one on, uprobes are attached by BPF links, which do not need `CAP_SYS_ADMIN`.
+const KERNEL_WITH_LINKS: (u32, u32, u32) = (6, 10, 0);
+
+/// A capability's number, name and purpose.
+type Capability = (u32, &'static str, &'static str);
+
+const FOR_PROCESSES: [Capability; 2] = [
+    (19, "CAP_SYS_PTRACE", "to inspect other users' processes"),
+    (1, "CAP_DAC_OVERRIDE", "to open their files and their shims"),
+];
+const SYS_ADMIN: Capability = (
+    21,
+    "CAP_SYS_ADMIN",
+    "to load eBPF programs and attach uprobes",
+);
+/// What can stand in for [`SYS_ADMIN`], where the kernel lets it.
+const NARROW: [Capability; 3] = [
+    (39, "CAP_BPF", "to load eBPF programs"),
+    (38, "CAP_PERFMON", "to attach them"),
+    (40, "CAP_CHECKPOINT_RESTORE", "to open mapped files"),
 ];
 
 /// Fails with the first requirement that is not met.
@@ -74,15 +86,31 @@ fn check_version(version @ (major, minor, _): (u32, u32, u32)) -> anyhow::Result
 pub fn privileges() -> anyhow::Result<()> {
     let effective = procfs::status_field(std::process::id(), "CapEff")
         .and_then(|hex| u64::from_str_radix(&hex, 16).ok());
-    let missing: Vec<_> = CAPABILITIES
+    // Debian and Ubuntu have levels above 2, at which perf events need CAP_SYS_ADMIN.
+    let paranoia = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid");
+    let perf_is_open = paranoia.is_ok_and(|level| matches!(level.trim().parse(), Ok(..=2_i32)));
+    check_capabilities(
+        effective.unwrap_or(0),
+        perf_is_open && kernel_version() >= KERNEL_WITH_LINKS,
+    )
+}
+
+fn check_capabilities(effective: u64, narrow_will_do: bool) -> anyhow::Result<()> {
+    let lacks = |(bit, ..): &&Capability| effective >> bit & 1 == 0;
+    let for_kernel = match narrow_will_do && lacks(&&SYS_ADMIN) {
+        true => &NARROW[..],
+        false => &[SYS_ADMIN],
+    };
+    let missing: Vec<_> = for_kernel
         .iter()
-        .filter(|(bit, ..)| effective.unwrap_or(0) >> bit & 1 == 0)
+        .chain(&FOR_PROCESSES)
+        .filter(lacks)
         .map(|(_, name, purpose)| format!("{name} ({purpose})"))
         .collect();
     if !missing.is_empty() {
         bail!(
             "missing privileges for eBPF: {}. Run gpufl with sudo, or give its container these capabilities",
-            missing.join(" and ")
+            missing.join(", ")
         );
     }
     Ok(())
@@ -100,5 +128,16 @@ mod tests {
         assert_eq!(error, "Linux 5.4 is too old. Upgrade to 5.15 or later");
         assert_eq!(parse_release("6.12.48+deb13-cloud-amd64"), (6, 12, 48));
         assert!(check_version(parse_release("5.15.0-1")).is_ok());
+    }
+
+    #[test]
+    fn sys_admin_always_does_and_the_narrow_set_only_where_the_kernel_allows() {
+        let (broad, narrow) = (1 << 21 | 1 << 19 | 1 << 1, 7 << 38 | 1 << 19 | 1 << 1);
+        assert!(
+            check_capabilities(broad, true).is_ok() && check_capabilities(broad, false).is_ok()
+        );
+        assert!(check_capabilities(narrow, true).is_ok());
+        let error = check_capabilities(narrow, false).unwrap_err().to_string();
+        assert!(error.contains("CAP_SYS_ADMIN"), "{error}");
     }
 }

@@ -1,5 +1,7 @@
 //! Runs `gpufl agent`. Every way of starting one confines it to the test's own processes.
 
+mod faults;
+
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
