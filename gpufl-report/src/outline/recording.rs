@@ -5,14 +5,15 @@ use gpufl_store::Labels;
 use super::operation_cell;
 use crate::analysis::group_by;
 use crate::analysis::model::{Report, Who};
-use crate::gather::coverage::TRACED;
+use crate::gather::coverage::{TRACED, WINDOW};
 use crate::render::document::{Block, Cell, Column, Table};
 use crate::words::time::to_second;
 use crate::words::units::{counted, share};
 
 /// States that a process passes through when all is well.
-const ORDINARY: [&str; 5] = [
+const ORDINARY: [&str; 6] = [
     TRACED,
+    WINDOW,
     "not_started",
     "idle",
     "exited",

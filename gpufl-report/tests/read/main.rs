@@ -2,6 +2,7 @@
 
 mod diff;
 mod findings;
+mod fixture;
 mod idle;
 mod other_tools;
 mod output;
