@@ -36,7 +36,17 @@ impl Batch {
 
     pub fn event<B: Body>(&mut self, body: &B, text: &[u8]) -> Result<(), Full> {
         self.record(body, text)?;
-        self.events += 1;
+        // The state is said again at each flush. A count of losses stands for all of them.
+        let lost_with_it = match B::TAG {
+            batch::Tag::State => 0,
+            batch::Tag::Dropped => {
+                let dropped: batch::Dropped =
+                    bytemuck::pod_read_unaligned(bytemuck::bytes_of(body));
+                u32::try_from(dropped.count).unwrap_or(u32::MAX)
+            }
+            _ => 1,
+        };
+        self.events = self.events.saturating_add(lost_with_it);
         Ok(())
     }
 
@@ -86,7 +96,7 @@ impl Batch {
 
     /// Fires the probe, if there is anything to say, and starts a new batch.
     pub fn send(&mut self) {
-        if self.events != 0 {
+        if !self.bytes.is_empty() {
             let monotonic_ns = clock::monotonic();
             let header = Header {
                 version: gpufl_abi::VERSION,

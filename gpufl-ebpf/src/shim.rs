@@ -61,11 +61,8 @@ pub fn batch(context: *mut pt_regs) {
     let (reason, count) =
         match header.map(|header| (header.events, output::send_batch(&blob, address))) {
             Some((_, SENT_OK)) => return,
-            Some((events, NO_ROOM)) => {
-                let most = len / size_of::<batch::Prefix>() as u64;
-                (Loss::ActivityRingFull, most.min(events.into()))
-            }
-            _ => (Loss::Malformed, 1),
+            Some((events, NO_ROOM)) => (Loss::ActivityRingFull, events.into()),
+        _ => (Loss::Malformed, 1),
         };
     count_loss(blob.header.pid, reason as u32, count);
 }

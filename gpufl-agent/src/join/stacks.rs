@@ -57,7 +57,7 @@ struct ByFrames;
 
 impl Weighter<Key, Named> for ByFrames {
     fn weight(&self, _: &Key, named: &Named) -> u64 {
-        (size_of::<(Key, Named)>() + size_of_val(named.stack.frames())) as u64
+        (size_of::<(Key, Named)>() + bytes_of(named.stack.frames())) as u64
     }
 }
 
@@ -86,6 +86,21 @@ pub struct Stacks {
     pub capture_not_seen: Stack,
 }
 
+/// A stack can be the last to hold its names. Those of ordinary length are shared by so many stacks
+/// that they are left out, unless a program can make them up as it runs.
+fn bytes_of(frames: &[Frame]) -> usize {
+    const ORDINARY: usize = 256;
+    let text = |frame: &Frame| {
+        let len = frame.function.len() + frame.file.as_deref().map_or(0, str::len);
+        if frame.kind == FrameKind::Python {
+            len
+        } else {
+            len.saturating_sub(ORDINARY)
+        }
+    };
+    size_of_val(frames) + frames.iter().map(text).sum::<usize>()
+}
+
 fn marker(name: &str) -> Frame {
     Frame::new(FrameKind::Marker, name)
 }
@@ -102,7 +117,7 @@ impl Named {
                 .any(|frame| frame.kind != FrameKind::Marker),
             on_autograd_thread: has(AUTOGRAD_THREAD),
             inside_backward: has(AUTOGRAD_CALL),
-            new_bytes: size_of_val(&frames[..]) as u32,
+            new_bytes: bytes_of(&frames) as u32,
             stack: Stack::new(frames),
         }
     }

@@ -1,10 +1,12 @@
 //! A recording in progress, and its end.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use gpufl_abi::control::Tracing;
 use gpufl_sinks::Sinks;
+use gpufl_store::{CoverageColumns, Store, Table};
 
 use crate::commands::sinks;
 use crate::pipeline::Pipeline;
@@ -15,6 +17,7 @@ pub struct Session {
     pub sinks: Sinks,
     pub folder: PathBuf,
     pub deadline: Option<Instant>,
+    pub capture_range: Option<String>,
 }
 
 impl Session {
@@ -32,6 +35,14 @@ impl Session {
             Ok(summary) => drop(std::io::stderr().write_all(summary.as_bytes())),
             Err(error) => logging::say(&error.to_string()),
         }
+        if let Some(name) = self
+            .capture_range
+            .filter(|_| ever_traced(&self.folder) == Some(false))
+        {
+            tracing::warn!(
+                "no NVTX range called {name:?} was opened. Record without --capture-range to see the program's ranges"
+            );
+        }
         sinks::finish(
             self.sinks,
             "`gpufl push` with the same flags sends the rest",
@@ -40,4 +51,13 @@ impl Session {
             .inspect_err(|error| logging::say(&format!("{error:#}")))
             .is_ok()
     }
+}
+
+fn ever_traced(folder: &Path) -> Option<bool> {
+    let store = Store::open(&[folder]).ok()?;
+    let mut batches = store.scan(Table::Coverage).batches().ok()?.flatten();
+    Some(batches.any(|batch| {
+        let state = CoverageColumns::new(&batch).state;
+        (0..batch.num_rows()).any(|row| state.get(row) == Tracing::Traced.name())
+    }))
 }
