@@ -1,6 +1,6 @@
 //! Real Parca and Pyroscope servers, which CI does not have. `docs/backends.md` says how to run this.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
@@ -102,20 +102,17 @@ fn query_pyroscope(server: &str, profile_type: ProfileType, selector: &str) -> p
     pprof::Profile::decode(&*body).unwrap()
 }
 
-/// A copy of `GPUFL_TEST_RECORDING`, else a recording whose profiles must be split.
-fn recording() -> tempfile::TempDir {
-    let Some(source) = std::env::var_os("GPUFL_TEST_RECORDING") else {
-        return finished(2, 12_000);
-    };
-    let copy = scratch();
+/// A copy of the recording from a real GPU, and one whose profiles must be split.
+fn recordings() -> [tempfile::TempDir; 2] {
+    let (copy, fixture) = (scratch(), source("../tests/fixtures/training/."));
     expect(
         true,
         std::process::Command::new("cp")
             .arg("-r")
-            .arg(PathBuf::from(source).join("."))
+            .arg(fixture)
             .arg(copy.path()),
     );
-    copy
+    [copy, finished(2, 12_000)]
 }
 
 /// Everything, and then what each of some labels selects: as `--match` conditions, and as a selector.
@@ -146,8 +143,7 @@ fn selections(store: &Path) -> Vec<(Vec<String>, String)> {
 fn check(variable: &str, query: Query, flags: &[(&str, &str)]) {
     let server =
         std::env::var(variable).unwrap_or_else(|_| panic!("set {variable} to the server's URL"));
-    let store = recording();
-    let selections = selections(store.path());
+    let stores = recordings();
     let read = |selector: &str| {
         let mut folded = Folded::new();
         for profile_type in TYPES {
@@ -159,7 +155,11 @@ fn check(variable: &str, query: Query, flags: &[(&str, &str)]) {
         }
         folded
     };
-    for (sink, path) in flags {
+    for (store, (sink, path)) in stores
+        .iter()
+        .flat_map(|store| flags.iter().map(move |flag| (store, flag)))
+    {
+        let selections = selections(store.path());
         let before: Vec<_> = selections
             .iter()
             .map(|(_, selector)| read(selector))
