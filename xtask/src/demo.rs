@@ -45,16 +45,7 @@ pub fn simulated_driver_folder() -> PathBuf {
 /// The demo, with gpufl already built.
 pub fn record(gpu: Gpu) -> Result<()> {
     let (gpufl, folder) = (gpufl()?, root().join("target/demo"));
-    setup::remove_folder(&folder)?;
-    fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    let workload = folder.join("train");
-    command("gcc")
-        .args(["-O2", "-g", "-fomit-frame-pointer"])
-        // A function that ends in a jump has left the stack before its callee runs.
-        .arg("-fno-optimize-sibling-calls")
-        .args(["xtask/demo/workload.c", "-ldl", "-o"])
-        .arg(&workload)
-        .run()?;
+    let workload = build_workload(&folder)?;
     let driver = choose_driver(gpu, &workload)?;
 
     let recording = folder.join("recording");
@@ -80,6 +71,29 @@ pub fn record(gpu: Gpu) -> Result<()> {
     println!("  flame graph  {}", flame_graph.display());
     println!("  recording    {}", recording.display());
     Ok(())
+}
+
+/// Empties `folder`, and compiles the workload into it.
+fn build_workload(folder: &Path) -> Result<PathBuf> {
+    setup::remove_folder(folder)?;
+    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    let workload = folder.join("train");
+    command("gcc")
+        .args(["-O2", "-g", "-fomit-frame-pointer"])
+        // A function that ends in a jump has left the stack before its callee runs.
+        .arg("-fno-optimize-sibling-calls")
+        .args(["xtask/demo/workload.c", "-ldl", "-o"])
+        .arg(&workload)
+        .run()?;
+    Ok(workload)
+}
+
+/// Builds the workload and the simulated driver in `folder`. It gives the workload, and the
+/// `NAME=value` by which that finds the driver.
+pub fn simulated_workload(folder: &Path) -> Result<(PathBuf, OsString)> {
+    let workload = build_workload(folder)?;
+    let driver = simulated_driver(&folder.join("driver"))?;
+    Ok((workload, driver.variable.unwrap_or_default()))
 }
 
 fn choose_driver(gpu: Gpu, workload: &Path) -> Result<Driver> {

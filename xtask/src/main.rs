@@ -1,10 +1,14 @@
 //! Development commands. Each installs the tools that it needs.
 
 mod demo;
+mod fuzz;
+mod kernels;
+mod package;
 mod setup;
 mod shell;
 mod test;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -25,10 +29,24 @@ enum Task {
         #[arg(long)]
         simulated: bool,
     },
-    /// Run rustfmt, clippy, ruff and mypy
+    /// Run rustfmt, clippy, ruff and mypy, and check the scripts and the files in deploy
     Lint,
     /// Run the linters and every test that needs no GPU
     Test,
+    /// Run end-to-end tests on Debian's kernels, under QEMU
+    Kernels(kernels::Kernels),
+    /// Fuzz the parsers of untrusted input, all at once
+    Fuzz {
+        /// How long to run
+        #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+    },
+    /// Build a release for glibc 2.28, and leave a tarball and a .deb in target/package
+    Package {
+        /// Only try out packaging, with this binary, which may need any glibc
+        #[arg(long, value_name = "GPUFL")]
+        rehearse: Option<PathBuf>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -39,6 +57,12 @@ fn main() -> ExitCode {
         Task::Demo { simulated: false } => demo::run(demo::Gpu::IfPresent),
         Task::Lint => test::lint(),
         Task::Test => test::all(),
+        Task::Kernels(kernels) => kernels.run(),
+        Task::Fuzz { seconds } => fuzz::run(seconds),
+        Task::Package { rehearse: None } => package::release(),
+        Task::Package {
+            rehearse: Some(binary),
+        } => package::rehearse(&binary),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

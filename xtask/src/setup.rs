@@ -3,6 +3,7 @@
 //! The lists are the text files in `xtask/tools`.
 
 mod conda;
+mod kernel;
 mod peers;
 mod python;
 mod rust;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub use self::kernel::kernel;
 pub use self::python::{cupti, headers};
 use crate::shell::root;
 
@@ -33,6 +35,27 @@ pub fn for_testing() -> Result<()> {
     python::venv()?;
     peers::install()?;
     headers()
+}
+
+/// Installs the compiler that builds libFuzzer.
+pub fn for_fuzzing() -> Result<()> {
+    system::install(&[system::COMPILER, ("g++", "g++")])
+}
+
+/// Installs what packs a binary.
+pub fn for_packaging() -> Result<()> {
+    system::install(&[("dpkg-deb", "dpkg"), ("readelf", "binutils")])
+}
+
+/// Installs the headers and libraries of a version of glibc, and gives their root.
+pub fn sysroot(glibc: &str) -> Result<PathBuf> {
+    let folder = conda::environment("sysroot", &format!("sysroot_linux-64={glibc}"))?;
+    Ok(folder.join("x86_64-conda-linux-gnu/sysroot"))
+}
+
+/// The words of each line of a list in `xtask/tools`.
+pub fn list(name: &str) -> Result<Vec<Vec<String>>> {
+    read_list(&list_path(name))
 }
 
 fn list_path(name: &str) -> PathBuf {

@@ -5,8 +5,20 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
+use crate::fuzz::fuzz_cargo;
+use crate::kernels::Kernels;
 use crate::shell::{Run, cargo, command, is_root, privileged, root, tool};
-use crate::{demo, setup};
+use crate::{demo, package, setup};
+
+const SCRIPTS: [&str; 7] = [
+    ".ci/run",
+    "deploy/debian/postinst",
+    "deploy/debian/postrm",
+    "deploy/debian/prerm",
+    "deploy/slurm/task-prolog.sh",
+    "xtask/guest/init",
+    "xtask/tools/portable-cc",
+];
 
 /// Runs the linters only.
 pub fn lint() -> Result<()> {
@@ -23,7 +35,9 @@ pub fn all() -> Result<()> {
     let build = with(cargo(), &["build", "--workspace", "--all-targets"]).run();
     if build.is_ok() {
         outcomes.push(demo::record(demo::Gpu::Simulated).and_then(|()| rehearse_gpu_checks()));
+        outcomes.push(demo::gpufl().and_then(|gpufl| package::rehearse(&gpufl)));
         outcomes.extend(run_each(test_runners()));
+        outcomes.push(Kernels::default().boot_each());
     }
     outcomes.push(build);
     verdict(outcomes)
@@ -61,9 +75,28 @@ fn sudo_runner() -> String {
 /// The quick ones come first.
 fn linters() -> Vec<Command> {
     let python_tool = |name: &str| command(tool("venv/bin").join(name));
+    let linter = |name: &str| command(tool("linters/bin").join(name));
     vec![
         with(cargo(), &["fmt", "--all", "--check"]),
         with(ebpf_cargo(), &["fmt", "--check"]),
+        with(fuzz_cargo(), &["fmt", "--check"]),
+        with(linter("shellcheck"), &SCRIPTS),
+        with(
+            linter("actionlint"),
+            &["-shellcheck", "target/tools/linters/bin/shellcheck"],
+        ),
+        with(
+            linter("docker-compose"),
+            &["--file=deploy/compose.yaml", "config", "--quiet"],
+        ),
+        with(
+            python_tool("kubernetes-validate"),
+            &[
+                "--strict",
+                "deploy/kubernetes/daemonset.yaml",
+                "deploy/kubernetes/pod.yaml",
+            ],
+        ),
         with(python_tool("ruff"), &["format", "--check"]),
         with(python_tool("ruff"), &["check"]),
         python_tool("mypy"),
@@ -72,6 +105,7 @@ fn linters() -> Vec<Command> {
             &["clippy", "--workspace", "--all-targets", "--", "-Dwarnings"],
         ),
         with(ebpf_cargo(), &["clippy", "--release", "--", "-Dwarnings"]),
+        with(fuzz_cargo(), &["clippy", "--", "-Dwarnings"]),
     ]
 }
 
@@ -95,7 +129,8 @@ fn run_each(steps: Vec<Command>) -> Vec<Result<()>> {
     steps.into_iter().map(|mut step| step.run()).collect()
 }
 
-fn verdict(outcomes: Vec<Result<()>>) -> Result<()> {
+/// Fails with every failure among `outcomes`.
+pub fn verdict(outcomes: Vec<Result<()>>) -> Result<()> {
     let failures: Vec<_> = outcomes
         .into_iter()
         .filter_map(Result::err)

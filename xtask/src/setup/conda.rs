@@ -1,6 +1,6 @@
 //! Environments from conda-forge.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -13,6 +13,13 @@ pub fn environments() -> Result<()> {
         unless_current(&folder, packages, || create(&folder, packages))?;
     }
     Ok(())
+}
+
+/// An environment of one package that only some commands need.
+pub fn environment(name: &str, package: &str) -> Result<PathBuf> {
+    let (folder, packages) = (tool(name), [package.to_owned()]);
+    unless_current(&folder, &packages, || create(&folder, &packages))?;
+    Ok(folder)
 }
 
 pub fn create(folder: &Path, arguments: &[String]) -> Result<()> {

@@ -43,16 +43,21 @@ pub fn apt(packages: &[&str]) -> Result<()> {
         installed("apt-get"),
         "install your distribution's equivalent of these Debian packages: {names}"
     );
-    let apt_get = |arguments: &[&str]| {
-        privileged("env")?
-            .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"])
-            .args(arguments)
-            .run()
-    };
-    // One unreachable source fails the update, although the packages may be in another.
+    update();
+    apt_get(&[&["install", "-y", "--no-install-recommends"], packages].concat())
+        .with_context(|| format!("packages are missing; run as root: apt-get install {names}"))
+}
+
+/// One unreachable source fails the update, although the packages may be in another.
+pub fn update() {
     if let Err(error) = apt_get(&["update"]) {
         eprintln!("warning: {error}");
     }
-    apt_get(&[&["install", "-y", "--no-install-recommends"], packages].concat())
-        .with_context(|| format!("packages are missing; run as root: apt-get install {names}"))
+}
+
+fn apt_get(arguments: &[&str]) -> Result<()> {
+    privileged("env")?
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"])
+        .args(arguments)
+        .run()
 }

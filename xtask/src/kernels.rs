@@ -1,0 +1,154 @@
+//! Runs end-to-end tests on other kernels, each booted under QEMU with no network.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{Run, cargo, command, privileged, root};
+use crate::{demo, setup, test};
+
+/// Debian 12 has both.
+const SERIES: [&str; 2] = ["6.1", "6.12"];
+/// What `xtask/guest/init` makes QEMU exit with when every test has passed.
+const PASSED: i32 = 33;
+const TIME_LIMIT: &str = "30m";
+
+#[derive(Default, clap::Args)]
+pub struct Kernels {
+    /// A series of Debian's kernels [default: 6.1 and 6.12]
+    #[arg(long, value_name = "X.Y")]
+    series: Vec<String>,
+    /// Run the tests whose names contain these, in place of xtask/tools/kernel-tests.txt
+    tests: Vec<String>,
+}
+
+impl Kernels {
+    /// Builds what is needed, and runs the tests here and then in each guest.
+    pub fn run(&self) -> Result<()> {
+        setup::for_testing()?;
+        if env::var_os("GPUFL_TEST_BINARY").is_none() {
+            let build = ["build", "--workspace", "--all-targets"];
+            cargo().args(build).run()?;
+        }
+        // This compiles the workloads, which would take minutes in a guest.
+        let (suite, tests) = (suite()?, self.tests()?);
+        let here = privileged("env")?
+            .arg(demo::assignment("GPUFL_TEST_BINARY", &gpufl()?))
+            .arg(suite)
+            .args(tests)
+            .run();
+        self.boot_each().and(here)
+    }
+
+    /// Runs the tests in each guest. They must have run here before.
+    pub fn boot_each(&self) -> Result<()> {
+        let script = self.script()?;
+        let series = match self.series.is_empty() {
+            true => SERIES.map(String::from).into(),
+            false => self.series.clone(),
+        };
+        let each = series
+            .iter()
+            .map(|series| boot(series, &script).with_context(|| format!("on Linux {series}")));
+        test::verdict(each.collect())
+    }
+
+    fn tests(&self) -> Result<Vec<String>> {
+        match self.tests.is_empty() {
+            true => Ok(setup::list("kernel-tests.txt")?.concat()),
+            false => Ok(self.tests.clone()),
+        }
+    }
+
+    fn script(&self) -> Result<String> {
+        let (suite, tests) = (suite()?, self.tests()?);
+        for test in &tests {
+            let found = command(&suite).args(["--list", test]).read()?;
+            ensure!(found.contains(": test"), "no test has `{test}` in its name");
+        }
+        let quoted = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
+        let tests = Vec::from_iter(tests.iter().map(|test| quoted(test))).join(" ");
+        let [suite, gpufl] = [suite, gpufl()?].map(|path| quoted(&path.to_string_lossy()));
+        // The tests that take the whole host would disturb any other, so they run last and alone.
+        Ok(format!(
+            "uname -sr
+            export PATH=/usr/bin:/bin:/usr/sbin:/sbin TMPDIR=/run/tmp CI=1 GPUFL_TEST_BINARY={gpufl}
+            {suite} --color=never {tests} || failed=1
+            {suite} --color=never --ignored --test-threads=1 whole_host::
+            test -z \"$failed\"\n"
+        ))
+    }
+}
+
+fn gpufl() -> Result<PathBuf> {
+    match env::var_os("GPUFL_TEST_BINARY") {
+        Some(path) => Ok(std::path::absolute(path)?),
+        None => demo::gpufl(),
+    }
+}
+
+/// The binary of the end-to-end tests.
+fn suite() -> Result<PathBuf> {
+    let scope = match env::var_os("GPUFL_TEST_BINARY") {
+        Some(_) => "--package=gpufl-tests",
+        None => "--workspace",
+    };
+    let messages = cargo()
+        .args(["test", scope, "--test=e2e", "--no-run"])
+        .arg("--message-format=json-render-diagnostics")
+        .read()?;
+    let executables = messages.split("\"executable\":\"").skip(1);
+    let mut paths = executables.filter_map(|rest| rest.split('"').next());
+    let suite = paths.find(|path| path.contains("/deps/e2e-"));
+    Ok(suite.context("cargo built no end-to-end tests")?.into())
+}
+
+fn boot(series: &str, script: &str) -> Result<()> {
+    let Some(kernel) = setup::kernel(series)? else {
+        let why = "this system's packages have no such kernel; Debian 12's do";
+        ensure!(env::var_os("CI").is_none(), why);
+        eprintln!("SKIPPED Linux {series}: {why}");
+        return Ok(());
+    };
+    let initrd = initrd(&kernel, series, script)?;
+    // Root is needed to show the guest the files that the tests made here as root.
+    let status = privileged("timeout")?
+        .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
+        .args(["-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "4G"])
+        .args(["-nodefaults", "-nic", "none", "-no-reboot"])
+        .args(["-display", "none", "-serial", "stdio"])
+        .args(["-device", "isa-debug-exit,iobase=244", "-virtfs"])
+        .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
+        .arg("-append")
+        .arg("console=ttyS0 loglevel=3 panic=-1 mitigations=off gpufl_test_guest=1")
+        .arg("-kernel")
+        .arg(kernel.join("vmlinuz"))
+        .arg("-initrd")
+        .arg(initrd)
+        .stdin(std::process::Stdio::null())
+        .status()
+        .context("cannot start QEMU")?;
+    ensure!(
+        status.code() == Some(PASSED),
+        "tests failed, or the guest did not finish in {TIME_LIMIT} (QEMU's {status})"
+    );
+    Ok(())
+}
+
+fn initrd(kernel: &Path, series: &str, script: &str) -> Result<PathBuf> {
+    let folder = root().join("target/guests").join(series);
+    setup::remove_folder(&folder)?;
+    for name in ["bin", "dev", "host", "layers", "lib", "merged", "proc"] {
+        fs::create_dir_all(folder.join("root").join(name))?;
+    }
+    fs::write(folder.join("root/tests"), script)?;
+    let pack = r#"cp "$0" .; cp -r "$1" lib; cp /bin/busybox bin
+        find . | busybox cpio -o -H newc > ../initrd"#;
+    command("sh")
+        .current_dir(folder.join("root"))
+        .args(["-ec", pack])
+        .args([root().join("xtask/guest/init"), kernel.join("modules")])
+        .read()?;
+    Ok(folder.join("initrd"))
+}

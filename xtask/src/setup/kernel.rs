@@ -1,0 +1,88 @@
+//! Debian's kernels, unpacked and never installed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{remove_folder, system, unless_current};
+use crate::shell::{Run, command, installed, tool};
+
+/// What the guest's first process loads, by where it is in the package.
+const MODULES: [&str; 6] = [
+    "drivers/virtio",
+    "fs/9p",
+    "fs/fscache",
+    "fs/netfs",
+    "fs/overlayfs",
+    "net/9p",
+];
+
+/// Gives a folder with the `vmlinuz` and `modules` of a series such as `6.1`. It is `None` if this
+/// system's package sources have no such kernel.
+pub fn kernel(series: &str) -> Result<Option<PathBuf>> {
+    if !installed("apt-get") {
+        return Ok(None);
+    }
+    system::install(&[
+        ("qemu-system-x86_64", "qemu-system-x86"),
+        ("/usr/share/doc/busybox-static", "busybox-static"),
+    ])?;
+    let folder = tool("kernels").join(series);
+    if folder.join(".installed").exists() {
+        return Ok(Some(folder));
+    }
+    system::update();
+    let prefix = format!("linux-image-{series}.");
+    let names = command("apt-cache").args(["pkgnames", &prefix]).read()?;
+    let Some(package) = newest(&names) else {
+        return Ok(None);
+    };
+    unless_current(&folder, &[package.into()], || unpack(package, &folder))?;
+    Ok(Some(folder))
+}
+
+/// The cloud flavour is smaller, but cannot mount the host's files.
+fn newest(packages: &str) -> Option<&str> {
+    let generic = |name: &&str| {
+        let version = name.strip_suffix("-amd64");
+        version.is_some_and(|version| version.ends_with(|c: char| c.is_ascii_digit()))
+    };
+    let numbers = |name: &&str| -> Vec<u32> {
+        let parts = name.split(|c: char| !c.is_ascii_digit());
+        parts.filter_map(|part| part.parse().ok()).collect()
+    };
+    packages.lines().filter(generic).max_by_key(numbers)
+}
+
+fn unpack(package: &str, folder: &Path) -> Result<()> {
+    remove_folder(folder)?;
+    let download = folder.join("download");
+    fs::create_dir_all(&download)?;
+    let release = package.trim_start_matches("linux-image-");
+    let script = r#"
+        apt-get -qq -o APT::Sandbox::User= download "$0"
+        dpkg-deb --extract ./*.deb .
+        mv boot/vmlinuz-* ../vmlinuz
+        to="$PWD/../modules/$1"; shift; mkdir -p "$to"
+        for part; do find . -path "*/kernel/$part/*.ko*" -exec mv -t "$to" {} +; done
+        find "$to" -name '*.xz' -exec busybox unxz {} +"#;
+    command("sh")
+        .current_dir(&download)
+        .args(["-ec", script, package, release])
+        .args(MODULES)
+        .read()
+        .with_context(|| format!("cannot unpack {package}"))?;
+    remove_folder(&download)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_newest_generic_kernel_is_chosen_by_number() {
+        let packages = "linux-image-6.1.0-9-amd64\nlinux-image-6.1.0-59-amd64\n\
+            linux-image-6.1.0-60-cloud-amd64\nlinux-image-6.1.0-60-amd64-dbg";
+        assert_eq!(super::newest(packages), Some("linux-image-6.1.0-59-amd64"));
+        assert_eq!(super::newest(""), None);
+    }
+}
