@@ -18,7 +18,8 @@ record! {
         pub version: u16,
         /// Zero.
         pub reserved: u16,
-        /// How many events are lost if this batch is: its records, less names and devices.
+        /// How many events are lost if this batch is: its records, less names, devices and states,
+        /// with each [`Dropped`] at its count.
         pub events: u32,
         /// Now, by the clock that every time in this batch is in.
         pub clock_ns: u64,
@@ -58,6 +59,8 @@ wire_enum! {
         Dropped = 7, "dropped";
         /// [`State`].
         State = 8, "state";
+        /// [`StacklessKernel`].
+        StacklessKernel = 32, "stackless_kernel";
     }
 }
 
@@ -337,8 +340,42 @@ record! {
         pub tracing: u32,
         /// CUPTI's API version, or zero.
         pub cupti_version: u32,
+        /// What it leaves out to hold a budget.
+        pub governed: Governed,
+    }
+}
+
+wire_enum! {
+    /// How the shim holds a budget, from the least thinning to the most.
+    pub enum Thinning: u8 {
+        /// It reports everything.
+        None = 0, "none";
+        /// Some kernels come as a [`StacklessKernel`].
+        Stacks = 1, "stacks";
+        /// Only windows of calls are traced, and each call in them has a weight.
+        Windows = 2, "windows";
+    }
+}
+
+record! {
+    /// What the shim's governor does. Zeroes mean that there is no budget.
+    pub struct Governed: 8 {
+        /// A [`Thinning`].
+        pub thinning: u8,
+        /// Whether the budget is exceeded even so.
+        pub over_budget: u8,
         /// Zero.
-        pub reserved: u64,
+        pub reserved: u16,
+        /// What it reckons that tracing adds to the job's run time, in millionths.
+        pub overhead_ppm: u32,
+    }
+}
+
+record! {
+    /// A kernel whose launch was not reported, to spare the cost of a stack.
+    pub struct StacklessKernel: 88 {
+        /// The kernel.
+        pub kernel: Kernel,
     }
 }
 
@@ -359,6 +396,7 @@ bodies!(
     Name,
     Device,
     Kernel,
+    StacklessKernel,
     Transfer,
     Range,
     ResourceName,

@@ -53,8 +53,9 @@ record! {
         pub flags: u8,
         /// An index into [`crate::api::APIS`].
         pub api: u16,
-        /// Zero.
-        pub reserved: u16,
+        /// How many calls it stands for. Zero means one. Above one, the shim's `args[0]` of a launch,
+        /// copy or memset is the number of its window.
+        pub weight: u16,
         /// CUPTI's id of the call, which the GPU's records repeat. It wraps.
         pub correlation: u32,
         /// The low bits of `CLOCK_MONOTONIC` when the call ended, or zero. The probe's own time is

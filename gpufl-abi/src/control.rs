@@ -13,6 +13,8 @@ pub const MAGIC: [u8; 6] = *b"gpufl\0";
 pub mod flags {
     /// Do not report allocations and frees.
     pub const NO_ALLOCATIONS: u32 = 1 << 0;
+    /// Thin nothing, whatever budget an agent sets.
+    pub const EXACT: u32 = 1 << 8;
 }
 
 record! {
@@ -36,8 +38,10 @@ record! {
         /// CUPTI is left to other tools until this time, by the process's `CLOCK_REALTIME`. It
         /// overrides every agent.
         pub paused_until_ns: u64,
-        /// Zero.
-        pub reserved: [u64; 2],
+        /// How much tracing may add to the job's run time, in millionths. Zero sets no limit.
+        pub budget_ppm: u64,
+        /// The budget does not apply until this time, by the process's `CLOCK_REALTIME`.
+        pub exact_until_ns: u64,
     }
 }
 

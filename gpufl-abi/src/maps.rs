@@ -129,7 +129,9 @@ record! {
         /// value makes eBPF forget both.
         pub generation: u32,
         /// Whether to take CPU samples of it.
-        pub sampled: u32,
+        pub sampled: u16,
+        /// Probes on libcuda report one call in this many, at random. Zero means one.
+        pub symbol_weight: u16,
         /// Its interpreter.
         pub python: python::Layout,
     }

@@ -8,11 +8,13 @@ mod coverage;
 mod graphs;
 mod launches;
 mod operation;
+mod orphans;
 mod process;
 mod python;
 mod stacks;
 #[cfg(test)]
 mod tests;
+mod thinning;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -23,6 +25,7 @@ use gpufl_store::{Loss, Writer};
 use self::operation::Catalog;
 use self::process::Process;
 use self::stacks::Stacks;
+pub use self::thinning::SAMPLED;
 use crate::clock::{Epoch, SECOND};
 use crate::metrics::Totals;
 use crate::step::{Item, ProcessKey, Step};

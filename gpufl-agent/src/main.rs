@@ -1,5 +1,6 @@
 //! The `gpufl` command.
 
+mod budget;
 mod capture;
 mod clock;
 mod commands;

@@ -8,6 +8,7 @@ mod kernel_names;
 mod known;
 mod process;
 mod select;
+mod throttle;
 mod unwind;
 
 use std::sync::{Arc, Mutex, PoisonError};

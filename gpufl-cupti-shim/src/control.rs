@@ -44,6 +44,14 @@ pub fn requests() -> Requests {
     read!(requests)
 }
 
+/// How much tracing may add to the job's run time, unless somebody wants it exact.
+pub fn budget() -> Option<f64> {
+    let requests = requests();
+    let is_exact =
+        read!(settings.flags) & flags::EXACT != 0 || requests.exact_until_ns > crate::clock::wall();
+    (requests.budget_ppm != 0 && !is_exact).then(|| requests.budget_ppm as f64 / 1e6)
+}
+
 pub fn acknowledge_flush(request: u64) {
     fence(Ordering::Release);
     write_status!(flushed = request);

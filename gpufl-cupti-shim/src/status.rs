@@ -2,11 +2,11 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use gpufl_abi::batch::State;
+use gpufl_abi::batch::{Governed, State};
 use gpufl_abi::control::Tracing;
 
 use crate::batch::Batch;
-use crate::{clock, control, cupti, guard, losses, nvtx, process};
+use crate::{clock, control, cupti, governor, guard, losses, nvtx, process};
 
 pub struct Status {
     /// What the tracer last said.
@@ -15,6 +15,7 @@ pub struct Status {
     shown: Tracing,
     since_ns: u64,
     detail: String,
+    governed: Governed,
 }
 
 const NOT_STARTED: Status = Status {
@@ -22,6 +23,12 @@ const NOT_STARTED: Status = Status {
     shown: Tracing::NotStarted,
     since_ns: 0,
     detail: String::new(),
+    governed: Governed {
+        thinning: 0,
+        over_budget: 0,
+        reserved: 0,
+        overhead_ppm: 0,
+    },
 };
 
 static STATUS: Mutex<Status> = Mutex::new(NOT_STARTED);
@@ -56,6 +63,24 @@ impl Status {
         self.set(Tracing::Exited, &self.detail.clone());
     }
 
+    /// Takes the governor's news. A new estimate alone goes with the next flush.
+    pub fn govern(&mut self, governed: Governed) {
+        let before = std::mem::replace(&mut self.governed, governed);
+        if (before.thinning, before.over_budget) != (governed.thinning, governed.over_budget)
+            && self.tracer == Tracing::Traced
+        {
+            self.change();
+            process::debug(format_args!("traced: {}", self.full_detail()));
+        }
+    }
+
+    fn full_detail(&self) -> String {
+        match self.tracer {
+            Tracing::Traced => format!("{}{}", self.detail, governor::describe(self.governed)),
+            _ => self.detail.clone(),
+        }
+    }
+
     /// Catches up with a capture range that opened or closed.
     pub fn follow_capture(&mut self) {
         if self.shown != self.effective() {
@@ -74,7 +99,7 @@ impl Status {
         self.shown = self.effective();
         self.since_ns = clock::now();
         self.send();
-        control::publish(self.shown, cupti::version(), &self.detail);
+        control::publish(self.shown, cupti::version(), &self.full_detail());
     }
 
     /// Sends the state, with the losses so far.
@@ -83,11 +108,12 @@ impl Status {
             since_ns: self.since_ns,
             tracing: self.shown as u32,
             cupti_version: cupti::version(),
-            reserved: 0,
+            governed: self.governed,
         };
+        let detail = self.full_detail();
         let mut batch = Batch::new();
         losses::drain_into(&mut batch);
-        batch.add(|batch| batch.event(&state, self.detail.as_bytes()));
+        batch.add(|batch| batch.event(&state, detail.as_bytes()));
         batch.send();
     }
 

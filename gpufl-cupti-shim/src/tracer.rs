@@ -9,6 +9,7 @@ use gpufl_abi::control::Tracing;
 
 use crate::cupti::search::Environment;
 use crate::cupti::session::{self, Failure, Session, Stacks};
+use crate::governor::Governor;
 use crate::guest::{self, Claim};
 use crate::{clock, control, cupti, driver, guard, nvtx, probes, process, status};
 
@@ -29,6 +30,7 @@ struct Tracer {
     environment: Environment,
     session: Option<Session>,
     is_tracing: bool,
+    governor: Governor,
     /// Whether `cuInit` is known to be over. Until then only its own thread may call CUPTI.
     may_call_cupti: bool,
     /// Whether CUPTI was lent out by a pause, to a tool that may never unsubscribe.
@@ -104,6 +106,11 @@ pub fn finish() {
     }
 }
 
+/// Has the thread poll now.
+pub fn wake() {
+    THREAD.get().map(Thread::unpark);
+}
+
 /// Leaves CUPTI to a profiler in the program, which is about to call it.
 pub fn step_aside() {
     if STARTED.load(SeqCst)
@@ -154,6 +161,12 @@ impl Tracer {
             }
             self.flushed = request;
             control::acknowledge_flush(request);
+        }
+        if let Some(session) = self.session.as_mut()
+            && self.is_tracing
+            && self.may_call_cupti
+        {
+            self.governor.poll(session);
         }
         nvtx::lock().follow_agent();
         status::lock().follow_capture();
@@ -232,6 +245,7 @@ impl Tracer {
             false => Stacks::Required,
         };
         guest::displace();
+        self.governor.restart(self.was_paused);
         let session = self.session.as_mut().expect("set above");
         let detail = session.start(stacks)?;
         self.was_paused &= !session.is_subscribed();

@@ -1,13 +1,28 @@
 //! Probes on functions' symbols: libcuda's launches and waits, and PyTorch's `backward`.
 
 use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
+use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_prandom_u32};
 use gpufl_abi::call::{Kind, flags::BLOCKING};
 use gpufl_abi::maps::{Cookie, Signature};
 use gpufl_abi::ring::{Event, Shape, Source};
 
+use crate::maps::PROCESSES;
 use crate::x86_64::Probe;
 use crate::{capture, memory, task};
+
+/// Beside a wait this long a stack costs little, so it is never left out.
+const LONG_WAIT_NS: u64 = 400_000;
+
+/// Draws whether a call is reported, and gives it its weight.
+#[inline(always)]
+fn is_drawn(event: &mut Event) -> bool {
+    // SAFETY: the value is read at once, and a preallocated map never frees one.
+    let process = unsafe { PROCESSES.get(event.header.pid) };
+    let weight = process.map_or(0, |process| process.symbol_weight);
+    event.call.weight = weight;
+    // SAFETY: the helper takes no arguments.
+    weight <= 1 || unsafe { bpf_get_prandom_u32() } % u32::from(weight) == 0
+}
 
 /// A function's entry. Its [`Cookie`] says which.
 #[inline(always)]
@@ -33,6 +48,7 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
     if cookie.kind != Kind::Backward as u8 && core::mem::take(&mut thread.shim_spoke) != 0 {
         return None;
     }
+    (cookie.kind == Kind::Backward as u8 || is_drawn(&mut event)).then_some(())?;
     (event.call.kind, event.call.api, event.call.ranges) = (cookie.kind, cookie.api, thread.ranges);
     if cookie.signature == Signature::Launch as u8 {
         let shared_bytes = probe.argument::<7>() as u32;
@@ -83,6 +99,7 @@ pub fn wait_return<const SLEEPABLE: bool>() -> Option<()> {
         (event.call.kind, event.call.flags) = (Kind::Wait as u8, BLOCKING);
         (event.call.api, event.call.ranges) = (thread.wait_api, thread.ranges);
         event.call.duration_ns = event.header.time_ns - start_ns;
+        (event.call.duration_ns >= LONG_WAIT_NS || is_drawn(&mut event)).then_some(())?;
         capture::send::<SLEEPABLE>(&mut event);
     }
     None

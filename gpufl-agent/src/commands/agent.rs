@@ -17,6 +17,7 @@ use gpufl_store::{Access, Labels, Limits, Recording, Retention, Timestamp, Write
 use self::routes::Routes;
 use self::settings::Settings;
 use super::signals::Signals;
+use crate::budget::Teller;
 use crate::capture::Watch;
 use crate::labels::LabelRules;
 use crate::metrics::{self, nvml::GpuSampler};
@@ -82,6 +83,8 @@ impl Agent {
         let no_allocations = settings.no_allocations.unwrap_or(false);
         let mut recording = Recording::new(super::host_name(), "agent", Timestamp::now());
         recording.settings = super::recorded_settings(no_allocations, cpu_frequency);
+        let budget = settings.max_overhead.unwrap_or_default();
+        (recording.settings).insert("max_overhead".into(), budget.to_string());
         let writer = Writer::open(store, recording, options)?;
         let sinks = Arc::new(Mutex::new(Some(Sinks::start(store, &sinks)?)));
         if selection.is_everything() {
@@ -104,6 +107,7 @@ impl Agent {
         }
 
         let policy = Policy {
+            budget,
             selection,
             own_command: false,
             symbols: true,
@@ -127,13 +131,15 @@ impl Agent {
         }
         tracing::info!("profiling into {}", store.display());
 
-        let started = Instant::now();
+        let (started, mut teller) = (Instant::now(), Teller::new(budget));
         while !pipeline.has_failed()
             && settings
                 .duration
                 .is_none_or(|duration| started.elapsed() < duration)
             && signals.next()?.is_none()
-        {}
+        {
+            teller.tell(&pipeline);
+        }
         let stopped = pipeline.stop();
         let sinks = sinks.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(sinks) = sinks {

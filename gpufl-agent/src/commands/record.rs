@@ -23,6 +23,7 @@ use self::session::Session;
 use self::user::User;
 use super::signals::Signals;
 use super::values;
+use crate::budget::{Budget, Teller};
 use crate::capture::Watch;
 use crate::labels::{self, LabelRules};
 use crate::pipeline::{Memory, Prepared};
@@ -163,7 +164,10 @@ impl Record {
         let is_running = || {
             procfs::Stat::read(pid).is_some_and(|stat| !stat.dead && stat.start_ticks == started)
         };
-        while is_running() && !session.is_over() && signals.next()?.is_none() {}
+        let mut teller = Teller::new(Budget::Off);
+        while is_running() && !session.is_over() && signals.next()?.is_none() {
+            teller.tell(&session.pipeline);
+        }
         Ok(if session.finish() {
             ExitCode::SUCCESS
         } else {
@@ -180,6 +184,7 @@ impl Record {
             },
             ..Settings::default()
         };
+        settings.flags |= flags::EXACT;
         if let Some(name) = &self.capture_range {
             let room = settings.capture_range.len() - 1;
             ensure!(
@@ -229,6 +234,7 @@ impl Record {
 
         let sinks = Sinks::start(&folder, &sinks)?;
         let policy = Policy {
+            budget: Budget::Off,
             selection,
             own_command: self.pid.is_none(),
             symbols: self.capture_range.is_none(),
@@ -249,6 +255,7 @@ impl Record {
             sinks,
             folder,
             deadline,
+            capture_range: self.capture_range.clone(),
         })
     }
 }

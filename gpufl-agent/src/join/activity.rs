@@ -13,6 +13,7 @@ use super::Shared;
 use super::calls::MALFORMED;
 use super::operation::{KernelName, Operation, Work};
 use super::process::Process;
+use super::thinning::state_name;
 use crate::clock::{MILLISECOND, SECOND};
 
 /// The noise of reading two clocks. A smaller change is ignored, so that it cannot reorder kernels.
@@ -109,7 +110,7 @@ impl Process {
                     .devices
                     .push((device.id, shared.catalog.device(&device, record.text)));
             }
-            Some(Tag::Kernel) => {
+            Some(tag @ (Tag::Kernel | Tag::StacklessKernel)) => {
                 let kernel: batch::Kernel = record.body().ok()?;
                 let name = match (kernel.name as usize).checked_sub(1) {
                     Some(index) => {
@@ -120,14 +121,15 @@ impl Process {
                     None => shared.catalog.kernel_name(b""),
                 };
                 let device = context.device(kernel.execution.device)?;
-                self.operation(
-                    Operation {
-                        work: Work::Kernel(kernel, name),
-                        device,
-                        clock_offset,
-                    },
-                    shared,
-                );
+                let operation = Operation {
+                    work: Work::Kernel(kernel, name),
+                    device,
+                    clock_offset,
+                };
+                match tag {
+                    Tag::Kernel => self.operation(operation, shared),
+                    _ => self.stackless(operation, shared),
+                }
             }
             Some(Tag::Transfer) => {
                 let transfer: batch::Transfer = record.body().ok()?;
@@ -177,9 +179,10 @@ impl Process {
                 let detail = String::from_utf8_lossy(
                     &record.text[..record.text.len().min(MAX_DETAIL_BYTES)],
                 );
+                self.governed(state.governed);
                 self.coverage.shim_says(
                     context.time(state.since_ns),
-                    Tracing::from_raw(state.tracing)?,
+                    state_name(Tracing::from_raw(state.tracing)?, state.governed),
                     &detail,
                     &self.row,
                     shared,

@@ -139,6 +139,9 @@ impl Process {
             stack: named.stack,
             attribution,
             ranges: self.blobs.ranges(event),
+            weight: event.call.weight.max(1),
+            window: event.call.args[0] as u32,
+            is_borrowed: false,
         };
         let mut bytes = named.new_bytes;
         if !named.on_autograd_thread {
@@ -160,7 +163,8 @@ impl Process {
                 site.attribution = Attribution::Inferred;
             }
         }
-        (site, bytes)
+        let path_bytes = site.ranges.as_deref().map_or(0, str::len) as u32;
+        (site, bytes + path_bytes)
     }
 
     fn enter_backward(&mut self, event: &Event, native: Option<&NativeStack>, shared: &mut Shared) {
@@ -197,14 +201,8 @@ impl Process {
         let id = self.launches.widen(correlation);
         let displaced = self.launches.add(id, launch);
         self.lose("launch_without_record", displaced);
-        if !self.orphans.is_empty() {
-            let early: Vec<_> = self
-                .orphans
-                .extract_if((id, 0)..=(id, u64::MAX), |_, _| true)
-                .collect();
-            for (_, (operation, _)) in early {
-                self.operation(operation, shared);
-            }
+        for operation in self.orphans.take(id) {
+            self.operation(operation, shared);
         }
     }
 
@@ -216,7 +214,7 @@ impl Process {
             tid: site.tid,
             correlation_id: Some(call.correlation).filter(|&id| id != 0),
             range_path: site.ranges.as_deref(),
-            weight: 1.0,
+            weight: site.weight.into(),
             process: &self.row,
             stack: &site.stack,
         });
@@ -270,7 +268,7 @@ impl Process {
             return;
         }
         self.coverage.used_driver = true;
-        self.launch_count += 1;
+        self.launch_count += u64::from(site.weight);
         let name = name.map(|mangled| shared.catalog.kernel_name(mangled.as_bytes()));
         let shape = Shape::unpack([call.args[1], call.args[2]]);
         let known = |size| Some(size).filter(|_| shape.grid != [0; 3]);
@@ -292,7 +290,7 @@ impl Process {
             dynamic_shared_bytes: known(shape.shared_bytes),
             tid: site.tid,
             range_path: site.ranges.as_deref(),
-            weight: 1.0,
+            weight: site.weight.into(),
             process: &self.row,
             stack: &site.stack,
         });

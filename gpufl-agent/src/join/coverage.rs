@@ -38,9 +38,10 @@ impl Coverage {
 
     /// Whether the shim was reporting calls at `time`.
     pub fn is_traced_at(&self, time: u64) -> bool {
-        self.current
-            .as_ref()
-            .is_some_and(|stretch| stretch.state == Tracing::Traced.name() && stretch.since <= time)
+        self.current.as_ref().is_some_and(|stretch| {
+            [Tracing::Traced.name(), super::SAMPLED].contains(&stretch.state)
+                && stretch.since <= time
+        })
     }
 
     /// The state until the shim says otherwise.
@@ -63,13 +64,13 @@ impl Coverage {
     pub fn shim_says(
         &mut self,
         since: u64,
-        state: Tracing,
+        state: &'static str,
         detail: &str,
         process: &gpufl_store::Process,
         shared: &mut Shared,
     ) {
         let same = |stretch: &Stretch| {
-            stretch.from_shim && stretch.state == state.name() && stretch.detail == detail
+            stretch.from_shim && stretch.state == state && stretch.detail == detail
         };
         if self.current.as_ref().is_some_and(same) {
             return;
@@ -83,7 +84,7 @@ impl Coverage {
         self.current = Some(Stretch {
             since,
             stored_until: since,
-            state: state.name(),
+            state,
             detail: detail.into(),
             from_shim: true,
         });

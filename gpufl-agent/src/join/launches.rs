@@ -20,6 +20,12 @@ pub struct Site {
     pub stack: Stack,
     pub attribution: Attribution,
     pub ranges: Option<Arc<str>>,
+    /// How many calls it stands for.
+    pub weight: u16,
+    /// The number of its window, if it has a weight.
+    pub window: u32,
+    /// Whether it is that of another launch, whose time and thread do not apply.
+    pub is_borrowed: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -153,11 +153,7 @@ impl Process {
             .answer(id, matches!(operation.work, Work::Kernel(..)))
         {
             Some(launch) => self.store_operation(&operation, Some(launch), shared),
-            None => {
-                self.orphans_seen += 1;
-                self.orphans
-                    .insert((id, self.orphans_seen), (operation, shared.now));
-            }
+            None => self.orphans.add(id, operation, shared.now),
         }
     }
 
@@ -182,7 +178,7 @@ impl Process {
         self.store_operation(operation, launch, shared);
     }
 
-    fn store_operation(
+    pub(super) fn store_operation(
         &mut self,
         operation: &Operation,
         launch: Option<Launch>,
@@ -191,16 +187,23 @@ impl Process {
         let (execution, span) = (operation.execution(), operation.span(shared.now));
         let site = match launch {
             Some(Launch { site: None, .. }) => return,
-            Some(launch) => launch.site,
-            None if !shared
+            Some(Launch {
+                site: Some(site), ..
+            }) if !site.is_borrowed => Some(site),
+            _ if !shared
                 .window
                 .contains(&span.map_or(shared.now, |(start, _)| start)) =>
             {
                 return;
             }
-            None => None,
+            launch => launch.and_then(|launch| launch.site),
         };
-        let launch_time = site.as_ref().map(|site| site.time);
+        let weight = site.as_ref().map_or(1, |site| site.weight);
+        let own_site = site.as_ref().filter(|site| !site.is_borrowed);
+        let launch_time = own_site.map(|site| site.time);
+        if let Some((site, (start, duration))) = site.as_ref().zip(span) {
+            (self.thinned).note(operation, site, start..start + duration, shared.now);
+        }
         let start = span
             .map(|(start, _)| start)
             .or(launch_time)
@@ -232,7 +235,8 @@ impl Process {
             launched.map(|time| shared.epoch.timestamp(time)),
         );
         let duration_ns = span.map(|(_, duration)| duration);
-        self.gpu_ns = self.gpu_ns.saturating_add(duration_ns.unwrap_or(0));
+        let weighted_ns = duration_ns.unwrap_or(0).saturating_mul(weight.into());
+        self.gpu_ns = self.gpu_ns.saturating_add(weighted_ns);
         // The columns that the two tables share.
         macro_rules! store {
             ($row:ident { $($fields:tt)* }) => {
@@ -241,9 +245,9 @@ impl Process {
                     duration_ns,
                     stream: execution.stream,
                     attribution: site.as_ref().map_or(Attribution::None, |site| site.attribution),
-                    weight: 1.0,
+                    weight: weight.into(),
                     launched,
-                    tid: site.as_ref().map(|site| site.tid),
+                    tid: own_site.map(|site| site.tid),
                     correlation_id: execution.correlation,
                     range_path: site.as_ref().and_then(|site| site.ranges.as_deref()),
                     graph_id: Some(execution.graph).filter(|&id| id != 0),
@@ -257,7 +261,7 @@ impl Process {
         }
         match &operation.work {
             Work::Kernel(kernel, name) => {
-                self.launch_count += 1;
+                self.launch_count += u64::from(weight);
                 store!(Kernel {
                     name: &name.readable,
                     mangled_name: &name.mangled,

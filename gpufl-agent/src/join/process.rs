@@ -10,15 +10,15 @@ use super::calls::HeldLaunch;
 use super::coverage::Coverage;
 use super::graphs::Graphs;
 use super::launches::{Launches, Site};
-use super::operation::Operation;
+use super::orphans::Orphans;
 use super::python::Blobs;
+use super::thinning::Thinned;
 use crate::clock::SECOND;
 use crate::metrics::ProcessTotals;
 use crate::step::{Identity, Item, ProcessKey};
 
 /// How long a record waits for its launch, whose thread may have been preempted before the probe.
 const ORPHAN_PATIENCE: u64 = 3 * SECOND;
-const ORPHAN_BYTES: usize = 2 * size_of::<Operation>();
 const ALLOCATION_BYTES: usize = 32;
 
 pub struct Process {
@@ -27,10 +27,9 @@ pub struct Process {
     pub blobs: Blobs,
     pub coverage: Coverage,
     pub launches: Launches,
-    /// Records that came before their launch, by its id and their order, with their time of arrival.
-    pub orphans: BTreeMap<(u64, u64), (Operation, u64)>,
-    pub orphans_seen: u64,
+    pub orphans: Orphans,
     pub graphs: Graphs,
+    pub thinned: Thinned,
     /// The threads that are inside `backward()`, and where they called it.
     pub backward: Vec<Site>,
     pub held: BTreeMap<u32, HeldLaunch>,
@@ -70,9 +69,9 @@ impl Process {
             blobs: Blobs::default(),
             coverage: Coverage::default(),
             launches: Launches::default(),
-            orphans: BTreeMap::new(),
-            orphans_seen: 0,
+            orphans: Orphans::default(),
             graphs: Graphs::default(),
+            thinned: Thinned::default(),
             backward: Vec::new(),
             held: BTreeMap::new(),
             allocations: HashMap::default(),
@@ -115,7 +114,7 @@ impl Process {
 
     pub fn waiting_bytes(&self) -> usize {
         self.launches.bytes()
-            + self.orphans.len() * ORPHAN_BYTES
+            + self.orphans.bytes()
             + self.graphs.bytes()
             + self.allocations.len() * ALLOCATION_BYTES
     }
@@ -126,11 +125,8 @@ impl Process {
         if self.launches.bytes() >= quarter {
             let unanswered = self.launches.shed();
             self.lose("pending_limit", unanswered);
-        } else if self.orphans.len() * ORPHAN_BYTES >= quarter {
-            let mut left = self.orphans.len().div_ceil(8);
-            self.give_up_on_orphans(shared, |_| {
-                left.checked_sub(1).map(|less| left = less).is_some()
-            });
+        } else if self.orphans.bytes() >= quarter {
+            self.give_up_on_orphans(u64::MAX, self.orphans.bytes() / 8 * 7, shared);
         } else if self.graphs.bytes() >= quarter {
             self.graphs.shed();
         } else {
@@ -138,13 +134,11 @@ impl Process {
         }
     }
 
-    fn give_up_on_orphans(&mut self, shared: &mut Shared, mut is_due: impl FnMut(u64) -> bool) {
-        while let Some(first) = self
-            .orphans
-            .first_entry()
-            .filter(|first| is_due(first.get().1))
+    /// Stores those that arrived before `time`, until only `keep` bytes of them are left.
+    fn give_up_on_orphans(&mut self, time: u64, keep: usize, shared: &mut Shared) {
+        while self.orphans.bytes() > keep
+            && let Some(operation) = self.orphans.pop_before(time)
         {
-            let (operation, _) = first.remove();
             self.store_orphan(&operation, shared);
         }
     }
@@ -152,8 +146,9 @@ impl Process {
     pub fn flush(&mut self, partial: bool, shared: &mut Shared) {
         let now = shared.now;
         if !partial {
-            self.give_up_on_orphans(shared, |arrived| arrived + ORPHAN_PATIENCE < now);
+            self.give_up_on_orphans(now.saturating_sub(ORPHAN_PATIENCE), 0, shared);
             self.store_held(now.saturating_sub(SECOND), shared);
+            self.settle_thinned(now, shared);
         }
         self.graphs.forget_destroyed(now);
         self.coverage.store_so_far(&self.row, shared);
@@ -168,8 +163,9 @@ impl Process {
 
     /// The process has exited at `time`, or else the recording is over.
     pub fn finish(mut self, time: Option<u64>, shared: &mut Shared) {
-        self.give_up_on_orphans(shared, |_| true);
+        self.give_up_on_orphans(u64::MAX, 0, shared);
         self.store_held(u64::MAX, shared);
+        self.settle_thinned(u64::MAX, shared);
         // A copy of nothing has no record, so after a full flush a copy without one is no loss.
         let flushed = self.coverage.state() == Some(Tracing::Exited.name());
         self.lose("launch_without_record", self.launches.unanswered(!flushed));
@@ -184,6 +180,8 @@ impl Process {
             state: self.coverage.state(),
             gpu_ns: self.gpu_ns,
             launches: self.launch_count,
+            estimated_ns: self.thinned.estimated_ns,
+            governed: self.thinned.governed,
         }
     }
 }

@@ -142,12 +142,30 @@ impl Exposition {
             "Kernels launched.",
             each(|totals| totals.launches as f64),
         );
+        self.add(
+            "gpu_time_estimated_seconds_total",
+            Kind::Counter,
+            "The part of GPU time that was scaled up from windows, or given another launch's stack.",
+            each(|totals| totals.estimated_ns as f64 / SECOND as f64),
+        );
+        self.add(
+            "overhead_ratio",
+            Kind::Gauge,
+            "What the shim reckons that tracing adds to the run time. Zero with no budget.",
+            each(|totals| f64::from(totals.governed.overhead_ppm) / 1e6),
+        );
+        self.add(
+            "over_budget",
+            Kind::Gauge,
+            "1 if the shim cannot hold --max-overhead.",
+            each(|totals| f64::from(totals.governed.over_budget.min(1))),
+        );
 
         let states = Tracing::ALL
             .iter()
             .filter(|&&state| state != Tracing::Exited)
             .map(|state| state.name())
-            .chain(["no_shim"]);
+            .chain(["no_shim", crate::join::SAMPLED]);
         let count = |state| {
             (
                 labels([("state", state)]),
@@ -351,6 +369,8 @@ mod tests {
             state: Some("traced"),
             gpu_ns: SECOND / 2,
             launches: 3,
+            estimated_ns: 0,
+            governed: Default::default(),
         }];
         page.add_totals(&Totals {
             processes,

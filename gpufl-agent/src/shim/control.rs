@@ -95,6 +95,16 @@ impl LiveShim {
         self.write(offset_of!(Control, requests.paused_until_ns), unix_ns)
     }
 
+    /// In millionths of the job's run time.
+    pub fn set_budget(&self, ppm: u32) -> io::Result<()> {
+        self.write(offset_of!(Control, requests.budget_ppm), ppm.into())
+    }
+
+    /// Sets every budget aside until a time in UTC.
+    pub fn stay_exact_until(&self, unix_ns: u64) -> io::Result<()> {
+        self.write(offset_of!(Control, requests.exact_until_ns), unix_ns)
+    }
+
     /// Asks each shim that traces for its records, and waits until they are sent. Returns whether
     /// there was any.
     pub fn flush_all(mut shims: Vec<Self>, patience: Duration) -> bool {

@@ -16,6 +16,7 @@ use super::attach::{Attacher, ProcessProbes};
 use super::kernel_names::KernelNames;
 use super::known::Known;
 use super::process::Process;
+use super::throttle::Throttle;
 use super::unwind::{self, Page};
 use crate::labels::Facts;
 use crate::probes::Tables;
@@ -44,6 +45,7 @@ pub struct Followed {
     /// The threads whose inner id has been sent. It is `None` in our own PID namespace.
     translated: Option<HashSet<u32>>,
     kernel_names: KernelNames,
+    throttle: Throttle,
 }
 
 /// What all processes share.
@@ -125,6 +127,7 @@ impl Workshop {
                 facts_read: false,
                 translated: None,
                 kernel_names: KernelNames::default(),
+                throttle: Throttle::new(now),
             }));
         }
         self.find_interpreter(process);
@@ -223,6 +226,7 @@ impl Workshop {
             let entry = maps::Process {
                 generation: followed.known.generation,
                 sampled: followed.sampled.into(),
+                symbol_weight: followed.throttle.weight,
                 python,
             };
             self.tables.set_process(process.pid, entry);
@@ -288,6 +292,11 @@ impl Workshop {
         live.retain(|process| process.followed.is_some());
         self.attacher.reconcile_shared(&live, now);
         for process in live {
+            if let Some(followed) = &mut process.followed
+                && (followed.throttle).review(self.policy.budget, process.pid, now)
+            {
+                self.publish(process);
+            }
             self.attacher.reconcile(process, &self.policy, now);
             self.report_probes(process);
         }
@@ -344,6 +353,7 @@ impl Workshop {
         let mut kernel_name = None;
         if event.source == Source::Symbol as u8 && event.call.kind != Kind::Backward as u8 {
             followed.probes.symbol_fired = true;
+            followed.throttle.count(event.call.weight);
             if event.call.kind == Kind::Launch as u8 {
                 kernel_name = followed
                     .kernel_names

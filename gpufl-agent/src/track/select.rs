@@ -52,6 +52,8 @@ impl Selection {
 
 #[derive(Clone, Debug)]
 pub struct Policy {
+    /// What the probes on libcuda may cost.
+    pub budget: crate::budget::Budget,
     pub selection: Selection,
     /// Whether every process is a descendant of a command that we started. Those are made ready
     /// before they load CUDA, so that not even the first launch lacks anything.

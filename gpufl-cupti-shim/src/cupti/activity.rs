@@ -5,10 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cupti_sys::activity as sys;
 use cupti_sys::cupti::{MAX_LIMIT_REACHED, SUCCESS};
-use gpufl_abi::batch::{Direction, DropReason, Execution, Kernel, Memory, Transfer};
+use gpufl_abi::batch::{
+    Direction, DropReason, Execution, Kernel, Memory, StacklessKernel, Transfer,
+};
 
 use super::Client;
 use crate::batch::{Batch, Full};
+use crate::governor::gate::Verdict;
+use crate::governor::sieve::Sieve;
 use crate::{driver, losses, probes};
 
 /// Kernels that started before this are left out: an older CUPTI goes on recording them between
@@ -27,13 +31,18 @@ pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize) {
     if valid == 0 || !probes::listening() {
         return;
     }
-    let mut batch = Batch::new();
+    let (mut batch, mut sieve) = (Batch::new(), Sieve::new());
     let mut record = std::ptr::null_mut();
     loop {
         // SAFETY: `record` is null or the last record given, and each one has the layout of its kind.
         unsafe {
             match (client.api.next_record)(buffer, valid, &mut record) {
-                SUCCESS if !record.is_null() => batch.add(|batch| write(batch, record)),
+                SUCCESS if !record.is_null() => {
+                    let verdict = execution(record).map_or(Verdict::EXACT, |ran| sieve.judge(&ran));
+                    if verdict != Verdict::Skipped {
+                        batch.add(|batch| write(batch, record, verdict));
+                    }
+                }
                 MAX_LIMIT_REACHED => break,
                 _ => break losses::count(DropReason::BufferUnreadable, 1),
             }
@@ -72,11 +81,35 @@ macro_rules! copy {
 
 /// # Safety
 /// `record` must point to a whole record.
-unsafe fn write(batch: &mut Batch, record: *const sys::Record) -> Result<(), Full> {
+unsafe fn execution(record: *const sys::Record) -> Option<Execution> {
+    macro_rules! read {
+        ($layout:ident) => {{
+            // SAFETY: the kind says which layout the record begins with.
+            let record = unsafe { &*record.cast::<sys::$layout>() };
+            Some(execution!(record))
+        }};
+    }
+    // SAFETY: by the caller's promise.
+    match unsafe { (*record).kind } {
+        sys::KIND_CONCURRENT_KERNEL => read!(Kernel),
+        sys::KIND_MEMCPY => read!(Memcpy),
+        sys::KIND_PEER_COPY => read!(PeerCopy),
+        sys::KIND_MEMSET => read!(Memset),
+        _ => None,
+    }
+}
+
+/// # Safety
+/// `record` must point to a whole record.
+unsafe fn write(
+    batch: &mut Batch,
+    record: *const sys::Record,
+    verdict: Verdict,
+) -> Result<(), Full> {
     // SAFETY: the kind says which layout the record begins with.
     let transfer = unsafe {
         match (*record).kind {
-            sys::KIND_CONCURRENT_KERNEL => return write_kernel(batch, &*record.cast()),
+            sys::KIND_CONCURRENT_KERNEL => return write_kernel(batch, &*record.cast(), verdict),
             sys::KIND_MEMCPY => {
                 let record = &*record.cast::<sys::Memcpy>();
                 Transfer {
@@ -115,7 +148,11 @@ unsafe fn write(batch: &mut Batch, record: *const sys::Record) -> Result<(), Ful
 
 /// # Safety
 /// The record's name must be null or a C string.
-unsafe fn write_kernel(batch: &mut Batch, record: &sys::Kernel) -> Result<(), Full> {
+unsafe fn write_kernel(
+    batch: &mut Batch,
+    record: &sys::Kernel,
+    verdict: Verdict,
+) -> Result<(), Full> {
     if (1..WANTED_FROM_NS.load(Relaxed)).contains(&record.start) {
         return Ok(());
     }
@@ -139,7 +176,10 @@ unsafe fn write_kernel(batch: &mut Batch, record: &sys::Kernel) -> Result<(), Fu
         local_bytes: record.local_memory_per_thread,
         shared_config_bytes: record.shared_memory_executed,
     };
-    batch.event(&kernel, b"")
+    match verdict {
+        Verdict::Stackless => batch.event(&StacklessKernel { kernel }, b""),
+        _ => batch.event(&kernel, b""),
+    }
 }
 
 fn announce(batch: &mut Batch, device: u32) -> Result<(), Full> {

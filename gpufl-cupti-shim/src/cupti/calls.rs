@@ -9,12 +9,14 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use cupti_sys::callback::{self as sys, ApiData, GraphData, ResourceData, StateData};
 use cupti_sys::driver::{AllocParams, CopyParams, FreeParams, PitchParams, SUCCESS};
-use gpufl_abi::api::UNNAMED;
+use gpufl_abi::api::{APIS, UNNAMED};
 use gpufl_abi::batch::Memory;
 use gpufl_abi::call::{Call, Kind, flags};
 
 use super::routes::{self, Blocks, Role, Route};
 use super::{Client, graphs};
+use crate::governor::gate::{self, Verdict};
+use crate::governor::meter;
 use crate::{clock, control, driver, guard, nvtx, probes};
 
 /// The most pageable bytes that the driver takes for the GPU without making the thread wait.
@@ -92,6 +94,10 @@ unsafe fn on_api(id: u32, data: &ApiData) {
             if matches!(route.role, Role::Graph(_)) {
                 graphs::begin();
             }
+            if gate::is_engaged() {
+                // SAFETY: by the caller's promise.
+                unsafe { pass_gate(route, data) };
+            }
             ACTIVE.set(Some(Active {
                 route,
                 subscription: SUBSCRIPTION.load(Relaxed),
@@ -124,17 +130,40 @@ unsafe fn on_api(id: u32, data: &ApiData) {
     }
 }
 
+/// Allocations are never thinned, since a free needs its allocation, and nor is a graph's lineage.
+///
+/// # Safety
+/// `data` must describe a call of the routed function.
+#[inline(always)]
+unsafe fn pass_gate(route: &Route, data: &ApiData) {
+    let kernel = || {
+        let params = data.params.cast::<u64>();
+        let index = usize::from(APIS[usize::from(route.api)].name == "cuLaunchKernelEx");
+        // SAFETY: a launch's first parameter is its function, or else a configuration and then that.
+        (route.kind == Kind::Launch && !params.is_null()).then(|| unsafe { *params.add(index) })
+    };
+    match route.role {
+        Role::Work | Role::Copy { .. } | Role::Wait => gate::enter(data.correlation_id, kernel),
+        _ => gate::exempt(data.correlation_id),
+    }
+}
+
 /// # Safety
 /// `data` must describe a successful call of the routed function.
 #[inline(always)]
 unsafe fn on_success(route: &Route, data: &ApiData, start_ns: u64) {
+    let weight = match gate::verdict(data.correlation_id) {
+        Verdict::Traced(weight) => weight,
+        Verdict::Stackless => return meter::note_return(data.correlation_id, clock::monotonic()),
+        Verdict::Skipped => return,
+    };
     let duration_ns = clock::monotonic().saturating_sub(start_ns);
     let details = match route.role {
         Role::Work => Some((0, [0; 3])),
         // SAFETY: by the caller's promise.
         role => unsafe { details(role, data.params) },
     };
-    let Some((mut bits, args)) = details else {
+    let Some((mut bits, mut args)) = details else {
         return;
     };
     if nvtx::outside_capture() {
@@ -144,8 +173,13 @@ unsafe fn on_success(route: &Route, data: &ApiData, start_ns: u64) {
         }
         bits = flags::OUTSIDE_CAPTURE | flags::NO_STACK;
     }
+    if weight > 1 {
+        args[0] = gate::window().into();
+    }
+    meter::note_return(data.correlation_id, start_ns + duration_ns);
     probes::send_call(&Call {
         flags: bits,
+        weight: if weight > 1 { weight.into() } else { 0 },
         api: route.api,
         correlation: data.correlation_id,
         ended_ns: (start_ns + duration_ns) as u32,
@@ -154,6 +188,7 @@ unsafe fn on_success(route: &Route, data: &ApiData, start_ns: u64) {
         args,
         ..new_call(route.kind)
     });
+    meter::note_probe(start_ns + duration_ns);
 }
 
 /// A call's flags and arguments, or `None` if it is not to be reported as a call.

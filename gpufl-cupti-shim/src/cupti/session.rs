@@ -52,6 +52,8 @@ pub struct Session {
     /// The subscriber's handle.
     subscriber: Option<usize>,
     kinds: Vec<u32>,
+    /// Whether those kinds are off until the next window.
+    is_switched_off: bool,
 }
 
 impl Session {
@@ -60,6 +62,7 @@ impl Session {
             client,
             subscriber: None,
             kinds: Vec::new(),
+            is_switched_off: false,
         }
     }
 
@@ -229,6 +232,27 @@ impl Session {
         }
     }
 
+    /// Whether activity can go off under a running job. See [`Self::rest`].
+    pub fn can_switch(&self) -> bool {
+        self.client.version >= Version::V13_0_1
+    }
+
+    /// Turns the records on or off, and leaves the callbacks as they are.
+    pub fn switch(&mut self, on: bool) {
+        if std::mem::replace(&mut self.is_switched_off, !on) == on {
+            let api = &self.client.api;
+            let set = [api.disable_activity, api.enable_activity][usize::from(on)];
+            for &kind in &self.kinds {
+                // SAFETY: the call takes no pointer.
+                let result = unsafe { set(kind) };
+                if result != SUCCESS {
+                    let error = api.describe(result);
+                    status::lock().note(&format!("switching CUPTI on or off gave {error}"));
+                }
+            }
+        }
+    }
+
     /// Stops because nobody listens. Disabling kernel activity could deadlock before CUDA 13.0
     /// update 1, so there it stays on, and its records are thrown away.
     pub fn rest(&mut self) {
@@ -246,6 +270,7 @@ impl Session {
         IS_ON.store(false, Relaxed);
         let api = &self.client.api;
         let kinds_before = self.kinds.len();
+        self.is_switched_off = false;
         for kind in self.kinds.extract_if(.., |kind| should_disable(*kind)) {
             // SAFETY: the call takes no pointer.
             unsafe { (api.disable_activity)(kind) };

@@ -9,6 +9,7 @@ use regex::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use crate::budget::Budget;
 use crate::commands::values;
 use crate::labels;
 
@@ -58,6 +59,10 @@ pub struct Settings {
     #[serde(deserialize_with = "patterns")]
     pub name: Vec<Regex>,
 
+    /// How much tracing may slow a job down before it is thinned; off keeps it exact [default: 2%]
+    #[arg(long, value_name = "PERCENT", env = "GPUFL_MAX_OVERHEAD", value_parser = str::parse::<Budget>, help_heading = "What to record")]
+    #[serde(deserialize_with = "budget")]
+    pub max_overhead: Option<Budget>,
     /// CPU samples a second for each busy thread; 0 takes none [default: 19]
     #[arg(long, value_name = "HZ", env = "GPUFL_CPU_FREQUENCY", value_parser = values::frequency, help_heading = "What to record")]
     #[serde(deserialize_with = "frequency")]
@@ -132,11 +137,13 @@ impl Settings {
                 .span()
                 .and_then(|span| text.get(..span.start))
                 .unwrap_or_default();
-            format!(
-                "line {}: {}",
-                before.matches('\n').count() + 1,
-                error.message()
-            )
+            let index = before.matches('\n').count();
+            let mut line = text.lines().nth(index).unwrap_or_default().chars();
+            let hint = line
+                .find(|c| c.is_whitespace() && !c.is_ascii())
+                .map(|c| format!("; replace the U+{:04X} with a plain space", c as u32));
+            let (number, hint) = (index + 1, hint.unwrap_or_default());
+            format!("line {number}: {}{hint}", error.message())
         })
     }
 
@@ -156,6 +163,7 @@ impl Settings {
             pid,
             cgroup,
             name,
+            max_overhead: self.max_overhead.or(file.max_overhead),
             cpu_frequency: self.cpu_frequency.or(file.cpu_frequency),
             all_processes: self.all_processes.or(file.all_processes),
             no_allocations: self.no_allocations.or(file.no_allocations),
@@ -214,6 +222,7 @@ readers! {
     duration: Duration = values::duration;
     period: Duration = values::period;
     size: u64 = values::size;
+    budget: Budget = str::parse::<Budget>;
     frequency: u32 = values::frequency;
     address: SocketAddr = parse_address;
 }
@@ -261,6 +270,8 @@ mod tests {
             let error = Settings::parse(text).unwrap_err();
             assert!(error.starts_with(expected), "{error}");
         }
+        let pasted = Settings::parse("store\u{a0}= 'a'").unwrap_err();
+        assert!(pasted.contains("replace the U+00A0"), "{pasted}");
     }
 
     #[test]

@@ -1,0 +1,226 @@
+//! Gives each call a verdict as it begins, which its exit and its records look up by its id.
+//!
+//! A call takes a lock only at the edge of a window, and never waits for it.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+
+use super::plan::{MAX_WEIGHT, Plan};
+use super::schedule::{Schedule, scramble};
+use crate::{clock, guard, tracer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It is reported, and stands for this many calls.
+    Traced(u8),
+    /// Only its record is reported.
+    Stackless,
+    /// It lies between windows.
+    Skipped,
+}
+
+impl Verdict {
+    pub const EXACT: Self = Self::Traced(1);
+
+    /// Zero is exact, so that untouched memory is.
+    #[inline(always)]
+    const fn encode(self) -> u8 {
+        match self {
+            Self::Traced(weight) => weight - 1,
+            Self::Stackless => MAX_WEIGHT,
+            Self::Skipped => u8::MAX,
+        }
+    }
+
+    #[inline(always)]
+    fn decode(code: u8) -> Self {
+        match code {
+            ..MAX_WEIGHT => Self::Traced(code + 1),
+            MAX_WEIGHT => Self::Stackless,
+            _ => Self::Skipped,
+        }
+    }
+}
+
+/// More calls than CUPTI's buffers may hold the records of. Until there is a budget, it takes no memory.
+static VERDICTS: [AtomicU8; 1 << 21] = [const { AtomicU8::new(0) }; 1 << 21];
+static IS_ENGAGED: AtomicBool = AtomicBool::new(false);
+static CALLS: AtomicU64 = AtomicU64::new(0);
+/// The verdict for calls now. `Stackless` means for some.
+static CURRENT: AtomicU8 = AtomicU8::new(0);
+/// The call that must look at the schedule.
+static NEXT_CHANGE: AtomicU64 = AtomicU64::new(u64::MAX);
+static WINDOW: AtomicU32 = AtomicU32::new(0);
+static SEED: AtomicU64 = AtomicU64::new(0);
+
+/// The share of stacks to take, in parts of 2^32.
+static STACK_SHARE: AtomicU32 = AtomicU32::new(0);
+/// Recent launches of each kernel, by a hash of its handle.
+static LAUNCHES: [AtomicU32; 1 << 12] = [const { AtomicU32::new(0) }; 1 << 12];
+/// A kernel with no more recent launches than this keeps all its stacks.
+const RARE: u64 = 4;
+/// How often those counts are halved.
+const RECENT_NS: u64 = clock::SECOND;
+
+struct Control {
+    schedule: Option<Schedule>,
+    is_cupti_on: bool,
+    halved_ns: u64,
+}
+
+static CONTROL: Mutex<Control> = Mutex::new(Control {
+    schedule: None,
+    is_cupti_on: true,
+    halved_ns: 0,
+});
+
+#[inline(always)]
+pub fn is_engaged() -> bool {
+    IS_ENGAGED.load(Relaxed)
+}
+
+#[inline(always)]
+fn slot(correlation: u32) -> &'static AtomicU8 {
+    &VERDICTS[correlation as usize % VERDICTS.len()]
+}
+
+/// Decides about a call that begins. `kernel` gives the handle of the kernel that it launches.
+#[inline(always)]
+pub fn enter(correlation: u32, kernel: impl FnOnce() -> Option<u64>) {
+    let call = CALLS.fetch_add(1, Relaxed);
+    if call >= NEXT_CHANGE.load(Relaxed) {
+        pass_edge(call);
+    }
+    let mut code = CURRENT.load(Relaxed);
+    if code == Verdict::Stackless.encode() && kernel().is_none_or(|kernel| wins_stack(kernel, call))
+    {
+        code = Verdict::EXACT.encode();
+    }
+    slot(correlation).store(code, Relaxed);
+}
+
+/// Lets through a call that is never thinned.
+#[inline(always)]
+pub fn exempt(correlation: u32) {
+    slot(correlation).store(Verdict::EXACT.encode(), Relaxed);
+}
+
+#[inline(always)]
+pub fn verdict(correlation: u32) -> Verdict {
+    match is_engaged() {
+        true => Verdict::decode(slot(correlation).load(Relaxed)),
+        false => Verdict::EXACT,
+    }
+}
+
+/// The number of the latest window.
+#[inline(always)]
+pub fn window() -> u32 {
+    WINDOW.load(Relaxed)
+}
+
+/// The draw ignores who launches, so a kernel's stacks are taken in proportion to its callers.
+fn wins_stack(kernel: u64, call: u64) -> bool {
+    let count = &LAUNCHES[scramble(kernel) as usize % LAUNCHES.len()];
+    let launches = u64::from(count.fetch_add(1, Relaxed)) + 1;
+    let draw = scramble(call.wrapping_add(SEED.load(Relaxed))) >> 32;
+    draw < STACK_SHARE.load(Relaxed).into() || draw * launches < RARE << 32
+}
+
+#[cold]
+fn pass_edge(call: u64) {
+    // If the lock is taken, the next call tries again.
+    let Ok(mut control) = CONTROL.try_lock() else {
+        return;
+    };
+    let is_cupti_on = control.is_cupti_on;
+    if let Some(schedule) = &mut control.schedule {
+        let was_open = schedule.weight().is_some();
+        let is_open = schedule.advance(call, is_cupti_on).is_some();
+        WINDOW.fetch_add((is_open && !was_open).into(), Relaxed);
+        publish(schedule, call);
+        let must_switch = schedule.needs_cupti(call) != is_cupti_on;
+        drop(control);
+        if must_switch {
+            tracer::wake();
+        }
+    }
+}
+
+fn publish(schedule: &Schedule, call: u64) {
+    let verdict = schedule.weight().map_or(Verdict::Skipped, Verdict::Traced);
+    CURRENT.store(verdict.encode(), Relaxed);
+    NEXT_CHANGE.store(schedule.next_change(call), Relaxed);
+}
+
+pub(super) fn calls() -> u64 {
+    CALLS.load(Relaxed)
+}
+
+/// From now on calls are counted, and have verdicts.
+pub(super) fn engage() {
+    if !IS_ENGAGED.swap(true, Relaxed) {
+        SEED.store(scramble(clock::wall()), Relaxed);
+    }
+}
+
+pub(super) fn reset() {
+    follow(Plan::Exact);
+    if IS_ENGAGED.swap(false, Relaxed) {
+        VERDICTS.iter().for_each(|code| code.store(0, Relaxed));
+    }
+}
+
+/// Unless the plan is one of windows, CUPTI must be on.
+pub(super) fn follow(plan: Plan) {
+    let (mut control, now) = (guard::lock(&CONTROL), clock::monotonic());
+    let verdict = match plan {
+        Plan::Exact => Verdict::EXACT,
+        Plan::Stacks(share) => {
+            STACK_SHARE.store((share * f64::from(u32::MAX)) as u32, Relaxed);
+            if now - control.halved_ns >= RECENT_NS {
+                control.halved_ns = now;
+                let halve = |count: &AtomicU32| count.store(count.load(Relaxed) / 2, Relaxed);
+                LAUNCHES.iter().for_each(halve);
+            }
+            Verdict::Stackless
+        }
+        Plan::Windows(windows) => {
+            let first = || Schedule::new(windows, calls(), scramble(clock::wall()));
+            let schedule = control.schedule.get_or_insert_with(first);
+            schedule.resize(windows, calls());
+            return publish(schedule, calls());
+        }
+    };
+    (control.schedule, control.is_cupti_on) = (None, true);
+    NEXT_CHANGE.store(u64::MAX, Relaxed);
+    CURRENT.store(verdict.encode(), Relaxed);
+}
+
+/// Whether CUPTI must now go on or off. No window opens from here until it is [`switched`] on.
+pub(super) fn wanted_switch() -> Option<bool> {
+    let mut control = guard::lock(&CONTROL);
+    let is_needed = control.schedule.as_ref()?.needs_cupti(calls());
+    let must_switch = is_needed != control.is_cupti_on;
+    control.is_cupti_on &= is_needed;
+    must_switch.then_some(is_needed)
+}
+
+pub(super) fn switched(on: bool) {
+    guard::lock(&CONTROL).is_cupti_on = on;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_verdict_fits_in_a_byte() {
+        let weights = (1..=MAX_WEIGHT).map(Verdict::Traced);
+        for verdict in weights.chain([Verdict::Stackless, Verdict::Skipped]) {
+            assert_eq!(Verdict::decode(verdict.encode()), verdict);
+        }
+        assert_eq!(Verdict::decode(0), Verdict::EXACT);
+    }
+}

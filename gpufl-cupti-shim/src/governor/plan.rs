@@ -1,0 +1,154 @@
+//! Chooses the least thinning that holds a budget.
+
+use gpufl_abi::batch::Thinning;
+
+use super::schedule::{LEAD, Windows};
+
+/// An estimate this much over the budget is not worth an alarm.
+pub const TOLERANCE: f64 = 1.1;
+/// Thinning is eased only with this much of the budget, so that a job on the edge does not flap.
+const EASING: f64 = 0.7;
+const LEAST_STACK_SHARE: f64 = 1.0 / 64.0;
+/// Windows get this much of the budget even if what goes on between them takes it all.
+const LEAST_WINDOW_SHARE: f64 = 0.25;
+pub const MAX_WEIGHT: u8 = 250;
+const SHORTEST_WINDOW_SECONDS: f64 = 0.02;
+const LONGEST_WINDOW_SECONDS: f64 = 0.25;
+const LEAST_WINDOW_CALLS: f64 = 16.0;
+
+/// What exact tracing adds to a job's run time, in parts of it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    /// For being called back, which goes on between windows.
+    pub callbacks: f64,
+    /// For CUPTI's records, on the host and on the GPU.
+    pub records: f64,
+    pub stacks: f64,
+    pub calls_per_second: f64,
+    /// For switching CUPTI on and off once, during which launches may have to wait.
+    pub switch_seconds: f64,
+}
+
+impl Cost {
+    fn in_window(&self, calls: u64) -> f64 {
+        let switching = self.switch_seconds * self.calls_per_second / calls as f64;
+        self.records * (1.0 + LEAD) + self.stacks + switching
+    }
+}
+
+/// The ways of thinning that this process's CUPTI allows.
+#[derive(Clone, Copy, Debug)]
+pub struct Means {
+    pub windows: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Plan {
+    #[default]
+    Exact,
+    /// Every record, and a stack for this share of the launches of frequent kernels.
+    Stacks(f64),
+    Windows(Windows),
+}
+
+impl Plan {
+    pub fn choose(cost: &Cost, budget: f64, means: Means, before: Self) -> Self {
+        let holds = |plan: Self| {
+            let is_easier = plan.thinning() < before.thinning();
+            plan.overhead(cost) <= budget * if is_easier { EASING } else { 1.0 }
+        };
+        let sparest = Self::Stacks(LEAST_STACK_SHARE);
+        if holds(Self::Exact) {
+            Self::Exact
+        } else if holds(sparest) || !means.windows {
+            let share = (budget - cost.callbacks - cost.records) / cost.stacks;
+            // Not `clamp`, which keeps a NaN.
+            Self::Stacks(share.max(LEAST_STACK_SHARE).min(1.0))
+        } else {
+            Self::Windows(windows(cost, budget))
+        }
+    }
+
+    pub fn overhead(self, cost: &Cost) -> f64 {
+        cost.callbacks
+            + match self {
+                Self::Exact => cost.records + cost.stacks,
+                Self::Stacks(share) => cost.records + cost.stacks * share,
+                Self::Windows(Windows { calls, weight }) => {
+                    cost.in_window(calls) / f64::from(weight)
+                }
+            }
+    }
+
+    pub fn thinning(self) -> Thinning {
+        match self {
+            Self::Exact => Thinning::None,
+            Self::Stacks(_) => Thinning::Stacks,
+            Self::Windows(_) => Thinning::Windows,
+        }
+    }
+}
+
+/// Many short windows estimate better than a few long ones, until switching takes as much as half
+/// of what the tracing does.
+fn windows(cost: &Cost, budget: f64) -> Windows {
+    let seconds = (2.0 * cost.switch_seconds / (cost.records + cost.stacks))
+        .clamp(SHORTEST_WINDOW_SECONDS, LONGEST_WINDOW_SECONDS);
+    let calls = (seconds * cost.calls_per_second).max(LEAST_WINDOW_CALLS) as u64;
+    let room = (budget - cost.callbacks).max(budget * LEAST_WINDOW_SHARE);
+    let weight = (cost.in_window(calls) / room).ceil() as u8;
+    Windows {
+        calls,
+        weight: weight.clamp(2, MAX_WEIGHT),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BUDGET: f64 = 0.02;
+    const ALL: Means = Means { windows: true };
+
+    fn cost(calls_per_second: f64) -> Cost {
+        Cost {
+            callbacks: calls_per_second * 0.2e-6,
+            records: calls_per_second * 3e-6,
+            stacks: calls_per_second * 4e-6,
+            calls_per_second,
+            switch_seconds: 0.001,
+        }
+    }
+
+    fn choose(calls_per_second: f64, means: Means, before: Plan) -> Plan {
+        Plan::choose(&cost(calls_per_second), BUDGET, means, before)
+    }
+
+    #[test]
+    fn thinning_grows_with_the_rate_and_holds_the_budget() {
+        let mut seen = vec![];
+        for rate in (0..700).map(|step| f64::from(step) * 100.0) {
+            let plan = choose(rate, ALL, Plan::Exact);
+            assert!(plan.overhead(&cost(rate)) <= BUDGET * 1.001, "{plan:?}");
+            seen.push(plan.thinning());
+        }
+        seen.dedup();
+        assert_eq!(seen, [Thinning::None, Thinning::Stacks, Thinning::Windows]);
+    }
+
+    #[test]
+    fn a_job_on_the_edge_stays_where_it_is() {
+        assert_eq!(choose(2500.0, ALL, Plan::Exact), Plan::Exact);
+        assert_ne!(choose(2500.0, ALL, Plan::Stacks(0.5)), Plan::Exact);
+        assert_eq!(choose(0.0, ALL, Plan::Stacks(0.5)), Plan::Exact);
+    }
+
+    #[test]
+    fn a_budget_that_cannot_be_held_still_gives_a_profile() {
+        let without = choose(5e4, Means { windows: false }, Plan::Exact);
+        assert_eq!(without, Plan::Stacks(LEAST_STACK_SHARE));
+        assert!(without.overhead(&cost(5e4)) > BUDGET * TOLERANCE);
+        let flood = choose(1e6, ALL, Plan::Exact);
+        assert!(matches!(flood, Plan::Windows(windows) if windows.weight == MAX_WEIGHT));
+    }
+}
