@@ -51,7 +51,8 @@ impl Agent {
         let store = session.path(&format!("store-{}", unique_number()));
         let own = [&gpufl, "agent", "--store", &store, "--shim-dir", &shim];
         let words = [wrapper, &own, &["--listen", "0"], flags].concat();
-        let mut process = Running::start(&mut session.command(&words));
+        // Tests count exactly, unless their flags give a budget.
+        let mut process = Running::start(session.command(&words).env("GPUFL_MAX_OVERHEAD", "off"));
         process.wait_for_stderr("profiling into");
         let stderr = process.stderr();
         let address = stderr.split_once("http://").unwrap().1.split('/').next();

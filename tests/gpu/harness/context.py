@@ -79,7 +79,8 @@ class Context:
         """Starts an agent for one process, and waits until it is attached."""
         agent: Command = [self.gpufl, "agent", "--store", self.store(store or name)]
         scope: Command = ["--pid", str(job.pid), "--shim-dir", self.folder / "shim"]
-        started = self.start(name, [*agent, *scope, *options])
+        # Checks count exactly, unless they give a budget.
+        started = self.start(name, [*agent, *scope, *options], {"GPUFL_MAX_OVERHEAD": "off"})
         started.wait_for_message("profiling into")
         return started
 

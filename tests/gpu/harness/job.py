@@ -87,11 +87,14 @@ class Job:
         if not said():
             raise self._error(f"ended early, with status {self._process.returncode}")
 
-    def ask(self) -> Facts:
-        """Sends the program a line, and waits for its answer."""
+    def send(self, line: str) -> None:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
-            os.write(self._process.stdin.fileno(), b"\n")
+            os.write(self._process.stdin.fileno(), f"{line}\n".encode())
+
+    def ask(self, line: str = "") -> Facts:
+        """Sends the program a line, and waits for its answer."""
+        self.send(line)
         return self.next_facts()
 
     def keep_running(self, seconds: float) -> None:

@@ -13,6 +13,7 @@ impl Agent {
     pub fn spawn(session: &Session, store: &str, jobs: &[&Running], flags: &[&str]) -> Running {
         let pids = Vec::from_iter(jobs.iter().map(|job| job.pid().to_string())).join(",");
         let mut command = session.gpufl(&["agent", "--listen", "0", "--store", store]);
+        command.env("GPUFL_MAX_OVERHEAD", "off");
         Running::start(command.args(["--pid", &pids]).args(flags))
     }
 
