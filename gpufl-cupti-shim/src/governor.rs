@@ -15,7 +15,7 @@ use gpufl_abi::batch::{Governed, Thinning};
 use self::meter::Meter;
 use self::plan::{Means, Plan};
 use crate::cupti::session::Session;
-use crate::{clock, control, status};
+use crate::{clock, control, process, status};
 
 /// How often the plan is reviewed. Records, which the meter needs, come as often.
 const REVIEW_NS: u64 = crate::tracer::FLUSH_NS;
@@ -62,6 +62,7 @@ impl Governor {
                 };
                 self.plan = Plan::choose(&cost, budget, means, self.plan);
                 self.follow(session);
+                process::debug(format_args!("{:.3?} for {cost:.5?}", self.plan));
                 let overhead = self.plan.overhead(&cost);
                 return status::lock().govern(Governed {
                     thinning: self.plan.thinning() as u8,
