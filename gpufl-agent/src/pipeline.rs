@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use gpufl_store::Writer;
 
 use crate::capture::{Backlog, Capture, Claim, PerfEvents, Round, Watch};
@@ -22,6 +22,8 @@ use crate::track::{Attacher, Overview, Policy, Tracker};
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 /// How long the GPU gets to finish what was launched before the end.
 const QUEUE_PATIENCE: Duration = Duration::from_millis(250);
+/// A read of a job's file can block for ever.
+const STOP_PATIENCE: Duration = Duration::from_secs(300);
 /// Where jobs keep filling the rings, draining them must still end.
 const LAST_ROUNDS: usize = 256;
 const RELEASE_INTERVAL: u64 = 2 * SECOND;
@@ -189,6 +191,14 @@ impl Pipeline {
             LiveShim::flush_all(shims(), FLUSH_PATIENCE);
         }
         self.signals.stop.store(true, SeqCst);
+        let start = Instant::now();
+        while !self.threads.iter().all(JoinHandle::is_finished) {
+            ensure!(
+                start.elapsed() < STOP_PATIENCE,
+                "the profiler is stuck, perhaps on a file system that does not answer. What it has stored can be read"
+            );
+            thread::sleep(Duration::from_millis(2));
+        }
         let results = self.threads.map(|thread| {
             thread.join().map_err(|_| {
                 anyhow!("a stage of the profiler crashed, so the recording may be incomplete")

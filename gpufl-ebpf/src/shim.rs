@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::pt_regs;
 use gpufl_abi::batch::{self, MAX_BATCH};
-use gpufl_abi::call::{Call, Kind};
+use gpufl_abi::call::Call;
 use gpufl_abi::ring::{Blob, Content, Event, Loss, Source};
 
 use crate::output::{self, NO_ROOM, SENT_OK, count_loss};
@@ -36,7 +36,7 @@ pub fn call<const SLEEPABLE: bool>(context: *mut pt_regs) {
     if let Some(thread) = task::thread(&event.header) {
         thread.ranges = event.call.ranges;
         thread.shim_spoke = 1;
-        if event.call.kind == Kind::Wait as u8 && capture::leave_wait(&mut event, thread) {
+        if capture::leave_wait(&mut event, thread) {
             // The probe on the wait's return must not report it again.
             thread.wait_start_ns = 0;
         }

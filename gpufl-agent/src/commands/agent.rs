@@ -16,6 +16,7 @@ use gpufl_store::{Access, Labels, Limits, Recording, Retention, Timestamp, Write
 
 use self::routes::Routes;
 use self::settings::Settings;
+use super::engines::Lease;
 use super::signals::Signals;
 use crate::budget::Teller;
 use crate::capture::Watch;
@@ -65,6 +66,7 @@ impl Agent {
         let (selection, watch) = scope(&settings)?;
         let options = writer_options(&settings)?;
         let sinks = self.sinks.resolve(settings.sinks.clone())?;
+        let mut lease = Lease::of_windows(settings.pc_sampling, settings.pc_sampling_interval)?;
         if self.check {
             tracing::info!("the settings are valid");
             return Ok(ExitCode::SUCCESS);
@@ -85,6 +87,7 @@ impl Agent {
         recording.settings = super::recorded_settings(no_allocations, cpu_frequency);
         let budget = settings.max_overhead.unwrap_or_default();
         (recording.settings).insert("max_overhead".into(), budget.to_string());
+        recording.settings.extend(lease.recorded());
         let writer = Writer::open(store, recording, options)?;
         let sinks = Arc::new(Mutex::new(Some(Sinks::start(store, &sinks)?)));
         if selection.is_everything() {
@@ -139,6 +142,7 @@ impl Agent {
             && signals.next()?.is_none()
         {
             teller.tell(&pipeline);
+            lease.renew(&pipeline);
         }
         let stopped = pipeline.stop();
         let sinks = sinks.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -165,7 +169,7 @@ fn scope(settings: &Settings) -> anyhow::Result<(Selection, Watch)> {
         .unzip();
     let watch = match (&settings.pid[..], &folders[..], &settings.name[..]) {
         ([_, ..], [], []) => Watch::Processes(settings.pid.clone()),
-        ([], [folder], []) => Watch::Cgroup(folder.clone()),
+        ([], [folder], []) => Watch::Cgroup(cgroup::lasting(folder).into()),
         _ => Watch::Host,
     };
     Ok((
@@ -173,6 +177,7 @@ fn scope(settings: &Settings) -> anyhow::Result<(Selection, Watch)> {
             pids: settings.pid.clone(),
             cgroups: names,
             names: settings.name.clone(),
+            ..Selection::default()
         },
         watch,
     ))

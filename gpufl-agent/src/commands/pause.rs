@@ -46,8 +46,9 @@ impl Resume {
         self.request(0, "resumed", |state| state != Tracing::Paused)
     }
 
-    fn shims(&self) -> anyhow::Result<Vec<LiveShim>> {
-        let mut shims = Vec::new();
+    /// Also returns why any could not be reached, which must not keep the request from the others.
+    fn shims(&self) -> anyhow::Result<(Vec<LiveShim>, Vec<String>)> {
+        let (mut shims, mut unreached) = (Vec::new(), Vec::new());
         if let Some(pid) = self.pid {
             super::running_process(pid)?;
             ControlAddress::find(pid).with_context(|| {
@@ -67,15 +68,11 @@ impl Resume {
                 match address.open() {
                     Ok(shim) => shims.push(shim),
                     Err(_) if procfs::Stat::read(pid).is_none_or(|stat| stat.dead) => {}
-                    Err(error) => {
-                        return Err(error).with_context(|| {
-                            format!("cannot reach the shim in process {pid}; try it as root")
-                        });
-                    }
+                    Err(error) => unreached.push(format!("process {pid} ({error})")),
                 }
             }
         }
-        Ok(shims)
+        Ok((shims, unreached))
     }
 
     fn request(
@@ -84,10 +81,10 @@ impl Resume {
         done: &str,
         is_done: impl Fn(Tracing) -> bool,
     ) -> anyhow::Result<ExitCode> {
-        let mut shims = self.shims()?;
+        let (mut shims, unreached) = self.shims()?;
         if let Some(pid) = self.pid {
             ensure!(
-                !shims.is_empty(),
+                !shims.is_empty() || !unreached.is_empty(),
                 "process {pid} has no shim, so gpufl does not hold its CUPTI"
             );
         }
@@ -108,6 +105,11 @@ impl Resume {
         tracing::info!(
             "{done} {count} process{}",
             if count == 1 { "" } else { "es" }
+        );
+        ensure!(
+            unreached.is_empty(),
+            "cannot reach the shim of {}. Another user's process needs root",
+            unreached.join(", ")
         );
         Ok(ExitCode::SUCCESS)
     }

@@ -40,7 +40,13 @@ impl Signals {
         )
     }
 
-    fn block(signals: SigSet) -> nix::Result<Self> {
+    fn block(mut signals: SigSet) -> nix::Result<Self> {
+        // A blocked signal is queued even when it is ignored, which would undo `nohup`.
+        let ignored = crate::procfs::status_field(std::process::id(), "SigIgn")
+            .and_then(|hex| u64::from_str_radix(&hex, 16).ok());
+        if ignored.unwrap_or(0) >> (Signal::SIGHUP as i32 - 1) & 1 != 0 {
+            signals.remove(Signal::SIGHUP);
+        }
         let mask_before = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         Ok(Self {
             queue: SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,

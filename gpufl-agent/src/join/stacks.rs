@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use gpufl_abi::api::APIS;
+use gpufl_abi::control::SECTION;
 use gpufl_abi::ring::{Event, Source, flags};
 use gpufl_stacks::python::{Step, interleave};
-use gpufl_stacks::{End, Location, Symbolizer};
+use gpufl_stacks::{End, Location, Module, Symbolizer};
 use gpufl_store::{Frame, FrameKind, Stack, StackId};
 use quick_cache::Weighter;
 use quick_cache::unsync::Cache;
@@ -246,20 +247,15 @@ impl Stacks {
 
 /// Drops the frames between the program's call and the shim's probe.
 fn without_driver(frames: &[gpufl_stacks::Frame], source: u8) -> &[gpufl_stacks::Frame] {
-    let Some(shim) = frames
-        .first()
-        .and_then(|frame| frame.module.as_ref())
-        .filter(|_| source == Source::Shim as u8)
-    else {
-        return frames;
+    let is_driver = |module: &Module| {
+        crate::track::is_libcuda(module.path())
+            || module.name().starts_with("libcupti")
+            || module
+                .file()
+                .is_some_and(|file| file.section(SECTION).is_some())
     };
-    let is_driver = |frame: &&gpufl_stacks::Frame| {
-        let module = frame.module.as_ref();
-        module.is_some_and(|module| {
-            Arc::ptr_eq(module, shim)
-                || crate::track::is_libcuda(module.path())
-                || module.name().starts_with("libcupti")
-        })
-    };
-    &frames[frames.iter().take_while(is_driver).count()..]
+    let inside = frames.iter().take_while(|frame| {
+        source == Source::Shim as u8 && frame.module.as_deref().is_some_and(is_driver)
+    });
+    &frames[inside.count()..]
 }

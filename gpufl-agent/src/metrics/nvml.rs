@@ -6,9 +6,9 @@ use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{
     Clock, EccCounter, MemoryError, PcieUtilCounter, TemperatureSensor,
 };
-use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
-use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::sys_exports::field_id;
+use nvml_wrapper_sys::bindings::nvmlFieldValue_t;
 
 const LIBRARY: &str = "libnvidia-ml.so.1";
 /// Being idle also lowers the clocks, and is left out.
@@ -165,16 +165,19 @@ fn read(gpu: &nvml_wrapper::Device<'_>, device: &Device) -> DeviceReading {
     }
 }
 
+/// The sum over all links. The wrapper's own call can ask only about link 0.
 fn nvlink_bytes(gpu: &nvml_wrapper::Device<'_>, field: u32) -> Option<u64> {
-    match gpu
-        .field_values_for(&[FieldId(field)])
-        .ok()?
-        .pop()?
-        .ok()?
-        .value
-        .ok()?
-    {
-        SampleValue::U64(kibibytes) => Some(kibibytes * 1024),
-        _ => None,
+    const ALL_LINKS: u32 = u32::MAX;
+    let get = gpu.nvml().lib().nvmlDeviceGetFieldValues.as_ref().ok()?;
+    // SAFETY: the struct is plain integers, the call fills the one that it is given, and these
+    // fields are 64-bit counts.
+    unsafe {
+        let mut value = nvmlFieldValue_t {
+            fieldId: field,
+            scopeId: ALL_LINKS,
+            ..std::mem::zeroed()
+        };
+        let succeeded = get(gpu.handle(), 1, &mut value) == 0 && value.nvmlReturn == 0;
+        succeeded.then(|| value.value.ullVal.saturating_mul(1024))
     }
 }

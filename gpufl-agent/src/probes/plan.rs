@@ -13,16 +13,20 @@ use super::programs::Hook;
 /// A file with more sites than this for one name is not what it claims to be.
 const MAX_SITES: usize = 8;
 const AUTOGRAD_EXECUTE: &str = "_ZN5torch8autograd6Engine7executeE";
+const SUFFIXES: [&str; 5] = ["", "_ptsz", "_ptds", "_v2", "_v2_ptds"];
 const LAUNCHES: [(&str, Signature); 4] = [
     ("cuLaunchKernel", Signature::Launch),
     ("cuLaunchCooperativeKernel", Signature::Launch),
     ("cuLaunchKernelEx", Signature::LaunchConfig),
     ("cuGraphLaunch", Signature::Opaque),
 ];
-const WAITS: [(&str, Signature); 3] = [
+const WAITS: [(&str, Signature); 6] = [
     ("cuStreamSynchronize", Signature::Opaque),
     ("cuEventSynchronize", Signature::Opaque),
     ("cuCtxSynchronize", Signature::Opaque),
+    ("cuMemcpy", Signature::Opaque),
+    ("cuMemcpyDtoH", Signature::Opaque),
+    ("cuMemcpyHtoD", Signature::Opaque),
 ];
 
 /// What a set of probes is for.
@@ -140,10 +144,13 @@ impl Plan {
 fn driver_sites(libcuda: &ObjectFile, functions: &[(&str, Signature)]) -> Vec<Site> {
     let variants = functions
         .iter()
-        .flat_map(|function| ["", "_ptsz", "_v2"].map(|suffix| (function, suffix)));
+        .flat_map(|function| SUFFIXES.map(|suffix| (function, suffix)));
     distinct(variants.filter_map(|(&(name, signature), suffix)| {
         let api = api::index_of(name)?;
-        let kind = api::APIS[usize::from(api)].kind as u8;
+        let kind = match api::APIS[usize::from(api)].kind {
+            Kind::Copy => Kind::Wait,
+            other => other,
+        } as u8;
         let offset = libcuda.dynamic_symbol(&format!("{name}{suffix}"))?.offset?;
         Some((
             offset,

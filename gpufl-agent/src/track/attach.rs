@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use gpufl_abi::control::Tracing;
 use gpufl_stacks::{FileId, ObjectFile};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use quick_cache::unsync::Cache;
 
 use super::Policy;
@@ -48,12 +49,23 @@ impl Target {
         }
     }
 
-    /// The device is left out, because overlay file systems report one of their own.
     fn is_same_as(&self, other: &Self) -> bool {
+        // An overlay file system reports a device of its own for the file beneath it.
         let identity = |target: &Self| {
-            Some(target.object.file()?.metadata().ok()?).map(|file| (file.ino(), file.len()))
+            let file = target.object.file()?;
+            let overlaid = fstatfs(file).ok()?.filesystem_type() == OVERLAYFS_SUPER_MAGIC;
+            let metadata = file.metadata().ok()?;
+            Some((
+                (metadata.ino(), metadata.len()),
+                (!overlaid).then(|| metadata.dev()),
+            ))
         };
-        self.plan.purpose == other.plan.purpose && identity(self) == identity(other)
+        self.plan.purpose == other.plan.purpose
+            && identity(self).zip(identity(other)).is_some_and(
+                |((ours, our_device), (theirs, their_device))| {
+                    ours == theirs && our_device.zip(their_device).is_none_or(|(a, b)| a == b)
+                },
+            )
     }
 
     fn set(&mut self, wanted: bool, programs: &Programs, pid: Option<u32>) -> anyhow::Result<()> {

@@ -7,8 +7,11 @@ use super::follow::Workshop;
 use super::process::Process;
 use super::{Policy, is_libcuda};
 use crate::capture::{Change, Sideband};
+use crate::clock::SECOND;
 use crate::procfs::{self, Stat};
 use crate::step::ProcessKey;
+
+const SCAN_INTERVAL: u64 = 10 * SECOND;
 
 /// A process that was running before we began is left out until it maps libcuda, execs or fires a
 /// probe. One that starts later is in from its fork, since it may be gone before we could ask.
@@ -21,6 +24,7 @@ pub struct Census {
     last_key: u64,
     /// Whether the kernel dropped records, so that nothing here can be trusted.
     stale: bool,
+    next_scan: u64,
 }
 
 impl Census {
@@ -31,6 +35,7 @@ impl Census {
             files: FileCache::new(),
             last_key: 0,
             stale: false,
+            next_scan: 0,
         }
     }
 
@@ -46,6 +51,10 @@ impl Census {
                 || procfs::text(pid, "maps").is_some_and(|maps| maps.contains("/libcuda.so"));
             if selected && (in_family || policy.all_processes || has_driver()) {
                 self.adopt(pid);
+                // Its descendants may lose their parents before they use a GPU.
+                if let Some(process) = self.live(pid) {
+                    process.in_family = Some(in_family);
+                }
             }
         }
     }
@@ -134,7 +143,9 @@ impl Census {
             Change::Forked { parent } => self.fork(parent, pid, time, workshop),
             Change::Exec { name } => self.exec(pid, name, time, workshop),
             Change::ThreadStarted { tid } => {
-                drop(self.live(pid).map(|process| process.threads.insert(tid)))
+                if let Some(process) = self.live(pid) {
+                    process.threads.insert(tid);
+                }
             }
             Change::ThreadExited { tid } => {
                 if self.live(pid).is_some_and(|process| {
@@ -197,11 +208,9 @@ impl Census {
     /// Looks at each process that has changed.
     pub fn review(&mut self, workshop: &mut Workshop, now: u64) {
         for pid in self.changed.drain() {
-            if let Some(process) = self
-                .processes
-                .get_mut(&pid)
-                .and_then(|history| history.last_mut())
-            {
+            // A program that has ended since the last review may still have events in the ring.
+            let history = self.processes.get_mut(&pid).into_iter().flatten();
+            for process in history.filter(|process| process.ended.is_none() || process.uses_gpu) {
                 workshop.review(process, now);
             }
         }
@@ -246,9 +255,7 @@ impl Census {
             .flatten()
             .filter(|process| process.ended.is_none() && !process.missing)
         {
-            process
-                .space
-                .forget_before(now.saturating_sub(60 * crate::clock::SECOND));
+            process.space.forget_before(now.saturating_sub(60 * SECOND));
             if stale {
                 process.read_threads();
                 if process.read_maps(now, now) {
@@ -257,8 +264,14 @@ impl Census {
                 self.changed.insert(process.pid);
             }
         }
-        if stale {
+        // Nothing reports that a running process was moved into a selected group.
+        let by_cgroup = !workshop.policy.selection.cgroups.is_empty() && now >= self.next_scan;
+        if stale || by_cgroup {
+            self.next_scan = now + SCAN_INTERVAL;
             self.scan(&workshop.policy);
+            let waiting = |process: &&Process| process.uses_gpu && process.followed.is_none();
+            let unselected = self.processes.values().flatten().filter(waiting);
+            self.changed.extend(unselected.map(|process| process.pid));
         }
     }
 }

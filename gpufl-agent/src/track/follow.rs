@@ -368,20 +368,20 @@ impl Workshop {
                 kernel_name,
             },
         ));
-        self.charge(process, 0);
+        self.renew_if_full(process);
     }
 
     /// Counts a blob that the next stage will keep.
     pub fn charge(&mut self, process: &mut Process, blob_bytes: usize) {
-        let Some(followed) = &mut process.followed else {
-            return;
-        };
-        followed.blob_bytes += if blob_bytes > 0 {
-            blob_bytes + BLOB_OVERHEAD
-        } else {
-            0
-        };
-        if followed.blob_bytes + followed.known.bytes() > GENERATION_BYTES {
+        if let Some(followed) = &mut process.followed {
+            followed.blob_bytes += blob_bytes + BLOB_OVERHEAD;
+        }
+        self.renew_if_full(process);
+    }
+
+    fn renew_if_full(&mut self, process: &mut Process) {
+        let bytes = |followed: &Followed| followed.blob_bytes + followed.known.bytes();
+        if process.followed.as_deref().map_or(0, bytes) > GENERATION_BYTES {
             self.renew(process);
         }
     }

@@ -33,13 +33,12 @@ impl KernelNames {
         }
         // The process may have exited since.
         let name = name_of(pid, handle).or_else(|| known?.0.clone());
-        if known.is_none() {
-            self.bytes += 64 + name.as_deref().map_or(0, str::len);
-        }
         if self.bytes > MAX_CACHE_BYTES {
             *self = Self::default();
         }
-        self.names.insert(handle, (name.clone(), now));
+        let bytes = |name: &Option<Arc<str>>| 64 + name.as_deref().map_or(0, str::len);
+        let before = self.names.insert(handle, (name.clone(), now));
+        self.bytes = self.bytes + bytes(&name) - before.map_or(0, |(name, _)| bytes(&name));
         name
     }
 }

@@ -14,6 +14,7 @@ pub struct Selection {
     pub cgroups: Vec<PathBuf>,
     /// The processes whose name matches.
     pub names: Vec<regex::Regex>,
+    pub first_look: std::sync::OnceLock<u64>,
 }
 
 impl Selection {
@@ -22,8 +23,11 @@ impl Selection {
     }
 
     pub(super) fn has_ancestor_of(&self, pid: u32) -> bool {
+        // A process that starts after the first look has only inherited a selected pid.
+        let first_look = *self.first_look.get_or_init(crate::clock::now);
         !self.pids.is_empty()
-            && procfs::lineage(pid).any(|(ancestor, _)| self.pids.contains(&ancestor))
+            && procfs::lineage(pid)
+                .any(|(ancestor, stat)| self.pids.contains(&ancestor) && stat.start() <= first_look)
     }
 
     /// Leaves descent aside, which is inherited at each fork and not looked up.

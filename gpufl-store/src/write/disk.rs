@@ -35,6 +35,8 @@ pub(super) struct Disk {
     /// While there is one, no roll is tried.
     roll_failure: Option<Error>,
     dropped: BTreeMap<Table, u64>,
+    /// Every row that was ever dropped.
+    pub dropped_in_all: u64,
 }
 
 impl Disk {
@@ -58,6 +60,7 @@ impl Disk {
             append_failure: None,
             roll_failure: None,
             dropped: BTreeMap::new(),
+            dropped_in_all: 0,
         }
     }
 
@@ -75,6 +78,7 @@ impl Disk {
         let bytes = self.backlog_bytes + batch.get_array_memory_size();
         if bytes > room {
             *self.dropped.entry(table).or_default() += batch.num_rows() as u64;
+            self.dropped_in_all += batch.num_rows() as u64;
             return false;
         }
         self.backlog_bytes = bytes;

@@ -184,6 +184,11 @@ impl Writer {
         self.bound_aggregator();
     }
 
+    /// How many rows could not be written. It counts them before [`STORE_WRITE_FAILED`] can be stored.
+    pub fn dropped_rows(&self) -> u64 {
+        self.disk.dropped_in_all
+    }
+
     /// Makes every row readable, and does a share of the rolling. Call it about once a second.
     ///
     /// After an error the writer goes on, in bounded memory. It counts the rows that it drops, and

@@ -47,3 +47,13 @@ pub fn resolve(given: &Path) -> anyhow::Result<Cgroup> {
             )
         })
 }
+
+/// The group to watch for the sake of `folder`. A service's own group is made anew at each restart,
+/// and perf events stay with the old one.
+pub fn lasting(folder: &Path) -> &Path {
+    // The root has no type, and watching it is watching the host.
+    let parent = folder.parent();
+    parent
+        .filter(|parent| parent.join("cgroup.type").exists())
+        .unwrap_or(folder)
+}

@@ -75,6 +75,14 @@ pub struct Settings {
     #[arg(long, env = "GPUFL_NO_ALLOCATIONS", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL",
           value_parser = clap::builder::BoolishValueParser::new(), help_heading = "What to record")]
     pub no_allocations: Option<bool>,
+    /// Sample where warps are and why they wait, for 250 ms at a time
+    #[arg(long, env = "GPUFL_PC_SAMPLING", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL",
+          value_parser = clap::builder::BoolishValueParser::new(), help_heading = "What to record")]
+    pub pc_sampling: Option<bool>,
+    /// How often to do so [default: 10s]
+    #[arg(long, value_name = "D", env = "GPUFL_PC_SAMPLING_INTERVAL", value_parser = values::period, help_heading = "What to record")]
+    #[serde(deserialize_with = "period")]
+    pub pc_sampling_interval: Option<Duration>,
     /// How often to read the GPUs' and the host's meters; 0 never does [default: 5s]
     #[arg(long, value_name = "D", env = "GPUFL_METRICS_INTERVAL", value_parser = values::duration, help_heading = "What to record")]
     #[serde(deserialize_with = "duration")]
@@ -167,6 +175,8 @@ impl Settings {
             cpu_frequency: self.cpu_frequency.or(file.cpu_frequency),
             all_processes: self.all_processes.or(file.all_processes),
             no_allocations: self.no_allocations.or(file.no_allocations),
+            pc_sampling: self.pc_sampling.or(file.pc_sampling),
+            pc_sampling_interval: self.pc_sampling_interval.or(file.pc_sampling_interval),
             metrics_interval: self.metrics_interval.or(file.metrics_interval),
             label: [file.label, self.label].concat(),
             label_from_env: [file.label_from_env, self.label_from_env].concat(),

@@ -11,9 +11,13 @@ use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::unistd::{self, Pid};
 
 use super::user::User;
+use super::witness::Witness;
 use crate::commands::signals::Signals;
 
-pub struct Child(std::process::Child);
+pub struct Child {
+    process: std::process::Child,
+    witness: Witness,
+}
 
 impl Child {
     pub fn spawn(
@@ -41,7 +45,8 @@ impl Child {
             .envs(&user.environment);
         // SAFETY: the closure only makes system calls, and allocates nothing.
         unsafe { child.pre_exec(restore) };
-        child.spawn().map(Self)
+        let witness = Witness::start();
+        child.spawn().map(|process| Self { process, witness })
     }
 
     /// Waits for the command to exit, or else until `give_up`.
@@ -50,22 +55,22 @@ impl Child {
         signals: &Signals,
         give_up: impl Fn() -> bool,
     ) -> io::Result<Option<ExitStatus>> {
-        let pid = Pid::from_raw(self.0.id() as i32);
+        let pid = Pid::from_raw(self.process.id() as i32);
         loop {
-            let status = self.0.try_wait()?;
+            let status = self.process.try_wait()?;
             if status.is_some() || give_up() {
                 return Ok(status);
             }
             let Some(info) = signals.next()? else {
                 continue;
             };
-            // A terminal signals its whole foreground group, so the command has had this one.
-            let from_terminal = info.ssi_code == libc::SI_KERNEL
-                && unistd::getpgid(Some(pid)) == Ok(unistd::getpgrp());
+            let shares_group = unistd::getpgid(Some(pid)) == Ok(unistd::getpgrp());
             match Signal::try_from(info.ssi_signo as i32)? {
                 Signal::SIGCHLD => {}
-                Signal::SIGINT | Signal::SIGQUIT | Signal::SIGWINCH if from_terminal => {}
-                _ if info.ssi_pid == self.0.id() => {}
+                // It comes from the terminal, and kills no witness.
+                Signal::SIGWINCH if shares_group && info.ssi_code == libc::SI_KERNEL => {}
+                other if self.witness.also_got(other) && shares_group => {}
+                _ if info.ssi_pid == self.process.id() => {}
                 other => drop(signal::kill(pid, other)),
             }
         }
