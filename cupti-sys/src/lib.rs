@@ -12,6 +12,7 @@ pub mod callback;
 pub mod cupti;
 pub mod driver;
 mod driver_ids;
+pub mod engines;
 mod library;
 pub mod nvtx;
 

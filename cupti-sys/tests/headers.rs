@@ -1,6 +1,7 @@
 //! Compiles every offset, size and constant against NVIDIA's headers, which `cargo xtask setup`
 //! installs.
 
+use std::fmt::Display;
 use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -55,6 +56,12 @@ fn claims() -> Vec<(String, u64)> {
 
 /// Checks the claims, except those that name something in `newer`: those headers do not have it.
 fn check(cuda: &str, extra_includes: &[&str], newer: &[&str]) {
+    let mut claims = claims();
+    claims.retain(|(expression, _)| !newer.iter().any(|name| expression.contains(name)));
+    compile(cuda, "c", &[&INCLUDES, extra_includes].concat(), &claims);
+}
+
+fn compile(cuda: &str, language: &str, includes: &[&str], claims: &[(impl Display, u64)]) {
     let headers =
         Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../target/tools/{cuda}/include"));
     if !headers.join("cupti.h").exists() {
@@ -64,18 +71,16 @@ fn check(cuda: &str, extra_includes: &[&str], newer: &[&str]) {
         let _ = writeln!(std::io::stderr(), "SKIPPED: {message}");
         return;
     }
-    let mut source = String::new();
-    for header in INCLUDES.iter().chain(extra_includes) {
+    let mut source = String::from("#include <assert.h>\n");
+    for header in includes {
         source += &format!("#include <{header}>\n");
     }
-    for (expression, value) in claims() {
-        if !newer.iter().any(|name| expression.contains(name)) {
-            let claim = format!("(unsigned long long)({expression}) == {value}ull");
-            source += &format!("_Static_assert({claim}, \"{claim}\");\n");
-        }
+    for (expression, value) in claims {
+        let claim = format!("(unsigned long long)({expression}) == {value}ull");
+        source += &format!("static_assert({claim}, \"{claim}\");\n");
     }
     let mut compiler = Command::new("cc")
-        .args(["-fsyntax-only", "-w", "-xc", "-", "-I"])
+        .args(["-fsyntax-only", "-w", "-x", language, "-", "-I"])
         .arg(headers)
         .stdin(Stdio::piped())
         .spawn()
@@ -112,4 +117,22 @@ fn declarations_match_cuda_12() {
 #[test]
 fn declarations_match_cuda_13() {
     check("cuda13", &["nvtx3/nvToolsExtPayload.h"], &[]);
+}
+
+#[test]
+fn the_engines_declarations_match_cuda_13() {
+    let includes = [
+        "cupti.h",
+        "cupti_pcsampling.h",
+        "cupti_profiler_host.h",
+        "cupti_range_profiler.h",
+        "cupti_sass_metrics.h",
+        "cupti_target.h",
+    ];
+    compile(
+        "cuda13",
+        "c++",
+        &includes,
+        &cupti_sys::engines::header_claims(),
+    );
 }

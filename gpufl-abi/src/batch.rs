@@ -59,6 +59,16 @@ wire_enum! {
         Dropped = 7, "dropped";
         /// [`State`].
         State = 8, "state";
+        /// [`crate::engine::EngineState`].
+        EngineState = 16, "engine_state";
+        /// [`crate::engine::CubinPart`].
+        CubinPart = 17, "cubin_part";
+        /// [`crate::engine::PcSample`].
+        PcSample = 18, "pc_sample";
+        /// [`crate::engine::SassCounts`].
+        SassCounts = 19, "sass_counts";
+        /// [`crate::engine::Counter`].
+        Counter = 20, "counter";
         /// [`StacklessKernel`].
         StacklessKernel = 32, "stackless_kernel";
     }
@@ -315,6 +325,10 @@ wire_enum! {
         ShimFault = 3, "shim_fault";
         /// CUPTI could not walk one of its buffers to the end.
         BufferUnreadable = 4, "cupti_buffer_unreadable";
+        /// The GPU had no room for its PC samples.
+        PcSamples = 16, "pc_samples_dropped";
+        /// A launch that was to be replayed gave no counters.
+        Counters = 17, "counters_missed";
     }
 }
 
@@ -385,13 +399,6 @@ pub trait Body: bytemuck::Pod {
     const TAG: Tag;
 }
 
-macro_rules! bodies {
-    ($($name:ident),*) => {
-        $(impl Body for $name {
-            const TAG: Tag = Tag::$name;
-        })*
-    };
-}
 bodies!(
     Name,
     Device,

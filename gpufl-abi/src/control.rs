@@ -19,7 +19,7 @@ pub mod flags {
 
 record! {
     /// What to trace. Zeroes are the defaults.
-    pub struct Settings: 320 {
+    pub struct Settings: 2912 {
         /// Bits of [`flags`].
         pub flags: u32,
         /// Zero.
@@ -27,6 +27,8 @@ record! {
         /// Record only while an NVTX range is open, on any thread, that is called this: `name` in
         /// any domain, or `name@domain`.
         pub capture_range: [u8; 256],
+        /// What to see inside kernels.
+        pub engine: crate::engine::EngineSettings,
     }
 }
 
@@ -89,7 +91,7 @@ record! {
 
 record! {
     /// The control block.
-    pub struct Control: 1416 {
+    pub struct Control: 4008 {
         /// [`MAGIC`].
         pub magic: [u8; 6],
         /// [`crate::VERSION`].

@@ -21,6 +21,8 @@ pub mod api;
 pub mod batch;
 pub mod call;
 pub mod control;
+pub mod cubin;
+pub mod engine;
 pub mod maps;
 pub mod python;
 pub mod ring;

@@ -49,3 +49,12 @@ macro_rules! wire_enum {
         }
     };
 }
+
+/// Ties records to the tags of the same names.
+macro_rules! bodies {
+    ($($name:ident),*) => {
+        $(impl Body for $name {
+            const TAG: Tag = Tag::$name;
+        })*
+    };
+}

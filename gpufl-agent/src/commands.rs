@@ -2,6 +2,7 @@
 
 mod agent;
 mod doctor;
+mod engines;
 mod env;
 mod manual;
 mod pause;

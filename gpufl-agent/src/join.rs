@@ -6,6 +6,7 @@ mod activity;
 mod calls;
 mod coverage;
 mod graphs;
+mod inside;
 mod launches;
 mod operation;
 mod orphans;
@@ -20,7 +21,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gpufl_store::{Loss, Writer};
+use gpufl_store::{Loss, STORE_WRITE_FAILED, Writer};
 
 use self::operation::Catalog;
 use self::process::Process;
@@ -51,6 +52,8 @@ struct Shared {
     /// What was launched outside this time is left out.
     window: Range<u64>,
     totals: Totals,
+    /// The troubles of engines that have been logged.
+    warned: std::collections::BTreeSet<String>,
 }
 
 impl Shared {
@@ -95,6 +98,7 @@ impl Joiner {
             epoch: Epoch::default(),
             window: from..u64::MAX,
             totals: Totals::default(),
+            warned: Default::default(),
         };
         Self {
             shared,
@@ -199,6 +203,8 @@ impl Joiner {
         }
         self.failing = result.is_err();
         shared.totals.store_error = result.err().map(|error| error.to_string());
+        let dropped = shared.writer.dropped_rows();
+        shared.totals.losses.insert(STORE_WRITE_FAILED, dropped);
         shared.totals.updated = shared.now;
         shared.totals.processes = self.processes.values().map(Process::totals).collect();
         *self

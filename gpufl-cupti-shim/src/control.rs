@@ -3,6 +3,7 @@
 use std::sync::atomic::{Ordering, fence};
 
 use gpufl_abi::control::{Control, MAGIC, Requests, Tracing, flags};
+use gpufl_abi::engine::{Engine, EngineSettings};
 
 #[unsafe(link_section = ".gpufl.control")]
 #[used]
@@ -50,6 +51,18 @@ pub fn budget() -> Option<f64> {
     let is_exact =
         read!(settings.flags) & flags::EXACT != 0 || requests.exact_until_ns > crate::clock::wall();
     (requests.budget_ppm != 0 && !is_exact).then(|| requests.budget_ppm as f64 / 1e6)
+}
+
+/// The engine that is to run now.
+pub fn engine() -> Option<Engine> {
+    let engine = Engine::from_raw(read!(settings.engine.engine))?;
+    let now = crate::clock::wall();
+    let has_expired = (1..now).contains(&read!(settings.engine.expires_ns));
+    (read!(settings.engine.starts_ns) <= now && !has_expired).then_some(engine)
+}
+
+pub fn engine_settings() -> EngineSettings {
+    read!(settings.engine)
 }
 
 pub fn acknowledge_flush(request: u64) {

@@ -22,6 +22,8 @@ use search::Environment;
 pub struct Client {
     pub api: Cupti,
     pub version: Version,
+    /// What it was loaded by.
+    pub path: PathBuf,
     /// The path and the version, for people.
     pub title: String,
     /// Whether the shim brought it into the process.
@@ -110,6 +112,7 @@ fn open(path: &Path, driver_major: Option<u32>) -> Result<Client, String> {
     Ok(Client {
         api,
         version,
+        path: path.into(),
         title: format!("{} ({version})", full_path(path).display()),
         is_ours,
     })

@@ -14,6 +14,7 @@ mod clock;
 mod control;
 mod cupti;
 mod driver;
+mod engines;
 mod governor;
 mod guard;
 mod guest;

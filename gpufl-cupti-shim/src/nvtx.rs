@@ -19,7 +19,7 @@ use cupti_sys::nvtx::{self as sys, CallbackTable, ExtensionModule, GetExportTabl
 
 pub use capture::is_outside as outside_capture;
 pub use shared::{Shared, finish, lock, lock_patiently};
-pub use stack::path_address;
+pub use stack::{path_address, path_hash};
 
 use crate::{guard, probes, process};
 

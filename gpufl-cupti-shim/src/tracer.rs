@@ -11,7 +11,7 @@ use crate::cupti::search::Environment;
 use crate::cupti::session::{self, Failure, Session, Stacks};
 use crate::governor::Governor;
 use crate::guest::{self, Claim};
-use crate::{clock, control, cupti, driver, guard, nvtx, probes, process, status};
+use crate::{clock, control, cupti, driver, engines, guard, nvtx, probes, process, status};
 
 const POLL: Duration = Duration::from_millis(50);
 pub const FLUSH_NS: u64 = 500 * clock::MILLISECOND;
@@ -154,6 +154,9 @@ impl Tracer {
             self.last_flush_ns = clock::monotonic();
             if let Some(session) = session.filter(|_| self.may_call_cupti) {
                 session.flush();
+                if request != self.flushed {
+                    engines::poll(true);
+                }
             }
             if probes::listening() {
                 nvtx::lock().flush();
@@ -167,6 +170,8 @@ impl Tracer {
             && self.may_call_cupti
         {
             self.governor.poll(session);
+            session.follow_engine();
+            engines::poll(false);
         }
         nvtx::lock().follow_agent();
         status::lock().follow_capture();
@@ -265,6 +270,7 @@ impl Tracer {
     fn finish(&mut self) {
         if let Some(session) = self.session.as_ref().filter(|_| self.is_tracing) {
             session.flush_everything();
+            engines::finish();
         }
         status::lock().exit();
         control::acknowledge_flush(control::requests().flush);

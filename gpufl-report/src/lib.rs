@@ -12,6 +12,7 @@ mod export;
 mod findings;
 mod frames;
 mod gather;
+mod inside;
 mod math;
 mod outline;
 pub mod pprof;

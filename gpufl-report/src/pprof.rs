@@ -60,7 +60,9 @@ impl Encoder {
     ) {
         let made_up = |name: &str| Frame::new(FrameKind::Marker, name);
         let kept = &frames[frames.len().saturating_sub(MAX_FRAMES - 3)..];
-        let operation = operation.map(made_up);
+        let operation = operation
+            .filter(|_| !crate::frames::ends_on_device(frames))
+            .map(made_up);
         let cut = (kept.len() < frames.len()).then(|| made_up("[truncated]"));
         let process = made_up(process);
         let from_leaf = operation

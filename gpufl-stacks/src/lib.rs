@@ -8,6 +8,7 @@
 //! time, and every cache has a fixed size.
 
 mod cache;
+mod cubin;
 mod demangle;
 mod elf;
 mod error;
@@ -18,6 +19,7 @@ mod symbolize;
 mod unwind;
 mod x86_64;
 
+pub use cubin::{CubinLines, DeviceLine};
 pub use demangle::demangle;
 pub use elf::{FileId, ObjectFile, Section, Symbol};
 pub use error::Error;

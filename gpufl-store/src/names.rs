@@ -57,6 +57,8 @@ names! {
         Interpreter = "interpreter",
         /// Made up by gpufl. Its name stands in brackets.
         Marker = "marker",
+        /// On the GPU: a kernel, a line of a device function, or a stall reason in brackets.
+        Device = "device",
     }
 }
 

@@ -46,6 +46,8 @@ struct sim_work {
 /* The subject of a resource callback. */
 struct sim_resource {
     void *context, *stream, *graph, *original_graph, *node, *original_node, *exec;
+    const char *cubin;
+    size_t cubin_size;
 };
 
 /* What every handle (context, stream, graph, node) points at first. */

@@ -15,7 +15,7 @@ library() {
     headers=$1 file=$2
     shift 2
     "${CC:-cc}" -std=gnu11 -O2 -fomit-frame-pointer -fcf-protection=none -Wall -Werror -s \
-        -shared -fPIC -pthread -isystem "$tools/$headers/include" \
+        -shared -fPIC -pthread -isystem "$tools/$headers/include" -idirafter "$sim/include" \
         -Wl,-soname,"$(basename "$file")" -Wl,-Bsymbolic -Wl,-z,nodelete \
         -Wl,--version-script="$sim/exports.map" -o "$out/$file" "$@" -ldl
 }

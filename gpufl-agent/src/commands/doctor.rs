@@ -1,5 +1,6 @@
 //! `gpufl doctor`.
 
+mod engines;
 mod host;
 mod process;
 

@@ -6,6 +6,7 @@ mod output;
 mod private_shim;
 mod session;
 mod user;
+mod witness;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -21,6 +22,7 @@ use self::child::Child;
 use self::private_shim::PrivateShim;
 use self::session::Session;
 use self::user::User;
+use super::engines::{EngineArgs, Lease};
 use super::signals::Signals;
 use super::values;
 use crate::budget::{Budget, Teller};
@@ -79,10 +81,13 @@ pub struct Record {
     command: Vec<OsString>,
     #[command(flatten)]
     sinks: SinkArgs,
+    #[command(flatten)]
+    engines: EngineArgs,
 }
 
 impl Record {
     pub fn run(self) -> anyhow::Result<ExitCode> {
+        self.engine_settings()?;
         crate::probes::requirements::check()?;
         let user = User::find()?;
         let file_limit = super::raise_file_limit()?;
@@ -165,14 +170,20 @@ impl Record {
             procfs::Stat::read(pid).is_some_and(|stat| !stat.dead && stat.start_ticks == started)
         };
         let mut teller = Teller::new(Budget::Off);
+        let mut lease = Lease::new(self.engine_settings()?);
         while is_running() && !session.is_over() && signals.next()?.is_none() {
             teller.tell(&session.pipeline);
+            lease.renew(&session.pipeline);
         }
         Ok(if session.finish() {
             ExitCode::SUCCESS
         } else {
             ExitCode::FAILURE
         })
+    }
+
+    fn engine_settings(&self) -> anyhow::Result<gpufl_abi::engine::EngineSettings> {
+        self.engines.settings(self.delay, self.pid.is_some())
     }
 
     fn shim_settings(&self) -> anyhow::Result<Settings> {
@@ -182,6 +193,7 @@ impl Record {
             } else {
                 0
             },
+            engine: self.engine_settings()?,
             ..Settings::default()
         };
         settings.flags |= flags::EXACT;
@@ -216,6 +228,7 @@ impl Record {
                 .clone()
                 .map(|name| ("capture_range".into(), name)),
         );
+        recording.settings.extend(self.engines.recorded());
         let access = Access {
             owner: user.ids.as_ref().map(|ids| ids.uid.as_raw()),
             group: user.ids.as_ref().map(|ids| ids.gid.as_raw()),

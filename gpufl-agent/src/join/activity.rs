@@ -23,23 +23,32 @@ const MAX_DETAIL_BYTES: usize = 1024;
 
 /// What a batch has defined so far.
 #[derive(Default)]
-struct Context<'a> {
+pub struct Context<'a> {
     /// Each name, and the kernel's name that was made from it.
     names: Vec<(&'a [u8], Option<Arc<KernelName>>)>,
     devices: Vec<(u32, Arc<Device>)>,
     /// When the batch was sent.
-    sent: u64,
+    pub sent: u64,
     clock_offset: i64,
 }
 
 impl<'a> Context<'a> {
-    fn text(&self, index: u32) -> Option<Cow<'a, str>> {
+    pub fn text(&self, index: u32) -> Option<Cow<'a, str>> {
         Some(String::from_utf8_lossy(
             self.names.get((index as usize).checked_sub(1)?)?.0,
         ))
     }
 
-    fn device(&self, id: u32) -> Option<Arc<Device>> {
+    pub fn kernel_name(&mut self, index: u32, shared: &mut Shared) -> Option<Arc<KernelName>> {
+        let Some(index) = (index as usize).checked_sub(1) else {
+            return Some(shared.catalog.kernel_name(b""));
+        };
+        let (text, name) = self.names.get_mut(index)?;
+        let name = name.get_or_insert_with(|| shared.catalog.kernel_name(text));
+        Some(name.clone())
+    }
+
+    pub fn device(&self, id: u32) -> Option<Arc<Device>> {
         self.devices
             .iter()
             .find(|(known, _)| *known == id)
@@ -47,7 +56,7 @@ impl<'a> Context<'a> {
     }
 
     /// A time of the shim's by our clock. It cannot be later than the batch.
-    fn time(&self, time: u64) -> u64 {
+    pub fn time(&self, time: u64) -> u64 {
         time.saturating_add_signed(self.clock_offset).min(self.sent)
     }
 }
@@ -112,14 +121,7 @@ impl Process {
             }
             Some(tag @ (Tag::Kernel | Tag::StacklessKernel)) => {
                 let kernel: batch::Kernel = record.body().ok()?;
-                let name = match (kernel.name as usize).checked_sub(1) {
-                    Some(index) => {
-                        let (text, name) = context.names.get_mut(index)?;
-                        name.get_or_insert_with(|| shared.catalog.kernel_name(text))
-                            .clone()
-                    }
-                    None => shared.catalog.kernel_name(b""),
-                };
+                let name = context.kernel_name(kernel.name, shared)?;
                 let device = context.device(kernel.execution.device)?;
                 let operation = Operation {
                     work: Work::Kernel(kernel, name),
@@ -188,6 +190,9 @@ impl Process {
                     shared,
                 );
             }
+            Some(
+                Tag::EngineState | Tag::CubinPart | Tag::PcSample | Tag::SassCounts | Tag::Counter,
+            ) => self.engine_record(&record, context, shared)?,
             // From a later shim.
             None => {}
         }

@@ -185,6 +185,7 @@ impl Process {
         shared: &mut Shared,
     ) {
         let (execution, span) = (operation.execution(), operation.span(shared.now));
+        let span = self.inside.time(operation, span);
         let site = match launch {
             Some(Launch { site: None, .. }) => return,
             Some(Launch {
@@ -229,6 +230,7 @@ impl Process {
             let captured = captured.unwrap_or(&shared.stacks.capture_not_seen).clone();
             (stack, _) = shared.stacks.join(&stack, GRAPH, &captured);
         }
+        self.place_inside(operation, span, site.as_ref(), &stack, shared);
 
         let (start, launched) = (
             shared.epoch.timestamp(start),

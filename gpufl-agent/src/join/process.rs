@@ -9,6 +9,7 @@ use super::Shared;
 use super::calls::HeldLaunch;
 use super::coverage::Coverage;
 use super::graphs::Graphs;
+use super::inside::Inside;
 use super::launches::{Launches, Site};
 use super::orphans::Orphans;
 use super::python::Blobs;
@@ -30,6 +31,7 @@ pub struct Process {
     pub orphans: Orphans,
     pub graphs: Graphs,
     pub thinned: Thinned,
+    pub inside: Inside,
     /// The threads that are inside `backward()`, and where they called it.
     pub backward: Vec<Site>,
     pub held: BTreeMap<u32, HeldLaunch>,
@@ -72,6 +74,7 @@ impl Process {
             orphans: Orphans::default(),
             graphs: Graphs::default(),
             thinned: Thinned::default(),
+            inside: Inside::default(),
             backward: Vec::new(),
             held: BTreeMap::new(),
             allocations: HashMap::default(),
@@ -116,6 +119,7 @@ impl Process {
         self.launches.bytes()
             + self.orphans.bytes()
             + self.graphs.bytes()
+            + self.inside.bytes()
             + self.allocations.len() * ALLOCATION_BYTES
     }
 
@@ -129,6 +133,8 @@ impl Process {
             self.give_up_on_orphans(u64::MAX, self.orphans.bytes() / 8 * 7, shared);
         } else if self.graphs.bytes() >= quarter {
             self.graphs.shed();
+        } else if self.inside.bytes() >= quarter {
+            self.shed_inside(shared);
         } else {
             self.allocations = HashMap::default();
         }
@@ -149,6 +155,7 @@ impl Process {
             self.give_up_on_orphans(now.saturating_sub(ORPHAN_PATIENCE), 0, shared);
             self.store_held(now.saturating_sub(SECOND), shared);
             self.settle_thinned(now, shared);
+            self.settle_inside(now, shared);
         }
         self.graphs.forget_destroyed(now);
         self.coverage.store_so_far(&self.row, shared);
@@ -166,6 +173,7 @@ impl Process {
         self.give_up_on_orphans(u64::MAX, 0, shared);
         self.store_held(u64::MAX, shared);
         self.settle_thinned(u64::MAX, shared);
+        self.settle_inside(u64::MAX, shared);
         // A copy of nothing has no record, so after a full flush a copy without one is no loss.
         let flushed = self.coverage.state() == Some(Tracing::Exited.name());
         self.lose("launch_without_record", self.launches.unanswered(!flushed));

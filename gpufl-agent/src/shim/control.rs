@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use gpufl_abi::control::{Control, MAGIC, SECTION, Tracing};
+use gpufl_abi::engine::EngineSettings;
 use gpufl_stacks::{AddressSpace, FileCache, Mapping, ObjectFile};
 
 /// Where a process has its control block.
@@ -103,6 +104,14 @@ impl LiveShim {
     /// Sets every budget aside until a time in UTC.
     pub fn stay_exact_until(&self, unix_ns: u64) -> io::Result<()> {
         self.write(offset_of!(Control, requests.exact_until_ns), unix_ns)
+    }
+
+    /// The engine itself goes last, so that the shim never starts it with other settings.
+    pub fn set_engine(&self, settings: &EngineSettings) -> io::Result<()> {
+        let address = self.address + offset_of!(Control, settings.engine) as u64;
+        let (engine, rest) = bytemuck::bytes_of(settings).split_at(size_of::<u32>());
+        (self.memory).write_all_at(rest, address + engine.len() as u64)?;
+        self.memory.write_all_at(engine, address)
     }
 
     /// Asks each shim that traces for its records, and waits until they are sent. Returns whether

@@ -17,7 +17,7 @@ use super::routes::{self, Blocks, Role, Route};
 use super::{Client, graphs};
 use crate::governor::gate::{self, Verdict};
 use crate::governor::meter;
-use crate::{clock, control, driver, guard, nvtx, probes};
+use crate::{clock, control, driver, engines, guard, nvtx, probes};
 
 /// The most pageable bytes that the driver takes for the GPU without making the thread wait.
 const STAGED_BYTES: u64 = 64 * 1024;
@@ -73,6 +73,9 @@ pub(super) unsafe extern "C" fn callback(
     }
     // SAFETY: by the caller's promise.
     guard::catch(|| unsafe {
+        if engines::is_on() {
+            engines::on_callback(domain, id, data);
+        }
         match domain {
             sys::DOMAIN_DRIVER => on_api(id, &*data.cast()),
             sys::DOMAIN_RESOURCE => on_resource(id, &*data.cast()),

@@ -14,7 +14,7 @@ use gpufl_abi::control::Tracing;
 
 use super::activity::skip_kernels_before;
 use super::{Client, buffers, calls, graphs, install_advice};
-use crate::{clock, driver, losses, status};
+use crate::{clock, driver, engines, losses, status};
 
 /// The kinds that tracing goes on without, and what is then missing.
 const TRANSFER_KINDS: [(u32, &str); 3] = [
@@ -120,8 +120,16 @@ impl Session {
                 detail += &format!("; {what} are missing: cuptiActivityEnable gave {error}");
             }
         }
+        self.follow_engine();
         IS_ON.store(true, Relaxed);
         Ok(detail)
+    }
+
+    /// Starts or stops the engine that is asked for. Engines need the callbacks.
+    pub fn follow_engine(&self) {
+        if let Some(handle) = self.subscriber {
+            engines::follow(self.client, std::ptr::with_exposed_provenance_mut(handle));
+        }
     }
 
     fn enable_callbacks(&self, handle: *mut c_void) -> Result<(), Failure> {
@@ -267,6 +275,7 @@ impl Session {
     }
 
     fn disable(&mut self, should_disable: impl Fn(u32) -> bool) {
+        engines::stop();
         IS_ON.store(false, Relaxed);
         let api = &self.client.api;
         let kinds_before = self.kinds.len();
@@ -299,5 +308,6 @@ pub unsafe fn stream_id(stream: *mut c_void) -> Option<u32> {
 
 /// A forked child must not call its parent's CUPTI.
 pub fn disown() {
+    engines::abandon();
     IS_ON.store(false, Relaxed);
 }

@@ -89,10 +89,12 @@ fn slot(correlation: u32) -> &'static AtomicU8 {
 #[inline(always)]
 pub fn enter(correlation: u32, kernel: impl FnOnce() -> Option<u64>) {
     let call = CALLS.fetch_add(1, Relaxed);
-    if call >= NEXT_CHANGE.load(Relaxed) {
-        pass_edge(call);
-    }
-    let mut code = CURRENT.load(Relaxed);
+    // A call that is past an edge, and cannot see the schedule, must not draw a window out.
+    let is_blind = call >= NEXT_CHANGE.load(Relaxed) && !pass_edge();
+    let mut code = match is_blind {
+        true => Verdict::Skipped.encode(),
+        false => CURRENT.load(Relaxed),
+    };
     if code == Verdict::Stackless.encode() && kernel().is_none_or(|kernel| wins_stack(kernel, call))
     {
         code = Verdict::EXACT.encode();
@@ -128,13 +130,14 @@ fn wins_stack(kernel: u64, call: u64) -> bool {
     draw < STACK_SHARE.load(Relaxed).into() || draw * launches < RARE << 32
 }
 
+/// Returns false if the lock is taken. The next call then tries again.
 #[cold]
-fn pass_edge(call: u64) {
-    // If the lock is taken, the next call tries again.
+fn pass_edge() -> bool {
     let Ok(mut control) = CONTROL.try_lock() else {
-        return;
+        return false;
     };
-    let is_cupti_on = control.is_cupti_on;
+    // Other threads may have gone on since this call took its number.
+    let (call, is_cupti_on) = (calls() - 1, control.is_cupti_on);
     if let Some(schedule) = &mut control.schedule {
         let was_open = schedule.weight().is_some();
         let is_open = schedule.advance(call, is_cupti_on).is_some();
@@ -146,6 +149,7 @@ fn pass_edge(call: u64) {
             tracer::wake();
         }
     }
+    true
 }
 
 fn publish(schedule: &Schedule, call: u64) {

@@ -41,6 +41,10 @@ pub struct Schedule {
     /// The number of the window's first call.
     start: u64,
     is_open: bool,
+    /// Whether the window's time came before CUPTI was on.
+    is_late: bool,
+    /// Whether CUPTI has been asked for, for this window.
+    was_needed: bool,
     cycle_end: u64,
     seed: u64,
 }
@@ -53,6 +57,8 @@ impl Schedule {
             next: windows,
             start: 0,
             is_open: false,
+            is_late: false,
+            was_needed: false,
             cycle_end: first,
             seed,
         };
@@ -66,7 +72,7 @@ impl Schedule {
         let slot = scramble(self.seed) % u64::from(self.current.weight);
         self.start = self.cycle_end + slot * self.current.calls;
         self.cycle_end += self.current.cycle();
-        self.is_open = false;
+        (self.is_open, self.is_late, self.was_needed) = (false, false, false);
     }
 
     /// Changes later cycles. The current one is given up only if the job's pace has changed so much
@@ -82,13 +88,21 @@ impl Schedule {
     }
 
     /// Moves on to `call`, and gives its weight if it lies in a window. A window whose time has come
-    /// waits for CUPTI, and keeps its length.
+    /// waits for CUPTI, and keeps its length. It then waits a random while longer, since CUPTI tends
+    /// to catch up where the job pauses, and the calls after a pause must not be favoured.
     pub fn advance(&mut self, call: u64, is_cupti_on: bool) -> Option<u8> {
         if self.is_open && call >= self.start + self.current.calls {
             self.draw();
         }
-        if !self.is_open && call >= self.start && is_cupti_on {
-            (self.is_open, self.start) = (true, call);
+        self.was_needed = self.needs_cupti(call);
+        if !self.is_open && call >= self.start {
+            if !is_cupti_on {
+                self.is_late = true;
+            } else if std::mem::take(&mut self.is_late) {
+                self.start = call + 1 + scramble(!self.seed) % self.current.calls;
+            } else {
+                (self.is_open, self.start) = (true, call);
+            }
         }
         self.weight()
     }
@@ -98,7 +112,7 @@ impl Schedule {
     }
 
     pub fn needs_cupti(&self, call: u64) -> bool {
-        call + self.current.lead() >= self.start
+        self.was_needed || call + self.current.lead() >= self.start
     }
 
     /// The next call at which something changes.

@@ -47,6 +47,11 @@ pub fn path_address() -> u64 {
     })
 }
 
+/// What tells this thread's open ranges from any others.
+pub fn path_hash() -> u64 {
+    PATH.get().hash
+}
+
 pub fn thread_id() -> u32 {
     if THREAD_ID.get() == 0 {
         // SAFETY: the call takes no arguments. glibc's wrapper is newer than the oldest supported.

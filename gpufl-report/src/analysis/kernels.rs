@@ -17,10 +17,12 @@ fn mean_ns(time: Tally, untimed: f64) -> Option<u64> {
 
 impl Analysis {
     pub(super) fn kernels(&self) -> Vec<Kernel> {
+        let instrumented = self.inside.instrumented();
         let mut kernels = Vec::from_iter(self.totals().kernels.iter().map(|(name, sums)| {
             let name = self.source.names.text(*name);
             Kernel {
                 short_name: shorten(&name),
+                instrumented: instrumented.contains(&*name),
                 name,
                 count: sums.time.events(),
                 total_ns: sums.time.value,

@@ -19,6 +19,7 @@ use self::metrics::Metrics;
 use self::model::{FORMAT_VERSION, Report, Who};
 use crate::frames::{SourceLine, not_stored};
 use crate::gather::{Plan, Totals};
+use crate::inside::{self, InsideKernels};
 use crate::profile::Reading;
 use crate::source::{Name, Origin, Source};
 use crate::timeline::Timeline;
@@ -33,6 +34,7 @@ pub struct Analysis {
     /// By device.
     pub metrics: HashMap<Name, Metrics>,
     losses: BTreeMap<String, u64>,
+    inside: InsideKernels,
     lines: HashMap<StackId, SourceLine>,
     no_line: SourceLine,
 }
@@ -47,6 +49,7 @@ impl Analysis {
         Ok(Self {
             metrics: metrics::read(&source, reading.gathered.span)?,
             losses: recording::losses(&source)?,
+            inside: inside::read(&source)?,
             lines: lines.collect(),
             no_line: SourceLine::of(not_stored().frames()),
             group_by: group_by.into(),
@@ -129,6 +132,7 @@ impl Analysis {
                 Vec::new()
             },
             ranks: self.ranks(),
+            inside_kernels: self.inside.clone(),
             coverage: self.coverage(),
             losses: self.losses.clone(),
             totals,

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::findings::Finding;
 use crate::frames::SourceLine;
+use crate::inside::InsideKernels;
 use crate::math::occupancy::Occupancy;
 use crate::math::sketch::Sketch;
 
@@ -39,6 +40,7 @@ pub struct Report {
     /// By source line, for launches that have no GPU record.
     pub launches: Vec<Launches>,
     pub ranks: Vec<Rank>,
+    pub inside_kernels: InsideKernels,
     pub coverage: Vec<Coverage>,
     pub losses: BTreeMap<String, u64>,
 }
@@ -167,6 +169,8 @@ pub struct Kernel {
     pub duration: Option<Quantiles>,
     /// Those with the most time come first.
     pub configurations: Vec<Configuration>,
+    /// Whether it ran patched or replayed, which changes its duration.
+    pub instrumented: bool,
     pub estimated: bool,
 }
 

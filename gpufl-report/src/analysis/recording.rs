@@ -175,6 +175,7 @@ impl Analysis {
             let lost = counted(total(self.losses.values().copied()), "event");
             notes.push(format!("{lost} went missing or came incomplete. Where GPU work was lost, its time shows as idle."));
         }
+        notes.extend(self.inside.notes());
         notes.extend(self.source.skipped());
         notes
     }

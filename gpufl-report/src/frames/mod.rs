@@ -5,7 +5,7 @@ mod source_line;
 use gpufl_store::{Frame, FrameKind, Stack};
 
 pub use self::source_line::SourceLine;
-use crate::words::kernel_name::bare_function;
+use crate::words::kernel_name::{bare_function, shorten};
 
 /// Which frames of a stack to show. Markers always stay.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -24,7 +24,7 @@ pub enum View {
 impl View {
     pub(crate) fn shows(self, frame: &Frame) -> bool {
         match frame.kind {
-            FrameKind::Marker => true,
+            FrameKind::Marker | FrameKind::Device => true,
             FrameKind::Python => self != Self::Native,
             FrameKind::Native => self != Self::Python,
             FrameKind::Interpreter => self == Self::All,
@@ -44,12 +44,19 @@ impl View {
     }
 }
 
+/// Whether a stack goes on into the GPU. It then holds its kernel, which must not follow it again.
+pub fn ends_on_device(frames: &[Frame]) -> bool {
+    frames
+        .last()
+        .is_some_and(|frame| frame.kind == FrameKind::Device)
+}
+
 /// A frame in full: a native function's name, or `qualname (file:line)`.
 pub fn label(frame: &Frame) -> String {
     let file = frame
         .file
         .as_deref()
-        .filter(|_| frame.kind == FrameKind::Python);
+        .filter(|_| matches!(frame.kind, FrameKind::Python | FrameKind::Device));
     located(&frame.function, file, frame.line)
 }
 
@@ -58,6 +65,11 @@ pub fn short_label(frame: &Frame) -> String {
     match frame.kind {
         FrameKind::Python => located(
             &frame.function,
+            frame.file.as_deref().map(short_path),
+            frame.line,
+        ),
+        FrameKind::Device => located(
+            &shorten(&frame.function),
             frame.file.as_deref().map(short_path),
             frame.line,
         ),

@@ -39,7 +39,7 @@ pub struct Decoded {
 pub fn columns(table: Table, plan: &Plan) -> Vec<&'static str> {
     let mut names = Vec::from(Rows::COLUMNS);
     names.extend(["weight", "attribution", "bytes", "freed", "period_ns"]);
-    names.extend(["profile_type", "count", "value", "estimated"]);
+    names.extend(["profile_type", "count", "value", "estimated", "samples"]);
     if plan.timeline {
         names.extend(["launched", "tid", "stream"]);
     }
@@ -88,14 +88,14 @@ impl Decoded {
         let on_timeline = plan.timeline
             && !matches!(
                 table,
-                Table::Allocations | Table::UntimedLaunches | Table::Ranges
+                Table::Allocations | Table::UntimedLaunches | Table::Ranges | Table::Stalls
             );
         let mut rows = Rows::new(source, table, batch);
         let mut details = Details::new(source, table, batch, plan);
         let mut attributions = Memo::new(batch, "attribution");
         let weights = column::<f64>(batch, "weight");
         let periods = column::<u64>(batch, "period_ns");
-        let counts = column::<u64>(batch, "count");
+        let counts = column::<u64>(batch, "count").or(column::<u64>(batch, "samples"));
         let amounts =
             column::<Option<u64>>(batch, "bytes").or(column::<Option<u64>>(batch, "value"));
         let estimates = column::<bool>(batch, "estimated");

@@ -85,6 +85,7 @@ pub enum Detail {
         freed: bool,
     },
     CpuSample,
+    Stall,
     Range {
         name: Option<Name>,
         domain: Option<Name>,
@@ -194,6 +195,7 @@ impl<'a> Details<'a> {
                 freed: self.freed.is_some_and(|freed| freed.get(row)),
             },
             Table::CpuSamples => Detail::CpuSample,
+            Table::Stalls => Detail::Stall,
             Table::Ranges => Detail::Range {
                 name: name(0),
                 domain: name(1),

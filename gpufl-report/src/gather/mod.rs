@@ -42,7 +42,7 @@ impl Plan {
             ProfileType::Launches => {
                 vec![Table::Kernels, Table::GraphReplays, Table::UntimedLaunches]
             }
-            ProfileType::Stalls => vec![],
+            ProfileType::Stalls => vec![Table::Stalls],
             ProfileType::TransferBytes => vec![Table::Transfers],
             ProfileType::AllocBytes => vec![Table::Allocations],
         };
@@ -60,6 +60,7 @@ impl Plan {
         let mut plan = Self::for_profile(ProfileType::GpuIdle);
         plan.tables
             .extend([Table::Allocations, Table::UntimedLaunches, Table::Ranges]);
+        plan.tables.push(Table::Stalls);
         Self {
             details: true,
             ..plan

@@ -170,6 +170,7 @@ impl Totals {
             }
             Detail::Wait => self.charge(ProfileType::SyncWait, origin, time),
             Detail::CpuSample => self.charge(ProfileType::CpuTime, origin, time),
+            Detail::Stall => self.charge(ProfileType::Stalls, origin, launches),
             Detail::Allocation { memory, freed } => {
                 *self.allocations.entry((origin, memory, freed)).or_default() += moved;
                 if !freed {

@@ -82,8 +82,13 @@ pub fn kernels(report: &Report, rows: usize) -> Table {
     Table::of(columns, &report.kernels, rows, |kernel| {
         let [median, p90, p99, min, max] =
             quantiles(kernel.duration).map(|cell| cell.estimated(kernel.estimated));
+        let mark = if kernel.instrumented {
+            "[instrumented] "
+        } else {
+            ""
+        };
         [
-            Cell::shortened(&kernel.short_name, &kernel.name),
+            Cell::shortened(&format!("{mark}{}", kernel.short_name), &kernel.name),
             Cell::share(share(kernel.total_ns, report.totals.gpu_time_ns))
                 .estimated(kernel.estimated),
             Cell::duration(kernel.total_ns).estimated(kernel.estimated),

@@ -51,6 +51,7 @@ pub fn outline(report: &Report, title: &str, rows: usize) -> Document {
         "Occupancy",
         [Block::Table(gpu::configurations(report, rows))],
     );
+    crate::inside::outline::sections(&mut document, &report.inside_kernels, rows);
     document.section("Stacks", program::stacks(report, rows));
     let tables = [
         ("Launches", program::launches(report, rows)),

@@ -49,6 +49,7 @@ pub fn path(sample: &Sample, group_by: &[String], naming: Naming) -> Vec<(Role, 
             FrameKind::Native => Role::Native,
             FrameKind::Interpreter => Role::Interpreter,
             FrameKind::Marker => Role::Marker,
+            FrameKind::Device => Role::Gpu,
         };
         let name = match naming {
             Naming::Full => frames::label(frame),
@@ -58,7 +59,11 @@ pub fn path(sample: &Sample, group_by: &[String], naming: Naming) -> Vec<(Role, 
         (role, name)
     }));
     if sample.estimated && naming != Naming::Function {
-        steps.push((Role::Marker, "[estimated]".into()));
+        let gpu = steps.partition_point(|(role, _)| *role != Role::Gpu);
+        steps.insert(gpu, (Role::Marker, "[estimated]".into()));
+    }
+    if frames::ends_on_device(sample.stack.frames()) {
+        return steps;
     }
     steps.extend(sample.operation.as_deref().map(|name| {
         let role = if name.starts_with("[idle") {

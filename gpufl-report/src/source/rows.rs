@@ -106,7 +106,7 @@ pub struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     /// The columns that this reads, of which a table has some.
-    pub const COLUMNS: [&'static str; 10] = [
+    pub const COLUMNS: [&'static str; 11] = [
         "start",
         "time",
         "duration_ns",
@@ -115,6 +115,7 @@ impl<'a> Rows<'a> {
         "device_uuid",
         "range_path",
         "name",
+        "kernel",
         "direction",
         "operation",
     ];
@@ -123,6 +124,7 @@ impl<'a> Rows<'a> {
         let operation = match table {
             Table::Kernels | Table::UntimedLaunches => "name",
             Table::Transfers => "direction",
+            Table::PcSamples | Table::Stalls | Table::SassMetrics | Table::Counters => "kernel",
             _ => "operation",
         };
         Self {

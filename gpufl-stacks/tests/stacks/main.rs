@@ -1,5 +1,6 @@
 //! Tests against real compilers, processes and interpreters. They are one binary, to link once.
 
+mod cubin;
 mod files;
 mod fuzz;
 mod harness;

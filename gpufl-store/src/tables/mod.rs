@@ -5,6 +5,7 @@ pub(crate) mod declare;
 
 mod cpu;
 mod gpu;
+mod inside;
 mod lookups;
 mod metrics;
 mod summary;
@@ -17,6 +18,7 @@ use arrow_schema::{Schema, SchemaRef};
 pub use self::cpu::*;
 pub use self::declare::{Event, Row};
 pub use self::gpu::*;
+pub use self::inside::*;
 pub use self::lookups::*;
 pub use self::metrics::*;
 pub use self::summary::*;
@@ -84,6 +86,11 @@ catalog! {
     UntimedLaunches = "untimed_launches", UntimedLaunch, Raw;
     CpuSamples = "cpu_samples", CpuSample, Raw;
     Ranges = "ranges", Range, Raw;
+    PcSamples = "pc_samples", PcSample, Raw;
+    Stalls = "stalls", Stall, Raw;
+    SassMetrics = "sass_metrics", SassMetric, Raw;
+    Counters = "counters", Counter, Raw;
+    EngineStates = "engine_states", EngineState, Summary;
     ResourceNames = "resource_names", ResourceName, Summary;
     Aggregates = "aggregates", AggregateRow, Summary;
     Coverage = "coverage", Coverage, Summary;

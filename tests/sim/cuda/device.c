@@ -1,4 +1,5 @@
 /* Devices, contexts and modules. */
+#include <elf.h>
 #include <stdio.h>
 
 #include "driver.h"
@@ -118,6 +119,13 @@ struct CUmod_st {
 static CUresult load_module(CUmodule *module, const char *image) {
     if (!sim_current) return CUDA_ERROR_INVALID_CONTEXT;
     *module = calloc(1, sizeof **module);
+    if (!strncmp(image, ELFMAG, SELFMAG)) {
+        /* A cubin ends with its program headers. */
+        const Elf64_Ehdr *header = (const Elf64_Ehdr *)image;
+        size_t size = header->e_phoff + header->e_phnum * header->e_phentsize;
+        sim_resource(CUPTI_CBID_RESOURCE_MODULE_LOADED,
+                     (struct sim_resource){.cubin = image, .cubin_size = size});
+    }
     return OK((*module)->ptx = strstr(image, ".entry") ? strdup(image) : NULL);
 }
 

@@ -75,6 +75,8 @@ static void resource(uint32_t cbid, const struct sim_resource *subject) {
         .resourceHandle.stream = subject->stream,
         .resourceDescriptor = cbid >= CUPTI_CBID_RESOURCE_GRAPH_CREATED ? &graph : NULL,
     };
+    CUpti_ModuleResourceData module = {subject->cubin_size, subject->cubin_size, subject->cubin};
+    if (subject->cubin) sim_cubin_loaded(subject->cubin_size), data.resourceDescriptor = &module;
     sim_no_flush++;
     call_back(to, CUPTI_CB_DOMAIN_RESOURCE, cbid, &data);
     sim_no_flush--;

@@ -28,6 +28,9 @@ _Noreturn void sim_misuse(const char *what);
 CUptiResult sim_attach(void);
 
 bool sim_trace(const struct sim_work *);
+/* Shows work to the engines, and returns whether one replayed it. */
+bool sim_inside(const struct sim_work *);
+void sim_cubin_loaded(size_t size);
 void sim_buffer(const struct sim_work *);
 size_t sim_record_size(CUpti_ActivityKind);
 CUpti_ActivityKind sim_kind_of(const struct sim_work *);

@@ -64,6 +64,9 @@ static bool suffers(const struct sim_work *work, const char *kernel) {
 }
 
 bool sim_trace(const struct sim_work *work) {
+    /* The record of a kernel that was replayed has no times. */
+    struct sim_work untimed;
+    if (sim_inside(work)) untimed = *work, untimed.end = 0, work = &untimed;
     /* Asking for both kinds of kernel record gives each kernel twice. */
     int copies = enabled[sim_kind_of(work)];
     if (work->kind == SIM_KERNEL) copies += enabled[CUPTI_ACTIVITY_KIND_KERNEL];

@@ -40,6 +40,7 @@ pub fn examine() -> Vec<Finding> {
         finding("CUPTI", Verdict::Warn, cupti()),
         finding("NVML", Verdict::Warn, nvml()),
         finding("counters", Verdict::Warn, counters()),
+        finding("engines", Verdict::Warn, super::engines::examine(cupti())),
     ]);
     findings
 }

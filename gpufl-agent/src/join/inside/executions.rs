@@ -1,0 +1,130 @@
+//! Which stacks each kernel's recent GPU time belongs to. A sample names only its function, so this
+//! is how it finds a stack.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use gpufl_store::{Attribution, Stack, StackId};
+
+use super::Function;
+use crate::clock::{MILLISECOND, SECOND};
+use crate::join::launches::Site;
+
+const STEP: u64 = 250 * MILLISECOND;
+/// Longer than samples wait before they first look for their kernels.
+const KEPT: u64 = 6 * SECOND;
+/// Of a longer kernel, only the end is remembered.
+const LONGEST: u64 = 60 * SECOND;
+const ENTRY_BYTES: usize = 256;
+
+/// Where launches came from.
+#[derive(Clone)]
+pub struct Origin {
+    pub stack: Stack,
+    pub ranges: Option<Arc<str>>,
+    pub attribution: Attribution,
+}
+
+impl Origin {
+    pub fn new(stack: &Stack, site: Option<&Site>) -> Self {
+        Self {
+            stack: stack.clone(),
+            ranges: site.and_then(|site| site.ranges.clone()),
+            attribution: site.map_or(Attribution::None, |site| site.attribution),
+        }
+    }
+}
+
+/// One kernel's GPU time.
+#[derive(Default)]
+pub struct Shares {
+    /// All of it, with that of launches which are left out of the recording.
+    pub total_ns: u64,
+    pub origins: BTreeMap<(StackId, Option<Arc<str>>), (Origin, u64)>,
+}
+
+impl Shares {
+    pub fn add(&mut self, origin: &Origin, ns: u64) {
+        let key = (origin.stack.id(), origin.ranges.clone());
+        let (known, sum) = self
+            .origins
+            .entry(key)
+            .or_insert_with(|| (origin.clone(), 0));
+        *sum = sum.saturating_add(ns);
+        if origin.attribution != Attribution::Exact {
+            known.attribution = origin.attribution;
+        }
+    }
+
+    fn entries(&self) -> usize {
+        1 + self.origins.len()
+    }
+}
+
+#[derive(Default)]
+pub struct Executions {
+    /// By steps of time.
+    kernels: BTreeMap<Function, BTreeMap<u64, Shares>>,
+    bytes: usize,
+}
+
+impl Executions {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Adds an execution to its kernel's total, or else to an origin's share of that.
+    pub fn add(
+        &mut self,
+        function: Function,
+        (start, duration): (u64, u64),
+        origin: Option<Origin>,
+    ) {
+        let steps = self.kernels.entry(function).or_insert_with_key(|function| {
+            self.bytes += function.bytes();
+            BTreeMap::new()
+        });
+        let end = start + duration.max(1);
+        for step in start.max(end.saturating_sub(LONGEST)) / STEP..end.div_ceil(STEP) {
+            let ns = end.min((step + 1) * STEP) - start.max(step * STEP);
+            let before = steps.get(&step).map_or(0, Shares::entries);
+            let shares = steps.entry(step).or_default();
+            match &origin {
+                Some(origin) => shares.add(origin, ns),
+                None => shares.total_ns = shares.total_ns.saturating_add(ns),
+            }
+            self.bytes += (shares.entries() - before) * ENTRY_BYTES;
+        }
+    }
+
+    /// The shares in the steps that touch `time`, if the kernel ran then.
+    pub fn shares(&self, function: &Function, time: RangeInclusive<u64>) -> Option<Shares> {
+        let mut sum = Shares::default();
+        for (_, shares) in self
+            .kernels
+            .get(function)?
+            .range(time.start() / STEP..=time.end() / STEP)
+        {
+            sum.total_ns = sum.total_ns.saturating_add(shares.total_ns);
+            shares
+                .origins
+                .values()
+                .for_each(|(origin, ns)| sum.add(origin, *ns));
+        }
+        (sum.total_ns != 0).then_some(sum)
+    }
+
+    /// Each kernel keeps its last step, for samples taken while tracing was thinned.
+    pub fn forget_old(&mut self, now: u64) {
+        for steps in self.kernels.values_mut() {
+            while steps.len() > 1
+                && let Some(oldest) = steps
+                    .first_entry()
+                    .filter(|oldest| oldest.key() * STEP + KEPT < now)
+            {
+                self.bytes -= oldest.remove().entries() * ENTRY_BYTES;
+            }
+        }
+    }
+}

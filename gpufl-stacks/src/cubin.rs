@@ -1,0 +1,166 @@
+//! Source lines of GPU instructions, from the line table that `-lineinfo` puts in a cubin.
+//!
+//! It is DWARF with two twists. Every function starts at address zero, so only a relocation says
+//! which one a sequence describes. And there is no `.debug_info`: an opcode of NVIDIA's own says
+//! which function a row was inlined from, and at which earlier row. `gimli` shows neither an
+//! instruction's place nor that state, so it reads the headers and this module runs the programs.
+
+mod program;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use gpufl_abi::cubin::{Section, Sections, number};
+use gpufl_abi::text_field;
+
+const SYMBOL_BYTES: usize = 24;
+const FUNCTION_TYPE: u8 = 2;
+const MAX_INLINE_DEPTH: usize = 32;
+const MAX_NAME_BYTES: usize = 16 << 10;
+
+/// A place in a cubin's code: a section, and an offset in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    section: u16,
+    offset: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Row {
+    place: Place,
+    /// An index into the files. It is `None` past the end of a sequence.
+    file: Option<u32>,
+    line: u32,
+    /// The index of the row that this one was inlined at, and the offset of its function's name.
+    inlined: Option<(u32, u32)>,
+}
+
+/// A line of a device function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceLine {
+    /// The mangled name of the function that was inlined here, or `None` for the one that was asked about.
+    pub inlined: Option<String>,
+    /// The source file.
+    pub file: Arc<str>,
+    /// The line in it.
+    pub line: u32,
+}
+
+/// One cubin's line table. The bytes are untrusted, and what cannot be read has no lines.
+#[derive(Debug, Default)]
+pub struct CubinLines {
+    /// By the hash of the name, since symbols can share the bytes of very long names.
+    functions: HashMap<u64, Place>,
+    files: Vec<Arc<str>>,
+    rows: Vec<Row>,
+    /// Indices of the rows, by place.
+    order: Vec<u32>,
+    inlined_names: Vec<u8>,
+}
+
+fn name_at(names: &[u8], offset: usize) -> Option<&[u8]> {
+    let rest = names.get(offset..)?;
+    Some(text_field(&rest[..rest.len().min(MAX_NAME_BYTES)]))
+}
+
+fn hash(name: &[u8]) -> u64 {
+    std::hash::BuildHasher::hash_one(&foldhash::quality::FixedState::default(), name)
+}
+
+fn symbol_place(symbol: &[u8]) -> Option<Place> {
+    Some(Place {
+        section: number::<2>(symbol, 6)? as u16,
+        offset: number::<8>(symbol, 8)?,
+    })
+}
+
+impl CubinLines {
+    /// Reads the sections that [`gpufl_abi::cubin::sections`] finds.
+    pub fn parse(sections: Sections<&[u8]>) -> Self {
+        let section = |which: Section| sections[which as usize];
+        let symbols = || section(Section::Symbols).chunks_exact(SYMBOL_BYTES);
+        let function = |symbol: &[u8]| {
+            let name = name_at(
+                section(Section::SymbolNames),
+                number::<4>(symbol, 0)? as usize,
+            )?;
+            Some((hash(name), symbol_place(symbol)?))
+        };
+        let relocation = |entry: &[u8]| {
+            let mut place = symbol_place(symbols().nth(number::<4>(entry, 12)? as usize)?)?;
+            place.offset = place
+                .offset
+                .wrapping_add(number::<8>(entry, 16).unwrap_or(0));
+            Some((number::<8>(entry, 0)? as usize, place))
+        };
+        let entries = section(Section::Rela)
+            .chunks_exact(24)
+            .chain(section(Section::Rel).chunks_exact(16));
+        let relocations = entries.filter_map(relocation).collect();
+
+        let mut lines = Self {
+            functions: symbols()
+                .filter(|symbol| symbol[4] & 0xf == FUNCTION_TYPE)
+                .filter_map(function)
+                .collect(),
+            inlined_names: section(Section::InlinedNames).into(),
+            ..Self::default()
+        };
+        program::run_all(section(Section::Lines), &relocations, &mut lines);
+        lines.order = (0..lines.rows.len() as u32).collect();
+        // Of the rows at one place the last counts, but the end of a sequence never hides a start.
+        lines.order.sort_by_key(|&index| {
+            let row = &lines.rows[index as usize];
+            (row.place, row.file.is_some())
+        });
+        lines
+    }
+
+    /// The lines of the instruction at `offset` in a function: its own line first, then those of
+    /// the functions that were inlined there.
+    pub fn lines(&self, mangled_function: &[u8], offset: u64) -> Vec<DeviceLine> {
+        let mut row = self.row_at(mangled_function, offset);
+        let mut lines = Vec::new();
+        while let Some(Row {
+            file: Some(file),
+            line,
+            inlined,
+            ..
+        }) = row.filter(|_| lines.len() < MAX_INLINE_DEPTH)
+        {
+            let name = inlined
+                .map(|(_, name)| name_at(&self.inlined_names, name as usize).unwrap_or_default());
+            lines.push(DeviceLine {
+                inlined: name.map(|name| String::from_utf8_lossy(name).into()),
+                file: self.files[file as usize].clone(),
+                line,
+            });
+            row = inlined.and_then(|(caller, _)| self.rows.get(caller as usize).copied());
+        }
+        lines.reverse();
+        lines
+    }
+
+    fn row_at(&self, function: &[u8], offset: u64) -> Option<Row> {
+        let start = self.functions.get(&hash(function))?;
+        let place = Place {
+            offset: start.offset.checked_add(offset)?,
+            ..*start
+        };
+        let after = self
+            .order
+            .partition_point(|&index| self.rows[index as usize].place <= place);
+        let row = self.rows[self.order[after.checked_sub(1)?] as usize];
+        (row.place.section == place.section).then_some(row)
+    }
+
+    /// About how much memory it takes.
+    pub fn heap_bytes(&self) -> usize {
+        let files: usize = self.files.iter().map(|file| file.len() + 32).sum();
+        files
+            + self.functions.len() * 48
+            + size_of_val(&self.rows[..])
+            + size_of_val(&self.order[..])
+            + self.inlined_names.len()
+    }
+}

@@ -1,0 +1,140 @@
+"""PC sampling, SASS metrics and hardware counters, on kernels whose answer is known."""
+
+import csv
+import json
+import shutil
+import statistics
+from typing import Any
+
+from harness.context import Context, Run, python
+from harness.job import Command, Job
+from harness.registry import check
+
+DRAM = ["dram__bytes_read.sum", "dram__bytes_write.sum"]
+
+
+def inside(context: Context, run: Run) -> dict[str, Any]:
+    """The JSON report's part on kernels' insides. No engine may have had any trouble."""
+    folder = run.recording.folder
+    report = context.output(
+        f"{folder.stem}-json", [context.gpufl, "report", folder, "--format=json"]
+    )
+    found: dict[str, Any] = json.loads(report)["inside_kernels"]
+    context.result.equal(f"troubles in {folder.stem}", found["troubles"], [])
+    return found
+
+
+def row_of(rows: list[dict[str, Any]], kernel: str, key: str = "kernel") -> dict[str, Any]:
+    return next(row for row in rows if row[key].startswith(kernel))
+
+
+def check_stalls(context: Context, run: Run) -> None:
+    result, found = context.result, inside(context, run)
+    chase = row_of(found["stalls"], "chase")
+    waiting = row_of(chase["reasons"], "long_scoreboard", "reason")["samples"]
+    result.share("the chase's samples on long_scoreboard", waiting, chase["samples"], 0.9)
+    hottest = row_of(found["hot_lines"], "chase")["source"]["line"]
+    result.equal("its hottest line", hottest, run.facts["chase_line"])
+    stacks = run.recording.stacks()
+    rows = [row for row in run.recording.rows("stalls") if row["kernel"].startswith("chase")]
+    for site, due in [("chase_directly", 6 / 8), ("chase_in_graph", 2 / 8)]:
+        under = (row for row in rows if any(f.function == site for f in stacks[row["stack_id"]]))
+        samples = sum(row["samples"] for row in under)
+        result.near(f"its samples under {site}", samples, due * chase["samples"], 0.25)
+
+
+def check_instructions(context: Context, run: Run) -> None:
+    result, found = context.result, inside(context, run)
+    kernels = found["instructions"]
+    for kernel, due in [("divergent", 0.5), ("uniform", 1.0)]:
+        active = row_of(kernels, kernel)["active_share"]
+        result.expect(f"active lanes in {kernel}", abs(active - due) < 0.02, f"{active:.1%}")
+    # A warp reads 32 sectors in place of 4.
+    result.equal(
+        "excess sectors in strided", row_of(kernels, "strided")["excess_sectors"], 28 << 15
+    )
+    result.equal("excess sectors in coalesced", row_of(kernels, "coalesced")["excess_sectors"], 0)
+    worst = max(found["instruction_lines"], key=lambda row: row["excess_sectors"])
+    result.equal("the line with most", worst["source"]["line"], run.facts["strided_line"])
+
+
+def check_counters(context: Context, run: Run, program: Command) -> None:
+    ours = row_of(inside(context, run)["counters"], "big_copy", "name")["metrics"]
+    context.result.note("big_copy's counters", ours)
+    theirs = dict.fromkeys(DRAM, float(run.facts["copy_bytes"]))
+    if ncu := shutil.which("ncu"):
+        flags = ["--clock-control=none", "--csv", "--print-units=base", "--kernel-name=big_copy"]
+        output = context.output("ncu", [ncu, *flags, f"--metrics={','.join(DRAM)}", *program])
+        rows = csv.DictReader(line for line in output.splitlines() if line.startswith('"'))
+        theirs = {row["Metric Name"]: float(row["Metric Value"].replace(",", "")) for row in rows}
+    for metric in DRAM:
+        label = f"{metric}, against {'ncu' if ncu else 'the size'}"
+        context.result.near(label, ours[metric], theirs[metric], 0.1)
+
+
+@check("nvcc", alone=True, timeout=45)
+def known_kernels(context: Context) -> None:
+    """Each engine finds what its kernels were written to show, and changes no result."""
+    result, program = context.result, context.compile("inside.cu", "-lineinfo")
+    plain = context.start("plain", program).finish()
+    sampled = context.record(program, "--pc-sampling", name="sampled")
+    patched = context.record(program, "--sass-metrics", name="patched")
+    replayed = context.record(program, "--counters", "--counter-launches=1", name="replayed")
+    limited = context.record(program, "--sass-metrics", "--kernel=^(str|uni)", name="limited")
+    for run in (sampled, patched, replayed, limited):
+        name = run.recording.folder.stem
+        result.equal(f"the result when {name}", run.facts["result"], plain["result"])
+        result.equal("  kernels", run.recording.kernels().count, 14)
+        result.equal("  losses", run.recording.losses(), {})
+    check_stalls(context, sampled)
+    check_counters(context, replayed, program)
+    check_instructions(context, patched)
+    kernels = {row["kernel"].partition("(")[0] for row in inside(context, limited)["instructions"]}
+    result.equal("kernels that --kernel lets in", kernels, {"strided", "uniform"})
+
+
+def step_ms(job: Job, rounds: int = 3) -> float:
+    return float(statistics.median(job.ask()["step_ms"] for _ in range(rounds)))
+
+
+@check("torch", alone=True, timeout=70)
+def training_under_engines(context: Context) -> None:
+    """Training gives the same losses under each engine, and windows of sampling cost under 2%."""
+    result = context.result
+    served = context.start_with_shim("served", python("rounds.py", "100"))
+    engines = {
+        "sampled": (["--pc-sampling"], "100", "stalls"),
+        "replayed": (["--counters", "--counter-launches=1"], "4", "counters"),
+        "patched": (["--sass-metrics"], "2", "instructions"),
+    }
+    jobs = {}
+    for name, (flags, steps, _) in engines.items():
+        record: Command = [context.gpufl, "record", "-o", context.store(name), *flags, "--"]
+        jobs[name] = context.start(name, [*record, *python("rounds.py", steps)])
+    losses = served.ask()["losses"]
+    before = step_ms(served)
+
+    # Ten times as many windows as by default, so that each round has one.
+    agent = context.start_agent(served, "--pc-sampling", "--pc-sampling-interval=1s")
+    served.ask()
+    windowed = step_ms(served, 5)
+    agent.terminate()
+    run = context.finish(agent, "agent")
+    served.ask()
+    plain = (before + step_ms(served)) / 2
+    served.finish()
+    figure = f"{windowed:.3f} ms against {plain:.3f} ms: {windowed / plain - 1:+.2%}"
+    result.expect("a step under the agent's windows", windowed < 1.02 * plain, figure)
+    inside(context, run)
+    windows = {row["start"] for row in run.recording.rows("pc_samples", ["start"])}
+    result.expect("windows that have samples", len(windows) >= 4, len(windows))
+
+    for name, (_, steps, section) in engines.items():
+        first = jobs[name].ask()
+        result.equal(f"losses when {name}", first["losses"], losses[: int(steps)])
+        later = step_ms(jobs[name], 3 if name == "sampled" else 1)
+        result.note(
+            f"  ms a step in the first {steps}, then", f"{first['step_ms']:.1f}, {later:.3f}"
+        )
+        rows = inside(context, context.finish(jobs[name], name))[section]
+        result.expect(f"  kernels with {section}", len(rows) >= 10, len(rows))
