@@ -94,6 +94,11 @@ pub fn status_field(pid: u32, key: &str) -> Option<String> {
         .find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim().to_owned()))
 }
 
+/// A field of bits, such as capabilities or signals.
+pub fn status_mask(pid: u32, key: &str) -> Option<u64> {
+    u64::from_str_radix(&status_field(pid, key)?, 16).ok()
+}
+
 /// A thread's id in its own PID namespace.
 pub fn inner_id(tid: u32) -> Option<u32> {
     status_field(tid, "NSpid")?

@@ -6,7 +6,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 
 use crate::support::{
     Finished, NOBODY, Session, assert_mentions, gpufl_binary, program, python, run, script,
@@ -59,6 +60,20 @@ fn signals_reach_the_job() {
     }
     record.signal(SIGTERM);
     assert_eq!(record.finish().status.code(), Some(7));
+}
+
+#[test]
+fn a_signal_to_the_whole_group_reaches_the_job_once() {
+    let session = session!();
+    let job = "import signal, sys\n\
+               signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])\n\
+               print('ready', flush=True)\n\
+               signal.sigwait([signal.SIGTERM])\n\
+               sys.exit(6 if signal.sigtimedwait([signal.SIGTERM], 0.5) else 5)";
+    let mut record = session.start_record(&[], &[&python("3.12"), "-c", job]);
+    record.expect("ready");
+    killpg(Pid::from_raw(record.pid() as i32), Signal::SIGTERM).unwrap();
+    assert_eq!(record.wait().status.code(), Some(5));
 }
 
 #[test]

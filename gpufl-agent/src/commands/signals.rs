@@ -42,8 +42,7 @@ impl Signals {
 
     fn block(mut signals: SigSet) -> nix::Result<Self> {
         // A blocked signal is queued even when it is ignored, which would undo `nohup`.
-        let ignored = crate::procfs::status_field(std::process::id(), "SigIgn")
-            .and_then(|hex| u64::from_str_radix(&hex, 16).ok());
+        let ignored = crate::procfs::status_mask(std::process::id(), "SigIgn");
         if ignored.unwrap_or(0) >> (Signal::SIGHUP as i32 - 1) & 1 != 0 {
             signals.remove(Signal::SIGHUP);
         }

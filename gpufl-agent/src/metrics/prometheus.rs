@@ -12,7 +12,7 @@ use super::{ProcessTotals, Totals, host};
 use crate::clock::SECOND;
 
 /// Losses that the agent's own stages count.
-const AGENT_LOSSES: [&str; 8] = [
+const AGENT_LOSSES: [&str; 7] = [
     "launch_without_record",
     "record_without_launch",
     "invalid_timestamp",
@@ -20,7 +20,6 @@ const AGENT_LOSSES: [&str; 8] = [
     "stack_lost",
     "pending_limit",
     "process_events_lost",
-    gpufl_store::STORE_WRITE_FAILED,
 ];
 
 type Labels = Vec<(String, String)>;

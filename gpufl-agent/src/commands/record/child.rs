@@ -67,8 +67,6 @@ impl Child {
             let shares_group = unistd::getpgid(Some(pid)) == Ok(unistd::getpgrp());
             match Signal::try_from(info.ssi_signo as i32)? {
                 Signal::SIGCHLD => {}
-                // It comes from the terminal, and kills no witness.
-                Signal::SIGWINCH if shares_group && info.ssi_code == libc::SI_KERNEL => {}
                 other if self.witness.also_got(other) && shares_group => {}
                 _ if info.ssi_pid == self.process.id() => {}
                 other => drop(signal::kill(pid, other)),

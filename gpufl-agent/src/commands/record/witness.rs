@@ -1,48 +1,68 @@
 //! Tells a signal that was sent to us alone from one that the command has had too.
 //!
-//! `timeout`, systemd and Slurm signal a whole process group or control group. Passing such a signal
-//! on would deliver it twice, and many jobs abandon their checkpoint at the second. The kernel does
-//! not say whom a signal was for, so an idle process stands beside the command, and dies if it gets one.
+//! A terminal, `timeout`, systemd and Slurm signal a whole process group or control group. Passing
+//! such a signal on would deliver it twice, and many jobs abandon their checkpoint at the second.
+//! The kernel does not say whom a signal was for, so an idle process stands beside the command with
+//! every signal blocked, and `/proc` shows which it has had.
 
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 
-/// How long the sender may take to reach the next process.
-const PATIENCE: Duration = Duration::from_millis(100);
+use crate::procfs;
 
-/// It ends when its input closes, as we exit. Without `cat` there is none, and every signal is passed on.
-pub struct Witness(Option<Child>);
+/// How long the sender may take to reach the next process.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+/// Without `cat` there is none, and every signal is passed on.
+pub struct Witness {
+    process: Option<Child>,
+    /// What it has had, and nobody has asked about yet.
+    signals: u64,
+}
 
 impl Witness {
     pub fn start() -> Self {
         let mut command = Command::new("/bin/cat");
+        // It ends when its input closes, even if we are killed.
         command
             .env_clear()
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        let prepare = || {
-            Ok(setrlimit(Resource::RLIMIT_CORE, 0, 0)
-                .and_then(|()| SigSet::empty().thread_set_mask())?)
-        };
-        // SAFETY: the closure only makes system calls, and allocates nothing.
-        unsafe { command.pre_exec(prepare) };
-        Self(command.spawn().ok())
+        // SAFETY: the closure makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(|| Ok(SigSet::all().thread_set_mask()?)) };
+        Self {
+            process: command.spawn().ok(),
+            signals: 0,
+        }
     }
 
     pub fn also_got(&mut self, signal: Signal) -> bool {
-        let start = Instant::now();
-        while let Some(child) = self.0.as_mut().filter(|_| start.elapsed() < PATIENCE) {
-            if let Ok(Some(status)) = child.try_wait() {
-                *self = Self::start();
-                return status.signal() == Some(signal as i32);
-            }
-            std::thread::sleep(PATIENCE / 50);
+        std::thread::sleep(PATIENCE);
+        let pending = self
+            .process
+            .as_ref()
+            .and_then(|process| procfs::status_mask(process.id(), "ShdPnd"));
+        if let Some(pending @ 1..) = pending {
+            // Only a new process has none pending.
+            let signals = self.signals | pending;
+            *self = Self::start();
+            self.signals = signals;
         }
-        false
+        let bit = 1 << (signal as i32 - 1);
+        let got = self.signals & bit != 0;
+        self.signals &= !bit;
+        got
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        if let Some(process) = &mut self.process {
+            let _ = process.kill().and_then(|()| process.wait());
+        }
     }
 }
