@@ -62,7 +62,7 @@ pub fn batch(context: *mut pt_regs) {
         match header.map(|header| (header.events, output::send_batch(&blob, address))) {
             Some((_, SENT_OK)) => return,
             Some((events, NO_ROOM)) => (Loss::ActivityRingFull, events.into()),
-        _ => (Loss::Malformed, 1),
+            _ => (Loss::Malformed, 1),
         };
     count_loss(blob.header.pid, reason as u32, count);
 }

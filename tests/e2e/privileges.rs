@@ -44,6 +44,7 @@ fn start_agent(session: &Session, gpufl: &str, job: &Running, capabilities: &[&s
     let granted = format!("-all,+{}", capabilities.join(",+"));
     let mut command = session.command(&["setpriv", "--clear-groups", "--no-new-privs"]);
     command
+        .env("GPUFL_MAX_OVERHEAD", "off")
         .args(["--reuid", "--regid"].map(|flag| format!("{flag}={USER}")))
         .args(["--inh-caps", "--ambient-caps"].map(|flag| format!("{flag}={granted}")))
         .args([gpufl, "agent", "--listen", "0", "--store", &store])

@@ -3,6 +3,7 @@
 use gpufl_tests::workload::Workload;
 use nix::sys::time::TimeSpec;
 use nix::time::ClockId;
+use serde_json::Value;
 
 use crate::agent::SERVED;
 use crate::launches::step_stacks;
@@ -71,13 +72,16 @@ fn a_clock_step_moves_later_times_and_changes_no_duration() {
     let expected = totals(each.map(|name| (format!("{SERVED};{name}"), 100_000)));
     assert_eq!(store.profile("gpu-time"), expected);
     store.assert_nothing_lost();
-    assert_eq!(
-        store.sql(
-            "SELECT DISTINCT name, round((epoch(start) - epoch(now())) / 3600)::INTEGER
-             FROM kernels WHERE name != 'across' ORDER BY 2"
-        ),
-        ["behind|-5", "before|0", "ahead|25"]
-    );
+    let rows = store.read("export", &["--format", "ndjson"]);
+    let start = |name: &str| {
+        let mut rows = rows.lines().map(|row| row.parse::<Value>().unwrap());
+        let row = rows.find(|row| row["table"] == "kernels" && row["name"] == name);
+        let mut date = session.command(&["date", "+%s", "--date"]);
+        let seconds = run(date.arg(row.unwrap()["start"].as_str().unwrap())).succeeded();
+        seconds.stdout.trim().parse::<f64>().unwrap()
+    };
+    let hours_later = |name| ((start(name) - start("before")) / 3600.0).round();
+    assert_eq!(["behind", "ahead"].map(hours_later), [-5.0, 25.0]);
 }
 
 #[test]

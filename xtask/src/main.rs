@@ -1,5 +1,6 @@
 //! Development commands. Each installs the tools that it needs.
 
+mod bench;
 mod demo;
 mod fuzz;
 mod kernels;
@@ -35,6 +36,8 @@ enum Task {
     Test,
     /// Run end-to-end tests on Debian's kernels, under QEMU
     Kernels(kernels::Kernels),
+    /// Measure the agent's throughput, and on a GPU what each profiler costs
+    Bench(bench::Bench),
     /// Fuzz the parsers of untrusted input, all at once
     Fuzz {
         /// How long to run
@@ -58,6 +61,7 @@ fn main() -> ExitCode {
         Task::Lint => test::lint(),
         Task::Test => test::all(),
         Task::Kernels(kernels) => kernels.run(),
+        Task::Bench(bench) => bench.run(),
         Task::Fuzz { seconds } => fuzz::run(seconds),
         Task::Package { rehearse: None } => package::release(),
         Task::Package {

@@ -60,10 +60,11 @@ class Context:
         job.finish()
         return job.output()
 
-    def compile(self, source: str) -> Command:
+    def compile(self, source: str, *extra: str) -> Command:
         """Builds a CUDA C++ workload the hard way for a profiler, and returns its command."""
         program = self.folder / Path(source).stem
         flags = ["-O2", "-g", "-arch=native", "-cudart=static", "-Xcompiler=-fomit-frame-pointer"]
+        flags += extra
         self.output("nvcc", [find_nvcc() or "nvcc", *flags, WORKLOADS / source, "-o", program])
         return [program]
 

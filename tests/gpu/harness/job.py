@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import shlex
@@ -68,9 +69,11 @@ class Job:
         facts = self._facts()
         return facts[-1] if facts else {}
 
-    def next_facts(self) -> Facts:
+    def next_facts(self, patience: float = math.inf) -> Facts:
         """Waits for the next line of JSON from a program that goes on running."""
-        self._wait_until(lambda: not self.running or len(self._facts()) > self._facts_read)
+        self._wait_until(
+            lambda: not self.running or len(self._facts()) > self._facts_read, patience
+        )
         facts = self._facts()[self._facts_read :]
         if not facts:
             raise self._error(f"ended early, with status {self._process.returncode}")
@@ -92,10 +95,10 @@ class Job:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._process.stdin.fileno(), f"{line}\n".encode())
 
-    def ask(self, line: str = "") -> Facts:
+    def ask(self, line: str = "", patience: float = math.inf) -> Facts:
         """Sends the program a line, and waits for its answer."""
         self.send(line)
-        return self.next_facts()
+        return self.next_facts(patience)
 
     def keep_running(self, seconds: float) -> None:
         """Waits for some time, in which the program must not end."""
@@ -118,9 +121,10 @@ class Job:
     def _facts(self) -> list[Facts]:
         return [json.loads(line) for line in re.findall(r'^\{".*\}(?=\n)', self.output(), re.M)]
 
-    def _wait_until(self, done: Callable[[], bool]) -> None:
+    def _wait_until(self, done: Callable[[], bool], patience: float = math.inf) -> None:
+        deadline = min(self._deadline, time.monotonic() + patience)
         while not done():
-            if time.monotonic() > self._deadline:
+            if time.monotonic() > deadline:
                 self.kill()
                 raise self._error("ran out of time")
             time.sleep(_POLL_SECONDS)

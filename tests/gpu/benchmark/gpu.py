@@ -1,0 +1,247 @@
+"""What each tool costs a job, and how much of the job it accounts for.
+
+A launch-bound job's speed differs by tens of percent between processes, and drifts within one. So
+where a tool can be switched, the job runs without a break while the tool goes on and off, and each
+slice with it is compared with the two beside it. Other tools get a process each, and take turns.
+"""
+
+import random
+import subprocess
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from harness import loops
+from harness.context import Context, python
+from harness.job import Facts, Job, JobError
+
+from benchmark import stats, usage
+from benchmark.stats import Overhead, Span
+
+WORKLOADS = ("launch_loop", "gpu_bound", "launch_bound", "graph", "decoder")
+SLICE_SECONDS = 0.15
+AGENT_SLICE_SECONDS = 0.6
+"""Long enough for a window, and for the governor to review its plan."""
+SETTLE_SECONDS = 2.5
+"""For the governor to learn a workload."""
+
+
+@dataclass(frozen=True)
+class Options:
+    workloads: Sequence[str]
+    pairs: int
+    cores: str
+    peers: Mapping[str, str]
+    accuracy_seconds: Mapping[str, float]
+
+
+@dataclass
+class Seen:
+    """What a tool saw of some whole steps."""
+
+    steps: int = 0
+    kernels: float = 0
+    ns: float = 0
+    by_stack: Counter[tuple[object, str]] = field(default_factory=Counter)
+
+    def add(self, kernels: pa.Table, steps: Sequence[Span]) -> None:
+        """Steps end with a wait, so their kernels lie inside them."""
+        self.steps += len(steps)
+        start = pc.field("start")
+        part = kernels.filter((start >= steps[0][0]) & (start < steps[-1][1]))
+        weighted = pc.multiply(part["weight"], pc.cast(part["duration_ns"], pa.float64()))
+        sums = part.append_column("ns", weighted).group_by(["stack_id", "name"])
+        for row in sums.aggregate([("weight", "sum"), ("ns", "sum")]).to_pylist():
+            self.kernels += row["weight_sum"]
+            self.ns += row["ns_sum"] or 0
+            self.by_stack[row["stack_id"], row["name"]] += row["ns_sum"] or 0
+
+
+def ask(job: Job, line: str) -> Facts:
+    """A job that hangs must not use up the time of the other tools."""
+    return job.ask(line, patience=20)
+
+
+class Bench:
+    def __init__(self, context: Context, options: Options) -> None:
+        self.context, self.options = context, options
+        self.workloads = list(options.workloads)
+        self.rows: list[Facts] = []
+        self.usage: list[Facts] = []
+        self._seen: dict[tuple[str, str], Seen] = defaultdict(Seen)
+        self._steps: dict[tuple[str, str], list[list[Span]]] = defaultdict(list)
+        loops.build(context, "bench_loops.c", "loops.so")
+        loops.build(context, "bench_floor.c", "floor.so")
+        command = python("bench_worker.py", str(context.folder), options.cores, *options.workloads)
+        self.jobs = {name: context.start(name, command) for name in ("none", "floor")}
+        for name in ("shim", "agent", "record"):
+            self.jobs[name] = context.start_with_shim(f"{name}-job", command)
+        for name, library in options.peers.items():
+            variables = ("LD_PRELOAD", "CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH")
+            self.jobs[name] = context.start(name, command, dict.fromkeys(variables, library))
+
+    def stages(self) -> Iterator[Callable[[], None]]:
+        """They are apart so that one that fails does not take the others with it."""
+        for name in list(self.jobs):
+            yield partial(self._wait_for, name)
+        yield from (self._floor, self._agent, self._record)
+        ours = [name for name in ("shim", "agent") if name in self.jobs and self.jobs[name].running]
+        yield partial(self._take_turns, ["none", *ours], self.options.pairs)
+        yield self._profiler
+        for peer in self.options.peers:
+            yield partial(self._take_turns, ["none", peer], max(2, self.options.pairs // 2))
+
+    def _wait_for(self, name: str) -> None:
+        job = self.jobs.pop(name)
+        broken = job.next_facts(patience=20 if name in self.options.peers else 120)["broken"]
+        if name == "none":
+            self.workloads = [workload for workload in self.workloads if workload not in broken]
+        if name == "none" or not set(broken) & set(self.workloads):
+            self.jobs[name] = job
+        if broken:
+            raise JobError(f"{name} cannot run {broken}")
+
+    def _note(self, tool: str, workload: str, ratios: Sequence[float], base_ns: float) -> None:
+        overhead = Overhead.of(ratios)
+        row = {"tool": tool, "workload": workload, "overhead": str(overhead)}
+        self.rows.append({**row, "step without, ms": round(base_ns / 1e6, 3), "ratios": ratios})
+        print(*row.values(), f"of {base_ns / 1e6:.3f} ms", flush=True)
+
+    def _alternate(
+        self, job: Job, tool: str, workload: str, switch: Callable[[bool], None], pairs: int
+    ) -> None:
+        """The job must be running with the tool off, and is left stopped."""
+        spans = []
+        for index in range(2 * pairs + 1):
+            if index:
+                switch(index % 2 == 1)
+            seconds = SLICE_SECONDS
+            if tool == "agent":
+                seconds = AGENT_SLICE_SECONDS / (2 - index % 2)
+            start = time.time_ns()
+            time.sleep(seconds)
+            spans.append((start, time.time_ns()))
+        steps = ask(job, "stop")["steps"]
+        slices = [stats.inside(steps, span) for span in spans]
+        self._steps[tool, workload] += slices[1::2]
+        ratios = stats.sandwiched([stats.mean_ns(part) for part in slices])
+        self._note(tool, workload, ratios, stats.mean_ns([s for part in slices[::2] for s in part]))
+
+    def _in_process(self, tool: str, workload: str, pairs: int) -> None:
+        job, seen = self.jobs["floor"], self._seen[tool, workload]
+
+        def switch(on: bool) -> None:
+            facts = ask(job, f"set {tool if on else 'off'}")
+            if not on:
+                seen.steps += facts["steps"]
+                seen.kernels += facts["kernels"]
+                seen.ns += facts["ns"]
+
+        ask(job, f"run {workload}")
+        self._alternate(job, tool, workload, switch, pairs)
+
+    def _floor(self) -> None:
+        for workload in self.workloads:
+            if workload == "graph":
+                self._in_process("whole_graphs", workload, 3)
+            if workload in ("launch_loop", "launch_bound"):
+                self._in_process("callbacks", workload, self.options.pairs)
+            self._in_process("floor", workload, self.options.pairs)
+
+    def _profiler(self) -> None:
+        # It keeps CUPTI to itself, so it comes last. It is slow to stop, and its cost is plain.
+        for workload in self.workloads:
+            if workload != "launch_loop":
+                self._in_process("torch.profiler", workload, max(2, self.options.pairs // 3))
+
+    def _switch(self, job: Job, on: bool) -> None:
+        command = [str(self.context.gpufl), "resume" if on else "pause", "--pid", str(job.pid)]
+        subprocess.run(command, check=True, capture_output=True, timeout=30)
+
+    def _agent(self) -> None:
+        job = self.jobs["agent"]
+        agent = self.context.start_agent(job, "--max-overhead", "2%")
+        for workload in self.workloads:
+            ask(job, f"run {workload}")
+            self._switch(job, True)
+            time.sleep(SETTLE_SECONDS)
+            if seconds := self.options.accuracy_seconds.get(workload):
+                start, cpu = time.time_ns(), usage.cpu_seconds(agent.pid)
+                time.sleep(seconds)
+                share = (usage.cpu_seconds(agent.pid) - cpu) / seconds
+                memory = round(usage.memory_bytes(agent.pid) / 1e6)
+                self.usage.append(
+                    {"agent beside": workload, "of a core": f"{share:.1%}", "memory, MB": memory}
+                )
+                steps = stats.inside(ask(job, "stop")["steps"], (start, time.time_ns()))
+                self._steps["steady agent", workload].append(steps)
+                ask(job, f"run {workload}")
+            self._paused_in_turn(job, "agent", workload)
+        self._read(agent, "agent", "steady agent")
+
+    def _record(self) -> None:
+        # With --pid, since around a command a pause would bring back the probes on libcuda.
+        job, store = self.jobs["record"], self.context.store("record")
+        command = [str(self.context.gpufl), "record", "-o", str(store), "--pid", str(job.pid)]
+        record = self.context.start("record", command)
+        record.wait_for_message("recording process")
+        for workload in self.workloads:
+            ask(job, f"run {workload}")
+            self._switch(job, True)
+            time.sleep(0.5)
+            self._paused_in_turn(job, "record", workload)
+        self._read(record, "record", "record")
+
+    def _paused_in_turn(self, job: Job, tool: str, workload: str) -> None:
+        self._switch(job, False)
+        self._alternate(job, tool, workload, lambda on: self._switch(job, on), self.options.pairs)
+
+    def _read(self, gpufl: Job, store: str, tool: str) -> None:
+        gpufl.terminate()
+        recording = self.context.finish(gpufl, store).recording
+        size = round(usage.bytes_per_kernel(recording), 1)
+        self.usage.append({"store": store, "bytes a kernel": size, "losses": recording.losses()})
+        kernels = recording.table("kernels", ["start", "duration_ns", "weight", "stack_id", "name"])
+        for workload in self.workloads if kernels else []:
+            for steps in filter(None, self._steps[tool, workload]):
+                self._seen[tool, workload].add(kernels, steps)
+
+    def _take_turns(self, names: Sequence[str], turns: int) -> None:
+        titles = {"agent": "shim, after an agent"}
+        jobs = {titles.get(name, name): self.jobs[name] for name in names}
+        for workload in self.workloads:
+            times = defaultdict(list)
+            for turn in range(turns):
+                for name in random.Random(turn).sample(list(jobs), len(jobs)):
+                    ask(jobs[name], f"run {workload}")
+                    time.sleep(SLICE_SECONDS * 0.7)
+                    # The first step pays for the change of process.
+                    steps = ask(jobs[name], "stop")["steps"]
+                    times[name].append(stats.mean_ns(steps[1:] or steps))
+            base = times.pop("none")
+            for name, own in times.items():
+                ratios = [time / none for time, none in zip(own, base, strict=True)]
+                self._note(name, workload, ratios, sum(base) / len(base))
+
+    def shares(self) -> Iterator[Facts]:
+        """Each tool's kernels and GPU time in a step, against those of CUPTI's floor."""
+        for (tool, workload), seen in self._seen.items():
+            floor, exact = (self._seen.get((name, workload)) for name in ("floor", "record"))
+            if not (floor and floor.kernels and seen.kernels and seen.steps):
+                continue
+            row = {
+                "tool": tool,
+                "workload": workload,
+                "kernels a step": round(seen.kernels / seen.steps, 1),
+                "launches": f"{seen.kernels / seen.steps / (floor.kernels / floor.steps):.1%}",
+                "GPU time": f"{seen.ns / seen.steps / (floor.ns / floor.steps):.1%}",
+            }
+            if tool == "steady agent" and exact and exact.ns:
+                ratio = seen.ns / seen.steps / (exact.ns / exact.steps)
+                row["against record"] = f"{ratio - 1:+.1%}"
+                row["distance"] = f"{stats.distance(seen.by_stack, exact.by_stack):.1%}"
+            yield row

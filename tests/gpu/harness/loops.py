@@ -1,0 +1,24 @@
+"""Builds the C workloads that need only gcc and libcuda."""
+
+import os
+from pathlib import Path
+
+from harness.context import WORKLOADS, Context
+from harness.job import Command
+
+
+def build(context: Context, source: str, name: str) -> Path:
+    """A name that ends in .so gives a library."""
+    output = context.folder / name
+    if not output.exists():
+        folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+        flags = ["-O2", "-g", "-pthread", *(f"-L{folder}" for folder in folders)]
+        flags += ["-shared", "-fPIC"] if name.endswith(".so") else []
+        libraries = ["-l:libcuda.so.1", "-ldl"]
+        context.output(f"gcc-{name}", ["gcc", *flags, WORKLOADS / source, "-o", output, *libraries])
+    return output
+
+
+def command(context: Context, threads: str, kernels: int, rate: int, stacks: int = 1) -> Command:
+    """Runs `kernels` on each thread, for each line of input. bench_loops.c says more."""
+    return [build(context, "bench_loops.c", "loops"), threads, *map(str, (kernels, rate, stacks))]

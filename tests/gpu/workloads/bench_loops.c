@@ -1,0 +1,124 @@
+/* Loops of empty kernels through the driver API, for the benchmark and the checks of endurance. It
+ * needs no CUDA headers, and runs on the simulated driver too. Build it as a program or a library. */
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef void *Handle;
+int cuInit(unsigned), cuDevicePrimaryCtxRetain(Handle *, int), cuCtxSetCurrent(Handle);
+int cuModuleLoadData(Handle *, const void *), cuModuleGetFunction(Handle *, Handle, const char *);
+int cuStreamCreate(Handle *, unsigned), cuStreamSynchronize(Handle);
+int cuStreamBeginCapture_v2(Handle, int), cuStreamEndCapture(Handle, Handle *);
+int cuGraphInstantiateWithFlags(Handle *, Handle, uint64_t), cuGraphLaunch(Handle, Handle);
+int cuLaunchKernel(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                   Handle, void **, void **);
+
+#define FRAME __attribute__((noipa, optimize("no-optimize-sibling-calls")))
+#define CHECK(call)                                                                                \
+    do {                                                                                           \
+        int result = (call);                                                                       \
+        if (result) fprintf(stderr, "%s gave %d\n", #call, result), _exit(70);                     \
+    } while (0)
+
+enum { GRAPH_KERNELS = 200, BURST = 1000, THREAD_LOCAL_CAPTURE = 1, MAX_THREADS = 16 };
+
+static const char PTX[] = ".version 7.0\n.target sm_75\n.address_size 64\n"
+                          ".visible .entry empty(.param .u64 ns) { ret; }\n";
+static Handle context, empty;
+static _Thread_local Handle stream;
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+void prepare(void) {
+    if (!context) {
+        Handle module;
+        CHECK(cuInit(0));
+        CHECK(cuDevicePrimaryCtxRetain(&context, 0));
+        CHECK(cuCtxSetCurrent(context));
+        CHECK(cuModuleLoadData(&module, PTX));
+        CHECK(cuModuleGetFunction(&empty, module, "empty"));
+    }
+    CHECK(cuCtxSetCurrent(context));
+    CHECK(cuStreamCreate(&stream, 1));
+}
+
+FRAME static void launch(void) {
+    /* The simulated driver takes this for the kernel's duration. */
+    uint64_t ns = 300;
+    CHECK(cuLaunchKernel(empty, 1, 1, 1, 1, 1, 1, 0, stream, (void *[]){&ns}, NULL));
+}
+
+FRAME void launch_loop(int launches) {
+    for (int i = 0; i < launches; i++) launch();
+    CHECK(cuStreamSynchronize(stream));
+}
+
+/* Launches from a stack that spells `path`. */
+FRAME static void descend(unsigned path, int depth) {
+    if (!depth) {
+        launch();
+    } else if (path & 1) {
+        descend(path >> 1, depth - 1);
+        __asm__ volatile("nop");
+    } else {
+        descend(path >> 1, depth - 1);
+    }
+}
+
+FRAME static Handle capture(void) {
+    Handle graph, executable;
+    CHECK(cuStreamBeginCapture_v2(stream, THREAD_LOCAL_CAPTURE));
+    for (int i = 0; i < GRAPH_KERNELS; i++) launch();
+    CHECK(cuStreamEndCapture(stream, &graph));
+    CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    return executable;
+}
+
+static long kernels, stacks;
+static double rate;
+
+/* Runs this thread's kernels in bursts: from a graph, or else from `stacks` different stacks. */
+FRAME static void *work(void *from_graph) {
+    prepare();
+    Handle graph = from_graph ? capture() : NULL;
+    double start = now();
+    for (long done = 0; done < kernels; done += BURST) {
+        if (graph)
+            for (int i = 0; i < BURST / GRAPH_KERNELS; i++) CHECK(cuGraphLaunch(graph, stream));
+        else
+            for (int i = 0; i < BURST; i++) descend((done + i) % stacks, 12);
+        CHECK(cuStreamSynchronize(stream));
+        double ahead = (done + BURST) / rate - (now() - start);
+        if (ahead > 0) usleep(ahead * 1e6);
+    }
+    return NULL;
+}
+
+/* For each line of input, starts a thread for each letter of THREADS: g for graphs, l for launches. */
+int main(int argc, char **argv) {
+    if (argc != 5 || strlen(argv[1]) > MAX_THREADS) {
+        fprintf(stderr, "usage: %s THREADS KERNELS_EACH KERNELS_A_SECOND STACKS\n", argv[0]);
+        return 64;
+    }
+    size_t count = strlen(argv[1]);
+    kernels = atol(argv[2]) / BURST * BURST, rate = atof(argv[3]), stacks = atol(argv[4]);
+    prepare();
+    setlinebuf(stdout);
+    printf("{\"pid\": %d}\n", getpid());
+    for (char line[64]; fgets(line, sizeof line, stdin);) {
+        pthread_t threads[MAX_THREADS];
+        double start = now();
+        for (size_t i = 0; i < count; i++)
+            pthread_create(&threads[i], NULL, work, argv[1][i] == 'g' ? argv : NULL);
+        for (size_t i = 0; i < count; i++) pthread_join(threads[i], NULL);
+        printf("{\"kernels\": %ld, \"seconds\": %f}\n", kernels * count, now() - start);
+    }
+}

@@ -1,0 +1,108 @@
+"""Runs the benchmark's workloads on request: bench_worker.py FOLDER CORES WORKLOAD...
+
+It answers each line of input between two steps. `run WORKLOAD` takes steps until `stop`, which
+gives their times. `set TOOL` switches on a tool in the process, and `set off` gives what that tool saw.
+"""
+
+import ctypes
+import gc
+import os
+import select
+import sys
+import time
+
+from facts import tell
+
+FLOOR_LEVELS = {"off": 0, "callbacks": 1, "floor": 2, "whole_graphs": 3}
+folder, cores, *names = sys.argv[1:]
+
+
+def launch_loop():
+    loops = ctypes.CDLL(f"{folder}/loops.so")
+    loops.prepare()
+    return lambda: loops.launch_loop(4000)
+
+
+def build(name):
+    if name == "launch_loop":
+        return launch_loop()
+    import bench_models
+
+    return getattr(bench_models, name)()
+
+
+def start_floor(level):
+    floor = ctypes.CDLL(f"{folder}/floor.so")
+    sums = [ctypes.c_uint64.in_dll(floor, name) for name in ("floor_kernels", "floor_ns")]
+    for total in sums:
+        total.value = 0
+    assert floor.floor_set(FLOOR_LEVELS[level]) == 0
+
+    def stop():
+        assert floor.floor_set(0) == 0
+        return [total.value for total in sums]
+
+    return stop
+
+
+def start_profiler():
+    import torch
+
+    profiler = torch.profiler.profile(with_stack=True)
+    profiler.start()
+
+    def stop():
+        profiler.stop()
+        durations = [
+            event.duration_ns()
+            for event in profiler.profiler.kineto_results.events()
+            if event.device_type() == torch.autograd.DeviceType.CUDA
+            and not event.is_user_annotation()
+            and not event.name().startswith(("Memcpy", "Memset"))
+        ]
+        return len(durations), sum(durations)
+
+    return stop
+
+
+def main():
+    os.sched_setaffinity(0, range(os.cpu_count()))
+    workloads, broken = {}, {}
+    for name in names:
+        try:
+            step = build(name)
+            for _ in range(3):
+                step()
+            workloads[name] = step
+        except Exception as error:
+            broken[name] = repr(error)
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), map(int, cores.split(",")))
+    gc.freeze()
+    tell(broken=broken)
+    step, steps, stop_tool, first = None, [], None, 0
+    while True:
+        if step and not select.select([0], [], [], 0)[0]:
+            start = time.time_ns()
+            step()
+            steps.append((start, time.time_ns()))
+            continue
+        match os.read(0, 100).decode().split():
+            case ["run", name]:
+                step, steps = workloads[name], []
+                tell(running=name)
+            case ["stop"]:
+                step = None
+                tell(steps=steps)
+            case ["set", "off"]:
+                kernels, ns = stop_tool()
+                tell(kernels=kernels, ns=ns, steps=len(steps) - first)
+            case ["set", tool]:
+                stop_tool = start_profiler() if tool == "torch.profiler" else start_floor(tool)
+                first = len(steps)
+                tell(on=tool)
+            case _:
+                return
+
+
+main()

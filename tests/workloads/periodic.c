@@ -1,0 +1,74 @@
+/* A job that repeats itself exactly, and whose callers share a kernel: the hard case for sampling.
+ *
+ * Each line of input, `STEPS PAUSE_NS`, takes that many steps, with that much CPU time after each
+ * launch. */
+#include <time.h>
+
+#include "gpu.h"
+
+static CUfunction shared, other;
+static CUgraphExec graph;
+static CUstream stream;
+static long pause_ns;
+
+static long now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+#define SITE(name, function, launches, nanoseconds)                                                \
+    FRAME static void name(void) {                                                                 \
+        for (int i = 0; i < (launches); i++) {                                                     \
+            LAUNCH_ON(stream, function, nanoseconds);                                              \
+            for (long end = now() + pause_ns; now() < end;) continue;                              \
+        }                                                                                          \
+    }
+
+SITE(often, shared, 9, 1000)
+SITE(seldom, shared, 3, 1000)
+SITE(slow, shared, 1, 8000)
+SITE(apart, other, 2, 1500)
+SITE(captured, other, 4, 500)
+SITE(rare, kernel("rare"), 1, 7000)
+
+FRAME static void capture(void) {
+    CUgraph made;
+    CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    captured();
+    CHECK(cuStreamEndCapture(stream, &made));
+    CHECK(cuGraphInstantiate(&graph, made, 0));
+}
+
+FRAME static void replay(void) { CHECK(cuGraphLaunch(graph, stream)); }
+
+FRAME static void serve(char **arguments) {
+    shared = kernel("shared"), other = kernel("other"), stream = new_stream();
+    say("ready");
+    for (int steps; scanf("%d %ld", &steps, &pause_ns) == 2; say("ok")) {
+        /* Anew each time, so that it is also captured while calls are thinned. */
+        capture();
+        for (int step = 0; step < steps; step++) {
+            often();
+            seldom();
+            slow();
+            apart();
+            replay();
+        }
+        rare();
+    }
+}
+
+/* Keeps the GPU's queue deep: each kernel runs for longer than its launch takes. */
+FRAME static void queued(char **arguments) {
+    CUfunction busy = kernel("busy");
+    say("ready");
+    for (int rounds; scanf("%d", &rounds) == 1; say("ok")) {
+        for (int round = 0; round < rounds; round++) {
+            for (int i = 0; i < 1000; i++) LAUNCH(busy, 100000);
+            CHECK(cuCtxSynchronize());
+        }
+    }
+}
+
+SCENARIOS(SCENARIO(serve), SCENARIO(queued))
