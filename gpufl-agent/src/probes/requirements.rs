@@ -84,8 +84,7 @@ fn check_version(version @ (major, minor, _): (u32, u32, u32)) -> anyhow::Result
 }
 
 pub fn privileges() -> anyhow::Result<()> {
-    let effective = procfs::status_field(std::process::id(), "CapEff")
-        .and_then(|hex| u64::from_str_radix(&hex, 16).ok());
+    let effective = procfs::status_mask(std::process::id(), "CapEff");
     // Debian and Ubuntu have levels above 2, at which perf events need CAP_SYS_ADMIN.
     let paranoia = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid");
     let perf_is_open = paranoia.is_ok_and(|level| matches!(level.trim().parse(), Ok(..=2_i32)));
