@@ -71,6 +71,8 @@ wire_enum! {
         Counter = 20, "counter";
         /// [`StacklessKernel`].
         StacklessKernel = 32, "stackless_kernel";
+        /// [`GraphReplay`].
+        GraphReplay = 33, "graph_replay";
     }
 }
 
@@ -366,8 +368,10 @@ wire_enum! {
         None = 0, "none";
         /// Some kernels come as a [`StacklessKernel`].
         Stacks = 1, "stacks";
+        /// Besides, most replays of graphs come as a [`GraphReplay`].
+        Graphs = 2, "graphs";
         /// Only windows of calls are traced, and each call in them has a weight.
-        Windows = 2, "windows";
+        Windows = 3, "windows";
     }
 }
 
@@ -393,6 +397,14 @@ record! {
     }
 }
 
+record! {
+    /// A replay of a graph that was traced whole, so that its nodes have no records.
+    pub struct GraphReplay: 40 {
+        /// From its first node's start to its last one's end.
+        pub execution: Execution,
+    }
+}
+
 /// The fixed part of a record.
 pub trait Body: bytemuck::Pod {
     /// The tag that announces it.
@@ -404,6 +416,7 @@ bodies!(
     Device,
     Kernel,
     StacklessKernel,
+    GraphReplay,
     Transfer,
     Range,
     ResourceName,

@@ -12,6 +12,7 @@ mod operation;
 mod orphans;
 mod process;
 mod python;
+mod replays;
 mod stacks;
 #[cfg(test)]
 mod tests;

@@ -19,12 +19,16 @@ use crate::{clock, control, process, status};
 
 /// How often the plan is reviewed. Records, which the meter needs, come as often.
 const REVIEW_NS: u64 = crate::tracer::FLUSH_NS;
+/// The agent holds whole replays back until a window splits them, so one must come within this time.
+const LONGEST_WITHOUT_NODES_NS: u64 = clock::SECOND;
 
 #[derive(Default)]
 pub struct Governor {
     meter: Meter,
     plan: Plan,
     reviewed_ns: u64,
+    /// When graphs were last traced by node.
+    by_node_ns: u64,
 }
 
 impl Governor {
@@ -84,6 +88,8 @@ impl Governor {
             // Records must flow again before calls are promised one.
             session.switch(true);
         }
+        let whole = self.wants_graphs_whole(session.can_switch());
+        session.trace_graphs_whole(whole);
         gate::follow(self.plan);
         while let Some(on) = gate::wanted_switch() {
             let started = clock::monotonic();
@@ -92,12 +98,28 @@ impl Governor {
             gate::switched(on);
         }
     }
+
+    /// The answer holds until the next poll. Those that are traced by node are drawn at random.
+    fn wants_graphs_whole(&mut self, has_windows: bool) -> bool {
+        let now = clock::monotonic();
+        let is_drawn = (schedule::scramble(now) as f64) < plan::NODE_SHARE * u64::MAX as f64;
+        let is_window =
+            has_windows && (is_drawn || now - self.by_node_ns >= LONGEST_WITHOUT_NODES_NS);
+        let whole = self.plan.thinning() == Thinning::Graphs && !is_window;
+        if !whole {
+            self.by_node_ns = now;
+        }
+        whole
+    }
 }
 
 /// What a state's detail adds about thinning.
 pub fn describe(governed: Governed) -> String {
     let how = match Thinning::from_raw(governed.thinning) {
         Some(Thinning::Stacks) => "; only some launches have their stack taken",
+        Some(Thinning::Graphs) => {
+            "; graphs are traced whole, and only some launches have their stack taken"
+        }
         Some(Thinning::Windows) => "; only windows of calls are traced, and weighted",
         _ => "",
     };

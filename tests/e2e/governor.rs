@@ -150,6 +150,55 @@ fn a_job_whose_queue_is_deep_stays_exact() {
     assert_eq!(agent.stop().sql(rows), ["exact|1.0|30000"]);
 }
 
+const REPLAYS: u64 = 15_000;
+
+fn replay_under_budget(session: &Session) -> Recording {
+    let mut job = session.serve(&[&program("periodic.c"), "replays"]);
+    let agent = Agent::of(session, &job, &["--max-overhead", "2.5%"]);
+    agent.wait_for(1, "traced");
+    job.ask(&(REPLAYS / 100).to_string());
+    let store = agent.stop();
+    store.assert_nothing_lost();
+    let replays = "SELECT (SELECT sum(weight) / 40 FROM kernels) + sum(weight) FROM graph_replays";
+    assert_eq!(store.sql(replays), [format!("{REPLAYS}.0")]);
+    store
+}
+
+#[test]
+fn graphs_are_traced_whole_and_windows_split_their_time() {
+    let store = replay_under_budget(&session!().with_installed_shim());
+    let count = |rows| {
+        store.sql(&format!("SELECT count(*) FROM {rows}"))[0]
+            .parse::<u64>()
+            .unwrap()
+    };
+    assert_eq!(count("kernels") / 40 + count("graph_replays"), REPLAYS);
+    assert!(count("graph_replays WHERE weight = 0") > count("graph_replays WHERE weight = 1"));
+    let profile = store.profile("gpu-time");
+    let under = |site| -> u64 {
+        profile
+            .iter()
+            .filter(|(line, _)| line.contains(site))
+            .map(|(_, ns)| ns)
+            .sum()
+    };
+    assert_eq!(under(";wide;"), 3 * under(";narrow;"));
+    assert_mentions(&store.read("report", &[]), &["graphs are traced whole"]);
+    // Every replay was seen, so the GPU's busy time is no estimate.
+    let busy = store.report()["devices"][0]["busy_ns"].as_u64().unwrap();
+    assert_near_one(
+        &[("busy", busy as f64 / (REPLAYS * 40 * 8000) as f64)].into(),
+        0.05,
+    );
+}
+
+#[test]
+fn an_old_cupti_traces_graphs_whole_without_windows() {
+    let session = session!().with_installed_shim();
+    let store = replay_under_budget(&session.with("CUDA_SIM_CUPTI_VERSION", OLD_CUPTI));
+    assert!(store.profile("gpu-time")["main;replays;replay;cuGraphLaunch;[graph replay]"] > 0);
+}
+
 #[test]
 fn record_is_exact_beside_an_agent_that_thins() {
     let session = session!().with_installed_shim();

@@ -22,7 +22,7 @@ struct sim_call {
     uint64_t correlation_data;
 };
 
-enum sim_work_kind { SIM_KERNEL, SIM_COPY, SIM_MEMSET };
+enum sim_work_kind { SIM_KERNEL, SIM_COPY, SIM_MEMSET, SIM_REPLAY };
 
 /* Something for the GPU to do. Its times are known as soon as it is queued. */
 struct sim_work {
@@ -63,6 +63,8 @@ struct sim_hooks {
     void (*resource)(uint32_t cbid, const struct sim_resource *);
     /* Returns whether the work was traced. */
     bool (*work)(const struct sim_work *);
+    /* Whether a replay that begins now has one record, in place of those of its nodes. */
+    bool (*traces_graphs_whole)(void);
 };
 
 /* What the driver gives CUPTI. */

@@ -2,6 +2,7 @@
  *
  * Each line of input, `STEPS PAUSE_NS`, takes that many steps, with that much CPU time after each
  * launch. */
+#include <stdbool.h>
 #include <time.h>
 
 #include "gpu.h"
@@ -30,12 +31,15 @@ SITE(seldom, shared, 3, 1000)
 SITE(slow, shared, 1, 8000)
 SITE(apart, other, 2, 1500)
 SITE(captured, other, 4, 500)
+SITE(wide, shared, 30, 8000)
+SITE(narrow, shared, 10, 8000)
 SITE(rare, kernel("rare"), 1, 7000)
 
-FRAME static void capture(void) {
+FRAME static void capture(bool is_large) {
     CUgraph made;
     CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    captured();
+    if (is_large) wide(), narrow();
+    else captured();
     CHECK(cuStreamEndCapture(stream, &made));
     CHECK(cuGraphInstantiate(&graph, made, 0));
 }
@@ -47,7 +51,7 @@ FRAME static void serve(char **arguments) {
     say("ready");
     for (int steps; scanf("%d %ld", &steps, &pause_ns) == 2; say("ok")) {
         /* Anew each time, so that it is also captured while calls are thinned. */
-        capture();
+        capture(false);
         for (int step = 0; step < steps; step++) {
             often();
             seldom();
@@ -71,4 +75,17 @@ FRAME static void queued(char **arguments) {
     }
 }
 
-SCENARIOS(SCENARIO(serve), SCENARIO(queued))
+/* The same with a graph, whose many short kernels are costly to time. */
+FRAME static void replays(char **arguments) {
+    shared = kernel("shared"), stream = new_stream();
+    say("ready");
+    for (int rounds; scanf("%d", &rounds) == 1; say("ok")) {
+        if (!graph) capture(true);
+        for (int round = 0; round < rounds; round++) {
+            for (int i = 0; i < 100; i++) replay();
+            CHECK(cuCtxSynchronize());
+        }
+    }
+}
+
+SCENARIOS(SCENARIO(serve), SCENARIO(queued), SCENARIO(replays))

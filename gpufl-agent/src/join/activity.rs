@@ -148,6 +148,15 @@ impl Process {
                     shared,
                 );
             }
+            Some(Tag::GraphReplay) => {
+                let batch::GraphReplay { execution } = record.body().ok()?;
+                let operation = Operation {
+                    work: Work::Replay(execution),
+                    device: context.device(execution.device)?,
+                    clock_offset,
+                };
+                self.operation(operation, shared);
+            }
             Some(Tag::Range) => self.range(&record.body().ok()?, context, shared)?,
             Some(Tag::ResourceName) => {
                 let named: batch::ResourceName = record.body().ok()?;

@@ -8,7 +8,7 @@ use quick_cache::Weighter;
 use quick_cache::unsync::Cache;
 
 use super::Shared;
-use super::launches::Launch;
+use super::launches::{Launch, Site};
 use super::process::Process;
 use super::stacks::GRAPH;
 use crate::clock::{MILLISECOND, SECOND};
@@ -98,11 +98,15 @@ impl Catalog {
     }
 }
 
+#[derive(Clone)]
 pub enum Work {
     Kernel(batch::Kernel, Arc<KernelName>),
     Transfer(batch::Transfer, Option<Arc<Device>>),
+    /// A graph that was traced whole.
+    Replay(Execution),
 }
 
+#[derive(Clone)]
 pub struct Operation {
     pub work: Work,
     pub device: Arc<Device>,
@@ -111,10 +115,11 @@ pub struct Operation {
 }
 
 impl Operation {
-    fn execution(&self) -> &Execution {
+    pub fn execution(&self) -> &Execution {
         match &self.work {
             Work::Kernel(kernel, _) => &kernel.execution,
             Work::Transfer(transfer, _) => &transfer.execution,
+            Work::Replay(execution) => execution,
         }
     }
 
@@ -184,8 +189,7 @@ impl Process {
         launch: Option<Launch>,
         shared: &mut Shared,
     ) {
-        let (execution, span) = (operation.execution(), operation.span(shared.now));
-        let span = self.inside.time(operation, span);
+        let span = self.inside.time(operation, operation.span(shared.now));
         let site = match launch {
             Some(Launch { site: None, .. }) => return,
             Some(Launch {
@@ -199,7 +203,21 @@ impl Process {
             }
             launch => launch.and_then(|launch| launch.site),
         };
-        let weight = site.as_ref().map_or(1, |site| site.weight);
+        if let Some(weight) = self.weigh(operation, site.as_ref(), span, shared) {
+            self.store_weighted(operation, site, span, weight, shared);
+        }
+    }
+
+    /// `span` is its start and duration.
+    pub(super) fn store_weighted(
+        &mut self,
+        operation: &Operation,
+        site: Option<Site>,
+        span: Option<(u64, u64)>,
+        weight: u32,
+        shared: &mut Shared,
+    ) {
+        let execution = operation.execution();
         let own_site = site.as_ref().filter(|site| !site.is_borrowed);
         let launch_time = own_site.map(|site| site.time);
         if let Some((site, (start, duration))) = site.as_ref().zip(span) {
@@ -239,7 +257,12 @@ impl Process {
         let duration_ns = span.map(|(_, duration)| duration);
         let weighted_ns = duration_ns.unwrap_or(0).saturating_mul(weight.into());
         self.gpu_ns = self.gpu_ns.saturating_add(weighted_ns);
-        // The columns that the two tables share.
+        if weight > 1 || site.as_ref().is_some_and(|site| site.is_borrowed) {
+            self.thinned.estimated_ns = self.thinned.estimated_ns.saturating_add(weighted_ns);
+        }
+        let graph_id = Some(execution.graph).filter(|&id| id != 0);
+        let graph_node_id = Some(execution.graph_node).filter(|&id| id != 0);
+        // The columns that the tables share.
         macro_rules! store {
             ($row:ident { $($fields:tt)* }) => {
                 shared.writer.push(&gpufl_store::$row {
@@ -252,8 +275,6 @@ impl Process {
                     tid: own_site.map(|site| site.tid),
                     correlation_id: execution.correlation,
                     range_path: site.as_ref().and_then(|site| site.ranges.as_deref()),
-                    graph_id: Some(execution.graph).filter(|&id| id != 0),
-                    graph_node_id: Some(execution.graph_node).filter(|&id| id != 0),
                     process: &self.row,
                     stack: &stack,
                     device: &operation.device,
@@ -278,6 +299,8 @@ impl Process {
                     dynamic_shared_bytes: kernel.dynamic_shared_bytes,
                     local_bytes: kernel.local_bytes,
                     shared_config_bytes: kernel.shared_config_bytes,
+                    graph_id,
+                    graph_node_id,
                 });
             }
             Work::Transfer(transfer, peer) => {
@@ -290,6 +313,14 @@ impl Process {
                     source: memory(transfer.source),
                     destination: memory(transfer.destination),
                     peer: peer.as_deref(),
+                    graph_id,
+                    graph_node_id,
+                });
+            }
+            Work::Replay(_) => {
+                self.launch_count += u64::from(weight);
+                store!(GraphReplay {
+                    graph_id: execution.graph,
                 });
             }
         }

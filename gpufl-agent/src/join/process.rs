@@ -13,6 +13,7 @@ use super::inside::Inside;
 use super::launches::{Launches, Site};
 use super::orphans::Orphans;
 use super::python::Blobs;
+use super::replays::Replays;
 use super::thinning::Thinned;
 use crate::clock::SECOND;
 use crate::metrics::ProcessTotals;
@@ -31,6 +32,7 @@ pub struct Process {
     pub orphans: Orphans,
     pub graphs: Graphs,
     pub thinned: Thinned,
+    pub replays: Replays,
     pub inside: Inside,
     /// The threads that are inside `backward()`, and where they called it.
     pub backward: Vec<Site>,
@@ -74,6 +76,7 @@ impl Process {
             orphans: Orphans::default(),
             graphs: Graphs::default(),
             thinned: Thinned::default(),
+            replays: Replays::default(),
             inside: Inside::default(),
             backward: Vec::new(),
             held: BTreeMap::new(),
@@ -155,6 +158,7 @@ impl Process {
             self.give_up_on_orphans(now.saturating_sub(ORPHAN_PATIENCE), 0, shared);
             self.store_held(now.saturating_sub(SECOND), shared);
             self.settle_thinned(now, shared);
+            self.settle_replays(now, shared);
             self.settle_inside(now, shared);
         }
         self.graphs.forget_destroyed(now);
@@ -173,6 +177,7 @@ impl Process {
         self.give_up_on_orphans(u64::MAX, 0, shared);
         self.store_held(u64::MAX, shared);
         self.settle_thinned(u64::MAX, shared);
+        self.settle_replays(u64::MAX, shared);
         self.settle_inside(u64::MAX, shared);
         // A copy of nothing has no record, so after a full flush a copy without one is no loss.
         let flushed = self.coverage.state() == Some(Tracing::Exited.name());

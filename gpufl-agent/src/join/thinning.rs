@@ -82,10 +82,6 @@ pub struct Thinned {
 impl Thinned {
     /// Learns from an operation that is being stored.
     pub fn note(&mut self, operation: &Operation, site: &Site, span: Range<u64>, now: u64) {
-        if site.weight > 1 || site.is_borrowed {
-            let weighted = (span.end - span.start).saturating_mul(site.weight.into());
-            self.estimated_ns = self.estimated_ns.saturating_add(weighted);
-        }
         if site.weight > 1 {
             if self.windows.len() >= MAX_WINDOWS {
                 self.windows.pop_first();
@@ -94,7 +90,10 @@ impl Thinned {
             *window = window.start.min(span.start)..window.end.max(span.end);
             *heard = now;
         } else if let Work::Kernel(kernel, name) = &operation.work
-            && self.governed.thinning == Thinning::Stacks as u8
+            && matches!(
+                Thinning::from_raw(self.governed.thinning),
+                Some(Thinning::Stacks | Thinning::Graphs)
+            )
             && kernel.execution.graph == 0
             && !site.is_borrowed
         {

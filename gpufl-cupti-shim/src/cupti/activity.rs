@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use cupti_sys::activity as sys;
 use cupti_sys::cupti::{MAX_LIMIT_REACHED, SUCCESS};
 use gpufl_abi::batch::{
-    Direction, DropReason, Execution, Kernel, Memory, StacklessKernel, Transfer,
+    Direction, DropReason, Execution, GraphReplay, Kernel, Memory, StacklessKernel, Transfer,
 };
 
 use super::Client;
@@ -95,6 +95,8 @@ unsafe fn execution(record: *const sys::Record) -> Option<Execution> {
         sys::KIND_MEMCPY => read!(Memcpy),
         sys::KIND_PEER_COPY => read!(PeerCopy),
         sys::KIND_MEMSET => read!(Memset),
+        // SAFETY: the kind says which layout the record begins with.
+        sys::KIND_GRAPH_TRACE => Some(whole_replay(unsafe { &*record.cast() })),
         _ => None,
     }
 }
@@ -110,6 +112,11 @@ unsafe fn write(
     let transfer = unsafe {
         match (*record).kind {
             sys::KIND_CONCURRENT_KERNEL => return write_kernel(batch, &*record.cast(), verdict),
+            sys::KIND_GRAPH_TRACE => {
+                let execution = whole_replay(&*record.cast());
+                announce(batch, execution.device)?;
+                return batch.event(&GraphReplay { execution }, b"");
+            }
             sys::KIND_MEMCPY => {
                 let record = &*record.cast::<sys::Memcpy>();
                 Transfer {
@@ -179,6 +186,18 @@ unsafe fn write_kernel(
     match verdict {
         Verdict::Stackless => batch.event(&StacklessKernel { kernel }, b""),
         _ => batch.event(&kernel, b""),
+    }
+}
+
+fn whole_replay(record: &sys::GraphTrace) -> Execution {
+    Execution {
+        start_ns: record.start,
+        end_ns: record.end,
+        graph_node: 0,
+        correlation: record.correlation_id,
+        device: record.device_id,
+        stream: record.stream_id,
+        graph: record.graph_id,
     }
 }
 

@@ -54,6 +54,7 @@ pub struct Session {
     kinds: Vec<u32>,
     /// Whether those kinds are off until the next window.
     is_switched_off: bool,
+    are_graphs_whole: bool,
 }
 
 impl Session {
@@ -63,6 +64,7 @@ impl Session {
             subscriber: None,
             kinds: Vec::new(),
             is_switched_off: false,
+            are_graphs_whole: false,
         }
     }
 
@@ -248,16 +250,24 @@ impl Session {
     /// Turns the records on or off, and leaves the callbacks as they are.
     pub fn switch(&mut self, on: bool) {
         if std::mem::replace(&mut self.is_switched_off, !on) == on {
-            let api = &self.client.api;
-            let set = [api.disable_activity, api.enable_activity][usize::from(on)];
-            for &kind in &self.kinds {
-                // SAFETY: the call takes no pointer.
-                let result = unsafe { set(kind) };
-                if result != SUCCESS {
-                    let error = api.describe(result);
-                    status::lock().note(&format!("switching CUPTI on or off gave {error}"));
-                }
-            }
+            self.kinds.iter().for_each(|&kind| self.set(kind, on));
+        }
+    }
+
+    /// Chooses between a record for each replay of a graph, and one for each of its nodes.
+    pub fn trace_graphs_whole(&mut self, whole: bool) {
+        if std::mem::replace(&mut self.are_graphs_whole, whole) != whole {
+            self.set(activity::KIND_GRAPH_TRACE, whole);
+        }
+    }
+
+    fn set(&self, kind: u32, on: bool) {
+        let api = &self.client.api;
+        // SAFETY: neither call takes a pointer.
+        let result = unsafe { [api.disable_activity, api.enable_activity][usize::from(on)](kind) };
+        if result != SUCCESS {
+            let error = api.describe(result);
+            status::lock().note(&format!("switching CUPTI on or off gave {error}"));
         }
     }
 
@@ -277,6 +287,7 @@ impl Session {
     fn disable(&mut self, should_disable: impl Fn(u32) -> bool) {
         engines::stop();
         IS_ON.store(false, Relaxed);
+        self.trace_graphs_whole(false);
         let api = &self.client.api;
         let kinds_before = self.kinds.len();
         self.is_switched_off = false;

@@ -28,8 +28,10 @@ const SMOOTHING: f64 = 0.3;
 static RETURNS: [AtomicU64; 1 << 13] = [const { AtomicU64::new(0) }; 1 << 13];
 /// Nanoseconds for each probe.
 static PROBE_NS: Sums = Sums::new();
-/// Operations on the GPU for each launch.
-static OPERATIONS: Sums = Sums::new();
+/// Replays of graphs, among launches.
+static REPLAYS: Sums = Sums::new();
+/// Nodes for each replay. Only those that were traced by node tell.
+static NODES: Sums = Sums::new();
 /// Those that began at once, among the launches whose time is known.
 static AT_ONCE: Sums = Sums::new();
 
@@ -88,9 +90,19 @@ pub fn note_operation(correlation: u32, start_ns: u64) {
     }
 }
 
-/// Notes how many operations a buffer held, and for how many launches.
-pub fn note_buffer(operations: u64, launches: u64) {
-    OPERATIONS.add(operations, launches);
+/// What a buffer's records were of.
+#[derive(Default)]
+pub struct Counts {
+    pub plain_launches: u64,
+    pub whole_replays: u64,
+    pub replays_by_node: u64,
+    pub nodes: u64,
+}
+
+pub fn note_buffer(counts: &Counts) {
+    let replays = counts.whole_replays + counts.replays_by_node;
+    REPLAYS.add(replays, replays + counts.plain_launches);
+    NODES.add(counts.nodes, counts.replays_by_node);
 }
 
 /// A mean that forgets, and that keeps its value while there is no news.
@@ -115,7 +127,8 @@ pub struct Meter {
     calls_before: u64,
     calls_per_second: f64,
     probe_ns: Mean,
-    operations: Mean,
+    replays: Mean,
+    nodes: Mean,
     at_once: Mean,
     switch_ns: Mean,
 }
@@ -137,10 +150,13 @@ impl Meter {
         let rate = new as f64 * 1e9 / elapsed_ns as f64;
         self.calls_per_second += (rate - self.calls_per_second) * SMOOTHING;
         let felt = self.calls_per_second * self.at_once.update(AT_ONCE.take()).unwrap_or(0.0);
-        let operations = self.operations.update(OPERATIONS.take()).unwrap_or(1.0);
+        let replays = self.replays.update(REPLAYS.take()).unwrap_or(0.0);
+        let nodes = self.nodes.update(NODES.take()).unwrap_or(0.0);
+        let timing = self.calls_per_second * TIMING_SECONDS;
         Cost {
             callbacks: felt * CALLBACK_SECONDS,
-            records: felt * RECORD_SECONDS + self.calls_per_second * operations * TIMING_SECONDS,
+            records: felt * RECORD_SECONDS + timing * (1.0 - replays),
+            nodes: timing * replays * nodes,
             stacks: felt * self.probe_ns.update(PROBE_NS.take()).unwrap_or(0.0) / 1e9,
             calls_per_second: self.calls_per_second,
             switch_seconds: 2.0 * self.switch_ns.update((0.0, 0.0)).unwrap_or(0.0) / 1e9,

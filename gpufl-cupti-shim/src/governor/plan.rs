@@ -11,6 +11,12 @@ const EASING: f64 = 0.7;
 const LEAST_STACK_SHARE: f64 = 1.0 / 64.0;
 /// Windows get this much of the budget even if what goes on between them takes it all.
 const LEAST_WINDOW_SHARE: f64 = 0.25;
+/// While graphs are traced whole, this share of the time is traced by node, to split the rest.
+pub const NODE_SHARE: f64 = 0.1;
+/// A graph that was once traced by node keeps this much of that cost while it is traced whole.
+const NODE_RESIDUE: f64 = 1.0 / 3.0;
+/// Where no plan holds the budget, graphs keep their nodes unless that leaves only this much.
+const WORTH_WHOLE_GRAPHS: f64 = 0.75;
 pub const MAX_WEIGHT: u8 = 250;
 const SHORTEST_WINDOW_SECONDS: f64 = 0.02;
 const LONGEST_WINDOW_SECONDS: f64 = 0.25;
@@ -23,6 +29,8 @@ pub struct Cost {
     pub callbacks: f64,
     /// For CUPTI's records, on the host and on the GPU.
     pub records: f64,
+    /// For timing each node of the graphs that are replayed.
+    pub nodes: f64,
     pub stacks: f64,
     pub calls_per_second: f64,
     /// For switching CUPTI on and off once, during which launches may have to wait.
@@ -32,7 +40,7 @@ pub struct Cost {
 impl Cost {
     fn in_window(&self, calls: u64) -> f64 {
         let switching = self.switch_seconds * self.calls_per_second / calls as f64;
-        self.records * (1.0 + LEAD) + self.stacks + switching
+        (self.records + self.nodes) * (1.0 + LEAD) + self.stacks + switching
     }
 }
 
@@ -48,6 +56,8 @@ pub enum Plan {
     Exact,
     /// Every record, and a stack for this share of the launches of frequent kernels.
     Stacks(f64),
+    /// The same, but that graphs are traced whole outside short windows.
+    Graphs(f64),
     Windows(Windows),
 }
 
@@ -57,23 +67,39 @@ impl Plan {
             let is_easier = plan.thinning() < before.thinning();
             plan.overhead(cost) <= budget * if is_easier { EASING } else { 1.0 }
         };
-        let sparest = Self::Stacks(LEAST_STACK_SHARE);
+        let with_most_stacks = |plan: fn(f64) -> Self| {
+            let share = (budget - plan(0.0).overhead(cost)) / cost.stacks;
+            plan(if share > LEAST_STACK_SHARE {
+                share.min(1.0)
+            } else {
+                LEAST_STACK_SHARE
+            })
+        };
+        let [stacks, graphs] = [Self::Stacks, Self::Graphs].map(|plan| plan(LEAST_STACK_SHARE));
         if holds(Self::Exact) {
             Self::Exact
-        } else if holds(sparest) || !means.windows {
-            let share = (budget - cost.callbacks - cost.records) / cost.stacks;
-            // Not `clamp`, which keeps a NaN.
-            Self::Stacks(share.max(LEAST_STACK_SHARE).min(1.0))
-        } else {
+        } else if holds(stacks) {
+            with_most_stacks(Self::Stacks)
+        } else if means.windows && !holds(graphs) {
             Self::Windows(windows(cost, budget))
+        } else if holds(graphs)
+            || graphs.overhead(cost) < WORTH_WHOLE_GRAPHS * stacks.overhead(cost)
+        {
+            with_most_stacks(Self::Graphs)
+        } else {
+            with_most_stacks(Self::Stacks)
         }
     }
 
     pub fn overhead(self, cost: &Cost) -> f64 {
         cost.callbacks
             + match self {
-                Self::Exact => cost.records + cost.stacks,
-                Self::Stacks(share) => cost.records + cost.stacks * share,
+                Self::Exact => cost.records + cost.nodes + cost.stacks,
+                Self::Stacks(share) => cost.records + cost.nodes + cost.stacks * share,
+                Self::Graphs(share) => {
+                    let by_node = NODE_SHARE + (1.0 - NODE_SHARE) * NODE_RESIDUE;
+                    cost.records + cost.nodes * by_node + cost.stacks * share
+                }
                 Self::Windows(Windows { calls, weight }) => {
                     cost.in_window(calls) / f64::from(weight)
                 }
@@ -84,6 +110,7 @@ impl Plan {
         match self {
             Self::Exact => Thinning::None,
             Self::Stacks(_) => Thinning::Stacks,
+            Self::Graphs(_) => Thinning::Graphs,
             Self::Windows(_) => Thinning::Windows,
         }
     }
@@ -92,7 +119,7 @@ impl Plan {
 /// Many short windows estimate better than a few long ones, until switching takes as much as half
 /// of what the tracing does.
 fn windows(cost: &Cost, budget: f64) -> Windows {
-    let seconds = (2.0 * cost.switch_seconds / (cost.records + cost.stacks))
+    let seconds = (2.0 * cost.switch_seconds / (cost.records + cost.nodes + cost.stacks))
         .clamp(SHORTEST_WINDOW_SECONDS, LONGEST_WINDOW_SECONDS);
     let calls = (seconds * cost.calls_per_second).max(LEAST_WINDOW_CALLS) as u64;
     let room = (budget - cost.callbacks).max(budget * LEAST_WINDOW_SHARE);
@@ -114,6 +141,7 @@ mod tests {
         Cost {
             callbacks: calls_per_second * 0.2e-6,
             records: calls_per_second * 3e-6,
+            nodes: 0.0,
             stacks: calls_per_second * 4e-6,
             calls_per_second,
             switch_seconds: 0.001,
@@ -134,6 +162,21 @@ mod tests {
         }
         seen.dedup();
         assert_eq!(seen, [Thinning::None, Thinning::Stacks, Thinning::Windows]);
+    }
+
+    #[test]
+    fn graphs_go_whole_before_windows_and_in_their_place() {
+        let thinning = |nodes, means| {
+            let cost = Cost {
+                nodes,
+                ..cost(500.0)
+            };
+            Plan::choose(&cost, BUDGET, means, Plan::Exact).thinning()
+        };
+        assert_eq!(thinning(0.01, ALL), Thinning::None);
+        assert_eq!(thinning(0.04, ALL), Thinning::Graphs);
+        assert_eq!(thinning(0.09, ALL), Thinning::Windows);
+        assert_eq!(thinning(0.09, Means { windows: false }), Thinning::Graphs);
     }
 
     #[test]

@@ -3,14 +3,13 @@
 use gpufl_abi::batch::Execution;
 
 use super::gate::{self, Verdict};
-use super::meter;
+use super::meter::{self, Counts};
 use crate::{Map, new_map};
 
 pub struct Sieve {
-    operations: u64,
+    counts: Counts,
     /// A graph's records may come mixed with those of other launches.
     graph_launches: Map<u32, ()>,
-    plain_launches: u64,
     /// The id and verdict of the last launch of a graph.
     last_graph: Option<(u32, Verdict)>,
 }
@@ -18,9 +17,8 @@ pub struct Sieve {
 impl Sieve {
     pub fn new() -> Self {
         Self {
-            operations: 0,
+            counts: Counts::default(),
             graph_launches: new_map(),
-            plain_launches: 0,
             last_graph: None,
         }
     }
@@ -30,7 +28,7 @@ impl Sieve {
         if !gate::is_engaged() {
             return Verdict::EXACT;
         }
-        self.operations += 1;
+        self.counts.nodes += u64::from(execution.graph_node != 0);
         match self.last_graph {
             // The body of a conditional node has no id, and comes among the rest of its graph.
             Some((last, verdict)) if execution.graph != 0 && (id == last || id == 0) => {
@@ -42,7 +40,9 @@ impl Sieve {
         let verdict = gate::verdict(id);
         meter::note_operation(id, execution.start_ns);
         if execution.graph == 0 {
-            self.plain_launches += 1;
+            self.counts.plain_launches += 1;
+        } else if execution.graph_node == 0 {
+            self.counts.whole_replays += 1;
         } else {
             self.graph_launches.insert(id, ());
             self.last_graph = Some((id, verdict));
@@ -53,7 +53,7 @@ impl Sieve {
 
 impl Drop for Sieve {
     fn drop(&mut self) {
-        let launches = self.plain_launches + self.graph_launches.len() as u64;
-        meter::note_buffer(self.operations, launches);
+        self.counts.replays_by_node = self.graph_launches.len() as u64;
+        meter::note_buffer(&self.counts);
     }
 }

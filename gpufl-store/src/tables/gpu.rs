@@ -108,7 +108,7 @@ table! {
         stream: u32,
         /// How it got its stack: `exact`, `inferred` or `none`.
         attribution: Attribution,
-        /// How many replays it stands for.
+        /// How many replays it stands for. It is 0 where the nodes of a later replay stand for this one.
         weight: f64,
         /// When the launch call began.
         launched: Option<Timestamp>,

@@ -235,11 +235,22 @@ static void run_graph(struct sim_call *call, CUgraphExec exec, CUgraph graph, CU
     }
 }
 
+static void run_whole(struct sim_call *call, CUgraphExec exec, CUstream stream) {
+    struct sim_call untraced = *call;
+    untraced.hooks = NULL;
+    struct sim_work replay = {.kind = SIM_REPLAY, .graph = exec->handle.id};
+    sim_run(&untraced, stream, &replay);
+    run_graph(&untraced, exec, exec->graph, stream);
+    replay.end = stream->idle_at;
+    call->hooks->work(&replay);
+}
+
 CUresult sim_replay(struct sim_call *call, CUgraphExec exec, CUstream stream) {
     if (!stream) return CUDA_ERROR_INVALID_CONTEXT;
     if (stream->capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     /* A graph that was traced points at buffers that cuptiFinalize frees. */
     if (exec->was_traced && sim_finalized) return CUDA_ERROR_LAUNCH_FAILED;
+    if (call->hooks && call->hooks->traces_graphs_whole()) return OK(run_whole(call, exec, stream));
     return OK(run_graph(call, exec, exec->graph, stream));
 }
 

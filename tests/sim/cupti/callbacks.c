@@ -83,7 +83,7 @@ static void resource(uint32_t cbid, const struct sim_resource *subject) {
 }
 
 static void attach(void) {
-    static const struct sim_hooks hooks = {enter, leave, resource, sim_trace};
+    static const struct sim_hooks hooks = {enter, leave, resource, sim_trace, sim_graphs_whole};
     void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
     sim_attach_fn *attach_to = cuda ? dlsym(cuda, "cuSimAttach") : NULL;
     next_correlation = sim_setting("CUDA_SIM_FIRST_CORRELATION", 1);

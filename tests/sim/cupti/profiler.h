@@ -28,6 +28,7 @@ _Noreturn void sim_misuse(const char *what);
 CUptiResult sim_attach(void);
 
 bool sim_trace(const struct sim_work *);
+bool sim_graphs_whole(void);
 /* Shows work to the engines, and returns whether one replayed it. */
 bool sim_inside(const struct sim_work *);
 void sim_cubin_loaded(size_t size);

@@ -52,7 +52,10 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
     return set_enabled(kind, false);
 }
 
+bool sim_graphs_whole(void) { return enabled[CUPTI_ACTIVITY_KIND_GRAPH_TRACE]; }
+
 CUpti_ActivityKind sim_kind_of(const struct sim_work *work) {
+    if (work->kind == SIM_REPLAY) return CUPTI_ACTIVITY_KIND_GRAPH_TRACE;
     if (work->kind == SIM_KERNEL) return CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
     if (work->kind == SIM_MEMSET) return CUPTI_ACTIVITY_KIND_MEMSET;
     return work->direction == CUPTI_ACTIVITY_MEMCPY_KIND_PTOP ? CUPTI_ACTIVITY_KIND_MEMCPY2
@@ -68,7 +71,7 @@ bool sim_trace(const struct sim_work *work) {
     struct sim_work untimed;
     if (sim_inside(work)) untimed = *work, untimed.end = 0, work = &untimed;
     /* Asking for both kinds of kernel record gives each kernel twice. */
-    int copies = enabled[sim_kind_of(work)];
+    int copies = work->kind == SIM_REPLAY || enabled[sim_kind_of(work)];
     if (work->kind == SIM_KERNEL) copies += enabled[CUPTI_ACTIVITY_KIND_KERNEL];
     for (int copy = 0; copy < copies; copy++) {
         if (suffers(work, sim_faults.drop)) sim_dropped++;
@@ -83,6 +86,7 @@ size_t sim_record_size(CUpti_ActivityKind kind) {
     case CUPTI_ACTIVITY_KIND_MEMCPY: return sizeof(Memcpy);
     case CUPTI_ACTIVITY_KIND_MEMCPY2: return sizeof(CUpti_ActivityMemcpyPtoP4);
     case CUPTI_ACTIVITY_KIND_MEMSET: return sizeof(CUpti_ActivityMemset4);
+    case CUPTI_ACTIVITY_KIND_GRAPH_TRACE: return sizeof(CUpti_ActivityGraphTrace2);
     default: return 0;
     }
 }
@@ -90,7 +94,8 @@ size_t sim_record_size(CUpti_ActivityKind kind) {
 #define EXECUTION                                                                                  \
     .kind = kind, .start = start, .end = end, .deviceId = work->device,                            \
     .contextId = work->context, .streamId = work->stream, .correlationId = work->correlation,      \
-    .graphNodeId = work->node, .graphId = work->graph
+    .graphId = work->graph
+#define NODE EXECUTION, .graphNodeId = work->node
 
 #define COPY                                                                                       \
     .copyKind = work->direction, .srcKind = work->from_kind, .dstKind = work->to_kind,             \
@@ -107,7 +112,7 @@ void sim_write_record(const struct sim_work *work, void *record) {
 
     if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)
         *(Kernel *)record = (Kernel){
-            EXECUTION,
+            NODE,
             .name = work->name,
             .gridX = work->grid[0], .gridY = work->grid[1], .gridZ = work->grid[2],
             .blockX = work->block[0], .blockY = work->block[1], .blockZ = work->block[2],
@@ -118,13 +123,15 @@ void sim_write_record(const struct sim_work *work, void *record) {
             .sharedMemoryExecuted = 32768,
         };
     else if (kind == CUPTI_ACTIVITY_KIND_MEMCPY)
-        *(Memcpy *)record = (Memcpy){EXECUTION, COPY};
+        *(Memcpy *)record = (Memcpy){NODE, COPY};
     else if (kind == CUPTI_ACTIVITY_KIND_MEMCPY2)
         *(CUpti_ActivityMemcpyPtoP4 *)record = (CUpti_ActivityMemcpyPtoP4){
-            EXECUTION, COPY, .srcDeviceId = work->device, .dstDeviceId = work->peer_device};
+            NODE, COPY, .srcDeviceId = work->device, .dstDeviceId = work->peer_device};
+    else if (kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE)
+        *(CUpti_ActivityGraphTrace2 *)record = (CUpti_ActivityGraphTrace2){EXECUTION};
     else
         *(CUpti_ActivityMemset4 *)record = (CUpti_ActivityMemset4){
-            EXECUTION, .value = work->value, .bytes = work->bytes, .flags = work->async,
+            NODE, .value = work->value, .bytes = work->bytes, .flags = work->async,
             .memoryKind = work->to_kind};
 }
 
