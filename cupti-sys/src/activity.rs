@@ -111,7 +111,7 @@ mirror! {
         graph_id: u32 as "graphId",
     }
 
-    struct GraphTrace as "CUpti_ActivityGraphTrace2" {
+    struct GraphTrace as "CUpti_ActivityGraphTrace" {
         kind: u32 as "kind",
         correlation_id: u32 as "correlationId",
         start: u64 as "start",

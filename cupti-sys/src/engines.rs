@@ -2,8 +2,9 @@
 
 /// Declares parameter blocks, and `PARAMETER_CLAIMS`. Each begins with its size and a null pointer.
 /// CUPTI refuses a size that includes the padding at the end, so it is that of the fields alone.
+/// `without` gives the type of a last field that NVIDIA's own size leaves out.
 macro_rules! parameters {
-    ($($name:ident as $c_name:literal + $size:literal {
+    ($($name:ident as $c_name:literal + $size:literal $(without $uncounted:ty)? {
         $($field:ident: $type:ty as $c_field:literal,)*
     })*) => {
         $(
@@ -20,7 +21,7 @@ macro_rules! parameters {
                 const SIZE: usize = *[
                     size_of::<super::Header>(),
                     $(std::mem::offset_of!($name, $field) + size_of::<$type>()),*
-                ].last().unwrap();
+                ].last().unwrap() $(- size_of::<$uncounted>())?;
             }
 
             impl Default for $name {

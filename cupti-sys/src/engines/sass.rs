@@ -59,7 +59,7 @@ parameters! {
         instructions: usize as "numOfPatchedInstructionRecords",
         values: usize as "numOfInstances",
     }
-    Flush as "CUpti_SassMetricsFlushData_Params" + "_STRUCT_SIZE" {
+    Flush as "CUpti_SassMetricsFlushData_Params" + "_STRUCT_SIZE" without *mut Data {
         context: *mut c_void as "ctx",
         instructions: usize as "numOfPatchedInstructionRecords",
         values: usize as "numOfInstances",

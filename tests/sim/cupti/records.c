@@ -3,8 +3,10 @@
 
 #if CUPTI_API_VERSION >= 130000
 typedef CUpti_ActivityKernel10 Kernel;
+typedef CUpti_ActivityGraphTrace2 GraphTrace;
 #else
 typedef CUpti_ActivityKernel9 Kernel;
+typedef CUpti_ActivityGraphTrace GraphTrace;
 #endif
 #if CUPTI_API_VERSION >= 26
 typedef CUpti_ActivityMemcpy6 Memcpy;
@@ -86,7 +88,7 @@ size_t sim_record_size(CUpti_ActivityKind kind) {
     case CUPTI_ACTIVITY_KIND_MEMCPY: return sizeof(Memcpy);
     case CUPTI_ACTIVITY_KIND_MEMCPY2: return sizeof(CUpti_ActivityMemcpyPtoP4);
     case CUPTI_ACTIVITY_KIND_MEMSET: return sizeof(CUpti_ActivityMemset4);
-    case CUPTI_ACTIVITY_KIND_GRAPH_TRACE: return sizeof(CUpti_ActivityGraphTrace2);
+    case CUPTI_ACTIVITY_KIND_GRAPH_TRACE: return sizeof(GraphTrace);
     default: return 0;
     }
 }
@@ -128,7 +130,7 @@ void sim_write_record(const struct sim_work *work, void *record) {
         *(CUpti_ActivityMemcpyPtoP4 *)record = (CUpti_ActivityMemcpyPtoP4){
             NODE, COPY, .srcDeviceId = work->device, .dstDeviceId = work->peer_device};
     else if (kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE)
-        *(CUpti_ActivityGraphTrace2 *)record = (CUpti_ActivityGraphTrace2){EXECUTION};
+        *(GraphTrace *)record = (GraphTrace){EXECUTION};
     else
         *(CUpti_ActivityMemset4 *)record = (CUpti_ActivityMemset4){
             NODE, .value = work->value, .bytes = work->bytes, .flags = work->async,
