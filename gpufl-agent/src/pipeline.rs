@@ -95,7 +95,7 @@ pub struct Pipeline {
 }
 
 impl Prepared {
-    /// With [`Watch::Children`], the calling thread must be the one that starts them.
+    /// With [`Watch::Children`], the calling thread must be the one that starts the program.
     pub fn new(memory: Memory, watch: &Watch, cpu_hertz: u32) -> anyhow::Result<Self> {
         let ancestor = matches!(watch, Watch::Children).then(std::process::id);
         let period = SECOND.checked_div(cpu_hertz.into());

@@ -130,8 +130,9 @@ impl Tracker {
         uses_gpu: bool,
         now: u64,
     ) -> Option<&'a mut Process> {
-        let process = census.find_or_adopt(header.pid, header.time_ns)?;
-        if uses_gpu && !process.uses_gpu {
+        let (process, is_new) = census.find_or_adopt(header.pid, header.time_ns)?;
+        // One that was adopted just now may use a GPU, and has had no review.
+        if uses_gpu && (!process.uses_gpu || is_new) {
             process.uses_gpu = true;
             workshop.review(process, now);
         }

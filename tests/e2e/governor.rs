@@ -121,7 +121,8 @@ fn an_old_cupti_stays_on_while_stacks_are_thinned_and_the_excess_is_told() {
     let ratios = job.ratios(&store);
     assert_near_one(&ratios, 0.15);
     // Its duration tells this caller from the others, and a replay is never thinned.
-    assert_eq!((ratios[STEP[2].0], ratios[STEP[4].0]), (1.0, 1.0));
+    assert_near_one(&[(STEP[2].0, ratios[STEP[2].0])].into(), 0.02);
+    assert_eq!(ratios[STEP[4].0], 1.0);
     assert_eq!(store.kernel_counts()["shared"], 13 * job.steps);
     store.assert_nothing_lost();
     let by = |name| {

@@ -28,7 +28,8 @@ const MAX_THREAD_EVENTS: usize = 4096;
 /// Whose events to watch.
 #[derive(Clone, Debug)]
 pub enum Watch {
-    /// The programs that the calling thread starts from now on, and their descendants.
+    /// The next program that the calling thread starts, and its descendants. Later ones may be missed:
+    /// the kernel can swap a parent's events for its child's, whose exec then uses up `enable_on_exec`.
     Children,
     /// These processes and their descendants.
     Processes(Vec<u32>),

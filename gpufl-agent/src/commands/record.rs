@@ -22,6 +22,7 @@ use self::child::Child;
 use self::private_shim::PrivateShim;
 use self::session::Session;
 use self::user::User;
+use self::witness::Witness;
 use super::engines::{EngineArgs, Lease};
 use super::signals::Signals;
 use super::values;
@@ -104,6 +105,8 @@ impl Record {
         };
         let signals = Signals::block_for_child()?;
         let shim = PrivateShim::install(self.shim_settings()?)?;
+        // Once the perf events are open, the command must be the next program that we start.
+        let witness = Witness::start();
         let mut prepared = Prepared::new(Memory::EXACT, &Watch::Children, self.cpu_frequency)?;
         prepared
             .attacher
@@ -128,7 +131,14 @@ impl Record {
                 ..Selection::default()
             },
         )?;
-        let mut child = match Child::spawn(&program, &self.command, &user, &signals, file_limit) {
+        let mut child = match Child::spawn(
+            &program,
+            &self.command,
+            &user,
+            &signals,
+            witness,
+            file_limit,
+        ) {
             Ok(child) => child,
             Err(error) => {
                 session.pipeline.stop()?;

@@ -4,8 +4,6 @@
 //! nodes then stand for it too, and its own row has a weight of zero: it says only when the GPU was
 //! busy. One that waits in vain keeps its weight.
 
-use std::collections::VecDeque;
-
 use foldhash::HashMap;
 use gpufl_store::StackId;
 
@@ -19,7 +17,7 @@ use crate::clock::MILLISECOND;
 const PATIENCE: u64 = 1600 * MILLISECOND;
 const MAX_WAITING: usize = 16_384;
 /// The records of no more replays than this come mixed.
-const MAX_WEIGHTS: usize = 256;
+const MAX_WEIGHTS: usize = 2048;
 
 struct Whole {
     operation: Operation,
@@ -33,9 +31,9 @@ pub struct Replays {
     /// By graph and stack, oldest first.
     waiting: HashMap<(u32, StackId), Vec<Whole>>,
     count: usize,
-    /// For recent replays by node: when each was launched, and how many it stands for.
-    weights: VecDeque<(u64, u32)>,
-    has_seen_whole: bool,
+    /// How many each recent replay by node stands for, by graph and time of launch. All its nodes
+    /// must agree on that. The second map is the older.
+    weights: [HashMap<(u32, u64), u32>; 2],
 }
 
 impl Process {
@@ -59,21 +57,23 @@ impl Process {
                 span,
                 came: shared.now,
             });
-            (replays.count, replays.has_seen_whole) = (replays.count + 1, true);
+            replays.count += 1;
             return None;
         }
-        if !replays.has_seen_whole || matches!(operation.work, Work::Replay(_)) {
+        if matches!(operation.work, Work::Replay(_)) {
             return Some(1);
         }
-        if let Some((_, weight)) = replays.weights.iter().rfind(|(time, _)| *time == site.time) {
+        let launch = (graph, site.time);
+        if let Some(weight) = replays.weights.iter().find_map(|known| known.get(&launch)) {
             return Some(*weight);
         }
         let split = replays.waiting.remove(&key).unwrap_or_default();
         let weight = 1 + split.len() as u32;
-        if replays.weights.len() >= MAX_WEIGHTS {
-            replays.weights.pop_front();
+        if replays.weights[0].len() >= MAX_WEIGHTS {
+            replays.weights.swap(0, 1);
+            replays.weights[0].clear();
         }
-        replays.weights.push_back((site.time, weight));
+        replays.weights[0].insert(launch, weight);
         self.store_whole(split, 0, shared);
         Some(weight)
     }

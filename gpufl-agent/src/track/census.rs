@@ -73,14 +73,16 @@ impl Census {
         history.get_mut(index)
     }
 
-    /// As [`Census::find`], for a process that is known to have been alive at `time`.
-    pub fn find_or_adopt(&mut self, pid: u32, time: u64) -> Option<&mut Process> {
+    /// As [`Census::find`], for a process that is known to have been alive at `time`. It also says
+    /// whether the process is new.
+    pub fn find_or_adopt(&mut self, pid: u32, time: u64) -> Option<(&mut Process, bool)> {
         // Perf stops following a process that runs a setuid program, and says that it exited.
         let outlived = |process: &mut Process| process.ended.is_some_and(|ended| ended < time);
-        if self.find(pid, time).is_none_or(outlived) && self.live(pid).is_none() {
+        let is_new = self.find(pid, time).is_none_or(outlived) && self.live(pid).is_none();
+        if is_new {
             self.adopt(pid);
         }
-        self.find(pid, time)
+        Some((self.find(pid, time)?, is_new))
     }
 
     fn live(&mut self, pid: u32) -> Option<&mut Process> {

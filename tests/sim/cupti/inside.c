@@ -4,6 +4,7 @@
 #include <cupti_pcsampling.h>
 #include <cupti_profiler_target.h>
 #include <cupti_target.h>
+#include <unistd.h>
 
 pthread_mutex_t sim_engine_lock = PTHREAD_MUTEX_INITIALIZER;
 uint32_t sim_cubin;
@@ -17,6 +18,8 @@ bool sim_inside(const struct sim_work *work) {
     sim_patch(work);
     replayed = sim_replay_kernel(work);
     pthread_mutex_unlock(&sim_engine_lock);
+    /* A launch that is replayed returns only when its kernel has ended. */
+    while (replayed && sim_now() < work->end) usleep(100);
 #endif
     return replayed;
 }

@@ -25,6 +25,7 @@ impl Child {
         command: &[OsString],
         user: &User,
         signals: &Signals,
+        witness: Witness,
         (soft, hard): (u64, u64),
     ) -> io::Result<Self> {
         let (ids, mask) = (user.ids.clone(), signals.mask_before);
@@ -45,7 +46,6 @@ impl Child {
             .envs(&user.environment);
         // SAFETY: the closure only makes system calls, and allocates nothing.
         unsafe { child.pre_exec(restore) };
-        let witness = Witness::start();
         child.spawn().map(|process| Self { process, witness })
     }
 
