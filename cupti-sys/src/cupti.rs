@@ -24,6 +24,7 @@ functions! {
         subscribe = "cuptiSubscribe"(*mut *mut c_void, Option<Callback>, *mut c_void);
         unsubscribe = "cuptiUnsubscribe"(*mut c_void);
         enable_callback = "cuptiEnableCallback"(u32, *mut c_void, u32, u32);
+        enable_all_callbacks = "cuptiEnableAllDomains"(u32, *mut c_void);
         register_buffers = "cuptiActivityRegisterCallbacks"(BufferRequested, BufferCompleted);
         enable_activity = "cuptiActivityEnable"(u32);
         disable_activity = "cuptiActivityDisable"(u32);

@@ -4,7 +4,7 @@ mod activity;
 mod buffers;
 pub mod calls;
 mod graphs;
-mod routes;
+pub mod routes;
 pub mod search;
 pub mod session;
 

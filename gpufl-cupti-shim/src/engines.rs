@@ -7,6 +7,7 @@ mod callbacks;
 mod counters;
 mod cubins;
 mod filter;
+mod lull;
 mod sampling;
 mod sass;
 mod tools;
@@ -18,6 +19,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use gpufl_abi::engine::{Engine as Kind, EngineState};
 
 pub use self::callbacks::on_callback;
+use self::lull::Lull;
 use self::tools::{Context, Outcome, Tools};
 use crate::batch::Batch;
 use crate::cupti::Client;
@@ -44,7 +46,12 @@ trait Engine: Send {
         Ok(())
     }
 
-    /// On the shim's thread, many times a second, but never during a stream capture.
+    /// Whether it has work for [`Engine::poll`].
+    fn is_due(&self) -> bool {
+        false
+    }
+
+    /// On the shim's thread, in a lull, and never during a stream capture.
     fn poll(&mut self, _: &Tools) -> Outcome {
         Ok(())
     }
@@ -96,6 +103,7 @@ pub fn follow(client: &'static Client, subscriber: *mut c_void) {
     {
         Ok(tools) => {
             cubins::announce_again();
+            lull::reset();
             *slot = Some(Runner {
                 kind,
                 tools,
@@ -107,25 +115,40 @@ pub fn follow(client: &'static Client, subscriber: *mut c_void) {
     }
 }
 
-/// Lets the engines work, and with `collect` has them send what they have.
-pub fn poll(collect: bool) {
-    if !is_on() {
-        return;
-    }
-    // A replayed kernel holds the lock for long, and the shim's thread has other work.
-    let slot = if collect {
-        guard::lock_patiently(&RUNNER)
-    } else {
-        RUNNER.try_lock().ok()
+/// Does `work` with CUPTI on the shim's thread, once that is safe. If an engine is on and the job's
+/// calls leave no lull, it is not done. `is_urgent` waits longer for one.
+pub fn when_safe<T>(is_urgent: bool, work: impl FnOnce() -> T) -> Option<T> {
+    let _lull = match (is_on(), is_urgent) {
+        (false, _) => None,
+        (true, false) => Some(Lull::find(lull::BRIEFLY)?),
+        (true, true) => Some(Lull::insist()?),
     };
+    Some(work())
+}
+
+/// Lets the engines do what is due.
+pub fn poll() {
+    let is_due = || match RUNNER.try_lock().as_deref() {
+        Ok(Some(runner)) => (runner.engines.iter())
+            .any(|(_, engine)| engine.as_ref().is_some_and(|engine| engine.is_due())),
+        _ => false,
+    };
+    if is_on() && is_due() {
+        when_safe(false, || drive(|engine, tools| engine.poll(tools)));
+    }
+}
+
+/// Has the engines send what they have.
+pub fn collect() {
+    if is_on() {
+        when_safe(true, || drive(|engine, tools| engine.collect(tools)));
+    }
+}
+
+fn drive(work: fn(&mut dyn Engine, &Tools) -> Outcome) {
+    let slot = guard::lock_patiently(&RUNNER);
     if let Some(Some(runner)) = slot.filter(|_| !callbacks::is_capturing()).as_deref_mut() {
-        runner.each(|engine, tools| {
-            if collect {
-                engine.collect(tools)
-            } else {
-                engine.poll(tools)
-            }
-        });
+        runner.each(work);
     }
 }
 
@@ -149,6 +172,7 @@ fn end(last: fn(&mut dyn Engine, &Tools) -> Outcome) {
     if !is_on() {
         return;
     }
+    let _lull = Lull::insist();
     // The lock comes first: a thread that holds it for a launch needs that launch's exit.
     let slot = guard::lock_patiently(&RUNNER);
     RUNNING.store(0, Relaxed);

@@ -151,12 +151,16 @@ impl Tracer {
             .as_ref()
             .filter(|session| session.has_activity());
         if is_due || request != self.flushed || session.is_some_and(Session::is_crowded) {
-            self.last_flush_ns = clock::monotonic();
+            let mut was_put_off = false;
             if let Some(session) = session.filter(|_| self.may_call_cupti) {
-                session.flush();
-                if request != self.flushed {
-                    engines::poll(true);
+                let is_asked = request != self.flushed;
+                was_put_off = engines::when_safe(is_asked, || session.flush()).is_none();
+                if is_asked {
+                    engines::collect();
                 }
+            }
+            if !was_put_off {
+                self.last_flush_ns = clock::monotonic();
             }
             if probes::listening() {
                 nvtx::lock().flush();
@@ -171,7 +175,7 @@ impl Tracer {
         {
             self.governor.poll(session);
             session.follow_engine();
-            engines::poll(false);
+            engines::poll();
         }
         nvtx::lock().follow_agent();
         status::lock().follow_capture();
@@ -269,7 +273,7 @@ impl Tracer {
     /// Tracing stays on: disabling it could deadlock, and would gain nothing now.
     fn finish(&mut self) {
         if let Some(session) = self.session.as_ref().filter(|_| self.is_tracing) {
-            session.flush_everything();
+            engines::when_safe(true, || session.flush_everything());
             engines::finish();
         }
         status::lock().exit();

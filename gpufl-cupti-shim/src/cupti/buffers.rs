@@ -5,6 +5,7 @@
 
 use std::ffi::c_void;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cupti_sys::cupti::Version;
 
@@ -33,6 +34,35 @@ static LENT: Mutex<Lent> = Mutex::new(Lent {
     bytes: 0,
     last_request_ns: 0,
 });
+
+/// Buffers that were taken from CUPTI by force, and when. They are freed only later, in case a launch
+/// was still writing its record.
+static TAKEN: Mutex<Vec<(usize, u64)>> = Mutex::new(Vec::new());
+static IS_FORCED: AtomicBool = AtomicBool::new(false);
+const KEEP_NS: u64 = 10 * clock::SECOND;
+
+/// Does a forced flush.
+pub fn keep_returned(flush: impl FnOnce()) {
+    IS_FORCED.store(true, Relaxed);
+    flush();
+    IS_FORCED.store(false, Relaxed);
+}
+
+/// # Safety
+/// The buffer must come from [`lend`], and be given once.
+unsafe fn discard(buffer: *mut u8) {
+    let (mut taken, now) = (guard::lock(&TAKEN), clock::monotonic());
+    let keep_ns = if IS_FORCED.load(Relaxed) { KEEP_NS } else { 0 };
+    taken.push((buffer.expose_provenance(), now + keep_ns));
+    for (address, _) in taken.extract_if(.., |(_, until)| *until <= now) {
+        // SAFETY: by the caller's promise.
+        unsafe { libc::free(std::ptr::with_exposed_provenance_mut(address)) };
+    }
+}
+
+pub fn are_lent() -> bool {
+    guard::lock(&LENT).bytes != 0
+}
 
 pub fn are_crowded() -> bool {
     guard::lock(&LENT).bytes > CROWDED
@@ -95,7 +125,7 @@ pub unsafe extern "C" fn completed(
     guard::catch(|| unsafe {
         if take_back(buffer) {
             guard::catch(|| super::client().map(|client| activity::send(client, buffer, valid)));
-            libc::free(buffer.cast());
+            discard(buffer);
         } else if !buffer.is_null()
             && let Some(owner) = guest::buffer_owner()
         {

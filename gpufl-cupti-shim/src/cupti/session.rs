@@ -6,6 +6,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use cupti_sys::cupti::{self as result, SUCCESS, Version};
 use cupti_sys::{activity, callback};
@@ -30,6 +31,11 @@ const RESOURCE_CALLBACKS: [u32; 5] = [
     callback::NODE_UPDATED,
     callback::NODE_DESTROYED,
 ];
+
+/// How long work that is queued when tracing stops may take to finish, and so keep its times.
+const DRAIN_NS: u64 = 250 * clock::MILLISECOND;
+/// How long a thread that has just been called back gets to leave CUPTI.
+const GRACE: Duration = Duration::from_millis(10);
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
@@ -219,7 +225,7 @@ impl Session {
 
     /// Collects everything. Unfinished work comes with no times, and never comes again.
     pub fn flush_everything(&self) {
-        self.flush_with(activity::FLUSH_FORCED);
+        buffers::keep_returned(|| self.flush_with(activity::FLUSH_FORCED));
     }
 
     fn flush_with(&self, flags: u32) {
@@ -250,21 +256,24 @@ impl Session {
     /// Turns the records on or off, and leaves the callbacks as they are.
     pub fn switch(&mut self, on: bool) {
         if std::mem::replace(&mut self.is_switched_off, !on) == on {
-            self.kinds.iter().for_each(|&kind| self.set(kind, on));
+            engines::when_safe(true, || {
+                self.kinds.iter().for_each(|&kind| self.set(kind, on))
+            });
         }
     }
 
     /// Chooses between a record for each replay of a graph, and one for each of its nodes.
     pub fn trace_graphs_whole(&mut self, whole: bool) {
         if std::mem::replace(&mut self.are_graphs_whole, whole) != whole {
-            self.set(activity::KIND_GRAPH_TRACE, whole);
+            engines::when_safe(true, || self.set(activity::KIND_GRAPH_TRACE, whole));
         }
     }
 
     fn set(&self, kind: u32, on: bool) {
         let api = &self.client.api;
+        let function = [api.disable_activity, api.enable_activity][usize::from(on)];
         // SAFETY: neither call takes a pointer.
-        let result = unsafe { [api.disable_activity, api.enable_activity][usize::from(on)](kind) };
+        let result = unsafe { function(kind) };
         if result != SUCCESS {
             let error = api.describe(result);
             status::lock().note(&format!("switching CUPTI on or off gave {error}"));
@@ -295,13 +304,36 @@ impl Session {
             // SAFETY: the call takes no pointer.
             unsafe { (api.disable_activity)(kind) };
         }
-        if kinds_before != self.kinds.len() {
-            self.flush_everything();
+        let subscriber = (self.subscriber.take()).map(std::ptr::with_exposed_provenance_mut);
+        // A forced flush or an unsubscription can crash a job that is in mid-launch. So the callbacks
+        // go off first, and what is under way gets time to end.
+        if let Some(handle) = subscriber {
+            // SAFETY: the handle is our live subscription.
+            unsafe { (api.enable_all_callbacks)(0, handle) };
+            std::thread::sleep(GRACE);
         }
-        if let Some(handle) = self.subscriber.take() {
+        if kinds_before != self.kinds.len() {
+            self.drain();
+        }
+        if let Some(handle) = subscriber {
             // SAFETY: the handle is our live subscription, and is not used again.
-            unsafe { (api.unsubscribe)(std::ptr::with_exposed_provenance_mut(handle)) };
+            unsafe { (api.unsubscribe)(handle) };
             graphs::forget();
+        }
+    }
+
+    /// Gets every buffer back, by force only if the GPU takes long over what it has.
+    fn drain(&self) {
+        let deadline = clock::monotonic() + DRAIN_NS;
+        loop {
+            self.flush_with(0);
+            if !buffers::are_lent() {
+                return;
+            }
+            if clock::monotonic() >= deadline {
+                return self.flush_everything();
+            }
+            std::thread::sleep(GRACE);
         }
     }
 }

@@ -11,8 +11,10 @@ use cupti_sys::cupti::{INVALID_PARAMETER, SUCCESS};
 use cupti_sys::engines::common::{self as sys, LaunchExParams, LaunchParams};
 use gpufl_abi::engine::Engine as Kind;
 
+use super::lull::{self, Lull};
 use super::tools::{Outcome, Tools};
 use super::{Launch, RUNNER, RUNNING, Runner, cubins};
+use crate::cupti::routes::{self, Role};
 use crate::{guard, nvtx};
 
 const BEGIN_CAPTURE: [u32; 6] = [
@@ -123,6 +125,13 @@ unsafe fn on_resource(id: u32, data: &ResourceData) {
 /// `data` must describe a call of the function `id`.
 unsafe fn on_api(id: u32, data: &ApiData) {
     let entering = data.site == API_ENTER;
+    if routes::route(id).is_some_and(|route| matches!(route.role, Role::Work | Role::Copy { .. })) {
+        if entering {
+            lull::enter()
+        } else {
+            lull::leave()
+        }
+    }
     let leave_capture =
         || _ = CAPTURES.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
     // SAFETY: the id says what the parameters are, and at exit `result` points to a `CUresult`.
@@ -161,7 +170,8 @@ unsafe fn on_api(id: u32, data: &ApiData) {
     }
 }
 
-/// Sets sampling up in a context that is older than the engine. A launch never waits here.
+/// Sets sampling up in a context that is older than the engine. If other threads are launching, a
+/// later launch tries again.
 fn sample_in(context: *mut c_void) {
     let here = (GENERATION.load(Relaxed), context.addr());
     if SAMPLED.get() != here
@@ -169,7 +179,10 @@ fn sample_in(context: *mut c_void) {
         && let Ok(Some(runner)) = RUNNER.try_lock().as_deref_mut()
         && !is_capturing()
     {
-        runner.open(context);
+        if runner.position(context).is_none() {
+            let Some(_lull) = Lull::find(0) else { return };
+            runner.open(context);
+        }
         SAMPLED.set(here);
     }
 }

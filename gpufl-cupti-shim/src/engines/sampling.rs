@@ -277,6 +277,14 @@ impl Sampler {
         }
     }
 
+    fn open_window(&mut self, tools: &Tools) -> Outcome {
+        let context = self.context.handle();
+        // SAFETY: the context is alive.
+        unsafe { call!(tools, self.api.start, Start { context }) }?;
+        (self.is_sampling, self.since_ns) = (true, clock::now());
+        Ok(())
+    }
+
     fn close_window(&mut self, tools: &Tools) -> Outcome {
         self.is_sampling = false;
         // SAFETY: the context is alive.
@@ -316,37 +324,29 @@ impl Sampler {
 }
 
 impl Engine for Sampler {
+    fn is_due(&self) -> bool {
+        clock::now().saturating_sub(self.since_ns)
+            >= match self.windows {
+                None => COLLECT_NS,
+                Some((window_ns, _)) if self.is_sampling => window_ns,
+                Some((_, period_ns)) => period_ns,
+            }
+    }
+
     fn poll(&mut self, tools: &Tools) -> Outcome {
-        let passed = clock::now().saturating_sub(self.since_ns);
-        match self.windows {
-            None if passed >= COLLECT_NS => self.read(tools),
-            Some((window_ns, _)) if self.is_sampling && passed >= window_ns => {
-                self.close_window(tools)
-            }
-            Some((_, period_ns)) if !self.is_sampling && passed >= period_ns => {
-                // SAFETY: the context is alive.
-                unsafe {
-                    call!(
-                        tools,
-                        self.api.start,
-                        Start {
-                            context: self.context.handle()
-                        }
-                    )
-                }?;
-                (self.is_sampling, self.since_ns) = (true, clock::now());
-                Ok(())
-            }
-            _ => Ok(()),
+        match (self.is_due(), self.is_sampling) {
+            (false, _) => Ok(()),
+            (true, true) => self.collect(tools),
+            (true, false) => tools.inside(self.context, || self.open_window(tools)),
         }
     }
 
     fn collect(&mut self, tools: &Tools) -> Outcome {
-        match self.windows {
+        tools.inside(self.context, || match self.windows {
             None => self.read(tools),
             Some(_) if self.is_sampling => self.close_window(tools),
             Some(_) => Ok(()),
-        }
+        })
     }
 
     /// CUPTI holds the latest samples back until it is disabled.

@@ -125,7 +125,7 @@ impl Mean {
 #[derive(Default)]
 pub struct Meter {
     calls_before: u64,
-    calls_per_second: f64,
+    calls_per_second: Mean,
     probe_ns: Mean,
     replays: Mean,
     nodes: Mean,
@@ -147,18 +147,18 @@ impl Meter {
     pub fn read(&mut self, elapsed_ns: u64) -> Cost {
         let calls = gate::calls();
         let new = calls - std::mem::replace(&mut self.calls_before, calls);
-        let rate = new as f64 * 1e9 / elapsed_ns as f64;
-        self.calls_per_second += (rate - self.calls_per_second) * SMOOTHING;
-        let felt = self.calls_per_second * self.at_once.update(AT_ONCE.take()).unwrap_or(0.0);
+        let period = (new as f64, elapsed_ns as f64 / 1e9);
+        let calls_per_second = self.calls_per_second.update(period).unwrap_or(0.0);
+        let felt = calls_per_second * self.at_once.update(AT_ONCE.take()).unwrap_or(0.0);
         let replays = self.replays.update(REPLAYS.take()).unwrap_or(0.0);
         let nodes = self.nodes.update(NODES.take()).unwrap_or(0.0);
-        let timing = self.calls_per_second * TIMING_SECONDS;
+        let timing = calls_per_second * TIMING_SECONDS;
         Cost {
             callbacks: felt * CALLBACK_SECONDS,
             records: felt * RECORD_SECONDS + timing * (1.0 - replays),
             nodes: timing * replays * nodes,
             stacks: felt * self.probe_ns.update(PROBE_NS.take()).unwrap_or(0.0) / 1e9,
-            calls_per_second: self.calls_per_second,
+            calls_per_second,
             switch_seconds: 2.0 * self.switch_ns.update((0.0, 0.0)).unwrap_or(0.0) / 1e9,
         }
     }

@@ -77,27 +77,47 @@ def known_kernels(context: Context) -> None:
     """Each engine finds what its kernels were written to show, and changes no result."""
     result, program = context.result, context.compile("inside.cu", "-lineinfo")
     plain = context.start("plain", program).finish()
-    sampled = context.record(program, "--pc-sampling", name="sampled")
-    patched = context.record(program, "--sass-metrics", name="patched")
-    replayed = context.record(program, "--counters", "--counter-launches=1", name="replayed")
-    limited = context.record(program, "--sass-metrics", "--kernel=^(str|uni)", name="limited")
-    for run in (sampled, patched, replayed, limited):
-        name = run.recording.folder.stem
+
+    def record(name: str, *flags: str) -> Run:
+        run = context.record(program, *flags, name=name)
         result.equal(f"the result when {name}", run.facts["result"], plain["result"])
         result.equal("  kernels", run.recording.kernels().count, 14)
         result.equal("  losses", run.recording.losses(), {})
-    check_stalls(context, sampled)
-    check_counters(context, replayed, program)
-    check_instructions(context, patched)
-    kernels = {row["kernel"].partition("(")[0] for row in inside(context, limited)["instructions"]}
+        return run
+
+    with context.part("sampling"):
+        check_stalls(context, record("sampled", "--pc-sampling"))
+    with context.part("counting"):
+        check_counters(context, record("replayed", "--counters", "--counter-launches=1"), program)
+    with context.part("patching"):
+        check_instructions(context, record("patched", "--sass-metrics"))
+    rows = inside(context, record("limited", "--sass-metrics", "--kernel=^(str|uni)"))
+    kernels = {row["kernel"].partition("(")[0] for row in rows["instructions"]}
     result.equal("kernels that --kernel lets in", kernels, {"strided", "uniform"})
 
 
 def step_ms(job: Job, rounds: int = 3) -> float:
-    return float(statistics.median(job.ask()["step_ms"] for _ in range(rounds)))
+    return float(statistics.median(job.ask(patience=15)["step_ms"] for _ in range(rounds)))
 
 
-@check("torch", alone=True, timeout=70)
+def check_windows(context: Context, served: Job, before: float) -> None:
+    # Ten times as many windows as by default, so that each round has one.
+    agent = context.start_agent(served, "--pc-sampling", "--pc-sampling-interval=1s")
+    served.ask(patience=15)
+    windowed = step_ms(served, 5)
+    agent.terminate()
+    run = context.finish(agent, "agent")
+    served.ask()
+    plain = (before + step_ms(served)) / 2
+    served.finish()
+    figure = f"{windowed:.3f} ms against {plain:.3f} ms: {windowed / plain - 1:+.2%}"
+    context.result.expect("a step under the agent's windows", windowed < 1.02 * plain, figure)
+    inside(context, run)
+    windows = {row["start"] for row in run.recording.rows("pc_samples", ["start"])}
+    context.result.expect("windows that have samples", len(windows) >= 4, len(windows))
+
+
+@check("torch", alone=True, timeout=90)
 def training_under_engines(context: Context) -> None:
     """Training gives the same losses under each engine, and windows of sampling cost under 2%."""
     result = context.result
@@ -114,27 +134,16 @@ def training_under_engines(context: Context) -> None:
     losses = served.ask()["losses"]
     before = step_ms(served)
 
-    # Ten times as many windows as by default, so that each round has one.
-    agent = context.start_agent(served, "--pc-sampling", "--pc-sampling-interval=1s")
-    served.ask()
-    windowed = step_ms(served, 5)
-    agent.terminate()
-    run = context.finish(agent, "agent")
-    served.ask()
-    plain = (before + step_ms(served)) / 2
-    served.finish()
-    figure = f"{windowed:.3f} ms against {plain:.3f} ms: {windowed / plain - 1:+.2%}"
-    result.expect("a step under the agent's windows", windowed < 1.02 * plain, figure)
-    inside(context, run)
-    windows = {row["start"] for row in run.recording.rows("pc_samples", ["start"])}
-    result.expect("windows that have samples", len(windows) >= 4, len(windows))
-
+    with context.part("windows"):
+        check_windows(context, served, before)
+    result.note("ms a plain step", f"{before:.3f}")
     for name, (_, steps, section) in engines.items():
-        first = jobs[name].ask()
-        result.equal(f"losses when {name}", first["losses"], losses[: int(steps)])
-        later = step_ms(jobs[name], 3 if name == "sampled" else 1)
-        result.note(
-            f"  ms a step in the first {steps}, then", f"{first['step_ms']:.1f}, {later:.3f}"
-        )
-        rows = inside(context, context.finish(jobs[name], name))[section]
-        result.expect(f"  kernels with {section}", len(rows) >= 10, len(rows))
+        with context.part(name):
+            first = jobs[name].ask(patience=25)
+            result.equal(f"losses when {name}", first["losses"], losses[: int(steps)])
+            later = step_ms(jobs[name], 3 if name == "sampled" else 1)
+            result.note(
+                f"  ms a step in the first {steps}, then", f"{first['step_ms']:.1f}, {later:.3f}"
+            )
+            rows = inside(context, context.finish(jobs[name], name))[section]
+            result.expect(f"  kernels with {section}", len(rows) >= 10, len(rows))

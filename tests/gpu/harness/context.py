@@ -4,7 +4,9 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,6 +95,16 @@ class Context:
             raise JobError(f"{gpufl.name} left no recording")
         (self.folder / f"{store}.txt").write_text(recording.describe())
         return Run(facts, recording, gpufl.peak_bytes)
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """An error in it is a failure, and the check goes on."""
+        try:
+            yield
+        except JobError as error:
+            self.result.expect(f"{name} finished", False, str(error))
+        except Exception:
+            self.result.expect(f"{name} finished", False, traceback.format_exc(limit=-3))
 
     def kill_jobs(self) -> None:
         for job in self._jobs:

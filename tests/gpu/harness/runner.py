@@ -2,13 +2,12 @@
 
 import threading
 import time
-import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness.context import Context
-from harness.job import JobError, kill_all
+from harness.job import kill_all
 from harness.registry import Check
 from harness.result import Result
 
@@ -50,12 +49,8 @@ def _run(check: Check, gpufl: Path, folder: Path, end: float) -> Result:
     context = Context(result, gpufl, folder, deadline)
 
     def attempt() -> None:
-        try:
+        with context.part("the check"):
             check.body(context)
-        except JobError as error:
-            result.expect("finished", False, str(error))
-        except Exception:
-            result.expect("finished", False, traceback.format_exc(limit=-3))
 
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()

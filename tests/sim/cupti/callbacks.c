@@ -149,3 +149,11 @@ CUptiResult cuptiFinalize(void) {
     if (sim_driver) sim_driver->finalize();
     return CUPTI_SUCCESS;
 }
+
+CUptiResult cuptiEnableAllDomains(uint32_t enable, CUpti_SubscriberHandle handle) {
+    CALLED();
+    TRY(check(handle, CUPTI_CB_DOMAIN_DRIVER_API));
+    for (int domain = 0; domain < CUPTI_CB_DOMAIN_SIZE; domain++)
+        for (int cbid = 0; cbid < MAX_CBID; cbid++) handle->enabled[domain][cbid] = enable;
+    return CUPTI_SUCCESS;
+}
