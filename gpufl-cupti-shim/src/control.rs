@@ -48,9 +48,13 @@ pub fn requests() -> Requests {
 /// How much tracing may add to the job's run time, unless somebody wants it exact.
 pub fn budget() -> Option<f64> {
     let requests = requests();
-    let is_exact =
-        read!(settings.flags) & flags::EXACT != 0 || requests.exact_until_ns > crate::clock::wall();
+    let is_exact = is_recorded() || requests.exact_until_ns > crate::clock::wall();
     (requests.budget_ppm != 0 && !is_exact).then(|| requests.budget_ppm as f64 / 1e6)
+}
+
+/// Whether the process was started by `gpufl record`.
+pub fn is_recorded() -> bool {
+    read!(settings.flags) & flags::EXACT != 0
 }
 
 /// The engine that is to run now.

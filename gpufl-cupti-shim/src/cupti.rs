@@ -7,6 +7,7 @@ mod graphs;
 pub mod routes;
 pub mod search;
 pub mod session;
+pub mod whole;
 
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};

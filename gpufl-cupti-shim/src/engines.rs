@@ -46,6 +46,9 @@ trait Engine: Send {
         Ok(())
     }
 
+    /// Readies CUPTI for a flush or a switch, in a lull.
+    fn settle(&mut self, _: &Tools) {}
+
     /// Whether it has work for [`Engine::poll`].
     fn is_due(&self) -> bool {
         false
@@ -118,11 +121,17 @@ pub fn follow(client: &'static Client, subscriber: *mut c_void) {
 /// Does `work` with CUPTI on the shim's thread, once that is safe. If an engine is on and the job's
 /// calls leave no lull, it is not done. `is_urgent` waits longer for one.
 pub fn when_safe<T>(is_urgent: bool, work: impl FnOnce() -> T) -> Option<T> {
-    let _lull = match (is_on(), is_urgent) {
+    let lull = match (is_on(), is_urgent) {
         (false, _) => None,
         (true, false) => Some(Lull::find(lull::BRIEFLY)?),
         (true, true) => Some(Lull::insist()?),
     };
+    if lull.is_some() {
+        drive(|engine, tools| {
+            engine.settle(tools);
+            Ok(())
+        });
+    }
     Some(work())
 }
 

@@ -15,6 +15,7 @@ use gpufl_abi::batch::{Governed, Thinning};
 use self::meter::Meter;
 use self::plan::{Means, Plan};
 use crate::cupti::session::Session;
+use crate::cupti::whole;
 use crate::{clock, control, process, status};
 
 /// How often the plan is reviewed. Records, which the meter needs, come as often.
@@ -62,6 +63,7 @@ impl Governor {
                 self.reviewed_ns = now;
                 let cost = self.meter.read(elapsed_ns);
                 let means = Means {
+                    whole_graphs: whole::is_possible(),
                     windows: session.can_switch(),
                 };
                 self.plan = Plan::choose(&cost, budget, means, self.plan);
@@ -88,8 +90,7 @@ impl Governor {
             // Records must flow again before calls are promised one.
             session.switch(true);
         }
-        let whole = self.wants_graphs_whole(session.can_switch());
-        session.trace_graphs_whole(whole);
+        whole::want(self.wants_graphs_whole(session.can_switch()));
         gate::follow(self.plan);
         while let Some(on) = gate::wanted_switch() {
             let started = clock::monotonic();

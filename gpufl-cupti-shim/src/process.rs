@@ -29,7 +29,7 @@ pub fn enter() {
     flush_at_exit();
 }
 
-fn is_set(variable: &str) -> bool {
+pub fn is_set(variable: &str) -> bool {
     std::env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
 }
 

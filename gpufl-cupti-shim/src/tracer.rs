@@ -66,6 +66,10 @@ fn initialize() {
     }
     // Starting here, and not on the thread, is what catches the first launch.
     guest::bypass(|| tracer.reconcile(true));
+    let sees_every_graph = tracer.session.as_ref().is_some_and(Session::is_subscribed);
+    if sees_every_graph && process::is_set("GPUFL_WHOLE_GRAPHS") && !control::is_recorded() {
+        cupti::whole::allow();
+    }
     process::flush_at_exit();
 }
 

@@ -153,9 +153,16 @@ fn a_job_whose_queue_is_deep_stays_exact() {
 
 const REPLAYS: u64 = 15_000;
 
+fn with_whole_graphs(session: Session) -> Session {
+    session
+        .with_installed_shim()
+        .with("GPUFL_WHOLE_GRAPHS", "1")
+}
+
 fn replay_under_budget(session: &Session) -> Recording {
-    let mut job = session.serve(&[&program("periodic.c"), "replays"]);
-    let agent = Agent::of(session, &job, &["--max-overhead", "2.5%"]);
+    let agent = Agent::of_new_host(session, &["--max-overhead", "2.5%"]);
+    let mut job = Running::start(&mut agent.on_host(session, &[&program("periodic.c"), "replays"]));
+    job.expect("ready");
     agent.wait_for(1, "traced");
     job.ask(&(REPLAYS / 100).to_string());
     let store = agent.stop();
@@ -167,7 +174,7 @@ fn replay_under_budget(session: &Session) -> Recording {
 
 #[test]
 fn graphs_are_traced_whole_and_windows_split_their_time() {
-    let store = replay_under_budget(&session!().with_installed_shim());
+    let store = replay_under_budget(&with_whole_graphs(session!()));
     let count = |rows| {
         store.sql(&format!("SELECT count(*) FROM {rows}"))[0]
             .parse::<u64>()
@@ -195,9 +202,28 @@ fn graphs_are_traced_whole_and_windows_split_their_time() {
 
 #[test]
 fn an_old_cupti_traces_graphs_whole_without_windows() {
-    let session = session!().with_installed_shim();
+    let session = with_whole_graphs(session!());
     let store = replay_under_budget(&session.with("CUDA_SIM_CUPTI_VERSION", OLD_CUPTI));
-    assert!(store.profile("gpu-time")["main;replays;replay;cuGraphLaunch;[graph replay]"] > 0);
+    let profile = store.profile("gpu-time");
+    let whole = "main;replays;replay;cuGraphLaunch;[graph replay]";
+    let is_whole = |line: &String| line.replace(";[estimated]", "") == whole;
+    assert!(profile.keys().any(is_whole), "{profile:#?}");
+}
+
+#[test]
+fn a_graph_that_is_older_than_the_agent_is_never_traced_whole() {
+    let session = with_whole_graphs(session!());
+    let mut job = session.serve(&[&program("periodic.c"), "replays"]);
+    job.ask("1");
+    let agent = Agent::of(&session, &job, &["--max-overhead", "2.5%"]);
+    wait_until("it is sampled", || {
+        job.ask("10");
+        agent.metric("processes{state=\"sampled\"}") == 1.0
+    });
+    let profile = agent.stop().profile("gpu-time");
+    assert!(!profile.is_empty());
+    assert!(profile.keys().all(|line| !line.contains("[graph replay]")));
+    job.finish().succeeded();
 }
 
 #[test]

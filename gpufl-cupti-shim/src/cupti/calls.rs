@@ -14,7 +14,7 @@ use gpufl_abi::batch::Memory;
 use gpufl_abi::call::{Call, Kind, flags};
 
 use super::routes::{self, Blocks, Role, Route};
-use super::{Client, graphs};
+use super::{Client, graphs, whole};
 use crate::governor::gate::{self, Verdict};
 use crate::governor::meter;
 use crate::{clock, control, driver, engines, guard, nvtx, probes};
@@ -96,6 +96,7 @@ unsafe fn on_api(id: u32, data: &ApiData) {
         (true, None) => {
             if matches!(route.role, Role::Graph(_)) {
                 graphs::begin();
+                whole::begin_building();
             }
             if gate::is_engaged() {
                 // SAFETY: by the caller's promise.
@@ -119,6 +120,9 @@ unsafe fn on_api(id: u32, data: &ApiData) {
         })),
         (false, Some(call)) => {
             ACTIVE.set(None);
+            if matches!(call.route.role, Role::Graph(_)) {
+                whole::end_building();
+            }
             // SAFETY: at exit, `result` points to the function's `CUresult`.
             let succeeded = unsafe { data.result.as_ref() } == Some(&SUCCESS);
             // A graph launch runs, whatever nodes the driver makes for its own ends.

@@ -14,7 +14,7 @@ use gpufl_abi::batch::DropReason;
 use gpufl_abi::control::Tracing;
 
 use super::activity::skip_kernels_before;
-use super::{Client, buffers, calls, graphs, install_advice};
+use super::{Client, buffers, calls, graphs, install_advice, whole};
 use crate::{clock, driver, engines, losses, status};
 
 /// The kinds that tracing goes on without, and what is then missing.
@@ -60,7 +60,6 @@ pub struct Session {
     kinds: Vec<u32>,
     /// Whether those kinds are off until the next window.
     is_switched_off: bool,
-    are_graphs_whole: bool,
 }
 
 impl Session {
@@ -70,7 +69,6 @@ impl Session {
             subscriber: None,
             kinds: Vec::new(),
             is_switched_off: false,
-            are_graphs_whole: false,
         }
     }
 
@@ -262,13 +260,6 @@ impl Session {
         }
     }
 
-    /// Chooses between a record for each replay of a graph, and one for each of its nodes.
-    pub fn trace_graphs_whole(&mut self, whole: bool) {
-        if std::mem::replace(&mut self.are_graphs_whole, whole) != whole {
-            engines::when_safe(true, || self.set(activity::KIND_GRAPH_TRACE, whole));
-        }
-    }
-
     fn set(&self, kind: u32, on: bool) {
         let api = &self.client.api;
         let function = [api.disable_activity, api.enable_activity][usize::from(on)];
@@ -296,7 +287,7 @@ impl Session {
     fn disable(&mut self, should_disable: impl Fn(u32) -> bool) {
         engines::stop();
         IS_ON.store(false, Relaxed);
-        self.trace_graphs_whole(false);
+        whole::forbid();
         let api = &self.client.api;
         let kinds_before = self.kinds.len();
         self.is_switched_off = false;

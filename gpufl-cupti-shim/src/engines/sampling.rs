@@ -14,12 +14,16 @@ use gpufl_abi::engine::PcSample;
 
 use super::Engine;
 use super::tools::{self, Context, Observations, Outcome, Tools, call};
-use crate::{Map, clock, driver, losses, new_map};
+use crate::{Map, clock, control, driver, losses, new_map, process};
 
 /// The first that samples beside kernel tracing.
 const CUDA_12_8: Version = Version(26);
 /// Each SM takes a sample every two to the power of this many cycles: some 30,000 a second.
 const PERIOD: u64 = 16;
+/// The job waits while the samples of a window are decoded, so those are 16 times fewer.
+const WINDOW_PERIOD: u64 = 20;
+/// Windows may take this part of the overhead budget.
+const BUDGET_SHARE: f64 = 0.5;
 const HARDWARE_BYTES: u64 = 32 << 20;
 const SCRATCH_BYTES: u64 = 16 << 20;
 /// Blackwell is reported to give no samples once the period or the hardware's buffer is set.
@@ -98,6 +102,8 @@ struct Sampler {
     is_sampling: bool,
     /// Since when samples have not been collected, or when the last window opened.
     since_ns: u64,
+    /// For how long the last window held the job up.
+    stall_ns: u64,
 }
 
 pub fn open(tools: &Tools, context: Context) -> Outcome<Box<dyn Engine>> {
@@ -114,6 +120,7 @@ pub fn open(tools: &Tools, context: Context) -> Outcome<Box<dyn Engine>> {
         reasons: new_map(),
         windows: (period_ns != 0).then_some((window_ns, period_ns)),
         is_sampling: period_ns == 0,
+        stall_ns: 0,
         since_ns: if period_ns == 0 { clock::now() } else { 0 },
     });
     let is_tunable = driver::describe(context.device).0.compute_major < FIRST_UNTUNABLE_MAJOR;
@@ -149,7 +156,7 @@ impl Sampler {
             (sys::MODE, sys::CONTINUOUS),
             (sys::START_STOP, self.windows.is_some().into()),
             (sys::SCRATCH_BYTES, SCRATCH_BYTES),
-            (sys::PERIOD, PERIOD),
+            (sys::PERIOD, self.windows.map_or(PERIOD, |_| WINDOW_PERIOD)),
             (sys::HARDWARE_BYTES, HARDWARE_BYTES),
         ]
         .map(|(kind, value)| Attribute {
@@ -287,6 +294,7 @@ impl Sampler {
 
     fn close_window(&mut self, tools: &Tools) -> Outcome {
         self.is_sampling = false;
+        let started = clock::monotonic();
         // SAFETY: the context is alive.
         unsafe {
             call!(
@@ -297,7 +305,13 @@ impl Sampler {
                 }
             )
         }?;
-        self.read(tools)
+        self.read(tools)?;
+        self.stall_ns = clock::monotonic() - started;
+        process::debug(format_args!(
+            "a window took {} µs to close",
+            self.stall_ns / 1000
+        ));
+        Ok(())
     }
 
     fn disable(&mut self, tools: &Tools) -> Outcome {
@@ -329,7 +343,9 @@ impl Engine for Sampler {
             >= match self.windows {
                 None => COLLECT_NS,
                 Some((window_ns, _)) if self.is_sampling => window_ns,
-                Some((_, period_ns)) => period_ns,
+                Some((_, period_ns)) => control::budget().map_or(period_ns, |budget| {
+                    period_ns.max((self.stall_ns as f64 / (budget * BUDGET_SHARE)) as u64)
+                }),
             }
     }
 

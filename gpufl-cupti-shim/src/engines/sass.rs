@@ -11,7 +11,7 @@ use gpufl_abi::engine::SassCounts;
 
 use super::tools::{self, Context, Observations, Outcome, Tools, call};
 use super::{Engine, Launch};
-use crate::clock;
+use crate::{clock, process};
 
 /// In the order of [`SassCounts`]' fields.
 const METRICS: [&CStr; 4] = [
@@ -86,15 +86,17 @@ impl Patcher {
             values: each,
             ..
         } = unsafe { call!(tools, self.api.count, Count { context }) }?;
+        process::debug(format_args!("{instructions} SASS records of {each} values"));
         if instructions == 0 || each == 0 {
             return Ok(());
         }
+        let room = each * METRICS.len();
         let mut values = vec![
             Value {
                 metric: 0,
                 value: 0
             };
-            instructions * each
+            instructions * room
         ];
         // SAFETY: zeroes are valid.
         let empty = Data {
@@ -102,13 +104,14 @@ impl Patcher {
             ..unsafe { std::mem::zeroed() }
         };
         let mut records: Vec<_> = values
-            .chunks_mut(each)
+            .chunks_mut(room)
             .map(|room| Data {
                 values: room.as_mut_ptr(),
                 ..empty
             })
             .collect();
-        // SAFETY: the arrays have the sizes that CUPTI asked for.
+        let data = records.as_mut_ptr();
+        // SAFETY: the arrays have at least the sizes that CUPTI asked for.
         unsafe {
             call!(
                 tools,
@@ -117,37 +120,43 @@ impl Patcher {
                     context,
                     instructions,
                     values: each,
-                    data: records.as_mut_ptr()
+                    data
                 }
             )
         }?;
-        for (record, values) in records.iter().zip(values.chunks(each)) {
-            let sum = |id| {
+        for (record, values) in records.iter().zip(values.chunks(room)).take(6) {
+            process::debug(format_args!(
+                "TEMP {:?} {record:?} {:?}",
+                self.ids,
                 values
                     .iter()
-                    .filter(|value| value.metric == id)
-                    .map(|value| value.value)
-                    .sum()
+                    .map(|v| (v.metric, v.value))
+                    .collect::<Vec<_>>()
+            ));
+        }
+        for (record, values) in records.iter().zip(values.chunks(room)) {
+            let sum = |id| {
+                let own = values.iter().filter(|value| value.metric == id);
+                own.map(|value| value.value).sum()
             };
-            let [executed, thread_executed, sectors, ideal_sectors] = self.ids.map(sum);
+            let sums @ [executed, thread_executed, sectors, ideal_sectors] = self.ids.map(sum);
             // SAFETY: each record has a name of its own, which is the caller's to free.
             unsafe {
-                if executed != 0 {
+                if sums != [0; METRICS.len()] {
+                    let name = tools::text(record.function);
                     out.add(
                         record.cubin.into(),
-                        tools::text(record.function),
+                        name,
                         record.offset,
                         |batch, instruction| {
-                            batch.event(
-                                &SassCounts {
-                                    instruction,
-                                    executed,
-                                    thread_executed,
-                                    sectors,
-                                    ideal_sectors,
-                                },
-                                b"",
-                            )
+                            let counts = SassCounts {
+                                instruction,
+                                executed,
+                                thread_executed,
+                                sectors,
+                                ideal_sectors,
+                            };
+                            batch.event(&counts, b"")
                         },
                     );
                 }
@@ -208,6 +217,11 @@ impl Engine for Patcher {
             }
             _ => Ok(()),
         }
+    }
+
+    /// A kernel that is running during a flush would lose its times.
+    fn settle(&mut self, tools: &Tools) {
+        tools.inside(self.context, || tools.synchronize());
     }
 
     fn collect(&mut self, tools: &Tools) -> Outcome {

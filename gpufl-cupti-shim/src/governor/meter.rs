@@ -15,7 +15,9 @@ const CALLBACK_SECONDS: f64 = 0.25e-6;
 /// What making a record adds to a launch.
 const RECORD_SECONDS: f64 = 4e-6;
 /// What taking its times adds to each operation on the GPU.
-const TIMING_SECONDS: f64 = 0.35e-6;
+const TIMING_SECONDS: f64 = 0.32e-6;
+/// What each switch of CUPTI adds to the next replay of a graph.
+const GRAPH_SWITCH_SECONDS: f64 = 0.3e-3;
 
 /// Work that begins within this time of its launch found the GPU's queue empty.
 const AT_ONCE_MICROSECONDS: i32 = 100;
@@ -152,6 +154,7 @@ impl Meter {
         let felt = calls_per_second * self.at_once.update(AT_ONCE.take()).unwrap_or(0.0);
         let replays = self.replays.update(REPLAYS.take()).unwrap_or(0.0);
         let nodes = self.nodes.update(NODES.take()).unwrap_or(0.0);
+        let switch_ns = self.switch_ns.update((0.0, 0.0)).unwrap_or(0.0);
         let timing = calls_per_second * TIMING_SECONDS;
         Cost {
             callbacks: felt * CALLBACK_SECONDS,
@@ -159,7 +162,7 @@ impl Meter {
             nodes: timing * replays * nodes,
             stacks: felt * self.probe_ns.update(PROBE_NS.take()).unwrap_or(0.0) / 1e9,
             calls_per_second,
-            switch_seconds: 2.0 * self.switch_ns.update((0.0, 0.0)).unwrap_or(0.0) / 1e9,
+            switch_seconds: 2.0 * (switch_ns / 1e9 + replays * GRAPH_SWITCH_SECONDS),
         }
     }
 }

@@ -13,8 +13,8 @@ const LEAST_STACK_SHARE: f64 = 1.0 / 64.0;
 const LEAST_WINDOW_SHARE: f64 = 0.25;
 /// While graphs are traced whole, this share of the time is traced by node, to split the rest.
 pub const NODE_SHARE: f64 = 0.1;
-/// A graph that was once traced by node keeps this much of that cost while it is traced whole.
-const NODE_RESIDUE: f64 = 1.0 / 3.0;
+/// A graph that was once traced by node keeps this much of that cost, even with CUPTI off.
+const NODE_RESIDUE: f64 = 0.2;
 /// Where no plan holds the budget, graphs keep their nodes unless that leaves only this much.
 const WORTH_WHOLE_GRAPHS: f64 = 0.75;
 pub const MAX_WEIGHT: u8 = 250;
@@ -38,15 +38,25 @@ pub struct Cost {
 }
 
 impl Cost {
+    /// What no thinning saves.
+    fn fixed(&self) -> f64 {
+        self.callbacks + self.nodes * NODE_RESIDUE
+    }
+
+    fn by_node(&self) -> f64 {
+        self.nodes * (1.0 - NODE_RESIDUE)
+    }
+
     fn in_window(&self, calls: u64) -> f64 {
         let switching = self.switch_seconds * self.calls_per_second / calls as f64;
-        (self.records + self.nodes) * (1.0 + LEAD) + self.stacks + switching
+        (self.records + self.by_node()) * (1.0 + LEAD) + self.stacks + switching
     }
 }
 
 /// The ways of thinning that this process's CUPTI allows.
 #[derive(Clone, Copy, Debug)]
 pub struct Means {
+    pub whole_graphs: bool,
     pub windows: bool,
 }
 
@@ -80,10 +90,12 @@ impl Plan {
             Self::Exact
         } else if holds(stacks) {
             with_most_stacks(Self::Stacks)
-        } else if means.windows && !holds(graphs) {
+        } else if means.whole_graphs && holds(graphs) {
+            with_most_stacks(Self::Graphs)
+        } else if means.windows {
             Self::Windows(windows(cost, budget))
-        } else if holds(graphs)
-            || graphs.overhead(cost) < WORTH_WHOLE_GRAPHS * stacks.overhead(cost)
+        } else if means.whole_graphs
+            && graphs.overhead(cost) < WORTH_WHOLE_GRAPHS * stacks.overhead(cost)
         {
             with_most_stacks(Self::Graphs)
         } else {
@@ -92,13 +104,12 @@ impl Plan {
     }
 
     pub fn overhead(self, cost: &Cost) -> f64 {
-        cost.callbacks
+        cost.fixed()
             + match self {
-                Self::Exact => cost.records + cost.nodes + cost.stacks,
-                Self::Stacks(share) => cost.records + cost.nodes + cost.stacks * share,
+                Self::Exact => cost.records + cost.by_node() + cost.stacks,
+                Self::Stacks(share) => cost.records + cost.by_node() + cost.stacks * share,
                 Self::Graphs(share) => {
-                    let by_node = NODE_SHARE + (1.0 - NODE_SHARE) * NODE_RESIDUE;
-                    cost.records + cost.nodes * by_node + cost.stacks * share
+                    cost.records + cost.by_node() * NODE_SHARE + cost.stacks * share
                 }
                 Self::Windows(Windows { calls, weight }) => {
                     cost.in_window(calls) / f64::from(weight)
@@ -122,7 +133,7 @@ fn windows(cost: &Cost, budget: f64) -> Windows {
     let seconds = (2.0 * cost.switch_seconds / (cost.records + cost.nodes + cost.stacks))
         .clamp(SHORTEST_WINDOW_SECONDS, LONGEST_WINDOW_SECONDS);
     let calls = (seconds * cost.calls_per_second).max(LEAST_WINDOW_CALLS) as u64;
-    let room = (budget - cost.callbacks).max(budget * LEAST_WINDOW_SHARE);
+    let room = (budget - cost.fixed()).max(budget * LEAST_WINDOW_SHARE);
     let weight = (cost.in_window(calls) / room).ceil() as u8;
     Windows {
         calls,
@@ -135,7 +146,14 @@ mod tests {
     use super::*;
 
     const BUDGET: f64 = 0.02;
-    const ALL: Means = Means { windows: true };
+    const ALL: Means = Means {
+        whole_graphs: true,
+        windows: true,
+    };
+    const OLD: Means = Means {
+        windows: false,
+        ..ALL
+    };
 
     fn cost(calls_per_second: f64) -> Cost {
         Cost {
@@ -176,7 +194,13 @@ mod tests {
         assert_eq!(thinning(0.01, ALL), Thinning::None);
         assert_eq!(thinning(0.04, ALL), Thinning::Graphs);
         assert_eq!(thinning(0.09, ALL), Thinning::Windows);
-        assert_eq!(thinning(0.09, Means { windows: false }), Thinning::Graphs);
+        assert_eq!(thinning(0.09, OLD), Thinning::Graphs);
+        let never_whole = |means| Means {
+            whole_graphs: false,
+            ..means
+        };
+        assert_eq!(thinning(0.04, never_whole(ALL)), Thinning::Windows);
+        assert_eq!(thinning(0.09, never_whole(OLD)), Thinning::Stacks);
     }
 
     #[test]
@@ -188,7 +212,7 @@ mod tests {
 
     #[test]
     fn a_budget_that_cannot_be_held_still_gives_a_profile() {
-        let without = choose(5e4, Means { windows: false }, Plan::Exact);
+        let without = choose(5e4, OLD, Plan::Exact);
         assert_eq!(without, Plan::Stacks(LEAST_STACK_SHARE));
         assert!(without.overhead(&cost(5e4)) > BUDGET * TOLERANCE);
         let flood = choose(1e6, ALL, Plan::Exact);

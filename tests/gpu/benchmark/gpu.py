@@ -146,8 +146,6 @@ class Bench:
 
     def _floor(self) -> None:
         for workload in self.workloads:
-            if workload == "graph":
-                self._in_process("whole_graphs", workload, 3)
             if workload in ("launch_loop", "launch_bound"):
                 self._in_process("callbacks", workload, self.options.pairs)
             self._in_process("floor", workload, self.options.pairs)

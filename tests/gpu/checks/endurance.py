@@ -6,9 +6,11 @@ import pyarrow.compute as pc
 from benchmark import usage
 from harness import loops
 from harness.context import Context
+from harness.job import Command
 from harness.registry import check
 
 ROUNDS, KERNELS_A_ROUND = 10, 3_000_000
+GRAPH_KERNELS = 200
 MOST_GROWTH = 32_000_000
 
 
@@ -65,3 +67,26 @@ def switching(context: Context) -> None:
     # A thread can be overtaken by a switch between its call's start and its launch.
     losses = recording.losses()
     result.expect("losses", sum(losses.values()) <= 6 * windows, losses)
+
+
+@check("gcc", alone=True, timeout=40)
+def whole_graphs(context: Context) -> None:
+    """Graphs that two threads keep building are traced whole, and every kernel is accounted for."""
+    result, store = context.result, context.store("agent")
+    # Only an agent with no selection is there when CUDA starts.
+    agent: Command = [context.gpufl, "agent", "--store", store, "--max-overhead", "3%"]
+    running = context.start("agent", [*agent, "--shim-dir", context.folder / "shim"])
+    running.wait_for_message("profiling into")
+    command = loops.command(context, "gg", 200_000, 100_000)
+    job = context.start_with_shim("job", ["env", "GPUFL_WHOLE_GRAPHS=1", *command])
+    job.next_facts()
+    launched = sum(job.ask()["kernels"] for _ in range(3))
+    job.finish()
+    running.terminate()
+    recording = context.finish(running, "agent").recording
+    whole = [row["weight"] for row in recording.rows("graph_replays")]
+    result.share("replays that were traced whole", len(whole), launched / GRAPH_KERNELS, 0.5)
+    result.note("  and that no window split", sum(whole))
+    counted = recording.kernels().count + sum(whole) * GRAPH_KERNELS
+    result.equal("kernels, by their weights", counted, launched)
+    result.equal("losses", recording.losses(), {})

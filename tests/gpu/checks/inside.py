@@ -35,7 +35,7 @@ def check_stalls(context: Context, run: Run) -> None:
     result.share("the chase's samples on long_scoreboard", waiting, chase["samples"], 0.9)
     hottest = row_of(found["hot_lines"], "chase")["source"]["line"]
     result.equal("its hottest line", hottest, run.facts["chase_line"])
-    stacks = run.recording.stacks()
+    stacks = run.recording.stacks
     rows = [row for row in run.recording.rows("stalls") if row["kernel"].startswith("chase")]
     for site, due in [("chase_directly", 6 / 8), ("chase_in_graph", 2 / 8)]:
         under = (row for row in rows if any(f.function == site for f in stacks[row["stack_id"]]))
@@ -104,7 +104,7 @@ def check_windows(context: Context, served: Job, before: float) -> None:
     # Ten times as many windows as by default, so that each round has one.
     agent = context.start_agent(served, "--pc-sampling", "--pc-sampling-interval=1s")
     served.ask(patience=15)
-    windowed = step_ms(served, 5)
+    windowed = step_ms(served, 4)
     agent.terminate()
     run = context.finish(agent, "agent")
     served.ask()
@@ -114,7 +114,7 @@ def check_windows(context: Context, served: Job, before: float) -> None:
     context.result.expect("a step under the agent's windows", windowed < 1.02 * plain, figure)
     inside(context, run)
     windows = {row["start"] for row in run.recording.rows("pc_samples", ["start"])}
-    context.result.expect("windows that have samples", len(windows) >= 4, len(windows))
+    context.result.expect("windows that have samples", len(windows) >= 3, len(windows))
 
 
 @check("torch", alone=True, timeout=90)

@@ -4,8 +4,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-enum { DRIVER_DOMAIN = 1, CONCURRENT_KERNEL = 10, GRAPH_TRACE = 51, BUFFER_BYTES = 512 << 10 };
-enum level { OFF, CALLBACKS, RECORDS, WHOLE_GRAPHS };
+enum { DRIVER_DOMAIN = 1, CONCURRENT_KERNEL = 10, BUFFER_BYTES = 512 << 10 };
+enum level { OFF, CALLBACKS, RECORDS };
 
 /* cuLaunchKernel, cuLaunchKernelEx and cuGraphLaunch, each with its twin for per-thread streams. */
 static const uint32_t LAUNCHES[] = {307, 442, 652, 653, 514, 515};
@@ -41,7 +41,6 @@ int floor_set(enum level wanted) {
     if (!cupti) return -1;
     int error = 0;
     if (level >= RECORDS) error |= CUPTI("cuptiActivityDisable", (int), CONCURRENT_KERNEL);
-    if (level >= WHOLE_GRAPHS) error |= CUPTI("cuptiActivityDisable", (int), GRAPH_TRACE);
     if (level >= RECORDS) error |= CUPTI("cuptiActivityFlushAll", (int), 1);
     if (level >= CALLBACKS) error |= CUPTI("cuptiUnsubscribe", (void *), subscriber);
     level = wanted;
@@ -53,7 +52,6 @@ int floor_set(enum level wanted) {
     }
     if (level >= RECORDS)
         error |= CUPTI("cuptiActivityRegisterCallbacks", (void *, void *), requested, completed);
-    if (level >= WHOLE_GRAPHS) error |= CUPTI("cuptiActivityEnable", (int), GRAPH_TRACE);
     if (level >= RECORDS) error |= CUPTI("cuptiActivityEnable", (int), CONCURRENT_KERNEL);
     return error;
 }

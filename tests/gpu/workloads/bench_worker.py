@@ -1,7 +1,7 @@
 """Runs the benchmark's workloads on request: bench_worker.py FOLDER CORES WORKLOAD...
 
 It answers each line of input between two steps. `run WORKLOAD` takes steps until `stop`, which
-gives their times. `set TOOL` switches on a tool in the process, and `set off` gives what that tool saw.
+gives their times. `set TOOL` switches on a tool in the process, and `set off` gives what it saw.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ import time
 
 from facts import tell
 
-FLOOR_LEVELS = {"off": 0, "callbacks": 1, "floor": 2, "whole_graphs": 3}
+FLOOR_LEVELS = {"off": 0, "callbacks": 1, "floor": 2}
 folder, cores, *names = sys.argv[1:]
 
 

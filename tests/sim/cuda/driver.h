@@ -39,6 +39,7 @@ extern atomic_bool sim_finalized;
 CUresult sim_enter(struct sim_call *);
 CUresult sim_leave(struct sim_call *, CUresult);
 void sim_resource(uint32_t cbid, struct sim_resource);
+bool sim_traces_graphs_whole(void);
 int sim_physical_device(CUdevice);
 
 /* The stream that a handle stands for, or NULL if the thread has no context. */

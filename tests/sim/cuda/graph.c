@@ -19,7 +19,7 @@ struct CUgraph_st {
 struct CUgraphExec_st {
     struct sim_handle handle;
     CUgraph graph;
-    bool was_traced, children_are_conditional;
+    bool was_traced, can_be_whole, children_are_conditional;
 };
 
 /* Which of the first 64 ids are taken, when ids are reused. */
@@ -157,6 +157,7 @@ static CUgraphExec instantiate(CUgraph graph) {
     CUgraphExec exec = calloc(1, sizeof *exec);
     exec->graph = clone_graph(graph);
     exec->handle = exec->graph->handle;
+    exec->can_be_whole = sim_traces_graphs_whole();
     exec->children_are_conditional = sim_setting("CUDA_SIM_CONDITIONAL_CHILDREN", 0);
     rearrange(exec->graph, &(uint64_t){exec->handle.id << 32 | graph->count}, false);
     sim_resource(CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED,
@@ -236,6 +237,7 @@ static void run_graph(struct sim_call *call, CUgraphExec exec, CUgraph graph, CU
 }
 
 static void run_whole(struct sim_call *call, CUgraphExec exec, CUstream stream) {
+    if (!exec->can_be_whole) abort(); /* The real CUPTI reads through a null pointer. */
     struct sim_call untraced = *call;
     untraced.hooks = NULL;
     struct sim_work replay = {.kind = SIM_REPLAY, .graph = exec->handle.id};

@@ -79,6 +79,11 @@ void sim_resource(uint32_t cbid, struct sim_resource resource) {
     if (cupti) cupti->resource(cbid, &resource);
 }
 
+bool sim_traces_graphs_whole(void) {
+    const struct sim_hooks *cupti = hooks;
+    return cupti && cupti->traces_graphs_whole();
+}
+
 static struct sim_handle *context_handle(void) { return (struct sim_handle *)sim_current; }
 
 static struct sim_handle *stream_handle(void *context, void *stream, bool per_thread) {
