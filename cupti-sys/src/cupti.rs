@@ -34,6 +34,7 @@ functions! {
         get_node_id = "cuptiGetGraphNodeId"(*mut c_void, *mut u64);
     }
     optional {
+        flush_period = "cuptiActivityFlushPeriod"(u32);
         get_stream_id = "cuptiGetStreamIdEx"(*mut c_void, *mut c_void, u8, *mut u32);
         register_timestamp = "cuptiActivityRegisterTimestampCallback"(Timestamp);
     }

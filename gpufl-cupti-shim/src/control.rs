@@ -57,6 +57,11 @@ pub fn is_recorded() -> bool {
     read!(settings.flags) & flags::EXACT != 0
 }
 
+/// Whether kernels are patched, now or after a delay.
+pub fn patches_kernels() -> bool {
+    read!(settings.engine.engine) == Engine::SassMetrics as u32
+}
+
 /// The engine that is to run now.
 pub fn engine() -> Option<Engine> {
     let engine = Engine::from_raw(read!(settings.engine.engine))?;

@@ -91,7 +91,7 @@ unsafe fn execution(record: *const sys::Record) -> Option<Execution> {
     }
     // SAFETY: by the caller's promise.
     match unsafe { (*record).kind } {
-        sys::KIND_CONCURRENT_KERNEL => read!(Kernel),
+        sys::KIND_KERNEL | sys::KIND_CONCURRENT_KERNEL => read!(Kernel),
         sys::KIND_MEMCPY => read!(Memcpy),
         sys::KIND_PEER_COPY => read!(PeerCopy),
         sys::KIND_MEMSET => read!(Memset),
@@ -111,7 +111,9 @@ unsafe fn write(
     // SAFETY: the kind says which layout the record begins with.
     let transfer = unsafe {
         match (*record).kind {
-            sys::KIND_CONCURRENT_KERNEL => return write_kernel(batch, &*record.cast(), verdict),
+            sys::KIND_KERNEL | sys::KIND_CONCURRENT_KERNEL => {
+                return write_kernel(batch, &*record.cast(), verdict);
+            }
             sys::KIND_GRAPH_TRACE => {
                 let execution = whole_replay(&*record.cast());
                 announce(batch, execution.device)?;

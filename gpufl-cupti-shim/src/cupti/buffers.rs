@@ -10,12 +10,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use cupti_sys::cupti::Version;
 
 use super::activity;
-use crate::{Map, clock, guard, guest, new_map};
+use crate::{Map, clock, control, guard, guest, new_map};
 
 /// The size while buffers fill quickly: about 2,400 kernels.
 const LARGE: usize = 512 << 10;
 /// The size while they do not, so that withheld buffers cost little.
 const SMALL: usize = 32 << 10;
+/// The size while kernels are patched. A full buffer wakes CUPTI's own thread, which then deadlocks
+/// with a launch.
+const NEVER_FULL: usize = 32 << 20;
 const QUICKLY_NS: u64 = 100 * clock::MILLISECOND;
 /// Past this, unfinished work is given up to get the buffers back.
 const CROWDED: usize = 256 << 20;
@@ -81,7 +84,10 @@ fn lend() -> Option<(*mut u8, usize)> {
     let mut lent = guard::lock(&LENT);
     let now = clock::monotonic();
     let since_last = now.saturating_sub(std::mem::replace(&mut lent.last_request_ns, now));
-    let size = next_size(lent.bytes, since_last, Version(super::version()));
+    let size = match control::patches_kernels() && lent.bytes < LIMIT {
+        true => NEVER_FULL,
+        false => next_size(lent.bytes, since_last, Version(super::version())),
+    };
     // From `malloc`, which is what a tool that took CUPTI from us unseen would free it to.
     // SAFETY: any size may be asked for. The result is aligned for CUPTI's records.
     let buffer = (size != 0).then(|| unsafe { libc::malloc(size) }.cast::<u8>())?;

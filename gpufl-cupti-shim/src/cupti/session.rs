@@ -15,7 +15,7 @@ use gpufl_abi::control::Tracing;
 
 use super::activity::skip_kernels_before;
 use super::{Client, buffers, calls, graphs, install_advice, whole};
-use crate::{clock, driver, engines, losses, status};
+use crate::{clock, control, driver, engines, losses, status};
 
 /// The kinds that tracing goes on without, and what is then missing.
 const TRANSFER_KINDS: [(u32, &str); 3] = [
@@ -36,6 +36,8 @@ const RESOURCE_CALLBACKS: [u32; 5] = [
 const DRAIN_NS: u64 = 250 * clock::MILLISECOND;
 /// How long a thread that has just been called back gets to leave CUPTI.
 const GRACE: Duration = Duration::from_millis(10);
+
+const NEVER_MS: u32 = 24 * 60 * 60 * 1000;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
@@ -116,9 +118,18 @@ impl Session {
         // SAFETY: the callbacks stay mapped.
         let registered = unsafe { (api.register_buffers)(buffers::requested, buffers::completed) };
         self.check("cuptiActivityRegisterCallbacks", registered)?;
-        // Not `KERNEL`, which serializes the GPU, and doubles the records if both are on.
-        let enabled = self.enable(activity::KIND_CONCURRENT_KERNEL);
+        // `KERNEL` serializes the GPU, and must not be on with the other kind. But without it, every
+        // SASS metric is zero.
+        let enabled = self.enable(match control::patches_kernels() {
+            true => activity::KIND_KERNEL,
+            false => activity::KIND_CONCURRENT_KERNEL,
+        });
         self.check("cuptiActivityEnable", enabled)?;
+        if let Some(set_period) = api.flush_period.filter(|_| control::patches_kernels()) {
+            // CUPTI's own thread must not collect records while a patched kernel is being launched.
+            // SAFETY: the call takes no pointer.
+            unsafe { set_period(NEVER_MS) };
+        }
         for (kind, what) in TRANSFER_KINDS {
             let enabled = self.enable(kind);
             if enabled != SUCCESS {

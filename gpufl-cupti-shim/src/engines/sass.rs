@@ -1,6 +1,7 @@
 //! SASS metrics. CUPTI patches each kernel that runs while they are enabled, so they are switched at
 //! the launches where the selection changes.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 
 use cupti_sys::engines::sass::{
@@ -74,12 +75,9 @@ pub fn open(tools: &Tools, context: Context) -> Outcome<Box<dyn Engine>> {
 
 impl Patcher {
     /// The context must be current.
-    fn read(&mut self, tools: &Tools) -> Outcome {
-        let Some(since_ns) = &mut self.since_ns else {
-            return Ok(());
-        };
+    fn read(&self, tools: &Tools, since_ns: u64) -> Outcome {
         let (context, now) = (self.context.handle(), clock::now());
-        let mut out = Observations::new(tools, self.context, std::mem::replace(since_ns, now), now);
+        let mut out = Observations::new(tools, self.context, since_ns, now);
         // SAFETY: the context is alive.
         let Count {
             instructions,
@@ -90,13 +88,12 @@ impl Patcher {
         if instructions == 0 || each == 0 {
             return Ok(());
         }
-        let room = each * METRICS.len();
         let mut values = vec![
             Value {
                 metric: 0,
                 value: 0
             };
-            instructions * room
+            instructions * each
         ];
         // SAFETY: zeroes are valid.
         let empty = Data {
@@ -104,14 +101,14 @@ impl Patcher {
             ..unsafe { std::mem::zeroed() }
         };
         let mut records: Vec<_> = values
-            .chunks_mut(room)
+            .chunks_mut(each)
             .map(|room| Data {
                 values: room.as_mut_ptr(),
                 ..empty
             })
             .collect();
         let data = records.as_mut_ptr();
-        // SAFETY: the arrays have at least the sizes that CUPTI asked for.
+        // SAFETY: the arrays have the sizes that CUPTI asked for.
         unsafe {
             call!(
                 tools,
@@ -124,54 +121,48 @@ impl Patcher {
                 }
             )
         }?;
-        for (record, values) in records.iter().zip(values.chunks(room)).take(6) {
-            process::debug(format_args!(
-                "TEMP {:?} {record:?} {:?}",
-                self.ids,
-                values
-                    .iter()
-                    .map(|v| (v.metric, v.value))
-                    .collect::<Vec<_>>()
-            ));
-        }
-        for (record, values) in records.iter().zip(values.chunks(room)) {
-            let sum = |id| {
-                let own = values.iter().filter(|value| value.metric == id);
-                own.map(|value| value.value).sum()
-            };
-            let sums @ [executed, thread_executed, sectors, ideal_sectors] = self.ids.map(sum);
-            // SAFETY: each record has a name of its own, which is the caller's to free.
-            unsafe {
-                if sums != [0; METRICS.len()] {
-                    let name = tools::text(record.function);
-                    out.add(
-                        record.cubin.into(),
-                        name,
-                        record.offset,
-                        |batch, instruction| {
-                            let counts = SassCounts {
-                                instruction,
-                                executed,
-                                thread_executed,
-                                sectors,
-                                ideal_sectors,
-                            };
-                            batch.event(&counts, b"")
-                        },
-                    );
+
+        // An instruction has a record for each metric.
+        let mut sums = BTreeMap::<_, [u64; METRICS.len()]>::new();
+        for (record, values) in records.iter().zip(values.chunks(each)) {
+            // SAFETY: the name is a C string until it is freed below.
+            let place = (
+                record.cubin,
+                unsafe { tools::text(record.function) },
+                record.offset,
+            );
+            for Value { metric, value } in values.iter().filter(|value| value.value != 0) {
+                if let Some(index) = self.ids.iter().position(|id| id == metric) {
+                    sums.entry(place).or_default()[index] += value;
                 }
-                libc::free(record.function.cast_mut().cast());
             }
+        }
+        for ((cubin, name, offset), [executed, thread_executed, sectors, ideal_sectors]) in sums {
+            out.add(cubin.into(), name, offset, |batch, instruction| {
+                let counts = SassCounts {
+                    instruction,
+                    executed,
+                    thread_executed,
+                    sectors,
+                    ideal_sectors,
+                };
+                batch.event(&counts, b"")
+            });
+        }
+        for record in records {
+            // SAFETY: each record has a name of its own, which is the caller's to free.
+            unsafe { libc::free(record.function.cast_mut().cast()) };
         }
         Ok(())
     }
 
+    /// A kernel whose counts were read is not counted again until it is patched anew, so every reading
+    /// ends here.
     fn disable(&mut self, tools: &Tools) -> Outcome {
-        if self.since_ns.is_none() {
+        let Some(since_ns) = self.since_ns.take() else {
             return Ok(());
-        }
-        let read = self.read(tools);
-        self.since_ns = None;
+        };
+        let read = self.read(tools, since_ns);
         // SAFETY: the context is alive.
         read.and(
             unsafe {
@@ -190,33 +181,20 @@ impl Patcher {
 
 impl Engine for Patcher {
     fn before_launch(&mut self, tools: &Tools, launch: &Launch) -> Outcome {
-        match self.since_ns {
-            None if launch.is_selected => {
-                // SAFETY: the context is alive.
-                unsafe {
-                    call!(
-                        tools,
-                        self.api.enable,
-                        Enable {
-                            context: self.context.handle(),
-                            lazily: 1
-                        }
-                    )
-                }?;
-                self.since_ns = Some(clock::now());
-                Ok(())
-            }
-            Some(since_ns) if !launch.is_selected || clock::now() >= since_ns + COLLECT_NS => {
-                // Reading clears the counts, and must not race with the kernels that add to them.
-                tools.synchronize();
-                if launch.is_selected {
-                    self.read(tools)
-                } else {
-                    self.disable(tools)
-                }
-            }
-            _ => Ok(()),
+        if (self.since_ns)
+            .is_some_and(|since_ns| !launch.is_selected || clock::now() >= since_ns + COLLECT_NS)
+        {
+            // Reading must not race with the kernels that add to the counts.
+            tools.synchronize();
+            self.disable(tools)?;
         }
+        if self.since_ns.is_none() && launch.is_selected {
+            let context = self.context.handle();
+            // SAFETY: the context is alive.
+            unsafe { call!(tools, self.api.enable, Enable { context, lazily: 1 }) }?;
+            self.since_ns = Some(clock::now());
+        }
+        Ok(())
     }
 
     /// A kernel that is running during a flush would lose its times.
@@ -225,7 +203,7 @@ impl Engine for Patcher {
     }
 
     fn collect(&mut self, tools: &Tools) -> Outcome {
-        tools.inside(self.context, || self.read(tools))
+        tools.inside(self.context, || self.disable(tools))
     }
 
     fn close(&mut self, tools: &Tools) -> Outcome {

@@ -78,11 +78,13 @@ def known_kernels(context: Context) -> None:
     result, program = context.result, context.compile("inside.cu", "-lineinfo")
     plain = context.start("plain", program).finish()
 
-    def record(name: str, *flags: str) -> Run:
+    def record(name: str, *flags: str, untimed: int = 0) -> Run:
         run = context.record(program, *flags, name=name)
         result.equal(f"the result when {name}", run.facts["result"], plain["result"])
         result.equal("  kernels", run.recording.kernels().count, 14)
-        result.equal("  losses", run.recording.losses(), {})
+        result.equal(
+            "  losses", run.recording.losses(), {"invalid_timestamp": untimed} if untimed else {}
+        )
         return run
 
     with context.part("sampling"):
@@ -90,8 +92,10 @@ def known_kernels(context: Context) -> None:
     with context.part("counting"):
         check_counters(context, record("replayed", "--counters", "--counter-launches=1"), program)
     with context.part("patching"):
-        check_instructions(context, record("patched", "--sass-metrics"))
-    rows = inside(context, record("limited", "--sass-metrics", "--kernel=^(str|uni)"))
+        # CUPTI gives no times for a graph's kernels while it patches.
+        check_instructions(context, record("patched", "--sass-metrics", untimed=2))
+    limited = context.record(program, "--sass-metrics", "--kernel=^(str|uni)", name="limited")
+    rows = inside(context, limited)
     kernels = {row["kernel"].partition("(")[0] for row in rows["instructions"]}
     result.equal("kernels that --kernel lets in", kernels, {"strided", "uniform"})
 

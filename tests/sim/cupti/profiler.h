@@ -29,6 +29,8 @@ CUptiResult sim_attach(void);
 
 bool sim_trace(const struct sim_work *);
 bool sim_graphs_whole(void);
+/* Whether kernels are traced one at a time, without which SASS metrics count nothing. */
+bool sim_serializes(void);
 /* Shows work to the engines, and returns whether one replayed it. */
 bool sim_inside(const struct sim_work *);
 void sim_cubin_loaded(size_t size);

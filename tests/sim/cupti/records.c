@@ -56,6 +56,10 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
 
 bool sim_graphs_whole(void) { return enabled[CUPTI_ACTIVITY_KIND_GRAPH_TRACE]; }
 
+bool sim_serializes(void) {
+    return enabled[CUPTI_ACTIVITY_KIND_KERNEL] && !enabled[CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL];
+}
+
 CUpti_ActivityKind sim_kind_of(const struct sim_work *work) {
     if (work->kind == SIM_REPLAY) return CUPTI_ACTIVITY_KIND_GRAPH_TRACE;
     if (work->kind == SIM_KERNEL) return CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;

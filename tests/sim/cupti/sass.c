@@ -13,7 +13,8 @@ static const char *const metrics[METRICS] = {
     "smsp__sass_sectors_mem_global_ideal",
 };
 
-static bool configured, enabled;
+/* Once it was read, nothing is counted until it is enabled anew. */
+static bool configured, enabled, was_read;
 static struct {
     const char *name;
     uint64_t values[METRICS];
@@ -21,7 +22,7 @@ static struct {
 static size_t launch_count;
 
 void sim_patch(const struct sim_work *work) {
-    if (enabled && launch_count < MAX_LAUNCHES)
+    if (enabled && !was_read && sim_serializes() && launch_count < MAX_LAUNCHES)
         launches[launch_count++] =
             (typeof(*launches)){work->name, {1, work->block[0], 4 * work->grid[0], 4}};
 }
@@ -36,13 +37,12 @@ static CUptiResult flush(CUpti_SassMetricsFlushData_Params *p) {
     for (size_t i = 0; i < p->numOfPatchedInstructionRecords; i++) {
         CUpti_SassMetrics_Data *data = &p->pMetricsData[i];
         data->cubinCrc = sim_cubin;
-        data->functionName = strdup(launches[i].name);
+        data->functionName = strdup(launches[i / METRICS].name);
         data->pcOffset = SIM_LOAD_PC;
-        for (int id = 0; id < METRICS; id++)
-            data->pInstanceValues[METRICS - 1 - id] =
-                (CUpti_SassMetrics_InstanceValue){100 + id, launches[i].values[id]};
+        data->pInstanceValues->metricId = 100 + i % METRICS;
+        data->pInstanceValues->value = launches[i / METRICS].values[i % METRICS];
     }
-    return OK(launch_count = 0);
+    return OK((launch_count = 0, was_read = true));
 }
 
 #define IF(condition, body) ((condition) ? (body) : CUPTI_ERROR_INVALID_OPERATION)
@@ -54,12 +54,12 @@ PROFILER_FUNCTION(cuptiSassMetricsSetConfig, CUpti_SassMetricsSetConfig_Params,
 PROFILER_FUNCTION(cuptiSassMetricsUnsetConfig, CUpti_SassMetricsUnsetConfig_Params,
                   IF(configured && !enabled, OK(configured = false)))
 PROFILER_FUNCTION(cuptiSassMetricsEnable, CUpti_SassMetricsEnable_Params,
-                  IF(configured && !enabled, OK(enabled = true)))
+                  IF(configured && !enabled, OK((enabled = true, was_read = false))))
 PROFILER_FUNCTION(cuptiSassMetricsDisable, CUpti_SassMetricsDisable_Params,
                   IF(enabled, OK((enabled = false, launch_count = 0))))
 PROFILER_FUNCTION(cuptiSassMetricsGetDataProperties, CUpti_SassMetricsGetDataProperties_Params,
-                  IF(enabled, OK((p->numOfPatchedInstructionRecords = launch_count,
-                                  p->numOfInstances = METRICS))))
+                  IF(enabled, OK((p->numOfPatchedInstructionRecords = launch_count * METRICS,
+                                  p->numOfInstances = 1))))
 PROFILER_FUNCTION(cuptiSassMetricsFlushData, CUpti_SassMetricsFlushData_Params,
                   IF(enabled, flush(p)))
 #endif
