@@ -54,6 +54,11 @@ trait Engine: Send {
         false
     }
 
+    /// Whether it has closed itself, and a new one is to take its place at the next launch.
+    fn is_spent(&self) -> bool {
+        false
+    }
+
     /// On the shim's thread, in a lull, and never during a stream capture.
     fn poll(&mut self, _: &Tools) -> Outcome {
         Ok(())
@@ -137,12 +142,20 @@ pub fn when_safe<T>(is_urgent: bool, work: impl FnOnce() -> T) -> Option<T> {
 
 /// Lets the engines do what is due.
 pub fn poll() {
-    let is_due = || match RUNNER.try_lock().as_deref() {
-        Ok(Some(runner)) => (runner.engines.iter())
-            .any(|(_, engine)| engine.as_ref().is_some_and(|engine| engine.is_due())),
-        _ => false,
-    };
-    if is_on() && is_due() {
+    if !is_on() {
+        return;
+    }
+    let mut is_due = false;
+    if let Ok(Some(runner)) = RUNNER.try_lock().as_deref_mut() {
+        let before = runner.engines.len();
+        (runner.engines).retain(|(_, engine)| !engine.as_ref().is_some_and(|it| it.is_spent()));
+        if runner.engines.len() != before {
+            callbacks::look_again();
+        }
+        is_due = (runner.engines.iter())
+            .any(|(_, engine)| engine.as_ref().is_some_and(|it| it.is_due()));
+    }
+    if is_due {
         when_safe(false, || drive(|engine, tools| engine.poll(tools)));
     }
 }

@@ -217,6 +217,7 @@ impl Tracer {
         } else if !probes::listening() {
             self.session.as_mut().map(Session::rest);
             (self.is_tracing, self.next_try_ns) = (false, 0);
+            self.governor = Governor::default();
             set(Tracing::Idle, "");
         } else if !self.is_tracing && may_call_cupti && clock::monotonic() >= self.next_try_ns {
             match self.start() {

@@ -311,8 +311,12 @@ fn the_agent_samples_a_running_job_in_windows_and_lets_go() {
     });
     let store = agent.stop();
     wait_until("the shim gives the sampler back", || {
-        count("cuptiPCSamplingDisable") == 1
+        count("cuptiPCSamplingDisable") == count("cuptiPCSamplingEnable")
     });
+    assert!(
+        count("cuptiPCSamplingEnable") >= 2,
+        "each window has its own"
+    );
     job.finish().succeeded();
     let stalls = store.profile("stalls");
     assert!(

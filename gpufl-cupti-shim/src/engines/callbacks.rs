@@ -47,7 +47,7 @@ thread_local! {
 
 pub(super) fn enable(tools: &Tools, subscriber: *mut c_void) -> Outcome {
     CAPTURES.store(0, Relaxed);
-    GENERATION.fetch_add(1, Relaxed);
+    look_again();
     let captures = BEGIN_CAPTURE
         .into_iter()
         .chain(END_CAPTURE)
@@ -61,6 +61,11 @@ pub(super) fn enable(tools: &Tools, subscriber: *mut c_void) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// Has each thread check at its next launch that its context is sampled.
+pub(super) fn look_again() {
+    GENERATION.fetch_add(1, Relaxed);
 }
 
 pub(super) fn is_capturing() -> bool {
@@ -101,7 +106,7 @@ unsafe fn on_resource(id: u32, data: &ResourceData) {
             with_runner(&|runner| _ = runner.open(data.context))
         }
         sys::CONTEXT_DESTROYED => {
-            GENERATION.fetch_add(1, Relaxed);
+            look_again();
             with_runner(&|runner| {
                 if let Some(index) = runner.position(data.context) {
                     runner.remove(index, |engine, tools| engine.close(tools));

@@ -1,5 +1,7 @@
 //! PC sampling, in continuous mode: kernels overlap as usual, and graphs are seen, but a sample says
 //! only which function it is in, and not which launch.
+//!
+//! A sampler that is enabled slows a job by 3% even while it is stopped, so each window has its own.
 
 use std::ffi::c_char;
 use std::ptr::null;
@@ -102,7 +104,7 @@ struct Sampler {
     is_sampling: bool,
     /// Since when samples have not been collected, or when the last window opened.
     since_ns: u64,
-    /// For how long the last window held the job up.
+    /// For how long opening and closing held the job up.
     stall_ns: u64,
 }
 
@@ -121,7 +123,7 @@ pub fn open(tools: &Tools, context: Context) -> Outcome<Box<dyn Engine>> {
         windows: (period_ns != 0).then_some((window_ns, period_ns)),
         is_sampling: period_ns == 0,
         stall_ns: 0,
-        since_ns: if period_ns == 0 { clock::now() } else { 0 },
+        since_ns: clock::now(),
     });
     let is_tunable = driver::describe(context.device).0.compute_major < FIRST_UNTUNABLE_MAJOR;
     // SAFETY: the context is alive.
@@ -135,7 +137,10 @@ pub fn open(tools: &Tools, context: Context) -> Outcome<Box<dyn Engine>> {
         )
     }?;
     match sampler.configure(tools, is_tunable) {
-        Ok(()) => Ok(sampler),
+        Ok(()) => {
+            sampler.stall_ns = clock::now() - sampler.since_ns;
+            Ok(sampler)
+        }
         Err(trouble) => {
             let _ = sampler.disable(tools);
             Err(trouble)
@@ -306,9 +311,10 @@ impl Sampler {
             )
         }?;
         self.read(tools)?;
-        self.stall_ns = clock::monotonic() - started;
+        self.disable(tools)?;
+        self.stall_ns += clock::monotonic() - started;
         process::debug(format_args!(
-            "a window took {} µs to close",
+            "a window took {} µs to open and close",
             self.stall_ns / 1000
         ));
         Ok(())
@@ -339,14 +345,20 @@ impl Sampler {
 
 impl Engine for Sampler {
     fn is_due(&self) -> bool {
-        clock::now().saturating_sub(self.since_ns)
-            >= match self.windows {
-                None => COLLECT_NS,
-                Some((window_ns, _)) if self.is_sampling => window_ns,
-                Some((_, period_ns)) => control::budget().map_or(period_ns, |budget| {
-                    period_ns.max((self.stall_ns as f64 / (budget * BUDGET_SHARE)) as u64)
-                }),
-            }
+        let passed = clock::now().saturating_sub(self.since_ns);
+        match self.windows {
+            None => passed >= COLLECT_NS,
+            Some((window_ns, _)) if self.is_sampling => passed >= window_ns,
+            Some(_) => self.lent.is_some(),
+        }
+    }
+
+    fn is_spent(&self) -> bool {
+        let affordable = |budget| (self.stall_ns as f64 / (budget * BUDGET_SHARE)) as u64;
+        let least_ns = control::budget().map_or(0, affordable);
+        let passed = clock::now().saturating_sub(self.since_ns);
+        self.lent.is_none()
+            && (self.windows).is_some_and(|(_, period_ns)| passed >= period_ns.max(least_ns))
     }
 
     fn poll(&mut self, tools: &Tools) -> Outcome {

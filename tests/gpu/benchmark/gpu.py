@@ -24,6 +24,10 @@ from benchmark.stats import Overhead, Span
 
 WORKLOADS = ("launch_loop", "gpu_bound", "launch_bound", "graph", "decoder")
 SLICE_SECONDS = 0.15
+LONG_SLICE_SECONDS = 0.3
+"""For the workloads whose steps take 50 ms or more."""
+SWITCH_SECONDS = 0.04
+"""Left out after each switch, while CUPTI sets up its buffers."""
 AGENT_SLICE_SECONDS = 0.6
 """Long enough for a window, and for the governor to review its plan."""
 SETTLE_SECONDS = 2.5
@@ -91,9 +95,9 @@ class Bench:
         yield from (self._floor, self._agent, self._record)
         ours = [name for name in ("shim", "agent") if name in self.jobs and self.jobs[name].running]
         yield partial(self._take_turns, ["none", *ours], self.options.pairs)
-        yield self._profiler
         for peer in self.options.peers:
-            yield partial(self._take_turns, ["none", peer], max(2, self.options.pairs // 2))
+            yield partial(self._take_turns, ["none", peer], max(3, self.options.pairs // 3))
+        yield self._profiler
 
     def _wait_for(self, name: str) -> None:
         job = self.jobs.pop(name)
@@ -119,7 +123,8 @@ class Bench:
         for index in range(2 * pairs + 1):
             if index:
                 switch(index % 2 == 1)
-            seconds = SLICE_SECONDS
+                time.sleep(SWITCH_SECONDS)
+            seconds = LONG_SLICE_SECONDS if workload in ("gpu_bound", "decoder") else SLICE_SECONDS
             if tool == "agent":
                 seconds = AGENT_SLICE_SECONDS / (2 - index % 2)
             start = time.time_ns()
@@ -146,7 +151,7 @@ class Bench:
 
     def _floor(self) -> None:
         for workload in self.workloads:
-            if workload in ("launch_loop", "launch_bound"):
+            if workload == "launch_loop":
                 self._in_process("callbacks", workload, self.options.pairs)
             self._in_process("floor", workload, self.options.pairs)
 
@@ -154,7 +159,7 @@ class Bench:
         # It keeps CUPTI to itself, so it comes last. It is slow to stop, and its cost is plain.
         for workload in self.workloads:
             if workload != "launch_loop":
-                self._in_process("torch.profiler", workload, max(2, self.options.pairs // 3))
+                self._in_process("torch.profiler", workload, max(2, self.options.pairs // 6))
 
     def _switch(self, job: Job, on: bool) -> None:
         command = [str(self.context.gpufl), "resume" if on else "pause", "--pid", str(job.pid)]
@@ -162,10 +167,11 @@ class Bench:
 
     def _agent(self) -> None:
         job = self.jobs["agent"]
-        agent = self.context.start_agent(job, "--max-overhead", "2%")
         for workload in self.workloads:
+            # A new agent, so that the governor has no memory of the last workload.
             ask(job, f"run {workload}")
-            self._switch(job, True)
+            store = f"agent-{workload}"
+            agent = self.context.start_agent(job, "--max-overhead", "2%", name=store)
             time.sleep(SETTLE_SECONDS)
             if seconds := self.options.accuracy_seconds.get(workload):
                 start, cpu = time.time_ns(), usage.cpu_seconds(agent.pid)
@@ -179,7 +185,8 @@ class Bench:
                 self._steps["steady agent", workload].append(steps)
                 ask(job, f"run {workload}")
             self._paused_in_turn(job, "agent", workload)
-        self._read(agent, "agent", "steady agent")
+            self._read(agent, store, "steady agent", [workload])
+            self._switch(job, True)
 
     def _record(self) -> None:
         # With --pid, since around a command a pause would bring back the probes on libcuda.
@@ -192,19 +199,19 @@ class Bench:
             self._switch(job, True)
             time.sleep(0.5)
             self._paused_in_turn(job, "record", workload)
-        self._read(record, "record", "record")
+        self._read(record, "record", "record", self.workloads)
 
     def _paused_in_turn(self, job: Job, tool: str, workload: str) -> None:
         self._switch(job, False)
         self._alternate(job, tool, workload, lambda on: self._switch(job, on), self.options.pairs)
 
-    def _read(self, gpufl: Job, store: str, tool: str) -> None:
+    def _read(self, gpufl: Job, store: str, tool: str, workloads: Sequence[str]) -> None:
         gpufl.terminate()
         recording = self.context.finish(gpufl, store).recording
         size = round(usage.bytes_per_kernel(recording), 1)
         self.usage.append({"store": store, "bytes a kernel": size, "losses": recording.losses()})
         kernels = recording.table("kernels", ["start", "duration_ns", "weight", "stack_id", "name"])
-        for workload in self.workloads if kernels else []:
+        for workload in workloads if kernels else []:
             for steps in filter(None, self._steps[tool, workload]):
                 self._seen[tool, workload].add(kernels, steps)
 

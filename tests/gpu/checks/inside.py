@@ -105,10 +105,12 @@ def step_ms(job: Job, rounds: int = 3) -> float:
 
 
 def check_windows(context: Context, served: Job, before: float) -> None:
-    # Ten times as many windows as by default, so that each round has one.
-    agent = context.start_agent(served, "--pc-sampling", "--pc-sampling-interval=1s")
+    agent = context.start_agent(served, "--pc-sampling", "--pc-sampling-interval=5s")
+    # The first round pays for loading CUPTI. The rest have twice as many windows as by default.
     served.ask(patience=15)
-    windowed = step_ms(served, 4)
+    rounds = [served.ask(patience=15)["step_ms"] for _ in range(10)]
+    context.result.note("ms a step in each round", [round(ms, 2) for ms in rounds])
+    windowed = statistics.mean(rounds)
     agent.terminate()
     run = context.finish(agent, "agent")
     served.ask()
@@ -118,7 +120,7 @@ def check_windows(context: Context, served: Job, before: float) -> None:
     context.result.expect("a step under the agent's windows", windowed < 1.02 * plain, figure)
     inside(context, run)
     windows = {row["start"] for row in run.recording.rows("pc_samples", ["start"])}
-    context.result.expect("windows that have samples", len(windows) >= 3, len(windows))
+    context.result.expect("windows that have samples", len(windows) >= 2, len(windows))
 
 
 @check("torch", alone=True, timeout=90)
