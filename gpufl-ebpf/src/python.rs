@@ -4,6 +4,7 @@
 //! and line table, are sent the first time that they are seen.
 
 mod code;
+pub mod nearby;
 mod thread_state;
 
 use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, Style};
@@ -97,6 +98,7 @@ extern "C" fn walk_frames(scratch: *mut Scratch) -> u32 {
         .max(layout.code_lines);
     walk.code_bytes = last.max(layout.code_first_line).max(layout.code_version) / 8 * 8 + 8;
     (walk.hash, walk.count) = (0, 0);
+    scratch.nearby.forget();
     take_steps(scratch)
 }
 
@@ -125,7 +127,9 @@ extern "C" fn next_frame(scratch: *mut Scratch) -> u32 {
 #[inline(always)]
 fn step(scratch: &mut Scratch) -> Option<()> {
     let address = scratch.walk.frame;
-    scratch.load(address, scratch.walk.frame_bytes.into())?;
+    if nearby::load_frame(scratch, address) == 0 {
+        return None;
+    }
     let layout = &scratch.walk.layout;
     let (style, previous) = (layout.style, scratch.word(layout.frame_previous));
     let marker = scratch.word(layout.frame_marker) as u8;
@@ -146,7 +150,10 @@ fn step(scratch: &mut Scratch) -> Option<()> {
     if index >= MAX_FRAMES {
         return None;
     }
-    let key = code::code_key(scratch, code);
+    let key = match nearby::earlier_key(scratch, code) {
+        0 => code::code_key(scratch, code),
+        key => key,
+    };
     if key == 0 {
         return None;
     }

@@ -10,6 +10,7 @@ use gpufl_abi::ring::{Blob, Content, Event};
 use crate::memory::{self, at_most, atomic_add, volatile};
 use crate::output::{self, UNREADABLE};
 use crate::python::Walk;
+use crate::python::nearby::Nearby;
 
 /// A probe can be preempted, or interrupted by a sample, so each CPU has several.
 const SLOTS: u32 = 8;
@@ -34,8 +35,9 @@ pub struct Scratch {
     pub event: Event,
     pub blob: Blob,
     pub walk: Walk,
+    pub nearby: Nearby,
     /// What [`Scratch::load`] read last.
-    buffer: [u64; WINDOW_BYTES / 8],
+    pub buffer: [u64; WINDOW_BYTES / 8],
     pub frames: [gpufl_abi::python::Frame; MAX_FRAMES],
     /// The address of each frame's code object.
     pub code_addresses: [u64; MAX_FRAMES],
