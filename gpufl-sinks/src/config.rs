@@ -54,7 +54,7 @@ impl SinkKind {
     fn takes(self, option: &str) -> bool {
         let profiles = matches!(self, Self::Parca | Self::Pyroscope | Self::Otlp);
         match option {
-            "labels" | "max_series" | "frames" => profiles,
+            "labels" | "max_series" | "frames" | "idle" => profiles,
             "raw" => !profiles,
             "bearer_token_file" | "compression" | "max_request_bytes" => self != Self::Upload,
             "endpoint" | "region" => self == Self::Upload,
@@ -167,6 +167,7 @@ options! {
     labels: Vec<String>,
     max_series: usize,
     frames: Frames,
+    idle: bool,
     raw: bool,
     endpoint: String,
     region: String,

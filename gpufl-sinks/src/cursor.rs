@@ -56,6 +56,24 @@ pub(crate) struct Run {
     pub samples_done: usize,
 }
 
+/// The time whose `gpu-idle` profile is on its way, in nanoseconds. All before it is dealt with.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Stretch {
+    pub start: i64,
+    pub end: i64,
+    pub samples_done: usize,
+}
+
+impl Stretch {
+    pub fn empty(time: i64) -> Self {
+        Self {
+            start: time,
+            end: time,
+            samples_done: 0,
+        }
+    }
+}
+
 /// The parts that one writer numbered in one table. A replica's part is a series by itself.
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Series {
@@ -80,6 +98,7 @@ fn place(part: &Part) -> (String, u64) {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Cursor {
     pub counters: Counters,
+    pub idle: Option<Stretch>,
     /// By table, then by the name that [`place`] gives.
     tables: BTreeMap<String, BTreeMap<String, Series>>,
 }

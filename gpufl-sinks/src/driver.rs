@@ -191,6 +191,16 @@ impl Driver {
                 }
             }
         }
+        let Sink { endpoint, protocol } = &mut self.sink;
+        if let (Protocol::Profiles(sink), Some(true)) = (protocol, endpoint.config.idle) {
+            sink.send_idle(
+                endpoint,
+                (&store, &self.directory),
+                is_last,
+                &mut self.progress,
+            )
+            .await?;
+        }
         Ok(())
     }
 

@@ -110,16 +110,15 @@ impl FlightSink {
                     )
                     .await;
                 row += rows;
-                let settled = progress.settle(
-                    endpoint,
-                    outcome,
-                    rows,
-                    part,
-                    Position {
-                        row,
-                        ..Position::default()
-                    },
-                );
+                let settled = progress.settle(endpoint, outcome, rows, |cursor| {
+                    cursor.set(
+                        part,
+                        Position {
+                            row,
+                            ..Position::default()
+                        },
+                    )
+                });
                 // They would keep expired files on the disk for as long as the outage lasts.
                 settled.inspect_err(|_| self.followers.clear())?;
             }

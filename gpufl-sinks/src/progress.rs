@@ -53,8 +53,7 @@ impl Progress {
         endpoint: &Endpoint,
         outcome: Result<(), Failure>,
         rows: u64,
-        part: &Part,
-        position: Position,
+        advance: impl FnOnce(&mut Cursor),
     ) -> Result<(), Failure> {
         let counters = &mut self.cursor.counters;
         match outcome.as_ref().map_err(|failure| failure.verdict) {
@@ -76,7 +75,8 @@ impl Progress {
             self.last_drop_log = Some(Instant::now());
         }
         self.last_advance = Instant::now();
-        self.set(part, position);
+        advance(&mut self.cursor);
+        self.save();
         Ok(())
     }
 

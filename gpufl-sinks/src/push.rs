@@ -78,6 +78,10 @@ impl PushArgs {
 }
 
 fn shift_to_now(store: &Store) -> Result<i64, Error> {
+    Ok(end_of_aggregates(store)?.map_or(0, |end| Timestamp::now().0.saturating_sub(end.0)))
+}
+
+pub(crate) fn end_of_aggregates(store: &Store) -> gpufl_store::Result<Option<Timestamp>> {
     let mut last = None;
     for batch in store
         .scan(Table::Aggregates)
@@ -88,9 +92,5 @@ fn shift_to_now(store: &Store) -> Result<i64, Error> {
         let starts = AggregateColumns::new(&batch).start;
         last = last.max((0..batch.num_rows()).map(|row| starts.get(row)).max());
     }
-    Ok(last.map_or(0, |last| {
-        Timestamp::now()
-            .0
-            .saturating_sub(last.after(AGGREGATE_INTERVAL).0)
-    }))
+    Ok(last.map(|last| last.after(AGGREGATE_INTERVAL)))
 }

@@ -63,16 +63,15 @@ impl UploadSink {
             .timed(async { bucket.put(&key, contents.into()).await.map_err(failure) })
             .await?;
         self.bucket = Some(bucket);
-        progress.settle(
-            endpoint,
-            Ok(()),
-            rows,
-            part,
-            Position {
-                done: true,
-                ..Position::default()
-            },
-        )
+        progress.settle(endpoint, Ok(()), rows, |cursor| {
+            cursor.set(
+                part,
+                Position {
+                    done: true,
+                    ..Position::default()
+                },
+            )
+        })
     }
 }
 

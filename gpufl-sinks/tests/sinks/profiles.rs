@@ -1,12 +1,13 @@
 //! What a healthy server gets.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use gpufl_store::{Timestamp, WriterOptions};
+use gpufl_store::{ProfileType, Timestamp, WriterOptions};
 use tonic::Code;
 
 use crate::support::mock::{Mock, PROTOCOLS, Reply};
-use crate::support::recording::{Job, expected, finished};
+use crate::support::recording::{Job, copy_of_fixture, expected, expected_of, finished};
 use crate::support::*;
 
 #[test]
@@ -44,6 +45,39 @@ fn push_sends_every_profile_with_valid_labels_once() {
         assert_eq!(mock.requests().len(), 24);
         push(" --again");
         assert_eq!(mock.requests().len(), 48);
+    }
+}
+
+#[test]
+fn idle_time_is_sent_on_request_and_once_even_after_a_failure() {
+    let store = copy_of_fixture();
+    let wanted = expected_of(store.path(), &[ProfileType::GpuIdle], &[]);
+    assert!(wanted.len() > 10);
+    for protocol @ (sink, _) in PROTOCOLS {
+        let has_failed = AtomicBool::new(false);
+        let mock = Mock::start(move |_, request| {
+            match request.labels["__name__"] == "gpu_idle" && !has_failed.swap(true, Relaxed) {
+                true => Reply::Fail(503, Code::Unavailable, "down".into()),
+                false => Reply::Accept,
+            }
+        });
+        let push = format!(
+            "push . {} --sink-option {sink}.idle=true",
+            mock.flags(protocol)
+        );
+        expect(true, &mut gpufl(store.path(), &push));
+        assert!(expect(true, &mut gpufl(store.path(), &push)).contains("nothing is new"));
+        let mut all = expected(store.path());
+        all.extend(wanted.clone());
+        assert_eq!(mock.totals(), all);
+        let labels = |name| {
+            let requests = mock.requests();
+            let of_type = requests.iter().rfind(|it| it.labels["__name__"] == name);
+            let mut labels = of_type.unwrap().labels.clone();
+            labels.remove("__name__");
+            labels
+        };
+        assert_eq!(labels("gpu_idle"), labels("gpu_time"));
     }
 }
 

@@ -104,15 +104,7 @@ fn query_pyroscope(server: &str, profile_type: ProfileType, selector: &str) -> p
 
 /// A copy of the recording from a real GPU, and one whose profiles must be split.
 fn recordings() -> [tempfile::TempDir; 2] {
-    let (copy, fixture) = (scratch(), source("../tests/fixtures/training/."));
-    expect(
-        true,
-        std::process::Command::new("cp")
-            .arg("-r")
-            .arg(fixture)
-            .arg(copy.path()),
-    );
-    [copy, finished(2, 12_000)]
+    [copy_of_fixture(), finished(2, 12_000)]
 }
 
 /// Everything, and then what each of some labels selects: as `--match` conditions, and as a selector.

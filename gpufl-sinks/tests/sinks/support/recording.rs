@@ -313,3 +313,14 @@ pub fn finished(steps: u32, kernels: u32) -> tempfile::TempDir {
     job.finish();
     store
 }
+
+/// The recording from a real GPU, where a cursor can be kept.
+pub fn copy_of_fixture() -> tempfile::TempDir {
+    let (copy, fixture) = (
+        super::scratch(),
+        super::source("../tests/fixtures/training/."),
+    );
+    let mut cp = std::process::Command::new("cp");
+    super::expect(true, cp.arg("-r").arg(fixture).arg(copy.path()));
+    copy
+}
