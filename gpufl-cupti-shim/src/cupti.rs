@@ -4,6 +4,7 @@ mod activity;
 mod buffers;
 pub mod calls;
 mod graphs;
+mod overwritten;
 pub mod routes;
 pub mod search;
 pub mod session;

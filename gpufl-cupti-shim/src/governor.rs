@@ -93,6 +93,9 @@ impl Governor {
         whole::want(self.wants_graphs_whole(session.can_switch()));
         gate::follow(self.plan);
         while let Some(on) = gate::wanted_switch() {
+            if !on {
+                session.cool_down();
+            }
             let started = clock::monotonic();
             session.switch(on);
             self.meter.note_switch(clock::monotonic() - started);

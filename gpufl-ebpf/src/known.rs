@@ -41,7 +41,7 @@ fn descend(scratch: &Scratch) -> Option<(u32, u32)> {
     };
     for _ in 0..MAX_TREE_DEPTH {
         // SAFETY: the value is copied at once, and a preallocated map never frees one.
-        let edge = *unsafe { EDGES.get(&key) }?;
+        let edge = *unsafe { EDGES.get(key) }?;
         if edge.window != 0 {
             return Some((edge.target, edge.window));
         }

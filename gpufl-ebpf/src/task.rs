@@ -102,8 +102,10 @@ pub fn thread(header: &Header) -> Option<&'static mut Thread> {
         tid: header.tid,
     };
     static NEW: Thread = bytemuck::zeroed();
+    // By value, it would be copied to the stack.
+    let new: &Thread = &NEW;
     let thread = THREADS.get_ptr_mut(key).or_else(|| {
-        THREADS.insert(key, &NEW, 0).ok()?;
+        THREADS.insert(key, new, 0).ok()?;
         THREADS.get_ptr_mut(key)
     })?;
     // SAFETY: only this thread uses the entry, and a preallocated map never frees one.

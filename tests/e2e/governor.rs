@@ -227,6 +227,33 @@ fn a_graph_that_is_older_than_the_agent_is_never_traced_whole() {
 }
 
 #[test]
+fn no_switch_lets_a_later_replay_stretch_a_kernel() {
+    let session = session!().with_installed_shim();
+    let mut job = session.serve(&[&program("periodic.c"), "replays"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "2.5%"]);
+    wait_until("it is sampled", || {
+        job.ask("10");
+        agent.metric("processes{state=\"sampled\"}") == 1.0
+    });
+    job.ask("100");
+    let stretched = "SELECT count(*) FROM kernels WHERE duration_ns != 8000";
+    let store = agent.stop();
+    assert_eq!(store.sql(stretched), ["0"]);
+    store.assert_nothing_lost();
+
+    // A pause cannot wait, so it gives up the times that were overwritten.
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    job.send("100");
+    wait_until("replays are under way", || {
+        agent.metric("launches_total") > 0.0
+    });
+    crate::handover::tell(&session, &["pause"], &job);
+    job.expect("ok");
+    assert_eq!(agent.stop().sql(stretched), ["0"]);
+}
+
+#[test]
 fn record_is_exact_beside_an_agent_that_thins() {
     let session = session!().with_installed_shim();
     let mut job = Periodic::start(&session);

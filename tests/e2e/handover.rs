@@ -5,7 +5,7 @@ use crate::support::{
     Agent, Recording, Running, Session, program, run, session, totals, wait_until,
 };
 
-fn tell(session: &Session, command: &[&str], job: &Running) {
+pub fn tell(session: &Session, command: &[&str], job: &Running) {
     run(session
         .gpufl(command)
         .args(["--pid", &job.pid().to_string()]))

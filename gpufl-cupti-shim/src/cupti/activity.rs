@@ -10,6 +10,7 @@ use gpufl_abi::batch::{
 };
 
 use super::Client;
+use super::overwritten::Overwritten;
 use crate::batch::{Batch, Full};
 use crate::governor::gate::Verdict;
 use crate::governor::sieve::Sieve;
@@ -23,32 +24,81 @@ pub fn skip_kernels_before(time_ns: u64) {
     WANTED_FROM_NS.store(time_ns, Relaxed);
 }
 
-/// Sends a buffer's records.
+/// Sends a buffer's records. `switched_ns` says when tracing by node went off, if CUPTI held it then.
 ///
 /// # Safety
-/// CUPTI must have filled `valid` bytes of `buffer`.
-pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize) {
+/// CUPTI must have filled `valid` bytes of `buffer`, and be done with it.
+pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize, switched_ns: Option<u64>) {
     if valid == 0 || !probes::listening() {
         return;
     }
     let (mut batch, mut sieve) = (Batch::new(), Sieve::new());
-    let mut record = std::ptr::null_mut();
-    loop {
-        // SAFETY: `record` is null or the last record given, and each one has the layout of its kind.
-        unsafe {
-            match (client.api.next_record)(buffer, valid, &mut record) {
-                SUCCESS if !record.is_null() => {
-                    let verdict = execution(record).map_or(Verdict::EXACT, |ran| sieve.judge(&ran));
-                    if verdict != Verdict::Skipped {
-                        batch.add(|batch| write(batch, record, verdict));
-                    }
-                }
-                MAX_LIMIT_REACHED => break,
-                _ => break losses::count(DropReason::BufferUnreadable, 1),
+    // SAFETY: by the caller's promise, and each record has the layout of its kind.
+    unsafe {
+        let overwritten = switched_ns.map(|time_ns| {
+            let sound = records(client, buffer, valid).flatten();
+            Overwritten::new(time_ns, sound.filter_map(|record| execution(record)))
+        });
+        for record in records(client, buffer, valid) {
+            let Some(record) = record else {
+                losses::count(DropReason::BufferUnreadable, 1);
+                break;
+            };
+            let ran = execution(record);
+            if overwritten
+                .as_ref()
+                .zip(ran)
+                .is_some_and(|(nodes, ran)| nodes.includes(&ran))
+            {
+                clear_end(record);
+            }
+            let verdict = ran.map_or(Verdict::EXACT, |ran| sieve.judge(&ran));
+            if verdict != Verdict::Skipped {
+                batch.add(|batch| write(batch, record, verdict));
             }
         }
     }
     batch.send();
+}
+
+/// The last item is `None` if the buffer cannot be read to its end.
+///
+/// # Safety
+/// As for [`send`].
+unsafe fn records(
+    client: &Client,
+    buffer: *mut u8,
+    valid: usize,
+) -> impl Iterator<Item = Option<*mut sys::Record>> {
+    let (mut record, mut is_broken) = (std::ptr::null_mut(), false);
+    std::iter::from_fn(move || {
+        if is_broken {
+            return None;
+        }
+        // SAFETY: `record` is null or the last record given.
+        let result = unsafe { (client.api.next_record)(buffer, valid, &mut record) };
+        is_broken = result != SUCCESS || record.is_null();
+        (result != MAX_LIMIT_REACHED).then_some((!is_broken).then_some(record))
+    })
+}
+
+/// Leaves a record with no valid times.
+///
+/// # Safety
+/// `record` must point to a whole record, which is ours.
+unsafe fn clear_end(record: *mut sys::Record) {
+    // SAFETY: the kind says which layout the record begins with.
+    unsafe {
+        match (*record).kind {
+            sys::KIND_KERNEL | sys::KIND_CONCURRENT_KERNEL => {
+                (*record.cast::<sys::Kernel>()).end = 0
+            }
+            sys::KIND_MEMCPY => (*record.cast::<sys::Memcpy>()).end = 0,
+            sys::KIND_PEER_COPY => (*record.cast::<sys::PeerCopy>()).end = 0,
+            sys::KIND_MEMSET => (*record.cast::<sys::Memset>()).end = 0,
+            _ => {}
+        }
+    }
 }
 
 /// The fields that every kind of record has under the same names.

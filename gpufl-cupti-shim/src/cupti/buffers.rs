@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use cupti_sys::cupti::Version;
 
@@ -27,7 +27,8 @@ const LIMIT: usize = 2 * CROWDED;
 
 /// The buffers that CUPTI holds.
 struct Lent {
-    sizes: Map<usize, usize>,
+    /// Each one's size, and when it was lent.
+    sizes: Map<usize, (usize, u64)>,
     bytes: usize,
     last_request_ns: u64,
 }
@@ -63,8 +64,17 @@ unsafe fn discard(buffer: *mut u8) {
     }
 }
 
-pub fn are_lent() -> bool {
-    guard::lock(&LENT).bytes != 0
+/// Whether CUPTI still holds a buffer that it had at `time_ns`, by the monotonic clock.
+pub fn are_lent_since(time_ns: u64) -> bool {
+    (guard::lock(&LENT).sizes.values()).any(|&(_, lent_ns)| lent_ns <= time_ns)
+}
+
+/// When tracing by node last went off, by the monotonic clock.
+static SWITCHED_NS: AtomicU64 = AtomicU64::new(0);
+
+/// It must be called just before graphs stop being traced by node.
+pub fn note_switch() {
+    SWITCHED_NS.store(clock::monotonic(), Relaxed);
 }
 
 pub fn are_crowded() -> bool {
@@ -94,17 +104,17 @@ fn lend() -> Option<(*mut u8, usize)> {
     if buffer.is_null() {
         return None;
     }
-    let never_returned = lent.sizes.insert(buffer.addr(), size).unwrap_or(0);
-    lent.bytes = lent.bytes + size - never_returned;
+    let never_returned = lent.sizes.insert(buffer.addr(), (size, now));
+    lent.bytes = lent.bytes + size - never_returned.map_or(0, |(size, _)| size);
     Some((buffer, size))
 }
 
-/// Whether the buffer was ours.
-fn take_back(buffer: *mut u8) -> bool {
+/// When the buffer was lent, if it is ours.
+fn take_back(buffer: *mut u8) -> Option<u64> {
     let mut lent = guard::lock(&LENT);
-    let size = lent.sizes.remove(&buffer.addr());
-    lent.bytes -= size.unwrap_or(0);
-    size.is_some()
+    let (size, lent_ns) = lent.sizes.remove(&buffer.addr())?;
+    lent.bytes -= size;
+    Some(lent_ns)
 }
 
 /// # Safety
@@ -129,8 +139,11 @@ pub unsafe extern "C" fn completed(
 ) {
     // SAFETY: the buffer goes to whoever allocated it, once.
     guard::catch(|| unsafe {
-        if take_back(buffer) {
-            guard::catch(|| super::client().map(|client| activity::send(client, buffer, valid)));
+        if let Some(lent_ns) = take_back(buffer) {
+            let switched_ns = Some(SWITCHED_NS.load(Relaxed)).filter(|&time| time >= lent_ns);
+            let switched_ns = switched_ns.map(clock::from_monotonic);
+            let send = |client| activity::send(client, buffer, valid, switched_ns);
+            guard::catch(|| super::client().map(send));
             discard(buffer);
         } else if !buffer.is_null()
             && let Some(owner) = guest::buffer_owner()
@@ -155,7 +168,8 @@ mod tests {
     #[test]
     fn a_buffer_is_ours_once() {
         let (buffer, _) = lend().unwrap();
-        assert!(!take_back([0].as_mut_ptr()));
-        assert_eq!((take_back(buffer), take_back(buffer)), (true, false));
+        assert_eq!(take_back([0].as_mut_ptr()), None);
+        assert!(take_back(buffer).is_some());
+        assert_eq!(take_back(buffer), None);
     }
 }

@@ -5,7 +5,7 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use cupti_sys::callback::{self as sys, ApiData, GraphData, ResourceData, StateData};
 use cupti_sys::driver::{AllocParams, CopyParams, FreeParams, PitchParams, SUCCESS};
@@ -40,12 +40,18 @@ thread_local! {
 }
 
 static SUBSCRIPTION: AtomicU32 = AtomicU32::new(0);
+static HAS_REPLAYED: AtomicBool = AtomicBool::new(false);
 static FATAL: Mutex<Option<String>> = Mutex::new(None);
 
 /// Gets ready for a new subscription.
 pub(super) fn prepare() {
     routes::prepare();
     SUBSCRIPTION.fetch_add(1, Relaxed);
+}
+
+/// Whether a graph launch was reported since the last such question.
+pub(super) fn take_replays() -> bool {
+    HAS_REPLAYED.swap(false, Relaxed)
 }
 
 /// What CUPTI said as it shut itself down, if it has.
@@ -164,6 +170,9 @@ unsafe fn on_success(route: &Route, data: &ApiData, start_ns: u64) {
         Verdict::Stackless => return meter::note_return(data.correlation_id, clock::monotonic()),
         Verdict::Skipped => return,
     };
+    if route.kind == Kind::GraphLaunch {
+        HAS_REPLAYED.store(true, Relaxed);
+    }
     let duration_ns = clock::monotonic().saturating_sub(start_ns);
     let details = match route.role {
         Role::Work => Some((0, [0; 3])),

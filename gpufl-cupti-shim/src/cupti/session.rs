@@ -34,6 +34,9 @@ const RESOURCE_CALLBACKS: [u32; 5] = [
 
 /// How long work that is queued when tracing stops may take to finish, and so keep its times.
 const DRAIN_NS: u64 = 250 * clock::MILLISECOND;
+/// How long CUPTI stays on after a window, for that window's graphs to finish.
+const COOLING_NS: u64 = clock::SECOND;
+const RETRY: Duration = Duration::from_millis(2);
 /// How long a thread that has just been called back gets to leave CUPTI.
 const GRACE: Duration = Duration::from_millis(10);
 
@@ -262,9 +265,20 @@ impl Session {
         self.client.version >= Version::V13_0_1
     }
 
+    /// Waits for the records of the graphs that were reported. Once tracing is off, later replays
+    /// would overwrite their times.
+    pub fn cool_down(&self) {
+        if calls::take_replays() {
+            self.collect_all(COOLING_NS);
+        }
+    }
+
     /// Turns the records on or off, and leaves the callbacks as they are.
     pub fn switch(&mut self, on: bool) {
         if std::mem::replace(&mut self.is_switched_off, !on) == on {
+            if !on {
+                buffers::note_switch();
+            }
             engines::when_safe(true, || {
                 self.kinds.iter().for_each(|&kind| self.set(kind, on))
             });
@@ -301,7 +315,9 @@ impl Session {
         whole::forbid();
         let api = &self.client.api;
         let kinds_before = self.kinds.len();
-        self.is_switched_off = false;
+        if self.has_activity() && !std::mem::take(&mut self.is_switched_off) {
+            buffers::note_switch();
+        }
         for kind in self.kinds.extract_if(.., |kind| should_disable(*kind)) {
             // SAFETY: the call takes no pointer.
             unsafe { (api.disable_activity)(kind) };
@@ -314,8 +330,8 @@ impl Session {
             unsafe { (api.enable_all_callbacks)(0, handle) };
             std::thread::sleep(GRACE);
         }
-        if kinds_before != self.kinds.len() {
-            self.drain();
+        if kinds_before != self.kinds.len() && !self.collect_all(DRAIN_NS) {
+            self.flush_everything();
         }
         if let Some(handle) = subscriber {
             // SAFETY: the handle is our live subscription, and is not used again.
@@ -324,18 +340,20 @@ impl Session {
         }
     }
 
-    /// Gets every buffer back, by force only if the GPU takes long over what it has.
-    fn drain(&self) {
-        let deadline = clock::monotonic() + DRAIN_NS;
+    /// Flushes until the records of all that was launched so far have come, and says whether they did.
+    fn collect_all(&self, patience_ns: u64) -> bool {
+        let started = clock::monotonic();
         loop {
-            self.flush_with(0);
-            if !buffers::are_lent() {
-                return;
+            engines::when_safe(false, || self.flush_with(0));
+            if !buffers::are_lent_since(started) {
+                return true;
             }
-            if clock::monotonic() >= deadline {
-                return self.flush_everything();
+            if clock::monotonic() - started >= patience_ns {
+                return false;
             }
-            std::thread::sleep(GRACE);
+            // Each flush closes a buffer, so a long wait has fewer.
+            let waited = Duration::from_nanos(clock::monotonic() - started);
+            std::thread::sleep(RETRY.max(waited / 4));
         }
     }
 }

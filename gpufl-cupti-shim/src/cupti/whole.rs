@@ -30,6 +30,9 @@ fn change(edit: impl FnOnce(&mut State)) {
     edit(&mut state);
     let on = state.is_possible && (state.is_wanted || state.builders != 0);
     if let Some(client) = super::client().filter(|_| on != state.is_on) {
+        if on {
+            super::buffers::note_switch();
+        }
         let function = [client.api.disable_activity, client.api.enable_activity][usize::from(on)];
         // SAFETY: neither call takes a pointer.
         match unsafe { function(KIND_GRAPH_TRACE) } {

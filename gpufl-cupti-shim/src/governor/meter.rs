@@ -141,7 +141,7 @@ impl Meter {
         self.calls_before = gate::calls();
     }
 
-    /// Notes how long CUPTI took to go on or off.
+    /// Notes how long CUPTI took to go on or off, not counting the wait for a window's graphs.
     pub fn note_switch(&mut self, took_ns: u64) {
         self.switch_ns.update((took_ns as f64, 1.0));
     }

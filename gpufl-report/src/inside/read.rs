@@ -47,8 +47,10 @@ fn selected<'a>(
     batch: &'a RecordBatch,
 ) -> impl Iterator<Item = (usize, Origin)> + 'a {
     let (mut rows, window) = (Rows::new(source, table, batch), source.window_of(table));
-    (0..batch.num_rows())
-        .filter_map(move |row| rows.selects(row, window).then(|| (row, rows.origin(row).0)))
+    (0..batch.num_rows()).filter_map(move |row| match rows.selects(row, window) {
+        true => Some((row, rows.origin(row).0)),
+        false => None,
+    })
 }
 
 /// Each selected row with its kernel, and again with its line if it has one.

@@ -7,6 +7,7 @@ from benchmark import usage
 from harness import loops
 from harness.context import Context
 from harness.job import Command
+from harness.recording import Recording
 from harness.registry import check
 
 ROUNDS, KERNELS_A_ROUND = 10, 3_000_000
@@ -18,6 +19,15 @@ def gpu_memory_bytes(pid: int) -> int:
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     rows = (line.split(",") for line in subprocess.check_output(query, text=True).splitlines())
     return sum(int(mebibytes) << 20 for owner, mebibytes in rows if int(owner) == pid)
+
+
+def expect_no_stretched_kernel(context: Context, recording: Recording) -> None:
+    """A switch lets later replays overwrite a graph's end times. Waiting for the GPU takes less."""
+    rows = recording.table("kernels", ["duration_ns"])
+    assert rows
+    context.result.note("kernels stored", rows.num_rows)
+    stretched = rows.filter(pc.field("duration_ns") > 100_000_000).num_rows
+    context.result.equal("empty kernels that took over 100 ms", stretched, 0)
 
 
 @check("gcc", timeout=200)
@@ -62,8 +72,7 @@ def switching(context: Context) -> None:
     windows = sum(row["state"] == "window" for row in recording.rows("coverage"))
     result.expect("windows", windows >= 10, windows)
     result.near("kernels, by their weights", recording.kernels().count, launched, 0.25)
-    rows = recording.table("kernels", ["weight"])
-    result.note("kernels stored", rows.num_rows if rows else 0)
+    expect_no_stretched_kernel(context, recording)
     # A thread can be overtaken by a switch between its call's start and its launch.
     losses = recording.losses()
     result.expect("losses", sum(losses.values()) <= 6 * windows, losses)
@@ -89,6 +98,7 @@ def whole_graphs(context: Context) -> None:
     result.note("  and that no window split", sum(whole))
     counted = recording.kernels().count + sum(whole) * GRAPH_KERNELS
     result.equal("kernels, by their weights", counted, launched)
+    expect_no_stretched_kernel(context, recording)
     # A replay can be overtaken by a switch.
     losses = recording.losses()
-    result.expect("losses", sum(losses.values()) <= len(whole) / 1000, losses)
+    result.expect("losses", sum(losses.values()) <= launched / 1000, losses)

@@ -8,6 +8,7 @@ enum { MAX_CBID = 2048 };
 
 const struct sim_driver *sim_driver;
 _Thread_local int sim_no_flush;
+atomic_int sim_launching;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* A subscriber is never freed, since another thread may be about to call it. */
@@ -54,10 +55,12 @@ static void api_callback(struct sim_call *call, struct sim_handle *context,
 static void enter(struct sim_call *call, struct sim_handle *context) {
     call->correlation = next_correlation++;
     api_callback(call, context, CUPTI_API_ENTER);
+    sim_launching += !!call->symbol;
 }
 
 /* A subscriber that arrives during a call gets its exit with no entry. */
 static void leave(struct sim_call *call, struct sim_handle *context) {
+    sim_launching -= !!call->symbol;
     api_callback(call, context, CUPTI_API_EXIT);
 }
 

@@ -27,6 +27,9 @@ CUptiResult sim_called(const char *function, bool log);
 _Noreturn void sim_misuse(const char *what);
 CUptiResult sim_attach(void);
 
+/* How many threads are in mid-launch. */
+extern atomic_int sim_launching;
+
 bool sim_trace(const struct sim_work *);
 bool sim_graphs_whole(void);
 /* Whether kernels are traced one at a time, without which SASS metrics count nothing. */

@@ -72,6 +72,27 @@ static bool suffers(const struct sim_work *work, const char *kernel) {
     return kernel && work->kind == SIM_KERNEL && !strcmp(work->name, kernel);
 }
 
+/* As in the real one, a graph that is no longer traced writes its end times over those of its last
+ * traced replay. */
+static struct last_replay {
+    _Atomic uint64_t node, correlation, end;
+} last_replays[4096];
+
+static struct last_replay *last_replay(const struct sim_work *work) {
+    return &last_replays[(work->node ^ work->node >> 24) % 4096];
+}
+
+static void note_replay(const struct sim_work *work, bool is_traced) {
+    struct last_replay *last = last_replay(work);
+    if (is_traced) {
+        last->end = 0;
+        last->node = work->node;
+        last->correlation = work->correlation;
+    } else if (last->node == work->node) {
+        last->end = work->end;
+    }
+}
+
 bool sim_trace(const struct sim_work *work) {
     /* The record of a kernel that was replayed has no times. */
     struct sim_work untimed;
@@ -79,6 +100,7 @@ bool sim_trace(const struct sim_work *work) {
     /* Asking for both kinds of kernel record gives each kernel twice. */
     int copies = work->kind == SIM_REPLAY || enabled[sim_kind_of(work)];
     if (work->kind == SIM_KERNEL) copies += enabled[CUPTI_ACTIVITY_KIND_KERNEL];
+    if (work->node) note_replay(work, copies);
     for (int copy = 0; copy < copies; copy++) {
         if (suffers(work, sim_faults.drop)) sim_dropped++;
         else sim_buffer(work);
@@ -110,6 +132,9 @@ size_t sim_record_size(CUpti_ActivityKind kind) {
 void sim_write_record(const struct sim_work *work, void *record) {
     CUpti_ActivityKind kind = sim_kind_of(work);
     uint64_t start = work->start, end = work->end;
+    struct last_replay *last = last_replay(work);
+    if (work->node && last->node == work->node && last->correlation == work->correlation)
+        end = last->end ?: end;
     if (suffers(work, sim_faults.reversed_times)) start = work->end, end = work->start;
     if (suffers(work, sim_faults.early_start)) start -= EARLY_NS, end -= EARLY_NS;
     start += clock_offset;

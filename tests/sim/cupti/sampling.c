@@ -93,6 +93,7 @@ static CUptiResult set_started(bool on) {
 #define WHILE_ENABLED(name, type, body)                                                            \
     CUptiResult cuptiPCSampling##name(CUpti_PCSampling##type *p) {                                 \
         BLOCK(size, CUpti_PCSampling##type##Size);                                                 \
+        if (sim_launching > 0) sim_misuse("the sampler deadlocks with a launch");                  \
         return LOCKED(p->ctx == enabled ? (body) : CUPTI_ERROR_INVALID_OPERATION);                 \
     }
 
