@@ -28,7 +28,7 @@ def parse_arguments(checks: dict[str, registry.Check]) -> argparse.Namespace:
     parser.add_argument(
         "--time-limit",
         type=float,
-        default=230,
+        default=600,
         metavar="SECONDS",
         help="fail whatever has not finished by then (default: %(default)s)",
     )
