@@ -9,7 +9,7 @@ use super::gate;
 use super::plan::Cost;
 use crate::clock;
 
-// Measured on an H200 with CUDA 13.0. See docs/performance.md.
+// docs/performance.md sets these beside what was measured.
 /// What CUPTI's two callbacks add to a call.
 const CALLBACK_SECONDS: f64 = 0.25e-6;
 /// What making a record adds to a launch.
