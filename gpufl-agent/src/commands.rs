@@ -40,7 +40,7 @@ pub enum Command {
     /// Receive agents' Arrow Flight streams into one store
     Collect(Box<gpufl_sinks::CollectArgs>),
     #[command(flatten)]
-    Read(gpufl_report::command::Command),
+    Read(Box<gpufl_report::command::Command>),
 }
 
 impl Command {

@@ -187,8 +187,8 @@ impl Engine for Replayer {
     }
 
     fn close(&mut self, tools: &Tools) -> Outcome {
-        // SAFETY: the profiler is alive, and is not used again.
         tools.inside(self.context, || {
+            // SAFETY: the profiler is alive, and is not used again.
             unsafe {
                 call!(
                     tools,

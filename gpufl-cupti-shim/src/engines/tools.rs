@@ -167,10 +167,10 @@ impl Tools {
 /// # Safety
 /// `pointer` must be null, or a C string that lasts for `'a`.
 pub unsafe fn text<'a>(pointer: *const c_char) -> &'a [u8] {
-    // SAFETY: by the caller's promise.
     if pointer.is_null() {
         &[]
     } else {
+        // SAFETY: by the caller's promise.
         unsafe { CStr::from_ptr(pointer) }.to_bytes()
     }
 }

@@ -36,12 +36,15 @@ impl Origin {
     }
 }
 
+/// A stack and a range path.
+type OriginKey = (StackId, Option<Arc<str>>);
+
 /// One kernel's GPU time.
 #[derive(Default)]
 pub struct Shares {
     /// All of it, with that of launches which are left out of the recording.
     pub total_ns: u64,
-    pub origins: BTreeMap<(StackId, Option<Arc<str>>), (Origin, u64)>,
+    pub origins: BTreeMap<OriginKey, (Origin, u64)>,
 }
 
 impl Shares {
