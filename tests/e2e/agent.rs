@@ -42,6 +42,22 @@ fn it_traces_a_running_job_while_it_runs_and_leaves_the_neighbour_alone() {
 }
 
 #[test]
+fn a_descendant_is_followed_after_its_parent_has_exited() {
+    let session = session!().with_installed_shim();
+    // The subshell is gone before the job starts, and the outer shell never uses the GPU.
+    let script =
+        r#"exec 3<&0; echo ready; read go; (sleep 0.2 && exec "$0" serve <&3 &); sleep 600"#;
+    let mut job = session.serve(&["sh", "-c", script, &program("launches.c")]);
+    let agent = Agent::of(&session, &job, &[]);
+    job.send("go");
+    job.expect("ready");
+    agent.wait_for(1, "traced");
+    job.ask("orphaned 7");
+    let expected = totals([(format!("{SERVED};orphaned"), 7)]);
+    assert_eq!(agent.stop().profile("launches"), expected);
+}
+
+#[test]
 fn names_that_were_registered_before_it_came_are_known() {
     let session = session!().with_installed_shim();
     let mut job = session.serve(&[&annotated(), "serve"]);
