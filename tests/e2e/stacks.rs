@@ -119,6 +119,20 @@ fn a_library_that_takes_the_address_of_an_unloaded_one_has_its_own_names() {
 }
 
 #[test]
+fn a_replaced_library_has_its_own_names_even_before_gpufl_notices() {
+    let (one, two) = (built(plugin("site_one")), built(plugin("site_two")));
+    let session = session!();
+    // The job stops gpufl once the first library's stack is known, and it goes on only at the end.
+    let script = r#""$0" plugins "$1" "$1" "$2" | { read a; read b; kill -STOP $PPID; cat; }; kill -CONT $PPID"#;
+    let job = ["sh", "-c", script, &program("stacks.cpp"), &one, &two];
+    let through = |site| format!("main;plugins;plugin_run;{site};cuLaunchKernel;plugged");
+    assert_eq!(
+        session.record(&job).profile("launches"),
+        totals([(through("site_one"), 200), (through("site_two"), 100)])
+    );
+}
+
+#[test]
 fn a_200_ms_job_with_a_450_mb_library_has_symbols_within_the_memory_budget() {
     // Holes keep the file from taking its size on disk.
     let huge = plugin("in_huge").flags("-DHUGE");

@@ -65,6 +65,7 @@ FRAME static void plugins(char **arguments) {
         if (!library) exit(fprintf(stderr, "%s\n", dlerror()));
         auto run = reinterpret_cast<void (*)(CUfunction)>(dlsym(library, "plugin_run"));
         printf("%p\n", reinterpret_cast<void *>(run));
+        fflush(stdout);
         CUfunction function = kernel("plugged");
         for (int i = 0; i < 100; i++) {
             run(function);

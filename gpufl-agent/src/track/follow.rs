@@ -315,10 +315,18 @@ impl Workshop {
             None
         } else if event.known_stack != 0 {
             process.followed.as_ref().and_then(|followed| {
-                let mut generations = std::iter::once(&followed.known).chain(&followed.previous);
-                generations
-                    .find(|known| known.generation == event.header.generation)?
-                    .get(event.known_stack)
+                let is_current = followed.known.generation == event.header.generation;
+                if is_current {
+                    return followed.known.get(event.known_stack);
+                }
+                let previous = followed.previous.as_ref();
+                let known = previous.filter(|known| known.generation == event.header.generation)?;
+                let stack = known.get(event.known_stack)?;
+                Some(unwind::placed_anew(
+                    stack,
+                    &process.space,
+                    event.header.time_ns,
+                ))
             })
         } else {
             unwind::unwind(&mut self.unwinder, process, &event, pages, now).map(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use gpufl_abi::ring::{Blob, Event, MAX_STACK_PAGES, Source};
-use gpufl_stacks::{Missing, Registers, Stack, Unwinder};
+use gpufl_stacks::{AddressSpace, Frame, Missing, Registers, Stack, Unwinder};
 
 use super::process::Process;
 use crate::clock::SECOND;
@@ -103,6 +103,36 @@ pub fn passing(stack: Stack) -> Arc<NativeStack> {
     Arc::new(NativeStack {
         id: 0,
         frames: stack.frames,
+        end: stack.end,
+    })
+}
+
+/// A known stack, with the files that were at its addresses at `time`. eBPF goes on recognizing it for
+/// a moment after a library has taken another's place.
+pub fn placed_anew(stack: Arc<NativeStack>, space: &AddressSpace, time: u64) -> Arc<NativeStack> {
+    let place = |frame: &Frame| {
+        let mapping = space.find(time, frame.address.saturating_sub(frame.is_return.into()));
+        match mapping.filter(|mapping| mapping.module.is_some()) {
+            Some(mapping) => Frame {
+                module: mapping.module.clone(),
+                offset: mapping.offset_of(frame.address),
+                ..frame.clone()
+            },
+            None => frame.clone(),
+        }
+    };
+    let frames: Vec<_> = stack.frames.iter().map(place).collect();
+    let place_of = |frame: &Frame| (frame.module.as_ref().map(Arc::as_ptr), frame.offset);
+    if frames
+        .iter()
+        .map(place_of)
+        .eq(stack.frames.iter().map(place_of))
+    {
+        return stack;
+    }
+    Arc::new(NativeStack {
+        id: 0,
+        frames,
         end: stack.end,
     })
 }
