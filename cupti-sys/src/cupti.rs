@@ -41,6 +41,17 @@ functions! {
 }
 
 impl Cupti {
+    /// Turns a kind of activity record on or off, and gives CUPTI's result.
+    pub fn set_activity(&self, kind: u32, on: bool) -> u32 {
+        let function = if on {
+            self.enable_activity
+        } else {
+            self.disable_activity
+        };
+        // SAFETY: neither call takes a pointer.
+        unsafe { function(kind) }
+    }
+
     /// A result's name and number.
     pub fn describe(&self, result: u32) -> String {
         let mut name = std::ptr::null();

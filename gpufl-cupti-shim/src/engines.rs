@@ -64,7 +64,7 @@ trait Engine: Send {
         Ok(())
     }
 
-    /// Sends what it has, without waiting for the GPU.
+    /// Sends what it has.
     fn collect(&mut self, _: &Tools) -> Outcome {
         Ok(())
     }
@@ -126,17 +126,17 @@ pub fn follow(client: &'static Client, subscriber: *mut c_void) {
 /// Does `work` with CUPTI on the shim's thread, once that is safe. If an engine is on and the job's
 /// calls leave no lull, it is not done. `is_urgent` waits longer for one.
 pub fn when_safe<T>(is_urgent: bool, work: impl FnOnce() -> T) -> Option<T> {
-    let lull = match (is_on(), is_urgent) {
-        (false, _) => None,
-        (true, false) => Some(Lull::find(lull::BRIEFLY)?),
-        (true, true) => Some(Lull::insist()?),
-    };
-    if lull.is_some() {
-        drive(|engine, tools| {
-            engine.settle(tools);
-            Ok(())
-        });
+    if !is_on() {
+        return Some(work());
     }
+    let _lull = match is_urgent {
+        true => Lull::insist()?,
+        false => Lull::find(lull::BRIEFLY)?,
+    };
+    drive(|engine, tools| {
+        engine.settle(tools);
+        Ok(())
+    });
     Some(work())
 }
 

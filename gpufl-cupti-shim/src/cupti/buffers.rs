@@ -39,8 +39,8 @@ static LENT: Mutex<Lent> = Mutex::new(Lent {
     last_request_ns: 0,
 });
 
-/// Buffers that were taken from CUPTI by force, and when. They are freed only later, in case a launch
-/// was still writing its record.
+/// Buffers that were taken from CUPTI by force, and until when each is kept, in case a launch was
+/// still writing its record.
 static TAKEN: Mutex<Vec<(usize, u64)>> = Mutex::new(Vec::new());
 static IS_FORCED: AtomicBool = AtomicBool::new(false);
 const KEEP_NS: u64 = 10 * clock::SECOND;

@@ -39,7 +39,7 @@ const COOLING_NS: u64 = clock::SECOND;
 const RETRY: Duration = Duration::from_millis(2);
 /// How long a thread that has just been called back gets to leave CUPTI.
 const GRACE: Duration = Duration::from_millis(10);
-
+/// A period of flushing that no recording reaches in practice.
 const NEVER_MS: u32 = 24 * 60 * 60 * 1000;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
@@ -192,8 +192,7 @@ impl Session {
     }
 
     fn enable(&mut self, kind: u32) -> u32 {
-        // SAFETY: the call takes no pointer.
-        let result = unsafe { (self.client.api.enable_activity)(kind) };
+        let result = self.client.api.set_activity(kind, true);
         if result == SUCCESS && !self.kinds.contains(&kind) {
             self.kinds.push(kind);
         }
@@ -287,9 +286,7 @@ impl Session {
 
     fn set(&self, kind: u32, on: bool) {
         let api = &self.client.api;
-        let function = [api.disable_activity, api.enable_activity][usize::from(on)];
-        // SAFETY: neither call takes a pointer.
-        let result = unsafe { function(kind) };
+        let result = api.set_activity(kind, on);
         if result != SUCCESS {
             let error = api.describe(result);
             status::lock().note(&format!("switching CUPTI on or off gave {error}"));
@@ -319,8 +316,7 @@ impl Session {
             buffers::note_switch();
         }
         for kind in self.kinds.extract_if(.., |kind| should_disable(*kind)) {
-            // SAFETY: the call takes no pointer.
-            unsafe { (api.disable_activity)(kind) };
+            api.set_activity(kind, false);
         }
         let subscriber = (self.subscriber.take()).map(std::ptr::with_exposed_provenance_mut);
         // A forced flush or an unsubscription can crash a job that is in mid-launch. So the callbacks

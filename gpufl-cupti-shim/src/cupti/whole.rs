@@ -33,9 +33,7 @@ fn change(edit: impl FnOnce(&mut State)) {
         if on {
             super::buffers::note_switch();
         }
-        let function = [client.api.disable_activity, client.api.enable_activity][usize::from(on)];
-        // SAFETY: neither call takes a pointer.
-        match unsafe { function(KIND_GRAPH_TRACE) } {
+        match client.api.set_activity(KIND_GRAPH_TRACE, on) {
             SUCCESS => state.is_on = on,
             _ => state.is_possible = false,
         }
