@@ -94,8 +94,7 @@ def known_kernels(context: Context) -> None:
     with context.part("patching"):
         # CUPTI gives no times for a graph's kernels while it patches.
         check_instructions(context, record("patched", "--sass-metrics", untimed=2))
-    limited = context.record(program, "--sass-metrics", "--kernel=^(str|uni)", name="limited")
-    rows = inside(context, limited)
+    rows = inside(context, record("limited", "--sass-metrics", "--kernel=^(str|uni)"))
     kernels = {row["kernel"].partition("(")[0] for row in rows["instructions"]}
     result.equal("kernels that --kernel lets in", kernels, {"strided", "uniform"})
 
