@@ -42,8 +42,8 @@ fn names_stay_text() {
         let text = store.run(&[words, &["--group-by", "rank"]].concat());
         assert_mentions(&text, &["img s"]);
         assert!(
-            !text.contains(['\x1b', '\u{9b}']) && !text.contains("b\n"),
-            "{words:?}"
+            !text.contains(['\x1b', '\u{9b}']) && !text.contains("¶\n"),
+            "{words:?} gave:\n{text}"
         );
         if words
             .iter()

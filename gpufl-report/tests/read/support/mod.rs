@@ -11,8 +11,9 @@ use tempfile::TempDir;
 
 pub use self::job::*;
 
-/// Markup, a folded line's separator, a line break, an escape code, and a number at the end.
-pub const HOSTILE: &str = "</script><img src=x onerror=alert(1)>|a;b\n\x1b[2J\u{9b} 5";
+/// Markup, a folded line's separator, a line break, an escape code, and a number at the end. No id or
+/// path has the sign that stands before the break, so only this text can end a line with it.
+pub const HOSTILE: &str = "</script><img src=x onerror=alert(1)>|a;¶\n\x1b[2J\u{9b} 5";
 
 /// Cargo builds the examples along with the tests.
 pub fn gpufl() -> PathBuf {
