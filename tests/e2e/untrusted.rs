@@ -59,8 +59,14 @@ fn any_values_in_records_leave_a_store_that_every_reader_opens() {
     assert!(!store.read("report", &[]).contains('\x1b'));
     store.read("report", &["--format", "html"]);
     store.read("export", &["--format", "ndjson"]);
-    let strays = "SELECT count(*) FROM kernels WHERE abs(epoch(start) - epoch(now())) > 86400";
-    assert_eq!(store.sql(strays), ["0"]);
+    // A time can be no earlier than the boot, and no later than a minute from now.
+    let uptime = std::fs::read_to_string("/proc/uptime").unwrap();
+    let uptime = uptime.split(' ').next().unwrap();
+    let strays = format!(
+        "SELECT count(*) FROM kernels
+         WHERE epoch(start) - epoch(now()) NOT BETWEEN -{uptime} - 60 AND 60"
+    );
+    assert_eq!(store.sql(&strays), ["0"]);
 }
 
 #[test]

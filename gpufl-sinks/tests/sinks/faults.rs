@@ -38,6 +38,8 @@ fn a_server_that_is_down_then_killed_in_mid_request_gets_everything() {
         wait_until(|| first.requests().len() == 6);
         let mut requests = first.requests().clone();
         drop(first);
+        // Another test's child holds a copy of the listener until it execs.
+        wait_until(|| std::net::TcpStream::connect(("127.0.0.1", port)).is_err());
         let second = Mock::start_on(port, None, |_, _| Reply::Accept);
         assert!(sinks.finish(LONG)[0].is_complete());
         requests.extend(second.requests().clone());

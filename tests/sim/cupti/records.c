@@ -93,12 +93,22 @@ static void note_replay(const struct sim_work *work, bool is_traced) {
     }
 }
 
+/* A switch does not take effect between the kernels of one replay. */
+static bool is_enabled_for(const struct sim_work *work) {
+    static _Thread_local uint64_t replay;
+    static _Thread_local bool was_enabled;
+    bool is_enabled = enabled[sim_kind_of(work)];
+    if (!work->node || work->kind != SIM_KERNEL || !work->correlation) return is_enabled;
+    if (replay != work->correlation) replay = work->correlation, was_enabled = is_enabled;
+    return was_enabled;
+}
+
 bool sim_trace(const struct sim_work *work) {
     /* The record of a kernel that was replayed has no times. */
     struct sim_work untimed;
     if (sim_inside(work)) untimed = *work, untimed.end = 0, work = &untimed;
     /* Asking for both kinds of kernel record gives each kernel twice. */
-    int copies = work->kind == SIM_REPLAY || enabled[sim_kind_of(work)];
+    int copies = work->kind == SIM_REPLAY || is_enabled_for(work);
     if (work->kind == SIM_KERNEL) copies += enabled[CUPTI_ACTIVITY_KIND_KERNEL];
     if (work->node) note_replay(work, copies);
     for (int copy = 0; copy < copies; copy++) {

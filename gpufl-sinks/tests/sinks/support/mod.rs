@@ -40,12 +40,15 @@ pub fn wait_until(mut holds: impl FnMut() -> bool) {
     wait_for(|| holds().then_some(()));
 }
 
+/// A port that refuses connections until a server binds it. It stays reserved, so that the system
+/// gives it to nobody else meanwhile.
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let port = socket.local_addr().unwrap().port();
+    std::mem::forget(socket);
+    port
 }
 
 pub fn config(flags: &str) -> Result<SinksConfig, gpufl_sinks::Error> {
