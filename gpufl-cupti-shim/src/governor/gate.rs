@@ -56,7 +56,8 @@ static SEED: AtomicU64 = AtomicU64::new(0);
 
 /// The share of stacks to take, in parts of 2^32.
 static STACK_SHARE: AtomicU32 = AtomicU32::new(0);
-/// Recent launches of each kernel, by a hash of its handle.
+/// Recent launches of each kernel, by two hashes of its handle. The lower count holds, so a rare kernel
+/// seldom passes for a frequent one that shares a slot.
 static LAUNCHES: [AtomicU32; 1 << 12] = [const { AtomicU32::new(0) }; 1 << 12];
 /// A kernel with no more recent launches than this keeps all its stacks.
 const RARE: u64 = 4;
@@ -124,8 +125,9 @@ pub fn window() -> u32 {
 
 /// The draw ignores who launches, so a kernel's stacks are taken in proportion to its callers.
 fn wins_stack(kernel: u64, call: u64) -> bool {
-    let count = &LAUNCHES[scramble(kernel) as usize % LAUNCHES.len()];
-    let launches = u64::from(count.fetch_add(1, Relaxed)) + 1;
+    let count = |hash: u64| LAUNCHES[hash as usize % LAUNCHES.len()].fetch_add(1, Relaxed);
+    let hash = scramble(kernel);
+    let launches = u64::from(count(hash).min(count(hash >> 32))) + 1;
     let draw = scramble(call.wrapping_add(SEED.load(Relaxed))) >> 32;
     draw < STACK_SHARE.load(Relaxed).into() || draw * launches < RARE << 32
 }
