@@ -67,7 +67,9 @@ fn admit(ring: &RingBuf, loss: Loss, header: &Header, bytes: u64) -> Option<u64>
     // SAFETY: a preallocated map never frees a value.
     match USAGE.get_ptr_mut(key).map(|usage| unsafe { &mut *usage }) {
         Some([since, spent]) if *since == period => {
-            if used > size / 2 && *spent > config!(budget_bytes) {
+            // The last quarter is kept for those that send little.
+            let share = config!(budget_bytes) >> if used > size / 4 * 3 { 4 } else { 0 };
+            if used > size / 2 && *spent > share {
                 return None;
             }
             atomic_add(spent, bytes);
