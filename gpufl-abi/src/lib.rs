@@ -38,6 +38,12 @@ pub const CALL_PROBE: &str = "call";
 /// The probe `batch(address of a `[`batch::Header`]`, length in bytes)`.
 pub const BATCH_PROBE: &str = "batch";
 
+/// Whether a variable of the job, such as `GPUFL_OPT_OUT`, is on. The shim and the agent must agree.
+pub fn is_on(value: &[u8]) -> bool {
+    const OFF: [&[u8]; 5] = [b"", b"0", b"false", b"no", b"off"];
+    !OFF.iter().any(|off| value.eq_ignore_ascii_case(off))
+}
+
 /// The text of a fixed-size field: its bytes up to the first NUL.
 pub fn text_field(field: &[u8]) -> &[u8] {
     field.split(|&byte| byte == 0).next().unwrap_or(field)

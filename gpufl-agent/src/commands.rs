@@ -9,7 +9,6 @@ mod pause;
 mod record;
 mod signals;
 mod sinks;
-mod values;
 
 use std::process::ExitCode;
 
@@ -88,10 +87,4 @@ fn recorded_settings(no_allocations: bool, cpu_frequency: u32) -> gpufl_store::L
         ("cpu_frequency".into(), cpu_frequency.to_string()),
     ]
     .into()
-}
-
-fn host_name() -> String {
-    nix::unistd::gethostname()
-        .map(|name| name.to_string_lossy().into_owned())
-        .unwrap_or_else(|_| "unknown".into())
 }

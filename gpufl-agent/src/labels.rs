@@ -23,6 +23,16 @@ const JOB_VARIABLES: [&str; 4] = [
     "LSB_JOBID",
     "TORCHELASTIC_RUN_ID",
 ];
+const HOST_KEY: &str = "host";
+/// Readers and sinks take these from each row, so a label cannot replace them.
+const OWN_KEYS: [&str; 6] = [
+    "gpu_uuid",
+    "gpu_model",
+    "pid",
+    "process",
+    "range",
+    "estimated",
+];
 const NAMESPACE_FILE: &str = "var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
 /// The user's own labels. They replace those that gpufl finds.
@@ -82,7 +92,7 @@ impl Facts {
             opted_out: sources
                 .variables
                 .get("GPUFL_OPT_OUT")
-                .is_some_and(|value| value == "1"),
+                .is_some_and(|value| gpufl_abi::is_on(value.as_bytes())),
             namespaced: procfs::status_field(pid, "NSpid")
                 .is_some_and(|ids| ids.split_whitespace().count() > 1),
         })
@@ -123,10 +133,35 @@ pub fn check_key(key: &str) -> Result<(), String> {
             "{key:?} is not a label's key; use letters, digits and _ . - /"
         ));
     }
-    if ["gpu_uuid", "gpu_model"].contains(&key) {
-        return Err(format!("{key} is set for each GPU; choose another key"));
+    if OWN_KEYS.contains(&key) {
+        return Err(format!("gpufl sets {key} itself; choose another key"));
     }
     Ok(())
+}
+
+/// The same for a label whose value each process gives.
+pub fn check_key_of_variable(key: &str) -> Result<(), String> {
+    match key {
+        HOST_KEY => {
+            Err("host is the same for all processes; give it with --label host=NAME".into())
+        }
+        _ => check_key(key),
+    }
+}
+
+/// Parses `KEY=VARIABLE`.
+pub fn parse_variable(text: &str) -> Result<(String, String), String> {
+    let (key, variable) = parse_pair(text)?;
+    check_key_of_variable(&key).map(|()| (key, variable))
+}
+
+/// The host's name, unless the user's `labels` give another.
+pub fn host(labels: &[(String, String)]) -> String {
+    let given = labels.iter().rfind(|(key, _)| key == HOST_KEY);
+    given
+        .map(|(_, name)| name.clone())
+        .or_else(|| Some(nix::unistd::gethostname().ok()?.to_string_lossy().into()))
+        .unwrap_or_else(|| "unknown".into())
 }
 
 /// Parses `KEY=VALUE`.

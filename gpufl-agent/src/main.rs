@@ -8,6 +8,7 @@ mod heap;
 mod join;
 mod labels;
 mod logging;
+mod losses;
 mod metrics;
 mod pipeline;
 mod probes;
@@ -47,6 +48,6 @@ fn main() -> ExitCode {
     logging::start();
     command.run().unwrap_or_else(|error| {
         logging::say(&format!("{error:#}"));
-        ExitCode::FAILURE
+        (error.downcast_ref()).map_or(ExitCode::FAILURE, gpufl_report::Error::exit_code)
     })
 }

@@ -25,6 +25,7 @@ pub use self::select::{Policy, Selection};
 use self::unwind::Pages;
 use crate::capture::{Change, Record, Round};
 use crate::clock::{MILLISECOND, SECOND};
+use crate::losses;
 use crate::probes::{LossCounters, Tables};
 use crate::shim::ControlAddress;
 use crate::step::{Item, Step};
@@ -87,7 +88,7 @@ impl Tracker {
         };
         for record in round.sideband.drain(..) {
             if let Change::Lost { count } = record.change {
-                step.losses.push(("process_events_lost", count));
+                step.losses.push((losses::PROCESS_EVENTS_LOST, count));
             }
             self.census.apply(record, &mut self.workshop);
         }
@@ -167,6 +168,13 @@ impl Tracker {
         if is_batch {
             if let Some(state) = last_state(bytes) {
                 self.workshop.shim_said(process, state, now);
+                // A stop must flush this shim, however soon it comes.
+                let mut overview = self.overview.lock().unwrap_or_else(PoisonError::into_inner);
+                for shim in process.shims() {
+                    if !overview.shims.contains(&shim) {
+                        overview.shims.push(shim);
+                    }
+                }
             }
             self.workshop.items.push((
                 process.key,

@@ -30,7 +30,7 @@ pub fn enter() {
 }
 
 pub fn is_set(variable: &str) -> bool {
-    std::env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
+    std::env::var_os(variable).is_some_and(|value| gpufl_abi::is_on(value.as_encoded_bytes()))
 }
 
 pub fn opted_out() -> bool {

@@ -16,6 +16,6 @@ struct Arguments {
 fn main() -> ExitCode {
     Arguments::parse().command.run().unwrap_or_else(|error| {
         eprintln!("gpufl: {error}");
-        ExitCode::FAILURE
+        error.exit_code()
     })
 }

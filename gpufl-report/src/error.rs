@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 /// Why a query or a command failed.
 #[derive(Debug, thiserror::Error)]
@@ -27,6 +28,16 @@ pub enum Error {
     /// The result could not be written.
     #[error("cannot write the result: {0}")]
     Output(io::Error),
+}
+
+impl Error {
+    /// The status to exit with. Wrong options give 2, as they do where clap refuses them.
+    pub fn exit_code(&self) -> ExitCode {
+        match self {
+            Self::Usage(_) => ExitCode::from(2),
+            _ => ExitCode::FAILURE,
+        }
+    }
 }
 
 // By hand, since `#[from]` would make callers print the cause twice.

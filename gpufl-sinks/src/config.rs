@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer};
 
-use crate::Error;
 use crate::secret::Secret;
+use crate::{Error, values};
 
 /// A kind of back end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -98,8 +98,8 @@ from_text! {
     bool => str::parse::<bool>;
     Compression => |text| <Compression as clap::ValueEnum>::from_str(text, false).or(Err("expected gzip or none"));
     Frames => |text| clap::ValueEnum::from_str(text, false).map(Frames).or(Err("expected default, python, native or all"));
-    Period => |text| match humantime::parse_duration(text) {
-        Ok(duration) if !duration.is_zero() && duration.as_secs() <= 86_400 => Ok(Period(duration)),
+    Period => |text| match values::period(text) {
+        Ok(duration) if duration.as_secs() <= 86_400 => Ok(Period(duration)),
         _ => Err("expected a time such as 10s, of at most 1 day"),
     };
     Vec<String> => |text: &str| Ok::<_, String>(text.split(',').map(str::trim).filter(|key| !key.is_empty()).map(String::from).collect());
@@ -189,6 +189,20 @@ impl SinksConfig {
     /// Whether no sink is set.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Every file that the settings name.
+    pub fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let paths = self.0.values_mut().flat_map(|sink| {
+            [
+                &mut sink.ca_file,
+                &mut sink.cert_file,
+                &mut sink.key_file,
+                &mut sink.bearer_token_file,
+                &mut sink.password_file,
+            ]
+        });
+        paths.flatten()
     }
 }
 

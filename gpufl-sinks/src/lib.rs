@@ -18,6 +18,7 @@ mod push;
 mod secret;
 mod sink;
 mod upload;
+pub mod values;
 
 pub use crate::collect::CollectArgs;
 pub use crate::config::{SinkArgs, SinkConfig, SinkKind, SinksConfig};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpufl_store::{AGGREGATE_INTERVAL, AggregateColumns, Store, Table, Timestamp};
 
 use crate::driver::Mode;
-use crate::{Error, SinkArgs, SinkStatus, Sinks, SinksConfig};
+use crate::{Error, SinkArgs, SinkStatus, Sinks, SinksConfig, values};
 
 /// Send a recording to a back end
 #[derive(Clone, Debug, clap::Args)]
@@ -24,7 +24,7 @@ pub struct PushArgs {
     #[arg(long)]
     again: bool,
     /// Give up on a back end that has taken nothing for this long
-    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "D", default_value = "15s", value_parser = values::duration)]
     retry_for: Duration,
     #[command(flatten)]
     sinks: SinkArgs,

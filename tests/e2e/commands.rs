@@ -29,7 +29,7 @@ fn env_installs_a_shim_that_anyone_can_load_and_replaces_it_only_by_rename() {
 fn env_quotes_its_paths_for_the_shell() {
     let session = Session::new();
     let directory = session.path("it's;`id`*");
-    let exports = run(&mut session.gpufl(&["env", "--dir", &directory])).succeeded();
+    let exports = run(&mut session.gpufl(&["env", "--shim-dir", &directory])).succeeded();
     let script = format!(r#"{}ls "$CUDA_INJECTION64_PATH""#, exports.stdout);
     let listed = run(&mut session.command(&["sh", "-ec", &script])).succeeded();
     assert!(listed.stdout.starts_with(&directory), "{listed:?}");

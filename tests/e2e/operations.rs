@@ -3,7 +3,8 @@
 use std::fs;
 
 use crate::support::{
-    Agent, NOBODY, Running, Session, assert_mentions, program, run, session, totals, wait_until,
+    Agent, Cgroup, NOBODY, Running, Session, assert_mentions, program, run, session, skip, totals,
+    wait_until,
 };
 
 const READINGS: &str = "
@@ -164,4 +165,24 @@ fn an_unknown_key_is_an_error_that_names_the_line() {
     fs::write(session.path("gpufl.toml"), "store = 'a'\n\nlisetn = 1\n").unwrap();
     let check = run(&mut session.gpufl(&["agent", "--config", "gpufl.toml", "--check"])).failed();
     assert_mentions(&check.stderr, &["gpufl.toml", "line 3", "lisetn"]);
+}
+
+#[test]
+fn an_agent_for_a_control_group_installs_the_shim_for_jobs_to_come() {
+    let session = session!();
+    let Some(cgroup) = Cgroup::new("") else {
+        return skip("it needs version 2 of control groups, writable");
+    };
+    let agent = Agent::of_cgroup(&session, &cgroup, &[]);
+    assert!(fs::exists(session.path("shim/libgpufl_cupti_shim.so")).unwrap());
+    agent.stop();
+}
+
+#[test]
+fn a_host_label_names_the_host_in_every_row() {
+    let (agent, _job, _session) = agent_after_five_launches(session!(), &["--label", "host=east7"]);
+    assert_eq!(
+        agent.stop().sql("SELECT DISTINCT host FROM kernels"),
+        ["east7"]
+    );
 }

@@ -20,7 +20,7 @@ use super::engines::Lease;
 use super::signals::Signals;
 use crate::budget::Teller;
 use crate::capture::Watch;
-use crate::labels::LabelRules;
+use crate::labels::{self, LabelRules};
 use crate::metrics::{self, nvml::GpuSampler};
 use crate::pipeline::{Memory, Prepared};
 use crate::track::{Attacher, Policy, Selection};
@@ -83,21 +83,19 @@ impl Agent {
         let cpu_frequency = settings.cpu_frequency.unwrap_or(DEFAULT_CPU_FREQUENCY);
         let mut prepared = Prepared::new(Memory::LEAN, &watch, cpu_frequency)?;
         let no_allocations = settings.no_allocations.unwrap_or(false);
-        let mut recording = Recording::new(super::host_name(), "agent", Timestamp::now());
+        let mut recording =
+            Recording::new(labels::host(&settings.label), "agent", Timestamp::now());
         recording.settings = super::recorded_settings(no_allocations, cpu_frequency);
         let budget = settings.max_overhead.unwrap_or_default();
         (recording.settings).insert("max_overhead".into(), budget.to_string());
         recording.settings.extend(lease.recorded());
         let writer = Writer::open(store, recording, options)?;
         let sinks = Arc::new(Mutex::new(Some(Sinks::start(store, &sinks)?)));
-        if selection.is_everything() {
-            share_shim(
-                &mut prepared.attacher,
-                settings
-                    .shim_dir
-                    .as_deref()
-                    .unwrap_or(shim::SYSTEM_FOLDER.as_ref()),
-            );
+        // The jobs that --pid names have started already, with whichever shim they have.
+        if !matches!(watch, Watch::Processes(_)) {
+            let folder = settings.shim_dir.as_deref();
+            let attacher = selection.is_everything().then_some(&mut prepared.attacher);
+            provide_shim(folder.unwrap_or(shim::SYSTEM_FOLDER.as_ref()), attacher);
         }
         let metrics_interval = Some(
             settings
@@ -212,11 +210,16 @@ fn writer_options(settings: &Settings) -> anyhow::Result<WriterOptions> {
     })
 }
 
-/// Attaches to the installed shim by its path, so that a new job is traced from its first launch.
-fn share_shim(attacher: &mut Attacher, folder: &Path) {
-    let shared =
-        shim::install(folder, Default::default()).and_then(|library| attacher.share_shim(&library));
-    if let Err(error) = shared {
-        tracing::warn!("a job's first launches may be missed: {error:#}");
+/// Installs the shim. An `attacher` attaches to it by its path, and so traces every new job from its
+/// first launch.
+fn provide_shim(folder: &Path, attacher: Option<&mut Attacher>) {
+    match (shim::install(folder, Default::default()), attacher) {
+        (Err(error), _) => tracing::warn!("{error:#}. Jobs need a copy of their own"),
+        (Ok(library), Some(attacher)) => {
+            if let Err(error) = attacher.share_shim(&library) {
+                tracing::warn!("a job's first launches may be missed: {error:#}");
+            }
+        }
+        (Ok(_), None) => {}
     }
 }

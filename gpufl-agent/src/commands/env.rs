@@ -14,13 +14,13 @@ use crate::shim;
 pub struct Env {
     /// Where to put the shim [default: /var/lib/gpufl-shim, or ~/.local/share/gpufl without root]
     #[arg(long, value_name = "DIR", env = "GPUFL_SHIM_DIR")]
-    dir: Option<PathBuf>,
+    shim_dir: Option<PathBuf>,
 }
 
 impl Env {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let install = |folder: PathBuf| shim::install(&folder, Settings::default());
-        let path = match self.dir {
+        let path = match self.shim_dir {
             Some(folder) => install(folder)?,
             // This succeeds for anyone once root has put the same shim there.
             None => install(shim::SYSTEM_FOLDER.into())

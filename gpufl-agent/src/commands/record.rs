@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use gpufl_abi::control::{Settings, flags};
+use gpufl_sinks::values;
 use gpufl_sinks::{SinkArgs, Sinks};
 use gpufl_store::{Access, Recording, Timestamp, Writer, WriterOptions};
 
@@ -25,7 +26,6 @@ use self::user::User;
 use self::witness::Witness;
 use super::engines::{EngineArgs, Lease};
 use super::signals::Signals;
-use super::values;
 use crate::budget::{Budget, Teller};
 use crate::capture::Watch;
 use crate::labels::{self, LabelRules};
@@ -71,7 +71,7 @@ pub struct Record {
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = labels::parse_pair)]
     labels: Vec<(String, String)>,
     /// Add a label from each process's own environment
-    #[arg(long = "label-from-env", value_name = "KEY=VARIABLE", value_parser = labels::parse_pair)]
+    #[arg(long = "label-from-env", value_name = "KEY=VARIABLE", value_parser = labels::parse_variable)]
     labels_from_env: Vec<(String, String)>,
     /// The command and its arguments
     #[arg(
@@ -224,7 +224,7 @@ impl Record {
         user: &User,
         selection: Selection,
     ) -> anyhow::Result<Session> {
-        let host = super::host_name();
+        let host = labels::host(&self.labels);
         let names = output::Names {
             host: &host,
             pid: self.pid.unwrap_or_else(std::process::id),

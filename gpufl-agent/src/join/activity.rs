@@ -10,11 +10,11 @@ use gpufl_abi::control::Tracing;
 use gpufl_store::{Bits, Device};
 
 use super::Shared;
-use super::calls::MALFORMED;
 use super::operation::{KernelName, Operation, Work};
 use super::process::Process;
 use super::thinning::state_name;
 use crate::clock::{MILLISECOND, SECOND};
+use crate::losses;
 
 /// The noise of reading two clocks. A smaller change is ignored, so that it cannot reorder kernels.
 const CLOCK_NOISE: u64 = MILLISECOND / 20;
@@ -64,7 +64,7 @@ impl<'a> Context<'a> {
 impl Process {
     pub(super) fn batch(&mut self, sent: u64, bytes: &[u8], shared: &mut Shared) {
         let Ok(reader) = Reader::new(bytes) else {
-            return self.lose(MALFORMED, 1);
+            return self.lose(losses::MALFORMED, 1);
         };
         let mut context = Context {
             sent,
@@ -77,7 +77,7 @@ impl Process {
                 .and_then(|record| self.record(record, &mut context, shared))
                 .is_none()
             {
-                self.lose(MALFORMED, 1);
+                self.lose(losses::MALFORMED, 1);
             }
         }
     }
@@ -181,7 +181,8 @@ impl Process {
                 let dropped: batch::Dropped = record.body().ok()?;
                 // A forged count must not overflow the sums over all processes.
                 self.lose(
-                    DropReason::from_raw(dropped.reason).map_or("shim_dropped", DropReason::name),
+                    DropReason::from_raw(dropped.reason)
+                        .map_or(losses::SHIM_DROPPED, DropReason::name),
                     dropped.count.min(u32::MAX.into()),
                 );
             }

@@ -13,10 +13,10 @@ use super::launches::{Launch, Site};
 use super::process::Process;
 use super::stacks::BACKWARD;
 use crate::clock::SECOND;
+use crate::losses;
 use crate::step::NativeStack;
 
 const MAX_BACKWARD_CALLERS: usize = 64;
-pub const MALFORMED: &str = "malformed_payload";
 
 /// A launch that a probe on libcuda saw. It is stored only once it is clear that the shim, whose
 /// probe fires later in the same call, does not report it too.
@@ -63,7 +63,7 @@ impl Process {
             self.held.remove(&event.header.tid);
         }
         let Some(kind) = Kind::from_raw(call.kind) else {
-            return self.lose(MALFORMED, 1);
+            return self.lose(losses::MALFORMED, 1);
         };
         let wanted = shared.window.contains(&start) && call.flags & flags::OUTSIDE_CAPTURE == 0;
         match kind {
@@ -127,7 +127,7 @@ impl Process {
     ) -> (Site, u32) {
         let named = shared.stacks.of_event(self.key, event, native, &self.blobs);
         let tid = event.header.tid;
-        self.lose("stack_lost", named.lost.into());
+        self.lose(losses::STACK_LOST, named.lost.into());
         let attribution = if named.found {
             Attribution::Exact
         } else {
@@ -200,7 +200,7 @@ impl Process {
     fn launched(&mut self, correlation: u32, launch: Launch, shared: &mut Shared) {
         let id = self.launches.widen(correlation);
         let displaced = self.launches.add(id, launch);
-        self.lose("launch_without_record", displaced);
+        self.lose(losses::LAUNCH_WITHOUT_RECORD, displaced);
         for operation in self.orphans.take(id) {
             self.operation(operation, shared);
         }

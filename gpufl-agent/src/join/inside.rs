@@ -20,6 +20,7 @@ use super::launches::Site;
 use super::operation::{KernelName, Operation, Work};
 use super::process::Process;
 use crate::clock::SECOND;
+use crate::losses;
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_TROUBLE_BYTES: usize = 2048;
@@ -231,7 +232,7 @@ impl Process {
                 .epoch
                 .timestamp(sent.max(shared.window.start).min(shared.window.end)),
             engine: engine.name(),
-            trouble: trouble.as_deref(),
+            detail: trouble.as_deref(),
             process: &self.row,
         });
         Some(())
@@ -331,7 +332,7 @@ impl Process {
 
     /// Frees all its memory. Samples keep what stacks and lines are known by now.
     pub(super) fn shed_inside(&mut self, shared: &mut Shared) {
-        self.lose("pending_limit", self.inside.counted.len() as u64);
+        self.lose(losses::PENDING_LIMIT, self.inside.counted.len() as u64);
         self.settle_inside(u64::MAX, shared);
         self.inside = Inside {
             is_sampled: self.inside.is_sampled,

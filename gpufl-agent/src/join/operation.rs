@@ -12,6 +12,7 @@ use super::launches::{Launch, Site};
 use super::process::Process;
 use super::stacks::GRAPH;
 use crate::clock::{MILLISECOND, SECOND};
+use crate::losses;
 
 /// CUPTI derives a GPU's times from readings of two clocks, so a start can seem this much too early.
 const CLOCK_ERROR: u64 = MILLISECOND / 10;
@@ -230,10 +231,10 @@ impl Process {
         let launched = launch_time
             .filter(|&time| time <= start + CLOCK_ERROR)
             .map(|time| time.min(start));
-        self.lose("record_without_launch", site.is_none().into());
-        self.lose("invalid_timestamp", span.is_none().into());
+        self.lose(losses::RECORD_WITHOUT_LAUNCH, site.is_none().into());
+        self.lose(losses::INVALID_TIMESTAMP, span.is_none().into());
         self.lose(
-            "start_before_launch",
+            losses::START_BEFORE_LAUNCH,
             (launch_time.is_some() && launched.is_none()).into(),
         );
 

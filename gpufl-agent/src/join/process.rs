@@ -16,6 +16,7 @@ use super::python::Blobs;
 use super::replays::Replays;
 use super::thinning::Thinned;
 use crate::clock::SECOND;
+use crate::losses;
 use crate::metrics::ProcessTotals;
 use crate::step::{Identity, Item, ProcessKey};
 
@@ -131,7 +132,7 @@ impl Process {
         let quarter = self.waiting_bytes().div_ceil(4);
         if self.launches.bytes() >= quarter {
             let unanswered = self.launches.shed();
-            self.lose("pending_limit", unanswered);
+            self.lose(losses::PENDING_LIMIT, unanswered);
         } else if self.orphans.bytes() >= quarter {
             self.give_up_on_orphans(u64::MAX, self.orphans.bytes() / 8 * 7, shared);
         } else if self.graphs.bytes() >= quarter {
@@ -181,7 +182,10 @@ impl Process {
         self.settle_inside(u64::MAX, shared);
         // A copy of nothing has no record, so after a full flush a copy without one is no loss.
         let flushed = self.coverage.state() == Some(Tracing::Exited.name());
-        self.lose("launch_without_record", self.launches.unanswered(!flushed));
+        self.lose(
+            losses::LAUNCH_WITHOUT_RECORD,
+            self.launches.unanswered(!flushed),
+        );
         self.coverage
             .store_until(time.unwrap_or(shared.now), &self.row, shared);
         self.store_losses(shared);

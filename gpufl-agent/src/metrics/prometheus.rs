@@ -2,25 +2,12 @@
 
 use std::fmt::Write;
 
-use gpufl_abi::batch::DropReason;
 use gpufl_abi::control::Tracing;
-use gpufl_abi::ring::Loss;
 use gpufl_sinks::SinkStatus;
 
 use super::nvml::DeviceReading;
 use super::{ProcessTotals, Totals, host};
 use crate::clock::SECOND;
-
-/// Losses that the agent's own stages count.
-const AGENT_LOSSES: [&str; 7] = [
-    "launch_without_record",
-    "record_without_launch",
-    "invalid_timestamp",
-    "start_before_launch",
-    "stack_lost",
-    "pending_limit",
-    "process_events_lost",
-];
 
 type Labels = Vec<(String, String)>;
 type Meter = fn(&DeviceReading) -> Option<f64>;
@@ -180,13 +167,8 @@ impl Exposition {
             states.map(count),
         );
 
-        let reasons = Loss::ALL
-            .iter()
-            .map(|loss| loss.name())
-            .chain(DropReason::ALL.iter().map(|reason| reason.name()))
-            .chain(AGENT_LOSSES);
         let mut losses: std::collections::BTreeMap<_, _> =
-            reasons.map(|reason| (reason, 0)).collect();
+            crate::losses::all().map(|reason| (reason, 0)).collect();
         losses.extend(&totals.losses);
         let losses = losses
             .into_iter()

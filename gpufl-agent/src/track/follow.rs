@@ -153,7 +153,7 @@ impl Workshop {
 
     fn opt_out(&mut self, process: &mut Process, now: u64) {
         if process.uses_gpu && self.announce(process) {
-            let detail = "its environment has GPUFL_OPT_OUT=1".into();
+            let detail = "its environment has GPUFL_OPT_OUT".into();
             self.items.push((
                 process.key,
                 Item::Untraced {

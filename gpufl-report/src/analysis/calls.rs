@@ -11,11 +11,10 @@ use crate::frames::{self, SourceLine, View};
 use crate::gather::{Moved, Tally};
 use crate::source::Origin;
 
-fn line(source: SourceLine, what: Option<Arc<str>>, tally: Tally) -> Line {
-    let what = what.unwrap_or_default();
+fn line(source: SourceLine, operation: Option<Arc<str>>, tally: Tally) -> Line {
     Line {
         source,
-        what,
+        operation: operation.unwrap_or_default(),
         count: tally.events(),
         total_ns: tally.value,
         estimated: tally.estimated,

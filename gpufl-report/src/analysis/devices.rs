@@ -44,7 +44,7 @@ impl Analysis {
                     .catalog
                     .device_label(&uuid, "gpu_model")
                     .unwrap_or_default(),
-                uuid,
+                device_uuid: uuid,
                 host,
                 busy_ns,
                 idle_ns,
@@ -65,7 +65,7 @@ impl Analysis {
         if names.len() < devices.len() {
             devices
                 .iter_mut()
-                .for_each(|device| device.name = device.uuid.to_string());
+                .for_each(|device| device.name = device.device_uuid.to_string());
         }
         devices
     }

@@ -126,7 +126,7 @@ impl Analysis {
             transfers: self.transfers(),
             waits: self.by_line(ProfileType::SyncWait, |origin| self.driver_function(origin)),
             allocations: self.allocations(),
-            launches: if totals.untimed_launches > 0 {
+            untimed_launches: if totals.untimed_launches > 0 {
                 self.launches()
             } else {
                 Vec::new()

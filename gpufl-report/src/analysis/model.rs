@@ -38,7 +38,7 @@ pub struct Report {
     pub waits: Vec<Line>,
     pub allocations: Vec<Allocation>,
     /// By source line, for launches that have no GPU record.
-    pub launches: Vec<Launches>,
+    pub untimed_launches: Vec<Launches>,
     pub ranks: Vec<Rank>,
     pub inside_kernels: InsideKernels,
     pub coverage: Vec<Coverage>,
@@ -121,7 +121,7 @@ pub struct Process {
 pub struct Device {
     /// As much of the UUID as tells it from the others.
     pub name: String,
-    pub uuid: Arc<str>,
+    pub device_uuid: Arc<str>,
     pub model: String,
     pub host: String,
     pub busy_ns: u64,
@@ -193,7 +193,7 @@ pub struct Configuration {
 pub struct Line {
     pub source: SourceLine,
     /// The kernel with the most time here, the driver function that waited, or the cause of idling.
-    pub what: Arc<str>,
+    pub operation: Arc<str>,
     pub count: u64,
     pub total_ns: u64,
     pub estimated: bool,

@@ -147,10 +147,11 @@ impl Analysis {
             )
         };
         let mut notes = Vec::new();
-        if !self.totals().aggregated.is_empty() {
+        let aggregated = self.totals().aggregated;
+        if !aggregated.is_empty() {
             notes.push(format!(
-                "Raw events before {} have expired, so aggregates stand in for them. Counts and sums are whole. Busy time is estimated, and quantiles, launch configurations, the causes of idle time and findings cover only the later time.",
-                readable(self.source.raw_since)
+                "Raw events before {} have expired or were left out, so aggregates stand in for them. Counts and sums are whole. Busy time is estimated, and quantiles, launch configurations, the causes of idle time and findings cover only what has raw events.",
+                readable(aggregated.end)
             ));
         }
         if overall.estimated_ns > 0 {

@@ -12,7 +12,6 @@ use crate::export::{ndjson, perfetto};
 use crate::render::flamegraph::Folded;
 use crate::render::path::Naming;
 use crate::source::Source;
-use crate::words::time::readable;
 use crate::{Error, Profile, Query, View, profile};
 
 const EXAMPLES: &str = "\
@@ -53,7 +52,7 @@ pub struct Export {
     /// What a profile measures [default: gpu-time]
     #[arg(long = "type", value_name = "TYPE", value_parser = profile_types())]
     profile_type: Option<ProfileType>,
-    /// The tables that ndjson holds [default: all]
+    /// The tables that ndjson holds [default: all, with aggregates only where raw events are missing]
     #[arg(long = "table", value_name = "TABLE", value_delimiter = ',', value_parser = tables())]
     tables: Vec<Table>,
     /// Which frames stacks show
@@ -112,11 +111,8 @@ impl Export {
             }
             Format::Perfetto => {
                 self.output.check_binary("perfetto", "trace.pftrace")?;
-                if source.window.start < source.raw_since {
-                    warn([format!(
-                        "raw events before {} have expired, and a timeline cannot be drawn from aggregates",
-                        readable(source.raw_since)
-                    )]);
+                if source.lacks_raw_events()? {
+                    warn(["some raw events have expired or were left out, and a timeline cannot be drawn from aggregates".into()]);
                 }
                 self.output
                     .write(|out| some_events(&source, perfetto::write(&source, group_by, out)?))

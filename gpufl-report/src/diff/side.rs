@@ -56,10 +56,11 @@ impl Side {
             profile,
         };
         if let Some(step) = step {
-            if matches!(step, Step::Range(_)) && !reading.gathered.totals.aggregated.is_empty() {
+            let aggregated = reading.gathered.totals.aggregated;
+            if matches!(step, Step::Range(_)) && !aggregated.is_empty() {
                 return Err(Error::Usage(format!(
-                    "the ranges before {} have expired: count steps by --step-kernel, or add --since",
-                    readable(source.raw_since)
+                    "the ranges before {} have expired or were left out: count steps by --step-kernel, or add --since",
+                    readable(aggregated.end)
                 )));
             }
             side.count_steps(source, step)?;

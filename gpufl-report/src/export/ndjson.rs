@@ -43,12 +43,7 @@ pub fn write(
     let mut referred = vec![HashSet::<Value>::default(); lookups.len()];
     let mut lines = 0;
     for &table in &events {
-        let window = if tables.is_empty() {
-            source.window_of(table)
-        } else {
-            source.window
-        };
-        source.each_batch(table, window, |batch| {
+        let mut visit = |batch: &RecordBatch, window| {
             let columns = Columns::new(table, batch);
             let keys = Vec::from_iter(
                 lookups
@@ -69,7 +64,11 @@ pub fn write(
                 lines += 1;
             }
             Ok(())
-        })?;
+        };
+        match tables {
+            [] => source.each_answering_batch(table, visit)?,
+            _ => source.each_batch(table, source.window, |batch| visit(batch, source.window))?,
+        }
     }
     for (table, referred) in lookups.into_iter().zip(referred) {
         // A lookup is stored again on each date and by each recording.
@@ -145,12 +144,12 @@ fn reader<'a>(batch: &'a RecordBatch, spec: &ColumnSpec) -> Reader<'a> {
     match spec.kind {
         Kind::Timestamp => read::<Timestamp>(batch, name, |time| rfc3339(time.0).into()),
         // Many JSON readers round integers beyond 2^53, which would break joins.
-        Kind::Int64 if matches!(name, "process_id" | "stack_id") => {
+        Kind::Int64 if matches!(name, "process_id" | "stack_id" | "graph_node_id") => {
             read::<i64>(batch, name, |id| id.to_string().into())
         }
         Kind::Int64 => read::<i64>(batch, name, Value::from),
         Kind::UInt32 => read::<u32>(batch, name, Value::from),
-        Kind::UInt64 => read::<Bits>(batch, name, |bits| bits.0.into()),
+        Kind::UInt64 => read::<Bits>(batch, name, |bits| bits.0.to_string().into()),
         Kind::Float64 => read::<f64>(batch, name, Value::from),
         Kind::Boolean => read::<bool>(batch, name, Value::from),
         Kind::Text => read::<&str>(batch, name, Value::from),

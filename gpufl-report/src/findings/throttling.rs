@@ -10,7 +10,7 @@ use crate::words::units::{percent, share};
 pub fn throttled(case: &Case, devices: &[Device]) -> Vec<Finding> {
     let analysis = case.analysis;
     let finding = |device: &Device| {
-        let uuid = analysis.source.names.intern(&device.uuid);
+        let uuid = analysis.source.names.intern(&device.device_uuid);
         let metrics = analysis.metrics.get(&uuid)?;
         let (lowest, full) = metrics.clocks_mhz?;
         let reasons = Vec::from_iter(device.readings.throttle_reasons.keys().map(String::as_str));

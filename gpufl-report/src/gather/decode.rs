@@ -59,14 +59,14 @@ fn weighted(value: u64, weight: f64) -> u64 {
     }
 }
 
-pub fn decode(source: &Source, table: Table, part: &Part, plan: &Plan) -> Result<Decoded, Error> {
+pub fn decode(source: &Source, part: &Part, plan: &Plan) -> Result<Decoded, Error> {
     let mut decoded = Decoded {
         entries: Vec::new(),
         runs: vec![Vec::new(); RUNS],
     };
     let mut sites = HashMap::default();
     for batch in part.batches() {
-        decoded.add(source, table, &batch?, plan, &mut sites);
+        decoded.add(source, part, &batch?, plan, &mut sites);
     }
     decoded.runs.retain(|run| !run.is_empty());
     for run in &mut decoded.runs {
@@ -79,12 +79,12 @@ impl Decoded {
     fn add(
         &mut self,
         source: &Source,
-        table: Table,
+        part: &Part,
         batch: &RecordBatch,
         plan: &Plan,
         sites: &mut HashMap<Key, u32>,
     ) {
-        let window = source.window_of(table);
+        let (table, window) = (part.segment().table, source.window_of(part));
         let on_timeline = plan.timeline
             && !matches!(
                 table,

@@ -97,9 +97,13 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
         .within(source.window);
 
     let mut totals = Totals::default();
-    let mut sweep = Sweep::new(source, &coverage, span, plan.by_range);
+    let has_aggregates = tasks.iter().any(|task| {
+        let answered = task.span.within(source.window_of(&task.part));
+        task.table == Table::Aggregates && !answered.is_empty()
+    });
+    let mut sweep = Sweep::new(source, &coverage, span, has_aggregates, plan.by_range);
     let mut progress = source.progress("Reading events", tasks.iter().map(|task| &task.part));
-    let decode = |task: &Task| decode::decode(source, task.table, &task.part, plan);
+    let decode = |task: &Task| decode::decode(source, &task.part, plan);
     parallel::in_order(&tasks, Task::load, decode, |index, decoded| {
         for (key, sums) in &decoded.entries {
             totals.add(key, sums, plan.by_range, &source.names);
@@ -108,7 +112,8 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
             let next = tasks
                 .get(index + 1)
                 .filter(|next| next.host == tasks[index].host);
-            sweep.feed(decoded.entries.iter().map(|(key, _)| key), decoded.runs);
+            let keys = decoded.entries.iter().map(|(key, _)| key);
+            sweep.feed(keys, decoded.runs, source.raw_since(&tasks[index].part));
             sweep.advance(next.map(|next| next.span.start));
         }
         progress.advance(tasks[index].part.bytes());

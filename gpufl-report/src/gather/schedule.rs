@@ -40,7 +40,7 @@ pub fn schedule(source: &Source, plan: &Plan) -> Result<Vec<Task>, Error> {
     let list = |columns: &dyn Fn(Table) -> Vec<&'static str>| -> Result<Vec<Task>, Error> {
         let mut tasks = Vec::new();
         for &table in &plan.tables {
-            let parts = source.parts(table, source.window_of(table), &columns(table))?;
+            let parts = source.answering_parts(table, &columns(table))?;
             let task = |part| Task {
                 table,
                 part,

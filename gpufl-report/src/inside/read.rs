@@ -14,6 +14,7 @@ use super::{Counters, InsideKernels, Instructions, Reason, Stalls, Trouble, advi
 use crate::Error;
 use crate::analysis::total;
 use crate::frames::SourceLine;
+use crate::math::intervals::Span;
 use crate::source::{Memo, Name, Origin, Rows, Source, column};
 use crate::words::kernel_name::bare_function;
 use crate::words::units::share;
@@ -40,13 +41,14 @@ pub fn read(source: &Source) -> Result<InsideKernels, Error> {
     Ok(inside)
 }
 
-/// The selected rows of a batch.
+/// The selected rows of a batch, in the time that it answers for.
 fn selected<'a>(
     source: &'a Source,
     table: Table,
     batch: &'a RecordBatch,
+    window: Span,
 ) -> impl Iterator<Item = (usize, Origin)> + 'a {
-    let (mut rows, window) = (Rows::new(source, table, batch), source.window_of(table));
+    let mut rows = Rows::new(source, table, batch);
     (0..batch.num_rows()).filter_map(move |row| match rows.selects(row, window) {
         true => Some((row, rows.origin(row).0)),
         false => None,
@@ -58,10 +60,11 @@ fn places<'a>(
     source: &'a Source,
     table: Table,
     batch: &'a RecordBatch,
+    window: Span,
 ) -> impl Iterator<Item = (usize, Place)> + 'a {
     let mut names = ["function", "file"].map(|name| Memo::new(batch, name));
     let lines = column::<Option<u32>>(batch, "line");
-    selected(source, table, batch).flat_map(move |(row, origin)| {
+    selected(source, table, batch, window).flat_map(move |(row, origin)| {
         let [function, file] = names
             .each_mut()
             .map(|names| names.get(row, |text| text.map(|text| source.names.intern(text))));
@@ -82,13 +85,13 @@ fn describe(source: &Source, (kernel, line): Place) -> (Arc<str>, Option<SourceL
 
 fn troubles(source: &Source) -> Result<Vec<Trouble>, Error> {
     let mut all = BTreeSet::<(String, String)>::new();
-    source.each_batch(Table::EngineStates, source.window, |batch| {
+    source.each_answering_batch(Table::EngineStates, |batch, window| {
         let columns = EngineStateColumns::new(batch);
-        let rows = selected(source, Table::EngineStates, batch);
+        let rows = selected(source, Table::EngineStates, batch, window);
         all.extend(rows.filter_map(|(row, _)| {
             Some((
                 columns.engine.get(row).into(),
-                columns.trouble.get(row)?.into(),
+                columns.detail.get(row)?.into(),
             ))
         }));
         Ok(())
@@ -101,19 +104,15 @@ fn troubles(source: &Source) -> Result<Vec<Trouble>, Error> {
 
 fn stalls(source: &Source) -> Result<Vec<Stalls>, Error> {
     let mut sums = HashMap::<Place, HashMap<Name, u64>>::default();
-    source.each_batch(
-        Table::PcSamples,
-        source.window_of(Table::PcSamples),
-        |batch| {
-            let (columns, mut reasons) = (PcSampleColumns::new(batch), Memo::new(batch, "reason"));
-            for (row, place) in places(source, Table::PcSamples, batch) {
-                let reason = reasons.get(row, |text| source.names.intern(text.unwrap_or_default()));
-                let sum = sums.entry(place).or_default().entry(reason).or_default();
-                *sum = sum.saturating_add(columns.samples.get(row));
-            }
-            Ok(())
-        },
-    )?;
+    source.each_answering_batch(Table::PcSamples, |batch, window| {
+        let (columns, mut reasons) = (PcSampleColumns::new(batch), Memo::new(batch, "reason"));
+        for (row, place) in places(source, Table::PcSamples, batch, window) {
+            let reason = reasons.get(row, |text| source.names.intern(text.unwrap_or_default()));
+            let sum = sums.entry(place).or_default().entry(reason).or_default();
+            *sum = sum.saturating_add(columns.samples.get(row));
+        }
+        Ok(())
+    })?;
     let mut rows = Vec::from_iter(sums.into_iter().map(|(place, reasons)| {
         let mut reasons = Vec::from_iter(reasons.into_iter().map(|(reason, samples)| Reason {
             reason: source.names.text(reason),
@@ -138,28 +137,24 @@ fn stalls(source: &Source) -> Result<Vec<Stalls>, Error> {
 
 fn instructions(source: &Source) -> Result<Vec<Instructions>, Error> {
     let mut sums = HashMap::<Place, [u64; 5]>::default();
-    source.each_batch(
-        Table::SassMetrics,
-        source.window_of(Table::SassMetrics),
-        |batch| {
-            let columns = SassMetricColumns::new(batch);
-            for (row, place) in places(source, Table::SassMetrics, batch) {
-                let (sectors, ideal) = (columns.sectors.get(row), columns.ideal_sectors.get(row));
-                // A broadcast needs fewer sectors than its ideal, which must not hide another's excess.
-                let counts = [
-                    columns.instructions.get(row),
-                    columns.thread_instructions.get(row),
-                    sectors,
-                    ideal,
-                    sectors.saturating_sub(ideal),
-                ];
-                for (sum, count) in sums.entry(place).or_default().iter_mut().zip(counts) {
-                    *sum = sum.saturating_add(count);
-                }
+    source.each_answering_batch(Table::SassMetrics, |batch, window| {
+        let columns = SassMetricColumns::new(batch);
+        for (row, place) in places(source, Table::SassMetrics, batch, window) {
+            let (sectors, ideal) = (columns.sectors.get(row), columns.ideal_sectors.get(row));
+            // A broadcast needs fewer sectors than its ideal, which must not hide another's excess.
+            let counts = [
+                columns.instructions.get(row),
+                columns.thread_instructions.get(row),
+                sectors,
+                ideal,
+                sectors.saturating_sub(ideal),
+            ];
+            for (sum, count) in sums.entry(place).or_default().iter_mut().zip(counts) {
+                *sum = sum.saturating_add(count);
             }
-            Ok(())
-        },
-    )?;
+        }
+        Ok(())
+    })?;
     let mut rows = Vec::from_iter(sums.into_iter().map(
         |(
             place,
@@ -236,37 +231,33 @@ impl Measured {
 /// By kernel, and by range.
 fn counters(source: &Source) -> Result<[Vec<Counters>; 2], Error> {
     let mut sums: [BTreeMap<Arc<str>, Measured>; 2] = Default::default();
-    source.each_batch(
-        Table::Counters,
-        source.window_of(Table::Counters),
-        |batch| {
-            let columns = CounterColumns::new(batch);
-            for (row, _) in selected(source, Table::Counters, batch) {
-                let outer = |path: &'_ str| {
-                    Vec::from_iter(
-                        path.match_indices(RANGE_SEPARATOR)
-                            .map(|(end, _)| end)
-                            .chain([path.len()])
-                            .map(|end| Arc::from(&path[..end])),
-                    )
-                };
-                let names = [
-                    vec![columns.kernel.get(row).into()],
-                    columns.range_path.get(row).map(outer).unwrap_or_default(),
-                ];
-                for (sums, names) in sums.iter_mut().zip(names) {
-                    for name in names {
-                        sums.entry(name).or_default().add(
-                            columns.metric.get(row),
-                            columns.value.get(row),
-                            columns.duration_ns.get(row).unwrap_or(0),
-                        );
-                    }
+    source.each_answering_batch(Table::Counters, |batch, window| {
+        let columns = CounterColumns::new(batch);
+        for (row, _) in selected(source, Table::Counters, batch, window) {
+            let outer = |path: &'_ str| {
+                Vec::from_iter(
+                    path.match_indices(RANGE_SEPARATOR)
+                        .map(|(end, _)| end)
+                        .chain([path.len()])
+                        .map(|end| Arc::from(&path[..end])),
+                )
+            };
+            let names = [
+                vec![columns.kernel.get(row).into()],
+                columns.range_path.get(row).map(outer).unwrap_or_default(),
+            ];
+            for (sums, names) in sums.iter_mut().zip(names) {
+                for name in names {
+                    sums.entry(name).or_default().add(
+                        columns.metric.get(row),
+                        columns.value.get(row),
+                        columns.duration_ns.get(row).unwrap_or(0),
+                    );
                 }
             }
-            Ok(())
-        },
-    )?;
+        }
+        Ok(())
+    })?;
     Ok(sums.map(|sums| {
         let mut rows = Vec::from_iter(
             sums.into_iter()

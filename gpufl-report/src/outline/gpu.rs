@@ -20,7 +20,7 @@ pub fn devices(report: &Report, rows: usize) -> Table {
         let selected =
             (device.selected_busy_ns != device.busy_ns).then_some(device.selected_busy_ns);
         [
-            Cell::shortened(&device.name, &device.uuid),
+            Cell::shortened(&device.name, &device.device_uuid),
             Cell::text(&device.model),
             Cell::text(&device.host),
             Cell::share(device.busy_share).estimated(device.estimated),
@@ -183,7 +183,7 @@ pub fn queue_delay(report: &Report, rows: usize) -> Table {
         |device| {
             let [median, p90, p99, min, max] = quantiles(device.queue_delay);
             [
-                Cell::shortened(&device.name, &device.uuid),
+                Cell::shortened(&device.name, &device.device_uuid),
                 median,
                 p90,
                 p99,
@@ -245,7 +245,7 @@ pub fn power(report: &Report, rows: usize) -> Table {
             .cloned()
             .reduce(|all, reason| format!("{all}, {reason}"));
         [
-            Cell::shortened(&device.name, &device.uuid),
+            Cell::shortened(&device.name, &device.device_uuid),
             Cell::maybe(readings.mean_power_watts, watts),
             Cell::maybe(readings.max_power_watts, watts),
             Cell::maybe(readings.energy_joules, |joules| {

@@ -31,7 +31,7 @@ fn by_line(
             Cell::share(share(line.total_ns, whole)).estimated(line.estimated),
             Cell::duration(line.total_ns).estimated(line.estimated),
             Cell::count(line.count).estimated(line.estimated),
-            what_cell(&line.what),
+            what_cell(&line.operation),
         ]
     })
 }
@@ -59,7 +59,7 @@ pub fn waits(report: &Report, rows: usize) -> Table {
 pub fn launches(report: &Report, rows: usize) -> Table {
     Table::of(
         [Column::name("Line"), Column::number("Launches")],
-        &report.launches,
+        &report.untimed_launches,
         rows,
         |row| {
             [

@@ -11,8 +11,8 @@ use std::path::PathBuf;
 
 use foldhash::{HashMap, HashSet};
 use gpufl_store::{
-    Labels, Part, ProcessId, RecordBatch, Stack, StackColumns, StackId, Store, Table, Tier,
-    Timestamp,
+    Labels, Part, ProcessId, RecordBatch, RecordingId, Stack, StackColumns, StackId, Store, Table,
+    Tier, Timestamp,
 };
 
 pub use self::catalog::{Catalog, DEVICE_KEYS, RANGE_KEY};
@@ -33,8 +33,8 @@ pub struct Source {
     pub names: Names,
     /// The selected time.
     pub window: Span,
-    /// Raw events have expired before this.
-    pub raw_since: i64,
+    /// Before these times, aggregates stand in for each recording's raw events.
+    raw_since: HashMap<RecordingId, Timestamp>,
     pub shows_progress: bool,
 }
 
@@ -64,7 +64,7 @@ impl Source {
         }
         let title: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
         Ok(Self {
-            raw_since: store.raw_since()?.map_or(i64::MIN, |time| time.0),
+            raw_since: store.raw_since_by_recording()?.into_iter().collect(),
             store,
             title: title.join(", "),
             selection: selection.clone(),
@@ -143,11 +143,18 @@ impl Source {
             .collect()
     }
 
-    /// The selected time that `table` answers for. Aggregates and raw events never share any.
-    pub fn window_of(&self, table: Table) -> Span {
-        self.window.within(match table {
-            Table::Aggregates => Span::new(i64::MIN, self.raw_since),
-            _ if table.tier() == Tier::Raw => Span::new(self.raw_since, i64::MAX),
+    /// From when the recording that `part` belongs to has its raw events.
+    pub fn raw_since(&self, part: &Part) -> i64 {
+        let known = self.raw_since.get(&part.segment().recording);
+        known.map_or(i64::MIN, |time| time.0)
+    }
+
+    /// The selected time that `part` answers for. A recording's aggregates and its raw events never
+    /// share any.
+    pub fn window_of(&self, part: &Part) -> Span {
+        self.window.within(match part.segment().table {
+            Table::Aggregates => Span::new(i64::MIN, self.raw_since(part)),
+            table if table.tier() == Tier::Raw => Span::new(self.raw_since(part), i64::MAX),
             _ => Span::ALL,
         })
     }
@@ -172,6 +179,28 @@ impl Source {
         Ok(scan.parts()?)
     }
 
+    /// The files of `table` that answer for some of the selected time.
+    pub fn answering_parts(&self, table: Table, columns: &[&str]) -> Result<Vec<Part>, Error> {
+        let mut parts = self.parts(table, self.window, columns)?;
+        parts.retain(|part| !self.window_of(part).is_empty());
+        Ok(parts)
+    }
+
+    /// Whether any of the selected time has only aggregates.
+    pub fn lacks_raw_events(&self) -> Result<bool, Error> {
+        for part in self.answering_parts(Table::Aggregates, &["start"])? {
+            let window = self.window_of(&part);
+            for batch in part.batches() {
+                let batch = batch?;
+                let times = Times::new(Table::Aggregates, &batch);
+                if (0..batch.num_rows()).any(|row| window.contains(times.start(row))) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
     /// Calls `visit` with each batch of `table` that may hold rows in `window`.
     pub fn each_batch(
         &self,
@@ -180,10 +209,28 @@ impl Source {
         mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let parts = self.parts(table, window, &[])?;
-        let mut progress = self.progress(table.name(), &parts);
-        for part in &parts {
+        self.read(table, &parts, |batch, _| visit(batch))
+    }
+
+    /// Calls `visit` with each batch of [`Self::answering_parts`], and the time that it answers for.
+    pub fn each_answering_batch(
+        &self,
+        table: Table,
+        visit: impl FnMut(&RecordBatch, Span) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.read(table, &self.answering_parts(table, &[])?, visit)
+    }
+
+    fn read(
+        &self,
+        table: Table,
+        parts: &[Part],
+        mut visit: impl FnMut(&RecordBatch, Span) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut progress = self.progress(table.name(), parts);
+        for part in parts {
             for batch in part.batches() {
-                visit(&batch?)?;
+                visit(&batch?, self.window_of(part))?;
             }
             progress.advance(part.bytes());
         }

@@ -119,7 +119,7 @@ fn the_report_has_each_figure() {
             json!({"function": "train", "file": "/app/train.py", "line": 10}),
         ),
         ("/transfers/0/bytes_per_second", json!(50e9)),
-        ("/waits/0/what", json!("cuStreamSynchronize")),
+        ("/waits/0/operation", json!("cuStreamSynchronize")),
         ("/allocations/0/bytes", json!(4096)),
         ("/devices/0/queue_delay/min_ns", json!(LATENCY_NS)),
         ("/devices/0/mean_power_watts", json!(200.0)),

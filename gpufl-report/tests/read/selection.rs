@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use gpufl_store::{Attribution, Limits, ProfileType, Retention, WriterOptions};
+use gpufl_store::{Attribution, Limits, ProfileType, Retention, Table, Tier, WriterOptions};
 use serde_json::json;
 
 use crate::support::*;
@@ -145,38 +145,89 @@ fn estimates_are_scaled_and_marked() {
     );
 }
 
+/// Five minutes of steps by process `pid` on GPU `device`, whose raw events are kept for `raw_age`.
+fn five_minutes(pid: u32, device: u32, raw_age: Option<Duration>) -> Store {
+    let retention = raw_age.map(|age| Retention {
+        raw: Limits {
+            bytes: None,
+            age: Some(age),
+        },
+        summary: Limits::default(),
+    });
+    let (store, mut options) = (Store::empty(), WriterOptions::default());
+    (options.retention, options.segment_age) = (retention, Duration::from_secs(25));
+    let mut host = Host::with(&store.path(), "node1", options, START);
+    let mut job = host.job(pid, &[], device);
+    for _ in 0..300 {
+        job.range("step", |job| {
+            job.allocate(9, 4096);
+            job.upload(10, 1 << 20, "pinned");
+            job.launch(11, "gemm", 250 * MS);
+            job.wait(12);
+        });
+        job.sleep(750 * MS);
+        job.flush_each_second();
+    }
+    job.exit();
+    host.finish();
+    store
+}
+
+const MINUTE: Option<Duration> = Some(Duration::from_secs(60));
+
+#[test]
+fn aggregates_stand_in_where_raw_events_were_left_out() {
+    let store = five_minutes(100, 0, None);
+    let (folded, whole) = (store.folded(&[]), store.json(&["report"]));
+    for table in Table::ALL.iter().filter(|table| table.tier() == Tier::Raw) {
+        let _ = fs::remove_dir_all(store.path().join(table.name()));
+    }
+    let report = store.json(&["report"]);
+    assert_eq!(store.folded(&[]), folded);
+    assert_eq!(report["totals"]["busy_ns"], whole["totals"]["busy_ns"]);
+    assert_mentions(report["notes"][0].as_str().unwrap(), &["left out"]);
+    assert_mentions(
+        &store.refusal(&["export", "--format", "perfetto", "-o", "trace"]),
+        &["cannot be drawn from aggregates"],
+    );
+}
+
+#[test]
+fn one_stores_expiry_hides_nothing_in_another() {
+    let (expired, whole) = (five_minutes(100, 0, MINUTE), five_minutes(200, 1, None));
+    let both = expired.json(&["report", &whole.text_path()]);
+    for (index, alone) in [&expired, &whole]
+        .map(|store| store.json(&["report"]))
+        .iter()
+        .enumerate()
+    {
+        for field in ["busy_ns", "idle_ns", "queue_delay", "estimated"] {
+            assert_eq!(
+                both["devices"][index][field], alone["devices"][0][field],
+                "{index}: {field}"
+            );
+        }
+    }
+    assert_eq!(both["totals"]["kernel_count"], 600);
+    let idle = ["--type", "gpu-idle", "--pid", "200"];
+    assert_eq!(
+        expired.folded(&[&idle[..], &[&whole.text_path()]].concat()),
+        whole.folded(&idle)
+    );
+}
+
+#[test]
+fn a_gpu_that_two_stores_share_has_no_more_time_than_the_wall() {
+    let (expired, whole) = (five_minutes(100, 0, MINUTE), five_minutes(200, 0, None));
+    let report = expired.json(&["report", &whole.text_path()]);
+    let parts =
+        ["busy_ns", "idle_ns", "unobserved_ns"].map(|field| number(&report["devices"][0][field]));
+    assert_eq!(parts.iter().sum::<u64>(), number(&report["wall_ns"]));
+}
+
 #[test]
 fn aggregates_stand_in_for_expired_events() {
-    let record = |retention| {
-        let (store, mut options) = (Store::empty(), WriterOptions::default());
-        (options.retention, options.segment_age) = (retention, Duration::from_secs(25));
-        let mut host = Host::with(&store.path(), "node1", options, START);
-        let mut job = host.job(100, &[], 0);
-        for _ in 0..300 {
-            job.range("step", |job| {
-                job.allocate(9, 4096);
-                job.upload(10, 1 << 20, "pinned");
-                job.launch(11, "gemm", 250 * MS);
-                job.wait(12);
-            });
-            job.sleep(750 * MS);
-            job.flush_each_second();
-        }
-        job.exit();
-        host.finish();
-        store
-    };
-    let raw = Limits {
-        bytes: None,
-        age: Some(Duration::from_secs(60)),
-    };
-    let (whole, expired) = (
-        record(None),
-        record(Some(Retention {
-            raw,
-            summary: Limits::default(),
-        })),
-    );
+    let (whole, expired) = (five_minutes(100, 0, None), five_minutes(100, 0, MINUTE));
     let rows = expired
         .run(&["export", "--format", "ndjson", "--table", "kernels"])
         .lines()
@@ -266,6 +317,20 @@ fn bad_input_is_refused_with_its_cause_and_its_fix() {
         ),
     ] {
         assert_mentions(&store.refusal(words), parts);
+    }
+}
+
+#[test]
+fn wrong_options_exit_with_2_and_other_errors_with_1() {
+    let store = fleet();
+    for (words, code) in [
+        (&["diff"][..], 2),
+        (&["diff", "run1", "--per", "step"], 2),
+        (&["report", "--no-such-option"], 2),
+        (&["report", "nowhere"], 1),
+    ] {
+        let status = store.command(words).output().unwrap().status;
+        assert_eq!(status.code(), Some(code), "{words:?}");
     }
 }
 

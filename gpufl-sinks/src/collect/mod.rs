@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use arrow_flight::flight_service_server::FlightServiceServer;
-use bytesize::ByteSize;
 use gpufl_store::{Access, Limits, Replica, Retention, Timestamp, WriterOptions};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use ring::digest::{SHA256, digest};
@@ -19,9 +18,9 @@ use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
 
 use self::service::Shared;
-use crate::Error;
 use crate::net::{choose_crypto, read_pem};
 use crate::secret::{CredentialSource, Credentials};
+use crate::{Error, values};
 
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 const KEEPALIVE: Duration = Duration::from_secs(60);
@@ -33,8 +32,8 @@ const KEEPALIVE: Duration = Duration::from_secs(60);
   gpufl collect --listen 0.0.0.0:8815 --store fleet --bearer-token-file token \\
       --cert-file server.pem --key-file server.key")]
 pub struct CollectArgs {
-    /// The address and port to listen on. Off loopback, clients must authenticate
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8815")]
+    /// A port on loopback, or ADDRESS:PORT. Off loopback, clients must authenticate
+    #[arg(long, value_name = "ADDR", default_value = "8815", value_parser = values::address)]
     listen: SocketAddr,
     /// Where to write
     #[arg(long, value_name = "DIR")]
@@ -78,17 +77,17 @@ pub struct CollectArgs {
     password_file: Option<PathBuf>,
 
     /// Delete the oldest raw events past this size, such as 500GB [default: no limit]
-    #[arg(long, value_name = "SIZE", help_heading = "Retention")]
-    raw_size: Option<ByteSize>,
+    #[arg(long, value_name = "SIZE", value_parser = values::size, help_heading = "Retention")]
+    raw_max_size: Option<u64>,
     /// Delete raw events older than this, such as 2d [default: no limit]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, help_heading = "Retention")]
-    raw_age: Option<Duration>,
+    #[arg(long, value_name = "D", value_parser = values::period, help_heading = "Retention")]
+    raw_max_age: Option<Duration>,
     /// Delete the oldest aggregates and metrics past this size [default: no limit]
-    #[arg(long, value_name = "SIZE", help_heading = "Retention")]
-    summary_size: Option<ByteSize>,
+    #[arg(long, value_name = "SIZE", value_parser = values::size, help_heading = "Retention")]
+    summary_max_size: Option<u64>,
     /// Delete aggregates and metrics older than this [default: no limit]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, help_heading = "Retention")]
-    summary_age: Option<Duration>,
+    #[arg(long, value_name = "D", value_parser = values::period, help_heading = "Retention")]
+    summary_max_age: Option<Duration>,
 }
 
 impl CollectArgs {
@@ -167,13 +166,10 @@ impl CollectArgs {
                 .parse()
                 .map_err(|_| Error::Config(format!("there is no group {name:?}"))),
         };
-        let limits = |size: Option<ByteSize>, age| Limits {
-            bytes: size.map(|size| size.0),
-            age,
-        };
+        let limits = |bytes, age| Limits { bytes, age };
         let retention = Retention {
-            raw: limits(self.raw_size, self.raw_age),
-            summary: limits(self.summary_size, self.summary_age),
+            raw: limits(self.raw_max_size, self.raw_max_age),
+            summary: limits(self.summary_max_size, self.summary_max_age),
         };
         Ok(WriterOptions {
             access: Access {

@@ -207,12 +207,7 @@ impl Endpoint {
             30
         });
         let timeout = self.config.timeout.map_or(default, |period| period.0);
-        let late = |_| {
-            Err(Failure::passing(format!(
-                "no answer in {}",
-                humantime::format_duration(timeout)
-            )))
-        };
+        let late = |_| Err(Failure::passing(format!("no answer in {timeout:?}")));
         tokio::time::timeout(timeout, request)
             .await
             .unwrap_or_else(late)

@@ -63,7 +63,11 @@ fn valid_name(name: &str) -> String {
         .map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
     let safe: String = safe.collect();
     let usable = safe.starts_with(|c: char| !c.is_ascii_digit()) && !safe.starts_with("__");
-    if usable { safe } else { format!("key_{safe}") }
+    if usable {
+        safe
+    } else {
+        format!("label_{safe}")
+    }
 }
 
 /// The series of the last hour of data.
@@ -122,8 +126,8 @@ mod tests {
         ]);
         let expected = [
             ("a_b", "3"),
-            ("key_9_", "4"),
-            ("key___name__", "5"),
+            ("label_9_", "4"),
+            ("label___name__", "5"),
             (SERVICE_NAME, "unknown"),
         ];
         assert_eq!(choose(&all, None, false), labels(&expected));

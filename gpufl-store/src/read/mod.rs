@@ -20,8 +20,10 @@ pub use self::scan::Scan;
 use self::scan::Selection;
 pub(crate) use self::stream::StreamFile;
 use crate::error::Context;
+use crate::layout::Listing;
 use crate::{Device, DeviceColumns, Error, Process, ProcessColumns, ProcessId, Recording};
-use crate::{RecordingColumns, Result, Stack, StackColumns, StackId, Table, Timestamp};
+use crate::{RecordingColumns, RecordingId, Result, Stack, StackColumns, StackId};
+use crate::{Table, Tier, Timestamp};
 
 /// A file that a scan passed over, wholly or from some row on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -111,6 +113,28 @@ impl Store {
             latest = latest.max(crate::retention::raw_since(root)?);
         }
         Ok(latest)
+    }
+
+    /// The same for each recording. One that has aggregates and no raw events, as a sink that leaves
+    /// those out makes, gets the end of time. Of several copies, the fullest counts.
+    pub fn raw_since_by_recording(&self) -> Result<HashMap<RecordingId, Timestamp>> {
+        let mut earliest = HashMap::<_, Timestamp>::new();
+        for root in self.roots.iter() {
+            let mut note = |table, since: Timestamp| -> Result<()> {
+                for (id, _) in Listing::of(root, table, |_| true)?.files {
+                    let known = earliest.entry(id.segment.recording).or_insert(since);
+                    *known = since.min(*known);
+                }
+                Ok(())
+            };
+            // A live writer stores its raw events before their aggregates, so these are listed first.
+            note(Table::Aggregates, Timestamp(i64::MAX))?;
+            let since = crate::retention::raw_since(root)?.unwrap_or(Timestamp(i64::MIN));
+            for &table in Table::ALL.iter().filter(|table| table.tier() == Tier::Raw) {
+                note(table, since)?;
+            }
+        }
+        Ok(earliest)
     }
 
     fn collect<T>(&self, table: Table, mut add: impl FnMut(&mut T, &RecordBatch)) -> Result<T>

@@ -31,9 +31,9 @@ table! {
 
 table! {
     /// The same samples by stack. The stack goes on into the GPU, and ends in the stall reason.
-    Stalls: pub struct Stall<'a>, StallColumns by time {
+    Stalls: pub struct Stall<'a>, StallColumns by start {
         /// When the stretch of samples began.
-        time: Timestamp,
+        start: Timestamp,
         /// The kernel's demangled name.
         kernel: &'a str,
         /// The stall reason.
@@ -109,7 +109,7 @@ table! {
         /// `pc_sampling`, `sass_metrics` or `counters`.
         engine: &'a str,
         /// Null if it started. Otherwise the cause and the fix.
-        trouble: Option<&'a str>,
+        detail: Option<&'a str>,
     }
     process: &'a Process;
 }

@@ -71,7 +71,7 @@ impl Session {
 
     /// Sets the variables that `gpufl env` prints, for a shim in this session's directory.
     pub fn with_installed_shim(mut self) -> Self {
-        let exports = run(&mut self.gpufl(&["env", "--dir", &self.path("shim")])).succeeded();
+        let exports = run(&mut self.gpufl(&["env", "--shim-dir", &self.path("shim")])).succeeded();
         let script = format!("{}env", exports.stdout);
         let after = run(&mut self.command(&["sh", "-ec", &script])).succeeded();
         for (variable, value) in after.stdout.lines().filter_map(|l| l.split_once('=')) {

@@ -53,7 +53,7 @@ class Context:
 
     def start_with_shim(self, name: str, command: Command) -> Job:
         """Starts a program as a user would after `eval "$(gpufl env)"`."""
-        env = shlex.join([str(self.gpufl), "env", "--dir", str(self.folder / "shim")])
+        env = shlex.join([str(self.gpufl), "env", "--shim-dir", str(self.folder / "shim")])
         script = f'exports=$({env}) && eval "$exports" && exec "$@"'
         return self.start(name, ["sh", "-c", script, "sh", *command])
 

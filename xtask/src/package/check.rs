@@ -79,7 +79,10 @@ pub fn installed(packages: &Packages) -> Result<()> {
         // The package makes its group only when it is really installed.
         .arg("--group=0")
         .run()?;
-    command(&gpufl).args(["env", "--dir"]).arg(folder).read()?;
+    command(&gpufl)
+        .args(["env", "--shim-dir"])
+        .arg(folder)
+        .read()?;
     portable(&folder.join("libgpufl_cupti_shim.so"))?;
 
     let (workload, driver) = demo::simulated_workload(&root().join("target/package-workload"))?;

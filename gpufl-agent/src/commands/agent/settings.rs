@@ -1,16 +1,16 @@
 //! The agent's settings. A flag overrides a variable, which overrides the config file.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use gpufl_sinks::values;
 use regex::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::budget::Budget;
-use crate::commands::values;
 use crate::labels;
 
 /// Each key of the config file is its flag's name, with underscores.
@@ -24,11 +24,11 @@ pub struct Settings {
     #[arg(long, value_name = "D", env = "GPUFL_DURATION", value_parser = values::period)]
     #[serde(deserialize_with = "period")]
     pub duration: Option<Duration>,
-    /// Where the shim is installed, as by `gpufl env --dir` [default: /var/lib/gpufl-shim]
+    /// Where the shim is installed, as by `gpufl env` [default: /var/lib/gpufl-shim]
     #[arg(long, value_name = "DIR", env = "GPUFL_SHIM_DIR")]
     pub shim_dir: Option<PathBuf>,
     /// Serve /metrics and /healthz at PORT on loopback, or at ADDRESS:PORT
-    #[arg(long, value_name = "ADDR", env = "GPUFL_LISTEN", value_parser = parse_address)]
+    #[arg(long, value_name = "ADDR", env = "GPUFL_LISTEN", value_parser = values::address)]
     #[serde(deserialize_with = "address")]
     pub listen: Option<SocketAddr>,
 
@@ -92,8 +92,8 @@ pub struct Settings {
     #[serde(deserialize_with = "pairs")]
     pub label: Vec<(String, String)>,
     /// Add a label from each process's own environment
-    #[arg(long, value_name = "KEY=VARIABLE", env = "GPUFL_LABEL_FROM_ENV", value_parser = labels::parse_pair, help_heading = "What to record")]
-    #[serde(deserialize_with = "pairs")]
+    #[arg(long, value_name = "KEY=VARIABLE", env = "GPUFL_LABEL_FROM_ENV", value_parser = labels::parse_variable, help_heading = "What to record")]
+    #[serde(deserialize_with = "variables")]
     pub label_from_env: Vec<(String, String)>,
 
     /// The group that may read the store, by name or number [default: the agent's own]
@@ -129,11 +129,13 @@ impl Settings {
             .map_err(|_| anyhow!("{} is not UTF-8; save it as UTF-8", path.display()))?;
         let mut settings =
             Self::parse(&text).map_err(|error| anyhow!("{}, {error}", path.display()))?;
-        for folder in [&mut settings.store, &mut settings.shim_dir]
+        let folders = [&mut settings.store, &mut settings.shim_dir];
+        for named in folders
             .into_iter()
             .flatten()
+            .chain(settings.sinks.paths_mut())
         {
-            *folder = path.parent().unwrap_or(path).join(&folder);
+            *named = path.parent().unwrap_or(path).join(&named);
         }
         Ok(settings)
     }
@@ -190,16 +192,6 @@ impl Settings {
     }
 }
 
-fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let port = text
-        .trim_start_matches("localhost")
-        .trim_start_matches(':')
-        .parse::<u16>();
-    port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
-        .or_else(|_| text.parse())
-        .map_err(|_| format!("{text:?} is not an address; write a port, or one like 0.0.0.0:9464"))
-}
-
 /// A value that may be written with or without quotes.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a text in quotes or a number")]
@@ -234,7 +226,7 @@ readers! {
     size: u64 = values::size;
     budget: Budget = str::parse::<Budget>;
     frequency: u32 = values::frequency;
-    address: SocketAddr = parse_address;
+    address: SocketAddr = values::address;
 }
 
 fn patterns<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Regex>, D::Error> {
@@ -256,9 +248,27 @@ fn pairs<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(String, String)>, D:
         .collect()
 }
 
+fn variables<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(String, String)>, D::Error> {
+    let pairs = pairs(from)?;
+    let checked = (pairs.iter()).try_for_each(|(key, _)| labels::check_key_of_variable(key));
+    checked.map(|()| pairs).map_err(D::Error::custom)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_relative_path_counts_from_the_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("gpufl.toml");
+        let text = "store = 's'\n[sinks.parca]\npassword_file = 'p'\nca_file = '/ca'";
+        std::fs::write(&file, text).unwrap();
+        let mut settings = Settings::read(&file).unwrap();
+        assert_eq!(settings.store, Some(folder.path().join("s")));
+        let files = Vec::from_iter(settings.sinks.paths_mut().map(|path| path.clone()));
+        assert_eq!(files, ["/ca".into(), folder.path().join("p")]);
+    }
 
     #[test]
     fn a_fault_in_the_file_is_named_with_its_line() {
@@ -276,6 +286,12 @@ mod tests {
                 "line 1: expected a text in quotes or a number",
             ),
             ("\n\n\nname = ['(']", "line 4: regex parse error"),
+            ("summary_max_size = 0", "line 1: \"0\" would keep nothing"),
+            ("label = { pid = 1 }", "line 1: gpufl sets pid itself"),
+            (
+                "label_from_env = { host = 'H' }",
+                "line 1: host is the same for all",
+            ),
         ] {
             let error = Settings::parse(text).unwrap_err();
             assert!(error.starts_with(expected), "{error}");

@@ -203,7 +203,7 @@ impl Group {
                     origin.ranges.as_deref(),
                 );
                 shared.writer.push(&gpufl_store::Stall {
-                    time,
+                    start: time,
                     kernel: &name.readable,
                     reason,
                     samples,

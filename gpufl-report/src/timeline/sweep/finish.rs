@@ -1,10 +1,10 @@
 //! Turns what the sweep has summed into the timeline and the `gpu-idle` profile.
 
-use gpufl_store::{ProfileType, Table};
+use gpufl_store::ProfileType;
 
 use super::Sweep;
 use crate::gather::Totals;
-use crate::math::intervals::Spans;
+use crate::math::intervals::{Span, Spans};
 use crate::source::Origin;
 use crate::timeline::Timeline;
 
@@ -12,22 +12,28 @@ impl Sweep<'_> {
     /// Aggregates do not say which operations overlapped, so each step's GPU time counts as busy, up
     /// to the time for which a process on that GPU was traced.
     fn estimate_from_aggregates(&mut self) {
-        let expired = self.source.window_of(Table::Aggregates);
         let mut traced = vec![Spans::default(); self.lanes.len()];
+        let mut expired = vec![Span::new(i64::MIN, i64::MIN); self.lanes.len()];
         for guest in &self.guests {
+            let own = Span::new(i64::MIN, guest.raw.start).within(self.source.window);
+            expired[guest.lane].end = expired[guest.lane].end.max(own.end);
             let spans = guest
                 .covered
                 .into_iter()
-                .flat_map(|covered| covered.traced.inside(expired));
+                .flat_map(|covered| covered.traced.inside(own));
             spans.for_each(|span| traced[guest.lane].insert(span));
         }
-        for (lane, traced) in self.lanes.iter_mut().zip(traced) {
+        for ((lane, traced), expired) in self.lanes.iter_mut().zip(traced).zip(expired) {
             for (step, ns) in lane.aggregated.iter().enumerate() {
-                let span = self.no_time.span(step).within(expired);
-                let busy = span.ns().min(*ns);
+                let whole = self.no_time.span(step);
+                let span = whole.within(expired).within(self.source.window);
+                // Another recording of this GPU may have raw events for the same time.
+                let known = lane.time.busy.ns[step] + lane.time.idle.ns[step];
+                let room = span.ns().min(whole.ns().saturating_sub(known));
+                let busy = room.min(*ns);
                 lane.time.busy.ns[step] += busy;
                 lane.time.selected.ns += busy;
-                lane.time.idle.ns[step] += traced.ns_inside(span).saturating_sub(busy);
+                lane.time.idle.ns[step] += traced.ns_inside(span).min(room).saturating_sub(busy);
             }
         }
     }

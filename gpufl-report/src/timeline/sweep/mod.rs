@@ -6,7 +6,7 @@ mod sites;
 use std::rc::Rc;
 
 use foldhash::HashMap;
-use gpufl_store::{ProcessId, Table};
+use gpufl_store::ProcessId;
 
 use self::sites::{Guest, Lane, Role, Site};
 use super::gaps::{LONG_GAP_NS, Ledger};
@@ -24,7 +24,7 @@ const LEAST_SOLO_NS: u64 = 20_000;
 pub struct Sweep<'a> {
     source: &'a Source,
     coverage: &'a Coverage,
-    /// The time that raw events answer for.
+    /// The selected time that has events.
     window: Span,
     no_time: Steps,
     pending: Queue,
@@ -41,8 +41,13 @@ pub struct Sweep<'a> {
 
 impl<'a> Sweep<'a> {
     /// `span` holds all the events.
-    pub fn new(source: &'a Source, coverage: &'a Coverage, span: Span, by_range: bool) -> Self {
-        let has_aggregates = !source.window_of(Table::Aggregates).within(span).is_empty();
+    pub fn new(
+        source: &'a Source,
+        coverage: &'a Coverage,
+        span: Span,
+        has_aggregates: bool,
+        by_range: bool,
+    ) -> Self {
         let least_ns = if has_aggregates {
             gpufl_store::AGGREGATE_INTERVAL.as_nanos() as u64
         } else {
@@ -51,7 +56,7 @@ impl<'a> Sweep<'a> {
         Self {
             source,
             coverage,
-            window: source.window_of(Table::Kernels).within(span),
+            window: source.window.within(span),
             no_time: Steps::new(span, STEPS, least_ns),
             pending: Queue::default(),
             sites: Vec::new(),
@@ -68,10 +73,21 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    /// Takes a file's sorted runs of events, whose sites are indices into `keys`.
-    pub fn feed<'k>(&mut self, keys: impl Iterator<Item = &'k Key>, runs: Vec<Vec<Event>>) {
+    /// Takes a file's sorted runs of events, whose sites are indices into `keys`. Its recording has
+    /// raw events from `raw_since` on.
+    pub fn feed<'k>(
+        &mut self,
+        keys: impl Iterator<Item = &'k Key>,
+        runs: Vec<Vec<Event>>,
+        raw_since: i64,
+    ) {
         if !runs.is_empty() {
             let sites: Rc<[u32]> = keys.map(|key| self.site(key)).collect();
+            for &site in sites.iter() {
+                if let Some(guest) = self.guests.get_mut(self.sites[site as usize].guest) {
+                    guest.raw.start = guest.raw.start.min(raw_since);
+                }
+            }
             for run in runs {
                 self.pending.add(run, sites.clone());
             }
@@ -166,12 +182,13 @@ impl<'a> Sweep<'a> {
             self.close_gap(gap, event);
         }
 
-        let span = event.span.within(self.window);
         let (lane, guest) = (&mut self.lanes[lane], &mut self.guests[guest]);
-        let new = lane.busy.add(event.span).within(self.window);
+        let window = self.window.within(guest.raw);
+        let span = event.span.within(window);
+        let new = lane.busy.add(event.span).within(window);
         lane.time.busy.add(new);
         guest.last = Some((index, event.tid));
-        if !selected || !self.window.contains(event.span.start) && span.is_empty() {
+        if !selected || !window.contains(event.span.start) && span.is_empty() {
             return;
         }
         lane.time.selected.add(span);
@@ -228,11 +245,12 @@ impl<'a> Sweep<'a> {
     fn close_gap(&mut self, gap: Span, event: &Event) {
         let site = &mut self.sites[event.site as usize];
         let (lane, guest) = (&mut self.lanes[site.lane], &mut self.guests[site.guest]);
+        let raw = gap.within(guest.raw);
         let traced = guest
             .covered
             .into_iter()
-            .flat_map(|covered| covered.traced.inside(gap));
-        let since = Span::new(guest.traced_since, i64::MAX).within(gap);
+            .flat_map(|covered| covered.traced.inside(raw));
+        let since = Span::new(guest.traced_since, i64::MAX).within(raw);
         let parts = traced.chain((!since.is_empty()).then_some(since));
         let mut own_ns = 0;
         for part in parts.clone() {
@@ -271,7 +289,8 @@ impl<'a> Sweep<'a> {
             let Some((covered, (site, tid))) = guest.covered.zip(guest.last) else {
                 continue;
             };
-            for part in gaps.iter().flat_map(|gap| covered.traced.inside(*gap)) {
+            let raw = gaps.iter().map(|gap| gap.within(guest.raw));
+            for part in raw.flat_map(|gap| covered.traced.inside(gap)) {
                 lane.time.idle.add(part);
                 if self.sites[site].selected {
                     self.ledger

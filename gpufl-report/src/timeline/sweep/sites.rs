@@ -53,6 +53,8 @@ pub struct Guest<'a> {
     pub last: Option<(usize, u32)>,
     /// A live store's coverage lags. Work after its last row shows that tracing went on since then.
     pub traced_since: i64,
+    /// The time for which it has raw events. Before that, aggregates stand in.
+    pub raw: Span,
 }
 
 impl Sweep<'_> {
@@ -158,6 +160,7 @@ impl Sweep<'_> {
                 covered,
                 last: None,
                 traced_since,
+                raw: Span::new(i64::MAX, i64::MAX),
             });
             self.guests.len() - 1
         });

@@ -60,7 +60,7 @@ for kernel in filter(lambda kernel: kernel["duration"], report["kernels"]):
 by_kernel = results.pop("Kernels as a data frame")
 assert by_kernel.to_dict() == {name: ns for name, _, ns in kernels}, by_kernel
 busy = results.pop("Busy time as a union over streams")
-assert busy.to_dict() == {gpu["uuid"]: gpu["busy_ns"] for gpu in report["devices"]}, busy
+assert busy.to_dict() == {gpu["device_uuid"]: gpu["busy_ns"] for gpu in report["devices"]}, busy
 steps = results.pop("Step times")
 step = next(row for row in report["ranges"] if row["name"] == "step")
 assert steps["count"].sum() == step["count"], steps

@@ -1,7 +1,9 @@
-//! Durations and sizes, as people type them.
+//! Durations, sizes and addresses as people type them, read alike by every command that writes or sends.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+/// A length of time, such as `90s` or `2d`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     gpufl_report::parse_length(text).map(|ns| Duration::from_nanos(ns.max(0) as u64))
 }
@@ -13,7 +15,7 @@ pub fn period(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "it must be longer than zero".into())
 }
 
-/// Bytes, from `500MB`, `10 GiB` or `1.5G`.
+/// Bytes, from `500MB`, `10 GiB` or `1.5G`. Zero is refused: as a limit it would delete everything.
 pub fn size(text: &str) -> Result<u64, String> {
     let problem = || format!("{text:?} is not a size; write one like 500MB or 10GiB");
     let (number, unit) = text.trim().split_at(
@@ -31,7 +33,23 @@ pub fn size(text: &str) -> Result<u64, String> {
         .iter()
         .position(|&known| known == prefix)
         .ok_or_else(problem)?;
-    Ok((number.parse::<f64>().map_err(|_| problem())? * base.powi(power as i32)) as u64)
+    match (number.parse::<f64>().map_err(|_| problem())? * base.powi(power as i32)) as u64 {
+        0 => Err(format!(
+            "{text:?} would keep nothing; write a size like 500MB or 10GiB"
+        )),
+        bytes => Ok(bytes),
+    }
+}
+
+/// A port on loopback, or an address with its port.
+pub fn address(text: &str) -> Result<SocketAddr, String> {
+    let port = text
+        .trim_start_matches("localhost")
+        .trim_start_matches(':')
+        .parse::<u16>();
+    port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
+        .or_else(|_| text.parse())
+        .map_err(|_| format!("{text:?} is not an address; write a port, or one like 0.0.0.0:9464"))
 }
 
 /// Samples a second.
@@ -52,7 +70,7 @@ mod tests {
             ["7", "500MB", "10 GiB", "1.5g"].map(|text| size(text).unwrap()),
             [7, 500_000_000, 10 << 30, 1_500_000_000]
         );
-        for text in ["", "GB", "-1G", "1x", "1iB"] {
+        for text in ["", "GB", "-1G", "1x", "1iB", "0", "0GB", "0.1"] {
             assert!(size(text).unwrap_err().contains("like 500MB"), "{text}");
         }
     }
