@@ -89,8 +89,8 @@ pub struct Joiner {
 }
 
 impl Joiner {
-    /// It leaves out what is launched before `from`.
-    pub fn new(writer: Writer, limits: Limits, from: u64) -> Self {
+    /// It leaves out what is launched before `from`, and brings `published` up to date at each flush.
+    pub fn new(writer: Writer, limits: Limits, from: u64, published: Arc<Mutex<Totals>>) -> Self {
         let shared = Shared {
             writer,
             stacks: Stacks::new(limits.stacks),
@@ -108,13 +108,12 @@ impl Joiner {
             next_flush: 0,
             failing: false,
             caches_used: false,
-            published: Arc::default(),
+            published,
         }
     }
 
-    /// They are brought up to date at each flush.
-    pub fn totals(&self) -> Arc<Mutex<Totals>> {
-        self.published.clone()
+    pub fn is_idle(&self) -> bool {
+        self.processes.is_empty()
     }
 
     pub fn join(&mut self, step: Step) {

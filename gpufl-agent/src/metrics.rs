@@ -6,7 +6,8 @@ pub mod nvml;
 mod prometheus;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, mpsc};
+use std::rc::Rc;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use gpufl_store::{Device, DeviceMetric, HostMetric, Process, ProcessMetric, Writer};
@@ -85,7 +86,7 @@ impl Reading {
         &self,
         writer: &mut Writer,
         epoch: Epoch,
-        described: impl Fn(&Device) -> Option<Arc<Device>>,
+        described: impl Fn(&Device) -> Option<Rc<Device>>,
         process: impl Fn(u32) -> Option<&'a Process>,
     ) {
         let time = epoch.timestamp(self.time);

@@ -26,7 +26,8 @@ const QUEUE_PATIENCE: Duration = Duration::from_millis(250);
 const STOP_PATIENCE: Duration = Duration::from_secs(300);
 /// Where jobs keep filling the rings, draining them must still end.
 const LAST_ROUNDS: usize = 256;
-const RELEASE_INTERVAL: u64 = 2 * SECOND;
+/// How often free memory is given back, while processes are followed and while none is.
+const RELEASE_INTERVALS: [u64; 2] = [30 * SECOND, 2 * SECOND];
 /// Capture and tracking must keep up beside a job that uses every core.
 const URGENT_NICENESS: i32 = -10;
 
@@ -97,6 +98,7 @@ pub struct Pipeline {
 impl Prepared {
     /// With [`Watch::Children`], the calling thread must be the one that starts the program.
     pub fn new(memory: Memory, watch: &Watch, cpu_hertz: u32) -> anyhow::Result<Self> {
+        heap::share();
         let ancestor = matches!(watch, Watch::Children).then(std::process::id);
         let period = SECOND.checked_div(cpu_hertz.into());
         let Probes {
@@ -129,12 +131,12 @@ impl Prepared {
         let (steps, next_step) = mpsc::channel();
         let capture = Capture::new(self.rings, self.perf, Backlog::new(self.memory.backlog))?;
         let follows_clock = !policy.own_command;
-        let joiner = Joiner::new(
-            writer,
+        let (limits, from) = (
             self.memory.join,
             now.saturating_add(delay.as_nanos() as u64),
         );
-        let totals = joiner.totals();
+        let totals = Arc::<Mutex<Totals>>::default();
+        let published = totals.clone();
         let readings = metrics::start_sampler(metrics_interval)?;
 
         let capturing = spawn("capture", URGENT_NICENESS, &signals, move |signals| {
@@ -154,7 +156,9 @@ impl Prepared {
             );
             Ok(())
         })?;
-        let joining = spawn("join", 0, &signals, move |_| run_joiner(joiner, &next_step))?;
+        let joining = spawn("join", 0, &signals, move |_| {
+            run_joiner(Joiner::new(writer, limits, from, published), &next_step)
+        })?;
         Ok(Pipeline {
             signals,
             threads: [capturing, tracking, joining],
@@ -282,12 +286,12 @@ fn run_joiner(
     mut joiner: Joiner,
     steps: &mpsc::Receiver<(Step, Option<Claim>)>,
 ) -> gpufl_store::Result<()> {
-    let mut next_release = 0;
+    let mut released = 0;
     for (step, _claim) in steps {
         let now = step.now;
         joiner.join(step);
-        if now >= next_release {
-            next_release = now + RELEASE_INTERVAL;
+        if now >= released + RELEASE_INTERVALS[usize::from(joiner.is_idle())] {
+            released = now;
             heap::release();
         }
     }

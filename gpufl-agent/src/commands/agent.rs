@@ -27,6 +27,8 @@ use crate::track::{Attacher, Policy, Selection};
 use crate::{clock, shim};
 
 const DAY: Duration = Duration::from_secs(86_400);
+/// Each wake-up costs some 100 µs in a virtual machine, all day.
+const POLL: Duration = Duration::from_millis(200);
 const DEFAULT_TIER_BYTES: u64 = 10_000_000_000;
 const DEFAULT_CPU_FREQUENCY: u32 = 19;
 const DEFAULT_METRICS_INTERVAL: Duration = Duration::from_secs(5);
@@ -133,11 +135,10 @@ impl Agent {
         tracing::info!("profiling into {}", store.display());
 
         let (started, mut teller) = (Instant::now(), Teller::new(budget));
+        let duration = settings.duration.unwrap_or(Duration::MAX);
         while !pipeline.has_failed()
-            && settings
-                .duration
-                .is_none_or(|duration| started.elapsed() < duration)
-            && signals.next()?.is_none()
+            && let Some(left) = duration.checked_sub(started.elapsed())
+            && signals.next_within(left.min(POLL))?.is_none()
         {
             teller.tell(&pipeline);
             lease.renew(&pipeline);

@@ -1,13 +1,14 @@
 //! Signals, taken in turn and not as interruptions.
 
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 
-const PATIENCE_MS: u8 = 20;
+const MOMENT: Duration = Duration::from_millis(20);
 const STOPPING: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
 /// Schedulers use these to ask a job for a checkpoint.
 const FOR_CHILD: [Signal; 5] = [
@@ -55,9 +56,14 @@ impl Signals {
 
     /// Waits a moment for one.
     pub fn next(&self) -> nix::Result<Option<siginfo>> {
+        self.next_within(MOMENT)
+    }
+
+    pub fn next_within(&self, patience: Duration) -> nix::Result<Option<siginfo>> {
+        let milliseconds = u16::try_from(patience.as_millis()).unwrap_or(u16::MAX);
         match poll(
             &mut [PollFd::new(self.queue.as_fd(), PollFlags::POLLIN)],
-            PATIENCE_MS,
+            milliseconds,
         ) {
             Ok(_) | Err(Errno::EINTR) => self.queue.read_signal(),
             Err(error) => Err(error),

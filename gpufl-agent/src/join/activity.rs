@@ -1,7 +1,7 @@
 //! Reads a batch from the shim. Its bytes are untrusted.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::rc::Rc;
 
 use gpufl_abi::batch::{
     self, Direction, DropReason, Header, Payload, RangeKind, Reader, Record, Resource, Tag,
@@ -25,8 +25,8 @@ const MAX_DETAIL_BYTES: usize = 1024;
 #[derive(Default)]
 pub struct Context<'a> {
     /// Each name, and the kernel's name that was made from it.
-    names: Vec<(&'a [u8], Option<Arc<KernelName>>)>,
-    devices: Vec<(u32, Arc<Device>)>,
+    names: Vec<(&'a [u8], Option<Rc<KernelName>>)>,
+    devices: Vec<(u32, Rc<Device>)>,
     /// When the batch was sent.
     pub sent: u64,
     clock_offset: i64,
@@ -39,7 +39,7 @@ impl<'a> Context<'a> {
         ))
     }
 
-    pub fn kernel_name(&mut self, index: u32, shared: &mut Shared) -> Option<Arc<KernelName>> {
+    pub fn kernel_name(&mut self, index: u32, shared: &mut Shared) -> Option<Rc<KernelName>> {
         let Some(index) = (index as usize).checked_sub(1) else {
             return Some(shared.catalog.kernel_name(b""));
         };
@@ -48,7 +48,7 @@ impl<'a> Context<'a> {
         Some(name.clone())
     }
 
-    pub fn device(&self, id: u32) -> Option<Arc<Device>> {
+    pub fn device(&self, id: u32) -> Option<Rc<Device>> {
         self.devices
             .iter()
             .find(|(known, _)| *known == id)

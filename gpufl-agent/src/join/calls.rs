@@ -1,5 +1,6 @@
 //! What becomes of each call and CPU sample.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use gpufl_abi::api::APIS;
@@ -11,7 +12,7 @@ use gpufl_store::{Allocation, Attribution, Bits, CpuSample, GRAPH_REPLAY, Untime
 use super::Shared;
 use super::launches::{Launch, Site};
 use super::process::Process;
-use super::stacks::BACKWARD;
+use super::stacks::Seam;
 use crate::clock::SECOND;
 use crate::losses;
 use crate::step::NativeStack;
@@ -99,7 +100,7 @@ impl Process {
                     call.correlation,
                     Launch {
                         kind,
-                        site,
+                        site: site.map(Rc::new),
                         own_bytes: own_bytes.unwrap_or(0),
                     },
                     shared,
@@ -150,7 +151,9 @@ impl Process {
                 self.backward.retain(|caller| caller.tid != tid);
             }
         } else if let Some(caller) = self.backward.last() {
-            (site.stack, bytes) = shared.stacks.join(&caller.stack, BACKWARD, &site.stack);
+            (site.stack, bytes) = shared
+                .stacks
+                .join(&caller.stack, Seam::Backward, &site.stack);
             site.ranges = match (&caller.ranges, site.ranges) {
                 (Some(outer), Some(inner)) => {
                     Some(format!("{outer}{}{inner}", gpufl_store::RANGE_SEPARATOR).into())

@@ -5,7 +5,7 @@ mod executions;
 mod samples;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::rc::Rc;
 
 use gpufl_abi::batch::{Record, Tag};
 use gpufl_abi::engine::{self as wire, DURATION_METRIC, Engine, Instruction};
@@ -34,7 +34,7 @@ const COUNTER_BYTES: usize = 64 + MAX_NAME_BYTES;
 #[derive(Clone)]
 struct Function {
     device: u32,
-    name: Arc<KernelName>,
+    name: Rc<KernelName>,
 }
 
 impl Function {
@@ -66,7 +66,7 @@ impl Eq for Function {}
 /// An [`Instruction`], with its batch's names and our clock.
 struct Observed {
     function: Function,
-    device: Arc<Device>,
+    device: Rc<Device>,
     start: u64,
     end: u64,
 }

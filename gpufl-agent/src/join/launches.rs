@@ -1,6 +1,7 @@
 //! Calls that wait for the GPU's records, by correlation id.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use gpufl_abi::call::Kind;
@@ -9,8 +10,9 @@ use gpufl_store::{Attribution, Stack};
 /// A call that has had a record may have more: a graph's later kernels, or the parts of a copy.
 /// This many are kept for that. The GPU's queues hold far fewer.
 const MAX_ANSWERED: usize = 16_384;
+const RECENT: usize = 31;
 /// A tree is about half empty when its keys come in order.
-const ENTRY_BYTES: usize = 2 * size_of::<(u64, Launch)>();
+const ENTRY_BYTES: usize = 2 * size_of::<(u64, Launch)>() + size_of::<([usize; 4], Site)>();
 
 /// Where and when a call was made.
 #[derive(Clone, Debug)]
@@ -32,7 +34,7 @@ pub struct Site {
 pub struct Launch {
     pub kind: Kind,
     /// It is `None` for a call whose work is to be left out.
-    pub site: Option<Site>,
+    pub site: Option<Rc<Site>>,
     /// The memory of a stack that was made for this call, and that it may be the last to hold.
     pub own_bytes: u32,
 }
@@ -41,6 +43,8 @@ pub struct Launch {
 pub struct Launches {
     unanswered: BTreeMap<u64, Launch>,
     answered: BTreeMap<u64, Launch>,
+    /// Those of them that were asked for lately, by their id. A graph's records come close together.
+    recent: [Option<(u64, Launch)>; RECENT],
     /// The id of the latest call.
     latest: Option<u64>,
     own_bytes: usize,
@@ -56,6 +60,7 @@ impl Launches {
     /// Returns how many launches it displaced, which will now never be answered.
     pub fn add(&mut self, id: u64, launch: Launch) -> u64 {
         self.latest = Some(id);
+        self.recent[id as usize % RECENT].take_if(|(last, _)| *last == id);
         self.own_bytes += launch.own_bytes as usize;
         let displaced = self.unanswered.insert(id, launch);
         self.release(displaced, false)
@@ -63,8 +68,13 @@ impl Launches {
 
     /// The call that a record belongs to. A kernel ends the wait of a plain launch.
     pub fn answer(&mut self, id: u64, is_kernel: bool) -> Option<Launch> {
+        let recent = &mut self.recent[id as usize % RECENT];
+        if let Some((_, launch)) = recent.as_ref().filter(|(last, _)| *last == id) {
+            return Some(launch.clone());
+        }
         let Some(launch) = self.unanswered.remove(&id) else {
-            return self.answered.get(&id).cloned();
+            let launch = self.answered.get(&id)?;
+            return Some(recent.insert((id, launch.clone())).1.clone());
         };
         match launch.kind {
             Kind::Launch if is_kernel => self.own_bytes -= launch.own_bytes as usize,

@@ -1,6 +1,6 @@
 //! One thing that a GPU ran: finding its launch, and storing both.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use gpufl_abi::batch::{self, Direction, Execution, Memory};
 use gpufl_store::{Attribution, Device};
@@ -10,7 +10,6 @@ use quick_cache::unsync::Cache;
 use super::Shared;
 use super::launches::{Launch, Site};
 use super::process::Process;
-use super::stacks::GRAPH;
 use crate::clock::{MILLISECOND, SECOND};
 use crate::losses;
 
@@ -28,16 +27,16 @@ pub struct KernelName {
 #[derive(Clone)]
 struct ByLength;
 
-impl Weighter<Vec<u8>, Arc<KernelName>> for ByLength {
-    fn weight(&self, key: &Vec<u8>, name: &Arc<KernelName>) -> u64 {
+impl Weighter<Vec<u8>, Rc<KernelName>> for ByLength {
+    fn weight(&self, key: &Vec<u8>, name: &Rc<KernelName>) -> u64 {
         (128 + key.len() + name.mangled.len() + name.readable.len()) as u64
     }
 }
 
 /// Names and devices, which batches repeat.
 pub struct Catalog {
-    names: Cache<Vec<u8>, Arc<KernelName>, ByLength>,
-    devices: Cache<String, Arc<Device>>,
+    names: Cache<Vec<u8>, Rc<KernelName>, ByLength>,
+    devices: Cache<String, Rc<Device>>,
 }
 
 impl Catalog {
@@ -48,14 +47,14 @@ impl Catalog {
         }
     }
 
-    pub fn kernel_name(&mut self, mangled: &[u8]) -> Arc<KernelName> {
+    pub fn kernel_name(&mut self, mangled: &[u8]) -> Rc<KernelName> {
         self.names.get(mangled).cloned().unwrap_or_else(|| {
             let text = if mangled.is_empty() {
                 "[unnamed kernel]".into()
             } else {
                 String::from_utf8_lossy(mangled)
             };
-            let name = Arc::new(KernelName {
+            let name = Rc::new(KernelName {
                 readable: gpufl_stacks::demangle(&text).into(),
                 mangled: text.into(),
             });
@@ -64,7 +63,7 @@ impl Catalog {
         })
     }
 
-    pub fn device(&mut self, device: &batch::Device, model: &[u8]) -> Arc<Device> {
+    pub fn device(&mut self, device: &batch::Device, model: &[u8]) -> Rc<Device> {
         let given = |value: u32| Some(value).filter(|&value| value != 0);
         let hex = |bytes: &[u8]| {
             bytes
@@ -73,7 +72,7 @@ impl Catalog {
                 .collect::<String>()
         };
         let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex(&device.uuid[group]));
-        let device = Arc::new(Device {
+        let device = Rc::new(Device {
             uuid: format!("GPU-{}", groups.join("-")),
             model: String::from_utf8_lossy(&model[..model.len().min(256)]).into(),
             compute_major: given(device.compute_major.into()),
@@ -94,15 +93,15 @@ impl Catalog {
     }
 
     /// A shim's description of a device that NVML knows less about.
-    pub fn complete(&self, device: &Device) -> Option<Arc<Device>> {
+    pub fn complete(&self, device: &Device) -> Option<Rc<Device>> {
         self.devices.get(&device.uuid).cloned()
     }
 }
 
 #[derive(Clone)]
 pub enum Work {
-    Kernel(batch::Kernel, Arc<KernelName>),
-    Transfer(batch::Transfer, Option<Arc<Device>>),
+    Kernel(batch::Kernel, Rc<KernelName>),
+    Transfer(batch::Transfer, Option<Rc<Device>>),
     /// A graph that was traced whole.
     Replay(Execution),
 }
@@ -110,7 +109,7 @@ pub enum Work {
 #[derive(Clone)]
 pub struct Operation {
     pub work: Work,
-    pub device: Arc<Device>,
+    pub device: Rc<Device>,
     /// What to add to its times to get ours.
     pub clock_offset: i64,
 }
@@ -177,7 +176,7 @@ impl Process {
                     let mut latest = self
                         .launches
                         .answer(self.launches.last_graph_launch(start)?, false)?;
-                    latest.site.as_mut()?.attribution = Attribution::Inferred;
+                    Rc::make_mut(latest.site.as_mut()?).attribution = Attribution::Inferred;
                     Some(latest)
                 })
         });
@@ -204,8 +203,8 @@ impl Process {
             }
             launch => launch.and_then(|launch| launch.site),
         };
-        if let Some(weight) = self.weigh(operation, site.as_ref(), span, shared) {
-            self.store_weighted(operation, site, span, weight, shared);
+        if let Some(weight) = self.weigh(operation, site.as_deref(), span, shared) {
+            self.store_weighted(operation, site.as_deref(), span, weight, shared);
         }
     }
 
@@ -213,15 +212,15 @@ impl Process {
     pub(super) fn store_weighted(
         &mut self,
         operation: &Operation,
-        site: Option<Site>,
+        site: Option<&Site>,
         span: Option<(u64, u64)>,
         weight: u32,
         shared: &mut Shared,
     ) {
         let execution = operation.execution();
-        let own_site = site.as_ref().filter(|site| !site.is_borrowed);
+        let own_site = site.filter(|site| !site.is_borrowed);
         let launch_time = own_site.map(|site| site.time);
-        if let Some((site, (start, duration))) = site.as_ref().zip(span) {
+        if let Some((site, (start, duration))) = site.zip(span) {
             (self.thinned).note(operation, site, start..start + duration, shared.now);
         }
         let start = span
@@ -238,18 +237,23 @@ impl Process {
             (launch_time.is_some() && launched.is_none()).into(),
         );
 
-        let mut stack = site
-            .as_ref()
-            .map_or(&shared.stacks.launch_not_seen, |site| &site.stack)
-            .clone();
-        if execution.graph_node != 0 {
+        let joined = (execution.graph_node != 0).then(|| {
             let captured = self
                 .graphs
                 .at(execution.graph_node, launch_time.unwrap_or(start));
-            let captured = captured.unwrap_or(&shared.stacks.capture_not_seen).clone();
-            (stack, _) = shared.stacks.join(&stack, GRAPH, &captured);
-        }
-        self.place_inside(operation, span, site.as_ref(), &stack, shared);
+            shared
+                .stacks
+                .of_node(site.map(|site| &site.stack), captured)
+        });
+        let unseen;
+        let stack = match joined.as_ref().or(site.map(|site| &site.stack)) {
+            Some(stack) => stack,
+            None => {
+                unseen = shared.stacks.launch_not_seen.clone();
+                &unseen
+            }
+        };
+        self.place_inside(operation, span, site, stack, shared);
 
         let (start, launched) = (
             shared.epoch.timestamp(start),
@@ -258,7 +262,7 @@ impl Process {
         let duration_ns = span.map(|(_, duration)| duration);
         let weighted_ns = duration_ns.unwrap_or(0).saturating_mul(weight.into());
         self.gpu_ns = self.gpu_ns.saturating_add(weighted_ns);
-        if weight > 1 || site.as_ref().is_some_and(|site| site.is_borrowed) {
+        if weight > 1 || site.is_some_and(|site| site.is_borrowed) {
             self.thinned.estimated_ns = self.thinned.estimated_ns.saturating_add(weighted_ns);
         }
         let graph_id = Some(execution.graph).filter(|&id| id != 0);
@@ -270,14 +274,14 @@ impl Process {
                     start,
                     duration_ns,
                     stream: execution.stream,
-                    attribution: site.as_ref().map_or(Attribution::None, |site| site.attribution),
+                    attribution: site.map_or(Attribution::None, |site| site.attribution),
                     weight: weight.into(),
                     launched,
                     tid: own_site.map(|site| site.tid),
                     correlation_id: execution.correlation,
-                    range_path: site.as_ref().and_then(|site| site.ranges.as_deref()),
+                    range_path: site.and_then(|site| site.ranges.as_deref()),
                     process: &self.row,
-                    stack: &stack,
+                    stack,
                     device: &operation.device,
                     $($fields)*
                 })

@@ -33,6 +33,9 @@ impl Orphans {
 
     /// Those of one launch.
     pub fn take(&mut self, id: u64) -> Vec<Operation> {
+        if self.waiting.is_empty() {
+            return Vec::new();
+        }
         let found = self
             .waiting
             .extract_if((id, 0)..=(id, u64::MAX), |_, _| true);

@@ -112,6 +112,7 @@ impl Process {
         }
     }
 
+    #[inline]
     pub fn lose(&mut self, reason: &'static str, count: u64) {
         if count > 0 {
             let total = self.losses.entry(reason).or_default();

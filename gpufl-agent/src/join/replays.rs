@@ -94,7 +94,7 @@ impl Process {
         for whole in replays {
             self.store_weighted(
                 &whole.operation,
-                Some(whole.site),
+                Some(&whole.site),
                 whole.span,
                 weight,
                 shared,

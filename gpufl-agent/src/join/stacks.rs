@@ -18,14 +18,28 @@ pub const TRUNCATED: &str = "[truncated]";
 pub const UNWIND_FAILED: &str = "[unwind failed]";
 pub const STACK_LOST: &str = "[stack lost]";
 pub const LAUNCH_NOT_SEEN: &str = "[launch not seen]";
-pub const GRAPH: &str = "[graph]";
 pub const CAPTURE_NOT_SEEN: &str = "[capture not seen]";
-pub const BACKWARD: &str = "[backward]";
 
 const AUTOGRAD_THREAD: &str = "torch::autograd::Engine::thread_init";
 const AUTOGRAD_CALL: &str = "torch::autograd::Engine::execute";
 /// The share of the memory for stacks that goes to single frames.
 const FRAME_SHARE: usize = 4;
+
+/// Why two stacks are joined.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Seam {
+    Graph,
+    Backward,
+}
+
+impl Seam {
+    fn marker(self) -> Frame {
+        marker(match self {
+            Self::Graph => "[graph]",
+            Self::Backward => "[backward]",
+        })
+    }
+}
 
 /// An event's stack, and what can be told from it.
 #[derive(Clone, Debug)]
@@ -50,7 +64,7 @@ enum Key {
         api: u16,
         flags: u8,
     },
-    Joined(StackId, &'static str, StackId),
+    Joined(StackId, Seam, StackId),
 }
 
 #[derive(Clone)]
@@ -84,7 +98,7 @@ pub struct Stacks {
     /// So that stacks share their strings.
     frames: Cache<usize, Converted, ByFrames>,
     pub launch_not_seen: Stack,
-    pub capture_not_seen: Stack,
+    capture_not_seen: Stack,
 }
 
 /// A stack can be the last to hold its names. Those of ordinary length are shared by so many stacks
@@ -210,17 +224,27 @@ impl Stacks {
     }
 
     /// `outer`, a marker, then `inner`. The second result is as [`Named::new_bytes`].
-    pub fn join(&mut self, outer: &Stack, between: &'static str, inner: &Stack) -> (Stack, u32) {
+    pub fn join(&mut self, outer: &Stack, between: Seam, inner: &Stack) -> (Stack, u32) {
         let key = Key::Joined(outer.id(), between, inner.id());
         if let Some(named) = self.stacks.get(&key) {
             return (named.stack.clone(), 0);
         }
         let named = Named::new(
-            [outer.frames(), &[marker(between)], inner.frames()].concat(),
+            [outer.frames(), &[between.marker()], inner.frames()].concat(),
             false,
         );
         self.remember(key, &named);
         (named.stack, named.new_bytes)
+    }
+
+    /// The stack of a graph's node, from those of its launch and its capture where they were seen.
+    pub fn of_node(&mut self, launch: Option<&Stack>, capture: Option<&Stack>) -> Stack {
+        if let Some((launch, capture)) = launch.zip(capture) {
+            return self.join(launch, Seam::Graph, capture).0;
+        }
+        let launch = launch.unwrap_or(&self.launch_not_seen).clone();
+        let capture = capture.unwrap_or(&self.capture_not_seen).clone();
+        self.join(&launch, Seam::Graph, &capture).0
     }
 
     /// The function that has the frame, then those inlined into it.

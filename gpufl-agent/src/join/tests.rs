@@ -130,7 +130,7 @@ fn replay(limits: Limits, items: impl IntoIterator<Item = (ProcessKey, Item)>) -
         WriterOptions::default(),
     )
     .unwrap();
-    let mut joiner = Joiner::new(writer, limits, 0);
+    let mut joiner = Joiner::new(writer, limits, 0, Default::default());
     for item in items {
         joiner.join(Step {
             now: NOW,

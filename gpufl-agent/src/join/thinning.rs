@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::Arc;
+use std::rc::Rc;
 
 use foldhash::HashMap;
 use gpufl_abi::batch::{self, Governed, Thinning};
@@ -46,7 +46,7 @@ struct Likeness {
 
 impl Likeness {
     /// The closest first.
-    fn all(kernel: &batch::Kernel, name: &Arc<KernelName>) -> [Self; 3] {
+    fn all(kernel: &batch::Kernel, name: &Rc<KernelName>) -> [Self; 3] {
         let duration = (kernel.execution.end_ns).saturating_sub(kernel.execution.start_ns);
         let noise = (u64::BITS - duration.leading_zeros()).saturating_sub(DURATION_BITS);
         let shape = Some((kernel.grid, kernel.block, kernel.execution.stream));
@@ -56,7 +56,7 @@ impl Likeness {
             (None, None),
         ]
         .map(|(shape, duration)| Self {
-            kernel: Arc::as_ptr(name).addr(),
+            kernel: Rc::as_ptr(name).addr(),
             shape,
             duration,
         })
@@ -71,7 +71,7 @@ pub struct Thinned {
     pub estimated_ns: u64,
     /// The latest stack that was taken. It is lent until the next, for a run of launches whose
     /// length does not depend on its caller, so each caller gets its share.
-    lenders: HashMap<Likeness, (Site, Arc<KernelName>)>,
+    lenders: HashMap<Likeness, (Site, Rc<KernelName>)>,
     /// Kernels that had no lender yet, and when they came.
     waiting: VecDeque<(Operation, u64)>,
     /// The GPU's time in each window, and when its last record came.
@@ -122,7 +122,7 @@ impl Thinned {
         };
         Some(Launch {
             kind: Kind::Launch,
-            site: Some(site),
+            site: Some(Rc::new(site)),
             own_bytes: 0,
         })
     }

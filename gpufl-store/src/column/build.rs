@@ -5,22 +5,26 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, BooleanArray, Float64Array, Int32Array, Int32DictionaryArray};
 use arrow_array::{Int64Array, StringArray, TimestampNanosecondArray, UInt32Array, UInt64Array};
-use arrow_buffer::{ArrowNativeType, Buffer, NullBufferBuilder, ScalarBuffer};
+use arrow_buffer::{ArrowNativeType, BooleanBufferBuilder, Buffer, NullBuffer, ScalarBuffer};
 use foldhash::HashMap;
 
 use super::{Kind, UTC, nested};
 use crate::{Frame, Labels};
 
+const GUESSES: usize = 256;
+
 /// A column that is being built. Its kind decides which of the vectors it uses.
 pub struct Column {
     kind: Kind,
-    nulls: NullBufferBuilder,
+    /// The rows that are null, so that the others cost nothing.
+    nulls: Vec<u32>,
     wide: Vec<i64>,
     /// Small numbers, booleans, or keys into `texts`.
     narrow: Vec<u32>,
     texts: Vec<Arc<str>>,
     keys: HashMap<Arc<str>, u32>,
-    last_key: u32,
+    /// By a hash of a text's address, the key that it may have. Comparing is quicker than hashing.
+    guesses: Vec<u32>,
     frames: Vec<Vec<Frame>>,
     labels: Vec<Labels>,
     text_bytes: usize,
@@ -30,12 +34,12 @@ impl Column {
     pub(crate) fn new(kind: Kind) -> Self {
         Self {
             kind,
-            nulls: NullBufferBuilder::new(0),
+            nulls: Vec::new(),
             wide: Vec::new(),
             narrow: Vec::new(),
             texts: Vec::new(),
             keys: HashMap::default(),
-            last_key: 0,
+            guesses: vec![0; if kind == Kind::Text { GUESSES } else { 0 }],
             frames: Vec::new(),
             labels: Vec::new(),
             text_bytes: 0,
@@ -47,14 +51,15 @@ impl Column {
         self.text_bytes
     }
 
+    /// Its length, unless it is nested.
     #[inline]
-    pub(super) fn mark(&mut self, valid: bool) {
-        self.nulls.append(valid);
+    fn numbers(&self) -> usize {
+        self.wide.len() + self.narrow.len()
     }
 
-    /// Fills the place of a null.
     #[inline]
-    pub(super) fn push_placeholder(&mut self) {
+    pub(super) fn push_null(&mut self) {
+        self.nulls.push(self.numbers() as u32);
         match self.kind {
             Kind::UInt32 | Kind::Boolean | Kind::Text => self.narrow.push(0),
             Kind::Timestamp | Kind::Int64 | Kind::UInt64 | Kind::Float64 => self.wide.push(0),
@@ -72,30 +77,32 @@ impl Column {
         self.narrow.push(value);
     }
 
+    #[inline]
     pub(super) fn push_text(&mut self, text: &str) {
-        if self
-            .texts
-            .get(self.last_key as usize)
-            .is_none_or(|last| **last != *text)
-        {
-            self.last_key = match self.keys.get(text) {
-                Some(&key) => key,
-                None => {
-                    let (key, text) = (self.texts.len() as u32, Arc::<str>::from(text));
-                    self.text_bytes += text.len();
-                    self.texts.push(text.clone());
-                    self.keys.insert(text, key);
-                    key
-                }
-            };
+        let slot = (text.as_ptr().addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
+        let slot = slot as usize % GUESSES;
+        let guessed = self.texts.get(self.guesses[slot] as usize);
+        if guessed.is_none_or(|guessed| **guessed != *text) {
+            self.guesses[slot] = self.key_of(text);
         }
-        self.narrow.push(self.last_key);
+        self.narrow.push(self.guesses[slot]);
+    }
+
+    fn key_of(&mut self, text: &str) -> u32 {
+        if let Some(&key) = self.keys.get(text) {
+            return key;
+        }
+        let (key, text) = (self.texts.len() as u32, Arc::<str>::from(text));
+        self.text_bytes += text.len();
+        self.texts.push(text.clone());
+        self.keys.insert(text, key);
+        key
     }
 
     /// Gives an empty column `rows` copies of `text`.
     pub(crate) fn fill(&mut self, text: &str, rows: usize) {
         self.push_text(text);
-        self.narrow.resize(rows, self.last_key);
+        self.narrow.resize(rows, 0);
     }
 
     pub(super) fn push_frames(&mut self, frames: &[Frame]) {
@@ -115,9 +122,19 @@ impl Column {
         self.labels.push(labels.clone());
     }
 
+    fn take_nulls(&mut self) -> Option<NullBuffer> {
+        if self.nulls.is_empty() {
+            return None;
+        }
+        let mut valid = BooleanBufferBuilder::new(self.numbers());
+        valid.append_n(self.numbers(), true);
+        (self.nulls.drain(..)).for_each(|row| valid.set_bit(row as usize, false));
+        Some(valid.finish().into())
+    }
+
     /// Takes the values, and leaves the column empty.
     pub(crate) fn finish(&mut self) -> ArrayRef {
-        let nulls = self.nulls.finish();
+        let nulls = self.take_nulls();
         self.text_bytes = 0;
         match self.kind {
             Kind::Timestamp => Arc::new(

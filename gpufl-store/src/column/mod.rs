@@ -95,10 +95,9 @@ impl<'a, C: Cell<'a>> Cell<'a> for Option<C> {
 
     #[inline]
     fn append(self, column: &mut Column) {
-        column.mark(self.is_some());
         match self {
             Some(value) => value.append(column),
-            None => column.push_placeholder(),
+            None => column.push_null(),
         }
     }
 

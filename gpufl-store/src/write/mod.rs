@@ -11,18 +11,17 @@ mod recover;
 mod replica;
 mod roll;
 mod segment;
+mod stored;
 
 use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
-use foldhash::HashSet;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
-
 use self::aggregate::Aggregator;
 use self::buffer::{Origin, RowBuffer};
 use self::disk::{Disk, OPEN_DATES};
 pub use self::replica::Replica;
+use self::stored::Stored;
 use crate::directory::Directory;
 use crate::tables::declare::References;
 use crate::*;
@@ -30,8 +29,6 @@ use crate::*;
 /// The `reason` of rows that the disk did not take. The loss's `detail` is their table.
 pub const STORE_WRITE_FAILED: &str = "store_write_failed";
 
-/// How many lookups are remembered as stored. Past this they are forgotten, and stored again.
-const MAX_REMEMBERED: usize = 200_000;
 const RETENTION_PERIOD: Duration = Duration::from_secs(30);
 
 /// How a [`Writer`] or a [`Replica`] keeps its files.
@@ -103,7 +100,7 @@ pub struct Writer {
     origin: Origin,
     /// By table.
     buffers: Vec<Vec<RowBuffer>>,
-    remembered: HashSet<(Date, Table, i64)>,
+    stored: Stored,
     aggregator: Aggregator,
     disk: Disk,
     upkeep: Option<Upkeep>,
@@ -137,7 +134,7 @@ impl Writer {
                 recording_id: recording.id.to_string(),
             },
             buffers: Table::ALL.iter().map(|_| Vec::new()).collect(),
-            remembered: HashSet::default(),
+            stored: Stored::default(),
             aggregator: Aggregator::default(),
             disk: Disk::new(root, recording.id, now, limits),
             upkeep: (!alone).then_some(Upkeep {
@@ -207,8 +204,7 @@ impl Writer {
         self.disk.roll_some();
         // Retention may take the lookups of dates before yesterday.
         if due {
-            self.remembered
-                .retain(|(date, ..)| date.next() >= now.date());
+            self.stored.forget(|date, _| date.next() < now.date());
         }
         self.disk.status().and(upkeep)
     }
@@ -246,42 +242,25 @@ impl Writer {
 
     #[inline]
     fn refer(&mut self, date: Date, references: References<'_>) {
-        if self.is_new(date, Table::Recordings, 0) {
+        if self.stored.is_new(date, Table::Recordings, 0) {
             let recording = self.recording.clone();
             self.buffer(date, &RecordingRow::from(&recording));
         }
         if let Some(process) = references.process
-            && self.is_new(date, Table::Processes, process.id.0)
+            && self.stored.is_new(date, Table::Processes, process.id.0)
         {
             self.buffer(date, &ProcessRow::from(process));
         }
         if let Some(stack) = references.stack
-            && self.is_new(date, Table::Stacks, stack.id().0)
+            && self.stored.is_new(date, Table::Stacks, stack.id().0)
         {
             self.buffer(date, &StackRow::from(stack));
         }
         for device in [references.device, references.peer].into_iter().flatten() {
-            // NVML may name a device before a process tells its limits.
-            let key = xxh3_64_with_seed(device.uuid.as_bytes(), device.sm_count.is_some().into());
-            if self.is_new(date, Table::Devices, key as i64) {
+            if self.stored.is_new_device(date, device) {
                 self.buffer(date, &DeviceRow::from(device));
             }
         }
-    }
-
-    #[inline]
-    fn is_new(&mut self, date: Date, table: Table, id: i64) -> bool {
-        if self.remembered.contains(&(date, table, id)) {
-            return false;
-        }
-        if self.remembered.len() >= MAX_REMEMBERED {
-            self.remembered
-                .retain(|&(_, table, _)| table != Table::Stacks);
-            if self.remembered.len() >= MAX_REMEMBERED / 2 {
-                self.remembered.clear();
-            }
-        }
-        self.remembered.insert((date, table, id))
     }
 
     #[inline]
@@ -327,8 +306,7 @@ impl Writer {
         }
         self.aggregator.absorb(table, &batch);
         if !self.disk.write(table, buffer.date, batch) && is_lookup(table) {
-            self.remembered
-                .retain(|&(_, remembered, _)| remembered != table);
+            self.stored.forget(|_, stored| stored == table);
         }
         self.bound_aggregator();
     }

@@ -1,5 +1,6 @@
 //! A process's line tables, put together from their pieces.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -11,7 +12,7 @@ use crate::join::operation::{Catalog, KernelName};
 
 /// A line of a kernel, or of a function that was inlined into it.
 pub struct Line {
-    pub function: Arc<KernelName>,
+    pub function: Rc<KernelName>,
     pub file: Arc<str>,
     pub line: u32,
 }
@@ -68,7 +69,7 @@ impl Cubins {
     pub fn lines(
         &self,
         cubin: u64,
-        kernel: &Arc<KernelName>,
+        kernel: &Rc<KernelName>,
         offset: u32,
         catalog: &mut Catalog,
     ) -> Vec<Line> {
