@@ -21,6 +21,7 @@ mod probes;
 mod python;
 mod record;
 mod simulator;
+mod sinks;
 mod stacks;
 mod support;
 mod untrusted;
