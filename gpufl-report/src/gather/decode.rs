@@ -13,6 +13,8 @@ use crate::timeline::Event;
 
 /// Each stream's rows come in order or nearly so. Spread over this many runs, they need little sorting.
 const RUNS: usize = 61;
+/// The allocator reuses blocks of this many events. Larger ones would be fresh pages each time.
+const RUN_EVENTS: usize = 16 << 10;
 
 /// Weighted sums.
 #[derive(Clone, Debug, Default)]
@@ -29,10 +31,21 @@ pub struct Sums {
     pub durations: Sketch,
 }
 
+#[derive(Default)]
 pub struct Decoded {
     pub entries: Vec<(Key, Sums)>,
     /// Each is in order of start. Their sites are indices into `entries`.
     pub runs: Vec<Vec<Event>>,
+}
+
+/// A file that is partly read.
+struct Decoder {
+    decoded: Decoded,
+    sites: HashMap<Key, u32>,
+    /// The site that last came after each. A job repeats itself, so most rows need no lookup.
+    successors: Vec<u32>,
+    last_site: usize,
+    open_runs: Vec<Vec<Event>>,
 }
 
 /// The columns that `decode` reads, of which `table` has some.
@@ -60,30 +73,51 @@ fn weighted(value: u64, weight: f64) -> u64 {
 }
 
 pub fn decode(source: &Source, part: &Part, plan: &Plan) -> Result<Decoded, Error> {
-    let mut decoded = Decoded {
-        entries: Vec::new(),
-        runs: vec![Vec::new(); RUNS],
+    let mut decoder = Decoder {
+        decoded: Decoded::default(),
+        sites: HashMap::default(),
+        successors: Vec::new(),
+        last_site: 0,
+        open_runs: vec![Vec::new(); RUNS],
     };
-    let mut sites = HashMap::default();
     for batch in part.batches() {
-        decoded.add(source, part, &batch?, plan, &mut sites);
+        decoder.add(source, part, &batch?, plan);
     }
-    decoded.runs.retain(|run| !run.is_empty());
-    for run in &mut decoded.runs {
-        run.sort_by_key(|event| event.span.start);
-    }
-    Ok(decoded)
+    (0..RUNS).for_each(|run| decoder.close_run(run, 0));
+    Ok(decoder.decoded)
 }
 
-impl Decoded {
-    fn add(
-        &mut self,
-        source: &Source,
-        part: &Part,
-        batch: &RecordBatch,
-        plan: &Plan,
-        sites: &mut HashMap<Key, u32>,
-    ) {
+impl Decoder {
+    #[inline(always)]
+    fn site(&mut self, key: Key) -> usize {
+        self.last_site = match self.successors.get(self.last_site) {
+            Some(&guess) if self.decoded.entries[guess as usize].0 == key => guess as usize,
+            _ => self.look_up(key),
+        };
+        self.last_site
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, key: Key) -> usize {
+        let site = *self.sites.entry(key).or_insert_with(|| {
+            self.decoded.entries.push((key, Sums::default()));
+            self.successors.push(0);
+            self.successors.len() as u32 - 1
+        });
+        self.successors[self.last_site] = site;
+        site as usize
+    }
+
+    fn close_run(&mut self, run: usize, next_capacity: usize) {
+        let next = Vec::with_capacity(next_capacity);
+        let mut events = std::mem::replace(&mut self.open_runs[run], next);
+        if !events.is_empty() {
+            events.sort_by_key(|event| event.span.start);
+            self.decoded.runs.push(events);
+        }
+    }
+
+    fn add(&mut self, source: &Source, part: &Part, batch: &RecordBatch, plan: &Plan) {
         let (table, window) = (part.segment().table, source.window_of(part));
         let on_timeline = plan.timeline
             && !matches!(
@@ -121,20 +155,14 @@ impl Decoded {
                         .unwrap_or(Attribution::Exact)
                 }),
             };
-            let site = match sites.get(&key) {
-                Some(known) => *known,
-                None => {
-                    self.entries.push((key, Sums::default()));
-                    *sites.entry(key).or_insert(self.entries.len() as u32 - 1)
-                }
-            };
+            let site = self.site(key);
             let duration = periods
                 .map(|periods| periods.get(row))
                 .or(rows.times.duration(row));
             let amount = amounts.and_then(|amounts| amounts.get(row)).unwrap_or(0);
             let mut span = Span::lasting(start, duration.unwrap_or(0));
             if summed {
-                let sums = &mut self.entries[site as usize].1;
+                let sums = &mut self.decoded.entries[site].1;
                 sums.count += counts.map_or(weight, |counts| counts.get(row) as f64);
                 sums.amount = sums.amount.saturating_add(weighted(amount, weight));
                 sums.starts = sums.starts.hull(Span::new(start, start));
@@ -162,12 +190,15 @@ impl Decoded {
             let stream = streams.map_or(0, |streams| streams.get(row));
             let device = origin.device.map_or(0, Name::index) << 8;
             let run = (origin.process.0 as usize ^ device).wrapping_add(stream as usize) % RUNS;
-            self.runs[run].push(Event {
+            if self.open_runs[run].len() == RUN_EVENTS {
+                self.close_run(run, RUN_EVENTS);
+            }
+            self.open_runs[run].push(Event {
                 span,
                 launched: launches
                     .and_then(|times| times.get(row))
                     .map_or(Event::UNKNOWN, |time| time.0),
-                site,
+                site: site as u32,
                 tid: tids.and_then(|tids| tids.get(row)).unwrap_or(0),
                 blocks: match key.detail {
                     Detail::Kernel(Some(shape)) => shape.blocks().try_into().unwrap_or(u32::MAX),

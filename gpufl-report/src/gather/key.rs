@@ -105,7 +105,7 @@ pub struct Key {
     pub attribution: Attribution,
 }
 
-/// This runs for every row, so it packs the fields into a few words, and leaves out the flags.
+/// This can run for every row, so it packs the fields into a few words, and leaves out the flags.
 impl Hash for Key {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {

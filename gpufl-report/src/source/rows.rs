@@ -142,7 +142,7 @@ impl<'a> Rows<'a> {
     }
 
     /// The origin of `row`, and whether it passes every filter but those of time.
-    #[inline]
+    #[inline(always)]
     pub fn origin(&mut self, row: usize) -> (Origin, bool) {
         let Self {
             source,

@@ -34,6 +34,27 @@ fn busy_time_is_a_union_over_streams() {
 }
 
 #[test]
+fn a_long_file_may_hold_its_rows_in_any_order() {
+    const KERNELS: u64 = 50_000;
+    let store = Store::of(|job| {
+        let mut first = None;
+        for row in 0..KERNELS {
+            // The factor is prime, so each place is taken once.
+            let place = row * 7919 % KERNELS;
+            job.launch_as(10 + (row % 3) as u32, "step", US, |kernel| {
+                kernel.start.0 = *first.get_or_insert(kernel.start.0) + (place * 2 * US) as i64;
+            });
+        }
+    });
+    assert_eq!(times(&store.json(&["report"]))[0], KERNELS * US);
+    let time = |line| store.sum(&[], &[line]);
+    assert_eq!(
+        ["train.py:10", "train.py:11", "train.py:12"].map(time),
+        [16_667 * US, 16_667 * US, 16_666 * US]
+    );
+}
+
+#[test]
 fn a_gap_is_charged_to_waits_then_samples_then_the_launch() {
     let store = Store::of(|job| {
         job.launch(10, "first", MS);
