@@ -1,7 +1,9 @@
 """Calls the autograd engine of the library in the argument from two lines, 3 kernels to 1."""
 
 import ctypes
+import shutil
 import sys
+import tempfile
 import time
 
 import driver
@@ -15,12 +17,20 @@ BREAKPOINT = b"\xcc"
 torch = ctypes.CDLL(sys.argv[1])
 
 
-def wait_for_probe():
-    """Stands for the seconds that the real library takes to import."""
+def wait_for_breakpoint(library):
     for _ in range(1000):
-        if ctypes.string_at(torch[EXECUTE], 1) == BREAKPOINT:
+        if ctypes.string_at(library[EXECUTE], 1) == BREAKPOINT:
             return
         time.sleep(0.01)
+
+
+def wait_for_probe():
+    """Stands for the seconds that the real library takes to import."""
+    wait_for_breakpoint(torch)
+    # With single links, the breakpoint comes before its program. gpufl attaches to one file at a
+    # time, so it has finished with the library once it has come to a copy.
+    with tempfile.TemporaryDirectory() as folder:
+        wait_for_breakpoint(ctypes.CDLL(shutil.copy(sys.argv[1], folder)))
 
 
 def train_critic():
