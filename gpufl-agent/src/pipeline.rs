@@ -27,7 +27,8 @@ const STOP_PATIENCE: Duration = Duration::from_secs(300);
 /// Where jobs keep filling the rings, draining them must still end.
 const LAST_ROUNDS: usize = 256;
 /// How often free memory is given back, while processes are followed and while none is.
-const RELEASE_INTERVALS: [u64; 2] = [30 * SECOND, 2 * SECOND];
+const BUSY_RELEASE_INTERVAL: u64 = 30 * SECOND;
+const IDLE_RELEASE_INTERVAL: u64 = 2 * SECOND;
 /// Capture and tracking must keep up beside a job that uses every core.
 const URGENT_NICENESS: i32 = -10;
 
@@ -131,10 +132,8 @@ impl Prepared {
         let (steps, next_step) = mpsc::channel();
         let capture = Capture::new(self.rings, self.perf, Backlog::new(self.memory.backlog))?;
         let follows_clock = !policy.own_command;
-        let (limits, from) = (
-            self.memory.join,
-            now.saturating_add(delay.as_nanos() as u64),
-        );
+        let limits = self.memory.join;
+        let from = now.saturating_add(delay.as_nanos() as u64);
         let totals = Arc::<Mutex<Totals>>::default();
         let published = totals.clone();
         let readings = metrics::start_sampler(metrics_interval)?;
@@ -290,7 +289,11 @@ fn run_joiner(
     for (step, _claim) in steps {
         let now = step.now;
         joiner.join(step);
-        if now >= released + RELEASE_INTERVALS[usize::from(joiner.is_idle())] {
+        let interval = match joiner.is_idle() {
+            true => IDLE_RELEASE_INTERVAL,
+            false => BUSY_RELEASE_INTERVAL,
+        };
+        if now >= released + interval {
             released = now;
             heap::release();
         }

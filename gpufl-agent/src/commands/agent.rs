@@ -27,7 +27,7 @@ use crate::track::{Attacher, Policy, Selection};
 use crate::{clock, shim};
 
 const DAY: Duration = Duration::from_secs(86_400);
-/// Each wake-up costs some 100 µs in a virtual machine, all day.
+/// Long, since an agent pays for each wake-up all day.
 const POLL: Duration = Duration::from_millis(200);
 const DEFAULT_TIER_BYTES: u64 = 10_000_000_000;
 const DEFAULT_CPU_FREQUENCY: u32 = 19;

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 
@@ -60,10 +60,10 @@ impl Signals {
     }
 
     pub fn next_within(&self, patience: Duration) -> nix::Result<Option<siginfo>> {
-        let milliseconds = u16::try_from(patience.as_millis()).unwrap_or(u16::MAX);
+        let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
         match poll(
             &mut [PollFd::new(self.queue.as_fd(), PollFlags::POLLIN)],
-            milliseconds,
+            timeout,
         ) {
             Ok(_) | Err(Errno::EINTR) => self.queue.read_signal(),
             Err(error) => Err(error),

@@ -79,8 +79,8 @@ impl Column {
 
     #[inline]
     pub(super) fn push_text(&mut self, text: &str) {
-        let slot = (text.as_ptr().addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
-        let slot = slot as usize % GUESSES;
+        let hash = (text.as_ptr().addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let slot = (hash >> (u64::BITS - GUESSES.ilog2())) as usize;
         let guessed = self.texts.get(self.guesses[slot] as usize);
         if guessed.is_none_or(|guessed| **guessed != *text) {
             self.guesses[slot] = self.key_of(text);
