@@ -9,7 +9,7 @@ use crate::ring::Registers;
 
 record! {
     /// The offsets of kernel fields, from BTF.
-    pub struct KernelLayout: 40 {
+    pub struct KernelLayout: 56 {
         /// `task_struct.thread.fsbase`.
         pub task_thread_pointer: u32,
         /// `task_struct.mm`.
@@ -28,14 +28,22 @@ record! {
         pub namespace_inode: u32,
         /// `task_struct.real_parent`.
         pub task_parent: u32,
-        /// Zero.
-        pub reserved: u32,
+        /// `task_struct.utask`.
+        pub task_uprobes: u32,
+        /// `uprobe_task.return_instances`.
+        pub uprobes_returns: u32,
+        /// `return_instance.stack`.
+        pub return_slot: u32,
+        /// `return_instance.orig_ret_vaddr`.
+        pub return_address: u32,
+        /// `return_instance.next`.
+        pub return_next: u32,
     }
 }
 
 record! {
     /// What is fixed when the programs are loaded.
-    pub struct Config: 64 {
+    pub struct Config: 80 {
         /// Where the kernel keeps things.
         pub kernel: KernelLayout,
         /// The inode of the agent's PID namespace, or zero for the initial one.

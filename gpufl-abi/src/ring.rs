@@ -32,6 +32,9 @@ wire_enum! {
         CodeLines = 7, "code_lines";
         /// The text of a [`crate::call::RangePath`]. The key is its hash.
         RangePath = 8, "range_path";
+        /// A return address that a return probe took out of a [`Content::StackPage`], after that
+        /// page. The key is where it stood.
+        ReturnAddress = 9, "return_address";
     }
 }
 

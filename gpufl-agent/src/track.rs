@@ -96,10 +96,11 @@ impl Tracker {
         for record in round.calls.iter().chain(round.activity.iter()) {
             match record {
                 Record::Event(event) => self.event(event, round.now),
-                Record::Blob(blob, bytes) if blob.header.content == Content::StackPage as u32 => {
-                    self.pages.add(&blob, bytes)
-                }
-                Record::Blob(blob, bytes) => self.blob(blob, bytes, round.now),
+                Record::Blob(blob, bytes) => match Content::from_raw(blob.header.content) {
+                    Some(Content::StackPage) => self.pages.add(&blob, bytes),
+                    Some(Content::ReturnAddress) => _ = self.pages.restore(&blob, bytes),
+                    _ => self.blob(blob, bytes, round.now),
+                },
             }
         }
         if round.now >= self.next_chores {

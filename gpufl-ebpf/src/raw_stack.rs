@@ -2,12 +2,15 @@
 
 use gpufl_abi::ring::{Content, MAX_STACK_PAGES, PAGE_BYTES};
 
+use crate::maps::config;
 use crate::output::{NO_ROOM, SENT_OK};
 use crate::scratch::Scratch;
-use crate::{memory, task};
+use crate::{memory, task, x86_64};
 
 const PAGE: u64 = PAGE_BYTES as u64;
 const MAX_BYTES: u64 = MAX_STACK_PAGES as u64 * PAGE;
+/// The kernel's own limit on nested return probes.
+const MAX_PROBED_RETURNS: u32 = 64;
 
 /// The first page of the stack, and the stack's top if that is within reach.
 #[inline(always)]
@@ -61,7 +64,30 @@ pub extern "C" fn send_stack_pages(scratch: *mut Scratch) -> u32 {
             break;
         }
     }
+    let mut probed = task::probed_return();
+    for _ in 0..MAX_PROBED_RETURNS {
+        if probed == 0 {
+            break;
+        }
+        send_return_address(scratch, probed);
+        probed = memory::kernel(probed, config!(kernel.return_next));
+    }
     scratch.event.pages.into()
+}
+
+/// A return probe puts the kernel's trampoline in place of the caller, and only the kernel still
+/// knows the caller.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn send_return_address(scratch: *mut Scratch, probed: u64) -> u32 {
+    let slot = memory::kernel(probed, config!(kernel.return_slot));
+    // The record of a call that `longjmp` left outlives its frame.
+    let Some(scratch) = memory::checked_mut(scratch).filter(|_| x86_64::holds_trampoline(slot))
+    else {
+        return 0;
+    };
+    let from = probed + u64::from(config!(kernel.return_address));
+    scratch.send(Content::ReturnAddress, slot, 0, from, size_of::<u64>())
 }
 
 #[unsafe(no_mangle)]

@@ -118,6 +118,15 @@ pub fn thread_pointer() -> u64 {
     kernel(current(), config!(kernel.task_thread_pointer))
 }
 
+/// The kernel's record of the innermost call that has a return probe, whoever set it, or zero.
+#[inline(always)]
+pub fn probed_return() -> u64 {
+    match kernel(current(), config!(kernel.task_uprobes)) {
+        0 => 0,
+        uprobes => kernel(uprobes, config!(kernel.uprobes_returns)),
+    }
+}
+
 /// Where the main thread's frames end, and its arguments and environment begin.
 #[inline(always)]
 pub fn main_stack_top() -> u64 {

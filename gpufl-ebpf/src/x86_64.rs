@@ -52,10 +52,16 @@ impl Probe<'_> {
     }
 }
 
-/// Whether the call that `caller` made returns to the kernel's trampoline, which starts a page.
+/// Whether the call that `caller` made returns to the kernel's trampoline.
 #[inline(always)]
 pub fn returns_to_probe(caller: &Registers) -> bool {
-    memory::user::<u64>(caller.sp - 8)
+    holds_trampoline(caller.sp - 8)
+}
+
+/// Whether a stack slot holds the address of the kernel's trampoline, which starts a page.
+#[inline(always)]
+pub fn holds_trampoline(slot: u64) -> bool {
+    memory::user::<u64>(slot)
         .is_some_and(|address| address != 0 && address % PAGE_BYTES as u64 == 0)
 }
 

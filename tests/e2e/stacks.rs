@@ -1,8 +1,11 @@
 //! Native stacks with no frame pointers, and their names.
 
 use gpufl_tests::workload::Workload;
+use nix::sys::signal::Signal;
 
-use crate::support::{Recording, built, line_of, program, session, totals};
+use crate::support::{
+    Recording, Running, assert_mentions, built, line_of, program, session, totals,
+};
 
 /// The one stack of a recording, as frames.
 fn only_stack(recording: &Recording) -> Vec<String> {
@@ -62,6 +65,28 @@ fn a_stack_continues_through_a_signal_handler() {
         stack.ends_with(";handler;leaf;cuLaunchKernel;signalled"),
         "{stack}"
     );
+}
+
+#[test]
+fn a_stack_continues_through_another_tools_return_probes() {
+    let session = session!();
+    // No other process maps this copy, so the probes reach only the job.
+    let job = session.copy_in(program("launches.c"));
+    let script = format!(
+        r#"uretprobe:{job}:serve, uretprobe:{job}:launch_named {{ @returns = count(); }}
+           interval:ms:100 {{ printf("attached\n"); }}"#
+    );
+    let mut bpftrace = std::process::Command::new("bpftrace");
+    let mut tracer = Running::start(bpftrace.args(["-q", "-B", "line", "-e", &script]));
+    tracer.expect("attached");
+    let mut record = session.start_record(&[], &[&job, "serve"]);
+    record.expect("ready");
+    record.ask("probed 5");
+    let recording = session.recording(record.finish().succeeded());
+    let stack = "main;serve;launch_named;cuLaunchKernel;probed";
+    assert_eq!(recording.profile("launches"), totals([(stack, 5)]));
+    tracer.signal(Signal::SIGINT);
+    assert_mentions(&tracer.finish().succeeded().stdout, &["@returns: 2\n"]);
 }
 
 #[test]

@@ -25,7 +25,11 @@ pub fn layout() -> anyhow::Result<KernelLayout> {
         pid_numbers: offset("pid.numbers")?,
         namespace_inode: offset("pid_namespace.ns.inum")?,
         task_parent: offset("task_struct.real_parent")?,
-        reserved: 0,
+        task_uprobes: offset("task_struct.utask")?,
+        uprobes_returns: offset("uprobe_task.return_instances")?,
+        return_slot: offset("return_instance.stack")?,
+        return_address: offset("return_instance.orig_ret_vaddr")?,
+        return_next: offset("return_instance.next")?,
     })
 }
 

@@ -38,6 +38,16 @@ impl Pages {
             });
     }
 
+    /// Puts a return address back where it stood, if that page came.
+    pub fn restore(&mut self, blob: &Blob, bytes: &[u8]) -> Option<()> {
+        let pages = self.0.get_mut(&(blob.header.tid, blob.header.time_ns))?;
+        let page = pages.iter_mut().rfind(|page| page.address <= blob.key)?;
+        let at = usize::try_from(blob.key - page.address).ok()?;
+        let slot = page.bytes.get_mut(at..)?.get_mut(..bytes.len())?;
+        slot.copy_from_slice(bytes);
+        Some(())
+    }
+
     pub fn take(&mut self, event: &Event) -> Vec<Page> {
         if event.pages == 0 {
             return Vec::new();
