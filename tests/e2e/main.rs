@@ -3,6 +3,7 @@
 
 mod agent;
 mod backward;
+mod building;
 mod commands;
 mod crashes;
 mod faults;

@@ -4,7 +4,9 @@ use nix::sys::signal::Signal;
 
 use crate::agent::SERVED;
 use crate::launches::step_stacks;
-use crate::support::{Agent, Recording, Running, Session, program, session, totals, wait_until};
+use crate::support::{
+    Agent, Recording, Running, Session, program, run, session, totals, wait_until,
+};
 
 struct Collector {
     process: Running,
@@ -29,6 +31,18 @@ impl Collector {
             store,
             url,
         }
+    }
+
+    /// Whether a request has reached it that it has not read.
+    fn has_unread_request(&self) -> bool {
+        let port: u16 = self.url.rsplit(':').next().unwrap().parse().unwrap();
+        let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        sockets.lines().any(|socket| {
+            let fields = Vec::from_iter(socket.split_whitespace());
+            // Less than this may be HTTP/2's own traffic.
+            let holds_rows = |bytes| u32::from_str_radix(bytes, 16).unwrap() > 256;
+            fields[1].ends_with(&format!(":{port:04X}")) && holds_rows(&fields[4][9..])
+        })
     }
 
     fn stop(self) -> Recording {
@@ -58,6 +72,43 @@ fn an_agent_sends_while_it_runs_and_the_rest_as_it_stops() {
         (format!("{SERVED};early"), 1000),
         (format!("{SERVED};late"), 20),
     ]);
+    assert_eq!(fleet.profile("launches"), expected);
+    assert_eq!(fleet.profile("gpu-time"), own.profile("gpu-time"));
+}
+
+#[test]
+fn an_agent_that_is_killed_in_mid_send_leaves_the_rest_to_the_next() {
+    let session = session!().with_installed_shim();
+    let (collector, store) = (Collector::start(&session), session.path("store"));
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let often = "--sink-option=arrow_flight.interval=1s";
+    let start = |job: &Running| {
+        let flags = ["--arrow-flight", &collector.url, often];
+        let agent = Agent::adopt(Agent::spawn(&session, &store, &[job], &flags), &store);
+        agent.wait_for(1, "traced");
+        agent
+    };
+    let first = start(&job);
+    job.ask("sent 1000");
+    wait_until("the kernels are sent", || {
+        first.metric("sink_sent_rows_total") >= 1000.0
+    });
+
+    collector.process.signal(Signal::SIGSTOP);
+    job.ask("unanswered 500");
+    let export = ["export", &store, "--format=folded", "--type=launches"];
+    wait_until("they are stored, and a request is under way", || {
+        let stored = run(&mut session.gpufl(&export)).stdout;
+        stored.contains(";unanswered 500\n") && collector.has_unread_request()
+    });
+    first.crash();
+    collector.process.signal(Signal::SIGCONT);
+
+    let second = start(&job);
+    job.ask("after 20");
+    let (own, fleet) = (second.stop(), collector.stop());
+    let counts = [("sent", 1000), ("unanswered", 500), ("after", 20)];
+    let expected = totals(counts.map(|(name, count)| (format!("{SERVED};{name}"), count)));
     assert_eq!(fleet.profile("launches"), expected);
     assert_eq!(fleet.profile("gpu-time"), own.profile("gpu-time"));
 }
