@@ -1,9 +1,11 @@
 //! Runs end-to-end tests on other kernels, each booted under QEMU with no network.
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::process::Stdio;
+use std::{env, fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::shell::{Run, cargo, command, privileged, root};
 use crate::{demo, setup, test};
@@ -48,10 +50,26 @@ impl Kernels {
             true => SERIES.map(String::from).into(),
             false => self.series.clone(),
         };
-        let each = series
-            .iter()
-            .map(|series| boot(series, &script).with_context(|| format!("on Linux {series}")));
-        test::verdict(each.collect())
+        let named = |series: &str| format!("on Linux {series}");
+        let (mut guests, mut outcomes) = (Vec::new(), Vec::new());
+        // One at a time, since this may download packages.
+        for series in &series {
+            match Guest::prepare(series, &script).with_context(|| named(series)) {
+                Ok(guest) => guests.extend(guest),
+                Err(error) => outcomes.push(Err(error)),
+            }
+        }
+        for together in guests.chunks(thread::available_parallelism()?.get()) {
+            thread::scope(|scope| {
+                let start = |guest| scope.spawn(move || Guest::boot(guest));
+                let running = Vec::from_iter(together.iter().map(start));
+                for (guest, thread) in together.iter().zip(running) {
+                    let outcome = thread.join().unwrap_or(Err(anyhow!("xtask panicked")));
+                    outcomes.push(outcome.with_context(|| named(guest.series)));
+                }
+            });
+        }
+        test::verdict(outcomes)
     }
 
     fn tests(&self) -> Result<Vec<String>> {
@@ -104,36 +122,61 @@ fn suite() -> Result<PathBuf> {
     Ok(suite.context("cargo built no end-to-end tests")?.into())
 }
 
-fn boot(series: &str, script: &str) -> Result<()> {
-    let Some(kernel) = setup::kernel(series)? else {
-        let why = "this system's packages have no such kernel; Debian 12's do";
-        ensure!(env::var_os("CI").is_none(), why);
-        eprintln!("SKIPPED Linux {series}: {why}");
-        return Ok(());
-    };
-    let initrd = initrd(&kernel, series, script)?;
-    // Root is needed to show the guest the files that the tests made here as root.
-    let status = privileged("timeout")?
-        .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
-        .args(["-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "4G"])
-        .args(["-nodefaults", "-nic", "none", "-no-reboot"])
-        .args(["-display", "none", "-serial", "stdio"])
-        .args(["-device", "isa-debug-exit,iobase=244", "-virtfs"])
-        .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
-        .arg("-append")
-        .arg("console=ttyS0 loglevel=3 panic=-1 mitigations=off gpufl_test_guest=1")
-        .arg("-kernel")
-        .arg(kernel.join("vmlinuz"))
-        .arg("-initrd")
-        .arg(initrd)
-        .stdin(std::process::Stdio::null())
-        .status()
-        .context("cannot start QEMU")?;
-    ensure!(
-        status.code() == Some(PASSED),
-        "tests failed, or the guest did not finish in {TIME_LIMIT} (QEMU's {status})"
-    );
-    Ok(())
+struct Guest<'a> {
+    series: &'a str,
+    kernel: PathBuf,
+    initrd: PathBuf,
+}
+
+impl<'a> Guest<'a> {
+    /// `None` if this system has no such kernel.
+    fn prepare(series: &'a str, script: &str) -> Result<Option<Self>> {
+        let Some(kernel) = setup::kernel(series)? else {
+            let why = "this system's packages have no such kernel; Debian 12's do";
+            ensure!(env::var_os("CI").is_none(), why);
+            eprintln!("SKIPPED Linux {series}: {why}");
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            series,
+            initrd: initrd(&kernel, series, script)?,
+            kernel,
+        }))
+    }
+
+    fn boot(&self) -> Result<()> {
+        // Root is needed to show the guest the files that the tests made here as root.
+        let mut qemu = privileged("timeout")?
+            .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
+            // With two CPUs, one can go on running its translation of a breakpoint that the kernel
+            // has already patched away on the other, and the guest dies with `Oops: int3`.
+            .args(["-accel", "tcg", "-cpu", "Nehalem", "-smp", "1", "-m", "4G"])
+            .args(["-nodefaults", "-nic", "none", "-no-reboot"])
+            .args(["-display", "none", "-serial", "stdio"])
+            .args(["-device", "isa-debug-exit,iobase=244", "-virtfs"])
+            .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
+            .arg("-append")
+            .arg("console=ttyS0 loglevel=3 panic=-1 mitigations=off gpufl_test_guest=1")
+            .arg("-kernel")
+            .arg(self.kernel.join("vmlinuz"))
+            .arg("-initrd")
+            .arg(&self.initrd)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot start QEMU")?;
+        let console = BufReader::new(qemu.stdout.take().context("QEMU has no output")?);
+        for line in console.split(b'\n').map_while(Result::ok) {
+            let line = String::from_utf8_lossy(&line);
+            println!("[Linux {}] {}", self.series, line.trim_end());
+        }
+        let status = qemu.wait()?;
+        ensure!(
+            status.code() == Some(PASSED),
+            "tests failed, or the guest did not finish in {TIME_LIMIT} (QEMU's {status})"
+        );
+        Ok(())
+    }
 }
 
 fn initrd(kernel: &Path, series: &str, script: &str) -> Result<PathBuf> {
