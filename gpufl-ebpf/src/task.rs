@@ -32,7 +32,8 @@ extern "C" fn visible_id(task: u64) -> u32 {
     }
     let deepest: u32 = kernel(pid, config!(kernel.pid_level));
     for level in 1..MAX_NAMESPACES {
-        if level > deepest {
+        // The compiler would merge the two bounds, into one that Linux 6.1 cannot follow.
+        if level > memory::volatile(&deepest) {
             break;
         }
         let [number, namespace]: [u64; 2] = kernel(pid, numbers + level * UPID_BYTES);

@@ -51,7 +51,8 @@ fn signals_reach_the_job() {
     let session = session!();
     let job = r#"for s in HUP INT QUIT USR1 USR2; do trap "echo $s" $s; done
                  trap "exit 7" TERM; echo ready; while :; do sleep 0.05; done"#;
-    let mut record = session.start_record(&[], &["sh", "-c", job]);
+    // A shell cannot trap what it inherits as ignored, as it does when the tests run in the background.
+    let mut record = session.start_record(&[], &["env", "--default-signal", "sh", "-c", job]);
     record.expect("ready");
     use Signal::*;
     for signal in [SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2] {
@@ -124,6 +125,19 @@ fn the_job_outlives_a_killed_gpufl() {
         record.ask("alone 100");
     }
     assert_eq!(record.finish().stdout, "done\n");
+}
+
+#[test]
+fn inside_a_container_it_records_as_the_first_process() {
+    let session = session!();
+    let (gpufl, launches) = (text(gpufl_binary()), program("launches.c"));
+    let container = ["unshare", "--pid", "--kill-child", "--mount-proc"];
+    let record = [&gpufl, "record", "-o", "recording", "--"];
+    let words = [&container, &record[..], &[&launches, "burst", "6"]].concat();
+    let recording = session.recording(run(&mut session.command(&words)).succeeded());
+    let stack = "main;burst;cuLaunchKernel;empty";
+    assert_eq!(recording.profile("launches"), totals([(stack, 6)]));
+    recording.assert_nothing_lost();
 }
 
 #[test]
