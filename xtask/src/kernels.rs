@@ -14,7 +14,23 @@ use crate::{demo, setup, test};
 const SERIES: [&str; 2] = ["6.1", "6.12"];
 /// What `xtask/guest/init` makes QEMU exit with when every test has passed.
 const PASSED: i32 = 33;
-const TIME_LIMIT: &str = "30m";
+
+#[derive(Clone, Copy)]
+struct Emulation {
+    cpu: &'static str,
+    time_limit: &'static str,
+}
+
+/// For the usual tests. A CPU with no AVX is quicker to emulate.
+const QUICK: Emulation = Emulation {
+    cpu: "Nehalem",
+    time_limit: "30m",
+};
+/// For any test. DuckDB needs the newer CPU.
+const COMPLETE: Emulation = Emulation {
+    cpu: "Haswell,check=off",
+    time_limit: "3h",
+};
 
 #[derive(Default, clap::Args)]
 pub struct Kernels {
@@ -50,6 +66,11 @@ impl Kernels {
             true => SERIES.map(String::from).into(),
             false => self.series.clone(),
         };
+        let emulation = if self.tests.is_empty() {
+            QUICK
+        } else {
+            COMPLETE
+        };
         let named = |series: &str| format!("on Linux {series}");
         let (mut guests, mut outcomes) = (Vec::new(), Vec::new());
         // One at a time, since this may download packages.
@@ -61,7 +82,7 @@ impl Kernels {
         }
         for together in guests.chunks(thread::available_parallelism()?.get()) {
             thread::scope(|scope| {
-                let start = |guest| scope.spawn(move || Guest::boot(guest));
+                let start = |guest| scope.spawn(move || Guest::boot(guest, emulation));
                 let running = Vec::from_iter(together.iter().map(start));
                 for (guest, thread) in together.iter().zip(running) {
                     let outcome = thread.join().unwrap_or(Err(anyhow!("xtask panicked")));
@@ -144,13 +165,13 @@ impl<'a> Guest<'a> {
         }))
     }
 
-    fn boot(&self) -> Result<()> {
+    fn boot(&self, Emulation { cpu, time_limit }: Emulation) -> Result<()> {
         // Root is needed to show the guest the files that the tests made here as root.
         let mut qemu = privileged("timeout")?
-            .args(["--foreground", TIME_LIMIT, "qemu-system-x86_64"])
+            .args(["--foreground", time_limit, "qemu-system-x86_64"])
             // With two CPUs, one can go on running its translation of a breakpoint that the kernel
             // has already patched away on the other, and the guest dies with `Oops: int3`.
-            .args(["-accel", "tcg", "-cpu", "Nehalem", "-smp", "1", "-m", "4G"])
+            .args(["-accel", "tcg", "-cpu", cpu, "-smp", "1", "-m", "4G"])
             .args(["-nodefaults", "-nic", "none", "-no-reboot"])
             .args(["-display", "none", "-serial", "stdio"])
             .args(["-device", "isa-debug-exit,iobase=244", "-virtfs"])
@@ -173,7 +194,7 @@ impl<'a> Guest<'a> {
         let status = qemu.wait()?;
         ensure!(
             status.code() == Some(PASSED),
-            "tests failed, or the guest did not finish in {TIME_LIMIT} (QEMU's {status})"
+            "tests failed, or the guest did not finish in {time_limit} (QEMU's {status})"
         );
         Ok(())
     }
