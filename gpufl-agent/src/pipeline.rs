@@ -60,7 +60,7 @@ impl Memory {
     pub const LEAN: Self = Self {
         kernel: Sizes {
             call_ring: 16 << 20,
-            activity_ring: 8 << 20,
+            activity_ring: 16 << 20,
             windows: 1 << 17,
             budget_bytes: 2 << 20,
         },
