@@ -5,6 +5,7 @@ mod buffers;
 pub mod calls;
 mod graphs;
 mod overwritten;
+mod replays;
 pub mod routes;
 pub mod search;
 pub mod session;

@@ -6,6 +6,7 @@
 
 pub mod gate;
 pub mod meter;
+mod period;
 mod plan;
 mod schedule;
 pub mod sieve;
@@ -129,7 +130,9 @@ pub fn describe(governed: Governed) -> String {
     };
     let why = match Thinning::from_raw(governed.thinning) {
         _ if governed.over_budget == 0 => "",
-        Some(Thinning::Windows) => "; --max-overhead cannot be held even so",
+        Some(Thinning::Windows) => {
+            "; --max-overhead cannot be held even so, as CUPTI slows each launch also while it is off"
+        }
         _ => {
             "; --max-overhead cannot be held, as this CUPTI cannot be switched off safely. Use that \
              of CUDA 13.0 update 1 or later"

@@ -74,7 +74,7 @@ fn assert_near_one(ratios: &BTreeMap<&str, f64>, tolerance: f64) {
 
 #[test]
 fn windows_give_each_site_of_a_periodic_job_its_time() {
-    let session = session!().with_installed_shim();
+    let session = (session!().with_installed_shim()).with("GPUFL_SHIM_DEBUG", "1");
     let mut job = Periodic::start(&session);
     let agent = Agent::of(&session, &job.job, &["--max-overhead", "5%"]);
     agent.wait_for(1, "traced");
@@ -98,7 +98,10 @@ fn windows_give_each_site_of_a_periodic_job_its_time() {
     assert!(device("idle_ns") <= states["traced"] + states["window"]);
     assert!(device("unobserved_ns") > 0 && states["window"] < states["sampled"]);
     assert_eq!(report["devices"][0]["estimated"], true);
-    assert_mentions(&store.read("report", &[]), &["estimates", "only windows"]);
+    let words = ["estimates", "only windows", "also while it is off"];
+    assert_mentions(&store.read("report", &[]), &words);
+    assert_mentions(&store.run.stderr, &["--max-overhead cannot be held"]);
+    assert_mentions(&job.job.finish().stderr, &["period: Some(16)"]);
 }
 
 #[test]
@@ -208,6 +211,22 @@ fn an_old_cupti_traces_graphs_whole_without_windows() {
     let whole = "main;replays;replay;cuGraphLaunch;[graph replay]";
     let is_whole = |line: &String| line.replace(";[estimated]", "") == whole;
     assert!(profile.keys().any(is_whole), "{profile:#?}");
+}
+
+#[test]
+fn graphs_never_go_whole_in_the_middle_of_a_launch() {
+    let session = with_whole_graphs(session!());
+    let log = session.path("calls");
+    let session = session.with("CUDA_SIM_LOG", &log);
+    let agent = Agent::of_new_host(&session, &["--max-overhead", "off"]);
+    let command = [&program("periodic.c"), "rebuilds"];
+    let mut job = Running::start(&mut agent.on_host(&session, &command));
+    job.expect("ready");
+    agent.wait_for(1, "traced");
+    job.ask("200");
+    let calls = crate::faults::cupti_calls(&log);
+    let switches = calls.iter().filter(|call| *call == "cuptiActivityDisable");
+    assert!(switches.count() > 100);
 }
 
 #[test]

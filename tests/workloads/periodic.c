@@ -2,6 +2,8 @@
  *
  * Each line of input, `STEPS PAUSE_NS`, takes that many steps, with that much CPU time after each
  * launch. */
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <time.h>
 
@@ -88,4 +90,29 @@ FRAME static void replays(char **arguments) {
     }
 }
 
-SCENARIOS(SCENARIO(serve), SCENARIO(queued), SCENARIO(replays))
+static atomic_long replayed, built;
+
+FRAME static void *keep_replaying(void *first) {
+    use_device(0);
+    for (CUstream own = new_stream(); built >= 0; replayed++) CHECK(cuGraphLaunch(first, own));
+    return NULL;
+}
+
+/* Builds graphs while another thread replays one. */
+FRAME static void rebuilds(char **arguments) {
+    other = kernel("other"), stream = new_stream();
+    say("ready");
+    for (int graphs; scanf("%d", &graphs) == 1; say("ok")) {
+        pthread_t thread;
+        capture(false), built = 0;
+        pthread_create(&thread, NULL, keep_replaying, graph);
+        for (; built < graphs; built++) {
+            for (long before = replayed; replayed == before;) continue;
+            capture(false);
+        }
+        built = -1;
+        pthread_join(thread, NULL);
+    }
+}
+
+SCENARIOS(SCENARIO(serve), SCENARIO(queued), SCENARIO(replays), SCENARIO(rebuilds))

@@ -52,7 +52,11 @@ pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize, switched_ns: 
             {
                 clear_end(record);
             }
-            let verdict = ran.map_or(Verdict::EXACT, |ran| sieve.judge(&ran));
+            let is_transfer = matches!(
+                (*record).kind,
+                sys::KIND_MEMCPY | sys::KIND_PEER_COPY | sys::KIND_MEMSET
+            );
+            let verdict = ran.map_or(Verdict::EXACT, |ran| sieve.judge(&ran, is_transfer));
             if verdict != Verdict::Skipped {
                 batch.add(|batch| write(batch, record, verdict));
             }

@@ -5,7 +5,7 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use cupti_sys::callback::{self as sys, ApiData, GraphData, ResourceData, StateData};
 use cupti_sys::driver::{AllocParams, CopyParams, FreeParams, PitchParams, SUCCESS};
@@ -13,6 +13,7 @@ use gpufl_abi::api::{APIS, UNNAMED};
 use gpufl_abi::batch::Memory;
 use gpufl_abi::call::{Call, Kind, flags};
 
+use super::replays::{self, Replay};
 use super::routes::{self, Blocks, Role, Route};
 use super::{Client, graphs, whole};
 use crate::governor::gate::{self, Verdict};
@@ -33,6 +34,7 @@ struct Active {
     start_ns: u64,
     /// Whether it made a graph node, and so ran nothing.
     captured: bool,
+    replay: Option<Replay>,
 }
 
 thread_local! {
@@ -40,18 +42,13 @@ thread_local! {
 }
 
 static SUBSCRIPTION: AtomicU32 = AtomicU32::new(0);
-static HAS_REPLAYED: AtomicBool = AtomicBool::new(false);
 static FATAL: Mutex<Option<String>> = Mutex::new(None);
 
 /// Gets ready for a new subscription.
 pub(super) fn prepare() {
     routes::prepare();
     SUBSCRIPTION.fetch_add(1, Relaxed);
-}
-
-/// Whether a graph launch was reported since the last such question.
-pub(super) fn take_replays() -> bool {
-    HAS_REPLAYED.swap(false, Relaxed)
+    replays::reset();
 }
 
 /// What CUPTI said as it shut itself down, if it has.
@@ -104,16 +101,26 @@ unsafe fn on_api(id: u32, data: &ApiData) {
                 graphs::begin();
                 whole::begin_building();
             }
-            if gate::is_engaged() {
-                // SAFETY: by the caller's promise.
-                unsafe { pass_gate(route, data) };
-            }
+            let is_traced = || {
+                if gate::is_engaged() {
+                    // SAFETY: by the caller's promise.
+                    unsafe { pass_gate(route, data) };
+                }
+                gate::verdict(data.correlation_id) != Verdict::Skipped
+            };
+            let replay = if route.kind == Kind::GraphLaunch {
+                Some(Replay::begin(is_traced))
+            } else {
+                is_traced();
+                None
+            };
             ACTIVE.set(Some(Active {
                 route,
                 subscription: SUBSCRIPTION.load(Relaxed),
                 nested: 0,
                 start_ns: clock::monotonic(),
                 captured: false,
+                replay,
             }));
         }
         (true, Some(outer)) => ACTIVE.set(Some(Active {
@@ -126,6 +133,9 @@ unsafe fn on_api(id: u32, data: &ApiData) {
         })),
         (false, Some(call)) => {
             ACTIVE.set(None);
+            if let Some(replay) = call.replay {
+                replay.end();
+            }
             if matches!(call.route.role, Role::Graph(_)) {
                 whole::end_building();
             }
@@ -149,16 +159,22 @@ unsafe fn on_api(id: u32, data: &ApiData) {
 /// `data` must describe a call of the routed function.
 #[inline(always)]
 unsafe fn pass_gate(route: &Route, data: &ApiData) {
-    let kernel = || {
-        let params = data.params.cast::<u64>();
-        let index = usize::from(APIS[usize::from(route.api)].name == "cuLaunchKernelEx");
-        // SAFETY: a launch's first parameter is its function, or else a configuration and then that.
-        (route.kind == Kind::Launch && !params.is_null()).then(|| unsafe { *params.add(index) })
-    };
+    let (id, params) = (data.correlation_id, data.params.cast::<u64>());
     match route.role {
-        Role::Work | Role::Copy { .. } | Role::Wait => gate::enter(data.correlation_id, kernel),
-        _ => gate::exempt(data.correlation_id),
+        Role::Wait
+        | Role::Copy {
+            blocks: Blocks::Always,
+            ..
+        } => meter::note_wait(),
+        Role::Work | Role::Copy { .. } => {}
+        _ => return gate::exempt(id),
     }
+    let (is_kernel, is_graph) = (route.kind == Kind::Launch, route.kind == Kind::GraphLaunch);
+    let index = usize::from(APIS[usize::from(route.api)].name == "cuLaunchKernelEx");
+    // SAFETY: a launch's first parameter is what it launches, or else a configuration and then that.
+    let handle =
+        ((is_kernel || is_graph) && !params.is_null()).then(|| unsafe { *params.add(index) });
+    gate::enter(id, handle.unwrap_or(0), is_kernel);
 }
 
 /// # Safety
@@ -170,9 +186,6 @@ unsafe fn on_success(route: &Route, data: &ApiData, start_ns: u64) {
         Verdict::Stackless => return meter::note_return(data.correlation_id, clock::monotonic()),
         Verdict::Skipped => return,
     };
-    if route.kind == Kind::GraphLaunch {
-        HAS_REPLAYED.store(true, Relaxed);
-    }
     let duration_ns = clock::monotonic().saturating_sub(start_ns);
     let details = match route.role {
         Role::Work => Some((0, [0; 3])),

@@ -14,7 +14,7 @@ use gpufl_abi::batch::DropReason;
 use gpufl_abi::control::Tracing;
 
 use super::activity::skip_kernels_before;
-use super::{Client, buffers, calls, graphs, install_advice, whole};
+use super::{Client, buffers, calls, graphs, install_advice, replays, whole};
 use crate::{clock, control, driver, engines, losses, status};
 
 /// The kinds that tracing goes on without, and what is then missing.
@@ -267,7 +267,8 @@ impl Session {
     /// Waits for the records of the graphs that were reported. Once tracing is off, later replays
     /// would overwrite their times.
     pub fn cool_down(&self) {
-        if calls::take_replays() {
+        // A graph's first launch takes milliseconds, and can outlast the rest of its window.
+        if replays::take_traced(COOLING_NS) {
             self.collect_all(COOLING_NS);
         }
     }

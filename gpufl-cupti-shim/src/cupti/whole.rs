@@ -1,14 +1,21 @@
 //! Chooses between a record for each replay of a graph, and one for each of its nodes.
 //!
 //! CUPTI crashes as it traces a graph whole unless that was on while the graph was instantiated. So it
-//! goes on for each instantiation, and a process in which one may have been missed never gets it.
+//! goes on for each instantiation, and a process in which one may have been missed never gets it. It
+//! also crashes if the choice changes during a graph's launch.
 
 use std::sync::Mutex;
 
 use cupti_sys::activity::KIND_GRAPH_TRACE;
 use cupti_sys::cupti::SUCCESS;
 
-use crate::guard;
+use super::replays;
+use crate::{clock, guard};
+
+/// How long a switch waits for a moment between graph launches, where the next poll can try again.
+const BRIEFLY_NS: u64 = 10 * clock::MILLISECOND;
+/// The same, where it cannot.
+const PATIENTLY_NS: u64 = 250 * clock::MILLISECOND;
 
 struct State {
     is_possible: bool,
@@ -18,6 +25,12 @@ struct State {
     builders: u32,
 }
 
+impl State {
+    fn is_needed(&self) -> bool {
+        self.is_possible && (self.is_wanted || self.builders != 0)
+    }
+}
+
 static STATE: Mutex<State> = Mutex::new(State {
     is_possible: false,
     is_wanted: false,
@@ -25,16 +38,21 @@ static STATE: Mutex<State> = Mutex::new(State {
     builders: 0,
 });
 
-fn change(edit: impl FnOnce(&mut State)) {
+fn change(patience_ns: u64, edit: impl FnOnce(&mut State)) {
     let mut state = guard::lock(&STATE);
     edit(&mut state);
-    let on = state.is_possible && (state.is_wanted || state.builders != 0);
+    let on = state.is_needed();
     if let Some(client) = super::client().filter(|_| on != state.is_on) {
-        if on {
-            super::buffers::note_switch();
-        }
-        match client.api.set_activity(KIND_GRAPH_TRACE, on) {
-            SUCCESS => state.is_on = on,
+        let switch = || {
+            if on {
+                super::buffers::note_switch();
+            }
+            client.api.set_activity(KIND_GRAPH_TRACE, on)
+        };
+        match replays::between(patience_ns, switch) {
+            Some(SUCCESS) => state.is_on = on,
+            // Only a graph that is built without it rules it out.
+            None if !on || state.builders == 0 => {}
             _ => state.is_possible = false,
         }
     }
@@ -42,11 +60,11 @@ fn change(edit: impl FnOnce(&mut State)) {
 
 /// The process must have no graph yet, and the callbacks must stay on until [`forbid`].
 pub fn allow() {
-    change(|state| state.is_possible = true);
+    change(BRIEFLY_NS, |state| state.is_possible = true);
 }
 
 pub fn forbid() {
-    change(|state| state.is_possible = false);
+    change(PATIENTLY_NS, |state| state.is_possible = false);
 }
 
 pub fn is_possible() -> bool {
@@ -54,15 +72,19 @@ pub fn is_possible() -> bool {
 }
 
 pub fn want(whole: bool) {
-    if guard::lock(&STATE).is_wanted != whole {
-        crate::engines::when_safe(true, || change(|state| state.is_wanted = whole));
+    let state = guard::lock(&STATE);
+    if state.is_wanted != whole || state.is_on != state.is_needed() {
+        drop(state);
+        crate::engines::when_safe(true, || change(BRIEFLY_NS, |state| state.is_wanted = whole));
     }
 }
 
 pub fn begin_building() {
-    change(|state| state.builders += 1);
+    change(PATIENTLY_NS, |state| state.builders += 1);
 }
 
 pub fn end_building() {
-    change(|state| state.builders = state.builders.saturating_sub(1));
+    change(BRIEFLY_NS, |state| {
+        state.builders = state.builders.saturating_sub(1)
+    });
 }

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
+use super::period;
 use super::plan::{MAX_WEIGHT, Plan};
 use super::schedule::{Schedule, scramble};
 use crate::{clock, guard, tracer};
@@ -86,18 +87,18 @@ fn slot(correlation: u32) -> &'static AtomicU8 {
     &VERDICTS[correlation as usize % VERDICTS.len()]
 }
 
-/// Decides about a call that begins. `kernel` gives the handle of the kernel that it launches.
+/// Decides about a call that begins. `handle` is that of the kernel or graph that it launches, or zero.
 #[inline(always)]
-pub fn enter(correlation: u32, kernel: impl FnOnce() -> Option<u64>) {
+pub fn enter(correlation: u32, handle: u64, is_kernel: bool) {
     let call = CALLS.fetch_add(1, Relaxed);
+    period::note(call, handle);
     // A call that is past an edge, and cannot see the schedule, must not draw a window out.
     let is_blind = call >= NEXT_CHANGE.load(Relaxed) && !pass_edge();
     let mut code = match is_blind {
         true => Verdict::Skipped.encode(),
         false => CURRENT.load(Relaxed),
     };
-    if code == Verdict::Stackless.encode() && kernel().is_none_or(|kernel| wins_stack(kernel, call))
-    {
+    if code == Verdict::Stackless.encode() && (!is_kernel || wins_stack(handle, call)) {
         code = Verdict::EXACT.encode();
     }
     slot(correlation).store(code, Relaxed);

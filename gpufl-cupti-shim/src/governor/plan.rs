@@ -9,8 +9,10 @@ pub const TOLERANCE: f64 = 1.1;
 /// Thinning is eased only with this much of the budget, so that a job on the edge does not flap.
 const EASING: f64 = 0.7;
 const LEAST_STACK_SHARE: f64 = 1.0 / 64.0;
-/// Windows get this much of the budget even if what goes on between them takes it all.
-const LEAST_WINDOW_SHARE: f64 = 0.25;
+/// Where what no thinning saves leaves less of the budget than this, it is not held.
+const LEAST_ROOM: f64 = 0.25;
+/// Windows then take this much of it on top.
+const WINDOW_SHARE_OVER_BUDGET: f64 = 0.5;
 /// While graphs are traced whole, this share of the time is traced by node, to split the rest.
 pub const NODE_SHARE: f64 = 0.1;
 /// A graph that was once traced by node keeps this much of that cost, even with CUPTI off.
@@ -25,8 +27,10 @@ const LEAST_WINDOW_CALLS: f64 = 16.0;
 /// What exact tracing adds to a job's run time, in parts of it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cost {
-    /// For being called back, which goes on between windows.
-    pub callbacks: f64,
+    /// For being called back, and for CUPTI's having been started. Both go on between windows.
+    pub presence: f64,
+    /// For the windows of PC sampling.
+    pub sampling: f64,
     /// For CUPTI's records, on the host and on the GPU.
     pub records: f64,
     /// For timing each node of the graphs that are replayed.
@@ -35,12 +39,14 @@ pub struct Cost {
     pub calls_per_second: f64,
     /// For switching CUPTI on and off once, during which launches may have to wait.
     pub switch_seconds: f64,
+    /// After how many calls the job repeats itself.
+    pub period: Option<u64>,
 }
 
 impl Cost {
     /// What no thinning saves.
     fn fixed(&self) -> f64 {
-        self.callbacks + self.nodes * NODE_RESIDUE
+        self.presence + self.sampling + self.nodes * NODE_RESIDUE
     }
 
     fn by_node(&self) -> f64 {
@@ -93,7 +99,7 @@ impl Plan {
         } else if means.whole_graphs && holds(graphs) {
             with_most_stacks(Self::Graphs)
         } else if means.windows {
-            Self::Windows(windows(cost, budget))
+            Self::Windows(windows(cost, budget, before))
         } else if means.whole_graphs
             && graphs.overhead(cost) < WORTH_WHOLE_GRAPHS * stacks.overhead(cost)
         {
@@ -111,8 +117,8 @@ impl Plan {
                 Self::Graphs(share) => {
                     cost.records + cost.by_node() * NODE_SHARE + cost.stacks * share
                 }
-                Self::Windows(Windows { calls, weight }) => {
-                    cost.in_window(calls) / f64::from(weight)
+                Self::Windows(windows) => {
+                    cost.in_window(windows.calls()) / f64::from(windows.weight)
                 }
             }
     }
@@ -129,15 +135,50 @@ impl Plan {
 
 /// Many short windows estimate better than a few long ones, until switching takes as much as half
 /// of what the tracing does.
-fn windows(cost: &Cost, budget: f64) -> Windows {
+fn windows(cost: &Cost, budget: f64, before: Plan) -> Windows {
     let seconds = (2.0 * cost.switch_seconds / (cost.records + cost.nodes + cost.stacks))
         .clamp(SHORTEST_WINDOW_SECONDS, LONGEST_WINDOW_SECONDS);
     let calls = (seconds * cost.calls_per_second).max(LEAST_WINDOW_CALLS) as u64;
-    let room = (budget - cost.fixed()).max(budget * LEAST_WINDOW_SHARE);
-    let weight = (cost.in_window(calls) / room).ceil() as u8;
-    Windows {
-        calls,
-        weight: weight.clamp(2, MAX_WEIGHT),
+    let room = match budget - cost.fixed() {
+        room if room >= budget * LEAST_ROOM => room,
+        _ => budget * WINDOW_SHARE_OVER_BUDGET,
+    };
+    let weight = ((cost.in_window(calls) / room).ceil() as u8).clamp(2, MAX_WEIGHT);
+    let unaligned = Windows {
+        step: calls,
+        parts: 1,
+        weight,
+    };
+    let longest = (LONGEST_WINDOW_SECONDS * cost.calls_per_second) as u64;
+    cost.period
+        .map(|period| align(unaligned, period, before))
+        .filter(|aligned| aligned.calls() <= longest.max(2 * calls))
+        .unwrap_or(unaligned)
+}
+
+/// Makes windows whole steps of the job, or equal parts of one.
+fn align(windows: Windows, period: u64, before: Plan) -> Windows {
+    let in_parts = |parts: u8| Windows {
+        step: period,
+        parts,
+        weight: parts * windows.weight.div_ceil(parts).min(MAX_WEIGHT / parts),
+    };
+    let parts = (period / windows.step).min(windows.weight.into()) as u8;
+    // A change of the parts begins their turns anew, so it is put off while it would gain little.
+    let is_near = |kept: &Windows| {
+        kept.parts <= parts.saturating_add(1)
+            && parts / 2 <= kept.parts
+            && kept.weight - windows.weight.min(kept.weight) <= windows.weight / 2
+    };
+    match before {
+        _ if parts == 0 => Windows {
+            step: windows.step.next_multiple_of(period),
+            ..windows
+        },
+        Plan::Windows(last) if last.step == period && is_near(&in_parts(last.parts)) => {
+            in_parts(last.parts)
+        }
+        _ => in_parts(parts),
     }
 }
 
@@ -157,12 +198,12 @@ mod tests {
 
     fn cost(calls_per_second: f64) -> Cost {
         Cost {
-            callbacks: calls_per_second * 0.2e-6,
+            presence: calls_per_second * 0.2e-6,
             records: calls_per_second * 3e-6,
-            nodes: 0.0,
             stacks: calls_per_second * 4e-6,
             calls_per_second,
             switch_seconds: 0.001,
+            ..Cost::default()
         }
     }
 
@@ -201,6 +242,41 @@ mod tests {
         };
         assert_eq!(thinning(0.04, never_whole(ALL)), Thinning::Windows);
         assert_eq!(thinning(0.09, never_whole(OLD)), Thinning::Stacks);
+    }
+
+    #[test]
+    fn sampling_is_paid_for_out_of_the_same_budget() {
+        let sampled = Cost {
+            sampling: 0.01,
+            ..cost(2500.0)
+        };
+        let plan = Plan::choose(&sampled, BUDGET, ALL, Plan::Exact);
+        assert!(plan.overhead(&cost(2500.0)) <= 0.01001, "{plan:?}");
+    }
+
+    #[test]
+    fn windows_fit_the_period_and_keep_their_parts() {
+        let fitted = |rate, period, before| {
+            let cost = Cost {
+                period: Some(period),
+                ..cost(rate)
+            };
+            let plan = Plan::choose(&cost, BUDGET, ALL, before);
+            assert!(plan.overhead(&cost) <= BUDGET * TOLERANCE, "{plan:?}");
+            let Plan::Windows(windows) = plan else {
+                panic!("{plan:?}")
+            };
+            assert_eq!(windows.weight % windows.parts, 0);
+            windows
+        };
+        for period in 1..16_384 {
+            assert_eq!(fitted(3e4, period, Plan::Exact).step % period, 0);
+        }
+        let first = fitted(3e4, 1810, Plan::Exact);
+        assert_eq!((first.step, first.parts), (1810, 3));
+        assert_eq!(fitted(3.1e4, 1810, Plan::Exact).parts, 2);
+        assert_eq!(fitted(3.1e4, 1810, Plan::Windows(first)).parts, 3);
+        assert_eq!(fitted(3e4, 1 << 20, Plan::Exact).step, 600);
     }
 
     #[test]

@@ -4,11 +4,16 @@
 //! would hold fewer calls than its share of time says. Calls are cut into cycles of `weight` equal
 //! slots, and one slot of each cycle is drawn at random. So every call has a chance of exactly one in
 //! `weight`, whatever the job's period or speed.
+//!
+//! Where a step of the job fills several slots, successive cycles draw from different parts of it, so
+//! that no part is seen more often than another by chance.
 
-/// The size of the windows, and how many calls each traced call stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Windows {
-    pub calls: u64,
+    /// The calls of `parts` slots.
+    pub step: u64,
+    pub parts: u8,
+    /// How many calls each traced call stands for. It is a multiple of `parts`.
     pub weight: u8,
 }
 
@@ -16,12 +21,21 @@ pub struct Windows {
 pub const LEAD: f64 = 0.125;
 
 impl Windows {
+    /// The length of a window, to within a call.
+    pub fn calls(self) -> u64 {
+        self.slot_start(1)
+    }
+
+    fn slot_start(self, slot: u64) -> u64 {
+        slot * self.step / u64::from(self.parts)
+    }
+
     fn cycle(self) -> u64 {
-        self.calls * u64::from(self.weight)
+        self.slot_start(self.weight.into())
     }
 
     fn lead(self) -> u64 {
-        (self.calls as f64 * LEAD).ceil() as u64
+        (self.calls() as f64 * LEAD).ceil() as u64
     }
 }
 
@@ -40,6 +54,10 @@ pub struct Schedule {
     next: Windows,
     /// The number of the window's first call.
     start: u64,
+    length: u64,
+    /// The part of the step that the window lies in, and how many other parts are yet to have their turn.
+    part: u64,
+    parts_left: u64,
     is_open: bool,
     /// Whether the window's time came before CUPTI was on.
     is_late: bool,
@@ -56,6 +74,9 @@ impl Schedule {
             current: windows,
             next: windows,
             start: 0,
+            length: 0,
+            part: 0,
+            parts_left: 0,
             is_open: false,
             is_late: false,
             was_needed: false,
@@ -67,11 +88,19 @@ impl Schedule {
     }
 
     fn draw(&mut self) {
-        self.current = self.next;
+        let (before, windows) = (std::mem::replace(&mut self.current, self.next), self.next);
         self.seed = self.seed.wrapping_add(1);
-        let slot = scramble(self.seed) % u64::from(self.current.weight);
-        self.start = self.cycle_end + slot * self.current.calls;
-        self.cycle_end += self.current.cycle();
+        let mut slot = scramble(self.seed) % u64::from(windows.weight);
+        let parts = u64::from(windows.parts);
+        if self.parts_left != 0 && (before.step, before.parts) == (windows.step, windows.parts) {
+            slot = slot / parts * parts + (self.part + 1) % parts;
+        } else {
+            self.parts_left = parts;
+        }
+        (self.part, self.parts_left) = (slot % parts, self.parts_left - 1);
+        self.start = self.cycle_end + windows.slot_start(slot);
+        self.length = windows.slot_start(slot + 1) - windows.slot_start(slot);
+        self.cycle_end += windows.cycle();
         (self.is_open, self.is_late, self.was_needed) = (false, false, false);
     }
 
@@ -91,7 +120,7 @@ impl Schedule {
     /// waits for CUPTI, and keeps its length. It then waits a random while longer, since CUPTI tends
     /// to catch up where the job pauses, and the calls after a pause must not be favoured.
     pub fn advance(&mut self, call: u64, is_cupti_on: bool) -> Option<u8> {
-        if self.is_open && call >= self.start + self.current.calls {
+        if self.is_open && call >= self.start + self.length {
             self.draw();
         }
         self.was_needed = self.needs_cupti(call);
@@ -99,7 +128,7 @@ impl Schedule {
             if !is_cupti_on {
                 self.is_late = true;
             } else if std::mem::take(&mut self.is_late) {
-                self.start = call + 1 + scramble(!self.seed) % self.current.calls;
+                self.start = call + 1 + scramble(!self.seed) % self.length;
             } else {
                 (self.is_open, self.start) = (true, call);
             }
@@ -118,7 +147,7 @@ impl Schedule {
     /// The next call at which something changes.
     pub fn next_change(&self, call: u64) -> u64 {
         match (self.is_open, self.needs_cupti(call)) {
-            (true, _) => self.start + self.current.calls,
+            (true, _) => self.start + self.length,
             (false, true) => self.start,
             (false, false) => self.start - self.current.lead(),
         }
@@ -130,15 +159,16 @@ mod tests {
     use super::*;
 
     const WINDOWS: Windows = Windows {
-        calls: 64,
+        step: 64,
+        parts: 1,
         weight: 8,
     };
 
     /// The weighted count of calls at each position of `period`, where CUPTI takes `delay` calls to
     /// come on.
-    fn estimate(period: u64, calls: u64, delay: u64) -> Vec<u64> {
-        let mut schedule = Schedule::new(WINDOWS, 0, 1);
-        let (mut sums, mut needed_for) = (vec![0; period as usize], 0);
+    fn estimate(windows: Windows, period: u64, calls: u64, delay: u64) -> Vec<u64> {
+        let mut schedule = Schedule::new(windows, 0, 1);
+        let (mut sums, mut needed_for) = (vec![0; period as usize], delay + 1);
         for call in 0..calls {
             let weight = schedule.advance(call, needed_for > delay);
             assert!(weight.is_none() || schedule.needs_cupti(call));
@@ -151,12 +181,28 @@ mod tests {
     #[test]
     fn a_job_in_step_with_the_cycle_is_estimated_evenly() {
         const CYCLES: u64 = 8000;
-        for period in [7, WINDOWS.calls, WINDOWS.cycle(), 2 * WINDOWS.cycle()] {
-            let calls = CYCLES * WINDOWS.cycle();
-            for sum in estimate(period, calls, 2) {
-                let ratio = (sum * period) as f64 / calls as f64;
-                assert!((0.85..1.15).contains(&ratio), "period {period}: {ratio}");
+        for parts in [1, 2] {
+            let windows = Windows { parts, ..WINDOWS };
+            for period in [7, windows.calls(), windows.cycle(), 2 * windows.cycle()] {
+                let calls = CYCLES * windows.cycle();
+                for sum in estimate(windows, period, calls, 2) {
+                    let ratio = (sum * period) as f64 / calls as f64;
+                    assert!((0.85..1.15).contains(&ratio), "period {period}: {ratio}");
+                }
             }
+        }
+    }
+
+    #[test]
+    fn each_call_of_a_known_step_is_seen_equally_often() {
+        let windows = Windows {
+            step: 101,
+            parts: 3,
+            weight: 12,
+        };
+        for rounds in 1..20 {
+            let sums = estimate(windows, 101, rounds * 3 * windows.cycle(), 0);
+            assert_eq!(sums, [rounds * 12; 101]);
         }
     }
 
@@ -164,7 +210,7 @@ mod tests {
     fn the_total_is_right_even_if_cupti_is_late() {
         let calls = 100 * WINDOWS.cycle();
         for delay in [0, 5 * WINDOWS.lead()] {
-            assert!(estimate(1, calls, delay)[0].abs_diff(calls) <= WINDOWS.cycle());
+            assert!(estimate(WINDOWS, 1, calls, delay)[0].abs_diff(calls) <= WINDOWS.cycle());
         }
     }
 
@@ -182,7 +228,7 @@ mod tests {
     #[test]
     fn a_job_that_slows_down_does_not_wait_out_a_long_cycle() {
         let long = Windows {
-            calls: 1 << 20,
+            step: 1 << 20,
             ..WINDOWS
         };
         let mut schedule = Schedule::new(long, 0, 3);

@@ -23,12 +23,12 @@ impl Sieve {
         }
     }
 
-    pub fn judge(&mut self, execution: &Execution) -> Verdict {
+    pub fn judge(&mut self, execution: &Execution, is_transfer: bool) -> Verdict {
         let id = execution.correlation;
         if !gate::is_engaged() {
             return Verdict::EXACT;
         }
-        self.counts.nodes += u64::from(execution.graph_node != 0);
+        (self.counts).add_timing(execution.graph_node != 0, is_transfer);
         match self.last_graph {
             // The body of a conditional node has no id, and comes among the rest of its graph.
             Some((last, verdict)) if execution.graph != 0 && (id == last || id == 0) => {
@@ -38,7 +38,7 @@ impl Sieve {
             _ => {}
         }
         let verdict = gate::verdict(id);
-        meter::note_operation(id, execution.start_ns);
+        self.counts.add_start(id, execution.start_ns);
         if execution.graph == 0 {
             self.counts.plain_launches += 1;
         } else if execution.graph_node == 0 {
@@ -54,6 +54,6 @@ impl Sieve {
 impl Drop for Sieve {
     fn drop(&mut self) {
         self.counts.replays_by_node = self.graph_launches.len() as u64;
-        meter::note_buffer(&self.counts);
+        meter::note_buffer(&mut self.counts);
     }
 }

@@ -8,7 +8,7 @@ enum { MAX_CBID = 2048 };
 
 const struct sim_driver *sim_driver;
 _Thread_local int sim_no_flush;
-atomic_int sim_launching;
+atomic_int sim_launching, sim_replaying;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* A subscriber is never freed, since another thread may be about to call it. */
@@ -52,15 +52,22 @@ static void api_callback(struct sim_call *call, struct sim_handle *context,
     call_back(to, CUPTI_CB_DOMAIN_DRIVER_API, call->cbid, &data);
 }
 
+static bool is_replay(const struct sim_call *call) {
+    return call->cbid == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch ||
+           call->cbid == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch_ptsz;
+}
+
 static void enter(struct sim_call *call, struct sim_handle *context) {
     call->correlation = next_correlation++;
     api_callback(call, context, CUPTI_API_ENTER);
     sim_launching += !!call->symbol;
+    sim_replaying += is_replay(call);
 }
 
 /* A subscriber that arrives during a call gets its exit with no entry. */
 static void leave(struct sim_call *call, struct sim_handle *context) {
     sim_launching -= !!call->symbol;
+    sim_replaying -= is_replay(call);
     api_callback(call, context, CUPTI_API_EXIT);
 }
 

@@ -28,7 +28,7 @@ _Noreturn void sim_misuse(const char *what);
 CUptiResult sim_attach(void);
 
 /* How many threads are in mid-launch. */
-extern atomic_int sim_launching;
+extern atomic_int sim_launching, sim_replaying;
 
 bool sim_trace(const struct sim_work *);
 bool sim_graphs_whole(void);

@@ -41,6 +41,8 @@ CUptiResult cuptiGetTimestamp(uint64_t *timestamp) {
 static CUptiResult set_enabled(CUpti_ActivityKind kind, bool on) {
     TRY(sim_attach());
     if (kind <= 0 || kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;
+    if (kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE && sim_replaying > 0)
+        sim_misuse("whole graphs were switched during a graph's launch");
     return OK(enabled[kind] = on);
 }
 
