@@ -23,6 +23,7 @@ use self::lull::Lull;
 use self::tools::{Context, Outcome, Tools};
 use crate::batch::Batch;
 use crate::cupti::Client;
+use crate::governor::meter;
 use crate::{control, guard, process};
 
 /// A launch that is about to be made, while no stream is being captured.
@@ -203,6 +204,7 @@ fn end(last: fn(&mut dyn Engine, &Tools) -> Outcome) {
             runner.remove(0, last);
         }
     }
+    meter::note_sampling(0.0);
 }
 
 fn report(kind: Kind, outcome: Outcome) {

@@ -5,6 +5,7 @@
 
 use std::ffi::c_char;
 use std::ptr::null;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cupti_sys::cupti::Version;
 use cupti_sys::engines::sampling::{
@@ -16,6 +17,7 @@ use gpufl_abi::engine::PcSample;
 
 use super::Engine;
 use super::tools::{self, Context, Observations, Outcome, Tools, call};
+use crate::governor::meter;
 use crate::{Map, clock, control, driver, losses, new_map, process};
 
 /// The first that samples beside kernel tracing.
@@ -27,6 +29,8 @@ const WINDOW_PERIOD: u64 = 20;
 /// Windows may take this part of the overhead budget.
 const BUDGET_SHARE: f64 = 0.5;
 const HARDWARE_BYTES: u64 = 32 << 20;
+/// A window fills less than half of this, and a larger buffer takes longer to set up.
+const WINDOW_HARDWARE_BYTES: u64 = 8 << 20;
 const SCRATCH_BYTES: u64 = 16 << 20;
 /// Blackwell is reported to give no samples once the period or the hardware's buffer is set.
 const FIRST_UNTUNABLE_MAJOR: u16 = 10;
@@ -40,6 +44,9 @@ const MAX_READS: usize = 64;
 const STALL_PREFIX: &[u8] = b"smsp__pcsamp_warps_issue_stalled_";
 /// These count a part of the same samples again.
 const SUBSET_SUFFIX: &[u8] = b"_not_issued";
+
+/// A process's first window takes several times as long as later ones, and says nothing of them.
+static HAS_SAMPLED: AtomicBool = AtomicBool::new(false);
 
 /// Memory that CUPTI writes to, from threads of its own too. So it is reached only by pointers.
 struct Buffer {
@@ -162,7 +169,11 @@ impl Sampler {
             (sys::START_STOP, self.windows.is_some().into()),
             (sys::SCRATCH_BYTES, SCRATCH_BYTES),
             (sys::PERIOD, self.windows.map_or(PERIOD, |_| WINDOW_PERIOD)),
-            (sys::HARDWARE_BYTES, HARDWARE_BYTES),
+            (
+                sys::HARDWARE_BYTES,
+                self.windows
+                    .map_or(HARDWARE_BYTES, |_| WINDOW_HARDWARE_BYTES),
+            ),
         ]
         .map(|(kind, value)| Attribute {
             kind,
@@ -290,9 +301,10 @@ impl Sampler {
     }
 
     fn open_window(&mut self, tools: &Tools) -> Outcome {
-        let context = self.context.handle();
+        let (context, started) = (self.context.handle(), clock::monotonic());
         // SAFETY: the context is alive.
         unsafe { call!(tools, self.api.start, Start { context }) }?;
+        self.stall_ns += clock::monotonic() - started;
         (self.is_sampling, self.since_ns) = (true, clock::now());
         Ok(())
     }
@@ -317,7 +329,19 @@ impl Sampler {
             "a window took {} µs to open and close",
             self.stall_ns / 1000
         ));
+        if !HAS_SAMPLED.swap(true, Relaxed) {
+            // Opening takes about as long as closing.
+            self.stall_ns = 2 * (clock::monotonic() - started);
+        }
+        meter::note_sampling(self.stall_ns as f64 / self.interval_ns() as f64);
         Ok(())
+    }
+
+    /// From one window to the next.
+    fn interval_ns(&self) -> u64 {
+        let affordable = |budget| (self.stall_ns as f64 / (budget * BUDGET_SHARE)) as u64;
+        let asked_ns = self.windows.map_or(u64::MAX, |(_, period_ns)| period_ns);
+        control::budget().map_or(0, affordable).max(asked_ns)
     }
 
     fn disable(&mut self, tools: &Tools) -> Outcome {
@@ -354,11 +378,7 @@ impl Engine for Sampler {
     }
 
     fn is_spent(&self) -> bool {
-        let affordable = |budget| (self.stall_ns as f64 / (budget * BUDGET_SHARE)) as u64;
-        let least_ns = control::budget().map_or(0, affordable);
-        let passed = clock::now().saturating_sub(self.since_ns);
-        self.lent.is_none()
-            && (self.windows).is_some_and(|(_, period_ns)| passed >= period_ns.max(least_ns))
+        self.lent.is_none() && clock::now().saturating_sub(self.since_ns) >= self.interval_ns()
     }
 
     fn poll(&mut self, tools: &Tools) -> Outcome {
