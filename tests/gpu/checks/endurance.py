@@ -78,21 +78,39 @@ def switching(context: Context) -> None:
     result.expect("losses", sum(losses.values()) <= 6 * windows, losses)
 
 
-@check("gcc", alone=True, timeout=40)
-def whole_graphs(context: Context) -> None:
-    """Graphs that two threads keep building are traced whole, and every kernel is accounted for."""
-    result, store = context.result, context.store("agent")
+def replay_whole(context: Context, command: Command, budget: str) -> tuple[Recording, int]:
+    """Also returns how many kernels the job launched."""
     # Only an agent with no selection is there when CUDA starts.
-    agent: Command = [context.gpufl, "agent", "--store", store, "--max-overhead", "3%"]
-    running = context.start("agent", [*agent, "--shim-dir", context.folder / "shim"])
+    agent: Command = [context.gpufl, "agent", "--store", context.store("agent")]
+    agent = [*agent, "--max-overhead", budget, "--shim-dir", context.folder / "shim"]
+    running = context.start("agent", agent)
     running.wait_for_message("profiling into")
-    command = loops.command(context, "gg", 200_000, 100_000)
     job = context.start_with_shim("job", ["env", "GPUFL_WHOLE_GRAPHS=1", *command])
     job.next_facts()
     launched = sum(job.ask()["kernels"] for _ in range(3))
     job.finish()
     running.terminate()
-    recording = context.finish(running, "agent").recording
+    return context.finish(running, "agent").recording, launched
+
+
+@check("gcc", alone=True, timeout=40)
+def graph_switches(context: Context) -> None:
+    """A job that replays graphs survives a switch to whole ones for each graph that it builds."""
+    command = loops.command(context, "gggb", 200_000, 100_000)
+    recording, launched = replay_whole(context, command, "off")
+    whole = recording.rows("graph_replays")
+    context.result.expect("replays that were traced whole", len(whole) > 0, len(whole))
+    counted = recording.kernels().count + sum(row["weight"] for row in whole) * GRAPH_KERNELS
+    context.result.equal("kernels, by their weights", counted, launched)
+    context.result.note("losses", recording.losses())
+
+
+@check("gcc", alone=True, timeout=40)
+def whole_graphs(context: Context) -> None:
+    """Graphs that two threads keep building are traced whole, and every kernel is accounted for."""
+    result = context.result
+    command = loops.command(context, "gg", 200_000, 100_000)
+    recording, launched = replay_whole(context, command, "3%")
     whole = [row["weight"] for row in recording.rows("graph_replays")]
     result.share("replays that were traced whole", len(whole), launched / GRAPH_KERNELS, 0.5)
     result.note("  and that no window split", sum(whole))

@@ -1,9 +1,11 @@
 """PC sampling, SASS metrics and hardware counters, on kernels whose answer is known."""
 
 import csv
+import itertools
 import json
 import shutil
 import statistics
+import time
 from typing import Any
 
 from harness.context import Context, Run, python
@@ -11,6 +13,8 @@ from harness.job import Command, Job
 from harness.registry import check
 
 DRAM = ["dram__bytes_read.sum", "dram__bytes_write.sum"]
+CLOSING_NS = 200_000_000
+"""How long after a window's end the job may still be waiting for it."""
 
 
 def inside(context: Context, run: Run) -> dict[str, Any]:
@@ -104,25 +108,29 @@ def step_ms(job: Job, rounds: int = 3) -> float:
 
 
 def check_windows(context: Context, served: Job, before: float) -> None:
-    agent = context.start_agent(served, "--pc-sampling", "--pc-sampling-interval=5s")
-    # The first round pays for loading CUPTI. The rest have twice as many windows as by default.
-    served.ask(patience=15)
-    rounds = [served.ask(patience=15)["step_ms"] for _ in range(10)]
-    context.result.note("ms a step in each round", [round(ms, 2) for ms in rounds])
-    windowed = statistics.mean(rounds)
+    agent = context.start_agent(served, "--pc-sampling", "--max-overhead=2%")
+    rounds, end = [], time.monotonic() + 34
+    while time.monotonic() < end:
+        rounds.append((time.time_ns(), served.ask(patience=15)["step_ms"]))
+    context.result.note("ms a step in each round", [round(ms, 2) for _, ms in rounds])
     agent.terminate()
     run = context.finish(agent, "agent")
     served.ask()
     plain = (before + step_ms(served)) / 2
     served.finish()
+    inside(context, run)
+    samples = run.recording.rows("pc_samples", ["start", "duration_ns"])
+    ends = sorted({row["start"] + row["duration_ns"] for row in samples})
+    gaps = [round((later - earlier) / 1e9, 1) for earlier, later in itertools.pairwise(ends)]
+    context.result.expect("seconds between windows", len(gaps) > 0, gaps)
+    # Whole intervals, without the first window, which pays for loading CUPTI and its sampler.
+    spanned = (ms for start, ms in rounds if ends[0] + CLOSING_NS < start <= ends[-1] + CLOSING_NS)
+    windowed = statistics.mean(spanned)
     figure = f"{windowed:.3f} ms against {plain:.3f} ms: {windowed / plain - 1:+.2%}"
     context.result.expect("a step under the agent's windows", windowed < 1.02 * plain, figure)
-    inside(context, run)
-    windows = {row["start"] for row in run.recording.rows("pc_samples", ["start"])}
-    context.result.expect("windows that have samples", len(windows) >= 2, len(windows))
 
 
-@check("torch", alone=True, timeout=90)
+@check("torch", alone=True, timeout=120)
 def training_under_engines(context: Context) -> None:
     """Training gives the same losses under each engine, and windows of sampling cost under 2%."""
     result = context.result

@@ -13,6 +13,7 @@ int cuInit(unsigned), cuDevicePrimaryCtxRetain(Handle *, int), cuCtxSetCurrent(H
 int cuModuleLoadData(Handle *, const void *), cuModuleGetFunction(Handle *, Handle, const char *);
 int cuStreamCreate(Handle *, unsigned), cuStreamSynchronize(Handle);
 int cuStreamBeginCapture_v2(Handle, int), cuStreamEndCapture(Handle, Handle *);
+int cuGraphDestroy(Handle), cuGraphExecDestroy(Handle);
 int cuGraphInstantiateWithFlags(Handle *, Handle, uint64_t), cuGraphLaunch(Handle, Handle);
 int cuLaunchKernel(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                    Handle, void **, void **);
@@ -79,6 +80,7 @@ FRAME static Handle capture(void) {
     for (int i = 0; i < GRAPH_KERNELS; i++) launch();
     CHECK(cuStreamEndCapture(stream, &graph));
     CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    CHECK(cuGraphDestroy(graph));
     return executable;
 }
 
@@ -86,9 +88,10 @@ static long kernels, stacks;
 static double rate;
 
 /* Runs this thread's kernels in bursts: from a graph, or else from `stacks` different stacks. */
-FRAME static void *work(void *from_graph) {
+FRAME static void *work(void *letter) {
+    char kind = *(char *)letter;
     prepare();
-    Handle graph = from_graph ? capture() : NULL;
+    Handle graph = kind != 'l' ? capture() : NULL;
     double start = now();
     for (long done = 0; done < kernels; done += BURST) {
         if (graph)
@@ -96,13 +99,18 @@ FRAME static void *work(void *from_graph) {
         else
             for (int i = 0; i < BURST; i++) descend((done + i) % stacks, 12);
         CHECK(cuStreamSynchronize(stream));
+        if (kind == 'b') {
+            CHECK(cuGraphExecDestroy(graph));
+            graph = capture();
+        }
         double ahead = (done + BURST) / rate - (now() - start);
         if (ahead > 0) usleep(ahead * 1e6);
     }
     return NULL;
 }
 
-/* For each line of input, starts a thread for each letter of THREADS: g for graphs, l for launches. */
+/* For each line of input, starts a thread for each letter of THREADS: l for launches, g for a graph,
+ * and b for a graph that is built anew after each burst. */
 int main(int argc, char **argv) {
     if (argc != 5 || strlen(argv[1]) > MAX_THREADS) {
         fprintf(stderr, "usage: %s THREADS KERNELS_EACH KERNELS_A_SECOND STACKS\n", argv[0]);
@@ -117,7 +125,7 @@ int main(int argc, char **argv) {
         pthread_t threads[MAX_THREADS];
         double start = now();
         for (size_t i = 0; i < count; i++)
-            pthread_create(&threads[i], NULL, work, argv[1][i] == 'g' ? argv : NULL);
+            pthread_create(&threads[i], NULL, work, &argv[1][i]);
         for (size_t i = 0; i < count; i++) pthread_join(threads[i], NULL);
         printf("{\"kernels\": %ld, \"seconds\": %f}\n", kernels * count, now() - start);
     }
