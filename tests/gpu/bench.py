@@ -39,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=3, help="cpu: the length of each load (default: 3)")
     add("--workloads", nargs="+", choices=gpu.WORKLOADS, default=gpu.WORKLOADS)
     add("--pairs", type=int, default=30, help="gpu: slices with each tool (default: 30)")
+    add("--pairs-for", nargs="+", type=pair, default=[], metavar="WORKLOAD=PAIRS")
     add(
         "--accuracy",
         nargs="*",
@@ -54,6 +55,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{arguments.gpufl} is not a program; build it with `cargo build --release`")
     if os.geteuid() != 0:
         parser.error(f"eBPF needs root: run `sudo {sys.executable} {' '.join(sys.argv)}`")
+    for workload, number in [*arguments.pairs_for, *arguments.accuracy]:
+        if workload not in gpu.WORKLOADS or not number.isdigit():
+            parser.error(f"{workload}={number} is not one of {gpu.WORKLOADS} and a whole number")
     for _, library in arguments.peer:
         if not Path(library).is_file():
             parser.error(f"the peer's library {library} is not a file")
@@ -85,9 +89,10 @@ def run_gpu(context: Context, arguments: argparse.Namespace) -> tuple[list[list[
     os.sched_setaffinity(0, cores[:-4] or cores)
     options = gpu.Options(
         arguments.workloads,
-        arguments.pairs,
-        ",".join(map(str, cores[-4:])),
-        {name: str(Path(library).resolve()) for name, library in arguments.peer},
+        dict.fromkeys(gpu.WORKLOADS, arguments.pairs)
+        | {workload: int(pairs) for workload, pairs in arguments.pairs_for},
+        cores[-4:],
+        {name: Path(library).resolve() for name, library in arguments.peer},
         {workload: float(seconds) for workload, seconds in arguments.accuracy},
     )
     bench = gpu.Bench(context, options)

@@ -5,6 +5,7 @@ where a tool can be switched, the job runs without a break while the tool goes o
 slice with it is compared with the two beside it. Other tools get a process each, and take turns.
 """
 
+import bisect
 import random
 import subprocess
 import time
@@ -12,6 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,7 +21,7 @@ from harness import loops
 from harness.context import Context, python
 from harness.job import Facts, Job, JobError
 
-from benchmark import stats, usage
+from benchmark import peers, stats, usage
 from benchmark.stats import Overhead, Span
 
 WORKLOADS = ("launch_loop", "gpu_bound", "launch_bound", "graph", "decoder")
@@ -32,14 +34,16 @@ AGENT_SLICE_SECONDS = 0.6
 """Long enough for a window, and for the governor to review its plan."""
 SETTLE_SECONDS = 2.5
 """For the governor to learn a workload."""
+PROFILER_PAIRS = 3
+CLOCK_ERROR_NS = 2_000_000
 
 
 @dataclass(frozen=True)
 class Options:
     workloads: Sequence[str]
-    pairs: int
-    cores: str
-    peers: Mapping[str, str]
+    pairs: Mapping[str, int]
+    cores: Sequence[int]
+    peers: Mapping[str, Path]
     accuracy_seconds: Mapping[str, float]
 
 
@@ -64,6 +68,14 @@ class Seen:
             self.ns += row["ns_sum"] or 0
             self.by_stack[row["stack_id"], row["name"]] += row["ns_sum"] or 0
 
+    def add_work(self, work: Sequence[peers.Work], steps: Sequence[Span]) -> None:
+        """`work` is in order of time, and the job rested before and after these steps."""
+        self.steps += len(steps)
+        edges = (steps[0][0] - CLOCK_ERROR_NS, steps[-1][1] + CLOCK_ERROR_NS)
+        first, end = (bisect.bisect(work, edge, key=lambda it: it.start) for edge in edges)
+        self.kernels += sum(it.kernels for it in work[first:end])
+        self.ns += sum(it.ns for it in work[first:end])
+
 
 def ask(job: Job, line: str) -> Facts:
     """A job that hangs must not use up the time of the other tools."""
@@ -80,13 +92,17 @@ class Bench:
         self._steps: dict[tuple[str, str], list[list[Span]]] = defaultdict(list)
         loops.build(context, "bench_loops.c", "loops.so")
         loops.build(context, "bench_floor.c", "floor.so")
-        command = python("bench_worker.py", str(context.folder), options.cores, *options.workloads)
+        cores = ",".join(map(str, options.cores))
+        command = python("bench_worker.py", str(context.folder), cores, *options.workloads)
         self.jobs = {name: context.start(name, command) for name in ("none", "floor")}
         for name in ("shim", "agent", "record"):
             self.jobs[name] = context.start_with_shim(f"{name}-job", command)
-        for name, library in options.peers.items():
-            variables = ("LD_PRELOAD", "CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH")
-            self.jobs[name] = context.start(name, command, dict.fromkeys(variables, library))
+        self._peers = {
+            name: peers.recognize(library, context.folder / f"{name}-logs", options.cores)
+            for name, library in options.peers.items()
+        }
+        for name, peer in self._peers.items():
+            self.jobs[name] = context.start(name, command, peer.environment)
 
     def stages(self) -> Iterator[Callable[[], None]]:
         """They are apart so that one that fails does not take the others with it."""
@@ -94,9 +110,10 @@ class Bench:
             yield partial(self._wait_for, name)
         yield from (self._floor, self._agent, self._record)
         ours = [name for name in ("shim", "agent") if name in self.jobs and self.jobs[name].running]
-        yield partial(self._take_turns, ["none", *ours], self.options.pairs)
-        for peer in self.options.peers:
-            yield partial(self._take_turns, ["none", peer], max(3, self.options.pairs // 3))
+        yield partial(self._take_turns, ["none", *ours], 1)
+        for peer in self._peers:
+            yield partial(self._take_turns, ["none", peer], 3)
+            yield partial(self._read_peer, peer)
         yield self._profiler
 
     def _wait_for(self, name: str) -> None:
@@ -152,14 +169,14 @@ class Bench:
     def _floor(self) -> None:
         for workload in self.workloads:
             if workload == "launch_loop":
-                self._in_process("callbacks", workload, self.options.pairs)
-            self._in_process("floor", workload, self.options.pairs)
+                self._in_process("callbacks", workload, self.options.pairs[workload])
+            self._in_process("floor", workload, self.options.pairs[workload])
 
     def _profiler(self) -> None:
         # It keeps CUPTI to itself, so it comes last. It is slow to stop, and its cost is plain.
         for workload in self.workloads:
             if workload != "launch_loop":
-                self._in_process("torch.profiler", workload, max(2, self.options.pairs // 6))
+                self._in_process("torch.profiler", workload, PROFILER_PAIRS)
 
     def _switch(self, job: Job, on: bool) -> None:
         command = [str(self.context.gpufl), "resume" if on else "pause", "--pid", str(job.pid)]
@@ -203,7 +220,8 @@ class Bench:
 
     def _paused_in_turn(self, job: Job, tool: str, workload: str) -> None:
         self._switch(job, False)
-        self._alternate(job, tool, workload, lambda on: self._switch(job, on), self.options.pairs)
+        pairs = self.options.pairs[workload]
+        self._alternate(job, tool, workload, partial(self._switch, job), pairs)
 
     def _read(self, gpufl: Job, store: str, tool: str, workloads: Sequence[str]) -> None:
         gpufl.terminate()
@@ -215,17 +233,27 @@ class Bench:
             for steps in filter(None, self._steps[tool, workload]):
                 self._seen[tool, workload].add(kernels, steps)
 
-    def _take_turns(self, names: Sequence[str], turns: int) -> None:
+    def _read_peer(self, name: str) -> None:
+        try:
+            self.jobs[name].finish(patience=30)
+        finally:
+            work = sorted(self._peers[name].work())
+            for workload in self.workloads:
+                for steps in self._steps[name, workload]:
+                    self._seen[name, workload].add_work(work, steps)
+
+    def _take_turns(self, names: Sequence[str], pairs_a_turn: int) -> None:
         titles = {"agent": "shim, after an agent"}
         jobs = {titles.get(name, name): self.jobs[name] for name in names}
         for workload in self.workloads:
             times = defaultdict(list)
-            for turn in range(turns):
+            for turn in range(max(3, self.options.pairs[workload] // pairs_a_turn)):
                 for name in random.Random(turn).sample(list(jobs), len(jobs)):
                     ask(jobs[name], f"run {workload}")
                     time.sleep(SLICE_SECONDS * 0.7)
                     # The first step pays for the change of process.
                     steps = ask(jobs[name], "stop")["steps"]
+                    self._steps[name, workload].append(steps)
                     times[name].append(stats.mean_ns(steps[1:] or steps))
             base = times.pop("none")
             for name, own in times.items():
@@ -236,14 +264,14 @@ class Bench:
         """Each tool's kernels and GPU time in a step, against those of CUPTI's floor."""
         for (tool, workload), seen in self._seen.items():
             floor, exact = (self._seen.get((name, workload)) for name in ("floor", "record"))
-            if not (floor and floor.kernels and seen.kernels and seen.steps):
+            if not (floor and floor.kernels and seen.ns and seen.steps):
                 continue
             row = {
                 "tool": tool,
                 "workload": workload,
                 "kernels a step": round(seen.kernels / seen.steps, 1),
-                "launches": f"{seen.kernels / seen.steps / (floor.kernels / floor.steps):.1%}",
-                "GPU time": f"{seen.ns / seen.steps / (floor.ns / floor.steps):.1%}",
+                "launches": f"{seen.kernels / seen.steps / (floor.kernels / floor.steps):.2%}",
+                "GPU time": f"{seen.ns / seen.steps / (floor.ns / floor.steps):.2%}",
             }
             if tool == "steady agent" and exact and exact.ns:
                 ratio = seen.ns / seen.steps / (exact.ns / exact.steps)

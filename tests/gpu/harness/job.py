@@ -59,11 +59,11 @@ class Job:
     def output(self) -> str:
         return self._stdout.read_text(errors="replace")
 
-    def finish(self) -> Facts:
+    def finish(self, patience: float = math.inf) -> Facts:
         """Closes the program's input and waits for it to succeed. Returns its last facts."""
         assert self._process.stdin
         self._process.stdin.close()
-        self._wait_until(lambda: not self.running)
+        self._wait_until(lambda: not self.running, patience)
         if self._process.returncode != 0:
             raise self._error(f"exited with status {self._process.returncode}")
         facts = self._facts()
