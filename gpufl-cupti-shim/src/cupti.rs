@@ -9,6 +9,7 @@ mod replays;
 pub mod routes;
 pub mod search;
 pub mod session;
+mod switches;
 pub mod whole;
 
 use std::ffi::c_void;

@@ -11,10 +11,11 @@ use gpufl_abi::batch::{
 
 use super::Client;
 use super::overwritten::Overwritten;
+use super::switches::Switches;
 use crate::batch::{Batch, Full};
 use crate::governor::gate::Verdict;
 use crate::governor::sieve::Sieve;
-use crate::{driver, losses, probes};
+use crate::{clock, driver, losses, probes};
 
 /// Kernels that started before this are left out: an older CUPTI goes on recording them between
 /// agents, when their launches are not seen.
@@ -24,20 +25,21 @@ pub fn skip_kernels_before(time_ns: u64) {
     WANTED_FROM_NS.store(time_ns, Relaxed);
 }
 
-/// Sends a buffer's records. `switched_ns` says when tracing by node went off, if CUPTI held it then.
+/// Sends a buffer's records. `lent_ns` says when CUPTI got it.
 ///
 /// # Safety
 /// CUPTI must have filled `valid` bytes of `buffer`, and be done with it.
-pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize, switched_ns: Option<u64>) {
+pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize, lent_ns: u64) {
     if valid == 0 || !probes::listening() {
         return;
     }
     let (mut batch, mut sieve) = (Batch::new(), Sieve::new());
     // SAFETY: by the caller's promise, and each record has the layout of its kind.
     unsafe {
-        let overwritten = switched_ns.map(|time_ns| {
+        let overwritten = Switches::for_buffer(lent_ns).map(|switches| {
+            let switched_ns = |id| switches.first_after(id).map(clock::from_monotonic);
             let sound = records(client, buffer, valid).flatten();
-            Overwritten::new(time_ns, sound.filter_map(|record| execution(record)))
+            Overwritten::new(switched_ns, sound.filter_map(|record| execution(record)))
         });
         for record in records(client, buffer, valid) {
             let Some(record) = record else {

@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cupti_sys::cupti::Version;
 
@@ -67,14 +67,6 @@ unsafe fn discard(buffer: *mut u8) {
 /// Whether CUPTI still holds a buffer that it had at `time_ns`, by the monotonic clock.
 pub fn are_lent_since(time_ns: u64) -> bool {
     (guard::lock(&LENT).sizes.values()).any(|&(_, lent_ns)| lent_ns <= time_ns)
-}
-
-/// When tracing by node last went off, by the monotonic clock.
-static SWITCHED_NS: AtomicU64 = AtomicU64::new(0);
-
-/// It must be called just before graphs stop being traced by node.
-pub fn note_switch() {
-    SWITCHED_NS.store(clock::monotonic(), Relaxed);
 }
 
 pub fn are_crowded() -> bool {
@@ -140,9 +132,7 @@ pub unsafe extern "C" fn completed(
     // SAFETY: the buffer goes to whoever allocated it, once.
     guard::catch(|| unsafe {
         if let Some(lent_ns) = take_back(buffer) {
-            let switched_ns = Some(SWITCHED_NS.load(Relaxed)).filter(|&time| time >= lent_ns);
-            let switched_ns = switched_ns.map(clock::from_monotonic);
-            let send = |client| activity::send(client, buffer, valid, switched_ns);
+            let send = |client| activity::send(client, buffer, valid, lent_ns);
             guard::catch(|| super::client().map(send));
             discard(buffer);
         } else if !buffer.is_null()

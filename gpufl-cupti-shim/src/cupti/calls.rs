@@ -15,7 +15,7 @@ use gpufl_abi::call::{Call, Kind, flags};
 
 use super::replays::{self, Replay};
 use super::routes::{self, Blocks, Role, Route};
-use super::{Client, graphs, whole};
+use super::{Client, graphs, switches, whole};
 use crate::governor::gate::{self, Verdict};
 use crate::governor::meter;
 use crate::{clock, control, driver, engines, guard, nvtx, probes};
@@ -109,7 +109,9 @@ unsafe fn on_api(id: u32, data: &ApiData) {
                 gate::verdict(data.correlation_id) != Verdict::Skipped
             };
             let replay = if route.kind == Kind::GraphLaunch {
-                Some(Replay::begin(is_traced))
+                let replay = Replay::begin(is_traced);
+                switches::note_replay(data.correlation_id);
+                Some(replay)
             } else {
                 is_traced();
                 None
@@ -161,11 +163,11 @@ unsafe fn on_api(id: u32, data: &ApiData) {
 unsafe fn pass_gate(route: &Route, data: &ApiData) {
     let (id, params) = (data.correlation_id, data.params.cast::<u64>());
     match route.role {
-        Role::Wait
-        | Role::Copy {
+        Role::Wait => meter::note_wait(false),
+        Role::Copy {
             blocks: Blocks::Always,
             ..
-        } => meter::note_wait(),
+        } => meter::note_wait(true),
         Role::Work | Role::Copy { .. } => {}
         _ => return gate::exempt(id),
     }

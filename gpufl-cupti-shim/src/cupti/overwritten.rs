@@ -8,9 +8,8 @@ use gpufl_abi::batch::Execution;
 
 use crate::{Map, new_map};
 
-/// Looks at one buffer that CUPTI held during a switch.
+/// Looks at one buffer.
 pub struct Overwritten {
-    switched_ns: u64,
     /// By correlation id.
     replays: Map<u32, Replay>,
     /// When each graph's whole replays started.
@@ -19,6 +18,7 @@ pub struct Overwritten {
 
 #[derive(Default)]
 struct Replay {
+    switched_ns: Option<u64>,
     first_start_ns: Option<u64>,
     last_start_ns: u64,
     /// The latest two ends, the latest first.
@@ -26,7 +26,11 @@ struct Replay {
 }
 
 impl Overwritten {
-    pub fn new(switched_ns: u64, executions: impl Iterator<Item = Execution>) -> Self {
+    /// `switched_ns` says, for a replay's correlation id, when tracing by node next went off.
+    pub fn new(
+        switched_ns: impl Fn(u32) -> Option<u64>,
+        executions: impl Iterator<Item = Execution>,
+    ) -> Self {
         let mut replays = new_map::<u32, Replay>();
         let mut wholes = new_map::<u32, Vec<u64>>();
         for node in executions.filter(|execution| execution.graph != 0) {
@@ -34,7 +38,10 @@ impl Overwritten {
                 wholes.entry(node.graph).or_default().push(node.start_ns);
                 continue;
             }
-            let replay = replays.entry(node.correlation).or_default();
+            let replay = replays.entry(node.correlation).or_insert_with(|| Replay {
+                switched_ns: switched_ns(node.correlation),
+                ..Replay::default()
+            });
             let first = replay.first_start_ns.get_or_insert(node.start_ns);
             *first = node.start_ns.min(*first);
             replay.last_start_ns = replay.last_start_ns.max(node.start_ns);
@@ -44,18 +51,15 @@ impl Overwritten {
         wholes
             .values_mut()
             .for_each(|starts| starts.sort_unstable());
-        Self {
-            switched_ns,
-            replays,
-            wholes,
-        }
+        Self { replays, wholes }
     }
 
     /// In a sound chain, only the last node ends after every node has started. The ends of parallel
     /// branches look the same as overwritten ones, and are given up with them.
     pub fn includes(&self, node: &Execution) -> bool {
         self.replays.get(&node.correlation).is_some_and(|replay| {
-            let is_late = |end_ns| end_ns > replay.last_start_ns.max(self.switched_ns);
+            let switched_ns = replay.switched_ns.unwrap_or(u64::MAX);
+            let is_late = |end_ns| end_ns > replay.last_start_ns.max(switched_ns);
             let is_first = Some(node.start_ns) == replay.first_start_ns
                 && node.start_ns < replay.last_start_ns;
             node.graph_node != 0
@@ -87,7 +91,7 @@ mod tests {
             stream: 0,
             graph: 1,
         });
-        let found = Overwritten::new(switched_ns, nodes.into_iter());
+        let found = Overwritten::new(|_| Some(switched_ns), nodes.into_iter());
         nodes.map(|node| found.includes(&node))
     }
 
@@ -120,7 +124,7 @@ mod tests {
         };
         for (end_ns, is_overwritten) in [(200, false), (210, true)] {
             let all = [run(10, 20, 0), run(100, end_ns, 1), run(200, 210, 0)];
-            let found = Overwritten::new(50, all.into_iter());
+            let found = Overwritten::new(|_| Some(50), all.into_iter());
             assert_eq!(
                 all.map(|it| found.includes(&it)),
                 [false, is_overwritten, false]

@@ -14,7 +14,7 @@ use gpufl_abi::batch::DropReason;
 use gpufl_abi::control::Tracing;
 
 use super::activity::skip_kernels_before;
-use super::{Client, buffers, calls, graphs, install_advice, replays, whole};
+use super::{Client, buffers, calls, graphs, install_advice, replays, switches, whole};
 use crate::{clock, control, driver, engines, losses, status};
 
 /// The kinds that tracing goes on without, and what is then missing.
@@ -276,12 +276,8 @@ impl Session {
     /// Turns the records on or off, and leaves the callbacks as they are.
     pub fn switch(&mut self, on: bool) {
         if std::mem::replace(&mut self.is_switched_off, !on) == on {
-            if !on {
-                buffers::note_switch();
-            }
-            engines::when_safe(true, || {
-                self.kinds.iter().for_each(|&kind| self.set(kind, on))
-            });
+            let set = || self.kinds.iter().for_each(|&kind| self.set(kind, on));
+            engines::when_safe(true, || if on { set() } else { switches::note(set) });
         }
     }
 
@@ -313,11 +309,13 @@ impl Session {
         whole::forbid();
         let api = &self.client.api;
         let kinds_before = self.kinds.len();
-        if self.has_activity() && !std::mem::take(&mut self.is_switched_off) {
-            buffers::note_switch();
-        }
-        for kind in self.kinds.extract_if(.., |kind| should_disable(*kind)) {
-            api.set_activity(kind, false);
+        let was_on = self.has_activity() && !std::mem::take(&mut self.is_switched_off);
+        let disabled = self.kinds.extract_if(.., |kind| should_disable(*kind));
+        let set = || disabled.for_each(|kind| _ = api.set_activity(kind, false));
+        if was_on {
+            switches::note(set)
+        } else {
+            set()
         }
         let subscriber = (self.subscriber.take()).map(std::ptr::with_exposed_provenance_mut);
         // A forced flush or an unsubscription can crash a job that is in mid-launch. So the callbacks
@@ -334,6 +332,7 @@ impl Session {
             // SAFETY: the handle is our live subscription, and is not used again.
             unsafe { (api.unsubscribe)(handle) };
             graphs::forget();
+            switches::forget_replays();
         }
     }
 

@@ -2,14 +2,14 @@
 //!
 //! CUPTI crashes as it traces a graph whole unless that was on while the graph was instantiated. So it
 //! goes on for each instantiation, and a process in which one may have been missed never gets it. It
-//! also crashes if the choice changes during a graph's launch.
+//! has also crashed as the choice changed under a job that was launching graphs.
 
 use std::sync::Mutex;
 
 use cupti_sys::activity::KIND_GRAPH_TRACE;
 use cupti_sys::cupti::SUCCESS;
 
-use super::replays;
+use super::{replays, switches};
 use crate::{clock, guard};
 
 /// How long a switch waits for a moment between graph launches, where the next poll can try again.
@@ -43,12 +43,8 @@ fn change(patience_ns: u64, edit: impl FnOnce(&mut State)) {
     edit(&mut state);
     let on = state.is_needed();
     if let Some(client) = super::client().filter(|_| on != state.is_on) {
-        let switch = || {
-            if on {
-                super::buffers::note_switch();
-            }
-            client.api.set_activity(KIND_GRAPH_TRACE, on)
-        };
+        let set = || client.api.set_activity(KIND_GRAPH_TRACE, on);
+        let switch = || if on { switches::note(set) } else { set() };
         match replays::between(patience_ns, switch) {
             Some(SUCCESS) => state.is_on = on,
             // Only a graph that is built without it rules it out.

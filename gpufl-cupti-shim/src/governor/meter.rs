@@ -40,6 +40,8 @@ const SMOOTHING: f64 = 0.3;
 static RETURNS: [AtomicU64; 1 << 13] = [const { AtomicU64::new(0) }; 1 << 13];
 const SLOT_MASK: u32 = RETURNS.len() as u32 - 1;
 static WAITS: AtomicU32 = AtomicU32::new(0);
+/// The waits since the last reading that gave the GPU no work.
+static BARE_WAITS: AtomicU64 = AtomicU64::new(0);
 /// What PC sampling takes of the job's time, in millionths.
 static SAMPLING_PPM: AtomicU32 = AtomicU32::new(0);
 /// Nanoseconds for each probe.
@@ -89,8 +91,9 @@ pub fn note_return(correlation: u32, returned_ns: u64) {
 
 /// Notes that the host waits for the GPU.
 #[inline(always)]
-pub fn note_wait() {
+pub fn note_wait(has_record: bool) {
     WAITS.fetch_add(1, Relaxed);
+    BARE_WAITS.fetch_add((!has_record).into(), Relaxed);
 }
 
 /// Notes what share of the job's time the windows of PC sampling take.
@@ -193,6 +196,7 @@ impl Mean {
 pub struct Meter {
     calls_before: u64,
     calls_per_second: Mean,
+    launches_per_second: Mean,
     probe_ns: Mean,
     replays: Mean,
     plain_ns: Mean,
@@ -207,6 +211,7 @@ impl Meter {
     /// Begins a reading anew.
     pub fn restart(&mut self) {
         self.calls_before = gate::calls();
+        BARE_WAITS.store(0, Relaxed);
         for sums in [&PROBE_NS, &REPLAYS, &PLAIN_NS, &NODES_NS, &FELT] {
             sums.take();
         }
@@ -222,6 +227,8 @@ impl Meter {
         let new = calls - std::mem::replace(&mut self.calls_before, calls);
         let reading = (new as f64, elapsed_ns as f64 / 1e9);
         let calls_per_second = self.calls_per_second.update(reading).unwrap_or(0.0);
+        let launches = new.saturating_sub(BARE_WAITS.swap(0, Relaxed)) as f64;
+        let launches = (self.launches_per_second.update((launches, reading.1))).unwrap_or(0.0);
         let felt_share = self.felt.update(FELT.take()).unwrap_or(0.0);
         let felt = calls_per_second * felt_share;
         let replays = self.replays.update(REPLAYS.take()).unwrap_or(0.0);
@@ -236,8 +243,8 @@ impl Meter {
         Cost {
             presence: felt * CALLBACK_SECONDS + started,
             sampling: f64::from(SAMPLING_PPM.load(Relaxed)) / 1e6,
-            records: felt * RECORD_SECONDS + calls_per_second * plain_ns / 1e9,
-            nodes: calls_per_second * replays * nodes_ns / 1e9,
+            records: felt * RECORD_SECONDS + launches * plain_ns / 1e9,
+            nodes: launches * replays * nodes_ns / 1e9,
             stacks: felt * PROBE_FACTOR * probe_ns / 1e9,
             calls_per_second,
             switch_seconds: 2.0 * (switch_ns / 1e9 + replays * GRAPH_SWITCH_SECONDS),
@@ -271,6 +278,23 @@ mod tests {
         assert_eq!(felt("!....|!...."), 2);
         assert_eq!(felt("!...!..!....|!"), 9);
         assert_eq!(felt(&(".".repeat(5000) + "!")), QUEUE_DEPTH as u64);
+    }
+
+    #[test]
+    fn a_wait_is_not_priced_as_a_replay() {
+        let mut meter = Meter::default();
+        meter.restart();
+        for _ in 0..1000 {
+            gate::enter(0, 1, false);
+            gate::enter(0, 0, false);
+            note_wait(false);
+        }
+        note_buffer(&mut Counts {
+            replays_by_node: 1000,
+            nodes_ns: 1000 * 20_000,
+            ..Counts::default()
+        });
+        assert_eq!(meter.read(clock::SECOND).nodes, 0.02);
     }
 
     #[test]
