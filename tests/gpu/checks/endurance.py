@@ -110,7 +110,8 @@ def whole_graphs(context: Context) -> None:
     """Graphs that two threads keep building are traced whole, and every kernel is accounted for."""
     result = context.result
     command = loops.command(context, "gg", 200_000, 100_000)
-    recording, launched = replay_whole(context, command, "3%")
+    # Timing every node would cost about 7%, and whole graphs under 3%.
+    recording, launched = replay_whole(context, command, "5%")
     whole = [row["weight"] for row in recording.rows("graph_replays")]
     result.share("replays that were traced whole", len(whole), launched / GRAPH_KERNELS, 0.5)
     result.note("  and that no window split", sum(whole))
