@@ -2,12 +2,13 @@
 
 import contextlib
 import io
+import sys
 import tarfile
 import tempfile
 import unittest
 from pathlib import Path
 
-from harness import artifacts, registry, runner
+from harness import artifacts, loops, registry, runner
 from harness.context import Context
 from harness.job import Job
 from harness.recording import Frame, Group
@@ -61,6 +62,15 @@ class Running(unittest.TestCase):
         [result] = self.run_checks(declare(hangs, timeout=0.2))
         self.assertIn("ran out of time", str(result))
         self.assertFalse(jobs[0].running)
+
+    def test_a_job_that_crashes_says_where(self) -> None:
+        def crashes(context: Context) -> None:
+            command = [sys.executable, "-c", "import ctypes; ctypes.string_at(8)"]
+            context.start("job", command, loops.crash_report(context)).keep_running(60)
+
+        [result] = self.run_checks(declare(crashes))
+        for words in ("status -11", "signal 11 at 0x8, on thread python", "ffi"):
+            self.assertIn(words, str(result))
 
     def test_a_check_past_the_time_limit_fails(self) -> None:
         [result] = self.run_checks(declare(passes), time_limit=0)

@@ -7,7 +7,6 @@ slice with it is compared with the two beside it. Other tools get a process each
 
 import bisect
 import random
-import subprocess
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -93,22 +92,27 @@ class Bench:
         loops.build(context, "bench_loops.c", "loops.so")
         loops.build(context, "bench_floor.c", "floor.so")
         cores = ",".join(map(str, options.cores))
-        command = python("bench_worker.py", str(context.folder), cores, *options.workloads)
-        self.jobs = {name: context.start(name, command) for name in ("none", "floor")}
+        self._command = python("bench_worker.py", str(context.folder), cores, *options.workloads)
+        self.jobs = {name: context.start(name, self._command) for name in ("none", "floor")}
         for name in ("shim", "agent", "record"):
-            self.jobs[name] = context.start_with_shim(f"{name}-job", command)
+            self.jobs[name] = self._start_with_shim(f"{name}-job")
         self._peers = {
             name: peers.recognize(library, context.folder / f"{name}-logs", options.cores)
             for name, library in options.peers.items()
         }
         for name, peer in self._peers.items():
-            self.jobs[name] = context.start(name, command, peer.environment)
+            self.jobs[name] = context.start(name, self._command, peer.environment)
+
+    def _start_with_shim(self, name: str) -> Job:
+        return self.context.start_with_shim(name, self._command, loops.crash_report(self.context))
 
     def stages(self) -> Iterator[Callable[[], None]]:
         """They are apart so that one that fails does not take the others with it."""
         for name in list(self.jobs):
             yield partial(self._wait_for, name)
-        yield from (self._floor, self._agent, self._record)
+        yield self._floor
+        yield from (partial(self._agent, workload) for workload in self.workloads)
+        yield self._record
         ours = [name for name in ("shim", "agent") if name in self.jobs and self.jobs[name].running]
         yield partial(self._take_turns, ["none", *ours], 1)
         for peer in self._peers:
@@ -178,32 +182,34 @@ class Bench:
             if workload != "launch_loop":
                 self._in_process("torch.profiler", workload, PROFILER_PAIRS)
 
-    def _switch(self, job: Job, on: bool) -> None:
-        command = [str(self.context.gpufl), "resume" if on else "pause", "--pid", str(job.pid)]
-        subprocess.run(command, check=True, capture_output=True, timeout=30)
-
-    def _agent(self) -> None:
-        job = self.jobs["agent"]
-        for workload in self.workloads:
-            # A new agent, so that the governor has no memory of the last workload.
-            ask(job, f"run {workload}")
-            store = f"agent-{workload}"
-            agent = self.context.start_agent(job, "--max-overhead", "2%", name=store)
-            time.sleep(SETTLE_SECONDS)
+    def _agent(self, workload: str) -> None:
+        if not self.jobs["agent"].running:
+            self.jobs["agent"] = self._start_with_shim(f"agent-job-for-{workload}")
+            self._wait_for("agent")
+        job, store = self.jobs["agent"], f"agent-{workload}"
+        ask(job, f"run {workload}")
+        # A new agent, so that the governor has no memory of the last workload.
+        agent = self.context.start_agent(job, "--max-overhead", "2%", name=store)
+        try:
+            job.keep_running(SETTLE_SECONDS)
             if seconds := self.options.accuracy_seconds.get(workload):
-                start, cpu = time.time_ns(), usage.cpu_seconds(agent.pid)
-                time.sleep(seconds)
-                share = (usage.cpu_seconds(agent.pid) - cpu) / seconds
-                memory = round(usage.memory_bytes(agent.pid) / 1e6)
-                self.usage.append(
-                    {"agent beside": workload, "of a core": f"{share:.1%}", "memory, MB": memory}
-                )
-                steps = stats.inside(ask(job, "stop")["steps"], (start, time.time_ns()))
-                self._steps["steady agent", workload].append(steps)
-                ask(job, f"run {workload}")
+                self._steady(job, agent, workload, seconds)
             self._paused_in_turn(job, "agent", workload)
+        finally:
             self._read(agent, store, "steady agent", [workload])
-            self._switch(job, True)
+        self.context.set_tracing(job, True)
+
+    def _steady(self, job: Job, agent: Job, workload: str, seconds: float) -> None:
+        start, cpu = time.time_ns(), usage.cpu_seconds(agent.pid)
+        job.keep_running(seconds)
+        share = (usage.cpu_seconds(agent.pid) - cpu) / seconds
+        memory = round(usage.memory_bytes(agent.pid) / 1e6)
+        self.usage.append(
+            {"agent beside": workload, "of a core": f"{share:.1%}", "memory, MB": memory}
+        )
+        steps = stats.inside(ask(job, "stop")["steps"], (start, time.time_ns()))
+        self._steps["steady agent", workload].append(steps)
+        ask(job, f"run {workload}")
 
     def _record(self) -> None:
         # With --pid, since around a command a pause would bring back the probes on libcuda.
@@ -213,15 +219,15 @@ class Bench:
         record.wait_for_message("recording process")
         for workload in self.workloads:
             ask(job, f"run {workload}")
-            self._switch(job, True)
+            self.context.set_tracing(job, True)
             time.sleep(0.5)
             self._paused_in_turn(job, "record", workload)
         self._read(record, "record", "record", self.workloads)
 
     def _paused_in_turn(self, job: Job, tool: str, workload: str) -> None:
-        self._switch(job, False)
-        pairs = self.options.pairs[workload]
-        self._alternate(job, tool, workload, partial(self._switch, job), pairs)
+        switch = partial(self.context.set_tracing, job)
+        switch(False)
+        self._alternate(job, tool, workload, switch, self.options.pairs[workload])
 
     def _read(self, gpufl: Job, store: str, tool: str, workloads: Sequence[str]) -> None:
         gpufl.terminate()

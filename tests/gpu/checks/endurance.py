@@ -23,11 +23,14 @@ def gpu_memory_bytes(pid: int) -> int:
 
 def expect_no_stretched_kernel(context: Context, recording: Recording) -> None:
     """A switch lets later replays overwrite a graph's end times. Waiting for the GPU takes less."""
-    rows = recording.table("kernels", ["duration_ns"])
+    columns = ["start", "duration_ns", "launched", "correlation_id", "graph_id", "graph_node_id"]
+    rows = recording.table("kernels", columns)
     assert rows
     context.result.note("kernels stored", rows.num_rows)
-    stretched = rows.filter(pc.field("duration_ns") > 100_000_000).num_rows
-    context.result.equal("empty kernels that took over 100 ms", stretched, 0)
+    stretched = rows.filter(pc.field("duration_ns") > 100_000_000)
+    context.result.equal("empty kernels that took over 100 ms", stretched.num_rows, 0)
+    for row in stretched.slice(0, 5).to_pylist():
+        context.result.note("  one of them", row)
 
 
 @check("gcc", timeout=200)
@@ -61,7 +64,8 @@ def long_run(context: Context) -> None:
 def switching(context: Context) -> None:
     """A job survives windows while six threads launch kernels and graphs."""
     result = context.result
-    job = context.start_with_shim("job", loops.command(context, "llllgg", 20_000, 20_000, 4))
+    command = loops.command(context, "llllgg", 20_000, 20_000, 4)
+    job = context.start_with_shim("job", command, loops.crash_report(context))
     job.next_facts()
     # A wide budget gives many windows.
     agent = context.start_agent(job, "--max-overhead", "5%")
@@ -85,7 +89,8 @@ def replay_whole(context: Context, command: Command, budget: str) -> tuple[Recor
     agent = [*agent, "--max-overhead", budget, "--shim-dir", context.folder / "shim"]
     running = context.start("agent", agent)
     running.wait_for_message("profiling into")
-    job = context.start_with_shim("job", ["env", "GPUFL_WHOLE_GRAPHS=1", *command])
+    environment = {"GPUFL_WHOLE_GRAPHS": "1", **loops.crash_report(context)}
+    job = context.start_with_shim("job", command, environment)
     job.next_facts()
     launched = sum(job.ask()["kernels"] for _ in range(3))
     job.finish()

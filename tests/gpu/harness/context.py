@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -51,11 +52,13 @@ class Context:
         self._jobs.append(job)
         return job
 
-    def start_with_shim(self, name: str, command: Command) -> Job:
+    def start_with_shim(
+        self, name: str, command: Command, environment: Mapping[str, str] = {}
+    ) -> Job:
         """Starts a program as a user would after `eval "$(gpufl env)"`."""
         env = shlex.join([str(self.gpufl), "env", "--shim-dir", str(self.folder / "shim")])
         script = f'exports=$({env}) && eval "$exports" && exec "$@"'
-        return self.start(name, ["sh", "-c", script, "sh", *command])
+        return self.start(name, ["sh", "-c", script, "sh", *command], environment)
 
     def output(self, name: str, command: Command) -> str:
         job = self.start(name, command)
@@ -86,6 +89,15 @@ class Context:
         started = self.start(name, [*agent, *scope, *options], {"GPUFL_MAX_OVERHEAD": "off"})
         started.wait_for_message("profiling into")
         return started
+
+    def set_tracing(self, job: Job, on: bool) -> None:
+        """Resumes or pauses a job's shim."""
+        command = [str(self.gpufl), "resume" if on else "pause", "--pid", str(job.pid)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30)
+        if done.returncode != 0:
+            # A job that has crashed takes a moment to end, and then says more.
+            job.keep_running(3)
+            raise JobError(done.stderr)
 
     def finish(self, gpufl: Job, store: str) -> Run:
         """Waits for a run of gpufl, and opens what it recorded."""

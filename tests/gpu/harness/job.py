@@ -88,7 +88,7 @@ class Job:
 
         self._wait_until(lambda: not self.running or said())
         if not said():
-            raise self._error(f"ended early, with status {self._process.returncode}")
+            self.must_be_running()
 
     def send(self, line: str) -> None:
         assert self._process.stdin
@@ -104,6 +104,9 @@ class Job:
         """Waits for some time, in which the program must not end."""
         end = time.monotonic() + seconds
         self._wait_until(lambda: not self.running or time.monotonic() >= end)
+        self.must_be_running()
+
+    def must_be_running(self) -> None:
         if not self.running:
             raise self._error(f"ended early, with status {self._process.returncode}")
 
@@ -130,7 +133,7 @@ class Job:
             time.sleep(_POLL_SECONDS)
 
     def _error(self, what: str) -> JobError:
-        tail = self._stderr.read_text(errors="replace").splitlines()[-8:]
+        tail = self._stderr.read_text(errors="replace").splitlines()[-16:]
         return JobError("\n".join([f"{self.name} {what}", *(line[:200] for line in tail)]))
 
     def _watch_memory(self) -> None:

@@ -1,0 +1,52 @@
+"""CUPTI being given up and taken back, again and again, under jobs that never rest."""
+
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import loops
+from harness.context import Context, python
+from harness.registry import check
+
+SECONDS = 40
+MEAN_SECONDS_ON = 0.15
+BUDGETS = ("off", "2%", "2%", "2%")
+
+
+def pause_often(context: Context, number: int, workload: str) -> None:
+    name, budget = f"job{number}", BUDGETS[number]
+    cores = ",".join(map(str, os.sched_getaffinity(0)))
+    command = python("bench_worker.py", str(context.folder), cores, workload)
+    job = context.start_with_shim(name, command, loops.crash_report(context))
+    context.result.equal(f"{name}'s broken workloads", job.next_facts()["broken"], {})
+    job.ask(f"run {workload}")
+    agent = context.start_agent(job, "--max-overhead", budget, name=f"agent{number}")
+    job.keep_running(2.5)
+    pauses, end, draws = 0, time.monotonic() + SECONDS, random.Random(number)
+    try:
+        while time.monotonic() < end:
+            context.set_tracing(job, False)
+            context.set_tracing(job, True)
+            pauses += 1
+            job.keep_running(draws.expovariate(1 / MEAN_SECONDS_ON))
+    finally:
+        context.result.expect(f"{name}'s pauses, with budget {budget}", pauses >= SECONDS, pauses)
+    job.finish()
+    agent.terminate()
+    states = context.finish(agent, f"agent{number}").recording.states()
+    expected = {"paused", "traced" if budget == "off" else "sampled"}
+    context.result.expect(f"{name}'s coverage", expected <= set(states), states)
+
+
+@check("torch", "gcc", alone=True, timeout=SECONDS + 60)
+def pauses(context: Context) -> None:
+    """Launch-bound training survives hundreds of pauses, traced exactly and in windows."""
+    loops.crash_report(context)
+
+    def attempt(number: int) -> None:
+        with context.part(f"job{number}"):
+            pause_often(context, number, "launch_bound")
+
+    with ThreadPoolExecutor(len(BUDGETS)) as pool:
+        list(pool.map(attempt, range(len(BUDGETS))))
