@@ -4,16 +4,31 @@
 //! replay. If that has not been read yet, its nodes keep their starts and all end far too late. A
 //! graph that is then traced whole does so only to its first node.
 
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
 use gpufl_abi::batch::Execution;
 
-use crate::{Map, new_map};
+use crate::{Map, guard, new_map};
+
+const MOST_WHOLES: usize = 4096;
+
+/// The latest whole replays. A node's record may come in a later buffer than those that overwrote it.
+static WHOLES: Mutex<VecDeque<Whole>> = Mutex::new(VecDeque::new());
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Whole {
+    graph: u32,
+    start_ns: u64,
+    end_ns: u64,
+}
 
 /// Looks at one buffer.
 pub struct Overwritten {
     /// By correlation id.
     replays: Map<u32, Replay>,
-    /// When each graph's whole replays started.
-    wholes: Map<u32, Vec<u64>>,
+    /// Those of this buffer and of earlier ones, in order.
+    wholes: Vec<Whole>,
 }
 
 #[derive(Default)]
@@ -32,10 +47,14 @@ impl Overwritten {
         executions: impl Iterator<Item = Execution>,
     ) -> Self {
         let mut replays = new_map::<u32, Replay>();
-        let mut wholes = new_map::<u32, Vec<u64>>();
+        let mut wholes = Vec::new();
         for node in executions.filter(|execution| execution.graph != 0) {
             if node.graph_node == 0 {
-                wholes.entry(node.graph).or_default().push(node.start_ns);
+                wholes.push(Whole {
+                    graph: node.graph,
+                    start_ns: node.start_ns,
+                    end_ns: node.end_ns,
+                });
                 continue;
             }
             let replay = replays.entry(node.correlation).or_insert_with(|| Replay {
@@ -48,32 +67,43 @@ impl Overwritten {
             let [latest, second] = replay.last_ends_ns;
             replay.last_ends_ns = [latest.max(node.end_ns), second.max(latest.min(node.end_ns))];
         }
-        wholes
-            .values_mut()
-            .for_each(|starts| starts.sort_unstable());
+        let mut kept = guard::lock(&WHOLES);
+        kept.extend(wholes.drain(..).filter(|whole| whole.end_ns != 0));
+        if !replays.is_empty() {
+            wholes.extend(kept.iter());
+        }
+        let excess = kept.len().saturating_sub(MOST_WHOLES);
+        kept.drain(..excess);
+        drop(kept);
+        wholes.sort_unstable();
         Self { replays, wholes }
     }
 
-    /// In a sound chain, only the last node ends after every node has started. The ends of parallel
-    /// branches look the same as overwritten ones, and are given up with them.
     pub fn includes(&self, node: &Execution) -> bool {
-        self.replays.get(&node.correlation).is_some_and(|replay| {
-            let switched_ns = replay.switched_ns.unwrap_or(u64::MAX);
-            let is_late = |end_ns| end_ns > replay.last_start_ns.max(switched_ns);
-            let is_first = Some(node.start_ns) == replay.first_start_ns
-                && node.start_ns < replay.last_start_ns;
-            node.graph_node != 0
-                && is_late(node.end_ns)
-                && (is_first || is_late(replay.last_ends_ns[1]) || self.outlasts_its_replay(node))
-        })
+        let Some(replay) = (self.replays.get(&node.correlation)).filter(|_| node.graph_node != 0)
+        else {
+            return false;
+        };
+        // A graph never overlaps itself.
+        let next = self.next_whole(node);
+        if next.is_some_and(|next| next.end_ns < node.end_ns) {
+            return true;
+        }
+        // In a sound chain, only the last node ends after every node has started. The ends of parallel
+        // branches look the same as overwritten ones, so they are given up only after a switch.
+        let switched_ns = replay.switched_ns.unwrap_or(u64::MAX);
+        let is_late = |end_ns| end_ns > replay.last_start_ns.max(switched_ns);
+        let is_first =
+            Some(node.start_ns) == replay.first_start_ns && node.start_ns < replay.last_start_ns;
+        let meets_next = next.is_some_and(|next| next.start_ns < node.end_ns);
+        is_late(node.end_ns) && (is_first || is_late(replay.last_ends_ns[1]) || meets_next)
     }
 
-    /// A graph never overlaps itself.
-    fn outlasts_its_replay(&self, node: &Execution) -> bool {
-        self.wholes.get(&node.graph).is_some_and(|starts| {
-            let next = starts.get(starts.partition_point(|&start| start <= node.start_ns));
-            next.is_some_and(|&start| start < node.end_ns)
-        })
+    /// The first whole replay of a node's graph that started after it.
+    fn next_whole(&self, node: &Execution) -> Option<&Whole> {
+        let is_earlier = |it: &Whole| (it.graph, it.start_ns) <= (node.graph, node.start_ns);
+        let next = self.wholes.get(self.wholes.partition_point(is_earlier));
+        next.filter(|next| next.graph == node.graph)
     }
 }
 
@@ -111,24 +141,39 @@ mod tests {
         assert_eq!(overwritten(500, [200, 210, 220, 230]), [false; 4]);
     }
 
-    #[test]
-    fn a_lone_node_cannot_end_after_the_next_replay_starts() {
-        let run = |start_ns, end_ns, graph_node| Execution {
+    /// Whole replays are remembered, so each test has graphs of its own.
+    fn run(graph: u32, start_ns: u64, end_ns: u64, graph_node: u64) -> Execution {
+        Execution {
             start_ns,
             end_ns,
             graph_node,
             correlation: start_ns as u32,
             device: 0,
             stream: 0,
-            graph: 1,
-        };
+            graph,
+        }
+    }
+
+    #[test]
+    fn a_lone_node_cannot_end_after_the_next_replay_starts() {
         for (end_ns, is_overwritten) in [(200, false), (210, true)] {
-            let all = [run(10, 20, 0), run(100, end_ns, 1), run(200, 210, 0)];
+            let all = [(10, 20, 0), (100, end_ns, 1), (200, 210, 0)];
+            let all = all.map(|(start_ns, end_ns, node)| run(2, start_ns, end_ns, node));
             let found = Overwritten::new(|_| Some(50), all.into_iter());
             assert_eq!(
                 all.map(|it| found.includes(&it)),
                 [false, is_overwritten, false]
             );
+        }
+    }
+
+    #[test]
+    fn no_node_outlasts_a_later_replay_whatever_its_buffer_or_switch() {
+        Overwritten::new(|_| None, [run(4, 200, 210, 0)].into_iter());
+        for (graph, end_ns, is_overwritten) in [(4, 205, false), (4, 900, true), (3, 900, false)] {
+            let node = run(graph, 100, end_ns, 1);
+            let found = Overwritten::new(|_| None, [node].into_iter());
+            assert_eq!(found.includes(&node), is_overwritten);
         }
     }
 }

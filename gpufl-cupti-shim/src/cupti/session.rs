@@ -310,12 +310,12 @@ impl Session {
         let api = &self.client.api;
         let kinds_before = self.kinds.len();
         let was_on = self.has_activity() && !std::mem::take(&mut self.is_switched_off);
-        let disabled = self.kinds.extract_if(.., |kind| should_disable(*kind));
-        let set = || disabled.for_each(|kind| _ = api.set_activity(kind, false));
+        let disabled: Vec<_> = (self.kinds.extract_if(.., |kind| should_disable(*kind))).collect();
+        // Between windows they are off already.
         if was_on {
-            switches::note(set)
-        } else {
-            set()
+            switches::note(|| {
+                (disabled.iter()).for_each(|&kind| _ = api.set_activity(kind, false))
+            });
         }
         let subscriber = (self.subscriber.take()).map(std::ptr::with_exposed_provenance_mut);
         // A forced flush or an unsubscription can crash a job that is in mid-launch. So the callbacks
