@@ -4,6 +4,7 @@
 //! the [`gate`] gives each call its verdict, from the [`schedule`] of windows or the kernel's
 //! frequency. This file runs on the shim's thread, which alone may switch CUPTI.
 
+mod balance;
 pub mod gate;
 pub mod meter;
 mod period;

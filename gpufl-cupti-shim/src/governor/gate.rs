@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
+use super::balance::{BALANCE, Balance};
 use super::period;
 use super::plan::{MAX_WEIGHT, Plan};
 use super::schedule::{Schedule, scramble};
@@ -53,6 +54,8 @@ static CURRENT: AtomicU8 = AtomicU8::new(0);
 /// The call that must look at the schedule.
 static NEXT_CHANGE: AtomicU64 = AtomicU64::new(u64::MAX);
 static WINDOW: AtomicU32 = AtomicU32::new(0);
+/// How much less than the window's weight its calls have been given.
+static SHORTFALL: AtomicU64 = AtomicU64::new(0);
 static SEED: AtomicU64 = AtomicU64::new(0);
 
 /// The share of stacks to take, in parts of 2^32.
@@ -94,14 +97,24 @@ pub fn enter(correlation: u32, handle: u64, is_kernel: bool) {
     period::note(call, handle);
     // A call that is past an edge, and cannot see the schedule, must not draw a window out.
     let is_blind = call >= NEXT_CHANGE.load(Relaxed) && !pass_edge();
-    let mut code = match is_blind {
-        true => Verdict::Skipped.encode(),
-        false => CURRENT.load(Relaxed),
+    let verdict = match Verdict::decode(CURRENT.load(Relaxed)) {
+        _ if is_blind => Verdict::Skipped,
+        Verdict::Stackless if !is_kernel || wins_stack(handle, call) => Verdict::EXACT,
+        Verdict::Traced(weight @ 2..) => Verdict::Traced(weigh(weight, call)),
+        other => other,
     };
-    if code == Verdict::Stackless.encode() && (!is_kernel || wins_stack(handle, call)) {
-        code = Verdict::EXACT.encode();
+    if verdict == Verdict::Skipped {
+        BALANCE.with(Balance::skip);
     }
-    slot(correlation).store(code, Relaxed);
+    slot(correlation).store(verdict.encode(), Relaxed);
+}
+
+fn weigh(weight: u8, call: u64) -> u8 {
+    let own = BALANCE.with(|balance| balance.weigh(window(), weight, call));
+    if own < weight {
+        SHORTFALL.fetch_add((weight - own).into(), Relaxed);
+    }
+    own
 }
 
 /// Lets through a call that is never thinned.
@@ -142,6 +155,7 @@ fn pass_edge() -> bool {
     // Other threads may have gone on since this call took its number.
     let (call, is_cupti_on) = (calls() - 1, control.is_cupti_on);
     if let Some(schedule) = &mut control.schedule {
+        schedule.make_up(SHORTFALL.swap(0, Relaxed));
         let was_open = schedule.weight().is_some();
         let is_open = schedule.advance(call, is_cupti_on).is_some();
         WINDOW.fetch_add((is_open && !was_open).into(), Relaxed);

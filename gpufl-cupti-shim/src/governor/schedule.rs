@@ -136,6 +136,14 @@ impl Schedule {
         self.weight()
     }
 
+    /// Lengthens an open window by as many calls as stand for `shortfall`, which is how much less than
+    /// its weight its calls were given.
+    pub fn make_up(&mut self, shortfall: u64) {
+        if let Some(weight) = self.weight().map(u64::from) {
+            self.length += (shortfall + weight / 2) / weight;
+        }
+    }
+
     pub fn weight(&self) -> Option<u8> {
         self.is_open.then_some(self.current.weight)
     }
