@@ -308,7 +308,6 @@ impl Session {
         IS_ON.store(false, Relaxed);
         whole::forbid();
         let api = &self.client.api;
-        let kinds_before = self.kinds.len();
         let was_on = self.has_activity() && !std::mem::take(&mut self.is_switched_off);
         let disabled: Vec<_> = (self.kinds.extract_if(.., |kind| should_disable(*kind))).collect();
         // Between windows they are off already.
@@ -325,7 +324,7 @@ impl Session {
             unsafe { (api.enable_all_callbacks)(0, handle) };
             std::thread::sleep(GRACE);
         }
-        if kinds_before != self.kinds.len() && !self.collect_all(DRAIN_NS) {
+        if !disabled.is_empty() && !self.collect_all(DRAIN_NS) {
             self.flush_everything();
         }
         if let Some(handle) = subscriber {

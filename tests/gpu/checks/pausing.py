@@ -14,13 +14,13 @@ MEAN_SECONDS_ON = 0.15
 BUDGETS = ("off", "2%", "2%", "2%")
 
 
-def pause_often(context: Context, number: int, workload: str) -> None:
+def pause_often(context: Context, number: int, environment: dict[str, str]) -> None:
     name, budget = f"job{number}", BUDGETS[number]
     cores = ",".join(map(str, os.sched_getaffinity(0)))
-    command = python("bench_worker.py", str(context.folder), cores, workload)
-    job = context.start_with_shim(name, command, loops.crash_report(context))
+    command = python("bench_worker.py", str(context.folder), cores, "launch_bound")
+    job = context.start_with_shim(name, command, environment)
     context.result.equal(f"{name}'s broken workloads", job.next_facts()["broken"], {})
-    job.ask(f"run {workload}")
+    job.ask("run launch_bound")
     agent = context.start_agent(job, "--max-overhead", budget, name=f"agent{number}")
     job.keep_running(2.5)
     pauses, end, draws = 0, time.monotonic() + SECONDS, random.Random(number)
@@ -42,11 +42,11 @@ def pause_often(context: Context, number: int, workload: str) -> None:
 @check("torch", "gcc", alone=True, timeout=SECONDS + 60)
 def pauses(context: Context) -> None:
     """Launch-bound training survives hundreds of pauses, traced exactly and in windows."""
-    loops.crash_report(context)
+    environment = loops.crash_report(context)
 
     def attempt(number: int) -> None:
         with context.part(f"job{number}"):
-            pause_often(context, number, "launch_bound")
+            pause_often(context, number, environment)
 
     with ThreadPoolExecutor(len(BUDGETS)) as pool:
         list(pool.map(attempt, range(len(BUDGETS))))

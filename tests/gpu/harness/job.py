@@ -76,7 +76,7 @@ class Job:
         )
         facts = self._facts()[self._facts_read :]
         if not facts:
-            raise self._error(f"ended early, with status {self._process.returncode}")
+            self.must_be_running()
         self._facts_read += 1
         return facts[0]
 
