@@ -4,12 +4,14 @@ mod activity;
 mod buffers;
 pub mod calls;
 mod graphs;
+pub mod kinds;
 mod overwritten;
 mod replays;
 pub mod routes;
 pub mod search;
 pub mod session;
 mod switches;
+mod traffic;
 pub mod whole;
 
 use std::ffi::c_void;

@@ -98,9 +98,7 @@ impl Governor {
             if !on {
                 session.cool_down();
             }
-            let started = clock::monotonic();
-            session.switch(on);
-            self.meter.note_switch(clock::monotonic() - started);
+            self.meter.note_switch(session.switch(on));
             gate::switched(on);
         }
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use gpufl_abi::control::Tracing;
 
+use crate::cupti::kinds::IfBusy;
 use crate::cupti::search::Environment;
 use crate::cupti::session::{self, Failure, Session, Stacks};
 use crate::governor::Governor;
@@ -30,6 +31,8 @@ struct Tracer {
     environment: Environment,
     session: Option<Session>,
     is_tracing: bool,
+    /// Whether tracing goes on only because the job is in a copy.
+    is_stop_pending: bool,
     governor: Governor,
     /// Whether `cuInit` is known to be over. Until then only its own thread may call CUPTI.
     may_call_cupti: bool,
@@ -73,13 +76,17 @@ fn initialize() {
     process::flush_at_exit();
 }
 
-/// Starts the thread with every signal blocked, so that none meant for the program lands on it.
+/// Starts the thread with signals blocked, so that none meant for the program lands on it. Faults stay
+/// open: CUPTI's threads inherit the mask, and a blocked fault kills a program before its handler runs.
 fn spawn() -> std::io::Result<Thread> {
     let builder = thread::Builder::new().name("gpufl-shim".into());
     // SAFETY: the sets are plain data, and the calling thread gets its mask back.
     unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut all);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+            libc::sigdelset(&mut all, fault);
+        }
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
         let spawned = builder.stack_size(4 << 20).spawn(|| guest::bypass(run));
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
@@ -122,7 +129,7 @@ pub fn step_aside() {
         && let Some(tracer) = slot.as_mut()
     {
         let was_tracing = tracer.is_tracing;
-        tracer.stop();
+        tracer.stop(IfBusy::Force);
         if was_tracing && !EXITING.load(SeqCst) {
             status::lock().set(Tracing::Conflict, &guest::conflict_detail());
         }
@@ -178,8 +185,10 @@ impl Tracer {
             && self.may_call_cupti
         {
             self.governor.poll(session);
-            session.follow_engine();
-            engines::poll();
+            if !self.is_stop_pending {
+                session.follow_engine();
+                engines::poll();
+            }
         }
         nvtx::lock().follow_agent();
         status::lock().follow_capture();
@@ -191,14 +200,17 @@ impl Tracer {
         if self.session.is_some() && !may_call_cupti {
             return;
         }
+        self.is_stop_pending = false;
         if process::opted_out() {
-            self.stop();
+            self.stop(IfBusy::Force);
             set(
                 Tracing::OptedOut,
                 "GPUFL_OPT_OUT is set. Unset it to trace this process",
             );
         } else if control::requests().paused_until_ns > clock::wall() {
-            self.stop();
+            if !self.stop(IfBusy::Wait) {
+                return;
+            }
             (self.was_paused, self.next_try_ns) = (true, 0);
             set(
                 Tracing::Paused,
@@ -215,7 +227,10 @@ impl Tracer {
         } else if cupti::calls::fatal_error().is_some() {
             // The failure stands.
         } else if !probes::listening() {
-            self.session.as_mut().map(Session::rest);
+            self.is_stop_pending = self.session.as_mut().is_some_and(|session| !session.rest());
+            if self.is_stop_pending {
+                return;
+            }
             (self.is_tracing, self.next_try_ns) = (false, 0);
             self.governor = Governor::default();
             set(Tracing::Idle, "");
@@ -223,7 +238,7 @@ impl Tracer {
             match self.start() {
                 Ok(detail) => set(Tracing::Traced, &detail),
                 Err(failure) => {
-                    self.stop();
+                    self.stop(IfBusy::Force);
                     // Another tool may leave, but a failure is tried again only for a new agent.
                     self.next_try_ns = match failure.state {
                         Tracing::Conflict => clock::monotonic() + CONFLICT_RETRY_NS,
@@ -270,9 +285,12 @@ impl Tracer {
         Ok(detail)
     }
 
-    fn stop(&mut self) {
-        self.session.as_mut().map(Session::stop);
-        self.is_tracing = false;
+    /// Says whether it could.
+    fn stop(&mut self, if_busy: IfBusy) -> bool {
+        self.is_stop_pending =
+            (self.session.as_mut()).is_some_and(|session| !session.stop(if_busy));
+        self.is_tracing &= self.is_stop_pending;
+        !self.is_stop_pending
     }
 
     /// Tracing stays on: disabling it could deadlock, and would gain nothing now.

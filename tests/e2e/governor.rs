@@ -169,7 +169,11 @@ fn replay_under_budget(session: &Session) -> Recording {
     agent.wait_for(1, "traced");
     job.ask(&(REPLAYS / 100).to_string());
     let store = agent.stop();
-    store.assert_nothing_lost();
+    // Each switch to whole replays may spoil one node, which must not stand for others.
+    assert!(store.losses().keys().all(|it| it == "invalid_timestamp"));
+    let spoiled = "SELECT coalesce(sum(weight), 0) = count(*) AND count(*) < 100 FROM kernels \
+                   WHERE duration_ns IS NULL";
+    assert_eq!(store.sql(spoiled), ["true"]);
     let replays = "SELECT (SELECT sum(weight) / 40 FROM kernels) + sum(weight) FROM graph_replays";
     assert_eq!(store.sql(replays), [format!("{REPLAYS}.0")]);
     store
@@ -193,7 +197,10 @@ fn graphs_are_traced_whole_and_windows_split_their_time() {
             .map(|(_, ns)| ns)
             .sum()
     };
-    assert_eq!(under(";wide;"), 3 * under(";narrow;"));
+    let spoiled_ns = 8000 * count("kernels WHERE duration_ns IS NULL");
+    assert_eq!(under(";wide;") + spoiled_ns, 3 * under(";narrow;"));
+    let stretched = "SELECT count(*) FROM kernels WHERE duration_ns != 8000";
+    assert_eq!(store.sql(stretched), ["0"]);
     assert_mentions(&store.read("report", &[]), &["graphs are traced whole"]);
     // Every replay was seen, so the GPU's busy time is no estimate.
     let busy = store.report()["devices"][0]["busy_ns"].as_u64().unwrap();

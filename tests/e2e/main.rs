@@ -25,5 +25,6 @@ mod simulator;
 mod sinks;
 mod stacks;
 mod support;
+mod switches;
 mod untrusted;
 mod whole_host;

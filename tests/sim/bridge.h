@@ -20,6 +20,7 @@ struct sim_call {
     const struct sim_hooks *hooks;
     uint32_t correlation;
     uint64_t correlation_data;
+    bool is_traced_transfer;
 };
 
 enum sim_work_kind { SIM_KERNEL, SIM_COPY, SIM_MEMSET, SIM_REPLAY };

@@ -115,4 +115,20 @@ FRAME static void rebuilds(char **arguments) {
     }
 }
 
-SCENARIOS(SCENARIO(serve), SCENARIO(queued), SCENARIO(replays), SCENARIO(rebuilds))
+/* For each line, `STEPS NS`, spends most of each step in a copy that waits for a kernel of NS. */
+FRAME static void copies(char **arguments) {
+    CUfunction brief = kernel("brief"), awaited = kernel("awaited");
+    CUdeviceptr on_gpu;
+    CHECK(cuMemAlloc(&on_gpu, sizeof(long)));
+    say("ready");
+    for (long steps, ns, loss; scanf("%ld %ld", &steps, &ns) == 2; say("ok")) {
+        say("busy");
+        while (steps--) {
+            for (int i = 0; i < 20; i++) LAUNCH(brief, 100);
+            LAUNCH(awaited, ns);
+            CHECK(cuMemcpyDtoH(&loss, on_gpu, sizeof loss));
+        }
+    }
+}
+
+SCENARIOS(SCENARIO(serve), SCENARIO(queued), SCENARIO(replays), SCENARIO(rebuilds), SCENARIO(copies))

@@ -67,7 +67,10 @@ impl Process {
         if let Some(weight) = replays.weights.iter().find_map(|known| known.get(&launch)) {
             return Some(*weight);
         }
-        let split = replays.waiting.remove(&key).unwrap_or_default();
+        // The last replay before whole ones may come after them, and loses its first node's times.
+        let is_split = |whole: &mut Whole| whole.site.time < site.time && span.is_some();
+        let waiting = replays.waiting.get_mut(&key).into_iter();
+        let split: Vec<_> = (waiting.flat_map(|all| all.extract_if(.., is_split))).collect();
         let weight = 1 + split.len() as u32;
         if replays.weights[0].len() >= MAX_WEIGHTS {
             replays.weights.swap(0, 1);

@@ -37,9 +37,12 @@ pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize, lent_ns: u64)
     // SAFETY: by the caller's promise, and each record has the layout of its kind.
     unsafe {
         let overwritten = Switches::for_buffer(lent_ns).map(|switches| {
-            let switched_ns = |id| switches.first_after(id).map(clock::from_monotonic);
+            let switch = |id| {
+                let (time_ns, to) = switches.first_after(id)?;
+                Some((clock::from_monotonic(time_ns), to))
+            };
             let sound = records(client, buffer, valid).flatten();
-            Overwritten::new(switched_ns, sound.filter_map(|record| execution(record)))
+            Overwritten::new(switch, sound.filter_map(|record| execution(record)))
         });
         for record in records(client, buffer, valid) {
             let Some(record) = record else {

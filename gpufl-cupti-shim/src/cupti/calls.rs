@@ -15,6 +15,7 @@ use gpufl_abi::call::{Call, Kind, flags};
 
 use super::replays::{self, Replay};
 use super::routes::{self, Blocks, Role, Route};
+use super::traffic::TRANSFERS;
 use super::{Client, graphs, switches, whole};
 use crate::governor::gate::{self, Verdict};
 use crate::governor::meter;
@@ -49,6 +50,7 @@ pub(super) fn prepare() {
     routes::prepare();
     SUBSCRIPTION.fetch_add(1, Relaxed);
     replays::reset();
+    TRANSFERS.reset();
 }
 
 /// What CUPTI said as it shut itself down, if it has.
@@ -97,6 +99,9 @@ unsafe fn on_api(id: u32, data: &ApiData) {
     };
     match (data.site == sys::API_ENTER, active()) {
         (true, None) => {
+            if route.may_transfer() {
+                TRANSFERS.enter();
+            }
             if matches!(route.role, Role::Graph(_)) {
                 graphs::begin();
                 whole::begin_building();
@@ -137,6 +142,9 @@ unsafe fn on_api(id: u32, data: &ApiData) {
             ACTIVE.set(None);
             if let Some(replay) = call.replay {
                 replay.end();
+            }
+            if call.route.may_transfer() {
+                TRANSFERS.leave();
             }
             if matches!(call.route.role, Role::Graph(_)) {
                 whole::end_building();

@@ -1,19 +1,15 @@
-//! The graph launches that are under way, which a switch of CUPTI must not overtake.
+//! The graph launches that may lie in a window, which must end before the window's records are read.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use crate::{clock, guard};
+use super::traffic::{REPLAYS, lower};
+use crate::clock;
 
-/// The longest that launches are held up for one that is slow to return.
-const HOLD_NS: u64 = clock::MILLISECOND;
 const RETRY: Duration = Duration::from_millis(4);
 
-static INSIDE: AtomicU32 = AtomicU32::new(0);
-/// Those that may lie in a window.
 static TRACED: AtomicU32 = AtomicU32::new(0);
 static HAS_RETURNED: AtomicBool = AtomicBool::new(false);
-static IS_HELD: AtomicBool = AtomicBool::new(false);
 
 /// A launch that is under way.
 #[derive(Clone, Copy)]
@@ -21,24 +17,10 @@ pub struct Replay {
     is_traced: bool,
 }
 
-fn lower(count: &AtomicU32) {
-    let _ = count.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
-}
-
 impl Replay {
     /// `is_traced` gives its verdict. It counts as traced until then, or a window could end unaware.
     pub fn begin(is_traced: impl FnOnce() -> bool) -> Self {
-        INSIDE.fetch_add(1, SeqCst);
-        if IS_HELD.load(SeqCst) {
-            let is_free = || {
-                INSIDE.fetch_add(1, SeqCst);
-                IS_HELD.load(SeqCst).then(|| lower(&INSIDE)).is_none()
-            };
-            lower(&INSIDE);
-            if guard::wait_for(|| is_free().then_some(())).is_none() {
-                INSIDE.fetch_add(1, SeqCst);
-            }
-        }
+        REPLAYS.enter();
         TRACED.fetch_add(1, SeqCst);
         let is_traced = is_traced();
         if !is_traced {
@@ -52,13 +34,13 @@ impl Replay {
             HAS_RETURNED.store(true, SeqCst);
             lower(&TRACED);
         }
-        lower(&INSIDE);
+        REPLAYS.leave();
     }
 }
 
 /// Forgets those of an earlier subscription, whose exits never came.
 pub fn reset() {
-    INSIDE.store(0, SeqCst);
+    REPLAYS.reset();
     TRACED.store(0, SeqCst);
 }
 
@@ -69,29 +51,4 @@ pub fn take_traced(patience_ns: u64) -> bool {
         std::thread::sleep(RETRY);
     }
     HAS_RETURNED.swap(false, SeqCst)
-}
-
-/// Does `work` while none is under way, unless no such moment comes. Calls must not overlap.
-pub fn between<T>(patience_ns: u64, work: impl FnOnce() -> T) -> Option<T> {
-    let deadline = clock::monotonic() + patience_ns;
-    loop {
-        IS_HELD.store(true, SeqCst);
-        let held_until = clock::monotonic() + HOLD_NS;
-        loop {
-            if INSIDE.load(SeqCst) == 0 {
-                let done = guard::catch(work);
-                IS_HELD.store(false, SeqCst);
-                return done;
-            }
-            if clock::monotonic() >= held_until {
-                break;
-            }
-            std::thread::sleep(Duration::from_micros(20));
-        }
-        IS_HELD.store(false, SeqCst);
-        if clock::monotonic() >= deadline {
-            return None;
-        }
-        std::thread::sleep(RETRY);
-    }
 }

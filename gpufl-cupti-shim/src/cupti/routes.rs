@@ -46,6 +46,13 @@ pub struct Route {
     pub role: Role,
 }
 
+impl Route {
+    #[inline(always)]
+    pub fn may_transfer(&self) -> bool {
+        matches!(self.kind, Kind::Copy | Kind::Memset | Kind::GraphLaunch)
+    }
+}
+
 static ROUTES: OnceLock<Vec<Option<Route>>> = OnceLock::new();
 
 /// Builds the table, so that no callback has to.

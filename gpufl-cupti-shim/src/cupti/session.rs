@@ -14,15 +14,9 @@ use gpufl_abi::batch::DropReason;
 use gpufl_abi::control::Tracing;
 
 use super::activity::skip_kernels_before;
+use super::kinds::{IfBusy, Kinds, TRANSFER_KINDS};
 use super::{Client, buffers, calls, graphs, install_advice, replays, switches, whole};
 use crate::{clock, control, driver, engines, losses, status};
-
-/// The kinds that tracing goes on without, and what is then missing.
-const TRANSFER_KINDS: [(u32, &str); 3] = [
-    (activity::KIND_MEMCPY, "copies"),
-    (activity::KIND_PEER_COPY, "copies between GPUs"),
-    (activity::KIND_MEMSET, "memsets"),
-];
 
 const RESOURCE_CALLBACKS: [u32; 5] = [
     callback::CONTEXT_CREATED,
@@ -62,9 +56,7 @@ pub struct Session {
     client: &'static Client,
     /// The subscriber's handle.
     subscriber: Option<usize>,
-    kinds: Vec<u32>,
-    /// Whether those kinds are off until the next window.
-    is_switched_off: bool,
+    kinds: Kinds,
 }
 
 impl Session {
@@ -72,8 +64,7 @@ impl Session {
         Self {
             client,
             subscriber: None,
-            kinds: Vec::new(),
-            is_switched_off: false,
+            kinds: Kinds::new(client),
         }
     }
 
@@ -96,7 +87,8 @@ impl Session {
         match unsafe { (api.subscribe)(&mut handle, Some(calls::callback), null_mut()) } {
             SUCCESS => self.subscriber = Some(handle.expose_provenance()),
             result::MULTIPLE_SUBSCRIBERS if stacks == Stacks::IfPossible => {
-                detail += "; another profiler keeps CUPTI's callbacks, so GPU work has no stacks";
+                detail += "; another profiler keeps CUPTI's callbacks, so kernels have no stacks, and \
+                           copies and memsets are missing";
             }
             // CUPTI has had two codes for this.
             result::MULTIPLE_SUBSCRIBERS | result::MAX_LIMIT_REACHED => {
@@ -123,7 +115,7 @@ impl Session {
         self.check("cuptiActivityRegisterCallbacks", registered)?;
         // `KERNEL` serializes the GPU, and must not be on with the other kind. But without it, every
         // SASS metric is zero.
-        let enabled = self.enable(match control::patches_kernels() {
+        let enabled = self.kinds.add(match control::patches_kernels() {
             true => activity::KIND_KERNEL,
             false => activity::KIND_CONCURRENT_KERNEL,
         });
@@ -133,8 +125,10 @@ impl Session {
             // SAFETY: the call takes no pointer.
             unsafe { set_period(NEVER_MS) };
         }
-        for (kind, what) in TRANSFER_KINDS {
-            let enabled = self.enable(kind);
+        // With no callbacks to show the calls that are under way, these could not be disabled safely.
+        let is_subscribed = self.is_subscribed();
+        for (kind, what) in TRANSFER_KINDS.into_iter().filter(|_| is_subscribed) {
+            let enabled = self.kinds.add(kind);
             if enabled != SUCCESS {
                 let error = api.describe(enabled);
                 detail += &format!("; {what} are missing: cuptiActivityEnable gave {error}");
@@ -189,14 +183,6 @@ impl Session {
             .register_timestamp
             .map(|register| unsafe { register(clock::now) });
         agrees || registered == Some(SUCCESS)
-    }
-
-    fn enable(&mut self, kind: u32) -> u32 {
-        let result = self.client.api.set_activity(kind, true);
-        if result == SUCCESS && !self.kinds.contains(&kind) {
-            self.kinds.push(kind);
-        }
-        result
     }
 
     fn check(&self, function: &str, result: u32) -> Result<(), Failure> {
@@ -273,58 +259,48 @@ impl Session {
         }
     }
 
-    /// Turns the records on or off, and leaves the callbacks as they are.
-    pub fn switch(&mut self, on: bool) {
-        if std::mem::replace(&mut self.is_switched_off, !on) == on {
-            let set = || self.kinds.iter().for_each(|&kind| self.set(kind, on));
-            engines::when_safe(true, || if on { set() } else { switches::note(set) });
+    /// Turns the records on or off, and leaves the callbacks as they are. Returns how long that may have
+    /// held the job up.
+    pub fn switch(&mut self, on: bool) -> u64 {
+        if on && self.kinds.are_all_on() {
+            return 0;
         }
+        engines::when_safe(true, || self.kinds.switch(on)).unwrap_or(0)
     }
 
-    fn set(&self, kind: u32, on: bool) {
-        let api = &self.client.api;
-        let result = api.set_activity(kind, on);
-        if result != SUCCESS {
-            let error = api.describe(result);
-            status::lock().note(&format!("switching CUPTI on or off gave {error}"));
+    /// Stops because nobody listens, and says whether it could. Disabling kernel activity could
+    /// deadlock before CUDA 13.0 update 1, so there it stays on, and its records are thrown away.
+    pub fn rest(&mut self) -> bool {
+        let kept = (!self.can_switch()).then_some(activity::KIND_CONCURRENT_KERNEL);
+        let has_stopped = self.disable(kept, IfBusy::Wait);
+        if has_stopped {
+            skip_kernels_before(u64::MAX);
         }
+        has_stopped
     }
 
-    /// Stops because nobody listens. Disabling kernel activity could deadlock before CUDA 13.0
-    /// update 1, so there it stays on, and its records are thrown away.
-    pub fn rest(&mut self) {
-        let keep_kernels = self.client.version < Version::V13_0_1;
-        self.disable(|kind| !keep_kernels || kind != activity::KIND_CONCURRENT_KERNEL);
-        skip_kernels_before(u64::MAX);
+    /// Stops, leaves nothing of ours in CUPTI for the next tool to meet, and says whether it could.
+    pub fn stop(&mut self, if_busy: IfBusy) -> bool {
+        self.disable(None, if_busy)
     }
 
-    /// Stops, and leaves nothing of ours in CUPTI for the next tool to meet.
-    pub fn stop(&mut self) {
-        self.disable(|_| true);
-    }
-
-    fn disable(&mut self, should_disable: impl Fn(u32) -> bool) {
+    fn disable(&mut self, kept: Option<u32>, if_busy: IfBusy) -> bool {
         engines::stop();
-        IS_ON.store(false, Relaxed);
         whole::forbid();
+        let Some(had_activity) = self.kinds.remove(kept, if_busy) else {
+            return false;
+        };
+        IS_ON.store(false, Relaxed);
         let api = &self.client.api;
-        let was_on = self.has_activity() && !std::mem::take(&mut self.is_switched_off);
-        let disabled: Vec<_> = (self.kinds.extract_if(.., |kind| should_disable(*kind))).collect();
-        // Between windows they are off already.
-        if was_on {
-            switches::note(|| {
-                (disabled.iter()).for_each(|&kind| _ = api.set_activity(kind, false))
-            });
-        }
         let subscriber = (self.subscriber.take()).map(std::ptr::with_exposed_provenance_mut);
-        // A forced flush or an unsubscription can crash a job that is in mid-launch. So the callbacks
-        // go off first, and what is under way gets time to end.
+        // The callbacks go off first, so that a forced flush or the unsubscription meets no launch that
+        // is still using its record or its callback.
         if let Some(handle) = subscriber {
             // SAFETY: the handle is our live subscription.
             unsafe { (api.enable_all_callbacks)(0, handle) };
             std::thread::sleep(GRACE);
         }
-        if !disabled.is_empty() && !self.collect_all(DRAIN_NS) {
+        if had_activity && !self.collect_all(DRAIN_NS) {
             self.flush_everything();
         }
         if let Some(handle) = subscriber {
@@ -333,6 +309,7 @@ impl Session {
             graphs::forget();
             switches::forget_replays();
         }
+        true
     }
 
     /// Flushes until the records of all that was launched so far have come, and says whether they did.

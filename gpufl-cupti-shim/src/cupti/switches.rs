@@ -17,10 +17,18 @@ const MEMORY_NS: u64 = 60 * clock::SECOND;
 static LATEST_REPLAY: AtomicU32 = AtomicU32::new(0);
 static HISTORY: Mutex<VecDeque<Switch>> = Mutex::new(VecDeque::new());
 
+/// How graphs are traced after a switch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum To {
+    Nothing,
+    Wholes,
+}
+
 #[derive(Clone, Copy)]
 struct Switch {
     /// By the monotonic clock.
     time_ns: u64,
+    to: To,
     latest_replay: u32,
 }
 
@@ -40,7 +48,7 @@ pub fn forget_replays() {
 }
 
 /// Does `switch`, after which graphs are not traced by node.
-pub fn note<T>(switch: impl FnOnce() -> T) -> T {
+pub fn note<T>(to: To, switch: impl FnOnce() -> T) -> T {
     let time_ns = clock::monotonic();
     let result = switch();
     let mut history = guard::lock(&HISTORY);
@@ -49,6 +57,7 @@ pub fn note<T>(switch: impl FnOnce() -> T) -> T {
     }
     history.push_back(Switch {
         time_ns,
+        to,
         latest_replay: LATEST_REPLAY.load(Relaxed),
     });
     result
@@ -67,13 +76,16 @@ impl Switches {
         (!recent.is_empty()).then_some(Self { recent, lent_ns })
     }
 
-    /// The time of the first switch after a replay's launch, by the monotonic clock.
-    pub fn first_after(&self, correlation: u32) -> Option<u64> {
+    /// The first switch after a replay's launch, with its time by the monotonic clock.
+    pub fn first_after(&self, correlation: u32) -> Option<(u64, To)> {
         let is_later = |switch: &&Switch| match (correlation, switch.latest_replay) {
             (0, _) | (_, 0) => switch.time_ns >= self.lent_ns,
             (_, latest) => !is_after(correlation, latest),
         };
-        self.recent.iter().find(is_later).map(|it| it.time_ns)
+        self.recent
+            .iter()
+            .find(is_later)
+            .map(|it| (it.time_ns, it.to))
     }
 }
 
@@ -84,10 +96,11 @@ mod tests {
     fn first_after(correlation: u32, lent_ns: u64, history: [(u64, u32); 2]) -> Option<u64> {
         let recent = history.map(|(time_ns, latest_replay)| Switch {
             time_ns,
+            to: To::Nothing,
             latest_replay,
         });
         let recent = recent.into();
-        Switches { recent, lent_ns }.first_after(correlation)
+        Some(Switches { recent, lent_ns }.first_after(correlation)?.0)
     }
 
     #[test]

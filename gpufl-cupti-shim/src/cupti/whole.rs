@@ -9,7 +9,8 @@ use std::sync::Mutex;
 use cupti_sys::activity::KIND_GRAPH_TRACE;
 use cupti_sys::cupti::SUCCESS;
 
-use super::{replays, switches};
+use super::switches::{self, To};
+use super::traffic::REPLAYS;
 use crate::{clock, guard};
 
 /// How long a switch waits for a moment between graph launches, where the next poll can try again.
@@ -44,8 +45,11 @@ fn change(patience_ns: u64, edit: impl FnOnce(&mut State)) {
     let on = state.is_needed();
     if let Some(client) = super::client().filter(|_| on != state.is_on) {
         let set = || client.api.set_activity(KIND_GRAPH_TRACE, on);
-        let switch = || if on { switches::note(set) } else { set() };
-        match replays::between(patience_ns, switch) {
+        let switch = |_hold| match on {
+            true => switches::note(To::Wholes, set),
+            false => set(),
+        };
+        match REPLAYS.insist(patience_ns).map(switch) {
             Some(SUCCESS) => state.is_on = on,
             // Only a graph that is built without it rules it out.
             None if !on || state.builders == 0 => {}

@@ -15,6 +15,8 @@ int cuStreamCreate(Handle *, unsigned), cuStreamSynchronize(Handle);
 int cuStreamBeginCapture_v2(Handle, int), cuStreamEndCapture(Handle, Handle *);
 int cuGraphDestroy(Handle), cuGraphExecDestroy(Handle);
 int cuGraphInstantiateWithFlags(Handle *, Handle, uint64_t), cuGraphLaunch(Handle, Handle);
+int cuMemAlloc_v2(uint64_t *, size_t), cuMemsetD8Async(uint64_t, unsigned char, size_t, Handle);
+int cuMemcpyDtoDAsync_v2(uint64_t, uint64_t, size_t, Handle);
 int cuLaunchKernel(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                    Handle, void **, void **);
 
@@ -84,6 +86,11 @@ FRAME static Handle capture(void) {
     return executable;
 }
 
+FRAME static void transfer(uint64_t memory) {
+    CHECK(cuMemsetD8Async(memory, 0, 512, stream));
+    CHECK(cuMemcpyDtoDAsync_v2(memory + 512, memory, 512, stream));
+}
+
 static long kernels, stacks;
 static double rate;
 
@@ -91,13 +98,18 @@ static double rate;
 FRAME static void *work(void *letter) {
     char kind = *(char *)letter;
     prepare();
-    Handle graph = kind != 'l' ? capture() : NULL;
+    Handle graph = kind == 'g' || kind == 'b' ? capture() : NULL;
+    uint64_t memory = 0;
+    if (kind == 't') CHECK(cuMemAlloc_v2(&memory, 1024));
     double start = now();
     for (long done = 0; done < kernels; done += BURST) {
         if (graph)
             for (int i = 0; i < BURST / GRAPH_KERNELS; i++) CHECK(cuGraphLaunch(graph, stream));
         else
-            for (int i = 0; i < BURST; i++) descend((done + i) % stacks, 12);
+            for (int i = 0; i < BURST; i++) {
+                descend((done + i) % stacks, 12);
+                if (memory) transfer(memory);
+            }
         CHECK(cuStreamSynchronize(stream));
         if (kind == 'b') {
             CHECK(cuGraphExecDestroy(graph));
@@ -109,8 +121,8 @@ FRAME static void *work(void *letter) {
     return NULL;
 }
 
-/* For each line of input, starts a thread for each letter of THREADS: l for launches, g for a graph,
- * and b for a graph that is built anew after each burst. */
+/* For each line of input, starts a thread for each letter of THREADS: l for launches, t for launches
+ * with copies and memsets, g for a graph, and b for a graph that is built anew after each burst. */
 int main(int argc, char **argv) {
     if (argc != 5 || strlen(argv[1]) > MAX_THREADS) {
         fprintf(stderr, "usage: %s THREADS KERNELS_EACH KERNELS_A_SECOND STACKS\n", argv[0]);

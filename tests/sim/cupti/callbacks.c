@@ -8,7 +8,7 @@ enum { MAX_CBID = 2048 };
 
 const struct sim_driver *sim_driver;
 _Thread_local int sim_no_flush;
-atomic_int sim_launching, sim_replaying;
+atomic_int sim_launching, sim_replaying, sim_transferring;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* A subscriber is never freed, since another thread may be about to call it. */
@@ -62,12 +62,15 @@ static void enter(struct sim_call *call, struct sim_handle *context) {
     api_callback(call, context, CUPTI_API_ENTER);
     sim_launching += !!call->symbol;
     sim_replaying += is_replay(call);
+    bool is_transfer = !strncmp(call->name, "cuMemcpy", 8) || !strncmp(call->name, "cuMemset", 8);
+    sim_transferring += call->is_traced_transfer = is_transfer && sim_traces_transfers();
 }
 
 /* A subscriber that arrives during a call gets its exit with no entry. */
 static void leave(struct sim_call *call, struct sim_handle *context) {
     sim_launching -= !!call->symbol;
     sim_replaying -= is_replay(call);
+    sim_transferring -= call->is_traced_transfer;
     api_callback(call, context, CUPTI_API_EXIT);
 }
 

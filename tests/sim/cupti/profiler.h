@@ -27,11 +27,12 @@ CUptiResult sim_called(const char *function, bool log);
 _Noreturn void sim_misuse(const char *what);
 CUptiResult sim_attach(void);
 
-/* How many threads are in mid-launch. */
-extern atomic_int sim_launching, sim_replaying;
+/* How many threads are in mid-launch, and how many in a copy or a memset that is traced. */
+extern atomic_int sim_launching, sim_replaying, sim_transferring;
 
 bool sim_trace(const struct sim_work *);
 bool sim_graphs_whole(void);
+bool sim_traces_transfers(void);
 /* Whether kernels are traced one at a time, without which SASS metrics count nothing. */
 bool sim_serializes(void);
 /* Shows work to the engines, and returns whether one replayed it. */

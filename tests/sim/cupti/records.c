@@ -43,6 +43,9 @@ static CUptiResult set_enabled(CUpti_ActivityKind kind, bool on) {
     if (kind <= 0 || kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;
     if (kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE && sim_replaying > 0)
         sim_misuse("whole graphs were switched during a graph's launch");
+    bool is_transfer = kind == CUPTI_ACTIVITY_KIND_MEMCPY || kind == CUPTI_ACTIVITY_KIND_MEMSET;
+    if (is_transfer && !on && sim_transferring > 0)
+        sim_misuse("transfers were disabled during a copy or a memset");
     return OK(enabled[kind] = on);
 }
 
@@ -57,6 +60,8 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
 }
 
 bool sim_graphs_whole(void) { return enabled[CUPTI_ACTIVITY_KIND_GRAPH_TRACE]; }
+
+bool sim_traces_transfers(void) { return enabled[CUPTI_ACTIVITY_KIND_MEMCPY]; }
 
 bool sim_serializes(void) {
     return enabled[CUPTI_ACTIVITY_KIND_KERNEL] && !enabled[CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL];
@@ -95,6 +100,31 @@ static void note_replay(const struct sim_work *work, bool is_traced) {
     }
 }
 
+/* A graph that is traced whole moves all the times of its last replay by node, but the first start. */
+static struct graph_times {
+    _Atomic uint64_t graph, correlation, first_start, whole_start;
+} graph_times[256];
+
+static void note_graph(const struct sim_work *work) {
+    struct graph_times *times = &graph_times[work->graph % 256];
+    if (work->kind == SIM_REPLAY) {
+        if (times->graph == work->graph) times->whole_start = work->start;
+    } else if (times->graph != work->graph || times->correlation != work->correlation) {
+        times->whole_start = 0;
+        times->graph = work->graph;
+        times->correlation = work->correlation;
+        times->first_start = work->start;
+    }
+}
+
+static void move_to_whole(const struct sim_work *work, uint64_t *start, uint64_t *end) {
+    struct graph_times *times = &graph_times[work->graph % 256];
+    uint64_t first_start = times->first_start, whole_start = times->whole_start;
+    if (times->graph != work->graph || times->correlation != work->correlation || !whole_start) return;
+    if (*start != first_start) *start += whole_start - first_start;
+    *end += whole_start - first_start;
+}
+
 /* A switch does not take effect between the kernels of one replay. */
 static bool is_enabled_for(const struct sim_work *work) {
     static _Thread_local uint64_t replay;
@@ -113,6 +143,7 @@ bool sim_trace(const struct sim_work *work) {
     int copies = work->kind == SIM_REPLAY || is_enabled_for(work);
     if (work->kind == SIM_KERNEL) copies += enabled[CUPTI_ACTIVITY_KIND_KERNEL];
     if (work->node) note_replay(work, copies);
+    if (work->graph && copies) note_graph(work);
     for (int copy = 0; copy < copies; copy++) {
         if (suffers(work, sim_faults.drop)) sim_dropped++;
         else sim_buffer(work);
@@ -147,6 +178,7 @@ void sim_write_record(const struct sim_work *work, void *record) {
     struct last_replay *last = last_replay(work);
     if (work->node && last->node == work->node && last->correlation == work->correlation)
         end = last->end ?: end;
+    if (work->node) move_to_whole(work, &start, &end);
     if (suffers(work, sim_faults.reversed_times)) start = work->end, end = work->start;
     if (suffers(work, sim_faults.early_start)) start -= EARLY_NS, end -= EARLY_NS;
     start += clock_offset;
