@@ -62,9 +62,9 @@ def long_run(context: Context) -> None:
 
 @check("gcc", timeout=90)
 def switching(context: Context) -> None:
-    """A job survives windows while six threads launch kernels, transfers and graphs."""
+    """A job survives windows while six threads launch kernels and graphs."""
     result = context.result
-    command = loops.command(context, "llttgg", 20_000, 20_000, 4)
+    command = loops.command(context, "llllgg", 20_000, 20_000, 4)
     job = context.start_with_shim("job", command, loops.crash_report(context))
     job.next_facts()
     # A wide budget gives many windows.

@@ -11,6 +11,7 @@ from harness.registry import check
 
 SECONDS = 40
 MEAN_SECONDS_ON = 0.15
+TRANSFER_PAUSES = 40
 BUDGETS = ("off", "2%", "2%", "2%")
 
 
@@ -50,3 +51,24 @@ def pauses(context: Context) -> None:
 
     with ThreadPoolExecutor(len(BUDGETS)) as pool:
         list(pool.map(attempt, range(len(BUDGETS))))
+
+
+@check("gcc", alone=True, timeout=60)
+def pauses_in_transfers(context: Context) -> None:
+    """No pause overtakes a copy or a memset, which would leave CUPTI with a record that never ends."""
+    command = loops.command(context, "tt", 10**9, 10**9)
+    job = context.start_with_shim("job", command, loops.crash_report(context))
+    job.next_facts()
+    agent = context.start_agent(job)
+    job.send("")
+    for _ in range(TRANSFER_PAUSES):
+        context.set_tracing(job, True)
+        job.keep_running(0.02)
+        context.set_tracing(job, False)
+    agent.terminate()
+    recording = context.finish(agent, "agent").recording
+    transfers, losses = recording.table("transfers", ["duration_ns"]), recording.losses()
+    assert transfers
+    context.result.expect("transfers", transfers.num_rows > TRANSFER_PAUSES, transfers.num_rows)
+    context.result.equal("  with no times", transfers["duration_ns"].null_count, 0)
+    context.result.note("losses", losses)
