@@ -55,7 +55,7 @@ def pauses(context: Context) -> None:
 
 @check("gcc", alone=True, timeout=60)
 def pauses_in_transfers(context: Context) -> None:
-    """No pause overtakes a copy or a memset, which would leave CUPTI with a record that never ends."""
+    """No pause overtakes a copy or a memset, which would leave CUPTI a record with no end."""
     command = loops.command(context, "tt", 10**9, 10**9)
     job = context.start_with_shim("job", command, loops.crash_report(context))
     job.next_facts()
