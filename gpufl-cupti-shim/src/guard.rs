@@ -9,7 +9,7 @@ use gpufl_abi::batch::DropReason;
 use crate::{clock, losses};
 
 /// The longest that one of the program's threads waits for the shim's thread.
-const PATIENCE_NS: u64 = 5 * clock::SECOND;
+pub const PATIENCE_NS: u64 = 5 * clock::SECOND;
 
 /// Runs the body of a function that C calls. A panic is counted, and gives `None`.
 #[inline(always)]

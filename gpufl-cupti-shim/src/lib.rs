@@ -27,6 +27,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod tracer;
+mod traffic;
 #[cfg(all(target_arch = "x86_64", target_env = "gnu"))]
 mod x86_64;
 

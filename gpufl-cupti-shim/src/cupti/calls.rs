@@ -15,10 +15,10 @@ use gpufl_abi::call::{Call, Kind, flags};
 
 use super::replays::{self, Replay};
 use super::routes::{self, Blocks, Role, Route};
-use super::traffic::TRANSFERS;
 use super::{Client, graphs, switches, whole};
 use crate::governor::gate::{self, Verdict};
 use crate::governor::meter;
+use crate::traffic::{Pass, TRANSFERS};
 use crate::{clock, control, driver, engines, guard, nvtx, probes};
 
 /// The most pageable bytes that the driver takes for the GPU without making the thread wait.
@@ -36,6 +36,7 @@ struct Active {
     /// Whether it made a graph node, and so ran nothing.
     captured: bool,
     replay: Option<Replay>,
+    transfer: Option<Pass>,
 }
 
 thread_local! {
@@ -99,9 +100,7 @@ unsafe fn on_api(id: u32, data: &ApiData) {
     };
     match (data.site == sys::API_ENTER, active()) {
         (true, None) => {
-            if route.may_transfer() {
-                TRANSFERS.enter();
-            }
+            let transfer = route.may_transfer().then(|| TRANSFERS.enter());
             if matches!(route.role, Role::Graph(_)) {
                 graphs::begin();
                 whole::begin_building();
@@ -128,6 +127,7 @@ unsafe fn on_api(id: u32, data: &ApiData) {
                 start_ns: clock::monotonic(),
                 captured: false,
                 replay,
+                transfer,
             }));
         }
         (true, Some(outer)) => ACTIVE.set(Some(Active {
@@ -143,8 +143,8 @@ unsafe fn on_api(id: u32, data: &ApiData) {
             if let Some(replay) = call.replay {
                 replay.end();
             }
-            if call.route.may_transfer() {
-                TRANSFERS.leave();
+            if let Some(pass) = call.transfer {
+                TRANSFERS.leave(pass);
             }
             if matches!(call.route.role, Role::Graph(_)) {
                 whole::end_building();

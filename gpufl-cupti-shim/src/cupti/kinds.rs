@@ -3,8 +3,8 @@
 use cupti_sys::activity;
 use cupti_sys::cupti::SUCCESS;
 
-use super::traffic::TRANSFERS;
 use super::{Client, switches};
+use crate::traffic::TRANSFERS;
 use crate::{clock, status};
 
 /// The kinds that tracing goes on without, and what is then missing.

@@ -3,30 +3,35 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use super::traffic::{REPLAYS, lower};
 use crate::clock;
+use crate::traffic::{Pass, REPLAYS};
 
 const RETRY: Duration = Duration::from_millis(4);
 
 static TRACED: AtomicU32 = AtomicU32::new(0);
 static HAS_RETURNED: AtomicBool = AtomicBool::new(false);
 
+fn lower(count: &AtomicU32) {
+    let _ = count.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+}
+
 /// A launch that is under way.
 #[derive(Clone, Copy)]
 pub struct Replay {
+    pass: Pass,
     is_traced: bool,
 }
 
 impl Replay {
     /// `is_traced` gives its verdict. It counts as traced until then, or a window could end unaware.
     pub fn begin(is_traced: impl FnOnce() -> bool) -> Self {
-        REPLAYS.enter();
+        let pass = REPLAYS.enter();
         TRACED.fetch_add(1, SeqCst);
         let is_traced = is_traced();
         if !is_traced {
             lower(&TRACED);
         }
-        Self { is_traced }
+        Self { pass, is_traced }
     }
 
     pub fn end(self) {
@@ -34,7 +39,7 @@ impl Replay {
             HAS_RETURNED.store(true, SeqCst);
             lower(&TRACED);
         }
-        REPLAYS.leave();
+        REPLAYS.leave(self.pass);
     }
 }
 

@@ -10,7 +10,7 @@ use cupti_sys::activity::KIND_GRAPH_TRACE;
 use cupti_sys::cupti::SUCCESS;
 
 use super::switches::{self, To};
-use super::traffic::REPLAYS;
+use crate::traffic::REPLAYS;
 use crate::{clock, guard};
 
 /// How long a switch waits for a moment between graph launches, where the next poll can try again.

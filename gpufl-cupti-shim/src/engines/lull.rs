@@ -4,98 +4,68 @@
 //! inside a launch. Nothing here runs while no engine is on.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
 
+use crate::traffic::{Hold, Pass, Traffic};
 use crate::{clock, guard};
 
 /// How long to wait for calls to end, where the work can be put off.
 pub const BRIEFLY: u64 = 5 * clock::MILLISECOND;
-const ONE_ERA: u64 = 1 << 32;
 
-/// The era, and in the low half how many threads are inside a call.
-static BUSY: AtomicU64 = AtomicU64::new(0);
-static IS_HELD: AtomicBool = AtomicBool::new(false);
+static WORK: Traffic = Traffic::new(BRIEFLY);
 
 thread_local! {
-    /// The era in which this thread entered a call, and how deeply it is nested.
-    static INSIDE: Cell<(u64, u32)> = const { Cell::new((0, 0)) };
+    /// The pass of this thread's outermost call, and how many more are nested in it.
+    static INSIDE: Cell<Option<(Pass, u32)>> = const { Cell::new(None) };
     static IS_HOLDER: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Forgets the calls whose exits came while no engine was on.
 pub fn reset() {
-    BUSY.store((BUSY.load(SeqCst) / ONE_ERA + 1) * ONE_ERA, SeqCst);
+    WORK.reset();
 }
 
-fn release(era: u64) {
-    let _ = BUSY.fetch_update(SeqCst, SeqCst, |busy| {
-        (busy / ONE_ERA == era).then(|| busy - 1)
-    });
-}
-
-/// A call begins. It waits while there is a lull, but not for ever.
+/// A call begins. It waits while another thread has a lull, but not for ever.
 pub fn enter() {
-    let (era, depth) = INSIDE.get();
-    if depth != 0 && era == BUSY.load(SeqCst) / ONE_ERA {
-        return INSIDE.set((era, depth + 1));
-    }
-    let attempt = || {
-        let era = BUSY.fetch_add(1, SeqCst) / ONE_ERA;
-        let is_free = !IS_HELD.load(SeqCst) || IS_HOLDER.get();
-        if !is_free {
-            release(era);
-        }
-        is_free.then_some(era)
-    };
-    let era = attempt().or_else(|| guard::wait_for(attempt));
-    INSIDE.set(era.map_or((0, 0), |era| (era, 1)));
+    INSIDE.set(Some(match INSIDE.get() {
+        Some((pass, nested)) if WORK.counts(pass) => (pass, nested + 1),
+        _ if IS_HOLDER.get() => (WORK.overtake(), 0),
+        _ => (WORK.enter(), 0),
+    }));
 }
 
 pub fn leave() {
-    let (era, depth) = INSIDE.get();
-    INSIDE.set((era, depth.saturating_sub(1)));
-    if depth == 1 {
-        release(era);
+    match INSIDE.take() {
+        Some((pass, 0)) => WORK.leave(pass),
+        Some((pass, nested)) => INSIDE.set(Some((pass, nested - 1))),
+        None => {}
     }
 }
 
-/// New calls wait while it lives.
-pub struct Lull(());
+/// Other threads' new calls wait while it lives.
+pub struct Lull {
+    _hold: Hold<'static>,
+}
 
 impl Lull {
+    fn new(_hold: Hold<'static>) -> Self {
+        IS_HOLDER.set(true);
+        Self { _hold }
+    }
+
     /// Gives up if the calls that are under way take longer than `patience_ns`.
     pub fn find(patience_ns: u64) -> Option<Self> {
-        if IS_HELD.swap(true, SeqCst) {
-            return None;
-        }
-        IS_HOLDER.set(true);
-        let (lull, deadline) = (Self(()), clock::monotonic() + patience_ns);
-        while !BUSY.load(SeqCst).is_multiple_of(ONE_ERA) {
-            if clock::monotonic() >= deadline {
-                return None;
-            }
-            std::thread::sleep(Duration::from_micros(20));
-        }
-        Some(lull)
+        WORK.hold(patience_ns).map(Self::new)
     }
 
     /// Tries again and again, so that one thread's long call does not hold the others up.
     pub fn insist() -> Option<Self> {
-        guard::wait_for(|| {
-            let lull = Self::find(BRIEFLY);
-            if lull.is_none() {
-                std::thread::sleep(Duration::from_nanos(4 * BRIEFLY));
-            }
-            lull
-        })
+        WORK.insist(guard::PATIENCE_NS).map(Self::new)
     }
 }
 
 impl Drop for Lull {
     fn drop(&mut self) {
         IS_HOLDER.set(false);
-        IS_HELD.store(false, SeqCst);
     }
 }
 
