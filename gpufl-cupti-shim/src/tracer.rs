@@ -227,11 +227,10 @@ impl Tracer {
         } else if cupti::calls::fatal_error().is_some() {
             // The failure stands.
         } else if !probes::listening() {
-            self.is_stop_pending = self.session.as_mut().is_some_and(|session| !session.rest());
-            if self.is_stop_pending {
+            if !self.stop_by(Session::rest) {
                 return;
             }
-            (self.is_tracing, self.next_try_ns) = (false, 0);
+            self.next_try_ns = 0;
             self.governor = Governor::default();
             set(Tracing::Idle, "");
         } else if !self.is_tracing && may_call_cupti && clock::monotonic() >= self.next_try_ns {
@@ -287,8 +286,11 @@ impl Tracer {
 
     /// Says whether it could.
     fn stop(&mut self, if_busy: IfBusy) -> bool {
-        self.is_stop_pending =
-            (self.session.as_mut()).is_some_and(|session| !session.stop(if_busy));
+        self.stop_by(|session| session.stop(if_busy))
+    }
+
+    fn stop_by(&mut self, stop: impl FnOnce(&mut Session) -> bool) -> bool {
+        self.is_stop_pending = self.session.as_mut().is_some_and(|session| !stop(session));
         self.is_tracing &= self.is_stop_pending;
         !self.is_stop_pending
     }
