@@ -20,7 +20,9 @@ const NODE_RESIDUE: f64 = 0.2;
 /// Where no plan holds the budget, graphs keep their nodes unless that leaves only this much.
 const WORTH_WHOLE_GRAPHS: f64 = 0.75;
 pub const MAX_WEIGHT: u8 = 250;
-const SHORTEST_WINDOW_SECONDS: f64 = 0.02;
+const SHORT_WINDOW_SECONDS: f64 = 0.02;
+/// A total can be off by one cycle's calls, so windows get shorter still before cycles get longer.
+const LONG_CYCLE_SECONDS: f64 = 1.0;
 const LONGEST_WINDOW_SECONDS: f64 = 0.25;
 const LEAST_WINDOW_CALLS: f64 = 16.0;
 
@@ -136,13 +138,15 @@ impl Plan {
 /// Many short windows estimate better than a few long ones, until switching takes as much as half
 /// of what the tracing does.
 fn windows(cost: &Cost, budget: f64, before: Plan) -> Windows {
-    let seconds = (2.0 * cost.switch_seconds / (cost.records + cost.nodes + cost.stacks))
-        .clamp(SHORTEST_WINDOW_SECONDS, LONGEST_WINDOW_SECONDS);
-    let calls = (seconds * cost.calls_per_second).max(LEAST_WINDOW_CALLS) as u64;
     let room = match budget - cost.fixed() {
         room if room >= budget * LEAST_ROOM => room,
         _ => budget * WINDOW_SHARE_OVER_BUDGET,
     };
+    let tracing = cost.records + cost.nodes + cost.stacks;
+    let least_weight = (cost.in_window(u64::MAX) / room).min(MAX_WEIGHT.into());
+    let shortest = SHORT_WINDOW_SECONDS.min(LONG_CYCLE_SECONDS / least_weight);
+    let seconds = (2.0 * cost.switch_seconds / tracing).clamp(shortest, LONGEST_WINDOW_SECONDS);
+    let calls = (seconds * cost.calls_per_second).max(LEAST_WINDOW_CALLS) as u64;
     let weight = ((cost.in_window(calls) / room).ceil() as u8).clamp(2, MAX_WEIGHT);
     let unaligned = Windows {
         step: calls,
@@ -277,6 +281,17 @@ mod tests {
         assert_eq!(fitted(3.1e4, 1810, Plan::Exact).parts, 2);
         assert_eq!(fitted(3.1e4, 1810, Plan::Windows(first)).parts, 3);
         assert_eq!(fitted(3e4, 1 << 20, Plan::Exact).step, 600);
+    }
+
+    #[test]
+    fn a_flood_has_short_windows_and_not_long_cycles() {
+        for rate in [1e5, 2e5, 1e6] {
+            let Plan::Windows(windows) = choose(rate, ALL, Plan::Exact) else {
+                panic!("{rate} calls a second fit the budget")
+            };
+            let cycle_seconds = (windows.calls() * u64::from(windows.weight)) as f64 / rate;
+            assert!(cycle_seconds < 1.5, "{rate}: {windows:?}");
+        }
     }
 
     #[test]
