@@ -65,10 +65,13 @@ def switching(context: Context) -> None:
     """A job survives windows while six threads launch kernels and graphs."""
     result = context.result
     command = loops.command(context, "llllgg", 20_000, 20_000, 4)
-    job = context.start_with_shim("job", command, loops.crash_report(context))
+    environment = {"GPUFL_SHIM_DEBUG": "1", **loops.crash_report(context)}
+    job = context.start_with_shim("job", command, environment)
     job.next_facts()
     # A wide budget gives many windows.
     agent = context.start_agent(job, "--max-overhead", "5%")
+    # Calls that are under way as tracing starts would count among the windows' losses.
+    job.wait_for_message(": traced: ")
     launched = sum(job.ask()["kernels"] for _ in range(20))
     job.finish()
     agent.terminate()
