@@ -38,8 +38,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, metavar="DIR", help="keep the figures and logs in DIR")
     add("--seconds", type=float, default=3, help="cpu: the length of each load (default: 3)")
     add("--workloads", nargs="+", choices=gpu.WORKLOADS, default=gpu.WORKLOADS)
+    add("--tools", nargs="+", choices=gpu.TOOLS, default=gpu.TOOLS)
     add("--pairs", type=int, default=30, help="gpu: slices with each tool (default: 30)")
     add("--pairs-for", nargs="+", type=pair, default=[], metavar="WORKLOAD=PAIRS")
+    add(
+        "--processes",
+        type=int,
+        default=8,
+        help="gpu: how many take turns with the idle shim, and as many with none (default: 8)",
+    )
     add(
         "--accuracy",
         nargs="*",
@@ -55,6 +62,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{arguments.gpufl} is not a program; build it with `cargo build --release`")
     if os.geteuid() != 0:
         parser.error(f"eBPF needs root: run `sudo {sys.executable} {' '.join(sys.argv)}`")
+    if arguments.processes < 1:
+        parser.error("--processes must be at least 1")
     for workload, number in [*arguments.pairs_for, *arguments.accuracy]:
         if workload not in gpu.WORKLOADS or not number.isdigit():
             parser.error(f"{workload}={number} is not one of {gpu.WORKLOADS} and a whole number")
@@ -89,8 +98,10 @@ def run_gpu(context: Context, arguments: argparse.Namespace) -> tuple[list[list[
     os.sched_setaffinity(0, cores[:-4] or cores)
     options = gpu.Options(
         arguments.workloads,
+        arguments.tools,
         dict.fromkeys(gpu.WORKLOADS, arguments.pairs)
         | {workload: int(pairs) for workload, pairs in arguments.pairs_for},
+        arguments.processes,
         cores[-4:],
         {name: Path(library).resolve() for name, library in arguments.peer},
         {workload: float(seconds) for workload, seconds in arguments.accuracy},
@@ -125,7 +136,7 @@ def main() -> int:
                 "logs": {log.name: log.read_text(errors="replace")[:60_000] for log in logs},
             }
             (arguments.out / f"bench-{arguments.part}.json").write_text(json.dumps(kept, indent=1))
-    print(*map(table, tables), sep="\n\n")
+    print(*map(table, filter(None, tables)), sep="\n\n")
     return int(not passed)
 
 

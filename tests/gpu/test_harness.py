@@ -8,6 +8,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
+from benchmark import turns
+from benchmark.stats import Overhead, Span
 from harness import artifacts, loops, registry, runner
 from harness.context import Context
 from harness.job import Job
@@ -96,6 +98,22 @@ class Selecting(unittest.TestCase):
         self.assertLessEqual({"training", "triton", "jax"}, names)
         self.assertNotIn("launch_loop", names)
         self.assertRaises(LookupError, registry.select, known, "training,typo")
+
+
+class Turns(unittest.TestCase):
+    def pair(self, *tool_ns: int) -> turns.Pair:
+        def turn(ns: int) -> list[Span]:
+            return [(0, 999), (1000, 1000 + ns)]
+
+        return turns.Pair([turn(100) for _ in tool_ns], [turn(ns) for ns in tool_ns])
+
+    def test_more_turns_do_not_hide_how_processes_differ(self) -> None:
+        ratios = turns.ratios([self.pair(*[ns] * 50) for ns in (90, 100, 120)])
+        self.assertEqual(ratios, [0.9, 1.0, 1.2])
+        self.assertGreater(Overhead.of(ratios).error, 0.2)
+
+    def test_a_lone_pair_has_a_ratio_for_each_turn(self) -> None:
+        self.assertEqual(turns.ratios([self.pair(110, 150)]), [1.1, 1.5])
 
 
 class Stacks(unittest.TestCase):

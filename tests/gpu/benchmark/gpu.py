@@ -2,11 +2,11 @@
 
 A launch-bound job's speed differs by tens of percent between processes, and drifts within one. So
 where a tool can be switched, the job runs without a break while the tool goes on and off, and each
-slice with it is compared with the two beside it. Other tools get a process each, and take turns.
+slice with it is compared with the two beside it. Otherwise processes take turns.
 """
 
 import bisect
-import random
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,10 +20,12 @@ from harness import loops
 from harness.context import Context, python
 from harness.job import Facts, Job, JobError
 
-from benchmark import peers, stats, usage
+from benchmark import peers, stats, turns, usage
 from benchmark.stats import Overhead, Span
+from benchmark.turns import ask
 
 WORKLOADS = ("launch_loop", "gpu_bound", "launch_bound", "graph", "decoder")
+TOOLS = ("floor", "agent", "record", "shim", "torch.profiler")
 SLICE_SECONDS = 0.15
 LONG_SLICE_SECONDS = 0.3
 """For the workloads whose steps take 50 ms or more."""
@@ -40,7 +42,9 @@ CLOCK_ERROR_NS = 2_000_000
 @dataclass(frozen=True)
 class Options:
     workloads: Sequence[str]
+    tools: Sequence[str]
     pairs: Mapping[str, int]
+    processes: int
     cores: Sequence[int]
     peers: Mapping[str, Path]
     accuracy_seconds: Mapping[str, float]
@@ -76,11 +80,6 @@ class Seen:
         self.ns += sum(it.ns for it in work[first:end])
 
 
-def ask(job: Job, line: str) -> Facts:
-    """A job that hangs must not use up the time of the other tools."""
-    return job.ask(line, patience=20)
-
-
 class Bench:
     def __init__(self, context: Context, options: Options) -> None:
         self.context, self.options = context, options
@@ -93,8 +92,14 @@ class Bench:
         loops.build(context, "bench_floor.c", "floor.so")
         cores = ",".join(map(str, options.cores))
         self._command = python("bench_worker.py", str(context.folder), cores, *options.workloads)
-        self.jobs = {name: context.start(name, self._command) for name in ("none", "floor")}
-        for name in ("shim", "agent", "record"):
+        self.jobs = {"none0": context.start("none0", self._command)}
+        for number in range(options.processes if "shim" in options.tools else 0):
+            if number:
+                self.jobs[f"none{number}"] = context.start(f"none{number}", self._command)
+            self.jobs[f"shim{number}"] = self._start_with_shim(f"shim{number}")
+        if {"floor", "torch.profiler"} & set(options.tools):
+            self.jobs["floor"] = context.start("floor", self._command)
+        for name in {"agent", "record"} & set(options.tools):
             self.jobs[name] = self._start_with_shim(f"{name}-job")
         self._peers = {
             name: peers.recognize(library, context.folder / f"{name}-logs", options.cores)
@@ -110,22 +115,27 @@ class Bench:
         """They are apart so that one that fails does not take the others with it."""
         for name in list(self.jobs):
             yield partial(self._wait_for, name)
-        yield self._floor
-        yield from (partial(self._agent, workload) for workload in self.workloads)
-        yield self._record
-        ours = [name for name in ("shim", "agent") if name in self.jobs and self.jobs[name].running]
-        yield partial(self._take_turns, ["none", *ours], 1)
+        tools = self.options.tools
+        if "floor" in tools:
+            yield self._floor
+        if "agent" in tools:
+            yield from (partial(self._agent, workload) for workload in self.workloads)
+        if "record" in tools:
+            yield self._record
+        if "shim" in tools:
+            yield from (self._idle_shim, self._after_an_agent)
         for peer in self._peers:
-            yield partial(self._take_turns, ["none", peer], 3)
+            yield partial(self._peer, peer)
             yield partial(self._read_peer, peer)
-        yield self._profiler
+        if "torch.profiler" in tools:
+            yield self._profiler
 
     def _wait_for(self, name: str) -> None:
         job = self.jobs.pop(name)
-        broken = job.next_facts(patience=20 if name in self.options.peers else 120)["broken"]
-        if name == "none":
+        broken = job.next_facts(patience=60 if name in self.options.peers else 180)["broken"]
+        if name == "none0":
             self.workloads = [workload for workload in self.workloads if workload not in broken]
-        if name == "none" or not set(broken) & set(self.workloads):
+        if name == "none0" or not set(broken) & set(self.workloads):
             self.jobs[name] = job
         if broken:
             raise JobError(f"{name} cannot run {broken}")
@@ -135,6 +145,11 @@ class Bench:
         row = {"tool": tool, "workload": workload, "overhead": str(overhead)}
         self.rows.append({**row, "step without, ms": round(base_ns / 1e6, 3), "ratios": ratios})
         print(*row.values(), f"of {base_ns / 1e6:.3f} ms", flush=True)
+
+    def _run(self, job: Job, workload: str) -> None:
+        """One workload can slow the next by a tenth, until another process has had the GPU."""
+        turns.take(self.jobs["none0"], workload)
+        ask(job, f"run {workload}")
 
     def _alternate(
         self, job: Job, tool: str, workload: str, switch: Callable[[bool], None], pairs: int
@@ -167,7 +182,7 @@ class Bench:
                 seen.kernels += facts["kernels"]
                 seen.ns += facts["ns"]
 
-        ask(job, f"run {workload}")
+        self._run(job, workload)
         self._alternate(job, tool, workload, switch, pairs)
 
     def _floor(self) -> None:
@@ -187,7 +202,7 @@ class Bench:
             self.jobs["agent"] = self._start_with_shim(f"agent-job-for-{workload}")
             self._wait_for("agent")
         job, store = self.jobs["agent"], f"agent-{workload}"
-        ask(job, f"run {workload}")
+        self._run(job, workload)
         # A new agent, so that the governor has no memory of the last workload.
         agent = self.context.start_agent(job, "--max-overhead", "2%", name=store)
         try:
@@ -218,7 +233,7 @@ class Bench:
         record = self.context.start("record", command)
         record.wait_for_message("recording process")
         for workload in self.workloads:
-            ask(job, f"run {workload}")
+            self._run(job, workload)
             self.context.set_tracing(job, True)
             time.sleep(0.5)
             self._paused_in_turn(job, "record", workload)
@@ -233,7 +248,9 @@ class Bench:
         gpufl.terminate()
         recording = self.context.finish(gpufl, store).recording
         size = round(usage.bytes_per_kernel(recording), 1)
-        self.usage.append({"store": store, "bytes a kernel": size, "losses": recording.losses()})
+        row = {"store": store, "bytes a kernel": size, "losses": recording.losses()}
+        # An idle shim is called for each of these too.
+        self.usage.append({**row, "NVTX events": len(recording.rows("ranges"))})
         kernels = recording.table("kernels", ["start", "duration_ns", "weight", "stack_id", "name"])
         for workload in workloads if kernels else []:
             for steps in filter(None, self._steps[tool, workload]):
@@ -248,23 +265,46 @@ class Bench:
                 for steps in self._steps[name, workload]:
                     self._seen[name, workload].add_work(work, steps)
 
-    def _take_turns(self, names: Sequence[str], pairs_a_turn: int) -> None:
-        titles = {"agent": "shim, after an agent"}
-        jobs = {titles.get(name, name): self.jobs[name] for name in names}
+    def _take_turns(self, tool: str, jobs: Sequence[tuple[Job, Job]], thinning: int = 1) -> None:
         for workload in self.workloads:
-            times = defaultdict(list)
-            for turn in range(max(3, self.options.pairs[workload] // pairs_a_turn)):
-                for name in random.Random(turn).sample(list(jobs), len(jobs)):
-                    ask(jobs[name], f"run {workload}")
-                    time.sleep(SLICE_SECONDS * 0.7)
-                    # The first step pays for the change of process.
-                    steps = ask(jobs[name], "stop")["steps"]
-                    self._steps[name, workload].append(steps)
-                    times[name].append(stats.mean_ns(steps[1:] or steps))
-            base = times.pop("none")
-            for name, own in times.items():
-                ratios = [time / none for time, none in zip(own, base, strict=True)]
-                self._note(name, workload, ratios, sum(base) / len(base))
+            wanted = max(3, self.options.pairs[workload] // thinning)
+            pairs = turns.run(jobs, workload, math.ceil(wanted / len(jobs)))
+            self._steps[tool, workload] += [steps for pair in pairs for steps in pair.tool]
+            plain = [steps for pair in pairs for steps in pair.plain]
+            self._note(tool, workload, turns.ratios(pairs), turns.step_ns(plain))
+
+    def _twins(self) -> list[tuple[Job, Job]]:
+        numbers = range(self.options.processes)
+        return [(self.jobs[f"none{number}"], self.jobs[f"shim{number}"]) for number in numbers]
+
+    def _idle_shim(self) -> None:
+        shims = [shim for _, shim in self._twins()]
+
+        def cpu_seconds() -> float:
+            return sum(usage.thread_seconds(job.pid, "gpufl-shim") for job in shims)
+
+        start, cpu = time.monotonic(), cpu_seconds()
+        self._take_turns("shim", self._twins())
+        share = (cpu_seconds() - cpu) / (time.monotonic() - start) / len(shims)
+        self.usage.append({"thread": "the idle shim's", "of a core": f"{share:.3%}"})
+
+    def _after_an_agent(self) -> None:
+        agents = [
+            (shim, self.context.start_agent(shim, name=f"visit{number}"))
+            for number, (_, shim) in enumerate(self._twins())
+        ]
+        for job, agent in agents:
+            self.context.set_tracing(job, True)
+            for workload in self.workloads:
+                turns.take(job, workload)
+            agent.terminate()
+        for job, agent in agents:
+            if not self.context.finish(agent, agent.name).recording.table("kernels", ["start"]):
+                raise JobError(f"{agent.name} traced nothing of {job.name}")
+        self._take_turns("shim, after an agent", self._twins())
+
+    def _peer(self, name: str) -> None:
+        self._take_turns(name, [(self.jobs["none0"], self.jobs[name])], thinning=3)
 
     def shares(self) -> Iterator[Facts]:
         """Each tool's kernels and GPU time in a step, against those of CUPTI's floor."""

@@ -43,3 +43,10 @@ def bytes_per_kernel(recording: Recording) -> float:
     kernels = recording.table("kernels", ["weight"])
     size = sum(file.stat().st_size for file in recording.folder.glob("kernels/*/*.parquet"))
     return size / int(kernels.num_rows) if kernels else 0.0
+
+
+def thread_seconds(pid: int, name: str) -> float:
+    """The CPU time of a process's thread, to the nanosecond."""
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    [task] = (task for task in tasks if (task / "comm").read_text().strip() == name)
+    return int((task / "schedstat").read_text().split()[0]) / 1e9

@@ -1,10 +1,12 @@
 """Runs the benchmark's workloads on request: bench_worker.py FOLDER CORES WORKLOAD...
 
 It answers each line of input between two steps. `run WORKLOAD` takes steps until `stop`, which
-gives their times. `set TOOL` switches on a tool in the process, and `set off` gives what it saw.
+gives their times, and `take WORKLOAD` does both for one short turn. `set TOOL` switches on a tool
+in the process, and `set off` gives what it saw.
 """
 
 import ctypes
+import fcntl
 import gc
 import os
 import select
@@ -14,6 +16,9 @@ import time
 from facts import tell
 
 FLOOR_LEVELS = {"off": 0, "callbacks": 1, "floor": 2}
+TURN_NS = 80_000_000
+# Its steps need gigabytes, which many workers cannot all hold at once.
+HUNGRY = "gpu_bound"
 folder, cores, *names = sys.argv[1:]
 
 
@@ -29,6 +34,35 @@ def build(name):
     import bench_models
 
     return getattr(bench_models, name)()
+
+
+def timed(step):
+    start = time.time_ns()
+    step()
+    return start, time.time_ns()
+
+
+def release(name):
+    if name == HUNGRY:
+        sys.modules["torch"].cuda.empty_cache()
+
+
+def warm_up(name):
+    with open(f"{folder}/{name}.lock", "w") as lock:
+        if name == HUNGRY:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        step = build(name)
+        for _ in range(3):
+            step()
+        release(name)
+    return step
+
+
+def take_turn(step):
+    steps = [timed(step), timed(step)]
+    while steps[-1][1] - steps[1][0] < TURN_NS:
+        steps.append(timed(step))
+    return steps
 
 
 def start_floor(level):
@@ -68,12 +102,10 @@ def start_profiler():
 def main():
     os.sched_setaffinity(0, range(os.cpu_count()))
     workloads, broken = {}, {}
-    for name in names:
+    # The others load the libraries first, outside its lock.
+    for name in sorted(names, key=lambda name: name == HUNGRY):
         try:
-            step = build(name)
-            for _ in range(3):
-                step()
-            workloads[name] = step
+            workloads[name] = warm_up(name)
         except Exception as error:
             broken[name] = repr(error)
     for thread in os.listdir("/proc/self/task"):
@@ -83,9 +115,7 @@ def main():
     step, steps, stop_tool, first = None, [], None, 0
     while True:
         if step and not select.select([0], [], [], 0)[0]:
-            start = time.time_ns()
-            step()
-            steps.append((start, time.time_ns()))
+            steps.append(timed(step))
             continue
         match os.read(0, 100).decode().split():
             case ["run", name]:
@@ -93,6 +123,11 @@ def main():
                 tell(running=name)
             case ["stop"]:
                 step = None
+                release(name)
+                tell(steps=steps)
+            case ["take", name]:
+                steps = take_turn(workloads[name])
+                release(name)
                 tell(steps=steps)
             case ["set", "off"]:
                 kernels, ns = stop_tool()
