@@ -108,7 +108,7 @@ def run_gpu(context: Context, arguments: argparse.Namespace) -> tuple[list[list[
     )
     bench = gpu.Bench(context, options)
     passed = [attempt(stage) for stage in bench.stages()]
-    return [bench.rows, list(bench.shares()), bench.usage], all(passed)
+    return [bench.rows, list(bench.shares()), bench.accuracy, bench.usage], all(passed)
 
 
 def main() -> int:

@@ -6,13 +6,14 @@ import sys
 import tarfile
 import tempfile
 import unittest
+from collections import Counter
 from pathlib import Path
 
-from benchmark import turns
+from benchmark import accuracy, turns
 from benchmark.stats import Overhead, Span
 from harness import artifacts, loops, registry, runner
 from harness.context import Context
-from harness.job import Job
+from harness.job import Job, JobError
 from harness.recording import Frame, Group
 from harness.registry import Body, Check
 from harness.result import Result
@@ -114,6 +115,25 @@ class Turns(unittest.TestCase):
 
     def test_a_lone_pair_has_a_ratio_for_each_turn(self) -> None:
         self.assertEqual(turns.ratios([self.pair(110, 150)]), [1.1, 1.5])
+
+
+class Accuracy(unittest.TestCase):
+    def seen(self, steps: int, **step_ns: int) -> accuracy.Seen:
+        ns = Counter({name: steps * ns for name, ns in step_ns.items()})
+        by_stack: Counter[tuple[object, str]] = Counter({(1, name): ns[name] for name in ns})
+        return accuracy.Seen(steps, steps * len(ns), ns.total(), by_stack, ns)
+
+    def test_a_job_that_drifts_is_no_error_of_the_estimate(self) -> None:
+        before, after = self.seen(30, a=600, b=300), self.seen(10, a=600, b=500)
+        row = accuracy.compare(self.seen(500, a=600, b=400), before, after)
+        self.assertEqual(list(row.values())[:3], ["+0.0%", "0.0%", "+22.2%"])
+
+    def test_the_kernel_that_is_furthest_off_is_named(self) -> None:
+        exact = self.seen(10, a=600, b=300, c=100)
+        row = accuracy.compare(self.seen(500, a=610, b=300), exact, exact)
+        self.assertEqual(row["against record"], "-9.0%")
+        self.assertEqual(row["furthest kernel"], "-10.0% of the total: c")
+        self.assertRaises(JobError, accuracy.compare, accuracy.Seen(), exact, exact)
 
 
 class Stacks(unittest.TestCase):

@@ -5,22 +5,20 @@ where a tool can be switched, the job runs without a break while the tool goes o
 slice with it is compared with the two beside it. Otherwise processes take turns.
 """
 
-import bisect
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.compute as pc
 from harness import loops
 from harness.context import Context, python
-from harness.job import Facts, Job, JobError
+from harness.job import Command, Facts, Job, JobError
 
-from benchmark import peers, stats, turns, usage
+from benchmark import accuracy, peers, stats, turns, usage
+from benchmark.accuracy import Seen
 from benchmark.stats import Overhead, Span
 from benchmark.turns import ask
 
@@ -35,8 +33,11 @@ AGENT_SLICE_SECONDS = 0.6
 """Long enough for a window, and for the governor to review its plan."""
 SETTLE_SECONDS = 2.5
 """For the governor to learn a workload."""
+LEASE_SECONDS = 5
+"""A job stays exact for this long after `record` has ended."""
 PROFILER_PAIRS = 3
-CLOCK_ERROR_NS = 2_000_000
+EXACT_SECONDS = 3
+"""Of `record`, on each side of the agent's unbroken run."""
 
 
 @dataclass(frozen=True)
@@ -50,42 +51,13 @@ class Options:
     accuracy_seconds: Mapping[str, float]
 
 
-@dataclass
-class Seen:
-    """What a tool saw of some whole steps."""
-
-    steps: int = 0
-    kernels: float = 0
-    ns: float = 0
-    by_stack: Counter[tuple[object, str]] = field(default_factory=Counter)
-
-    def add(self, kernels: pa.Table, steps: Sequence[Span]) -> None:
-        """Steps end with a wait, so their kernels lie inside them."""
-        self.steps += len(steps)
-        start = pc.field("start")
-        part = kernels.filter((start >= steps[0][0]) & (start < steps[-1][1]))
-        weighted = pc.multiply(part["weight"], pc.cast(part["duration_ns"], pa.float64()))
-        sums = part.append_column("ns", weighted).group_by(["stack_id", "name"])
-        for row in sums.aggregate([("weight", "sum"), ("ns", "sum")]).to_pylist():
-            self.kernels += row["weight_sum"]
-            self.ns += row["ns_sum"] or 0
-            self.by_stack[row["stack_id"], row["name"]] += row["ns_sum"] or 0
-
-    def add_work(self, work: Sequence[peers.Work], steps: Sequence[Span]) -> None:
-        """`work` is in order of time, and the job rested before and after these steps."""
-        self.steps += len(steps)
-        edges = (steps[0][0] - CLOCK_ERROR_NS, steps[-1][1] + CLOCK_ERROR_NS)
-        first, end = (bisect.bisect(work, edge, key=lambda it: it.start) for edge in edges)
-        self.kernels += sum(it.kernels for it in work[first:end])
-        self.ns += sum(it.ns for it in work[first:end])
-
-
 class Bench:
     def __init__(self, context: Context, options: Options) -> None:
         self.context, self.options = context, options
         self.workloads = list(options.workloads)
         self.rows: list[Facts] = []
         self.usage: list[Facts] = []
+        self.accuracy: list[Facts] = []
         self._seen: dict[tuple[str, str], Seen] = defaultdict(Seen)
         self._steps: dict[tuple[str, str], list[list[Span]]] = defaultdict(list)
         loops.build(context, "bench_loops.c", "loops.so")
@@ -201,51 +173,82 @@ class Bench:
         if not self.jobs["agent"].running:
             self.jobs["agent"] = self._start_with_shim(f"agent-job-for-{workload}")
             self._wait_for("agent")
-        job, store = self.jobs["agent"], f"agent-{workload}"
-        self._run(job, workload)
-        # A new agent, so that the governor has no memory of the last workload.
-        agent = self.context.start_agent(job, "--max-overhead", "2%", name=store)
+        job = self.jobs["agent"]
+        if seconds := self.options.accuracy_seconds.get(workload):
+            # One process serves for all three, since a kernel's time can differ between two.
+            before = self._exact(job, "before", workload)
+            estimate = self._steady(job, workload, seconds)
+            after = self._exact(job, "after", workload)
+            self.accuracy.append(
+                {"workload": workload, **accuracy.compare(estimate, before, after)}
+            )
+        agent = self._settled_agent(job, f"agent-{workload}", workload)
         try:
-            job.keep_running(SETTLE_SECONDS)
-            if seconds := self.options.accuracy_seconds.get(workload):
-                self._steady(job, agent, workload, seconds)
             self._paused_in_turn(job, "agent", workload)
         finally:
-            self._read(agent, store, "steady agent", [workload])
+            self._read(agent, "agent", [])
         self.context.set_tracing(job, True)
 
-    def _steady(self, job: Job, agent: Job, workload: str, seconds: float) -> None:
-        start, cpu = time.time_ns(), usage.cpu_seconds(agent.pid)
+    def _settled_agent(self, job: Job, store: str, workload: str) -> Job:
+        """A new one, so that the governor has no memory of the last workload."""
+        self._run(job, workload)
+        agent = self.context.start_agent(job, "--max-overhead", "2%", name=store)
+        job.keep_running(SETTLE_SECONDS)
+        return agent
+
+    def _start_record(self, job: Job, store: str) -> Job:
+        # With --pid, since around a command a pause would bring back the probes on libcuda.
+        command: Command = [self.context.gpufl, "record", "-o", self.context.store(store)]
+        record = self.context.start(store, [*command, "--pid", str(job.pid)])
+        record.wait_for_message("recording process")
+        return record
+
+    def _unbroken(self, job: Job, tool: str, workload: str, seconds: float) -> None:
+        """The job must be running, and is left stopped."""
+        start = time.time_ns()
         job.keep_running(seconds)
+        steps = stats.inside(ask(job, "stop")["steps"], (start, time.time_ns()))
+        self._steps[tool, workload].append(steps)
+
+    def _exact(self, job: Job, when: str, workload: str) -> Seen:
+        self._run(job, workload)
+        record = self._start_record(job, f"{when}-{workload}")
+        job.keep_running(1)
+        self._unbroken(job, when, workload, EXACT_SECONDS)
+        self._read(record, when, [workload])
+        time.sleep(LEASE_SECONDS)
+        return self._seen.pop((when, workload), Seen())
+
+    def _steady(self, job: Job, workload: str, seconds: float) -> Seen:
+        agent = self._settled_agent(job, f"steady-{workload}", workload)
+        cpu = usage.cpu_seconds(agent.pid)
+        self._unbroken(job, "steady agent", workload, seconds)
         share = (usage.cpu_seconds(agent.pid) - cpu) / seconds
         memory = round(usage.memory_bytes(agent.pid) / 1e6)
         self.usage.append(
             {"agent beside": workload, "of a core": f"{share:.1%}", "memory, MB": memory}
         )
-        steps = stats.inside(ask(job, "stop")["steps"], (start, time.time_ns()))
-        self._steps["steady agent", workload].append(steps)
-        ask(job, f"run {workload}")
+        self._read(agent, "steady agent", [workload])
+        return self._seen["steady agent", workload]
 
     def _record(self) -> None:
-        # With --pid, since around a command a pause would bring back the probes on libcuda.
-        job, store = self.jobs["record"], self.context.store("record")
-        command = [str(self.context.gpufl), "record", "-o", str(store), "--pid", str(job.pid)]
-        record = self.context.start("record", command)
-        record.wait_for_message("recording process")
+        job = self.jobs["record"]
+        record = self._start_record(job, "record")
         for workload in self.workloads:
             self._run(job, workload)
             self.context.set_tracing(job, True)
             time.sleep(0.5)
             self._paused_in_turn(job, "record", workload)
-        self._read(record, "record", "record", self.workloads)
+        self._read(record, "record", self.workloads)
 
     def _paused_in_turn(self, job: Job, tool: str, workload: str) -> None:
         switch = partial(self.context.set_tracing, job)
         switch(False)
         self._alternate(job, tool, workload, switch, self.options.pairs[workload])
 
-    def _read(self, gpufl: Job, store: str, tool: str, workloads: Sequence[str]) -> None:
+    def _read(self, gpufl: Job, tool: str, workloads: Sequence[str]) -> None:
         gpufl.terminate()
+        store = gpufl.name
         recording = self.context.finish(gpufl, store).recording
         size = round(usage.bytes_per_kernel(recording), 1)
         row = {"store": store, "bytes a kernel": size, "losses": recording.losses()}
@@ -309,18 +312,13 @@ class Bench:
     def shares(self) -> Iterator[Facts]:
         """Each tool's kernels and GPU time in a step, against those of CUPTI's floor."""
         for (tool, workload), seen in self._seen.items():
-            floor, exact = (self._seen.get((name, workload)) for name in ("floor", "record"))
+            floor = self._seen.get(("floor", workload))
             if not (floor and floor.kernels and seen.ns and seen.steps):
                 continue
-            row = {
+            yield {
                 "tool": tool,
                 "workload": workload,
                 "kernels a step": round(seen.kernels / seen.steps, 1),
                 "launches": f"{seen.kernels / seen.steps / (floor.kernels / floor.steps):.2%}",
                 "GPU time": f"{seen.ns / seen.steps / (floor.ns / floor.steps):.2%}",
             }
-            if tool == "steady agent" and exact and exact.ns:
-                ratio = seen.ns / seen.steps / (exact.ns / exact.steps)
-                row["against record"] = f"{ratio - 1:+.1%}"
-                row["distance"] = f"{stats.distance(seen.by_stack, exact.by_stack):.1%}"
-            yield row
