@@ -121,7 +121,7 @@ class Accuracy(unittest.TestCase):
     def seen(self, steps: int, **step_ns: int) -> accuracy.Seen:
         ns = Counter({name: steps * ns for name, ns in step_ns.items()})
         by_stack: Counter[tuple[object, str]] = Counter({(1, name): ns[name] for name in ns})
-        return accuracy.Seen(steps, steps * len(ns), ns.total(), by_stack, ns)
+        return accuracy.Seen(steps, steps * len(ns), ns.total(), by_stack)
 
     def test_a_job_that_drifts_is_no_error_of_the_estimate(self) -> None:
         before, after = self.seen(30, a=600, b=300), self.seen(10, a=600, b=500)

@@ -1,7 +1,7 @@
 """How much of a job a tool saw, and how far an estimate is from an exact recording."""
 
 import bisect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -23,7 +23,6 @@ class Seen:
     kernels: float = 0
     ns: float = 0
     by_stack: Counter[tuple[object, str]] = field(default_factory=Counter)
-    ns_by_name: Counter[str] = field(default_factory=Counter)
 
     def add(self, kernels: pa.Table, steps: Sequence[Span]) -> None:
         """Steps end with a wait, so their kernels lie inside them."""
@@ -36,7 +35,6 @@ class Seen:
             self.kernels += row["weight_sum"]
             self.ns += row["ns_sum"] or 0
             self.by_stack[row["stack_id"], row["name"]] += row["ns_sum"] or 0
-            self.ns_by_name[row["name"]] += row["ns_sum"] or 0
 
     def add_work(self, work: Sequence[peers.Work], steps: Sequence[Span]) -> None:
         """`work` is in order of time, and the job rested before and after these steps."""
@@ -51,22 +49,19 @@ def compare(estimate: Seen, before: Seen, after: Seen) -> Facts:
     """`before` and `after` are exact, and weigh the same. They show how the job itself drifts."""
     if not all(seen.ns for seen in (estimate, before, after)):
         raise JobError("a recording has no kernel of the job's steps")
-    exact = Seen(steps=2)
+    own, first, last = (seen.ns / seen.steps for seen in (estimate, before, after))
+    true = (first + last) / 2
+    exact: dict[tuple[object, str], float] = defaultdict(float)
     for seen in (before, after):
-        exact.by_stack.update({key: ns // seen.steps for key, ns in seen.by_stack.items()})
-        exact.ns_by_name.update({key: ns // seen.steps for key, ns in seen.ns_by_name.items()})
-
-    def step_ns(seen: Seen) -> float:
-        return seen.ns_by_name.total() / seen.steps
-
-    def error(name: str) -> float:
-        own, true = (seen.ns_by_name[name] / seen.steps for seen in (estimate, exact))
-        return (own - true) / step_ns(exact)
-
-    furthest = max(estimate.ns_by_name | exact.ns_by_name, key=lambda name: abs(error(name)))
+        for key, ns in seen.by_stack.items():
+            exact[key] += ns / seen.steps / 2
+    errors: dict[str, float] = defaultdict(float)
+    for key in {*estimate.by_stack, *exact}:
+        errors[key[1]] += estimate.by_stack[key] / estimate.steps - exact.get(key, 0)
+    furthest = max(errors, key=lambda name: abs(errors[name]))
     return {
-        "against record": f"{step_ns(estimate) / step_ns(exact) - 1:+.1%}",
-        "distance": f"{stats.distance(estimate.by_stack, exact.by_stack):.1%}",
-        "the job's drift": f"{step_ns(after) / step_ns(before) - 1:+.1%}",
-        "furthest kernel": f"{error(furthest):+.1%} of the total: {furthest[:80]}",
+        "against record": f"{own / true - 1:+.1%}",
+        "distance": f"{stats.distance(estimate.by_stack, exact):.1%}",
+        "the job's drift": f"{last / first - 1:+.1%}",
+        "furthest kernel": f"{errors[furthest] / true:+.1%} of the total: {furthest[:80]}",
     }

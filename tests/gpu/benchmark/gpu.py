@@ -16,6 +16,7 @@ from pathlib import Path
 from harness import loops
 from harness.context import Context, python
 from harness.job import Command, Facts, Job, JobError
+from harness.recording import Recording
 
 from benchmark import accuracy, peers, stats, turns, usage
 from benchmark.accuracy import Seen
@@ -186,7 +187,7 @@ class Bench:
         try:
             self._paused_in_turn(job, "agent", workload)
         finally:
-            self._read(agent, "agent", [])
+            self._finish(agent)
         self.context.set_tracing(job, True)
 
     def _settled_agent(self, job: Job, store: str, workload: str) -> Job:
@@ -246,7 +247,7 @@ class Bench:
         switch(False)
         self._alternate(job, tool, workload, switch, self.options.pairs[workload])
 
-    def _read(self, gpufl: Job, tool: str, workloads: Sequence[str]) -> None:
+    def _finish(self, gpufl: Job) -> Recording:
         gpufl.terminate()
         store = gpufl.name
         recording = self.context.finish(gpufl, store).recording
@@ -254,6 +255,10 @@ class Bench:
         row = {"store": store, "bytes a kernel": size, "losses": recording.losses()}
         # An idle shim is called for each of these too.
         self.usage.append({**row, "NVTX events": len(recording.rows("ranges"))})
+        return recording
+
+    def _read(self, gpufl: Job, tool: str, workloads: Sequence[str]) -> None:
+        recording = self._finish(gpufl)
         kernels = recording.table("kernels", ["start", "duration_ns", "weight", "stack_id", "name"])
         for workload in workloads if kernels else []:
             for steps in filter(None, self._steps[tool, workload]):
