@@ -14,7 +14,7 @@ mod tools;
 
 use std::ffi::c_void;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use gpufl_abi::engine::{Engine as Kind, EngineState};
 
@@ -49,6 +49,11 @@ trait Engine: Send {
 
     /// Readies CUPTI for a flush or a switch, in a lull.
     fn settle(&mut self, _: &Tools) {}
+
+    /// Whether CUPTI would now refuse to enable kernels' records, which must therefore stay on.
+    fn holds_kernels(&self) -> bool {
+        false
+    }
 
     /// Whether it has work for [`Engine::poll`].
     fn is_due(&self) -> bool {
@@ -91,6 +96,8 @@ static RUNNER: Mutex<Option<Runner>> = Mutex::new(None);
 static RUNNING: AtomicU32 = AtomicU32::new(0);
 /// The kind that was last asked for, whether or not it could start.
 static ASKED: AtomicU32 = AtomicU32::new(0);
+/// Whether kernels' records are on, without which no sampler is opened. It falls only under `RUNNER`.
+static HAS_KERNELS: AtomicBool = AtomicBool::new(false);
 
 #[inline(always)]
 pub fn is_on() -> bool {
@@ -139,6 +146,22 @@ pub fn when_safe<T>(is_urgent: bool, work: impl FnOnce() -> T) -> Option<T> {
         Ok(())
     });
     Some(work())
+}
+
+/// Kernels' records are on, so a sampler may be opened.
+pub fn offer_kernels() {
+    HAS_KERNELS.store(true, Relaxed);
+}
+
+/// Whether kernels' records may go off. If so, no sampler is opened until they are offered again.
+pub fn release_kernels() -> bool {
+    let Some(slot) = guard::lock_patiently(&RUNNER) else {
+        return false;
+    };
+    let mut engines = slot.iter().flat_map(|runner| &runner.engines);
+    let are_held = engines.any(|(_, engine)| engine.as_ref().is_some_and(|it| it.holds_kernels()));
+    HAS_KERNELS.fetch_and(are_held, Relaxed);
+    !are_held
 }
 
 /// Lets the engines do what is due.

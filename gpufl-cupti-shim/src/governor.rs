@@ -98,7 +98,13 @@ impl Governor {
             if !on {
                 session.cool_down();
             }
-            self.meter.note_switch(session.switch(on));
+            match session.switch(on) {
+                Some(took_ns) => self.meter.note_switch(took_ns),
+                // The window waits for the next poll.
+                None if on => break,
+                // Records stay on until the next window has ended.
+                None => {}
+            }
             gate::switched(on);
         }
     }

@@ -31,6 +31,10 @@ pub fn cupti_calls(log: &str) -> Vec<String> {
     calls.map(|(_, call)| call.into()).collect()
 }
 
+pub fn count_calls(log: &str, name: &str) -> usize {
+    cupti_calls(log).iter().filter(|call| *call == name).count()
+}
+
 pub fn own_profiler() -> String {
     built(Workload::program("own_profiler.c").flags("-l:libcupti.so.13"))
 }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use crate::faults::count_calls;
 use crate::support::{
     Agent, Recording, Running, Session, assert_mentions, program, run, session, wait_until,
 };
@@ -105,6 +106,34 @@ fn windows_give_each_site_of_a_periodic_job_its_time() {
 }
 
 #[test]
+fn windows_lose_no_kernel_to_the_pc_sampler() {
+    let session = session!().with_installed_shim();
+    let log = session.path("calls");
+    let session = session.with("CUDA_SIM_LOG", &log);
+    let count = |name| count_calls(&log, name);
+    let mut job = Periodic::start(&session);
+    let flags = "--max-overhead 5% --pc-sampling --pc-sampling-interval 500ms";
+    let agent = Agent::of(&session, &job.job, &Vec::from_iter(flags.split(' ')));
+    agent.wait_for(1, "traced");
+    job.take_until("records go off", || count("cuptiActivityDisable") > 0);
+    let before = count("cuptiPCSamplingDisable");
+    job.take_until("four samplers have been and gone", || {
+        count("cuptiPCSamplingDisable") > before + 3
+    });
+    let before = count("cuptiActivityDisable");
+    job.take_until("records go off again", || {
+        count("cuptiActivityDisable") > before
+    });
+    let store = agent.stop();
+
+    store.assert_nothing_lost();
+    let refusals = store.sql("SELECT count(*) FROM coverage WHERE detail LIKE '% gave %'");
+    assert_eq!(refusals, ["0"]);
+    assert!(!store.profile("stalls").is_empty());
+    job.job.finish().succeeded();
+}
+
+#[test]
 fn an_old_cupti_stays_on_while_stacks_are_thinned_and_the_excess_is_told() {
     let session = session!()
         .with_installed_shim()
@@ -118,7 +147,7 @@ fn an_old_cupti_stays_on_while_stacks_are_thinned_and_the_excess_is_told() {
     for _ in 0..5 {
         job.take(6000);
     }
-    assert!(!crate::faults::cupti_calls(&log).contains(&"cuptiActivityDisable".into()));
+    assert_eq!(count_calls(&log, "cuptiActivityDisable"), 0);
     let store = agent.stop();
 
     let ratios = job.ratios(&store);
@@ -221,6 +250,30 @@ fn an_old_cupti_traces_graphs_whole_without_windows() {
 }
 
 #[test]
+fn graphs_go_whole_again_after_a_pc_sampler() {
+    let session = with_whole_graphs(session!());
+    let log = session.path("calls");
+    let session = session.with("CUDA_SIM_LOG", &log);
+    let flags = "--max-overhead 3% --pc-sampling --pc-sampling-interval 500ms";
+    let agent = Agent::of_new_host(&session, &Vec::from_iter(flags.split(' ')));
+    let mut job =
+        Running::start(&mut agent.on_host(&session, &[&program("periodic.c"), "replays"]));
+    job.expect("ready");
+    agent.wait_for(1, "traced");
+    let closed = || count_calls(&log, "cuptiPCSamplingDisable");
+    wait_until("the graph can be built with no sampler", || {
+        closed() == count_calls(&log, "cuptiPCSamplingEnable")
+    });
+    wait_until("ten samplers have been and gone", || {
+        job.ask("5");
+        closed() >= 10
+    });
+    let late = "SELECT count(*) > 0 FROM graph_replays WHERE start > \
+                (SELECT DISTINCT start FROM pc_samples ORDER BY start DESC LIMIT 1 OFFSET 3)";
+    assert_eq!(agent.stop().sql(late), ["true"]);
+}
+
+#[test]
 fn graphs_never_go_whole_in_the_middle_of_a_launch() {
     let session = with_whole_graphs(session!());
     let log = session.path("calls");
@@ -231,9 +284,7 @@ fn graphs_never_go_whole_in_the_middle_of_a_launch() {
     job.expect("ready");
     agent.wait_for(1, "traced");
     job.ask("200");
-    let calls = crate::faults::cupti_calls(&log);
-    let switches = calls.iter().filter(|call| *call == "cuptiActivityDisable");
-    assert!(switches.count() > 100);
+    assert!(count_calls(&log, "cuptiActivityDisable") > 100);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::faults::cupti_calls;
+use crate::faults::{count_calls, cupti_calls};
 use crate::support::{
     Agent, Recording, Running, Session, assert_mentions, line_of, program, run, script, session,
     totals, wait_until,
@@ -300,12 +300,7 @@ fn the_agent_samples_a_running_job_in_windows_and_lets_go() {
         &job,
         &["--pc-sampling", "--pc-sampling-interval", "500ms"],
     );
-    let count = |name: &str| {
-        cupti_calls(&log)
-            .iter()
-            .filter(|call| *call == name)
-            .count()
-    };
+    let count = |name| count_calls(&log, name);
     wait_until("two windows have closed", || {
         count("cuptiPCSamplingStop") >= 2
     });

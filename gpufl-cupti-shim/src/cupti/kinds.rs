@@ -60,6 +60,10 @@ impl Kinds {
         self.kinds.iter().all(|kind| kind.is_on)
     }
 
+    pub fn are_kernels_on(&self) -> bool {
+        (self.kinds.iter()).all(|kind| kind.is_on || kind.is_transfer())
+    }
+
     /// Returns CUPTI's result.
     pub fn add(&mut self, id: u32) -> u32 {
         let result = self.client.api.set_activity(id, true);
@@ -99,8 +103,8 @@ impl Kinds {
         let is_switch_off = !on && self.kinds.iter().any(is_due);
         let mut set = || {
             for kind in self.kinds.iter_mut().filter(|kind| is_due(kind)) {
-                kind.is_on = on;
                 let result = api.set_activity(kind.id, on);
+                kind.is_on = on && result == SUCCESS;
                 if result != SUCCESS {
                     let error = api.describe(result);
                     status::lock().note(&format!("switching CUPTI on or off gave {error}"));

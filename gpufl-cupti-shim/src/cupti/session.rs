@@ -134,6 +134,7 @@ impl Session {
                 detail += &format!("; {what} are missing: cuptiActivityEnable gave {error}");
             }
         }
+        engines::offer_kernels();
         self.follow_engine();
         IS_ON.store(true, Relaxed);
         Ok(detail)
@@ -260,12 +261,18 @@ impl Session {
     }
 
     /// Turns the records on or off, and leaves the callbacks as they are. Returns how long that may have
-    /// held the job up.
-    pub fn switch(&mut self, on: bool) -> u64 {
-        if on && self.kinds.are_all_on() {
-            return 0;
+    /// held the job up, or `None` if it could not be done now.
+    pub fn switch(&mut self, on: bool) -> Option<u64> {
+        let took_ns = match on {
+            true if self.kinds.are_all_on() => Some(0),
+            false if !engines::release_kernels() => None,
+            _ => engines::when_safe(true, || self.kinds.switch(on)),
+        };
+        let are_on = self.kinds.are_kernels_on();
+        if are_on {
+            engines::offer_kernels();
         }
-        engines::when_safe(true, || self.kinds.switch(on)).unwrap_or(0)
+        took_ns.filter(|_| are_on == on)
     }
 
     /// Stops because nobody listens, and says whether it could. Disabling kernel activity could

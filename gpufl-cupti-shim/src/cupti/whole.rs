@@ -7,7 +7,7 @@
 use std::sync::Mutex;
 
 use cupti_sys::activity::KIND_GRAPH_TRACE;
-use cupti_sys::cupti::SUCCESS;
+use cupti_sys::cupti::{NOT_COMPATIBLE, SUCCESS};
 
 use super::switches::{self, To};
 use crate::traffic::REPLAYS;
@@ -52,7 +52,7 @@ fn change(patience_ns: u64, edit: impl FnOnce(&mut State)) {
         match REPLAYS.insist(patience_ns).map(switch) {
             Some(SUCCESS) => state.is_on = on,
             // Only a graph that is built without it rules it out.
-            None if !on || state.builders == 0 => {}
+            None | Some(NOT_COMPATIBLE) if !on || state.builders == 0 => {}
             _ => state.is_possible = false,
         }
     }

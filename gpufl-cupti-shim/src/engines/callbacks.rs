@@ -13,7 +13,7 @@ use gpufl_abi::engine::Engine as Kind;
 
 use super::lull::{self, Lull};
 use super::tools::{Outcome, Tools};
-use super::{Launch, RUNNER, RUNNING, Runner, cubins};
+use super::{HAS_KERNELS, Launch, RUNNER, RUNNING, Runner, cubins};
 use crate::cupti::routes::{self, Role};
 use crate::{guard, nvtx};
 
@@ -102,9 +102,11 @@ unsafe fn on_resource(id: u32, data: &ResourceData) {
     };
     match id {
         callback::NODE_CREATED => MADE_NODE.set(true),
-        callback::CONTEXT_CREATED if is_sampling() => {
-            with_runner(&|runner| _ = runner.open(data.context))
-        }
+        callback::CONTEXT_CREATED if is_sampling() => with_runner(&|runner| {
+            if HAS_KERNELS.load(Relaxed) {
+                runner.open(data.context);
+            }
+        }),
         sys::CONTEXT_DESTROYED => {
             look_again();
             with_runner(&|runner| {
@@ -175,14 +177,15 @@ unsafe fn on_api(id: u32, data: &ApiData) {
     }
 }
 
-/// Sets sampling up in a context that is older than the engine. If other threads are launching, a
-/// later launch tries again.
+/// Sets sampling up in a context that is older than the engine. If other threads are launching, or
+/// kernels' records are off, a later launch tries again.
 fn sample_in(context: *mut c_void) {
     let here = (GENERATION.load(Relaxed), context.addr());
     if SAMPLED.get() != here
         && !MADE_NODE.get()
         && let Ok(Some(runner)) = RUNNER.try_lock().as_deref_mut()
         && !is_capturing()
+        && HAS_KERNELS.load(Relaxed)
     {
         if runner.position(context).is_none() {
             let Some(_lull) = Lull::find(0) else { return };

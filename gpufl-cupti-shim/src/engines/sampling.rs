@@ -368,6 +368,10 @@ impl Sampler {
 }
 
 impl Engine for Sampler {
+    fn holds_kernels(&self) -> bool {
+        self.lent.is_some()
+    }
+
     fn is_due(&self) -> bool {
         let passed = clock::now().saturating_sub(self.since_ns);
         match self.windows {

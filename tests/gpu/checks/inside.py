@@ -119,6 +119,7 @@ def check_windows(context: Context, served: Job, before: float) -> None:
     plain = (before + step_ms(served)) / 2
     served.finish()
     inside(context, run)
+    context.result.equal("losses under the agent", run.recording.losses(), {})
     samples = run.recording.rows("pc_samples", ["start", "duration_ns"])
     ends = sorted({row["start"] + row["duration_ns"] for row in samples})
     gaps = [round((later - earlier) / 1e9, 1) for earlier, later in itertools.pairwise(ends)]
@@ -136,12 +137,12 @@ def training_under_engines(context: Context) -> None:
     result = context.result
     served = context.start_with_shim("served", python("rounds.py", "100"))
     engines = {
-        "sampled": (["--pc-sampling"], "100", "stalls"),
-        "replayed": (["--counters", "--counter-launches=1"], "4", "counters"),
-        "patched": (["--sass-metrics"], "2", "instructions"),
+        "sampled": (["--pc-sampling"], "100", 3, "stalls"),
+        "replayed": (["--counters", "--counter-launches=1"], "4", 25, "counters"),
+        "patched": (["--sass-metrics"], "2", 1, "instructions"),
     }
     jobs = {}
-    for name, (flags, steps, _) in engines.items():
+    for name, (flags, steps, _, _) in engines.items():
         record: Command = [context.gpufl, "record", "-o", context.store(name), *flags, "--"]
         jobs[name] = context.start(name, [*record, *python("rounds.py", steps)])
     losses = served.ask()["losses"]
@@ -150,11 +151,11 @@ def training_under_engines(context: Context) -> None:
     with context.part("windows"):
         check_windows(context, served, before)
     result.note("ms a plain step", f"{before:.3f}")
-    for name, (_, steps, section) in engines.items():
+    for name, (_, steps, rounds, section) in engines.items():
         with context.part(name):
             first = jobs[name].ask(patience=25)
             result.equal(f"losses when {name}", first["losses"], losses[: int(steps)])
-            later = step_ms(jobs[name], 3 if name == "sampled" else 1)
+            later = step_ms(jobs[name], rounds)
             result.note(
                 f"  ms a step in the first {steps}, then", f"{first['step_ms']:.1f}, {later:.3f}"
             )

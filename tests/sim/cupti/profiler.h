@@ -35,6 +35,8 @@ bool sim_graphs_whole(void);
 bool sim_traces_transfers(void);
 /* Whether kernels are traced one at a time, without which SASS metrics count nothing. */
 bool sim_serializes(void);
+/* Whether a PC sampler is enabled, started or not. */
+bool sim_has_sampler(void);
 /* Shows work to the engines, and returns whether one replayed it. */
 bool sim_inside(const struct sim_work *);
 void sim_cubin_loaded(size_t size);

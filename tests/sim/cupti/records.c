@@ -46,6 +46,10 @@ static CUptiResult set_enabled(CUpti_ActivityKind kind, bool on) {
     bool is_transfer = kind == CUPTI_ACTIVITY_KIND_MEMCPY || kind == CUPTI_ACTIVITY_KIND_MEMSET;
     if (is_transfer && !on && sim_transferring > 0)
         sim_misuse("transfers were disabled during a copy or a memset");
+    bool times_kernels =
+        kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL || kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE;
+    if (times_kernels && on && !enabled[kind] && sim_has_sampler())
+        return CUPTI_ERROR_NOT_COMPATIBLE;
     return OK(enabled[kind] = on);
 }
 

@@ -14,7 +14,7 @@ static const char *const reasons[REASONS] = {
     "smsp__pcsamp_warps_issue_stalled_selected",
 };
 
-static CUcontext enabled;
+static _Atomic CUcontext enabled;
 static bool controlled, started;
 static CUpti_PCSamplingData *lent;
 static struct {
@@ -22,6 +22,8 @@ static struct {
     uint32_t microseconds;
 } kernels[MAX_KERNELS];
 static size_t kernel_count;
+
+bool sim_has_sampler(void) { return enabled; }
 
 void sim_sample(const struct sim_work *work) {
     if (!enabled || (controlled && !started)) return;
@@ -63,7 +65,8 @@ static CUptiResult enable(CUcontext context) {
 static CUptiResult disable(void) {
     if (lent) take(lent, MAX_KERNELS);
     controlled = started = false;
-    return OK((enabled = NULL, lent = NULL));
+    enabled = NULL;
+    return OK(lent = NULL);
 }
 
 static CUptiResult configure(const CUpti_PCSamplingConfigurationInfo *infos, size_t count) {
@@ -113,4 +116,6 @@ WHILE_ENABLED(GetNumStallReasons, GetNumStallReasonsParams, OK(*p->numStallReaso
 WHILE_ENABLED(GetStallReasons, GetStallReasonsParams, name_reasons(p))
 WHILE_ENABLED(SetConfigurationAttribute, ConfigurationInfoParams,
               configure(p->pPCSamplingConfigurationInfo, p->numAttributes))
+#else
+bool sim_has_sampler(void) { return false; }
 #endif
