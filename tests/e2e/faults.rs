@@ -187,10 +187,7 @@ fn a_worker_that_vanishes_loses_only_what_was_not_flushed() {
         let session = session.with("CUDA_SIM_LOG", &log);
         let mut record = session.start_record(&[], &[&program("launches.c"), "vanishes", how]);
         record.expect("ready");
-        let flushes = || {
-            let calls = cupti_calls(&log).into_iter();
-            calls.filter(|call| call == "cuptiActivityFlushAll").count()
-        };
+        let flushes = || count_calls(&log, "cuptiActivityFlushAll");
         // The start of a second flush shows that a whole one has been made.
         let before = flushes();
         wait_until("the shim flushes by itself", || flushes() >= before + 2);

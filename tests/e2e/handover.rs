@@ -1,6 +1,6 @@
 //! gpufl never blinds another profiler.
 
-use crate::faults::{cupti_calls, own_profiler};
+use crate::faults::{count_calls, cupti_calls, own_profiler};
 use crate::support::{
     Agent, Recording, Running, Session, program, run, session, totals, wait_until,
 };
@@ -94,11 +94,7 @@ fn a_pause_with_a_length_ends_by_itself() {
     agent.wait_for(1, "traced");
     tell(&session, &["pause", "--for", "2s"], &job);
     wait_until("the shim subscribes again", || {
-        cupti_calls(&log)
-            .iter()
-            .filter(|call| *call == "cuptiSubscribe")
-            .count()
-            == 2
+        count_calls(&log, "cuptiSubscribe") == 2
     });
 }
 
