@@ -8,7 +8,6 @@ mirror! {
     const KIND_KERNEL: u32 = 3 as "CUPTI_ACTIVITY_KIND_KERNEL";
     const KIND_CONCURRENT_KERNEL: u32 = 10 as "CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL";
     const KIND_PEER_COPY: u32 = 22 as "CUPTI_ACTIVITY_KIND_MEMCPY2";
-    const KIND_GRAPH_TRACE: u32 = 51 as "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
     const FLUSH_FORCED: u32 = 1 as "CUPTI_ACTIVITY_FLAG_FLUSH_FORCED";
     const COPY_HTOD: u8 = 1 as "CUPTI_ACTIVITY_MEMCPY_KIND_HTOD";
     const COPY_DTOH: u8 = 2 as "CUPTI_ACTIVITY_MEMCPY_KIND_DTOH";
@@ -110,17 +109,6 @@ mirror! {
         reserved0: *mut c_void as "reserved0",
         graph_node_id: u64 as "graphNodeId",
         graph_id: u32 as "graphId",
-    }
-
-    struct GraphTrace as "CUpti_ActivityGraphTrace" {
-        kind: u32 as "kind",
-        correlation_id: u32 as "correlationId",
-        start: u64 as "start",
-        end: u64 as "end",
-        device_id: u32 as "deviceId",
-        graph_id: u32 as "graphId",
-        context_id: u32 as "contextId",
-        stream_id: u32 as "streamId",
     }
 
     struct Memset as "CUpti_ActivityMemset4" {

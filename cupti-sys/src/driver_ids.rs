@@ -134,4 +134,9 @@ pub const DRIVER_CALLBACKS: &[(&str, u32)] = &[
     ("cuMemcpy3DBatchAsync_v2", 798),
     ("cuMemcpy3DBatchAsync_v2_ptsz", 799),
     ("cuCtxSynchronize_v2", 800),
+    ("cuMemcpyWithAttributesAsync", 837),
+    ("cuMemcpyWithAttributesAsync_ptsz", 838),
+    ("cuMemcpy3DWithAttributesAsync", 839),
+    ("cuMemcpy3DWithAttributesAsync_ptsz", 840),
+    ("cuGraphAddNode_v3", 863),
 ];

@@ -23,6 +23,12 @@ impl Library {
         Self::open(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()
     }
 
+    /// The program, with every library whose symbols are global.
+    pub fn program() -> Option<Self> {
+        // SAFETY: a null name loads nothing.
+        NonNull::new(unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) }).map(Self)
+    }
+
     fn open(path: &Path, flags: c_int) -> Result<Self, String> {
         let path = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
         // SAFETY: the path is a C string. Code runs only for `load`, whose caller allows it.

@@ -23,6 +23,7 @@ const SAME_LAYOUT: &[(&str, usize, &str)] = &[
         "bytesize",
     ),
     ("cuMemCreate", 8, "size"),
+    ("cuMemcpyWithAttributesAsync", 16, "size"),
     ("cuMemFreeAsync cuMemFreeAsync_ptsz", 0, "dptr"),
     ("cuMemFreeHost", 0, "p"),
     ("cuMemRelease", 0, "handle"),
@@ -39,6 +40,8 @@ const SAME_LAYOUT: &[(&str, usize, &str)] = &[
     ),
     ("cuGraphExecUpdate", 8, "hGraph"),
 ];
+
+const AFTER_13_0: [&str; 2] = ["WithAttributesAsync", "cuGraphAddNode_v3"];
 
 fn claims() -> Vec<(String, u64)> {
     let mut claims = cupti_sys::header_claims();
@@ -111,12 +114,17 @@ fn declarations_match_cuda_12() {
         "BatchAsync",
         "cuCtxSynchronize_v2",
     ];
-    check("cuda12", &[], &newer);
+    check("cuda12", &[], &[&newer[..], &AFTER_13_0].concat());
 }
 
 #[test]
 fn declarations_match_cuda_13() {
-    check("cuda13", &["nvtx3/nvToolsExtPayload.h"], &[]);
+    check("cuda13", &["nvtx3/nvToolsExtPayload.h"], &AFTER_13_0);
+}
+
+#[test]
+fn declarations_match_the_newest_cuda() {
+    check("newest", &["nvtx3/nvToolsExtPayload.h"], &[]);
 }
 
 #[test]

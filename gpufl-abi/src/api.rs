@@ -95,6 +95,8 @@ pub const APIS: &[Api] = &[
     api("cuGraphExecChildGraphNodeSetParams", Kind::NodeCloned),
     api("cuGraphExecNodeSetParams", Kind::NodeCloned),
     api("cuGraphExecDestroy", Kind::NodeDestroyed),
+    api("cuMemcpyWithAttributesAsync", Kind::Copy),
+    api("cuMemcpy3DWithAttributesAsync", Kind::Copy),
 ];
 
 /// The index in [`APIS`] of a driver symbol, such as `cuMemcpyHtoD_v2_ptds`.

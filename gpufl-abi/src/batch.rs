@@ -5,6 +5,8 @@
 //! before the first record that refers to each. So an agent that comes late or loses a batch has
 //! nothing to catch up on.
 
+use crate::call::Call;
+
 /// The most bytes in a batch.
 pub const MAX_BATCH: usize = 64 * 1024 - 64;
 /// The most bytes in a record's text. A longer one is cut.
@@ -71,8 +73,8 @@ wire_enum! {
         Counter = 20, "counter";
         /// [`StacklessKernel`].
         StacklessKernel = 32, "stackless_kernel";
-        /// [`GraphReplay`].
-        GraphReplay = 33, "graph_replay";
+        /// [`KnownCall`].
+        KnownCall = 9, "known_call";
     }
 }
 
@@ -368,8 +370,6 @@ wire_enum! {
         None = 0, "none";
         /// Some kernels come as a [`StacklessKernel`].
         Stacks = 1, "stacks";
-        /// Besides, most replays of graphs come as a [`GraphReplay`].
-        Graphs = 2, "graphs";
         /// Only windows of calls are traced, and each call in them has a weight.
         Windows = 3, "windows";
     }
@@ -398,10 +398,12 @@ record! {
 }
 
 record! {
-    /// A replay of a graph that was traced whole, so that its nodes have no records.
-    pub struct GraphReplay: 40 {
-        /// From its first node's start to its last one's end.
-        pub execution: Execution,
+    /// A call whose stack key an agent has confirmed, in place of its `call` probe.
+    pub struct KnownCall: 64 {
+        /// The call. Its `ranges` is the index of the name that holds its range path's text.
+        pub call: Call,
+        /// When it returned, by `CLOCK_MONOTONIC`.
+        pub ended_ns: u64,
     }
 }
 
@@ -416,7 +418,7 @@ bodies!(
     Device,
     Kernel,
     StacklessKernel,
-    GraphReplay,
+    KnownCall,
     Transfer,
     Range,
     ResourceName,

@@ -32,6 +32,16 @@ wire_enum! {
     }
 }
 
+impl Kind {
+    /// Whether such a call comes often enough to have a [stack key](crate::recognition).
+    pub const fn has_stack_key(self) -> bool {
+        matches!(
+            self,
+            Self::Launch | Self::GraphLaunch | Self::Copy | Self::Memset | Self::Wait
+        )
+    }
+}
+
 /// The bits of [`Call::flags`].
 pub mod flags {
     /// The thread was blocked on the GPU for the call's duration.
@@ -63,10 +73,33 @@ record! {
         pub ended_ns: u32,
         /// How long the call took.
         pub duration_ns: u64,
-        /// The address of the thread's [`RangePath`], or zero. It is valid until the thread ends.
+        /// The address of the thread's [`RangePath`]. It is valid until the thread ends.
         pub ranges: u64,
         /// See [`Kind`].
         pub args: [u64; 3],
+    }
+}
+
+record! {
+    /// Where unwinding starts.
+    pub struct Registers: 24 {
+        /// The instruction pointer.
+        pub ip: u64,
+        /// The stack pointer.
+        pub sp: u64,
+        /// The frame pointer register.
+        pub fp: u64,
+    }
+}
+
+record! {
+    /// What the `call` probe points to.
+    pub struct CallProbe: 80 {
+        /// The call.
+        pub call: Call,
+        /// Those of a frame of the shim's that is still on the stack. The shim checks a
+        /// [`crate::recognition::Pattern`] from the same frame.
+        pub registers: Registers,
     }
 }
 

@@ -34,7 +34,7 @@ record! {
 
 record! {
     /// What agents ask of a running shim.
-    pub struct Requests: 32 {
+    pub struct Requests: 40 {
         /// Asks for a flush when it differs from [`Status::flushed`].
         pub flush: u64,
         /// CUPTI is left to other tools until this time, by the process's `CLOCK_REALTIME`. It
@@ -44,6 +44,8 @@ record! {
         pub budget_ppm: u64,
         /// The budget does not apply until this time, by the process's `CLOCK_REALTIME`.
         pub exact_until_ns: u64,
+        /// A new value makes the shim forget the stacks that it was [taught](crate::recognition).
+        pub stack_epoch: u64,
     }
 }
 
@@ -82,8 +84,10 @@ record! {
         pub cupti_version: u32,
         /// The last [`Requests::flush`] that was carried out.
         pub flushed: u64,
+        /// The address of its [`crate::recognition::Inbox`], once CUDA has started.
+        pub inbox: u64,
         /// Zero.
-        pub reserved: [u64; 2],
+        pub reserved: u64,
         /// For people: the CUPTI library and its version, and after a failure the cause and the fix.
         pub detail: [u8; 1024],
     }
@@ -91,7 +95,7 @@ record! {
 
 record! {
     /// The control block.
-    pub struct Control: 4008 {
+    pub struct Control: 4016 {
         /// [`MAGIC`].
         pub magic: [u8; 6],
         /// [`crate::VERSION`].

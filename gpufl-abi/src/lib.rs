@@ -4,10 +4,11 @@
 //! |---|---|---|
 //! | [`call`], [`batch`] | the shim | eBPF, then the agent |
 //! | [`control`] | the agent and the shim | both |
+//! | [`recognition`] | the agent | the shim |
 //! | [`ring`] | eBPF | the agent |
 //! | [`maps`], [`python`] | the agent | eBPF |
 //!
-//! The first three cross a release boundary, since a job keeps the shim that it started with. They
+//! The first four cross a release boundary, since a job keeps the shim that it started with. They
 //! carry [`VERSION`], and may only grow: new record tags, new enum values, new APIs at the end of
 //! the table, and fields in reserved space. Everything that comes from a shim is untrusted, so
 //! enums travel as integers and are checked with `from_raw`.
@@ -25,15 +26,16 @@ pub mod cubin;
 pub mod engine;
 pub mod maps;
 pub mod python;
+pub mod recognition;
 pub mod ring;
 
 /// The version of what the shim and the agent exchange. It changes only when they can no longer
 /// understand each other.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 /// The provider of the shim's USDT probes.
 pub const PROVIDER: &str = "gpufl";
-/// The probe `call(address of a `[`call::Call`]`)`.
+/// The probe `call(address of a `[`call::CallProbe`]`)`.
 pub const CALL_PROBE: &str = "call";
 /// The probe `batch(address of a `[`batch::Header`]`, length in bytes)`.
 pub const BATCH_PROBE: &str = "batch";
@@ -42,6 +44,13 @@ pub const BATCH_PROBE: &str = "batch";
 pub fn is_on(value: &[u8]) -> bool {
     const OFF: [&[u8]; 5] = [b"", b"0", b"false", b"no", b"off"];
     !OFF.iter().any(|off| value.eq_ignore_ascii_case(off))
+}
+
+/// Folds a value into a hash.
+#[inline(always)]
+pub const fn mix(hash: u64, value: u64) -> u64 {
+    let product = (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ (product >> 29)
 }
 
 /// The text of a fixed-size field: its bytes up to the first NUL.

@@ -4,8 +4,8 @@
 //! the next stack slot to read, until one names a chain of [`Window`]s. The tree only picks a
 //! candidate; the windows then check every return address of it.
 
+use crate::call::Registers;
 use crate::python;
-use crate::ring::Registers;
 
 record! {
     /// The offsets of kernel fields, from BTF.

@@ -1,11 +1,28 @@
-//! How eBPF walks a CPython thread's frames. The agent supplies the layout as data, so one program
-//! serves every version.
+//! How eBPF and the shim walk a CPython thread's frames. The agent supplies the layout as data, so
+//! the same code serves every version.
 
 /// The most Python frames in a stack. The innermost are kept.
 pub const MAX_FRAMES: usize = 256;
 /// How many bytes eBPF reads from the start of a frame or a code object. Every offset into one
 /// must leave room for its field.
 pub const OBJECT_BYTES: usize = 192;
+/// Where a code object has no version, this much of the end of its name, its file and its line table
+/// tells it from another.
+pub const DIGEST_BYTES: usize = 48;
+
+/// The bits of a string's `state`.
+pub mod string_state {
+    /// Its characters follow it. Only a subclass of `str` keeps them elsewhere.
+    pub const COMPACT: u64 = 1 << 5;
+    /// They are all ASCII.
+    pub const ASCII: u64 = 1 << 6;
+
+    /// Bytes per character.
+    #[inline(always)]
+    pub const fn width(state: u64) -> u64 {
+        state >> 2 & 7
+    }
+}
 
 wire_enum! {
     /// How an interpreter links its frames, and ties them to the C stack.
@@ -74,7 +91,7 @@ record! {
         pub code_instructions: u16,
         /// A string's `length`. Its `hash` follows.
         pub string_length: u16,
-        /// A string's `state`: kind in bits 2 to 4, compact in bit 5, ASCII in bit 6.
+        /// A string's `state`, which has the bits of [`string_state`].
         pub string_state: u16,
         /// The characters of a compact ASCII string.
         pub string_ascii_data: u16,

@@ -4,7 +4,7 @@
 //! only [`Content::Batch`] blobs. The call ring holds the rest, and whatever an [`Event`] refers to
 //! comes before it.
 
-use crate::call::Call;
+use crate::call::{Call, Registers};
 
 /// The size of a [`Content::StackPage`].
 pub const PAGE_BYTES: usize = 4096;
@@ -65,18 +65,6 @@ record! {
         pub len: u32,
         /// See [`Content`].
         pub detail: u32,
-    }
-}
-
-record! {
-    /// Where unwinding starts.
-    pub struct Registers: 24 {
-        /// The instruction pointer.
-        pub ip: u64,
-        /// The stack pointer.
-        pub sp: u64,
-        /// The frame pointer register.
-        pub fp: u64,
     }
 }
 

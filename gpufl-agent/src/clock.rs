@@ -20,6 +20,15 @@ pub fn suspended() -> u64 {
     read(ClockId::CLOCK_BOOTTIME).saturating_sub(now())
 }
 
+/// When the shim read the clocks in a batch's header. Its own reading is closer than the time at which
+/// the batch was `sent`, unless a time namespace has shifted its clock.
+pub fn batch_time(header: &gpufl_abi::batch::Header, sent: u64) -> u64 {
+    match sent.checked_sub(header.monotonic_ns) {
+        Some(age) if age < 10 * SECOND => header.monotonic_ns,
+        _ => sent,
+    }
+}
+
 /// When [`now`] was zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Epoch(pub i64);

@@ -3,6 +3,7 @@
 //! It reads no clock and asks no process: its output depends only on the [`Step`]s that it is given.
 
 mod activity;
+mod backward;
 mod calls;
 mod coverage;
 mod graphs;
@@ -12,7 +13,6 @@ mod operation;
 mod orphans;
 mod process;
 mod python;
-mod replays;
 mod stacks;
 #[cfg(test)]
 mod tests;

@@ -14,7 +14,7 @@ use crate::heap;
 use crate::join::{self, Joiner};
 use crate::metrics::{self, Totals};
 use crate::probes::{LossCounters, Probes, Rings, Sizes, Tables};
-use crate::shim::LiveShim;
+use crate::shim::{LiveShim, Teacher};
 use crate::step::{Item, Step};
 use crate::track::{Attacher, Overview, Policy, Tracker};
 
@@ -142,7 +142,14 @@ impl Prepared {
             run_capture(capture, &rounds, signals);
             Ok(())
         })?;
-        let tracker = Tracker::new(policy, self.attacher, self.tables, self.losses, now);
+        let tracker = Tracker::new(
+            policy,
+            self.attacher,
+            self.tables,
+            Teacher::start()?,
+            self.losses,
+            now,
+        );
         let overview = tracker.overview();
         let tracking = spawn("track", URGENT_NICENESS, &signals, move |signals| {
             run_tracker(

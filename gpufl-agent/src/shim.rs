@@ -1,6 +1,7 @@
 //! The shim as a file: putting it on disk, and the variables that load it.
 
 mod control;
+mod teacher;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
@@ -14,6 +15,7 @@ use gpufl_stacks::ObjectFile;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 pub use self::control::{ControlAddress, LiveShim};
+pub use self::teacher::{Message, Teacher};
 
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 pub const FILE_NAME: &str = "libgpufl_cupti_shim.so";

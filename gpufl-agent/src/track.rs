@@ -5,6 +5,7 @@ mod attach;
 mod census;
 mod follow;
 mod kernel_names;
+mod keys;
 mod known;
 mod process;
 mod select;
@@ -27,7 +28,7 @@ use crate::capture::{Change, Record, Round};
 use crate::clock::{MILLISECOND, SECOND};
 use crate::losses;
 use crate::probes::{LossCounters, Tables};
-use crate::shim::ControlAddress;
+use crate::shim::{ControlAddress, Teacher};
 use crate::step::{Item, Step};
 
 /// How long a process is kept after it ends, for records that a ring still holds.
@@ -58,12 +59,13 @@ impl Tracker {
         policy: Policy,
         attacher: Attacher,
         tables: Tables,
+        teacher: Teacher,
         losses: LossCounters,
         now: u64,
     ) -> Self {
         let mut census = Census::new();
         census.scan(&policy);
-        let mut workshop = Workshop::new(policy, attacher, tables, now);
+        let mut workshop = Workshop::new(policy, attacher, tables, teacher, now);
         census.review(&mut workshop, now);
         Self {
             census,
@@ -151,6 +153,7 @@ impl Tracker {
             uses_gpu,
             now,
         ) {
+            self.workshop.teach(process, &event);
             self.workshop.event(process, event, &pages, now);
         }
     }
@@ -167,6 +170,7 @@ impl Tracker {
             return;
         };
         if is_batch {
+            self.workshop.known_calls(process, blob.header, bytes, now);
             if let Some(state) = last_state(bytes) {
                 self.workshop.shim_said(process, state, now);
                 // A stop must flush this shim, however soon it comes.

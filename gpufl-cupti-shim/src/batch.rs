@@ -2,7 +2,7 @@
 
 use gpufl_abi::batch::{self, Body, Device, Header, MAX_BATCH, Name};
 
-use crate::{Map, clock, new_map, probes};
+use crate::{Map, clock, new_map, transport};
 
 /// The batch has no room for a record.
 #[derive(Debug)]
@@ -106,7 +106,7 @@ impl Batch {
                 monotonic_ns,
             };
             self.bytes[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&header));
-            probes::send_batch(&self.bytes);
+            transport::send_batch(&self.bytes);
         }
         self.clear();
     }
@@ -143,7 +143,7 @@ mod tests {
         batch.send();
 
         let (mut launches, mut declared) = (0, 0);
-        for bytes in probes::sent::BATCHES.take() {
+        for bytes in transport::sent::BATCHES.take() {
             assert!(bytes.len() <= MAX_BATCH);
             let reader = Reader::new(&bytes).unwrap();
             declared += reader.header.events;

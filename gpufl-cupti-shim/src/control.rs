@@ -45,6 +45,15 @@ pub fn requests() -> Requests {
     read!(requests)
 }
 
+#[inline]
+pub fn stack_epoch() -> u64 {
+    read!(requests.stack_epoch)
+}
+
+pub fn publish_inbox(address: u64) {
+    write_status!(inbox = address);
+}
+
 /// How much tracing may add to the job's run time, unless somebody wants it exact.
 pub fn budget() -> Option<f64> {
     let requests = requests();

@@ -11,7 +11,6 @@ pub mod routes;
 pub mod search;
 pub mod session;
 mod switches;
-pub mod whole;
 
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};

@@ -17,21 +17,16 @@ use gpufl_abi::batch::{Governed, Thinning};
 use self::meter::Meter;
 use self::plan::{Means, Plan};
 use crate::cupti::session::Session;
-use crate::cupti::whole;
 use crate::{clock, control, process, status};
 
 /// How often the plan is reviewed. Records, which the meter needs, come as often.
 const REVIEW_NS: u64 = crate::tracer::FLUSH_NS;
-/// The agent holds whole replays back until a window splits them, so one must come within this time.
-const LONGEST_WITHOUT_NODES_NS: u64 = clock::SECOND;
 
 #[derive(Default)]
 pub struct Governor {
     meter: Meter,
     plan: Plan,
     reviewed_ns: u64,
-    /// When graphs were last traced by node.
-    by_node_ns: u64,
 }
 
 impl Governor {
@@ -65,7 +60,6 @@ impl Governor {
                 self.reviewed_ns = now;
                 let cost = self.meter.read(elapsed_ns);
                 let means = Means {
-                    whole_graphs: whole::is_possible(),
                     windows: session.can_switch(),
                 };
                 self.plan = Plan::choose(&cost, budget, means, self.plan);
@@ -92,7 +86,6 @@ impl Governor {
             // Records must flow again before calls are promised one.
             session.switch(true);
         }
-        whole::want(self.wants_graphs_whole(session.can_switch()));
         gate::follow(self.plan);
         while let Some(on) = gate::wanted_switch() {
             if !on {
@@ -108,28 +101,12 @@ impl Governor {
             gate::switched(on);
         }
     }
-
-    /// The answer holds until the next poll. Those that are traced by node are drawn at random.
-    fn wants_graphs_whole(&mut self, has_windows: bool) -> bool {
-        let now = clock::monotonic();
-        let is_drawn = (schedule::scramble(now) as f64) < plan::NODE_SHARE * u64::MAX as f64;
-        let is_window =
-            has_windows && (is_drawn || now - self.by_node_ns >= LONGEST_WITHOUT_NODES_NS);
-        let whole = self.plan.thinning() == Thinning::Graphs && !is_window;
-        if !whole {
-            self.by_node_ns = now;
-        }
-        whole
-    }
 }
 
 /// What a state's detail adds about thinning.
 pub fn describe(governed: Governed) -> String {
     let how = match Thinning::from_raw(governed.thinning) {
         Some(Thinning::Stacks) => "; only some launches have their stack taken",
-        Some(Thinning::Graphs) => {
-            "; graphs are traced whole, and only some launches have their stack taken"
-        }
         Some(Thinning::Windows) => "; only windows of calls are traced, and weighted",
         _ => "",
     };

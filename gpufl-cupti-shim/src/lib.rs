@@ -21,14 +21,15 @@ mod guest;
 mod loaded;
 mod losses;
 mod nvtx;
-mod probes;
+
 mod process;
+mod stacks;
 mod status;
 #[cfg(test)]
 mod tests;
 mod tracer;
 mod traffic;
-#[cfg(all(target_arch = "x86_64", target_env = "gnu"))]
+mod transport;
 mod x86_64;
 
 /// A map that can be built in a `static`, and that asks the kernel for no randomness.

@@ -19,9 +19,9 @@ use cupti_sys::nvtx::{self as sys, CallbackTable, ExtensionModule, GetExportTabl
 
 pub use capture::is_outside as outside_capture;
 pub use shared::{Shared, finish, lock, lock_patiently};
-pub use stack::{path_address, path_hash};
+pub use stack::{path_address, path_hash, thread_id, with_path};
 
-use crate::{guard, probes, process};
+use crate::{guard, process, transport};
 
 static ABANDONED: AtomicBool = AtomicBool::new(false);
 
@@ -36,7 +36,7 @@ fn is_usable() -> bool {
 
 #[inline]
 fn is_recording() -> bool {
-    probes::listening() && is_usable()
+    transport::listening() && is_usable()
 }
 
 /// Called by each library that uses NVTX, since each has its own tables. It always reports success:

@@ -12,7 +12,9 @@ use crate::cupti::search::Environment;
 use crate::cupti::session::{self, Failure, Session, Stacks};
 use crate::governor::Governor;
 use crate::guest::{self, Claim};
-use crate::{clock, control, cupti, driver, engines, guard, nvtx, probes, process, status};
+use crate::{
+    clock, control, cupti, driver, engines, guard, nvtx, process, stacks, status, transport,
+};
 
 const POLL: Duration = Duration::from_millis(50);
 pub const FLUSH_NS: u64 = 500 * clock::MILLISECOND;
@@ -69,10 +71,6 @@ fn initialize() {
     }
     // Starting here, and not on the thread, is what catches the first launch.
     guest::bypass(|| tracer.reconcile(true));
-    let sees_every_graph = tracer.session.as_ref().is_some_and(Session::is_subscribed);
-    if sees_every_graph && process::is_set("GPUFL_WHOLE_GRAPHS") && !control::is_recorded() {
-        cupti::whole::allow();
-    }
     process::flush_at_exit();
 }
 
@@ -97,10 +95,14 @@ fn spawn() -> std::io::Result<Thread> {
 fn run() {
     let with_tracer =
         |step: fn(&mut Tracer)| guard::catch(|| guard::lock(&TRACER).as_mut().map(step));
+    let mut inbox = stacks::Inbox::open();
     while !EXITING.load(SeqCst) {
+        guard::catch(|| stacks::learn(&mut inbox));
+        stacks::flush();
         with_tracer(Tracer::poll);
         thread::park_timeout(POLL);
     }
+    stacks::flush();
     with_tracer(Tracer::finish);
     FINISHED.store(true, SeqCst);
 }
@@ -150,7 +152,7 @@ impl Tracer {
     fn poll(&mut self) {
         let request = control::requests().flush;
         self.reconcile(self.may_call_cupti);
-        let is_needed = probes::listening() || self.session.is_some();
+        let is_needed = transport::listening() || self.session.is_some();
         if !self.may_call_cupti && is_needed && driver::is_initialized() {
             // The driver answers a little before `cuInit` returns, so CUPTI waits for the next poll.
             self.may_call_cupti = true;
@@ -173,7 +175,8 @@ impl Tracer {
             if !was_put_off {
                 self.last_flush_ns = clock::monotonic();
             }
-            if probes::listening() {
+            if transport::listening() {
+                stacks::flush();
                 nvtx::lock().flush();
                 status::lock().send();
             }
@@ -226,7 +229,7 @@ impl Tracer {
             set(failure.state, &failure.detail);
         } else if cupti::calls::fatal_error().is_some() {
             // The failure stands.
-        } else if !probes::listening() {
+        } else if !transport::listening() {
             if !self.stop_by(Session::rest) {
                 return;
             }

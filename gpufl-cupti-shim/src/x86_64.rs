@@ -1,7 +1,28 @@
-//! What is specific to x86-64: stand-ins for functions that std and the unwinder take from a glibc
-//! newer than 2.28. `build.rs` has the linker send their callers here.
+//! What is specific to x86-64: the registers, and stand-ins for functions that std and the unwinder
+//! take from a glibc newer than 2.28. `build.rs` has the linker send their callers here.
 
 use std::ffi::{c_char, c_int, c_void};
+
+use gpufl_abi::call::Registers;
+
+/// The calling function's registers. They serve for unwinding until it returns.
+#[inline(always)]
+pub fn registers() -> Registers {
+    let (ip, sp, fp);
+    // SAFETY: it only copies registers. Without `nostack`, the function's frame is set up by then.
+    unsafe {
+        std::arch::asm!(
+            "mov rcx, rbp",
+            "lea rax, [rip]",
+            "mov rdx, rsp",
+            out("rcx") fp,
+            out("rax") ip,
+            out("rdx") sp,
+            options(nomem, preserves_flags),
+        );
+    }
+    Registers { ip, sp, fp }
+}
 
 /// Defines `__wrap_NAME`. A `no_mangle` function would be exported to the program.
 macro_rules! replace {

@@ -113,10 +113,3 @@ pub fn at_most<const MAX: usize>(mut value: usize) -> usize {
     }
     value
 }
-
-/// Folds a value into a hash.
-#[inline(always)]
-pub fn mix(hash: u64, value: u64) -> u64 {
-    let product = (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ (product >> 29)
-}

@@ -7,11 +7,12 @@ mod code;
 pub mod nearby;
 mod thread_state;
 
+use gpufl_abi::mix;
 use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, Style};
 use gpufl_abi::ring::{Content, flags};
 
 use crate::maps::PROCESSES;
-use crate::memory::{self, at_most, mix};
+use crate::memory::{self, at_most};
 use crate::output::{self, SENT_OK};
 use crate::scratch::Scratch;
 

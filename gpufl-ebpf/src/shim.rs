@@ -1,8 +1,10 @@
 //! The shim's two probes. Anyone can fire them with any arguments.
 
+use core::mem::offset_of;
+
 use aya_ebpf::bindings::pt_regs;
 use gpufl_abi::batch::{self, MAX_BATCH};
-use gpufl_abi::call::Call;
+use gpufl_abi::call::CallProbe;
 use gpufl_abi::ring::{Blob, Content, Event, Loss, Source};
 
 use crate::output::{self, NO_ROOM, SENT_OK, count_loss};
@@ -15,18 +17,21 @@ pub fn call<const SLEEPABLE: bool>(context: *mut pt_regs) {
     let probe = Probe::new(context);
     let mut event = Event {
         source: Source::Shim as u8,
-        registers: probe.registers(),
         ..Event::default()
     };
     if task::identify(&mut event.header) == 0 {
         return;
     }
-    // SAFETY: the destination is a `Call`, and any bytes are one.
+    const {
+        let distance = offset_of!(Event, registers) - offset_of!(Event, call);
+        assert!(distance == offset_of!(CallProbe, registers));
+    }
+    // SAFETY: the event holds a `CallProbe`'s fields in the same order, and any bytes are valid.
     let read = unsafe {
         memory::copy_user(
-            (&raw mut event.call).cast(),
+            (&raw mut event).cast::<u8>().add(offset_of!(Event, call)),
             probe.argument::<0>(),
-            size_of::<Call>(),
+            size_of::<CallProbe>(),
         )
     };
     if !read || event.call.version != gpufl_abi::VERSION {

@@ -2,7 +2,8 @@
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
-use gpufl_abi::ring::{PAGE_BYTES, Registers};
+use gpufl_abi::call::Registers;
+use gpufl_abi::ring::PAGE_BYTES;
 
 use crate::memory::{self, volatile};
 
@@ -18,7 +19,7 @@ impl Probe<'_> {
     }
 
     #[inline(always)]
-    pub fn registers(self) -> Registers {
+    fn registers(self) -> Registers {
         Registers {
             ip: volatile(&self.0.rip),
             sp: volatile(&self.0.rsp),

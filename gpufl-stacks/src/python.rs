@@ -17,7 +17,7 @@ pub use self::detect::{detect, may_hold_interpreter};
 pub use self::interleave::{Step, interleave};
 pub use self::lines::line_number;
 pub use self::strings::decode_string;
-use crate::FileId;
+use crate::{FileId, Frame};
 
 /// A version of CPython.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -48,6 +48,14 @@ pub struct Interpreter {
     file: FileId,
     /// The file offsets of the evaluation loop.
     evaluation_loop: Range<u64>,
+}
+
+impl Interpreter {
+    /// Whether a native frame lies in the file that holds the interpreter.
+    pub fn owns(&self, frame: &Frame) -> bool {
+        let file = frame.module.as_ref().and_then(|module| module.file());
+        file.is_some_and(|file| file.id() == self.file)
+    }
 }
 
 /// Why an interpreter's frames cannot be read. Its process still has native frames.

@@ -20,6 +20,7 @@ mod pressure;
 mod privileges;
 mod probes;
 mod python;
+mod recognition;
 mod record;
 mod simulator;
 mod sinks;

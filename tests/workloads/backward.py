@@ -1,4 +1,7 @@
-"""Calls the autograd engine of the library in the argument from two lines, 3 kernels to 1."""
+"""Calls the autograd engine of the library in the argument from two lines, 3 kernels to 1.
+
+With `serve` after that, it does so for each line of input.
+"""
 
 import ctypes
 import shutil
@@ -41,10 +44,20 @@ def train_actor():
     torch.run_backward(1)  # line: actor
 
 
+def train():
+    for _ in range(50):
+        driver.launch("forward")
+        train_critic()
+        train_actor()
+
+
 driver.launch("warm_up")
 wait_for_probe()
-for _ in range(50):
-    driver.launch("forward")
-    train_critic()
-    train_actor()
+if sys.argv[2:] == ["serve"]:
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        train()
+        print("ok", flush=True)
+else:
+    train()
 driver.finish()

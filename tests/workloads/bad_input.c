@@ -12,14 +12,14 @@ struct call {
     uint16_t version;
     uint8_t kind, flags;
     uint32_t api, correlation, ended;
-    uint64_t duration, ranges, args[3];
+    uint64_t duration, ranges, args[3], ip, sp, fp;
 };
 struct range_path {
     uint64_t hash, text, len;
 };
-enum { LAUNCH_CALL = 1, CALL_KINDS = 12 };
-enum { NAME = 1, DEVICE, KERNEL, TAGS = 9 };
-static const uint16_t FIXED_BYTES[TAGS] = {8, 8, 72, 88, 56, 64, 16, 16, 24};
+enum { VERSION = 2, LAUNCH_CALL = 1, CALL_KINDS = 12 };
+enum { NAME = 1, DEVICE, KERNEL, TAGS = 10 };
+static const uint16_t FIXED_BYTES[TAGS] = {8, 8, 72, 88, 56, 64, 16, 16, 24, 64};
 
 static volatile uint16_t call_semaphore __attribute__((section(".probes"), used));
 static volatile uint16_t batch_semaphore __attribute__((section(".probes"), used));
@@ -80,13 +80,16 @@ static void send(void) { send_batch(batch, (end - batch) * 8); }
 
 FRAME static void launch(void) {
     static uint32_t correlation;
-    send_call(&(struct call){.version = 1, .kind = LAUNCH_CALL, .correlation = ++correlation});
+    struct call call = {.version = VERSION, .kind = LAUNCH_CALL, .correlation = ++correlation};
+    __asm__ volatile("mov %%rbp, %2\n mov %%rsp, %1\n lea 0(%%rip), %0\n nop"
+                     : "=a"(call.ip), "=d"(call.sp), "=c"(call.fp));
+    send_call(&call);
 }
 
 /* Six probes, each wrong. */
 static void versions(void) {
     for (int i = 0; i < 3; i++) {
-        uint16_t version = (uint16_t[]){0, 2, UINT16_MAX}[i];
+        uint16_t version = (uint16_t[]){0, 1, UINT16_MAX}[i];
         send_call(&(struct call){.version = version, .kind = LAUNCH_CALL});
         begin(version, "wrong", 5), add_kernel(1), send();
     }
@@ -94,7 +97,7 @@ static void versions(void) {
 
 /* Eight. */
 static void lengths(void) {
-    begin(1, "wrong", 5), add_kernel(1);
+    begin(VERSION, "wrong", 5), add_kernel(1);
     uint64_t right = (end - batch) * 8;
     uint64_t wrong[] = {0, 23, right - 1, 65536, (1ull << 32) + right, UINT64_MAX};
     for (int i = 0; i < 6; i++) send_batch(batch, wrong[i]);
@@ -117,10 +120,11 @@ static void pointers(void) {
 static void values(void) {
     for (int round = 0; round < 3000; round++) {
         struct range_path path = {roll(), roll() % 2 ? (uint64_t)batch : extreme(), extreme()};
-        send_call(&(struct call){1, roll() % CALL_KINDS, roll(), extreme(), extreme(), extreme(),
+        send_call(&(struct call){VERSION, roll() % CALL_KINDS, roll(), extreme(), extreme(), extreme(),
                                  extreme(), roll() % 2 ? (uint64_t)&path : extreme(),
-                                 {extreme(), extreme(), extreme()}});
-        begin(1, "\xff\x1b[2J\n;", 7);
+                                 {extreme(), extreme(), extreme()},
+                                 extreme(), roll() % 2 ? (uint64_t)&path : extreme(), extreme()});
+        begin(VERSION, "\xff\x1b[2J\n;", 7);
         if (round % 8 == 0) batch[1] = extreme(), batch[2] = extreme();
         for (int record = 0; record < 8; record++) {
             for (uint64_t *word = add(roll() % TAGS, "", 0); word < end; word++)
@@ -137,7 +141,7 @@ static void names(void) {
     memset(name, 'n', sizeof name);
     for (int i = 0; i < 30000; i++) {
         sprintf(name, "_Z15990%08d", i), name[15] = 'n';
-        begin(1, name, sizeof name), add_kernel(0), send();
+        begin(VERSION, name, sizeof name), add_kernel(0), send();
         if (i % 8 == 0) usleep(1000);
     }
 }

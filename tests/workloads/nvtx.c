@@ -43,6 +43,21 @@ FRAME static void training(char **arguments) {
     LAUNCH(kernel("after"), 1000);
 }
 
+/* For each line of input, launches from one stack inside a range with a new name, and then outside. */
+FRAME static void numbered(char **arguments) {
+    CUfunction function = kernel("same");
+    char line[32];
+    say("ready");
+    for (int step = 0; fgets(line, sizeof line, stdin); step++, say("ok")) {
+        sprintf(line, "step %d", step);
+        nvtxRangePushA(line);
+        for (volatile int i = 0; i < 20; i++) {
+            if (i == 10) nvtxRangePop();
+            LAUNCH(function, 1000);
+        }
+    }
+}
+
 /* Ranges of two domains that overlap without nesting, and a pop with nothing to close. */
 FRAME static void crossed(char **arguments) {
     nvtxDomainHandle_t domain = nvtxDomainCreateA("io");
@@ -124,4 +139,4 @@ FRAME static void serve(char **arguments) {
     }
 }
 
-SCENARIOS(SCENARIO(training), SCENARIO(crossed), SCENARIO(forms), SCENARIO(names), SCENARIO(serve))
+SCENARIOS(SCENARIO(training), SCENARIO(crossed), SCENARIO(numbered), SCENARIO(forms), SCENARIO(names), SCENARIO(serve))

@@ -13,7 +13,7 @@ use super::Shared;
 use super::operation::{KernelName, Operation, Work};
 use super::process::Process;
 use super::thinning::state_name;
-use crate::clock::{MILLISECOND, SECOND};
+use crate::clock::{self, MILLISECOND};
 use crate::losses;
 
 /// The noise of reading two clocks. A smaller change is ignored, so that it cannot reorder kernels.
@@ -83,12 +83,7 @@ impl Process {
     }
 
     fn clock_offset(&mut self, header: &Header, sent: u64) -> i64 {
-        // The shim's reading is the closer one, unless a time namespace has shifted its clock.
-        let is_ours = sent
-            .checked_sub(header.monotonic_ns)
-            .is_some_and(|age| age < 10 * SECOND);
-        let offset =
-            if is_ours { header.monotonic_ns } else { sent }.wrapping_sub(header.clock_ns) as i64;
+        let offset = clock::batch_time(header, sent).wrapping_sub(header.clock_ns) as i64;
         *self.clock_offset.insert(
             self.clock_offset
                 .filter(|known| known.abs_diff(offset) < CLOCK_NOISE)
@@ -148,15 +143,8 @@ impl Process {
                     shared,
                 );
             }
-            Some(Tag::GraphReplay) => {
-                let batch::GraphReplay { execution } = record.body().ok()?;
-                let operation = Operation {
-                    work: Work::Replay(execution),
-                    device: context.device(execution.device)?,
-                    clock_offset,
-                };
-                self.operation(operation, shared);
-            }
+            // Tracking has made events of these.
+            Some(Tag::KnownCall) => {}
             Some(Tag::Range) => self.range(&record.body().ok()?, context, shared)?,
             Some(Tag::ResourceName) => {
                 let named: batch::ResourceName = record.body().ok()?;

@@ -17,8 +17,6 @@ use crate::clock::SECOND;
 use crate::losses;
 use crate::step::NativeStack;
 
-const MAX_BACKWARD_CALLERS: usize = 64;
-
 /// A launch that a probe on libcuda saw. It is stored only once it is clear that the shim, whose
 /// probe fires later in the same call, does not report it too.
 pub struct HeldLaunch {
@@ -146,11 +144,10 @@ impl Process {
         };
         let mut bytes = named.new_bytes;
         if !named.on_autograd_thread {
-            // Nothing reports the end of `backward()`, but a thread that is seen elsewhere has left it.
             if !named.inside_backward && !named.lost && event.source != Source::Sample as u8 {
-                self.backward.retain(|caller| caller.tid != tid);
+                self.backward.leave(tid, site.time);
             }
-        } else if let Some(caller) = self.backward.last() {
+        } else if let Some((caller, has_rival)) = self.backward.caller_at(site.time) {
             (site.stack, bytes) = shared
                 .stacks
                 .join(&caller.stack, Seam::Backward, &site.stack);
@@ -160,9 +157,7 @@ impl Process {
                 }
                 (outer, inner) => inner.or_else(|| outer.clone()),
             };
-            if self.backward.iter().any(|other| {
-                other.stack.id() != caller.stack.id() && other.time + SECOND > caller.time
-            }) {
+            if has_rival {
                 site.attribution = Attribution::Inferred;
             }
         }
@@ -178,10 +173,7 @@ impl Process {
             .on_autograd_thread
         {
             let (site, _) = self.site(event, native, shared);
-            self.backward.retain(|caller| caller.tid != site.tid);
-            self.backward
-                .drain(..self.backward.len().saturating_sub(MAX_BACKWARD_CALLERS));
-            self.backward.push(site);
+            self.backward.enter(site);
         }
     }
 

@@ -8,7 +8,7 @@ use quick_cache::Weighter;
 use quick_cache::unsync::Cache;
 
 use super::Shared;
-use super::launches::{Launch, Site};
+use super::launches::Launch;
 use super::process::Process;
 use crate::clock::{MILLISECOND, SECOND};
 use crate::losses;
@@ -102,8 +102,6 @@ impl Catalog {
 pub enum Work {
     Kernel(batch::Kernel, Rc<KernelName>),
     Transfer(batch::Transfer, Option<Rc<Device>>),
-    /// A graph that was traced whole.
-    Replay(Execution),
 }
 
 #[derive(Clone)]
@@ -119,7 +117,6 @@ impl Operation {
         match &self.work {
             Work::Kernel(kernel, _) => &kernel.execution,
             Work::Transfer(transfer, _) => &transfer.execution,
-            Work::Replay(execution) => execution,
         }
     }
 
@@ -203,20 +200,8 @@ impl Process {
             }
             launch => launch.and_then(|launch| launch.site),
         };
-        if let Some(weight) = self.weigh(operation, site.as_deref(), span, shared) {
-            self.store_weighted(operation, site.as_deref(), span, weight, shared);
-        }
-    }
-
-    /// `span` is its start and duration.
-    pub(super) fn store_weighted(
-        &mut self,
-        operation: &Operation,
-        site: Option<&Site>,
-        span: Option<(u64, u64)>,
-        weight: u32,
-        shared: &mut Shared,
-    ) {
+        let site = site.as_deref();
+        let weight = site.map_or(1, |site| site.weight);
         let execution = operation.execution();
         let own_site = site.filter(|site| !site.is_borrowed);
         let launch_time = own_site.map(|site| site.time);
@@ -320,12 +305,6 @@ impl Process {
                     peer: peer.as_deref(),
                     graph_id,
                     graph_node_id,
-                });
-            }
-            Work::Replay(_) => {
-                self.launch_count += u64::from(weight);
-                store!(GraphReplay {
-                    graph_id: execution.graph,
                 });
             }
         }

@@ -6,14 +6,14 @@ use foldhash::HashMap;
 use gpufl_abi::control::Tracing;
 
 use super::Shared;
+use super::backward::Backward;
 use super::calls::HeldLaunch;
 use super::coverage::Coverage;
 use super::graphs::Graphs;
 use super::inside::Inside;
-use super::launches::{Launches, Site};
+use super::launches::Launches;
 use super::orphans::Orphans;
 use super::python::Blobs;
-use super::replays::Replays;
 use super::thinning::Thinned;
 use crate::clock::SECOND;
 use crate::losses;
@@ -33,10 +33,8 @@ pub struct Process {
     pub orphans: Orphans,
     pub graphs: Graphs,
     pub thinned: Thinned,
-    pub replays: Replays,
     pub inside: Inside,
-    /// The threads that are inside `backward()`, and where they called it.
-    pub backward: Vec<Site>,
+    pub backward: Backward,
     pub held: BTreeMap<u32, HeldLaunch>,
     /// The size of each allocation, by its address.
     pub allocations: HashMap<u64, u64>,
@@ -77,9 +75,8 @@ impl Process {
             orphans: Orphans::default(),
             graphs: Graphs::default(),
             thinned: Thinned::default(),
-            replays: Replays::default(),
             inside: Inside::default(),
-            backward: Vec::new(),
+            backward: Backward::default(),
             held: BTreeMap::new(),
             allocations: HashMap::default(),
             outer_threads: HashMap::default(),
@@ -160,7 +157,6 @@ impl Process {
             self.give_up_on_orphans(now.saturating_sub(ORPHAN_PATIENCE), 0, shared);
             self.store_held(now.saturating_sub(SECOND), shared);
             self.settle_thinned(now, shared);
-            self.settle_replays(now, shared);
             self.settle_inside(now, shared);
         }
         self.graphs.forget_destroyed(now);
@@ -179,7 +175,6 @@ impl Process {
         self.give_up_on_orphans(u64::MAX, 0, shared);
         self.store_held(u64::MAX, shared);
         self.settle_thinned(u64::MAX, shared);
-        self.settle_replays(u64::MAX, shared);
         self.settle_inside(u64::MAX, shared);
         // A copy of nothing has no record, so after a full flush a copy without one is no loss.
         let flushed = self.coverage.state() == Some(Tracing::Exited.name());

@@ -90,10 +90,7 @@ impl Thinned {
             *window = window.start.min(span.start)..window.end.max(span.end);
             *heard = now;
         } else if let Work::Kernel(kernel, name) = &operation.work
-            && matches!(
-                Thinning::from_raw(self.governed.thinning),
-                Some(Thinning::Stacks | Thinning::Graphs)
-            )
+            && self.governed.thinning == Thinning::Stacks as u8
             && kernel.execution.graph == 0
             && !site.is_borrowed
         {

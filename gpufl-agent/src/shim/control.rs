@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use gpufl_abi::control::{Control, MAGIC, SECTION, Tracing};
 use gpufl_abi::engine::EngineSettings;
+use gpufl_abi::recognition::{Inbox, Pattern, key_slot};
 use gpufl_stacks::{AddressSpace, FileCache, Mapping, ObjectFile};
 
 /// Where a process has its control block.
@@ -104,6 +105,34 @@ impl LiveShim {
     /// Sets every budget aside until a time in UTC.
     pub fn stay_exact_until(&self, unix_ns: u64) -> io::Result<()> {
         self.write(offset_of!(Control, requests.exact_until_ns), unix_ns)
+    }
+
+    /// Writes a pattern to the inbox, for the epoch that holds now.
+    pub(super) fn teach(&self, mut pattern: Pattern) -> io::Result<()> {
+        pattern.epoch = self.read()?.requests.stack_epoch;
+        pattern.checksum = pattern.digest();
+        let offset = offset_of!(Inbox, patterns) + pattern.slot() * size_of::<Pattern>();
+        self.write_inbox(offset, bytemuck::bytes_of(&pattern))
+    }
+
+    pub(super) fn confirm(&self, key: u64) -> io::Result<()> {
+        let offset = offset_of!(Inbox, keys) + key_slot(key) * size_of::<u64>();
+        self.write_inbox(offset, &key.to_ne_bytes())
+    }
+
+    fn write_inbox(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        match self.read()?.status.inbox {
+            0 => Err(io::Error::other("its shim has not opened its inbox")),
+            inbox => (self.memory).write_all_at(bytes, inbox.wrapping_add(offset as u64)),
+        }
+    }
+
+    pub(super) fn forget_stacks(&self) -> io::Result<()> {
+        // The time is a value that no agent has written before.
+        self.write(
+            offset_of!(Control, requests.stack_epoch),
+            crate::clock::now(),
+        )
     }
 
     /// The engine itself goes last, so that the shim never starts it with other settings.

@@ -250,8 +250,14 @@ impl Attacher {
             .unwrap_or(Ok(Vec::new()))
     }
 
-    /// Finds what there is to probe among a process's mappings.
-    pub fn review(&mut self, process: &mut Process, policy: &Policy, now: u64) {
+    /// Finds what there is to probe among a process's mappings. `on_new_shim` comes before its probes.
+    pub fn review(
+        &mut self,
+        process: &mut Process,
+        policy: &Policy,
+        now: u64,
+        on_new_shim: impl Fn(ControlAddress),
+    ) {
         let Some(followed) = &mut process.followed else {
             return;
         };
@@ -283,6 +289,7 @@ impl Attacher {
                         .any(|(known, _)| known.is_same_as(&target))
                 {
                     target.control = ControlAddress::new(process.pid, mapping, &object);
+                    target.control.map(&on_new_shim);
                     let filtered = || {
                         crate::procfs::status_field(process.pid, "Seccomp")
                             .is_none_or(|mode| mode != "0")

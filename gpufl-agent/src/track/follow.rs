@@ -1,5 +1,7 @@
 //! What is done for a process that is followed: eBPF's entry for it, its probes, and its events.
 
+mod recognition;
+
 use std::sync::Arc;
 
 use foldhash::HashSet;
@@ -18,9 +20,11 @@ use super::known::Known;
 use super::process::Process;
 use super::throttle::Throttle;
 use super::unwind::{self, Page};
+use crate::clock;
 use crate::labels::Facts;
 use crate::probes::Tables;
 use crate::procfs;
+use crate::shim::{Message, Teacher};
 use crate::step::{Identity, Item, ProcessKey};
 
 /// What one process may make us remember of its stacks, code and ranges. Past it, all is forgotten
@@ -36,6 +40,8 @@ pub struct Followed {
     /// The generation before, which events in the ring may still name.
     previous: Option<Known>,
     blob_bytes: usize,
+    /// When an unknown stack key may next make the shim forget its stacks.
+    next_forget: u64,
     interpreter: Option<Arc<Interpreter>>,
     /// Whether the search for an interpreter is over.
     python_settled: bool,
@@ -54,6 +60,7 @@ pub struct Workshop {
     pub items: Vec<(ProcessKey, Item)>,
     attacher: Attacher,
     tables: Tables,
+    teacher: Teacher,
     unwinder: Unwinder,
     boot_id: String,
     started: u64,
@@ -65,7 +72,13 @@ pub struct Workshop {
 }
 
 impl Workshop {
-    pub fn new(policy: Policy, attacher: Attacher, tables: Tables, started: u64) -> Self {
+    pub fn new(
+        policy: Policy,
+        attacher: Attacher,
+        tables: Tables,
+        teacher: Teacher,
+        started: u64,
+    ) -> Self {
         let boot_id =
             std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         // Pids mean something only in a namespace.
@@ -75,6 +88,7 @@ impl Workshop {
             items: Vec::new(),
             attacher,
             tables,
+            teacher,
             unwinder: Unwinder::new(),
             boot_id: format!("{boot_id}{}", namespace.display()),
             started,
@@ -121,6 +135,7 @@ impl Workshop {
                 known: self.next_generation(),
                 previous: None,
                 blob_bytes: 0,
+                next_forget: 0,
                 interpreter: None,
                 python_settled: false,
                 sampled: false,
@@ -143,7 +158,9 @@ impl Workshop {
         if process.facts.opted_out && sampled {
             self.opt_out(process, now);
         } else if process.uses_gpu || self.policy.own_command {
-            self.attacher.review(process, &self.policy, now);
+            // Keys that another agent has confirmed mean nothing here.
+            let forget = |shim| self.teacher.send([shim], &Message::Forget);
+            self.attacher.review(process, &self.policy, now, forget);
             self.report_probes(process);
         }
         if process.uses_gpu && !process.ignored {
@@ -198,6 +215,11 @@ impl Workshop {
                 if process.announced {
                     self.items
                         .push((process.key, Item::Python(interpreter.clone())));
+                }
+                // Stacks that were taught before now were taught without their Python frames.
+                if followed.known.keys.bytes() > 0 {
+                    self.teacher.send(followed.probes.shims(), &Message::Forget);
+                    followed.known.keys.teach_again();
                 }
             }
             // A program that never uses the GPU is not worth a warning.
@@ -400,8 +422,11 @@ impl Workshop {
             return;
         };
         let mut old = std::mem::replace(&mut followed.known, self.next_generation());
-        followed.known.valid_since = crate::clock::now();
+        followed.known.valid_since = clock::now();
         old.withdraw(&mut self.tables);
+        if old.keys.bytes() > 0 {
+            self.teacher.send(followed.probes.shims(), &Message::Forget);
+        }
         // An unused generation must not push out one that events still name.
         if old.bytes() > 0 || followed.previous.is_none() {
             followed.previous = Some(old);

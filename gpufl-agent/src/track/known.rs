@@ -12,6 +12,7 @@ use gpufl_abi::maps::{
 };
 use gpufl_stacks::{Check, Stack};
 
+use super::keys::Keys;
 use super::unwind::passing;
 use crate::probes::Tables;
 use crate::step::NativeStack;
@@ -56,6 +57,7 @@ pub struct Known {
     pub generation: u32,
     /// Addresses meant something else before this time.
     pub valid_since: u64,
+    pub keys: Keys,
     leaves: Vec<Leaf>,
     nodes: Vec<Node>,
     edges: HashMap<(usize, u64), Child>,
@@ -71,6 +73,7 @@ impl Known {
         Self {
             generation,
             valid_since: 0,
+            keys: Keys::default(),
             leaves: Vec::new(),
             nodes: vec![root],
             edges: HashMap::default(),
@@ -83,7 +86,7 @@ impl Known {
     }
 
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + self.keys.bytes()
     }
 
     /// The stack that eBPF calls `id`.
@@ -94,6 +97,11 @@ impl Known {
                 .stack
                 .clone(),
         )
+    }
+
+    /// What tells that stack from any other. The instruction pointer stands first.
+    pub fn checks(&self, id: u32) -> Option<&[Check]> {
+        Some(&self.leaves.get((id as usize).checked_sub(1)?)?.checks)
     }
 
     /// Returns the same stack if it is known. Otherwise it adds this one, under `id`.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use cupti_sys::activity as sys;
 use cupti_sys::cupti::{MAX_LIMIT_REACHED, SUCCESS};
 use gpufl_abi::batch::{
-    Direction, DropReason, Execution, GraphReplay, Kernel, Memory, StacklessKernel, Transfer,
+    Direction, DropReason, Execution, Kernel, Memory, StacklessKernel, Transfer,
 };
 
 use super::Client;
@@ -15,7 +15,7 @@ use super::switches::Switches;
 use crate::batch::{Batch, Full};
 use crate::governor::gate::Verdict;
 use crate::governor::sieve::Sieve;
-use crate::{clock, driver, losses, probes};
+use crate::{clock, driver, losses, transport};
 
 /// Kernels that started before this are left out: an older CUPTI goes on recording them between
 /// agents, when their launches are not seen.
@@ -30,7 +30,7 @@ pub fn skip_kernels_before(time_ns: u64) {
 /// # Safety
 /// CUPTI must have filled `valid` bytes of `buffer`, and be done with it.
 pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize, lent_ns: u64) {
-    if valid == 0 || !probes::listening() {
+    if valid == 0 || !transport::listening() {
         return;
     }
     let (mut batch, mut sieve) = (Batch::new(), Sieve::new());
@@ -154,8 +154,6 @@ unsafe fn execution(record: *const sys::Record) -> Option<Execution> {
         sys::KIND_MEMCPY => read!(Memcpy),
         sys::KIND_PEER_COPY => read!(PeerCopy),
         sys::KIND_MEMSET => read!(Memset),
-        // SAFETY: the kind says which layout the record begins with.
-        sys::KIND_GRAPH_TRACE => Some(whole_replay(unsafe { &*record.cast() })),
         _ => None,
     }
 }
@@ -172,11 +170,6 @@ unsafe fn write(
         match (*record).kind {
             sys::KIND_KERNEL | sys::KIND_CONCURRENT_KERNEL => {
                 return write_kernel(batch, &*record.cast(), verdict);
-            }
-            sys::KIND_GRAPH_TRACE => {
-                let execution = whole_replay(&*record.cast());
-                announce(batch, execution.device)?;
-                return batch.event(&GraphReplay { execution }, b"");
             }
             sys::KIND_MEMCPY => {
                 let record = &*record.cast::<sys::Memcpy>();
@@ -247,18 +240,6 @@ unsafe fn write_kernel(
     match verdict {
         Verdict::Stackless => batch.event(&StacklessKernel { kernel }, b""),
         _ => batch.event(&kernel, b""),
-    }
-}
-
-fn whole_replay(record: &sys::GraphTrace) -> Execution {
-    Execution {
-        start_ns: record.start,
-        end_ns: record.end,
-        graph_node: 0,
-        correlation: record.correlation_id,
-        device: record.device_id,
-        stream: record.stream_id,
-        graph: record.graph_id,
     }
 }
 

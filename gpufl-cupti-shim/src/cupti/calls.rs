@@ -15,11 +15,11 @@ use gpufl_abi::call::{Call, Kind, flags};
 
 use super::replays::{self, Replay};
 use super::routes::{self, Blocks, Role, Route};
-use super::{Client, graphs, switches, whole};
+use super::{Client, graphs, switches};
 use crate::governor::gate::{self, Verdict};
 use crate::governor::meter;
 use crate::traffic::{Pass, TRANSFERS};
-use crate::{clock, control, driver, engines, guard, nvtx, probes};
+use crate::{clock, control, driver, engines, guard, nvtx, stacks};
 
 /// The most pageable bytes that the driver takes for the GPU without making the thread wait.
 const STAGED_BYTES: u64 = 64 * 1024;
@@ -103,7 +103,6 @@ unsafe fn on_api(id: u32, data: &ApiData) {
             let transfer = route.may_transfer().then(|| TRANSFERS.enter());
             if matches!(route.role, Role::Graph(_)) {
                 graphs::begin();
-                whole::begin_building();
             }
             let is_traced = || {
                 if gate::is_engaged() {
@@ -145,9 +144,6 @@ unsafe fn on_api(id: u32, data: &ApiData) {
             }
             if let Some(pass) = call.transfer {
                 TRANSFERS.leave(pass);
-            }
-            if matches!(call.route.role, Role::Graph(_)) {
-                whole::end_building();
             }
             // SAFETY: at exit, `result` points to the function's `CUresult`.
             let succeeded = unsafe { data.result.as_ref() } == Some(&SUCCESS);
@@ -216,7 +212,7 @@ unsafe fn on_success(route: &Route, data: &ApiData, start_ns: u64) {
         args[0] = gate::window().into();
     }
     meter::note_return(data.correlation_id, start_ns + duration_ns);
-    probes::send_call(&Call {
+    let call = Call {
         flags: bits,
         weight: if weight > 1 { weight.into() } else { 0 },
         api: route.api,
@@ -226,7 +222,11 @@ unsafe fn on_success(route: &Route, data: &ApiData, start_ns: u64) {
         ranges: nvtx::path_address(),
         args,
         ..new_call(route.kind)
-    });
+    };
+    match route.kind.has_stack_key() {
+        true => stacks::report(call, start_ns + duration_ns),
+        false => stacks::report_by_probe(call),
+    }
     meter::note_probe(start_ns + duration_ns);
 }
 

@@ -15,7 +15,7 @@ use gpufl_abi::call::{Call, Kind, flags};
 
 use super::Client;
 use super::calls::new_call;
-use crate::{Map, driver, guard, new_map, nvtx, probes};
+use crate::{Map, driver, guard, new_map, nvtx, stacks};
 
 /// The most nodes remembered for updates, over all executable graphs.
 const MAX_REMEMBERED: usize = 4 << 20;
@@ -99,7 +99,7 @@ impl Event {
             _ => call.flags = flags::NO_STACK,
         }
         if node != NO_NODE {
-            probes::send_call(&call);
+            stacks::report_by_probe(call);
         }
     }
 }

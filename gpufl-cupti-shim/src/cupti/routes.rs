@@ -97,7 +97,7 @@ fn role(api: api::Api) -> Role {
 
 fn copy_role(variant: &str) -> Role {
     let shape = variant.trim_end_matches("Async");
-    let is_linear = matches!(shape, "" | "HtoD" | "DtoH" | "DtoD");
+    let is_linear = matches!(shape, "" | "HtoD" | "DtoH" | "DtoD" | "WithAttributes");
     let stays_on_gpus = matches!(shape, "DtoD" | "DtoA" | "AtoD" | "AtoA" | "Peer" | "3DPeer");
     let blocks = match (stays_on_gpus, shape == variant, is_linear) {
         (false, true, _) => Blocks::Always,
@@ -130,6 +130,7 @@ mod tests {
             ("DtoHAsync", Blocks::OnPageable, true),
             ("PeerAsync", Blocks::Never, false),
             ("BatchAsync", Blocks::Never, false),
+            ("WithAttributesAsync", Blocks::OnPageable, true),
         ] {
             assert_eq!(
                 copy_role(variant),

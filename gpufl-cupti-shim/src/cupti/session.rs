@@ -15,7 +15,7 @@ use gpufl_abi::control::Tracing;
 
 use super::activity::skip_kernels_before;
 use super::kinds::{IfBusy, Kinds, TRANSFER_KINDS};
-use super::{Client, buffers, calls, graphs, install_advice, replays, switches, whole};
+use super::{Client, buffers, calls, graphs, install_advice, replays, switches};
 use crate::{clock, control, driver, engines, losses, status};
 
 const RESOURCE_CALLBACKS: [u32; 5] = [
@@ -293,7 +293,6 @@ impl Session {
 
     fn disable(&mut self, kept: Option<u32>, if_busy: IfBusy) -> bool {
         engines::stop();
-        whole::forbid();
         let Some(had_activity) = self.kinds.remove(kept, if_busy) else {
             return false;
         };

@@ -198,7 +198,7 @@ pub(super) fn follow(plan: Plan) {
     let (mut control, now) = (guard::lock(&CONTROL), clock::monotonic());
     let verdict = match plan {
         Plan::Exact => Verdict::EXACT,
-        Plan::Stacks(share) | Plan::Graphs(share) => {
+        Plan::Stacks(share) => {
             STACK_SHARE.store((share * f64::from(u32::MAX)) as u32, Relaxed);
             if now - control.halved_ns >= RECENT_NS {
                 control.halved_ns = now;

@@ -13,12 +13,8 @@ const LEAST_STACK_SHARE: f64 = 1.0 / 64.0;
 const LEAST_ROOM: f64 = 0.25;
 /// Windows then take this much of it on top.
 const WINDOW_SHARE_OVER_BUDGET: f64 = 0.5;
-/// While graphs are traced whole, this share of the time is traced by node, to split the rest.
-pub const NODE_SHARE: f64 = 0.1;
 /// A graph that was once traced by node keeps this much of that cost, even with CUPTI off.
 const NODE_RESIDUE: f64 = 0.2;
-/// Where no plan holds the budget, graphs keep their nodes unless that leaves only this much.
-const WORTH_WHOLE_GRAPHS: f64 = 0.75;
 pub const MAX_WEIGHT: u8 = 250;
 const SHORT_WINDOW_SECONDS: f64 = 0.02;
 /// A total can be off by one cycle's calls, so windows get shorter still before cycles get longer.
@@ -64,7 +60,6 @@ impl Cost {
 /// The ways of thinning that this process's CUPTI allows.
 #[derive(Clone, Copy, Debug)]
 pub struct Means {
-    pub whole_graphs: bool,
     pub windows: bool,
 }
 
@@ -74,8 +69,6 @@ pub enum Plan {
     Exact,
     /// Every record, and a stack for this share of the launches of frequent kernels.
     Stacks(f64),
-    /// The same, but that graphs are traced whole outside short windows.
-    Graphs(f64),
     Windows(Windows),
 }
 
@@ -93,19 +86,13 @@ impl Plan {
                 LEAST_STACK_SHARE
             })
         };
-        let [stacks, graphs] = [Self::Stacks, Self::Graphs].map(|plan| plan(LEAST_STACK_SHARE));
+        let stacks = Self::Stacks(LEAST_STACK_SHARE);
         if holds(Self::Exact) {
             Self::Exact
         } else if holds(stacks) {
             with_most_stacks(Self::Stacks)
-        } else if means.whole_graphs && holds(graphs) {
-            with_most_stacks(Self::Graphs)
         } else if means.windows {
             Self::Windows(windows(cost, budget, before))
-        } else if means.whole_graphs
-            && graphs.overhead(cost) < WORTH_WHOLE_GRAPHS * stacks.overhead(cost)
-        {
-            with_most_stacks(Self::Graphs)
         } else {
             with_most_stacks(Self::Stacks)
         }
@@ -116,9 +103,6 @@ impl Plan {
             + match self {
                 Self::Exact => cost.records + cost.by_node() + cost.stacks,
                 Self::Stacks(share) => cost.records + cost.by_node() + cost.stacks * share,
-                Self::Graphs(share) => {
-                    cost.records + cost.by_node() * NODE_SHARE + cost.stacks * share
-                }
                 Self::Windows(windows) => {
                     cost.in_window(windows.calls()) / f64::from(windows.weight)
                 }
@@ -129,7 +113,6 @@ impl Plan {
         match self {
             Self::Exact => Thinning::None,
             Self::Stacks(_) => Thinning::Stacks,
-            Self::Graphs(_) => Thinning::Graphs,
             Self::Windows(_) => Thinning::Windows,
         }
     }
@@ -191,14 +174,8 @@ mod tests {
     use super::*;
 
     const BUDGET: f64 = 0.02;
-    const ALL: Means = Means {
-        whole_graphs: true,
-        windows: true,
-    };
-    const OLD: Means = Means {
-        windows: false,
-        ..ALL
-    };
+    const ALL: Means = Means { windows: true };
+    const OLD: Means = Means { windows: false };
 
     fn cost(calls_per_second: f64) -> Cost {
         Cost {
@@ -225,27 +202,6 @@ mod tests {
         }
         seen.dedup();
         assert_eq!(seen, [Thinning::None, Thinning::Stacks, Thinning::Windows]);
-    }
-
-    #[test]
-    fn graphs_go_whole_before_windows_and_in_their_place() {
-        let thinning = |nodes, means| {
-            let cost = Cost {
-                nodes,
-                ..cost(500.0)
-            };
-            Plan::choose(&cost, BUDGET, means, Plan::Exact).thinning()
-        };
-        assert_eq!(thinning(0.01, ALL), Thinning::None);
-        assert_eq!(thinning(0.04, ALL), Thinning::Graphs);
-        assert_eq!(thinning(0.09, ALL), Thinning::Windows);
-        assert_eq!(thinning(0.09, OLD), Thinning::Graphs);
-        let never_whole = |means| Means {
-            whole_graphs: false,
-            ..means
-        };
-        assert_eq!(thinning(0.04, never_whole(ALL)), Thinning::Windows);
-        assert_eq!(thinning(0.09, never_whole(OLD)), Thinning::Stacks);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use super::names::{Handle, Names};
 use super::{capture, stack};
 use crate::batch::Batch;
 use crate::tracer::FLUSH_NS;
-use crate::{Map, clock, guard, losses, new_map, probes};
+use crate::{Map, clock, guard, losses, new_map, transport};
 
 /// The most entries in each of the tables below.
 const MAX_ENTRIES: usize = 1 << 14;
@@ -89,7 +89,7 @@ impl Opened {
             clock::now()
         };
         self.range.end_thread = stack::thread_id();
-        if probes::listening() && !(self.opened_outside_capture && capture::is_outside()) {
+        if transport::listening() && !(self.opened_outside_capture && capture::is_outside()) {
             lock().add_range(&self, name);
         }
         self.abandon();
@@ -163,7 +163,7 @@ impl Shared {
 
     /// Repeats the resources' names to an agent that has just come.
     pub fn follow_agent(&mut self) {
-        let had_agent = std::mem::replace(&mut self.had_agent, probes::listening());
+        let had_agent = std::mem::replace(&mut self.had_agent, transport::listening());
         match (had_agent, self.had_agent) {
             (false, true) => {
                 for (&key, &(domain, name)) in &self.resources {

@@ -38,13 +38,24 @@ thread_local! {
     static THREAD_ID: Cell<u32> = const { Cell::new(0) };
 }
 
-/// The address of this thread's `RangePath`, or zero while no range is open.
+/// The address of this thread's `RangePath`. eBPF keeps it for the thread's CPU samples.
 #[inline(always)]
 pub fn path_address() -> u64 {
-    PATH.with(|path| match path.get().hash {
-        0 => 0,
-        _ => path.as_ptr().expose_provenance() as u64,
-    })
+    PATH.with(|path| path.as_ptr().expose_provenance() as u64)
+}
+
+/// Shows the hash and the text of this thread's open ranges.
+pub fn with_path<T>(read: impl FnOnce(u64, &[u8]) -> T) -> T {
+    let path = PATH.get();
+    let text = match path.hash {
+        0 => &[][..],
+        // SAFETY: the text is the stack's, which only this thread's next push or pop changes.
+        _ => unsafe {
+            let start = std::ptr::with_exposed_provenance(path.text as usize);
+            std::slice::from_raw_parts(start, path.len as usize)
+        },
+    };
+    read(path.hash, text)
 }
 
 /// What tells this thread's open ranges from any others.
@@ -88,7 +99,7 @@ pub fn pop(domain: Handle) {
 /// Forgets the open ranges when no agent listens, since pushes and pops now go unseen.
 #[inline]
 pub fn lapse() {
-    if path_address() != 0 {
+    if path_hash() != 0 {
         with_stack(|stack| {
             stack
                 .pushed
@@ -102,7 +113,7 @@ pub fn lapse() {
 /// Leaves the open ranges to the parent, after a fork.
 pub fn disown() {
     THREAD_ID.set(0);
-    if path_address() != 0 {
+    if path_hash() != 0 {
         with_stack(Stack::clear);
     }
 }

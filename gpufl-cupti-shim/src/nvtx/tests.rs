@@ -1,11 +1,11 @@
 use std::ffi::CString;
 
 use cupti_sys::nvtx::{MESSAGE_ASCII as A, MESSAGE_UNICODE as W};
-use gpufl_abi::call::{MAX_RANGE_PATH, RangePath};
+use gpufl_abi::call::MAX_RANGE_PATH;
 
 use super::event::{self, MAX_NAME};
 use super::names::{Handle, Names};
-use super::{api, lock, path_address, stack};
+use super::{api, lock, path_hash, stack, with_path};
 
 fn push(domain: Handle, name: &str) {
     let name = CString::new(name).unwrap();
@@ -15,14 +15,7 @@ fn push(domain: Handle, name: &str) {
 
 /// The path as eBPF reads it, with `/` for NUL.
 fn path() -> String {
-    // SAFETY: a path and its text are valid until this thread's next push or pop.
-    let text = unsafe {
-        let path = (path_address() as *const RangePath).as_ref();
-        path.map_or(&[][..], |path| {
-            std::slice::from_raw_parts(path.text as _, path.len as _)
-        })
-    };
-    String::from_utf8_lossy(text).replace('\0', "/")
+    with_path(|_, text| String::from_utf8_lossy(text).replace('\0', "/"))
 }
 
 #[test]
@@ -39,7 +32,7 @@ fn each_domain_nests_by_itself() {
     api::domain_pop(Handle::DEFAULT);
     assert_eq!(path(), "/step/");
     stack::lapse();
-    assert_eq!(path_address(), 0);
+    assert_eq!(path_hash(), 0);
 }
 
 #[test]

@@ -1,21 +1,15 @@
 //! Names code objects, and sends their parts while they are sure to be alive.
 
-use gpufl_abi::python::MAX_FRAMES;
+use gpufl_abi::mix;
+use gpufl_abi::python::string_state::{self, ASCII, COMPACT};
+use gpufl_abi::python::{DIGEST_BYTES, MAX_FRAMES};
 use gpufl_abi::ring::{Content, MAX_BLOB};
 
-use crate::memory::{self, at_most, copy_user, mix};
+use crate::memory::{self, at_most, copy_user};
 use crate::output::{self, NO_ROOM, SENT_OK, UNREADABLE};
 use crate::scratch::Scratch;
 
 const MAX_STRING_BYTES: usize = 1024;
-/// How much of the end of a name, file or line table goes into a key.
-const DIGEST_BYTES: usize = 48;
-
-/// The bits of a string's `state`.
-const KIND_SHIFT: u64 = 2;
-const KIND_MASK: u64 = 7;
-const COMPACT: u64 = 1 << 5;
-const ASCII: u64 = 1 << 6;
 
 /// The content of a string or a bytes object.
 struct Span {
@@ -30,7 +24,7 @@ fn string(scratch: &mut Scratch, object: u64) -> Option<Span> {
     scratch.load(object, usize::from(scratch.walk.layout.string_state) + 4)?;
     let layout = &scratch.walk.layout;
     let state = scratch.word(layout.string_state);
-    let width = state >> KIND_SHIFT & KIND_MASK;
+    let width = string_state::width(state);
     let data = if state & ASCII != 0 {
         layout.string_ascii_data
     } else {

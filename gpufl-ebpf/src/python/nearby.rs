@@ -1,10 +1,11 @@
 //! Spares reads of the process, which are most of a walk's cost. Nothing here outlasts one walk, during
 //! which the thread's frames and their code objects cannot change.
 
+use gpufl_abi::mix;
 use gpufl_abi::python::{MAX_FRAMES, Style};
 use gpufl_abi::ring::PAGE_BYTES;
 
-use crate::memory::{self, at_most, copy_user, mix};
+use crate::memory::{self, at_most, copy_user};
 use crate::scratch::Scratch;
 
 const CHUNK_BYTES: usize = 1024;

@@ -105,8 +105,6 @@ impl Merge<'_> {
 
     /// The interpreter, if the frame at `index` is its own.
     fn own_frame(&self, index: usize) -> Option<&Interpreter> {
-        let file = self.native[index].module.as_ref()?.file()?;
-        self.interpreter
-            .filter(|interpreter| interpreter.file == file.id())
+        (self.interpreter).filter(|interpreter| interpreter.owns(&self.native[index]))
     }
 }

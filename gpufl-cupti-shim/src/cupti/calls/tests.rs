@@ -3,7 +3,7 @@ use std::ptr::{null, null_mut};
 use gpufl_abi::api::APIS;
 
 use super::*;
-use crate::probes::sent::CALLS;
+use crate::transport::sent::CALLS;
 
 /// Plays one side of a driver call.
 fn site<P>(symbol: &str, site: u32, result: u32, params: &P) {

@@ -55,7 +55,7 @@ fn nodes_are_linked_under_the_ids_that_they_end_with() {
     assert_eq!(outcome.clones, expected);
     assert_eq!(outcome.destroyed, []);
     outcome.send();
-    assert_eq!(probes::sent::CALLS.take().len(), 3);
+    assert_eq!(crate::transport::sent::CALLS.take().len(), 3);
 }
 
 #[test]

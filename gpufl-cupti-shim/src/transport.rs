@@ -1,6 +1,6 @@
-//! The two probes: all that leaves the process.
+//! All that leaves the process goes through here, as two USDT probes.
 
-use gpufl_abi::call::Call;
+use gpufl_abi::call::CallProbe;
 
 usdt::probe!(gpufl:call(address));
 usdt::probe!(gpufl:batch(address, len));
@@ -11,13 +11,13 @@ pub fn listening() -> bool {
     cfg!(test) || batch::enabled()
 }
 
-/// Reports a call. It is inlined, since every frame here is a frame to unwind on every launch.
+/// Reports a call, and has the calling thread's stack taken.
 #[inline(always)]
-pub fn send_call(record: &Call) {
+pub fn send_call(probe: &CallProbe) {
     #[cfg(test)]
-    sent::CALLS.with_borrow_mut(|calls| calls.push(*record));
+    sent::CALLS.with_borrow_mut(|calls| calls.push(probe.call));
     if call::enabled() {
-        call::fire(std::ptr::from_ref(record).expose_provenance());
+        call::fire(std::ptr::from_ref(probe).expose_provenance());
     }
 }
 
@@ -34,8 +34,10 @@ pub fn send_batch(bytes: &[u8]) {
 pub mod sent {
     use std::cell::RefCell;
 
+    use gpufl_abi::call::Call;
+
     thread_local! {
-        pub static CALLS: RefCell<Vec<super::Call>> = const { RefCell::new(Vec::new()) };
+        pub static CALLS: RefCell<Vec<Call>> = const { RefCell::new(Vec::new()) };
         pub static BATCHES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
     }
 }
