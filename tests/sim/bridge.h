@@ -20,10 +20,13 @@ struct sim_call {
     const struct sim_hooks *hooks;
     uint32_t correlation;
     uint64_t correlation_data;
-    bool is_traced_transfer;
+    /* How many times CUPTI had been finalized at entry. */
+    uint32_t generation;
+    /* A bit for each kind of record that the call can make, and that was enabled at entry. */
+    uint64_t kinds;
 };
 
-enum sim_work_kind { SIM_KERNEL, SIM_COPY, SIM_MEMSET, SIM_REPLAY };
+enum sim_work_kind { SIM_KERNEL, SIM_COPY, SIM_MEMSET };
 
 /* Something for the GPU to do. Its times are known as soon as it is queued. */
 struct sim_work {
@@ -63,9 +66,7 @@ struct sim_hooks {
     void (*leave)(struct sim_call *, struct sim_handle *context);
     void (*resource)(uint32_t cbid, const struct sim_resource *);
     /* Returns whether the work was traced. */
-    bool (*work)(const struct sim_work *);
-    /* Whether a replay that begins now has one record, in place of those of its nodes. */
-    bool (*traces_graphs_whole)(void);
+    bool (*work)(const struct sim_call *, const struct sim_work *);
 };
 
 /* What the driver gives CUPTI. */
@@ -73,7 +74,8 @@ struct sim_driver {
     struct sim_handle *(*stream)(void *context, void *stream, bool per_thread);
     struct sim_handle *(*context)(void);
     bool (*initializing_elsewhere)(void);
-    void (*finalize)(void);
+    bool (*is_capturing)(void);
+    void (*detach)(bool breaks_graphs);
 };
 
 typedef const struct sim_driver *sim_attach_fn(const struct sim_hooks *);
@@ -90,6 +92,11 @@ static inline uint64_t sim_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+static inline void sim_wait_until(uint64_t time) {
+    struct timespec until = {time / 1000000000, time % 1000000000};
+    while (sim_now() < time) clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &until, NULL);
 }
 
 static inline uint64_t sim_setting(const char *variable, uint64_t otherwise) {

@@ -34,12 +34,19 @@ struct CUfunc_st {
 extern pthread_mutex_t sim_lock;
 extern _Thread_local CUcontext sim_current;
 extern int sim_visible_count;
-extern atomic_bool sim_finalized;
+/* How many streams are in capture. */
+extern atomic_int sim_captures;
+
+/* The time from one cuptiFinalize to the next. None is ever freed. */
+struct sim_stay {
+    /* Whether its end freed buffers that the graphs traced in it still point at. */
+    atomic_bool broke_graphs;
+};
+extern struct sim_stay *_Atomic sim_stay;
 
 CUresult sim_enter(struct sim_call *);
 CUresult sim_leave(struct sim_call *, CUresult);
 void sim_resource(uint32_t cbid, struct sim_resource);
-bool sim_traces_graphs_whole(void);
 int sim_physical_device(CUdevice);
 
 /* The stream that a handle stands for, or NULL if the thread has no context. */
@@ -49,7 +56,6 @@ void sim_init_stream(CUstream, CUcontext);
 CUresult sim_submit(struct sim_call *, CUstream, struct sim_work *);
 /* Queues work, and returns whether CUPTI traced it. */
 bool sim_run(struct sim_call *, CUstream, struct sim_work *);
-void sim_wait_until(uint64_t time);
 
 struct sim_work sim_kernel(CUfunction, const unsigned dimensions[6], unsigned shared, void **params);
 CUgraphNode sim_add_node(CUgraph, const struct sim_work *);

@@ -19,7 +19,8 @@ struct CUgraph_st {
 struct CUgraphExec_st {
     struct sim_handle handle;
     CUgraph graph;
-    bool was_traced, can_be_whole, children_are_conditional;
+    struct sim_stay *traced_in;
+    bool children_are_conditional;
 };
 
 /* Which of the first 64 ids are taken, when ids are reused. */
@@ -104,12 +105,15 @@ static void destroy_graph(CUgraph graph) {
 static CUresult begin_capture(CUstream stream) {
     if (!stream || stream == &stream->context->default_stream)
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    return stream->capture ? CUDA_ERROR_ILLEGAL_STATE : OK(stream->capture = new_graph());
+    if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
+    sim_captures++;
+    return OK(stream->capture = new_graph());
 }
 
 static CUresult end_capture(CUstream stream, CUgraph *graph) {
     if (!stream || !stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
     *graph = stream->capture;
+    sim_captures--;
     return OK(stream->capture = NULL);
 }
 
@@ -157,7 +161,6 @@ static CUgraphExec instantiate(CUgraph graph) {
     CUgraphExec exec = calloc(1, sizeof *exec);
     exec->graph = clone_graph(graph);
     exec->handle = exec->graph->handle;
-    exec->can_be_whole = sim_traces_graphs_whole();
     exec->children_are_conditional = sim_setting("CUDA_SIM_CONDITIONAL_CHILDREN", 0);
     rearrange(exec->graph, &(uint64_t){exec->handle.id << 32 | graph->count}, false);
     sim_resource(CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED,
@@ -226,7 +229,8 @@ static void run_graph(struct sim_call *call, CUgraphExec exec, CUgraph graph, CU
         work.graph = exec->handle.id;
         work.node = node->handle.id;
         if (!node->child) {
-            exec->was_traced |= sim_run(call, stream, &work);
+            struct sim_stay *stay = sim_stay;
+            if (sim_run(call, stream, &work)) exec->traced_in = stay;
             continue;
         }
         /* The records of a conditional node's body have no correlation id. */
@@ -236,23 +240,10 @@ static void run_graph(struct sim_call *call, CUgraphExec exec, CUgraph graph, CU
     }
 }
 
-static void run_whole(struct sim_call *call, CUgraphExec exec, CUstream stream) {
-    if (!exec->can_be_whole) abort(); /* The real CUPTI reads through a null pointer. */
-    struct sim_call untraced = *call;
-    untraced.hooks = NULL;
-    struct sim_work replay = {.kind = SIM_REPLAY, .graph = exec->handle.id};
-    sim_run(&untraced, stream, &replay);
-    run_graph(&untraced, exec, exec->graph, stream);
-    replay.end = stream->idle_at;
-    call->hooks->work(&replay);
-}
-
 CUresult sim_replay(struct sim_call *call, CUgraphExec exec, CUstream stream) {
     if (!stream) return CUDA_ERROR_INVALID_CONTEXT;
     if (stream->capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    /* A graph that was traced points at buffers that cuptiFinalize frees. */
-    if (exec->was_traced && sim_finalized) return CUDA_ERROR_LAUNCH_FAILED;
-    if (call->hooks && call->hooks->traces_graphs_whole()) return OK(run_whole(call, exec, stream));
+    if (exec->traced_in && exec->traced_in->broke_graphs) return CUDA_ERROR_LAUNCH_FAILED;
     return OK(run_graph(call, exec, exec->graph, stream));
 }
 

@@ -6,7 +6,8 @@
 
 pthread_mutex_t sim_lock = PTHREAD_MUTEX_INITIALIZER;
 int sim_visible_count;
-atomic_bool sim_finalized;
+atomic_int sim_captures;
+struct sim_stay *_Atomic sim_stay = &(struct sim_stay){0};
 
 static const struct sim_hooks *_Atomic hooks;
 static int physical[MAX_DEVICES];
@@ -79,11 +80,6 @@ void sim_resource(uint32_t cbid, struct sim_resource resource) {
     if (cupti) cupti->resource(cbid, &resource);
 }
 
-bool sim_traces_graphs_whole(void) {
-    const struct sim_hooks *cupti = hooks;
-    return cupti && cupti->traces_graphs_whole();
-}
-
 static struct sim_handle *context_handle(void) { return (struct sim_handle *)sim_current; }
 
 static struct sim_handle *stream_handle(void *context, void *stream, bool per_thread) {
@@ -92,11 +88,17 @@ static struct sim_handle *stream_handle(void *context, void *stream, bool per_th
 
 static bool initializing_elsewhere(void) { return initializing && !initializing_here; }
 
-static void finalize(void) { sim_finalized = true; }
+static bool is_capturing(void) { return sim_captures > 0; }
+
+static void detach(bool breaks_graphs) {
+    hooks = NULL;
+    sim_stay->broke_graphs = breaks_graphs;
+    sim_stay = calloc(1, sizeof *sim_stay);
+}
 
 const struct sim_driver *cuSimAttach(const struct sim_hooks *cupti) {
     static const struct sim_driver driver = {stream_handle, context_handle, initializing_elsewhere,
-                                             finalize};
+                                             is_capturing, detach};
     hooks = cupti;
     return &driver;
 }

@@ -10,11 +10,6 @@ struct CUevent_st {
 
 static uint64_t later(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
-void sim_wait_until(uint64_t time) {
-    struct timespec until = {time / 1000000000, time % 1000000000};
-    while (sim_now() < time) clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &until, NULL);
-}
-
 void sim_init_stream(CUstream stream, CUcontext context) {
     /* The real ids also start at 7. */
     static atomic_uint next_id = 7;
@@ -50,7 +45,7 @@ bool sim_run(struct sim_call *call, CUstream stream, struct sim_work *work) {
     work->device = stream->handle.device;
     work->context = stream->context->handle.id;
     work->stream = stream->handle.id;
-    return call->hooks && call->hooks->work(work);
+    return call->hooks && call->hooks->work(call, work);
 }
 
 CUresult sim_submit(struct sim_call *call, CUstream stream, struct sim_work *work) {
@@ -69,6 +64,7 @@ static CUresult create(CUstream *stream) {
 static CUresult destroy(CUstream stream) {
     sim_resource(CUPTI_CBID_RESOURCE_STREAM_DESTROY_STARTING,
                  (struct sim_resource){.stream = stream});
+    sim_captures -= !!stream->capture;
     return OK(free(stream));
 }
 

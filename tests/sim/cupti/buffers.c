@@ -106,6 +106,20 @@ static void flush(bool forced) {
     pthread_mutex_unlock(&lock);
 }
 
+/* Buffers that are still lent never go back, and their records are lost. */
+void sim_reset_buffers(void) {
+    pthread_mutex_lock(&lock);
+    request = NULL;
+    for (struct buffer *buffer; (buffer = oldest); free(buffer)) {
+        oldest = buffer->newer;
+        free(buffer->works);
+    }
+    pthread_mutex_unlock(&lock);
+    /* The worker may be in the middle of giving some back. */
+    if (complete) flush(false);
+    complete = NULL;
+}
+
 static void in_forked_child(void) { forked = true; }
 
 static void start_worker(void) {
@@ -184,10 +198,4 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
     if (sim_no_flush) sim_misuse("a flush from a buffer or resource callback");
     if (!complete) return CUPTI_ERROR_INVALID_OPERATION;
     return OK(flush(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED));
-}
-
-/* The worker already returns full buffers promptly, and a period makes it return no others. */
-CUptiResult cuptiActivityFlushPeriod(uint32_t milliseconds) {
-    CALLED();
-    return CUPTI_SUCCESS;
 }

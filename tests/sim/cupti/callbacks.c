@@ -1,14 +1,17 @@
-/* The one subscriber, and its callbacks. */
+/* Attaching to the driver and leaving it, the one subscriber, and its callbacks. */
 #include <dlfcn.h>
 
 #include "profiler.h"
 
 /* More than any header's count of callbacks in a domain. */
 enum { MAX_CBID = 2048 };
+/* The API version of CUDA 12.6, the first whose cuptiFinalize can leave traced graphs working. */
+enum { KEEPS_GRAPHS_FROM = 24 };
 
 const struct sim_driver *sim_driver;
 _Thread_local int sim_no_flush;
-atomic_int sim_launching, sim_replaying, sim_transferring;
+atomic_int sim_launching;
+atomic_uint sim_generation;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* A subscriber is never freed, since another thread may be about to call it. */
@@ -19,7 +22,10 @@ struct CUpti_Subscriber_st {
 };
 static _Atomic CUpti_SubscriberHandle subscriber;
 static atomic_uint next_correlation;
-static _Thread_local bool in_callback;
+static _Thread_local bool in_callback, in_exit_callback;
+static atomic_bool is_attached;
+/* No driver call begins before this time, since cuptiFinalize is waiting for the GPU. */
+static _Atomic uint64_t stopped_until;
 
 static CUpti_SubscriberHandle listener(CUpti_CallbackDomain domain, uint32_t cbid) {
     CUpti_SubscriberHandle now = subscriber;
@@ -49,29 +55,26 @@ static void api_callback(struct sim_call *call, struct sim_handle *context,
         .correlationData = &call->correlation_data,
         .correlationId = call->correlation,
     };
+    in_exit_callback = site == CUPTI_API_EXIT;
     call_back(to, CUPTI_CB_DOMAIN_DRIVER_API, call->cbid, &data);
-}
-
-static bool is_replay(const struct sim_call *call) {
-    return call->cbid == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch ||
-           call->cbid == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch_ptsz;
+    in_exit_callback = false;
 }
 
 static void enter(struct sim_call *call, struct sim_handle *context) {
+    if (stopped_until) sim_wait_until(stopped_until);
+    call->generation = sim_generation;
     call->correlation = next_correlation++;
     api_callback(call, context, CUPTI_API_ENTER);
     sim_launching += !!call->symbol;
-    sim_replaying += is_replay(call);
-    bool is_transfer = !strncmp(call->name, "cuMemcpy", 8) || !strncmp(call->name, "cuMemset", 8);
-    sim_transferring += call->is_traced_transfer = is_transfer && sim_traces_transfers();
+    sim_begin_records(call);
 }
 
-/* A subscriber that arrives during a call gets its exit with no entry. */
+/* A subscriber that arrives during a call gets its exit with no entry. A call that outlasts a
+ * cuptiFinalize has no exit. */
 static void leave(struct sim_call *call, struct sim_handle *context) {
     sim_launching -= !!call->symbol;
-    sim_replaying -= is_replay(call);
-    sim_transferring -= call->is_traced_transfer;
-    api_callback(call, context, CUPTI_API_EXIT);
+    sim_end_records(call);
+    if (call->generation == sim_generation) api_callback(call, context, CUPTI_API_EXIT);
 }
 
 static void resource(uint32_t cbid, const struct sim_resource *subject) {
@@ -96,18 +99,43 @@ static void resource(uint32_t cbid, const struct sim_resource *subject) {
 }
 
 static void attach(void) {
-    static const struct sim_hooks hooks = {enter, leave, resource, sim_trace, sim_graphs_whole};
+    static const struct sim_hooks hooks = {enter, leave, resource, sim_trace};
     void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
     sim_attach_fn *attach_to = cuda ? dlsym(cuda, "cuSimAttach") : NULL;
-    next_correlation = sim_setting("CUDA_SIM_FIRST_CORRELATION", 1);
-    if (attach_to) sim_driver = attach_to(&hooks);
+    next_correlation = sim_generation ? 1 : sim_setting("CUDA_SIM_FIRST_CORRELATION", 1);
+    if (attach_to) sim_driver = attach_to(&hooks), is_attached = true;
 }
 
 CUptiResult sim_attach(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (sim_faults.too_old) return CUPTI_ERROR_INVALID_DEVICE;
-    pthread_once(&once, attach);
+    if (is_attached) return CUPTI_SUCCESS;
+    pthread_mutex_lock(&lock);
+    if (!is_attached) attach();
+    pthread_mutex_unlock(&lock);
     return sim_driver ? CUPTI_SUCCESS : CUPTI_ERROR_NOT_INITIALIZED;
+}
+
+static void detach(void) {
+    if (sim_driver->is_capturing()) sim_misuse("cuptiFinalize during a stream capture");
+    sim_wait_until(stopped_until = sim_traced_until);
+    stopped_until = 0;
+    subscriber = NULL;
+    sim_generation++;
+    sim_driver->detach(!in_exit_callback || sim_version() < KEEPS_GRAPHS_FROM);
+    sim_reset_records();
+    sim_reset_buffers();
+    is_attached = false;
+}
+
+/* Of several threads that call it at once, one does the work and the others wait for it. */
+CUptiResult cuptiFinalize(void) {
+    static pthread_mutex_t finalizing = PTHREAD_MUTEX_INITIALIZER;
+    CALLED();
+    if (sim_no_flush) sim_misuse("cuptiFinalize from a buffer or resource callback");
+    pthread_mutex_lock(&finalizing);
+    if (is_attached) detach();
+    sim_reset_settings();
+    return OK(pthread_mutex_unlock(&finalizing));
 }
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *out, CUpti_CallbackFunc callback, void *data) {
@@ -156,11 +184,12 @@ CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle handle,
     return CUPTI_SUCCESS;
 }
 
-CUptiResult cuptiFinalize(void) {
-    CALLED();
-    subscriber = NULL;
-    if (sim_driver) sim_driver->finalize();
-    return CUPTI_SUCCESS;
+CUptiResult cuptiGetCallbackState(uint32_t *enable, CUpti_SubscriberHandle handle,
+                                  CUpti_CallbackDomain domain, CUpti_CallbackId cbid) {
+    CALLED_OFTEN();
+    TRY(check(handle, domain));
+    return cbid < MAX_CBID ? OK(*enable = handle->enabled[domain][cbid])
+                           : CUPTI_ERROR_INVALID_PARAMETER;
 }
 
 CUptiResult cuptiEnableAllDomains(uint32_t enable, CUpti_SubscriberHandle handle) {

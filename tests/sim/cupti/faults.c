@@ -53,9 +53,11 @@ CUptiResult sim_called(const char *function, bool log) {
     return fails ? CUPTI_ERROR_UNKNOWN : CUPTI_SUCCESS;
 }
 
+uint32_t sim_version(void) { return sim_setting("CUDA_SIM_CUPTI_VERSION", CUPTI_API_VERSION); }
+
 CUptiResult cuptiGetVersion(uint32_t *version) {
     CALLED();
-    return OK(*version = sim_setting("CUDA_SIM_CUPTI_VERSION", CUPTI_API_VERSION));
+    return OK(*version = sim_version());
 }
 
 CUptiResult cuptiGetResultString(CUptiResult result, const char **text) {

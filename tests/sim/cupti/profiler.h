@@ -27,12 +27,22 @@ CUptiResult sim_called(const char *function, bool log);
 _Noreturn void sim_misuse(const char *what);
 CUptiResult sim_attach(void);
 
-/* How many threads are in mid-launch, and how many in a copy or a memset that is traced. */
-extern atomic_int sim_launching, sim_replaying, sim_transferring;
+/* How many threads are in the middle of a kernel's launch. */
+extern atomic_int sim_launching;
+/* How many times CUPTI has been finalized. */
+extern atomic_uint sim_generation;
+/* When the last work that was traced ends. */
+extern _Atomic uint64_t sim_traced_until;
 
-bool sim_trace(const struct sim_work *);
-bool sim_graphs_whole(void);
-bool sim_traces_transfers(void);
+/* These bracket the part of a driver call that lies between its two callbacks. */
+void sim_begin_records(struct sim_call *);
+void sim_end_records(const struct sim_call *);
+bool sim_trace(const struct sim_call *, const struct sim_work *);
+/* Each is one file's part of cuptiFinalize. */
+void sim_reset_records(void);
+void sim_reset_buffers(void);
+void sim_reset_settings(void);
+uint32_t sim_version(void);
 /* Whether kernels are traced one at a time, without which SASS metrics count nothing. */
 bool sim_serializes(void);
 /* Whether a PC sampler is enabled, started or not. */

@@ -3,10 +3,8 @@
 
 #if CUPTI_API_VERSION >= 130000
 typedef CUpti_ActivityKernel10 Kernel;
-typedef CUpti_ActivityGraphTrace2 GraphTrace;
 #else
 typedef CUpti_ActivityKernel9 Kernel;
-typedef CUpti_ActivityGraphTrace GraphTrace;
 #endif
 #if CUPTI_API_VERSION >= 26
 typedef CUpti_ActivityMemcpy6 Memcpy;
@@ -17,7 +15,14 @@ typedef CUpti_ActivityMemcpy5 Memcpy;
 enum { EARLY_NS = 1000000000 };
 
 atomic_size_t sim_dropped;
+_Atomic uint64_t sim_traced_until;
 static atomic_bool enabled[CUPTI_ACTIVITY_KIND_COUNT];
+/* How many threads are in a call that makes records of each kind. */
+static atomic_int busy[CUPTI_ACTIVITY_KIND_COUNT];
+
+#define KIND(name) (1ull << CUPTI_ACTIVITY_KIND_##name)
+#define FOR_EACH_KIND(kind, kinds)                                                                 \
+    for (uint64_t left = (kinds), kind; left && (kind = __builtin_ctzll(left), 1); left &= left - 1)
 
 /* How far the client's clock is ahead of CLOCK_REALTIME. */
 static _Atomic int64_t clock_offset;
@@ -25,6 +30,7 @@ static _Atomic int64_t clock_offset;
 CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc now) {
     CALLED();
     if (!now) return CUPTI_ERROR_INVALID_PARAMETER;
+    TRY(sim_attach());
     /* The quickest of several readings, in case this thread is preempted in one. */
     for (uint64_t tries = 0, best = UINT64_MAX; tries < 10; tries++) {
         uint64_t before = sim_now(), theirs = now(), took = sim_now() - before;
@@ -41,14 +47,9 @@ CUptiResult cuptiGetTimestamp(uint64_t *timestamp) {
 static CUptiResult set_enabled(CUpti_ActivityKind kind, bool on) {
     TRY(sim_attach());
     if (kind <= 0 || kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;
-    if (kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE && sim_replaying > 0)
-        sim_misuse("whole graphs were switched during a graph's launch");
-    bool is_transfer = kind == CUPTI_ACTIVITY_KIND_MEMCPY || kind == CUPTI_ACTIVITY_KIND_MEMSET;
-    if (is_transfer && !on && sim_transferring > 0)
-        sim_misuse("transfers were disabled during a copy or a memset");
-    bool times_kernels =
-        kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL || kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE;
-    if (times_kernels && on && !enabled[kind] && sim_has_sampler())
+    if (!on && enabled[kind] && busy[kind] > 0)
+        sim_misuse("double free or corruption: a kind was disabled during one of its calls");
+    if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && on && !enabled[kind] && sim_has_sampler())
         return CUPTI_ERROR_NOT_COMPATIBLE;
     return OK(enabled[kind] = on);
 }
@@ -63,16 +64,33 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
     return set_enabled(kind, false);
 }
 
-bool sim_graphs_whole(void) { return enabled[CUPTI_ACTIVITY_KIND_GRAPH_TRACE]; }
+void sim_reset_records(void) {
+    for (int kind = 0; kind < CUPTI_ACTIVITY_KIND_COUNT; kind++) enabled[kind] = false;
+    clock_offset = sim_dropped = sim_traced_until = 0;
+}
 
-bool sim_traces_transfers(void) { return enabled[CUPTI_ACTIVITY_KIND_MEMCPY]; }
+static uint64_t kinds_of(const struct sim_call *call) {
+    uint64_t kernels = KIND(KERNEL) | KIND(CONCURRENT_KERNEL), copies = KIND(MEMCPY) | KIND(MEMCPY2);
+    if (call->symbol) return kernels;
+    if (!strncmp(call->name, "cuMemcpy", 8)) return copies;
+    if (!strncmp(call->name, "cuMemset", 8)) return KIND(MEMSET);
+    return strncmp(call->name, "cuGraphLaunch", 13) ? 0 : kernels | copies | KIND(MEMSET);
+}
+
+/* A kind that is enabled during a call takes effect from the next one. */
+void sim_begin_records(struct sim_call *call) {
+    FOR_EACH_KIND(kind, kinds_of(call)) {
+        if (enabled[kind]) call->kinds |= 1ull << kind, busy[kind]++;
+    }
+}
+
+void sim_end_records(const struct sim_call *call) { FOR_EACH_KIND(kind, call->kinds) busy[kind]--; }
 
 bool sim_serializes(void) {
     return enabled[CUPTI_ACTIVITY_KIND_KERNEL] && !enabled[CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL];
 }
 
 CUpti_ActivityKind sim_kind_of(const struct sim_work *work) {
-    if (work->kind == SIM_REPLAY) return CUPTI_ACTIVITY_KIND_GRAPH_TRACE;
     if (work->kind == SIM_KERNEL) return CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
     if (work->kind == SIM_MEMSET) return CUPTI_ACTIVITY_KIND_MEMSET;
     return work->direction == CUPTI_ACTIVITY_MEMCPY_KIND_PTOP ? CUPTI_ACTIVITY_KIND_MEMCPY2
@@ -104,50 +122,17 @@ static void note_replay(const struct sim_work *work, bool is_traced) {
     }
 }
 
-/* A graph that is traced whole moves all the times of its last replay by node, but the first start. */
-static struct graph_times {
-    _Atomic uint64_t graph, correlation, first_start, whole_start;
-} graph_times[256];
-
-static void note_graph(const struct sim_work *work) {
-    struct graph_times *times = &graph_times[work->graph % 256];
-    if (work->kind == SIM_REPLAY) {
-        if (times->graph == work->graph) times->whole_start = work->start;
-    } else if (times->graph != work->graph || times->correlation != work->correlation) {
-        times->whole_start = 0;
-        times->graph = work->graph;
-        times->correlation = work->correlation;
-        times->first_start = work->start;
-    }
-}
-
-static void move_to_whole(const struct sim_work *work, uint64_t *start, uint64_t *end) {
-    struct graph_times *times = &graph_times[work->graph % 256];
-    uint64_t first_start = times->first_start, whole_start = times->whole_start;
-    if (times->graph != work->graph || times->correlation != work->correlation || !whole_start) return;
-    if (*start != first_start) *start += whole_start - first_start;
-    *end += whole_start - first_start;
-}
-
-/* A switch does not take effect between the kernels of one replay. */
-static bool is_enabled_for(const struct sim_work *work) {
-    static _Thread_local uint64_t replay;
-    static _Thread_local bool was_enabled;
-    bool is_enabled = enabled[sim_kind_of(work)];
-    if (!work->node || work->kind != SIM_KERNEL || !work->correlation) return is_enabled;
-    if (replay != work->correlation) replay = work->correlation, was_enabled = is_enabled;
-    return was_enabled;
-}
-
-bool sim_trace(const struct sim_work *work) {
+bool sim_trace(const struct sim_call *call, const struct sim_work *work) {
+    if (call->generation != sim_generation) return false;
     /* The record of a kernel that was replayed has no times. */
     struct sim_work untimed;
     if (sim_inside(work)) untimed = *work, untimed.end = 0, work = &untimed;
     /* Asking for both kinds of kernel record gives each kernel twice. */
-    int copies = work->kind == SIM_REPLAY || is_enabled_for(work);
-    if (work->kind == SIM_KERNEL) copies += enabled[CUPTI_ACTIVITY_KIND_KERNEL];
+    int copies = call->kinds >> sim_kind_of(work) & 1;
+    if (work->kind == SIM_KERNEL) copies += !!(call->kinds & KIND(KERNEL));
     if (work->node) note_replay(work, copies);
-    if (work->graph && copies) note_graph(work);
+    for (uint64_t until = sim_traced_until; copies && until < work->end;)
+        if (atomic_compare_exchange_weak(&sim_traced_until, &until, work->end)) break;
     for (int copy = 0; copy < copies; copy++) {
         if (suffers(work, sim_faults.drop)) sim_dropped++;
         else sim_buffer(work);
@@ -161,16 +146,14 @@ size_t sim_record_size(CUpti_ActivityKind kind) {
     case CUPTI_ACTIVITY_KIND_MEMCPY: return sizeof(Memcpy);
     case CUPTI_ACTIVITY_KIND_MEMCPY2: return sizeof(CUpti_ActivityMemcpyPtoP4);
     case CUPTI_ACTIVITY_KIND_MEMSET: return sizeof(CUpti_ActivityMemset4);
-    case CUPTI_ACTIVITY_KIND_GRAPH_TRACE: return sizeof(GraphTrace);
     default: return 0;
     }
 }
 
-#define EXECUTION                                                                                  \
+#define NODE                                                                                       \
     .kind = kind, .start = start, .end = end, .deviceId = work->device,                            \
     .contextId = work->context, .streamId = work->stream, .correlationId = work->correlation,      \
-    .graphId = work->graph
-#define NODE EXECUTION, .graphNodeId = work->node
+    .graphId = work->graph, .graphNodeId = work->node
 
 #define COPY                                                                                       \
     .copyKind = work->direction, .srcKind = work->from_kind, .dstKind = work->to_kind,             \
@@ -182,7 +165,6 @@ void sim_write_record(const struct sim_work *work, void *record) {
     struct last_replay *last = last_replay(work);
     if (work->node && last->node == work->node && last->correlation == work->correlation)
         end = last->end ?: end;
-    if (work->node) move_to_whole(work, &start, &end);
     if (suffers(work, sim_faults.reversed_times)) start = work->end, end = work->start;
     if (suffers(work, sim_faults.early_start)) start -= EARLY_NS, end -= EARLY_NS;
     start += clock_offset;
@@ -206,8 +188,6 @@ void sim_write_record(const struct sim_work *work, void *record) {
     else if (kind == CUPTI_ACTIVITY_KIND_MEMCPY2)
         *(CUpti_ActivityMemcpyPtoP4 *)record = (CUpti_ActivityMemcpyPtoP4){
             NODE, COPY, .srcDeviceId = work->device, .dstDeviceId = work->peer_device};
-    else if (kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE)
-        *(GraphTrace *)record = (GraphTrace){EXECUTION};
     else
         *(CUpti_ActivityMemset4 *)record = (CUpti_ActivityMemset4){
             NODE, .value = work->value, .bytes = work->bytes, .flags = work->async,
@@ -224,9 +204,4 @@ CUptiResult cuptiActivityGetNextRecord(uint8_t *buffer, size_t valid, CUpti_Acti
 CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *dropped) {
     CALLED_OFTEN();
     return OK(*dropped = atomic_exchange(&sim_dropped, 0));
-}
-
-CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t *size, void *value) {
-    CALLED();
-    return size && value ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
 }

@@ -1,0 +1,52 @@
+/* Settings that change nothing here. They are kept so that a client can read them back. */
+#include "profiler.h"
+
+/* More than any header's count of attributes. */
+enum { MAX_ATTRIBUTES = 32 };
+
+/* Each is zero until it is set. */
+static _Atomic uint64_t attributes[MAX_ATTRIBUTES];
+static atomic_uint thread_id_type, flush_period_ms;
+
+void sim_reset_settings(void) {
+    for (int attribute = 0; attribute < MAX_ATTRIBUTES; attribute++) attributes[attribute] = 0;
+    thread_id_type = flush_period_ms = 0;
+}
+
+static CUptiResult check(CUpti_ActivityAttribute attribute, size_t *size, void *value) {
+    bool valid = (unsigned)attribute < MAX_ATTRIBUTES && size && value && *size <= sizeof(uint64_t);
+    return valid ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
+CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t *size, void *value) {
+    CALLED();
+    TRY(check(attribute, size, value));
+    uint64_t wide = 0;
+    memcpy(&wide, value, *size);
+    return OK(attributes[attribute] = wide);
+}
+
+CUptiResult cuptiActivityGetAttribute(CUpti_ActivityAttribute attribute, size_t *size, void *value) {
+    CALLED();
+    TRY(check(attribute, size, value));
+    return OK(memcpy(value, &(uint64_t){attributes[attribute]}, *size));
+}
+
+CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) {
+    CALLED();
+    return OK(thread_id_type = type);
+}
+
+CUptiResult cuptiGetThreadIdType(CUpti_ActivityThreadIdType *type) {
+    CALLED();
+    return OK(*type = thread_id_type);
+}
+
+/* The worker already returns full buffers promptly, and a period makes it return no others. */
+CUptiResult cuptiActivityFlushPeriod(uint32_t milliseconds) {
+    CALLED();
+    return OK(flush_period_ms = milliseconds);
+}
+
+/* The real CUPTI has no way to read the period. */
+uint32_t cuptiSimFlushPeriod(void) { return flush_period_ms; }
