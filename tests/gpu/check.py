@@ -22,8 +22,6 @@ def parse_arguments(checks: dict[str, registry.Check]) -> argparse.Namespace:
         epilog="checks:\n" + "\n".join(f"  {c.name:20}{c.summary}" for c in checks.values()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--gpufl", required=True, metavar="PATH", help="the binary to check")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="keep results and logs in DIR")
     parser.add_argument("--only", metavar="NAME,...", help="run only these checks or topics")
     parser.add_argument(
         "--time-limit",
@@ -32,11 +30,18 @@ def parse_arguments(checks: dict[str, registry.Check]) -> argparse.Namespace:
         metavar="SECONDS",
         help="fail whatever has not finished by then (default: %(default)s)",
     )
-    arguments = parser.parse_args()
+    arguments = parse_with_common_options(parser)
     try:
         arguments.checks = registry.select(checks, arguments.only)
     except LookupError as error:
         parser.error(str(error))
+    return arguments
+
+
+def parse_with_common_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    parser.add_argument("--gpufl", required=True, metavar="PATH", help="the binary to check")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="keep results and logs in DIR")
+    arguments = parser.parse_args()
     gpufl = shutil.which(arguments.gpufl)
     if not gpufl:
         parser.error(f"{arguments.gpufl} is not a program; build it with `cargo build --release`")
@@ -60,8 +65,8 @@ def describe_machine() -> str:
     return f"GPU and driver: {gpus}. Linux {os.uname().release}, {os.cpu_count()} cores"
 
 
-def main() -> int:
-    arguments = parse_arguments(registry.discover())
+def run(checks: list[registry.Check], gpufl: Path, out: Path | None, time_limit: float) -> int:
+    """Returns the exit status."""
     # Under sudo, gpufl would run the workloads as the user who cannot write to our folders.
     for name in ("SUDO_UID", "SUDO_GID", "SUDO_USER"):
         os.environ.pop(name, None)
@@ -69,11 +74,16 @@ def main() -> int:
     print(machine, flush=True)
     with tempfile.TemporaryDirectory(prefix="gpufl-check-") as folder:
         work = Path(folder)
-        results = runner.run_all(arguments.checks, arguments.gpufl, work, arguments.time_limit)
-        if arguments.out:
-            artifacts.save(results, machine, work, arguments.out)
+        results = runner.run_all(checks, gpufl, work, time_limit)
+        if out:
+            artifacts.save(results, machine, work, out)
     print(runner.closing_lines(results))
     return int(any(result.status == "failed" for result in results))
+
+
+def main() -> int:
+    arguments = parse_arguments(registry.discover())
+    return run(arguments.checks, arguments.gpufl, arguments.out, arguments.time_limit)
 
 
 if __name__ == "__main__":

@@ -59,6 +59,9 @@ class Job:
     def output(self) -> str:
         return self._stdout.read_text(errors="replace")
 
+    def errors(self) -> str:
+        return self._stderr.read_text(errors="replace")
+
     def finish(self, patience: float = math.inf) -> Facts:
         """Closes the program's input and waits for it to succeed. Returns its last facts."""
         assert self._process.stdin
@@ -84,7 +87,7 @@ class Job:
         """Waits until the program has written `text` to its standard error."""
 
         def said() -> bool:
-            return text in self._stderr.read_text(errors="replace")
+            return text in self.errors()
 
         self._wait_until(lambda: not self.running or said())
         if not said():
@@ -133,7 +136,7 @@ class Job:
             time.sleep(_POLL_SECONDS)
 
     def _error(self, what: str) -> JobError:
-        tail = self._stderr.read_text(errors="replace").splitlines()[-16:]
+        tail = self.errors().splitlines()[-16:]
         return JobError("\n".join([f"{self.name} {what}", *(line[:200] for line in tail)]))
 
     def _watch_memory(self) -> None:

@@ -1,44 +1,15 @@
 /* Loops of empty kernels through the driver API, for the benchmark and the checks of endurance. It
  * needs no CUDA headers, and runs on the simulated driver too. Build it as a program or a library. */
-#include <pthread.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <time.h>
-#include <unistd.h>
 
-typedef void *Handle;
-int cuInit(unsigned), cuDevicePrimaryCtxRetain(Handle *, int), cuCtxSetCurrent(Handle);
-int cuModuleLoadData(Handle *, const void *), cuModuleGetFunction(Handle *, Handle, const char *);
-int cuStreamCreate(Handle *, unsigned), cuStreamSynchronize(Handle);
-int cuStreamBeginCapture_v2(Handle, int), cuStreamEndCapture(Handle, Handle *);
-int cuGraphDestroy(Handle), cuGraphExecDestroy(Handle);
-int cuGraphInstantiateWithFlags(Handle *, Handle, uint64_t), cuGraphLaunch(Handle, Handle);
-int cuMemAlloc_v2(uint64_t *, size_t), cuMemsetD8Async(uint64_t, unsigned char, size_t, Handle);
-int cuMemcpyDtoDAsync_v2(uint64_t, uint64_t, size_t, Handle);
-int cuLaunchKernel(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                   Handle, void **, void **);
+#include "driver_api.h"
 
-#define FRAME __attribute__((noipa, optimize("no-optimize-sibling-calls")))
-#define CHECK(call)                                                                                \
-    do {                                                                                           \
-        int result = (call);                                                                       \
-        if (result) fprintf(stderr, "%s gave %d\n", #call, result), _exit(70);                     \
-    } while (0)
-
-enum { GRAPH_KERNELS = 200, BURST = 1000, THREAD_LOCAL_CAPTURE = 1, MAX_THREADS = 16 };
+enum { GRAPH_KERNELS = 200, BURST = 1000, MAX_THREADS = 16 };
 
 static const char PTX[] = ".version 7.0\n.target sm_75\n.address_size 64\n"
                           ".visible .entry empty(.param .u64 ns) { ret; }\n";
 static Handle context, empty;
 static _Thread_local Handle stream;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
 
 void prepare(void) {
     if (!context) {
@@ -50,7 +21,7 @@ void prepare(void) {
         CHECK(cuModuleGetFunction(&empty, module, "empty"));
     }
     CHECK(cuCtxSetCurrent(context));
-    CHECK(cuStreamCreate(&stream, 1));
+    CHECK(cuStreamCreate(&stream, NON_BLOCKING));
 }
 
 FRAME static void launch(void) {

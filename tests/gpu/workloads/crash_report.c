@@ -1,4 +1,5 @@
-/* Preloaded into a job, it says where a fatal signal came, with the innermost frame last. */
+/* Preloaded into a job, it says where a fatal signal came, with the innermost frame last.
+ * A job that sets an alarm thus also says where it hangs. */
 #define _GNU_SOURCE
 #include <execinfo.h>
 #include <signal.h>
@@ -22,6 +23,6 @@ __attribute__((constructor)) static void install(void) {
     /* The first call loads the unwinder, which a handler must not do. */
     backtrace((void *[1]){0}, 1);
     struct sigaction action = {.sa_sigaction = report, .sa_flags = SA_SIGINFO | SA_RESETHAND};
-    for (int *number = (int[]){SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE, SIGABRT, 0}; *number;)
-        sigaction(*number++, &action, NULL);
+    static const int FATAL[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE, SIGABRT, SIGALRM, 0};
+    for (const int *number = FATAL; *number; number++) sigaction(*number, &action, NULL);
 }

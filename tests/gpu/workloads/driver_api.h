@@ -1,0 +1,38 @@
+/* What the C workloads use of the driver API, so that they need no CUDA headers. */
+#pragma once
+
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef void *Handle;
+int cuInit(unsigned), cuDevicePrimaryCtxRetain(Handle *, int), cuCtxSetCurrent(Handle);
+int cuModuleLoadData(Handle *, const void *), cuModuleGetFunction(Handle *, Handle, const char *);
+int cuStreamCreate(Handle *, unsigned), cuStreamSynchronize(Handle);
+int cuStreamBeginCapture_v2(Handle, int), cuStreamEndCapture(Handle, Handle *);
+int cuGraphDestroy(Handle), cuGraphExecDestroy(Handle);
+int cuGraphInstantiateWithFlags(Handle *, Handle, uint64_t), cuGraphLaunch(Handle, Handle);
+int cuMemAlloc_v2(uint64_t *, size_t), cuMemsetD8Async(uint64_t, unsigned char, size_t, Handle);
+int cuMemcpyDtoDAsync_v2(uint64_t, uint64_t, size_t, Handle);
+int cuMemcpyHtoDAsync_v2(uint64_t, const void *, size_t, Handle), cuMemAllocHost_v2(void **, size_t);
+int cuMemcpyDtoHAsync_v2(void *, uint64_t, size_t, Handle), cuCtxCreate_v2(Handle *, unsigned, int);
+int cuLaunchKernel(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                   Handle, void **, void **);
+
+#define FRAME __attribute__((noipa, optimize("no-optimize-sibling-calls")))
+#define CHECK(call)                                                                                \
+    do {                                                                                           \
+        int result = (call);                                                                       \
+        if (result) fprintf(stderr, "%s gave %d\n", #call, result), _exit(70);                     \
+    } while (0)
+
+enum { NON_BLOCKING = 1, THREAD_LOCAL_CAPTURE = 1 };
+
+static inline double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
