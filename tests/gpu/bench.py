@@ -48,13 +48,12 @@ def parse_arguments() -> argparse.Namespace:
         help="gpu: how many take turns with the idle shim, and as many with none (default: 8)",
     )
     add(
-        "--accuracy",
-        nargs="*",
-        type=pair,
-        metavar="WORKLOAD=SECONDS",
-        default=[(workload, "60") for workload in gpu.WORKLOADS],
-        help="gpu: how long the agent runs unbroken, to compare it with record (default: 60 each)",
+        "--agent-seconds",
+        type=int,
+        default=60,
+        help="gpu: how long the agent runs unbroken on each workload (default: 60)",
     )
+    add("--agent-seconds-for", nargs="+", type=pair, default=[], metavar="WORKLOAD=SECONDS")
     add("--peer", action="append", type=pair, default=[], metavar="NAME=LIBRARY")
     add("--time-limit", type=float, default=3600, metavar="SECONDS")
     arguments = parser.parse_args()
@@ -64,7 +63,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"eBPF needs root: run `sudo {sys.executable} {' '.join(sys.argv)}`")
     if arguments.processes < 1:
         parser.error("--processes must be at least 1")
-    for workload, number in [*arguments.pairs_for, *arguments.accuracy]:
+    for workload, number in [*arguments.pairs_for, *arguments.agent_seconds_for]:
         if workload not in gpu.WORKLOADS or not number.isdigit():
             parser.error(f"{workload}={number} is not one of {gpu.WORKLOADS} and a whole number")
     for _, library in arguments.peer:
@@ -104,11 +103,13 @@ def run_gpu(context: Context, arguments: argparse.Namespace) -> tuple[list[list[
         arguments.processes,
         cores[-4:],
         {name: Path(library).resolve() for name, library in arguments.peer},
-        {workload: float(seconds) for workload, seconds in arguments.accuracy},
+        dict.fromkeys(gpu.WORKLOADS, arguments.agent_seconds)
+        | {workload: int(seconds) for workload, seconds in arguments.agent_seconds_for},
     )
     bench = gpu.Bench(context, options)
     passed = [attempt(stage) for stage in bench.stages()]
-    return [bench.rows, list(bench.shares()), bench.accuracy, bench.usage], all(passed)
+    tables = [bench.rows, list(bench.shares()), bench.accuracy, bench.usage, bench.whole_costs()]
+    return tables, all(passed)
 
 
 def main() -> int:

@@ -25,7 +25,7 @@ from pathlib import Path
 import check
 import pyarrow.parquet as pq
 from benchmark import usage
-from harness import loops
+from harness import loops, sessions
 from harness.context import Context, python
 from harness.job import Command, Facts, Job, JobError
 from harness.recording import Recording
@@ -34,7 +34,6 @@ from harness.registry import Check
 BUDGETS = {"jobs": None, "pauses": "off", "windows": "30%"}
 IN_NAMESPACE = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 NAMESPACE_MARK = "SOAK_HAS_PID_NAMESPACE"
-SESSION_ENDED = ": session ended"
 MEAN_SECONDS_ON = 0.05
 GRACE_SECONDS = 75
 """A job that hangs ends itself after 60 s."""
@@ -113,7 +112,7 @@ class Soak:
 
     def _start_forkers(self) -> list[Job]:
         context, command = self.context, python("soak_forks.py")
-        environment = {"GPUFL_SHIM_DEBUG": "1", **loops.crash_report(context)}
+        environment = {**sessions.DEBUG, **loops.crash_report(context)}
         if self.options.native:
             command = [*command, loops.build(context, "soak_native.c", "native")]
         if self.options.cupti:
@@ -167,7 +166,7 @@ class Soak:
                 raise
             finally:
                 errors = forker.errors()[seen:]
-                outcome.sessions = errors.count(SESSION_ENDED)
+                outcome.sessions = errors.count(sessions.ENDED)
                 if outcome.harm:
                     name = f"job{outcome.facts.get('pid')}"
                     (self.context.folder / f"{name}-harmed.txt").write_text(errors)
@@ -183,7 +182,7 @@ class Soak:
                 size = usage.resident_bytes(outcome.facts["pid"])
             except OSError:
                 break
-            outcome.sessions = forker.errors().count(SESSION_ENDED, seen)
+            outcome.sessions = forker.errors().count(sessions.ENDED, seen)
             outcome.resident[outcome.sessions] = size
             if self.options.part == "pauses":
                 time.sleep(random.expovariate(1 / MEAN_SECONDS_ON))

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import signal
 import sys
 import tarfile
 import tempfile
@@ -9,9 +10,10 @@ import unittest
 from collections import Counter
 from pathlib import Path
 
-from benchmark import accuracy, turns
+import soak
+from benchmark import accuracy, summary, turns, windows
 from benchmark.stats import Overhead, Span
-from harness import artifacts, loops, registry, runner
+from harness import artifacts, loops, registry, runner, sessions
 from harness.context import Context
 from harness.job import Job, JobError
 from harness.recording import Frame, Group
@@ -75,6 +77,18 @@ class Running(unittest.TestCase):
         for words in ("status -11", "signal 11 at 0x8, on thread python", "ffi"):
             self.assertIn(words, str(result))
 
+    def test_a_session_is_seen_to_open_and_end(self) -> None:
+        def follows(context: Context) -> None:
+            say = "while read word; do echo gpufl shim[1]: session $word >&2; done"
+            job = context.start("job", ["sh", "-c", say])
+            for word, is_open in [("opened", True), ("ended", False), ("opened", True)]:
+                job.send(word)
+                sessions.wait(job, until_open=is_open)
+            context.result.equal("sessions", (sessions.opened(job), sessions.ended(job)), (2, 1))
+
+        [result] = self.run_checks(declare(follows))
+        self.assertEqual(result.status, "passed", result)
+
     def test_a_check_past_the_time_limit_fails(self) -> None:
         [result] = self.run_checks(declare(passes), time_limit=0)
         self.assertEqual(result.status, "failed")
@@ -134,6 +148,52 @@ class Accuracy(unittest.TestCase):
         self.assertEqual(row["against record"], "-9.0%")
         self.assertEqual(row["furthest kernel"], "-10.0% of the total: c")
         self.assertRaises(JobError, accuracy.compare, accuracy.Seen(), exact, exact)
+
+
+class Windows(unittest.TestCase):
+    def test_a_stall_and_slow_steps_are_spread_over_the_cycle(self) -> None:
+        millisecond, steps, now = 1_000_000, [], 0
+        while now < 35_000:
+            # In each 10 s, a stall of 50 ms and ten steps that take 5 ms longer.
+            length = 60 if now % 10_000 == 5000 else 15 if 5060 <= now % 10_000 < 5210 else 10
+            steps.append((now * millisecond, (now + length) * millisecond))
+            now += length
+        spans = [(at * millisecond, (at + 200) * millisecond) for at in (5020, 15_020, 25_020)]
+        for ratio in windows.ratios(steps, spans):
+            self.assertAlmostEqual(ratio, 10_000 / 9900)
+        self.assertEqual(len(windows.ratios(steps, spans)), 3)
+        inner = windows.whole_cycles(steps, spans)
+        self.assertEqual((inner[0][0], inner[-1][1]), (10_020 * millisecond, 20_020 * millisecond))
+
+
+class Summary(unittest.TestCase):
+    def test_parts_add_up_and_each_process_has_its_own_step(self) -> None:
+        parts = {
+            summary.WINDOWS: summary.Cost(Overhead(0.007, 0.003, 5), 20e6),
+            summary.BETWEEN: summary.Cost(Overhead(0.001, 0.004, 5), 20e6),
+            "floor": summary.Cost(Overhead(0.02, 0, 5), 10e6),
+            "record": summary.Cost(Overhead(0.03, 0, 5), 20e6),
+        }
+        costs = {(tool, "decoder"): cost for tool, cost in parts.items()}
+        rows = {
+            row["measure"]: row["decoder"] for row in summary.table(costs, {"decoder": 200}, [])
+        }
+        self.assertEqual(rows["agent"], "+0.80% ±0.50%")
+        self.assertEqual(rows["the same, µs a launch"], "2.00 ±0.00")
+
+
+class Soaking(unittest.TestCase):
+    def test_each_kind_of_harm_is_named(self) -> None:
+        self.assertIsNone(soak.harm({"status": 0, "result": 2}, 2))
+        self.assertEqual(soak.harm({"status": 0, "result": 3}, 2), "gave 3, not 2")
+        self.assertEqual(soak.harm({"status": 0}, 2), "gave None, not 2")
+        self.assertEqual(soak.harm({"status": -signal.SIGALRM}, 2), "hung")
+        self.assertEqual(soak.harm({"status": -signal.SIGABRT, "result": 2}, 2), "died of SIGABRT")
+
+    def test_growth_leaves_out_the_start_of_a_job(self) -> None:
+        resident = {ended: min(ended, 10) * 10**8 + ended * 1000 for ended in range(60)}
+        self.assertAlmostEqual(soak.Outcome(sessions=60, resident=resident).growth() or 0, 1000)
+        self.assertIsNone(soak.Outcome(sessions=5, resident=resident).growth())
 
 
 class Stacks(unittest.TestCase):

@@ -3,22 +3,25 @@
 A launch-bound job's speed differs by tens of percent between processes, and drifts within one. So
 where a tool can be switched, the job runs without a break while the tool goes on and off, and each
 slice with it is compared with the two beside it. Otherwise processes take turns.
+Both gpufl and the floor finalize CUPTI as they go off, so it is absent from those two slices.
 """
 
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
-from harness import loops
+from harness import loops, sessions
 from harness.context import Context, python
 from harness.job import Command, Facts, Job, JobError
 from harness.recording import Recording
 
-from benchmark import accuracy, peers, stats, turns, usage
+from benchmark import accuracy, peers, stats, summary, turns, usage, windows
 from benchmark.accuracy import Seen
 from benchmark.stats import Overhead, Span
 from benchmark.turns import ask
@@ -30,10 +33,8 @@ LONG_SLICE_SECONDS = 0.3
 """For the workloads whose steps take 50 ms or more."""
 SWITCH_SECONDS = 0.04
 """Left out after each switch, while CUPTI sets up its buffers."""
-AGENT_SLICE_SECONDS = 0.6
-"""Long enough for a window, and for the governor to review its plan."""
-SETTLE_SECONDS = 2.5
-"""For the governor to learn a workload."""
+RARE_WINDOWS = "0.01%"
+"""A budget at which many minutes pass between two windows."""
 LEASE_SECONDS = 5
 """A job stays exact for this long after `record` has ended."""
 PROFILER_PAIRS = 3
@@ -49,7 +50,7 @@ class Options:
     processes: int
     cores: Sequence[int]
     peers: Mapping[str, Path]
-    accuracy_seconds: Mapping[str, float]
+    agent_seconds: Mapping[str, float]
 
 
 class Bench:
@@ -59,6 +60,8 @@ class Bench:
         self.rows: list[Facts] = []
         self.usage: list[Facts] = []
         self.accuracy: list[Facts] = []
+        self._costs: dict[tuple[str, str], summary.Cost] = {}
+        self._idle_ratios: dict[str, list[float]] = {}
         self._seen: dict[tuple[str, str], Seen] = defaultdict(Seen)
         self._steps: dict[tuple[str, str], list[list[Span]]] = defaultdict(list)
         loops.build(context, "bench_loops.c", "loops.so")
@@ -82,7 +85,8 @@ class Bench:
             self.jobs[name] = context.start(name, self._command, peer.environment)
 
     def _start_with_shim(self, name: str) -> Job:
-        return self.context.start_with_shim(name, self._command, loops.crash_report(self.context))
+        environment = {**sessions.DEBUG, **loops.crash_report(self.context)}
+        return self.context.start_with_shim(name, self._command, environment)
 
     def stages(self) -> Iterator[Callable[[], None]]:
         """They are apart so that one that fails does not take the others with it."""
@@ -91,12 +95,12 @@ class Bench:
         tools = self.options.tools
         if "floor" in tools:
             yield self._floor
-        if "agent" in tools:
-            yield from (partial(self._agent, workload) for workload in self.workloads)
         if "record" in tools:
             yield self._record
         if "shim" in tools:
-            yield from (self._idle_shim, self._after_an_agent)
+            yield from (self._idle_shim, self._paused_and_left, self._between_windows)
+        if "agent" in tools:
+            yield from (partial(self._agent, workload) for workload in self.workloads)
         for peer in self._peers:
             yield partial(self._peer, peer)
             yield partial(self._read_peer, peer)
@@ -115,6 +119,7 @@ class Bench:
 
     def _note(self, tool: str, workload: str, ratios: Sequence[float], base_ns: float) -> None:
         overhead = Overhead.of(ratios)
+        self._costs[tool, workload] = summary.Cost(overhead, base_ns)
         row = {"tool": tool, "workload": workload, "overhead": str(overhead)}
         self.rows.append({**row, "step without, ms": round(base_ns / 1e6, 3), "ratios": ratios})
         print(*row.values(), f"of {base_ns / 1e6:.3f} ms", flush=True)
@@ -134,8 +139,6 @@ class Bench:
                 switch(index % 2 == 1)
                 time.sleep(SWITCH_SECONDS)
             seconds = LONG_SLICE_SECONDS if workload in ("gpu_bound", "decoder") else SLICE_SECONDS
-            if tool == "agent":
-                seconds = AGENT_SLICE_SECONDS / (2 - index % 2)
             start = time.time_ns()
             time.sleep(seconds)
             spans.append((start, time.time_ns()))
@@ -175,27 +178,15 @@ class Bench:
             self.jobs["agent"] = self._start_with_shim(f"agent-job-for-{workload}")
             self._wait_for("agent")
         job = self.jobs["agent"]
-        if seconds := self.options.accuracy_seconds.get(workload):
-            # One process serves for all three, since a kernel's time can differ between two.
-            before = self._exact(job, "before", workload)
-            estimate = self._steady(job, workload, seconds)
-            after = self._exact(job, "after", workload)
-            self.accuracy.append(
-                {"workload": workload, **accuracy.compare(estimate, before, after)}
-            )
-        agent = self._settled_agent(job, f"agent-{workload}", workload)
-        try:
-            self._paused_in_turn(job, "agent", workload)
-        finally:
-            self._finish(agent)
-        self.context.set_tracing(job, True)
-
-    def _settled_agent(self, job: Job, store: str, workload: str) -> Job:
-        """A new one, so that the governor has no memory of the last workload."""
-        self._run(job, workload)
-        agent = self.context.start_agent(job, "--max-overhead", "2%", name=store)
-        job.keep_running(SETTLE_SECONDS)
-        return agent
+        # One process serves for all three, since a kernel's time can differ between two.
+        before = self._exact(job, "before", workload)
+        time.sleep(LEASE_SECONDS)
+        estimate, in_cycles = self._steady(job, workload)
+        after = self._exact(job, "after", workload)
+        row = {"workload": workload, **accuracy.compare(estimate, before, after)}
+        if in_cycles.ns:
+            row["over whole cycles"] = accuracy.compare(in_cycles, before, after)["against record"]
+        self.accuracy.append(row)
 
     def _start_record(self, job: Job, store: str) -> Job:
         # With --pid, since around a command a pause would bring back the probes on libcuda.
@@ -204,48 +195,54 @@ class Bench:
         record.wait_for_message("recording process")
         return record
 
-    def _unbroken(self, job: Job, tool: str, workload: str, seconds: float) -> None:
-        """The job must be running, and is left stopped."""
+    def _unbroken(self, job: Job, tool: str, workload: str, seconds: float) -> list[Span]:
+        """The job must be running, and is left stopped. Returns the sessions of that time."""
         start = time.time_ns()
-        job.keep_running(seconds)
+        spans = sessions.watch(job, seconds)
         steps = stats.inside(ask(job, "stop")["steps"], (start, time.time_ns()))
         self._steps[tool, workload].append(steps)
+        return spans
 
     def _exact(self, job: Job, when: str, workload: str) -> Seen:
         self._run(job, workload)
         record = self._start_record(job, f"{when}-{workload}")
         job.keep_running(1)
         self._unbroken(job, when, workload, EXACT_SECONDS)
-        self._read(record, when, [workload])
-        time.sleep(LEASE_SECONDS)
+        self._read(record, [when], [workload])
         return self._seen.pop((when, workload), Seen())
 
-    def _steady(self, job: Job, workload: str, seconds: float) -> Seen:
-        agent = self._settled_agent(job, f"steady-{workload}", workload)
+    def _steady(self, job: Job, workload: str) -> tuple[Seen, Seen]:
+        """What an agent with its default budget saw of the whole run, and of its whole cycles."""
+        seconds = self.options.agent_seconds[workload]
+        self._run(job, workload)
+        opened = sessions.opened(job)
+        agent = self.context.start_agent(job, name=f"steady-{workload}", budget=None)
+        job.wait_until(lambda: sessions.opened(job) > opened, patience=20)
         cpu = usage.cpu_seconds(agent.pid)
-        self._unbroken(job, "steady agent", workload, seconds)
+        spans = self._unbroken(job, "agent", workload, seconds)
         share = (usage.cpu_seconds(agent.pid) - cpu) / seconds
         memory = round(usage.memory_bytes(agent.pid) / 1e6)
         self.usage.append(
             {"agent beside": workload, "of a core": f"{share:.1%}", "memory, MB": memory}
         )
-        self._read(agent, "steady agent", [workload])
-        return self._seen["steady agent", workload]
+        [steps] = self._steps["agent", workload]
+        self._steps["cycles", workload].append(windows.whole_cycles(steps, spans))
+        self._read(agent, ["agent", "cycles"], [workload])
+        print(f"{len(spans)} windows in {seconds:.0f} s of {workload}", flush=True)
+        self._note(summary.WINDOWS, workload, windows.ratios(steps, spans), stats.mean_ns(steps))
+        return self._seen["agent", workload], self._seen.pop(("cycles", workload), Seen())
 
     def _record(self) -> None:
         job = self.jobs["record"]
         record = self._start_record(job, "record")
+        switch = partial(self.context.set_tracing, job)
         for workload in self.workloads:
             self._run(job, workload)
-            self.context.set_tracing(job, True)
+            switch(True)
             time.sleep(0.5)
-            self._paused_in_turn(job, "record", workload)
-        self._read(record, "record", self.workloads)
-
-    def _paused_in_turn(self, job: Job, tool: str, workload: str) -> None:
-        switch = partial(self.context.set_tracing, job)
-        switch(False)
-        self._alternate(job, tool, workload, switch, self.options.pairs[workload])
+            switch(False)
+            self._alternate(job, "record", workload, switch, self.options.pairs[workload])
+        self._read(record, ["record"], self.workloads)
 
     def _finish(self, gpufl: Job) -> Recording:
         gpufl.terminate()
@@ -257,10 +254,10 @@ class Bench:
         self.usage.append({**row, "NVTX events": len(recording.rows("ranges"))})
         return recording
 
-    def _read(self, gpufl: Job, tool: str, workloads: Sequence[str]) -> None:
+    def _read(self, gpufl: Job, tools: Sequence[str], workloads: Sequence[str]) -> None:
         recording = self._finish(gpufl)
         kernels = recording.table("kernels", ["start", "duration_ns", "weight", "stack_id", "name"])
-        for workload in workloads if kernels else []:
+        for tool, workload in product(tools, workloads if kernels else []):
             for steps in filter(None, self._steps[tool, workload]):
                 self._seen[tool, workload].add(kernels, steps)
 
@@ -280,6 +277,15 @@ class Bench:
             self._steps[tool, workload] += [steps for pair in pairs for steps in pair.tool]
             plain = [steps for pair in pairs for steps in pair.plain]
             self._note(tool, workload, turns.ratios(pairs), turns.step_ns(plain))
+            if tool not in self._peers:
+                self._note_change(workload, turns.fastest_ratios(pairs))
+
+    def _note_change(self, workload: str, ratios: list[float]) -> None:
+        """Processes differ by more than a shim at rest costs, so each is compared with itself."""
+        idle = self._idle_ratios.setdefault(workload, ratios)
+        if idle is not ratios:
+            change = Overhead.of([now / then for now, then in zip(ratios, idle, strict=True)])
+            self.rows[-1]["fastest step, over the idle shim's"] = str(change)
 
     def _twins(self) -> list[tuple[Job, Job]]:
         numbers = range(self.options.processes)
@@ -296,23 +302,54 @@ class Bench:
         share = (cpu_seconds() - cpu) / (time.monotonic() - start) / len(shims)
         self.usage.append({"thread": "the idle shim's", "of a core": f"{share:.3%}"})
 
-    def _after_an_agent(self) -> None:
-        agents = [
-            (shim, self.context.start_agent(shim, name=f"visit{number}"))
-            for number, (_, shim) in enumerate(self._twins())
-        ]
-        for job, agent in agents:
-            self.context.set_tracing(job, True)
-            for workload in self.workloads:
-                turns.take(job, workload)
+    @contextmanager
+    def _agent_on_twins(self, name: str, budget: str) -> Iterator[list[Job]]:
+        """Yields the jobs that have a shim, once each has run every workload under the agent."""
+        shims = [shim for _, shim in self._twins()]
+        others = [word for job in shims[1:] for word in ("--pid", str(job.pid))]
+        agent = self.context.start_agent(shims[0], *others, name=name, budget=budget)
+        try:
+            for job in shims:
+                sessions.wait(job, until_open=True)
+                for workload in self.workloads:
+                    turns.take(job, workload)
+            yield shims
+        finally:
             agent.terminate()
-        for job, agent in agents:
-            if not self.context.finish(agent, agent.name).recording.table("kernels", ["start"]):
-                raise JobError(f"{agent.name} traced nothing of {job.name}")
-        self._take_turns("shim, after an agent", self._twins())
+            agent.finish()
+        if not Recording(self.context.store(name)).table("kernels", ["start"]):
+            raise JobError(f"{name} traced nothing")
+
+    def _take_turns_at_rest(self, state: str) -> None:
+        for _, shim in self._twins():
+            sessions.wait(shim, until_open=False)
+        self._take_turns(state, self._twins())
+
+    def _paused_and_left(self) -> None:
+        with self._agent_on_twins("visit", "off") as shims:
+            for job in shims:
+                self.context.set_tracing(job, False)
+            self._take_turns_at_rest(summary.PAUSED)
+            for job in shims:
+                self.context.set_tracing(job, True)
+                sessions.wait(job, until_open=True)
+        self._take_turns_at_rest(summary.LEFT)
+
+    def _between_windows(self) -> None:
+        with self._agent_on_twins("rare", RARE_WINDOWS) as shims:
+            # A job stays exact until it has used up its budget.
+            end = time.monotonic() + 2 * LEASE_SECONDS
+            while (exact := list(filter(sessions.is_open, shims))) and time.monotonic() < end:
+                turns.take(exact[0], self.workloads[0])
+            self._take_turns_at_rest(summary.BETWEEN)
 
     def _peer(self, name: str) -> None:
         self._take_turns(name, [(self.jobs["none0"], self.jobs[name])], thinning=3)
+
+    def whole_costs(self) -> list[Facts]:
+        floors = {its: seen for (tool, its), seen in self._seen.items() if tool == "floor"}
+        launches = {its: seen.kernels / seen.steps for its, seen in floors.items() if seen.steps}
+        return summary.table(self._costs, launches, self.accuracy)
 
     def shares(self) -> Iterator[Facts]:
         """Each tool's kernels and GPU time in a step, against those of CUPTI's floor."""

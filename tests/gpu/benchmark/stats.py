@@ -32,7 +32,7 @@ class Overhead:
         return Overhead(statistics.fmean(ratios) - 1, error, len(ratios))
 
     def __str__(self) -> str:
-        return f"{self.mean:+.1%} ±{self.error:.1%}"
+        return f"{self.mean:+.2%} ±{self.error:.2%}"
 
 
 def inside(steps: Sequence[Span], span: Span) -> list[Span]:

@@ -43,6 +43,15 @@ def step_ns(turns: Sequence[Sequence[Span]]) -> float:
     return sum(stats.mean_ns(steps[1:]) for steps in turns) / len(turns)
 
 
+def fastest_ratios(pairs: Sequence[Pair]) -> list[float]:
+    """One a pair, of each process's fastest step. A cost on every launch shows in that one too."""
+
+    def fastest_ns(turns: Sequence[Sequence[Span]]) -> int:
+        return min(end - start for steps in turns for start, end in steps[1:])
+
+    return [fastest_ns(pair.tool) / fastest_ns(pair.plain) for pair in pairs]
+
+
 def ratios(pairs: Sequence[Pair]) -> list[float]:
     """One a pair, so that an interval covers how processes differ. A lone pair has one a turn."""
     if len(pairs) == 1:

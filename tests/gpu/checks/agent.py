@@ -97,30 +97,8 @@ def restarts(context: Context) -> None:
     result.equal("the job's results", facts["results"], expected)
 
     recording = context.finish(agent, "agent").recording
-    replays = [
-        row
-        for table in ("kernels", "graph_replays")
-        for row in recording.rows(table, ["recording_id", "graph_id"])
-        if row["graph_id"]
-    ]
-    seen = len({row["recording_id"] for row in replays})
+    kernels = recording.rows("kernels", ["recording_id", "graph_id"])
+    seen = len({row["recording_id"] for row in kernels if row["graph_id"]})
     figure = f"{seen} of {RESTARTS}, of which {killed} were killed"
     result.expect("agents that stored replays", seen >= RESTARTS - killed, figure)
-    result.note("losses", recording.losses())
-
-
-@check("torch")
-def torch_profiler(context: Context) -> None:
-    """Under `record`, torch.profiler gets every kernel, and the gap is stored as a gap."""
-    result, run = context.result, context.record(python("own_profiler.py"))
-    facts, recording = run.facts, run.recording
-    result.equal("kernels that torch.profiler saw", facts["profiler_saw"], facts["launches"])
-    result.equal("the program's result is right", facts["correct"], True)
-    before = recording.kernels(facts["before"]).under("launch_many")
-    result.equal("kernels that gpufl saw before that", before.count, facts["launches"])
-    result.note("kernels that gpufl saw in all", recording.kernels().under("launch_many").count)
-    states = recording.states()
-    result.expect(
-        "coverage", "traced" in states and bool({"paused", "conflict"} & {*states}), states
-    )
     result.note("losses", recording.losses())

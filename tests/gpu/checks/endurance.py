@@ -1,17 +1,15 @@
-"""Long runs, and CUPTI going on and off under many threads."""
+"""Long runs, and windows under many threads."""
 
 import subprocess
 
 import pyarrow.compute as pc
 from benchmark import usage
-from harness import loops
+from harness import loops, sessions
 from harness.context import Context
-from harness.job import Command
 from harness.recording import Recording
 from harness.registry import check
 
 ROUNDS, KERNELS_A_ROUND = 10, 3_000_000
-GRAPH_KERNELS = 200
 MOST_GROWTH = 32_000_000
 
 
@@ -22,7 +20,7 @@ def gpu_memory_bytes(pid: int) -> int:
 
 
 def expect_no_stretched_kernel(context: Context, recording: Recording) -> None:
-    """A switch lets later replays overwrite a graph's end times. Waiting for the GPU takes less."""
+    """A later replay can overwrite a graph's end times. Waiting for the GPU takes less."""
     columns = ["start", "duration_ns", "launched", "correlation_id", "graph_id", "graph_node_id"]
     rows = recording.table("kernels", columns)
     assert rows
@@ -61,71 +59,25 @@ def long_run(context: Context) -> None:
 
 
 @check("gcc", timeout=90)
-def switching(context: Context) -> None:
+def windows(context: Context) -> None:
     """A job survives windows while six threads launch kernels and graphs."""
     result = context.result
     command = loops.command(context, "llllgg", 20_000, 20_000, 4)
-    environment = {"GPUFL_SHIM_DEBUG": "1", **loops.crash_report(context)}
+    environment = {**sessions.DEBUG, **loops.crash_report(context)}
     job = context.start_with_shim("job", command, environment)
     job.next_facts()
     # A wide budget gives many windows.
-    agent = context.start_agent(job, "--max-overhead", "5%")
-    # Calls that are under way as tracing starts would count among the windows' losses.
-    job.wait_for_message(": traced: ")
+    agent = context.start_agent(job, "--max-overhead", "10%")
+    sessions.wait(job, until_open=True)
+    job.keep_running(0.5)
     launched = sum(job.ask()["kernels"] for _ in range(20))
     job.finish()
     agent.terminate()
     recording = context.finish(agent, "agent").recording
-    windows = sum(row["state"] == "window" for row in recording.rows("coverage"))
-    result.expect("windows", windows >= 10, windows)
-    result.near("kernels, by their weights", recording.kernels().count, launched, 0.25)
+    count = sum(row["state"] == "window" for row in recording.rows("coverage"))
+    result.expect("windows", count >= 5, count)
+    result.expect("sessions ended", sessions.ended(job) >= count, sessions.ended(job))
+    # The run's end falls anywhere between two windows.
+    result.near("kernels, by their weights", recording.kernels().count, launched, 0.1)
     expect_no_stretched_kernel(context, recording)
-    # A thread can be overtaken by a switch between its call's start and its launch.
-    losses = recording.losses()
-    result.expect("losses", sum(losses.values()) <= 6 * windows, losses)
-
-
-def replay_whole(context: Context, command: Command, budget: str) -> tuple[Recording, int]:
-    """Also returns how many kernels the job launched."""
-    # Only an agent with no selection is there when CUDA starts.
-    agent: Command = [context.gpufl, "agent", "--store", context.store("agent")]
-    agent = [*agent, "--max-overhead", budget, "--shim-dir", context.folder / "shim"]
-    running = context.start("agent", agent)
-    running.wait_for_message("profiling into")
-    environment = {"GPUFL_WHOLE_GRAPHS": "1", **loops.crash_report(context)}
-    job = context.start_with_shim("job", command, environment)
-    job.next_facts()
-    launched = sum(job.ask()["kernels"] for _ in range(3))
-    job.finish()
-    running.terminate()
-    return context.finish(running, "agent").recording, launched
-
-
-@check("gcc", alone=True, timeout=40)
-def graph_switches(context: Context) -> None:
-    """A job that replays graphs survives a switch to whole ones for each graph that it builds."""
-    command = loops.command(context, "gggb", 200_000, 100_000)
-    recording, launched = replay_whole(context, command, "off")
-    whole = recording.rows("graph_replays")
-    context.result.expect("replays that were traced whole", len(whole) > 0, len(whole))
-    counted = recording.kernels().count + sum(row["weight"] for row in whole) * GRAPH_KERNELS
-    context.result.equal("kernels, by their weights", counted, launched)
-    context.result.note("losses", recording.losses())
-
-
-@check("gcc", alone=True, timeout=40)
-def whole_graphs(context: Context) -> None:
-    """Graphs that two threads keep building are traced whole, and every kernel is accounted for."""
-    result = context.result
-    command = loops.command(context, "gg", 200_000, 100_000)
-    # Timing every node would cost about 7%, and whole graphs under 3%.
-    recording, launched = replay_whole(context, command, "5%")
-    whole = [row["weight"] for row in recording.rows("graph_replays")]
-    result.share("replays that were traced whole", len(whole), launched / GRAPH_KERNELS, 0.5)
-    result.note("  and that no window split", sum(whole))
-    counted = recording.kernels().count + sum(whole) * GRAPH_KERNELS
-    result.equal("kernels, by their weights", counted, launched)
-    expect_no_stretched_kernel(context, recording)
-    # A replay can be overtaken by a switch.
-    losses = recording.losses()
-    result.expect("losses", sum(losses.values()) <= launched / 1000, losses)
+    result.equal("losses", recording.losses(), {})

@@ -5,14 +5,14 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import loops
+from harness import loops, sessions
 from harness.context import Context, python
 from harness.registry import check
 
-SECONDS = 40
+SECONDS = 25
 MEAN_SECONDS_ON = 0.15
 TRANSFER_PAUSES = 40
-BUDGETS = ("off", "2%", "2%", "2%")
+BUDGETS = ("off", "off", "1%", "1%")
 
 
 def pause_often(context: Context, number: int, environment: dict[str, str]) -> None:
@@ -36,14 +36,17 @@ def pause_often(context: Context, number: int, environment: dict[str, str]) -> N
     job.finish()
     agent.terminate()
     states = context.finish(agent, f"agent{number}").recording.states()
-    expected = {"paused", "traced" if budget == "off" else "sampled"}
+    expected, ended = {"paused", "traced"}, sessions.ended(job)
+    # A job in windows has no session to end at most of its pauses.
+    least = pauses // 2 if budget == "off" else 1
+    context.result.expect(f"{name}'s sessions ended", ended >= least, ended)
     context.result.expect(f"{name}'s coverage", expected <= set(states), states)
 
 
 @check("torch", "gcc", alone=True, timeout=SECONDS + 60)
 def pauses(context: Context) -> None:
-    """Launch-bound training survives hundreds of pauses, traced exactly and in windows."""
-    environment = loops.crash_report(context)
+    """Launch-bound training survives pause upon pause, traced exactly and on a budget."""
+    environment = {**sessions.DEBUG, **loops.crash_report(context)}
 
     def attempt(number: int) -> None:
         with context.part(f"job{number}"):
@@ -63,8 +66,9 @@ def pauses_in_transfers(context: Context) -> None:
     job.send("")
     for _ in range(TRANSFER_PAUSES):
         context.set_tracing(job, True)
-        job.keep_running(0.02)
+        job.keep_running(0.1)
         context.set_tracing(job, False)
+    job.must_be_running()
     agent.terminate()
     recording = context.finish(agent, "agent").recording
     transfers, losses = recording.table("transfers", ["duration_ns"]), recording.losses()

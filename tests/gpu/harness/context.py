@@ -81,12 +81,22 @@ class Context:
         record: Command = [self.gpufl, "record", "-o", self.store(name), *options, "--", *command]
         return self.finish(self.start(name, record), name)
 
-    def start_agent(self, job: Job, *options: str, name: str = "agent", store: str = "") -> Job:
-        """Starts an agent for one process, and waits until it is attached."""
+    def start_agent(
+        self,
+        job: Job,
+        *options: str,
+        name: str = "agent",
+        store: str = "",
+        budget: str | None = "off",
+    ) -> Job:
+        """Starts an agent for one process, and waits until it is attached.
+
+        Checks count exactly, unless they give a budget. None is the agent's default.
+        """
         agent: Command = [self.gpufl, "agent", "--store", self.store(store or name)]
         scope: Command = ["--pid", str(job.pid), "--shim-dir", self.folder / "shim"]
-        # Checks count exactly, unless they give a budget.
-        started = self.start(name, [*agent, *scope, *options], {"GPUFL_MAX_OVERHEAD": "off"})
+        environment = {"GPUFL_MAX_OVERHEAD": budget} if budget else {}
+        started = self.start(name, [*agent, *scope, *options], environment)
         started.wait_for_message("profiling into")
         return started
 

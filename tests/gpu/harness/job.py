@@ -66,7 +66,7 @@ class Job:
         """Closes the program's input and waits for it to succeed. Returns its last facts."""
         assert self._process.stdin
         self._process.stdin.close()
-        self._wait_until(lambda: not self.running, patience)
+        self.wait_until(lambda: not self.running, patience)
         if self._process.returncode != 0:
             raise self._error(f"exited with status {self._process.returncode}")
         facts = self._facts()
@@ -74,9 +74,7 @@ class Job:
 
     def next_facts(self, patience: float = math.inf) -> Facts:
         """Waits for the next line of JSON from a program that goes on running."""
-        self._wait_until(
-            lambda: not self.running or len(self._facts()) > self._facts_read, patience
-        )
+        self.wait_until(lambda: not self.running or len(self._facts()) > self._facts_read, patience)
         facts = self._facts()[self._facts_read :]
         if not facts:
             self.must_be_running()
@@ -89,7 +87,7 @@ class Job:
         def said() -> bool:
             return text in self.errors()
 
-        self._wait_until(lambda: not self.running or said())
+        self.wait_until(lambda: not self.running or said())
         if not said():
             self.must_be_running()
 
@@ -106,7 +104,7 @@ class Job:
     def keep_running(self, seconds: float) -> None:
         """Waits for some time, in which the program must not end."""
         end = time.monotonic() + seconds
-        self._wait_until(lambda: not self.running or time.monotonic() >= end)
+        self.wait_until(lambda: not self.running or time.monotonic() >= end)
         self.must_be_running()
 
     def must_be_running(self) -> None:
@@ -127,7 +125,7 @@ class Job:
     def _facts(self) -> list[Facts]:
         return [json.loads(line) for line in re.findall(r'^\{".*\}(?=\n)', self.output(), re.M)]
 
-    def _wait_until(self, done: Callable[[], bool], patience: float = math.inf) -> None:
+    def wait_until(self, done: Callable[[], bool], patience: float = math.inf) -> None:
         deadline = min(self._deadline, time.monotonic() + patience)
         while not done():
             if time.monotonic() > deadline:

@@ -1,10 +1,14 @@
 /* The least that any client of CUPTI pays: launch callbacks that do nothing, and kernel records that
- * are summed and thrown away. It needs no CUDA headers. */
+ * are summed and thrown away. It needs no CUDA headers.
+ *
+ * CUPTI slows launches until it is finalized, so turning the floor off does that. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdlib.h>
 
-enum { DRIVER_DOMAIN = 1, CONCURRENT_KERNEL = 10, BUFFER_BYTES = 512 << 10 };
+int cuCtxSynchronize(void);
+
+enum { DRIVER_DOMAIN = 1, API_EXIT = 1, CONCURRENT_KERNEL = 10, BUFFER_BYTES = 512 << 10 };
 enum level { OFF, CALLBACKS, RECORDS };
 
 /* cuLaunchKernel, cuLaunchKernelEx and cuGraphLaunch, each with its twin for per-thread streams. */
@@ -17,11 +21,26 @@ struct kernel {
 
 static void *cupti, *subscriber;
 static enum level level;
+static _Thread_local int is_leaving, finalized;
 _Atomic uint64_t floor_kernels, floor_ns;
 
 #define CUPTI(name, types, ...) ((int(*) types)dlsym(cupti, name))(__VA_ARGS__)
 
-static void called(void *unused, uint32_t domain, uint32_t id, const void *data) {}
+/* Outside an exit callback, cuptiFinalize breaks the graphs that were traced. */
+static void called(void *unused, uint32_t domain, uint32_t id, const int *site) {
+    if (*site != API_EXIT || !is_leaving) return;
+    is_leaving = 0;
+    finalized = CUPTI("cuptiFinalize", (void));
+}
+
+/* The GPU must be idle, and no other thread may be in the driver. */
+static int leave(void) {
+    int error = CUPTI("cuptiEnableDomain", (int, void *, int), 1, subscriber, DRIVER_DOMAIN);
+    is_leaving = 1, finalized = -1;
+    error |= cuCtxSynchronize();
+    is_leaving = 0;
+    return error | finalized;
+}
 
 static void requested(uint8_t **buffer, size_t *size, size_t *records) {
     *buffer = malloc(*size = BUFFER_BYTES);
@@ -35,14 +54,14 @@ static void completed(void *context, uint32_t stream, uint8_t *buffer, size_t si
     free(buffer);
 }
 
-/* Goes from OFF to another level, or back. Returns zero, or an error of CUPTI's. */
+/* Goes from OFF to another level, or back. Returns zero, or else an error. */
 int floor_set(enum level wanted) {
     if (!cupti) cupti = dlopen("libcupti.so.13", RTLD_NOW) ?: dlopen("libcupti.so.12", RTLD_NOW);
     if (!cupti) return -1;
     int error = 0;
     if (level >= RECORDS) error |= CUPTI("cuptiActivityDisable", (int), CONCURRENT_KERNEL);
     if (level >= RECORDS) error |= CUPTI("cuptiActivityFlushAll", (int), 1);
-    if (level >= CALLBACKS) error |= CUPTI("cuptiUnsubscribe", (void *), subscriber);
+    if (level >= CALLBACKS) error |= leave();
     level = wanted;
     if (level >= CALLBACKS) {
         error |= CUPTI("cuptiSubscribe", (void **, void *, void *), &subscriber, called, NULL);

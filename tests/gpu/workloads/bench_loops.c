@@ -6,8 +6,7 @@
 
 enum { GRAPH_KERNELS = 200, BURST = 1000, MAX_THREADS = 16 };
 
-static const char PTX[] = ".version 7.0\n.target sm_75\n.address_size 64\n"
-                          ".visible .entry empty(.param .u64 ns) { ret; }\n";
+static const char PTX[] = PTX_HEADER ".visible .entry empty(.param .u64 ns) { ret; }\n";
 static Handle context, empty;
 static _Thread_local Handle stream;
 

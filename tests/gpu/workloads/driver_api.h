@@ -29,6 +29,18 @@ int cuLaunchKernel(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, uns
         if (result) fprintf(stderr, "%s gave %d\n", #call, result), _exit(70);                     \
     } while (0)
 
+/* The simulated driver runs no kernel, and takes a kernel's first parameter for its duration. */
+void cuSimAttach(void) __attribute__((weak));
+#define IS_SIMULATED (cuSimAttach != NULL)
+
+#define PTX_HEADER ".version 7.0\n.target sm_75\n.address_size 64\n"
+/* Adds one to a counter. */
+#define COUNT_KERNEL                                                                               \
+    ".visible .entry count(.param .u64 ns, .param .u64 counter) {\n"                               \
+    "  .reg .u64 %address; ld.param.u64 %address, [counter];\n"                                    \
+    "  red.global.add.u32 [%address], 1;\n"                                                        \
+    "  ret;\n}\n"
+
 enum { NON_BLOCKING = 1, THREAD_LOCAL_CAPTURE = 1 };
 
 static inline double now(void) {

@@ -1,30 +1,24 @@
-"""Starts torch.profiler in the middle of a job."""
-
-import time
+"""Starts torch.profiler twice in the middle of a job."""
 
 import torch
-from facts import tell, window
+from facts import tell
+from guest import ROUNDS, take_turns
 from torch_tools import profiled
 
 LAUNCHES = 100
 
 
-def launch_many(x):
+def launch_many():
     for _ in range(LAUNCHES):
-        x.neg_()
+        values.add_(1)
 
 
-values = torch.ones(1 << 16, device="cuda")
-with window(torch.cuda.synchronize) as before:
-    launch_many(values)
-with profiled() as kernels:
-    launch_many(values)
-# Long enough for a profiler that wants CUPTI back to try.
-time.sleep(0.5)
-launch_many(values)
-tell(
-    launches=LAUNCHES,
-    before=before,
-    profiler_saw=kernels.total(),
-    correct=bool((values.cpu() == (-1) ** (3 * LAUNCHES)).all()),
-)
+def count_under_profiler():
+    with profiled() as kernels:
+        launch_many()
+    return kernels.total()
+
+
+values = torch.zeros(1 << 16, device="cuda")
+facts = take_turns(launch_many, torch.cuda.synchronize, count_under_profiler)
+tell(**facts, launches=LAUNCHES, correct=bool((values.cpu() == ROUNDS * LAUNCHES).all()))

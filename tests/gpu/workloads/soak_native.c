@@ -9,14 +9,7 @@
 enum { LAUNCHES = 50, NODES = 20, REPLAYS = 10, BURSTS = 10, WORDS = 4096 };
 enum { THREADS = 3, HANG_SECONDS = 60, REST_MICROSECONDS = 2000, BLOCKING_SYNC = 4 };
 
-/* The simulated driver runs no kernel, and takes the first parameter for its duration. */
-static const char PTX[] = ".version 7.0\n.target sm_75\n.address_size 64\n"
-                          ".visible .entry count(.param .u64 ns, .param .u64 counter) {\n"
-                          "  .reg .u64 %address;\n"
-                          "  ld.param.u64 %address, [counter];\n"
-                          "  red.global.add.u32 [%address], 1;\n"
-                          "  ret;\n}\n";
-void cuSimAttach(void) __attribute__((weak));
+static const char PTX[] = PTX_HEADER COUNT_KERNEL;
 
 struct lane {
     void (*burst)(struct lane *);
@@ -28,7 +21,7 @@ struct lane {
 static Handle context, count;
 
 static void expect(const char *what, uint32_t found, uint32_t expected) {
-    if (found == expected || cuSimAttach) return;
+    if (found == expected || IS_SIMULATED) return;
     fprintf(stderr, "%s gave %u, not %u\n", what, found, expected);
     _exit(1);
 }

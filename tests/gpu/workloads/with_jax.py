@@ -24,8 +24,14 @@ def launch_many(x):
     return x.block_until_ready()
 
 
-values = jax.device_put(numpy.zeros(1 << 20, dtype=numpy.float32))
-add_one(values).block_until_ready()
-with window(jax.effects_barrier) as steady:
-    values = launch_many(values)
-tell(steps=STEPS, steady=steady, correct=bool((numpy.asarray(values) == STEPS).all()))
+def warm_values():
+    values = jax.device_put(numpy.zeros(1 << 20, dtype=numpy.float32))
+    add_one(values).block_until_ready()
+    return values
+
+
+if __name__ == "__main__":
+    values = warm_values()
+    with window(jax.effects_barrier) as steady:
+        values = launch_many(values)
+    tell(steps=STEPS, steady=steady, correct=bool((numpy.asarray(values) == STEPS).all()))
