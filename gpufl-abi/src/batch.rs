@@ -71,8 +71,6 @@ wire_enum! {
         SassCounts = 19, "sass_counts";
         /// [`crate::engine::Counter`].
         Counter = 20, "counter";
-        /// [`StacklessKernel`].
-        StacklessKernel = 32, "stackless_kernel";
         /// [`KnownCall`].
         KnownCall = 9, "known_call";
     }
@@ -364,19 +362,17 @@ record! {
 }
 
 wire_enum! {
-    /// How the shim holds a budget, from the least thinning to the most.
+    /// How the shim holds its budget.
     pub enum Thinning: u8 {
-        /// It reports everything.
+        /// It reports everything, in one long session of CUPTI.
         None = 0, "none";
-        /// Some kernels come as a [`StacklessKernel`].
-        Stacks = 1, "stacks";
-        /// Only windows of calls are traced, and each call in them has a weight.
+        /// It traces only in windows, each a session of its own. Every call in them has a weight.
         Windows = 3, "windows";
     }
 }
 
 record! {
-    /// What the shim's governor does. Zeroes mean that there is no budget.
+    /// What the shim's governor does.
     pub struct Governed: 8 {
         /// A [`Thinning`].
         pub thinning: u8,
@@ -386,14 +382,6 @@ record! {
         pub reserved: u16,
         /// What it reckons that tracing adds to the job's run time, in millionths.
         pub overhead_ppm: u32,
-    }
-}
-
-record! {
-    /// A kernel whose launch was not reported, to spare the cost of a stack.
-    pub struct StacklessKernel: 88 {
-        /// The kernel.
-        pub kernel: Kernel,
     }
 }
 
@@ -417,7 +405,6 @@ bodies!(
     Name,
     Device,
     Kernel,
-    StacklessKernel,
     KnownCall,
     Transfer,
     Range,

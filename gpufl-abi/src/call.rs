@@ -25,7 +25,8 @@ wire_enum! {
         /// The node `args[0]` now stands for the node `args[1]`: it was cloned, instantiated or
         /// updated from it.
         NodeCloned = 9, "node_cloned";
-        /// The node `args[0]` is gone. Records of its last runs may still follow.
+        /// The node `args[0]` is gone. Records of its last runs may still follow. A node that
+        /// goes between two sessions of CUPTI is never reported.
         NodeDestroyed = 10, "node_destroyed";
         /// Entered PyTorch's autograd engine. It comes from a function's entry, not from the shim.
         Backward = 11, "backward";
@@ -41,6 +42,9 @@ impl Kind {
         )
     }
 }
+
+/// The least time from the start of a window's last call to that of the next window's first.
+pub const MIN_WINDOW_GAP_NS: u64 = 100_000_000;
 
 /// The bits of [`Call::flags`].
 pub mod flags {
@@ -63,10 +67,12 @@ record! {
         pub flags: u8,
         /// An index into [`crate::api::APIS`].
         pub api: u16,
-        /// How many calls it stands for. Zero means one. Above one, the shim's `args[0]` of a launch,
-        /// copy or memset is the number of its window.
+        /// How many calls it stands for. Zero means one. The shim gives each call in a window two or
+        /// more, and `args[0]` of a launch, copy, memset or wait is then the number of that window.
+        /// What happens to graph nodes has no weight.
         pub weight: u16,
-        /// CUPTI's id of the call, which the GPU's records repeat. It wraps.
+        /// CUPTI's id of the call, which the GPU's records repeat. It wraps, and it may start again
+        /// with each session of CUPTI: in every window, and after a pause.
         pub correlation: u32,
         /// The low bits of `CLOCK_MONOTONIC` when the call ended, or zero. The probe's own time is
         /// later, by much if the thread is preempted in between.

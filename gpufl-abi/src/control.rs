@@ -8,6 +8,8 @@
 pub const SECTION: &str = ".gpufl.control";
 /// The value of [`Control::magic`].
 pub const MAGIC: [u8; 6] = *b"gpufl\0";
+/// The budget of an agent or a shim that was given none: 1%. See [`Requests::budget_ppm`].
+pub const DEFAULT_BUDGET_PPM: u64 = 10_000;
 
 /// The bits of [`Settings::flags`].
 pub mod flags {
@@ -40,7 +42,8 @@ record! {
         /// CUPTI is left to other tools until this time, by the process's `CLOCK_REALTIME`. It
         /// overrides every agent.
         pub paused_until_ns: u64,
-        /// How much tracing may add to the job's run time, in millionths. Zero sets no limit.
+        /// How much tracing may add to the job's run time, in millionths. Zero stands for
+        /// [`DEFAULT_BUDGET_PPM`], and a million or more sets no limit.
         pub budget_ppm: u64,
         /// The budget does not apply until this time, by the process's `CLOCK_REALTIME`.
         pub exact_until_ns: u64,

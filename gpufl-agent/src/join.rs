@@ -3,6 +3,7 @@
 //! It reads no clock and asks no process: its output depends only on the [`Step`]s that it is given.
 
 mod activity;
+mod allocations;
 mod backward;
 mod calls;
 mod coverage;
@@ -13,6 +14,7 @@ mod operation;
 mod orphans;
 mod process;
 mod python;
+mod sessions;
 mod stacks;
 #[cfg(test)]
 mod tests;

@@ -32,7 +32,7 @@ pub struct ProcessTotals {
     pub state: Option<&'static str>,
     pub gpu_ns: u64,
     pub launches: u64,
-    /// The part of `gpu_ns` that is weighted, or has a borrowed stack.
+    /// The part of `gpu_ns` that is weighted.
     pub estimated_ns: u64,
     pub governed: gpufl_abi::batch::Governed,
 }

@@ -39,7 +39,7 @@ names! {
     Attribution {
         /// It was taken at this very launch.
         Exact = "exact",
-        /// It was taken at another launch of the same kernel.
+        /// It is a best guess among several, or was taken at another launch of the same kernel.
         Inferred = "inferred",
         /// There is none, and the stack's marker frame says why.
         None = "none",

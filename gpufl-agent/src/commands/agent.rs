@@ -18,7 +18,6 @@ use self::routes::Routes;
 use self::settings::Settings;
 use super::engines::Lease;
 use super::signals::Signals;
-use crate::budget::Teller;
 use crate::capture::Watch;
 use crate::labels::{self, LabelRules};
 use crate::metrics::{self, nvml::GpuSampler};
@@ -134,13 +133,12 @@ impl Agent {
         }
         tracing::info!("profiling into {}", store.display());
 
-        let (started, mut teller) = (Instant::now(), Teller::new(budget));
+        let started = Instant::now();
         let duration = settings.duration.unwrap_or(Duration::MAX);
         while !pipeline.has_failed()
             && let Some(left) = duration.checked_sub(started.elapsed())
             && signals.next_within(left.min(POLL))?.is_none()
         {
-            teller.tell(&pipeline);
             lease.renew(&pipeline);
         }
         let stopped = pipeline.stop();

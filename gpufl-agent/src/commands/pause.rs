@@ -98,7 +98,7 @@ impl Resume {
             .collect();
         if !late.is_empty() {
             bail!(
-                "no answer yet from process {}. If it is stopped or in a long copy, the request takes effect when it continues",
+                "no answer yet from process {}. If it is stopped, capturing a graph or in long GPU work, the request takes effect afterwards",
                 late.join(", ")
             );
         }

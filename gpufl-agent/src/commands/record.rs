@@ -26,7 +26,7 @@ use self::user::User;
 use self::witness::Witness;
 use super::engines::{EngineArgs, Lease};
 use super::signals::Signals;
-use crate::budget::{Budget, Teller};
+use crate::budget::Budget;
 use crate::capture::Watch;
 use crate::labels::{self, LabelRules};
 use crate::pipeline::{Memory, Prepared};
@@ -179,10 +179,8 @@ impl Record {
         let is_running = || {
             procfs::Stat::read(pid).is_some_and(|stat| !stat.dead && stat.start_ticks == started)
         };
-        let mut teller = Teller::new(Budget::Off);
         let mut lease = Lease::new(self.engine_settings()?);
         while is_running() && !session.is_over() && signals.next()?.is_none() {
-            teller.tell(&session.pipeline);
             lease.renew(&session.pipeline);
         }
         Ok(if session.finish() {

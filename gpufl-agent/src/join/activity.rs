@@ -98,7 +98,7 @@ impl Process {
         context: &mut Context<'a>,
         shared: &mut Shared,
     ) -> Option<()> {
-        let clock_offset = context.clock_offset;
+        let (clock_offset, sent) = (context.clock_offset, context.sent);
         match record.tag {
             Some(Tag::Name) => {
                 (record.body::<batch::Name>().ok()?.index as usize == context.names.len() + 1)
@@ -114,7 +114,7 @@ impl Process {
                     .devices
                     .push((device.id, shared.catalog.device(&device, record.text)));
             }
-            Some(tag @ (Tag::Kernel | Tag::StacklessKernel)) => {
+            Some(Tag::Kernel) => {
                 let kernel: batch::Kernel = record.body().ok()?;
                 let name = context.kernel_name(kernel.name, shared)?;
                 let device = context.device(kernel.execution.device)?;
@@ -122,11 +122,9 @@ impl Process {
                     work: Work::Kernel(kernel, name),
                     device,
                     clock_offset,
+                    sent,
                 };
-                match tag {
-                    Tag::Kernel => self.operation(operation, shared),
-                    _ => self.stackless(operation, shared),
-                }
+                self.operation(operation, shared);
             }
             Some(Tag::Transfer) => {
                 let transfer: batch::Transfer = record.body().ok()?;
@@ -139,6 +137,7 @@ impl Process {
                         work: Work::Transfer(transfer, peer),
                         device,
                         clock_offset,
+                        sent,
                     },
                     shared,
                 );
@@ -179,10 +178,12 @@ impl Process {
                 let detail = String::from_utf8_lossy(
                     &record.text[..record.text.len().min(MAX_DETAIL_BYTES)],
                 );
+                let name = state_name(Tracing::from_raw(state.tracing)?, state.governed);
                 self.governed(state.governed);
+                self.note_state(name, sent);
                 self.coverage.shim_says(
                     context.time(state.since_ns),
-                    state_name(Tracing::from_raw(state.tracing)?, state.governed),
+                    name,
                     &detail,
                     &self.row,
                     shared,
@@ -195,6 +196,15 @@ impl Process {
             None => {}
         }
         Some(())
+    }
+
+    /// In any state but these, the shim has ended its session of CUPTI or is about to.
+    fn note_state(&mut self, state: &str, time: u64) {
+        let unbroken = [Tracing::Traced, Tracing::OutsideCapture, Tracing::Exited];
+        if !unbroken.map(Tracing::name).contains(&state) {
+            self.sessions.note_break(time);
+            self.allocations.note_break();
+        }
     }
 
     fn outer_thread(&self, inner: u32) -> u32 {

@@ -95,7 +95,8 @@ impl Process {
                     self.store_wait(call, site, duration_ns, shared);
                 }
                 self.launched(
-                    call.correlation,
+                    call,
+                    start,
                     Launch {
                         kind,
                         site: site.map(Rc::new),
@@ -140,7 +141,6 @@ impl Process {
             ranges: self.blobs.ranges(event),
             weight: event.call.weight.max(1),
             window: event.call.args[0] as u32,
-            is_borrowed: false,
         };
         let mut bytes = named.new_bytes;
         if !named.on_autograd_thread {
@@ -192,8 +192,9 @@ impl Process {
         }
     }
 
-    fn launched(&mut self, correlation: u32, launch: Launch, shared: &mut Shared) {
-        let id = self.launches.widen(correlation);
+    fn launched(&mut self, call: &Call, start: u64, launch: Launch, shared: &mut Shared) {
+        let window = (call.weight > 1).then_some(call.args[0] as u32);
+        let id = self.sessions.id_of_call(call.correlation, start, window);
         let displaced = self.launches.add(id, launch);
         self.lose(losses::LAUNCH_WITHOUT_RECORD, displaced);
         for operation in self.orphans.take(id) {
@@ -223,8 +224,9 @@ impl Process {
         shared: &mut Shared,
     ) {
         let ([address, size, memory], freed) = (call.args, call.kind == Kind::Free as u8);
+        self.allocations.note_call(site.time, site.weight > 1);
         let bytes = if freed {
-            self.allocations.remove(&address)
+            self.allocations.remove(address)
         } else {
             self.allocations.insert(address, size);
             Some(size)
@@ -241,7 +243,7 @@ impl Process {
                 .name(),
             tid: site.tid,
             range_path: site.ranges.as_deref(),
-            weight: 1.0,
+            weight: site.weight.into(),
             process: &self.row,
             stack: &site.stack,
         });

@@ -1,5 +1,8 @@
 //! The stack that made each graph node. Records come late, and by then a node may have been updated
 //! or destroyed and its id used again, so each node has a short history.
+//!
+//! Nodes outlive the shim's sessions of CUPTI. One that is destroyed between sessions is never
+//! reported, so it stays until memory is short. The nodes that were used longest ago then go first.
 
 use std::collections::VecDeque;
 
@@ -12,7 +15,7 @@ use crate::clock::SECOND;
 const MEMORY: u64 = 120 * SECOND;
 const MAX_VERSIONS: usize = 1024;
 const MAX_REPLAYS: usize = 16_384;
-const NODE_BYTES: usize = 96;
+const NODE_BYTES: usize = 112;
 const VERSION_BYTES: usize = size_of::<Version>();
 
 struct Version {
@@ -21,9 +24,15 @@ struct Version {
     own_bytes: u32,
 }
 
+struct Node {
+    versions: VecDeque<Version>,
+    /// When it was last changed or launched.
+    used: u64,
+}
+
 #[derive(Default)]
 pub struct Graphs {
-    nodes: HashMap<u64, VecDeque<Version>>,
+    nodes: HashMap<u64, Node>,
     /// When each was destroyed, oldest first.
     destroyed: VecDeque<(u64, u64)>,
     version_bytes: usize,
@@ -41,14 +50,15 @@ fn bytes_of<'a>(versions: impl IntoIterator<Item = &'a Version>) -> usize {
 impl Graphs {
     /// The node stands for `stack` from `time` on. See [`super::launches::Launch::own_bytes`].
     pub fn set(&mut self, node: u64, time: u64, stack: Option<Stack>, own_bytes: u32) {
+        self.touch(node, time);
         let id = |stack: &Option<Stack>| stack.as_ref().map(Stack::id);
         if id(&stack) == self.at(node, u64::MAX).map(Stack::id) {
             return;
         }
-        let versions = self
-            .nodes
-            .entry(node)
-            .or_insert_with(|| VecDeque::with_capacity(1));
+        let Node { versions, .. } = self.nodes.entry(node).or_insert_with(|| Node {
+            versions: VecDeque::with_capacity(1),
+            used: time,
+        });
         versions.push_back(Version {
             since: time,
             stack,
@@ -66,6 +76,7 @@ impl Graphs {
 
     /// The original is often destroyed right away, so its stack is copied now.
     pub fn clone_node(&mut self, node: u64, original: u64, time: u64) {
+        self.touch(original, time);
         self.set(node, time, self.at(original, u64::MAX).cloned(), 0);
     }
 
@@ -79,9 +90,21 @@ impl Graphs {
     }
 
     /// The stack of a node in a graph that was launched at `time`.
-    pub fn at(&self, node: u64, time: u64) -> Option<&Stack> {
+    pub fn note_run(&mut self, node: u64, time: u64) -> Option<&Stack> {
+        self.touch(node, time);
+        self.at(node, time)
+    }
+
+    fn touch(&mut self, node: u64, time: u64) {
+        if let Some(node) = self.nodes.get_mut(&node) {
+            node.used = node.used.max(time);
+        }
+    }
+
+    fn at(&self, node: u64, time: u64) -> Option<&Stack> {
         self.nodes
             .get(&node)?
+            .versions
             .iter()
             .rfind(|version| version.since <= time)?
             .stack
@@ -128,9 +151,10 @@ impl Graphs {
 
     fn forget_oldest(&mut self, count: usize) {
         for (time, node) in self.destroyed.drain(..count) {
-            let last = self.nodes.get(&node).and_then(VecDeque::back);
+            let last = self.nodes.get(&node).and_then(|node| node.versions.back());
             if last.is_some_and(|last| last.stack.is_none() && last.since <= time) {
-                self.version_bytes -= bytes_of(self.nodes.remove(&node).iter().flatten());
+                self.version_bytes -=
+                    bytes_of(self.nodes.remove(&node).iter().flat_map(|it| &it.versions));
             }
         }
     }
@@ -141,16 +165,17 @@ impl Graphs {
             + self.destroyed.len() * size_of::<(u64, u64)>()
     }
 
-    /// Forgets destroyed nodes early. With none left it forgets the oldest graphs, whose kernels
-    /// then say that their capture was not seen.
+    /// Forgets destroyed nodes early. With none left it forgets those that were used longest ago.
+    /// If they run again, their kernels say that their capture was not seen.
     pub fn shed(&mut self) {
         if !self.destroyed.is_empty() {
             return self.forget_oldest(self.destroyed.len().div_ceil(2));
         }
-        let mut ids: Vec<_> = self.nodes.keys().copied().collect();
-        ids.sort_unstable();
-        for node in &ids[..ids.len().div_ceil(4)] {
-            self.version_bytes -= bytes_of(self.nodes.remove(node).iter().flatten());
+        let mut ages = Vec::from_iter(self.nodes.iter().map(|(&id, node)| (node.used, id)));
+        ages.sort_unstable();
+        for (_, node) in &ages[..ages.len().div_ceil(4)] {
+            self.version_bytes -=
+                bytes_of(self.nodes.remove(node).iter().flat_map(|it| &it.versions));
         }
     }
 }

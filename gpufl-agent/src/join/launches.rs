@@ -1,4 +1,4 @@
-//! Calls that wait for the GPU's records, by correlation id.
+//! Calls that wait for the GPU's records, by the ids that [`super::sessions`] gives them.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -26,8 +26,6 @@ pub struct Site {
     pub weight: u16,
     /// The number of its window, if it has a weight.
     pub window: u32,
-    /// Whether it is that of another launch, whose time and thread do not apply.
-    pub is_borrowed: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -45,21 +43,12 @@ pub struct Launches {
     answered: BTreeMap<u64, Launch>,
     /// Those of them that were asked for lately, by their id. A graph's records come close together.
     recent: [Option<(u64, Launch)>; RECENT],
-    /// The id of the latest call.
-    latest: Option<u64>,
     own_bytes: usize,
 }
 
 impl Launches {
-    /// Widens CUPTI's 32-bit id to the nearest 64-bit one, so that ids never repeat.
-    pub fn widen(&mut self, correlation: u32) -> u64 {
-        let latest = *self.latest.get_or_insert(1 << 62 | u64::from(correlation));
-        latest.wrapping_add_signed((correlation.wrapping_sub(latest as u32) as i32).into())
-    }
-
     /// Returns how many launches it displaced, which will now never be answered.
     pub fn add(&mut self, id: u64, launch: Launch) -> u64 {
-        self.latest = Some(id);
         self.recent[id as usize % RECENT].take_if(|(last, _)| *last == id);
         self.own_bytes += launch.own_bytes as usize;
         let displaced = self.unanswered.insert(id, launch);

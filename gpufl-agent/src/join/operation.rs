@@ -110,6 +110,8 @@ pub struct Operation {
     pub device: Rc<Device>,
     /// What to add to its times to get ours.
     pub clock_offset: i64,
+    /// When its batch was sent.
+    pub sent: u64,
 }
 
 impl Operation {
@@ -118,6 +120,10 @@ impl Operation {
             Work::Kernel(kernel, _) => &kernel.execution,
             Work::Transfer(transfer, _) => &transfer.execution,
         }
+    }
+
+    fn is_kernel(&self) -> bool {
+        matches!(self.work, Work::Kernel(..))
     }
 
     fn is_conditional(&self) -> bool {
@@ -137,50 +143,59 @@ impl Operation {
 
 impl Process {
     pub(super) fn operation(&mut self, operation: Operation, shared: &mut Shared) {
-        let execution = operation.execution();
-        // CUPTI gives no id to the body of a conditional node. It waits for the rest of its graph.
-        let id = if operation.is_conditional() {
-            0
-        } else {
-            self.launches.widen(execution.correlation)
-        };
-        if let Some((start, _)) = operation
-            .span(shared.now)
-            .filter(|_| execution.graph != 0 && id != 0)
-        {
+        let (execution, id) = (operation.execution(), self.launch_id(&operation));
+        let start = operation.span(shared.now).map(|(start, _)| start);
+        if let Some(start) = start.filter(|_| execution.graph != 0 && id != 0) {
             self.graphs.note_replay(execution.graph, start, id);
         }
-        match self
-            .launches
-            .answer(id, matches!(operation.work, Work::Kernel(..)))
+        // Its id may be that of an earlier session's launch, so it waits for the calls to catch up.
+        let is_early = (self.sessions).may_be_unheard_at(start.unwrap_or(operation.sent));
+        match (!is_early)
+            .then(|| self.launches.answer(id, operation.is_kernel()))
+            .flatten()
         {
             Some(launch) => self.store_operation(&operation, Some(launch), shared),
             None => self.orphans.add(id, operation, shared.now),
         }
     }
 
-    /// Stores a record whose launch has not come.
+    /// CUPTI gives no id to the body of a conditional node. It waits for the rest of its graph.
+    fn launch_id(&mut self, operation: &Operation) -> u64 {
+        match operation.is_conditional() {
+            true => 0,
+            false => {
+                (self.sessions).id_of_record(operation.execution().correlation, operation.sent)
+            }
+        }
+    }
+
+    /// Stores a record that has waited for its launch for long enough.
     pub(super) fn store_orphan(&mut self, operation: &Operation, shared: &mut Shared) {
-        let start = operation
-            .span(shared.now)
-            .map(|(start, _)| start)
-            .filter(|_| operation.is_conditional());
-        let launch = start.and_then(|start| {
-            let replay = self.graphs.replay_at(operation.execution().graph, start);
-            replay
-                .and_then(|id| self.launches.answer(id, false))
-                .or_else(|| {
-                    let mut latest = self
-                        .launches
-                        .answer(self.launches.last_graph_launch(start)?, false)?;
-                    Rc::make_mut(latest.site.as_mut()?).attribution = Attribution::Inferred;
-                    Some(latest)
-                })
-        });
+        let launch = if operation.is_conditional() {
+            (operation.span(shared.now))
+                .and_then(|(start, _)| self.replay_at(operation.execution().graph, start))
+        } else {
+            // Its session may have become known since it came.
+            let id = self.launch_id(operation);
+            self.launches.answer(id, operation.is_kernel())
+        };
         self.store_operation(operation, launch, shared);
     }
 
-    pub(super) fn store_operation(
+    /// The launch by which a graph was running at `time`, or else a guess.
+    fn replay_at(&mut self, graph: u32, time: u64) -> Option<Launch> {
+        let replay = self.graphs.replay_at(graph, time);
+        replay
+            .and_then(|id| self.launches.answer(id, false))
+            .or_else(|| {
+                let mut latest =
+                    (self.launches).answer(self.launches.last_graph_launch(time)?, false)?;
+                Rc::make_mut(latest.site.as_mut()?).attribution = Attribution::Inferred;
+                Some(latest)
+            })
+    }
+
+    fn store_operation(
         &mut self,
         operation: &Operation,
         launch: Option<Launch>,
@@ -189,24 +204,21 @@ impl Process {
         let span = self.inside.time(operation, operation.span(shared.now));
         let site = match launch {
             Some(Launch { site: None, .. }) => return,
-            Some(Launch {
-                site: Some(site), ..
-            }) if !site.is_borrowed => Some(site),
-            _ if !shared
+            Some(launch) => launch.site,
+            None if shared
                 .window
                 .contains(&span.map_or(shared.now, |(start, _)| start)) =>
             {
-                return;
+                None
             }
-            launch => launch.and_then(|launch| launch.site),
+            None => return,
         };
         let site = site.as_deref();
         let weight = site.map_or(1, |site| site.weight);
         let execution = operation.execution();
-        let own_site = site.filter(|site| !site.is_borrowed);
-        let launch_time = own_site.map(|site| site.time);
+        let launch_time = site.map(|site| site.time);
         if let Some((site, (start, duration))) = site.zip(span) {
-            (self.thinned).note(operation, site, start..start + duration, shared.now);
+            self.thinned.note(site, start..start + duration, shared.now);
         }
         let start = span
             .map(|(start, _)| start)
@@ -225,7 +237,7 @@ impl Process {
         let joined = (execution.graph_node != 0).then(|| {
             let captured = self
                 .graphs
-                .at(execution.graph_node, launch_time.unwrap_or(start));
+                .note_run(execution.graph_node, launch_time.unwrap_or(start));
             shared
                 .stacks
                 .of_node(site.map(|site| &site.stack), captured)
@@ -247,7 +259,7 @@ impl Process {
         let duration_ns = span.map(|(_, duration)| duration);
         let weighted_ns = duration_ns.unwrap_or(0).saturating_mul(weight.into());
         self.gpu_ns = self.gpu_ns.saturating_add(weighted_ns);
-        if weight > 1 || site.is_some_and(|site| site.is_borrowed) {
+        if weight > 1 {
             self.thinned.estimated_ns = self.thinned.estimated_ns.saturating_add(weighted_ns);
         }
         let graph_id = Some(execution.graph).filter(|&id| id != 0);
@@ -262,7 +274,7 @@ impl Process {
                     attribution: site.map_or(Attribution::None, |site| site.attribution),
                     weight: weight.into(),
                     launched,
-                    tid: own_site.map(|site| site.tid),
+                    tid: site.map(|site| site.tid),
                     correlation_id: execution.correlation,
                     range_path: site.and_then(|site| site.ranges.as_deref()),
                     process: &self.row,

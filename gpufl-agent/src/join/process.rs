@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use gpufl_abi::control::Tracing;
 
 use super::Shared;
+use super::allocations::Allocations;
 use super::backward::Backward;
 use super::calls::HeldLaunch;
 use super::coverage::Coverage;
@@ -14,6 +15,7 @@ use super::inside::Inside;
 use super::launches::Launches;
 use super::orphans::Orphans;
 use super::python::Blobs;
+use super::sessions::Sessions;
 use super::thinning::Thinned;
 use crate::clock::SECOND;
 use crate::losses;
@@ -22,13 +24,13 @@ use crate::step::{Identity, Item, ProcessKey};
 
 /// How long a record waits for its launch, whose thread may have been preempted before the probe.
 const ORPHAN_PATIENCE: u64 = 3 * SECOND;
-const ALLOCATION_BYTES: usize = 32;
 
 pub struct Process {
     pub key: ProcessKey,
     pub row: gpufl_store::Process,
     pub blobs: Blobs,
     pub coverage: Coverage,
+    pub sessions: Sessions,
     pub launches: Launches,
     pub orphans: Orphans,
     pub graphs: Graphs,
@@ -36,8 +38,7 @@ pub struct Process {
     pub inside: Inside,
     pub backward: Backward,
     pub held: BTreeMap<u32, HeldLaunch>,
-    /// The size of each allocation, by its address.
-    pub allocations: HashMap<u64, u64>,
+    pub allocations: Allocations,
     /// See [`Item::Thread`].
     pub outer_threads: HashMap<u32, u32>,
     /// What to add to a time from the shim to get one by our clock.
@@ -71,6 +72,7 @@ impl Process {
             },
             blobs: Blobs::default(),
             coverage: Coverage::default(),
+            sessions: Sessions::default(),
             launches: Launches::default(),
             orphans: Orphans::default(),
             graphs: Graphs::default(),
@@ -78,7 +80,7 @@ impl Process {
             inside: Inside::default(),
             backward: Backward::default(),
             held: BTreeMap::new(),
-            allocations: HashMap::default(),
+            allocations: Allocations::default(),
             outer_threads: HashMap::default(),
             clock_offset: None,
             gpu_ns: 0,
@@ -122,7 +124,7 @@ impl Process {
             + self.orphans.bytes()
             + self.graphs.bytes()
             + self.inside.bytes()
-            + self.allocations.len() * ALLOCATION_BYTES
+            + self.allocations.bytes()
     }
 
     /// Frees some of whatever takes most memory.
@@ -138,7 +140,7 @@ impl Process {
         } else if self.inside.bytes() >= quarter {
             self.shed_inside(shared);
         } else {
-            self.allocations = HashMap::default();
+            self.allocations.forget();
         }
     }
 
@@ -156,7 +158,7 @@ impl Process {
         if !partial {
             self.give_up_on_orphans(now.saturating_sub(ORPHAN_PATIENCE), 0, shared);
             self.store_held(now.saturating_sub(SECOND), shared);
-            self.settle_thinned(now, shared);
+            self.store_windows(now, shared);
             self.settle_inside(now, shared);
         }
         self.graphs.forget_destroyed(now);
@@ -174,7 +176,7 @@ impl Process {
     pub fn finish(mut self, time: Option<u64>, shared: &mut Shared) {
         self.give_up_on_orphans(u64::MAX, 0, shared);
         self.store_held(u64::MAX, shared);
-        self.settle_thinned(u64::MAX, shared);
+        self.store_windows(u64::MAX, shared);
         self.settle_inside(u64::MAX, shared);
         // A copy of nothing has no record, so after a full flush a copy without one is no loss.
         let flushed = self.coverage.state() == Some(Tracing::Exited.name());

@@ -1,5 +1,7 @@
 //! Joining, replayed from made-up steps and read back from the store.
 
+mod sessions;
+
 use gpufl_abi::batch::{self, Execution};
 use gpufl_abi::call::{Call, Kind};
 use gpufl_abi::ring::{Event, Header, Source};
@@ -69,20 +71,28 @@ fn launch(key: u64, kind: Kind, correlation: u32, tid: u32) -> (ProcessKey, Item
     )
 }
 
-fn batch_of(correlation: u32, duration: u64) -> Vec<u8> {
+fn batch_header(sent: u64) -> Vec<u8> {
     let header = batch::Header {
         version: gpufl_abi::VERSION,
-        clock_ns: NOW,
-        monotonic_ns: NOW,
+        clock_ns: sent,
+        monotonic_ns: sent,
         ..Default::default()
     };
-    let mut bytes = bytemuck::bytes_of(&header).to_vec();
+    bytemuck::bytes_of(&header).to_vec()
+}
+
+fn batch_of(correlation: u32, duration: u64) -> Vec<u8> {
     let execution = Execution {
         start_ns: 2 * SECOND,
         end_ns: 2 * SECOND + duration,
         correlation,
         ..Execution::default()
     };
+    kernel_batch(execution, NOW)
+}
+
+fn kernel_batch(execution: Execution, sent: u64) -> Vec<u8> {
+    let mut bytes = batch_header(sent);
     batch::encode(&batch::Device::default(), b"GPU", |piece| {
         bytes.extend(piece)
     });
@@ -120,6 +130,7 @@ struct Stored {
     /// Each kernel's process, duration and launching thread, sorted.
     kernels: Vec<(i64, Option<u64>, Option<u32>)>,
     losses: BTreeMap<String, u64>,
+    folder: tempfile::TempDir,
 }
 
 fn replay(limits: Limits, items: impl IntoIterator<Item = (ProcessKey, Item)>) -> Stored {
@@ -152,6 +163,7 @@ fn replay(limits: Limits, items: impl IntoIterator<Item = (ProcessKey, Item)>) -
     let mut stored = Stored {
         kernels: Vec::new(),
         losses: BTreeMap::new(),
+        folder,
     };
     for batch in store
         .scan(Table::Kernels)

@@ -131,13 +131,13 @@ impl Exposition {
         self.add(
             "gpu_time_estimated_seconds_total",
             Kind::Counter,
-            "The part of GPU time that was scaled up from windows, or given another launch's stack.",
+            "The part of GPU time that was scaled up from windows.",
             each(|totals| totals.estimated_ns as f64 / SECOND as f64),
         );
         self.add(
             "overhead_ratio",
             Kind::Gauge,
-            "What the shim reckons that tracing adds to the run time. Zero with no budget.",
+            "What the shim reckons that tracing adds to the run time.",
             each(|totals| f64::from(totals.governed.overhead_ppm) / 1e6),
         );
         self.add(

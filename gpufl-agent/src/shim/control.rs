@@ -98,12 +98,12 @@ impl LiveShim {
     }
 
     /// In millionths of the job's run time.
-    pub fn set_budget(&self, ppm: u32) -> io::Result<()> {
-        self.write(offset_of!(Control, requests.budget_ppm), ppm.into())
+    pub(super) fn set_budget(&self, ppm: u64) -> io::Result<()> {
+        self.write(offset_of!(Control, requests.budget_ppm), ppm)
     }
 
     /// Sets every budget aside until a time in UTC.
-    pub fn stay_exact_until(&self, unix_ns: u64) -> io::Result<()> {
+    pub(super) fn stay_exact_until(&self, unix_ns: u64) -> io::Result<()> {
         self.write(offset_of!(Control, requests.exact_until_ns), unix_ns)
     }
 

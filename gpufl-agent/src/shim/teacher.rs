@@ -1,22 +1,31 @@
-//! Writes to the shims' inboxes, on a thread of its own: a write to a stuck job can block.
+//! Gives shims their budget and teaches them stacks. It has a thread of its own, since a write to a
+//! stuck job can block.
 
 use std::io;
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Duration;
 
 use gpufl_abi::recognition::Pattern;
+use gpufl_store::Timestamp;
 
 use super::ControlAddress;
+use crate::budget::Budget;
 
-/// Past this many messages in the queue, new ones are dropped. Their stacks stay on the probe.
+/// How long a request for exactness outlives its maker.
+const LEASE: Duration = Duration::from_secs(5);
+/// Past this many messages in the queue, new ones are dropped. Their stacks stay on the probe, and
+/// budgets are sent again anyway.
 const QUEUE_LENGTH: usize = 4096;
 
-/// See [`gpufl_abi::recognition`].
+/// For stacks, see [`gpufl_abi::recognition`].
 #[derive(Clone)]
 pub enum Message {
     Pattern(Box<Pattern>),
     Confirm(u64),
     /// The shim's patterns and keys no longer hold.
     Forget,
+    /// [`Budget::Off`] expires, so it must be repeated within [`LEASE`].
+    Budget(Budget),
 }
 
 /// Its thread ends after it is dropped.
@@ -31,9 +40,16 @@ impl Teacher {
                     Message::Pattern(pattern) => shim.teach(*pattern),
                     Message::Confirm(key) => shim.confirm(key),
                     Message::Forget => shim.forget_stacks(),
+                    Message::Budget(Budget::Ppm(ppm)) => shim.set_budget(ppm),
+                    Message::Budget(Budget::Off) => {
+                        shim.stay_exact_until(Timestamp::now().after(LEASE).0 as u64)
+                    }
                 });
                 if let Err(error) = written {
-                    tracing::debug!("cannot teach process {} a stack: {error}", address.pid);
+                    tracing::debug!(
+                        "cannot write to the shim of process {}: {error}",
+                        address.pid
+                    );
                 }
             }
         };

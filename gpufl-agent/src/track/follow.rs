@@ -158,9 +158,14 @@ impl Workshop {
         if process.facts.opted_out && sampled {
             self.opt_out(process, now);
         } else if process.uses_gpu || self.policy.own_command {
-            // Keys that another agent has confirmed mean nothing here.
-            let forget = |shim| self.teacher.send([shim], &Message::Forget);
-            self.attacher.review(process, &self.policy, now, forget);
+            let on_new_shim = |shim| {
+                // Until it has ours, the shim holds the default budget or an earlier agent's.
+                (self.teacher).send([shim], &Message::Budget(self.policy.budget));
+                // Keys that another agent has confirmed mean nothing here.
+                self.teacher.send([shim], &Message::Forget);
+            };
+            self.attacher
+                .review(process, &self.policy, now, on_new_shim);
             self.report_probes(process);
         }
         if process.uses_gpu && !process.ignored {
@@ -309,11 +314,12 @@ impl Workshop {
         }
     }
 
-    /// Attaches and detaches what the passing of time calls for.
+    /// Renews budgets, and attaches and detaches what the passing of time calls for.
     pub fn reconcile(&mut self, mut live: Vec<&mut Process>, now: u64) {
         live.retain(|process| process.followed.is_some());
         self.attacher.reconcile_shared(&live, now);
         for process in live {
+            (self.teacher).send(process.shims(), &Message::Budget(self.policy.budget));
             if let Some(followed) = &mut process.followed
                 && (followed.throttle).review(self.policy.budget, process.pid, now)
             {

@@ -75,7 +75,7 @@ mod tests {
     #[test]
     fn the_weight_rises_at_once_and_falls_by_halves() {
         let rates = [1000, 17_000, 0, 0];
-        assert_eq!(weights(Budget::default(), rates), [1, 11, 5, 2]);
+        assert_eq!(weights(Budget::Ppm(20_000), rates), [1, 11, 5, 2]);
         assert_eq!(weights(Budget::Off, rates), [1; 4]);
     }
 }

@@ -160,6 +160,10 @@ impl Analysis {
                 of_gpu_time(overall.estimated_ns)
             ));
         }
+        let mut allocations = self.totals().allocations.values();
+        if allocations.any(|moved| moved.time.estimated) {
+            notes.push("Some allocations and frees were seen only in windows. Such a free often has no size, so bytes allocated less bytes freed is not the memory in use.".into());
+        }
         if overall.unattributed_ns > 0 {
             notes.push(format!(
                 "{} has no stack, and stands under a frame that says why.",

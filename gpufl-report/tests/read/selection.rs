@@ -115,6 +115,24 @@ fn the_library_query_gives_labelled_samples() {
 }
 
 #[test]
+fn allocations_in_windows_are_scaled_and_not_taken_for_memory_in_use() {
+    let store = Store::of(|job| {
+        job.launch(10, "exact", MS);
+        job.weight = 8.0;
+        job.allocate(11, 512);
+    });
+    let row = &store.json(&["report"])["allocations"][0];
+    assert_eq!(
+        json!([row["count"], row["bytes"], row["estimated"]]),
+        json!([8, 4096, true])
+    );
+    assert_mentions(
+        &store.json(&["report"])["notes"].to_string(),
+        &["not the memory in use"],
+    );
+}
+
+#[test]
 fn estimates_are_scaled_and_marked() {
     let store = Store::of(|job| {
         job.launch(10, "exact", MS);

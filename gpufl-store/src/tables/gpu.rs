@@ -23,7 +23,7 @@ table! {
         launched: Option<Timestamp>,
         /// The thread that launched it.
         tid: Option<u32>,
-        /// CUPTI's id of the launch call, within the process. It wraps.
+        /// CUPTI's id of the launch call, within the process. It can repeat.
         correlation_id: u32,
         /// The NVTX ranges that were open at the launch.
         range_path: Option<&'a str>,
@@ -83,7 +83,7 @@ table! {
         launched: Option<Timestamp>,
         /// The thread that made the call.
         tid: Option<u32>,
-        /// CUPTI's id of the call, within the process. It wraps.
+        /// CUPTI's id of the call, within the process. It can repeat.
         correlation_id: u32,
         /// The NVTX ranges that were open at the call.
         range_path: Option<&'a str>,
@@ -96,7 +96,7 @@ table! {
 }
 
 table! {
-    /// One replay of a graph that was traced whole. Its kernels have no rows.
+    /// One replay of a graph that was traced whole, by an earlier release. Its kernels have no rows.
     GraphReplays: pub struct GraphReplay<'a>, GraphReplayColumns by start {
         /// When it began on the GPU. Where the GPU's times were invalid, when it was launched or seen.
         start: Timestamp,
@@ -114,7 +114,7 @@ table! {
         launched: Option<Timestamp>,
         /// The thread that launched it.
         tid: Option<u32>,
-        /// CUPTI's id of the launch call, within the process. It wraps.
+        /// CUPTI's id of the launch call, within the process. It can repeat.
         correlation_id: u32,
         /// The NVTX ranges that were open at the launch.
         range_path: Option<&'a str>,

@@ -59,7 +59,7 @@ pub struct Settings {
     #[serde(deserialize_with = "patterns")]
     pub name: Vec<Regex>,
 
-    /// How much tracing may slow a job down before it is thinned; off keeps it exact [default: 2%]
+    /// How much tracing may slow a job down before it is traced only in windows; off keeps it exact [default: 1%]
     #[arg(long, value_name = "PERCENT", env = "GPUFL_MAX_OVERHEAD", value_parser = str::parse::<Budget>, help_heading = "What to record")]
     #[serde(deserialize_with = "budget")]
     pub max_overhead: Option<Budget>,
@@ -83,7 +83,7 @@ pub struct Settings {
     #[arg(long, value_name = "D", env = "GPUFL_PC_SAMPLING_INTERVAL", value_parser = values::period, help_heading = "What to record")]
     #[serde(deserialize_with = "period")]
     pub pc_sampling_interval: Option<Duration>,
-    /// How often to read the GPUs' and the host's meters; 0 never does [default: 5s]
+    /// How often to read the GPUs' and the host's meters; 0s never does [default: 5s]
     #[arg(long, value_name = "D", env = "GPUFL_METRICS_INTERVAL", value_parser = values::duration, help_heading = "What to record")]
     #[serde(deserialize_with = "duration")]
     pub metrics_interval: Option<Duration>,

@@ -289,7 +289,7 @@ impl Job<'_> {
             memory: "device",
             tid: self.process.pid,
             range_path: self.path.as_deref(),
-            weight: 1.0,
+            weight: self.weight,
             process: &self.process,
             stack: &stack,
         });
