@@ -1,6 +1,6 @@
-//! `agent --max-overhead`: what is thinned, and that the estimates are right.
+//! `agent --max-overhead`: when a job is traced in windows, and that the estimates are right.
 //!
-//! The governor draws at random, so each bound is several standard deviations wide.
+//! A window is a sample of a job on a busy machine, so each bound is wide.
 
 use std::collections::BTreeMap;
 
@@ -8,8 +8,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::faults::count_calls;
+use crate::sessions::{CUPTI_12_0, CUPTI_12_8, CUPTI_13, debugged, sessions_ended};
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, program, run, session, wait_until,
+    Agent, Recording, Running, Session, assert_mentions, program, run, session, totals, wait_until,
 };
 
 /// Each site of `periodic.c`, and its GPU nanoseconds in a step.
@@ -18,17 +19,14 @@ const STEP: [(&str, u64); 5] = [
     ("seldom;cuLaunchKernel;shared", 3000),
     ("slow;cuLaunchKernel;shared", 8000),
     ("apart;cuLaunchKernel;other", 3000),
-    (
-        "replay;cuGraphLaunch;[graph];main;serve;capture;captured;cuLaunchKernel;other",
-        2000,
-    ),
+    ("replay;cuGraphLaunch", 2000),
 ];
-const OLD_CUPTI: &str = "130000";
+/// What the shim says when it stops tracing exactly.
+pub const WINDOWS: &str = "only windows of calls are traced, and weighted";
 
 struct Periodic {
     job: Running,
     steps: u64,
-    rounds: u64,
 }
 
 impl Periodic {
@@ -36,20 +34,18 @@ impl Periodic {
         Self {
             job: session.serve(&[&program("periodic.c"), "serve"]),
             steps: 0,
-            rounds: 0,
         }
     }
 
     fn take(&mut self, steps: u64) {
-        self.job.ask(&format!("{steps} 10000"));
+        self.job.ask(&format!("{steps} 50000"));
         self.steps += steps;
-        self.rounds += 1;
     }
 
-    fn take_until(&mut self, what: &str, holds: impl Fn() -> bool) {
+    fn take_until(&mut self, what: &str, holds: impl Fn(&Running) -> bool) {
         wait_until(what, || {
-            self.take(1000);
-            holds()
+            self.take(200);
+            holds(&self.job)
         });
     }
 
@@ -58,7 +54,7 @@ impl Periodic {
         let profile = store.profile("gpu-time");
         let stored = |site| {
             let stack = format!("main;serve;{site}");
-            let is_site = |line: &String| line.replace(";[estimated]", "") == stack;
+            let is_site = |line: &String| line.replace(";[estimated]", "").starts_with(&stack);
             let lines = profile.iter().filter(|(line, _)| is_site(line));
             lines.map(|(_, ns)| ns).sum::<u64>()
         };
@@ -73,22 +69,33 @@ fn assert_near_one(ratios: &BTreeMap<&str, f64>, tolerance: f64) {
     assert!(ratios.values().all(is_near), "{ratios:#?}");
 }
 
+fn is_in(agent: &Agent, state: &str) -> bool {
+    agent.metric(&format!("processes{{state=\"{state}\"}}")) == 1.0
+}
+
+/// A session in which each launch that is traced takes this much longer.
+fn with_slow_tracing(session: Session, nanoseconds: u64) -> Session {
+    debugged(session).with("CUDA_SIM_TRACING_NS", nanoseconds)
+}
+
 #[test]
 fn windows_give_each_site_of_a_periodic_job_its_time() {
-    let session = (session!().with_installed_shim()).with("GPUFL_SHIM_DEBUG", "1");
+    let session = with_slow_tracing(session!(), 20_000);
     let mut job = Periodic::start(&session);
-    let agent = Agent::of(&session, &job.job, &["--max-overhead", "5%"]);
+    let agent = Agent::of(&session, &job.job, &["--max-overhead", "10%"]);
     agent.wait_for(1, "traced");
-    job.take_until("it is sampled", || {
-        agent.metric("processes{state=\"sampled\"}") == 1.0
-    });
-    for _ in 0..10 {
-        job.take(4000);
-    }
+    job.take_until("it is sampled", |_| is_in(&agent, "sampled"));
+    job.take_until("it has had many windows", |job| sessions_ended(job) > 16);
     assert!(agent.metric("gpu_time_estimated_seconds_total") > 0.0);
+    assert!(agent.metric("overhead_ratio") > 0.0);
     let store = agent.stop();
 
-    assert_near_one(&job.ratios(&store), 0.15);
+    let ratios = job.ratios(&store);
+    assert_near_one(&ratios, 0.35);
+    // The machine's load moves all sites alike, so their shares are much closer.
+    let mean = ratios.values().sum::<f64>() / ratios.len() as f64;
+    let shares = ratios.iter().map(|(&site, ratio)| (site, ratio / mean));
+    assert_near_one(&shares.collect(), 0.1);
     store.assert_nothing_lost();
     let thinned = store.sql("SELECT sum(weight) > 1.5 * count(*) FROM kernels");
     assert_eq!(thinned, ["true"]);
@@ -99,31 +106,90 @@ fn windows_give_each_site_of_a_periodic_job_its_time() {
     assert!(device("idle_ns") <= states["traced"] + states["window"]);
     assert!(device("unobserved_ns") > 0 && states["window"] < states["sampled"]);
     assert_eq!(report["devices"][0]["estimated"], true);
-    let words = ["estimates", "only windows", "also while it is off"];
-    assert_mentions(&store.read("report", &[]), &words);
-    assert_mentions(&store.run.stderr, &["--max-overhead cannot be held"]);
-    assert_mentions(&job.job.finish().stderr, &["period: Some(16)"]);
+    assert_mentions(&store.read("report", &[]), &["estimates", "only windows"]);
+    assert_mentions(&job.job.finish().succeeded().stderr, &[WINDOWS]);
+}
+
+#[test]
+fn a_thread_that_tracing_slows_is_corrected_and_those_that_keep_their_pace_are_not() {
+    // This halves the eager thread's launches. One factor for all would be off by a third or more.
+    let session = with_slow_tracing(session!(), 1_200_000);
+    let mut job = session.serve(&[&program("periodic.c"), "paces"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "20%"]);
+    agent.wait_for(1, "traced");
+    job.send("");
+    wait_until("it has had many windows", || sessions_ended(&job) > 30);
+    let counts = job.finish().succeeded().stdout;
+    let store = agent.stop();
+
+    // The launches of the exact start are left out on both sides.
+    let sum = |rows| {
+        store.sql_totals(&format!(
+            "SELECT name, sum(weight)::BIGINT FROM kernels WHERE {rows} GROUP BY 1"
+        ))
+    };
+    let (exact, estimated) = (sum("weight = 1"), sum("weight > 1"));
+    let launched = ["eager", "steady", "brief"].into_iter();
+    let ratios = launched
+        .zip(counts.split_whitespace())
+        .map(|(name, count)| {
+            let rest = count.parse::<u64>().unwrap() - exact[name];
+            (name, estimated[name] as f64 / rest as f64)
+        });
+    assert_near_one(&ratios.collect(), 0.25);
+}
+
+#[test]
+fn every_cupti_has_windows_in_which_graphs_keep_their_times_and_capture_lines() {
+    for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
+        let session = debugged(session!()).with_cupti(version);
+        let log = session.path("calls");
+        let session = session.with("CUDA_SIM_LOG", &log);
+        let mut job = session.serve(&[&program("periodic.c"), "replays"]);
+        let agent = Agent::of(&session, &job, &["--max-overhead", "5%"]);
+        agent.wait_for(1, "traced");
+        wait_until("it has had three windows", || {
+            job.ask("3");
+            sessions_ended(&job) > 3
+        });
+        let store = agent.stop();
+        assert_mentions(&job.finish().succeeded().stderr, &[WINDOWS]);
+
+        // An old CUPTI would break the graph as it left.
+        let has_left = count_calls(&log, "cuptiFinalize") > 0;
+        assert_eq!(has_left, version != CUPTI_12_0, "{version}");
+        store.assert_nothing_lost();
+        let rows = "SELECT DISTINCT duration_ns, weight > 1 FROM kernels ORDER BY 2";
+        assert_eq!(store.sql(rows), ["8000|false", "8000|true"], "{version}");
+        let launches = store.profile("launches").into_iter();
+        let launches = totals(launches.map(|(stack, n)| (stack.replace(";[estimated]", ""), n)));
+        let replays = launches.values().sum::<u64>() / 40;
+        let site = |name| {
+            let graph = "main;replays;replay;cuGraphLaunch;[graph];main;replays;capture";
+            format!("{graph};{name};cuLaunchKernel;shared")
+        };
+        let expected = [(site("wide"), 30 * replays), (site("narrow"), 10 * replays)];
+        assert_eq!(launches, totals(expected), "{version}");
+    }
 }
 
 #[test]
 fn windows_lose_no_kernel_to_the_pc_sampler() {
-    let session = session!().with_installed_shim();
+    let session = with_slow_tracing(session!(), 20_000);
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
-    let count = |name| count_calls(&log, name);
+    let samplers = || count_calls(&log, "cuptiPCSamplingDisable");
     let mut job = Periodic::start(&session);
-    let flags = "--max-overhead 5% --pc-sampling --pc-sampling-interval 500ms";
+    let flags = "--max-overhead 10% --pc-sampling --pc-sampling-interval 500ms";
     let agent = Agent::of(&session, &job.job, &Vec::from_iter(flags.split(' ')));
     agent.wait_for(1, "traced");
-    job.take_until("records go off", || count("cuptiActivityDisable") > 0);
-    let before = count("cuptiPCSamplingDisable");
-    job.take_until("four samplers have been and gone", || {
-        count("cuptiPCSamplingDisable") > before + 3
+    job.take_until("it is sampled", |job| sessions_ended(job) > 0);
+    let before = samplers();
+    job.take_until("four samplers have been and gone", |_| {
+        samplers() > before + 3
     });
-    let before = count("cuptiActivityDisable");
-    job.take_until("records go off again", || {
-        count("cuptiActivityDisable") > before
-    });
+    let before = sessions_ended(&job.job);
+    job.take_until("another window ends", |job| sessions_ended(job) > before);
     let store = agent.stop();
 
     store.assert_nothing_lost();
@@ -134,102 +200,64 @@ fn windows_lose_no_kernel_to_the_pc_sampler() {
 }
 
 #[test]
-fn an_old_cupti_stays_on_while_stacks_are_thinned_and_the_excess_is_told() {
-    let session = session!()
-        .with_installed_shim()
-        .with("CUDA_SIM_CUPTI_VERSION", OLD_CUPTI);
+fn by_default_a_quiet_job_is_exact_and_a_busy_one_has_windows() {
+    let session = debugged(session!());
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
-    let mut job = Periodic::start(&session);
-    let agent = Agent::of(&session, &job.job, &["--max-overhead", "0.5%"]);
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let agent = Agent::with_default_budget(&session, &job);
     agent.wait_for(1, "traced");
-    job.take_until("the budget fails", || agent.metric("over_budget") == 1.0);
-    for _ in 0..5 {
-        job.take(6000);
+    for _ in 0..4 {
+        job.ask("quiet 5");
+        let before = count_calls(&log, "cuptiActivityFlushAll");
+        wait_until("the shim flushes", || {
+            count_calls(&log, "cuptiActivityFlushAll") > before
+        });
     }
-    assert_eq!(count_calls(&log, "cuptiActivityDisable"), 0);
-    let store = agent.stop();
-
-    let ratios = job.ratios(&store);
-    assert_near_one(&ratios, 0.15);
-    // Its duration tells this caller from the others, and a replay is never thinned.
-    assert_near_one(&[(STEP[2].0, ratios[STEP[2].0])].into(), 0.02);
-    assert_eq!(ratios[STEP[4].0], 1.0);
-    assert_eq!(store.kernel_counts()["shared"], 13 * job.steps);
-    store.assert_nothing_lost();
-    let by = |name| {
-        store.sql_totals(&format!(
-            "SELECT attribution, count(*) FROM kernels WHERE name = '{name}' GROUP BY 1"
-        ))
-    };
-    assert!(by("shared")["inferred"] > by("shared")["exact"]);
-    assert_eq!(by("rare"), [("exact".into(), job.rounds)].into());
-    let borrowed =
-        "SELECT count(launched) + count(tid) FROM kernels WHERE attribution = 'inferred'";
-    assert_eq!(store.sql(borrowed), ["0"]);
-    assert_mentions(&store.run.stderr, &["--max-overhead cannot be held"]);
-    assert_mentions(&store.read("report", &[]), &["CUDA 13.0 update 1"]);
-}
-
-#[test]
-fn a_job_whose_queue_is_deep_stays_exact() {
-    let session = session!().with_installed_shim();
-    let mut job = session.serve(&[&program("periodic.c"), "queued"]);
-    let agent = Agent::of(&session, &job, &["--max-overhead", "2%"]);
-    agent.wait_for(1, "traced");
-    job.ask("30");
-    assert!(agent.metric("overhead_ratio") > 0.0);
-    let rows = "SELECT attribution, weight, count(*) FROM kernels GROUP BY ALL";
-    assert_eq!(agent.stop().sql(rows), ["exact|1.0|30000"]);
-}
-
-#[test]
-fn no_switch_lets_a_later_replay_stretch_a_kernel() {
-    let session = session!().with_installed_shim();
-    let mut job = session.serve(&[&program("periodic.c"), "replays"]);
-    let agent = Agent::of(&session, &job, &["--max-overhead", "2.5%"]);
+    assert_eq!(sessions_ended(&job), 0);
     wait_until("it is sampled", || {
-        job.ask("10");
-        agent.metric("processes{state=\"sampled\"}") == 1.0
+        job.ask("busy 5000");
+        is_in(&agent, "sampled")
     });
-    job.ask("100");
-    let stretched = "SELECT count(*) FROM kernels WHERE duration_ns != 8000";
-    let store = agent.stop();
-    assert_eq!(store.sql(stretched), ["0"]);
-    store.assert_nothing_lost();
+    let quiet =
+        "SELECT attribution, weight, count(*) FROM kernels WHERE name = 'quiet' GROUP BY ALL";
+    assert_eq!(agent.stop().sql(quiet), ["exact|1.0|20"]);
+}
 
-    // A pause cannot wait, so it gives up the times that were overwritten.
-    let agent = Agent::of(&session, &job, &[]);
-    agent.wait_for(1, "traced");
-    job.send("100");
-    wait_until("replays are under way", || {
-        agent.metric("launches_total") > 0.0
+#[test]
+fn a_job_that_calms_down_is_exact_again() {
+    let session = with_slow_tracing(session!(), 1_000_000);
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "10%"]);
+    wait_until("it is sampled", || {
+        job.ask("busy 200");
+        is_in(&agent, "sampled")
     });
-    crate::handover::tell(&session, &["pause"], &job);
-    job.expect("ok");
-    assert_eq!(agent.stop().sql(stretched), ["0"]);
+    agent.wait_for(1, "traced");
+    job.ask("calm 7");
+    let calm = "SELECT attribution, weight, count(*) FROM kernels WHERE name = 'calm' GROUP BY ALL";
+    assert_eq!(agent.stop().sql(calm), ["exact|1.0|7"]);
 }
 
 #[test]
 fn record_is_exact_beside_an_agent_that_thins() {
-    let session = session!().with_installed_shim();
+    let session = with_slow_tracing(session!(), 20_000);
     let mut job = Periodic::start(&session);
     let agent = Agent::of(&session, &job.job, &["--max-overhead", "1%"]);
-    let is = |state: &str| agent.metric(&format!("processes{{state=\"{state}\"}}")) == 1.0;
-    job.take_until("it is sampled", || is("sampled"));
+    job.take_until("it is sampled", |_| is_in(&agent, "sampled"));
 
     let (pid, path) = (job.job.pid().to_string(), session.path("exact"));
     let mut record = Running::start(&mut session.gpufl(&["record", "-o", &path, "--pid", &pid]));
     record.wait_for_stderr("recording process");
     // The job goes on, since an idle one would be exact anyway.
-    job.take_until("it is exact", || is("traced"));
-    job.take(10_000);
+    job.take_until("it is exact", |_| is_in(&agent, "traced"));
+    job.take(2000);
     kill(Pid::from_raw(record.pid() as i32), Signal::SIGINT).unwrap();
     let recording = Recording::take(&path, record.wait().succeeded());
     let last = "SELECT attribution, weight, count(*) FROM \
-                (FROM kernels ORDER BY start DESC LIMIT 190001) GROUP BY ALL";
-    assert_eq!(recording.sql(last), ["exact|1.0|190001"]);
-    job.take_until("it is sampled again", || is("sampled"));
+                (FROM kernels ORDER BY start DESC LIMIT 38001) GROUP BY ALL";
+    assert_eq!(recording.sql(last), ["exact|1.0|38001"]);
+    job.take_until("it is sampled again", |_| is_in(&agent, "sampled"));
 }
 
 #[test]
@@ -241,7 +269,8 @@ fn probes_on_libcuda_are_thinned_too() {
         job.take(1);
         agent.metric("launches_total") > 0.0
     });
-    job.take(20_000);
+    job.job.ask("20000 10000");
+    job.steps += 20_000;
     let sums = agent.stop().sql_totals(
         "SELECT name, sum(weight)::BIGINT FROM untimed_launches GROUP BY 1 \
          UNION ALL SELECT 'rows', count(*) FROM untimed_launches",

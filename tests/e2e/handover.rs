@@ -1,8 +1,10 @@
 //! gpufl never blinds another profiler.
 
+use gpufl_tests::workload::Workload;
+
 use crate::faults::{count_calls, cupti_calls, own_profiler};
 use crate::support::{
-    Agent, Recording, Running, Session, program, run, session, totals, wait_until,
+    Agent, Recording, Running, Session, built, program, run, session, totals, wait_until,
 };
 
 pub fn tell(session: &Session, command: &[&str], job: &Running) {
@@ -40,27 +42,83 @@ fn under_an_agent_the_programs_own_profiler_gets_every_kernel() {
     assert!(states(&agent.stop()).contains(&"conflict".into()));
 }
 
+/// The guest profiles three times. It must see all it asked for, and gpufl all that lies between.
+fn check_taking_turns(session: Session, guest_flags: &str) {
+    let session = session.with_installed_shim();
+    let guest = built(Workload::program("guest.c").flags(guest_flags));
+    let mut job = session.serve(&[&guest, "serve"]);
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    job.ask("turn_0");
+    for turn in 1..=3 {
+        // The agent's view may lag, so the shim's own return is awaited first.
+        let returns = |job: &Running| job.stderr().matches("session opened").count();
+        let before = returns(&job);
+        job.send("profile");
+        job.expect(
+            "records 100, on own clock 100, launches 100, waits 1, streams 1, size 4096, ids 1, \
+             period 7",
+        );
+        job.expect("ok");
+        wait_until("the shim is back", || {
+            let said = job.stderr();
+            returns(&job) > before
+                && said
+                    .rsplit("session opened")
+                    .next()
+                    .unwrap()
+                    .contains("traced")
+        });
+        job.ask(&format!("turn_{turn}"));
+    }
+    job.finish().succeeded();
+
+    let store = agent.stop();
+    let turns = (0..=3).map(|turn| {
+        (
+            format!("main;serve;launch;cuLaunchKernel;turn_{turn}"),
+            10_000,
+        )
+    });
+    assert_eq!(store.profile("gpu-time"), totals(turns));
+    store.assert_nothing_lost();
+    let conflicts = states(&store).into_iter().filter(|it| it == "conflict");
+    assert_eq!(conflicts.count(), 3);
+    let on_wall_clock = "SELECT count(*) FROM kernels k, recordings r
+                         WHERE epoch(k.start) BETWEEN epoch(r.start) AND epoch(now())";
+    assert_eq!(store.sql(on_wall_clock), ["40"]);
+}
+
 #[test]
-fn a_pause_hands_cupti_over_and_a_resume_takes_back_what_it_can() {
-    // With nothing preloaded, the shim cannot notice the other profiler by itself.
+fn a_guest_that_keeps_its_subscription_takes_turns_and_finds_its_settings_again() {
+    let session = session!().with("GPUFL_SHIM_DEBUG", 1);
+    check_taking_turns(session, "-l:libcupti.so.13");
+}
+
+#[test]
+fn a_guest_that_looks_cupti_up_and_finalizes_it_takes_turns() {
+    check_taking_turns(session!().with("GPUFL_SHIM_DEBUG", 1), "-DLIKE_XLA");
+}
+
+#[test]
+fn a_pause_hands_cupti_to_a_profiler_that_the_shim_cannot_see() {
     let session = session!().with_installed_shim().without("LD_PRELOAD");
+    // Its calls are bound to CUPTI itself before the shim is loaded.
+    let session = session.with("LD_BIND_NOW", 1);
     let mut job = session.serve(&[&own_profiler(), "asked"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
     tell(&session, &["pause"], &job);
     job.send("");
     job.expect("100");
-    tell(&session, &["resume"], &job);
-    agent.wait_for(0, "paused");
+    // It keeps its subscription, so there is none for the shim.
+    run(session
+        .gpufl(&["resume", "--pid"])
+        .arg(job.pid().to_string()));
+    agent.wait_for(1, "conflict");
     job.ask("");
     job.finish().succeeded();
-
-    // The other profiler keeps its subscription, and left its own clock behind.
-    let store = agent.stop();
-    assert_eq!(store.kernel_counts(), totals([("after", 10)]));
-    let query = "SELECT count(*) FROM kernels k, recordings r WHERE k.duration_ns = 1000
-                 AND epoch(k.start) BETWEEN epoch(r.start) AND epoch(now())";
-    assert_eq!(store.sql(query), ["10"]);
+    assert!(!agent.stop().has_table("kernels"));
 }
 
 #[test]

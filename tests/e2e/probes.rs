@@ -3,6 +3,8 @@
 use nix::sys::signal::Signal;
 
 use crate::faults::cupti_calls;
+use crate::governor::WINDOWS;
+use crate::sessions::debugged;
 use crate::support::{
     Running, Session, assert_mentions, program, run, session, totals, wait_until,
 };
@@ -60,6 +62,24 @@ fn bpftrace_switches_the_shim_on_and_reads_its_probes() {
     tracer.signal(Signal::SIGINT);
     assert_mentions(&tracer.finish().succeeded().stdout, &["@launches: 600\n"]);
     assert_eq!(job.finish().succeeded().stderr, "");
+}
+
+#[test]
+fn a_shim_that_was_given_no_budget_does_not_trace_a_busy_job_exactly() {
+    let session = debugged(session!());
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let shim = session.variable("CUDA_INJECTION64_PATH");
+    let script = format!(
+        "usdt:{shim}:gpufl:call {{ @calls = count(); }} usdt:{shim}:gpufl:batch {{ @batches = count(); }}"
+    );
+    let pid = job.pid().to_string();
+    let mut bpftrace = std::process::Command::new("bpftrace");
+    let _tracer = Running::start(bpftrace.args(["-q", "-p", &pid, "-e", &script]));
+    wait_until("the shim turns to windows", || {
+        job.ask("busy 5000");
+        job.stderr().contains(WINDOWS)
+    });
+    job.finish().succeeded();
 }
 
 #[test]

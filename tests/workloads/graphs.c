@@ -1,5 +1,6 @@
 /* CUDA graphs: captured, built by hand, cloned, updated and built again. */
 #include <pthread.h>
+#include <stdbool.h>
 
 #include "gpu.h"
 
@@ -127,5 +128,21 @@ FRAME static void serve(char **arguments) {
     }
 }
 
+/* For the line `attention` or `projection` it builds that graph in place of the last. For any line, it
+ * then replays the graph once. */
+FRAME static void replaces(char **arguments) {
+    CUgraphExec exec = NULL;
+    say("ready");
+    for (char line[16]; scanf("%15s", line) == 1; say("ok")) {
+        bool is_attention = !strcmp(line, "attention");
+        if (is_attention || !strcmp(line, "projection")) {
+            if (exec) CHECK(cuGraphExecDestroy(exec));
+            exec = finish(capture(is_attention ? attention : projection));
+        }
+        replay(exec, 1);
+        CHECK(cuStreamSynchronize(stream));
+    }
+}
+
 SCENARIOS(SCENARIO(split), SCENARIO(rebuilt), SCENARIO(cloned), SCENARIO(updated), SCENARIO(nested),
-          SCENARIO(transfers), SCENARIO(serve))
+          SCENARIO(transfers), SCENARIO(serve), SCENARIO(replaces))

@@ -2,6 +2,7 @@
  *
  * Each line of input, `STEPS PAUSE_NS`, takes that many steps, with that much CPU time after each
  * launch. */
+#include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -52,7 +53,7 @@ FRAME static void serve(char **arguments) {
     shared = kernel("shared"), other = kernel("other"), stream = new_stream();
     say("ready");
     for (int steps; scanf("%d %ld", &steps, &pause_ns) == 2; say("ok")) {
-        /* Anew each time, so that it is also captured while calls are thinned. */
+        /* Anew each time, so that it is also captured in windows and between them. */
         capture(false);
         for (int step = 0; step < steps; step++) {
             often();
@@ -65,19 +66,7 @@ FRAME static void serve(char **arguments) {
     }
 }
 
-/* Keeps the GPU's queue deep: each kernel runs for longer than its launch takes. */
-FRAME static void queued(char **arguments) {
-    CUfunction busy = kernel("busy");
-    say("ready");
-    for (int rounds; scanf("%d", &rounds) == 1; say("ok")) {
-        for (int round = 0; round < rounds; round++) {
-            for (int i = 0; i < 1000; i++) LAUNCH(busy, 100000);
-            CHECK(cuCtxSynchronize());
-        }
-    }
-}
-
-/* The same with a graph, whose many short kernels are costly to time. */
+/* For each line, replays a graph of many short kernels a hundred times as often as it says. */
 FRAME static void replays(char **arguments) {
     shared = kernel("shared"), stream = new_stream();
     say("ready");
@@ -90,29 +79,54 @@ FRAME static void replays(char **arguments) {
     }
 }
 
-static atomic_long replayed, built;
+static atomic_bool is_over;
+static atomic_long steady_launches, brief_launches;
 
-FRAME static void *keep_replaying(void *first) {
+/* Keeps to a timetable, so a slow launch costs it no later one. */
+static void wait_for_turn(long *due, long period_ns) {
+    *due += period_ns;
+    struct timespec until = {*due / 1000000000, *due % 1000000000};
+    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL)) continue;
+}
+
+FRAME static void *launch_steadily(void *function) {
     use_device(0);
-    for (CUstream own = new_stream(); built >= 0; replayed++) CHECK(cuGraphLaunch(first, own));
+    for (long due = now(); !is_over; steady_launches++) {
+        LAUNCH(function, 1000);
+        wait_for_turn(&due, 4000000);
+    }
     return NULL;
 }
 
-/* Builds graphs while another thread replays one. */
-FRAME static void rebuilds(char **arguments) {
-    other = kernel("other"), stream = new_stream();
+FRAME static void *launch_briefly(void *function) {
+    use_device(0);
+    for (int i = 0; i < 2; i++, brief_launches++) LAUNCH(function, 1000);
+    return NULL;
+}
+
+static void *start_brief_threads(void *function) {
+    pthread_t thread;
+    for (long due = now(); !is_over; wait_for_turn(&due, 10000000))
+        if (!pthread_create(&thread, NULL, launch_briefly, function)) pthread_detach(thread);
+    return NULL;
+}
+
+/* From one line of input to the next, it launches at three paces, and then prints their counts. The
+ * `eager` thread rests for a fixed time after each launch, so slow launches make it do fewer. */
+FRAME static void paces(char **arguments) {
+    pthread_t steady, starter;
+    long eager_launches = 0;
+    char line[16];
     say("ready");
-    for (int graphs; scanf("%d", &graphs) == 1; say("ok")) {
-        pthread_t thread;
-        capture(false), built = 0;
-        pthread_create(&thread, NULL, keep_replaying, graph);
-        for (; built < graphs; built++) {
-            for (long before = replayed; replayed == before;) continue;
-            capture(false);
-        }
-        built = -1;
-        pthread_join(thread, NULL);
-    }
+    if (!fgets(line, sizeof line, stdin)) return;
+    pthread_create(&steady, NULL, launch_steadily, kernel("steady"));
+    pthread_create(&starter, NULL, start_brief_threads, kernel("brief"));
+    CUfunction eager = kernel("eager");
+    for (; !poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, 1); eager_launches++) LAUNCH(eager, 1000);
+    is_over = true;
+    pthread_join(steady, NULL);
+    pthread_join(starter, NULL);
+    printf("%ld %ld %ld\n", eager_launches, steady_launches, brief_launches);
 }
 
 /* For each line, `STEPS NS`, spends most of each step in a copy that waits for a kernel of NS. */
@@ -131,4 +145,4 @@ FRAME static void copies(char **arguments) {
     }
 }
 
-SCENARIOS(SCENARIO(serve), SCENARIO(queued), SCENARIO(replays), SCENARIO(rebuilds), SCENARIO(copies))
+SCENARIOS(SCENARIO(serve), SCENARIO(replays), SCENARIO(paces), SCENARIO(copies))

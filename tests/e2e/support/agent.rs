@@ -31,6 +31,12 @@ impl Agent {
         Self::start(session, &[], &[&["--pid", &pid], flags].concat())
     }
 
+    /// Follows `job` with the budget that a user gets by default.
+    pub fn with_default_budget(session: &Session, job: &Running) -> Self {
+        let unset = ["env", "-u", "GPUFL_MAX_OVERHEAD"];
+        Self::start(session, &unset, &["--pid", &job.pid().to_string()])
+    }
+
     pub fn of_cgroup(session: &Session, cgroup: &Cgroup, flags: &[&str]) -> Self {
         let path = text(&cgroup.path);
         Self::start(session, &[], &[&["--cgroup", &path], flags].concat())

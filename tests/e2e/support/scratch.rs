@@ -69,6 +69,13 @@ impl Session {
             .without("GPUFL_CUPTI_PATH")
     }
 
+    /// Uses the CUPTI of this API version, such as 18 for CUDA 12.0 or 130001 for 13.0 update 1.
+    pub fn with_cupti(self, version: u32) -> Self {
+        let directory = self.driver(if version < 130000 { "cupti12" } else { "" });
+        self.with("GPUFL_CUPTI_PATH", directory)
+            .with("CUDA_SIM_CUPTI_VERSION", version)
+    }
+
     /// Sets the variables that `gpufl env` prints, for a shim in this session's directory.
     pub fn with_installed_shim(mut self) -> Self {
         let exports = run(&mut self.gpufl(&["env", "--shim-dir", &self.path("shim")])).succeeded();

@@ -28,6 +28,7 @@ __attribute__((constructor)) static void read_settings(void) {
         .too_old = sim_setting("CUDA_SIM_CUPTI_TOO_OLD", 0),
         .records_first = sim_setting("CUDA_SIM_RECORDS_FIRST", 0),
         .bad_symbol_name = sim_setting("CUDA_SIM_BAD_SYMBOL_NAME", 0),
+        .tracing_ns = sim_setting("CUDA_SIM_TRACING_NS", 0),
         .zero_times = text_setting("CUDA_SIM_ZERO_TIMES"),
         .reversed_times = text_setting("CUDA_SIM_REVERSED_TIMES"),
         .early_start = text_setting("CUDA_SIM_EARLY_START"),

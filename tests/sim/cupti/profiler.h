@@ -11,6 +11,8 @@
 /* The faults that the environment asks for. docs/testing.md lists the variables. */
 struct sim_faults {
     bool too_old, records_first, bad_symbol_name;
+    /* How long a call that makes records takes, on top of its own time. */
+    uint64_t tracing_ns;
     /* Each is the name of the kernel whose records suffer it, or NULL. */
     const char *zero_times, *reversed_times, *early_start, *drop;
 };

@@ -82,6 +82,7 @@ void sim_begin_records(struct sim_call *call) {
     FOR_EACH_KIND(kind, kinds_of(call)) {
         if (enabled[kind]) call->kinds |= 1ull << kind, busy[kind]++;
     }
+    if (call->kinds && sim_faults.tracing_ns) sim_wait_until(sim_now() + sim_faults.tracing_ns);
 }
 
 void sim_end_records(const struct sim_call *call) { FOR_EACH_KIND(kind, call->kinds) busy[kind]--; }
