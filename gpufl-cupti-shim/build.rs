@@ -11,7 +11,10 @@ const SEPARATE_SEGMENTS: &str = "-Wl,-z,separate-loadable-segments";
 const MOVED: &[(&str, &[(&str, &str)])] = &[
     (
         "libdl.so.2",
-        &[("GLIBC_2.2.5", "dladdr dlclose dlerror dlopen dlsym")],
+        &[
+            ("GLIBC_2.2.5", "dladdr dlclose dlerror dlopen dlsym"),
+            ("GLIBC_2.3.3", "dladdr1"),
+        ],
     ),
     (
         "libpthread.so.0",

@@ -2,13 +2,14 @@
 
 use std::ffi::{c_char, c_void};
 
-pub use crate::driver_ids::DRIVER_CALLBACKS;
+pub use crate::driver_ids::{CAPTURE_CALLBACKS, DRIVER_CALLBACKS};
 
 mirror! {
     const DOMAIN_DRIVER: u32 = 1 as "CUPTI_CB_DOMAIN_DRIVER_API";
     const DOMAIN_RESOURCE: u32 = 3 as "CUPTI_CB_DOMAIN_RESOURCE";
     const DOMAIN_STATE: u32 = 6 as "CUPTI_CB_DOMAIN_STATE";
     const API_ENTER: u32 = 0 as "CUPTI_API_ENTER";
+    const DEVICE_GET_COUNT: u32 = 4 as "CUPTI_DRIVER_TRACE_CBID_cuDeviceGetCount";
     const CONTEXT_CREATED: u32 = 1 as "CUPTI_CBID_RESOURCE_CONTEXT_CREATED";
     const NODE_CREATED: u32 = 13 as "CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED";
     const NODE_DESTROYED: u32 = 14 as "CUPTI_CBID_RESOURCE_GRAPHNODE_DESTROY_STARTING";

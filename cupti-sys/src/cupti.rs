@@ -24,6 +24,7 @@ functions! {
         get_timestamp = "cuptiGetTimestamp"(*mut u64);
         subscribe = "cuptiSubscribe"(*mut *mut c_void, Option<Callback>, *mut c_void);
         unsubscribe = "cuptiUnsubscribe"(*mut c_void);
+        finalize = "cuptiFinalize"();
         enable_callback = "cuptiEnableCallback"(u32, *mut c_void, u32, u32);
         enable_all_callbacks = "cuptiEnableAllDomains"(u32, *mut c_void);
         register_buffers = "cuptiActivityRegisterCallbacks"(BufferRequested, BufferCompleted);
@@ -73,10 +74,10 @@ pub struct Version(pub u32);
 impl Version {
     /// CUDA 12.0, the oldest whose records these layouts fit. It shares its number with 11.8.
     pub const V12_0: Self = Self(18);
+    /// CUDA 12.6.
+    pub const V12_6: Self = Self(24);
     /// CUDA 12.9.
     pub const V12_9: Self = Self(27);
-    /// CUDA 13.0 update 1.
-    pub const V13_0_1: Self = Self(130_001);
     /// CUDA 13.1.
     pub const V13_1: Self = Self(130_100);
 

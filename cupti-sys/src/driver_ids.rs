@@ -140,3 +140,21 @@ pub const DRIVER_CALLBACKS: &[(&str, u32)] = &[
     ("cuMemcpy3DWithAttributesAsync_ptsz", 840),
     ("cuGraphAddNode_v3", 863),
 ];
+
+/// The driver functions that begin or end a stream capture.
+pub const CAPTURE_CALLBACKS: &[(&str, u32)] = &[
+    ("cuStreamBeginCapture", 495),
+    ("cuStreamBeginCapture_ptsz", 496),
+    ("cuStreamEndCapture", 497),
+    ("cuStreamEndCapture_ptsz", 498),
+    ("cuStreamBeginCapture_v2", 539),
+    ("cuStreamBeginCapture_v2_ptsz", 540),
+    ("cuStreamBeginCaptureToGraph", 720),
+    ("cuStreamBeginCaptureToGraph_ptsz", 721),
+    ("cuStreamBeginCaptureToCig", 783),
+    ("cuStreamBeginCaptureToCig_ptsz", 814),
+    ("cuStreamEndCaptureToCig", 815),
+    ("cuStreamEndCaptureToCig_ptsz", 816),
+    ("cuStreamBeginRecaptureToGraph", 846),
+    ("cuStreamBeginRecaptureToGraph_ptsz", 847),
+];

@@ -41,7 +41,12 @@ const SAME_LAYOUT: &[(&str, usize, &str)] = &[
     ("cuGraphExecUpdate", 8, "hGraph"),
 ];
 
-const AFTER_13_0: [&str; 2] = ["WithAttributesAsync", "cuGraphAddNode_v3"];
+const AFTER_13_0: [&str; 4] = [
+    "WithAttributesAsync",
+    "cuGraphAddNode_v3",
+    "ToCig",
+    "Recapture",
+];
 
 fn claims() -> Vec<(String, u64)> {
     let mut claims = cupti_sys::header_claims();
@@ -112,6 +117,7 @@ fn declarations_match_cuda_12() {
         "cuGraphAddNode",
         "cuGraphExecNodeSetParams",
         "BatchAsync",
+        "CaptureToGraph",
         "cuCtxSynchronize_v2",
     ];
     check("cuda12", &[], &[&newer[..], &AFTER_13_0].concat());

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use gpufl_abi::control::{Control, MAGIC, Requests, Tracing, flags};
+use gpufl_abi::control::{Control, DEFAULT_BUDGET_PPM, MAGIC, Requests, Tracing, flags};
 use gpufl_abi::engine::{Engine, EngineSettings};
 
 #[unsafe(link_section = ".gpufl.control")]
@@ -58,7 +58,12 @@ pub fn publish_inbox(address: u64) {
 pub fn budget() -> Option<f64> {
     let requests = requests();
     let is_exact = is_recorded() || requests.exact_until_ns > crate::clock::wall();
-    (requests.budget_ppm != 0 && !is_exact).then(|| requests.budget_ppm as f64 / 1e6)
+    let budget = match requests.budget_ppm {
+        0 => DEFAULT_BUDGET_PPM,
+        given => given,
+    } as f64
+        / 1e6;
+    (budget < 1.0 && !is_exact).then_some(budget)
 }
 
 /// Whether the process was started by `gpufl record`.

@@ -1,28 +1,19 @@
-//! Being CUPTI's client. This file loads the library; its modules use it.
+//! Loads CUPTI, and asks it what needs no session.
 
-mod activity;
-mod buffers;
-pub mod calls;
-mod graphs;
-pub mod kinds;
-mod overwritten;
-mod replays;
-pub mod routes;
 pub mod search;
-pub mod session;
-mod switches;
 
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::ptr::null_mut;
+use std::sync::{OnceLock, PoisonError, RwLock};
 
 use cupti_sys::Library;
 use cupti_sys::cupti::{Cupti, SUCCESS, Version};
 
-use crate::{driver, loaded, process};
+use crate::{clock, driver, loaded, process};
 use search::Environment;
 
-/// The CUPTI that the shim uses. It is never unloaded or finalized.
+/// The CUPTI that the shim uses. It is never unloaded.
 pub struct Client {
     pub api: Cupti,
     pub version: Version,
@@ -129,12 +120,50 @@ fn full_path(path: &Path) -> PathBuf {
     found.unwrap_or_else(|| path.into())
 }
 
+/// Whether a session is making records. Any call to CUPTI outside one would start it again.
+static IS_ATTACHED: RwLock<bool> = RwLock::new(false);
+
+/// It waits for the calls of [`stream_id`] that are under way.
+pub fn set_attached(is_attached: bool) {
+    *IS_ATTACHED.write().unwrap_or_else(PoisonError::into_inner) = is_attached;
+}
+
+/// The id under which records name a stream, while tracing.
+///
+/// # Safety
+/// `stream` must be null or a live stream.
+pub unsafe fn stream_id(stream: *mut c_void) -> Option<u32> {
+    let is_attached = IS_ATTACHED.try_read().ok()?;
+    let client = client().filter(|_| *is_attached && !process::is_disowned())?;
+    let mut id = 0;
+    // SAFETY: by the caller's promise. A null context means the stream's own.
+    (unsafe { client.api.get_stream_id?(null_mut(), stream, 0, &mut id) } == SUCCESS).then_some(id)
+}
+
 impl Client {
+    /// Makes CUPTI's times those of the batch clock, and says whether they are.
+    ///
+    /// A timestamp callback has given zero times from CUDA 12.6 to 13.0. So up to there it is used
+    /// only when the clocks differ, as they do once `torch.profiler` has switched CUPTI to the TSC.
+    pub fn align_clock(&self) -> bool {
+        let (earliest, mut time) = (clock::now() - clock::MILLISECOND, 0);
+        // SAFETY: `time` is writable.
+        let is_known = unsafe { (self.api.get_timestamp)(&mut time) } == SUCCESS;
+        let agrees = !is_known || (earliest..clock::now() + clock::MILLISECOND).contains(&time);
+        if agrees && self.version < Version::V13_1 {
+            return true;
+        }
+        // SAFETY: the callback stays mapped.
+        let registered =
+            (self.api.register_timestamp).map(|register| unsafe { register(clock::now) });
+        agrees || registered == Some(SUCCESS)
+    }
+
     /// The id under which records name a graph node, or zero.
     ///
     /// # Safety
     /// `node` must be null or a live node.
-    unsafe fn node_id(&self, node: *mut c_void) -> u64 {
+    pub unsafe fn node_id(&self, node: *mut c_void) -> u64 {
         let mut id = 0;
         // SAFETY: by the caller's promise.
         if node.is_null() || unsafe { (self.api.get_node_id)(node, &mut id) } != SUCCESS {

@@ -39,16 +39,21 @@ pub fn version() -> Option<u32> {
     (unsafe { (driver()?.get_version)(&mut version) } == SUCCESS).then_some(version)
 }
 
+/// It needs no context, and waits for nothing.
+pub fn count_devices() -> Option<i32> {
+    let mut count = 0;
+    // SAFETY: `count` is writable.
+    (unsafe { (driver()?.device_count)(&mut count) } == SUCCESS).then_some(count)
+}
+
 /// Whether `cuInit` has succeeded. The first yes also learns what the GPUs are, so that neither a
 /// buffer callback nor an exiting process has to ask.
 pub fn is_initialized() -> bool {
     let Some(driver) = driver() else { return true };
     if GPUS.get().is_none() {
-        let mut count = 0;
-        // SAFETY: `count` is writable.
-        if unsafe { (driver.device_count)(&mut count) } != SUCCESS {
+        let Some(count) = count_devices() else {
             return false;
-        }
+        };
         // Not `get_or_init`: a callback that holds a driver lock must not wait for another thread.
         let _ = GPUS.set((0..count).map(|ordinal| query(driver, ordinal)).collect());
     }

@@ -1,124 +1,204 @@
-//! Keeps the cost of tracing within the budget that an agent has set.
+//! Decides how much to trace, so that tracing stays within a budget.
 //!
-//! The [`meter`] estimates what exact tracing would cost, [`plan`] chooses what to leave out, and
-//! the [`gate`] gives each call its verdict, from the [`schedule`] of windows or the kernel's
-//! frequency. This file runs on the shim's thread, which alone may switch CUPTI.
+//! A job is traced exactly while that costs little. Otherwise it is traced in windows, each of which
+//! stands for the time around it. A window's session first counts calls with tracing off, so each one
+//! measures how much tracing slows this job.
+//!
+//! Nothing here reads a clock or knows of CUPTI.
 
-mod balance;
-pub mod gate;
-pub mod meter;
-mod period;
-mod plan;
-mod schedule;
-pub mod sieve;
+mod slowdown;
 
-use gpufl_abi::batch::{Governed, Thinning};
+use self::slowdown::Slowdowns;
+pub use self::slowdown::{Calls, Factors};
+use crate::Map;
+use crate::clock::{MILLISECOND, SECOND};
 
-use self::meter::Meter;
-use self::plan::{Means, Plan};
-use crate::cupti::session::Session;
-use crate::{clock, control, process, status};
+/// A job may use the budget of this much time at once, so that a short job or a burst is exact.
+const BURST_NS: f64 = (10 * SECOND) as f64;
+/// The most that timing adds to one operation on the GPU. The host cannot measure this part.
+const RECORD_NS: u64 = 2_000;
+/// The part of the budget that plans spend. The rest is for counting calls, and for the agent's samples.
+const PLANNED_SHARE: f64 = 0.75;
+/// A shorter window would say little of the job's pace.
+const SHORTEST_WINDOW_NS: f64 = (100 * MILLISECOND) as f64;
+/// A window and the count before it must fit in a cycle.
+const LONGEST_WINDOW_SHARE: f64 = 0.25;
+/// Behind a deep queue, the host's pace does not show at once what tracing costs the GPU.
+const LEAST_LOSS: f64 = 0.05;
+/// What a session is taken to stall the job for, until one has been measured.
+const FIRST_STALL_NS: f64 = (15 * MILLISECOND) as f64;
+/// A job goes back to exact tracing after this many windows in which that would have been cheap.
+const CHEAP_WINDOWS: u32 = 3;
+/// CUPTI leaks memory in each session. So after this many windows, they come no more often than once in
+/// [`SPARSE_CYCLE_NS`] over the budget, which is about once a minute by default.
+const EARLY_WINDOWS: u32 = 40;
+const SPARSE_CYCLE_NS: f64 = (600 * MILLISECOND) as f64;
 
-/// How often the plan is reviewed. Records, which the meter needs, come as often.
-const REVIEW_NS: u64 = crate::tracer::FLUSH_NS;
+/// What tracing did in some stretch of time.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub elapsed_ns: u64,
+    /// The time that the job's threads spent in traced calls, from the first callback to the last.
+    pub call_ns: u64,
+    pub records: u64,
+}
 
-#[derive(Default)]
+impl Usage {
+    /// The most that tracing can have cost: on the host, the whole of each call.
+    fn bound_ns(&self) -> f64 {
+        (self.call_ns + self.records * RECORD_NS) as f64
+    }
+
+    fn bound(&self) -> f64 {
+        self.bound_ns() / self.elapsed_ns.max(1) as f64
+    }
+}
+
+/// What a window's session cost and saw.
+#[derive(Debug, Default)]
+pub struct Measurement {
+    pub usage: Usage,
+    /// By thread.
+    pub calls: Map<u64, Calls>,
+    /// How long starting and ending the session may have stopped the job.
+    pub stall_ns: u64,
+    /// How long tracing was on before and after the window.
+    pub margin_ns: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct WindowPlan {
+    pub number: u32,
+    /// When its session starts, by the wall clock.
+    pub at_ns: u64,
+    /// How long to count calls for, and then to trace them.
+    pub length_ns: u64,
+    /// How much of the job's time it stands for.
+    pub stands_for_ns: u64,
+    /// By how much each thread's calls must be multiplied, because tracing slows it.
+    pub factors: Factors,
+}
+
 pub struct Governor {
-    meter: Meter,
-    plan: Plan,
-    reviewed_ns: u64,
+    /// What exact tracing may still cost.
+    allowance_ns: f64,
+    /// The time up to which windows have been planned. It is `None` while the job is exact.
+    planned_until_ns: Option<u64>,
+    windows: u32,
+    cheap_windows: u32,
+    /// The latest [`Usage::bound`].
+    bound: f64,
+    stall_ns: f64,
+    margin_ns: f64,
+    slowdowns: Slowdowns,
+    overhead: f64,
+}
+
+impl Default for Governor {
+    fn default() -> Self {
+        Self {
+            allowance_ns: f64::INFINITY,
+            planned_until_ns: None,
+            windows: 0,
+            cheap_windows: 0,
+            bound: 0.0,
+            stall_ns: FIRST_STALL_NS,
+            margin_ns: 0.0,
+            slowdowns: Slowdowns::default(),
+            overhead: 0.0,
+        }
+    }
 }
 
 impl Governor {
-    /// It must be called before tracing starts. A new agent begins exact, and after a pause the plan
-    /// goes on.
-    pub fn restart(&mut self, after_pause: bool) {
-        gate::reset();
-        if !after_pause {
-            *self = Self::default();
-            status::lock().govern(Governed::default());
-        }
-        self.reviewed_ns = clock::monotonic();
-        self.meter.restart();
+    /// What it reckons that tracing adds to the job's run time. For an exact job, that is at most.
+    pub fn overhead(&self) -> f64 {
+        self.overhead
     }
 
-    pub fn poll(&mut self, session: &mut Session) {
-        // With no callbacks there are no verdicts.
-        let budget = control::budget().filter(|_| session.is_subscribed());
-        let now = clock::monotonic();
-        let elapsed_ns = now - self.reviewed_ns;
-        if budget.is_some() {
-            gate::engage();
-        }
-        match budget {
-            None => {
-                (self.plan, self.reviewed_ns) = (Plan::Exact, now);
-                self.meter.restart();
-            }
-            Some(_) if elapsed_ns < REVIEW_NS => {}
-            Some(budget) => {
-                self.reviewed_ns = now;
-                let cost = self.meter.read(elapsed_ns);
-                let means = Means {
-                    windows: session.can_switch(),
-                };
-                self.plan = Plan::choose(&cost, budget, means, self.plan);
-                self.follow(session);
-                process::debug(format_args!("{:.3?} for {cost:.5?}", self.plan));
-                let overhead = self.plan.overhead(&cost);
-                return status::lock().govern(Governed {
-                    thinning: self.plan.thinning() as u8,
-                    over_budget: (overhead > budget * plan::TOLERANCE).into(),
-                    reserved: 0,
-                    overhead_ppm: (overhead * 1e6) as u32,
-                });
-            }
-        }
-        self.follow(session);
-        if budget.is_none() {
-            status::lock().govern(Governed::default());
+    /// Takes note of exact tracing, and says whether that may go on.
+    pub fn may_stay_exact(&mut self, usage: Usage, budget: f64) -> bool {
+        let earned = self.allowance_ns + budget * usage.elapsed_ns as f64;
+        self.allowance_ns = earned.min(budget * BURST_NS) - usage.bound_ns();
+        let newness = (usage.elapsed_ns as f64 / SECOND as f64).min(1.0);
+        self.overhead += (usage.bound() - self.overhead) * newness;
+        self.bound = usage.bound();
+        self.allowance_ns >= 0.0
+    }
+
+    pub fn uses_windows(&self) -> bool {
+        self.planned_until_ns.is_some()
+    }
+
+    /// The next window stands for no time before `now_ns`, which was exact or is unobserved.
+    pub fn start_windows(&mut self, now_ns: u64) {
+        (self.planned_until_ns, self.cheap_windows) = (Some(now_ns), 0);
+    }
+
+    pub fn stop_windows(&mut self) {
+        self.planned_until_ns = None;
+        self.allowance_ns = self.allowance_ns.max(0.0);
+    }
+
+    pub fn learn(&mut self, window: &Measurement, budget: f64) {
+        let blend =
+            |old: f64, new: u64| old + (new as f64 - old) / f64::from(self.windows.clamp(1, 4));
+        self.stall_ns = blend(self.stall_ns, window.stall_ns);
+        self.margin_ns = blend(self.margin_ns, window.margin_ns);
+        self.bound = window.usage.bound();
+        self.slowdowns.learn(&window.calls);
+        self.cheap_windows = match self.bound < budget / 2.0 {
+            true => self.cheap_windows + 1,
+            false => 0,
+        };
+    }
+
+    /// The time at which exact tracing is to begin again, if it is.
+    pub fn exact_from(&self) -> Option<u64> {
+        (self.planned_until_ns).filter(|_| self.cheap_windows >= CHEAP_WINDOWS)
+    }
+
+    /// Windows come at multiples of a power of two of nanoseconds, by the wall clock. So the ranks of a
+    /// distributed job have theirs together, and do not each delay the others in turn. And no job that
+    /// keeps time in seconds is in step with them.
+    pub fn next_window(&mut self, now_ns: u64, budget: f64) -> WindowPlan {
+        let (room, loss) = (budget * PLANNED_SHARE, self.loss());
+        let fixed_ns = self.stall_ns + self.margin_ns * loss;
+        let least_cycles = [
+            (fixed_ns + SHORTEST_WINDOW_NS * loss) / room,
+            SHORTEST_WINDOW_NS / LONGEST_WINDOW_SHARE,
+            f64::from(self.windows >= EARLY_WINDOWS) * SPARSE_CYCLE_NS / budget,
+        ];
+        let cycle_ns = (least_cycles.into_iter().fold(0.0, f64::max) as u64).next_power_of_two();
+        let length_ns = ((room * cycle_ns as f64 - fixed_ns) / loss)
+            .min(LONGEST_WINDOW_SHARE * cycle_ns as f64);
+        self.overhead = (fixed_ns + length_ns * loss) / cycle_ns as f64;
+
+        // A process that was stopped for long did no work in that time.
+        let from_ns =
+            (self.planned_until_ns.unwrap_or(now_ns)).max(now_ns.saturating_sub(cycle_ns));
+        let at_ns = (from_ns.max(now_ns) + 1).next_multiple_of(cycle_ns);
+        let until_ns = at_ns + cycle_ns / 2;
+        self.planned_until_ns = Some(until_ns);
+        self.windows += 1;
+        WindowPlan {
+            number: self.windows,
+            at_ns,
+            length_ns: length_ns as u64,
+            stands_for_ns: until_ns - from_ns,
+            factors: self.slowdowns.factors(),
         }
     }
 
-    /// Brings the gate and CUPTI in line with the plan.
-    fn follow(&mut self, session: &mut Session) {
-        if self.plan.thinning() != Thinning::Windows {
-            // Records must flow again before calls are promised one.
-            session.switch(true);
-        }
-        gate::follow(self.plan);
-        while let Some(on) = gate::wanted_switch() {
-            if !on {
-                session.cool_down();
-            }
-            match session.switch(on) {
-                Some(took_ns) => self.meter.note_switch(took_ns),
-                // The window waits for the next poll.
-                None if on => break,
-                // Records stay on until the next window has ended.
-                None => {}
-            }
-            gate::switched(on);
-        }
+    /// The share of its time that the job loses while it is traced, on the high side.
+    fn loss(&self) -> f64 {
+        let measured = self
+            .slowdowns
+            .high_estimate()
+            .map(|factor| 1.0 - 1.0 / factor);
+        measured.unwrap_or(self.bound.min(0.5)).max(LEAST_LOSS)
     }
 }
 
-/// What a state's detail adds about thinning.
-pub fn describe(governed: Governed) -> String {
-    let how = match Thinning::from_raw(governed.thinning) {
-        Some(Thinning::Stacks) => "; only some launches have their stack taken",
-        Some(Thinning::Windows) => "; only windows of calls are traced, and weighted",
-        _ => "",
-    };
-    let why = match Thinning::from_raw(governed.thinning) {
-        _ if governed.over_budget == 0 => "",
-        Some(Thinning::Windows) => {
-            "; --max-overhead cannot be held even so, as CUPTI slows each launch also while it is off"
-        }
-        _ => {
-            "; --max-overhead cannot be held, as this CUPTI cannot be switched off safely. Use that \
-             of CUDA 13.0 update 1 or later"
-        }
-    };
-    format!("{how}{why}")
-}
+#[cfg(test)]
+mod tests;

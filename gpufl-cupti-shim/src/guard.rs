@@ -9,7 +9,7 @@ use gpufl_abi::batch::DropReason;
 use crate::{clock, losses};
 
 /// The longest that one of the program's threads waits for the shim's thread.
-pub const PATIENCE_NS: u64 = 5 * clock::SECOND;
+pub const TIMEOUT_NS: u64 = 5 * clock::SECOND;
 
 /// Runs the body of a function that C calls. A panic is counted, and gives `None`.
 #[inline(always)]
@@ -35,9 +35,9 @@ pub fn lock_patiently<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     })
 }
 
-/// Tries until `attempt` succeeds, or patience runs out.
+/// Tries until `attempt` succeeds, or the timeout passes.
 pub fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = clock::monotonic() + PATIENCE_NS;
+    let deadline = clock::monotonic() + TIMEOUT_NS;
     loop {
         match attempt() {
             None if clock::monotonic() < deadline => std::thread::sleep(Duration::from_micros(200)),

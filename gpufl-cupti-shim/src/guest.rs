@@ -1,79 +1,159 @@
-//! Sharing CUPTI with a profiler in the program, such as `torch.profiler`.
+//! What the shim knows of a profiler in the program, such as PyTorch's or JAX's.
 //!
-//! CUPTI serves one client. When the shim is preloaded, the program's calls to CUPTI come to
-//! [`wrappers`] first, so the shim can leave before each, and knows when it may come back.
-
-mod wrappers;
+//! CUPTI serves one client. The shim ends its session before each of the guest's calls, and comes back
+//! once the guest has finished tracing. A guest sets CUPTI up once for all its traces, and a session
+//! undoes that. So its settings are kept here, and made again before its next call.
 
 use std::cell::Cell;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use cupti_sys::activity::{BufferCompleted, BufferRequested, Timestamp};
+use cupti_sys::activity::BufferCompleted;
+use cupti_sys::cupti::Version;
 
 use crate::{clock, cupti, guard};
 
 /// How long after a guest's last call it is taken to be done. It flushes in this time.
 const QUIET_NS: u64 = clock::SECOND;
+/// `CUPTI_ACTIVITY_KIND_GRAPH_TRACE`. A graph that was traced so fails after `cuptiFinalize`.
+const KIND_GRAPH_TRACE: u32 = 51;
 
-/// What the guest has set up in CUPTI.
+/// A call to CUPTI that can be made again.
+pub type Call = Arc<dyn Fn() -> u32 + Send + Sync>;
+
+/// What a call sets. A later call for the same setting replaces it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setting {
+    Subscription,
+    /// The callbacks of a domain and id, or of all where one is `None`.
+    Callbacks(Option<u32>, Option<u32>),
+    Buffers,
+    Timestamp,
+    Attribute(u32),
+    ThreadIds,
+    FlushPeriod,
+}
+
+pub struct Subscription {
+    /// The handle that the guest was given.
+    pub handle: usize,
+    /// The handle that stands for it now.
+    pub live_handle: usize,
+    /// `None` if the subscription could not be made again, and so must be left alone.
+    pub unsubscribe: Option<Call>,
+}
+
 #[derive(Default)]
-struct Guest {
+pub struct Guest {
     /// Its calls that have not returned.
-    calls: u32,
-    last_call_ns: Option<u64>,
-    is_subscribed: bool,
-    /// It called `cuptiFinalize`. Starting CUPTI again after that can kill a job that uses graphs.
-    has_finalized: bool,
+    pub calls: u32,
+    pub last_call_ns: Option<u64>,
+    pub subscription: Option<Subscription>,
+    pub buffer_owner: Option<BufferCompleted>,
+    /// In the order that they were made.
+    settings: Vec<(Setting, Call)>,
     kinds: Vec<u32>,
     /// Whether it has ever enabled activity. One that has not may be using counters.
     has_traced: bool,
-    buffers: Option<(BufferRequested, BufferCompleted)>,
-    timestamp: Option<Timestamp>,
-    /// Whether the shim's callbacks may stand where the guest left its own.
+    has_traced_whole_graphs: bool,
+    has_finalized: bool,
+    /// Whether a session may have undone its settings.
     is_displaced: bool,
 }
 
-static GUEST: Mutex<Option<Guest>> = Mutex::new(None);
-
-fn with_guest<T>(change: impl FnOnce(&mut Guest) -> T) -> T {
+pub fn with_guest<T>(change: impl FnOnce(&mut Guest) -> T) -> T {
+    static GUEST: Mutex<Option<Guest>> = Mutex::new(None);
     change(guard::lock(&GUEST).get_or_insert_default())
 }
 
-/// How much of CUPTI a guest needs now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Claim {
-    None,
-    /// It has finished tracing, but keeps the callbacks, as PyTorch does.
-    Subscription,
-    Everything,
-}
-
 impl Guest {
-    fn claim(&self, now_ns: u64) -> Claim {
+    pub fn remember(&mut self, setting: Setting, call: Call) {
+        self.settings.retain(|&(known, _)| known != setting);
+        self.settings.push((setting, call));
+    }
+
+    pub fn note_kind(&mut self, kind: u32, is_on: bool) {
+        self.kinds.retain(|&enabled| enabled != kind);
+        self.kinds.extend(is_on.then_some(kind));
+        self.has_traced |= is_on;
+        self.has_traced_whole_graphs |= is_on && kind == KIND_GRAPH_TRACE;
+    }
+
+    pub fn note_unsubscribed(&mut self) {
+        self.subscription = None;
+        (self.settings)
+            .retain(|it| !matches!(it.0, Setting::Subscription | Setting::Callbacks(..)));
+    }
+
+    pub fn note_finalized(&mut self) {
+        (self.subscription, self.buffer_owner, self.has_finalized) = (None, None, true);
+        self.settings.clear();
+        self.kinds.clear();
+    }
+
+    fn needs_cupti(&self, now_ns: u64, version: Option<Version>) -> bool {
         let is_recent = self
             .last_call_ns
             .is_some_and(|last| now_ns < last + QUIET_NS);
-        let is_busy = is_recent || self.calls != 0 || !self.kinds.is_empty();
-        match (is_busy || self.has_finalized, self.is_subscribed) {
-            (false, false) => Claim::None,
-            (false, true) if self.has_traced => Claim::Subscription,
-            _ => Claim::Everything,
-        }
+        let keeps_subscription = (self.subscription.as_ref())
+            .is_some_and(|it| it.unsubscribe.is_none() || !self.has_traced);
+        // Starting an older CUPTI again can kill a job that uses graphs.
+        let has_spoilt_cupti = self.has_finalized && version.is_some_and(|it| it < Version::V12_6);
+        is_recent
+            || self.calls != 0
+            || !self.kinds.is_empty()
+            || keeps_subscription
+            || has_spoilt_cupti
     }
 }
 
-pub fn claim() -> Claim {
-    with_guest(|guest| guest.claim(clock::monotonic()))
+pub fn needs_cupti() -> bool {
+    let version = cupti::client().map(|client| client.version);
+    with_guest(|guest| guest.needs_cupti(clock::monotonic(), version))
 }
 
-/// Notes that the shim is about to register its own callbacks.
-pub fn displace() {
-    with_guest(|guest| guest.is_displaced = true);
+pub fn has_traced() -> bool {
+    with_guest(|guest| guest.has_traced)
+}
+
+pub fn has_traced_whole_graphs() -> bool {
+    with_guest(|guest| guest.has_traced_whole_graphs)
 }
 
 /// Whom to give a buffer that is not the shim's.
 pub fn buffer_owner() -> Option<BufferCompleted> {
-    with_guest(|guest| Some(guest.buffers?.1))
+    with_guest(|guest| guest.buffer_owner)
+}
+
+/// What CUPTI now calls the subscription that the guest knows as `handle`.
+pub fn live_handle(handle: usize) -> usize {
+    with_guest(|guest| match &guest.subscription {
+        Some(subscription) if subscription.handle == handle => subscription.live_handle,
+        _ => handle,
+    })
+}
+
+/// Makes room for a session. PyTorch's profiler never unsubscribes by itself.
+pub fn displace() {
+    let unsubscribe = with_guest(|guest| {
+        let was_displaced = std::mem::replace(&mut guest.is_displaced, true);
+        guest
+            .subscription
+            .as_ref()?
+            .unsubscribe
+            .clone()
+            .filter(|_| !was_displaced)
+    });
+    unsubscribe.map(|call| call());
+}
+
+/// Makes the guest's settings again, if a session has come between.
+pub fn restore() {
+    let settings =
+        with_guest(|guest| std::mem::take(&mut guest.is_displaced).then(|| guest.settings.clone()));
+    settings
+        .into_iter()
+        .flatten()
+        .for_each(|(_, call)| _ = call());
 }
 
 pub fn conflict_detail() -> String {
@@ -88,7 +168,7 @@ thread_local! {
     static BYPASS: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `body` with the wrappers only forwarding: CUPTI may call its own exports.
+/// Runs `body` with the wrappers only forwarding: the calls are the shim's, or CUPTI's to itself.
 pub fn bypass<T>(body: impl FnOnce() -> T) -> Option<T> {
     let before = BYPASS.replace(true);
     let result = guard::catch(body);
@@ -96,24 +176,31 @@ pub fn bypass<T>(body: impl FnOnce() -> T) -> Option<T> {
     result
 }
 
+pub fn is_bypassed() -> bool {
+    BYPASS.get()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn pytorch_keeps_only_its_subscription_between_sessions() {
+    fn a_guest_needs_cupti_until_it_has_traced_and_gone_quiet() {
         let mut guest = Guest::default();
-        assert_eq!(guest.claim(0), Claim::None);
-        (guest.is_subscribed, guest.last_call_ns) = (true, Some(0));
-        assert_eq!(guest.claim(QUIET_NS), Claim::Everything);
-        (guest.has_traced, guest.kinds) = (true, vec![10]);
-        assert_eq!(guest.claim(QUIET_NS), Claim::Everything);
-        guest.kinds.clear();
-        assert_eq!(guest.claim(QUIET_NS - 1), Claim::Everything);
-        assert_eq!(guest.claim(QUIET_NS), Claim::Subscription);
-        guest.is_subscribed = false;
-        assert_eq!(guest.claim(QUIET_NS), Claim::None);
-        guest.has_finalized = true;
-        assert_eq!(guest.claim(QUIET_NS), Claim::Everything);
+        assert!(!guest.needs_cupti(0, None));
+        guest.last_call_ns = Some(0);
+        guest.subscription = Some(Subscription {
+            handle: 1,
+            live_handle: 1,
+            unsubscribe: Some(Arc::new(|| 0)),
+        });
+        assert!(guest.needs_cupti(QUIET_NS, None));
+        guest.note_kind(10, true);
+        assert!(guest.needs_cupti(QUIET_NS, None));
+        guest.note_kind(10, false);
+        assert!(guest.needs_cupti(QUIET_NS - 1, None) && !guest.needs_cupti(QUIET_NS, None));
+        guest.note_finalized();
+        assert!(guest.needs_cupti(QUIET_NS, Some(Version::V12_0)));
+        assert!(!guest.needs_cupti(QUIET_NS, Some(Version::V12_6)));
     }
 }

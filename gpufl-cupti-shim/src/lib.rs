@@ -5,31 +5,39 @@
 //!
 //! | Export | Called by | Module |
 //! |---|---|---|
-//! | `InitializeInjection` | the driver, in `cuInit` | `tracer` |
-//! | `InitializeInjectionNvtx2`, `InitializeInjectionNvtxExtension` | each copy of NVTX | `nvtx` |
-//! | `cuptiSubscribe` and its kin | another profiler, when this library is preloaded | `guest` |
+//! | `InitializeInjection` | the driver, in `cuInit` | `entry` |
+//! | `InitializeInjectionNvtx2`, `InitializeInjectionNvtxExtension` | each copy of NVTX | `entry` |
+//! | `cuptiSubscribe` and its kin | another profiler in the program | `wrappers` |
+//!
+//! The `worker` thread drives the `tracer`, which opens and ends each `session` as the `governor` says.
 
 mod batch;
+mod capture_range;
 mod clock;
 mod control;
 mod cupti;
 mod driver;
 mod engines;
+mod entry;
+mod gate;
 mod governor;
 mod guard;
 mod guest;
 mod loaded;
 mod losses;
 mod nvtx;
-
 mod process;
+mod routes;
+mod session;
 mod stacks;
 mod status;
 #[cfg(test)]
 mod tests;
+mod thread;
 mod tracer;
-mod traffic;
 mod transport;
+mod worker;
+mod wrappers;
 mod x86_64;
 
 /// A map that can be built in a `static`, and that asks the kernel for no randomness.

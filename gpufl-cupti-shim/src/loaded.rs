@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 /// Their paths, in the order that they were loaded.
@@ -24,6 +25,38 @@ pub fn base_of(address: usize) -> Option<usize> {
         let mut info: libc::Dl_info = std::mem::zeroed();
         (libc::dladdr(address as *const c_void, &mut info) != 0).then_some(info.dli_fbase as usize)
     }
+}
+
+/// Has `dlsym` give `to` for the function `name`, which is at `address`. It changes the library's table of
+/// symbols, in this process's memory only, and does nothing where the kernel forbids that.
+pub fn redirect_symbol(name: &str, address: usize, to: usize) -> Option<()> {
+    const RTLD_DL_SYMENT: c_int = 1;
+    // SAFETY: the outputs are plain data, and on success point into the library's tables.
+    let (place, value) = unsafe {
+        let (mut info, mut entry): (libc::Dl_info, _) = (std::mem::zeroed(), std::ptr::null_mut());
+        let found = libc::dladdr1(
+            address as *const c_void,
+            &mut info,
+            &mut entry,
+            RTLD_DL_SYMENT,
+        );
+        let symbol = entry
+            .cast::<libc::Elf64_Sym>()
+            .as_ref()
+            .filter(|_| found != 0)?;
+        if path_from(info.dli_sname)? != Path::new(name) {
+            return None;
+        }
+        let value = symbol
+            .st_value
+            .wrapping_add(to.wrapping_sub(address) as u64);
+        ((&raw const symbol.st_value).addr() as u64, value)
+    };
+    let memory = std::fs::File::options()
+        .write(true)
+        .open("/proc/self/mem")
+        .ok()?;
+    memory.write_all_at(&value.to_ne_bytes(), place).ok()
 }
 
 /// The path that this program was started by, with its symbolic links intact.

@@ -4,7 +4,6 @@
 //! program registers them once.
 
 mod api;
-mod capture;
 mod event;
 mod names;
 mod shared;
@@ -13,43 +12,20 @@ mod stack;
 mod tests;
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cupti_sys::nvtx::{self as sys, CallbackTable, ExtensionModule, GetExportTable};
 
-pub use capture::is_outside as outside_capture;
-pub use shared::{Shared, finish, lock, lock_patiently};
-pub use stack::{path_address, path_hash, thread_id, with_path};
+pub use shared::{Shared, abandon, finish, lock, lock_patiently};
+pub use stack::{forget_ranges, path_address, path_hash, with_path};
 
-use crate::{guard, process, transport};
-
-static ABANDONED: AtomicBool = AtomicBool::new(false);
-
-/// Switches NVTX off in a child that was forked while its lock was held.
-pub fn abandon() {
-    ABANDONED.store(true, Relaxed);
-}
-
-fn is_usable() -> bool {
-    !ABANDONED.load(Relaxed)
-}
-
-#[inline]
-fn is_recording() -> bool {
-    transport::listening() && is_usable()
-}
-
-/// Called by each library that uses NVTX, since each has its own tables. It always reports success:
-/// on failure NVTX would unload the shim.
+/// Fills the tables of one copy of NVTX.
 ///
 /// # Safety
 /// `get_export_table` must be NVTX's.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn InitializeInjectionNvtx2(get_export_table: Option<GetExportTable>) -> i32 {
+pub unsafe fn install(get_export_table: GetExportTable) -> Option<()> {
     // SAFETY: NVTX's tables give their sizes, and nothing past those is touched.
-    guard::catch(|| unsafe {
-        process::enter();
-        let callbacks = get_export_table.filter(|_| !process::opted_out())?(sys::ETID_CALLBACKS);
+    unsafe {
+        let callbacks = get_export_table(sys::ETID_CALLBACKS);
         if *callbacks.cast::<usize>().as_ref()? < size_of::<CallbackTable>() {
             return None;
         }
@@ -66,25 +42,21 @@ pub unsafe extern "C" fn InitializeInjectionNvtx2(get_export_table: Option<GetEx
             }
         }
         Some(())
-    });
-    1
+    }
 }
 
-/// Called for each NVTX extension that a library uses. NCCL closes ranges through the payload
-/// extension.
+/// Fills the table of the payload extension, through which NCCL closes ranges.
 ///
 /// # Safety
 /// `module` must be null or NVTX's.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn InitializeInjectionNvtxExtension(module: *const c_void) -> i32 {
+pub unsafe fn install_extension(module: *const c_void) -> Option<()> {
     // SAFETY: the module gives its own size and its segments', and nothing past those is touched.
-    guard::catch(|| unsafe {
-        process::enter();
+    unsafe {
         let module = module.cast::<ExtensionModule>().as_ref()?;
         let is_payload = usize::from(module.struct_size) >= size_of::<ExtensionModule>()
             && module.module_id == sys::PAYLOAD_MODULE
             && module.segments_count != 0;
-        if !is_payload || process::opted_out() {
+        if !is_payload {
             return None;
         }
         let segment = module.segments.as_ref()?;
@@ -94,6 +66,5 @@ pub unsafe extern "C" fn InitializeInjectionNvtxExtension(module: *const c_void)
             }
         }
         Some(())
-    });
-    1
+    }
 }

@@ -8,11 +8,10 @@ mod native;
 mod python;
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, Once, RwLock};
 
 use gpufl_abi::batch::KnownCall;
-use gpufl_abi::call::{Call, CallProbe, Registers};
+use gpufl_abi::call::{Call, CallProbe, Kind, Registers};
 use gpufl_abi::mix;
 use gpufl_abi::recognition::KEY_ARGUMENT;
 
@@ -20,7 +19,7 @@ pub use self::inbox::Inbox;
 use self::native::{Patterns, ThreadStack};
 use self::python::Interpreter;
 use crate::batch::Batch;
-use crate::{control, guard, nvtx, process, transport, x86_64};
+use crate::{control, guard, nvtx, process, thread, transport, x86_64};
 
 /// What agents have taught. It outlives sessions, so that a window begins with its stacks known.
 struct Taught {
@@ -54,15 +53,23 @@ impl Thread {
             static CURRENT: Cell<Option<Thread>> = const { Cell::new(None) };
         }
         CURRENT.get().unwrap_or_else(|| {
-            static LAST_SERIAL: AtomicU64 = AtomicU64::new(0);
             let thread = Self {
-                serial: LAST_SERIAL.fetch_add(1, Relaxed) + 1,
+                serial: thread::serial(),
                 stack: ThreadStack::current(),
-                is_main: nvtx::thread_id() == std::process::id(),
+                is_main: thread::id() == std::process::id(),
             };
             CURRENT.set(Some(thread));
             thread
         })
+    }
+}
+
+#[inline(always)]
+pub fn new_call(kind: Kind) -> Call {
+    Call {
+        version: gpufl_abi::VERSION,
+        kind: kind as u8,
+        ..Call::default()
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use gpufl_abi::batch::{Governed, State};
+use gpufl_abi::batch::{Governed, State, Thinning};
 use gpufl_abi::control::Tracing;
 
 use crate::batch::Batch;
-use crate::{clock, control, cupti, governor, guard, losses, nvtx, process};
+use crate::{capture_range, clock, control, cupti, guard, losses, process};
 
 pub struct Status {
     /// What the tracer last said.
@@ -76,7 +76,7 @@ impl Status {
 
     fn full_detail(&self) -> String {
         match self.tracer {
-            Tracing::Traced => format!("{}{}", self.detail, governor::describe(self.governed)),
+            Tracing::Traced => format!("{}{}", self.detail, describe(self.governed)),
             _ => self.detail.clone(),
         }
     }
@@ -90,7 +90,7 @@ impl Status {
 
     fn effective(&self) -> Tracing {
         match self.tracer {
-            Tracing::Traced if nvtx::outside_capture() => Tracing::OutsideCapture,
+            Tracing::Traced if capture_range::is_outside() => Tracing::OutsideCapture,
             other => other,
         }
     }
@@ -121,5 +121,24 @@ impl Status {
     pub fn reset(&mut self) {
         *self = NOT_STARTED;
         control::publish(Tracing::NotStarted, 0, "");
+    }
+}
+
+fn describe(governed: Governed) -> &'static str {
+    match (
+        governed.thinning == Thinning::Windows as u8,
+        governed.over_budget != 0,
+    ) {
+        (false, false) => "",
+        (true, false) => "; only windows of calls are traced, and weighted",
+        (false, true) => {
+            "; --max-overhead cannot be held until the job's kernels and captures end, as CUPTI \
+             cannot be left safely before"
+        }
+        (true, true) => {
+            "; only windows of calls are traced, and weighted; --max-overhead cannot be held even so, \
+             as CUPTI cannot be detached from this job safely. With graphs, that needs the CUPTI of \
+             CUDA 12.6 or later"
+        }
     }
 }

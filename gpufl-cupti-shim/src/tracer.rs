@@ -1,309 +1,412 @@
-//! Decides when to trace, from the probes' semaphore, the control block and other profilers.
+//! Decides when to be in CUPTI, from the probes' semaphore, the control block, the governor and guests.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Mutex, OnceLock};
-use std::thread::{self, Thread};
+mod window_run;
+
 use std::time::Duration;
 
+use gpufl_abi::batch::{Governed, Thinning};
 use gpufl_abi::control::Tracing;
 
-use crate::cupti::kinds::IfBusy;
+use self::window_run::WindowRun;
+use crate::batch::FLUSH_NS;
+use crate::clock::{self, MILLISECOND, SECOND};
 use crate::cupti::search::Environment;
-use crate::cupti::session::{self, Failure, Session, Stacks};
-use crate::governor::Governor;
-use crate::guest::{self, Claim};
-use crate::{
-    clock, control, cupti, driver, engines, guard, nvtx, process, stacks, status, transport,
-};
+use crate::cupti::{self, Client};
+use crate::governor::{Governor, Measurement, WindowPlan};
+use crate::session::{Failure, Session};
+use crate::{control, driver, guard, guest, nvtx, process, stacks, status, transport};
 
-const POLL: Duration = Duration::from_millis(50);
-pub const FLUSH_NS: u64 = 500 * clock::MILLISECOND;
-const CONFLICT_RETRY_NS: u64 = clock::SECOND;
+pub const POLL_NS: u64 = 50 * MILLISECOND;
+/// How long the calls that began before a subscription get to return.
+const SUBSCRIBED_NS: u64 = 10 * MILLISECOND;
+/// The least stretch of exact tracing that the governor is asked about.
+const REVIEW_NS: u64 = 250 * MILLISECOND;
+/// A session that cannot end for this long traces every call meanwhile, as CUPTI records them anyway.
+const STUCK_NS: u64 = 3 * SECOND;
+const CONFLICT_RETRY_NS: u64 = SECOND;
 
-static TRACER: Mutex<Option<Tracer>> = Mutex::new(None);
-static THREAD: OnceLock<Thread> = OnceLock::new();
-static STARTED: AtomicBool = AtomicBool::new(false);
-/// This is a fork of a process that had started CUDA. Here the thread is gone, and CUPTI hangs.
-static DISOWNED: AtomicBool = AtomicBool::new(false);
-static EXITING: AtomicBool = AtomicBool::new(false);
-static FINISHED: AtomicBool = AtomicBool::new(false);
+/// Its times are by the monotonic clock.
+enum State {
+    /// Out of CUPTI. A session that is wanted may begin at this time.
+    Off {
+        retry_ns: u64,
+    },
+    /// An exact session has subscribed, and is to make records from this time.
+    Starting(Session, u64),
+    /// It traces every call. The governor last looked at this time.
+    Exact(Session, u64),
+    /// Out of CUPTI, until the next window.
+    Resting(WindowPlan),
+    Window(WindowRun),
+    Leaving(Leaving),
+    /// CUPTI has shut itself down, and any call would start it again.
+    Broken,
+}
 
-#[derive(Default)]
-struct Tracer {
-    environment: Environment,
-    session: Option<Session>,
-    is_tracing: bool,
-    /// Whether tracing goes on only because the job is in a copy.
-    is_stop_pending: bool,
+const OFF: State = State::Off { retry_ns: 0 };
+
+/// A session that waits for a safe moment to end.
+struct Leaving {
+    session: Session,
+    cause: Cause,
+    since_ns: u64,
+    due_ns: u64,
+}
+
+enum Cause {
+    /// This kind of session is no longer wanted.
+    Unwanted,
+    OverBudget,
+    WindowIsOver(Measurement),
+}
+
+impl State {
+    fn session(&self) -> Option<&Session> {
+        match self {
+            Self::Starting(session, _) | Self::Exact(session, _) => Some(session),
+            Self::Window(WindowRun { session, .. }) | Self::Leaving(Leaving { session, .. }) => {
+                Some(session)
+            }
+            Self::Off { .. } | Self::Resting(_) | Self::Broken => None,
+        }
+    }
+
+    fn into_session(self) -> Option<Session> {
+        match self {
+            Self::Starting(session, _) | Self::Exact(session, _) => Some(session),
+            Self::Window(WindowRun { session, .. }) | Self::Leaving(Leaving { session, .. }) => {
+                Some(session)
+            }
+            Self::Off { .. } | Self::Resting(_) | Self::Broken => None,
+        }
+    }
+
+    fn leaving(session: Session, cause: Cause) -> Self {
+        let since_ns = clock::monotonic();
+        Self::Leaving(Leaving {
+            session,
+            cause,
+            since_ns,
+            due_ns: since_ns,
+        })
+    }
+
+    /// How long until its next step is due.
+    fn rest_ns(&self) -> u64 {
+        match *self {
+            Self::Resting(ref plan) => plan.at_ns.saturating_sub(clock::wall()),
+            Self::Starting(_, due_ns)
+            | Self::Window(WindowRun { due_ns, .. })
+            | Self::Leaving(Leaving { due_ns, .. }) => due_ns.saturating_sub(clock::monotonic()),
+            Self::Off { .. } | Self::Exact(..) | Self::Broken => POLL_NS,
+        }
+    }
+}
+
+pub struct Hooks {
+    /// A CUPTI may have come into the process.
+    pub on_load: fn(),
+    /// CUPTI may have registered destructors, as it does when it starts.
+    pub on_start: fn(),
+}
+
+pub struct Tracer {
+    state: State,
     governor: Governor,
+    environment: Environment,
+    hooks: Hooks,
     /// Whether `cuInit` is known to be over. Until then only its own thread may call CUPTI.
     may_call_cupti: bool,
-    /// Whether CUPTI was lent out by a pause, to a tool that may never unsubscribe.
-    was_paused: bool,
-    next_try_ns: u64,
+    /// See [`WindowRun::step`].
+    longest_wait_ns: u64,
     last_flush_ns: u64,
     flushed: u64,
 }
 
-/// Called by the driver inside `cuInit`, perhaps more than once. It always reports success.
-#[unsafe(no_mangle)]
-pub extern "C" fn InitializeInjection() -> i32 {
-    if !STARTED.swap(true, SeqCst) {
-        guard::catch(initialize);
-    }
-    1
-}
-
-fn initialize() {
-    process::enter();
-    driver::connect();
-    let mut slot = guard::lock(&TRACER);
-    let tracer = slot.insert(Tracer {
-        environment: Environment::read(),
-        ..Tracer::default()
-    });
-    match spawn() {
-        Ok(thread) => _ = THREAD.set(thread),
-        Err(error) => {
-            let detail = format!("cannot start a thread: {error}. Raise the job's thread limit");
-            return status::lock().set(Tracing::Failed, &detail);
+/// The part of the budget that tracing may use. PC sampling has the other half.
+fn budget() -> Option<f64> {
+    control::budget().map(|all| {
+        if control::engine().is_some() {
+            all / 2.0
+        } else {
+            all
         }
+    })
+}
+
+/// Why no session is wanted, if none is.
+fn reason_to_stay_out() -> Option<(Tracing, String)> {
+    if process::opted_out() {
+        let detail = "GPUFL_OPT_OUT is set. Unset it to trace this process";
+        Some((Tracing::OptedOut, detail.into()))
+    } else if control::requests().paused_until_ns > clock::wall() {
+        let detail = "CUPTI is left to other tools. Run `gpufl resume` to take it back";
+        Some((Tracing::Paused, detail.into()))
+    } else if !transport::listening() {
+        Some((Tracing::Idle, String::new()))
+    } else {
+        guest::needs_cupti().then(|| (Tracing::Conflict, guest::conflict_detail()))
     }
-    // Starting here, and not on the thread, is what catches the first launch.
-    guest::bypass(|| tracer.reconcile(true));
-    process::flush_at_exit();
-}
-
-/// Starts the thread with signals blocked, so that none meant for the program lands on it. Faults stay
-/// open: CUPTI's threads inherit the mask, and a blocked fault kills a program before its handler runs.
-fn spawn() -> std::io::Result<Thread> {
-    let builder = thread::Builder::new().name("gpufl-shim".into());
-    // SAFETY: the sets are plain data, and the calling thread gets its mask back.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
-            libc::sigdelset(&mut all, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = builder.stack_size(4 << 20).spawn(|| guest::bypass(run));
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        spawned.map(|handle| handle.thread().clone())
-    }
-}
-
-fn run() {
-    let with_tracer =
-        |step: fn(&mut Tracer)| guard::catch(|| guard::lock(&TRACER).as_mut().map(step));
-    let mut inbox = stacks::Inbox::open();
-    while !EXITING.load(SeqCst) {
-        guard::catch(|| stacks::learn(&mut inbox));
-        stacks::flush();
-        with_tracer(Tracer::poll);
-        thread::park_timeout(POLL);
-    }
-    stacks::flush();
-    with_tracer(Tracer::finish);
-    FINISHED.store(true, SeqCst);
-}
-
-/// Has the thread make the last flush. The program may be exiting from a signal handler, with one
-/// of CUPTI's locks held, so it does not flush itself and does not wait for ever.
-pub fn finish() {
-    if let Some(thread) = THREAD.get()
-        && !is_disowned()
-        && !EXITING.swap(true, SeqCst)
-    {
-        thread.unpark();
-        guard::wait_for(|| FINISHED.load(SeqCst).then_some(()));
-    }
-}
-
-/// Has the thread poll now.
-pub fn wake() {
-    THREAD.get().map(Thread::unpark);
-}
-
-/// Leaves CUPTI to a profiler in the program, which is about to call it.
-pub fn step_aside() {
-    if STARTED.load(SeqCst)
-        && let Some(mut slot) = guard::lock_patiently(&TRACER)
-        && let Some(tracer) = slot.as_mut()
-    {
-        let was_tracing = tracer.is_tracing;
-        tracer.stop(IfBusy::Force);
-        if was_tracing && !EXITING.load(SeqCst) {
-            status::lock().set(Tracing::Conflict, &guest::conflict_detail());
-        }
-    }
-}
-
-/// Called in a forked child. One forked before `cuInit` may still start CUDA for itself.
-pub fn disown() {
-    DISOWNED.store(STARTED.load(SeqCst), SeqCst);
-    session::disown();
-}
-
-pub fn is_disowned() -> bool {
-    DISOWNED.load(SeqCst)
 }
 
 impl Tracer {
-    fn poll(&mut self) {
-        let request = control::requests().flush;
-        self.reconcile(self.may_call_cupti);
-        let is_needed = transport::listening() || self.session.is_some();
-        if !self.may_call_cupti && is_needed && driver::is_initialized() {
+    pub fn new(hooks: Hooks) -> Self {
+        Self {
+            state: OFF,
+            governor: Governor::default(),
+            environment: Environment::read(),
+            hooks,
+            may_call_cupti: false,
+            longest_wait_ns: 0,
+            last_flush_ns: 0,
+            flushed: 0,
+        }
+    }
+
+    pub fn start_in_cuinit(&mut self) {
+        if !process::opted_out() {
+            (self.hooks.on_load)();
+        }
+        self.advance(true);
+        // No call of the job's can be under way yet.
+        if let State::Starting(_, due_ns) = &mut self.state {
+            *due_ns = 0;
+            self.advance(true);
+        }
+    }
+
+    /// Does what is due, and says how long the thread may then sleep.
+    pub fn poll(&mut self) -> u64 {
+        let (request, has_session) = (control::requests().flush, self.state.session().is_some());
+        self.advance(self.may_call_cupti);
+        if !self.may_call_cupti
+            && (has_session || transport::listening())
+            && driver::is_initialized()
+        {
             // The driver answers a little before `cuInit` returns, so CUPTI waits for the next poll.
             self.may_call_cupti = true;
-            return;
+            return POLL_NS;
         }
-        let is_due = clock::monotonic() - self.last_flush_ns >= FLUSH_NS;
-        let session = self
-            .session
-            .as_ref()
-            .filter(|session| session.has_activity());
-        if is_due || request != self.flushed || session.is_some_and(Session::is_crowded) {
-            let mut was_put_off = false;
-            if let Some(session) = session.filter(|_| self.may_call_cupti) {
-                let is_asked = request != self.flushed;
-                was_put_off = engines::when_safe(is_asked, || session.flush()).is_none();
-                if is_asked {
-                    engines::collect();
-                }
-            }
-            if !was_put_off {
-                self.last_flush_ns = clock::monotonic();
-            }
-            if transport::listening() {
-                stacks::flush();
-                nvtx::lock().flush();
-                status::lock().send();
-            }
-            self.flushed = request;
-            control::acknowledge_flush(request);
-        }
-        if let Some(session) = self.session.as_mut()
-            && self.is_tracing
-            && self.may_call_cupti
-        {
-            self.governor.poll(session);
-            if !self.is_stop_pending {
-                session.follow_engine();
-                engines::poll();
-            }
-        }
+        self.flush_if_due(request);
         nvtx::lock().follow_agent();
         status::lock().follow_capture();
+        if self.may_call_cupti {
+            self.state.rest_ns().min(POLL_NS)
+        } else {
+            POLL_NS
+        }
     }
 
-    /// Brings CUPTI in line with what is wanted now.
-    fn reconcile(&mut self, may_call_cupti: bool) {
-        let set = |state, detail: &str| status::lock().set(state, detail);
-        if self.session.is_some() && !may_call_cupti {
+    fn flush_if_due(&mut self, request: u64) {
+        let session =
+            (self.state.session()).filter(|it| self.may_call_cupti && it.fatal_failure().is_none());
+        let (is_asked, is_due) = (
+            request != self.flushed,
+            clock::monotonic() - self.last_flush_ns >= FLUSH_NS,
+        );
+        if !(is_asked || is_due || session.is_some_and(Session::is_crowded)) {
             return;
         }
-        self.is_stop_pending = false;
-        if process::opted_out() {
-            self.stop(IfBusy::Force);
-            set(
-                Tracing::OptedOut,
-                "GPUFL_OPT_OUT is set. Unset it to trace this process",
-            );
-        } else if control::requests().paused_until_ns > clock::wall() {
-            if !self.stop(IfBusy::Wait) {
-                return;
-            }
-            (self.was_paused, self.next_try_ns) = (true, 0);
-            set(
-                Tracing::Paused,
-                "CUPTI is left to other tools. Run `gpufl resume` to take it back",
-            );
-        } else if let Some((session, error)) =
-            self.session.as_ref().zip(cupti::calls::fatal_error())
-        {
-            // CUPTI has finalized itself, and any call would start it again.
-            let failure = session.failure(&format!("CUPTI shut itself down after {error}"));
-            (self.session, self.is_tracing) = (None, false);
-            session::disown();
-            set(failure.state, &failure.detail);
-        } else if cupti::calls::fatal_error().is_some() {
-            // The failure stands.
-        } else if !transport::listening() {
-            if !self.stop_by(Session::rest) {
-                return;
-            }
-            self.next_try_ns = 0;
+        if session.is_none_or(|session| session.flush(is_asked)) {
+            self.last_flush_ns = clock::monotonic();
+        }
+        session
+            .filter(|_| is_asked)
+            .inspect(|it| it.collect_from_engines());
+        if transport::listening() {
+            stacks::flush();
+            nvtx::lock().flush();
+            status::lock().send();
+        }
+        self.flushed = request;
+        control::acknowledge_flush(request);
+    }
+
+    fn advance(&mut self, may_call_cupti: bool) {
+        let reason = reason_to_stay_out();
+        if !may_call_cupti && (reason.is_none() || self.state.session().is_some()) {
+            return;
+        }
+        let state = std::mem::replace(&mut self.state, OFF);
+        if let Some(failure) = state.session().and_then(Session::fatal_failure) {
+            status::lock().set(failure.state, &failure.detail);
+            self.state = State::Broken;
+            return;
+        }
+        self.state = match (state, reason) {
+            (State::Broken, _) => State::Broken,
+            (State::Leaving(leaving), _) => self.leave(leaving),
+            (state, Some((tracing, detail))) => match state.into_session() {
+                Some(session) => State::leaving(session, Cause::Unwanted),
+                None => self.stay_out(tracing, &detail),
+            },
+            (state, None) => self.trace(state).unwrap_or_else(|failure| {
+                status::lock().set(failure.state, &failure.detail);
+                // Another tool may leave, but a failure is tried again only for a new agent.
+                let retry_ns = match failure.state {
+                    Tracing::Conflict => clock::monotonic() + CONFLICT_RETRY_NS,
+                    _ => u64::MAX,
+                };
+                State::Off { retry_ns }
+            }),
+        };
+    }
+
+    fn stay_out(&mut self, tracing: Tracing, detail: &str) -> State {
+        if tracing == Tracing::Idle {
             self.governor = Governor::default();
-            set(Tracing::Idle, "");
-        } else if !self.is_tracing && may_call_cupti && clock::monotonic() >= self.next_try_ns {
-            match self.start() {
-                Ok(detail) => set(Tracing::Traced, &detail),
-                Err(failure) => {
-                    self.stop(IfBusy::Force);
-                    // Another tool may leave, but a failure is tried again only for a new agent.
-                    self.next_try_ns = match failure.state {
-                        Tracing::Conflict => clock::monotonic() + CONFLICT_RETRY_NS,
-                        _ => u64::MAX,
-                    };
-                    set(failure.state, &failure.detail);
+        }
+        status::lock().set(tracing, detail);
+        OFF
+    }
+
+    /// The next state, while tracing is wanted.
+    fn trace(&mut self, state: State) -> Result<State, Failure> {
+        let (now_ns, budget) = (clock::monotonic(), budget());
+        Ok(match state {
+            State::Off { retry_ns } if now_ns >= retry_ns => self.open_exact()?,
+            State::Starting(mut session, due_ns) if now_ns >= due_ns => {
+                let Some(detail) = session.enable_activity()? else {
+                    return Ok(State::Starting(session, clock::monotonic() + SUBSCRIBED_NS));
+                };
+                (self.hooks.on_start)();
+                session.follow_engine();
+                self.show(Thinning::None, false);
+                status::lock().set(Tracing::Traced, &detail);
+                State::Exact(session, clock::monotonic())
+            }
+            State::Exact(mut session, mut reviewed_ns) => {
+                if now_ns - reviewed_ns >= REVIEW_NS {
+                    let usage = session.take_usage();
+                    if budget.is_some_and(|budget| !self.governor.may_stay_exact(usage, budget)) {
+                        return Ok(State::leaving(session, Cause::OverBudget));
+                    }
+                    self.show(Thinning::None, false);
+                    reviewed_ns = now_ns;
+                }
+                session.follow_engine();
+                State::Exact(session, reviewed_ns)
+            }
+            State::Resting(_) if budget.is_none() => self.open_exact()?,
+            State::Resting(plan) if clock::wall() >= plan.at_ns => match self.governor.exact_from()
+            {
+                Some(_) => self.open_exact()?,
+                None => {
+                    let run = WindowRun::open(self.client()?, plan);
+                    (self.hooks.on_start)();
+                    State::Window(run?)
+                }
+            },
+            State::Window(run) if budget.is_none() => State::leaving(run.session, Cause::Unwanted),
+            State::Window(mut run) => {
+                let had_activity = run.session.has_activity();
+                let measurement = run.step(&mut self.longest_wait_ns)?;
+                if run.session.has_activity() != had_activity {
+                    (self.hooks.on_start)();
+                }
+                match measurement {
+                    Some(it) => State::leaving(run.session, Cause::WindowIsOver(it)),
+                    None => State::Window(run),
                 }
             }
-        }
+            waiting => waiting,
+        })
     }
 
-    fn start(&mut self) -> Result<String, Failure> {
-        let is_lent = match guest::claim() {
-            Claim::None => self.was_paused,
-            Claim::Subscription => true,
-            Claim::Everything => {
-                return Err(Failure {
-                    state: Tracing::Conflict,
-                    detail: guest::conflict_detail(),
-                });
-            }
-        };
-        if self.session.is_none() {
-            let client = cupti::load(&self.environment).map_err(|detail| Failure {
-                state: Tracing::NoCupti,
-                detail,
-            })?;
-            self.session = Some(Session::new(client));
+    /// CUPTI, with no guest in the way.
+    fn client(&self) -> Result<&'static Client, Failure> {
+        let was_loaded = cupti::client().is_some();
+        let client = cupti::load(&self.environment).map_err(|detail| Failure {
+            state: Tracing::NoCupti,
+            detail,
+        })?;
+        if !was_loaded {
+            (self.hooks.on_load)();
         }
-        // Only callbacks can tell which work lies in the capture range.
-        let stacks = match is_lent && !control::has_capture_range() {
-            true => Stacks::IfPossible,
-            false => Stacks::Required,
-        };
         guest::displace();
-        self.governor.restart(self.was_paused);
-        let session = self.session.as_mut().expect("set above");
-        let detail = session.start(stacks)?;
-        self.was_paused &= !session.is_subscribed();
-        self.is_tracing = true;
-        // CUPTI registers its destructors as it starts, and the last flush must come before them.
-        static ONCE: std::sync::Once = std::sync::Once::new();
-        ONCE.call_once(process::flush_at_exit);
-        Ok(detail)
+        Ok(client)
     }
 
-    /// Says whether it could.
-    fn stop(&mut self, if_busy: IfBusy) -> bool {
-        self.stop_by(|session| session.stop(if_busy))
+    fn open_exact(&mut self) -> Result<State, Failure> {
+        self.governor.stop_windows();
+        let session = Session::open(self.client()?, None)?;
+        (self.hooks.on_start)();
+        Ok(State::Starting(session, clock::monotonic() + SUBSCRIBED_NS))
     }
 
-    fn stop_by(&mut self, stop: impl FnOnce(&mut Session) -> bool) -> bool {
-        self.is_stop_pending = self.session.as_mut().is_some_and(|session| !stop(session));
-        self.is_tracing &= self.is_stop_pending;
-        !self.is_stop_pending
-    }
-
-    /// Tracing stays on: disabling it could deadlock, and would gain nothing now.
-    fn finish(&mut self) {
-        if let Some(session) = self.session.as_ref().filter(|_| self.is_tracing) {
-            engines::when_safe(true, || session.flush_everything());
-            engines::finish();
+    fn leave(&mut self, mut leaving: Leaving) -> State {
+        if clock::monotonic() < leaving.due_ns {
+            return State::Leaving(leaving);
         }
+        let has_ended = leaving.session.try_to_end();
+        let (now_ns, session) = (clock::monotonic(), &leaving.session);
+        let waited_ns = now_ns - leaving.since_ns;
+        if !has_ended {
+            if waited_ns >= STUCK_NS {
+                session
+                    .window()
+                    .inspect(|window| window.become_exact(now_ns));
+                self.governor.stop_windows();
+                self.show(Thinning::None, true);
+            }
+            // Each try closes a buffer, so a long wait has fewer.
+            leaving.due_ns = now_ns + (waited_ns / 4).clamp(MILLISECOND, FLUSH_NS);
+            return State::Leaving(leaving);
+        }
+        let (stall_ns, can_finalize) = (session.stall_ns(), session.can_finalize());
+        drop(leaving.session);
+        if let Some((tracing, detail)) = reason_to_stay_out() {
+            return self.stay_out(tracing, &detail);
+        }
+        let Some(budget) = budget().filter(|_| !matches!(leaving.cause, Cause::Unwanted)) else {
+            // The agent must hear of the gap, since the next session numbers its calls anew.
+            return self.stay_out(Tracing::Idle, "");
+        };
+        let wall_ns = clock::wall();
+        if let Cause::WindowIsOver(mut measurement) = leaving.cause {
+            measurement.stall_ns = stall_ns + clock::monotonic() - now_ns;
+            measurement.margin_ns += waited_ns;
+            self.governor.learn(&measurement, budget);
+        }
+        if !self.governor.uses_windows() {
+            self.governor.start_windows(wall_ns);
+        }
+        let exact_from_ns = self.governor.exact_from();
+        let mut plan = self.governor.next_window(wall_ns, budget);
+        plan.at_ns = exact_from_ns.unwrap_or(plan.at_ns);
+        self.show(Thinning::Windows, !can_finalize);
+        State::Resting(plan)
+    }
+
+    fn show(&self, thinning: Thinning, is_over_budget: bool) {
+        status::lock().govern(Governed {
+            thinning: thinning as u8,
+            over_budget: is_over_budget.into(),
+            reserved: 0,
+            overhead_ppm: (self.governor.overhead() * 1e6) as u32,
+        });
+    }
+
+    /// Ends the session now, on a guest's thread. If no safe moment comes to detach CUPTI, it stays.
+    pub fn step_aside(&mut self) {
+        if matches!(self.state, State::Off { .. } | State::Broken) {
+            return;
+        }
+        if let Some(mut session) = std::mem::replace(&mut self.state, OFF).into_session() {
+            let since_ns = clock::monotonic();
+            while session.fatal_failure().is_none() && !session.try_to_end() {
+                let waited_ns = clock::monotonic() - since_ns;
+                if waited_ns >= guard::TIMEOUT_NS {
+                    break;
+                }
+                std::thread::sleep(Duration::from_nanos((waited_ns / 4).max(MILLISECOND)));
+            }
+        }
+        status::lock().set(Tracing::Conflict, &guest::conflict_detail());
+    }
+
+    pub fn finish(self) {
+        self.state.into_session().map(Session::finish);
         status::lock().exit();
         control::acknowledge_flush(control::requests().flush);
     }

@@ -14,14 +14,6 @@ mirror! {
     const LAUNCH_EX_PTSZ: u32 = 653 as "CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx_ptsz";
     const GRAPH_LAUNCH: u32 = 514 as "CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch";
     const GRAPH_LAUNCH_PTSZ: u32 = 515 as "CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch_ptsz";
-    const BEGIN_CAPTURE: u32 = 495 as "CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture";
-    const BEGIN_CAPTURE_PTSZ: u32 = 496 as "CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_ptsz";
-    const BEGIN_CAPTURE_V2: u32 = 539 as "CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2";
-    const BEGIN_CAPTURE_V2_PTSZ: u32 = 540 as "CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2_ptsz";
-    const CAPTURE_TO_GRAPH: u32 = 720 as "CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCaptureToGraph";
-    const CAPTURE_TO_GRAPH_PTSZ: u32 = 721 as "CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCaptureToGraph_ptsz";
-    const END_CAPTURE: u32 = 497 as "CUPTI_DRIVER_TRACE_CBID_cuStreamEndCapture";
-    const END_CAPTURE_PTSZ: u32 = 498 as "CUPTI_DRIVER_TRACE_CBID_cuStreamEndCapture_ptsz";
     const INVALID_OPERATION: u32 = 7 as "CUPTI_ERROR_INVALID_OPERATION";
     const OUT_OF_MEMORY: u32 = 8 as "CUPTI_ERROR_OUT_OF_MEMORY";
     const HARDWARE_BUSY: u32 = 26 as "CUPTI_ERROR_HARDWARE_BUSY";

@@ -14,8 +14,8 @@ use gpufl_abi::engine::Counter;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::metrics::Metrics;
+use super::engine::{Engine, Launch};
 use super::tools::{self, Context, Outcome, Tools, call};
-use super::{Engine, Launch};
 use crate::batch::Batch;
 use crate::{Map, losses, new_map, nvtx};
 

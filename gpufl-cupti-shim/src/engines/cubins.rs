@@ -65,12 +65,11 @@ fn total(sections: &Sections<impl AsRef<[u8]>>) -> usize {
     sections.iter().map(|section| section.as_ref().len()).sum()
 }
 
-/// A new agent has none of them.
-pub fn announce_again() {
-    guard::lock(&CUBINS)
-        .tables
-        .values_mut()
-        .for_each(|(_, due_ns)| *due_ns = 0);
+/// A new session may number its modules anew, and a new agent has none of the tables.
+pub fn start_again() {
+    let mut cubins = guard::lock(&CUBINS);
+    cubins.modules.clear();
+    (cubins.tables.values_mut()).for_each(|(_, due_ns)| *due_ns = 0);
 }
 
 /// Adds a cubin's line table to the batch, if it has one that is due.

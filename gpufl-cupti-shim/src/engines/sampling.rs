@@ -5,7 +5,7 @@
 
 use std::ffi::c_char;
 use std::ptr::null;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cupti_sys::cupti::Version;
 use cupti_sys::engines::sampling::{
@@ -15,9 +15,9 @@ use cupti_sys::engines::sampling::{
 use gpufl_abi::batch::DropReason;
 use gpufl_abi::engine::PcSample;
 
-use super::Engine;
-use super::tools::{self, Context, Observations, Outcome, Tools, call};
-use crate::governor::meter;
+use super::engine::Engine;
+use super::observations::Observations;
+use super::tools::{self, Context, Outcome, Tools, call};
 use crate::{Map, clock, control, driver, losses, new_map, process};
 
 /// The first that samples beside kernel tracing.
@@ -45,8 +45,12 @@ const STALL_PREFIX: &[u8] = b"smsp__pcsamp_warps_issue_stalled_";
 /// These count a part of the same samples again.
 const SUBSET_SUFFIX: &[u8] = b"_not_issued";
 
-/// A process's first window takes several times as long as later ones, and says nothing of them.
-static HAS_SAMPLED: AtomicBool = AtomicBool::new(false);
+/// When the next window may open, by the batch clock, or zero before the first. It outlives sessions.
+static NEXT_WINDOW_NS: AtomicU64 = AtomicU64::new(0);
+
+pub fn is_window_due() -> bool {
+    clock::now() >= NEXT_WINDOW_NS.load(Relaxed)
+}
 
 /// Memory that CUPTI writes to, from threads of its own too. So it is reached only by pointers.
 struct Buffer {
@@ -329,11 +333,11 @@ impl Sampler {
             "a window took {} µs to open and close",
             self.stall_ns / 1000
         ));
-        if !HAS_SAMPLED.swap(true, Relaxed) {
-            // Opening takes about as long as closing.
+        if NEXT_WINDOW_NS.load(Relaxed) == 0 {
+            // Only the first window takes much longer to open than to close.
             self.stall_ns = 2 * (clock::monotonic() - started);
         }
-        meter::note_sampling(self.stall_ns as f64 / self.interval_ns() as f64);
+        NEXT_WINDOW_NS.fetch_max(self.since_ns.saturating_add(self.interval_ns()), Relaxed);
         Ok(())
     }
 
@@ -368,10 +372,6 @@ impl Sampler {
 }
 
 impl Engine for Sampler {
-    fn holds_kernels(&self) -> bool {
-        self.lent.is_some()
-    }
-
     fn is_due(&self) -> bool {
         let passed = clock::now().saturating_sub(self.since_ns);
         match self.windows {
@@ -382,7 +382,7 @@ impl Engine for Sampler {
     }
 
     fn is_spent(&self) -> bool {
-        self.lent.is_none() && clock::now().saturating_sub(self.since_ns) >= self.interval_ns()
+        self.lent.is_none() && is_window_due()
     }
 
     fn poll(&mut self, tools: &Tools) -> Outcome {

@@ -10,8 +10,9 @@ use cupti_sys::engines::sass::{
 };
 use gpufl_abi::engine::SassCounts;
 
-use super::tools::{self, Context, Observations, Outcome, Tools, call};
-use super::{Engine, Launch};
+use super::engine::{Engine, Launch};
+use super::observations::Observations;
+use super::tools::{self, Context, Outcome, Tools, call};
 use crate::{clock, process};
 
 /// In the order of [`SassCounts`]' fields.

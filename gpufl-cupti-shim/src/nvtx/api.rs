@@ -10,10 +10,15 @@ use gpufl_abi::batch::{RangeKind, Resource};
 
 use super::event::{self, ATTRIBUTES as EX, PAYLOAD_DATA};
 use super::names::Handle;
-use super::shared::{self, Opened};
-use super::{is_recording, is_usable, stack};
-use crate::cupti::session;
+use super::shared::{self, Opened, is_usable};
+use super::stack;
 use crate::guard::catch;
+use crate::{cupti, transport};
+
+#[inline]
+fn is_recording() -> bool {
+    transport::listening() && is_usable()
+}
 
 const A: i32 = sys::MESSAGE_ASCII;
 const W: i32 = sys::MESSAGE_UNICODE;
@@ -166,7 +171,7 @@ unsafe fn name_resource(domain: Handle, kind: i32, id: u64, form: i32, name: Poi
         sys::RESOURCE_CUDA_EVENT | sys::RESOURCE_CUDART_EVENT => (Resource::Event, id),
         sys::RESOURCE_CUDA_STREAM | sys::RESOURCE_CUDART_STREAM => {
             // SAFETY: the program is naming the stream, so it is alive.
-            let stream = unsafe { session::stream_id(id as *mut c_void) };
+            let stream = unsafe { cupti::stream_id(id as *mut c_void) };
             stream.map_or((Resource::Other, id), |id| (Resource::Stream, id.into()))
         }
         _ => (Resource::Other, id),

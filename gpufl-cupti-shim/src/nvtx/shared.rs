@@ -2,16 +2,15 @@
 //!
 //! A thread that fills the batch sends it, so nothing queues and nothing is dropped for room.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use gpufl_abi::batch::{DropReason, Range, RangeKind, Resource, ResourceName};
 
 use super::event::Event;
 use super::names::{Handle, Names};
-use super::{capture, stack};
-use crate::batch::Batch;
-use crate::tracer::FLUSH_NS;
-use crate::{Map, clock, guard, losses, new_map, transport};
+use crate::batch::{Batch, FLUSH_NS};
+use crate::{Map, capture_range, clock, guard, losses, new_map, status, thread, transport};
 
 /// The most entries in each of the tables below.
 const MAX_ENTRIES: usize = 1 << 14;
@@ -41,12 +40,23 @@ static SHARED: Mutex<Shared> = Mutex::new(Shared {
     is_exiting: false,
 });
 
+static ABANDONED: AtomicBool = AtomicBool::new(false);
+
+/// Switches NVTX off in a child that was forked while its lock was held.
+pub fn abandon() {
+    ABANDONED.store(true, Relaxed);
+}
+
+pub fn is_usable() -> bool {
+    !ABANDONED.load(Relaxed)
+}
+
 pub fn lock() -> MutexGuard<'static, Shared> {
     guard::lock(&SHARED)
 }
 
 pub fn lock_patiently() -> Option<MutexGuard<'static, Shared>> {
-    super::is_usable().then(|| guard::lock_patiently(&SHARED))?
+    is_usable().then(|| guard::lock_patiently(&SHARED))?
 }
 
 /// Sends what is left as the process exits, and from now on each event as it comes.
@@ -67,17 +77,21 @@ pub struct Opened {
 
 impl Opened {
     pub fn new(kind: RangeKind, domain: Handle, event: &Event) -> Self {
-        let is_capture_range = kind != RangeKind::Mark && capture::open(domain.text(), &event.name);
+        let is_capture_range =
+            kind != RangeKind::Mark && capture_range::open(domain.text(), &event.name);
+        if is_capture_range {
+            status::lock().follow_capture();
+        }
         Self {
             range: Range {
                 kind: kind as u8,
-                start_thread: stack::thread_id(),
+                start_thread: thread::id(),
                 start_ns: clock::now(),
                 ..event.looks
             },
             domain,
             is_capture_range,
-            opened_outside_capture: capture::is_outside(),
+            opened_outside_capture: capture_range::is_outside(),
         }
     }
 
@@ -88,8 +102,8 @@ impl Opened {
         } else {
             clock::now()
         };
-        self.range.end_thread = stack::thread_id();
-        if transport::listening() && !(self.opened_outside_capture && capture::is_outside()) {
+        self.range.end_thread = thread::id();
+        if transport::listening() && !(self.opened_outside_capture && capture_range::is_outside()) {
             lock().add_range(&self, name);
         }
         self.abandon();
@@ -98,7 +112,8 @@ impl Opened {
     /// Gives the range up unreported.
     pub fn abandon(&self) {
         if self.is_capture_range {
-            capture::close();
+            capture_range::close();
+            status::lock().follow_capture();
         }
     }
 }
@@ -187,8 +202,7 @@ impl Shared {
         self.batch.clear();
         self.started.clear();
         self.resources.clear();
-        capture::reset();
-        stack::disown();
+        capture_range::reset();
     }
 }
 

@@ -7,7 +7,7 @@ use gpufl_abi::call::{MAX_RANGE_PATH, RangePath};
 
 use super::event::Event;
 use super::names::Handle;
-use super::shared::Opened;
+use super::shared::{Opened, is_usable};
 use crate::losses;
 
 /// The most ranges open on a thread. It bounds a program that pushes and never pops.
@@ -35,7 +35,6 @@ thread_local! {
     static PATH: Cell<RangePath> = const {
         Cell::new(RangePath { hash: 0, text: 0, len: 0, reserved: 0 })
     };
-    static THREAD_ID: Cell<u32> = const { Cell::new(0) };
 }
 
 /// The address of this thread's `RangePath`. eBPF keeps it for the thread's CPU samples.
@@ -61,14 +60,6 @@ pub fn with_path<T>(read: impl FnOnce(u64, &[u8]) -> T) -> T {
 /// What tells this thread's open ranges from any others.
 pub fn path_hash() -> u64 {
     PATH.get().hash
-}
-
-pub fn thread_id() -> u32 {
-    if THREAD_ID.get() == 0 {
-        // SAFETY: the call takes no arguments. glibc's wrapper is newer than the oldest supported.
-        THREAD_ID.set(unsafe { libc::syscall(libc::SYS_gettid) } as u32);
-    }
-    THREAD_ID.get()
 }
 
 /// Does nothing on a thread that is ending, or from a signal handler that interrupted it.
@@ -111,8 +102,7 @@ pub fn lapse() {
 }
 
 /// Leaves the open ranges to the parent, after a fork.
-pub fn disown() {
-    THREAD_ID.set(0);
+pub fn forget_ranges() {
     if path_hash() != 0 {
         with_stack(Stack::clear);
     }
@@ -179,7 +169,7 @@ impl Drop for Stack {
     fn drop(&mut self) {
         PATH.set(RangePath::default());
         crate::guard::catch(|| {
-            while !self.pushed.is_empty() && super::is_usable() {
+            while !self.pushed.is_empty() && is_usable() {
                 self.close(self.pushed.len() - 1);
             }
         });

@@ -1,72 +1,77 @@
 //! Turns CUPTI's activity records into ours.
 
-use std::ffi::CStr;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 
 use cupti_sys::activity as sys;
 use cupti_sys::cupti::{MAX_LIMIT_REACHED, SUCCESS};
-use gpufl_abi::batch::{
-    Direction, DropReason, Execution, Kernel, Memory, StacklessKernel, Transfer,
-};
+use gpufl_abi::batch::{Direction, DropReason, Execution, Kernel, Memory, Transfer};
 
-use super::Client;
-use super::overwritten::Overwritten;
-use super::switches::Switches;
+use super::shared::{self, Shared};
 use crate::batch::{Batch, Full};
-use crate::governor::gate::Verdict;
-use crate::governor::sieve::Sieve;
-use crate::{clock, driver, losses, transport};
+use crate::cupti::Client;
+use crate::{driver, guard, guest, losses, transport};
 
-/// Kernels that started before this are left out: an older CUPTI goes on recording them between
-/// agents, when their launches are not seen.
-static WANTED_FROM_NS: AtomicU64 = AtomicU64::new(0);
-
-pub fn skip_kernels_before(time_ns: u64) {
-    WANTED_FROM_NS.store(time_ns, Relaxed);
+/// # Safety
+/// The three outputs must be writable.
+pub unsafe extern "C" fn requested(buffer: *mut *mut u8, size: *mut usize, records: *mut usize) {
+    let lent = guard::catch(|| shared::current()?.buffers.lend()).flatten();
+    // SAFETY: by the caller's promise.
+    unsafe {
+        (*buffer, *size) = lent.unwrap_or((std::ptr::null_mut(), 0));
+        *records = 0;
+    }
 }
 
-/// Sends a buffer's records. `lent_ns` says when CUPTI got it.
-///
+/// # Safety
+/// The buffer must come from CUPTI, with `valid` bytes of records.
+pub unsafe extern "C" fn completed(
+    context: *mut c_void,
+    stream: u32,
+    buffer: *mut u8,
+    size: usize,
+    valid: usize,
+) {
+    // SAFETY: the buffer goes to whoever allocated it, once.
+    guard::catch(|| unsafe {
+        if let Some(shared) = shared::current().filter(|it| it.buffers.is_lent(buffer)) {
+            guard::catch(|| send(&shared, buffer, valid));
+            shared.buffers.take_back(buffer);
+        } else if !buffer.is_null()
+            && let Some(owner) = guest::buffer_owner()
+        {
+            owner(context, stream, buffer, size, valid);
+        }
+    });
+}
+
 /// # Safety
 /// CUPTI must have filled `valid` bytes of `buffer`, and be done with it.
-pub unsafe fn send(client: &Client, buffer: *mut u8, valid: usize, lent_ns: u64) {
-    if valid == 0 || !transport::listening() {
+unsafe fn send(shared: &Shared, buffer: *mut u8, valid: usize) {
+    if valid == 0 {
         return;
     }
-    let (mut batch, mut sieve) = (Batch::new(), Sieve::new());
+    let (mut batch, mut count) = (Batch::new(), 0);
     // SAFETY: by the caller's promise, and each record has the layout of its kind.
     unsafe {
-        let overwritten = Switches::for_buffer(lent_ns).map(|switches| {
-            let switch = |id| {
-                let (time_ns, to) = switches.first_after(id)?;
-                Some((clock::from_monotonic(time_ns), to))
-            };
-            let sound = records(client, buffer, valid).flatten();
-            Overwritten::new(switch, sound.filter_map(|record| execution(record)))
-        });
-        for record in records(client, buffer, valid) {
+        for record in records(shared.client, buffer, valid) {
             let Some(record) = record else {
                 losses::count(DropReason::BufferUnreadable, 1);
                 break;
             };
-            let ran = execution(record);
-            if overwritten
-                .as_ref()
-                .zip(ran)
-                .is_some_and(|(nodes, ran)| nodes.includes(&ran))
-            {
-                clear_end(record);
+            let Some(ran) = execution(record) else {
+                continue;
+            };
+            count += 1;
+            if ran.end_ns == 0 && shared.buffers.is_forced() {
+                shared.has_lost_track.store(true, Relaxed);
             }
-            let is_transfer = matches!(
-                (*record).kind,
-                sys::KIND_MEMCPY | sys::KIND_PEER_COPY | sys::KIND_MEMSET
-            );
-            let verdict = ran.map_or(Verdict::EXACT, |ran| sieve.judge(&ran, is_transfer));
-            if verdict != Verdict::Skipped {
-                batch.add(|batch| write(batch, record, verdict));
+            if (shared.window.as_ref()).is_none_or(|it| it.keeps(&ran)) && transport::listening() {
+                batch.add(|batch| write(batch, record));
             }
         }
     }
+    shared.records.fetch_add(count, Relaxed);
     batch.send();
 }
 
@@ -89,25 +94,6 @@ unsafe fn records(
         is_broken = result != SUCCESS || record.is_null();
         (result != MAX_LIMIT_REACHED).then_some((!is_broken).then_some(record))
     })
-}
-
-/// Leaves a record with no valid times.
-///
-/// # Safety
-/// `record` must point to a whole record, which is ours.
-unsafe fn clear_end(record: *mut sys::Record) {
-    // SAFETY: the kind says which layout the record begins with.
-    unsafe {
-        match (*record).kind {
-            sys::KIND_KERNEL | sys::KIND_CONCURRENT_KERNEL => {
-                (*record.cast::<sys::Kernel>()).end = 0
-            }
-            sys::KIND_MEMCPY => (*record.cast::<sys::Memcpy>()).end = 0,
-            sys::KIND_PEER_COPY => (*record.cast::<sys::PeerCopy>()).end = 0,
-            sys::KIND_MEMSET => (*record.cast::<sys::Memset>()).end = 0,
-            _ => {}
-        }
-    }
 }
 
 /// The fields that every kind of record has under the same names.
@@ -160,16 +146,12 @@ unsafe fn execution(record: *const sys::Record) -> Option<Execution> {
 
 /// # Safety
 /// `record` must point to a whole record.
-unsafe fn write(
-    batch: &mut Batch,
-    record: *const sys::Record,
-    verdict: Verdict,
-) -> Result<(), Full> {
+unsafe fn write(batch: &mut Batch, record: *const sys::Record) -> Result<(), Full> {
     // SAFETY: the kind says which layout the record begins with.
     let transfer = unsafe {
         match (*record).kind {
             sys::KIND_KERNEL | sys::KIND_CONCURRENT_KERNEL => {
-                return write_kernel(batch, &*record.cast(), verdict);
+                return write_kernel(batch, &*record.cast());
             }
             sys::KIND_MEMCPY => {
                 let record = &*record.cast::<sys::Memcpy>();
@@ -209,14 +191,7 @@ unsafe fn write(
 
 /// # Safety
 /// The record's name must be null or a C string.
-unsafe fn write_kernel(
-    batch: &mut Batch,
-    record: &sys::Kernel,
-    verdict: Verdict,
-) -> Result<(), Full> {
-    if (1..WANTED_FROM_NS.load(Relaxed)).contains(&record.start) {
-        return Ok(());
-    }
+unsafe fn write_kernel(batch: &mut Batch, record: &sys::Kernel) -> Result<(), Full> {
     announce(batch, record.device_id)?;
     // A kernel's records share one string, and its address spares us reading a long name each time.
     let name = match record.name.addr() {
@@ -237,10 +212,7 @@ unsafe fn write_kernel(
         local_bytes: record.local_memory_per_thread,
         shared_config_bytes: record.shared_memory_executed,
     };
-    match verdict {
-        Verdict::Stackless => batch.event(&StacklessKernel { kernel }, b""),
-        _ => batch.event(&kernel, b""),
-    }
+    batch.event(&kernel, b"")
 }
 
 fn announce(batch: &mut Batch, device: u32) -> Result<(), Full> {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use crate::{control, status};
+use crate::control;
 
 /// How many such ranges are open, on all threads.
 static OPEN: AtomicU32 = AtomicU32::new(0);
@@ -20,16 +20,14 @@ pub fn open(domain: &[u8], name: &[u8]) -> bool {
             domain,
             name,
         );
-    if is_the_one && OPEN.fetch_add(1, SeqCst) == 0 {
-        status::lock().follow_capture();
+    if is_the_one {
+        OPEN.fetch_add(1, SeqCst);
     }
     is_the_one
 }
 
 pub fn close() {
-    if OPEN.fetch_update(SeqCst, SeqCst, |open| open.checked_sub(1)) == Ok(1) {
-        status::lock().follow_capture();
-    }
+    let _ = OPEN.fetch_update(SeqCst, SeqCst, |open| open.checked_sub(1));
 }
 
 pub fn reset() {

@@ -13,21 +13,12 @@ use cupti_sys::driver::{ExecParams, InstantiateParams, UpdateParams};
 use gpufl_abi::api::UNNAMED;
 use gpufl_abi::call::{Call, Kind, flags};
 
-use super::Client;
-use super::calls::new_call;
+use crate::cupti::Client;
+use crate::routes::GraphCall;
 use crate::{Map, driver, guard, new_map, nvtx, stacks};
 
 /// The most nodes remembered for updates, over all executable graphs.
 const MAX_REMEMBERED: usize = 4 << 20;
-
-/// A driver function that copies, changes or destroys many nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GraphCall {
-    Instantiate,
-    Update,
-    DestroyExec,
-    Other,
-}
 
 /// CUPTI's id of a node: its graph's id, then its number there. Zero is no node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -92,7 +83,7 @@ impl Event {
         let mut call = Call {
             api,
             args: [node.0, other.0, 0],
-            ..new_call(kind)
+            ..stacks::new_call(kind)
         };
         match kind {
             Kind::NodeCreated => call.ranges = nvtx::path_address(),
@@ -110,15 +101,11 @@ thread_local! {
 }
 
 /// The nodes of each executable graph, in the order that they were cloned.
-struct Execs {
+#[derive(Default)]
+pub struct Execs {
     nodes: Map<usize, Vec<NodeId>>,
     total: usize,
 }
-
-static EXECS: Mutex<Execs> = Mutex::new(Execs {
-    nodes: new_map(),
-    total: 0,
-});
 
 impl Execs {
     fn replace(&mut self, exec: usize, nodes: Vec<NodeId>) {
@@ -128,12 +115,6 @@ impl Execs {
             self.nodes.insert(exec, nodes);
         }
     }
-}
-
-/// Forgets the executable graphs, whose handles may be reused while nobody watches.
-pub fn forget() {
-    let mut execs = guard::lock(&EXECS);
-    (execs.nodes, execs.total) = (new_map(), 0);
 }
 
 pub fn begin() {
@@ -154,7 +135,7 @@ pub fn defer(event: Event) {
 ///
 /// # Safety
 /// `params` must be null, or the parameters of the call, which has just succeeded.
-pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
+pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params: *const c_void) {
     let events = DEFERRED.try_with(RefCell::take).unwrap_or_default();
     // SAFETY: it is given only nodes that were not destroyed, of graphs that this call is using.
     let id_of = |handle| NodeId(unsafe { client.node_id(handle) });
@@ -166,7 +147,7 @@ pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
             GraphCall::Instantiate => {
                 if let Some(&exec) = (*params.cast::<InstantiateParams>()).exec.as_ref() {
                     let nodes = outcome.clones.iter().map(|&(node, _)| node).collect();
-                    guard::lock(&EXECS).replace(exec, nodes);
+                    guard::lock(execs).replace(exec, nodes);
                 }
             }
             GraphCall::Update => {
@@ -174,13 +155,13 @@ pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
                 let mut handles = Vec::new();
                 if driver::graph_nodes(params.graph, &mut handles).is_some() {
                     let sources: Vec<NodeId> = handles.into_iter().map(id_of).collect();
-                    if let Some(nodes) = guard::lock(&EXECS).nodes.get(&params.exec) {
+                    if let Some(nodes) = guard::lock(execs).nodes.get(&params.exec) {
                         outcome.pair(nodes, &sources);
                     }
                 }
             }
             GraphCall::DestroyExec => {
-                guard::lock(&EXECS).replace((*params.cast::<ExecParams>()).exec, Vec::new());
+                guard::lock(execs).replace((*params.cast::<ExecParams>()).exec, Vec::new());
             }
             GraphCall::Other => {}
         }

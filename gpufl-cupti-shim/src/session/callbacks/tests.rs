@@ -1,9 +1,32 @@
 use std::ptr::{null, null_mut};
 
+use cupti_sys::cupti::{Cupti, Version};
 use gpufl_abi::api::APIS;
 
 use super::*;
+use crate::cupti::Client;
 use crate::transport::sent::CALLS;
+
+thread_local! {
+    static SHARED: Shared = {
+        let shared = Shared::new(Box::leak(Box::new(client())), None);
+        shared.has_activity.store(true, SeqCst);
+        shared
+    };
+}
+
+/// A CUPTI whose functions abort, since these calls need none.
+fn client() -> Client {
+    let functions = [libc::abort as *const (); size_of::<Cupti>() / size_of::<usize>()];
+    Client {
+        // SAFETY: the table is made of pointers to functions, and none of these returns.
+        api: unsafe { std::mem::transmute::<[*const (); _], Cupti>(functions) },
+        version: Version::V13_1,
+        path: "".into(),
+        title: "".into(),
+        is_ours: true,
+    }
+}
 
 /// Plays one side of a driver call.
 fn site<P>(symbol: &str, site: u32, result: u32, params: &P) {
@@ -22,7 +45,7 @@ fn site<P>(symbol: &str, site: u32, result: u32, params: &P) {
         correlation_id: id,
     };
     // SAFETY: each test passes the parameters of its function.
-    unsafe { callback(null_mut(), sys::DOMAIN_DRIVER, id, (&raw const data).cast()) };
+    SHARED.with(|shared| unsafe { on_api(shared, id, &data) });
 }
 
 fn call<P>(symbol: &str, result: u32, params: &P, inside: impl FnOnce()) {
@@ -46,10 +69,10 @@ fn a_launch_counts_once_and_only_if_it_succeeded() {
 }
 
 #[test]
-fn a_call_that_outlived_its_subscription_does_not_hide_later_ones() {
+fn a_call_that_outlived_its_session_does_not_hide_later_ones() {
     site("cuStreamSynchronize", sys::API_ENTER, 0, &());
     ACTIVE.set(ACTIVE.get().map(|call| Active {
-        subscription: u32::MAX,
+        session: u64::MAX,
         ..call
     }));
     call("cuCtxSynchronize_v2", 0, &(), || {});

@@ -2,12 +2,19 @@
 
 use std::sync::OnceLock;
 
-use cupti_sys::callback::DRIVER_CALLBACKS;
-use gpufl_abi::api::{self, APIS};
+use cupti_sys::callback::{CAPTURE_CALLBACKS, DRIVER_CALLBACKS};
+use gpufl_abi::api::{self, APIS, UNNAMED};
 use gpufl_abi::batch::Memory;
 use gpufl_abi::call::Kind;
 
-use super::graphs::GraphCall;
+/// A driver function that copies, changes or destroys many nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GraphCall {
+    Instantiate,
+    Update,
+    DestroyExec,
+    Other,
+}
 
 /// When a copy makes its thread wait for the GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +43,8 @@ pub enum Role {
     /// It only makes a node.
     AddNode,
     Graph(GraphCall),
+    BeginCapture,
+    EndCapture,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,10 +55,20 @@ pub struct Route {
     pub role: Role,
 }
 
-impl Route {
+impl Role {
+    /// Whether it must not meet a change of CUPTI's kinds, or an engine at work.
     #[inline(always)]
-    pub fn may_transfer(&self) -> bool {
-        matches!(self.kind, Kind::Copy | Kind::Memset | Kind::GraphLaunch)
+    pub fn submits_work(self) -> bool {
+        matches!(self, Self::Work | Self::Copy { .. } | Self::BeginCapture)
+    }
+
+    /// Whether it is reported as a call, and so needs a weight.
+    #[inline(always)]
+    pub fn is_reported(self) -> bool {
+        !matches!(
+            self,
+            Self::AddNode | Self::Graph(_) | Self::BeginCapture | Self::EndCapture
+        )
     }
 }
 
@@ -59,13 +78,16 @@ static ROUTES: OnceLock<Vec<Option<Route>>> = OnceLock::new();
 pub fn prepare() {
     ROUTES.get_or_init(|| {
         let mut routes = Vec::new();
-        for &(symbol, id) in DRIVER_CALLBACKS {
+        for &(symbol, id) in DRIVER_CALLBACKS.iter().chain(CAPTURE_CALLBACKS) {
+            let api = api::index_of(symbol).unwrap_or(UNNAMED);
+            let role = match api {
+                UNNAMED if symbol.starts_with("cuStreamBegin") => Role::BeginCapture,
+                UNNAMED => Role::EndCapture,
+                _ => role(APIS[usize::from(api)]),
+            };
+            let kind = APIS[usize::from(api)].kind;
             routes.resize(routes.len().max(id as usize + 1), None);
-            routes[id as usize] = api::index_of(symbol).map(|api| Route {
-                api,
-                kind: APIS[usize::from(api)].kind,
-                role: role(APIS[usize::from(api)]),
-            });
+            routes[id as usize] = Some(Route { api, kind, role });
         }
         routes
     });

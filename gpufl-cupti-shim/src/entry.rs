@@ -1,0 +1,105 @@
+//! Where the driver and NVTX start the shim, and where a fork meets it.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::sync::MutexGuard;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use cupti_sys::nvtx::GetExportTable;
+
+use crate::{driver, guard, losses, nvtx, process, status, thread, worker, wrappers};
+
+static HAS_STARTED_CUDA: AtomicBool = AtomicBool::new(false);
+
+/// Called by the driver inside `cuInit`, perhaps more than once. It always reports success.
+#[unsafe(no_mangle)]
+pub extern "C" fn InitializeInjection() -> i32 {
+    if !HAS_STARTED_CUDA.swap(true, SeqCst) {
+        guard::catch(|| {
+            enter();
+            driver::connect();
+            worker::start(wrappers::intercept_lookups);
+        });
+    }
+    1
+}
+
+/// Called by each library that uses NVTX, since each has its own tables. It always reports success:
+/// on failure NVTX would unload the shim.
+///
+/// # Safety
+/// `get_export_table` must be NVTX's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn InitializeInjectionNvtx2(get_export_table: Option<GetExportTable>) -> i32 {
+    // SAFETY: by the caller's promise.
+    guard::catch(|| enter().then(|| unsafe { nvtx::install(get_export_table?) }));
+    1
+}
+
+/// Called for each NVTX extension that a library uses.
+///
+/// # Safety
+/// `module` must be null or NVTX's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn InitializeInjectionNvtxExtension(module: *const c_void) -> i32 {
+    // SAFETY: by the caller's promise.
+    guard::catch(|| enter().then(|| unsafe { nvtx::install_extension(module) }));
+    1
+}
+
+/// Prepares for work, and says whether the process may be traced.
+fn enter() -> bool {
+    static ENTERED: AtomicBool = AtomicBool::new(false);
+    process::read_environment();
+    if !ENTERED.swap(true, SeqCst) {
+        // This library has its own copy of std, so the hook is not the program's.
+        if !cfg!(test) {
+            std::panic::set_hook(Box::new(|panic| process::debug(format_args!("{panic}"))));
+        }
+        // SAFETY: the handlers stay mapped, since the library is never unloaded.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        worker::finish_at_exit();
+    }
+    !process::opted_out()
+}
+
+/// The locks that a forked child may need, in the order that they are always taken in.
+type ForkLocks = (
+    MutexGuard<'static, nvtx::Shared>,
+    MutexGuard<'static, status::Status>,
+);
+
+thread_local! {
+    static HELD: Cell<Option<ManuallyDrop<ForkLocks>>> = const { Cell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    // A signal handler may fork while its own thread holds a lock, so this wait must end.
+    let locks = nvtx::lock_patiently().and_then(|nvtx| Some((nvtx, status::lock_patiently()?)));
+    HELD.set(locks.map(ManuallyDrop::new));
+}
+
+extern "C" fn in_parent() {
+    drop(HELD.take().map(ManuallyDrop::into_inner));
+}
+
+/// Leaves to the parent everything that happened before the fork.
+extern "C" fn in_child() {
+    guard::catch(|| {
+        // A child that is forked before `cuInit` may still start CUDA for itself.
+        if HAS_STARTED_CUDA.load(SeqCst) {
+            process::disown();
+        }
+        thread::forget_id();
+        losses::forget();
+        match HELD.take().map(ManuallyDrop::into_inner) {
+            Some((mut nvtx, mut status)) => {
+                nvtx.disown();
+                nvtx::forget_ranges();
+                status.reset();
+            }
+            None => nvtx::abandon(),
+        }
+    });
+}

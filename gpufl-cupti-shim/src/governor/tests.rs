@@ -1,0 +1,183 @@
+//! The governor against made-up jobs, whose true cost and true calls are known.
+
+use gpufl_abi::mix;
+
+use super::*;
+use crate::new_map;
+
+const BUDGET: f64 = 0.01;
+const START_NS: u64 = 1_798_000_000 * SECOND;
+const STALL_NS: u64 = 15 * MILLISECOND;
+const MARGIN_NS: u64 = 20 * MILLISECOND;
+
+/// One kind of thread in a job.
+#[derive(Clone, Copy)]
+struct Worker {
+    calls_a_second: f64,
+    /// Its untraced pace over its traced one.
+    slowdown: f64,
+    /// Whether each window meets a new thread.
+    is_short_lived: bool,
+}
+
+const BUSY: Worker = Worker {
+    calls_a_second: 20_000.0,
+    slowdown: 1.25,
+    is_short_lived: false,
+};
+
+struct Outcome {
+    /// Each worker's weighted calls over its true ones.
+    estimates: Vec<f64>,
+    overhead: f64,
+    plans: Vec<WindowPlan>,
+}
+
+/// Runs windows for some minutes, with up to 5% of noise in each count.
+fn run(workers: &[Worker], minutes: u64, budget: f64, start_ns: u64) -> Outcome {
+    let mut governor = Governor {
+        bound: 0.4,
+        ..Governor::default()
+    };
+    governor.start_windows(start_ns);
+    let (mut now_ns, mut cost_ns, mut draws) = (start_ns, 0.0, start_ns);
+    let (mut weighted, mut plans) = (vec![0.0; workers.len()], Vec::<WindowPlan>::new());
+    while now_ns < start_ns + minutes * 60 * SECOND {
+        let plan = governor.next_window(now_ns, budget);
+        let mut calls = new_map();
+        for (index, worker) in workers.iter().enumerate() {
+            let mut count = |slowdown: f64| {
+                draws = mix(draws, 1);
+                let noise = 0.95 + (draws % 1001) as f64 / 1e4;
+                (worker.calls_a_second / slowdown * noise * plan.length_ns as f64 / 1e9) as u32
+            };
+            let (untraced, traced) = (count(1.0), count(worker.slowdown));
+            let thread =
+                index as u64 + u64::from(worker.is_short_lived) * 100 * u64::from(plan.number);
+            let weight =
+                plan.stands_for_ns as f64 / plan.length_ns as f64 * plan.factors.of(thread);
+            weighted[index] += f64::from(traced) * weight;
+            calls.insert(thread, Calls { untraced, traced });
+        }
+        let usage = Usage {
+            elapsed_ns: plan.length_ns,
+            call_ns: plan.length_ns / 3,
+            records: 0,
+        };
+        let window = Measurement {
+            usage,
+            calls,
+            stall_ns: STALL_NS,
+            margin_ns: MARGIN_NS,
+        };
+        governor.learn(&window, budget);
+        let loss = 1.0 - 1.0 / workers[0].slowdown;
+        cost_ns += STALL_NS as f64 + (plan.length_ns + MARGIN_NS) as f64 * loss;
+        now_ns = plan.at_ns + 2 * plan.length_ns + MARGIN_NS;
+        plans.push(plan);
+    }
+    let covered_ns = plans.iter().map(|plan| plan.stands_for_ns).sum::<u64>();
+    assert_eq!(governor.planned_until_ns, Some(start_ns + covered_ns));
+    let truth = |worker: &Worker| worker.calls_a_second * covered_ns as f64 / 1e9;
+    Outcome {
+        estimates: (weighted
+            .iter()
+            .zip(workers)
+            .map(|(sum, it)| sum / truth(it)))
+        .collect(),
+        overhead: cost_ns / covered_ns as f64,
+        plans,
+    }
+}
+
+#[test]
+fn windows_spend_most_of_the_budget_and_no_more() {
+    for budget in [0.001, BUDGET, 0.05] {
+        for slowdown in [1.1, 1.25, 2.0, 4.0] {
+            let overhead = run(&[Worker { slowdown, ..BUSY }], 30, budget, START_NS).overhead;
+            let is_right = (0.25 * budget..budget).contains(&overhead);
+            assert!(is_right, "{overhead} for {budget} and {slowdown}");
+        }
+    }
+}
+
+#[test]
+fn busy_paced_and_short_lived_threads_each_get_their_own_calls() {
+    let paced = Worker {
+        calls_a_second: 2_000.0,
+        slowdown: 1.0,
+        is_short_lived: false,
+    };
+    for slowdown in [1.0, 1.5] {
+        let brief = Worker {
+            slowdown,
+            is_short_lived: true,
+            ..paced
+        };
+        let estimates = run(&[BUSY, paced, brief], 5, BUDGET, START_NS).estimates;
+        // The first window has no reading to go by, so it is as short of calls as tracing makes it.
+        let is_near = |estimate: &f64| (0.95..1.02).contains(estimate);
+        assert!(estimates.iter().all(is_near), "{estimates:?}");
+    }
+}
+
+#[test]
+fn ranks_that_started_apart_have_their_windows_together() {
+    let times = |start_ns| {
+        let plans = run(&[BUSY], 4, BUDGET, start_ns).plans;
+        Vec::from_iter(plans.iter().map(|plan| plan.at_ns))
+    };
+    let (early, late) = (times(START_NS), times(START_NS + 3 * SECOND));
+    let shared = late.iter().filter(|at| early.contains(at)).count();
+    assert!(shared * 10 >= late.len() * 8, "{early:?} {late:?}");
+}
+
+#[test]
+fn a_long_job_has_under_a_window_a_minute() {
+    let plans = run(&[BUSY], 180, BUDGET, START_NS).plans;
+    let is_late = |plan: &&WindowPlan| plan.at_ns >= START_NS + 120 * 60 * SECOND;
+    assert!((30..60).contains(&plans.iter().filter(is_late).count()));
+}
+
+#[test]
+fn a_window_does_not_stand_for_the_time_that_its_process_was_stopped() {
+    let mut governor = Governor::default();
+    governor.start_windows(START_NS);
+    let plan = governor.next_window(START_NS + 3600 * SECOND, BUDGET);
+    assert!(plan.stands_for_ns < 20 * SECOND, "{plan:?}");
+}
+
+fn usage(bound: f64) -> Usage {
+    Usage {
+        elapsed_ns: 50 * MILLISECOND,
+        call_ns: (bound * 50e6) as u64,
+        records: 0,
+    }
+}
+
+#[test]
+fn a_cheap_job_stays_exact_and_a_costly_one_only_for_a_burst() {
+    let polls = |bound| {
+        let mut governor = Governor::default();
+        let stays = |_: &u32| governor.may_stay_exact(usage(bound), BUDGET);
+        (0..100_000).take_while(stays).count()
+    };
+    assert_eq!([0.009, 0.11, 3.0].map(polls), [100_000, 19, 0]);
+}
+
+#[test]
+fn a_job_that_has_become_cheap_is_exact_from_where_its_windows_end() {
+    let mut governor = Governor::default();
+    governor.start_windows(START_NS);
+    let mut until_ns = START_NS;
+    for bound in [0.001, 0.001, 0.2, 0.001, 0.001, 0.001] {
+        assert_eq!(governor.exact_from(), None);
+        until_ns += governor.next_window(until_ns, BUDGET).stands_for_ns;
+        let window = Measurement {
+            usage: usage(bound),
+            ..Measurement::default()
+        };
+        governor.learn(&window, BUDGET);
+    }
+    assert_eq!(governor.exact_from(), Some(until_ns));
+}

@@ -1,0 +1,312 @@
+//! One stay in CUPTI: subscribe, enable each kind of record once, and in the end detach.
+//!
+//! Nothing is switched off and on in between, since that corrupts CUPTI's heap under a running job.
+//! And only `cuptiFinalize` removes what CUPTI costs each launch once it has made records.
+
+mod activity;
+mod buffers;
+mod callbacks;
+mod ending;
+mod graphs;
+mod shared;
+mod window;
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use cupti_sys::cupti::{self as result, SUCCESS};
+use cupti_sys::{activity as kind, callback};
+use gpufl_abi::batch::DropReason;
+use gpufl_abi::control::Tracing;
+
+use self::shared::Shared;
+pub use self::window::Window;
+use crate::clock::{self, MILLISECOND};
+use crate::cupti::{self, Client};
+use crate::governor::Usage;
+use crate::{control, driver, losses, process, status};
+
+const RESOURCE_CALLBACKS: [u32; 5] = [
+    callback::CONTEXT_CREATED,
+    callback::NODE_CREATED,
+    callback::NODE_CLONED,
+    callback::NODE_UPDATED,
+    callback::NODE_DESTROYED,
+];
+
+/// The kinds that tracing goes on without, and what is then missing.
+const TRANSFER_KINDS: [(u32, &str); 3] = [
+    (kind::KIND_MEMCPY, "copies"),
+    (kind::KIND_PEER_COPY, "copies between GPUs"),
+    (kind::KIND_MEMSET, "memsets"),
+];
+
+/// How long to wait for the calls that are under way, where a later try can follow.
+const SHORT_WAIT_NS: u64 = 40 * MILLISECOND;
+/// A period of flushing that no recording reaches in practice.
+const NEVER_MS: u32 = 24 * 60 * 60 * 1000;
+
+/// Why tracing did not start.
+pub struct Failure {
+    pub state: Tracing,
+    pub detail: String,
+}
+
+impl Failure {
+    fn of_cupti(client: &Client, error: &str) -> Self {
+        let advice = cupti::install_advice(driver::version().map(|version| version / 1000));
+        Self {
+            state: Tracing::Failed,
+            detail: format!("{}: {error}. {advice}", client.title),
+        }
+    }
+}
+
+/// Dropping it ends it. Only after [`Session::try_to_end`] has succeeded does that detach CUPTI.
+pub struct Session {
+    shared: Arc<Shared>,
+    /// The subscriber's handle.
+    subscriber: usize,
+    kinds: Vec<u32>,
+    /// Since when the work that was queued has been awaited, in order to end.
+    draining_since_ns: Option<u64>,
+    /// No hold is tried before this time.
+    next_hold_ns: u64,
+    failed_holds: u32,
+    /// Whether the job is held between calls, with nothing of ours left on the GPU.
+    is_ready_to_end: bool,
+    /// How long the job may have been stopped so far.
+    stall_ns: u64,
+    usage_since_ns: u64,
+}
+
+impl Session {
+    /// Subscribes, so that calls can be counted. With no window, the session is exact.
+    pub fn open(client: &'static Client, window: Option<Window>) -> Result<Self, Failure> {
+        let (started_ns, mut handle) = (clock::monotonic(), null_mut());
+        crate::routes::prepare();
+        // SAFETY: `handle` is writable, and the callback stays mapped.
+        match unsafe { (client.api.subscribe)(&mut handle, Some(callbacks::callback), null_mut()) }
+        {
+            // CUPTI has had two codes for this.
+            result::MULTIPLE_SUBSCRIBERS | result::MAX_LIMIT_REACHED => {
+                return Err(Failure {
+                    state: Tracing::Conflict,
+                    detail: format!(
+                        "another tool has subscribed to {}, which takes only one. Run the program \
+                         without the other profiler",
+                        client.title
+                    ),
+                });
+            }
+            other => check(client, "cuptiSubscribe", other)?,
+        }
+        let mut session = Self {
+            shared: Arc::new(Shared::new(client, window)),
+            subscriber: handle.expose_provenance(),
+            kinds: Vec::new(),
+            draining_since_ns: None,
+            next_hold_ns: 0,
+            failed_holds: 0,
+            is_ready_to_end: false,
+            stall_ns: 0,
+            usage_since_ns: started_ns,
+        };
+        shared::set_current(Some(session.shared.clone()));
+        process::debug(format_args!("session opened"));
+        session.enable_callbacks()?;
+        session.stall_ns = clock::monotonic() - started_ns;
+        Ok(session)
+    }
+
+    fn handle(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.subscriber)
+    }
+
+    fn enable_callbacks(&self) -> Result<(), Failure> {
+        let client = self.shared.client;
+        // SAFETY: the handle is our live subscription.
+        let enable =
+            |domain, id| unsafe { (client.api.enable_callback)(1, self.handle(), domain, id) };
+        // Older versions have no such domain.
+        enable(callback::DOMAIN_STATE, callback::FATAL_ERROR);
+        let resources = RESOURCE_CALLBACKS.map(|id| (callback::DOMAIN_RESOURCE, id, ""));
+        let functions = (callback::DRIVER_CALLBACKS
+            .iter()
+            .chain(callback::CAPTURE_CALLBACKS))
+        .chain(&[("cuDeviceGetCount", callback::DEVICE_GET_COUNT)])
+        .map(|&(name, id)| (callback::DOMAIN_DRIVER, id, name));
+        for (domain, id, name) in resources.into_iter().chain(functions) {
+            match enable(domain, id) {
+                // The id is newer than this CUPTI.
+                result::INVALID_PARAMETER if name != "cuLaunchKernel" => {}
+                other => check(client, "cuptiEnableCallback", other)?,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn window(&self) -> Option<&Window> {
+        self.shared.window.as_ref()
+    }
+
+    pub fn has_activity(&self) -> bool {
+        !self.kinds.is_empty()
+    }
+
+    /// Has CUPTI make records, and describes the tracing. It gives `None` while the job is in a long call.
+    pub fn enable_activity(&mut self) -> Result<Option<String>, Failure> {
+        let shared = self.shared.clone();
+        let Some(_hold) = shared.gate.hold_entries(SHORT_WAIT_NS) else {
+            return Ok(None);
+        };
+        let (client, started_ns) = (shared.client, clock::monotonic());
+        let (api, mut detail) = (&client.api, client.title.clone());
+        if !client.align_clock() {
+            detail += "; CUPTI's clock is not the wall clock, so times may be wrong";
+        }
+        // SAFETY: the callbacks stay mapped.
+        let registered =
+            unsafe { (api.register_buffers)(activity::requested, activity::completed) };
+        check(client, "cuptiActivityRegisterCallbacks", registered)?;
+        // `KERNEL` serializes the GPU, and must not be on with the other kind. But without it, every
+        // SASS metric is zero.
+        let kernels = match control::patches_kernels() {
+            true => kind::KIND_KERNEL,
+            false => kind::KIND_CONCURRENT_KERNEL,
+        };
+        check(
+            client,
+            "cuptiActivityEnable",
+            api.set_activity(kernels, true),
+        )?;
+        self.kinds.push(kernels);
+        if let Some(set_period) = api.flush_period.filter(|_| control::patches_kernels()) {
+            // CUPTI's own thread must not collect records while a patched kernel is being launched.
+            // SAFETY: the call takes no pointer.
+            unsafe { set_period(NEVER_MS) };
+        }
+        for (kind, what) in TRANSFER_KINDS {
+            match api.set_activity(kind, true) {
+                SUCCESS => self.kinds.push(kind),
+                other => {
+                    let error = api.describe(other);
+                    detail += &format!("; {what} are missing: cuptiActivityEnable gave {error}");
+                }
+            }
+        }
+        shared.has_activity.store(true, SeqCst);
+        cupti::set_attached(true);
+        self.usage_since_ns = clock::monotonic();
+        self.stall_ns += self.usage_since_ns - started_ns;
+        Ok(Some(detail))
+    }
+
+    /// Starts, drives or stops the engine that is asked for.
+    pub fn follow_engine(&self) {
+        let Shared { engines, gate, .. } = &*self.shared;
+        engines.follow(self.shared.client, self.handle(), gate);
+        engines.poll(gate);
+    }
+
+    /// Whether an engine has been asked for, and does not run yet.
+    pub fn is_engine_starting(&self) -> bool {
+        self.shared.engines.is_starting()
+    }
+
+    /// What tracing has done since the last such question.
+    pub fn take_usage(&mut self) -> Usage {
+        let now_ns = clock::monotonic();
+        Usage {
+            elapsed_ns: now_ns - std::mem::replace(&mut self.usage_since_ns, now_ns),
+            call_ns: self.shared.call_ns.swap(0, SeqCst),
+            records: self.shared.records.swap(0, SeqCst),
+        }
+    }
+
+    pub fn stall_ns(&self) -> u64 {
+        self.stall_ns
+    }
+
+    /// Why CUPTI has shut itself down, if it has. The session can then be dropped.
+    pub fn fatal_failure(&self) -> Option<Failure> {
+        let error = format!(
+            "CUPTI shut itself down after {}",
+            self.shared.fatal_error.get()?
+        );
+        Some(Failure::of_cupti(self.shared.client, &error))
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.shared.buffers.are_crowded()
+    }
+
+    /// Collects finished work. Unfinished work waits, unless it holds back too many buffers. It returns
+    /// whether it could: with an engine on, that takes a moment between launches.
+    pub fn flush(&self, is_urgent: bool) -> bool {
+        let Shared { engines, gate, .. } = &*self.shared;
+        let flush = || {
+            self.flush_with(0);
+            if self.is_crowded() {
+                self.flush_everything();
+            }
+        };
+        !self.has_activity() || engines.between_launches(gate, is_urgent, flush).is_some()
+    }
+
+    pub fn collect_from_engines(&self) {
+        self.shared.engines.collect(&self.shared.gate);
+    }
+
+    /// Unfinished work comes with no times, and never comes again.
+    fn flush_everything(&self) {
+        (self.shared.buffers).keep_returned(|| self.flush_with(kind::FLUSH_FORCED));
+    }
+
+    fn flush_with(&self, flags: u32) {
+        let api = &self.shared.client.api;
+        let mut dropped = 0;
+        // SAFETY: `dropped` is writable, and a null context means all of them.
+        let (flushed, counted) = unsafe {
+            let flushed = (api.flush_all)(flags);
+            (flushed, (api.dropped_records)(null_mut(), 0, &mut dropped))
+        };
+        if flushed != SUCCESS {
+            // Full buffers still come, so tracing goes on.
+            let error = api.describe(flushed);
+            status::lock().note(&format!(
+                "records may be late or missing: cuptiActivityFlushAll gave {error}"
+            ));
+        }
+        if counted == SUCCESS {
+            losses::count(DropReason::Cupti, dropped as u64);
+        }
+    }
+
+    /// Sends the rest, as the process exits. CUPTI stays: leaving would wait for the GPU, and gain nothing.
+    pub fn finish(self) {
+        let Shared { engines, gate, .. } = &*self.shared;
+        if self.has_activity() && self.shared.fatal_error.get().is_none() {
+            engines.between_launches(gate, true, || self.flush_everything());
+            engines.finish(gate);
+        }
+        std::mem::forget(self);
+    }
+}
+
+fn check(client: &Client, function: &str, result: u32) -> Result<(), Failure> {
+    if result == SUCCESS {
+        return Ok(());
+    }
+    let error = format!("{function} gave {}", client.api.describe(result));
+    let mut failure = Failure::of_cupti(client, &error);
+    if result == result::INSUFFICIENT_PRIVILEGES {
+        failure.detail = format!(
+            "{}: {error}. Load the nvidia module with NVreg_RestrictProfilingToAdminUsers=0",
+            client.title
+        );
+    }
+    Err(failure)
+}

@@ -1,0 +1,156 @@
+//! How a session ends.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use cupti_sys::cupti::{SUCCESS, Version};
+
+use super::shared::{self, Shared};
+use super::{SHORT_WAIT_NS, Session};
+use crate::clock::{self, MILLISECOND, SECOND};
+use crate::{cupti, driver, guard, guest, process, stacks};
+
+/// The longest that the job's threads are held while the GPU works off its queue.
+const LONGEST_HOLD_NS: u64 = 2 * SECOND;
+/// After a hold that failed, the job runs freely for this many times as long.
+const BACKOFF: u64 = 10;
+/// How long a thread that has just been called back gets to leave CUPTI.
+const GRACE: Duration = Duration::from_millis(10);
+
+/// Whether CUPTI knows of something that `cuptiFinalize` would break or wait for. It outlives the session.
+static MUST_STAY: AtomicBool = AtomicBool::new(false);
+
+impl Session {
+    /// Looks for a safe moment to end. If it returns true, the job is held until the session is dropped.
+    /// Otherwise the session goes on as before, and can be asked again.
+    ///
+    /// `cuptiFinalize` stops the job's threads and waits for the GPU. A kernel can be waiting for one of
+    /// those threads, as in a collective, and the job would then hang. So CUPTI is left only once all
+    /// traced work has finished, and never during a stream capture.
+    pub fn try_to_end(&mut self) -> bool {
+        let shared = self.shared.clone();
+        if shared.has_lost_track.load(SeqCst) || !shared.engines.stop(&shared.gate) {
+            return false;
+        }
+        // The job runs freely until what is queued now has finished, so an endless kernel holds nobody up.
+        let now_ns = clock::monotonic();
+        if now_ns < self.next_hold_ns {
+            return false;
+        }
+        let since_ns = *self.draining_since_ns.get_or_insert(now_ns);
+        self.flush(false);
+        if shared.buffers.are_lent_since(since_ns) || shared.gate.is_capturing() {
+            return false;
+        }
+        self.draining_since_ns = None;
+
+        let held_ns = clock::monotonic();
+        let queue_ns = held_ns - since_ns;
+        let timeout_ns =
+            ((queue_ns + SHORT_WAIT_NS) << self.failed_holds.min(8)).min(LONGEST_HOLD_NS);
+        shared.gate.hold_exits(true);
+        self.is_ready_to_end = self.wait_until_idle(held_ns, timeout_ns);
+        if !self.is_ready_to_end {
+            shared.gate.hold_exits(false);
+            self.stall_ns += timeout_ns;
+            self.next_hold_ns =
+                clock::monotonic() + ((BACKOFF * timeout_ns) << self.failed_holds.min(4));
+            self.failed_holds += 1;
+        }
+        self.is_ready_to_end
+    }
+
+    /// Whether a moment came at which no call was under way, and every record was complete.
+    fn wait_until_idle(&self, held_ns: u64, timeout_ns: u64) -> bool {
+        let Shared { gate, buffers, .. } = &*self.shared;
+        loop {
+            let waited_ns = clock::monotonic() - held_ns;
+            // A thread that is held cannot launch meanwhile, so a busy job's thread is worth waiting for.
+            let is_settled = gate.has_waiter() || waited_ns >= SHORT_WAIT_NS / 2;
+            if let Some(calls) = gate.idle_count().filter(|_| is_settled) {
+                self.flush(false);
+                if buffers.are_all_back() && gate.idle_count() == Some(calls) {
+                    return !gate.is_capturing() && !self.shared.has_lost_track.load(SeqCst);
+                }
+            }
+            if waited_ns >= timeout_ns {
+                return false;
+            }
+            std::thread::sleep(Duration::from_nanos(
+                (waited_ns / 16).clamp(50_000, MILLISECOND),
+            ));
+        }
+    }
+
+    /// Whether the job survives `cuptiFinalize`. An older CUPTI breaks the graphs that it has met.
+    pub fn can_finalize(&self) -> bool {
+        let may_know_graphs = self.shared.has_seen_graphs.load(SeqCst) || guest::has_traced();
+        let must_stay = (self.shared.client.version < Version::V12_6 && may_know_graphs)
+            || self.shared.has_lost_track.load(SeqCst)
+            || guest::has_traced_whole_graphs();
+        !(MUST_STAY.fetch_or(must_stay, SeqCst) || must_stay)
+    }
+
+    /// Returns whether CUPTI is gone.
+    fn finalize(&self) -> bool {
+        let Shared {
+            finalizer, gate, ..
+        } = &*self.shared;
+        let has_held_thread = gate.has_waiter();
+        finalizer.set_requested(true);
+        gate.hold_exits(false);
+        if !has_held_thread {
+            // The job is idle, so this thread makes a call of its own, for its exit callback.
+            driver::count_devices();
+        }
+        guard::wait_for(|| (!finalizer.is_requested() || !has_held_thread).then_some(()));
+        finalizer.set_requested(false);
+        // No other call to CUPTI may be made until every thread is out, however long that takes.
+        while finalizer.is_running() {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        finalizer.result() == Some(SUCCESS)
+    }
+
+    /// Leaves CUPTI in the process, where it goes on slowing each launch.
+    fn unsubscribe(&self) {
+        let Shared { client, gate, .. } = &*self.shared;
+        if self.has_activity() {
+            // Disabling a kind during one of its calls corrupts CUPTI's heap.
+            let _hold = std::iter::repeat_with(|| gate.keep_trying_to_hold_entries(SECOND))
+                .flatten()
+                .next();
+            self.shared.has_activity.store(false, SeqCst);
+            (self.kinds.iter()).for_each(|&kind| _ = client.api.set_activity(kind, false));
+        }
+        gate.hold_exits(false);
+        // The callbacks go off first, so that the rest meets no call that is still in one.
+        // SAFETY: the handle is our live subscription.
+        unsafe { (client.api.enable_all_callbacks)(0, self.handle()) };
+        std::thread::sleep(GRACE);
+        if self.has_activity() {
+            self.flush_everything();
+        }
+        // SAFETY: the handle is our live subscription, and is not used again.
+        unsafe { (client.api.unsubscribe)(self.handle()) };
+        // CUPTI remembers what it met, so later sessions must know of it.
+        self.can_finalize();
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        cupti::set_attached(false);
+        // After a fatal error CUPTI has finalized itself, and any call would start it again.
+        if self.shared.fatal_error.get().is_none() {
+            match self.is_ready_to_end && self.can_finalize() && self.finalize() {
+                true => self.shared.buffers.reclaim(),
+                false => self.unsubscribe(),
+            }
+        }
+        shared::set_current(None);
+        self.shared.gate.hold_exits(false);
+        stacks::flush();
+        process::debug(format_args!("session ended"));
+    }
+}

@@ -1,0 +1,117 @@
+//! The part of a session that CUPTI's callbacks use, from any thread.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+
+use super::buffers::Buffers;
+use super::graphs::Execs;
+use super::window::Window;
+use crate::cupti::Client;
+use crate::engines::Engines;
+use crate::gate::Gate;
+use crate::guest;
+
+/// CUPTI's buffer callbacks take no argument of ours, so they find their session here.
+static CURRENT: RwLock<Option<Arc<Shared>>> = RwLock::new(None);
+
+#[inline]
+pub fn current() -> Option<Arc<Shared>> {
+    (CURRENT.read().unwrap_or_else(PoisonError::into_inner)).clone()
+}
+
+pub fn set_current(shared: Option<Arc<Shared>>) {
+    let mut current = CURRENT.write().unwrap_or_else(PoisonError::into_inner);
+    let _dropped_after_the_lock = std::mem::replace(&mut *current, shared);
+    drop(current);
+}
+
+pub struct Shared {
+    /// It tells this session's calls from those of an earlier one, whose exits never came.
+    pub number: u64,
+    pub client: &'static Client,
+    pub gate: Gate,
+    /// A session with none is exact.
+    pub window: Option<Window>,
+    /// Whether CUPTI makes records. Until then, no call is reported.
+    pub has_activity: AtomicBool,
+    pub buffers: Buffers,
+    pub execs: Mutex<Execs>,
+    pub engines: Engines,
+    /// See [`crate::governor::Usage`].
+    pub call_ns: AtomicU64,
+    pub records: AtomicU64,
+    pub has_seen_graphs: AtomicBool,
+    /// Whether a forced flush took the record of work that may still be running.
+    pub has_lost_track: AtomicBool,
+    /// What CUPTI said as it shut itself down, if it has.
+    pub fatal_error: OnceLock<String>,
+    pub finalizer: Finalizer,
+}
+
+impl Shared {
+    pub fn new(client: &'static Client, window: Option<Window>) -> Self {
+        static LAST_NUMBER: AtomicU64 = AtomicU64::new(0);
+        Self {
+            number: LAST_NUMBER.fetch_add(1, SeqCst) + 1,
+            client,
+            gate: Gate::default(),
+            window,
+            has_activity: AtomicBool::new(false),
+            buffers: Buffers::new(client.version),
+            execs: Mutex::default(),
+            engines: Engines::default(),
+            call_ns: AtomicU64::new(0),
+            records: AtomicU64::new(0),
+            has_seen_graphs: AtomicBool::new(false),
+            has_lost_track: AtomicBool::new(false),
+            fatal_error: OnceLock::new(),
+            finalizer: Finalizer::default(),
+        }
+    }
+}
+
+/// Detaches CUPTI in the way that its header asks: while the request stands, every thread that reaches
+/// an exit callback calls `cuptiFinalize`, and CUPTI coordinates them.
+#[derive(Default)]
+pub struct Finalizer {
+    is_requested: AtomicBool,
+    /// How many threads may be in `cuptiFinalize`.
+    callers: AtomicU32,
+    result: OnceLock<u32>,
+}
+
+impl Finalizer {
+    pub fn set_requested(&self, is_requested: bool) {
+        self.is_requested.store(is_requested, SeqCst);
+    }
+
+    /// It must be the last thing that an exit callback does.
+    #[inline]
+    pub fn finalize_if_requested(&self, client: &Client) {
+        if !self.is_requested.load(SeqCst) {
+            return;
+        }
+        self.callers.fetch_add(1, SeqCst);
+        // Without this second look, a slow thread could finalize the next session.
+        if self.is_requested.load(SeqCst) {
+            // SAFETY: this is an exit callback.
+            let result = guest::bypass(|| unsafe { (client.api.finalize)() });
+            self.is_requested.store(false, SeqCst);
+            result.map(|result| self.result.set(result));
+        }
+        self.callers.fetch_sub(1, SeqCst);
+    }
+
+    pub fn is_requested(&self) -> bool {
+        self.is_requested.load(SeqCst)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.callers.load(SeqCst) != 0
+    }
+
+    /// What the first `cuptiFinalize` to return gave.
+    pub fn result(&self) -> Option<u32> {
+        self.result.get().copied()
+    }
+}

@@ -1,0 +1,34 @@
+//! Who the calling thread is.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+thread_local! {
+    static ID: Cell<u32> = const { Cell::new(0) };
+    static SERIAL: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Its id, as the process sees it.
+#[inline]
+pub fn id() -> u32 {
+    if ID.get() == 0 {
+        // SAFETY: the call takes no arguments. glibc's wrapper is newer than the oldest supported.
+        ID.set(unsafe { libc::syscall(libc::SYS_gettid) } as u32);
+    }
+    ID.get()
+}
+
+/// A number that no other thread of this process has had. It is never zero.
+#[inline]
+pub fn serial() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    if SERIAL.get() == 0 {
+        SERIAL.set(LAST.fetch_add(1, Relaxed) + 1);
+    }
+    SERIAL.get()
+}
+
+/// The one thread of a forked child has a new id.
+pub fn forget_id() {
+    ID.set(0);
+}

@@ -1,0 +1,96 @@
+//! The shim's own thread, which drives the tracer, and how the program's threads reach it.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Mutex, OnceLock};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use gpufl_abi::control::Tracing;
+
+use crate::tracer::{Hooks, POLL_NS, Tracer};
+use crate::{guard, guest, nvtx, process, stacks, status};
+
+static TRACER: Mutex<Option<Tracer>> = Mutex::new(None);
+static THREAD: OnceLock<Thread> = OnceLock::new();
+static EXITING: AtomicBool = AtomicBool::new(false);
+static FINISHED: AtomicBool = AtomicBool::new(false);
+
+/// Called once, inside `cuInit`. `on_load` is called now, and again once the shim has loaded CUPTI.
+pub fn start(on_load: fn()) {
+    let mut slot = guard::lock(&TRACER);
+    let tracer = slot.insert(Tracer::new(Hooks {
+        on_load,
+        on_start: finish_at_exit,
+    }));
+    match spawn() {
+        Ok(thread) => _ = THREAD.set(thread),
+        Err(error) => {
+            let detail = format!("cannot start a thread: {error}. Raise the job's thread limit");
+            return status::lock().set(Tracing::Failed, &detail);
+        }
+    }
+    // Starting here, and not on the thread, is what catches the first launch.
+    guest::bypass(|| tracer.start_in_cuinit());
+    finish_at_exit();
+}
+
+/// Starts the thread with signals blocked, so that none meant for the program lands on it. Faults stay
+/// open: CUPTI's threads inherit the mask, and a blocked fault kills a program before its handler runs.
+fn spawn() -> std::io::Result<Thread> {
+    let builder = thread::Builder::new().name("gpufl-shim".into());
+    // SAFETY: the sets are plain data, and the calling thread gets its mask back.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+            libc::sigdelset(&mut all, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = builder.stack_size(4 << 20).spawn(|| guest::bypass(run));
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned.map(|handle| handle.thread().clone())
+    }
+}
+
+fn run() {
+    let mut inbox = stacks::Inbox::open();
+    while !EXITING.load(SeqCst) {
+        guard::catch(|| stacks::learn(&mut inbox));
+        stacks::flush();
+        let rest_ns = guard::catch(|| guard::lock(&TRACER).as_mut().map(Tracer::poll));
+        thread::park_timeout(Duration::from_nanos(rest_ns.flatten().unwrap_or(POLL_NS)));
+    }
+    stacks::flush();
+    guard::catch(|| guard::lock(&TRACER).take().map(Tracer::finish));
+    FINISHED.store(true, SeqCst);
+}
+
+/// Arranges for the last flush to come before the destructors of all that has started by now.
+///
+/// The program may be exiting from a signal handler, with one of CUPTI's locks held. So the flush is left
+/// to the thread, and is not awaited for ever.
+pub fn finish_at_exit() {
+    extern "C" fn on_exit() {
+        guard::catch(|| {
+            nvtx::finish();
+            if let Some(thread) = THREAD.get()
+                && !process::is_disowned()
+                && !EXITING.swap(true, SeqCst)
+            {
+                thread.unpark();
+                guard::wait_for(|| FINISHED.load(SeqCst).then_some(()));
+            }
+        });
+    }
+    // SAFETY: the handler stays mapped, and may run any number of times.
+    unsafe { libc::atexit(on_exit) };
+}
+
+/// Leaves CUPTI to a profiler in the program, which is about to call it, as that profiler left it.
+pub fn step_aside() {
+    // The lock also keeps the guest's other threads out until its settings are whole.
+    if let Some(mut slot) = guard::lock_patiently(&TRACER) {
+        slot.as_mut().map(Tracer::step_aside);
+        guest::restore();
+    }
+}
