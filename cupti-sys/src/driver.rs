@@ -13,6 +13,8 @@ mirror! {
     const BLOCKS_PER_SM: u32 = 106 as "CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR";
     const RESERVED_SHARED: u32 = 111 as "CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK";
     const SUCCESS: u32 = 0 as "CUDA_SUCCESS";
+    const NOT_READY: u32 = 600 as "CUDA_ERROR_NOT_READY";
+    const EVENT_DISABLE_TIMING: u32 = 2 as "CU_EVENT_DISABLE_TIMING";
     const POINTER_MEMORY_TYPE: u32 = 2 as "CU_POINTER_ATTRIBUTE_MEMORY_TYPE";
     const NODE_TYPE_GRAPH: u32 = 4 as "CU_GRAPH_NODE_TYPE_GRAPH";
 
@@ -71,4 +73,23 @@ functions! {
         node_type = "cuGraphNodeGetType"(*mut c_void, *mut u32);
         child_graph = "cuGraphChildGraphNodeGetGraph"(*mut c_void, *mut *mut c_void);
     }
+}
+
+functions! {
+    /// Functions of `libcuda` that tell whether a context has work, without waiting for it. The last
+    /// came with CUDA 12.5.
+    pub struct Events;
+    required {
+        device = "cuDeviceGet"(*mut i32, i32);
+        primary_state = "cuDevicePrimaryCtxGetState"(i32, *mut u32, *mut i32);
+        retain_primary = "cuDevicePrimaryCtxRetain"(*mut *mut c_void, i32);
+        release_primary = "cuDevicePrimaryCtxRelease_v2"(i32);
+        push = "cuCtxPushCurrent_v2"(*mut c_void);
+        pop = "cuCtxPopCurrent_v2"(*mut *mut c_void);
+        create = "cuEventCreate"(*mut *mut c_void, u32);
+        query = "cuEventQuery"(*mut c_void);
+        destroy = "cuEventDestroy_v2"(*mut c_void);
+        record_context = "cuCtxRecordEvent"(*mut c_void, *mut c_void);
+    }
+    optional {}
 }

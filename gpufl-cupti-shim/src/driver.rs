@@ -6,10 +6,13 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use cupti_sys::Library;
-use cupti_sys::driver::{self as sys, Driver, SUCCESS};
+use cupti_sys::driver::{self as sys, Driver, Events, SUCCESS};
 use gpufl_abi::batch::Device;
 
+use crate::clock;
+
 static DRIVER: OnceLock<Option<Driver>> = OnceLock::new();
+static EVENTS: OnceLock<Events> = OnceLock::new();
 static GPUS: OnceLock<Vec<Gpu>> = OnceLock::new();
 
 struct Gpu {
@@ -23,6 +26,8 @@ pub fn connect() {
         let library = Library::loaded(Path::new("libcuda.so.1"))?;
         // SAFETY: this is the CUDA driver, and it is kept.
         let driver = unsafe { Driver::resolve(&library) };
+        // SAFETY: the same.
+        let _ = unsafe { Events::resolve(&library) }.map(|events| EVENTS.set(events));
         library.keep();
         driver.ok()
     });
@@ -105,6 +110,37 @@ fn query(driver: &Driver, ordinal: i32) -> Gpu {
         ..Device::default()
     };
     Gpu { limits, model }
+}
+
+/// Whether a primary context still has work at `deadline_ns`, by the monotonic clock. A driver older than
+/// CUDA 12.5 cannot tell, and says no. Asking breaks any stream capture that is open.
+pub fn has_unfinished_work(deadline_ns: u64) -> bool {
+    let Some((api, gpus)) = EVENTS.get().zip(GPUS.get()) else {
+        return false;
+    };
+    // SAFETY: each output is writable, and each handle is used only between its making and its release.
+    (0..gpus.len() as i32).any(|ordinal| unsafe {
+        let (mut device, mut flags, mut is_active) = (0, 0, 0);
+        let (mut context, mut event, mut has_work) = (null_mut(), null_mut(), false);
+        (api.device)(&mut device, ordinal);
+        (api.primary_state)(device, &mut flags, &mut is_active);
+        if is_active == 0 || (api.retain_primary)(&mut context, device) != SUCCESS {
+            return false;
+        }
+        if (api.push)(context) == SUCCESS {
+            if (api.create)(&mut event, sys::EVENT_DISABLE_TIMING) == SUCCESS {
+                has_work = (api.record_context)(context, event) == SUCCESS;
+                while has_work && clock::monotonic() < deadline_ns {
+                    has_work = (api.query)(event) == sys::NOT_READY;
+                }
+                has_work &= (api.query)(event) == sys::NOT_READY;
+                (api.destroy)(event);
+            }
+            (api.pop)(&mut null_mut());
+        }
+        (api.release_primary)(device);
+        has_work
+    })
 }
 
 /// Whether an address is ordinary host memory, which the driver knows nothing of.

@@ -23,8 +23,9 @@ pub struct Gate {
     /// The thread that holds entries, or zero.
     holder: AtomicU32,
     holds_exits: AtomicBool,
-    /// Whether a call has met the latest hold.
+    /// Whether a call has met the latest hold of entries, and that of exits.
     has_waiter: AtomicBool,
+    has_held_exit: AtomicBool,
     /// How many streams are known to be in capture.
     captures: AtomicU32,
 }
@@ -109,19 +110,23 @@ impl Gate {
 
     /// While this is on, each thread stops at the end of its next call, in [`Self::wait_at_exit`].
     pub fn hold_exits(&self, on: bool) {
-        self.has_waiter.store(false, SeqCst);
+        self.has_held_exit.store(false, SeqCst);
         self.holds_exits.store(on, SeqCst);
     }
 
     #[inline]
     pub fn wait_at_exit(&self) {
         if self.holds_exits.load(SeqCst) {
-            self.has_waiter.store(true, SeqCst);
+            self.has_held_exit.store(true, SeqCst);
             guard::wait_for(|| (!self.holds_exits.load(SeqCst)).then_some(()));
         }
     }
 
-    pub fn has_waiter(&self) -> bool {
+    pub fn has_held_exit(&self) -> bool {
+        self.has_held_exit.load(SeqCst)
+    }
+
+    fn has_waiter(&self) -> bool {
         self.has_waiter.load(SeqCst)
     }
 

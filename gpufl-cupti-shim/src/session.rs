@@ -7,6 +7,7 @@ mod activity;
 mod buffers;
 mod callbacks;
 mod ending;
+mod finalizer;
 mod graphs;
 mod shared;
 mod window;
@@ -64,7 +65,7 @@ impl Failure {
     }
 }
 
-/// Dropping it ends it. Only after [`Session::try_to_end`] has succeeded does that detach CUPTI.
+/// Dropping it undoes it. Only [`Session::try_to_end`] also detaches CUPTI.
 pub struct Session {
     shared: Arc<Shared>,
     /// The subscriber's handle.
@@ -75,8 +76,6 @@ pub struct Session {
     /// No hold is tried before this time.
     next_hold_ns: u64,
     failed_holds: u32,
-    /// Whether the job is held between calls, with nothing of ours left on the GPU.
-    is_ready_to_end: bool,
     /// How long the job may have been stopped so far.
     stall_ns: u64,
     usage_since_ns: u64,
@@ -110,7 +109,6 @@ impl Session {
             draining_since_ns: None,
             next_hold_ns: 0,
             failed_holds: 0,
-            is_ready_to_end: false,
             stall_ns: 0,
             usage_since_ns: started_ns,
         };
@@ -156,10 +154,12 @@ impl Session {
         !self.kinds.is_empty()
     }
 
-    /// Has CUPTI make records, and describes the tracing. It gives `None` while the job is in a long call.
+    /// Has CUPTI make records, and describes the tracing. It gives `None` during a long call or a capture.
     pub fn enable_activity(&mut self) -> Result<Option<String>, Failure> {
         let shared = self.shared.clone();
-        let Some(_hold) = shared.gate.hold_entries(SHORT_WAIT_NS) else {
+        let Some(_hold) =
+            (shared.gate.hold_entries(SHORT_WAIT_NS)).filter(|_| !shared.gate.is_capturing())
+        else {
             return Ok(None);
         };
         let (client, started_ns) = (shared.client, clock::monotonic());

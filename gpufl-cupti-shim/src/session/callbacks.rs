@@ -7,6 +7,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use cupti_sys::callback::{self as sys, ApiData, GraphData, ResourceData, StateData};
+use cupti_sys::cupti::NOT_INITIALIZED;
 use cupti_sys::driver::{AllocParams, CopyParams, FreeParams, PitchParams, SUCCESS};
 use gpufl_abi::api::UNNAMED;
 use gpufl_abi::batch::Memory;
@@ -16,7 +17,7 @@ use super::graphs;
 use super::shared::{self, Shared};
 use crate::gate::Ticket;
 use crate::routes::{self, Blocks, Role, Route};
-use crate::{capture_range, clock, control, driver, guard, nvtx, stacks};
+use crate::{capture_range, clock, control, driver, guard, guest, nvtx, stacks};
 
 /// A call that takes longer than this is waiting for the GPU, and not for tracing.
 const LONGEST_CALL_NS: u64 = 50_000;
@@ -100,7 +101,10 @@ unsafe fn on_api(shared: &Shared, id: u32, data: &ApiData) {
 #[inline(always)]
 fn between_calls(shared: &Shared) {
     shared.gate.wait_at_exit();
-    shared.finalizer.finalize_if_requested(shared.client);
+    shared.finalizer.finalize_if_requested(&shared.gate, || {
+        // SAFETY: this is the end of an exit callback.
+        guest::bypass(|| unsafe { (shared.client.api.finalize)() }).unwrap_or(NOT_INITIALIZED)
+    });
 }
 
 /// # Safety

@@ -14,6 +14,8 @@ use crate::{cupti, driver, guard, guest, process, stacks};
 const LONGEST_HOLD_NS: u64 = 2 * SECOND;
 /// After a hold that failed, the job runs freely for this many times as long.
 const BACKOFF: u64 = 10;
+/// How long an idle GPU gets to say so.
+const QUERY_NS: u64 = 5 * MILLISECOND;
 /// How long a thread that has just been called back gets to leave CUPTI.
 const GRACE: Duration = Duration::from_millis(10);
 
@@ -21,12 +23,12 @@ const GRACE: Duration = Duration::from_millis(10);
 static MUST_STAY: AtomicBool = AtomicBool::new(false);
 
 impl Session {
-    /// Looks for a safe moment to end. If it returns true, the job is held until the session is dropped.
-    /// Otherwise the session goes on as before, and can be asked again.
+    /// Looks for a safe moment to end. If it returns true, the session must be dropped at once. Otherwise
+    /// it goes on as before, and can be asked again.
     ///
     /// `cuptiFinalize` stops the job's threads and waits for the GPU. A kernel can be waiting for one of
-    /// those threads, as in a collective, and the job would then hang. So CUPTI is left only once all
-    /// traced work has finished, and never during a stream capture.
+    /// those threads, as in a collective, and the job would then hang. So CUPTI is left only while the
+    /// GPU has no work, and never during a stream capture.
     pub fn try_to_end(&mut self) -> bool {
         let shared = self.shared.clone();
         if shared.has_lost_track.load(SeqCst) || !shared.engines.stop(&shared.gate) {
@@ -49,32 +51,37 @@ impl Session {
         let timeout_ns =
             ((queue_ns + SHORT_WAIT_NS) << self.failed_holds.min(8)).min(LONGEST_HOLD_NS);
         shared.gate.hold_exits(true);
-        self.is_ready_to_end = self.wait_until_idle(held_ns, timeout_ns);
-        if !self.is_ready_to_end {
+        let idle_count = self.wait_until_idle(held_ns, timeout_ns);
+        let has_ended =
+            idle_count.is_some_and(|calls| !self.can_finalize() || self.finalize(calls));
+        let stall_ns = clock::monotonic() - held_ns;
+        self.stall_ns += stall_ns;
+        if !has_ended {
             shared.gate.hold_exits(false);
-            self.stall_ns += timeout_ns;
             self.next_hold_ns =
-                clock::monotonic() + ((BACKOFF * timeout_ns) << self.failed_holds.min(4));
+                clock::monotonic() + ((BACKOFF * stall_ns) << self.failed_holds.min(6));
             self.failed_holds += 1;
         }
-        self.is_ready_to_end
+        has_ended
     }
 
-    /// Whether a moment came at which no call was under way, and every record was complete.
-    fn wait_until_idle(&self, held_ns: u64, timeout_ns: u64) -> bool {
+    /// Waits for a moment at which no call is under way and every record is complete, and gives the gate's
+    /// count of calls then.
+    fn wait_until_idle(&self, held_ns: u64, timeout_ns: u64) -> Option<u64> {
         let Shared { gate, buffers, .. } = &*self.shared;
         loop {
             let waited_ns = clock::monotonic() - held_ns;
             // A thread that is held cannot launch meanwhile, so a busy job's thread is worth waiting for.
-            let is_settled = gate.has_waiter() || waited_ns >= SHORT_WAIT_NS / 2;
+            let is_settled = gate.has_held_exit() || waited_ns >= SHORT_WAIT_NS / 2;
             if let Some(calls) = gate.idle_count().filter(|_| is_settled) {
                 self.flush(false);
                 if buffers.are_all_back() && gate.idle_count() == Some(calls) {
-                    return !gate.is_capturing() && !self.shared.has_lost_track.load(SeqCst);
+                    let is_safe = !gate.is_capturing() && !self.shared.has_lost_track.load(SeqCst);
+                    return is_safe.then_some(calls);
                 }
             }
             if waited_ns >= timeout_ns {
-                return false;
+                return None;
             }
             std::thread::sleep(Duration::from_nanos(
                 (waited_ns / 16).clamp(50_000, MILLISECOND),
@@ -91,25 +98,33 @@ impl Session {
         !(MUST_STAY.fetch_or(must_stay, SeqCst) || must_stay)
     }
 
-    /// Returns whether CUPTI is gone.
-    fn finalize(&self) -> bool {
+    /// Finalizes CUPTI, unless the GPU has work or a call has come since the gate counted `calls`. It
+    /// returns whether the session is over.
+    fn finalize(&self, calls: u64) -> bool {
         let Shared {
             finalizer, gate, ..
         } = &*self.shared;
-        let has_held_thread = gate.has_waiter();
-        finalizer.set_requested(true);
+        // Work that was launched before the session has no records to wait for. The hold keeps a capture
+        // from beginning while the driver is asked.
+        let is_idle = gate.hold_entries(0).is_some_and(|_hold| {
+            !gate.is_capturing() && !driver::has_unfinished_work(clock::monotonic() + QUERY_NS)
+        });
+        if !is_idle {
+            return false;
+        }
+        cupti::set_attached(false);
+        let has_held_thread = gate.has_held_exit();
+        finalizer.request(calls);
         gate.hold_exits(false);
-        if !has_held_thread {
+        if has_held_thread {
+            guard::wait_for(|| (!finalizer.is_requested()).then_some(()));
+        } else {
             // The job is idle, so this thread makes a call of its own, for its exit callback.
             driver::count_devices();
         }
-        guard::wait_for(|| (!finalizer.is_requested() || !has_held_thread).then_some(()));
-        finalizer.set_requested(false);
-        // No other call to CUPTI may be made until every thread is out, however long that takes.
-        while finalizer.is_running() {
-            std::thread::sleep(Duration::from_micros(100));
-        }
-        finalizer.result() == Some(SUCCESS)
+        let is_over = finalizer.withdraw();
+        cupti::set_attached(!is_over && self.has_activity());
+        is_over
     }
 
     /// Leaves CUPTI in the process, where it goes on slowing each launch.
@@ -143,7 +158,7 @@ impl Drop for Session {
         cupti::set_attached(false);
         // After a fatal error CUPTI has finalized itself, and any call would start it again.
         if self.shared.fatal_error.get().is_none() {
-            match self.is_ready_to_end && self.can_finalize() && self.finalize() {
+            match self.shared.finalizer.result() == Some(SUCCESS) {
                 true => self.shared.buffers.reclaim(),
                 false => self.unsubscribe(),
             }

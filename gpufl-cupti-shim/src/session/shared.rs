@@ -1,15 +1,15 @@
 //! The part of a session that CUPTI's callbacks use, from any thread.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 
 use super::buffers::Buffers;
+use super::finalizer::Finalizer;
 use super::graphs::Execs;
 use super::window::Window;
 use crate::cupti::Client;
 use crate::engines::Engines;
 use crate::gate::Gate;
-use crate::guest;
 
 /// CUPTI's buffer callbacks take no argument of ours, so they find their session here.
 static CURRENT: RwLock<Option<Arc<Shared>>> = RwLock::new(None);
@@ -67,51 +67,5 @@ impl Shared {
             fatal_error: OnceLock::new(),
             finalizer: Finalizer::default(),
         }
-    }
-}
-
-/// Detaches CUPTI in the way that its header asks: while the request stands, every thread that reaches
-/// an exit callback calls `cuptiFinalize`, and CUPTI coordinates them.
-#[derive(Default)]
-pub struct Finalizer {
-    is_requested: AtomicBool,
-    /// How many threads may be in `cuptiFinalize`.
-    callers: AtomicU32,
-    result: OnceLock<u32>,
-}
-
-impl Finalizer {
-    pub fn set_requested(&self, is_requested: bool) {
-        self.is_requested.store(is_requested, SeqCst);
-    }
-
-    /// It must be the last thing that an exit callback does.
-    #[inline]
-    pub fn finalize_if_requested(&self, client: &Client) {
-        if !self.is_requested.load(SeqCst) {
-            return;
-        }
-        self.callers.fetch_add(1, SeqCst);
-        // Without this second look, a slow thread could finalize the next session.
-        if self.is_requested.load(SeqCst) {
-            // SAFETY: this is an exit callback.
-            let result = guest::bypass(|| unsafe { (client.api.finalize)() });
-            self.is_requested.store(false, SeqCst);
-            result.map(|result| self.result.set(result));
-        }
-        self.callers.fetch_sub(1, SeqCst);
-    }
-
-    pub fn is_requested(&self) -> bool {
-        self.is_requested.load(SeqCst)
-    }
-
-    pub fn is_running(&self) -> bool {
-        self.callers.load(SeqCst) != 0
-    }
-
-    /// What the first `cuptiFinalize` to return gave.
-    pub fn result(&self) -> Option<u32> {
-        self.result.get().copied()
     }
 }
