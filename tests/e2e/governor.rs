@@ -113,12 +113,12 @@ fn windows_give_each_site_of_a_periodic_job_its_time() {
 #[test]
 fn a_thread_that_tracing_slows_is_corrected_and_those_that_keep_their_pace_are_not() {
     // This halves the eager thread's launches. One factor for all would be off by a third or more.
-    let session = with_slow_tracing(session!(), 1_200_000);
+    let session = with_slow_tracing(session!(), 60_000);
     let mut job = session.serve(&[&program("periodic.c"), "paces"]);
-    let agent = Agent::of(&session, &job, &["--max-overhead", "20%"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "16%"]);
     agent.wait_for(1, "traced");
     job.send("");
-    wait_until("it has had many windows", || sessions_ended(&job) > 30);
+    wait_until("it has had many windows", || sessions_ended(&job) > 20);
     let counts = job.finish().succeeded().stdout;
     let store = agent.stop();
 
@@ -226,11 +226,11 @@ fn by_default_a_quiet_job_is_exact_and_a_busy_one_has_windows() {
 
 #[test]
 fn a_job_that_calms_down_is_exact_again() {
-    let session = with_slow_tracing(session!(), 1_000_000);
+    let session = with_slow_tracing(session!(), 20_000);
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let agent = Agent::of(&session, &job, &["--max-overhead", "10%"]);
     wait_until("it is sampled", || {
-        job.ask("busy 200");
+        job.ask("busy 2000");
         is_in(&agent, "sampled")
     });
     agent.wait_for(1, "traced");

@@ -4,7 +4,8 @@ use gpufl_tests::workload::Workload;
 
 use crate::faults::{count_calls, cupti_calls, own_profiler};
 use crate::support::{
-    Agent, Recording, Running, Session, built, program, run, session, totals, wait_until,
+    Agent, Recording, Running, Session, assert_mentions, built, program, run, session, totals,
+    wait_until,
 };
 
 pub fn tell(session: &Session, command: &[&str], job: &Running) {
@@ -82,8 +83,11 @@ fn check_taking_turns(session: Session, guest_flags: &str) {
     });
     assert_eq!(store.profile("gpu-time"), totals(turns));
     store.assert_nothing_lost();
-    let conflicts = states(&store).into_iter().filter(|it| it == "conflict");
-    assert_eq!(conflicts.count(), 3);
+    let states = states(&store).join(" ");
+    assert_mentions(
+        &states,
+        &[&format!("traced{}", " conflict traced".repeat(3))],
+    );
     let on_wall_clock = "SELECT count(*) FROM kernels k, recordings r
                          WHERE epoch(k.start) BETWEEN epoch(r.start) AND epoch(now())";
     assert_eq!(store.sql(on_wall_clock), ["40"]);

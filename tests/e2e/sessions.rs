@@ -147,6 +147,18 @@ fn an_endless_kernel_puts_a_pause_off_and_holds_nothing_up() {
 }
 
 #[test]
+fn an_endless_kernel_that_is_older_than_the_session_holds_nothing_up() {
+    let (session, log) = logged(session!());
+    let mut job = session.serve(&[&program("sessions.c"), "steps"]);
+    job.ask("long 3600");
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    let _pause = start_pause(&session, &job);
+    assert_the_session_stays(&mut job, &log);
+    job.finish().succeeded();
+}
+
+#[test]
 fn an_endless_kernel_holds_nothing_up_when_the_agent_leaves() {
     let (session, log) = logged(session!());
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
@@ -181,6 +193,21 @@ fn a_pause_waits_for_the_end_of_a_capture() {
     let (session, log) = logged(session!());
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
     job.ask("begin 0");
+    let _pause = start_pause(&session, &job);
+    assert_the_session_stays(&mut job, &log);
+    job.ask("end 1");
+    agent.wait_for(1, "paused");
+    job.finish().succeeded();
+}
+
+#[test]
+fn a_capture_that_is_older_than_the_session_is_waited_for_once_it_shows() {
+    let (session, log) = logged(session!());
+    let mut job = session.serve(&[&program("sessions.c"), "steps"]);
+    job.ask("begin 1");
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    job.ask("add 1");
     let _pause = start_pause(&session, &job);
     assert_the_session_stays(&mut job, &log);
     job.ask("end 1");

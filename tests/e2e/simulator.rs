@@ -82,8 +82,13 @@ fn several_threads_may_finalize_at_once() {
 }
 
 #[test]
-fn finalizing_waits_for_the_work_that_was_traced() {
-    assert_eq!(outcome("unfinished"), "0 600\n");
+fn finalizing_waits_even_for_work_that_was_not_traced() {
+    assert_eq!(outcome("unfinished"), "0\n");
+}
+
+#[test]
+fn an_event_of_a_context_invalidates_its_captures_and_covers_all_its_streams() {
+    assert_eq!(outcome("context_event"), "900\n901\n600\n");
 }
 
 #[test]

@@ -75,6 +75,8 @@ struct sim_driver {
     struct sim_handle *(*context)(void);
     bool (*initializing_elsewhere)(void);
     bool (*is_capturing)(void);
+    /* When the last work of any context ends. */
+    uint64_t (*idle_at)(void);
     void (*detach)(bool breaks_graphs);
 };
 

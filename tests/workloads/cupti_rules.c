@@ -178,14 +178,26 @@ static void together(char **arguments) {
     printf("%d\n", successes);
 }
 
-/* Finalizes beside an endless kernel that is not traced, and a long one that is. */
+/* Finalizes beside a long kernel that is older than CUPTI's start. */
 static void unfinished(char **arguments) {
-    CUstream untraced = new_stream(), traced = new_stream();
-    LAUNCH_ON(untraced, kernel("endless"), 3600 * 1000000000ull);
+    LAUNCH(kernel("long"), 500000000);
     trace();
-    LAUNCH_ON(traced, kernel("long"), 500000000);
     cuptiFinalize();
-    printf("%d %d\n", cuStreamQuery(traced), cuStreamQuery(untraced));
+    printf("%d\n", cuStreamQuery(NULL));
+}
+
+/* Records the whole context in an event: during a capture, and then beside an endless kernel. */
+static void context_event(char **arguments) {
+    CUcontext context = use_device(0);
+    CUstream stream = new_stream();
+    CUevent event;
+    CHECK(cuEventCreate(&event, 0));
+    CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+    printf("%d\n", cuCtxRecordEvent(context, event));
+    printf("%d\n", cuStreamEndCapture(stream, &(CUgraph){0}));
+    LAUNCH_ON(stream, kernel("endless"), 3600 * 1000000000ull);
+    CHECK(cuCtxRecordEvent(context, event));
+    printf("%d\n", cuEventQuery(event));
     exit(0);
 }
 
@@ -240,4 +252,4 @@ static void two_subscribers(char **arguments) {
 
 SCENARIOS(SCENARIO(flushes), SCENARIO(forked_flush), SCENARIO(finalized), SCENARIO(restarted),
           SCENARIO(together), SCENARIO(unfinished), SCENARIO(capturing), SCENARIO(disabled),
-          SCENARIO(two_subscribers))
+          SCENARIO(context_event), SCENARIO(two_subscribers))

@@ -93,20 +93,20 @@ FRAME static void *launch_steadily(void *function) {
     use_device(0);
     for (long due = now(); !is_over; steady_launches++) {
         LAUNCH(function, 1000);
-        wait_for_turn(&due, 4000000);
+        wait_for_turn(&due, 500000);
     }
     return NULL;
 }
 
 FRAME static void *launch_briefly(void *function) {
     use_device(0);
-    for (int i = 0; i < 2; i++, brief_launches++) LAUNCH(function, 1000);
+    for (int i = 0; i < 4; i++, brief_launches++) LAUNCH(function, 1000);
     return NULL;
 }
 
 static void *start_brief_threads(void *function) {
     pthread_t thread;
-    for (long due = now(); !is_over; wait_for_turn(&due, 10000000))
+    for (long due = now(); !is_over; wait_for_turn(&due, 4000000))
         if (!pthread_create(&thread, NULL, launch_briefly, function)) pthread_detach(thread);
     return NULL;
 }
@@ -122,7 +122,10 @@ FRAME static void paces(char **arguments) {
     pthread_create(&steady, NULL, launch_steadily, kernel("steady"));
     pthread_create(&starter, NULL, start_brief_threads, kernel("brief"));
     CUfunction eager = kernel("eager");
-    for (; !poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, 1); eager_launches++) LAUNCH(eager, 1000);
+    for (; !poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, 0); eager_launches++) {
+        LAUNCH(eager, 1000);
+        usleep(60);
+    }
     is_over = true;
     pthread_join(steady, NULL);
     pthread_join(starter, NULL);

@@ -71,7 +71,8 @@ FRAME static void churn(char **arguments) {
 }
 
 /* Carries out each line: `long SECONDS` starts a kernel and does not wait for it, `short COUNT` runs
- * kernels beside it, `begin NODES` starts a capture, and `end REPLAYS` ends it and runs the graph. */
+ * kernels beside it, `begin NODES` starts a capture, `add NODES` adds to it, and `end REPLAYS`
+ * ends it and runs the graph. */
 FRAME static void steps(char **arguments) {
     CUstream apart = new_stream(), captured = new_stream();
     CUgraph graph;
@@ -81,10 +82,10 @@ FRAME static void steps(char **arguments) {
     for (long count; scanf("%15s %ld", step, &count) == 2; say("ok")) {
         if (!strcmp(step, "long")) LAUNCH_ON(apart, kernel("long"), count * 1000000000);
         while (!strcmp(step, "short") && count--) LAUNCH(kernel("short"), 1000);
-        if (!strcmp(step, "begin")) {
+        if (!strcmp(step, "begin"))
             CHECK(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_RELAXED));
-            while (count--) LAUNCH_ON(captured, kernel("node"), 1000);
-        }
+        while ((!strcmp(step, "begin") || !strcmp(step, "add")) && count--)
+            LAUNCH_ON(captured, kernel("node"), 1000);
         if (!strcmp(step, "end")) {
             CHECK(cuStreamEndCapture(captured, &graph));
             CHECK(cuGraphInstantiate(&exec, graph, 0));

@@ -54,9 +54,10 @@ static CUcontext new_context(CUdevice device) {
     return context;
 }
 
+static _Atomic CUcontext primary[MAX_DEVICES];
+
 static CUcontext primary_context(CUdevice device) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static CUcontext primary[MAX_DEVICES];
     pthread_mutex_lock(&lock);
     if (!primary[device]) primary[device] = new_context(device);
     pthread_mutex_unlock(&lock);
@@ -88,6 +89,8 @@ static CUresult destroy(CUcontext context) {
 
 API(cuDevicePrimaryCtxRetain, (CUcontext *out, CUdevice device), (out, device),
     ON(device, OK(*out = primary_context(device))))
+API(cuDevicePrimaryCtxGetState, (CUdevice device, unsigned *flags, int *active),
+    (device, flags, active), ON(device, OK((*flags = 0, *active = !!primary[device]))))
 API(cuDevicePrimaryCtxRelease_v2, (CUdevice device), (device), ON(device, CUDA_SUCCESS))
 API(cuCtxCreate_v2, (CUcontext *out, unsigned flags, CUdevice device), (out, flags, device),
     ON(device, push(*out = new_context(device))))

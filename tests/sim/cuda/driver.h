@@ -16,12 +16,16 @@ struct CUstream_st {
     CUcontext context;
     uint64_t idle_at;
     CUgraph capture;
+    /* Its context's count of invalidations when the capture began. */
+    unsigned invalidations;
 };
 
 struct CUctx_st {
     struct sim_handle handle;
     struct CUstream_st default_stream;
     uint64_t idle_at;
+    /* How many of its streams are in capture, and how often all its captures were invalidated. */
+    atomic_uint captures, invalidations;
 };
 
 /* The real one also has its name in its second word. */
@@ -36,6 +40,8 @@ extern _Thread_local CUcontext sim_current;
 extern int sim_visible_count;
 /* How many streams are in capture. */
 extern atomic_int sim_captures;
+/* When the last work of any context ends. */
+extern _Atomic uint64_t sim_idle_at;
 
 /* The time from one cuptiFinalize to the next. None is ever freed. */
 struct sim_stay {
@@ -59,6 +65,8 @@ bool sim_run(struct sim_call *, CUstream, struct sim_work *);
 
 struct sim_work sim_kernel(CUfunction, const unsigned dimensions[6], unsigned shared, void **params);
 CUgraphNode sim_add_node(CUgraph, const struct sim_work *);
+/* Takes a stream out of capture, and gives its graph, if any. */
+CUgraph sim_stop_capture(CUstream);
 
 #define UNPAREN(...) __VA_ARGS__
 

@@ -107,14 +107,26 @@ static CUresult begin_capture(CUstream stream) {
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
     sim_captures++;
+    stream->invalidations = stream->context->invalidations;
+    stream->context->captures++;
     return OK(stream->capture = new_graph());
+}
+
+CUgraph sim_stop_capture(CUstream stream) {
+    CUgraph graph = stream->capture;
+    sim_captures -= !!graph;
+    stream->context->captures -= !!graph;
+    stream->capture = NULL;
+    return graph;
 }
 
 static CUresult end_capture(CUstream stream, CUgraph *graph) {
     if (!stream || !stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
-    *graph = stream->capture;
-    sim_captures--;
-    return OK(stream->capture = NULL);
+    *graph = sim_stop_capture(stream);
+    if (stream->invalidations == stream->context->invalidations) return CUDA_SUCCESS;
+    destroy_graph(*graph);
+    *graph = NULL;
+    return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
 
 static CUresult is_capturing(CUstream stream, CUstreamCaptureStatus *status) {

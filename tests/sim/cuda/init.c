@@ -7,6 +7,7 @@
 pthread_mutex_t sim_lock = PTHREAD_MUTEX_INITIALIZER;
 int sim_visible_count;
 atomic_int sim_captures;
+_Atomic uint64_t sim_idle_at;
 struct sim_stay *_Atomic sim_stay = &(struct sim_stay){0};
 
 static const struct sim_hooks *_Atomic hooks;
@@ -90,6 +91,8 @@ static bool initializing_elsewhere(void) { return initializing && !initializing_
 
 static bool is_capturing(void) { return sim_captures > 0; }
 
+static uint64_t idle_at(void) { return sim_idle_at; }
+
 static void detach(bool breaks_graphs) {
     hooks = NULL;
     sim_stay->broke_graphs = breaks_graphs;
@@ -98,7 +101,7 @@ static void detach(bool breaks_graphs) {
 
 const struct sim_driver *cuSimAttach(const struct sim_hooks *cupti) {
     static const struct sim_driver driver = {stream_handle, context_handle, initializing_elsewhere,
-                                             is_capturing, detach};
+                                             is_capturing, idle_at, detach};
     hooks = cupti;
     return &driver;
 }
@@ -125,6 +128,7 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
         CASE(CUDA_ERROR_NOT_READY)
         CASE(CUDA_ERROR_LAUNCH_FAILED)
         CASE(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+        CASE(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
         CASE(CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE)
     default:
         *name = NULL;

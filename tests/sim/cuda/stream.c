@@ -40,6 +40,7 @@ bool sim_run(struct sim_call *call, CUstream stream, struct sim_work *work) {
     work->start = later(sim_now() + LATENCY_NS, stream->idle_at);
     work->end = stream->idle_at = work->start + work->duration;
     stream->context->idle_at = later(stream->context->idle_at, work->end);
+    sim_idle_at = later(sim_idle_at, work->end);
     pthread_mutex_unlock(&sim_lock);
     work->correlation = call->correlation;
     work->device = stream->handle.device;
@@ -64,7 +65,7 @@ static CUresult create(CUstream *stream) {
 static CUresult destroy(CUstream stream) {
     sim_resource(CUPTI_CBID_RESOURCE_STREAM_DESTROY_STARTING,
                  (struct sim_resource){.stream = stream});
-    sim_captures -= !!stream->capture;
+    sim_stop_capture(stream);
     return OK(free(stream));
 }
 
@@ -81,6 +82,12 @@ static CUresult synchronize(CUstream stream) {
 
 static CUresult record(CUevent event, CUstream stream) {
     return stream ? OK(event->at = later(sim_now(), stream->idle_at)) : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+static CUresult record_all(CUcontext context, CUevent event) {
+    if (!context->captures) return OK(event->at = later(sim_now(), context->idle_at));
+    context->invalidations++;
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 }
 
 static CUresult wait_for(CUstream stream, CUevent event) {
@@ -106,6 +113,8 @@ API(cuEventCreate, (CUevent *out, unsigned flags), (out, flags), OK(*out = callo
 API(cuEventDestroy_v2, (CUevent event), (event), OK(free(event)))
 TWINS(cuEventRecord, _ptsz, (CUevent event, CUstream stream), (event, stream),
       record(event, STREAM(stream)))
+API(cuCtxRecordEvent, (CUcontext context, CUevent event), (context, event),
+    record_all(context, event))
 API(cuEventQuery, (CUevent event), (event),
     sim_now() < event->at ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS)
 API(cuEventSynchronize, (CUevent event), (event), OK(sim_wait_until(event->at)))

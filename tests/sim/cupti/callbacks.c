@@ -117,7 +117,7 @@ CUptiResult sim_attach(void) {
 
 static void detach(void) {
     if (sim_driver->is_capturing()) sim_misuse("cuptiFinalize during a stream capture");
-    sim_wait_until(stopped_until = sim_traced_until);
+    sim_wait_until(stopped_until = sim_driver->idle_at());
     stopped_until = 0;
     subscriber = NULL;
     sim_generation++;

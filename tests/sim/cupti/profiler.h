@@ -33,8 +33,6 @@ CUptiResult sim_attach(void);
 extern atomic_int sim_launching;
 /* How many times CUPTI has been finalized. */
 extern atomic_uint sim_generation;
-/* When the last work that was traced ends. */
-extern _Atomic uint64_t sim_traced_until;
 
 /* These bracket the part of a driver call that lies between its two callbacks. */
 void sim_begin_records(struct sim_call *);

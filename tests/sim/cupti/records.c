@@ -15,7 +15,6 @@ typedef CUpti_ActivityMemcpy5 Memcpy;
 enum { EARLY_NS = 1000000000 };
 
 atomic_size_t sim_dropped;
-_Atomic uint64_t sim_traced_until;
 static atomic_bool enabled[CUPTI_ACTIVITY_KIND_COUNT];
 /* How many threads are in a call that makes records of each kind. */
 static atomic_int busy[CUPTI_ACTIVITY_KIND_COUNT];
@@ -66,7 +65,7 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
 
 void sim_reset_records(void) {
     for (int kind = 0; kind < CUPTI_ACTIVITY_KIND_COUNT; kind++) enabled[kind] = false;
-    clock_offset = sim_dropped = sim_traced_until = 0;
+    clock_offset = sim_dropped = 0;
 }
 
 static uint64_t kinds_of(const struct sim_call *call) {
@@ -132,8 +131,6 @@ bool sim_trace(const struct sim_call *call, const struct sim_work *work) {
     int copies = call->kinds >> sim_kind_of(work) & 1;
     if (work->kind == SIM_KERNEL) copies += !!(call->kinds & KIND(KERNEL));
     if (work->node) note_replay(work, copies);
-    for (uint64_t until = sim_traced_until; copies && until < work->end;)
-        if (atomic_compare_exchange_weak(&sim_traced_until, &until, work->end)) break;
     for (int copy = 0; copy < copies; copy++) {
         if (suffers(work, sim_faults.drop)) sim_dropped++;
         else sim_buffer(work);
