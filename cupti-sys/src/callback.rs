@@ -6,6 +6,7 @@ pub use crate::driver_ids::{CAPTURE_CALLBACKS, DRIVER_CALLBACKS};
 
 mirror! {
     const DOMAIN_DRIVER: u32 = 1 as "CUPTI_CB_DOMAIN_DRIVER_API";
+    const DOMAIN_RUNTIME: u32 = 2 as "CUPTI_CB_DOMAIN_RUNTIME_API";
     const DOMAIN_RESOURCE: u32 = 3 as "CUPTI_CB_DOMAIN_RESOURCE";
     const DOMAIN_STATE: u32 = 6 as "CUPTI_CB_DOMAIN_STATE";
     const API_ENTER: u32 = 0 as "CUPTI_API_ENTER";

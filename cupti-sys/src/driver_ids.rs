@@ -141,20 +141,20 @@ pub const DRIVER_CALLBACKS: &[(&str, u32)] = &[
     ("cuGraphAddNode_v3", 863),
 ];
 
-/// The driver functions that begin or end a stream capture.
+/// The driver functions that end or begin a stream capture. Enabled in this order, no end is missed.
 pub const CAPTURE_CALLBACKS: &[(&str, u32)] = &[
-    ("cuStreamBeginCapture", 495),
-    ("cuStreamBeginCapture_ptsz", 496),
     ("cuStreamEndCapture", 497),
     ("cuStreamEndCapture_ptsz", 498),
+    ("cuStreamEndCaptureToCig", 815),
+    ("cuStreamEndCaptureToCig_ptsz", 816),
+    ("cuStreamBeginCapture", 495),
+    ("cuStreamBeginCapture_ptsz", 496),
     ("cuStreamBeginCapture_v2", 539),
     ("cuStreamBeginCapture_v2_ptsz", 540),
     ("cuStreamBeginCaptureToGraph", 720),
     ("cuStreamBeginCaptureToGraph_ptsz", 721),
     ("cuStreamBeginCaptureToCig", 783),
     ("cuStreamBeginCaptureToCig_ptsz", 814),
-    ("cuStreamEndCaptureToCig", 815),
-    ("cuStreamEndCaptureToCig_ptsz", 816),
     ("cuStreamBeginRecaptureToGraph", 846),
     ("cuStreamBeginRecaptureToGraph_ptsz", 847),
 ];

@@ -112,6 +112,10 @@ fn query(driver: &Driver, ordinal: i32) -> Gpu {
     Gpu { limits, model }
 }
 
+pub fn can_tell_of_work() -> bool {
+    EVENTS.get().is_some()
+}
+
 /// Whether a primary context still has work at `deadline_ns`, by the monotonic clock. A driver older than
 /// CUDA 12.5 cannot tell, and says no. Asking breaks any stream capture that is open.
 pub fn has_unfinished_work(deadline_ns: u64) -> bool {

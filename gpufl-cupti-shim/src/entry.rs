@@ -1,7 +1,7 @@
 //! Where the driver and NVTX start the shim, and where a fork meets it.
 
 use std::cell::Cell;
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -46,6 +46,13 @@ pub unsafe extern "C" fn InitializeInjectionNvtxExtension(module: *const c_void)
     // SAFETY: by the caller's promise.
     guard::catch(|| enter().then(|| unsafe { nvtx::install_extension(module) }));
     1
+}
+
+/// AddressSanitizer ends a program in which any library is loaded before its own, as a preloaded shim is.
+/// It fears for the functions that it replaces, and the shim defines none of those.
+#[unsafe(no_mangle)]
+pub extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
 }
 
 /// Prepares for work, and says whether the process may be traced.

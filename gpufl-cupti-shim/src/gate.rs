@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::{clock, guard, thread};
 
 /// The longest that a call is held at its entry for another that is slow to return.
-const ENTRY_HOLD_NS: u64 = 5 * clock::MILLISECOND;
+pub const ENTRY_HOLD_NS: u64 = 5 * clock::MILLISECOND;
 const ONE_SUBMISSION: u64 = 1 << 32;
 
 /// A call that is under way.

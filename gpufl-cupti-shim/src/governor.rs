@@ -130,6 +130,12 @@ impl Governor {
         self.planned_until_ns.is_some()
     }
 
+    /// Whether the latest window's weight covers this time.
+    pub fn stands_for(&self, time_ns: u64) -> bool {
+        self.planned_until_ns
+            .is_some_and(|until_ns| time_ns < until_ns)
+    }
+
     /// The next window stands for no time before `now_ns`, which was exact or is unobserved.
     pub fn start_windows(&mut self, now_ns: u64) {
         (self.planned_until_ns, self.cheap_windows) = (Some(now_ns), 0);

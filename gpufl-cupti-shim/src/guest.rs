@@ -49,6 +49,8 @@ pub struct Guest {
     pub last_call_ns: Option<u64>,
     pub subscription: Option<Subscription>,
     pub buffer_owner: Option<BufferCompleted>,
+    /// Whether it follows every call of the runtime. PyTorch does while it waits to finalize CUPTI.
+    pub follows_runtime: bool,
     /// In the order that they were made.
     settings: Vec<(Setting, Call)>,
     kinds: Vec<u32>,
@@ -79,13 +81,14 @@ impl Guest {
     }
 
     pub fn note_unsubscribed(&mut self) {
-        self.subscription = None;
+        (self.subscription, self.follows_runtime) = (None, false);
         (self.settings)
             .retain(|it| !matches!(it.0, Setting::Subscription | Setting::Callbacks(..)));
     }
 
     pub fn note_finalized(&mut self) {
-        (self.subscription, self.buffer_owner, self.has_finalized) = (None, None, true);
+        self.note_unsubscribed();
+        (self.buffer_owner, self.has_finalized) = (None, true);
         self.settings.clear();
         self.kinds.clear();
     }
@@ -95,7 +98,7 @@ impl Guest {
             .last_call_ns
             .is_some_and(|last| now_ns < last + QUIET_NS);
         let keeps_subscription = (self.subscription.as_ref())
-            .is_some_and(|it| it.unsubscribe.is_none() || !self.has_traced);
+            .is_some_and(|it| it.unsubscribe.is_none() || !self.has_traced || self.follows_runtime);
         // Starting an older CUPTI again can kill a job that uses graphs.
         let has_spoilt_cupti = self.has_finalized && version.is_some_and(|it| it < Version::V12_6);
         is_recent

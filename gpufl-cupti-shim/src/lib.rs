@@ -7,6 +7,7 @@
 //! |---|---|---|
 //! | `InitializeInjection` | the driver, in `cuInit` | `entry` |
 //! | `InitializeInjectionNvtx2`, `InitializeInjectionNvtxExtension` | each copy of NVTX | `entry` |
+//! | `__asan_default_options` | AddressSanitizer, as it starts | `entry` |
 //! | `cuptiSubscribe` and its kin | another profiler in the program | `wrappers` |
 //!
 //! The `worker` thread drives the `tracer`, which opens and ends each `session` as the `governor` says.

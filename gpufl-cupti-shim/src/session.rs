@@ -26,6 +26,7 @@ use self::shared::Shared;
 pub use self::window::Window;
 use crate::clock::{self, MILLISECOND};
 use crate::cupti::{self, Client};
+use crate::gate::ENTRY_HOLD_NS;
 use crate::governor::Usage;
 use crate::{control, driver, losses, process, status};
 
@@ -131,12 +132,16 @@ impl Session {
         // Older versions have no such domain.
         enable(callback::DOMAIN_STATE, callback::FATAL_ERROR);
         let resources = RESOURCE_CALLBACKS.map(|id| (callback::DOMAIN_RESOURCE, id, ""));
-        let functions = (callback::DRIVER_CALLBACKS
-            .iter()
-            .chain(callback::CAPTURE_CALLBACKS))
-        .chain(&[("cuDeviceGetCount", callback::DEVICE_GET_COUNT)])
-        .map(|&(name, id)| (callback::DOMAIN_DRIVER, id, name));
-        for (domain, id, name) in resources.into_iter().chain(functions) {
+        let function = |&(name, id)| (callback::DOMAIN_DRIVER, id, name);
+        // The end of a capture must be seen once any of its launches can be.
+        let captures = callback::CAPTURE_CALLBACKS.iter().map(function);
+        let functions = callback::DRIVER_CALLBACKS.iter().map(function);
+        let idle_call = (callback::DOMAIN_DRIVER, callback::DEVICE_GET_COUNT, "");
+        for (domain, id, name) in captures
+            .chain(resources)
+            .chain(functions)
+            .chain([idle_call])
+        {
             match enable(domain, id) {
                 // The id is newer than this CUPTI.
                 result::INVALID_PARAMETER if name != "cuLaunchKernel" => {}
@@ -157,9 +162,10 @@ impl Session {
     /// Has CUPTI make records, and describes the tracing. It gives `None` during a long call or a capture.
     pub fn enable_activity(&mut self) -> Result<Option<String>, Failure> {
         let shared = self.shared.clone();
-        let Some(_hold) =
-            (shared.gate.hold_entries(SHORT_WAIT_NS)).filter(|_| !shared.gate.is_capturing())
-        else {
+        let hold = || shared.gate.hold_entries(SHORT_WAIT_NS);
+        let hold = (!shared.gate.is_capturing()).then(hold).flatten();
+        let Some(_hold) = hold.filter(|_| !shared.gate.is_capturing()) else {
+            self.stall_ns += ENTRY_HOLD_NS;
             return Ok(None);
         };
         let (client, started_ns) = (shared.client, clock::monotonic());

@@ -93,8 +93,8 @@ fn it_exports_only_its_entry_points() {
         .filter_map(|line| line.split(' ').next_back())
         .collect();
     assert!(names.contains(&"InitializeInjection"));
-    let is_entry =
-        |name: &&str| name.starts_with("InitializeInjection") || name.starts_with("cupti");
+    let prefixes = ["InitializeInjection", "cupti", "__asan_default_options"];
+    let is_entry = |name: &&str| prefixes.iter().any(|prefix| name.starts_with(prefix));
     assert!(names.iter().all(is_entry), "{names:?}");
 }
 
@@ -110,6 +110,25 @@ fn preloading_starts_nothing() {
         output(shell.args(["-c", script]))
     };
     assert_eq!(run(&SHIM), run(Path::new("")));
+}
+
+#[test]
+fn a_program_with_address_sanitizer_runs_and_is_still_checked() {
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("program");
+    let main = r#"
+        #include <stdlib.h>
+        int main(int argc, char **argv) {
+            volatile char *bytes = calloc(2, 1);
+            int read = bytes[argc];
+            free((void *)bytes);
+            return read;
+        }"#;
+    compile(&program, main, &["-fsanitize=address"]);
+    let mut preloaded = Command::new(program);
+    assert_eq!(output(preloaded.env("LD_PRELOAD", &*SHIM)), "");
+    let overflow = preloaded.arg("past the end").output().unwrap();
+    assert!(String::from_utf8_lossy(&overflow.stderr).contains("heap-buffer-overflow"));
 }
 
 #[test]

@@ -235,6 +235,10 @@ impl Tracer {
         }
         self.state = match (state, reason) {
             (State::Broken, _) => State::Broken,
+            (State::Leaving(mut leaving), Some(_)) if !matches!(leaving.cause, Cause::Unwanted) => {
+                leaving.session.hurry();
+                State::leaving(leaving.session, Cause::Unwanted)
+            }
             (State::Leaving(leaving), _) => self.leave(leaving),
             (state, Some((tracing, detail))) => match state.into_session() {
                 Some(session) => State::leaving(session, Cause::Unwanted),
@@ -267,7 +271,7 @@ impl Tracer {
             State::Off { retry_ns } if now_ns >= retry_ns => self.open_exact()?,
             State::Starting(mut session, due_ns) if now_ns >= due_ns => {
                 let Some(detail) = session.enable_activity()? else {
-                    return Ok(State::Starting(session, clock::monotonic() + SUBSCRIBED_NS));
+                    return Ok(State::Starting(session, clock::monotonic() + FLUSH_NS / 2));
                 };
                 (self.hooks.on_start)();
                 session.follow_engine();
@@ -342,7 +346,7 @@ impl Tracer {
         let (now_ns, session) = (clock::monotonic(), &leaving.session);
         let waited_ns = now_ns - leaving.since_ns;
         if !has_ended {
-            if waited_ns >= STUCK_NS {
+            if waited_ns >= STUCK_NS && !self.governor.stands_for(clock::wall()) {
                 session
                     .window()
                     .inspect(|window| window.become_exact(now_ns));
@@ -354,6 +358,8 @@ impl Tracer {
             return State::Leaving(leaving);
         }
         let (stall_ns, can_finalize) = (session.stall_ns(), session.can_finalize());
+        let late_records = leaving.session.take_usage().records;
+        let dropped_ns = clock::monotonic();
         drop(leaving.session);
         if let Some((tracing, detail)) = reason_to_stay_out() {
             return self.stay_out(tracing, &detail);
@@ -364,8 +370,12 @@ impl Tracer {
         };
         let wall_ns = clock::wall();
         if let Cause::WindowIsOver(mut measurement) = leaving.cause {
-            measurement.stall_ns = stall_ns + clock::monotonic() - now_ns;
-            measurement.margin_ns += waited_ns;
+            measurement.stall_ns = stall_ns + clock::monotonic() - dropped_ns;
+            measurement.margin_ns += waited_ns.min(STUCK_NS);
+            // Records come late, and also from the margins.
+            let usage = &mut measurement.usage;
+            let recorded_ns = usage.elapsed_ns + measurement.margin_ns;
+            usage.records = (usage.records + late_records) * usage.elapsed_ns / recorded_ns.max(1);
             self.governor.learn(&measurement, budget);
         }
         if !self.governor.uses_windows() {
@@ -387,26 +397,34 @@ impl Tracer {
         });
     }
 
-    /// Ends the session now, on a guest's thread. If no safe moment comes to detach CUPTI, it stays.
-    pub fn step_aside(&mut self) {
+    /// Ends the session now, on a guest's thread, and says whether it could.
+    pub fn step_aside(&mut self) -> bool {
         if matches!(self.state, State::Off { .. } | State::Broken) {
-            return;
+            return true;
         }
         if let Some(mut session) = std::mem::replace(&mut self.state, OFF).into_session() {
             let since_ns = clock::monotonic();
+            session.hurry();
             while session.fatal_failure().is_none() && !session.try_to_end() {
                 let waited_ns = clock::monotonic() - since_ns;
-                if waited_ns >= guard::TIMEOUT_NS {
+                if waited_ns < guard::TIMEOUT_NS {
+                    std::thread::sleep(Duration::from_nanos((waited_ns / 4).max(MILLISECOND)));
+                } else if session.disable_activity() {
                     break;
+                } else {
+                    self.state = State::leaving(session, Cause::Unwanted);
+                    return false;
                 }
-                std::thread::sleep(Duration::from_nanos((waited_ns / 4).max(MILLISECOND)));
             }
         }
         status::lock().set(Tracing::Conflict, &guest::conflict_detail());
+        true
     }
 
     pub fn finish(self) {
-        self.state.into_session().map(Session::finish);
+        if let Some(session) = self.state.into_session() {
+            session.finish();
+        }
         status::lock().exit();
         control::acknowledge_flush(control::requests().flush);
     }

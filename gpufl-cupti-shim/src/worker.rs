@@ -86,11 +86,15 @@ pub fn finish_at_exit() {
     unsafe { libc::atexit(on_exit) };
 }
 
-/// Leaves CUPTI to a profiler in the program, which is about to call it, as that profiler left it.
-pub fn step_aside() {
-    // The lock also keeps the guest's other threads out until its settings are whole.
-    if let Some(mut slot) = guard::lock_patiently(&TRACER) {
-        slot.as_mut().map(Tracer::step_aside);
-        guest::restore();
-    }
+/// Leaves CUPTI to a profiler in the program, as that profiler left it, and says whether it could.
+pub fn step_aside() -> bool {
+    // The lock also keeps the guest's other threads out until its settings are whole. One of them may
+    // hold it for longer than one timeout.
+    let slot = (0..3).find_map(|_| guard::lock_patiently(&TRACER));
+    slot.is_some_and(|mut slot| {
+        slot.as_mut()
+            .is_none_or(Tracer::step_aside)
+            .then(guest::restore)
+            .is_some()
+    })
 }

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use cupti_sys::Library;
 use cupti_sys::activity::{BufferCompleted, BufferRequested, Timestamp};
-use cupti_sys::cupti::{NOT_INITIALIZED, SUCCESS};
+use cupti_sys::callback::DOMAIN_RUNTIME;
+use cupti_sys::cupti::{MULTIPLE_SUBSCRIBERS, NOT_INITIALIZED, SUCCESS};
 
 use crate::guest::{self, Call, Guest, Setting, Subscription, live_handle, with_guest};
 use crate::{clock, cupti, guard, loaded, process, worker};
@@ -77,10 +78,12 @@ wrappers! {
         set(Setting::Callbacks(Some(domain), Some(id)), move || real(on, live_handle(handle), domain, id))
     }
     fn cuptiEnableDomain(on: u32, handle: usize, domain: u32) {
-        set(Setting::Callbacks(Some(domain), None), move || real(on, live_handle(handle), domain))
+        let result = set(Setting::Callbacks(Some(domain), None), move || real(on, live_handle(handle), domain));
+        then(result, |guest| if domain == DOMAIN_RUNTIME { guest.follows_runtime = on != 0 })
     }
     fn cuptiEnableAllDomains(on: u32, handle: usize) {
-        set(Setting::Callbacks(None, None), move || real(on, live_handle(handle)))
+        let result = set(Setting::Callbacks(None, None), move || real(on, live_handle(handle)));
+        then(result, |guest| guest.follows_runtime = on != 0)
     }
     fn cuptiActivityRegisterTimestampCallback(timestamp: Option<Timestamp>) {
         set(Setting::Timestamp, move || real(timestamp))
@@ -111,24 +114,24 @@ wrappers! {
     fn cuptiActivityDisable(kind: u32) {
         then(real(kind), |guest| guest.note_kind(kind, false))
     }
+    fn cuptiActivityFlushAll(flags: u32) {
+        real(flags)
+    }
     fn cuptiFinalize() {
         then(real(), Guest::note_finalized)
     }
 }
 
-/// Makes one of the guest's calls, with CUPTI as the guest left it.
+/// Makes one of the guest's calls, with CUPTI as the guest left it. It fails if the shim cannot leave.
 fn as_guest(call: impl FnOnce() -> u32) -> u32 {
-    guest::bypass(|| {
-        // The count comes first, so that the shim's thread cannot start again in between.
-        with_guest(|guest| guest.calls += 1);
-        worker::step_aside();
-    });
-    let result = guest::bypass(call).unwrap_or(NOT_INITIALIZED);
+    // The count comes first, so that the shim's thread cannot start again in between.
+    with_guest(|guest| guest.calls += 1);
+    let result = guest::bypass(|| worker::step_aside().then(call)).flatten();
     with_guest(|guest| {
         guest.calls -= 1;
         guest.last_call_ns = Some(clock::monotonic());
     });
-    result
+    result.unwrap_or(MULTIPLE_SUBSCRIBERS)
 }
 
 fn then(result: u32, on_success: impl FnOnce(&mut Guest)) -> u32 {

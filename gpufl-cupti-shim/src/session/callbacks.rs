@@ -7,8 +7,9 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use cupti_sys::callback::{self as sys, ApiData, GraphData, ResourceData, StateData};
-use cupti_sys::cupti::NOT_INITIALIZED;
-use cupti_sys::driver::{AllocParams, CopyParams, FreeParams, PitchParams, SUCCESS};
+use cupti_sys::driver::{
+    self as result, AllocParams, CopyParams, FreeParams, PitchParams, SUCCESS,
+};
 use gpufl_abi::api::UNNAMED;
 use gpufl_abi::batch::Memory;
 use gpufl_abi::call::{Call, Kind, flags};
@@ -17,7 +18,7 @@ use super::graphs;
 use super::shared::{self, Shared};
 use crate::gate::Ticket;
 use crate::routes::{self, Blocks, Role, Route};
-use crate::{capture_range, clock, control, driver, guard, guest, nvtx, stacks};
+use crate::{capture_range, clock, control, driver, guard, guest, nvtx, process, stacks};
 
 /// A call that takes longer than this is waiting for the GPU, and not for tracing.
 const LONGEST_CALL_NS: u64 = 50_000;
@@ -54,7 +55,9 @@ fn active(shared: &Shared) -> Option<Active> {
 pub unsafe extern "C" fn callback(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
     // SAFETY: by the caller's promise.
     guard::catch(|| unsafe {
-        let Some(shared) = shared::current().filter(|_| !data.is_null()) else {
+        // A forked child has copies of the holds, and no thread to end them.
+        let is_usable = !data.is_null() && !process::is_disowned();
+        let Some(shared) = is_usable.then(shared::current).flatten() else {
             return;
         };
         match domain {
@@ -91,7 +94,13 @@ unsafe fn on_api(shared: &Shared, id: u32, data: &ApiData) {
                 }
                 between_calls(shared);
             }
-            (_, false, None) => between_calls(shared),
+            // The call began before the session, or is not followed.
+            (route, false, None) => {
+                if route.is_some_and(|route| route.role == Role::EndCapture) {
+                    end_capture(shared, data);
+                }
+                between_calls(shared);
+            }
             (None, ..) => {}
         }
     }
@@ -103,7 +112,8 @@ fn between_calls(shared: &Shared) {
     shared.gate.wait_at_exit();
     shared.finalizer.finalize_if_requested(&shared.gate, || {
         // SAFETY: this is the end of an exit callback.
-        guest::bypass(|| unsafe { (shared.client.api.finalize)() }).unwrap_or(NOT_INITIALIZED)
+        guest::bypass(|| unsafe { (shared.client.api.finalize)() })
+            == Some(cupti_sys::cupti::SUCCESS)
     });
 }
 
@@ -149,7 +159,7 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
     // SAFETY: the parameters are those of the routed function.
     unsafe {
         match (call.route.role, call.weight) {
-            (Role::EndCapture, _) => shared.gate.end_capture(),
+            (Role::EndCapture, _) => end_capture(shared, data),
             (Role::BeginCapture, _) if !succeeded => shared.gate.end_capture(),
             _ if !succeeded || call.route.api != route.api => {}
             (Role::Graph(kind), _) => graphs::end(shared.client, &shared.execs, kind, data.params),
@@ -160,6 +170,23 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
             (_, Some(weight)) => report(shared, call, weight, data),
             (_, None) => {}
         }
+    }
+}
+
+/// A capture that has failed ends too, unless the call itself was wrong.
+///
+/// # Safety
+/// `data` must describe a call that is returning.
+unsafe fn end_capture(shared: &Shared, data: &ApiData) {
+    let refusals = [
+        result::INVALID_VALUE,
+        result::ILLEGAL_STATE,
+        result::CAPTURE_UNMATCHED,
+        result::CAPTURE_WRONG_THREAD,
+    ];
+    // SAFETY: at exit, `result` points to the function's `CUresult`.
+    if unsafe { data.result.as_ref() }.is_none_or(|result| !refusals.contains(result)) {
+        shared.gate.end_capture();
     }
 }
 
@@ -191,7 +218,7 @@ unsafe fn report(shared: &Shared, active: Active, weight: u16, data: &ApiData) {
     }
     let call = Call {
         flags: bits,
-        weight: weight.into(),
+        weight,
         api: route.api,
         correlation: data.correlation_id,
         ended_ns: ended_ns as u32,
@@ -289,8 +316,10 @@ unsafe fn on_node(shared: &Shared, id: u32, graph: &GraphData) {
     // The call may be one that is not followed, and CUPTI must stay until the node has been read.
     let ticket = shared.gate.enter(false);
     // SAFETY: by the caller's promise.
-    let event = unsafe { graphs::Event::read(shared.client, id, graph) };
+    let read = || unsafe { graphs::Event::read(shared.client, id, graph) };
+    let event = (!shared.finalizer.has_begun()).then(read);
     shared.gate.leave(ticket);
+    let Some(event) = event else { return };
     match active(shared) {
         Some(call) if matches!(call.route.role, Role::Graph(_)) => graphs::defer(event),
         Some(call) => {

@@ -3,17 +3,18 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use cupti_sys::cupti::{SUCCESS, Version};
+use cupti_sys::cupti::Version;
 
 use super::shared::{self, Shared};
 use super::{SHORT_WAIT_NS, Session};
 use crate::clock::{self, MILLISECOND, SECOND};
-use crate::{cupti, driver, guard, guest, process, stacks};
+use crate::{control, cupti, driver, guard, guest, process, stacks};
 
 /// The longest that the job's threads are held while the GPU works off its queue.
 const LONGEST_HOLD_NS: u64 = 2 * SECOND;
-/// After a hold that failed, the job runs freely for this many times as long.
+/// After a hold that failed, the job runs freely for this many times as long, and twice that after the next.
 const BACKOFF: u64 = 10;
+const LONGEST_BACKOFF_NS: u64 = 100 * LONGEST_HOLD_NS;
 /// How long an idle GPU gets to say so.
 const QUERY_NS: u64 = 5 * MILLISECOND;
 /// How long a thread that has just been called back gets to leave CUPTI.
@@ -31,7 +32,7 @@ impl Session {
     /// GPU has no work, and never during a stream capture.
     pub fn try_to_end(&mut self) -> bool {
         let shared = self.shared.clone();
-        if shared.has_lost_track.load(SeqCst) || !shared.engines.stop(&shared.gate) {
+        if !shared.engines.stop(&shared.gate) {
             return false;
         }
         // The job runs freely until what is queued now has finished, so an endless kernel holds nobody up.
@@ -52,17 +53,24 @@ impl Session {
             ((queue_ns + SHORT_WAIT_NS) << self.failed_holds.min(8)).min(LONGEST_HOLD_NS);
         shared.gate.hold_exits(true);
         let idle_count = self.wait_until_idle(held_ns, timeout_ns);
-        let has_ended =
-            idle_count.is_some_and(|calls| !self.can_finalize() || self.finalize(calls));
+        let has_ended = idle_count.is_some_and(|calls| match self.can_finalize() {
+            true => self.finalize(calls),
+            false => self.disable_activity(),
+        });
         let stall_ns = clock::monotonic() - held_ns;
         self.stall_ns += stall_ns;
         if !has_ended {
             shared.gate.hold_exits(false);
-            self.next_hold_ns =
-                clock::monotonic() + ((BACKOFF * stall_ns) << self.failed_holds.min(6));
+            let backoff_ns = (BACKOFF * stall_ns) << self.failed_holds.min(6);
+            self.next_hold_ns = clock::monotonic() + backoff_ns.min(LONGEST_BACKOFF_NS);
             self.failed_holds += 1;
         }
         has_ended
+    }
+
+    /// Somebody waits for the end, so the next try is not put off.
+    pub fn hurry(&mut self) {
+        self.next_hold_ns = 0;
     }
 
     /// Waits for a moment at which no call is under way and every record is complete, and gives the gate's
@@ -76,8 +84,7 @@ impl Session {
             if let Some(calls) = gate.idle_count().filter(|_| is_settled) {
                 self.flush(false);
                 if buffers.are_all_back() && gate.idle_count() == Some(calls) {
-                    let is_safe = !gate.is_capturing() && !self.shared.has_lost_track.load(SeqCst);
-                    return is_safe.then_some(calls);
+                    return (!gate.is_capturing()).then_some(calls);
                 }
             }
             if waited_ns >= timeout_ns {
@@ -93,7 +100,7 @@ impl Session {
     pub fn can_finalize(&self) -> bool {
         let may_know_graphs = self.shared.has_seen_graphs.load(SeqCst) || guest::has_traced();
         let must_stay = (self.shared.client.version < Version::V12_6 && may_know_graphs)
-            || self.shared.has_lost_track.load(SeqCst)
+            || (self.shared.has_lost_track.load(SeqCst) && !driver::can_tell_of_work())
             || guest::has_traced_whole_graphs();
         !(MUST_STAY.fetch_or(must_stay, SeqCst) || must_stay)
     }
@@ -127,44 +134,55 @@ impl Session {
         is_over
     }
 
-    /// Leaves CUPTI in the process, where it goes on slowing each launch.
+    /// Stops the records between the job's launches and copies, and says whether it could. CUPTI stays, and
+    /// goes on slowing each launch. If it returns true, the session must be dropped.
+    pub fn disable_activity(&mut self) -> bool {
+        let shared = self.shared.clone();
+        if !self.has_activity() {
+            return true;
+        }
+        // Disabling a kind during one of its calls corrupts CUPTI's heap.
+        let hold = || shared.gate.keep_trying_to_hold_entries(SECOND);
+        let Some(_hold) = shared.engines.stop(&shared.gate).then(hold).flatten() else {
+            return false;
+        };
+        let api = &shared.client.api;
+        shared.has_activity.store(false, SeqCst);
+        (self.kinds.drain(..)).for_each(|kind| _ = api.set_activity(kind, false));
+        self.flush_everything();
+        if let Some(set_period) = api.flush_period.filter(|_| control::patches_kernels()) {
+            // SAFETY: the call takes no pointer. Zero is the default.
+            unsafe { set_period(0) };
+        }
+        true
+    }
+
     fn unsubscribe(&self) {
-        let Shared { client, gate, .. } = &*self.shared;
-        if self.has_activity() {
-            // Disabling a kind during one of its calls corrupts CUPTI's heap.
-            let _hold = std::iter::repeat_with(|| gate.keep_trying_to_hold_entries(SECOND))
-                .flatten()
-                .next();
-            self.shared.has_activity.store(false, SeqCst);
-            (self.kinds.iter()).for_each(|&kind| _ = client.api.set_activity(kind, false));
+        let api = &self.shared.client.api;
+        // The callbacks go off first, so that unsubscribing meets no call that is still in one.
+        // SAFETY: the handle is our live subscription, and is not used afterwards.
+        unsafe {
+            (api.enable_all_callbacks)(0, self.handle());
+            std::thread::sleep(GRACE);
+            (api.unsubscribe)(self.handle());
         }
-        gate.hold_exits(false);
-        // The callbacks go off first, so that the rest meets no call that is still in one.
-        // SAFETY: the handle is our live subscription.
-        unsafe { (client.api.enable_all_callbacks)(0, self.handle()) };
-        std::thread::sleep(GRACE);
-        if self.has_activity() {
-            self.flush_everything();
-        }
-        // SAFETY: the handle is our live subscription, and is not used again.
-        unsafe { (client.api.unsubscribe)(self.handle()) };
-        // CUPTI remembers what it met, so later sessions must know of it.
-        self.can_finalize();
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
         cupti::set_attached(false);
+        self.shared.gate.hold_exits(false);
         // After a fatal error CUPTI has finalized itself, and any call would start it again.
-        if self.shared.fatal_error.get().is_none() {
-            match self.shared.finalizer.result() == Some(SUCCESS) {
-                true => self.shared.buffers.reclaim(),
-                false => self.unsubscribe(),
-            }
+        if self.shared.finalizer.has_succeeded() {
+            self.shared.buffers.reclaim();
+        } else if self.shared.fatal_error.get().is_none() {
+            self.disable_activity();
+            self.unsubscribe();
+            // CUPTI remembers what it met, so later sessions must know of it.
+            self.can_finalize();
         }
         shared::set_current(None);
-        self.shared.gate.hold_exits(false);
         stacks::flush();
         process::debug(format_args!("session ended"));
     }

@@ -21,8 +21,8 @@ struct State {
     idle_count: u64,
     /// How many threads are in `cuptiFinalize`.
     callers: u32,
-    /// What the first of them to return gave.
-    result: Option<u32>,
+    /// Whether it succeeded for any of them, once one has returned.
+    has_succeeded: Option<bool>,
 }
 
 impl Finalizer {
@@ -39,7 +39,7 @@ impl Finalizer {
     /// It must be the last thing that an exit callback does. If a call has slipped in since the job was
     /// found idle, it drops the request instead.
     #[inline]
-    pub fn finalize_if_requested(&self, gate: &Gate, finalize: impl FnOnce() -> u32) {
+    pub fn finalize_if_requested(&self, gate: &Gate, finalize: impl FnOnce() -> bool) {
         if !self.is_requested() {
             return;
         }
@@ -50,10 +50,10 @@ impl Finalizer {
         if self.is_requested() {
             state.callers += 1;
             drop(state);
-            let result = finalize();
+            let has_succeeded = finalize();
             let mut state = guard::lock(&self.state);
             state.callers -= 1;
-            state.result.get_or_insert(result);
+            *state.has_succeeded.get_or_insert_default() |= has_succeeded;
             self.is_requested.store(false, SeqCst);
         }
     }
@@ -65,15 +65,20 @@ impl Finalizer {
             let state = guard::lock(&self.state);
             if state.callers == 0 {
                 self.is_requested.store(false, SeqCst);
-                return state.result.is_some();
+                return state.has_succeeded.is_some();
             }
             drop(state);
             std::thread::sleep(Duration::from_micros(100));
         }
     }
 
-    pub fn result(&self) -> Option<u32> {
-        guard::lock(&self.state).result
+    pub fn has_begun(&self) -> bool {
+        let state = guard::lock(&self.state);
+        state.callers != 0 || state.has_succeeded.is_some()
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        guard::lock(&self.state).has_succeeded == Some(true)
     }
 }
 
@@ -92,10 +97,10 @@ mod tests {
         finalizer.request(gate.idle_count().unwrap());
         finalizer.finalize_if_requested(&gate, || {
             gate.leave(gate.enter(true));
-            finalizer.finalize_if_requested(&gate, || 7);
-            8
+            finalizer.finalize_if_requested(&gate, || false);
+            finalizer.has_begun()
         });
         finalizer.finalize_if_requested(&gate, || unreachable!());
-        assert_eq!((finalizer.withdraw(), finalizer.result()), (true, Some(7)));
+        assert!(finalizer.withdraw() && finalizer.has_succeeded());
     }
 }

@@ -64,12 +64,16 @@ impl WindowRun {
         match self.phase {
             _ if now_ns < self.due_ns => {}
             Phase::Counting => {
-                if self.session.enable_activity()?.is_some() {
-                    let waited_ns = clock::monotonic() - self.counted_until_ns;
+                let is_enabled = self.session.enable_activity()?.is_some();
+                let now_ns = clock::monotonic();
+                let waited_ns = now_ns - self.counted_until_ns;
+                if is_enabled {
                     *longest_wait_ns = waited_ns.clamp(*longest_wait_ns / 8 * 7, SECOND);
-                    self.phase = Phase::Starting(clock::monotonic());
+                    self.phase = Phase::Starting(now_ns);
+                } else {
+                    // Each try may hold the other threads up.
+                    self.due_ns = now_ns + (waited_ns / 2).clamp(SETTLE_NS, SECOND);
                 }
-                self.due_ns = clock::monotonic() + RETRY_NS;
             }
             Phase::Starting(since_ns) => {
                 if self.has_engine {
