@@ -8,7 +8,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::faults::count_calls;
-use crate::sessions::{CUPTI_12_0, CUPTI_12_8, CUPTI_13, debugged, sessions_ended};
+use crate::sessions::{
+    CUPTI_12_0, CUPTI_12_8, CUPTI_13, debugged, sessions_ended, wait_for_sessions,
+};
 use crate::support::{
     Agent, Recording, Running, Session, assert_mentions, program, run, session, totals, wait_until,
 };
@@ -85,7 +87,9 @@ fn windows_give_each_site_of_a_periodic_job_its_time() {
     let agent = Agent::of(&session, &job.job, &["--max-overhead", "10%"]);
     agent.wait_for(1, "traced");
     job.take_until("it is sampled", |_| is_in(&agent, "sampled"));
-    job.take_until("it has had many windows", |job| sessions_ended(job) > 16);
+    for window in 1..=16 {
+        job.take_until("a window ends", |job| sessions_ended(job) > window);
+    }
     assert!(agent.metric("gpu_time_estimated_seconds_total") > 0.0);
     assert!(agent.metric("overhead_ratio") > 0.0);
     let store = agent.stop();
@@ -118,7 +122,7 @@ fn a_thread_that_tracing_slows_is_corrected_and_those_that_keep_their_pace_are_n
     let agent = Agent::of(&session, &job, &["--max-overhead", "16%"]);
     agent.wait_for(1, "traced");
     job.send("");
-    wait_until("it has had many windows", || sessions_ended(&job) > 20);
+    wait_for_sessions(&mut job, 21, |_| ());
     let counts = job.finish().succeeded().stdout;
     let store = agent.stop();
 
@@ -148,10 +152,7 @@ fn every_cupti_has_windows_in_which_graphs_keep_their_times_and_capture_lines() 
         let mut job = session.serve(&[&program("periodic.c"), "replays"]);
         let agent = Agent::of(&session, &job, &["--max-overhead", "5%"]);
         agent.wait_for(1, "traced");
-        wait_until("it has had three windows", || {
-            job.ask("3");
-            sessions_ended(&job) > 3
-        });
+        wait_for_sessions(&mut job, 4, |job| job.ask("3"));
         let store = agent.stop();
         assert_mentions(&job.finish().succeeded().stderr, &[WINDOWS]);
 

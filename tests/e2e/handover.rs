@@ -3,6 +3,7 @@
 use gpufl_tests::workload::Workload;
 
 use crate::faults::{count_calls, cupti_calls, own_profiler};
+use crate::sessions::{debugged, is_tracing};
 use crate::support::{
     Agent, Recording, Running, Session, assert_mentions, built, program, run, session, totals,
     wait_until,
@@ -45,31 +46,20 @@ fn under_an_agent_the_programs_own_profiler_gets_every_kernel() {
 
 /// The guest profiles three times. It must see all it asked for, and gpufl all that lies between.
 fn check_taking_turns(session: Session, guest_flags: &str) {
-    let session = session.with_installed_shim();
+    let session = debugged(session);
     let guest = built(Workload::program("guest.c").flags(guest_flags));
     let mut job = session.serve(&[&guest, "serve"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
     job.ask("turn_0");
     for turn in 1..=3 {
-        // The agent's view may lag, so the shim's own return is awaited first.
-        let returns = |job: &Running| job.stderr().matches("session opened").count();
-        let before = returns(&job);
         job.send("profile");
         job.expect(
             "records 100, on own clock 100, launches 100, waits 1, streams 1, size 4096, ids 1, \
              period 7",
         );
         job.expect("ok");
-        wait_until("the shim is back", || {
-            let said = job.stderr();
-            returns(&job) > before
-                && said
-                    .rsplit("session opened")
-                    .next()
-                    .unwrap()
-                    .contains("traced")
-        });
+        wait_until("the shim is back", || is_tracing(&job, turn + 1));
         job.ask(&format!("turn_{turn}"));
     }
     job.finish().succeeded();
@@ -95,13 +85,12 @@ fn check_taking_turns(session: Session, guest_flags: &str) {
 
 #[test]
 fn a_guest_that_keeps_its_subscription_takes_turns_and_finds_its_settings_again() {
-    let session = session!().with("GPUFL_SHIM_DEBUG", 1);
-    check_taking_turns(session, "-l:libcupti.so.13");
+    check_taking_turns(session!(), "-l:libcupti.so.13");
 }
 
 #[test]
 fn a_guest_that_looks_cupti_up_and_finalizes_it_takes_turns() {
-    check_taking_turns(session!().with("GPUFL_SHIM_DEBUG", 1), "-DLIKE_XLA");
+    check_taking_turns(session!(), "-DLIKE_XLA");
 }
 
 #[test]

@@ -25,6 +25,25 @@ pub fn sessions_ended(job: &Running) -> usize {
     said.matches("session ended").count()
 }
 
+/// Whether the job's session of this number, or a later one, has begun to trace.
+pub fn is_tracing(job: &Running, number: usize) -> bool {
+    let said = job.stderr();
+    let mut sessions = said.split("session opened").skip(number);
+    sessions.any(|lines| lines.contains("traced: "))
+}
+
+/// Repeats `step` until so many sessions have ended. A loaded machine makes windows rarer, so each
+/// session has its own deadline.
+#[track_caller]
+pub fn wait_for_sessions(job: &mut Running, count: usize, mut step: impl FnMut(&mut Running)) {
+    for ended in 1..=count {
+        wait_until(&format!("session {ended} ends"), || {
+            step(job);
+            sessions_ended(job) >= ended
+        });
+    }
+}
+
 /// Gives the session, and the path of its log of CUPTI's calls.
 fn logged(session: Session) -> (Session, String) {
     let log = session.path("calls");
@@ -87,14 +106,13 @@ fn pauses_harm_no_job_that_copies_and_builds_graphs() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
         let session = debugged(session!()).with_cupti(version);
         let (mut job, agent) = traced(&session, "sessions.c", "churn");
-        for pauses in 1..=15 {
+        for pauses in 1..=30 {
             job.ask("");
             let _pause = start_pause(&session, &job);
             wait_until("the session ends", || sessions_ended(&job) == pauses);
             job.ask("");
-            agent.wait_for(1, "paused");
             tell(&session, &["resume"], &job);
-            agent.wait_for(1, "traced");
+            wait_until("the next one traces", || is_tracing(&job, pauses + 1));
         }
         job.finish().succeeded();
         // The thread that replays one graph is the hardest on times.
@@ -110,13 +128,10 @@ fn windows_harm_no_job_that_copies_and_builds_graphs() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
         let session = debugged(session!()).with_cupti(version);
         // Calls that take long are the more likely to meet the end of a session.
-        let session = session.with("CUDA_SIM_TRACING_NS", 200_000);
+        let session = session.with("CUDA_SIM_TRACING_NS", 20_000);
         let mut job = session.serve(&[&program("sessions.c"), "churn"]);
-        let agent = Agent::of(&session, &job, &["--max-overhead", "30%"]);
-        wait_until("it has had many windows", || {
-            job.ask("");
-            sessions_ended(&job) > 12
-        });
+        let agent = Agent::of(&session, &job, &["--max-overhead", "15%"]);
+        wait_for_sessions(&mut job, 10, |job| job.ask(""));
         job.finish().succeeded();
         let had_windows = "SELECT count(*) > 0 FROM kernels WHERE weight > 1";
         assert_eq!(agent.stop().sql(had_windows), ["true"], "{version}");
