@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat, renameat};
 use nix::sys::stat::{Mode, SFlag, fstatat, mkdirat};
+use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
 
 use crate::error::Context;
@@ -52,6 +53,13 @@ impl Access {
         }
         Ok(())
     }
+}
+
+/// The bytes of a file system.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Space {
+    pub total: u64,
+    pub free: u64,
 }
 
 /// An open directory.
@@ -122,6 +130,31 @@ impl Directory {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Whether its path now leads nowhere, or to another directory.
+    pub fn is_gone(&self) -> bool {
+        match (self.path.metadata(), self.file.metadata()) {
+            (Ok(there), Ok(ours)) => (there.dev(), there.ino()) != (ours.dev(), ours.ino()),
+            (Err(error), _) => error.kind() == ErrorKind::NotFound,
+            (_, Err(error)) => error.kind() == ErrorKind::StaleNetworkFileHandle,
+        }
+    }
+
+    /// Opens whatever is at its path now, and makes it if need be.
+    pub fn reopen(&mut self) -> Result<()> {
+        *self = Self::create_all(&self.path, self.access)?;
+        Ok(())
+    }
+
+    /// The size of its file system, if that tells it.
+    pub fn space(&self) -> Option<Space> {
+        let system = fstatvfs(&self.file).ok()?;
+        let bytes = |blocks: u64| blocks.saturating_mul(system.fragment_size());
+        (system.blocks() > 0).then(|| Space {
+            total: bytes(system.blocks()),
+            free: bytes(system.blocks_available()),
+        })
     }
 
     pub fn is_empty(&self) -> Result<bool> {

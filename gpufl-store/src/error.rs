@@ -101,6 +101,10 @@ impl Error {
         }
     }
 
+    pub(crate) fn is_full(&self) -> bool {
+        self.is(io::ErrorKind::StorageFull) || self.is(io::ErrorKind::QuotaExceeded)
+    }
+
     pub(crate) fn is(&self, kind: io::ErrorKind) -> bool {
         matches!(self, Self::Io { cause, .. } if cause.kind() == kind)
     }

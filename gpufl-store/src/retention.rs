@@ -84,6 +84,27 @@ impl Retention {
     }
 }
 
+/// Deletes the oldest finished raw files, up to about `bytes`, and says whether there were any.
+/// The caller holds the store's lock.
+pub(crate) fn expire_raw(root: &Directory, bytes: u64, now: Timestamp) -> Result<bool> {
+    let mut files = Vec::new();
+    for &table in Table::ALL.iter().filter(|table| table.tier() == Tier::Raw) {
+        let listed = Listing::of(root.path(), table, |_| true)?.files.into_iter();
+        let finished = listed.filter(|(_, forms)| forms.parquet);
+        files.extend(finished.filter_map(|(id, _)| candidate(root, id, true)));
+    }
+    let (count, total) = (
+        files.len(),
+        files.iter().map(|file| file.bytes).sum::<u64>(),
+    );
+    let limits = Limits {
+        bytes: Some(total.saturating_sub(bytes)),
+        age: None,
+    };
+    expire(root, &mut files, limits, 0, now)?;
+    Ok(files.len() < count)
+}
+
 fn candidate(root: &Directory, id: FileId, finished: bool) -> Option<Candidate> {
     let name = if finished {
         id.parquet_name()

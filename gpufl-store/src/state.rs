@@ -33,6 +33,11 @@ impl StateFile {
         self.directory.path().join(CURRENT)
     }
 
+    /// Whether it was removed since it was taken, and must be taken again.
+    pub fn is_gone(&self) -> bool {
+        self.directory.is_gone()
+    }
+
     /// What was last saved, if anything was.
     pub fn load(&self) -> Result<Option<Vec<u8>>> {
         let mut file = match self.directory.open_file(CURRENT, false) {

@@ -103,6 +103,55 @@ fn a_kill_at_any_step_of_recovery_is_recovered() {
 }
 
 #[test]
+fn a_killed_writer_s_coverage_reaches_its_last_kernel() {
+    let _lock = fork_lock();
+    for (weight, state, start) in [(1.0, "traced", at(1)), (8.0, "sampled", at(2))] {
+        let (directory, cast) = (scratch(), Cast::new());
+        let mut dead = writer(directory.path(), at(0));
+        dead.push(&Coverage {
+            start: at(0),
+            duration_ns: SECOND as u64,
+            state: "traced",
+            detail: None,
+            process: &cast.process,
+        });
+        dead.push(&cast.kernel(0, at(0)));
+        for n in 2..5 {
+            let kernel = cast.kernel(n, at(n.into()));
+            dead.push(&Kernel { weight, ..kernel });
+        }
+        dead.flush(at(5)).unwrap();
+        drop(dead);
+        let assert_restored = move |directory: &Path| {
+            writer(directory, at(40)).finish(at(40)).unwrap();
+            let rows = each(open(directory).scan(Table::Coverage), |batch, row| {
+                let c = CoverageColumns::new(batch);
+                let (start, state) = (c.start.get(row), c.state.get(row).to_owned());
+                let is_noted = c
+                    .detail
+                    .get(row)
+                    .is_some_and(|text| text.contains("cut short"));
+                (
+                    start,
+                    start.0 + c.duration_ns.get(row) as i64,
+                    state,
+                    is_noted,
+                )
+            });
+            let stored = (at(0), at(1).0, "traced".into(), false);
+            assert_eq!(rows, [stored, (start, at(4).0 + 1004, state.into(), true)]);
+        };
+        // The same however often recovery is itself cut short.
+        let path = directory.path().to_owned();
+        let hook = move || {
+            assert_restored(copy(&path).path());
+            Ok(())
+        };
+        with_hook(hook, || assert_restored(directory.path()));
+    }
+}
+
+#[test]
 fn what_a_full_disk_drops_is_counted() {
     let mut most_lost = 0;
     for (first_failure, failures) in (0..150)

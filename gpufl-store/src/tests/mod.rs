@@ -5,9 +5,11 @@ mod files;
 mod other_readers;
 mod properties;
 mod reference;
+mod removal;
 mod replica;
 mod retention;
 mod rows;
+mod small_disk;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -166,6 +168,15 @@ fn totals(store: &Store) -> BTreeMap<String, (u64, u64)> {
         *total = (total.0 + count, total.1 + value);
     }
     totals
+}
+
+/// How many rows of `table` the store says that it lost.
+fn lost(store: &Store, table: Table) -> u64 {
+    let counts = each(store.scan(Table::Losses), |batch, row| {
+        let c = LossColumns::new(batch);
+        c.count.get(row) * u64::from(c.detail.get(row) == Some(table.name()))
+    });
+    counts.iter().sum()
 }
 
 fn assert_aggregates_match(store: &Store, numbers: &[u32]) {

@@ -73,3 +73,47 @@ fn repeats_and_overlaps_are_ignored_across_rolls_and_restarts() {
         10
     );
 }
+
+#[test]
+fn columns_of_a_later_version_are_kept() {
+    use std::sync::Arc;
+
+    use arrow_array::{ArrayRef, Int32Array, UnionArray};
+    use arrow_schema::{DataType, Field};
+    use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+
+    let (source, target) = (scratch(), scratch());
+    record(source.path(), at(0), 0..4);
+    let part = &open(source.path()).scan(Table::Kernels).parts().unwrap()[0];
+    let batch = part.batches().next().unwrap().unwrap();
+    let with = |added: ArrayRef| {
+        let names = batch
+            .schema_ref()
+            .fields()
+            .iter()
+            .map(|field| field.name().as_str());
+        let columns = names.zip(batch.columns().to_vec());
+        RecordBatch::try_from_iter(columns.chain([("added", added)])).unwrap()
+    };
+    let added: ArrayRef = Arc::new(Int32Array::from(vec![5, 6, 7, 8]));
+    let fields = [(0, Arc::new(Field::new("n", DataType::Int32, false)))];
+    let union = UnionArray::try_new(
+        fields.into_iter().collect(),
+        vec![0; 4].into(),
+        None,
+        vec![added.clone()],
+    );
+
+    let mut replica = Replica::open(&target, WriterOptions::default(), at(0)).unwrap();
+    let mut send = |batch: &RecordBatch| replica.append(part.segment(), 0, batch, at(0));
+    assert_eq!(send(&batch.slice(0, 2)).unwrap(), 2);
+    let refused = send(&with(Arc::new(union.unwrap())));
+    assert!(matches!(refused, Err(Error::Mismatch { .. })));
+    assert_eq!(send(&with(added.clone())).unwrap(), 2);
+    replica.finish().unwrap();
+
+    assert_eq!(numbers(&open(target.path())), [0, 1, 2, 3]);
+    let file = std::fs::File::open(&files(target.path())[1]).unwrap();
+    let stored = ParquetRecordBatchReader::try_new(file, 8).unwrap().next();
+    assert_eq!(&stored.unwrap().unwrap()["added"], &added.slice(2, 2));
+}

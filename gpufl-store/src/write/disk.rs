@@ -8,6 +8,7 @@ use arrow_array::RecordBatch;
 use super::roll::Roller;
 use super::segment::OpenSegment;
 use crate::directory::Directory;
+use crate::layout::FileId;
 use crate::{Date, Error, RecordingId, Result, SegmentId, Table, Tier, Timestamp};
 
 /// The most memory for summaries that wait for the disk. Lookups and losses get as much again.
@@ -18,13 +19,20 @@ pub(super) const OPEN_DATES: usize = 4;
 const MAX_UNROLLED: usize = 128;
 /// How many rows each flush rolls, beyond keeping pace with the writes.
 const ROLL_ROWS_PER_FLUSH: usize = 64 * 1024;
+/// A segment rolls before it takes this part of the free space, since rolling needs room too.
+const FREE_SPACE_PER_SEGMENT: u64 = 8;
+const MIN_SEGMENT_BYTES: u64 = 64 << 10;
 
 pub(super) struct Disk {
     pub root: Directory,
     pub now: Timestamp,
     recording: RecordingId,
     segment_bytes: u64,
+    /// The same, for the space that was free at the last flush.
+    fitting_bytes: u64,
     segment_age: Duration,
+    /// The first file of each lookup table and date. While it is there, later ones are taken to be.
+    first_lookups: BTreeMap<(Table, Date), FileId>,
     open: Vec<OpenSegment>,
     sequences: BTreeMap<Table, u64>,
     roller: Roller,
@@ -51,7 +59,9 @@ impl Disk {
             now,
             recording,
             segment_bytes: limits.0,
+            fitting_bytes: limits.0,
             segment_age: limits.1,
+            first_lookups: BTreeMap::new(),
             open: Vec::new(),
             sequences: BTreeMap::new(),
             roller: Roller::default(),
@@ -77,8 +87,7 @@ impl Disk {
         };
         let bytes = self.backlog_bytes + batch.get_array_memory_size();
         if bytes > room {
-            *self.dropped.entry(table).or_default() += batch.num_rows() as u64;
-            self.dropped_in_all += batch.num_rows() as u64;
+            self.count_dropped([(table, batch.num_rows() as u64)]);
             return false;
         }
         self.backlog_bytes = bytes;
@@ -86,9 +95,58 @@ impl Disk {
         true
     }
 
+    pub fn count_dropped(&mut self, counts: impl IntoIterator<Item = (Table, u64)>) {
+        for (table, rows) in counts {
+            *self.dropped.entry(table).or_default() += rows;
+            self.dropped_in_all += rows;
+        }
+    }
+
+    /// Whether someone has removed the store, an open segment, or lookups that new rows may use.
+    pub fn is_removed(&mut self) -> bool {
+        // Retention may take the lookups of dates before yesterday.
+        let today = self.now.date();
+        self.first_lookups
+            .retain(|&(_, date), _| date.next() >= today);
+        // The stream goes only after the Parquet file has come, so it is looked for first.
+        let is_gone = |id: &FileId| {
+            let directory = id.directory(self.root.path());
+            [id.stream_name(), id.parquet_name()]
+                .iter()
+                .all(|name| matches!(directory.join(name).try_exists(), Ok(false)))
+        };
+        self.root.is_gone()
+            || self.open.iter().any(OpenSegment::is_removed)
+            || self.first_lookups.values().any(is_gone)
+    }
+
+    /// Lets go of the old files, counts the rows of those that are gone, and makes the store again.
+    pub fn start_over(&mut self) -> Result<()> {
+        self.seal_all();
+        self.roll_failure = None;
+        self.roll_all();
+        self.root.reopen()?;
+        self.first_lookups.clear();
+        Ok(())
+    }
+
+    /// Frees the space of open raw segments: by rolling them, or else by deleting one.
+    pub fn shrink(&mut self) -> Result<()> {
+        self.seal(|segment| segment.id().segment.table.tier() == Tier::Raw);
+        self.roll_failure = None;
+        self.roll_all();
+        if self.roll_failure.as_ref().is_some_and(Error::is_full) {
+            self.roller.discard_raw()?;
+        }
+        Ok(())
+    }
+
     /// Gives a disk that failed another try.
     pub fn retry(&mut self) {
         (self.append_failure, self.roll_failure) = (None, None);
+        let free = self.root.space().map_or(u64::MAX, |space| space.free);
+        let fitting = (free / FREE_SPACE_PER_SEGMENT).max(MIN_SEGMENT_BYTES);
+        self.fitting_bytes = self.segment_bytes.min(fitting);
         while let Some((table, date, batch)) = self.backlog.pop_front() {
             if !self.append(table, date, &batch) {
                 return self.backlog.push_front((table, date, batch));
@@ -99,6 +157,8 @@ impl Disk {
 
     /// The rows that were dropped since the last call, once the disk takes writes again.
     pub fn take_dropped(&mut self) -> BTreeMap<Table, u64> {
+        let lost = std::mem::take(&mut self.roller.lost);
+        self.count_dropped(lost);
         match self.append_failure {
             Some(_) => BTreeMap::new(),
             None => std::mem::take(&mut self.dropped),
@@ -124,6 +184,10 @@ impl Disk {
         let index = self.segment(table, date)?;
         let appended = self.open[index].append(batch);
         let segment = &self.open[index];
+        if appended.is_ok() && table.tier() == Tier::Lookup {
+            let first = self.first_lookups.entry((table, date));
+            first.or_insert(segment.id());
+        }
         if appended.is_err() && segment.rows == 0 {
             // Sinks take a gap in the sequence for expired data, so the number is used again.
             let stream = self.open.remove(index).seal();
@@ -132,7 +196,7 @@ impl Disk {
             } else {
                 self.roller.push(stream);
             }
-        } else if appended.is_err() || segment.bytes >= self.segment_bytes {
+        } else if appended.is_err() || segment.bytes >= self.fitting_bytes {
             let id = segment.id();
             self.seal(|segment| segment.id() == id);
         }

@@ -5,6 +5,7 @@
 
 pub(crate) mod aggregate;
 mod buffer;
+mod coverage;
 mod disk;
 mod measure;
 mod recover;
@@ -12,6 +13,7 @@ mod replica;
 mod roll;
 mod segment;
 mod stored;
+mod upkeep;
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -21,15 +23,15 @@ use self::aggregate::Aggregator;
 use self::buffer::{Origin, RowBuffer};
 use self::disk::{Disk, OPEN_DATES};
 pub use self::replica::Replica;
-use self::stored::Stored;
+use self::stored::{Lookup, Stored};
+use self::upkeep::Upkeep;
 use crate::directory::Directory;
 use crate::tables::declare::References;
 use crate::*;
 
-/// The `reason` of rows that the disk did not take. The loss's `detail` is their table.
+/// The `reason` of rows that the disk did not take, or that were removed with an open segment. The
+/// loss's `detail` is their table.
 pub const STORE_WRITE_FAILED: &str = "store_write_failed";
-
-const RETENTION_PERIOD: Duration = Duration::from_secs(30);
 
 /// How a [`Writer`] or a [`Replica`] keeps its files.
 #[derive(Clone, Debug)]
@@ -38,7 +40,7 @@ pub struct WriterOptions {
     pub create_new: bool,
     /// Who may read.
     pub access: Access,
-    /// What to delete, of any writer's files. With `None`, nothing.
+    /// What to delete, of any writer's files. With `None`, nothing, not even on a full disk.
     pub retention: Option<Retention>,
     /// The size at which an open segment rolls. It is some twenty times that of its Parquet file.
     pub segment_bytes: u64,
@@ -64,30 +66,6 @@ impl WriterOptions {
         let limit = self.retention.and_then(|retention| retention.raw.bytes);
         self.segment_bytes
             .min(limit.map_or(u64::MAX, |limit| limit / 8))
-    }
-}
-
-/// Recovery and retention, which one process at a time does for the whole store.
-struct Upkeep {
-    retention: Option<Retention>,
-    last: Option<Timestamp>,
-}
-
-impl Upkeep {
-    fn run(&mut self, root: &Directory, now: Timestamp) -> Result<()> {
-        let recent = |last: Timestamp| last <= now && now < last.after(RETENTION_PERIOD);
-        if self.last.is_some_and(recent) {
-            return Ok(());
-        }
-        let Some(_lock) = root.try_lock()? else {
-            return Ok(());
-        };
-        self.last = Some(now);
-        // Deleting comes first, since recovering needs room.
-        let expired = self
-            .retention
-            .map_or(Ok(()), |retention| retention.apply(root, now));
-        expired.and(recover::recover(root))
     }
 }
 
@@ -137,16 +115,13 @@ impl Writer {
             stored: Stored::default(),
             aggregator: Aggregator::default(),
             disk: Disk::new(root, recording.id, now, limits),
-            upkeep: (!alone).then_some(Upkeep {
-                retention: options.retention,
-                last: None,
-            }),
+            upkeep: (!alone).then(|| Upkeep::new(options.retention)),
             recording,
         };
         writer.refer(now.date(), References::default());
         match writer.flush(now) {
             // A full disk may pass. Any other failure is better met before the work starts.
-            Err(error) if !alone && error.is(ErrorKind::StorageFull) => tracing::warn!("{error}"),
+            Err(error) if !alone && error.is_full() => tracing::warn!("{error}"),
             flushed => flushed?,
         }
         Ok(writer)
@@ -191,11 +166,9 @@ impl Writer {
     /// After an error the writer goes on, in bounded memory. It counts the rows that it drops, and
     /// stores the counts as [`STORE_WRITE_FAILED`] once it can.
     pub fn flush(&mut self, now: Timestamp) -> Result<()> {
-        let upkeep = self
-            .upkeep
-            .as_mut()
-            .map_or(Ok(()), |upkeep| upkeep.run(&self.disk.root, now));
         self.disk.now = now;
+        let restored = self.restore();
+        let upkeep = self.run_upkeep();
         let due = self.disk.is_due();
         self.write_out(due);
         if due {
@@ -206,16 +179,56 @@ impl Writer {
         if due {
             self.stored.forget(|date, _| date.next() < now.date());
         }
-        self.disk.status().and(upkeep)
+        // Rows that wait for the disk may need any of the copies.
+        if self.disk.status().is_ok() {
+            self.stored.age(now);
+        }
+        restored.and(self.disk.status()).and(upkeep)
     }
 
     /// Writes everything, and rolls it into Parquet.
     pub fn finish(mut self, now: Timestamp) -> Result<()> {
         self.disk.now = now;
+        let restored = self.restore();
         self.write_out(true);
         self.disk.seal_all();
         self.disk.roll_all();
-        self.disk.status()
+        restored.and(self.disk.status())
+    }
+
+    /// Starts new files if the old ones were removed, with the lookups of the rows still in memory.
+    fn restore(&mut self) -> Result<()> {
+        if !self.disk.is_removed() {
+            return Ok(());
+        }
+        self.disk.start_over()?;
+        let root = self.disk.root.path().display();
+        tracing::warn!("files were removed from {root}; starting new ones");
+        for (date, copy) in self.stored.take_copies() {
+            let mut references = References::default();
+            match &copy {
+                Lookup::Recording => {}
+                Lookup::Process(process) => references.process = Some(process),
+                Lookup::Stack(stack) => references.stack = Some(stack),
+                Lookup::Device(device) => references.device = Some(device),
+            }
+            self.refer(date, references);
+        }
+        self.refer(self.disk.now.date(), References::default());
+        Ok(())
+    }
+
+    fn run_upkeep(&mut self) -> Result<()> {
+        let (Some(upkeep), disk) = (&mut self.upkeep, &mut self.disk) else {
+            return Ok(());
+        };
+        let ran = upkeep.run(&disk.root, disk.now);
+        disk.count_dropped(std::mem::take(&mut upkeep.lost));
+        let is_full = disk.status().is_err_and(|error| error.is_full());
+        if upkeep.make_room(&disk.root, is_full, disk.now)? {
+            disk.shrink()?;
+        }
+        ran
     }
 
     fn write_out(&mut self, every_interval: bool) {
@@ -242,17 +255,26 @@ impl Writer {
 
     #[inline]
     fn refer(&mut self, date: Date, references: References<'_>) {
-        if self.stored.is_new(date, Table::Recordings, 0) {
+        if self
+            .stored
+            .is_new((date, Table::Recordings, 0), || Lookup::Recording)
+        {
             let recording = self.recording.clone();
             self.buffer(date, &RecordingRow::from(&recording));
         }
         if let Some(process) = references.process
-            && self.stored.is_new(date, Table::Processes, process.id.0)
+            && self
+                .stored
+                .is_new((date, Table::Processes, process.id.0), || {
+                    Lookup::Process(process.clone().into())
+                })
         {
             self.buffer(date, &ProcessRow::from(process));
         }
         if let Some(stack) = references.stack
-            && self.stored.is_new(date, Table::Stacks, stack.id().0)
+            && self.stored.is_new((date, Table::Stacks, stack.id().0), || {
+                Lookup::Stack(stack.clone())
+            })
         {
             self.buffer(date, &StackRow::from(stack));
         }

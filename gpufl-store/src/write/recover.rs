@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::aggregate::{Aggregator, interval_start};
 use super::buffer::{Origin, RowBuffer};
+use super::coverage::repair_coverage;
 use super::measure::MEASURED;
 use super::roll::Roller;
 use super::segment::{OpenSegment, Sealed};
@@ -14,7 +15,7 @@ use crate::column::Cell;
 use crate::directory::Directory;
 use crate::layout::{FileId, Listing};
 use crate::{
-    AggregateColumns, Error, Part, RecordingId, Result, SegmentId, Store, Table, Timestamp,
+    AggregateColumns, Error, Part, RecordingId, Result, SegmentId, Store, Table, Tier, Timestamp,
 };
 
 /// How far before a dead writer's last aggregate its unwritten sums are looked for.
@@ -37,7 +38,7 @@ pub(crate) fn recover(root: &Directory) -> Result<()> {
             stream.id.first_row.is_none() && stream.file.metadata().is_ok_and(|file| file.len() > 0)
         };
         if streams.len() == files.len() && streams.iter().any(proves_death) {
-            match repair_aggregates(root, recording) {
+            match repair(root, recording) {
                 Err(error @ Error::NewerFormat { .. }) => tracing::warn!("not recovered: {error}"),
                 repaired => repaired?,
             }
@@ -50,6 +51,19 @@ pub(crate) fn recover(root: &Directory) -> Result<()> {
         roller.work(usize::MAX)?;
     }
     Ok(())
+}
+
+/// The raw streams that have no writer. The caller holds the store's lock.
+pub(super) fn raw_orphans(root: &Directory) -> Result<Roller> {
+    let mut orphans = Roller::default();
+    for &table in Table::ALL.iter().filter(|table| table.tier() == Tier::Raw) {
+        let files = Listing::of(root.path(), table, |_| true)?.files.into_iter();
+        files
+            .filter(|(_, forms)| forms.stream)
+            .filter_map(|(id, _)| claim(root, id))
+            .for_each(|stream| orphans.push(stream));
+    }
+    Ok(orphans)
 }
 
 fn claim(root: &Directory, id: FileId) -> Option<Sealed> {
@@ -80,16 +94,24 @@ fn claim(root: &Directory, id: FileId) -> Option<Sealed> {
     }
 }
 
+/// The files of one writer and table, in the order of their writing.
+pub(super) fn parts(
+    root: &Directory,
+    recording: RecordingId,
+    table: Table,
+    since: Timestamp,
+) -> Result<Vec<Part>> {
+    let scan = Store::unchecked(&[root.path()]).scan(table);
+    let mut parts = scan.since(since).parts()?;
+    parts.retain(|part| part.segment().recording == recording);
+    parts.sort_by_key(|part| part.segment().sequence);
+    Ok(parts)
+}
+
 /// Sums are held in memory for an interval, so a killed writer has stored raw rows that no aggregate
-/// counts. This stores the difference, which is nothing the second time.
-fn repair_aggregates(root: &Directory, recording: RecordingId) -> Result<()> {
-    let store = Store::unchecked(&[root.path()]);
-    let parts = |table, since| -> Result<Vec<Part>> {
-        let mut parts = store.scan(table).since(since).parts()?;
-        parts.retain(|part| part.segment().recording == recording);
-        parts.sort_by_key(|part| part.segment().sequence);
-        Ok(parts)
-    };
+/// counts. This stores the difference, which is nothing the second time, and then mends the coverage.
+fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
+    let parts = |table, since| parts(root, recording, table, since);
     let mut since = Timestamp(i64::MIN);
     let stored = parts(Table::Aggregates, since)?;
     let mut sequence = stored.last().map_or(0, |part| part.segment().sequence + 1);
@@ -150,5 +172,6 @@ fn repair_aggregates(root: &Directory, recording: RecordingId) -> Result<()> {
         roller.push(segment.seal());
         sequence += 1;
     }
-    roller.work(usize::MAX)
+    roller.work(usize::MAX)?;
+    repair_coverage(root, recording, &origin, since)
 }

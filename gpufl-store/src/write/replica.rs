@@ -7,15 +7,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use arrow_array::RecordBatch;
+use arrow_schema::{Field, Schema, SchemaRef};
 
-use super::Upkeep;
-use super::roll::Roller;
+use super::roll::{Roller, can_roll};
 use super::segment::OpenSegment;
+use super::upkeep::Upkeep;
 use crate::directory::Directory;
 use crate::error::Context;
 use crate::layout::{FileId, Listing};
 use crate::read::{ParquetFile, StreamFile};
-use crate::{Error, Result, SegmentId, Timestamp, WriterOptions, format};
+use crate::{Error, Result, SegmentId, Table, Timestamp, WriterOptions, format};
 
 /// Each holds two descriptors. Past this the oldest rolls early, which only makes files smaller.
 const MAX_OPEN: usize = 4096;
@@ -24,7 +25,8 @@ const ROLL_ROWS_PER_TICK: usize = 256 * 1024;
 /// The receiving end of a copy. Only one may have a directory at a time.
 pub struct Replica {
     root: Directory,
-    _lock: std::fs::File,
+    /// The directory whose lock keeps other replicas out, and that lock.
+    lock: (Directory, std::fs::File),
     open: HashMap<SegmentId, OpenSegment>,
     roller: Roller,
     upkeep: Upkeep,
@@ -40,21 +42,19 @@ impl Replica {
         now: Timestamp,
     ) -> Result<Self> {
         let root = Directory::create_all(directory.as_ref(), options.access)?;
-        let busy = || std::io::Error::other("another collector is writing there");
-        let lock = root.child(crate::Table::Recordings.name())?.try_lock()?;
-        let _lock = lock.ok_or_else(busy).doing("lock", root.path())?;
-        let mut upkeep = Upkeep {
-            retention: options.retention,
-            last: None,
-        };
-        upkeep.run(&root, now)?;
+        let lock = lock(&root)?;
+        let mut upkeep = Upkeep::new(options.retention);
+        match upkeep.run(&root, now) {
+            Err(error) if error.is_full() => tracing::warn!("{error}"),
+            ran => ran?,
+        }
         let descriptors =
             nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE);
         let max_open = descriptors.map_or(MAX_OPEN, |(soft, _)| MAX_OPEN.min(soft as usize / 8));
         let (open, roller, segment_age) = (HashMap::new(), Roller::default(), options.segment_age);
         Ok(Self {
             root,
-            _lock,
+            lock,
             open,
             roller,
             upkeep,
@@ -64,7 +64,8 @@ impl Replica {
     }
 
     /// Stores `batch` as the rows of `segment` from `offset` on, less those that are here already,
-    /// and says how many were new. They are on the disk when it returns.
+    /// and says how many were new. They are on the disk when it returns, with any columns that
+    /// this version does not know.
     pub fn append(
         &mut self,
         segment: SegmentId,
@@ -74,7 +75,17 @@ impl Replica {
     ) -> Result<u64> {
         let table = segment.table;
         let mismatch = |reason| Error::Mismatch { table, reason };
-        let batch = format::conform(batch, &table.schema()).map_err(mismatch)?;
+        let schema = widened(table, batch.schema_ref());
+        let batch = format::conform(batch, &schema).map_err(mismatch)?;
+        if schema.fields().len() > table.columns().len() && !can_roll(&batch) {
+            return Err(mismatch("Parquet cannot hold one of its columns".into()));
+        }
+        self.restore()?;
+        // Rows that went into a removed file would be acknowledged, and lost.
+        if self.open.get(&segment).is_some_and(OpenSegment::is_removed) {
+            self.seal(segment);
+            self.roller.work(usize::MAX)?;
+        }
         let end = offset.checked_add(batch.num_rows() as u64);
         let end = end.ok_or_else(|| mismatch("its offset is out of range".into()))?;
         let held = self.held(segment)?;
@@ -82,20 +93,23 @@ impl Replica {
         if first >= end {
             return Ok(0);
         }
-        // Rows are missing where they expired here, and a file has no way to hold a gap.
-        if first > held {
+        // Rows are missing where they expired here, and a file has no way to hold a gap, or to
+        // change its columns.
+        let differs = |open: &OpenSegment| open.fields != *schema.fields();
+        if first > held || self.open.get(&segment).is_some_and(differs) {
             self.seal(segment);
         }
         let mut open = match self.open.remove(&segment) {
             Some(open) => open,
             None => {
                 self.make_room()?;
-                OpenSegment::create(
+                OpenSegment::with_fields(
                     &self.root,
                     FileId {
                         segment,
                         first_row: Some(first),
                     },
+                    schema.fields().clone(),
                     now,
                 )?
             }
@@ -120,14 +134,36 @@ impl Replica {
 
     /// Rolls what is due, and applies retention. Call it about once a second.
     pub fn tick(&mut self, now: Timestamp) -> Result<()> {
+        self.restore()?;
         // Senders seal their segments. This is for those that have gone away.
         let stale = |open: &OpenSegment| open.opened.after(2 * self.segment_age) <= now;
         for (_, open) in self.open.extract_if(|_, open| stale(open)) {
             self.roller.push(open.seal());
         }
-        self.upkeep
-            .run(&self.root, now)
-            .and(self.roller.work(ROLL_ROWS_PER_TICK))
+        let ran = self.upkeep.run(&self.root, now);
+        let room = self.upkeep.make_room(&self.root, false, now);
+        let rolled = self.roller.work(ROLL_ROWS_PER_TICK);
+        for lost in [&mut self.upkeep.lost, &mut self.roller.lost] {
+            for (table, rows) in std::mem::take(lost) {
+                tracing::warn!("{rows} rows of {table} were lost with their open file");
+            }
+        }
+        ran.and(room).and(rolled)
+    }
+
+    /// Makes the store again if it was emptied or removed.
+    fn restore(&mut self) -> Result<()> {
+        if self.lock.0.is_gone() {
+            for (_, open) in self.open.drain() {
+                self.roller.push(open.seal());
+            }
+            self.roll(usize::MAX);
+            self.root.reopen()?;
+            self.lock = lock(&self.root)?;
+            let root = self.root.path().display();
+            tracing::warn!("files were removed from {root}; starting new ones");
+        }
+        Ok(())
     }
 
     /// Rolls everything into Parquet.
@@ -190,4 +226,22 @@ impl Replica {
         }
         Ok(end)
     }
+}
+
+fn lock(root: &Directory) -> Result<(Directory, std::fs::File)> {
+    let busy = || std::io::Error::other("another collector is writing there");
+    let directory = root.child(Table::Recordings.name())?;
+    let lock = directory.try_lock()?.ok_or_else(busy);
+    Ok((directory, lock.doing("lock", root.path())?))
+}
+
+/// The columns of `table`, and then the others that were `sent`.
+fn widened(table: Table, sent: &Schema) -> SchemaRef {
+    let mut fields = table.schema().fields().to_vec();
+    for field in sent.fields() {
+        if fields.iter().all(|known| known.name() != field.name()) {
+            fields.push(Field::new(field.name(), field.data_type().clone(), true).into());
+        }
+    }
+    Schema::new(fields).into()
 }

@@ -1,7 +1,7 @@
 //! Turns sealed streams into Parquet, one at a time and a few batches at a go, so that neither a
 //! pause nor memory grows with the size of a segment.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io;
 
@@ -17,12 +17,14 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use super::segment::Sealed;
 use crate::error::Context;
 use crate::read::StreamFile;
-use crate::{Error, Result, Table, fault, format};
+use crate::{Error, Result, Table, Tier, fault, format};
 
 /// Longer pages give zstd more repeats to find, and cost memory in every column.
 const PAGE_ROWS: usize = 64 * 1024;
 const ROW_GROUP_BYTES: usize = 16 << 20;
 const TEXT_DICTIONARY_BYTES: usize = 8 << 20;
+/// Streams that are smaller than this together are not what fills a disk.
+const MIN_DISCARD_BYTES: u64 = 256 << 10;
 
 /// The queue of streams to roll. Dropping it leaves them to recovery.
 #[derive(Default)]
@@ -30,6 +32,8 @@ pub(crate) struct Roller {
     queue: VecDeque<Sealed>,
     /// The work on the first of `queue`.
     current: Option<Roll>,
+    /// The rows of streams that were removed before they rolled.
+    pub lost: BTreeMap<Table, u64>,
 }
 
 struct Roll {
@@ -46,6 +50,36 @@ impl Roller {
         self.queue.len()
     }
 
+    /// Deletes the largest raw stream, for a disk that has no room to roll it. False if none is
+    /// worth it.
+    pub fn discard_raw(&mut self) -> Result<bool> {
+        let bytes = |stream: &Sealed| match stream.id.segment.table.tier() {
+            Tier::Raw => stream.file.metadata().map_or(0, |file| file.len()),
+            _ => 0,
+        };
+        let sizes: Vec<_> = self.queue.iter().map(bytes).collect();
+        let largest = (0..sizes.len()).max_by_key(|&index| sizes[index]);
+        let Some(index) = largest.filter(|_| sizes.iter().sum::<u64>() >= MIN_DISCARD_BYTES) else {
+            return Ok(false);
+        };
+        let Sealed { id, directory, .. } = &self.queue[index];
+        self.current = None;
+        directory.remove(&id.draft_name())?;
+        directory.remove(&id.stream_name())?;
+        tracing::warn!("deleted {} to make room on a full disk", id.segment);
+        self.lose(index);
+        Ok(true)
+    }
+
+    fn lose(&mut self, index: usize) {
+        if let Some(stream) = self.queue.remove(index)
+            && stream.id.segment.table.tier() != Tier::Lookup
+            && let rows @ 1.. = stream.count_rows()
+        {
+            *self.lost.entry(stream.id.segment.table).or_default() += rows;
+        }
+    }
+
     /// Rolls about `rows` rows. A stream that fails stays readable, and is tried again next time.
     pub fn work(&mut self, mut rows: usize) -> Result<()> {
         while let (Some(stream), 1..) = (self.queue.front(), rows) {
@@ -55,7 +89,11 @@ impl Roller {
                 Err(error) => {
                     self.current = None;
                     let _ = stream.directory.remove(&stream.id.draft_name());
-                    // Nothing will mend these: the file is not ours to roll, or was removed.
+                    if error.is(io::ErrorKind::NotFound) && stream.is_removed() {
+                        self.lose(0);
+                        continue;
+                    }
+                    // Nothing will mend these: the file is not ours to roll, or its draft was removed.
                     if !matches!(error, Error::Io { .. }) || error.is(io::ErrorKind::NotFound) {
                         tracing::warn!("not rolled into Parquet: {error}");
                         self.queue.pop_front();
@@ -117,16 +155,23 @@ impl Roller {
             });
             return Ok(Some(batch.num_rows()));
         }
-        if let Some(target) = roll.target {
-            let file = target
-                .into_inner()
-                .map_err(cause)
-                .doing("write", &draft_path)?;
-            directory.publish(&file, &draft, &id.parquet_name())?;
+        if let Some(mut target) = roll.target {
+            // `into_inner` would turn a full disk's error into plain text.
+            target.finish().map_err(cause).doing("write", &draft_path)?;
+            directory.publish(target.inner(), &draft, &id.parquet_name())?;
         }
         directory.remove(&id.stream_name())?;
         Ok(None)
     }
+}
+
+/// Whether Parquet can hold the columns of `batch`. Its writer panics on some types.
+pub(super) fn can_roll(batch: &RecordBatch) -> bool {
+    let write = || {
+        let mut writer = ArrowWriter::try_new(io::sink(), batch.schema(), None)?;
+        writer.write(&batch.slice(0, batch.num_rows().min(1)))
+    };
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(write)).is_ok_and(|done| done.is_ok())
 }
 
 fn cause(error: ParquetError) -> io::Error {

@@ -7,11 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use arrow_array::RecordBatch;
 use arrow_buffer::Buffer;
 use arrow_ipc::writer::StreamEncoder;
-use arrow_schema::Schema;
+use arrow_schema::{Fields, Schema};
 
 use crate::directory::Directory;
 use crate::error::Context;
 use crate::layout::FileId;
+use crate::read::StreamFile;
 use crate::{Result, Timestamp, fault, format};
 
 /// A locked stream that no longer grows.
@@ -21,10 +22,28 @@ pub(crate) struct Sealed {
     pub file: File,
 }
 
+impl Sealed {
+    /// Counts the rows that can be read, also after the file was removed.
+    pub fn count_rows(&self) -> u64 {
+        let Ok(file) = self.file.try_clone() else {
+            return 0;
+        };
+        let mut stream = StreamFile::new(file, self.directory.path(), self.id.segment.table);
+        std::iter::from_fn(|| stream.next_batch().ok()?)
+            .map(|batch| batch.num_rows() as u64)
+            .sum()
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.file.metadata().is_ok_and(|file| file.nlink() == 0)
+    }
+}
+
 pub(crate) struct OpenSegment {
     stream: Sealed,
     encoder: StreamEncoder,
     name_synced: bool,
+    pub fields: Fields,
     pub opened: Timestamp,
     pub rows: u64,
     pub bytes: u64,
@@ -32,9 +51,18 @@ pub(crate) struct OpenSegment {
 
 impl OpenSegment {
     pub fn create(root: &Directory, id: FileId, now: Timestamp) -> Result<Self> {
-        let table = id.segment.table;
-        let metadata = std::collections::HashMap::from(format::metadata(table));
-        let schema = Schema::clone(&table.schema()).with_metadata(metadata);
+        Self::with_fields(root, id, id.segment.table.schema().fields().clone(), now)
+    }
+
+    /// The same for batches that have more columns than their table.
+    pub fn with_fields(
+        root: &Directory,
+        id: FileId,
+        fields: Fields,
+        now: Timestamp,
+    ) -> Result<Self> {
+        let metadata = std::collections::HashMap::from(format::metadata(id.segment.table));
+        let schema = Schema::new(fields.clone()).with_metadata(metadata);
         let encoder = StreamEncoder::try_new(&schema).map_err(io::Error::other);
         let encoder = encoder.doing("write", root.path())?;
         // Until the lock is ours, another process may tidy away the empty file, or its directory.
@@ -50,6 +78,7 @@ impl OpenSegment {
             stream,
             encoder,
             name_synced: false,
+            fields,
             opened: now,
             rows: 0,
             bytes: 0,
@@ -77,6 +106,10 @@ impl OpenSegment {
 
     pub fn id(&self) -> FileId {
         self.stream.id
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.stream.is_removed()
     }
 
     /// After a failure the stream ends in a torn message, which readers ignore, and must be sealed.

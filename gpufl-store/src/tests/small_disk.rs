@@ -1,0 +1,102 @@
+//! A store on a file system of 6 MiB.
+
+use std::process::Command;
+
+use nix::sched::{CloneFlags, unshare};
+
+use super::*;
+
+/// Only this thread and its children can see it.
+struct SmallDisk(tempfile::TempDir);
+
+impl SmallDisk {
+    fn new() -> Option<Self> {
+        if unshare(CloneFlags::CLONE_NEWNS).is_err() {
+            cannot_run("mounting a small disk needs root");
+            return None;
+        }
+        let disk = Self(scratch());
+        disk.shell("mount --make-rprivate / && mount -t tmpfs -o size=6m tmpfs $0");
+        Some(disk)
+    }
+
+    fn shell(&self, script: &str) {
+        let mut shell = Command::new("sh");
+        let output = shell.args(["-c", script]).arg(self.0.path()).output();
+        assert!(output.unwrap().status.success(), "{script}");
+    }
+
+    fn fill(&self) {
+        self.shell("! cat /dev/zero > $0/filler");
+    }
+
+    fn agent(&self, now: Timestamp) -> Writer {
+        let options = WriterOptions {
+            retention: Some(Retention::default()),
+            ..Default::default()
+        };
+        writer_with(self.0.path(), now, options)
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        self.shell("umount --lazy $0");
+    }
+}
+
+#[test]
+fn the_oldest_raw_files_make_room_before_any_row_is_dropped() {
+    let _lock = fork_lock();
+    let Some(disk) = SmallDisk::new() else { return };
+    let (cast, mut writer) = (Cast::new(), disk.agent(at(0)));
+    let hash = |n: u32| xxhash_rust::xxh3::xxh3_128(&n.to_le_bytes());
+    // Each has 800 bytes that cannot be compressed.
+    for n in 0..10_000 {
+        let name: String = (50 * n..50 * n + 50)
+            .map(|n| format!("{:x}", hash(n)))
+            .collect();
+        let now = at(i64::from(n / 200));
+        writer.push(&Kernel {
+            mangled_name: &name,
+            ..cast.kernel(n, now)
+        });
+        if n % 200 == 199 {
+            writer.flush(now).unwrap();
+        }
+    }
+    assert_eq!(writer.dropped_rows(), 0);
+    writer.finish(at(50)).unwrap();
+    let store = open(disk.0.path());
+    let kept = numbers(&store);
+    assert!((1000..9000).contains(&kept[0]), "{}", kept[0]);
+    assert_eq!(kept, Vec::from_iter(kept[0]..10_000));
+    assert!(store.raw_since().unwrap().is_some());
+    assert_aggregates_match(&store, &Vec::from_iter(0..10_000));
+    assert_joinable(&store);
+}
+
+#[test]
+fn an_open_segment_that_cannot_roll_makes_room_and_is_counted() {
+    let _lock = fork_lock();
+    for restart in [false, true] {
+        let Some(disk) = SmallDisk::new() else { return };
+        let (cast, mut writer) = (Cast::new(), disk.agent(at(0)));
+        (0..3000).for_each(|n| writer.push(&cast.kernel(n, at(0))));
+        writer.flush(at(1)).unwrap();
+        disk.fill();
+        if restart {
+            drop(writer);
+            writer = disk.agent(at(20));
+        } else {
+            assert!(writer.flush(at(20)).unwrap_err().is_full());
+        }
+        writer.push(&cast.kernel(3000, at(20)));
+        writer.flush(at(21)).unwrap();
+        writer.finish(at(22)).unwrap();
+        let store = open(disk.0.path());
+        assert_eq!(numbers(&store), [3000]);
+        assert_eq!(lost(&store, Table::Kernels), 3000);
+        assert_joinable(&store);
+    }
+}

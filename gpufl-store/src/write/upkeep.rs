@@ -1,0 +1,88 @@
+//! Recovery and retention, which one process at a time does for the whole store.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::recover;
+use crate::directory::Directory;
+use crate::retention::expire_raw;
+use crate::{Error, Result, Retention, Table, Timestamp};
+
+const PERIOD: Duration = Duration::from_secs(30);
+/// The space that is kept free, unless that is over half of the disk.
+const RESERVE_BYTES: u64 = 32 << 20;
+
+pub(super) struct Upkeep {
+    retention: Option<Retention>,
+    last: Option<Timestamp>,
+    /// The rows that dead writers left, and that were deleted to make room.
+    pub lost: BTreeMap<Table, u64>,
+}
+
+impl Upkeep {
+    pub fn new(retention: Option<Retention>) -> Self {
+        Self {
+            retention,
+            last: None,
+            lost: BTreeMap::new(),
+        }
+    }
+
+    pub fn run(&mut self, root: &Directory, now: Timestamp) -> Result<()> {
+        let recent = |last: Timestamp| last <= now && now < last.after(PERIOD);
+        if self.last.is_some_and(recent) {
+            return Ok(());
+        }
+        let Some(_lock) = root.try_lock()? else {
+            return Ok(());
+        };
+        self.last = Some(now);
+        let Some(retention) = self.retention else {
+            return recover::recover(root);
+        };
+        // Deleting comes first, since recovering needs room.
+        let expired = retention.apply(root, now);
+        loop {
+            let recovered = recover::recover(root);
+            if !(recovered.as_ref().is_err_and(Error::is_full)
+                && (expire_raw(root, reserve(root), now)? || self.discard_orphan(root)?))
+            {
+                return expired.and(recovered);
+            }
+        }
+    }
+
+    fn discard_orphan(&mut self, root: &Directory) -> Result<bool> {
+        let mut orphans = recover::raw_orphans(root)?;
+        orphans.lost = std::mem::take(&mut self.lost);
+        let discarded = orphans.discard_raw();
+        self.lost = orphans.lost;
+        discarded
+    }
+
+    /// Deletes the oldest finished raw files if the disk `is_full` or nearly so. It returns true
+    /// if the disk is full and there are none left, so that only open segments can give room.
+    pub fn make_room(&self, root: &Directory, is_full: bool, now: Timestamp) -> Result<bool> {
+        if self.retention.is_none() {
+            return Ok(false);
+        }
+        let wanted = match root.space() {
+            // A quota does not show in the free space.
+            Some(space) if !is_full => reserve(root).saturating_sub(space.free),
+            None if !is_full => 0,
+            _ => reserve(root),
+        };
+        if wanted == 0 {
+            return Ok(false);
+        }
+        let Some(_lock) = root.try_lock()? else {
+            return Ok(false);
+        };
+        Ok(!expire_raw(root, wanted, now)? && is_full)
+    }
+}
+
+fn reserve(root: &Directory) -> u64 {
+    root.space()
+        .map_or(RESERVE_BYTES, |space| RESERVE_BYTES.min(space.total / 2))
+}
