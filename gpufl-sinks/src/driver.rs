@@ -86,12 +86,23 @@ impl Driver {
                     self.progress.cursor.counters.failures += 1;
                     self.progress.publish();
                     self.last_full_listing = None;
-                    let stalled = self.progress.last_advance.elapsed();
-                    if is_last
-                        && (verdict == Verdict::Blocked
-                            || self.mode.patience.is_some_and(|limit| stalled >= limit))
-                    {
+                    if is_last && verdict == Verdict::Blocked {
                         return;
+                    }
+                    let wait = match verdict {
+                        Verdict::Passing(wait) | Verdict::Unexplained(wait) => wait,
+                        _ => Duration::ZERO,
+                    };
+                    let limit = self.mode.patience.unwrap_or(Duration::MAX);
+                    let left = limit.saturating_sub(self.progress.last_advance.elapsed());
+                    if wait >= left {
+                        let why = match left.is_zero() {
+                            true => "it has taken nothing for",
+                            false => "it asks for a wait that would pass",
+                        };
+                        let error = format!("{message}; {why} the {limit:?} of --retry-for");
+                        let status = &self.progress.status;
+                        return status.send_modify(|status| status.error = Some(error));
                     }
                     if before.is_none() {
                         tracing::warn!("{kind}: {message}; trying again");
@@ -105,14 +116,7 @@ impl Driver {
                         MAX_BACKOFF
                     }));
                     backoff = MAX_BACKOFF.min(2 * backoff);
-                    (
-                        if let Verdict::Passing(wait) = verdict {
-                            wait
-                        } else {
-                            Duration::ZERO
-                        },
-                        pause,
-                    )
+                    (wait, pause.min(left - wait))
                 }
                 _ if is_last => return,
                 _ => {
@@ -176,6 +180,10 @@ impl Driver {
     }
 
     async fn pass(&mut self, is_last: bool) -> Result<(), Failure> {
+        // The cursor in memory outlives a store that is emptied.
+        if self.progress.file.take_if(|file| file.is_gone()).is_some() {
+            (self.loaded, self.last_full_listing) = (false, None);
+        }
         if !self.loaded {
             self.load()?;
         }

@@ -11,6 +11,8 @@ use crate::failure::{Failure, Verdict};
 use crate::net::Endpoint;
 
 const DROP_LOG_PERIOD: Duration = Duration::from_secs(60);
+/// How long one request may fail without a reason, before its data is taken to be the reason.
+const UNEXPLAINED_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The cursor, where it is kept, and who watches it.
 pub(crate) struct Progress {
@@ -23,6 +25,8 @@ pub(crate) struct Progress {
     pub status: watch::Sender<SinkStatus>,
     pub last_advance: Instant,
     last_drop_log: Option<Instant>,
+    /// Since when every answer has been [`Verdict::Unexplained`].
+    unexplained_since: Option<Instant>,
 }
 
 impl Progress {
@@ -35,6 +39,7 @@ impl Progress {
             status,
             last_advance: Instant::now(),
             last_drop_log: None,
+            unexplained_since: None,
         }
     }
 
@@ -55,11 +60,20 @@ impl Progress {
         rows: u64,
         advance: impl FnOnce(&mut Cursor),
     ) -> Result<(), Failure> {
+        let unexplained_since = self.unexplained_since.take();
         let counters = &mut self.cursor.counters;
         match outcome.as_ref().map_err(|failure| failure.verdict) {
             Ok(()) => counters.sent_rows += rows,
             Err(Verdict::TooOld) => counters.too_old_rows += rows,
             Err(Verdict::Refused | Verdict::TooLarge) => counters.refused_rows += rows,
+            Err(Verdict::Unexplained(_)) => {
+                let since = unexplained_since.unwrap_or_else(Instant::now);
+                if since.elapsed() < UNEXPLAINED_TIMEOUT {
+                    self.unexplained_since = Some(since);
+                    return outcome;
+                }
+                counters.refused_rows += rows;
+            }
             Err(Verdict::Passing(_) | Verdict::Blocked) => return outcome,
         }
         if let Err(failure) = outcome
@@ -103,5 +117,36 @@ impl Progress {
                 failures: now.failures - base.failures,
             }
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{SinkConfig, SinkKind};
+
+    #[test]
+    fn a_request_that_keeps_failing_without_a_reason_is_counted_and_passed() {
+        let config = serde_json::json!({ "url": "http://127.0.0.1:1" });
+        let config: SinkConfig = serde_json::from_value(config).unwrap();
+        let endpoint = Endpoint::new(SinkKind::Pyroscope, &config).unwrap();
+        let mut progress = Progress::new(watch::Sender::new(SinkStatus {
+            sink: endpoint.kind,
+            counters: Counters::default(),
+            error: None,
+            finished: false,
+        }));
+        let fail = |progress: &mut Progress| {
+            let failure = Failure {
+                verdict: Verdict::Unexplained(Duration::ZERO),
+                message: "HTTP 500".into(),
+            };
+            let settled = progress.settle(&endpoint, Err(failure), 7, |_| ());
+            (settled.is_ok(), progress.cursor.counters.refused_rows)
+        };
+        assert_eq!(fail(&mut progress), (false, 0));
+        *progress.unexplained_since.as_mut().unwrap() -= UNEXPLAINED_TIMEOUT;
+        assert_eq!(fail(&mut progress), (true, 7));
+        assert_eq!(fail(&mut progress), (false, 7), "the next starts afresh");
     }
 }

@@ -45,6 +45,7 @@ def put(address):
 
     for file in files():
         rows = pq.ParquetFile(file).read()
+        rows = rows.append_column("added", pa.array([f"row {n}" for n in range(rows.num_rows)]))
         place = ["gpufl.v1", *file.with_suffix("").parts]
         send(rows.slice(0, 1), *place, "0", "more")
         assert int(send(rows, *place, "0", "end").to_pybytes()) == rows.num_rows
@@ -57,6 +58,13 @@ def put(address):
         except pa.ArrowException:
             continue
         sys.exit(f"accepted {path}")
+
+
+def check_added():
+    """Prints how many files have the column that `put` adds, which must be all."""
+    columns = [pq.ParquetFile(file).read()["added"].to_pylist() for file in files()]
+    assert all(column == [f"row {n}" for n in range(len(column))] for column in columns)
+    print(len(columns))
 
 
 def bucket(address):
@@ -96,5 +104,11 @@ def check_bucket(docs, address):
         print(*sorted(tables))
 
 
-COMMANDS = {"serve": serve, "put": put, "make-bucket": make_bucket, "check-bucket": check_bucket}
+COMMANDS = {
+    "serve": serve,
+    "put": put,
+    "check-added": check_added,
+    "make-bucket": make_bucket,
+    "check-bucket": check_bucket,
+}
 COMMANDS[sys.argv[1]](*sys.argv[2:])

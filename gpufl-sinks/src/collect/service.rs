@@ -56,7 +56,8 @@ fn only_do_put<T>() -> Answer<T> {
     Err(Status::unimplemented("gpufl collect takes only DoPut"))
 }
 
-/// Other clients may send plain strings, or name the parts of a list differently.
+/// Other clients may send plain strings, or name the parts of a list differently. A column that
+/// we do not know stays as it is.
 fn with_our_types(
     batch: &RecordBatch,
     table: Table,
@@ -68,13 +69,11 @@ fn with_our_types(
             ..Default::default()
         },
     );
-    let columns = schema.fields().iter().filter_map(|field| {
-        let cast = arrow_cast::cast_with_options(
-            batch.column_by_name(field.name())?,
-            field.data_type(),
-            &options,
-        );
-        Some(cast.map(|column| (field.name(), column)))
+    let sent = batch.schema_ref().fields().iter().zip(batch.columns());
+    let columns = sent.map(|(field, column)| {
+        let ours = schema.field_with_name(field.name()).unwrap_or(field);
+        arrow_cast::cast_with_options(column, ours.data_type(), &options)
+            .map(|column| (field.name(), column))
     });
     RecordBatch::try_from_iter(columns.collect::<Result<Vec<_>, _>>()?)
 }

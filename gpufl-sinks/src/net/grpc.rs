@@ -60,7 +60,7 @@ impl Grpc {
                     *gzip = false;
                     return Failure::passing("the server takes no gzip, so it is now off");
                 }
-                Failure::from_grpc(&status)
+                Failure::from_grpc(endpoint.kind, &status)
             })
         });
         let answer = answer.await?;

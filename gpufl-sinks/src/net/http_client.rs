@@ -89,6 +89,7 @@ impl Http {
                 )),
                 status if status.is_success() => Ok(body),
                 status => Err(Failure::from_http(
+                    endpoint.kind,
                     status,
                     response.headers(),
                     &String::from_utf8_lossy(&body),

@@ -54,7 +54,7 @@ fn a_server_that_is_slow_failing_and_limiting_gets_everything() {
         let mock = Mock::start(|n, _| match n {
             1 => Reply::Hang,
             3 => Reply::Fail(503, Code::Unavailable, "starting".into()),
-            5 => Reply::Limit,
+            5 => Reply::Limit(1),
             _ => Reply::Accept,
         });
         let flags = format!(
@@ -160,6 +160,38 @@ fn bad_data_is_counted_but_bad_credentials_lose_nothing() {
 }
 
 #[test]
+fn push_does_not_wait_past_its_limit_for_a_server_that_asks_it_to() {
+    for_each_protocol(|protocol| {
+        let (store, mock) = (finished(1, 3), Mock::start(|_, _| Reply::Limit(86_400)));
+        let push = format!("push . {} --retry-for 10m", mock.flags(protocol));
+        let push = Process::spawn(&mut gpufl(store.path(), &push));
+        wait_until(|| push.output().contains("error: not everything was sent"));
+        let why = "slow down; it asks for a wait that would pass the 600s of --retry-for";
+        assert!(push.output().contains(why), "{}", push.output());
+        assert_eq!(mock.requests().len(), 1);
+    });
+}
+
+#[test]
+fn an_error_that_forbids_a_retry_is_counted_and_passed() {
+    for protocol in PROTOCOLS
+        .into_iter()
+        .filter(|(sink, _)| *sink != "pyroscope")
+    {
+        let store = finished(1, 3);
+        let mock = Mock::start(|_, request| match request.labels["__name__"].as_str() {
+            "cpu_time" => Reply::Fail(500, Code::Unknown, "never that".into()),
+            _ => Reply::Accept,
+        });
+        let push = format!("push . {}", mock.flags(protocol));
+        let stderr = expect(false, &mut gpufl(store.path(), &push));
+        for words in ["20 rows sent, 2 refused rows\n", "never that"] {
+            assert!(stderr.contains(words), "{protocol:?}: {words}");
+        }
+    }
+}
+
+#[test]
 fn a_dead_sink_holds_up_neither_another_nor_the_end() {
     let (store, dead, live) = (
         finished(1, 3),
@@ -221,6 +253,30 @@ fn what_expires_during_an_outage_is_counted() {
         start(store.path(), &flags).finish(LONG)[0].is_complete(),
         "it is counted once"
     );
+}
+
+#[test]
+fn a_store_that_is_emptied_gets_its_cursor_back() {
+    let (store, mock) = (scratch(), Mock::start(|_, _| Reply::Accept));
+    let flags = format!(
+        "{} --sink-option parca.interval=1h",
+        mock.flags(PROTOCOLS[0])
+    );
+    let mut job = Job::start(store.path(), WriterOptions::default());
+    job.step(3);
+    let sinks = start(store.path(), &flags);
+    wait_until(|| mock.totals() == expected(store.path()));
+    // A rename, since the sink may still be saving its cursor.
+    let bin = scratch();
+    for entry in std::fs::read_dir(&store).unwrap().map(Result::unwrap) {
+        std::fs::rename(entry.path(), bin.path().join(entry.file_name())).unwrap();
+    }
+    job.step(3);
+    job.finish();
+    assert!(sinks.finish(LONG)[0].finished);
+    let sent = mock.requests().len();
+    assert!(start(store.path(), &flags).finish(LONG)[0].is_complete());
+    assert_eq!(mock.requests().len(), sent, "a restart repeats nothing");
 }
 
 #[test]

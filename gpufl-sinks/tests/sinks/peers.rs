@@ -170,6 +170,8 @@ fn pyarrows_flight_client_fills_our_collector() {
         );
     }
     assert_eq!(std::fs::read_dir(&fleet).unwrap().count(), 1);
+    let mut check = python(&fleet.path().join("in"), &["check-added"]).unwrap();
+    assert_eq!(stdout(&mut check).trim(), "10");
 }
 
 #[test]

@@ -29,8 +29,8 @@ pub enum Reply {
     Accept,
     /// An HTTP status or a gRPC code, and a message.
     Fail(u16, Code, String),
-    /// Come back in a second.
-    Limit,
+    /// Come back in this many seconds.
+    Limit(u32),
     /// Never answer.
     Hang,
     /// Store the profile, and never answer.
@@ -170,7 +170,7 @@ async fn answer(
         }
         Reply::Accept => return Response::default(),
         Reply::Hang | Reply::AcceptAndHang => std::future::pending().await,
-        Reply::Limit => (429, Code::ResourceExhausted, "slow down".into()),
+        Reply::Limit(_) => (429, Code::ResourceExhausted, "slow down".into()),
         Reply::Fail(status, code, message) => (*status, *code, message.clone()),
     };
     let mut response = match is_grpc {
@@ -180,11 +180,11 @@ async fn answer(
             .body(message.into())
             .unwrap(),
     };
-    if let Reply::Limit = reply {
+    if let Reply::Limit(seconds) = reply {
         let (name, value) = if is_grpc {
-            ("grpc-retry-pushback-ms", 1000)
+            ("grpc-retry-pushback-ms", 1000 * seconds)
         } else {
-            ("retry-after", 1)
+            ("retry-after", seconds)
         };
         response.headers_mut().insert(name, value.into());
     }
