@@ -17,6 +17,9 @@ pub enum Error {
     /// The filters left nothing.
     #[error("{0}")]
     EmptySelection(String),
+    /// Too much of the input is missing for a verdict.
+    #[error("cannot test the threshold: {0}")]
+    Incomplete(String),
     /// The output file could not be made.
     #[error("cannot write {}: {cause}", path.display())]
     OutputFile {

@@ -108,6 +108,8 @@ impl Analysis {
             unattributed_ns: totals.unattributed_ns,
             estimated_ns: totals.estimated_ns,
             untimed_launches: totals.untimed_launches.events(),
+            lost_operations: self.missing.operations,
+            lost_share: self.missing.share(),
             estimated: time.estimated,
         }
     }

@@ -18,6 +18,7 @@ use gpufl_store::{ProcessId, ProfileType, StackId};
 use self::metrics::Metrics;
 use self::model::{FORMAT_VERSION, Report, Who};
 use crate::frames::{SourceLine, not_stored};
+use crate::gather::losses::Missing;
 use crate::gather::{Plan, Totals};
 use crate::inside::{self, InsideKernels};
 use crate::profile::Reading;
@@ -33,7 +34,7 @@ pub struct Analysis {
     pub group_by: Vec<String>,
     /// By device.
     pub metrics: HashMap<Name, Metrics>,
-    losses: BTreeMap<String, u64>,
+    missing: Missing,
     inside: InsideKernels,
     lines: HashMap<StackId, SourceLine>,
     no_line: SourceLine,
@@ -42,13 +43,14 @@ pub struct Analysis {
 impl Analysis {
     pub fn new(mut source: Source, group_by: &[String]) -> Result<Self, Error> {
         let reading = Reading::new(&mut source, Plan::everything(), group_by)?;
+        let missing = reading.gathered.missing(&mut source, &Plan::everything())?;
         let lines = reading
             .stacks
             .iter()
             .map(|(id, stack)| (*id, SourceLine::of(stack.frames())));
         Ok(Self {
             metrics: metrics::read(&source, reading.gathered.span)?,
-            losses: recording::losses(&source)?,
+            missing,
             inside: inside::read(&source)?,
             lines: lines.collect(),
             no_line: SourceLine::of(not_stored().frames()),
@@ -134,7 +136,7 @@ impl Analysis {
             ranks: self.ranks(),
             inside_kernels: self.inside.clone(),
             coverage: self.coverage(),
-            losses: self.losses.clone(),
+            losses: self.reading.gathered.losses.by_reason.clone(),
             totals,
             devices,
             kernels,

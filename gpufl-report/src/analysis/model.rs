@@ -59,6 +59,9 @@ pub struct Overall {
     pub unattributed_ns: u64,
     pub estimated_ns: u64,
     pub untimed_launches: u64,
+    /// GPU operations that were lost, and their share of all that the selected processes ran.
+    pub lost_operations: u64,
+    pub lost_share: f64,
     /// Whether kernels were thinned.
     pub estimated: bool,
 }

@@ -1,33 +1,15 @@
 //! The recording itself: who was in it, what was traced, and how far to trust it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use gpufl_store::{LossColumns, ProcessId, ProfileType, Table};
+use gpufl_store::{ProcessId, ProfileType};
 
 use super::model::{Coverage, Group, Overall, Process, Recording};
-use super::{Analysis, group_by, heaviest, ranked, sum_by, total};
-use crate::Error;
+use super::{Analysis, group_by, heaviest, ranked, sum_by};
 use crate::gather::Tally;
 use crate::math::intervals::Span;
-use crate::source::{Rows, Source};
 use crate::words::time::{readable, rfc3339};
 use crate::words::units::{counted, duration, percent, share};
-
-/// Counts by reason. A loss that belongs to no process may have hit any.
-pub fn losses(source: &Source) -> Result<BTreeMap<String, u64>, Error> {
-    let mut losses = BTreeMap::<String, u64>::new();
-    source.each_batch(Table::Losses, source.window, |batch| {
-        let mut rows = Rows::new(source, Table::Losses, batch);
-        let columns = LossColumns::new(batch);
-        for row in (0..batch.num_rows()).filter(|row| rows.selects(*row, source.window)) {
-            let sum = losses.entry(columns.reason.get(row).into()).or_default();
-            *sum = sum.saturating_add(columns.count.get(row));
-        }
-        Ok(())
-    })?;
-    losses.retain(|_, count| *count > 0);
-    Ok(losses)
-}
 
 impl Analysis {
     /// The processes that have selected events, or whose coverage says why they have none.
@@ -150,7 +132,7 @@ impl Analysis {
         let aggregated = self.totals().aggregated;
         if !aggregated.is_empty() {
             notes.push(format!(
-                "Raw events before {} have expired or were left out, so aggregates stand in for them. Counts and sums are whole. Busy time is estimated, and quantiles, launch configurations, the causes of idle time and findings cover only what has raw events.",
+                "Raw events before {} have expired, were left out or are damaged, so aggregates stand in for them. Counts and sums are whole. Busy time is estimated, and quantiles, launch configurations, the causes of idle time and findings cover only what has raw events.",
                 readable(aggregated.end)
             ));
         }
@@ -176,12 +158,15 @@ impl Analysis {
                 counted(overall.untimed_launches, "launch")
             ));
         }
-        if !self.losses.is_empty() {
-            let lost = counted(total(self.losses.values().copied()), "event");
-            notes.push(format!("{lost} went missing or came incomplete. Where GPU work was lost, its time shows as idle."));
+        if let Some(note) = self.missing.note() {
+            notes.push(note);
+        } else if !self.reading.gathered.losses.by_reason.is_empty() {
+            notes.push(
+                "Some events went missing or came incomplete. The losses give the reasons.".into(),
+            );
         }
         notes.extend(self.inside.notes());
-        notes.extend(self.source.skipped());
+        notes.extend(self.source.damage_notes());
         notes
     }
 }

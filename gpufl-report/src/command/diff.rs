@@ -11,9 +11,10 @@ use super::output::Output;
 use super::{Scope, check_profile, profile_types, warn};
 use crate::diff::outline::outline;
 use crate::diff::side::{Side, Step};
-use crate::diff::{Per, compare, flame};
+use crate::diff::{Comparison, Per, compare, flame};
 use crate::render::{markdown, text};
-use crate::words::units::change;
+use crate::source::Source;
+use crate::words::units::{change, percent};
 use crate::{Error, Match, Moment, Query, View};
 
 /// Errors exit with 1, and wrong options with 2.
@@ -43,7 +44,7 @@ pub struct Diff {
     a: PathBuf,
     /// The one to judge [default: A, under other filters]
     b: Option<PathBuf>,
-    /// What to divide by [default: step if one is named, else call]
+    /// What to divide by [default: step where steps are named or found, else total]
     #[arg(long, value_enum)]
     per: Option<Per>,
     /// Count a step for each NVTX range of this name
@@ -52,15 +53,16 @@ pub struct Diff {
     /// Count a step for each kernel that matches
     #[arg(long, value_name = "REGEX")]
     step_kernel: Option<Regex>,
-    /// Exit with status 3 if B is more than this many percent above A
+    /// Exit with status 3 if B is more than this many percent above A, and with 1 if they are too
+    /// incomplete to tell
     #[arg(long, value_name = "PERCENT", value_parser = percentage)]
     threshold: Option<f64>,
     /// What to compare
     #[arg(long = "type", value_name = "TYPE", value_parser = profile_types(), default_value = "gpu-time")]
     profile_type: ProfileType,
-    /// What to write
-    #[arg(long, value_enum, default_value = "text")]
-    format: Format,
+    /// What to write [default: by the name after -o, else text]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
     #[command(flatten)]
     output: Output,
     /// Rows in each table
@@ -111,16 +113,15 @@ fn percentage(text: &str) -> Result<f64, &'static str> {
 impl Diff {
     /// Writes the comparison. The status is 3 if it exceeds the threshold.
     pub fn run(self) -> Result<ExitCode, Error> {
-        let step = self
+        let mut step = self
             .step_range
             .clone()
             .map(Step::Range)
             .or(self.step_kernel.clone().map(Step::Kernel));
-        let per = self
-            .per
-            .unwrap_or(if step.is_some() { Per::Step } else { Per::Call });
-        if (per == Per::Step) != step.is_some() {
-            return Err(Error::Usage("--per step goes with --step-range NAME or --step-kernel REGEX, and no other --per does".into()));
+        if step.is_some() && self.per.is_some_and(|per| per != Per::Step) {
+            return Err(Error::Usage(
+                "--step-range and --step-kernel go with no --per but step".into(),
+            ));
         }
         let Sides {
             split,
@@ -140,12 +141,47 @@ impl Diff {
                 "there is nothing to compare with: name a second recording, or choose two parts of this one by --split TIME or by --a-match and --b-match".into(),
             ));
         }
-        let a = self.side(&self.a, own[0], step.as_ref())?;
-        let b = self.side(self.b.as_ref().unwrap_or(&self.a), own[1], step.as_ref())?;
+        let format = self.output.format(self.format)?.unwrap_or(Format::Text);
+        let (mut a_source, mut a) = self.side(&self.a, own[0])?;
+        let (mut b_source, mut b) = self.side(self.b.as_ref().unwrap_or(&self.a), own[1])?;
+        if step.is_none() && self.per.is_none_or(|per| per == Per::Step) {
+            let in_b = b.step_ranges(&mut b_source)?;
+            let mut in_a = a.step_ranges(&mut a_source)?.into_iter();
+            step = in_a.find(|name| in_b.contains(name)).map(Step::Range);
+        }
+        for (source, side) in [(&mut a_source, &mut a), (&mut b_source, &mut b)] {
+            if let Some(step) = &step {
+                side.count_steps(source, step)?;
+            }
+            let notes = source.damage_notes().into_iter().chain(side.missing.note());
+            warn(notes.map(|note| format!("{}: {note}", side.selection)));
+        }
 
-        let comparison = compare(&a, &b, per);
+        let [(a_since, a_until, _), (b_since, b_until, _)] = own;
+        let compare_per = |per| compare(&a, &b, per);
+        let comparison = match self.per {
+            _ if step.is_some() => compare_per(Per::Step),
+            Some(Per::Step) => {
+                return Err(Error::Usage(
+                    "found no steps: name them by --step-range NAME or --step-kernel REGEX".into(),
+                ));
+            }
+            Some(per) => compare_per(per),
+            // The totals of two stretches of time depend on where they were cut. More calls show per
+            // second, and slower ones per call.
+            None if (a_since, a_until) != (b_since, b_until) => {
+                let [second, call] = [Per::Second, Per::Call].map(compare_per);
+                if call.change > second.change {
+                    call
+                } else {
+                    second
+                }
+            }
+            None if a_match != b_match => compare_per(Per::Process),
+            None => compare_per(Per::Total),
+        };
         let document = outline(&comparison, self.top as usize);
-        match self.format {
+        match format {
             Format::Text => self
                 .output
                 .write_text(&text::render(&document, self.output.screen())),
@@ -156,24 +192,19 @@ impl Diff {
                     "A: {}. B: {}. Widths are B's. Red grew, and blue shrank.",
                     a.selection, b.selection
                 );
-                let folded = flame::folded([&a, &b], per, &self.scope.group_by);
+                let folded = flame::folded([&a, &b], comparison.per, &self.scope.group_by);
                 Ok(folded.write_svg(&document.title, &subtitle, comparison.unit, out)?)
             }),
         }?;
-        // The margin keeps rounding from failing two sides that are the same.
-        match self
-            .threshold
-            .filter(|percent| comparison.change > percent / 100.0 + 1e-9)
-        {
-            Some(percent) => {
-                warn([format!(
-                    "{} per {} exceeds the threshold of {percent}%",
-                    change(comparison.change),
-                    per.name()
-                )]);
-                Ok(THRESHOLD_EXCEEDED.into())
-            }
-            None => Ok(ExitCode::SUCCESS),
+        let Some(limit) = self.threshold else {
+            return Ok(ExitCode::SUCCESS);
+        };
+        match [a_source, b_source].into_iter().find(Source::is_damaged) {
+            Some(source) => Err(Error::Incomplete(format!(
+                "{} has missing or damaged files",
+                source.title
+            ))),
+            None => judge(&comparison, limit),
         }
     }
 
@@ -181,8 +212,7 @@ impl Diff {
         &self,
         dir: &PathBuf,
         (since, until, matches): (Option<Moment>, Option<Moment>, &Vec<Match>),
-        step: Option<&Step>,
-    ) -> Result<Side, Error> {
+    ) -> Result<(Source, Side), Error> {
         let mut scope = self.scope.clone();
         scope.selection.since = since.or(scope.selection.since);
         scope.selection.until = until.or(scope.selection.until);
@@ -194,8 +224,35 @@ impl Diff {
             group_by: scope.group_by,
             ..Query::new(self.profile_type)
         };
-        let side = Side::read(&mut source, &query, step)?;
-        warn(source.skipped());
-        Ok(side)
+        let side = Side::read(&mut source, &query)?;
+        Ok((source, side))
     }
+}
+
+/// The status for a threshold of `limit` percent.
+fn judge(comparison: &Comparison, limit: f64) -> Result<ExitCode, Error> {
+    let Comparison { a, b, per, .. } = *comparison;
+    let too_much_lost = |side: &Side| {
+        let share = percent(side.lost_share);
+        Error::Incomplete(format!(
+            "{} lost {share} of its GPU operations",
+            side.selection
+        ))
+    };
+    if let Some(side) = [a, b].into_iter().find(|side| side.lost_share > 0.5) {
+        return Err(too_much_lost(side));
+    }
+    // The margin keeps rounding from failing two sides that are the same.
+    let exceeds = |change: f64| change > limit / 100.0 + 1e-9;
+    if exceeds(comparison.change) {
+        let (change, per) = (change(comparison.change), per.phrase());
+        warn([format!("{change} {per} exceeds the threshold of {limit}%")]);
+        return Ok(THRESHOLD_EXCEEDED.into());
+    }
+    // What B lost makes it look cheaper, except per call.
+    let with_lost_work = (1.0 + comparison.change) * (1.0 - a.lost_share) / (1.0 - b.lost_share);
+    if per != Per::Call && exceeds(with_lost_work - 1.0) {
+        return Err(too_much_lost(b));
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -44,9 +44,9 @@ pub struct Export {
     /// Recordings or stores, read as one
     #[arg(required = true, value_name = "DIR")]
     dirs: Vec<PathBuf>,
-    /// What to write
-    #[arg(long, value_enum)]
-    format: Format,
+    /// What to write [default: by the name after -o]
+    #[arg(long, value_enum, required_unless_present = "output")]
+    format: Option<Format>,
     #[command(flatten)]
     output: Output,
     /// What a profile measures [default: gpu-time]
@@ -78,17 +78,20 @@ fn some_events(source: &Source, written: u64) -> Result<(), Error> {
 impl Export {
     /// Writes the export.
     pub fn run(self) -> Result<ExitCode, Error> {
-        if self.profile_type.is_some() && matches!(self.format, Format::Perfetto | Format::Ndjson) {
+        let format = self.output.format(self.format)?.ok_or_else(|| {
+            Error::Usage("the file's name stands for no format: add --format".into())
+        })?;
+        if self.profile_type.is_some() && matches!(format, Format::Perfetto | Format::Ndjson) {
             return Err(Error::Usage(
                 "perfetto and ndjson hold every kind of event: leave out --type".into(),
             ));
         }
-        if !self.tables.is_empty() && self.format != Format::Ndjson {
+        if !self.tables.is_empty() && format != Format::Ndjson {
             return Err(Error::Usage("--table goes with --format ndjson".into()));
         }
         let mut source = self.scope.open(&self.dirs)?;
         let group_by = &self.scope.group_by;
-        match self.format {
+        match format {
             Format::Folded => {
                 let folded = Folded::of(&self.profile(&mut source)?, group_by, Naming::Full);
                 self.output.write(|out| Ok(folded.write_text(out)?))
@@ -124,7 +127,7 @@ impl Export {
                 )
             }),
         }?;
-        warn(source.skipped());
+        warn(source.damage_notes());
         Ok(ExitCode::SUCCESS)
     }
 

@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
+use clap::ValueEnum;
 use serde::Serialize;
 use terminal_size::{Width, terminal_size_of};
 
@@ -14,6 +15,23 @@ use crate::render::text::Screen;
 
 const COLUMNS_WITHOUT_TERMINAL: usize = 120;
 const LEAST_COLUMNS: usize = 40;
+/// The ends of file names, and the formats that they stand for.
+const SUFFIXES: [(&str, &str); 14] = [
+    (".html", "html"),
+    (".htm", "html"),
+    (".md", "markdown"),
+    (".markdown", "markdown"),
+    (".json", "json"),
+    (".svg", "flamegraph"),
+    (".folded", "folded"),
+    (".pb.gz", "pprof"),
+    (".pprof", "pprof"),
+    (".pprof.gz", "pprof"),
+    (".pftrace", "perfetto"),
+    (".perfetto-trace", "perfetto"),
+    (".ndjson", "ndjson"),
+    (".jsonl", "ndjson"),
+];
 
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
@@ -49,6 +67,23 @@ impl Output {
 
     pub fn screen(&self) -> Screen {
         screen_of(self.output.is_none().then(io::stdout))
+    }
+
+    /// The format that was `asked` for, or else the one that the file's name stands for.
+    pub fn format<F: ValueEnum>(&self, asked: Option<F>) -> Result<Option<F>, Error> {
+        let Some(path) = self.output.as_ref().filter(|_| asked.is_none()) else {
+            return Ok(asked);
+        };
+        let name = path.to_string_lossy().to_lowercase();
+        let known = SUFFIXES.iter().find(|(suffix, _)| name.ends_with(suffix));
+        let parse = |(suffix, format): &(&str, &str)| {
+            F::from_str(format, false).map_err(|_| {
+                Error::Usage(format!(
+                    "{suffix} stands for {format}, which this command does not write: choose another name, or add --format"
+                ))
+            })
+        };
+        known.map(parse).transpose()
     }
 
     /// Refuses to send a binary `format` to a terminal.

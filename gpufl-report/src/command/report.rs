@@ -16,7 +16,7 @@ use crate::{Error, View};
 const EXAMPLES: &str = "\
 Examples:
   gpufl report run1
-  gpufl report run1 --format html -o report.html
+  gpufl report run1 -o report.html
   gpufl report run1 --since +30s --range forward
   gpufl report /var/lib/gpufl --since 10m --group-by rank";
 
@@ -35,9 +35,9 @@ pub struct Report {
     /// Recordings or stores, read as one
     #[arg(required = true, value_name = "DIR")]
     dirs: Vec<PathBuf>,
-    /// What to write. The HTML is one file that needs no network
-    #[arg(long, value_enum, default_value = "text")]
-    format: Format,
+    /// What to write. The HTML is one file that needs no network [default: by the name after -o, else text]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
     #[command(flatten)]
     output: Output,
     /// Rows in each table, and stacks in JSON [default: 10, or 100 in HTML and JSON]
@@ -53,9 +53,10 @@ pub struct Report {
 impl Report {
     /// Writes the report.
     pub fn run(self) -> Result<ExitCode, Error> {
+        let format = self.output.format(self.format)?.unwrap_or(Format::Text);
         let analysis = Analysis::new(self.scope.open(&self.dirs)?, &self.scope.group_by)?;
         let source = &analysis.source;
-        let roomy = matches!(self.format, Format::Html | Format::Json);
+        let roomy = matches!(format, Format::Html | Format::Json);
         let rows = self.top.unwrap_or(if roomy { 100 } else { 10 }) as usize;
         let report = analysis.report(self.frames, rows);
         // An empty report is the answer where its coverage says why nothing was traced.
@@ -65,7 +66,7 @@ impl Report {
         }
 
         let mut document = outline(&report, &source.title, rows);
-        if self.format != Format::Html {
+        if format != Format::Html {
             let blocks = vec![Block::Facts(headlines(&report))];
             document.sections.insert(
                 1,
@@ -75,7 +76,7 @@ impl Report {
                 },
             );
         }
-        match self.format {
+        match format {
             Format::Text => self
                 .output
                 .write_text(&text::render(&document, self.output.screen())),

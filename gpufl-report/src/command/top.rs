@@ -10,6 +10,7 @@ use gpufl_store::Timestamp;
 use super::Scope;
 use super::output::Output;
 use crate::analysis::Analysis;
+use crate::math::intervals::Span;
 use crate::render::text;
 use crate::source::Source;
 use crate::top::{Snapshot, show};
@@ -73,12 +74,15 @@ impl Top {
     fn snapshot(&self) -> Result<Snapshot, Error> {
         let selection = &self.scope.selection;
         // Labels are not checked, since the process that has one may be yet to start.
-        let mut source = Source::open(&self.dirs, selection)?;
+        let mut source = Source::open_narrowed(&self.dirs, selection, |window| {
+            if selection.since.is_some() {
+                return window;
+            }
+            let end = Timestamp(window.end).min(Timestamp::now().before(LAG));
+            Span::new(end.before(self.window).0, end.0)
+        })?;
         let mut title = format!("gpufl top {}", source.describe());
         if selection.since.is_none() {
-            let end = Timestamp(source.window.end).min(Timestamp::now().before(LAG));
-            source.window.end = end.0;
-            source.window.start = end.before(self.window).0;
             source.selection.since = Some(Moment::At(source.window.start));
             title += &format!(": the last {}", duration(self.window.as_nanos() as f64));
         }

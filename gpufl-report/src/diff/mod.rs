@@ -25,14 +25,21 @@ pub enum Per {
     Second,
     /// Each time that a range or kernel occurs
     Step,
+    /// Each process that has selected work
+    Process,
+    /// Nothing: the sums as they are
+    Total,
 }
 
 impl Per {
-    pub fn name(self) -> &'static str {
+    /// What follows a figure, as in "+5.0% per step".
+    pub fn phrase(self) -> &'static str {
         match self {
-            Self::Call => "call",
-            Self::Second => "second",
-            Self::Step => "step",
+            Self::Call => "per call",
+            Self::Second => "per second",
+            Self::Step => "per step",
+            Self::Process => "per process",
+            Self::Total => "in total",
         }
     }
 }
@@ -68,7 +75,7 @@ pub struct Measure {
 pub struct Row {
     pub name: Arc<str>,
     pub labels: Labels,
-    /// Per call, second or step. A side that does not have it is null.
+    /// Divided as the comparison's `per` says. A side that does not have it is null.
     pub a: Option<f64>,
     pub b: Option<f64>,
     pub change: Option<f64>,
@@ -203,7 +210,9 @@ pub fn compare<'a>(a: &'a Side, b: &'a Side, per: Per) -> Comparison<'a> {
     if per == Per::Step {
         let periods = a.step_period_ns.zip(b.step_period_ns);
         measures.extend(periods.map(|(a, b)| measure("elapsed", Per::Step, a, b)));
-        measures.push(of_profile(Per::Step));
+    }
+    if !matches!(per, Per::Call | Per::Second) {
+        measures.push(of_profile(per));
     }
     measures.extend([of_profile(Per::Call), of_profile(Per::Second)]);
     let tested = measures.iter().filter(|measure| measure.per == per);

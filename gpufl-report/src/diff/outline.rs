@@ -26,9 +26,9 @@ pub fn outline(comparison: &Comparison, rows: usize) -> Document {
     } = *comparison;
     let mut document = Document {
         title: format!(
-            "B against A: {} per {}",
+            "B against A: {} {}",
             change(comparison.change),
-            per.name()
+            per.phrase()
         ),
         subtitle: format!(
             "Profile type {profile_type}. Impact is a row's part of its overall change."
@@ -60,7 +60,7 @@ pub fn outline(comparison: &Comparison, rows: usize) -> Document {
             _ => unit,
         });
         [
-            Cell::text(format!("{} per {}", measure.of, measure.per.name())),
+            Cell::text(format!("{} {}", measure.of, measure.per.phrase())),
             Cell::number(measure.a, format),
             Cell::number(measure.b, format),
             Cell::number(measure.change, change),
@@ -110,13 +110,13 @@ pub fn outline(comparison: &Comparison, rows: usize) -> Document {
             ]
         }))
     };
-    let per = per.name();
+    let per = per.phrase();
     document.section(
-        &format!("By kernel, per {per}"),
+        &format!("By kernel, {per}"),
         [table("Kernel", &comparison.kernels, operation_cell)],
     );
     document.section(
-        &format!("By function, per {per}"),
+        &format!("By function, {per}"),
         [table("Function", &comparison.functions, |name| {
             Cell::text(name)
         })],

@@ -1,6 +1,6 @@
 //! One side of a comparison: its profile, and how much work that stands for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpufl_store::{ProcessId, ProfileType, Table, range_path};
 use regex::Regex;
@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::Per;
 use crate::analysis::{sum_by, total};
+use crate::gather::losses::Missing;
 use crate::gather::{Plan, Tally, gather};
 use crate::math::intervals::Span;
 use crate::profile::Reading;
@@ -15,6 +16,9 @@ use crate::selection::is_called;
 use crate::source::Source;
 use crate::words::time::readable;
 use crate::{Error, Profile, Query};
+
+/// The names of NVTX ranges that are taken for steps where none is named, best first.
+const STEP_RANGES: [&str; 5] = ["train_step", "training_step", "iteration", "step", "iter"];
 
 /// What occurs once in each step.
 #[derive(Clone, Debug)]
@@ -32,6 +36,14 @@ pub struct Side {
     /// Summed over its processes, so that one rank compares with many.
     pub seconds: f64,
     pub steps: Option<u64>,
+    pub processes: usize,
+    /// The share of its GPU operations that were lost.
+    pub lost_share: f64,
+    #[serde(skip)]
+    pub missing: Missing,
+    /// Up to when aggregates stand in for its raw events.
+    #[serde(skip)]
+    aggregated: Span,
     #[serde(skip)]
     pub step_period_ns: Option<f64>,
     #[serde(skip)]
@@ -39,37 +51,56 @@ pub struct Side {
 }
 
 impl Side {
-    pub fn read(source: &mut Source, query: &Query, step: Option<&Step>) -> Result<Self, Error> {
+    pub fn read(source: &mut Source, query: &Query) -> Result<Self, Error> {
         let kind = query.profile_type;
-        let reading = Reading::new(source, Plan::for_profile(kind), &query.group_by)?;
+        let plan = Plan::for_profile(kind);
+        let reading = Reading::new(source, plan.clone(), &query.group_by)?;
         let profile = reading.profile(source, kind, query.frames, &query.group_by);
         if profile.samples.is_empty() {
             return Err(source.nothing_selected(kind.name()));
         }
-        let mut side = Self {
+        let missing = reading.gathered.missing(source, &plan)?;
+        let totals = &reading.gathered.totals;
+        let processes = BTreeSet::from_iter(totals.profile(kind).map(|(origin, _)| origin.process));
+        Ok(Self {
             selection: source.describe(),
             total: total(profile.samples.iter().map(|sample| sample.value)),
             calls: total(profile.samples.iter().map(|sample| sample.count)),
             seconds: active_ns(&reading).max(1) as f64 / 1e9,
             steps: None,
+            processes: processes.len(),
+            lost_share: missing.share(),
+            missing,
+            aggregated: totals.aggregated,
             step_period_ns: None,
             profile,
-        };
-        if let Some(step) = step {
-            let aggregated = reading.gathered.totals.aggregated;
-            if matches!(step, Step::Range(_)) && !aggregated.is_empty() {
-                return Err(Error::Usage(format!(
-                    "the ranges before {} have expired or were left out: count steps by --step-kernel, or add --since",
-                    readable(aggregated.end)
-                )));
-            }
-            side.count_steps(source, step)?;
+        })
+    }
+
+    /// Those of [`STEP_RANGES`] that occur more than once, as they are spelled here.
+    pub fn step_ranges(&self, source: &mut Source) -> Result<Vec<String>, Error> {
+        if !self.aggregated.is_empty() {
+            return Ok(Vec::new());
         }
-        Ok(side)
+        let range = source.selection.range.take();
+        let gathered = gather(source, &Plan::of(Table::Ranges));
+        source.selection.range = range;
+        let ranges = gathered?.totals.ranges.into_iter();
+        let repeated = ranges.filter(|(_, tally)| tally.events() > 1);
+        let names = BTreeSet::from_iter(repeated.map(|((_, name, _), _)| source.names.text(name)));
+        let spelled = |step| names.iter().find(|name| name.eq_ignore_ascii_case(step));
+        let found = STEP_RANGES.into_iter().filter_map(spelled);
+        Ok(found.map(|name| name.to_string()).collect())
     }
 
     /// Steps are counted whatever --kernel and --range select.
-    fn count_steps(&mut self, source: &mut Source, step: &Step) -> Result<(), Error> {
+    pub fn count_steps(&mut self, source: &mut Source, step: &Step) -> Result<(), Error> {
+        if matches!(step, Step::Range(_)) && !self.aggregated.is_empty() {
+            return Err(Error::Usage(format!(
+                "the ranges before {} have expired, were left out or are damaged: count steps by --step-kernel, or add --since",
+                readable(self.aggregated.end)
+            )));
+        }
         let selection = source.selection.clone();
         source.selection.range = None;
         let (plan, pattern, what) = match step {
@@ -122,6 +153,8 @@ impl Side {
             Per::Call => self.calls.max(1) as f64,
             Per::Second => self.seconds,
             Per::Step => self.steps.unwrap_or(1) as f64,
+            Per::Process => self.processes as f64,
+            Per::Total => 1.0,
         }
     }
 }

@@ -13,6 +13,8 @@ use crate::source::Source;
 pub const TRACED: &str = "traced";
 /// A window in which it is recorded, within a longer stretch that says `sampled`.
 pub const WINDOW: &str = "window";
+/// The state of a process that is traced only in windows.
+pub const SAMPLED: &str = "sampled";
 
 #[derive(Debug, Default)]
 pub struct Coverage {
@@ -25,10 +27,18 @@ pub struct Coverage {
 #[derive(Debug, Default)]
 pub struct Covered {
     pub traced: Spans,
+    /// When some of its GPU work was lost. A gap that touches this time may not have been idle.
+    pub lossy: Spans,
     /// From its first row to its last, in any state.
     pub span: Span,
     /// Nanoseconds by state and detail.
     pub states: BTreeMap<(String, Option<String>), u64>,
+}
+
+impl Covered {
+    pub fn was_traced(&self) -> bool {
+        self.traced.touches(Span::ALL)
+    }
 }
 
 impl Coverage {
@@ -43,18 +53,23 @@ impl Coverage {
                 if span.is_empty() && !source.window.contains(whole.start) {
                     continue;
                 }
-                let covered = coverage
-                    .processes
-                    .entry(columns.process_id.get(row))
-                    .or_default();
-                let state = columns.state.get(row);
-                if state == TRACED || state == WINDOW {
-                    covered.traced.insert(span);
+                let (process, state) = (columns.process_id.get(row), columns.state.get(row));
+                let recording = source.names.intern(columns.recording_id.get(row));
+                for span in source.overlaps.own_parts(process, recording, span) {
+                    let covered = coverage.processes.entry(process).or_default();
+                    if state == TRACED || state == WINDOW {
+                        covered.traced.insert(span);
+                    }
+                    if let Some(&since) = source.unreliable_since.get(&recording) {
+                        covered
+                            .lossy
+                            .insert(span.within(Span::new(since, i64::MAX)));
+                    }
+                    covered.span = covered.span.hull(span);
+                    let key = (state.into(), columns.detail.get(row).map(String::from));
+                    let ns = covered.states.entry(key).or_default();
+                    *ns = ns.saturating_add(span.ns());
                 }
-                covered.span = covered.span.hull(span);
-                let key = (state.into(), columns.detail.get(row).map(String::from));
-                let ns = covered.states.entry(key).or_default();
-                *ns = ns.saturating_add(span.ns());
             }
             Ok(())
         })?;

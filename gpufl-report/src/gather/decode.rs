@@ -4,11 +4,12 @@ use foldhash::HashMap;
 use gpufl_store::{Attribution, Part, ProfileType, RecordBatch, Table, Timestamp};
 
 use super::Plan;
+use super::audit::Interval;
 use super::key::{Detail, Details, Key, SHAPE_COLUMNS};
 use crate::Error;
 use crate::math::intervals::Span;
 use crate::math::sketch::Sketch;
-use crate::source::{Memo, Name, Rows, Source, column};
+use crate::source::{INTERVAL_NS, Memo, Name, Rows, Source, column};
 use crate::timeline::Event;
 
 /// Each stream's rows come in order or nearly so. Spread over this many runs, they need little sorting.
@@ -36,6 +37,8 @@ pub struct Decoded {
     pub entries: Vec<(Key, Sums)>,
     /// Each is in order of start. Their sites are indices into `entries`.
     pub runs: Vec<Vec<Event>>,
+    /// The weights of all rows, selected or not. An interval may come more than once.
+    pub counts: Vec<(Interval, f64)>,
 }
 
 /// A file that is partly read.
@@ -49,10 +52,13 @@ struct Decoder {
 }
 
 /// The columns that `decode` reads, of which `table` has some.
-pub fn columns(table: Table, plan: &Plan) -> Vec<&'static str> {
+pub fn columns(source: &Source, table: Table, plan: &Plan) -> Vec<&'static str> {
     let mut names = Vec::from(Rows::COLUMNS);
     names.extend(["weight", "attribution", "bytes", "freed", "period_ns"]);
     names.extend(["profile_type", "count", "value", "estimated", "samples"]);
+    if !source.overlaps.is_empty() {
+        names.push("recording_id");
+    }
     if plan.timeline {
         names.extend(["launched", "tid", "stream"]);
     }
@@ -139,12 +145,17 @@ impl Decoder {
 
         for row in 0..batch.num_rows() {
             let start = rows.times.start(row);
+            let weight = weights.map_or(1.0, |weights| weights.get(row));
+            let interval = start.div_euclid(INTERVAL_NS);
+            match self.decoded.counts.last_mut() {
+                Some((last, count)) if *last == interval => *count += weight.max(0.0),
+                _ => self.decoded.counts.push((interval, weight.max(0.0))),
+            }
             let (origin, selected) = rows.origin(row);
             let summed = selected && window.contains(start);
-            if !summed && !on_timeline {
+            if !summed && !on_timeline || rows.is_repeat(row) {
                 continue;
             }
-            let weight = weights.map_or(1.0, |weights| weights.get(row));
             let key = Key {
                 origin,
                 detail: details.get(row),

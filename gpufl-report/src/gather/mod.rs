@@ -1,15 +1,19 @@
 //! The one pass over a store's events. Its memory grows with the number of call sites, not of rows.
 
+mod audit;
 pub mod coverage;
 mod decode;
 mod key;
+pub mod losses;
 mod schedule;
 mod totals;
 
 use gpufl_store::{ProfileType, Table};
 
+use self::audit::Audit;
 use self::coverage::Coverage;
 pub use self::key::{Detail, Key, Shape};
+use self::losses::Losses;
 use self::schedule::{Task, schedule};
 pub use self::totals::{KernelTotals, Moved, Tally, Totals};
 use crate::Error;
@@ -18,6 +22,22 @@ use crate::source::{Source, parallel};
 use crate::timeline::{Sweep, Timeline};
 
 const GPU_WORK: [Table; 3] = [Table::Kernels, Table::Transfers, Table::GraphReplays];
+
+/// The raw tables that a profile is made from.
+fn raw_tables(profile_type: ProfileType) -> Vec<Table> {
+    match profile_type {
+        ProfileType::GpuTime => GPU_WORK.into(),
+        ProfileType::GpuIdle => [&GPU_WORK[..], &[Table::Syncs, Table::CpuSamples]].concat(),
+        ProfileType::CpuTime => vec![Table::CpuSamples],
+        ProfileType::SyncWait => vec![Table::Syncs],
+        ProfileType::Launches => {
+            vec![Table::Kernels, Table::GraphReplays, Table::UntimedLaunches]
+        }
+        ProfileType::Stalls => vec![Table::Stalls],
+        ProfileType::TransferBytes => vec![Table::Transfers],
+        ProfileType::AllocBytes => vec![Table::Allocations],
+    }
+}
 
 /// What to read.
 #[derive(Clone, Debug)]
@@ -34,19 +54,7 @@ pub struct Plan {
 impl Plan {
     /// The least that gives one profile.
     pub fn for_profile(profile_type: ProfileType) -> Self {
-        let raw = match profile_type {
-            ProfileType::GpuTime => GPU_WORK.into(),
-            ProfileType::GpuIdle => [&GPU_WORK[..], &[Table::Syncs, Table::CpuSamples]].concat(),
-            ProfileType::CpuTime => vec![Table::CpuSamples],
-            ProfileType::SyncWait => vec![Table::Syncs],
-            ProfileType::Launches => {
-                vec![Table::Kernels, Table::GraphReplays, Table::UntimedLaunches]
-            }
-            ProfileType::Stalls => vec![Table::Stalls],
-            ProfileType::TransferBytes => vec![Table::Transfers],
-            ProfileType::AllocBytes => vec![Table::Allocations],
-        };
-        let tables = [&raw[..], &[Table::Aggregates]].concat();
+        let tables = [raw_tables(profile_type), vec![Table::Aggregates]].concat();
         Self {
             tables,
             timeline: profile_type == ProfileType::GpuIdle,
@@ -83,12 +91,24 @@ pub struct Gathered {
     pub totals: Totals,
     pub timeline: Timeline,
     pub coverage: Coverage,
+    pub losses: Losses,
     /// From the first to the last thing that was recorded in the selected time.
     pub span: Span,
 }
 
+/// Where raw events turn out to be missing, the pass is made again with aggregates in their place.
 pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
-    let coverage = Coverage::read(source)?;
+    let mut audit = Audit::new(source, plan)?;
+    let gathered = pass(source, plan, &mut audit)?;
+    if audit.conclude(source) {
+        return pass(source, plan, &mut Audit::default());
+    }
+    Ok(gathered)
+}
+
+fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Gathered, Error> {
+    let mut coverage = Coverage::read(source)?;
+    let losses = Losses::read(source, &mut coverage)?;
     let tasks = schedule(source, plan)?;
     let span = tasks
         .iter()
@@ -105,6 +125,8 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
     let mut progress = source.progress("Reading events", tasks.iter().map(|task| &task.part));
     let decode = |task: &Task| decode::decode(source, &task.part, plan);
     parallel::in_order(&tasks, Task::load, decode, |index, decoded| {
+        let segment = tasks[index].part.segment();
+        audit.add(segment.recording, segment.table, &decoded.counts);
         for (key, sums) in &decoded.entries {
             totals.add(key, sums, plan.by_range, &source.names);
         }
@@ -136,6 +158,7 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
         totals,
         timeline,
         coverage,
+        losses,
         span,
     })
 }

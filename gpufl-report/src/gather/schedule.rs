@@ -52,7 +52,7 @@ pub fn schedule(source: &Source, plan: &Plan) -> Result<Vec<Task>, Error> {
         }
         Ok(tasks)
     };
-    let mut tasks = list(&|table| decode::columns(table, plan))?;
+    let mut tasks = list(&|table| decode::columns(source, table, plan))?;
     if !plan.timeline {
         return Ok(tasks);
     }

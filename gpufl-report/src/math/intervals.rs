@@ -95,6 +95,12 @@ impl Spans {
         self.inside(span).map(Span::ns).sum()
     }
 
+    /// Whether any of `span` is in the union.
+    #[inline]
+    pub fn touches(&self, span: Span) -> bool {
+        self.inside(span).next().is_some()
+    }
+
     /// Where the last span ends.
     pub fn end(&self) -> i64 {
         self.0.last().map_or(i64::MIN, |span| span.end)

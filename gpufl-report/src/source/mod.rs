@@ -2,6 +2,7 @@
 
 mod catalog;
 mod names;
+mod overlap;
 pub mod parallel;
 mod progress;
 mod rows;
@@ -11,18 +12,22 @@ use std::path::PathBuf;
 
 use foldhash::{HashMap, HashSet};
 use gpufl_store::{
-    Labels, Part, ProcessId, RecordBatch, RecordingId, Stack, StackColumns, StackId, Store, Table,
-    Tier, Timestamp,
+    Labels, Part, ProcessId, RecordBatch, RecordingId, SegmentId, Stack, StackColumns, StackId,
+    Store, Table, Tier, Timestamp,
 };
 
 pub use self::catalog::{Catalog, DEVICE_KEYS, RANGE_KEY};
 pub use self::names::{Name, Names};
+use self::overlap::Overlaps;
 pub use self::progress::Progress;
 pub use self::rows::{Memo, Origin, Rows, Times, column};
 use crate::math::intervals::Span;
 use crate::words::escape::plain;
 use crate::words::time::readable;
 use crate::{Error, Selection};
+
+/// The length of an interval of the aggregates.
+pub const INTERVAL_NS: i64 = gpufl_store::AGGREGATE_INTERVAL.as_nanos() as i64;
 
 pub struct Source {
     store: Store,
@@ -35,11 +40,25 @@ pub struct Source {
     pub window: Span,
     /// Before these times, aggregates stand in for each recording's raw events.
     raw_since: HashMap<RecordingId, Timestamp>,
+    /// The latest of those times that is due to missing or damaged raw events.
+    pub damaged_until: Option<i64>,
+    /// By recording, from when a damaged file may have held GPU work that no aggregate has.
+    pub unreliable_since: HashMap<Name, i64>,
+    pub overlaps: Overlaps,
     pub shows_progress: bool,
 }
 
 impl Source {
     pub fn open(dirs: &[PathBuf], selection: &Selection) -> Result<Self, Error> {
+        Self::open_narrowed(dirs, selection, |window| window)
+    }
+
+    /// The same, with the selected time passed through `narrow`.
+    pub fn open_narrowed(
+        dirs: &[PathBuf],
+        selection: &Selection,
+        narrow: impl FnOnce(Span) -> Span,
+    ) -> Result<Self, Error> {
         let store = Store::open(dirs)?;
         let catalog = Catalog::load(&store)?;
         let start = catalog
@@ -63,16 +82,21 @@ impl Source {
             )));
         }
         let title: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
-        Ok(Self {
+        let mut source = Self {
             raw_since: store.raw_since_by_recording()?.into_iter().collect(),
             store,
             title: title.join(", "),
             selection: selection.clone(),
             catalog,
             names: Names::default(),
-            window,
+            window: narrow(window),
+            damaged_until: None,
+            unreliable_since: HashMap::default(),
+            overlaps: Overlaps::default(),
             shows_progress: false,
-        })
+        };
+        source.overlaps = Overlaps::read(&source)?;
+        Ok(source)
     }
 
     /// Learns of the processes and devices that a live store has gained.
@@ -143,7 +167,19 @@ impl Source {
             .collect()
     }
 
-    /// From when the recording that `part` belongs to has its raw events.
+    /// Lets the aggregates of `recording` stand in up to `time`, since raw events are missing.
+    pub fn use_aggregates(&mut self, recording: RecordingId, time: i64) {
+        let since = self.raw_since.entry(recording).or_insert(Timestamp(time));
+        since.0 = since.0.max(time);
+        self.damaged_until = self.damaged_until.max(Some(time));
+    }
+
+    /// The time for which the recording that `part` belongs to has its raw events.
+    pub fn raw_window(&self, part: &Part) -> Span {
+        Span::new(self.raw_since(part), i64::MAX)
+    }
+
+    /// When that time begins.
     pub fn raw_since(&self, part: &Part) -> i64 {
         let known = self.raw_since.get(&part.segment().recording);
         known.map_or(i64::MIN, |time| time.0)
@@ -154,7 +190,7 @@ impl Source {
     pub fn window_of(&self, part: &Part) -> Span {
         self.window.within(match part.segment().table {
             Table::Aggregates => Span::new(i64::MIN, self.raw_since(part)),
-            table if table.tier() == Tier::Raw => Span::new(self.raw_since(part), i64::MAX),
+            table if table.tier() == Tier::Raw => self.raw_window(part),
             _ => Span::ALL,
         })
     }
@@ -170,11 +206,14 @@ impl Source {
             .filter(|name| columns.is_empty() || columns.contains(name))
             .collect();
         let mut scan = self.store.scan(table).columns(&names);
+        // Whole intervals are read, so that their rows can be counted against the aggregates.
+        let round_down = |time: i64| time.saturating_sub(time.rem_euclid(INTERVAL_NS));
         if window.start > i64::MIN {
-            scan = scan.since(Timestamp(window.start));
+            scan = scan.since(Timestamp(round_down(window.start)));
         }
         if window.end < i64::MAX {
-            scan = scan.until(Timestamp(window.end));
+            let end = round_down(window.end - 1).saturating_add(INTERVAL_NS);
+            scan = scan.until(Timestamp(end));
         }
         Ok(scan.parts()?)
     }
@@ -268,12 +307,28 @@ impl Source {
         Ok(stacks)
     }
 
-    /// A sentence for each file that could not be read.
-    pub fn skipped(&self) -> BTreeSet<String> {
+    /// The segments whose files could not be read to their end.
+    pub fn damaged_segments(&self) -> Vec<SegmentId> {
         let files = self.store.skipped().into_iter();
-        files
-            .map(|file| format!("Skipped {}: {}.", file.path.display(), file.reason))
-            .collect()
+        files.filter_map(|file| file.segment).collect()
+    }
+
+    /// Whether what has been read so far had a missing or damaged file.
+    pub fn is_damaged(&self) -> bool {
+        self.damaged_until.is_some() || !self.damaged_segments().is_empty()
+    }
+
+    /// A sentence on missing raw events, and one for each file that could not be read.
+    pub fn damage_notes(&self) -> Vec<String> {
+        let missing = self.damaged_until.map(|time| {
+            format!(
+                "Some raw events before {} are missing or damaged, so the totals up to then come from the aggregates.",
+                readable(time)
+            )
+        });
+        let files = self.store.skipped().into_iter();
+        let files = files.map(|file| format!("Skipped {}: {}.", file.path.display(), file.reason));
+        missing.into_iter().chain(files).collect()
     }
 
     /// The filters in force, as options.

@@ -100,6 +100,7 @@ pub struct Rows<'a> {
     device: Memo<'a, Verdict>,
     operation: Memo<'a, Verdict>,
     range: Memo<'a, Verdict>,
+    recording: Memo<'a, Option<Name>>,
     has_range: bool,
     last_process: Option<(ProcessId, bool)>,
 }
@@ -136,6 +137,7 @@ impl<'a> Rows<'a> {
             device: Memo::new(batch, "device_uuid"),
             operation: Memo::new(batch, operation),
             range: Memo::new(batch, "range_path"),
+            recording: Memo::new(batch, "recording_id"),
             has_range: batch.column_by_name("range_path").is_some(),
             last_process: None,
         }
@@ -194,8 +196,28 @@ impl<'a> Rows<'a> {
         )
     }
 
-    /// Whether `row` begins in `window` and passes the filters.
+    /// Whether another recording of the same process answers for `row`.
+    #[inline]
+    pub fn is_repeat(&mut self, row: usize) -> bool {
+        let Source {
+            overlaps, names, ..
+        } = self.source;
+        if overlaps.is_empty() {
+            return false;
+        }
+        let recording = self.recording.get(row, |id| id.map(|id| names.intern(id)));
+        let process = self.process.and_then(|ids| ids.get(row));
+        let span = match self.table {
+            Table::Aggregates => self.times.span(row),
+            _ => Span::lasting(self.times.start(row), 0),
+        };
+        process
+            .zip(recording)
+            .is_some_and(|(process, recording)| overlaps.repeats(process, recording, span))
+    }
+
+    /// Whether `row` begins in `window`, passes the filters and is no repeat.
     pub fn selects(&mut self, row: usize, window: Span) -> bool {
-        window.contains(self.times.start(row)) && self.origin(row).1
+        window.contains(self.times.start(row)) && self.origin(row).1 && !self.is_repeat(row)
     }
 }

@@ -35,6 +35,9 @@ fn slower_steps_show_on_a_saturated_gpu_whatever_the_lines() {
         (&[][..], 20.0),
         (&["--step-range", "step"], 20.0),
         (&["--step-kernel", "^gemm$"], 20.0),
+        (&["--per", "step"], 20.0),
+        (&["--per", "call"], 20.0),
+        (&["--per", "total"], -50.0),
         (&["--per", "second"], 0.0),
     ] {
         let diff = before.json(&[&["diff", &after], options].concat());
@@ -95,6 +98,81 @@ fn a_threshold_has_its_own_exit_status() {
     assert_eq!(status(&before, &before, "0"), Some(0));
 }
 
+/// `count` kernels of `ns`, in no range.
+fn kernels(job: &mut Job, count: u32, ns: u64) {
+    (0..count).for_each(|_| job.launch(10, "gemm", ns));
+}
+
+#[test]
+fn without_steps_the_totals_show_more_calls_that_are_each_faster() {
+    let before = Store::of(|job| kernels(job, 100, 2 * MS));
+    let after = Store::of(|job| kernels(job, 660, MS));
+    let words = ["diff", &after.text_path(), "--threshold", "5"];
+    let output = before.command(&words).output().unwrap();
+    assert_mentions(
+        &String::from_utf8_lossy(&output.stdout),
+        &["+230.0% in total"],
+    );
+    assert_eq!(output.status.code(), Some(3));
+    after.run(&["diff", &before.text_path(), "--threshold", "5"]);
+    assert_mentions(
+        &before.refusal(&["diff", "run1", "--per", "step"]),
+        &["--step-range"],
+    );
+}
+
+#[test]
+fn found_steps_show_more_calls_in_a_shorter_run() {
+    let run = |count, calls| {
+        Store::of(|job| {
+            (0..count).for_each(|_| {
+                job.range("Iteration", |job| {
+                    kernels(job, calls, MS);
+                    job.wait(11);
+                })
+            })
+        })
+    };
+    let diff = run(50, 2).json(&["diff", &run(10, 3).text_path()]);
+    assert_eq!(
+        (diff["per"].as_str(), percent(&diff["change"])),
+        (Some("step"), 50.0)
+    );
+}
+
+#[test]
+fn parts_of_unequal_size_are_compared_like_for_like_without_steps() {
+    let store = Store::of_host(|host| {
+        for rank in 0..4 {
+            let mut job = host.job(100 + rank, &[("rank", &rank.to_string())], rank);
+            for second in 0..120 {
+                job.now = START + second * SECOND as i64;
+                match (rank, second) {
+                    (2, 80..) => kernels(&mut job, 1, 200 * MS),
+                    (3, 80..) => kernels(&mut job, 8, 100 * MS),
+                    _ => kernels(&mut job, 2, 100 * MS),
+                }
+            }
+            job.exit();
+        }
+    });
+    for (options, per, change) in [
+        (
+            ["--a-match", "rank!=3", "--b-match", "rank=3"],
+            "process",
+            100.0,
+        ),
+        (["--split", "+80s", "--match", "rank=2"], "call", 100.0),
+        (["--split", "+80s", "--match", "rank=3"], "second", 298.0),
+    ] {
+        let diff = store.json(&[&["diff"], &options[..]].concat());
+        assert_eq!(
+            (diff["per"].as_str(), percent(&diff["change"])),
+            (Some(per), change)
+        );
+    }
+}
+
 #[test]
 fn two_selections_come_from_one_store() {
     let store = Store::of_host(|host| {
@@ -130,10 +208,6 @@ fn two_selections_come_from_one_store() {
     );
 
     assert_mentions(&store.refusal(&["diff"]), &["--split"]);
-    assert_mentions(
-        &store.refusal(&["diff", "run1", "--per", "step"]),
-        &["--step-range"],
-    );
     assert_mentions(
         &store.refusal(&["diff", "run1", "--step-range", "epoch"]),
         &["no range called epoch"],

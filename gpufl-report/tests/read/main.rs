@@ -4,6 +4,7 @@ mod diff;
 mod findings;
 mod fixture;
 mod idle;
+mod incomplete;
 mod other_tools;
 mod output;
 mod selection;

@@ -23,6 +23,18 @@ fn totals_agree_with_duckdb_and_the_recipes_run() {
 }
 
 #[test]
+fn the_recipes_run_on_a_recording_that_has_only_kernels() {
+    let store = Store::of(|job| job.launch(10, "gemm", MS));
+    let stray = store.path().join("kernels/date=2025-03-01/._0.parquet");
+    std::fs::write(stray, "Mac OS X").unwrap();
+    store.run(&["report", "-o", "report.json"]);
+    let recipes = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/recipes.md");
+    if let Some(printed) = store.python("recipes.py", &[recipes, "report.json", "--sparse"]) {
+        assert_mentions(&printed, &["recipes agree"]);
+    }
+}
+
+#[test]
 fn perfettos_bindings_read_the_trace() {
     let store = Store::of_host(|host| {
         sample::training(host);

@@ -237,3 +237,28 @@ fn a_failed_command_leaves_its_output_file_alone() {
         "earlier"
     );
 }
+
+#[test]
+fn the_name_of_the_output_chooses_the_format() {
+    let store = Store::of(|job| job.launch(10, "gemm", MS));
+    let written = |words: &[&str], name| {
+        store.run(&[words, &["-o", name]].concat());
+        std::fs::read(store.beside(name)).unwrap()
+    };
+    for (words, name, format) in [
+        (&["report"][..], "x.HTML", "html"),
+        (&["report"], "x.json", "json"),
+        (&["report"], "x.txt", "text"),
+        (&["diff", "run1"], "x.md", "markdown"),
+        (&["diff", "run1"], "x.svg", "flamegraph"),
+        (&["export"], "x.pb.gz", "pprof"),
+        (&["export"], "x.pftrace", "perfetto"),
+        (&["export"], "x.jsonl", "ndjson"),
+    ] {
+        let asked = written(&[words, &["--format", format]].concat(), "asked.html");
+        assert!(written(words, name) == asked, "{name}");
+    }
+    for words in [["report", "-o", "x.svg"], ["export", "-o", "x.txt"]] {
+        assert_mentions(&store.refusal(&words), &["add --format"]);
+    }
+}

@@ -343,7 +343,10 @@ fn wrong_options_exit_with_2_and_other_errors_with_1() {
     let store = fleet();
     for (words, code) in [
         (&["diff"][..], 2),
-        (&["diff", "run1", "--per", "step"], 2),
+        (
+            &["diff", "run1", "--per", "call", "--step-range", "step"],
+            2,
+        ),
         (&["report", "--no-such-option"], 2),
         (&["report", "nowhere"], 1),
     ] {
@@ -353,13 +356,13 @@ fn wrong_options_exit_with_2_and_other_errors_with_1() {
 }
 
 #[test]
-fn a_damaged_file_is_named_and_the_rest_is_read() {
+fn a_damaged_file_is_named_and_the_totals_stay_whole() {
     let store = fleet();
     let mut files = fs::read_dir(store.path().join("kernels/date=2025-03-01")).unwrap();
     let file = files.next().unwrap().unwrap();
     fs::write(file.path(), "not Parquet").unwrap();
     let report = store.json(&["report"]);
-    assert_eq!(report["totals"]["kernel_count"], 120);
+    assert_eq!(report["totals"]["kernel_count"], 240);
     assert_mentions(
         &report["notes"].to_string(),
         &[file.file_name().to_str().unwrap()],

@@ -23,7 +23,7 @@ use crate::error::Context;
 use crate::layout::Listing;
 use crate::{Device, DeviceColumns, Error, Process, ProcessColumns, ProcessId, Recording};
 use crate::{RecordingColumns, RecordingId, Result, Stack, StackColumns, StackId};
-use crate::{Table, Tier, Timestamp};
+use crate::{SegmentId, Table, Tier, Timestamp};
 
 /// A file that a scan passed over, wholly or from some row on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +32,8 @@ pub struct Skipped {
     pub path: PathBuf,
     /// What is wrong with it.
     pub reason: String,
+    /// The segment that its name stands for. A file with a foreign name has none.
+    pub segment: Option<SegmentId>,
 }
 
 impl Display for Skipped {
@@ -41,15 +43,19 @@ impl Display for Skipped {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct SkippedFiles(Arc<Mutex<BTreeMap<PathBuf, String>>>);
+pub(crate) struct SkippedFiles(Arc<Mutex<BTreeMap<PathBuf, Skipped>>>);
 
 impl SkippedFiles {
-    fn add(&self, path: PathBuf, reason: String) {
+    fn add(&self, path: PathBuf, reason: String, segment: Option<SegmentId>) {
         self.0
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .entry(path)
-            .or_insert(reason);
+            .entry(path.clone())
+            .or_insert(Skipped {
+                path,
+                reason,
+                segment,
+            });
     }
 }
 
@@ -98,11 +104,7 @@ impl Store {
             .0
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
-        let skipped = |(path, reason): (&PathBuf, &String)| Skipped {
-            path: path.clone(),
-            reason: reason.clone(),
-        };
-        files.iter().map(skipped).collect()
+        files.values().cloned().collect()
     }
 
     /// The time from which no raw event has expired, if any has. It lies between two intervals of

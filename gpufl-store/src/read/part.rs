@@ -178,7 +178,8 @@ impl Iterator for Batches {
         self.source = Source::Done;
         match error {
             Error::Unreadable { path, reason } => {
-                self.part.selection.skipped.add(path, reason);
+                let segment = Some(self.part.segment());
+                self.part.selection.skipped.add(path, reason, segment);
                 None
             }
             error => Some(Err(error)),

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
@@ -30,6 +31,12 @@ impl Selection {
     fn touches(&self, date: Date) -> bool {
         date <= self.until.date() && date.next() >= self.since.date()
     }
+}
+
+/// Copying leaves hidden files behind, such as macOS's `._*` and `.DS_Store`. They hold no rows.
+fn is_hidden(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
 /// A query of one table. Its times only prune: it gives every row that overlaps them, and others.
@@ -117,8 +124,9 @@ impl Scan {
                         .as_ref()
                         .is_none_or(|dates| dates.contains(&date))
             })?;
-            for path in listing.foreign {
-                selection.skipped.add(path, "gpufl did not write it".into());
+            for path in listing.foreign.into_iter().filter(|path| !is_hidden(path)) {
+                let reason = "gpufl did not write it".into();
+                selection.skipped.add(path, reason, None);
             }
             for (id, forms) in listing.files {
                 if *holders.entry(id.segment).or_insert(root) == root {

@@ -10,9 +10,11 @@ use crate::timeline::Timeline;
 
 impl Sweep<'_> {
     /// Aggregates do not say which operations overlapped, so each step's GPU time counts as busy, up
-    /// to the time for which a process on that GPU was traced.
+    /// to the time for which a process on that GPU was traced. The rest of a step that lost work is
+    /// unobserved.
     fn estimate_from_aggregates(&mut self) {
         let mut traced = vec![Spans::default(); self.lanes.len()];
+        let mut lossy = traced.clone();
         let mut expired = vec![Span::new(i64::MIN, i64::MIN); self.lanes.len()];
         for guest in &self.guests {
             let own = Span::new(i64::MIN, guest.raw.start).within(self.source.window);
@@ -22,18 +24,26 @@ impl Sweep<'_> {
                 .into_iter()
                 .flat_map(|covered| covered.traced.inside(own));
             spans.for_each(|span| traced[guest.lane].insert(span));
+            let spans = guest
+                .covered
+                .into_iter()
+                .flat_map(|covered| covered.lossy.inside(own));
+            spans.for_each(|span| lossy[guest.lane].insert(span));
         }
-        for ((lane, traced), expired) in self.lanes.iter_mut().zip(traced).zip(expired) {
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
             for (step, ns) in lane.aggregated.iter().enumerate() {
                 let whole = self.no_time.span(step);
-                let span = whole.within(expired).within(self.source.window);
+                let span = whole.within(expired[index]).within(self.source.window);
                 // Another recording of this GPU may have raw events for the same time.
                 let known = lane.time.busy.ns[step] + lane.time.idle.ns[step];
                 let room = span.ns().min(whole.ns().saturating_sub(known));
                 let busy = room.min(*ns);
                 lane.time.busy.ns[step] += busy;
                 lane.time.selected.ns += busy;
-                lane.time.idle.ns[step] += traced.ns_inside(span).min(room).saturating_sub(busy);
+                if !lossy[index].touches(span) {
+                    let traced_ns = traced[index].ns_inside(span).min(room);
+                    lane.time.idle.ns[step] += traced_ns.saturating_sub(busy);
+                }
             }
         }
     }

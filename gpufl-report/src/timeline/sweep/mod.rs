@@ -26,6 +26,8 @@ pub struct Sweep<'a> {
     coverage: &'a Coverage,
     /// The selected time that has events.
     window: Span,
+    /// Whether any process lost GPU work.
+    has_losses: bool,
     no_time: Steps,
     pending: Queue,
     sites: Vec<Site>,
@@ -57,6 +59,8 @@ impl<'a> Sweep<'a> {
             source,
             coverage,
             window: source.window.within(span),
+            has_losses: (coverage.processes.values())
+                .any(|covered| covered.lossy.touches(Span::ALL)),
             no_time: Steps::new(span, STEPS, least_ns),
             pending: Queue::default(),
             sites: Vec::new(),
@@ -104,7 +108,7 @@ impl<'a> Sweep<'a> {
                 self.end_solo(lane, i64::MAX);
                 let Lane { busy, .. } = &mut self.lanes[lane];
                 let tail = Span::new(busy.reach, i64::MAX).within(self.window);
-                self.charge_tails(lane, vec![tail]);
+                self.charge_tails(lane, self.observed_parts(lane, tail));
             }
         }
         let open = self
@@ -177,9 +181,16 @@ impl<'a> Sweep<'a> {
         }
         self.end_solo(lane, event.span.start);
         let was_idle = self.lanes[lane].busy.reach <= event.span.start;
-        let gap = Span::new(self.lanes[lane].busy.reach, event.span.start).within(self.window);
+        let whole_gap = Span::new(self.lanes[lane].busy.reach, event.span.start);
+        let gap = whole_gap.within(self.window);
         if !gap.is_empty() {
-            self.close_gap(gap, event);
+            if self.has_losses {
+                for part in self.observed_parts(lane, whole_gap) {
+                    self.close_gap(part, event);
+                }
+            } else {
+                self.close_gap(gap, event);
+            }
         }
 
         let (lane, guest) = (&mut self.lanes[lane], &mut self.guests[guest]);
@@ -238,6 +249,21 @@ impl<'a> Sweep<'a> {
         if let Some((site, unused_ns)) = lane.solo.take().filter(|_| lane.busy.reach <= time) {
             self.sites[site].launcher.unused_sms.add(unused_ns);
         }
+    }
+
+    /// The selected parts of `gap` that no lost work can have filled. A stopped agent counts its losses
+    /// only when it runs again, so a loss puts the whole of a gap in doubt, for as long as its process
+    /// lived.
+    fn observed_parts(&self, lane: usize, gap: Span) -> Vec<Span> {
+        let mut in_doubt = Spans::default();
+        let guests = self.lanes[lane].guests.iter();
+        for covered in guests.filter_map(|guest| self.guests[*guest].covered) {
+            if covered.lossy.touches(gap) {
+                let end = covered.span.end.max(covered.lossy.end());
+                in_doubt.insert(Span::new(covered.span.start, end));
+            }
+        }
+        in_doubt.outside(gap.within(self.window))
     }
 
     /// The part of `gap` in which the process of `event` was traced is charged to it.

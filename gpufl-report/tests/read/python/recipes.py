@@ -8,6 +8,7 @@ from pathlib import Path
 import duckdb
 
 text, report = Path(sys.argv[1]).read_text(), json.loads(Path(sys.argv[2]).read_text())
+may_be_empty = "--sparse" in sys.argv
 database, variables, results = duckdb.connect(), {}, {}
 for section in text.split("\n### ")[1:]:
     title = section.partition("\n")[0]
@@ -21,7 +22,7 @@ for section in text.split("\n### ")[1:]:
 
 def check(title, expected, pick=lambda row: row):
     found = sorted(map(pick, results.pop(title)))
-    assert found and found == sorted(expected), (title, found, sorted(expected))
+    assert (found or may_be_empty) and found == sorted(expected), (title, found, sorted(expected))
 
 
 kernels = [(k["name"], k["count"], k["total_ns"]) for k in report["kernels"]]
@@ -62,8 +63,8 @@ assert by_kernel.to_dict() == {name: ns for name, _, ns in kernels}, by_kernel
 busy = results.pop("Busy time as a union over streams")
 assert busy.to_dict() == {gpu["device_uuid"]: gpu["busy_ns"] for gpu in report["devices"]}, busy
 steps = results.pop("Step times")
-step = next(row for row in report["ranges"] if row["name"] == "step")
-assert steps["count"].sum() == step["count"], steps
+count = sum(row["count"] for row in report["ranges"] if row["name"] == "step")
+assert (count or may_be_empty) and steps["count"].sum() == count, steps
 
 assert not results, f"these recipes are not checked: {list(results)}"
 print("the recipes agree with the report")
