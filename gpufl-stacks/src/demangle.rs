@@ -52,7 +52,7 @@ enum Form {
 }
 
 fn try_demangle(name: &str, form: Form) -> Option<String> {
-    static WORKER: Mutex<Worker> = Mutex::new(Worker::new(demangle_cpp));
+    static WORKER: Mutex<Worker> = Mutex::new(Worker::new());
     // Without this, a C function called `f` would come out as the type `float`.
     if name.len() > MAX_MANGLED_BYTES || !(name.starts_with("_Z") || name.starts_with("_R")) {
         return None;
