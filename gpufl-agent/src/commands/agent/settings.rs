@@ -1,10 +1,12 @@
 //! The agent's settings. A flag overrides a variable, which overrides the config file.
 
+mod errors;
+
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use gpufl_sinks::values;
 use regex::Regex;
 use serde::de::Error;
@@ -18,14 +20,16 @@ use crate::labels;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// The folder to write to; it is made if it is missing
-    #[arg(long, value_name = "DIR", env = "GPUFL_STORE")]
+    #[arg(long, value_name = "DIR", env = "GPUFL_STORE", value_parser = folder)]
+    #[serde(deserialize_with = "path")]
     pub store: Option<PathBuf>,
     /// Stop after this long
     #[arg(long, value_name = "D", env = "GPUFL_DURATION", value_parser = values::period)]
     #[serde(deserialize_with = "period")]
     pub duration: Option<Duration>,
     /// Where the shim is installed, as by `gpufl env` [default: /var/lib/gpufl-shim]
-    #[arg(long, value_name = "DIR", env = "GPUFL_SHIM_DIR")]
+    #[arg(long, value_name = "DIR", env = "GPUFL_SHIM_DIR", value_parser = folder)]
+    #[serde(deserialize_with = "path")]
     pub shim_dir: Option<PathBuf>,
     /// Serve /metrics and /healthz at PORT on loopback, or at ADDRESS:PORT
     #[arg(long, value_name = "ADDR", env = "GPUFL_LISTEN", value_parser = values::address)]
@@ -100,7 +104,7 @@ pub struct Settings {
     #[arg(long, env = "GPUFL_GROUP", help_heading = "Store")]
     pub group: Option<String>,
     /// The most disk for raw events [default: 10GB]
-    #[arg(long, value_name = "SIZE", env = "GPUFL_RAW_MAX_SIZE", value_parser = values::size, help_heading = "Store")]
+    #[arg(long, value_name = "SIZE", env = "GPUFL_RAW_MAX_SIZE", value_parser = size_with_unit, help_heading = "Store")]
     #[serde(deserialize_with = "size")]
     pub raw_max_size: Option<u64>,
     /// How long raw events are kept [default: 2d]
@@ -108,7 +112,7 @@ pub struct Settings {
     #[serde(deserialize_with = "period")]
     pub raw_max_age: Option<Duration>,
     /// The most disk for aggregates, metrics and what they refer to [default: 10GB]
-    #[arg(long, value_name = "SIZE", env = "GPUFL_SUMMARY_MAX_SIZE", value_parser = values::size, help_heading = "Store")]
+    #[arg(long, value_name = "SIZE", env = "GPUFL_SUMMARY_MAX_SIZE", value_parser = size_with_unit, help_heading = "Store")]
     #[serde(deserialize_with = "size")]
     pub summary_max_size: Option<u64>,
     /// How long those are kept [default: 90d]
@@ -135,26 +139,14 @@ impl Settings {
             .flatten()
             .chain(settings.sinks.paths_mut())
         {
-            *named = path.parent().unwrap_or(path).join(&named);
+            let expanded = expand_home(named).with_context(|| path.display().to_string())?;
+            *named = path.parent().unwrap_or(path).join(expanded);
         }
         Ok(settings)
     }
 
-    /// The error does not quote the line, which may hold a secret.
     fn parse(text: &str) -> Result<Self, String> {
-        toml::from_str(text).map_err(|error| {
-            let before = error
-                .span()
-                .and_then(|span| text.get(..span.start))
-                .unwrap_or_default();
-            let index = before.matches('\n').count();
-            let mut line = text.lines().nth(index).unwrap_or_default().chars();
-            let hint = line
-                .find(|c| c.is_whitespace() && !c.is_ascii())
-                .map(|c| format!("; replace the U+{:04X} with a plain space", c as u32));
-            let (number, hint) = (index + 1, hint.unwrap_or_default());
-            format!("line {number}: {}{hint}", error.message())
-        })
+        toml::from_str(text).map_err(|error| errors::describe(text, &error))
     }
 
     /// These settings, with those of the file where they have none. Labels are merged by key.
@@ -192,6 +184,41 @@ impl Settings {
     }
 }
 
+/// No shell has seen a path that comes from a file, a variable or `--flag=~/x`.
+fn expand_home(path: &Path) -> anyhow::Result<PathBuf> {
+    let mut parts = path.iter();
+    let first = parts
+        .next()
+        .context("a path is empty; name a file or folder, or leave its key out")?;
+    let first = first.to_string_lossy();
+    ensure!(
+        !first.starts_with('$'),
+        "a path starts with $, but variables are not expanded; write it in full, or start it with ~/"
+    );
+    let home = match first.strip_prefix('~') {
+        None => return Ok(path.into()),
+        Some("") => std::env::home_dir(),
+        Some(name) => nix::unistd::User::from_name(name)?.map(|user| user.dir),
+    };
+    let home =
+        home.with_context(|| format!("{first} is nobody's home folder; write the path in full"))?;
+    Ok(home.join(parts.as_path()))
+}
+
+fn folder(text: &str) -> Result<PathBuf, String> {
+    expand_home(text.as_ref()).map_err(|error| error.to_string())
+}
+
+/// A bare number is refused, since 10 could mean 10 GB, and ten bytes would delete everything.
+fn size_with_unit(text: &str) -> Result<u64, String> {
+    if text.trim().parse::<f64>().is_ok() {
+        return Err(format!(
+            "{text:?} has no unit; write a size like 500MB or 10GiB"
+        ));
+    }
+    values::size(text)
+}
+
 /// A value that may be written with or without quotes.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a text in quotes or a number")]
@@ -211,28 +238,42 @@ impl Scalar {
     }
 }
 
-/// Declares readers that take from the file what the flag's parser takes.
+/// Declares readers that take from the file what the flag's parser takes. Their errors say "it"
+/// where the parser quotes the value.
 macro_rules! readers {
     ($($name:ident: $type:ty = $parse:expr;)*) => {
         $(fn $name<'de, D: Deserializer<'de>>(from: D) -> Result<Option<$type>, D::Error> {
-            $parse(&Scalar::deserialize(from)?.text()).map(Some).map_err(D::Error::custom)
+            let text = Scalar::deserialize(from)?.text();
+            let unquoted = |error: String| D::Error::custom(error.replace(&format!("{text:?}"), "it"));
+            $parse(&text).map(Some).map_err(unquoted)
         })*
     };
 }
 
 readers! {
+    path: PathBuf = folder;
     duration: Duration = values::duration;
     period: Duration = values::period;
-    size: u64 = values::size;
+    size: u64 = size_with_unit;
     budget: Budget = str::parse::<Budget>;
     frequency: u32 = values::frequency;
     address: SocketAddr = values::address;
 }
 
 fn patterns<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Regex>, D::Error> {
+    // The lines before the last repeat the pattern.
+    let problem = |error: regex::Error| {
+        let error = error.to_string();
+        let cause = error
+            .lines()
+            .last()
+            .unwrap_or_default()
+            .trim_start_matches("error: ");
+        D::Error::custom(format!("not a regular expression: {cause}"))
+    };
     Vec::<String>::deserialize(from)?
         .iter()
-        .map(|pattern| Regex::new(pattern).map_err(D::Error::custom))
+        .map(|pattern| Regex::new(pattern).map_err(problem))
         .collect()
 }
 
@@ -273,31 +314,95 @@ mod tests {
     #[test]
     fn a_fault_in_the_file_is_named_with_its_line() {
         for (text, expected) in [
-            (
-                "store = 'a'\n\nstroe = 'b'",
-                "line 3: unknown field `stroe`",
-            ),
+            ("store = 'a'\n\nstroe = 'b'", "line 3: stroe: unknown field"),
             (
                 "\nraw_max_size = '10 apples'",
-                "line 2: \"10 apples\" is not a size",
+                "line 2: raw_max_size: it is not a size",
+            ),
+            (
+                "raw_max_size = 10",
+                "line 1: raw_max_size: it has no unit; write",
+            ),
+            (
+                "summary_max_size = '1.5'",
+                "line 1: summary_max_size: it has no unit",
+            ),
+            (
+                "summary_max_size = '0GB'",
+                "line 1: summary_max_size: it would keep nothing",
             ),
             (
                 "listen = true",
-                "line 1: expected a text in quotes or a number",
+                "line 1: listen: expected a text in quotes or a number",
             ),
-            ("\n\n\nname = ['(']", "line 4: regex parse error"),
-            ("summary_max_size = 0", "line 1: \"0\" would keep nothing"),
-            ("label = { pid = 1 }", "line 1: gpufl sets pid itself"),
+            (
+                "\nname = [\n'(']",
+                "line 2: name: not a regular expression: unclosed group",
+            ),
+            ("store = ''", "line 1: store: a path is empty"),
+            ("store = '$HOME/x'", "line 1: store: a path starts with $"),
+            (
+                "label = { pid = 1 }",
+                "line 1: label: gpufl sets pid itself",
+            ),
             (
                 "label_from_env = { host = 'H' }",
-                "line 1: host is the same for all",
+                "line 1: label_from_env: host is the same for all",
             ),
+            (
+                "[sinks.otlp]\nheaders = 'A: b'",
+                "line 2: sinks.otlp.headers: expected a map",
+            ),
+            ("[sinks.otlp]\ntenant = b", "line 2: tenant: "),
         ] {
             let error = Settings::parse(text).unwrap_err();
             assert!(error.starts_with(expected), "{error}");
         }
         let pasted = Settings::parse("store\u{a0}= 'a'").unwrap_err();
         assert!(pasted.contains("replace the U+00A0"), "{pasted}");
+    }
+
+    #[test]
+    fn no_error_repeats_a_value() {
+        let agent = "duration listen pid cgroup name max_overhead cpu_frequency all_processes \
+                     metrics_interval label raw_max_size raw_max_age sinks sinks.otlp unknown";
+        let sink = "headers headers.a interval compression max_request_bytes frames labels raw url";
+        let sink = sink.split(' ').map(|key| format!("sinks.otlp.{key}"));
+        let mut errors = 0;
+        for key in agent.split(' ').map(String::from).chain(sink) {
+            for value in [
+                "'Bearer 31337'",
+                r#""(\"31337, expected 31337\n""#,
+                "['(31337']",
+                "[[31337]]",
+                "-31337",
+                "313370000000000000000000",
+                "Bearer 31337",
+                "'a'\nTok31337==",
+            ] {
+                if let Err(error) = Settings::parse(&format!("{key} = {value}")) {
+                    assert!(!error.contains("31337"), "{key} = {value}: {error}");
+                    errors += 1;
+                }
+            }
+        }
+        assert!(errors > 150, "{errors}");
+    }
+
+    #[test]
+    fn a_tilde_is_a_home_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("gpufl.toml");
+        let text = "store = '~/x'\nshim_dir = '~root/y'\nsinks.parca.ca_file = '~/ca'";
+        std::fs::write(&file, text).unwrap();
+        let mut settings = Settings::read(&file).unwrap();
+        let home = std::env::home_dir().unwrap();
+        assert_eq!(settings.store, Some(home.join("x")));
+        assert_eq!(settings.shim_dir, Some("/root/y".into()));
+        assert_eq!(
+            settings.sinks.paths_mut().next(),
+            Some(&mut home.join("ca"))
+        );
     }
 
     #[test]
