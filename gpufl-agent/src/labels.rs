@@ -1,11 +1,14 @@
 //! A process's labels, from its control group, its script and an allow-list of its variables.
 
-use std::collections::HashMap;
-use std::path::Path;
+mod environment;
+mod script;
 
+use std::collections::HashMap;
+
+use gpufl_stacks::AddressSpace;
 use gpufl_store::Labels;
 
-use crate::procfs;
+use crate::procfs::{self, Stat};
 
 const MAX_VALUE_CHARS: usize = 256;
 /// The kernel keeps this much of a program's name.
@@ -48,6 +51,8 @@ pub struct LabelRules {
 pub struct Facts {
     labels: Labels,
     executable: Option<String>,
+    /// Its script and rank. They tell apart two programs of one name that a process runs in turn.
+    pub role: String,
     pub opted_out: bool,
     /// Whether it numbers its threads differently from us.
     pub namespaced: bool,
@@ -63,13 +68,11 @@ struct Sources {
 }
 
 impl Facts {
-    /// It is `None` if the process has gone.
-    pub fn read(pid: u32, rules: &LabelRules) -> Option<Self> {
+    /// It is `None` if the process has gone, or is in the middle of an exec.
+    pub fn read(pid: u32, space: &AddressSpace, rules: &LabelRules) -> Option<Self> {
+        let image = Stat::read(pid)?.image?;
         let executable = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
-        let variables = procfs::environment(pid)?.into_iter();
-        let variables: HashMap<_, _> = variables
-            .filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?)))
-            .collect();
+        let variables = environment::read(pid, space)?;
         let in_kubernetes = variables.contains_key("KUBERNETES_SERVICE_HOST");
         let sources = Sources {
             kubernetes_namespace: in_kubernetes
@@ -84,8 +87,12 @@ impl Facts {
                 .collect(),
             variables,
         };
+        if Stat::read(pid)?.image != Some(image) {
+            return None;
+        }
         Some(Self {
             labels: sources.labels(rules),
+            role: sources.role(),
             executable: executable
                 .file_name()
                 .map(|name| name.to_string_lossy().into_owned()),
@@ -211,7 +218,9 @@ impl Sources {
         let found = [
             (
                 "service_name",
-                service.or_else(|| self.unit()).or_else(|| self.script()),
+                service
+                    .or_else(|| self.unit())
+                    .or_else(|| script::name(&self.arguments)),
             ),
             ("container_id", self.groups().find_map(container_id)),
             ("pod", pod),
@@ -257,27 +266,12 @@ impl Sources {
         (!HOSTS.iter().any(|host| unit.starts_with(host))).then_some(unit)
     }
 
-    /// The name of a Python program's script or module. No other argument is looked at.
-    fn script(&self) -> Option<&str> {
-        let mut arguments = self.arguments.iter().map(String::as_str);
-        Path::new(arguments.next()?)
-            .file_name()?
-            .to_str()?
-            .starts_with("python")
-            .then_some(())?;
-        loop {
-            match arguments.next()? {
-                "-m" => return arguments.next(),
-                "-W" | "-X" => drop(arguments.next()),
-                option if option.starts_with("-m") => return Some(&option[2..]),
-                option if option.starts_with("-W") || option.starts_with("-X") => {}
-                option if option == "-" || option.starts_with('-') && option.contains('c') => {
-                    return None;
-                }
-                option if option.starts_with('-') => {}
-                script => return Path::new(script).file_name()?.to_str(),
-            }
-        }
+    fn role(&self) -> String {
+        let parts = [
+            script::name(&self.arguments),
+            self.variable(&RANK_VARIABLES),
+        ];
+        parts.map(Option::unwrap_or_default).join("/")
     }
 }
 

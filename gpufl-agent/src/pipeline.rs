@@ -14,7 +14,7 @@ use crate::heap;
 use crate::join::{self, Joiner};
 use crate::metrics::{self, Totals};
 use crate::probes::{LossCounters, Probes, Rings, Sizes, Tables};
-use crate::shim::{LiveShim, Teacher};
+use crate::shim::{Requests, Teacher};
 use crate::step::{Item, Step};
 use crate::track::{Attacher, Overview, Policy, Tracker};
 
@@ -189,17 +189,15 @@ impl Pipeline {
             .unwrap_or_else(PoisonError::into_inner)
             .shims
             .clone();
-        let shims = || {
-            addresses
-                .iter()
-                .filter_map(|address| address.open().ok())
-                .collect()
-        };
-        // CUPTI keeps a buffer back while it has unfinished work. The first flush closes it.
-        if LiveShim::flush_all(shims(), FLUSH_PATIENCE) {
-            thread::sleep(QUEUE_PATIENCE);
-            LiveShim::flush_all(shims(), FLUSH_PATIENCE);
-        }
+        let timeout = 2 * (FLUSH_PATIENCE + QUEUE_PATIENCE);
+        Requests::default().send(addresses, timeout, |address| {
+            let flush = || address.open().is_ok_and(|shim| shim.flush(FLUSH_PATIENCE));
+            // CUPTI keeps a buffer back while it has unfinished work. The first flush closes it.
+            if flush() {
+                thread::sleep(QUEUE_PATIENCE);
+                flush();
+            }
+        });
         self.signals.stop.store(true, SeqCst);
         let start = Instant::now();
         while !self.threads.iter().all(JoinHandle::is_finished) {

@@ -2,10 +2,13 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{IoSliceMut, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 
 use crate::clock::{self, SECOND};
 
@@ -53,6 +56,11 @@ pub struct Stat {
     pub kernel_thread: bool,
     /// Ticks from boot to its fork. With the pid, this tells it from every other process.
     pub start_ticks: u64,
+    /// Whether it still runs the program that it was forked from.
+    pub forked: bool,
+    /// Where its code and its stack start. It is `None` until an exec has laid out the arguments
+    /// and the environment.
+    pub image: Option<(u64, u64)>,
 }
 
 impl Stat {
@@ -61,6 +69,7 @@ impl Stat {
     }
 
     fn parse(text: &str) -> Option<Self> {
+        const PF_FORKNOEXEC: u64 = 0x40;
         const PF_KTHREAD: u64 = 0x20_0000;
         let (head, rest) = text.rsplit_once(") ")?;
         let fields: Vec<_> = rest.split(' ').collect();
@@ -72,6 +81,8 @@ impl Stat {
             dead: matches!(fields[0], "Z" | "X") && number(20)? <= 1,
             kernel_thread: number(9)? & PF_KTHREAD != 0,
             start_ticks: number(22)?,
+            forked: number(9)? & PF_FORKNOEXEC != 0,
+            image: number(26).filter(|&code| code != 0).zip(number(28)),
         })
     }
 
@@ -123,6 +134,20 @@ pub fn environment(pid: u32) -> Option<Vec<(OsString, OsString)>> {
             .filter_map(variable)
             .collect(),
     )
+}
+
+/// Copies from the process's memory, and returns how many bytes could be read.
+pub fn read_memory(pid: u32, address: u64, to: &mut [u8]) -> Option<usize> {
+    let remote = [RemoteIoVec {
+        base: address as usize,
+        len: to.len(),
+    }];
+    process_vm_readv(
+        Pid::from_raw(pid as i32),
+        &mut [IoSliceMut::new(to)],
+        &remote,
+    )
+    .ok()
 }
 
 /// A short regular file as the process sees it. No link leads out of its root.

@@ -1,6 +1,7 @@
 //! The shim as a file: putting it on disk, and the variables that load it.
 
 mod control;
+mod requests;
 mod teacher;
 
 use std::ffi::{OsStr, OsString};
@@ -15,6 +16,7 @@ use gpufl_stacks::ObjectFile;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 pub use self::control::{ControlAddress, LiveShim};
+pub use self::requests::Requests;
 pub use self::teacher::{Message, Teacher};
 
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));

@@ -3,6 +3,7 @@
 
 mod attach;
 mod census;
+mod claims;
 mod follow;
 mod kernel_names;
 mod keys;
@@ -140,7 +141,12 @@ impl Tracker {
             process.uses_gpu = true;
             workshop.review(process, now);
         }
-        workshop.announce(process).then_some(process)
+        let is_first = !process.announced;
+        let is_followed = workshop.announce(process);
+        if is_first && uses_gpu {
+            workshop.report_probes(process, now);
+        }
+        is_followed.then_some(process)
     }
 
     fn event(&mut self, event: Event, now: u64) {
@@ -221,6 +227,7 @@ impl Tracker {
                 .retire(&mut self.workshop, now.saturating_sub(LINGER));
             self.pages.forget_before(now.saturating_sub(LINGER));
         }
+        self.census.retry_claims();
         self.workshop
             .reconcile(self.census.live_mut().collect(), now);
         let mut overview = self
@@ -236,7 +243,7 @@ impl Tracker {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_INTERVAL;
             self.census.audit(&mut self.workshop, now);
-            overview.map_entries = self.workshop.sweep(self.census.live_mut());
+            overview.map_entries = self.workshop.sweep(self.census.live_mut(), now);
         }
         *self.overview.lock().unwrap_or_else(PoisonError::into_inner) = overview;
     }

@@ -190,7 +190,7 @@ impl ObjectFile {
     }
 
     /// What is added to virtual addresses, given that code from `offset` is mapped at `start`.
-    pub(crate) fn load_bias(&self, start: u64, offset: u64) -> Option<u64> {
+    pub fn load_bias(&self, start: u64, offset: u64) -> Option<u64> {
         // A mapping starts on a page, which may still belong to the segment before the code.
         let mut code = self.segments.iter().filter(|segment| segment.executable);
         let Segment { place, .. } =

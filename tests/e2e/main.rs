@@ -6,6 +6,7 @@ mod backward;
 mod building;
 mod commands;
 mod crashes;
+mod defaults;
 mod faults;
 mod governor;
 mod graphs;

@@ -112,6 +112,7 @@ impl Agent {
             budget,
             selection,
             own_command: false,
+            shared_store: Some(store.into()),
             symbols: true,
             allocations: !no_allocations,
             all_processes: settings.all_processes.unwrap_or(false),

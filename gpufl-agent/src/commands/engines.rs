@@ -10,6 +10,7 @@ use gpufl_abi::set_text_field;
 use gpufl_store::{Labels, Timestamp};
 
 use crate::pipeline::Pipeline;
+use crate::shim::Requests;
 
 /// Short names, and the metrics that they stand for.
 const SHORT_NAMES: [(&str, &str); 6] = [
@@ -193,6 +194,7 @@ fn from_now(time: Duration) -> u64 {
 pub struct Lease {
     settings: EngineSettings,
     renewed: Option<Instant>,
+    requests: Requests,
 }
 
 impl Lease {
@@ -200,6 +202,7 @@ impl Lease {
         Self {
             settings,
             renewed: None,
+            requests: Requests::default(),
         }
     }
 
@@ -243,16 +246,19 @@ impl Lease {
             .unwrap_or_else(PoisonError::into_inner)
             .shims
             .clone();
-        for shim in addresses.iter().filter_map(|address| address.open().ok()) {
-            // A job under `gpufl record` has an engine that never expires, and keeps it.
-            let is_taken = shim.read().is_ok_and(|control| {
-                control.settings.engine.engine != 0 && control.settings.engine.expires_ns == 0
+        let settings = self.settings;
+        self.requests
+            .send(addresses, Duration::ZERO, move |address| {
+                let Ok(shim) = address.open() else { return };
+                // A job under `gpufl record` has an engine that never expires, and keeps it.
+                let is_taken = shim.read().is_ok_and(|control| {
+                    control.settings.engine.engine != 0 && control.settings.engine.expires_ns == 0
+                });
+                if !is_taken {
+                    // The process may have ended.
+                    let _ = shim.set_engine(&settings);
+                }
             });
-            if !is_taken {
-                // The process may have ended.
-                let _ = shim.set_engine(&self.settings);
-            }
-        }
     }
 }
 

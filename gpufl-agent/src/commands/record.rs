@@ -258,6 +258,7 @@ impl Record {
             budget: Budget::Off,
             selection,
             own_command: self.pid.is_none(),
+            shared_store: None,
             symbols: self.capture_range.is_none(),
             allocations: !self.no_allocations,
             all_processes: self.all_processes,

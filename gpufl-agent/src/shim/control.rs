@@ -15,7 +15,7 @@ use gpufl_stacks::{AddressSpace, FileCache, Mapping, ObjectFile};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ControlAddress {
     pub pid: u32,
-    address: u64,
+    pub(super) address: u64,
 }
 
 impl ControlAddress {
@@ -143,30 +143,25 @@ impl LiveShim {
         self.memory.write_all_at(engine, address)
     }
 
-    /// Asks each shim that traces for its records, and waits until they are sent. Returns whether
-    /// there was any.
-    pub fn flush_all(mut shims: Vec<Self>, patience: Duration) -> bool {
+    /// Asks for the shim's records, and waits until they are sent. Returns whether it traces.
+    pub fn flush(self, timeout: Duration) -> bool {
         let tracing = |control: &Control| {
             matches!(
                 Tracing::from_raw(control.status.tracing),
                 Some(Tracing::Traced | Tracing::OutsideCapture)
             )
         };
-        shims.retain(|shim| {
-            let control = shim.read().ok().filter(tracing);
-            control.is_some_and(|control| {
-                shim.write(
-                    offset_of!(Control, requests.flush),
-                    control.requests.flush.wrapping_add(1),
-                )
+        let asked = self.read().ok().filter(tracing).is_some_and(|control| {
+            let next = control.requests.flush.wrapping_add(1);
+            self.write(offset_of!(Control, requests.flush), next)
                 .is_ok()
-            })
         });
-        let any = !shims.is_empty();
-        Self::wait(shims, patience, |control| {
-            !tracing(control) || control.status.flushed == control.requests.flush
-        });
-        any
+        if asked {
+            Self::wait(vec![self], timeout, |control| {
+                !tracing(control) || control.status.flushed == control.requests.flush
+            });
+        }
+        asked
     }
 
     /// Waits until each shim is `done` or gone, and returns those that are neither.

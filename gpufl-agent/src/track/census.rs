@@ -122,6 +122,7 @@ impl Census {
             return;
         };
         let mut process = self.new_process(pid, stat.name.clone(), stat.start());
+        process.forked = stat.forked;
         process.since = self
             .find(pid, u64::MAX)
             .and_then(|before| before.ended)
@@ -180,6 +181,7 @@ impl Census {
     fn fork(&mut self, parent: u32, pid: u32, time: u64, workshop: &mut Workshop) {
         self.end(pid, time, workshop);
         let mut child = self.new_process(pid, String::new(), time);
+        child.forked = true;
         if let Some(parent) = self.live(parent) {
             child.name = parent.name.clone();
             child.space = parent.space.fork(pid);
@@ -216,6 +218,13 @@ impl Census {
                 workshop.review(process, now);
             }
         }
+    }
+
+    /// Has the next review ask again for the processes that another agent follows.
+    pub fn retry_claims(&mut self) {
+        let live = self.processes.values().filter_map(|history| history.last());
+        let waiting = live.filter(|process| process.claimed_elsewhere && process.ended.is_none());
+        self.changed.extend(waiting.map(|process| process.pid));
     }
 
     /// Forgets the processes that ended before `time`.

@@ -15,12 +15,13 @@ use gpufl_store::ProcessId;
 
 use super::Policy;
 use super::attach::{Attacher, ProcessProbes};
+use super::claims::Claims;
 use super::kernel_names::KernelNames;
 use super::known::Known;
 use super::process::Process;
 use super::throttle::Throttle;
 use super::unwind::{self, Page};
-use crate::clock;
+use crate::clock::{self, SECOND};
 use crate::labels::Facts;
 use crate::probes::Tables;
 use crate::procfs;
@@ -33,6 +34,8 @@ const GENERATION_BYTES: usize = 12 << 20;
 /// What a remembered blob costs besides its bytes.
 const BLOB_OVERHEAD: usize = 96;
 const MAX_THREADS: usize = 16_384;
+/// Most forked children go on to exec. One that makes no GPU call is not reported for this long.
+const FORK_GRACE: u64 = SECOND;
 
 pub struct Followed {
     pub probes: ProcessProbes,
@@ -59,6 +62,7 @@ pub struct Workshop {
     pub policy: Policy,
     pub items: Vec<(ProcessKey, Item)>,
     attacher: Attacher,
+    claims: Option<Claims>,
     tables: Tables,
     teacher: Teacher,
     unwinder: Unwinder,
@@ -84,6 +88,7 @@ impl Workshop {
         // Pids mean something only in a namespace.
         let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
         Self {
+            claims: policy.shared_store.as_deref().and_then(Claims::open),
             policy,
             items: Vec::new(),
             attacher,
@@ -116,6 +121,22 @@ impl Workshop {
             || selection.matches(process.pid, &process.name)
     }
 
+    /// Returns whether this agent is the one that follows the process into the store.
+    fn claim(&mut self, process: &mut Process, now: u64) -> bool {
+        let is_ours = (self.claims.as_mut()).is_none_or(|claims| claims.take(process.pid, now));
+        let was_refused = std::mem::replace(&mut process.claimed_elsewhere, !is_ours);
+        if is_ours && was_refused {
+            // The other agent has accounted for the time before now.
+            process.driver_since = process.driver_since.map(|_| now);
+        } else if !is_ours && !was_refused && process.uses_gpu {
+            tracing::info!(
+                "another agent of this store follows process {}",
+                process.pid
+            );
+        }
+        is_ours
+    }
+
     /// Brings a process's entry and probes up to date with its mappings.
     pub fn review(&mut self, process: &mut Process, now: u64) {
         let wanted = process.uses_gpu || self.policy.own_command || self.policy.all_processes;
@@ -125,6 +146,9 @@ impl Workshop {
         if process.followed.is_none() {
             if !self.is_selected(process) {
                 // It may yet be moved into a selected group, so this is asked again.
+                return;
+            }
+            if !self.claim(process, now) {
                 return;
             }
             if !process.complete {
@@ -166,7 +190,7 @@ impl Workshop {
             };
             self.attacher
                 .review(process, &self.policy, now, on_new_shim);
-            self.report_probes(process);
+            self.report_probes(process, now);
         }
         if process.uses_gpu && !process.ignored {
             process.space.open_all();
@@ -198,7 +222,7 @@ impl Workshop {
         else {
             return;
         };
-        if let Some(facts) = Facts::read(process.pid, &self.policy.labels) {
+        if let Some(facts) = Facts::read(process.pid, &process.space, &self.policy.labels) {
             followed.facts_read = true;
             followed.translated = facts.namespaced.then(HashSet::default);
             process.facts = Arc::new(facts);
@@ -262,6 +286,15 @@ impl Workshop {
 
     /// Tells the next stage about a process, once. Returns whether the process is followed.
     pub fn announce(&mut self, process: &mut Process) -> bool {
+        if !process.announced && process.followed.is_some() {
+            self.read_facts(process);
+            // A CPU sample can come during an exec, before there is an environment to read.
+            let in_exec = |stat: procfs::Stat| stat.image.is_none() && !stat.dead;
+            let has_facts = (process.followed.as_ref()).is_some_and(|followed| followed.facts_read);
+            if !has_facts && !process.uses_gpu && process.stat().is_some_and(in_exec) {
+                return false;
+            }
+        }
         let Some(followed) = &process.followed else {
             return false;
         };
@@ -270,8 +303,13 @@ impl Workshop {
                 .stat()
                 .map_or(process.start, |stat| stat.start_ticks);
             let name = process.facts.full_name(&process.name);
+            // An exec keeps the pid and the start time, and Python's children keep the name too.
+            let program = format!(
+                "{}{name}/{}/{}",
+                self.boot_id, process.forked, process.facts.role
+            );
             let identity = Identity {
-                id: ProcessId::new(&format!("{}{name}", self.boot_id), process.pid, birth),
+                id: ProcessId::new(&program, process.pid, birth),
                 pid: process.pid,
                 start: process.start,
                 labels: process.facts.labels(&name, &self.policy.labels),
@@ -290,7 +328,11 @@ impl Workshop {
     }
 
     /// Passes on what attaching has found out.
-    fn report_probes(&mut self, process: &mut Process) {
+    pub fn report_probes(&mut self, process: &mut Process, now: u64) {
+        let may_exec = process.ended.is_some() || now < process.start + FORK_GRACE;
+        if process.forked && !process.announced && may_exec {
+            return;
+        }
         let since = process.driver_since.map(|since| since.max(self.started));
         let news = process
             .followed
@@ -310,7 +352,7 @@ impl Workshop {
             .is_some_and(|followed| followed.probes.shim_said(state, now))
         {
             self.attacher.reconcile(process, &self.policy, now);
-            self.report_probes(process);
+            self.report_probes(process, now);
         }
     }
 
@@ -326,7 +368,7 @@ impl Workshop {
                 self.publish(process);
             }
             self.attacher.reconcile(process, &self.policy, now);
-            self.report_probes(process);
+            self.report_probes(process, now);
         }
     }
 
@@ -460,10 +502,13 @@ impl Workshop {
     }
 
     /// Clears out eBPF's maps, and returns how many entries they hold.
-    pub fn sweep<'a>(&mut self, live: impl Iterator<Item = &'a mut Process>) -> usize {
+    pub fn sweep<'a>(&mut self, live: impl Iterator<Item = &'a mut Process>, now: u64) -> usize {
         let followed = live
             .filter_map(|process| Some((process.pid, process.followed.as_ref()?.known.generation)));
         let (pids, generations): (HashSet<_>, HashSet<_>) = followed.unzip();
+        if let Some(claims) = &mut self.claims {
+            claims.renew(|pid| pids.contains(&pid), now);
+        }
         let sweeps = std::mem::take(&mut self.littered);
         if sweeps {
             self.tables.sweep(

@@ -3,14 +3,12 @@
 //! The driver's handles point to private structs that hold a pointer to the kernel's name. Their
 //! layout is not published, so only something shaped like a symbol is accepted.
 
-use std::io::IoSliceMut;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
-use nix::unistd::Pid;
 
 use crate::clock::SECOND;
+use crate::procfs::read_memory;
 
 /// Where both a `CUfunction` and a `CUkernel` point to their name, as seen in driver 580.
 const NAME_OFFSET: u64 = 8;
@@ -43,26 +41,12 @@ impl KernelNames {
     }
 }
 
-/// Returns how many bytes could be read.
-fn read(pid: u32, address: u64, to: &mut [u8]) -> Option<usize> {
-    let remote = [RemoteIoVec {
-        base: address as usize,
-        len: to.len(),
-    }];
-    process_vm_readv(
-        Pid::from_raw(pid as i32),
-        &mut [IoSliceMut::new(to)],
-        &remote,
-    )
-    .ok()
-}
-
 fn name_of(pid: u32, handle: u64) -> Option<Arc<str>> {
     let mut pointer = [0; 8];
-    read(pid, handle.checked_add(NAME_OFFSET)?, &mut pointer)?;
+    read_memory(pid, handle.checked_add(NAME_OFFSET)?, &mut pointer)?;
     let address = u64::from_ne_bytes(pointer);
     let mut bytes = vec![0; MAX_NAME_BYTES];
-    let len = read(pid, address, &mut bytes)?;
+    let len = read_memory(pid, address, &mut bytes)?;
     symbol(&bytes[..len]).map(Arc::from)
 }
 

@@ -17,6 +17,8 @@ pub struct Process {
     pub start: u64,
     /// When it began to run this program. Zero if it was found running.
     pub since: u64,
+    /// Whether it runs the program that it was forked from.
+    pub forked: bool,
     pub ended: Option<u64>,
     /// Whether `/proc` lacked it when last asked.
     pub missing: bool,
@@ -37,6 +39,8 @@ pub struct Process {
     pub followed: Option<Box<Followed>>,
     /// Whether it was looked at, and is to be left alone.
     pub ignored: bool,
+    /// Whether another agent follows it into the same store.
+    pub claimed_elsewhere: bool,
     /// Whether the next stage knows it.
     pub announced: bool,
 }
@@ -49,6 +53,7 @@ impl Process {
             name,
             start,
             since: start,
+            forked: false,
             ended: None,
             missing: false,
             threads: HashSet::from_iter([pid]),
@@ -61,6 +66,7 @@ impl Process {
             facts: Default::default(),
             followed: None,
             ignored: false,
+            claimed_elsewhere: false,
             announced: false,
         }
     }

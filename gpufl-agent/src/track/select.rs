@@ -68,4 +68,6 @@ pub struct Policy {
     /// Whether to sample the CPU time of processes that use no GPU.
     pub all_processes: bool,
     pub labels: LabelRules,
+    /// The store, if other agents may write to it too.
+    pub shared_store: Option<PathBuf>,
 }

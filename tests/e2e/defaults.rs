@@ -1,0 +1,93 @@
+//! Each process is stored once, under its own labels.
+
+use std::io::Write;
+use std::net::TcpStream;
+
+use nix::sys::signal::Signal;
+
+use crate::support::{
+    Agent, Recording, Running, program, python, script, session, totals, wait_until,
+};
+
+/// Has libcuda mapped, as `torchrun` has. Each child stays in Python for a while before its exec.
+const LAUNCHER: &str = r#"
+import ctypes, os, subprocess, sys
+ctypes.CDLL("libcuda.so.1")
+for rank in range(12):
+    worker = subprocess.Popen(
+        [sys.executable, sys.argv[1]], env={**os.environ, "RANK": str(rank)},
+        stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, preexec_fn=lambda: sum(range(10**7)))
+    worker.communicate(b"work\n")
+"#;
+
+/// Does what `setproctitle` does: it moves the variables, and writes over their block.
+const TITLED: &str = r#"
+import ctypes, os, runpy, sys
+for name, value in os.environ.items():
+    os.putenv(name, value)
+start, _, _, end = map(int, open("/proc/self/stat").read().split()[47:51])
+ctypes.memset(start, 0, end - start)
+ctypes.memmove(start, b"worker SECRET", 13)
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+runpy.run_path(sys.argv[1])
+"#;
+
+const WORKERS: &str = "SELECT DISTINCT service_name, rank::INT
+                       FROM kernels JOIN processes USING (process_id) ORDER BY 2";
+
+#[test]
+fn every_worker_of_a_launcher_has_its_own_labels() {
+    let session = session!();
+    std::fs::write(session.path("launcher.py"), LAUNCHER).unwrap();
+    let recording = session.record(&[&python("3.12"), "launcher.py", &script("serve.py")]);
+    let expected = Vec::from_iter((0..12).map(|rank| format!("serve.py|{rank}")));
+    assert_eq!(recording.sql(WORKERS), expected);
+}
+
+#[test]
+fn a_process_that_has_set_its_title_keeps_its_labels() {
+    let session = session!().with_installed_shim();
+    let session = session.with("RANK", 3).with("OTEL_SERVICE_NAME", "llm");
+    let mut job = session.serve(&[&python("3.12"), "-c", TITLED, &script("serve.py")]);
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    job.ask("work");
+    assert_eq!(agent.stop().sql(WORKERS), ["llm|3"]);
+}
+
+#[test]
+fn two_agents_of_one_store_count_a_job_once_and_one_takes_over() {
+    let session = session!().with_installed_shim();
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let first = Agent::of(&session, &job, &[]);
+    first.wait_for(1, "traced");
+    let (pid, store) = (job.pid().to_string(), first.store().to_owned());
+    let words = ["agent", "--store", &store, "--pid", &pid, "--listen", "0"];
+    let mut second = Running::start(session.gpufl(&words).args(["--max-overhead", "off"]));
+    second.wait_for_stderr("another agent of this store follows");
+    job.ask("both 100");
+    wait_until("they are stored", || {
+        first.metric("launches_total") == 100.0
+    });
+    first.crash();
+
+    second.wait_for_stderr("serving");
+    let said = second.stderr();
+    let address = said
+        .split_once("http://")
+        .unwrap()
+        .1
+        .split('/')
+        .next()
+        .unwrap();
+    wait_until("the second traces it", || {
+        let mut stream = TcpStream::connect(address).unwrap();
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        let page = std::io::read_to_string(stream).unwrap();
+        page.contains("processes{state=\"traced\"} 1")
+    });
+    job.ask("one 20");
+    second.signal(Signal::SIGTERM);
+    let store = Recording::take(&store, second.wait().succeeded());
+    assert_eq!(store.kernel_counts(), totals([("both", 100), ("one", 20)]));
+}
