@@ -10,11 +10,12 @@ use crate::kernels::Kernels;
 use crate::shell::{Run, cargo, command, is_root, privileged, root, tool};
 use crate::{demo, package, setup};
 
-const SCRIPTS: [&str; 7] = [
+const SCRIPTS: [&str; 8] = [
     ".ci/run",
     "deploy/debian/postinst",
     "deploy/debian/postrm",
     "deploy/debian/prerm",
+    "deploy/slurm/install.sh",
     "deploy/slurm/task-prolog.sh",
     "xtask/guest/init",
     "xtask/tools/portable-cc",
