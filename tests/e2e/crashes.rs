@@ -69,7 +69,7 @@ fn kill_again_and_again(session: &Session, seed: u64) {
     assert_eq!(counts, totals(kept));
     assert_eq!(
         store.sql(
-            "SELECT count(*), count(DISTINCT (pid, correlation_id)),
+            "SELECT count(*), count(DISTINCT (pid, correlation_id, start)),
                  count(*) FILTER (stack_id NOT IN (SELECT stack_id FROM stacks)),
                  (SELECT sum(value) FROM aggregates WHERE profile_type = 'launches')
              FROM kernels"

@@ -34,7 +34,7 @@ struct Periodic {
 impl Periodic {
     fn start(session: &Session) -> Self {
         Self {
-            job: session.serve(&[&program("periodic.c"), "serve"]),
+            job: session.serve(&[&program("periodic.c"), "serve", "sleep"]),
             steps: 0,
         }
     }
@@ -264,21 +264,22 @@ fn record_is_exact_beside_an_agent_that_thins() {
 #[test]
 fn probes_on_libcuda_are_thinned_too() {
     let session = session!();
-    let mut job = Periodic::start(&session);
-    let agent = Agent::of(&session, &job.job, &["--max-overhead", "0.5%"]);
+    let mut job = session.serve(&[&program("periodic.c"), "serve"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "0.5%"]);
+    let mut steps = 20_000;
     wait_until("its launches are seen", || {
-        job.take(1);
+        job.ask("1 10000");
+        steps += 1;
         agent.metric("launches_total") > 0.0
     });
-    job.job.ask("20000 10000");
-    job.steps += 20_000;
+    job.ask("20000 10000");
     let sums = agent.stop().sql_totals(
         "SELECT name, sum(weight)::BIGINT FROM untimed_launches GROUP BY 1 \
          UNION ALL SELECT 'rows', count(*) FROM untimed_launches",
     );
-    let ratio = sums["shared"] as f64 / (13 * job.steps) as f64;
+    let ratio = sums["shared"] as f64 / (13 * steps) as f64;
     assert_near_one(&[("shared", ratio)].into(), 0.15);
-    assert!(sums["rows"] < 15 * job.steps, "{sums:?}");
+    assert!(sums["rows"] < 15 * steps, "{sums:?}");
 }
 
 #[test]

@@ -119,7 +119,8 @@ fn a_stopped_agent_fills_its_rings_and_never_holds_up_the_job() {
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
-    let agent = Agent::of(&session, &job, &[]);
+    // A stopped agent cannot renew `off`, so the shim would soon fall back to windows.
+    let agent = Agent::of(&session, &job, &["--max-overhead", "100%"]);
     agent.wait_for(1, "traced");
     agent.frozen(|| {
         flood(&mut job);

@@ -231,6 +231,22 @@ fn a_capture_that_is_older_than_the_session_is_waited_for_once_it_shows() {
 }
 
 #[test]
+fn a_capture_that_is_silent_through_a_whole_session_is_not_harmed() {
+    let (session, log) = logged(session!());
+    let mut job = session.serve(&[&program("sessions.c"), "steps"]);
+    job.ask("begin 1");
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    let before = count_calls(&log, "cuptiActivityFlushAll");
+    let _pause = start_pause(&session, &job);
+    wait_until("the shim has left, or has tried for a while", || {
+        sessions_ended(&job) > 0 || count_calls(&log, "cuptiActivityFlushAll") > before + 40
+    });
+    job.ask("end 1");
+    job.finish().succeeded();
+}
+
+#[test]
 fn a_graph_keeps_its_capture_lines_across_pauses_and_lends_them_to_no_other() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
         let session = session!().with_installed_shim().with_cupti(version);

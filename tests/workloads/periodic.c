@@ -1,7 +1,7 @@
 /* A job that repeats itself exactly, and whose callers share a kernel: the hard case for sampling.
  *
  * Each line of input, `STEPS PAUSE_NS`, takes that many steps, with that much CPU time after each
- * launch. */
+ * launch. With the argument `sleep` it sleeps instead, and so keeps its pace on a busy machine. */
 #include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -14,6 +14,7 @@ static CUfunction shared, other;
 static CUgraphExec graph;
 static CUstream stream;
 static long pause_ns;
+static bool sleeps;
 
 static long now(void) {
     struct timespec time;
@@ -21,11 +22,16 @@ static long now(void) {
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
+static void rest(void) {
+    if (sleeps) usleep(pause_ns / 1000);
+    else for (long end = now() + pause_ns; now() < end;) continue;
+}
+
 #define SITE(name, function, launches, nanoseconds)                                                \
     FRAME static void name(void) {                                                                 \
         for (int i = 0; i < (launches); i++) {                                                     \
             LAUNCH_ON(stream, function, nanoseconds);                                              \
-            for (long end = now() + pause_ns; now() < end;) continue;                              \
+            rest();                                                                                \
         }                                                                                          \
     }
 
@@ -51,6 +57,7 @@ FRAME static void replay(void) { CHECK(cuGraphLaunch(graph, stream)); }
 
 FRAME static void serve(char **arguments) {
     shared = kernel("shared"), other = kernel("other"), stream = new_stream();
+    sleeps = arguments[0] && !strcmp(arguments[0], "sleep");
     say("ready");
     for (int steps; scanf("%d %ld", &steps, &pause_ns) == 2; say("ok")) {
         /* Anew each time, so that it is also captured in windows and between them. */
