@@ -43,6 +43,8 @@ pub struct Engines {
     runner: Mutex<Option<Runner>>,
     /// The thread whose turn it is, or zero. A measured launch has its turn from entry to exit.
     turn: AtomicU32,
+    /// The thread that has its turn for a launch, or zero. Others make driver calls in their turns too.
+    launcher: AtomicU32,
     /// The kind that runs, or zero.
     running: AtomicU32,
     /// The kind that was last asked for, whether or not it could start.

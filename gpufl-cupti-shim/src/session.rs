@@ -151,6 +151,16 @@ impl Session {
         Ok(())
     }
 
+    /// Says that the job has made no call before the session.
+    pub fn set_first(&self) {
+        self.shared.is_silent.store(false, SeqCst);
+    }
+
+    /// See [`Shared::is_silent`].
+    pub fn is_silent(&self) -> bool {
+        self.shared.is_silent.load(SeqCst)
+    }
+
     pub fn window(&self) -> Option<&Window> {
         self.shared.window.as_ref()
     }

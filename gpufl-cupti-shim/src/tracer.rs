@@ -169,7 +169,8 @@ impl Tracer {
         }
         self.advance(true);
         // No call of the job's can be under way yet.
-        if let State::Starting(_, due_ns) = &mut self.state {
+        if let State::Starting(session, due_ns) = &mut self.state {
+            session.set_first();
             *due_ns = 0;
             self.advance(true);
         }
@@ -342,7 +343,8 @@ impl Tracer {
         if clock::monotonic() < leaving.due_ns {
             return State::Leaving(leaving);
         }
-        let has_ended = leaving.session.try_to_end();
+        let is_awaited = reason_to_stay_out().is_some_and(|(tracing, _)| tracing != Tracing::Idle);
+        let has_ended = leaving.session.try_to_end(is_awaited);
         let (now_ns, session) = (clock::monotonic(), &leaving.session);
         let waited_ns = now_ns - leaving.since_ns;
         if !has_ended {
@@ -351,7 +353,7 @@ impl Tracer {
                     .window()
                     .inspect(|window| window.become_exact(now_ns));
                 self.governor.stop_windows();
-                self.show(Thinning::None, true);
+                self.show(Thinning::None, !session.is_silent());
             }
             // Each try closes a buffer, so a long wait has fewer.
             leaving.due_ns = now_ns + (waited_ns / 4).clamp(MILLISECOND, FLUSH_NS);
@@ -405,7 +407,7 @@ impl Tracer {
         if let Some(mut session) = std::mem::replace(&mut self.state, OFF).into_session() {
             let since_ns = clock::monotonic();
             session.hurry();
-            while session.fatal_failure().is_none() && !session.try_to_end() {
+            while session.fatal_failure().is_none() && !session.try_to_end(true) {
                 let waited_ns = clock::monotonic() - since_ns;
                 if waited_ns < guard::TIMEOUT_NS {
                     std::thread::sleep(Duration::from_nanos((waited_ns / 4).max(MILLISECOND)));

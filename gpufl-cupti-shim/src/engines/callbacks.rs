@@ -11,7 +11,7 @@ use gpufl_abi::engine::Engine as Kind;
 use super::engine::Launch;
 use super::{Engines, GENERATION, cubins};
 use crate::gate::Gate;
-use crate::{capture_range, guard};
+use crate::{capture_range, guard, thread};
 
 impl Engines {
     /// # Safety
@@ -60,7 +60,11 @@ impl Engines {
             }
         };
         // Another thread's kernel may be replayed for long. Past the timeout, this one runs unmeasured.
-        if guard::wait_for(|| self.try_take_turn()).is_none() || gate.is_capturing() {
+        if guard::wait_for(|| self.try_take_turn()).is_none() {
+            return;
+        }
+        self.launcher.store(thread::id(), SeqCst);
+        if gate.is_capturing() {
             return;
         }
         self.in_turn(|runner| {
@@ -86,7 +90,8 @@ impl Engines {
     /// Any call returns, whether or not it succeeded.
     #[inline(always)]
     pub fn after_call(&self) {
-        if self.has_turn() {
+        if self.launcher.load(SeqCst) == thread::id() {
+            self.launcher.store(0, SeqCst);
             self.in_turn(|runner| {
                 if let Some(index) = runner.launching.take() {
                     runner.with(index, |engine, tools| engine.after_launch(tools));

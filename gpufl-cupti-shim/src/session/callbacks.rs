@@ -156,6 +156,8 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
     shared.engines.after_call();
     // SAFETY: at exit, `result` points to the function's `CUresult`.
     let succeeded = unsafe { data.result.as_ref() } == Some(&SUCCESS);
+    // A captured launch counts too, as its capture is known from then on.
+    let shows_capture = route.role.submits_work() || route.role == Role::Wait;
     // SAFETY: the parameters are those of the routed function.
     unsafe {
         match (call.route.role, call.weight) {
@@ -170,6 +172,9 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
             (_, Some(weight)) => report(shared, call, weight, data),
             (_, None) => {}
         }
+    }
+    if succeeded && shows_capture {
+        shared.is_silent.store(false, Relaxed);
     }
 }
 
@@ -187,6 +192,7 @@ unsafe fn end_capture(shared: &Shared, data: &ApiData) {
     // SAFETY: at exit, `result` points to the function's `CUresult`.
     if unsafe { data.result.as_ref() }.is_none_or(|result| !refusals.contains(result)) {
         shared.gate.end_capture();
+        shared.is_silent.store(false, Relaxed);
     }
 }
 

@@ -29,10 +29,11 @@ impl Session {
     ///
     /// `cuptiFinalize` stops the job's threads and waits for the GPU. A kernel can be waiting for one of
     /// those threads, as in a collective, and the job would then hang. So CUPTI is left only while the
-    /// GPU has no work, and never during a stream capture.
-    pub fn try_to_end(&mut self) -> bool {
+    /// GPU has no work, and never during a stream capture. A silent job may be in one, and costs nothing
+    /// to trace. So that session goes on until the job's next call, unless `is_awaited`: then CUPTI stays.
+    pub fn try_to_end(&mut self, is_awaited: bool) -> bool {
         let shared = self.shared.clone();
-        if !shared.engines.stop(&shared.gate) {
+        if !shared.engines.stop(&shared.gate) || (self.is_silent() && !is_awaited) {
             return false;
         }
         // The job runs freely until what is queued now has finished, so an endless kernel holds nobody up.
@@ -53,10 +54,11 @@ impl Session {
             ((queue_ns + SHORT_WAIT_NS) << self.failed_holds.min(8)).min(LONGEST_HOLD_NS);
         shared.gate.hold_exits(true);
         let idle_count = self.wait_until_idle(held_ns, timeout_ns);
-        let has_ended = idle_count.is_some_and(|calls| match self.can_finalize() {
-            true => self.finalize(calls),
-            false => self.disable_activity(),
-        });
+        let has_ended =
+            idle_count.is_some_and(|calls| match self.can_finalize() && !self.is_silent() {
+                true => self.finalize(calls),
+                false => self.disable_activity(),
+            });
         let stall_ns = clock::monotonic() - held_ns;
         self.stall_ns += stall_ns;
         if !has_ended {

@@ -41,6 +41,9 @@ pub struct Shared {
     pub call_ns: AtomicU64,
     pub records: AtomicU64,
     pub has_seen_graphs: AtomicBool,
+    /// Whether the job has made no call that shows it to be outside a capture. One may have begun before
+    /// the session, and the driver cannot be asked without breaking it.
+    pub is_silent: AtomicBool,
     /// Whether a forced flush took the record of work that may still be running.
     pub has_lost_track: AtomicBool,
     /// What CUPTI said as it shut itself down, if it has.
@@ -63,6 +66,7 @@ impl Shared {
             call_ns: AtomicU64::new(0),
             records: AtomicU64::new(0),
             has_seen_graphs: AtomicBool::new(false),
+            is_silent: AtomicBool::new(true),
             has_lost_track: AtomicBool::new(false),
             fatal_error: OnceLock::new(),
             finalizer: Finalizer::default(),
