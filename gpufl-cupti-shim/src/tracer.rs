@@ -1,5 +1,6 @@
 //! Decides when to be in CUPTI, from the probes' semaphore, the control block, the governor and guests.
 
+mod state;
 mod window_run;
 
 use std::time::Duration;
@@ -7,12 +8,13 @@ use std::time::Duration;
 use gpufl_abi::batch::{Governed, Thinning};
 use gpufl_abi::control::Tracing;
 
+use self::state::{Cause, Leaving, OFF, State};
 use self::window_run::WindowRun;
 use crate::batch::FLUSH_NS;
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::cupti::search::Environment;
 use crate::cupti::{self, Client};
-use crate::governor::{Governor, Measurement, WindowPlan};
+use crate::governor::Governor;
 use crate::session::{Failure, Session};
 use crate::{control, driver, guard, guest, nvtx, process, stacks, status, transport};
 
@@ -24,84 +26,6 @@ const REVIEW_NS: u64 = 250 * MILLISECOND;
 /// A session that cannot end for this long traces every call meanwhile, as CUPTI records them anyway.
 const STUCK_NS: u64 = 3 * SECOND;
 const CONFLICT_RETRY_NS: u64 = SECOND;
-
-/// Its times are by the monotonic clock.
-enum State {
-    /// Out of CUPTI. A session that is wanted may begin at this time.
-    Off {
-        retry_ns: u64,
-    },
-    /// An exact session has subscribed, and is to make records from this time.
-    Starting(Session, u64),
-    /// It traces every call. The governor last looked at this time.
-    Exact(Session, u64),
-    /// Out of CUPTI, until the next window.
-    Resting(WindowPlan),
-    Window(WindowRun),
-    Leaving(Leaving),
-    /// CUPTI has shut itself down, and any call would start it again.
-    Broken,
-}
-
-const OFF: State = State::Off { retry_ns: 0 };
-
-/// A session that waits for a safe moment to end.
-struct Leaving {
-    session: Session,
-    cause: Cause,
-    since_ns: u64,
-    due_ns: u64,
-}
-
-enum Cause {
-    /// This kind of session is no longer wanted.
-    Unwanted,
-    OverBudget,
-    WindowIsOver(Measurement),
-}
-
-impl State {
-    fn session(&self) -> Option<&Session> {
-        match self {
-            Self::Starting(session, _) | Self::Exact(session, _) => Some(session),
-            Self::Window(WindowRun { session, .. }) | Self::Leaving(Leaving { session, .. }) => {
-                Some(session)
-            }
-            Self::Off { .. } | Self::Resting(_) | Self::Broken => None,
-        }
-    }
-
-    fn into_session(self) -> Option<Session> {
-        match self {
-            Self::Starting(session, _) | Self::Exact(session, _) => Some(session),
-            Self::Window(WindowRun { session, .. }) | Self::Leaving(Leaving { session, .. }) => {
-                Some(session)
-            }
-            Self::Off { .. } | Self::Resting(_) | Self::Broken => None,
-        }
-    }
-
-    fn leaving(session: Session, cause: Cause) -> Self {
-        let since_ns = clock::monotonic();
-        Self::Leaving(Leaving {
-            session,
-            cause,
-            since_ns,
-            due_ns: since_ns,
-        })
-    }
-
-    /// How long until its next step is due.
-    fn rest_ns(&self) -> u64 {
-        match *self {
-            Self::Resting(ref plan) => plan.at_ns.saturating_sub(clock::wall()),
-            Self::Starting(_, due_ns)
-            | Self::Window(WindowRun { due_ns, .. })
-            | Self::Leaving(Leaving { due_ns, .. }) => due_ns.saturating_sub(clock::monotonic()),
-            Self::Off { .. } | Self::Exact(..) | Self::Broken => POLL_NS,
-        }
-    }
-}
 
 pub struct Hooks {
     /// A CUPTI may have come into the process.

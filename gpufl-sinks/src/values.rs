@@ -15,8 +15,14 @@ pub fn period(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "it must be longer than zero".into())
 }
 
-/// Bytes, from `500MB`, `10 GiB` or `1.5G`. Zero is refused: as a limit it would delete everything.
+/// Bytes, from `500MB`, `10 GiB` or `1.5G`. Zero is refused: as a limit it would delete everything. So is a
+/// bare number, since 10 could mean 10 GB.
 pub fn size(text: &str) -> Result<u64, String> {
+    if text.trim().parse::<f64>().is_ok() {
+        return Err(format!(
+            "{text:?} has no unit; write a size like 500MB or 10GiB"
+        ));
+    }
     let problem = || format!("{text:?} is not a size; write one like 500MB or 10GiB");
     let (number, unit) = text.trim().split_at(
         text.trim()
@@ -67,10 +73,10 @@ mod tests {
     #[test]
     fn sizes_take_decimal_and_binary_units() {
         assert_eq!(
-            ["7", "500MB", "10 GiB", "1.5g"].map(|text| size(text).unwrap()),
+            ["7B", "500MB", "10 GiB", "1.5g"].map(|text| size(text).unwrap()),
             [7, 500_000_000, 10 << 30, 1_500_000_000]
         );
-        for text in ["", "GB", "-1G", "1x", "1iB", "0", "0GB", "0.1"] {
+        for text in ["", "7", "GB", "-1G", "1x", "1iB", "0", "0GB", "0.1"] {
             assert!(size(text).unwrap_err().contains("like 500MB"), "{text}");
         }
     }

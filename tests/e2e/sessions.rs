@@ -203,16 +203,25 @@ fn a_pause_begins_once_a_long_kernel_has_ended_and_keeps_its_time() {
     store.assert_nothing_lost();
 }
 
+fn assert_a_pause_waits_for_the_capture(
+    session: &Session,
+    mut job: Running,
+    agent: &Agent,
+    log: &str,
+) {
+    let _pause = start_pause(session, &job);
+    assert_the_session_stays(&mut job, log);
+    job.ask("end 1");
+    agent.wait_for(1, "paused");
+    job.finish().succeeded();
+}
+
 #[test]
 fn a_pause_waits_for_the_end_of_a_capture() {
     let (session, log) = logged(session!());
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
     job.ask("begin 0");
-    let _pause = start_pause(&session, &job);
-    assert_the_session_stays(&mut job, &log);
-    job.ask("end 1");
-    agent.wait_for(1, "paused");
-    job.finish().succeeded();
+    assert_a_pause_waits_for_the_capture(&session, job, &agent, &log);
 }
 
 #[test]
@@ -223,11 +232,7 @@ fn a_capture_that_is_older_than_the_session_is_waited_for_once_it_shows() {
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
     job.ask("add 1");
-    let _pause = start_pause(&session, &job);
-    assert_the_session_stays(&mut job, &log);
-    job.ask("end 1");
-    agent.wait_for(1, "paused");
-    job.finish().succeeded();
+    assert_a_pause_waits_for_the_capture(&session, job, &agent, &log);
 }
 
 #[test]

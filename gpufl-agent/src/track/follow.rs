@@ -1,14 +1,13 @@
 //! What is done for a process that is followed: eBPF's entry for it, its probes, and its events.
 
+mod events;
 mod recognition;
 
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use gpufl_abi::call::{Kind, flags::NO_STACK};
 use gpufl_abi::control::Tracing;
 use gpufl_abi::maps;
-use gpufl_abi::ring::{Event, Source};
 use gpufl_stacks::Unwinder;
 use gpufl_stacks::python::{self, Interpreter};
 use gpufl_store::ProcessId;
@@ -20,7 +19,6 @@ use super::kernel_names::KernelNames;
 use super::known::Known;
 use super::process::Process;
 use super::throttle::Throttle;
-use super::unwind::{self, Page};
 use crate::clock::{self, SECOND};
 use crate::labels::Facts;
 use crate::probes::Tables;
@@ -33,7 +31,6 @@ use crate::step::{Identity, Item, ProcessKey};
 const GENERATION_BYTES: usize = 12 << 20;
 /// What a remembered blob costs besides its bytes.
 const BLOB_OVERHEAD: usize = 96;
-const MAX_THREADS: usize = 16_384;
 /// Most forked children go on to exec. One that makes no GPU call is not reported for this long.
 const FORK_GRACE: u64 = SECOND;
 
@@ -370,83 +367,6 @@ impl Workshop {
             self.attacher.reconcile(process, &self.policy, now);
             self.report_probes(process, now);
         }
-    }
-
-    pub fn event(&mut self, process: &mut Process, event: Event, pages: &[Page], now: u64) {
-        if !self.policy.allocations
-            && matches!(
-                Kind::from_raw(event.call.kind),
-                Some(Kind::Alloc | Kind::Free)
-            )
-        {
-            return;
-        }
-        let native = if event.call.flags & NO_STACK != 0 {
-            None
-        } else if event.known_stack != 0 {
-            process.followed.as_ref().and_then(|followed| {
-                let is_current = followed.known.generation == event.header.generation;
-                if is_current {
-                    return followed.known.get(event.known_stack);
-                }
-                let previous = followed.previous.as_ref();
-                let known = previous.filter(|known| known.generation == event.header.generation)?;
-                let stack = known.get(event.known_stack)?;
-                Some(unwind::placed_anew(
-                    stack,
-                    &process.space,
-                    event.header.time_ns,
-                ))
-            })
-        } else {
-            unwind::unwind(&mut self.unwinder, process, &event, pages, now).map(
-                |(stack, teachable)| match process.followed.as_mut().filter(|followed| {
-                    teachable && followed.known.is_valid_at(event.header.time_ns)
-                }) {
-                    Some(followed) => {
-                        self.last_stack += 1;
-                        let tables = process.ended.is_none().then_some(&mut self.tables);
-                        followed
-                            .known
-                            .learn(self.last_stack, event.registers.ip, stack, tables)
-                    }
-                    None => unwind::passing(stack),
-                },
-            )
-        };
-        let Some(followed) = &mut process.followed else {
-            return;
-        };
-        let tid = event.header.tid;
-        if followed
-            .translated
-            .as_mut()
-            .is_some_and(|seen| seen.len() < MAX_THREADS && seen.insert(tid))
-        {
-            self.items.extend(
-                procfs::inner_id(tid)
-                    .map(|inner| (process.key, Item::Thread { inner, outer: tid })),
-            );
-        }
-        let mut kernel_name = None;
-        if event.source == Source::Symbol as u8 && event.call.kind != Kind::Backward as u8 {
-            followed.probes.symbol_fired = true;
-            followed.throttle.count(event.call.weight);
-            if event.call.kind == Kind::Launch as u8 {
-                kernel_name = followed
-                    .kernel_names
-                    .get(process.pid, event.call.args[0], now);
-            }
-        }
-        self.items.push((
-            process.key,
-            Item::Event {
-                event,
-                native,
-                kernel_name,
-            },
-        ));
-        self.renew_if_full(process);
     }
 
     /// Counts a blob that the next stage will keep.

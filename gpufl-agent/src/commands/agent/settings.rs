@@ -104,7 +104,7 @@ pub struct Settings {
     #[arg(long, env = "GPUFL_GROUP", help_heading = "Store")]
     pub group: Option<String>,
     /// The most disk for raw events [default: 10GB]
-    #[arg(long, value_name = "SIZE", env = "GPUFL_RAW_MAX_SIZE", value_parser = size_with_unit, help_heading = "Store")]
+    #[arg(long, value_name = "SIZE", env = "GPUFL_RAW_MAX_SIZE", value_parser = values::size, help_heading = "Store")]
     #[serde(deserialize_with = "size")]
     pub raw_max_size: Option<u64>,
     /// How long raw events are kept [default: 2d]
@@ -112,7 +112,7 @@ pub struct Settings {
     #[serde(deserialize_with = "period")]
     pub raw_max_age: Option<Duration>,
     /// The most disk for aggregates, metrics and what they refer to [default: 10GB]
-    #[arg(long, value_name = "SIZE", env = "GPUFL_SUMMARY_MAX_SIZE", value_parser = size_with_unit, help_heading = "Store")]
+    #[arg(long, value_name = "SIZE", env = "GPUFL_SUMMARY_MAX_SIZE", value_parser = values::size, help_heading = "Store")]
     #[serde(deserialize_with = "size")]
     pub summary_max_size: Option<u64>,
     /// How long those are kept [default: 90d]
@@ -209,16 +209,6 @@ fn folder(text: &str) -> Result<PathBuf, String> {
     expand_home(text.as_ref()).map_err(|error| error.to_string())
 }
 
-/// A bare number is refused, since 10 could mean 10 GB, and ten bytes would delete everything.
-fn size_with_unit(text: &str) -> Result<u64, String> {
-    if text.trim().parse::<f64>().is_ok() {
-        return Err(format!(
-            "{text:?} has no unit; write a size like 500MB or 10GiB"
-        ));
-    }
-    values::size(text)
-}
-
 /// A value that may be written with or without quotes.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a text in quotes or a number")]
@@ -254,7 +244,7 @@ readers! {
     path: PathBuf = folder;
     duration: Duration = values::duration;
     period: Duration = values::period;
-    size: u64 = size_with_unit;
+    size: u64 = values::size;
     budget: Budget = str::parse::<Budget>;
     frequency: u32 = values::frequency;
     address: SocketAddr = values::address;
