@@ -164,6 +164,7 @@ impl Tracer {
                 leaving.session.hurry();
                 State::leaving(leaving.session, Cause::Unwanted)
             }
+            (State::Leaving(leaving), None) if leaving.is_wanted_again(budget()) => leaving.stay(),
             (State::Leaving(leaving), _) => self.leave(leaving),
             (state, Some((tracing, detail))) => match state.into_session() {
                 Some(session) => State::leaving(session, Cause::Unwanted),
@@ -267,7 +268,8 @@ impl Tracer {
         if clock::monotonic() < leaving.due_ns {
             return State::Leaving(leaving);
         }
-        let is_awaited = reason_to_stay_out().is_some_and(|(tracing, _)| tracing != Tracing::Idle);
+        let is_awaited =
+            reason_to_stay_out().map_or(budget().is_none(), |it| it.0 != Tracing::Idle);
         let has_ended = leaving.session.try_to_end(is_awaited);
         let (now_ns, session) = (clock::monotonic(), &leaving.session);
         let waited_ns = now_ns - leaving.since_ns;

@@ -252,6 +252,21 @@ fn a_capture_that_is_silent_through_a_whole_session_is_not_harmed() {
 }
 
 #[test]
+fn the_next_agent_takes_over_the_session_that_a_silent_job_kept_open() {
+    let session = debugged(session!());
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let first = Agent::of(&session, &job, &[]);
+    first.wait_for(1, "traced");
+    first.stop();
+    let agent = Agent::writing_to(&session, &session.path("second"), &[&job]);
+    agent.wait_for(1, "traced");
+    job.ask("burst 20000");
+    assert_eq!(sessions_ended(&job), 0);
+    job.finish().succeeded();
+    assert_eq!(agent.stop().kernel_counts(), totals([("burst", 20_000)]));
+}
+
+#[test]
 fn a_graph_keeps_its_capture_lines_across_pauses_and_lends_them_to_no_other() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
         let session = session!().with_installed_shim().with_cupti(version);

@@ -70,6 +70,11 @@ impl Session {
         has_ended
     }
 
+    /// Forgets the tries to end.
+    pub fn stay(&mut self) {
+        (self.draining_since_ns, self.next_hold_ns, self.failed_holds) = (None, 0, 0);
+    }
+
     /// Somebody waits for the end, so the next try is not put off.
     pub fn hurry(&mut self) {
         self.next_hold_ns = 0;

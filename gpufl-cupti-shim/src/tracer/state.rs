@@ -33,6 +33,22 @@ pub struct Leaving {
     pub due_ns: u64,
 }
 
+impl Leaving {
+    /// Whether it is an exact session that need not end after all, now that tracing is wanted.
+    pub fn is_wanted_again(&self, budget: Option<f64>) -> bool {
+        self.session.window().is_none()
+            && (matches!(self.cause, Cause::Unwanted) || budget.is_none())
+    }
+
+    pub fn stay(mut self) -> State {
+        self.session.stay();
+        match self.session.has_activity() {
+            true => State::Exact(self.session, clock::monotonic()),
+            false => State::Starting(self.session, 0),
+        }
+    }
+}
+
 pub enum Cause {
     /// This kind of session is no longer wanted.
     Unwanted,
