@@ -1,4 +1,4 @@
-"""Launches from stacks that are easy to confuse, again and again: a round for each line of input."""
+"""Launches again and again from stacks that are easy to confuse: a round for each input line."""
 
 import gc
 import itertools
