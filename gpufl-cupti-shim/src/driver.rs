@@ -112,7 +112,8 @@ fn query(driver: &Driver, ordinal: i32) -> Gpu {
     Gpu { limits, model }
 }
 
-pub fn can_tell_of_work() -> bool {
+/// Whether the driver is new enough for [`has_unfinished_work`].
+pub fn can_query_contexts() -> bool {
     EVENTS.get().is_some()
 }
 

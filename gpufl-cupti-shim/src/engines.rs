@@ -26,6 +26,7 @@ use gpufl_abi::engine::Engine as Kind;
 
 use self::engine::Engine;
 use self::runner::{Runner, report};
+pub use self::sampling::BUDGET_SHARE as SAMPLING_SHARE;
 use self::tools::{Outcome, Tools};
 use crate::cupti::Client;
 use crate::gate::Gate;

@@ -151,8 +151,8 @@ impl Session {
         Ok(())
     }
 
-    /// Says that the job has made no call before the session.
-    pub fn set_first(&self) {
+    /// The session began in `cuInit`, so no capture can be older than it.
+    pub fn note_no_earlier_calls(&self) {
         self.shared.is_silent.store(false, SeqCst);
     }
 

@@ -16,7 +16,7 @@ use crate::cupti::search::Environment;
 use crate::cupti::{self, Client};
 use crate::governor::Governor;
 use crate::session::{Failure, Session};
-use crate::{control, driver, guard, guest, nvtx, process, stacks, status, transport};
+use crate::{control, driver, engines, guard, guest, nvtx, process, stacks, status, transport};
 
 pub const POLL_NS: u64 = 50 * MILLISECOND;
 /// How long the calls that began before a subscription get to return.
@@ -47,15 +47,10 @@ pub struct Tracer {
     flushed: u64,
 }
 
-/// The part of the budget that tracing may use. PC sampling has the other half.
+/// The part of the budget that PC sampling leaves to tracing.
 fn budget() -> Option<f64> {
-    control::budget().map(|all| {
-        if control::engine().is_some() {
-            all / 2.0
-        } else {
-            all
-        }
-    })
+    let sampling = control::engine().map_or(0.0, |_| engines::SAMPLING_SHARE);
+    control::budget().map(|all| all * (1.0 - sampling))
 }
 
 /// Why no session is wanted, if none is.
@@ -94,7 +89,7 @@ impl Tracer {
         self.advance(true);
         // No call of the job's can be under way yet.
         if let State::Starting(session, due_ns) = &mut self.state {
-            session.set_first();
+            session.note_no_earlier_calls();
             *due_ns = 0;
             self.advance(true);
         }

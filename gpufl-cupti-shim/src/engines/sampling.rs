@@ -27,7 +27,7 @@ const PERIOD: u64 = 16;
 /// The job waits while the samples of a window are decoded, so those are 16 times fewer.
 const WINDOW_PERIOD: u64 = 20;
 /// Windows may take this part of the overhead budget.
-const BUDGET_SHARE: f64 = 0.5;
+pub const BUDGET_SHARE: f64 = 0.5;
 const HARDWARE_BYTES: u64 = 32 << 20;
 /// A window fills less than half of this, and a larger buffer takes longer to set up.
 const WINDOW_HARDWARE_BYTES: u64 = 8 << 20;

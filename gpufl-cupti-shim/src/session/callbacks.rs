@@ -157,7 +157,7 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
     // SAFETY: at exit, `result` points to the function's `CUresult`.
     let succeeded = unsafe { data.result.as_ref() } == Some(&SUCCESS);
     // A captured launch counts too, as its capture is known from then on.
-    let shows_capture = route.role.submits_work() || route.role == Role::Wait;
+    let reveals_capture_state = route.role.submits_work() || route.role == Role::Wait;
     // SAFETY: the parameters are those of the routed function.
     unsafe {
         match (call.route.role, call.weight) {
@@ -173,7 +173,7 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
             (_, None) => {}
         }
     }
-    if succeeded && shows_capture {
+    if succeeded && reveals_capture_state {
         shared.is_silent.store(false, Relaxed);
     }
 }

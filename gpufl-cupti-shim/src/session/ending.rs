@@ -107,9 +107,9 @@ impl Session {
     pub fn can_finalize(&self) -> bool {
         let may_know_graphs = self.shared.has_seen_graphs.load(SeqCst) || guest::has_traced();
         let must_stay = (self.shared.client.version < Version::V12_6 && may_know_graphs)
-            || (self.shared.has_lost_track.load(SeqCst) && !driver::can_tell_of_work())
+            || (self.shared.has_lost_track.load(SeqCst) && !driver::can_query_contexts())
             || guest::has_traced_whole_graphs();
-        !(MUST_STAY.fetch_or(must_stay, SeqCst) || must_stay)
+        !must_stay && !MUST_STAY.load(SeqCst)
     }
 
     /// Finalizes CUPTI, unless the GPU has work or a call has come since the gate counted `calls`. It
@@ -187,7 +187,7 @@ impl Drop for Session {
             self.disable_activity();
             self.unsubscribe();
             // CUPTI remembers what it met, so later sessions must know of it.
-            self.can_finalize();
+            MUST_STAY.store(!self.can_finalize(), SeqCst);
         }
         shared::set_current(None);
         stacks::flush();
