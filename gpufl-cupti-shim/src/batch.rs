@@ -4,7 +4,7 @@ use gpufl_abi::batch::{self, Body, Device, Header, MAX_BATCH, Name};
 
 use crate::{Map, clock, new_map, transport};
 
-/// How often records are collected and sent.
+/// The longest time between two flushes.
 pub const FLUSH_NS: u64 = 500 * clock::MILLISECOND;
 
 /// The batch has no room for a record.

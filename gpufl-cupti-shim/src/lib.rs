@@ -17,6 +17,7 @@ mod capture_range;
 mod clock;
 mod control;
 mod cupti;
+mod desertion;
 mod driver;
 mod engines;
 mod entry;

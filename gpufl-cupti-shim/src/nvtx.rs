@@ -1,7 +1,6 @@
 //! NVTX: the ranges, marks and names that a program gives to its own work.
 //!
-//! With no agent, a range costs a look at the semaphore. Names are remembered all the same, since a
-//! program registers them once.
+//! Names and open ranges are followed even with no agent, since one may come while they hold.
 
 mod api;
 mod event;
@@ -16,7 +15,7 @@ use std::ffi::c_void;
 use cupti_sys::nvtx::{self as sys, CallbackTable, ExtensionModule, GetExportTable};
 
 pub use shared::{Shared, abandon, finish, lock, lock_patiently};
-pub use stack::{forget_ranges, path_address, path_hash, with_path};
+pub use stack::{forget_ranges, path_address, path_hash, refresh, with_path};
 
 /// Fills the tables of one copy of NVTX.
 ///

@@ -8,6 +8,7 @@ mod buffers;
 mod callbacks;
 mod ending;
 mod finalizer;
+mod flushing;
 mod graphs;
 mod shared;
 mod window;
@@ -19,16 +20,16 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use cupti_sys::cupti::{self as result, SUCCESS};
 use cupti_sys::{activity as kind, callback};
-use gpufl_abi::batch::DropReason;
 use gpufl_abi::control::Tracing;
 
+pub use self::flushing::EXACT_FLUSH_NS;
 use self::shared::Shared;
 pub use self::window::Window;
 use crate::clock::{self, MILLISECOND};
 use crate::cupti::{self, Client};
 use crate::gate::ENTRY_HOLD_NS;
 use crate::governor::Usage;
-use crate::{control, driver, losses, process, status};
+use crate::{control, driver, process};
 
 const RESOURCE_CALLBACKS: [u32; 5] = [
     callback::CONTEXT_CREATED,
@@ -255,6 +256,10 @@ impl Session {
         Some(Failure::of_cupti(self.shared.client, &error))
     }
 
+    pub fn flush_period_ns(&self) -> u64 {
+        self.shared.flush_period_ns()
+    }
+
     pub fn is_crowded(&self) -> bool {
         self.shared.buffers.are_crowded()
     }
@@ -264,9 +269,9 @@ impl Session {
     pub fn flush(&self, is_urgent: bool) -> bool {
         let Shared { engines, gate, .. } = &*self.shared;
         let flush = || {
-            self.flush_with(0);
+            self.shared.flush(0);
             if self.is_crowded() {
-                self.flush_everything();
+                self.shared.flush_everything();
             }
         };
         !self.has_activity() || engines.between_launches(gate, is_urgent, flush).is_some()
@@ -276,36 +281,11 @@ impl Session {
         self.shared.engines.collect(&self.shared.gate);
     }
 
-    /// Unfinished work comes with no times, and never comes again.
-    fn flush_everything(&self) {
-        (self.shared.buffers).keep_returned(|| self.flush_with(kind::FLUSH_FORCED));
-    }
-
-    fn flush_with(&self, flags: u32) {
-        let api = &self.shared.client.api;
-        let mut dropped = 0;
-        // SAFETY: `dropped` is writable, and a null context means all of them.
-        let (flushed, counted) = unsafe {
-            let flushed = (api.flush_all)(flags);
-            (flushed, (api.dropped_records)(null_mut(), 0, &mut dropped))
-        };
-        if flushed != SUCCESS {
-            // Full buffers still come, so tracing goes on.
-            let error = api.describe(flushed);
-            status::lock().note(&format!(
-                "records may be late or missing: cuptiActivityFlushAll gave {error}"
-            ));
-        }
-        if counted == SUCCESS {
-            losses::count(DropReason::Cupti, dropped as u64);
-        }
-    }
-
     /// Sends the rest, as the process exits. CUPTI stays: leaving would wait for the GPU, and gain nothing.
     pub fn finish(self) {
         let Shared { engines, gate, .. } = &*self.shared;
         if self.has_activity() && self.shared.fatal_error.get().is_none() {
-            engines.between_launches(gate, true, || self.flush_everything());
+            engines.between_launches(gate, true, || self.shared.flush_everything());
             engines.finish(gate);
         }
         std::mem::forget(self);

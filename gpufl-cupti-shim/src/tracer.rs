@@ -44,6 +44,7 @@ pub struct Tracer {
     /// See [`WindowRun::step`].
     longest_wait_ns: u64,
     last_flush_ns: u64,
+    last_status_ns: u64,
     flushed: u64,
 }
 
@@ -78,6 +79,7 @@ impl Tracer {
             may_call_cupti: false,
             longest_wait_ns: 0,
             last_flush_ns: 0,
+            last_status_ns: 0,
             flushed: 0,
         }
     }
@@ -108,7 +110,6 @@ impl Tracer {
             return POLL_NS;
         }
         self.flush_if_due(request);
-        nvtx::lock().follow_agent();
         status::lock().follow_capture();
         if self.may_call_cupti {
             self.state.rest_ns().min(POLL_NS)
@@ -120,23 +121,21 @@ impl Tracer {
     fn flush_if_due(&mut self, request: u64) {
         let session =
             (self.state.session()).filter(|it| self.may_call_cupti && it.fatal_failure().is_none());
-        let (is_asked, is_due) = (
-            request != self.flushed,
-            clock::monotonic() - self.last_flush_ns >= FLUSH_NS,
-        );
-        if !(is_asked || is_due || session.is_some_and(Session::is_crowded)) {
-            return;
+        let (is_asked, now_ns) = (request != self.flushed, clock::monotonic());
+        if let Some(session) = session {
+            let is_due = now_ns - self.last_flush_ns >= session.flush_period_ns();
+            if (is_asked || is_due || session.is_crowded()) && session.flush(is_asked) {
+                self.last_flush_ns = now_ns;
+            }
+            if is_asked {
+                session.collect_from_engines();
+            }
         }
-        if session.is_none_or(|session| session.flush(is_asked)) {
-            self.last_flush_ns = clock::monotonic();
-        }
-        session
-            .filter(|_| is_asked)
-            .inspect(|it| it.collect_from_engines());
-        if transport::listening() {
+        nvtx::lock().flush();
+        if transport::listening() && (is_asked || now_ns - self.last_status_ns >= FLUSH_NS) {
             stacks::flush();
-            nvtx::lock().flush();
             status::lock().send();
+            self.last_status_ns = now_ns;
         }
         self.flushed = request;
         control::acknowledge_flush(request);
@@ -320,8 +319,8 @@ impl Tracer {
         });
     }
 
-    /// Ends the session now, on a guest's thread, and says whether it could.
-    pub fn step_aside(&mut self) -> bool {
+    /// Ends the session now, shows `tracing` until the next poll, and says whether it could.
+    pub fn step_aside(&mut self, tracing: Tracing, detail: &str) -> bool {
         if matches!(self.state, State::Off { .. } | State::Broken) {
             return true;
         }
@@ -340,7 +339,7 @@ impl Tracer {
                 }
             }
         }
-        status::lock().set(Tracing::Conflict, &guest::conflict_detail());
+        status::lock().set(tracing, detail);
         true
     }
 

@@ -1,14 +1,11 @@
 //! Whatever CUPTI or the job does wrong, the job is unharmed and the recording says what happened.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use gpufl_tests::workload::Workload;
 
 use crate::launches::step_stacks;
-use crate::support::{
-    Recording, Session, assert_mentions, built, program, session, totals, wait_until,
-};
+use crate::support::{Recording, Session, assert_mentions, built, program, session, totals};
 
 const ADD: &str = "add";
 const SCALE: &str = "void scale<float>(float*, int)";
@@ -177,29 +174,6 @@ fn records_that_cupti_drops_are_counted() {
         recording.losses(),
         totals([("cupti_dropped", 30), ("launch_without_record", 30)])
     );
-}
-
-#[test]
-fn a_worker_that_vanishes_loses_only_what_was_not_flushed() {
-    for how in ["_exit", "kill"] {
-        let session = session!();
-        let log = session.path("calls");
-        let session = session.with("CUDA_SIM_LOG", &log);
-        let mut record = session.start_record(&[], &[&program("launches.c"), "vanishes", how]);
-        record.expect("ready");
-        let flushes = || count_calls(&log, "cuptiActivityFlushAll");
-        // The start of a second flush shows that a whole one has been made.
-        let before = flushes();
-        wait_until("the shim flushes by itself", || flushes() >= before + 2);
-        std::thread::sleep(Duration::from_millis(20));
-        record.send("");
-
-        let recording = session.recording(record.finish());
-        let (counts, losses) = (recording.kernel_counts(), recording.losses());
-        assert_eq!(counts["early"], 20);
-        let (kept, lost) = (counts.get("late"), losses.get("launch_without_record"));
-        assert_eq!(kept.unwrap_or(&0) + lost.unwrap_or(&0), 30, "{losses:?}");
-    }
 }
 
 #[test]

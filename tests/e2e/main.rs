@@ -7,6 +7,7 @@ mod building;
 mod commands;
 mod crashes;
 mod defaults;
+mod endings;
 mod faults;
 mod governor;
 mod graphs;

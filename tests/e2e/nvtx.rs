@@ -3,7 +3,7 @@
 use gpufl_tests::workload::Workload;
 
 use crate::faults::cupti_calls;
-use crate::support::{Session, assert_mentions, built, run, session, totals};
+use crate::support::{Agent, Session, assert_mentions, built, run, session, totals};
 
 const PATHS: &str = "SELECT name, range_path, count(*) FROM kernels GROUP BY ALL";
 
@@ -59,6 +59,36 @@ fn domains_nest_apart_from_one_another() {
             ("in_read|read@io", 1),
             ("in_neither|null", 1)
         ])
+    );
+}
+
+#[test]
+fn a_started_range_holds_its_threads_launches_until_any_thread_ends_it() {
+    let recording = session!().record(&[&annotated(), "started"]);
+    assert_eq!(
+        recording.sql_totals(PATHS),
+        totals([("inside|step", 30), ("load|null", 3), ("outside|null", 3)])
+    );
+    let in_steps = recording.folded(&["--range", "step"]);
+    assert_eq!(in_steps.values().sum::<u64>(), 30 * 1000);
+}
+
+#[test]
+fn ranges_that_opened_before_the_agent_came_are_whole() {
+    let session = session!().with_installed_shim();
+    let mut job = session.serve(&[&annotated(), "opens_early"]);
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    job.send("");
+    job.finish().succeeded();
+    let store = agent.stop();
+    assert_eq!(
+        store.sql_totals(PATHS),
+        totals([("inside|run > epoch", 1), ("outside|null", 1)])
+    );
+    assert_eq!(
+        store.sql("SELECT name FROM ranges ORDER BY start"),
+        ["run", "epoch"]
     );
 }
 

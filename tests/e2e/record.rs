@@ -109,8 +109,7 @@ fn a_job_that_a_signal_kills_is_still_recorded() {
     record.signal(Signal::SIGTERM);
     let recording = session.recording(record.wait());
     assert_eq!(shell_status(&recording.run), 128 + Signal::SIGTERM as i32);
-    let kept: u64 = recording.kernel_counts().values().sum();
-    assert_eq!(kept + recording.losses().values().sum::<u64>(), 9);
+    assert_eq!(recording.kernel_counts(), totals([("work", 9)]));
 }
 
 #[test]

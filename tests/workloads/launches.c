@@ -1,7 +1,6 @@
 /* Kernel launches: from many places, in many ways, and at many rates. */
 #include <dlfcn.h>
 #include <pthread.h>
-#include <signal.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -163,16 +162,6 @@ FRAME static void forks(char **arguments) {
     launch_named("after", 10);
 }
 
-/* vanishes HOW: runs `early`, waits for a line, runs `late`, and leaves with no exit handlers. */
-FRAME static void vanishes(char **arguments) {
-    launch_named("early", 20);
-    say("ready");
-    getchar();
-    launch_named("late", 30);
-    if (!strcmp(arguments[0], "kill")) raise(SIGKILL);
-    _exit(0);
-}
-
 /* Exits while a kernel still runs. */
 FRAME static void abandons(char **arguments) {
     launch_named("finished", 5);
@@ -182,4 +171,4 @@ FRAME static void abandons(char **arguments) {
 
 SCENARIOS(SCENARIO(simple), SCENARIO(threads), SCENARIO(burst), SCENARIO(serve), SCENARIO(ticks),
           SCENARIO(variants), SCENARIO(devices), SCENARIO(long_beside_short), SCENARIO(forks),
-          SCENARIO(vanishes), SCENARIO(abandons), SCENARIO(loads))
+          SCENARIO(abandons), SCENARIO(loads))

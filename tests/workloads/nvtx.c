@@ -130,6 +130,30 @@ FRAME static void names(char **arguments) {
     LAUNCH_ON(stream, kernel("named"), 1000);
 }
 
+/* Three started ranges of ten launches each. Another thread ends the last. */
+FRAME static void started(char **arguments) {
+    for (int step = 0; step < 3; step++) {
+        nvtxRangeId_t id = nvtxRangeStartA("step");
+        for (int i = 0; i < 10; i++) LAUNCH(kernel("inside"), 1000);
+        on_another_thread(load, NULL);
+        if (step < 2) nvtxRangeEnd(id);
+        else on_another_thread(end_range, &id);
+        LAUNCH(kernel("outside"), 1000);
+    }
+}
+
+/* Opens two ranges, and launches inside them at the first line of input. */
+FRAME static void opens_early(char **arguments) {
+    nvtxRangeId_t id = nvtxRangeStartA("run");
+    nvtxRangePushA("epoch");
+    say("ready");
+    getchar();
+    LAUNCH(kernel("inside"), 1000);
+    nvtxRangePop();
+    nvtxRangeEnd(id);
+    LAUNCH(kernel("outside"), 1000);
+}
+
 /* One all-reduce for each line of input. */
 FRAME static void serve(char **arguments) {
     say("ready");
@@ -139,4 +163,5 @@ FRAME static void serve(char **arguments) {
     }
 }
 
-SCENARIOS(SCENARIO(training), SCENARIO(crossed), SCENARIO(numbered), SCENARIO(forms), SCENARIO(names), SCENARIO(serve))
+SCENARIOS(SCENARIO(training), SCENARIO(crossed), SCENARIO(numbered), SCENARIO(forms), SCENARIO(names),
+          SCENARIO(started), SCENARIO(opens_early), SCENARIO(serve))

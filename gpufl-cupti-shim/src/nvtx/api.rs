@@ -15,11 +15,6 @@ use super::stack;
 use crate::guard::catch;
 use crate::{cupti, transport};
 
-#[inline]
-fn is_recording() -> bool {
-    transport::listening() && is_usable()
-}
-
 const A: i32 = sys::MESSAGE_ASCII;
 const W: i32 = sys::MESSAGE_UNICODE;
 
@@ -104,7 +99,7 @@ pub fn payload_extension() -> Slots {
 }
 
 pub unsafe extern "C" fn domain_mark<const FORM: i32>(domain: Handle, argument: Pointer) {
-    if is_recording() {
+    if transport::listening() && is_usable() {
         catch(|| {
             // SAFETY: see the module's contract.
             let event = unsafe { event::read(FORM, argument) };
@@ -114,34 +109,36 @@ pub unsafe extern "C" fn domain_mark<const FORM: i32>(domain: Handle, argument: 
 }
 
 pub unsafe extern "C" fn domain_start<const FORM: i32>(domain: Handle, argument: Pointer) -> u64 {
-    if !is_recording() {
-        return 0;
-    }
-    // SAFETY: see the module's contract.
-    catch(|| shared::start(domain, &unsafe { event::read(FORM, argument) })).unwrap_or(0)
+    let start = || {
+        // SAFETY: see the module's contract.
+        let event = unsafe { event::read(FORM, argument) };
+        let id = shared::start(domain, &event)?;
+        stack::start(id, domain, &event.name);
+        Some(id)
+    };
+    // Zero is the id of a range that is not recorded.
+    is_usable().then(|| catch(start)?).flatten().unwrap_or(0)
 }
 
 pub extern "C" fn end(id: u64) {
     if id != 0 && is_usable() {
-        catch(|| shared::end(id));
+        catch(|| shared::end(id, stack::end(id)));
     }
 }
 
-/// Like [`domain_pop`], it returns what NVTX does with no tool, so an agent changes nothing.
+/// Like [`domain_pop`], it returns what NVTX does with no tool, so the shim changes nothing.
 pub unsafe extern "C" fn domain_push<const FORM: i32>(domain: Handle, argument: Pointer) -> i32 {
-    catch(|| match is_recording() {
+    if is_usable() {
         // SAFETY: see the module's contract.
-        true => stack::push(domain, &unsafe { event::read(FORM, argument) }),
-        false => stack::lapse(),
-    });
+        catch(|| stack::push(domain, &unsafe { event::read(FORM, argument) }));
+    }
     NO_PUSH_POP_TRACKING
 }
 
 pub extern "C" fn domain_pop(domain: Handle) -> i32 {
-    catch(|| match is_recording() {
-        true => stack::pop(domain),
-        false => stack::lapse(),
-    });
+    if is_usable() {
+        catch(|| stack::pop(domain));
+    }
     NO_PUSH_POP_TRACKING
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A thread that fills the batch sends it, so nothing queues and nothing is dropped for room.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use gpufl_abi::batch::{DropReason, Range, RangeKind, Resource, ResourceName};
@@ -41,6 +41,19 @@ static SHARED: Mutex<Shared> = Mutex::new(Shared {
 });
 
 static ABANDONED: AtomicBool = AtomicBool::new(false);
+
+static ENDED_ELSEWHERE: AtomicU64 = AtomicU64::new(0);
+
+/// How many started ranges were ended by a thread that did not have them in its path.
+#[inline(always)]
+pub fn ended_elsewhere() -> u64 {
+    ENDED_ELSEWHERE.load(Relaxed)
+}
+
+/// Counts a range that there is no room for.
+pub fn count_lost_range() {
+    losses::count(DropReason::NvtxFull, transport::listening().into());
+}
 
 /// Switches NVTX off in a child that was forked while its lock was held.
 pub fn abandon() {
@@ -106,11 +119,6 @@ impl Opened {
         if transport::listening() && !(self.opened_outside_capture && capture_range::is_outside()) {
             lock().add_range(&self, name);
         }
-        self.abandon();
-    }
-
-    /// Gives the range up unreported.
-    pub fn abandon(&self) {
         if self.is_capture_range {
             capture_range::close();
             status::lock().follow_capture();
@@ -118,29 +126,38 @@ impl Opened {
     }
 }
 
-/// Starts a range that any thread may end. Zero is the id of one that is not recorded.
-pub fn start(domain: Handle, event: &Event) -> u64 {
-    let opened = Opened::new(RangeKind::StartEnd, domain, event);
+/// Starts a range that any thread may end, and gives its id.
+pub fn start(domain: Handle, event: &Event) -> Option<u64> {
     let mut shared = lock();
     if shared.started.len() == MAX_ENTRIES {
-        losses::count(DropReason::NvtxFull, 1);
-        opened.abandon();
-        return 0;
+        count_lost_range();
+        return None;
     }
     shared.last_id += 1;
-    let id = shared.last_id;
+    let (id, opened) = (
+        shared.last_id,
+        Opened::new(RangeKind::StartEnd, domain, event),
+    );
     shared.started.insert(id, (opened, event.name.to_vec()));
-    id
+    Some(id)
 }
 
-pub fn end(id: u64) {
+/// `has_left_path` says that the range was in this thread's path, and so is in no other's.
+pub fn end(id: u64, has_left_path: bool) {
     let started = lock().started.remove(&id);
     if let Some((opened, name)) = started {
+        if !has_left_path {
+            ENDED_ELSEWHERE.fetch_add(1, Relaxed);
+        }
         opened.close(&name);
     }
 }
 
 impl Shared {
+    pub fn is_open(&self, id: u64) -> bool {
+        self.started.contains_key(&id)
+    }
+
     fn add_range(&mut self, opened: &Opened, name: &[u8]) {
         let category = self.categories.get(&(opened.domain, opened.range.category));
         self.batch.add(|batch| {
@@ -177,7 +194,7 @@ impl Shared {
     }
 
     /// Repeats the resources' names to an agent that has just come.
-    pub fn follow_agent(&mut self) {
+    fn follow_agent(&mut self) {
         let had_agent = std::mem::replace(&mut self.had_agent, transport::listening());
         match (had_agent, self.had_agent) {
             (false, true) => {

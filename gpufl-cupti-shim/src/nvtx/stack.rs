@@ -1,26 +1,28 @@
-//! The ranges that a thread has pushed, and the `RangePath` that eBPF reads at each launch.
+//! The ranges that a thread has pushed or started, and the `RangePath` that eBPF reads at each launch.
 
 use std::cell::{Cell, RefCell};
 
-use gpufl_abi::batch::{DropReason, RangeKind};
+use gpufl_abi::batch::RangeKind;
 use gpufl_abi::call::{MAX_RANGE_PATH, RangePath};
 
 use super::event::Event;
 use super::names::Handle;
-use super::shared::{Opened, is_usable};
-use crate::losses;
+use super::shared::{self, Opened, is_usable};
 
 /// The most ranges open on a thread. It bounds a program that pushes and never pops.
 pub const MAX_DEPTH: usize = 512;
+/// The most started ranges in a path. A server may have one open for each of its requests.
+const MAX_STARTED: usize = 16;
 
-struct Pushed {
-    opened: Opened,
-    /// The length of its part of [`Stack::text`].
-    len: usize,
+enum Open {
+    Pushed(Opened),
+    /// Any thread may end it, so [`shared::Shared`] has it under this id.
+    Started(u64),
 }
 
 struct Stack {
-    pushed: Vec<Pushed>,
+    /// Each range, and the length of its part of `text`.
+    ranges: Vec<(Open, usize)>,
     /// `domain NUL name NUL` for each range.
     text: Vec<u8>,
     /// Pushes past [`MAX_DEPTH`] that are not popped yet.
@@ -29,12 +31,22 @@ struct Stack {
 
 thread_local! {
     static STACK: RefCell<Stack> = const {
-        RefCell::new(Stack { pushed: Vec::new(), text: Vec::new(), excess: 0 })
+        RefCell::new(Stack { ranges: Vec::new(), text: Vec::new(), excess: 0 })
     };
     // Apart from the stack, so that reading it registers no destructor and allocates nothing.
     static PATH: Cell<RangePath> = const {
         Cell::new(RangePath { hash: 0, text: 0, len: 0, reserved: 0 })
     };
+    static SEEN_ENDS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Takes the ranges that other threads have ended out of this thread's path.
+#[inline(always)]
+pub fn refresh() {
+    let ends = shared::ended_elsewhere();
+    if SEEN_ENDS.replace(ends) != ends && path_hash() != 0 && is_usable() {
+        with_stack(Stack::refresh);
+    }
 }
 
 /// The address of this thread's `RangePath`. eBPF keeps it for the thread's CPU samples.
@@ -48,7 +60,7 @@ pub fn with_path<T>(read: impl FnOnce(u64, &[u8]) -> T) -> T {
     let path = PATH.get();
     let text = match path.hash {
         0 => &[][..],
-        // SAFETY: the text is the stack's, which only this thread's next push or pop changes.
+        // SAFETY: the text is the stack's, which only this thread changes.
         _ => unsafe {
             let start = std::ptr::with_exposed_provenance(path.text as usize);
             std::slice::from_raw_parts(start, path.len as usize)
@@ -73,6 +85,7 @@ fn with_stack(change: impl FnOnce(&mut Stack)) {
 }
 
 pub fn push(domain: Handle, event: &Event) {
+    refresh();
     with_stack(|stack| stack.push(domain, event));
 }
 
@@ -80,25 +93,32 @@ pub fn pop(domain: Handle) {
     with_stack(|stack| {
         if stack.excess != 0 {
             stack.excess -= 1;
-        // Each domain nests by itself. With none open, the push came before the agent did.
-        } else if let Some(index) = stack.last_of(domain) {
+        // Each domain nests by itself. A pop with none open is the program's mistake.
+        } else if let Some((index, _)) = stack.last_of(domain) {
             stack.close(index);
         }
     });
 }
 
-/// Forgets the open ranges when no agent listens, since pushes and pops now go unseen.
-#[inline]
-pub fn lapse() {
-    if path_hash() != 0 {
-        with_stack(|stack| {
-            stack
-                .pushed
-                .iter()
-                .for_each(|pushed| pushed.opened.abandon());
-            stack.clear();
-        });
-    }
+pub fn start(id: u64, domain: Handle, name: &[u8]) {
+    refresh();
+    with_stack(|stack| {
+        let is_started = |range: &&(Open, usize)| matches!(range.0, Open::Started(_));
+        if stack.ranges.iter().filter(is_started).count() < MAX_STARTED {
+            stack.add(Open::Started(id), domain, name);
+        }
+    });
+}
+
+/// Takes a started range out of this thread's path, and says whether it was there.
+pub fn end(id: u64) -> bool {
+    let mut index = None;
+    with_stack(|stack| {
+        let is_it = |range: &(Open, usize)| matches!(range.0, Open::Started(it) if it == id);
+        index = stack.ranges.iter().rposition(is_it);
+        index.inspect(|&index| stack.close(index));
+    });
+    index.is_some()
 }
 
 /// Leaves the open ranges to the parent, after a fork.
@@ -110,37 +130,54 @@ pub fn forget_ranges() {
 
 impl Stack {
     fn push(&mut self, domain: Handle, event: &Event) {
-        if self.pushed.len() == MAX_DEPTH {
+        if self.ranges.len() >= MAX_DEPTH || self.excess != 0 {
             self.excess += 1;
-            return losses::count(DropReason::NvtxFull, 1);
+            return shared::count_lost_range();
         }
         let mut opened = Opened::new(RangeKind::PushPop, domain, event);
-        opened.range.depth =
-            (self.last_of(domain)).map_or(0, |outer| self.pushed[outer].opened.range.depth + 1);
+        opened.range.depth = (self.last_of(domain)).map_or(0, |(_, outer)| outer.range.depth + 1);
+        self.add(Open::Pushed(opened), domain, &event.name);
+    }
+
+    fn add(&mut self, open: Open, domain: Handle, name: &[u8]) {
         let start = self.text.len();
-        for part in [domain.text(), &event.name] {
+        for part in [domain.text(), name] {
             self.text.extend_from_slice(part);
             self.text.push(0);
         }
-        let len = self.text.len() - start;
-        self.pushed.push(Pushed { opened, len });
+        self.ranges.push((open, self.text.len() - start));
     }
 
-    fn last_of(&self, domain: Handle) -> Option<usize> {
-        (self.pushed.iter()).rposition(|pushed| pushed.opened.domain == domain)
+    /// The innermost pushed range of a domain, and its index.
+    fn last_of(&self, domain: Handle) -> Option<(usize, &Opened)> {
+        (self.ranges.iter().enumerate().rev()).find_map(|(index, range)| match &range.0 {
+            Open::Pushed(opened) if opened.domain == domain => Some((index, opened)),
+            _ => None,
+        })
     }
 
     fn close(&mut self, index: usize) {
-        let Pushed { opened, len } = self.pushed.remove(index);
-        let after: usize = self.pushed[index..].iter().map(|pushed| pushed.len).sum();
+        let (open, len) = self.ranges.remove(index);
+        let after: usize = self.ranges[index..].iter().map(|range| range.1).sum();
         let end = self.text.len() - after;
-        let name = &self.text[end - len + opened.domain.text().len() + 1..end - 1];
-        opened.close(name);
+        if let Open::Pushed(opened) = open {
+            let name = &self.text[end - len + opened.domain.text().len() + 1..end - 1];
+            opened.close(name);
+        }
         self.text.drain(end - len..end);
     }
 
+    #[cold]
+    fn refresh(&mut self) {
+        for index in (0..self.ranges.len()).rev() {
+            if matches!(self.ranges[index].0, Open::Started(id) if !shared::lock().is_open(id)) {
+                self.close(index);
+            }
+        }
+    }
+
     fn clear(&mut self) {
-        self.pushed.clear();
+        self.ranges.clear();
         self.text.clear();
         self.excess = 0;
     }
@@ -148,9 +185,9 @@ impl Stack {
     /// Shows as many of the outermost ranges as fit.
     fn publish(&self) {
         let mut len = self.text.len();
-        let mut innermost = self.pushed.iter().rev();
+        let mut innermost = self.ranges.iter().rev();
         while len > MAX_RANGE_PATH {
-            len -= innermost.next().map_or(len, |pushed| pushed.len);
+            len -= innermost.next().map_or(len, |range| range.1);
         }
         PATH.set(match &self.text[..len] {
             [] => RangePath::default(),
@@ -164,13 +201,13 @@ impl Stack {
     }
 }
 
-/// Ranges that are still open end with their thread.
+/// Ranges that are still pushed end with their thread.
 impl Drop for Stack {
     fn drop(&mut self) {
         PATH.set(RangePath::default());
         crate::guard::catch(|| {
-            while !self.pushed.is_empty() && is_usable() {
-                self.close(self.pushed.len() - 1);
+            while !self.ranges.is_empty() && is_usable() {
+                self.close(self.ranges.len() - 1);
             }
         });
     }

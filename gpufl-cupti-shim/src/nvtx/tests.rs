@@ -1,4 +1,4 @@
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 
 use cupti_sys::nvtx::{MESSAGE_ASCII as A, MESSAGE_UNICODE as W};
 use gpufl_abi::call::MAX_RANGE_PATH;
@@ -25,13 +25,30 @@ fn each_domain_nests_by_itself() {
     push(nccl, "allreduce");
     push(Handle::DEFAULT, "inner");
     assert_eq!(path(), "/step/NCCL/allreduce//inner/");
-    // The second pop belongs to a push from before the agent came.
+    // The second pop has no push.
     api::domain_pop(nccl);
     api::domain_pop(nccl);
     assert_eq!(path(), "/step//inner/");
     api::domain_pop(Handle::DEFAULT);
     assert_eq!(path(), "/step/");
-    stack::lapse();
+    api::domain_pop(Handle::DEFAULT);
+    assert_eq!(path_hash(), 0);
+}
+
+#[test]
+fn a_started_range_is_in_its_threads_path_until_any_thread_ends_it() {
+    // SAFETY: each name is a C string.
+    let start =
+        |name: &CStr| unsafe { api::domain_start::<A>(Handle::DEFAULT, name.as_ptr().cast()) };
+    let first = start(c"first");
+    push(Handle::DEFAULT, "pushed");
+    let second = start(c"second");
+    api::domain_pop(Handle::DEFAULT);
+    assert_eq!(path(), "/first//second/");
+    std::thread::spawn(move || api::end(first)).join().unwrap();
+    stack::refresh();
+    assert_eq!(path(), "/second/");
+    api::end(second);
     assert_eq!(path_hash(), 0);
 }
 

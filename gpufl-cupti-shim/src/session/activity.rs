@@ -36,7 +36,7 @@ pub unsafe extern "C" fn completed(
     guard::catch(|| unsafe {
         if let Some(shared) = shared::current().filter(|it| it.buffers.is_lent(buffer)) {
             guard::catch(|| send(&shared, buffer, valid));
-            shared.buffers.take_back(buffer);
+            shared.buffers.take_back(buffer, valid);
         } else if !buffer.is_null()
             && let Some(owner) = guest::buffer_owner()
         {

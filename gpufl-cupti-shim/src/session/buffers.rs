@@ -10,9 +10,9 @@ use cupti_sys::cupti::Version;
 
 use crate::{Map, clock, control, guard};
 
-/// The size while buffers fill quickly: about 2,400 kernels.
+/// The largest size, for buffers that fill quickly: about 2,400 kernels.
 const LARGE: usize = 512 << 10;
-/// The size while they do not, so that withheld buffers cost little.
+/// The smallest. CUPTI clears each buffer on the job's thread, and withheld buffers should cost little.
 const SMALL: usize = 32 << 10;
 /// The size while kernels are patched. A full buffer wakes CUPTI's own thread, which then deadlocks
 /// with a launch.
@@ -41,6 +41,8 @@ struct Lent {
     sizes: Map<usize, (usize, u64)>,
     bytes: usize,
     last_request_ns: u64,
+    /// How many bytes of records the last one came back with.
+    last_used: usize,
 }
 
 impl Buffers {
@@ -58,7 +60,7 @@ impl Buffers {
         let since_last = now.saturating_sub(std::mem::replace(&mut lent.last_request_ns, now));
         let size = match control::patches_kernels() && lent.bytes < LIMIT {
             true => NEVER_FULL,
-            false => next_size(lent.bytes, since_last, self.version),
+            false => next_size(&lent, since_last, self.version),
         };
         // From `malloc`, which is what a tool that took CUPTI from us unseen would free it to.
         // SAFETY: any size may be asked for. The result is aligned for CUPTI's records.
@@ -76,7 +78,8 @@ impl Buffers {
     }
 
     /// Frees a buffer that CUPTI has given back.
-    pub fn take_back(&self, buffer: *mut u8) {
+    pub fn take_back(&self, buffer: *mut u8, used: usize) {
+        guard::lock(&self.lent).last_used = used;
         self.free(buffer.addr(), self.is_forced());
     }
 
@@ -114,9 +117,13 @@ impl Buffers {
         self.is_forced.load(Relaxed)
     }
 
-    /// Whether CUPTI still holds a buffer that it had at `time_ns`, by the monotonic clock.
-    pub fn are_lent_since(&self, time_ns: u64) -> bool {
-        (guard::lock(&self.lent).sizes.values()).any(|&(_, lent_ns)| lent_ns <= time_ns)
+    /// When the oldest buffer that CUPTI holds was lent, by the monotonic clock.
+    pub fn oldest_ns(&self) -> Option<u64> {
+        (guard::lock(&self.lent)
+            .sizes
+            .values()
+            .map(|&(_, lent_ns)| lent_ns))
+        .min()
     }
 
     pub fn are_all_back(&self) -> bool {
@@ -128,9 +135,11 @@ impl Buffers {
     }
 }
 
-fn next_size(lent_bytes: usize, since_last_ns: u64, version: Version) -> usize {
-    match lent_bytes {
-        ..LIMIT if since_last_ns < QUICKLY_NS => LARGE,
+fn next_size(lent: &Lent, since_last_ns: u64, version: Version) -> usize {
+    match lent.bytes {
+        ..LIMIT if since_last_ns < QUICKLY_NS => {
+            (2 * lent.last_used).next_power_of_two().clamp(SMALL, LARGE)
+        }
         // A refusal can crash an older CUPTI. The forced flush that is due bounds these.
         LIMIT.. if version >= Version::V12_9 => 0,
         _ => SMALL,
@@ -141,12 +150,28 @@ fn next_size(lent_bytes: usize, since_last_ns: u64, version: Version) -> usize {
 mod tests {
     use super::*;
 
+    fn lent(bytes: usize, last_used: usize) -> Lent {
+        Lent {
+            bytes,
+            last_used,
+            ..Lent::default()
+        }
+    }
+
+    #[test]
+    fn buffers_grow_while_they_fill_quickly() {
+        let size = |used, since_ns| next_size(&lent(0, used), since_ns, Version::V12_0);
+        assert_eq!(
+            [0, SMALL, LARGE].map(|used| size(used, 0)),
+            [SMALL, 2 * SMALL, LARGE]
+        );
+        assert_eq!(size(LARGE, clock::SECOND), SMALL);
+    }
+
     #[test]
     fn only_a_cupti_that_survives_it_is_refused() {
-        assert_eq!(next_size(0, 0, Version::V12_0), LARGE);
-        assert_eq!(next_size(0, clock::SECOND, Version::V12_0), SMALL);
-        assert_eq!(next_size(LIMIT, 0, Version::V12_0), SMALL);
-        assert_eq!(next_size(LIMIT, 0, Version::V12_9), 0);
+        assert_eq!(next_size(&lent(LIMIT, 0), 0, Version::V12_0), SMALL);
+        assert_eq!(next_size(&lent(LIMIT, 0), 0, Version::V12_9), 0);
     }
 
     #[test]
@@ -154,8 +179,8 @@ mod tests {
         let buffers = Buffers::new(Version::V12_9);
         let (buffer, _) = buffers.lend().unwrap();
         assert!(buffers.is_lent(buffer) && !buffers.is_lent([0].as_mut_ptr()));
-        buffers.take_back(buffer);
+        buffers.take_back(buffer, 0);
         assert!(!buffers.is_lent(buffer) && buffers.are_all_back());
-        buffers.take_back(buffer);
+        buffers.take_back(buffer, 0);
     }
 }

@@ -122,6 +122,7 @@ fn between_calls(shared: &Shared) {
 #[inline(always)]
 unsafe fn on_entry(shared: &Shared, route: &'static Route, id: u32, data: &ApiData) {
     let ticket = shared.gate.enter(route.role.submits_work());
+    guard::catch(nvtx::refresh);
     match route.role {
         Role::Graph(_) => graphs::begin(),
         Role::BeginCapture => shared.engines.between_turns(|| shared.gate.begin_capture()),
@@ -236,6 +237,9 @@ unsafe fn report(shared: &Shared, active: Active, weight: u16, data: &ApiData) {
     match route.kind.has_stack_key() {
         true => stacks::report(call, ended_ns),
         false => stacks::report_by_probe(call),
+    }
+    if call.flags & flags::BLOCKING != 0 {
+        shared.flush_after_wait();
     }
     let in_driver_ns = match route.role {
         Role::Wait => 0,

@@ -43,7 +43,12 @@ impl Session {
         }
         let since_ns = *self.draining_since_ns.get_or_insert(now_ns);
         self.flush(false);
-        if shared.buffers.are_lent_since(since_ns) || shared.gate.is_capturing() {
+        if shared
+            .buffers
+            .oldest_ns()
+            .is_some_and(|lent_ns| lent_ns <= since_ns)
+            || shared.gate.is_capturing()
+        {
             return false;
         }
         self.draining_since_ns = None;
@@ -156,7 +161,7 @@ impl Session {
         let api = &shared.client.api;
         shared.has_activity.store(false, SeqCst);
         (self.kinds.drain(..)).for_each(|kind| _ = api.set_activity(kind, false));
-        self.flush_everything();
+        shared.flush_everything();
         if let Some(set_period) = api.flush_period.filter(|_| control::patches_kernels()) {
             // SAFETY: the call takes no pointer. Zero is the default.
             unsafe { set_period(0) };

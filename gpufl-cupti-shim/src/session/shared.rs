@@ -40,6 +40,8 @@ pub struct Shared {
     /// See [`crate::governor::Usage`].
     pub call_ns: AtomicU64,
     pub records: AtomicU64,
+    /// The time by which the job will have earned what flushes have cost its waits.
+    pub waits_paid_until_ns: AtomicU64,
     pub has_seen_graphs: AtomicBool,
     /// Whether the job has made no call that shows it to be outside a capture. One may have begun before
     /// the session, and the driver cannot be asked without breaking it.
@@ -65,6 +67,7 @@ impl Shared {
             engines: Engines::default(),
             call_ns: AtomicU64::new(0),
             records: AtomicU64::new(0),
+            waits_paid_until_ns: AtomicU64::new(0),
             has_seen_graphs: AtomicBool::new(false),
             is_silent: AtomicBool::new(true),
             has_lost_track: AtomicBool::new(false),

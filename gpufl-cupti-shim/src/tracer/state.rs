@@ -3,7 +3,7 @@
 use super::window_run::WindowRun;
 use crate::clock;
 use crate::governor::{Measurement, WindowPlan};
-use crate::session::Session;
+use crate::session::{EXACT_FLUSH_NS, Session};
 
 /// Its times are by the monotonic clock.
 pub enum State {
@@ -94,7 +94,8 @@ impl State {
             Self::Starting(_, due_ns)
             | Self::Window(WindowRun { due_ns, .. })
             | Self::Leaving(Leaving { due_ns, .. }) => due_ns.saturating_sub(clock::monotonic()),
-            Self::Off { .. } | Self::Exact(..) | Self::Broken => u64::MAX,
+            Self::Exact(..) => EXACT_FLUSH_NS,
+            Self::Off { .. } | Self::Broken => u64::MAX,
         }
     }
 }

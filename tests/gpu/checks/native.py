@@ -63,6 +63,21 @@ def launch_loop(context: Context) -> None:
 
 
 @check("nvcc")
+def overlap(context: Context) -> None:
+    """Kernels that overlap on one stream are busy time once, and export as a timeline."""
+    result, run = context.result, context.record(context.compile("overlap.cu"))
+    kernels, folder = run.recording.kernels(), run.recording.folder
+    result.equal("kernels", kernels.count, run.facts["launches"])
+    report = context.output("report", [context.gpufl, "report", folder, "--format=json"])
+    [device] = json.loads(report)["devices"]
+    figure = f"{device['busy_ns']} of {kernels.total}"
+    result.expect("busy ns, below the kernels' sum", 0 < device["busy_ns"] < kernels.total, figure)
+    trace = context.folder / "trace.pftrace"
+    context.output("export", [context.gpufl, "export", folder, "--format=perfetto", "-o", trace])
+    expectations.complete(result, run)
+
+
+@check("nvcc")
 def memory(context: Context) -> None:
     """Copies, memsets, allocations and waits have exact sizes, and stand under their callers."""
     result, run = context.result, context.record(context.compile("memory.cu"))

@@ -142,3 +142,13 @@ def nvtx(context: Context) -> None:
     narrow = context.record(python("annotated.py"), "--capture-range=forward", name="narrow")
     result.equal("with --capture-range", by_range(narrow), {"step > forward": 3 * steps})
     result.equal("  kernels in all", narrow.recording.kernels().count, 3 * steps)
+
+
+@check("torch")
+def pool_worker(context: Context) -> None:
+    """A worker that is killed keeps all that it waited for, with its lines and started ranges."""
+    result, run = context.result, context.record(python("pool.py"))
+    paths = [row["range_path"] for row in run.recording.rows("kernels", ["range_path"])]
+    result.equal("kernels in the range", paths.count("step"), run.facts["launches"])
+    expectations.under_script(result, run.recording.kernels(), "pool.py")
+    expectations.complete(result, run)

@@ -25,7 +25,8 @@ static struct buffer *oldest;
 static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
 static uint64_t flushes_asked, flushes_done;
-static bool force, forked;
+static bool force, forked, has_worker;
+static pthread_t worker_thread;
 
 static void shuffle(struct sim_work *works, size_t count) {
     unsigned seed = count;
@@ -77,7 +78,7 @@ static struct buffer *take_ready(uint64_t now) {
 /* Every buffer goes back on this thread, whoever asked for it. */
 static void *worker(void *unused) {
     pthread_mutex_lock(&lock);
-    for (;;) {
+    while (has_worker) {
         uint64_t wake = sim_now() + WORKER_PERIOD_NS;
         if (flushes_done == flushes_asked)
             pthread_cond_timedwait(&changed, &lock,
@@ -93,6 +94,7 @@ static void *worker(void *unused) {
         flushes_done = serving;
         pthread_cond_broadcast(&changed);
     }
+    pthread_mutex_unlock(&lock);
     return unused;
 }
 
@@ -102,7 +104,7 @@ static void flush(bool forced) {
     force |= forced;
     uint64_t mine = ++flushes_asked;
     pthread_cond_broadcast(&changed);
-    while (flushes_done < mine) pthread_cond_wait(&changed, &lock);
+    while (has_worker && flushes_done < mine) pthread_cond_wait(&changed, &lock);
     pthread_mutex_unlock(&lock);
 }
 
@@ -114,9 +116,12 @@ void sim_reset_buffers(void) {
         oldest = buffer->newer;
         free(buffer->works);
     }
+    bool had_worker = has_worker;
+    has_worker = false;
+    pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
     /* The worker may be in the middle of giving some back. */
-    if (complete) flush(false);
+    if (had_worker) pthread_join(worker_thread, NULL);
     complete = NULL;
 }
 
@@ -124,13 +129,14 @@ static void in_forked_child(void) { forked = true; }
 
 static void start_worker(void) {
     sigset_t all, before;
-    pthread_t thread;
-    pthread_atfork(NULL, NULL, in_forked_child);
+    has_worker = true;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_create(&thread, NULL, worker, NULL);
+    pthread_create(&worker_thread, NULL, worker, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
+
+static void watch_forks(void) { pthread_atfork(NULL, NULL, in_forked_child); }
 
 static struct buffer *buffer_with_room(size_t bytes) {
     static unsigned threads;
@@ -187,8 +193,9 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_r
     pthread_mutex_lock(&lock);
     request = on_request;
     complete = on_complete;
+    if (!has_worker) start_worker();
     pthread_mutex_unlock(&lock);
-    return OK(pthread_once(&once, start_worker));
+    return OK(pthread_once(&once, watch_forks));
 }
 
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {

@@ -1,0 +1,24 @@
+//! Notices a program whose threads have all ended, after its main thread called `pthread_exit`.
+//!
+//! Alone, such a process ends with its last thread. The shim's thread and CUPTI's would keep it alive.
+
+use std::fs;
+
+/// How many threads are left, if the main one has ended and none of them can take `SIGTERM`. That is true
+/// of the shim's and CUPTI's, but it can be true of a program's too.
+pub fn deaf_threads() -> Option<usize> {
+    // The link goes with the main thread.
+    fs::read_link("/proc/self/exe").err()?;
+    let (mut count, mut has_zombie) = (0, false);
+    for task in fs::read_dir("/proc/self/task").ok()? {
+        let status = fs::read_to_string(task.ok()?.path().join("status")).ok()?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+        let blocked = u64::from_str_radix(field("SigBlk:\t")?, 16).ok()?;
+        match field("State:\t")?.starts_with('Z') {
+            true => has_zombie = true,
+            false if blocked & 1 << (libc::SIGTERM - 1) != 0 => count += 1,
+            false => return None,
+        }
+    }
+    has_zombie.then_some(count)
+}

@@ -1,0 +1,85 @@
+//! When and how CUPTI's records are collected.
+//!
+//! A job can end with no warning, by a signal, `_exit` or `exec`, and what CUPTI then holds is lost. So an
+//! exact session collects records often, and also as a wait for the GPU returns.
+
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cupti_sys::activity::FLUSH_FORCED;
+use cupti_sys::cupti::SUCCESS;
+use gpufl_abi::batch::DropReason;
+
+use super::shared::Shared;
+use crate::batch::FLUSH_NS;
+use crate::clock::{self, MILLISECOND};
+use crate::{guest, losses, nvtx, stacks, status};
+
+/// A record may need two flushes: one closes its buffer, and the next finds the buffer's work finished.
+pub const EXACT_FLUSH_NS: u64 = 25 * MILLISECOND;
+/// Flushes may delay a job's waits by this much at once, and after that by one part in [`WAIT_SHARE`].
+const WAIT_BURST_NS: u64 = 50 * MILLISECOND;
+const WAIT_SHARE: u64 = 1000;
+
+impl Shared {
+    /// A window's records are a sample anyway, and an engine must stop the job for each flush.
+    fn flushes_promptly(&self) -> bool {
+        self.window.is_none() && !self.engines.is_on()
+    }
+
+    /// How long after one flush the next is due.
+    pub fn flush_period_ns(&self) -> u64 {
+        // Each flush closes a buffer, and CUPTI withholds them all beside a long kernel.
+        let oldest_ns = self.buffers.oldest_ns().filter(|_| self.flushes_promptly());
+        oldest_ns.map_or(FLUSH_NS, |lent_ns| {
+            ((clock::monotonic() - lent_ns) / 8).clamp(EXACT_FLUSH_NS, FLUSH_NS)
+        })
+    }
+
+    /// Sends the work that this thread has just waited for, before the thread can end the process. The
+    /// wait must still be counted by the gate, so that the session cannot end meanwhile.
+    #[inline(never)]
+    pub fn flush_after_wait(&self) {
+        let started_ns = clock::monotonic();
+        let paid_until_ns = self.waits_paid_until_ns.load(Relaxed).max(started_ns);
+        if paid_until_ns - started_ns > WAIT_BURST_NS * WAIT_SHARE
+            || !self.flushes_promptly()
+            || self.gate.is_capturing()
+            || self.buffers.are_all_back()
+        {
+            return;
+        }
+        stacks::flush();
+        guest::bypass(|| self.flush(0));
+        nvtx::lock_patiently()
+            .as_deref_mut()
+            .map(nvtx::Shared::flush);
+        let cost_ns = clock::monotonic() - started_ns;
+        self.waits_paid_until_ns.fetch_max(started_ns, Relaxed);
+        (self.waits_paid_until_ns).fetch_add(cost_ns * WAIT_SHARE, Relaxed);
+    }
+
+    /// Unfinished work comes with no times, and never comes again.
+    pub fn flush_everything(&self) {
+        self.buffers.keep_returned(|| self.flush(FLUSH_FORCED));
+    }
+
+    pub fn flush(&self, flags: u32) {
+        let (api, mut dropped) = (&self.client.api, 0);
+        // SAFETY: `dropped` is writable, and a null context means all of them.
+        let (flushed, counted) = unsafe {
+            let flushed = (api.flush_all)(flags);
+            (flushed, (api.dropped_records)(null_mut(), 0, &mut dropped))
+        };
+        if flushed != SUCCESS {
+            // Full buffers still come, so tracing goes on.
+            let error = api.describe(flushed);
+            status::lock().note(&format!(
+                "records may be late or missing: cuptiActivityFlushAll gave {error}"
+            ));
+        }
+        if counted == SUCCESS {
+            losses::count(DropReason::Cupti, dropped as u64);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Jobs that end with no exit handlers, and jobs whose main thread ends first.
+
+use crate::support::{
+    Agent, Running, assert_mentions, program, python, script, session, totals, wait_until,
+};
+
+const POOL: &str = r#"
+import multiprocessing, os, sys
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+def work(_):
+    import driver
+    for _ in range(10):
+        driver.launch("pooled")
+    driver.finish()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    pool.map(work, [0])
+"#;
+
+#[test]
+fn a_short_job_keeps_all_that_it_waited_for_however_it_ends() {
+    let session = session!();
+    for (how, status) in [("_exit", 0), ("exec", 0), ("15", 143), ("9", 137)] {
+        let job = [
+            "sh",
+            "-c",
+            r#""$0" waits $1; echo $?"#,
+            &program("endings.c"),
+            how,
+        ];
+        let recording = session.record(&job);
+        assert_eq!(recording.run.stdout, format!("{status}\n"));
+        assert_eq!(
+            recording.sql("SELECT name, count(*), sum(duration_ns) FROM kernels GROUP BY 1"),
+            ["awaited|1000|1000000"],
+            "{how}"
+        );
+        recording.assert_nothing_lost();
+    }
+}
+
+#[test]
+fn a_pools_worker_keeps_its_kernels() {
+    let recording = session!().record(&[&python("3.12"), "-c", POOL, &script("driver.py")]);
+    let stacks = Vec::from_iter(recording.folded(&["--type", "launches"]));
+    let [(stack, 10)] = &stacks[..] else {
+        panic!("{stacks:?}");
+    };
+    assert_mentions(stack, &["work (<string>:7)", ";pooled"]);
+    recording.assert_nothing_lost();
+}
+
+#[test]
+fn work_that_nobody_waits_for_is_collected_all_the_same() {
+    let session = session!().with_installed_shim();
+    let mut job = session.serve(&[&program("endings.c"), "never_waits"]);
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    job.send("");
+    wait_until("they are stored", || agent.metric("launches_total") == 20.0);
+    job.finish();
+    let store = agent.stop();
+    assert_eq!(store.kernel_counts(), totals([("finished", 20)]));
+    assert_eq!(store.losses(), totals([("launch_without_record", 1)]));
+}
+
+#[test]
+fn a_job_ends_with_its_last_thread() {
+    let session = session!();
+    let mut record = session.start_record(&[], &[&program("endings.c"), "outlived"]);
+    record.expect("ready");
+    record.ask("work 7");
+    let recording = session.recording(record.finish().succeeded());
+    assert_eq!(recording.kernel_counts(), totals([("work", 7)]));
+
+    let session = session.with_installed_shim();
+    let job = Running::start(&mut session.command(&[&program("endings.c"), "outlived"]));
+    job.finish().succeeded();
+}

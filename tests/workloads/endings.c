@@ -1,0 +1,53 @@
+/* Programs that end in other ways than by returning from `main`. */
+#include <pthread.h>
+#include <signal.h>
+
+#include "gpu.h"
+
+FRAME static void launch_named(const char *name, int count) {
+    CUfunction function = kernel(name);
+    while (count-- > 0) LAUNCH(function, 1000);
+}
+
+static void vanish(const char *how) {
+    if (!strcmp(how, "exec")) execl("/bin/true", "true", NULL);
+    if (!strcmp(how, "_exit")) _exit(0);
+    raise(atoi(how));
+}
+
+/* waits HOW: runs 1,000 kernels, waits for them, and ends by `exec`, `_exit` or a signal's number. */
+FRAME static void waits(char **arguments) {
+    launch_named("awaited", 1000);
+    CHECK(cuCtxSynchronize());
+    vanish(arguments[0]);
+}
+
+/* Runs kernels at the first line of input, and never waits for them. It is killed at the next. */
+FRAME static void never_waits(char **arguments) {
+    say("ready");
+    getchar();
+    launch_named("finished", 20);
+    getchar();
+    LAUNCH(kernel("unfinished"), 3600 * 1000000000ull);
+    raise(SIGKILL);
+}
+
+FRAME static void *serve(void *unused) {
+    char name[256];
+    int count;
+    use_device(0);
+    for (say("ready"); scanf("%255s %d", name, &count) == 2; say("ok")) {
+        launch_named(name, count);
+        CHECK(cuCtxSynchronize());
+    }
+    return NULL;
+}
+
+/* The main thread ends. Another serves lines of `KERNEL COUNT`, and ends with its input. */
+FRAME static void outlived(char **arguments) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, serve, NULL);
+    pthread_exit(NULL);
+}
+
+SCENARIOS(SCENARIO(waits), SCENARIO(never_waits), SCENARIO(outlived))
