@@ -321,8 +321,12 @@ class Bench:
             raise JobError(f"{name} traced nothing")
 
     def _take_turns_at_rest(self, state: str) -> None:
-        for _, shim in self._twins():
-            sessions.wait(shim, until_open=False)
+        # A session goes on while its job is silent, or within its budget.
+        end = time.monotonic() + 4 * LEASE_SECONDS
+        while busy := [shim for _, shim in self._twins() if sessions.is_open(shim)]:
+            if time.monotonic() > end:
+                raise JobError(f"{busy[0].name} is still in CUPTI {state}")
+            turns.take(busy[0], self.workloads[0])
         self._take_turns(state, self._twins())
 
     def _paused_and_left(self) -> None:
@@ -336,11 +340,7 @@ class Bench:
         self._take_turns_at_rest(summary.LEFT)
 
     def _between_windows(self) -> None:
-        with self._agent_on_twins("rare", RARE_WINDOWS) as shims:
-            # A job stays exact until it has used up its budget.
-            end = time.monotonic() + 2 * LEASE_SECONDS
-            while (exact := list(filter(sessions.is_open, shims))) and time.monotonic() < end:
-                turns.take(exact[0], self.workloads[0])
+        with self._agent_on_twins("rare", RARE_WINDOWS):
             self._take_turns_at_rest(summary.BETWEEN)
 
     def _peer(self, name: str) -> None:
