@@ -10,7 +10,7 @@ pub const OBJECT_BYTES: usize = 192;
 /// tells it from another.
 pub const DIGEST_BYTES: usize = 48;
 
-/// The bits of a string's `state`.
+/// The bits of a string's `state`, once it is shifted right by [`Layout::string_state_shift`].
 pub mod string_state {
     /// Its characters follow it. Only a subclass of `str` keeps them elsewhere.
     pub const COMPACT: u64 = 1 << 5;
@@ -36,7 +36,8 @@ wire_enum! {
         /// 3.12: the thread's `CFrame` points to a frame. A frame whose marker is at least
         /// [`Layout::entry_marker`] lives on the C stack, and is not a Python frame.
         EntryFrameViaCFrame = 3, "3.12";
-        /// From 3.13: as 3.12, but the thread points to the frame.
+        /// From 3.13: as 3.12, but the thread points to the frame. From 3.15, every chain ends in
+        /// a base frame, which is marked as an entry frame and lives in the thread's state.
         EntryFrame = 4, "3.13";
     }
 }
@@ -103,10 +104,19 @@ record! {
         pub bytes_data: u16,
         /// Any object's `ob_type`.
         pub object_type: u16,
-        /// Zero.
-        pub reserved: u16,
+        /// A frame's `tlbc_index`, or zero where there is none. In a free-threaded build from 3.14,
+        /// each thread runs its own copy of the bytecode, and these 32 bits say which. The first
+        /// copy is `co_code_adaptive`.
+        pub frame_tlbc_index: u8,
+        /// How many bits higher than usual the [`string_state`] lies.
+        pub string_state_shift: u8,
     }
 }
+
+/// How far before `co_code_adaptive` lies `co_tlbc`, which points to the array of copies.
+pub const TLBC_BEFORE_INSTRUCTIONS: u16 = 8;
+/// The offset of the first pointer in that array.
+pub const TLBC_ENTRIES: u64 = 8;
 
 record! {
     /// One Python frame.

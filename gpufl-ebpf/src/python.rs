@@ -8,7 +8,7 @@ pub mod nearby;
 mod thread_state;
 
 use gpufl_abi::mix;
-use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, Style};
+use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, Style, TLBC_BEFORE_INSTRUCTIONS, TLBC_ENTRIES};
 use gpufl_abi::ring::{Content, flags};
 
 use crate::maps::PROCESSES;
@@ -92,6 +92,7 @@ extern "C" fn walk_frames(scratch: *mut Scratch) -> u32 {
     let walk = &mut scratch.walk;
     let layout = &walk.layout;
     let last = layout.frame_previous.max(layout.frame_code);
+    let last = last.max(layout.frame_tlbc_index.into());
     walk.frame_bytes = last.max(layout.frame_instruction).max(layout.frame_marker) / 8 * 8 + 8;
     let last = layout
         .code_name
@@ -145,7 +146,9 @@ fn step(scratch: &mut Scratch) -> Option<()> {
     let instruction = if style == Style::CFramePerFrame as u8 {
         (position as i32).wrapping_mul(2)
     } else {
-        position.wrapping_sub(code + u64::from(layout.code_instructions)) as i32
+        // A sample can catch a frame between two copies of its bytecode. It then has no line.
+        let offset = position.wrapping_sub(bytecode_start(scratch, code));
+        i32::try_from(offset as i64).unwrap_or(i32::MAX)
     };
     let index = scratch.walk.count as usize;
     if index >= MAX_FRAMES {
@@ -176,6 +179,25 @@ fn step(scratch: &mut Scratch) -> Option<()> {
     }
     scratch.walk.frame = previous;
     Some(())
+}
+
+/// Where the bytecode that the loaded frame runs starts, or zero if that cannot be read.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn bytecode_start(scratch: *mut Scratch, code: u64) -> u64 {
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    let layout = &scratch.walk.layout;
+    let first_copy = code + u64::from(layout.code_instructions);
+    let index = scratch.word(layout.frame_tlbc_index.into()) as u32;
+    if layout.frame_tlbc_index == 0 || index == 0 {
+        return first_copy;
+    }
+    scratch
+        .read::<u64>(first_copy - u64::from(TLBC_BEFORE_INSTRUCTIONS))
+        .and_then(|copies| scratch.read(copies + TLBC_ENTRIES + 8 * u64::from(index)))
+        .unwrap_or(0)
 }
 
 /// Notes that the last frame is the outermost of the evaluation loop whose C frame holds `address`.

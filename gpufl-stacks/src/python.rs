@@ -1,4 +1,4 @@
-//! CPython 3.10 to 3.14: where an interpreter keeps its frames, and what they mean.
+//! CPython 3.10 to 3.15: where an interpreter keeps its frames, and what they mean.
 //!
 //! The frames themselves are walked in eBPF, from the [`Layout`] that [`detect`] gives.
 
@@ -7,6 +7,7 @@ mod interleave;
 mod layout;
 mod lines;
 mod strings;
+mod trampoline;
 
 use std::fmt;
 use std::ops::Range;
@@ -17,6 +18,7 @@ pub use self::detect::{detect, may_hold_interpreter};
 pub use self::interleave::{Step, interleave};
 pub use self::lines::line_number;
 pub use self::strings::decode_string;
+use self::trampoline::Trampolines;
 use crate::{FileId, Frame};
 
 /// A version of CPython.
@@ -48,6 +50,8 @@ pub struct Interpreter {
     file: FileId,
     /// The file offsets of the evaluation loop.
     evaluation_loop: Range<u64>,
+    /// What `-X perf` would put between its frames, if the build has that option.
+    pub(crate) trampolines: Option<Trampolines>,
 }
 
 impl Interpreter {
@@ -63,17 +67,14 @@ impl Interpreter {
 #[non_exhaustive]
 pub enum Unsupported {
     /// It is older than 3.10.
-    #[error("this Python is older than 3.10; use 3.10 to 3.14 to get Python frames")]
+    #[error("this Python is older than 3.10; use 3.10 to 3.15 to get Python frames")]
     TooOld,
     /// Its layout is not known.
-    #[error("Python {0} is not supported; use 3.10 to 3.14 to get Python frames")]
+    #[error("Python {0} is not supported; use 3.10 to 3.15 to get Python frames")]
     Version(Version),
     /// It is an alpha, a beta or a release candidate, whose layout may differ.
     #[error("this is a pre-release of Python {0}; use a final release to get Python frames")]
     PreRelease(Version),
-    /// It has no GIL, and its objects and bytecode are laid out differently.
-    #[error("this Python {0} is free-threaded; use the default build to get Python frames")]
-    FreeThreaded(Version),
     /// It is a debug build that does not describe its own layout.
     #[error("this Python {0} is a debug build; use a release build to get Python frames")]
     DebugBuild(Version),

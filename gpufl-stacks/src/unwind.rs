@@ -8,10 +8,11 @@ mod value;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::rule::{Rule, State, StepKind};
+use self::rule::{Rule, State, Step, StepKind};
 use self::table::Tables;
 use self::value::Inputs;
 use crate::cache::Cache;
+use crate::python::Interpreter;
 use crate::{AddressSpace, FileId, Mapping, Module, Registers};
 
 /// The most frames in a stack. The innermost are kept.
@@ -110,10 +111,12 @@ impl Unwinder {
     }
 
     /// Unwinds a stack that was taken at `time`. `memory` gives the eight bytes at an offset from
-    /// `registers.sp`, if they were copied.
+    /// `registers.sp`, if they were copied. The trampolines of the process's `interpreter` are crossed,
+    /// and give no frames.
     pub fn unwind(
         &mut self,
         space: &AddressSpace,
+        interpreter: Option<&Interpreter>,
         time: u64,
         registers: Registers,
         mut memory: impl FnMut(u32) -> Option<u64>,
@@ -125,7 +128,7 @@ impl Unwinder {
             missing: None,
         };
         let mut frames = Vec::new();
-        let (Ok(end) | Err(end)) = self.walk(space, time, &mut inputs, &mut frames);
+        let (Ok(end) | Err(end)) = self.walk(space, interpreter, time, &mut inputs, &mut frames);
         Stack {
             frames,
             end,
@@ -137,6 +140,7 @@ impl Unwinder {
     fn walk(
         &mut self,
         space: &AddressSpace,
+        interpreter: Option<&Interpreter>,
         time: u64,
         inputs: &mut Inputs<'_>,
         frames: &mut Vec<Frame>,
@@ -153,6 +157,23 @@ impl Unwinder {
                 inputs.missing.get_or_insert(Missing::Mapping(address));
                 if !frames.is_empty() {
                     return Err(End::Failed);
+                }
+            }
+            let trampoline = interpreter.zip(mapping).and_then(|(interpreter, mapping)| {
+                let frame = (interpreter.trampolines?).frame_at(mapping, address, is_return)?;
+                let calls_python = frames.last().is_some_and(|callee| interpreter.owns(callee));
+                (!is_return || calls_python).then(|| Step::out_of_stub(frame))
+            });
+            if let Some(step) = trampoline {
+                // Other generated code may lie at such an address, so the caller must be in a file.
+                let mut caller = state.clone();
+                let cfa = caller.cfa(&step, inputs)?;
+                if let Ok(next) = caller.step(&step, cfa, inputs)
+                    && (space.find(time, next.saturating_sub(1)))
+                        .is_some_and(|it| it.module.is_some())
+                {
+                    (state, address, is_return, sp) = (caller, next, true, cfa);
+                    continue;
                 }
             }
             let rule = mapping

@@ -108,16 +108,65 @@ versions!(
     v3_11 = "3.11",
     v3_12 = "3.12",
     v3_13 = "3.13",
-    v3_14 = "3.14"
+    v3_14 = "3.14",
+    v3_13t = "3.13t",
+    v3_14t = "3.14t"
 );
+
+/// conda-forge's 3.15 comes with no shared library.
+#[test]
+fn v3_15_static_build() {
+    check_against_traceback(&session!(), &python("3.15"));
+}
+
+#[test]
+fn perf_trampolines_leave_the_stacks_as_they_are() {
+    let session = session!();
+    let library = built(Workload::library("plugin.c", "libplugin.so").flags("-DSITE=site_one"));
+    let stacks = |session: Session, version, option| {
+        let job = [
+            &*python(version),
+            option,
+            &script("trampolines.py"),
+            &library,
+        ];
+        let recording = session.record(&job);
+        let expected = by_traceback(&recording.run.stdout);
+        assert_eq!(
+            stored_frames(&recording, "kernels"),
+            expected,
+            "{version} {option}"
+        );
+        let is_active = recording.run.stdout.starts_with("True");
+        (is_active, recording.folded(&["--type", "launches"]))
+    };
+    let (_, plain) = stacks(Session::new(), "3.12", "-B");
+    assert_eq!(
+        stacks(Session::new(), "3.12", "-Xperf"),
+        (true, plain.clone())
+    );
+    assert_eq!(
+        stacks(session.with("PYTHONPERFSUPPORT", 1), "3.12", "-B"),
+        (true, plain)
+    );
+    for version in ["3.13", "3.14t", "3.15"] {
+        let (_, plain) = stacks(Session::new(), version, "-B");
+        for option in ["-Xperf", "-Xperf_jit"] {
+            assert_eq!(
+                stacks(Session::new(), version, option),
+                (true, plain.clone())
+            );
+        }
+    }
+}
 
 #[test]
 fn the_distributions_build() {
     let (session, interpreter) = (session!(), "/usr/bin/python3");
-    let supported = "import ctypes, sys; assert (3, 10) <= sys.version_info[:2] <= (3, 14)";
+    let supported = "import ctypes, sys; assert (3, 10) <= sys.version_info[:2] <= (3, 15)";
     let check = || run(&mut session.command(&[interpreter, "-c", supported]));
     if !Path::new(interpreter).exists() || !check().status.success() {
-        return skip("it needs Python 3.10 to 3.14 as /usr/bin/python3");
+        return skip("it needs Python 3.10 to 3.15 as /usr/bin/python3");
     }
     check_against_traceback(&session, interpreter);
 }

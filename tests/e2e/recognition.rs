@@ -36,7 +36,9 @@ fn record_rounds(session: Session, job: &[&str], request: &str) -> (Recording, u
 
 #[test]
 fn python_frames_are_those_of_the_traceback_in_every_version() {
-    for version in ["3.10", "3.11", "3.12", "3.13", "3.14"] {
+    for version in [
+        "3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t",
+    ] {
         let job = [&*python(version), &script("recurring.py")];
         let (recording, _) = record_rounds(session!(), &job, "");
         let expected = by_traceback(&recording.run.stdout);

@@ -3,12 +3,14 @@
 import ctypes
 import json
 import sys
+import threading
 import traceback
 
 cuda = ctypes.CDLL("libcuda.so.1")
 # Calls through this one keep the GIL. Calls through the other release it.
 cuda_holding_gil = ctypes.PyDLL("libcuda.so.1")
 expected = {}
+_counting = threading.Lock()
 
 _context, _module = ctypes.c_void_p(), ctypes.c_void_p()
 assert cuda.cuInit(0) == 0
@@ -25,7 +27,8 @@ def _arguments(kernel):
         for frame, line in traceback.walk_stack(sys._getframe(1))
     ]
     key = ";".join([*reversed(frames), kernel])
-    expected[key] = expected.get(key, 0) + 1
+    with _counting:
+        expected[key] = expected.get(key, 0) + 1
     function = ctypes.c_void_p()
     assert cuda.cuCtxSetCurrent(_context) == 0
     assert cuda.cuModuleGetFunction(ctypes.byref(function), _module, kernel.encode()) == 0

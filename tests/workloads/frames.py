@@ -100,6 +100,16 @@ def in_thread(number):
         launch(f"thread_{number}")
 
 
+def beside_an_idle_state():
+    """The thread has a newer state that runs nothing, as after a call into a subinterpreter."""
+    api = ctypes.pythonapi
+    api.PyInterpreterState_Main.restype = api.PyThreadState_New.restype = ctypes.c_void_p
+    state = ctypes.c_void_p(api.PyThreadState_New(ctypes.c_void_p(api.PyInterpreterState_Main())))
+    launch("idle_state")
+    api.PyThreadState_Clear(state)
+    api.PyThreadState_Delete(state)
+
+
 def main():
     block = Block()
     block()
@@ -115,6 +125,7 @@ def main():
     long_function()
     through_native()
     threads = [threading.Thread(target=in_thread, args=(number,)) for number in range(3)]
+    threads.append(threading.Thread(target=beside_an_idle_state))
     for thread in threads:
         thread.start()
     for thread in threads:

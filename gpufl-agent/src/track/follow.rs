@@ -42,7 +42,7 @@ pub struct Followed {
     blob_bytes: usize,
     /// When an unknown stack key may next make the shim forget its stacks.
     next_forget: u64,
-    interpreter: Option<Arc<Interpreter>>,
+    pub interpreter: Option<Arc<Interpreter>>,
     /// Whether the search for an interpreter is over.
     python_settled: bool,
     sampled: bool,

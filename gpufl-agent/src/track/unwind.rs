@@ -90,7 +90,11 @@ pub fn unwind(
     };
     let time = event.header.time_ns;
     let mut run = |process: &Process| {
-        unwinder.unwind(&process.space, time, registers, |slot| {
+        let interpreter = process
+            .followed
+            .as_ref()
+            .and_then(|it| it.interpreter.as_deref());
+        unwinder.unwind(&process.space, interpreter, time, registers, |slot| {
             read(pages, registers.sp.checked_add(slot.into())?)
         })
     };

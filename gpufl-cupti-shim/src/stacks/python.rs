@@ -49,7 +49,8 @@ impl Interpreter {
     }
 
     /// Folds the calling thread's frames into `hash`. It gives `None` for a stack that is too deep, and
-    /// where the frames are not certain: during shutdown, or beside a subinterpreter.
+    /// where the frames are not certain: during shutdown, beside a subinterpreter, or in a thread-local
+    /// copy of the bytecode, whose address may later hold other instructions.
     ///
     /// # Safety
     /// It must be called on the main thread, whose frames no other thread frees.
@@ -71,6 +72,10 @@ impl Interpreter {
                 };
                 hash = mix(hash, marker.into());
                 if style < Style::EntryFrameViaCFrame || marker < layout.entry_marker {
+                    let tlbc_index = layout.frame_tlbc_index.into();
+                    if tlbc_index != 0 && field::<u32>(frame, tlbc_index) != 0 {
+                        return None;
+                    }
                     let instruction = match style {
                         Style::CFramePerFrame => {
                             field::<u32>(frame, layout.frame_instruction).into()
@@ -144,7 +149,8 @@ impl Interpreter {
         let layout = &self.layout;
         // SAFETY: by the caller's promise. A compact string holds its characters.
         unsafe {
-            let state = u64::from(field::<u32>(string, layout.string_state));
+            let state = field::<u32>(string, layout.string_state);
+            let state = u64::from(state.checked_shr(layout.string_state_shift.into())?);
             let data = match state & string_state::ASCII {
                 0 => layout.string_compact_data,
                 _ => layout.string_ascii_data,

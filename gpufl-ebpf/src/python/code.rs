@@ -23,7 +23,7 @@ struct Span {
 fn string(scratch: &mut Scratch, object: u64) -> Option<Span> {
     scratch.load(object, usize::from(scratch.walk.layout.string_state) + 4)?;
     let layout = &scratch.walk.layout;
-    let state = scratch.word(layout.string_state);
+    let state = scratch.word(layout.string_state) >> (layout.string_state_shift % 64);
     let width = string_state::width(state);
     let data = if state & ASCII != 0 {
         layout.string_ascii_data

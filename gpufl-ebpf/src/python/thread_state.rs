@@ -109,6 +109,11 @@ fn enter(scratch: &mut Scratch, state: u64, id: u64) -> Option<bool> {
     } else {
         scratch.walk.cframe + u64::from(scratch.walk.layout.cframe_frame)
     };
-    scratch.walk.frame = scratch.read(pointer)?;
-    Some(scratch.walk.frame != 0)
+    let frame: u64 = scratch.read(pointer)?;
+    scratch.walk.frame = frame;
+    if frame == 0 || style != Style::EntryFrame as u8 {
+        return Some(frame != 0);
+    }
+    // A Python frame always has an entry frame before it. An idle state has only its base frame.
+    Some(scratch.read::<u64>(frame + u64::from(scratch.walk.layout.frame_previous))? != 0)
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Interpreter, Unsupported, Version, layout};
+use super::{Interpreter, Trampolines, Unsupported, Version, layout};
 use crate::{AddressSpace, ObjectFile, Symbol};
 
 const MAX_CANDIDATES: usize = 16;
@@ -93,6 +93,7 @@ fn describe(image: &Image, program: Option<&Image>) -> Result<Interpreter, Unsup
         bias: image.bias,
         file: file.id(),
         evaluation_loop: evaluation_loop.unwrap_or_default(),
+        trampolines: Trampolines::find(version, file),
     })
 }
 
@@ -123,7 +124,7 @@ fn version(file: &ObjectFile) -> Result<Version, Unsupported> {
         minor,
         micro,
     };
-    if major != 3 || !(11..=14).contains(&minor) {
+    if major != 3 || !(11..=15).contains(&minor) {
         Err(Unsupported::Version(version))
     } else if release >> 4 != FINAL_RELEASE {
         Err(Unsupported::PreRelease(version))

@@ -3,7 +3,7 @@
 //!
 //! Here `interpreters_address` is still an offset from `_PyRuntime`.
 
-use gpufl_abi::python::{Layout, OBJECT_BYTES, Style};
+use gpufl_abi::python::{Layout, OBJECT_BYTES, Style, TLBC_BEFORE_INSTRUCTIONS};
 
 use super::{Unsupported, Version};
 use crate::{ObjectFile, Symbol};
@@ -92,6 +92,8 @@ const ENTRY_MARKER: u8 = 3;
 const FIRST_LINE_TO_VERSION: u16 = 24;
 /// It also omits `PyCompactUnicodeObject`, which adds this much to `PyASCIIObject`.
 const COMPACT_STRING_EXTRA: u16 = 16;
+/// With thread-local bytecode, a string's `interned` also grows from two bits to a byte.
+const WIDE_INTERNED_SHIFT: u8 = 6;
 const COOKIE: u64 = u64::from_le_bytes(*b"xdebugpy");
 const WORDS: usize = 96;
 const FREE_THREADED: usize = 2;
@@ -102,6 +104,8 @@ const INTERPRETER: usize = 6;
 /// These are the words at which groups start.
 struct Groups {
     thread: usize,
+    /// The place of `thread_id` in that group.
+    thread_id: usize,
     frame: usize,
     code: usize,
     object: usize,
@@ -118,6 +122,7 @@ pub(super) fn from_debug_offsets(
     let groups = match version.minor {
         13 => Groups {
             thread: 19,
+            thread_id: 5,
             frame: 28,
             code: 34,
             object: 44,
@@ -126,11 +131,21 @@ pub(super) fn from_debug_offsets(
         },
         14 => Groups {
             thread: 22,
+            thread_id: 5,
             frame: 31,
             code: 39,
             object: 50,
             bytes: 74,
             string: 77,
+        },
+        15 => Groups {
+            thread: 22,
+            thread_id: 8,
+            frame: 39,
+            code: 47,
+            object: 58,
+            bytes: 86,
+            string: 89,
         },
         _ => return Err(Unsupported::Version(version)),
     };
@@ -143,10 +158,25 @@ pub(super) fn from_debug_offsets(
     if words[0] != COOKIE {
         return Err(invalid);
     }
-    if words[FREE_THREADED] != 0 {
-        return Err(Unsupported::FreeThreaded(version));
+    let layout = read_groups(&words, &groups).ok_or(invalid)?;
+    if words[FREE_THREADED] == 0 || version.minor == 13 {
+        return Ok(layout);
     }
-    read_groups(&words, &groups).ok_or(invalid)
+    with_thread_local_bytecode(layout, &words, &groups).ok_or(invalid)
+}
+
+fn with_thread_local_bytecode(
+    layout: Layout,
+    words: &[u64; WORDS],
+    groups: &Groups,
+) -> Option<Layout> {
+    let (index, copies) = (words[groups.frame + 7], words[groups.code + 10]);
+    let expected = (layout.code_instructions).checked_sub(TLBC_BEFORE_INSTRUCTIONS)?;
+    (copies == expected.into() && index < OBJECT_BYTES as u64 - 4).then_some(Layout {
+        frame_tlbc_index: index as u8,
+        string_state_shift: WIDE_INTERNED_SHIFT,
+        ..layout
+    })
 }
 
 fn read_groups(words: &[u64; WORDS], groups: &Groups) -> Option<Layout> {
@@ -163,7 +193,7 @@ fn read_groups(words: &[u64; WORDS], groups: &Groups) -> Option<Layout> {
         interpreter_threads: field(INTERPRETER, 3)?.into(),
         thread_next: field(groups.thread, 2)?,
         thread_frame: field(groups.thread, 4)?,
-        thread_id: field(groups.thread, 5)?,
+        thread_id: field(groups.thread, groups.thread_id)?,
         frame_previous: near(groups.frame, 1)?,
         frame_code: near(groups.frame, 2)?,
         frame_instruction: near(groups.frame, 3)?,

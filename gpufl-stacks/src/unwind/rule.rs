@@ -8,7 +8,7 @@ use super::expression::Program;
 use super::value::{Inputs, Value};
 use crate::x86_64::{
     CALLEE_SAVED, FRAME_POINTER, FRAME_RECORD_BYTES, INSTRUCTION_POINTER, REGISTER_COUNT,
-    SAVED_FRAME_POINTER, SAVED_RETURN_ADDRESS, STACK_ALIGNMENT, STACK_POINTER,
+    SAVED_FRAME_POINTER, SAVED_RETURN_ADDRESS, STACK_ALIGNMENT, STACK_POINTER, StubFrame,
 };
 
 /// Where the canonical frame address is: the caller's stack pointer.
@@ -54,6 +54,24 @@ pub(super) enum StepKind {
     Guess,
 }
 
+impl Step {
+    pub fn out_of_stub(frame: StubFrame) -> Self {
+        let mut saved = vec![(INSTRUCTION_POINTER, Saved::AtCfa(SAVED_RETURN_ADDRESS))];
+        if frame == StubFrame::FramePointer {
+            saved.push((FRAME_POINTER, Saved::AtCfa(SAVED_FRAME_POINTER)));
+        }
+        let bytes = match frame {
+            StubFrame::Empty => -SAVED_RETURN_ADDRESS,
+            StubFrame::Padding | StubFrame::FramePointer => FRAME_RECORD_BYTES,
+        };
+        Self {
+            cfa: Cfa::Register(STACK_POINTER, bytes),
+            saved: saved.into(),
+            kind: StepKind::Call,
+        }
+    }
+}
+
 impl Rule {
     pub fn frame_pointer() -> Self {
         Self::Step(Step {
@@ -81,6 +99,7 @@ impl Rule {
 }
 
 /// The registers of one frame.
+#[derive(Clone)]
 pub(super) struct State([Value; REGISTER_COUNT]);
 
 impl State {

@@ -33,7 +33,17 @@ int main(void) {
     FIELD(object_type, PyObject, ob_type);
 
     PyASCIIObject string = {.state = {.kind = 7, .compact = 1, .ascii = 1}};
-    VALUE(string_bits, *(unsigned char *)&string.state);
+    unsigned bits;
+    memcpy(&bits, &string.state, sizeof bits);
+    int shift = __builtin_ctz(bits) - 2;
+    VALUE(string_state_shift, shift);
+    VALUE(string_bits, bits >> shift);
+
+#if defined(Py_GIL_DISABLED) && PY_MINOR_VERSION >= 14
+    FIELD(frame_tlbc_index, _PyInterpreterFrame, tlbc_index);
+    FIELD(tlbc_entries, _PyCodeArray, entries);
+    VALUE(tlbc_before, offsetof(PyCodeObject, co_code_adaptive) - offsetof(PyCodeObject, co_tlbc));
+#endif
 
 #if PY_MINOR_VERSION == 10
     FIELD(interpreter_threads, PyInterpreterState, tstate_head);

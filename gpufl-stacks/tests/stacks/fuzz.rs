@@ -118,7 +118,7 @@ proptest! {
         let (mut unwinder, mut symbolizer) = (Unwinder::new(), Symbolizer::new());
         for &ip in &stack {
             let registers = Registers { ip, sp: 0x1000, bp: 0x1040 };
-            let frames = unwinder.unwind(&space, 0, registers, |slot| stack.get(slot as usize / 8).copied()).frames;
+            let frames = unwinder.unwind(&space, None, 0, registers, |slot| stack.get(slot as usize / 8).copied()).frames;
             prop_assert!((1..=MAX_FRAMES).contains(&frames.len()));
             let locations = symbolizer.symbolize(&frames[0]);
             prop_assert!(!locations.last().unwrap().inlined);
@@ -135,7 +135,7 @@ proptest! {
     ) {
         static UNWINDER: LazyLock<Mutex<Unwinder>> = LazyLock::new(Mutex::default);
         let (space, snapshots) = &*THREADS;
-        let unwind = |snapshot: &Snapshot| UNWINDER.lock().unwrap().unwind(space, 0, snapshot.registers, |slot| snapshot.slot(slot));
+        let unwind = |snapshot: &Snapshot| UNWINDER.lock().unwrap().unwind(space, None, 0, snapshot.registers, |slot| snapshot.slot(slot));
         let known = unwind(&snapshots[which]);
 
         // Move the stack, with what points into it, and then change some of it.

@@ -159,7 +159,7 @@ impl Snapshot {
     }
 
     pub fn unwind(&self, space: &AddressSpace) -> Stack {
-        Unwinder::new().unwind(space, 0, self.registers, |offset| self.slot(offset))
+        Unwinder::new().unwind(space, None, 0, self.registers, |offset| self.slot(offset))
     }
 }
 

@@ -7,6 +7,7 @@ mod harness;
 mod history;
 mod memory;
 mod python;
+mod python_layouts;
 mod python_walker;
 mod symbols;
 mod unwinding;

@@ -77,7 +77,7 @@ fn large_libraries_are_named_in_little_memory() {
                 sp: 0,
                 bp: 1024,
             };
-            let stack = unwinder.unwind(&space, 0, registers, |_| reads.next());
+            let stack = unwinder.unwind(&space, None, 0, registers, |_| reads.next());
             let locations = symbolizer.symbolize(&stack.frames[0]);
             let outer = locations.last().unwrap();
             unwound += u32::from(stack.frames.len() > 1);

@@ -1,28 +1,32 @@
-//! Layouts, line tables and merged stacks, against real interpreters.
+//! Line tables, trampolines and merged stacks, against real interpreters.
 
-use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use gpufl_stacks::python::{self, Interpreter, Step, Unsupported, Version};
-use gpufl_stacks::{End, FileCache, ObjectFile};
+use gpufl_stacks::python::{self, Step, Unsupported, Version};
+use gpufl_stacks::{End, FileCache, Frame, ObjectFile, Registers, Unwinder};
 
 use crate::files::space_with;
 use crate::harness::{Program, build, names, run, scratch, skip, source};
 use crate::python_walker::Walker;
+use crate::unwinding::addresses;
 
-struct Python {
-    program: PathBuf,
-    version: Version,
-    include: PathBuf,
+const POP_FRAME_POINTER: u8 = 0x5d;
+
+pub struct Python {
+    pub program: PathBuf,
+    pub version: Version,
+    pub free_threaded: bool,
+    pub include: PathBuf,
     /// `libpython`, if the build has one.
     library: PathBuf,
 }
 
 /// The interpreters that `cargo xtask setup` installs, and any from the system and pyenv.
-fn pythons() -> &'static [Python] {
+pub fn pythons() -> &'static [Python] {
     static PYTHONS: LazyLock<Vec<Python>> = LazyLock::new(|| {
         let tools = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/tools/python");
         let pyenv = std::env::home_dir()
@@ -34,12 +38,14 @@ fn pythons() -> &'static [Python] {
             .chain(["/usr".into()]);
         let pythons =
             Vec::from_iter(prefixes.filter_map(|prefix| probe(prefix.join("bin/python3"))));
-        for minor in
-            (10..=14).filter(|&minor| !pythons.iter().any(|python| python.version.minor == minor))
-        {
-            skip(&format!(
-                "Python 3.{minor} is missing: run `cargo xtask setup`"
-            ));
+        let default_builds = (10..=15).map(|minor| (minor, false));
+        for build @ (minor, free_threaded) in default_builds.chain([(13, true), (14, true)]) {
+            if !(pythons.iter()).any(|it| (it.version.minor, it.free_threaded) == build) {
+                let flags = if free_threaded { "t" } else { "" };
+                skip(&format!(
+                    "Python 3.{minor}{flags} is missing: run `cargo xtask setup`"
+                ));
+            }
         }
         pythons
     });
@@ -57,110 +63,33 @@ fn probe(program: PathBuf) -> Option<Python> {
             .stdout,
     )
     .ok()?;
-    let [minor, micro, include, library, ""] = Vec::from_iter(output.lines())[..] else {
+    let [minor, micro, include, library, flags @ ("" | "t")] = Vec::from_iter(output.lines())[..]
+    else {
         return None;
     };
     let (minor, micro) = (minor.parse().ok()?, micro.parse().ok()?);
-    (10..=14).contains(&minor).then(|| Python {
+    (10..=15).contains(&minor).then(|| Python {
         program,
         version: Version {
             major: 3,
             minor,
             micro,
         },
+        free_threaded: flags == "t",
         include: include.into(),
         library: library.into(),
     })
 }
 
 /// Runs `frames.py`, which writes what Python sees to `expected` before each stop.
-fn start(program: &Path, expected: &Path) -> Program {
+pub fn start(program: &Path, options: &[&str], expected: &Path) -> Program {
     let paths = [
         source("frames.py"),
         build("extension.c", &["-shared", "-fPIC"]),
         expected.into(),
     ];
-    Program::start(
-        program,
-        &paths.each_ref().map(|path| path.to_str().unwrap()),
-    )
-}
-
-fn detect(program: &Program) -> Interpreter {
-    python::detect(&program.space(&FileCache::new()), 0)
-        .unwrap()
-        .unwrap()
-}
-
-#[test]
-fn layouts_agree_with_each_interpreters_headers() {
-    for python in pythons()
-        .iter()
-        .filter(|python| python.include.join("Python.h").exists())
-    {
-        let directory = scratch();
-        let printer = build(
-            "python_layout.c",
-            &[
-                "-I",
-                python.include.canonicalize().unwrap().to_str().unwrap(),
-            ],
-        );
-        let printed = run(&mut Command::new(printer));
-        let pairs = printed.lines().map(|line| line.split_once(' ').unwrap());
-        let mut headers =
-            BTreeMap::from_iter(pairs.map(|(name, value)| (name, value.parse::<u64>().unwrap())));
-        assert_eq!(headers.remove("string_bits"), Some(0x7c));
-
-        let mut program = start(&python.program, &directory.path().join("expected"));
-        program.snapshot().unwrap();
-        let space = program.space(&FileCache::new());
-        let Interpreter {
-            version,
-            layout,
-            bias,
-            ..
-        } = detect(&program);
-        let micro = headers
-            .remove("micro")
-            .filter(|_| version.minor > 10)
-            .unwrap_or(0);
-        assert_eq!(
-            version,
-            Version {
-                micro: micro as u8,
-                ..python.version
-            }
-        );
-        let runtime = space.mappings(0).find_map(|mapping| {
-            space
-                .open(mapping)?
-                .symbol("_PyRuntime")
-                .filter(|_| mapping.start >= bias)
-        });
-        let head =
-            bias + runtime.unwrap().address + headers.remove("runtime_interpreters").unwrap();
-        assert_eq!(layout.interpreters_address, head);
-
-        // A field that a version lacks must be zero.
-        let debug = format!("{layout:?}");
-        for field in debug
-            .trim_start_matches("Layout { ")
-            .trim_end_matches(" }")
-            .split(", ")
-        {
-            let (name, value) = field.split_once(": ").unwrap();
-            if !name.ends_with("_address") && name != "style" {
-                assert_eq!(
-                    value.parse(),
-                    Ok(headers.remove(name).unwrap_or(0)),
-                    "{name} in {:?}",
-                    python.program
-                );
-            }
-        }
-        assert_eq!(headers, BTreeMap::new());
-    }
+    let arguments = paths.each_ref().map(|path| path.to_str().unwrap());
+    Program::start(program, &[options, &arguments].concat())
 }
 
 #[test]
@@ -204,7 +133,7 @@ fn line_tables_agree_with_co_lines() {
 fn check_frames(path: &Path) {
     let directory = scratch();
     let expected = directory.path().join("expected");
-    let mut program = start(path, &expected);
+    let mut program = start(path, &[], &expected);
     for stop in 0..5 {
         let snapshot = program.snapshot().unwrap();
         let space = program.space(&FileCache::new());
@@ -295,6 +224,58 @@ fn frames_agree_with_pythons_own_and_interleave() {
 }
 
 #[test]
+fn a_perf_trampoline_is_crossed_from_each_of_its_instructions() {
+    for python in pythons().iter().filter(|python| python.version.minor >= 12) {
+        let directory = scratch();
+        let mut program = start(
+            &python.program,
+            &["-Xperf"],
+            &directory.path().join("expected"),
+        );
+        let snapshot = program.snapshot().unwrap();
+        fs::remove_file(format!("/tmp/perf-{}.map", program.pid())).unwrap();
+        let space = program.space(&FileCache::new());
+        let interpreter = python::detect(&space, 0).unwrap();
+        // As if the stack had been taken with its pointer `above` bytes higher.
+        let unwind = |ip, above: u32, bp| {
+            let registers = Registers {
+                ip,
+                sp: snapshot.registers.sp + u64::from(above),
+                bp,
+            };
+            let memory = |slot| snapshot.slot(above + slot);
+            Unwinder::new().unwind(&space, interpreter.as_ref(), 0, registers, memory)
+        };
+        let whole = unwind(snapshot.registers.ip, 0, snapshot.registers.bp);
+        assert_eq!(whole.end, End::Root, "{:?}", python.program);
+        assert!(whole.frames.iter().all(|frame| frame.module.is_some()));
+
+        // A trampoline leaves a gap between its callee's part of the stack and its caller's.
+        let is_apart = |pair: &[Frame]| pair[0].stack.end != pair[1].stack.start;
+        let callee = whole.frames.windows(2).position(is_apart).unwrap();
+        let inside = whole.frames[callee].stack.end;
+        let after_call = snapshot.slot(inside - 8).unwrap();
+        let saved = snapshot.slot(inside).unwrap();
+        let mut code = [0];
+        program
+            .memory()
+            .read_exact_at(&mut code, after_call)
+            .unwrap();
+        // Each instruction's distance from the one after the call, and whether it has a frame.
+        let instructions: &[(i64, bool)] = match code {
+            [POP_FRAME_POINTER] => &[(-6, false), (-5, true), (-2, true), (0, true), (1, false)],
+            _ => &[(-6, false), (-2, true), (0, true), (4, false)],
+        };
+        for &(distance, has_frame) in instructions {
+            let above = if has_frame { inside } else { inside + 8 };
+            let stack = unwind(after_call.wrapping_add_signed(distance), above, saved);
+            // Later callers may need a register that only the dropped frames had saved.
+            assert_eq!(addresses(&stack)[..2], addresses(&whole)[callee + 1..][..2]);
+        }
+    }
+}
+
+#[test]
 fn a_program_that_embeds_libpython_has_its_own_copy_of_the_code_type() {
     let is_shared =
         |python: &&Python| ObjectFile::open(&python.library).is_ok() && python.include.exists();
@@ -331,8 +312,8 @@ fn what_is_not_supported_says_why() {
     for (variables, expected) in [
         (String::new(), Unsupported::TooOld),
         (
-            "int Py_Version = 0x030f00f0;".into(),
-            Unsupported::Version(version(15)),
+            "int Py_Version = 0x031000f0;".into(),
+            Unsupported::Version(version(16)),
         ),
         (
             "int Py_Version = 0x030e00b1;".into(),
@@ -351,8 +332,8 @@ fn what_is_not_supported_says_why() {
             Unsupported::Unreadable("_PyRuntime"),
         ),
         (
-            format!("int Py_Version = 0x030d00f0; {cookie}version.\\1\";"),
-            Unsupported::FreeThreaded(version(13)),
+            format!("int Py_Version = 0x030e00f0; {cookie}version.\\1\";"),
+            Unsupported::Unreadable("_Py_DebugOffsets"),
         ),
         (
             "int Py_Version = 0x030d00f0; char _PyRuntime[999] = {1};".into(),

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use gpufl_abi::python::{Frame, Layout, Style};
+use gpufl_abi::python::{Frame, Layout, Style, TLBC_BEFORE_INSTRUCTIONS, TLBC_ENTRIES};
 use gpufl_stacks::python::{Interpreter, decode_string, line_number};
 
 use crate::harness::Snapshot;
@@ -26,7 +26,7 @@ impl Walker<'_> {
 
     fn string(&self, address: u64) -> String {
         let layout = &self.interpreter.layout;
-        let state = self.word(address, layout.string_state) as u8;
+        let state = (self.word(address, layout.string_state) >> layout.string_state_shift) as u8;
         let kind = state >> 2 & 7;
         let data = if state & 0x40 == 0 {
             layout.string_compact_data
@@ -35,6 +35,16 @@ impl Walker<'_> {
         };
         let len = self.word(address, layout.string_length) * u64::from(kind);
         decode_string(kind, &self.bytes(address + u64::from(data), len))
+    }
+
+    fn bytecode_start(&self, frame: u64, code: u64) -> u64 {
+        let layout = &self.interpreter.layout;
+        if layout.frame_tlbc_index == 0 {
+            return code + u64::from(layout.code_instructions);
+        }
+        let index = self.word(frame, layout.frame_tlbc_index) as u32;
+        let copies = self.word(code, layout.code_instructions - TLBC_BEFORE_INSTRUCTIONS);
+        self.word(copies, TLBC_ENTRIES + 8 * u64::from(index))
     }
 
     /// The frames of the thread that took `snapshot`, leaf first. A key is the code's address.
@@ -56,7 +66,10 @@ impl Walker<'_> {
         while frame != 0 {
             let marker = self.word(frame, layout.frame_marker) as u8;
             if style >= Style::EntryFrameViaCFrame && marker >= layout.entry_marker {
-                frames.last_mut().unwrap().anchor = anchor(frame);
+                // The base frame comes after an entry frame.
+                if let Some(last) = frames.last_mut().filter(|last| last.anchor == 0) {
+                    last.anchor = anchor(frame);
+                }
             } else {
                 let code = self.word(frame, layout.frame_code) & !3;
                 assert_eq!(
@@ -66,9 +79,7 @@ impl Walker<'_> {
                 let instruction = self.word(frame, layout.frame_instruction);
                 let instruction = match style {
                     Style::CFramePerFrame => instruction as i32 * 2,
-                    _ => {
-                        instruction.wrapping_sub(code + u64::from(layout.code_instructions)) as i32
-                    }
+                    _ => instruction.wrapping_sub(self.bytecode_start(frame, code)) as i32,
                 };
                 frames.push(Frame {
                     code,

@@ -74,7 +74,7 @@ fn a_hole_in_the_copy_truncates_and_is_named() {
     let (snapshot, space) = first_snapshot(&build("shapes.c", &["-g"]), &["recurse", "20"]);
     let hole = snapshot.unwind(&space).checks[9].slot;
     let memory = |offset| snapshot.slot(offset).filter(|_| offset != hole);
-    let stack = Unwinder::new().unwind(&space, 0, snapshot.registers, memory);
+    let stack = Unwinder::new().unwind(&space, None, 0, snapshot.registers, memory);
     assert_eq!(
         (stack.end, stack.missing),
         (End::Truncated, Some(Missing::Slot(hole)))
@@ -152,7 +152,7 @@ fn every_instruction_unwinds_through_the_plt_the_binder_and_the_vdso() {
     let mut leaves = BTreeSet::new();
     let mut steps = 0;
     while let Some(snapshot) = next {
-        let stack = unwinder.unwind(&space, 0, snapshot.registers, |offset| {
+        let stack = unwinder.unwind(&space, None, 0, snapshot.registers, |offset| {
             snapshot.slot(offset)
         });
         let names = names(&stack);
