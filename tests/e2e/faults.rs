@@ -174,6 +174,12 @@ fn records_that_cupti_drops_are_counted() {
         recording.losses(),
         totals([("cupti_dropped", 30), ("launch_without_record", 30)])
     );
+    let launches = recording.profile("launches");
+    assert_eq!(
+        launches["main;simple;steps;wrapper;site_a;cuLaunchKernel"],
+        10
+    );
+    assert_eq!(launches.values().sum::<u64>(), 40);
 }
 
 #[test]

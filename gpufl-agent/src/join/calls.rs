@@ -86,7 +86,7 @@ impl Process {
                 if let Some(earlier) =
                     launch.and_then(|launch| self.held.insert(event.header.tid, launch))
                 {
-                    self.store_untimed(earlier, shared);
+                    self.release_held(earlier, shared);
                 }
             }
             Kind::Launch | Kind::GraphLaunch | Kind::Copy | Kind::Memset => {
@@ -99,6 +99,7 @@ impl Process {
                     start,
                     Launch {
                         kind,
+                        api: call.api,
                         site: site.map(Rc::new),
                         own_bytes: own_bytes.unwrap_or(0),
                     },
@@ -195,10 +196,29 @@ impl Process {
     fn launched(&mut self, call: &Call, start: u64, launch: Launch, shared: &mut Shared) {
         let window = (call.weight > 1).then_some(call.args[0] as u32);
         let id = self.sessions.id_of_call(call.correlation, start, window);
-        let displaced = self.launches.add(id, launch);
-        self.lose(losses::LAUNCH_WITHOUT_RECORD, displaced);
+        if let Some(displaced) = self.launches.add(id, launch) {
+            self.give_up_on(displaced, false, shared);
+        }
         for operation in self.orphans.take(id) {
             self.operation(operation, shared);
+        }
+    }
+
+    /// Counts a call whose record will never come. A launch still shows under its line.
+    pub(super) fn give_up_on(&mut self, launch: Launch, counts_copies: bool, shared: &mut Shared) {
+        let Some(site) = launch.site else { return };
+        let is_launch = matches!(launch.kind, Kind::Launch | Kind::GraphLaunch);
+        self.lose(
+            losses::LAUNCH_WITHOUT_RECORD,
+            (is_launch || counts_copies).into(),
+        );
+        if is_launch {
+            let call = Call {
+                kind: launch.kind as u8,
+                api: launch.api,
+                ..Call::default()
+            };
+            self.store_untimed(&call, &site, None, shared);
         }
     }
 
@@ -256,15 +276,24 @@ impl Process {
             .extract_if(.., |_, launch| launch.site.time < time)
             .collect::<Vec<_>>()
         {
-            self.store_untimed(launch, shared);
+            self.release_held(launch, shared);
         }
     }
 
-    fn store_untimed(&mut self, HeldLaunch { call, site, name }: HeldLaunch, shared: &mut Shared) {
-        if self.coverage.is_traced_at(site.time) {
-            return;
+    fn release_held(&mut self, held: HeldLaunch, shared: &mut Shared) {
+        if !self.coverage.is_traced_at(held.site.time) {
+            self.coverage.used_driver = true;
+            self.store_untimed(&held.call, &held.site, held.name, shared);
         }
-        self.coverage.used_driver = true;
+    }
+
+    fn store_untimed(
+        &mut self,
+        call: &Call,
+        site: &Site,
+        name: Option<Arc<str>>,
+        shared: &mut Shared,
+    ) {
         self.launch_count += u64::from(site.weight);
         let name = name.map(|mangled| shared.catalog.kernel_name(mangled.as_bytes()));
         let shape = Shape::unpack([call.args[1], call.args[2]]);
@@ -273,7 +302,7 @@ impl Process {
             (shape.grid.map(known), shape.block.map(known));
         shared.writer.push(&UntimedLaunch {
             start: shared.epoch.timestamp(site.time),
-            api: api_name(&call),
+            api: api_name(call),
             name: name
                 .as_ref()
                 .map(|name| &*name.readable)

@@ -31,6 +31,8 @@ pub struct Site {
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub kind: Kind,
+    /// The index of its driver function.
+    pub api: u16,
     /// It is `None` for a call whose work is to be left out.
     pub site: Option<Rc<Site>>,
     /// The memory of a stack that was made for this call, and that it may be the last to hold.
@@ -47,12 +49,12 @@ pub struct Launches {
 }
 
 impl Launches {
-    /// Returns how many launches it displaced, which will now never be answered.
-    pub fn add(&mut self, id: u64, launch: Launch) -> u64 {
+    /// Returns the launch that it displaced, which will now never be answered.
+    pub fn add(&mut self, id: u64, launch: Launch) -> Option<Launch> {
         self.recent[id as usize % RECENT].take_if(|(last, _)| *last == id);
         self.own_bytes += launch.own_bytes as usize;
         let displaced = self.unanswered.insert(id, launch);
-        self.release(displaced, false)
+        self.release(displaced)
     }
 
     /// The call that a record belongs to. A kernel ends the wait of a plain launch.
@@ -74,7 +76,7 @@ impl Launches {
                 let oldest = (self.answered.len() > MAX_ANSWERED)
                     .then(|| self.answered.pop_first())
                     .flatten();
-                self.release(displaced.or(oldest.map(|(_, launch)| launch)), false);
+                self.release(displaced.or(oldest.map(|(_, launch)| launch)));
             }
         }
         Some(launch)
@@ -92,12 +94,8 @@ impl Launches {
         candidates.into_iter().flatten().map(|(id, _)| *id).max()
     }
 
-    /// Returns 1 if the launch was owed a record.
-    fn release(&mut self, launch: Option<Launch>, with_copies: bool) -> u64 {
-        launch.map_or(0, |launch| {
-            self.own_bytes -= launch.own_bytes as usize;
-            launch.is_owed_record(with_copies).into()
-        })
+    fn release(&mut self, launch: Option<Launch>) -> Option<Launch> {
+        launch.inspect(|launch| self.own_bytes -= launch.own_bytes as usize)
     }
 
     pub fn bytes(&self) -> usize {
@@ -109,27 +107,18 @@ impl Launches {
         let mut lost = 0;
         for _ in 0..self.answered.len().div_ceil(8) {
             let oldest = self.answered.pop_first();
-            self.release(oldest.map(|(_, launch)| launch), false);
+            self.release(oldest.map(|(_, launch)| launch));
         }
         for _ in 0..self.unanswered.len().div_ceil(8) {
             let oldest = self.unanswered.pop_first();
-            lost += self.release(oldest.map(|(_, launch)| launch), true);
+            let oldest = self.release(oldest.map(|(_, launch)| launch));
+            lost += u64::from(oldest.is_some_and(|launch| launch.site.is_some()));
         }
         lost
     }
 
-    /// How many calls are still owed a record.
-    pub fn unanswered(&self, with_copies: bool) -> u64 {
-        self.unanswered
-            .values()
-            .filter(|launch| launch.is_owed_record(with_copies))
-            .count() as u64
-    }
-}
-
-impl Launch {
-    fn is_owed_record(&self, with_copies: bool) -> bool {
-        self.site.is_some()
-            && (with_copies || matches!(self.kind, Kind::Launch | Kind::GraphLaunch))
+    /// The calls that have had no record.
+    pub fn into_unanswered(self) -> impl Iterator<Item = Launch> {
+        self.unanswered.into_values()
     }
 }

@@ -180,10 +180,9 @@ impl Process {
         self.settle_inside(u64::MAX, shared);
         // A copy of nothing has no record, so after a full flush a copy without one is no loss.
         let flushed = self.coverage.state() == Some(Tracing::Exited.name());
-        self.lose(
-            losses::LAUNCH_WITHOUT_RECORD,
-            self.launches.unanswered(!flushed),
-        );
+        for launch in std::mem::take(&mut self.launches).into_unanswered() {
+            self.give_up_on(launch, !flushed, shared);
+        }
         self.coverage
             .store_until(time.unwrap_or(shared.now), &self.row, shared);
         self.store_losses(shared);
