@@ -50,4 +50,5 @@ pub use crate::retention::{Limits, Retention};
 pub use crate::state::StateFile;
 pub use crate::tables::*;
 pub use crate::write::aggregate::AGGREGATE_INTERVAL;
+pub use crate::write::coverage::CUT_SHORT;
 pub use crate::write::{Replica, STORE_WRITE_FAILED, Writer, WriterOptions};

@@ -1,11 +1,13 @@
 //! The agent is killed, and others put files in its store.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::thread::sleep;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use serde_json::Value;
 
 use crate::support::{
     Agent, Running, Session, assert_mentions, program, run, session, totals, wait_until,
@@ -91,6 +93,40 @@ fn two_hundred_kills_lose_only_the_last_moments_repeat_nothing_and_leave_no_orph
             scope.spawn(move || kill_again_and_again(session, seed));
         }
     });
+}
+
+#[test]
+fn a_killed_record_has_its_true_coverage_and_says_that_it_was_cut_short() {
+    let session = session!().with_installed_shim();
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let (path, pid) = (session.path("recording"), job.pid().to_string());
+    let mut record = Running::start(&mut session.gpufl(&["record", "-o", &path, "--pid", &pid]));
+    record.wait_for_stderr("recording process");
+    let report = || run(&mut session.gpufl(&["report", &path])).stdout;
+    wait_until("kernels are stored", || {
+        job.ask("work 10");
+        report().contains("work")
+    });
+    assert!(!report().contains("cut short"));
+    record.signal(Signal::SIGKILL);
+    let recording = session.recording(record.wait());
+
+    let text = recording.read("report", &[]);
+    assert_mentions(&text, &["the recording is cut short"]);
+    assert!(!text.contains("Nothing was lost"), "{text}");
+    let events = recording.read("export", &["--format", "ndjson", "--table", "kernels"]);
+    let rows = events.lines().map(|line| line.parse::<Value>().unwrap());
+    let starts = rows.filter(|row| row["table"] == "kernels");
+    let starts = BTreeSet::from_iter(starts.map(|row| row["start"].as_str().unwrap().to_owned()));
+    let (first, last) = (starts.first().unwrap(), starts.last().unwrap());
+    let flags = ["--format", "json", "--since", first, "--until", last];
+    let between: Value = recording.read("report", &flags).parse().unwrap();
+    assert_eq!(between["totals"]["unobserved_ns"], 0, "{text}");
+    let diff = ["diff", &recording.path, &recording.path, "--threshold", "5"];
+    assert_mentions(
+        &run(&mut session.gpufl(&diff)).failed().stderr,
+        &["was cut short"],
+    );
 }
 
 #[test]

@@ -199,13 +199,15 @@ impl Diff {
         let Some(limit) = self.threshold else {
             return Ok(ExitCode::SUCCESS);
         };
-        match [a_source, b_source].into_iter().find(Source::is_damaged) {
-            Some(source) => Err(Error::Incomplete(format!(
-                "{} has missing or damaged files",
-                source.title
-            ))),
-            None => judge(&comparison, limit),
+        for source in [a_source, b_source] {
+            let fault = match source.cut_short_at {
+                _ if source.is_damaged() => "has missing or damaged files",
+                Some(_) => "was cut short",
+                None => continue,
+            };
+            return Err(Error::Incomplete(format!("{} {fault}", source.title)));
         }
+        judge(&comparison, limit)
     }
 
     fn side(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use gpufl_store::{CoverageColumns, ProcessId, Table};
+use gpufl_store::{CUT_SHORT, CoverageColumns, ProcessId, Table};
 
 use crate::Error;
 use crate::math::intervals::{Span, Spans};
@@ -21,6 +21,8 @@ pub struct Coverage {
     pub processes: HashMap<ProcessId, Covered>,
     /// From the first row to the last, of the selected processes.
     pub span: Span,
+    /// When a writer was last killed.
+    pub cut_short_at: Option<i64>,
 }
 
 /// One process's states in the selected time.
@@ -52,6 +54,9 @@ impl Coverage {
                 let span = whole.within(source.window);
                 if span.is_empty() && !source.window.contains(whole.start) {
                     continue;
+                }
+                if columns.detail.get(row) == Some(CUT_SHORT) && whole.end <= source.window.end {
+                    coverage.cut_short_at = coverage.cut_short_at.max(Some(whole.end));
                 }
                 let (process, state) = (columns.process_id.get(row), columns.state.get(row));
                 let recording = source.names.intern(columns.recording_id.get(row));

@@ -108,6 +108,7 @@ pub fn gather(source: &mut Source, plan: &Plan) -> Result<Gathered, Error> {
 
 fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Gathered, Error> {
     let mut coverage = Coverage::read(source)?;
+    source.cut_short_at = coverage.cut_short_at;
     let losses = Losses::read(source, &mut coverage)?;
     let tasks = schedule(source, plan)?;
     let span = tasks

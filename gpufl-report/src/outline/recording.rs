@@ -135,7 +135,13 @@ pub fn coverage(report: &Report, rows: usize) -> Vec<Block> {
 
 pub fn losses(report: &Report) -> Block {
     if report.losses.is_empty() {
-        return Block::Paragraph("Nothing was lost.".into());
+        let mut details = report.coverage.iter().map(|row| row.detail.as_deref());
+        return Block::Paragraph(
+            match details.any(|detail| detail == Some(gpufl_store::CUT_SHORT)) {
+                true => "gpufl was killed, so it could not count what was lost at the end.".into(),
+                false => "Nothing was lost.".into(),
+            },
+        );
     }
     let columns = [Column::name("Reason"), Column::number("Events")];
     let rows = Vec::from_iter(&report.losses);

@@ -44,6 +44,10 @@ pub struct Source {
     pub damaged_until: Option<i64>,
     /// By recording, from when a damaged file may have held GPU work that no aggregate has.
     pub unreliable_since: HashMap<Name, i64>,
+    /// The coverage that killed writers did not store.
+    unstored_coverage: Vec<RecordBatch>,
+    /// When a writer was last killed in the selected time, once the coverage has been read.
+    pub cut_short_at: Option<i64>,
     pub overlaps: Overlaps,
     pub shows_progress: bool,
 }
@@ -84,6 +88,8 @@ impl Source {
         let title: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
         let mut source = Self {
             raw_since: store.raw_since_by_recording()?.into_iter().collect(),
+            unstored_coverage: store.unstored_coverage()?,
+            cut_short_at: None,
             store,
             title: title.join(", "),
             selection: selection.clone(),
@@ -247,6 +253,9 @@ impl Source {
         window: Span,
         mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
     ) -> Result<(), Error> {
+        if table == Table::Coverage {
+            self.unstored_coverage.iter().try_for_each(&mut visit)?;
+        }
         let parts = self.parts(table, window, &[])?;
         self.read(table, &parts, |batch, _| visit(batch))
     }
@@ -318,7 +327,7 @@ impl Source {
         self.damaged_until.is_some() || !self.damaged_segments().is_empty()
     }
 
-    /// A sentence on missing raw events, and one for each file that could not be read.
+    /// Sentences on a killed writer and on missing raw events, and one for each file that could not be read.
     pub fn damage_notes(&self) -> Vec<String> {
         let missing = self.damaged_until.map(|time| {
             format!(
@@ -328,7 +337,13 @@ impl Source {
         });
         let files = self.store.skipped().into_iter();
         let files = files.map(|file| format!("Skipped {}: {}.", file.path.display(), file.reason));
-        missing.into_iter().chain(files).collect()
+        let killed = self.cut_short_at.map(|time| {
+            format!(
+                "gpufl was killed at about {}, so the recording is cut short there, and its last second may be missing.",
+                readable(time)
+            )
+        });
+        killed.into_iter().chain(missing).chain(files).collect()
     }
 
     /// The filters in force, as options.

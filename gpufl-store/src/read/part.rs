@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::ErrorKind;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -40,6 +40,20 @@ impl Part {
     /// Whether it was Parquet when it was listed, and so will never grow.
     pub fn is_finished(&self) -> bool {
         self.finished
+    }
+
+    /// Whether its writer has gone and left it unfinished. A live writer holds a lock on all that it has
+    /// written to, and a replica's writer is not the one that recorded.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        let is_free = |file: File| {
+            file.metadata().is_ok_and(|it| it.len() > 0)
+                && file.try_lock_shared().is_ok()
+                // The writer may have finished it just now.
+                && file.metadata().is_ok_and(|it| it.nlink() > 0)
+        };
+        !self.finished
+            && self.id.first_row.is_none()
+            && open(&self.stream_path()).is_ok_and(|file| file.is_some_and(is_free))
     }
 
     /// The path, within the store, that it has once it is finished.

@@ -1,24 +1,93 @@
-//! Restores the coverage that a killed writer had yet to store.
+//! Derives the coverage that a killed writer had yet to store.
 //!
 //! A stretch of coverage is stored some seconds after its events. A process whose GPU work goes on
 //! past its last stretch was traced until that work ended.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
+use arrow_array::RecordBatch;
+
+use super::aggregate::interval_start;
 use super::buffer::{Origin, RowBuffer};
-use super::recover::parts;
-use super::roll::Roller;
-use super::segment::OpenSegment;
 use crate::column::Cell;
-use crate::directory::Directory;
-use crate::{Coverage, CoverageColumns, Part, Process, ProcessId, RecordingId, Result};
-use crate::{SegmentId, Table, Timestamp};
+use crate::{AggregateColumns, Coverage, CoverageColumns, Date, Part, Process, ProcessId};
+use crate::{RecordingId, Result, Store, Table, Timestamp};
 
+/// The `detail` of the last coverage of a writer that was killed.
+pub const CUT_SHORT: &str =
+    "gpufl was killed at the end of this time, so the recording is cut short";
 const TRACED: &str = "traced";
 const SAMPLED: &str = "sampled";
 /// Its rows lie within those of `sampled`.
 const WINDOW: &str = "window";
-const DETAIL: &str = "gpufl was killed at the end of this time, so the recording is cut short";
+const GPU_WORK: [Table; 3] = [Table::Kernels, Table::Transfers, Table::GraphReplays];
+/// How far before a killed writer's last aggregate its unwritten rows are looked for.
+const REPAIR_WINDOW: Duration = Duration::from_secs(120);
+
+impl Store {
+    /// The rows of `coverage` that the next writer will add for those that were killed. A recording
+    /// that no writer opens again gets them only from here.
+    pub fn unstored_coverage(&self) -> Result<Vec<RecordBatch>> {
+        let mut killed = BTreeSet::new();
+        for table in GPU_WORK.into_iter().chain([Table::Coverage]) {
+            let parts = self.scan(table).parts()?.into_iter();
+            killed.extend(
+                parts
+                    .filter(Part::is_abandoned)
+                    .map(|part| part.segment().recording),
+            );
+        }
+        let mut batches = Vec::new();
+        for recording in killed {
+            let since = self.repair_start(recording)?;
+            batches.extend(derive_coverage(self, recording, since)?.into_values());
+        }
+        Ok(batches)
+    }
+
+    /// The files of one writer and table, in the order of their writing.
+    pub(super) fn parts_of(
+        &self,
+        recording: RecordingId,
+        table: Table,
+        since: Timestamp,
+    ) -> Result<Vec<Part>> {
+        let mut parts = self.scan(table).since(since).parts()?;
+        parts.retain(|part| part.segment().recording == recording);
+        parts.sort_by_key(|part| part.segment().sequence);
+        Ok(parts)
+    }
+
+    /// The time from which a killed writer may have left rows unwritten.
+    pub(super) fn repair_start(&self, recording: RecordingId) -> Result<Timestamp> {
+        let ever = Timestamp(i64::MIN);
+        for part in self
+            .parts_of(recording, Table::Aggregates, ever)?
+            .iter()
+            .rev()
+        {
+            let mut last = None;
+            for batch in part.batches() {
+                let batch = batch?;
+                last = (batch.num_rows() > 0).then(|| AggregateColumns::new(&batch).start.get(0));
+            }
+            if let Some(start) = last {
+                return Ok(interval_start(start.before(REPAIR_WINDOW)));
+            }
+        }
+        Ok(ever)
+    }
+}
+
+/// The latest stretch of one process.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Stretch {
+    end: Timestamp,
+    is_cut_short: bool,
+    state: String,
+    pid: u32,
+}
 
 /// The GPU work of one process that no stretch covers.
 struct Uncovered {
@@ -27,36 +96,48 @@ struct Uncovered {
     is_thinned: bool,
 }
 
-/// Looks at the work from `since` on. It stores nothing the second time.
-pub(super) fn repair_coverage(
-    root: &Directory,
+/// Looks at the work from `since` on. Once its rows are stored, it gives none.
+pub(super) fn derive_coverage(
+    store: &Store,
     recording: RecordingId,
-    origin: &Origin,
     since: Timestamp,
-) -> Result<()> {
-    let parts = |table, since| parts(root, recording, table, since);
-    let mut last_stretches = BTreeMap::<ProcessId, (Timestamp, String)>::new();
-    for batch in parts(Table::Coverage, since)?
-        .iter()
-        .flat_map(Part::batches)
-    {
-        let batch = batch?;
-        let c = CoverageColumns::new(&batch);
+) -> Result<BTreeMap<Date, RecordBatch>> {
+    let mut host = String::new();
+    let mut each_batch = |table, visit: &mut dyn FnMut(&RecordBatch)| -> Result<()> {
+        for batch in store
+            .parts_of(recording, table, since)?
+            .iter()
+            .flat_map(Part::batches)
+        {
+            let batch = batch?;
+            if batch.num_rows() > 0 {
+                host = <&str>::view(batch.column_by_name("host")).get(0).into();
+            }
+            visit(&batch);
+        }
+        Ok(())
+    };
+    let mut last_stretches = BTreeMap::<ProcessId, Stretch>::new();
+    each_batch(Table::Coverage, &mut |batch| {
+        let c = CoverageColumns::new(batch);
         for row in (0..batch.num_rows()).filter(|&row| c.state.get(row) != WINDOW) {
-            let end = end(c.start.get(row), c.duration_ns.get(row));
-            let stretch = (end, c.state.get(row).to_owned());
+            let stretch = Stretch {
+                end: end(c.start.get(row), c.duration_ns.get(row)),
+                is_cut_short: c.detail.get(row) == Some(CUT_SHORT),
+                state: c.state.get(row).into(),
+                pid: c.pid.get(row),
+            };
             let last = last_stretches.entry(c.process_id.get(row));
             let last = last.or_insert_with(|| stretch.clone());
             if stretch > *last {
                 *last = stretch;
             }
         }
-    }
+    })?;
 
     let mut uncovered = BTreeMap::<(ProcessId, u32), Uncovered>::new();
-    for table in [Table::Kernels, Table::Transfers, Table::GraphReplays] {
-        for batch in parts(table, since)?.iter().flat_map(Part::batches) {
-            let batch = batch?;
+    for table in GPU_WORK {
+        each_batch(table, &mut |batch| {
             let column = |name| batch.column_by_name(name);
             let starts = Timestamp::view(column("start"));
             let durations = <Option<u64>>::view(column("duration_ns"));
@@ -67,7 +148,7 @@ pub(super) fn repair_coverage(
             );
             for row in 0..batch.num_rows() {
                 let (id, start) = (ids.get(row), starts.get(row));
-                let covered_until = last_stretches.get(&id).map_or(since, |last| last.0);
+                let covered_until = last_stretches.get(&id).map_or(since, |last| last.end);
                 let Some(duration) = durations.get(row).filter(|_| start >= covered_until) else {
                     continue;
                 };
@@ -80,23 +161,34 @@ pub(super) fn repair_coverage(
                 work.end = work.end.max(end(start, duration.max(1)));
                 work.is_thinned |= weights.get(row) > 1.0;
             }
-        }
+        })?;
     }
 
-    let (table, mut buffers) = (Table::Coverage, BTreeMap::new());
-    for ((id, pid), work) in uncovered {
+    let mut rows = Vec::from_iter(uncovered.into_iter().map(|((id, pid), work)| {
         let state = if work.is_thinned { SAMPLED } else { TRACED };
-        let start = match last_stretches.get(&id) {
-            Some((end, last_state)) if last_state == state => *end,
-            _ => work.start,
-        };
-        let buffer = buffers.entry(start.date());
-        let buffer = buffer.or_insert_with(|| RowBuffer::new(table, start.date()));
+        let last = last_stretches.get(&id).filter(|last| last.state == state);
+        (
+            id,
+            pid,
+            state,
+            last.map_or(work.start, |last| last.end)..work.end,
+        )
+    }));
+    // With no work to cover, one nanosecond still says that the writer was killed.
+    if rows.is_empty() && !last_stretches.values().any(|last| last.is_cut_short) {
+        let latest = last_stretches.iter().max_by_key(|(_, last)| last.end);
+        rows.extend(latest.map(|(&id, it)| (id, it.pid, &*it.state, it.end..end(it.end, 1))));
+    }
+    let mut buffers = BTreeMap::new();
+    for (id, pid, state, span) in rows {
+        let (start, date) = (span.start, span.start.date());
+        let buffer = buffers.entry(date);
+        let buffer = buffer.or_insert_with(|| RowBuffer::new(Table::Coverage, date));
         buffer.push(&Coverage {
             start,
-            duration_ns: work.end.0.abs_diff(start.0),
+            duration_ns: span.end.0.abs_diff(start.0),
             state,
-            detail: Some(DETAIL),
+            detail: Some(CUT_SHORT),
             // Only the id and the pid are stored.
             process: &Process {
                 id,
@@ -107,23 +199,14 @@ pub(super) fn repair_coverage(
             },
         });
     }
-    let stored = parts(table, Timestamp(i64::MIN))?;
-    let next = stored.last().map_or(0, |part| part.segment().sequence + 1);
-    let mut roller = Roller::default();
-    for ((date, mut buffer), sequence) in buffers.into_iter().zip(next..) {
-        let id = SegmentId {
-            table,
-            date,
-            recording,
-            sequence,
-        };
-        let mut segment = OpenSegment::create(root, id.into(), date.start())?;
-        buffer
-            .take(origin)
-            .map_or(Ok(()), |batch| segment.append(&batch))?;
-        roller.push(segment.seal());
-    }
-    roller.work(usize::MAX)
+    let origin = Origin {
+        host,
+        recording_id: recording.to_string(),
+    };
+    let batches = buffers.into_iter();
+    Ok(BTreeMap::from_iter(batches.filter_map(
+        |(date, mut buffer)| Some((date, buffer.take(&origin)?)),
+    )))
 }
 
 fn end(start: Timestamp, duration_ns: u64) -> Timestamp {

@@ -5,7 +5,7 @@
 
 pub(crate) mod aggregate;
 mod buffer;
-mod coverage;
+pub(crate) mod coverage;
 mod disk;
 mod measure;
 mod recover;

@@ -3,23 +3,19 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::time::Duration;
 
-use super::aggregate::{Aggregator, interval_start};
+use arrow_array::RecordBatch;
+
+use super::aggregate::Aggregator;
 use super::buffer::{Origin, RowBuffer};
-use super::coverage::repair_coverage;
+use super::coverage::derive_coverage;
 use super::measure::MEASURED;
 use super::roll::Roller;
 use super::segment::{OpenSegment, Sealed};
 use crate::column::Cell;
 use crate::directory::Directory;
 use crate::layout::{FileId, Listing};
-use crate::{
-    AggregateColumns, Error, Part, RecordingId, Result, SegmentId, Store, Table, Tier, Timestamp,
-};
-
-/// How far before a dead writer's last aggregate its unwritten sums are looked for.
-const REPAIR_WINDOW: Duration = Duration::from_secs(120);
+use crate::{Date, Error, Part, RecordingId, Result, SegmentId, Store, Table, Tier, Timestamp};
 
 /// The caller holds the store's lock, so that only one process repairs.
 pub(crate) fn recover(root: &Directory) -> Result<()> {
@@ -94,43 +90,16 @@ fn claim(root: &Directory, id: FileId) -> Option<Sealed> {
     }
 }
 
-/// The files of one writer and table, in the order of their writing.
-pub(super) fn parts(
-    root: &Directory,
-    recording: RecordingId,
-    table: Table,
-    since: Timestamp,
-) -> Result<Vec<Part>> {
-    let scan = Store::unchecked(&[root.path()]).scan(table);
-    let mut parts = scan.since(since).parts()?;
-    parts.retain(|part| part.segment().recording == recording);
-    parts.sort_by_key(|part| part.segment().sequence);
-    Ok(parts)
-}
-
 /// Sums are held in memory for an interval, so a killed writer has stored raw rows that no aggregate
 /// counts. This stores the difference, which is nothing the second time, and then mends the coverage.
 fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
-    let parts = |table, since| parts(root, recording, table, since);
-    let mut since = Timestamp(i64::MIN);
-    let stored = parts(Table::Aggregates, since)?;
-    let mut sequence = stored.last().map_or(0, |part| part.segment().sequence + 1);
-    for part in stored.iter().rev() {
-        let mut last = None;
-        for batch in part.batches() {
-            let batch = batch?;
-            last = (batch.num_rows() > 0).then(|| AggregateColumns::new(&batch).start.get(0));
-        }
-        if let Some(start) = last {
-            since = interval_start(start.before(REPAIR_WINDOW));
-            break;
-        }
-    }
-
+    let store = Store::unchecked(&[root.path()]);
+    let since = store.repair_start(recording)?;
+    let parts = |table| store.parts_of(recording, table, since);
     let mut missing = Aggregator::default();
     let mut host = String::new();
     for table in MEASURED {
-        for batch in parts(table, since)?.iter().flat_map(Part::batches) {
+        for batch in parts(table)?.iter().flat_map(Part::batches) {
             let batch = batch?;
             missing.absorb(table, &batch);
             missing.take(|start| start < since);
@@ -139,10 +108,7 @@ fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
             }
         }
     }
-    for batch in parts(Table::Aggregates, since)?
-        .iter()
-        .flat_map(Part::batches)
-    {
+    for batch in parts(Table::Aggregates)?.iter().flat_map(Part::batches) {
         missing.subtract(&batch?);
     }
 
@@ -150,28 +116,45 @@ fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
         host,
         recording_id: recording.to_string(),
     };
+    let sums = missing.take(|_| true);
+    let by_date = sums.chunk_by(|a, b| a.0.start.date() == b.0.start.date());
+    let aggregates = by_date.filter_map(|sums| {
+        let date = sums[0].0.start.date();
+        let mut buffer = RowBuffer::new(Table::Aggregates, date);
+        sums.iter()
+            .for_each(|(key, sum)| buffer.push(&key.row(*sum)));
+        Some((date, buffer.take(&origin)?))
+    });
+    append(root, recording, Table::Aggregates, aggregates)?;
+    append(
+        root,
+        recording,
+        Table::Coverage,
+        derive_coverage(&store, recording, since)?,
+    )
+}
+
+/// Adds a file for each batch to those of a dead writer.
+fn append(
+    root: &Directory,
+    recording: RecordingId,
+    table: Table,
+    batches: impl IntoIterator<Item = (Date, RecordBatch)>,
+) -> Result<()> {
+    let stored =
+        Store::unchecked(&[root.path()]).parts_of(recording, table, Timestamp(i64::MIN))?;
+    let next = stored.last().map_or(0, |part| part.segment().sequence + 1);
     let mut roller = Roller::default();
-    for sums in missing
-        .take(|_| true)
-        .chunk_by(|a, b| a.0.start.date() == b.0.start.date())
-    {
-        let (table, start) = (Table::Aggregates, sums[0].0.start);
+    for ((date, batch), sequence) in batches.into_iter().zip(next..) {
         let id = SegmentId {
             table,
-            date: start.date(),
+            date,
             recording,
             sequence,
         };
-        let mut segment = OpenSegment::create(root, id.into(), start)?;
-        let mut buffer = RowBuffer::new(table, id.date);
-        sums.iter()
-            .for_each(|(key, sum)| buffer.push(&key.row(*sum)));
-        buffer
-            .take(&origin)
-            .map_or(Ok(()), |batch| segment.append(&batch))?;
+        let mut segment = OpenSegment::create(root, id.into(), date.start())?;
+        segment.append(&batch)?;
         roller.push(segment.seal());
-        sequence += 1;
     }
-    roller.work(usize::MAX)?;
-    repair_coverage(root, recording, &origin, since)
+    roller.work(usize::MAX)
 }
