@@ -20,7 +20,8 @@ wire_enum! {
         Event = 1, "event";
         /// A batch from the shim.
         Batch = 2, "batch";
-        /// One page of the stack of the event with the same thread and time. The key is its address.
+        /// One page of the stack of the event with the same thread and time. The key is its address,
+        /// and the detail a [`PageCopy`].
         StackPage = 3, "stack_page";
         /// The [`crate::python::Frame`]s, innermost first, of every event with this key.
         PythonStack = 4, "python_stack";
@@ -35,6 +36,22 @@ wire_enum! {
         /// A return address that a return probe took out of a [`Content::StackPage`], after that
         /// page. The key is where it stood.
         ReturnAddress = 9, "return_address";
+    }
+}
+
+/// For how long a [`PageCopy::Kept`] page can be referred to.
+pub const PAGE_KEPT_NS: u64 = 500_000_000;
+
+wire_enum! {
+    /// How a [`Content::StackPage`] is sent. A thread copies its stack at each call until the agent
+    /// has taught it, and most pages stay the same. While the agent is behind, those go only once.
+    pub enum PageCopy: u32 {
+        /// With its bytes.
+        Plain = 1, "plain";
+        /// With its bytes, which the agent must keep for [`PAGE_KEPT_NS`].
+        Kept = 2, "kept";
+        /// With no bytes. They are those of the thread's last kept page at that address.
+        Unchanged = 3, "unchanged";
     }
 }
 

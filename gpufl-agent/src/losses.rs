@@ -19,6 +19,7 @@ reasons! {
     STACK_LOST = "stack_lost";
     PENDING_LIMIT = "pending_limit";
     PROCESS_EVENTS_LOST = "process_events_lost";
+    PROCESS_NOT_FOLLOWED = "process_not_followed";
     SHIM_DROPPED = "shim_dropped";
 }
 

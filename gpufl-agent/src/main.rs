@@ -4,6 +4,7 @@ mod budget;
 mod capture;
 mod clock;
 mod commands;
+mod descriptors;
 mod heap;
 mod join;
 mod labels;
@@ -11,6 +12,7 @@ mod logging;
 mod losses;
 mod metrics;
 mod pipeline;
+mod priority;
 mod probes;
 mod procfs;
 mod shim;
@@ -18,6 +20,7 @@ mod step;
 #[cfg(test)]
 mod testing;
 mod track;
+mod watchdog;
 mod x86_64;
 
 use std::process::ExitCode;

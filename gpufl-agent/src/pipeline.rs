@@ -10,13 +10,13 @@ use gpufl_store::Writer;
 
 use crate::capture::{Backlog, Capture, Claim, PerfEvents, Round, Watch};
 use crate::clock::{self, Epoch, SECOND};
-use crate::heap;
 use crate::join::{self, Joiner};
 use crate::metrics::{self, Totals};
 use crate::probes::{LossCounters, Probes, Rings, Sizes, Tables};
 use crate::shim::{Requests, Teacher};
 use crate::step::{Item, Step};
 use crate::track::{Attacher, Overview, Policy, Tracker};
+use crate::{heap, priority};
 
 /// How long a shim may take to answer a request for its records.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
@@ -29,8 +29,6 @@ const LAST_ROUNDS: usize = 256;
 /// How often free memory is given back, while processes are followed and while none is.
 const BUSY_RELEASE_INTERVAL: u64 = 30 * SECOND;
 const IDLE_RELEASE_INTERVAL: u64 = 2 * SECOND;
-/// Capture and tracking must keep up beside a job that uses every core.
-const URGENT_NICENESS: i32 = -10;
 
 /// How much memory each stage may use.
 #[derive(Clone, Copy, Debug)]
@@ -59,12 +57,12 @@ impl Memory {
     /// For `agent`, which is always there.
     pub const LEAN: Self = Self {
         kernel: Sizes {
-            call_ring: 16 << 20,
+            call_ring: 32 << 20,
             activity_ring: 16 << 20,
             windows: 1 << 17,
             budget_bytes: 2 << 20,
         },
-        backlog: 32 << 20,
+        backlog: 96 << 20,
         join: join::Limits {
             waiting: 48 << 20,
             stacks: 20 << 20,
@@ -138,7 +136,9 @@ impl Prepared {
         let published = totals.clone();
         let readings = metrics::start_sampler(metrics_interval)?;
 
-        let capturing = spawn("capture", URGENT_NICENESS, &signals, move |signals| {
+        let capturing = spawn("capture", &signals, move |signals| {
+            priority::raise();
+            priority::preempt_others();
             run_capture(capture, &rounds, signals);
             Ok(())
         })?;
@@ -151,7 +151,8 @@ impl Prepared {
             now,
         );
         let overview = tracker.overview();
-        let tracking = spawn("track", URGENT_NICENESS, &signals, move |signals| {
+        let tracking = spawn("track", &signals, move |signals| {
+            priority::raise();
             run_tracker(
                 tracker,
                 &next_round,
@@ -162,7 +163,7 @@ impl Prepared {
             );
             Ok(())
         })?;
-        let joining = spawn("join", 0, &signals, move |_| {
+        let joining = spawn("join", &signals, move |_| {
             run_joiner(Joiner::new(writer, limits, from, published), &next_step)
         })?;
         Ok(Pipeline {
@@ -220,18 +221,13 @@ impl Pipeline {
 
 fn spawn<T: Send + 'static>(
     name: &str,
-    niceness: i32,
     signals: &Arc<Signals>,
     run: impl FnOnce(&Signals) -> T + Send + 'static,
 ) -> std::io::Result<JoinHandle<T>> {
     let signals = signals.clone();
-    thread::Builder::new().name(name.into()).spawn(move || {
-        if niceness != 0 {
-            // SAFETY: it takes no pointers. On Linux it sets only this thread, and may be refused.
-            unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, niceness) };
-        }
-        run(&signals)
-    })
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(move || run(&signals))
 }
 
 fn run_capture(mut capture: Capture, rounds: &mpsc::Sender<Round>, signals: &Signals) {

@@ -1,6 +1,7 @@
 //! Loads the eBPF programs, and hands out their rings, maps and attachments.
 
 mod kernel;
+mod links;
 mod multi;
 mod plan;
 mod programs;
@@ -14,7 +15,7 @@ use aya_log::EbpfLogger;
 use gpufl_abi::maps::Config;
 
 pub use self::plan::{Plan, Purpose};
-pub use self::programs::{Attachment, Programs};
+pub use self::programs::{Attachment, Programs, Scope};
 pub use self::tables::{LossCounters, Tables};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ebpf.o"));

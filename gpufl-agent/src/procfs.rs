@@ -46,6 +46,25 @@ pub fn threads(pid: u32) -> Vec<u32> {
     numbered(&format!("/proc/{pid}/task"))
 }
 
+/// All but a main thread that has exited. That one stays, as a zombie, until the last has.
+pub fn live_threads(pid: u32) -> Vec<u32> {
+    let mut threads = threads(pid);
+    if has_exited(pid) {
+        threads.retain(|&tid| tid != pid);
+    }
+    threads
+}
+
+/// The id under which `/proc` shows the process's memory, program and root. A zombie has none.
+pub fn live_task(pid: u32) -> u32 {
+    let other = || live_threads(pid).first().copied();
+    has_exited(pid).then(other).flatten().unwrap_or(pid)
+}
+
+fn has_exited(tid: u32) -> bool {
+    status_field(tid, "State").is_some_and(|state| state.starts_with(['Z', 'X']))
+}
+
 /// The fields of `/proc/PID/stat` that we use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stat {
@@ -129,7 +148,7 @@ pub fn environment(pid: u32) -> Option<Vec<(OsString, OsString)>> {
         ))
     };
     Some(
-        read(pid, "environ")?
+        read(live_task(pid), "environ")?
             .split(|&byte| byte == 0)
             .filter_map(variable)
             .collect(),

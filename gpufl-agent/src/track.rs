@@ -8,6 +8,8 @@ mod follow;
 mod kernel_names;
 mod keys;
 mod known;
+mod obstacle;
+mod pages;
 mod process;
 mod select;
 mod throttle;
@@ -22,9 +24,9 @@ use gpufl_abi::ring::{Blob, Content, Event, Header, Source};
 pub use self::attach::{Attacher, is_libcuda};
 use self::census::Census;
 use self::follow::Workshop;
+use self::pages::Pages;
 use self::process::Process;
 pub use self::select::{Policy, Selection};
-use self::unwind::Pages;
 use crate::capture::{Change, Record, Round};
 use crate::clock::{MILLISECOND, SECOND};
 use crate::losses;
@@ -227,7 +229,7 @@ impl Tracker {
                 .retire(&mut self.workshop, now.saturating_sub(LINGER));
             self.pages.forget_before(now.saturating_sub(LINGER));
         }
-        self.census.retry_claims();
+        self.census.retry();
         self.workshop
             .reconcile(self.census.live_mut().collect(), now);
         let mut overview = self

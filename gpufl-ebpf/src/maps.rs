@@ -33,8 +33,12 @@ pub static WINDOWS: Array<Window> = Array::with_max_entries(1, 0);
 pub static THREADS: LruHashMap<ThreadKey, Thread> = LruHashMap::with_max_entries(16384, 0);
 #[map]
 pub static SENT: LruHashMap<SentKey, u8> = LruHashMap::with_max_entries(32768, 0);
+/// For a thread and an address: the hash of the page that the agent keeps, and when it was sent.
+#[map]
+pub static KEPT_PAGES: LruHashMap<[u64; 2], [u64; 2]> = LruHashMap::with_max_entries(8192, 0);
 #[map]
 pub static LOSSES: HashMap<LossKey, u64> = HashMap::with_max_entries(8192, 0);
-/// For a process and a ring, named by its loss: the period, and the bytes added in it.
+/// For a process and a ring, named by its loss, or zero for stack pages: the period, and the
+/// bytes added in it.
 #[map]
 pub static USAGE: LruHashMap<LossKey, [u64; 2]> = LruHashMap::with_max_entries(4096, 0);

@@ -17,6 +17,9 @@ pub const SENT_OK: u32 = 0;
 pub const NO_ROOM: u32 = 1;
 pub const UNREADABLE: u32 = 2;
 
+/// More than a few stacks.
+const LAG_BYTES: u64 = 256 << 10;
+
 /// Counts lost events. When the map is full they go to process 0, which the agent has put there.
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -59,9 +62,11 @@ fn admit(ring: &RingBuf, loss: Loss, header: &Header, bytes: u64) -> Option<u64>
             .into(),
         );
     }
+    // Copied stacks have a share of their own, so that they cannot use up that of the events.
+    let is_page = header.content == Content::StackPage as u32;
     let key = LossKey {
         pid: header.pid,
-        reason: loss as u32,
+        reason: if is_page { 0 } else { loss as u32 },
     };
     let period = header.time_ns / BUDGET_PERIOD_NS;
     // SAFETY: a preallocated map never frees a value.
@@ -142,7 +147,8 @@ fn send_to(ring: &RingBuf, loss: Loss, blob: &Blob, from: u64) -> u32 {
         return NO_ROOM;
     };
     match blob.len as usize {
-        0..=256 => send_sized::<256>(ring, blob, from, flags),
+        0..=8 => send_sized::<8>(ring, blob, from, flags),
+        9..=256 => send_sized::<256>(ring, blob, from, flags),
         257..=1024 => send_sized::<1024>(ring, blob, from, flags),
         1025..=PAGE_BYTES => send_sized::<PAGE_BYTES>(ring, blob, from, flags),
         4097..=16384 => send_sized::<16384>(ring, blob, from, flags),
@@ -169,6 +175,12 @@ pub fn send_batch(blob: &Blob, from: u64) -> u32 {
 #[inline(always)]
 pub fn crowded() -> bool {
     CALLS.query(BPF_RB_AVAIL_DATA.into()) > CALLS.query(BPF_RB_RING_SIZE.into()) / 4 * 3
+}
+
+/// Whether the agent is behind with the call ring.
+#[inline(always)]
+pub fn lagging() -> bool {
+    CALLS.query(BPF_RB_AVAIL_DATA.into()) > LAG_BYTES
 }
 
 #[inline(always)]

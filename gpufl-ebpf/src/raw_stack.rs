@@ -1,9 +1,10 @@
 //! Copies the live part of a thread's stack, page by page.
 
-use gpufl_abi::ring::{Content, MAX_STACK_PAGES, PAGE_BYTES};
+use gpufl_abi::maps::WINDOW_BYTES;
+use gpufl_abi::ring::{Content, MAX_STACK_PAGES, PAGE_BYTES, PAGE_KEPT_NS, PageCopy, Source};
 
-use crate::maps::config;
-use crate::output::{NO_ROOM, SENT_OK};
+use crate::maps::{KEPT_PAGES, config};
+use crate::output::{self, NO_ROOM, SENT_OK};
 use crate::scratch::Scratch;
 use crate::{memory, task, x86_64};
 
@@ -96,7 +97,51 @@ extern "C" fn send_page(scratch: *mut Scratch, address: u64) -> u32 {
     let Some(scratch) = memory::checked_mut(scratch) else {
         return NO_ROOM;
     };
-    let result = scratch.send(Content::StackPage, address, 0, address, PAGE_BYTES);
-    scratch.event.pages += u16::from(result == SENT_OK);
+    // A sample can interrupt its thread's probe, and must not change what that refers to.
+    let may_keep = scratch.event.source != Source::Sample as u8 && output::lagging();
+    let hash = if may_keep {
+        hash_page(scratch, address)
+    } else {
+        0
+    };
+    let key = [scratch.event.header.tid.into(), address];
+    let now = scratch.event.header.time_ns;
+    // SAFETY: the value is read at once, and a preallocated map never frees one.
+    let (copy, len) = match unsafe { KEPT_PAGES.get(&key) } {
+        _ if hash == 0 => (PageCopy::Plain, PAGE_BYTES),
+        Some(&[kept, sent]) if kept == hash && now < sent + PAGE_KEPT_NS => {
+            (PageCopy::Unchanged, 0)
+        }
+        _ => (PageCopy::Kept, PAGE_BYTES),
+    };
+    let result = scratch.send(Content::StackPage, address, copy as u32, address, len);
+    if result == SENT_OK {
+        scratch.event.pages += 1;
+        if copy == PageCopy::Kept && KEPT_PAGES.insert(&key, &[hash, now], 0).is_err() {
+            let _ = KEPT_PAGES.remove(&key);
+        }
+    }
     result
+}
+
+/// Zero if the page cannot be read.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn hash_page(scratch: *mut Scratch, address: u64) -> u64 {
+    const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    let mut hash = MULTIPLIER;
+    for window in 0..PAGE_BYTES / WINDOW_BYTES {
+        let from = address + (window * WINDOW_BYTES) as u64;
+        if scratch.load(from, WINDOW_BYTES).is_none() {
+            return 0;
+        }
+        for word in &scratch.buffer {
+            hash = (hash ^ word).wrapping_mul(MULTIPLIER);
+            hash ^= hash >> 32;
+        }
+    }
+    hash
 }

@@ -113,3 +113,32 @@ fn two_recordings_at_once_see_only_their_own_jobs() {
         assert_eq!(recording.kernel_counts(), totals([(format!("job_{i}"), 5)]));
     }
 }
+
+#[test]
+fn record_sets_no_breakpoint_in_a_process_outside_it() {
+    let session = session!();
+    // Other tests attach to their own processes only, but this leaves no doubt.
+    let driver = session.copy_in(session.driver("libcuda.so.1"));
+    let here = session.path("");
+    let session = session.with("LD_LIBRARY_PATH", here);
+    let job = [&program("launches.c"), "serve"];
+    // A breakpoint gives the process its own copy of a page of code.
+    let has_breakpoints = |process: &Running| {
+        let maps = std::fs::read_to_string(format!("/proc/{}/smaps", process.pid())).unwrap();
+        let is_code = |line: &str| line.contains(" r-xp ") && line.ends_with(&driver);
+        let mut fields = maps.lines().skip_while(|line| !is_code(line));
+        let copied = fields.find(|line| line.starts_with("Anonymous:")).unwrap();
+        !copied.ends_with(" 0 kB")
+    };
+    let before = session.serve(&job);
+    let script = r#"unset CUDA_INJECTION64_PATH LD_PRELOAD; "$0" burst 7; "$0" serve"#;
+    let mut record = session.start_record(&[], &["sh", "-c", script, job[0]]);
+    record.expect("done");
+    record.expect("ready");
+    let after = session.serve(&job);
+    assert_eq!([&before, &after].map(has_breakpoints), [false, false]);
+
+    let recording = session.recording(record.finish().succeeded());
+    let seen = recording.sql("SELECT count(*) FROM untimed_launches");
+    assert_eq!(seen, ["7"]);
+}

@@ -50,4 +50,20 @@ FRAME static void outlived(char **arguments) {
     pthread_exit(NULL);
 }
 
-SCENARIOS(SCENARIO(waits), SCENARIO(never_waits), SCENARIO(outlived))
+FRAME static void *serve_once(void *unused) {
+    say("ready");
+    while (getchar() != '\n') continue;
+    outlived(NULL);
+    return NULL;
+}
+
+/* As `outlived`, but the main thread ends at the first line of input, and its heir at the second. */
+FRAME static void relay(char **arguments) {
+    pthread_t thread;
+    say("ready");
+    while (getchar() != '\n') continue;
+    pthread_create(&thread, NULL, serve_once, NULL);
+    pthread_exit(NULL);
+}
+
+SCENARIOS(SCENARIO(waits), SCENARIO(never_waits), SCENARIO(outlived), SCENARIO(relay))

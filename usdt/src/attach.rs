@@ -82,6 +82,16 @@ pub fn attach(program: BorrowedFd<'_>, method: Method, target: Target<'_>) -> io
     Ok(Links(links))
 }
 
+/// Sets the breakpoints and raises the semaphores, and runs no program. `pid` may be any thread.
+///
+/// The kernel finds a process's memory through the thread that `pid` names, and [`Method::Multi`]
+/// takes only the main thread. Once that has exited, its links fire only where the sites are armed.
+pub fn arm(target: Target<'_>) -> io::Result<Links> {
+    let path = CString::new(target.path.as_os_str().as_bytes())?;
+    let events = (target.sites.iter()).map(|site| open_event(&path, target, site));
+    Ok(Links(events.collect::<io::Result<_>>()?))
+}
+
 /// Whether [`Method::Multi`] works, given a program that was loaded for it.
 ///
 /// The first kernels that had it matched `pid` against one thread, not the process. The fix also
@@ -158,6 +168,17 @@ fn link_one(
     target: Target<'_>,
     site: &Site,
 ) -> io::Result<OwnedFd> {
+    // The link holds the event open.
+    let event = open_event(path, target, site)?;
+    create_link(
+        program,
+        event.as_raw_fd() as u32,
+        BPF_PERF_EVENT,
+        site.cookie,
+    )
+}
+
+fn open_event(path: &std::ffi::CStr, target: Target<'_>, site: &Site) -> io::Result<OwnedFd> {
     let semaphore = u32::try_from(site.semaphore_offset.unwrap_or(0)).map_err(io::Error::other)?;
     let pmu = std::fs::read_to_string(UPROBE_PMU_TYPE)
         .map_err(|error| io::Error::new(error.kind(), format!("{UPROBE_PMU_TYPE}: {error}")))?;
@@ -183,13 +204,7 @@ fn link_one(
             PERF_FLAG_FD_CLOEXEC.into(),
         )
     };
-    // The link holds the event open.
-    create_link(
-        program,
-        owned(event.into())?.as_raw_fd() as u32,
-        BPF_PERF_EVENT,
-        site.cookie,
-    )
+    owned(event.into())
 }
 
 fn create_link<T>(

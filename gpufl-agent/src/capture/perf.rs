@@ -17,13 +17,13 @@ use perf_event_open_sys::bindings::{
 use perf_event_open_sys::{ioctls, perf_event_open};
 
 use super::sideband::{self, Sideband};
-use crate::procfs;
+use crate::{descriptors, procfs};
 
 /// The buffers of all CPUs together aim at this size.
 const TOTAL_BYTES: usize = 2 << 20;
 const MIN_BUFFER_BYTES: usize = 32 << 10;
 /// Past this many events, one for each thread on each CPU, watching the whole host is cheaper.
-const MAX_THREAD_EVENTS: usize = 4096;
+const MAX_THREAD_EVENTS: u64 = 4096;
 
 /// Whose events to watch.
 #[derive(Clone, Debug)]
@@ -69,7 +69,8 @@ impl PerfEvents {
                     .flat_map(procfs::threads)
                     .map(|tid| tid as i32)
                     .collect();
-                if threads.len() * cpus.len() > MAX_THREAD_EVENTS {
+                let most = MAX_THREAD_EVENTS.min(descriptors::limit() / 4);
+                if (threads.len() * cpus.len()) as u64 > most {
                     return Self::open(&Watch::Host, sampler);
                 }
                 (threads, 0)

@@ -3,6 +3,7 @@
 mod child;
 pub mod driver;
 mod output;
+mod private_driver;
 mod private_shim;
 mod session;
 mod user;
@@ -20,6 +21,7 @@ use gpufl_sinks::{SinkArgs, Sinks};
 use gpufl_store::{Access, Recording, Timestamp, Writer, WriterOptions};
 
 use self::child::Child;
+use self::private_driver::PrivateDriver;
 use self::private_shim::PrivateShim;
 use self::session::Session;
 use self::user::User;
@@ -112,10 +114,16 @@ impl Record {
             .attacher
             .share_shim(&shim.path)
             .context("cannot attach to the shim")?;
+        let mut drivers = Vec::new();
         if self.capture_range.is_none() {
             for path in driver::candidates(&program, user.variable("LD_LIBRARY_PATH")) {
-                if let Err(error) = prepared.attacher.share_driver(&path) {
-                    tracing::debug!("cannot attach to {}: {error:#}", path.display());
+                let mut share = || {
+                    let copy = PrivateDriver::copy(&path, shim.folder())?;
+                    prepared.attacher.share_driver(&copy.path).map(|()| copy)
+                };
+                match share() {
+                    Ok(copy) => drivers.push(copy),
+                    Err(error) => tracing::debug!("cannot attach to {}: {error:#}", path.display()),
                 }
             }
         }
@@ -138,6 +146,7 @@ impl Record {
             &signals,
             witness,
             file_limit,
+            &drivers,
         ) {
             Ok(child) => child,
             Err(error) => {
@@ -153,7 +162,7 @@ impl Record {
                 early.map_or_else(|| child.wait(&signals, || false), |status| Ok(Some(status)));
             status.map(|status| (status, finishing.join().unwrap_or(false)))
         })?;
-        drop(shim);
+        drop((drivers, shim));
         Ok(status
             .filter(|status| whole || !status.success())
             .map_or(ExitCode::FAILURE, child::exit_like))

@@ -46,6 +46,11 @@ impl Coverage {
 
     /// The state until the shim says otherwise.
     pub fn presume(&mut self, since: u64, state: &'static str, detail: String) {
+        // A process that could not be attached to may have used the driver unseen.
+        self.used_driver |= state == NOT_ATTACHED;
+        if let Some(before) = self.current.take_if(|old| old.state == NOT_ATTACHED) {
+            self.gap = Some(before.stored_until..since);
+        }
         match &mut self.current {
             Some(stretch) if stretch.from_shim => {}
             Some(stretch) => (stretch.state, stretch.detail) = (state, detail),

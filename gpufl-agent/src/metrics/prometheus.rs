@@ -151,7 +151,7 @@ impl Exposition {
             .iter()
             .filter(|&&state| state != Tracing::Exited)
             .map(|state| state.name())
-            .chain(["no_shim", crate::join::SAMPLED]);
+            .chain(["no_shim", "not_attached", crate::join::SAMPLED]);
         let count = |state| {
             (
                 labels([("state", state)]),

@@ -30,7 +30,7 @@ const WAITS: [(&str, Signature); 6] = [
 ];
 
 /// What a set of probes is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     Shim,
     /// libcuda's launches, for a process whose shim does not trace.

@@ -1,20 +1,17 @@
 //! The programs, each in the best form that the kernel takes, and their attachments.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use anyhow::Context;
 use aya::Ebpf;
 use aya::programs::{PerfEvent, Program, ProgramError, UProbe};
-use usdt::attach::{self, Links, Method, Target};
+use gpufl_stacks::ObjectFile;
+use usdt::attach::{self, Method, Target};
 
+use super::links::{Links, Registry};
 use super::{Plan, multi};
-
-/// Closing a link waits for the kernel, but several can wait at once.
-const CLOSERS: usize = 16;
 
 /// What a uprobe does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,22 +35,28 @@ pub struct Programs {
     cpu_sample: OwnedFd,
     pub method: Method,
     pub sleepable: bool,
-    closer: mpsc::Sender<OwnedFd>,
+    links: Registry,
+}
+
+/// One process, and a live thread of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Scope {
+    pub pid: u32,
+    pub task: u32,
 }
 
 /// Some probes. Dropping it detaches them, in the background.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Attachment {
-    links: Links,
-    closer: mpsc::Sender<OwnedFd>,
+    links: Option<Links>,
+    /// Those that work only as long as the scope's thread lives.
+    task_links: Option<Links>,
+    scope: Option<Scope>,
 }
 
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        for link in self.links.0.drain(..) {
-            // With no closer left, the link closes here.
-            drop(self.closer.send(link));
-        }
+impl Attachment {
+    pub fn scope(&self) -> Option<Scope> {
+        self.scope
     }
 }
 
@@ -81,7 +84,7 @@ impl Programs {
             cpu_sample,
             method,
             sleepable,
-            closer: start_closers()?,
+            links: Registry::start()?,
         })
     }
 
@@ -89,24 +92,53 @@ impl Programs {
         self.cpu_sample.as_fd()
     }
 
-    /// Attaches to `file` in one process, or else in all. The file may have been deleted.
-    pub fn attach(&self, file: &File, pid: Option<u32>, plan: &Plan) -> io::Result<Attachment> {
+    /// Attaches to `object` in one process, or else in all. The file may have been deleted. Call it
+    /// again with the same attachment when the scope's thread has exited.
+    pub fn attach(
+        &self,
+        attachment: &mut Attachment,
+        object: &ObjectFile,
+        scope: Option<Scope>,
+        plan: &Plan,
+    ) -> io::Result<()> {
+        let file = object.file().ok_or(io::ErrorKind::InvalidInput)?;
         let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-        let mut attachment = Attachment {
-            links: Links(Vec::new()),
-            closer: self.closer.clone(),
+        let (pid, task) = scope.map(|scope| (scope.pid, scope.task)).unzip();
+        let add = |links: &mut Links, pid, with_program: bool| {
+            for (hook, sites) in &plan.hooks {
+                let target = Target {
+                    path: &path,
+                    pid,
+                    sites,
+                    on_return: *hook == Hook::WaitReturn,
+                };
+                let program = self.uprobes[*hook as usize].as_fd();
+                let added = match with_program {
+                    true => attach::attach(program, self.method, target),
+                    false => attach::arm(target),
+                };
+                links.descriptors.extend(added?.0);
+            }
+            io::Result::Ok(())
         };
-        for (hook, sites) in &plan.hooks {
-            let target = Target {
-                path: &path,
-                pid,
-                sites,
-                on_return: *hook == Hook::WaitReturn,
-            };
-            let links = attach::attach(self.uprobes[*hook as usize].as_fd(), self.method, target)?;
-            attachment.links.0.extend(links.0);
+        attachment.scope = scope;
+        let is_multi = self.method == Method::Multi;
+        let links = match &mut attachment.links {
+            Some(links) => links,
+            none => {
+                let mut links = self.links.begin((pid, object.id(), plan.purpose));
+                if is_multi {
+                    add(&mut links, pid, true)?;
+                }
+                none.insert(links)
+            }
+        };
+        if !is_multi || task != pid {
+            let mut task_links = links.sibling();
+            add(&mut task_links, task, !is_multi)?;
+            attachment.task_links = Some(task_links);
         }
-        Ok(attachment)
+        Ok(())
     }
 }
 
@@ -165,24 +197,4 @@ fn load_single(ebpf: &mut Ebpf, sleepable: bool) -> anyhow::Result<Vec<OwnedFd>>
         Ok(uprobe.fd()?.as_fd().try_clone_to_owned()?)
     };
     variants(sleepable).map(load).collect()
-}
-
-fn start_closers() -> io::Result<mpsc::Sender<OwnedFd>> {
-    let (sender, links) = mpsc::channel();
-    let links = Arc::new(Mutex::new(links));
-    for _ in 0..CLOSERS {
-        let links = links.clone();
-        let next = move || {
-            links
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .recv()
-                .ok()
-        };
-        std::thread::Builder::new()
-            .name("detach".into())
-            .stack_size(64 << 10)
-            .spawn(move || std::iter::from_fn(next).for_each(drop))?;
-    }
-    Ok(sender)
 }

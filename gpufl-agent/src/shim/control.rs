@@ -11,8 +11,10 @@ use gpufl_abi::engine::EngineSettings;
 use gpufl_abi::recognition::{Inbox, Pattern, key_slot};
 use gpufl_stacks::{AddressSpace, FileCache, Mapping, ObjectFile};
 
+use crate::{procfs, watchdog};
+
 /// Where a process has its control block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ControlAddress {
     pub pid: u32,
     pub(super) address: u64,
@@ -35,20 +37,28 @@ impl ControlAddress {
 
     /// Those of every shim that the process has loaded.
     pub fn find(pid: u32) -> io::Result<Vec<Self>> {
-        let mut space = AddressSpace::new(pid, &FileCache::new());
-        space.read_proc_maps(0)?;
-        Ok(space
-            .mappings(0)
-            .filter_map(|mapping| Self::new(pid, mapping, &*space.open(mapping)?))
-            .collect())
+        let find = move || {
+            let mut space = AddressSpace::new(procfs::live_task(pid), &FileCache::new());
+            space.read_proc_maps(0)?;
+            Ok(space
+                .mappings(0)
+                .filter_map(|mapping| Self::new(pid, mapping, &*space.open(mapping)?))
+                .collect())
+        };
+        watchdog::run(pid, find).unwrap_or(Err(io::ErrorKind::TimedOut.into()))
     }
 
     /// The descriptor stays with this program, even if the process execs or its pid is reused.
     pub fn open(self) -> io::Result<LiveShim> {
+        self.open_through(self.pid)
+            .or_else(|_| self.open_through(procfs::live_task(self.pid)))
+    }
+
+    fn open_through(self, task: u32) -> io::Result<LiveShim> {
         let memory = File::options()
             .read(true)
             .write(true)
-            .open(format!("/proc/{}/mem", self.pid))?;
+            .open(format!("/proc/{task}/mem"))?;
         let shim = LiveShim {
             pid: self.pid,
             memory,

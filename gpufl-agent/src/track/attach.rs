@@ -1,19 +1,22 @@
 //! Decides which probes each process should have, and attaches them.
 
-use std::os::unix::fs::MetadataExt;
+mod target;
+
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
 use gpufl_abi::control::Tracing;
 use gpufl_stacks::{FileId, ObjectFile};
-use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use quick_cache::unsync::Cache;
 
+use self::target::Target;
 use super::Policy;
+use super::obstacle::Obstacle;
 use super::process::Process;
 use crate::clock::{self, SECOND};
-use crate::probes::{Attachment, Plan, Programs, Purpose, requirements};
+use crate::losses;
+use crate::probes::{Plan, Programs, Purpose, Scope, requirements};
 use crate::shim::ControlAddress;
 use crate::step::Item;
 
@@ -23,65 +26,15 @@ const SHIM_GRACE: u64 = SECOND;
 const SHIM_PROVEN: u64 = 2 * SECOND;
 const MAX_TARGETS: usize = 16;
 const NO_SHIM: &str = "no_shim";
+const NOT_ATTACHED: &str = "not_attached";
 
 pub fn is_libcuda(path: &Path) -> bool {
     path.file_name()
         .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcuda.so"))
 }
 
-/// Some probes of one file.
-struct Target {
-    object: Arc<ObjectFile>,
-    plan: Plan,
-    control: Option<ControlAddress>,
-    attachment: Option<Attachment>,
-    failed: bool,
-}
-
-impl Target {
-    fn new(object: Arc<ObjectFile>, plan: Plan) -> Self {
-        Self {
-            object,
-            plan,
-            control: None,
-            attachment: None,
-            failed: false,
-        }
-    }
-
-    fn is_same_as(&self, other: &Self) -> bool {
-        // An overlay file system reports a device of its own for the file beneath it.
-        let identity = |target: &Self| {
-            let file = target.object.file()?;
-            let overlaid = fstatfs(file).ok()?.filesystem_type() == OVERLAYFS_SUPER_MAGIC;
-            let metadata = file.metadata().ok()?;
-            Some((
-                (metadata.ino(), metadata.len()),
-                (!overlaid).then(|| metadata.dev()),
-            ))
-        };
-        self.plan.purpose == other.plan.purpose
-            && identity(self).zip(identity(other)).is_some_and(
-                |((ours, our_device), (theirs, their_device))| {
-                    ours == theirs && our_device.zip(their_device).is_none_or(|(a, b)| a == b)
-                },
-            )
-    }
-
-    fn set(&mut self, wanted: bool, programs: &Programs, pid: Option<u32>) -> anyhow::Result<()> {
-        if !wanted {
-            self.attachment = None;
-        } else if self.attachment.is_none() && !self.failed {
-            let attachment = programs.attach(
-                self.object.file().context("it is not a file")?,
-                pid,
-                &self.plan,
-            );
-            self.failed = attachment.is_err();
-            self.attachment = Some(attachment?);
-        }
-        Ok(())
-    }
+pub fn is_libtorch(path: &Path) -> bool {
+    path.ends_with("libtorch_cpu.so")
 }
 
 /// The probes of one process.
@@ -96,6 +49,9 @@ pub struct ProcessProbes {
     launches_since: Option<u64>,
     /// What the next stage has been told.
     reported: Option<&'static str>,
+    /// Why it lacks the probes that would show its launches.
+    obstacle: Option<Obstacle>,
+    obstacle_counted: bool,
     pub symbol_fired: bool,
 }
 
@@ -108,6 +64,8 @@ impl ProcessProbes {
             shim_problem: None,
             launches_since: None,
             reported: None,
+            obstacle: None,
+            obstacle_counted: false,
             symbol_fired: false,
         }
     }
@@ -119,7 +77,7 @@ impl ProcessProbes {
     pub fn detach(&mut self) {
         self.targets
             .iter_mut()
-            .for_each(|(target, _)| target.attachment = None);
+            .for_each(|(target, _)| target.detach());
     }
 
     /// Returns whether that is news.
@@ -152,6 +110,21 @@ impl ProcessProbes {
 
     /// What the next stage has not heard yet, given when the process could first have launched.
     pub fn take_news(&mut self, driver_since: Option<u64>) -> Vec<Item> {
+        if let (Some(obstacle), Some(since)) = (self.obstacle, driver_since) {
+            if std::mem::replace(&mut self.obstacle_counted, true) {
+                return Vec::new();
+            }
+            let untraced = Item::Untraced {
+                since,
+                state: NOT_ATTACHED,
+                detail: obstacle.detail().into(),
+            };
+            let lost = Item::Lost {
+                reason: losses::PROCESS_NOT_FOLLOWED,
+                count: 1,
+            };
+            return vec![untraced, lost];
+        }
         let (None, Some(since), Some(attached)) = (self.shim, driver_since, self.launches_since)
         else {
             return Vec::new();
@@ -168,7 +141,7 @@ impl ProcessProbes {
             ),
         };
         let mut news = Vec::new();
-        if self.reported.is_none() && attached > since {
+        if self.reported.is_none() && !self.obstacle_counted && attached > since {
             news.push(Item::Unattached {
                 since,
                 until: attached,
@@ -186,7 +159,7 @@ impl ProcessProbes {
 }
 
 pub struct Attacher {
-    programs: Programs,
+    programs: Arc<Programs>,
     /// Probes that every process which maps their file gets, from its first instruction.
     shared: Vec<Target>,
     /// Since when the shared probes on libcuda have been attached.
@@ -200,7 +173,7 @@ impl Attacher {
         let return_probes_trip_seccomp =
             crate::x86_64::return_probes_trip_seccomp(requirements::kernel_version());
         Self {
-            programs,
+            programs: Arc::new(programs),
             shared: Vec::new(),
             launches_shared_since: 0,
             plans: Cache::new(4096),
@@ -215,7 +188,7 @@ impl Attacher {
         self.share(Target::new(object, plan))
     }
 
-    /// Probes the launches of the libcuda at `path` in every process. eBPF drops those of others.
+    /// Probes the launches of the libcuda at `path` in every process that loads it.
     pub fn share_driver(&mut self, path: &Path) -> anyhow::Result<()> {
         let object = ObjectFile::open(path)?;
         let plan = Plan::launches(&object);
@@ -224,7 +197,7 @@ impl Attacher {
 
     fn share(&mut self, mut target: Target) -> anyhow::Result<()> {
         if !self.shared.iter().any(|other| other.is_same_as(&target)) {
-            target.set(true, &self.programs, None)?;
+            target.attach_everywhere(&self.programs)?;
             self.shared.push(target);
         }
         Ok(())
@@ -234,7 +207,7 @@ impl Attacher {
         let make = || {
             Ok::<_, ()>(if is_libcuda(path) {
                 Ok(vec![Plan::launches(object), Plan::waits(object)])
-            } else if path.ends_with("libtorch_cpu.so") {
+            } else if is_libtorch(path) {
                 Ok(vec![Plan::backward(object)])
             } else {
                 Plan::shim(object)
@@ -267,10 +240,10 @@ impl Attacher {
             let Some(module) = &mapping.module else {
                 continue;
             };
-            if !process.uses_gpu && !module.path().ends_with("libtorch_cpu.so") {
+            if !process.uses_gpu && !is_libtorch(module.path()) {
                 continue;
             }
-            let Some(object) = process.space.open(mapping) else {
+            let Some(object) = module.file().cloned() else {
                 continue;
             };
             mapped.push(object.id());
@@ -291,7 +264,7 @@ impl Attacher {
                     target.control = ControlAddress::new(process.pid, mapping, &object);
                     target.control.map(&on_new_shim);
                     let filtered = || {
-                        crate::procfs::status_field(process.pid, "Seccomp")
+                        crate::procfs::status_field(process.task, "Seccomp")
                             .is_none_or(|mode| mode != "0")
                     };
                     target.failed = target.plan.purpose == Purpose::Waits
@@ -318,23 +291,39 @@ impl Attacher {
         };
         let probes = &mut followed.probes;
         let needs_symbols = probes.needs_symbols(policy, now);
+        let scope = Scope {
+            pid: process.pid,
+            task: process.task,
+        };
+        // With no targets, it is not even known what to probe.
+        probes.obstacle = process.obstacle.filter(|_| probes.targets.is_empty());
         for (target, shared) in &mut probes.targets {
             let purpose = target.plan.purpose;
-            let covered = shared.is_some_and(|index| self.shared[index].attachment.is_some());
+            let covered = shared.is_some_and(|index| self.shared[index].is_attached());
             let wanted = process.ended.is_none()
                 && (needs_symbols || matches!(purpose, Purpose::Shim | Purpose::Backward));
-            match target.set(wanted && !covered, &self.programs, Some(process.pid)) {
-                Err(error) if !is_gone(&error) => {
-                    tracing::warn!(
-                        "cannot attach {purpose:?} probes to process {}: {error:#}",
-                        process.pid
-                    );
-                    if purpose == Purpose::Shim {
-                        probes.shim_problem =
-                            Some(format!("cannot attach to its probes: {error:#}"));
+            if !wanted || covered {
+                target.detach();
+            } else {
+                match target.attach(&self.programs, scope) {
+                    Ok(None) => {}
+                    Ok(obstacle) => {
+                        if matches!(purpose, Purpose::Shim | Purpose::Launches) {
+                            probes.obstacle = obstacle;
+                        }
+                        continue;
+                    }
+                    Err(error) => {
+                        tracing::warn!(
+                            "cannot attach {purpose:?} probes to process {}: {error:#}",
+                            process.pid
+                        );
+                        if purpose == Purpose::Shim {
+                            probes.shim_problem =
+                                Some(format!("cannot attach to its probes: {error:#}"));
+                        }
                     }
                 }
-                _ => {}
             }
             if purpose == Purpose::Launches && needs_symbols && probes.launches_since.is_none() {
                 let since_start = covered && self.launches_shared_since <= process.since;
@@ -363,19 +352,14 @@ impl Attacher {
             .iter_mut()
             .filter(|target| target.plan.purpose == Purpose::Launches && !in_use)
         {
-            if target.attachment.is_none() {
+            if !target.is_attached() {
                 self.launches_shared_since = clock::now();
             }
-            if let Err(error) = target.set(!proven, &self.programs, None) {
+            if proven {
+                target.detach();
+            } else if let Err(error) = target.attach_everywhere(&self.programs) {
                 tracing::warn!("cannot attach to libcuda again: {error:#}");
             }
         }
     }
-}
-
-fn is_gone(error: &anyhow::Error) -> bool {
-    error
-        .downcast_ref::<std::io::Error>()
-        .and_then(std::io::Error::raw_os_error)
-        == Some(libc::ESRCH)
 }

@@ -10,6 +10,7 @@ use crate::capture::{Change, Sideband};
 use crate::clock::SECOND;
 use crate::procfs::{self, Stat};
 use crate::step::ProcessKey;
+use crate::watchdog;
 
 const SCAN_INTERVAL: u64 = 10 * SECOND;
 
@@ -47,8 +48,12 @@ impl Census {
             };
             let in_family = policy.selection.has_ancestor_of(pid);
             let selected = in_family || policy.selection.matches(pid, &stat.name);
-            let has_driver =
-                || procfs::text(pid, "maps").is_some_and(|maps| maps.contains("/libcuda.so"));
+            let maps_driver = move || {
+                let maps = procfs::text(procfs::live_task(pid), "maps");
+                maps.is_some_and(|maps| maps.contains("/libcuda.so"))
+            };
+            // One that is stuck is asked again when it has been adopted.
+            let has_driver = || watchdog::run(pid, maps_driver).unwrap_or(true);
             if selected && (in_family || policy.all_processes || has_driver()) {
                 self.adopt(pid);
                 // Its descendants may lose their parents before they use a GPU.
@@ -151,10 +156,13 @@ impl Census {
                 }
             }
             Change::ThreadExited { tid } => {
-                if self.live(pid).is_some_and(|process| {
-                    process.threads.remove(&tid) && process.threads.is_empty()
-                }) {
+                let Some(process) = self.live(pid) else {
+                    return;
+                };
+                if process.threads.remove(&tid) && process.threads.is_empty() {
                     self.end(pid, time, workshop);
+                } else if process.choose_task() {
+                    self.changed.insert(pid);
                 }
             }
             Change::Mapped(record) => {
@@ -220,10 +228,13 @@ impl Census {
         }
     }
 
-    /// Has the next review ask again for the processes that another agent follows.
-    pub fn retry_claims(&mut self) {
+    /// Has the next review ask again for the processes that another agent follows, or that could
+    /// not be read.
+    pub fn retry(&mut self) {
         let live = self.processes.values().filter_map(|history| history.last());
-        let waiting = live.filter(|process| process.claimed_elsewhere && process.ended.is_none());
+        let waiting = live.filter(|process| {
+            (process.claimed_elsewhere || process.obstacle.is_some()) && process.ended.is_none()
+        });
         self.changed.extend(waiting.map(|process| process.pid));
     }
 

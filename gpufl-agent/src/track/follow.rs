@@ -3,6 +3,7 @@
 mod events;
 mod recognition;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::HashSet;
@@ -13,18 +14,19 @@ use gpufl_stacks::python::{self, Interpreter};
 use gpufl_store::ProcessId;
 
 use super::Policy;
-use super::attach::{Attacher, ProcessProbes};
+use super::attach::{Attacher, ProcessProbes, is_libtorch};
 use super::claims::Claims;
 use super::kernel_names::KernelNames;
 use super::known::Known;
+use super::obstacle::Obstacle;
 use super::process::Process;
 use super::throttle::Throttle;
 use crate::clock::{self, SECOND};
 use crate::labels::Facts;
 use crate::probes::Tables;
-use crate::procfs;
 use crate::shim::{Message, Teacher};
 use crate::step::{Identity, Item, ProcessKey};
+use crate::{procfs, watchdog};
 
 /// What one process may make us remember of its stacks, code and ranges. Past it, all is forgotten
 /// and learnt again.
@@ -115,7 +117,7 @@ impl Workshop {
             || *process
                 .in_family
                 .get_or_insert_with(|| selection.has_ancestor_of(process.pid))
-            || selection.matches(process.pid, &process.name)
+            || selection.matches(process.task, &process.name)
     }
 
     /// Returns whether this agent is the one that follows the process into the store.
@@ -136,6 +138,9 @@ impl Workshop {
 
     /// Brings a process's entry and probes up to date with its mappings.
     pub fn review(&mut self, process: &mut Process, now: u64) {
+        if process.obstacle.take().is_some() && !process.complete {
+            process.read_maps(0, now);
+        }
         let wanted = process.uses_gpu || self.policy.own_command || self.policy.all_processes;
         if !wanted || process.ignored {
             return;
@@ -166,8 +171,13 @@ impl Workshop {
                 throttle: Throttle::new(now),
             }));
         }
-        self.find_interpreter(process);
         let sampled = process.uses_gpu || self.policy.all_processes;
+        let is_needed =
+            |path: &Path| sampled || is_libtorch(path) || python::may_hold_interpreter(path);
+        process.obstacle = process.obstacle.or(process.open_files(is_needed).err());
+        if process.obstacle.is_none() {
+            self.find_interpreter(process);
+        }
         process
             .followed
             .iter_mut()
@@ -178,7 +188,7 @@ impl Workshop {
         }
         if process.facts.opted_out && sampled {
             self.opt_out(process, now);
-        } else if process.uses_gpu || self.policy.own_command {
+        } else if process.obstacle.is_none() && (process.uses_gpu || self.policy.own_command) {
             let on_new_shim = |shim| {
                 // Until it has ours, the shim holds the default budget or an earlier agent's.
                 (self.teacher).send([shim], &Message::Budget(self.policy.budget));
@@ -188,9 +198,6 @@ impl Workshop {
             self.attacher
                 .review(process, &self.policy, now, on_new_shim);
             self.report_probes(process, now);
-        }
-        if process.uses_gpu && !process.ignored {
-            process.space.open_all();
         }
     }
 
@@ -219,7 +226,14 @@ impl Workshop {
         else {
             return;
         };
-        if let Some(facts) = Facts::read(process.pid, &process.space, &self.policy.labels) {
+        let (task, rules) = (process.task, self.policy.labels.clone());
+        let space = process.space.fork(task);
+        let Some(facts) = watchdog::run(process.pid, move || Facts::read(task, &space, &rules))
+        else {
+            process.obstacle = Some(Obstacle::Stuck);
+            return;
+        };
+        if let Some(facts) = facts {
             followed.facts_read = true;
             followed.translated = facts.namespaced.then(HashSet::default);
             process.facts = Arc::new(facts);

@@ -9,6 +9,7 @@ use foldhash::HashMap;
 
 use crate::clock::SECOND;
 use crate::procfs::read_memory;
+use crate::watchdog;
 
 /// Where both a `CUfunction` and a `CUkernel` point to their name, as seen in driver 580.
 const NAME_OFFSET: u64 = 8;
@@ -24,13 +25,14 @@ pub struct KernelNames {
 }
 
 impl KernelNames {
-    pub fn get(&mut self, pid: u32, handle: u64, now: u64) -> Option<Arc<str>> {
+    pub fn get(&mut self, pid: u32, task: u32, handle: u64, now: u64) -> Option<Arc<str>> {
         let known = self.names.get(&handle);
         if let Some((name, _)) = known.filter(|(_, read)| now < read + LIFETIME) {
             return name.clone();
         }
         // The process may have exited since.
-        let name = name_of(pid, handle).or_else(|| known?.0.clone());
+        let name = watchdog::run(pid, move || name_of(task, handle));
+        let name = name.flatten().or_else(|| known?.0.clone());
         if self.bytes > MAX_CACHE_BYTES {
             *self = Self::default();
         }
@@ -70,12 +72,13 @@ mod tests {
 
     #[test]
     fn only_a_symbol_is_taken_from_the_process() {
+        let pid = std::process::id();
         let name_of = |text: &std::ffi::CStr| {
             let handle = [0, text.as_ptr() as u64];
-            KernelNames::default().get(std::process::id(), handle.as_ptr() as u64, 0)
+            KernelNames::default().get(pid, pid, handle.as_ptr() as u64, 0)
         };
         assert_eq!(name_of(c"_Z5saxpyPf").as_deref(), Some("_Z5saxpyPf"));
         assert_eq!(name_of(c"password=a b"), None);
-        assert_eq!(KernelNames::default().get(std::process::id(), 16, 0), None);
+        assert_eq!(KernelNames::default().get(pid, pid, 16, 0), None);
     }
 }

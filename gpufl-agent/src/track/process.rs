@@ -1,17 +1,24 @@
 //! One program run by one process.
 
+use std::path::Path;
+use std::sync::Arc;
+
 use foldhash::HashSet;
 use gpufl_stacks::{AddressSpace, Mapping};
 
 use super::follow::Followed;
+use super::obstacle::Obstacle;
 use crate::labels::Facts;
 use crate::procfs::{self, Stat, TICK};
 use crate::shim::ControlAddress;
 use crate::step::ProcessKey;
+use crate::{descriptors, watchdog};
 
 pub struct Process {
     pub key: ProcessKey,
     pub pid: u32,
+    /// A live thread. `/proc` and uprobes reach a process's memory and root only through one.
+    pub task: u32,
     pub name: String,
     /// When the process was forked.
     pub start: u64,
@@ -35,12 +42,14 @@ pub struct Process {
     /// Whether it has mapped libcuda or fired a probe.
     pub uses_gpu: bool,
     /// What `/proc` said about it, or else about the program before it or its parent.
-    pub facts: std::sync::Arc<Facts>,
+    pub facts: Arc<Facts>,
     pub followed: Option<Box<Followed>>,
     /// Whether it was looked at, and is to be left alone.
     pub ignored: bool,
     /// Whether another agent follows it into the same store.
     pub claimed_elsewhere: bool,
+    /// Why its mappings or files could not be read at the last try.
+    pub obstacle: Option<Obstacle>,
     /// Whether the next stage knows it.
     pub announced: bool,
 }
@@ -50,6 +59,7 @@ impl Process {
         Self {
             key,
             pid,
+            task: pid,
             name,
             start,
             since: start,
@@ -67,6 +77,7 @@ impl Process {
             followed: None,
             ignored: false,
             claimed_elsewhere: false,
+            obstacle: None,
             announced: false,
         }
     }
@@ -83,8 +94,13 @@ impl Process {
         if self.ended.is_some() {
             return false;
         }
-        self.complete = true;
-        let replaced = self.space.read_proc_maps(time).unwrap_or(false);
+        let mut space = self.space.fork(self.task);
+        let read = move || (space.read_proc_maps(time).unwrap_or(false), space);
+        let Some((replaced, space)) = watchdog::run(self.pid, read) else {
+            (self.complete, self.obstacle) = (false, Some(Obstacle::Stuck));
+            return false;
+        };
+        (self.complete, self.space) = (true, space);
         let is_driver = |mapping: &Mapping| {
             mapping
                 .module
@@ -103,7 +119,41 @@ impl Process {
     }
 
     pub fn read_threads(&mut self) {
-        self.threads = procfs::threads(self.pid).into_iter().collect();
+        self.threads = procfs::live_threads(self.pid).into_iter().collect();
+        self.choose_task();
+    }
+
+    /// Returns whether the task had to change.
+    pub fn choose_task(&mut self) -> bool {
+        if self.threads.contains(&self.task) {
+            return false;
+        }
+        // The lowest id is mostly the oldest thread's, which is likely to last.
+        let Some(&task) = self.threads.iter().min() else {
+            return false;
+        };
+        (self.task, self.space) = (task, self.space.fork(task));
+        true
+    }
+
+    /// Opens the mapped files that are `wanted`, so that nothing has to wait for that later.
+    pub fn open_files(&self, wanted: impl Fn(&Path) -> bool) -> Result<(), Obstacle> {
+        let space = Arc::new(self.space.fork(self.task));
+        for mapping in self.space.mappings(u64::MAX) {
+            let module = mapping.module.as_ref();
+            if module.is_some_and(|module| module.file().is_none() && wanted(module.path())) {
+                if !descriptors::has_room_for_files() {
+                    return Err(Obstacle::FileLimit);
+                }
+                let (space, mapping) = (space.clone(), mapping.clone());
+                watchdog::run(self.pid, move || space.open(&mapping)).ok_or(Obstacle::Stuck)?;
+            }
+        }
+        if self.uses_gpu {
+            // Events in the ring may also need a file that is no longer mapped.
+            watchdog::run(self.pid, move || space.open_all());
+        }
+        Ok(())
     }
 
     pub fn shims(&self) -> Vec<ControlAddress> {

@@ -13,7 +13,7 @@ const INJECTION: &str = "CUDA_INJECTION64_PATH";
 
 pub fn examine(pid: u32) -> anyhow::Result<Vec<Finding>> {
     let name = crate::commands::running_process(pid)?.name;
-    let mut space = AddressSpace::new(pid, &FileCache::new());
+    let mut space = AddressSpace::new(procfs::live_task(pid), &FileCache::new());
     space
         .read_proc_maps(0)
         .with_context(|| format!("cannot look into process {pid}; run this with sudo"))?;

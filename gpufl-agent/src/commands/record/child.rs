@@ -10,6 +10,7 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::unistd::{self, Pid};
 
+use super::private_driver::{self, PrivateDriver};
 use super::user::User;
 use super::witness::Witness;
 use crate::commands::signals::Signals;
@@ -27,9 +28,12 @@ impl Child {
         signals: &Signals,
         witness: Witness,
         (soft, hard): (u64, u64),
+        drivers: &[PrivateDriver],
     ) -> io::Result<Self> {
         let (ids, mask) = (user.ids.clone(), signals.mask_before);
+        let mounts = Vec::from_iter(drivers.iter().map(|driver| driver.mount.clone()));
         let restore = move || {
+            private_driver::mount_all(&mounts);
             setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
             if let Some(ids) = &ids {
                 unistd::setgroups(&ids.groups)?;

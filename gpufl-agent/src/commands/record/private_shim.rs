@@ -7,7 +7,7 @@ use anyhow::Context;
 use gpufl_abi::control::Settings;
 use tempfile::TempDir;
 
-use crate::{procfs, shim};
+use crate::{procfs, shim, watchdog};
 
 pub struct PrivateShim {
     folder: TempDir,
@@ -36,6 +36,10 @@ impl PrivateShim {
                 "found no place for the shim; set TMPDIR to a folder that allows programs to run",
             )
     }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
 }
 
 impl Drop for PrivateShim {
@@ -43,7 +47,8 @@ impl Drop for PrivateShim {
     /// complain at each program that the descendant starts.
     fn drop(&mut self) {
         let preloads = |pid| {
-            let variables = procfs::environment(pid).unwrap_or_default();
+            let variables = watchdog::run(pid, move || procfs::environment(pid));
+            let variables = variables.flatten().unwrap_or_default();
             variables.iter().any(|(name, value)| {
                 name == "LD_PRELOAD" && std::env::split_paths(value).any(|path| path == self.path)
             })

@@ -6,8 +6,9 @@ use gpufl_abi::ring::{Event, Source};
 use super::Workshop;
 use crate::procfs;
 use crate::step::Item;
+use crate::track::pages::Page;
 use crate::track::process::Process;
-use crate::track::unwind::{self, Page};
+use crate::track::unwind;
 
 const MAX_THREADS: usize = 16_384;
 
@@ -38,6 +39,9 @@ impl Workshop {
                     event.header.time_ns,
                 ))
             })
+        } else if process.obstacle.is_some() {
+            // Unwinding would open the files that could not be opened.
+            None
         } else {
             unwind::unwind(&mut self.unwinder, process, &event, pages, now).map(
                 |(stack, teachable)| match process.followed.as_mut().filter(|followed| {
@@ -73,9 +77,10 @@ impl Workshop {
             followed.probes.symbol_fired = true;
             followed.throttle.count(event.call.weight);
             if event.call.kind == Kind::Launch as u8 {
-                kernel_name = followed
-                    .kernel_names
-                    .get(process.pid, event.call.args[0], now);
+                kernel_name =
+                    followed
+                        .kernel_names
+                        .get(process.pid, process.task, event.call.args[0], now);
             }
         }
         self.items.push((

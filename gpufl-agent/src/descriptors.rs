@@ -1,0 +1,30 @@
+//! Keeps file descriptors free for the store and for `/proc`, however many processes there are.
+//!
+//! The kernel always hands out the lowest free number. So if what is held for long is opened only
+//! while that number is low enough, the numbers above it stay free.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use nix::sys::resource::{Resource, getrlimit};
+
+/// How many a process may have open.
+pub fn limit() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
+}
+
+/// Probes stop first, so that the processes which have them can still have their files opened.
+pub fn has_room_for_probes() -> bool {
+    leaves_free(256)
+}
+
+pub fn has_room_for_files() -> bool {
+    leaves_free(128)
+}
+
+/// Under a limit of less than 1,024, the reserve shrinks with it.
+fn leaves_free(reserve: u64) -> bool {
+    let limit = limit();
+    let reserve = reserve * limit.min(1024) / 1024;
+    File::open("/proc").is_ok_and(|lowest| lowest.as_raw_fd() as u64 + reserve < limit)
+}

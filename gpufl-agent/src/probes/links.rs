@@ -1,0 +1,91 @@
+//! Closes the links of probes in the background, and knows which are still open.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use foldhash::HashMap;
+use gpufl_stacks::FileId;
+
+use super::Purpose;
+
+/// Closing a link waits for the kernel, but several can wait at once.
+const CLOSERS: usize = 16;
+
+/// The process, if it is only one, the file, and which of its probes.
+pub type Key = (Option<u32>, FileId, Purpose);
+/// Nothing is sent. The channel closes when the last link that holds a sender has closed.
+type Open = Sender<()>;
+
+/// Some links. Dropping it closes them.
+#[derive(Debug)]
+pub struct Links {
+    pub descriptors: Vec<OwnedFd>,
+    open: Open,
+    closers: Sender<(OwnedFd, Open)>,
+}
+
+impl Links {
+    /// An empty set that counts as a part of this one.
+    pub fn sibling(&self) -> Self {
+        Self {
+            descriptors: Vec::new(),
+            open: self.open.clone(),
+            closers: self.closers.clone(),
+        }
+    }
+}
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        for link in self.descriptors.drain(..) {
+            // With no closer left, the link closes here.
+            drop(self.closers.send((link, self.open.clone())));
+        }
+    }
+}
+
+pub struct Registry {
+    open: Mutex<HashMap<Key, Receiver<()>>>,
+    closers: Sender<(OwnedFd, Open)>,
+}
+
+impl Registry {
+    pub fn start() -> io::Result<Self> {
+        let (closers, links) = mpsc::channel();
+        let links = Arc::new(Mutex::new(links));
+        for _ in 0..CLOSERS {
+            let links = links.clone();
+            let next = move || {
+                let links = links.lock().unwrap_or_else(PoisonError::into_inner);
+                links.recv().ok()
+            };
+            std::thread::Builder::new()
+                .name("detach".into())
+                .stack_size(64 << 10)
+                .spawn(move || std::iter::from_fn(next).for_each(drop))?;
+        }
+        Ok(Self {
+            open: Mutex::default(),
+            closers,
+        })
+    }
+
+    /// An empty set, once the last one with this key has closed. Links outlive an exec, and the old
+    /// ones beside the new would report each call twice.
+    pub fn begin(&self, key: Key) -> Links {
+        let (open, closed) = mpsc::channel();
+        let before = {
+            let mut all = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+            all.retain(|_, closed| closed.try_recv() == Err(TryRecvError::Empty));
+            all.insert(key, closed)
+        };
+        let _ = before.map(|closed| closed.recv());
+        Links {
+            descriptors: Vec::new(),
+            open,
+            closers: self.closers.clone(),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Some probes of one file, and their attachment.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::mpsc::{self, TryRecvError};
+
+use gpufl_stacks::ObjectFile;
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
+
+use crate::probes::{Attachment, Plan, Programs, Scope};
+use crate::shim::ControlAddress;
+use crate::track::obstacle::Obstacle;
+use crate::{descriptors, watchdog};
+
+pub struct Target {
+    pub object: Arc<ObjectFile>,
+    pub plan: Plan,
+    pub control: Option<ControlAddress>,
+    /// Whether it is not to be tried again.
+    pub failed: bool,
+    attachment: Option<Attachment>,
+    /// The outcome of a call to attach that has not returned.
+    pending: Option<mpsc::Receiver<(Attachment, io::Result<()>)>>,
+}
+
+impl Target {
+    pub fn new(object: Arc<ObjectFile>, plan: Plan) -> Self {
+        Self {
+            object,
+            plan,
+            control: None,
+            failed: false,
+            attachment: None,
+            pending: None,
+        }
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        // An overlay file system reports a device of its own for the file beneath it.
+        let identity = |target: &Self| {
+            let file = target.object.file()?;
+            let overlaid = fstatfs(file).ok()?.filesystem_type() == OVERLAYFS_SUPER_MAGIC;
+            let metadata = file.metadata().ok()?;
+            Some((
+                (metadata.ino(), metadata.len()),
+                (!overlaid).then(|| metadata.dev()),
+            ))
+        };
+        self.plan.purpose == other.plan.purpose
+            && identity(self).zip(identity(other)).is_some_and(
+                |((ours, our_device), (theirs, their_device))| {
+                    ours == theirs && our_device.zip(their_device).is_none_or(|(a, b)| a == b)
+                },
+            )
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.attachment.is_some()
+    }
+
+    pub fn detach(&mut self) {
+        (self.attachment, self.pending) = (None, None);
+    }
+
+    /// Attaches in every process that maps the file.
+    pub fn attach_everywhere(&mut self, programs: &Programs) -> io::Result<()> {
+        if self.attachment.is_none() && !self.failed {
+            let mut attachment = Attachment::default();
+            let result = programs.attach(&mut attachment, &self.object, None, &self.plan);
+            self.failed = result.is_err();
+            result?;
+            self.attachment = Some(attachment);
+        }
+        Ok(())
+    }
+
+    /// Attaches in one process. The kernel locks the memory of every process that maps the file.
+    pub fn attach(
+        &mut self,
+        programs: &Arc<Programs>,
+        scope: Scope,
+    ) -> io::Result<Option<Obstacle>> {
+        let is_current = |attachment: &Attachment| attachment.scope() == Some(scope);
+        if self.failed || self.attachment.as_ref().is_some_and(is_current) {
+            return Ok(None);
+        }
+        let pending = match self.pending.take() {
+            Some(pending) => pending,
+            None if !descriptors::has_room_for_probes() => return Ok(Some(Obstacle::FileLimit)),
+            None => self.start(programs.clone(), scope),
+        };
+        match pending.try_recv() {
+            // If the thread has exited, another soon takes its place.
+            Ok((_, Err(error))) if error.raw_os_error() != Some(libc::ESRCH) => {
+                self.failed = true;
+                Err(error)
+            }
+            Ok((attachment, _)) => {
+                self.attachment = Some(attachment);
+                Ok(None)
+            }
+            Err(error) => {
+                self.pending = (error == TryRecvError::Empty).then_some(pending);
+                Ok(Some(Obstacle::Stuck))
+            }
+        }
+    }
+
+    fn start(
+        &mut self,
+        programs: Arc<Programs>,
+        scope: Scope,
+    ) -> mpsc::Receiver<(Attachment, io::Result<()>)> {
+        let (done, pending) = mpsc::channel();
+        let mut attachment = self.attachment.take().unwrap_or_default();
+        let (object, plan) = (self.object.clone(), self.plan.clone());
+        watchdog::run(scope.pid, move || {
+            let result = programs.attach(&mut attachment, &object, Some(scope), &plan);
+            drop(done.send((attachment, result)));
+        });
+        pending
+    }
+}

@@ -1,0 +1,73 @@
+//! Jobs whose main thread has exited. `/proc` and uprobes can then reach them only through another.
+
+use nix::sys::signal::Signal;
+
+use crate::support::{Agent, Recording, Running, Session, program, session, wait_until};
+
+fn wait_for_the_main_thread_to_exit(job: &Running) {
+    wait_until("the main thread exits", || {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", job.pid()));
+        stat.unwrap().contains(") Z ")
+    });
+}
+
+fn outlived(session: &Session) -> Running {
+    let job = session.serve(&["env", "RANK=3", &program("endings.c"), "outlived"]);
+    wait_for_the_main_thread_to_exit(&job);
+    job
+}
+
+fn assert_seven_launches(recording: &Recording) {
+    let stacks = Vec::from_iter(recording.profile("launches"));
+    let [(stack, 7)] = &stacks[..] else {
+        panic!("{stacks:?}");
+    };
+    let own = ";serve;launch_named;cuLaunchKernel;work";
+    assert!(stack.ends_with(own) && !stack.starts_with('['), "{stack}");
+    assert_eq!(recording.sql("SELECT labels['rank'] FROM processes"), ["3"]);
+    recording.assert_nothing_lost();
+}
+
+#[test]
+fn an_agent_that_comes_later_traces_every_launch() {
+    let session = session!().with_installed_shim();
+    let mut job = outlived(&session);
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    job.ask("work 7");
+    let store = agent.stop();
+    assert_seven_launches(&store);
+    assert_eq!(store.sql("SELECT sum(duration_ns) FROM kernels"), ["7000"]);
+}
+
+#[test]
+fn record_attaches_to_one_with_no_shim() {
+    let session = session!();
+    let mut job = outlived(&session);
+    let words = ["record", "-o", "recording", "--pid", &job.pid().to_string()];
+    let mut record = Running::start(&mut session.gpufl(&words));
+    record.wait_for_stderr("recording process");
+    job.ask("work 7");
+    record.signal(Signal::SIGINT);
+    assert_seven_launches(&session.recording(record.wait().succeeded()));
+}
+
+#[test]
+fn probes_stay_when_one_thread_after_another_exits() {
+    let session = session!().with_installed_shim();
+    let mut job = session.serve(&["env", "RANK=3", &program("endings.c"), "relay"]);
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    for _ in 0..2 {
+        job.send("");
+        job.expect("ready");
+    }
+    wait_for_the_main_thread_to_exit(&job);
+    // At any detach, the kernel takes the file's breakpoints from each process that no link claims.
+    let other = session.serve(&[&program("launches.c"), "serve"]);
+    let second = Agent::of(&session, &other, &[]);
+    second.wait_for(1, "traced");
+    second.stop();
+    job.ask("work 7");
+    assert_seven_launches(&agent.stop());
+}
