@@ -14,7 +14,6 @@ mod operation;
 mod orphans;
 mod process;
 mod python;
-mod sessions;
 mod stacks;
 #[cfg(test)]
 mod tests;
@@ -121,6 +120,7 @@ impl Joiner {
     pub fn join(&mut self, step: Step) {
         let shared = &mut self.shared;
         (shared.now, shared.epoch) = (step.now, step.epoch);
+        shared.writer.set_behind(step.behind);
         shared.window.end = step.until.unwrap_or(u64::MAX);
         self.caches_used |= !step.items.is_empty();
         for (key, item) in step.items {

@@ -112,26 +112,23 @@ fn query(driver: &Driver, ordinal: i32) -> Gpu {
     Gpu { limits, model }
 }
 
-/// Whether the driver is new enough for [`has_unfinished_work`].
+/// Whether the driver is new enough for [`is_busy`].
 pub fn can_query_contexts() -> bool {
     EVENTS.get().is_some()
 }
 
-/// Whether a primary context still has work at `deadline_ns`, by the monotonic clock. A driver older than
-/// CUDA 12.5 cannot tell, and says no. Asking breaks any stream capture that is open.
-pub fn has_unfinished_work(deadline_ns: u64) -> bool {
-    let Some((api, gpus)) = EVENTS.get().zip(GPUS.get()) else {
+/// Whether a context still has work at `deadline_ns`, by the monotonic clock. A driver older than CUDA
+/// 12.5 cannot tell, and says no. Asking breaks any stream capture that is open.
+///
+/// # Safety
+/// The context must stay alive.
+pub unsafe fn is_busy(context: *mut c_void, deadline_ns: u64) -> bool {
+    let Some(api) = EVENTS.get() else {
         return false;
     };
-    // SAFETY: each output is writable, and each handle is used only between its making and its release.
-    (0..gpus.len() as i32).any(|ordinal| unsafe {
-        let (mut device, mut flags, mut is_active) = (0, 0, 0);
-        let (mut context, mut event, mut has_work) = (null_mut(), null_mut(), false);
-        (api.device)(&mut device, ordinal);
-        (api.primary_state)(device, &mut flags, &mut is_active);
-        if is_active == 0 || (api.retain_primary)(&mut context, device) != SUCCESS {
-            return false;
-        }
+    let (mut event, mut has_work) = (null_mut(), false);
+    // SAFETY: each output is writable, and the event is used only between its making and its end.
+    unsafe {
         if (api.push)(context) == SUCCESS {
             if (api.create)(&mut event, sys::EVENT_DISABLE_TIMING) == SUCCESS {
                 has_work = (api.record_context)(context, event) == SUCCESS;
@@ -143,6 +140,24 @@ pub fn has_unfinished_work(deadline_ns: u64) -> bool {
             }
             (api.pop)(&mut null_mut());
         }
+    }
+    has_work
+}
+
+/// Asks [`is_busy`] of each GPU's primary context.
+pub fn is_any_primary_busy(deadline_ns: u64) -> bool {
+    let Some((api, gpus)) = EVENTS.get().zip(GPUS.get()) else {
+        return false;
+    };
+    // SAFETY: each output is writable, and the context is used only while it is retained.
+    (0..gpus.len() as i32).any(|ordinal| unsafe {
+        let (mut device, mut flags, mut is_active, mut context) = (0, 0, 0, null_mut());
+        (api.device)(&mut device, ordinal);
+        (api.primary_state)(device, &mut flags, &mut is_active);
+        if is_active == 0 || (api.retain_primary)(&mut context, device) != SUCCESS {
+            return false;
+        }
+        let has_work = is_busy(context, deadline_ns);
         (api.release_primary)(device);
         has_work
     })

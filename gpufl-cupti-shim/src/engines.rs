@@ -235,7 +235,7 @@ impl Drop for Engines {
 }
 
 fn enable_callbacks(tools: &Tools, subscriber: *mut c_void) -> Outcome {
-    for id in [sys::CONTEXT_DESTROYED, sys::MODULE_LOADED, sys::MODULE_USED] {
+    for id in [sys::MODULE_LOADED, sys::MODULE_USED] {
         // SAFETY: the handle is our live subscription.
         match unsafe { (tools.client.api.enable_callback)(1, subscriber, DOMAIN_RESOURCE, id) } {
             // The id is newer than this CUPTI.

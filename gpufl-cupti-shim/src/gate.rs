@@ -25,7 +25,9 @@ pub struct Gate {
     holds_exits: AtomicBool,
     /// Whether a call has met the latest hold of entries, and that of exits.
     has_waiter: AtomicBool,
-    has_held_exit: AtomicBool,
+    held_exits: AtomicU32,
+    /// How many threads have made a call.
+    threads: AtomicU32,
     /// How many streams are known to be in capture.
     captures: AtomicU32,
 }
@@ -110,20 +112,28 @@ impl Gate {
 
     /// While this is on, each thread stops at the end of its next call, in [`Self::wait_at_exit`].
     pub fn hold_exits(&self, on: bool) {
-        self.has_held_exit.store(false, SeqCst);
+        self.held_exits.store(0, SeqCst);
         self.holds_exits.store(on, SeqCst);
     }
 
     #[inline]
     pub fn wait_at_exit(&self) {
         if self.holds_exits.load(SeqCst) {
-            self.has_held_exit.store(true, SeqCst);
+            self.held_exits.fetch_add(1, SeqCst);
             guard::wait_for(|| (!self.holds_exits.load(SeqCst)).then_some(()));
         }
     }
 
     pub fn has_held_exit(&self) -> bool {
-        self.has_held_exit.load(SeqCst)
+        self.held_exits.load(SeqCst) != 0
+    }
+
+    pub fn add_thread(&self) {
+        self.threads.fetch_add(1, SeqCst);
+    }
+
+    pub fn holds_every_thread(&self) -> bool {
+        self.held_exits.load(SeqCst) >= self.threads.load(SeqCst).max(1)
     }
 
     fn has_waiter(&self) -> bool {

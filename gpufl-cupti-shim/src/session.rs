@@ -1,11 +1,12 @@
 //! One stay in CUPTI: subscribe, enable each kind of record once, and in the end detach.
 //!
-//! Nothing is switched off and on in between, since that corrupts CUPTI's heap under a running job.
+//! Nothing is switched under a running call, since that corrupts CUPTI's heap.
 //! And only `cuptiFinalize` removes what CUPTI costs each launch once it has made records.
 
 mod activity;
 mod buffers;
 mod callbacks;
+mod correlation;
 mod ending;
 mod finalizer;
 mod flushing;
@@ -31,8 +32,9 @@ use crate::gate::ENTRY_HOLD_NS;
 use crate::governor::Usage;
 use crate::{control, driver, process};
 
-const RESOURCE_CALLBACKS: [u32; 5] = [
+const RESOURCE_CALLBACKS: [u32; 6] = [
     callback::CONTEXT_CREATED,
+    callback::CONTEXT_DESTROYED,
     callback::NODE_CREATED,
     callback::NODE_CLONED,
     callback::NODE_UPDATED,

@@ -4,7 +4,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::faults::count_calls;
+use crate::faults::{count_calls, cupti_calls};
 use crate::handover::tell;
 use crate::support::{Agent, Running, Session, program, session, totals, wait_until};
 
@@ -102,6 +102,26 @@ fn the_shim_outstays_its_agent_until_a_copy_has_returned() {
 }
 
 #[test]
+fn every_kind_of_record_is_off_before_cupti_is_finalized() {
+    let (session, log) = logged(session!());
+    let (mut job, agent) = traced(&session, "sessions.c", "steps");
+    job.ask("short 1");
+    tell(&session, &["pause"], &job);
+    agent.wait_for(1, "paused");
+    let mut calls = cupti_calls(&log);
+    calls.retain(|call| {
+        call.ends_with("Enable") || call.ends_with("Disable") || call.ends_with("Finalize")
+    });
+    let expected = [
+        &["cuptiActivityEnable"; 4][..],
+        &["cuptiActivityDisable"; 4],
+        &["cuptiFinalize"],
+    ];
+    assert_eq!(calls, expected.concat());
+    job.finish().succeeded();
+}
+
+#[test]
 fn pauses_harm_no_job_that_copies_and_builds_graphs() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
         let session = debugged(session!()).with_cupti(version);
@@ -163,14 +183,18 @@ fn an_endless_kernel_puts_a_pause_off_and_holds_nothing_up() {
 
 #[test]
 fn an_endless_kernel_that_is_older_than_the_session_holds_nothing_up() {
-    let (session, log) = logged(session!());
-    let mut job = session.serve(&[&program("sessions.c"), "steps"]);
-    job.ask("long 3600");
-    let agent = Agent::of(&session, &job, &[]);
-    agent.wait_for(1, "traced");
-    let _pause = start_pause(&session, &job);
-    assert_the_session_stays(&mut job, &log);
-    job.finish().succeeded();
+    for first in ["short 0", "context 0"] {
+        let (session, log) = logged(session!());
+        let mut job = session.serve(&[&program("sessions.c"), "steps"]);
+        job.ask(first);
+        job.ask("long 3600");
+        let agent = Agent::of(&session, &job, &[]);
+        agent.wait_for(1, "traced");
+        job.ask("short 1");
+        let _pause = start_pause(&session, &job);
+        assert_the_session_stays(&mut job, &log);
+        job.finish().succeeded();
+    }
 }
 
 #[test]

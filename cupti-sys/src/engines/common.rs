@@ -3,7 +3,6 @@
 use std::ffi::{c_char, c_void};
 
 mirror! {
-    const CONTEXT_DESTROYED: u32 = 2 as "CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING";
     const MODULE_LOADED: u32 = 6 as "CUPTI_CBID_RESOURCE_MODULE_LOADED";
     const MODULE_USED: u32 = 8 as "CUPTI_CBID_RESOURCE_MODULE_PROFILED";
     const LAUNCH: u32 = 307 as "CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel";

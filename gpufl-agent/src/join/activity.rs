@@ -98,7 +98,7 @@ impl Process {
         context: &mut Context<'a>,
         shared: &mut Shared,
     ) -> Option<()> {
-        let (clock_offset, sent) = (context.clock_offset, context.sent);
+        let clock_offset = context.clock_offset;
         match record.tag {
             Some(Tag::Name) => {
                 (record.body::<batch::Name>().ok()?.index as usize == context.names.len() + 1)
@@ -122,7 +122,6 @@ impl Process {
                     work: Work::Kernel(kernel, name),
                     device,
                     clock_offset,
-                    sent,
                 };
                 self.operation(operation, shared);
             }
@@ -137,7 +136,6 @@ impl Process {
                         work: Work::Transfer(transfer, peer),
                         device,
                         clock_offset,
-                        sent,
                     },
                     shared,
                 );
@@ -180,7 +178,7 @@ impl Process {
                 );
                 let name = state_name(Tracing::from_raw(state.tracing)?, state.governed);
                 self.governed(state.governed);
-                self.note_state(name, sent);
+                self.note_state(name);
                 self.coverage.shim_says(
                     context.time(state.since_ns),
                     name,
@@ -199,10 +197,9 @@ impl Process {
     }
 
     /// In any state but these, the shim has ended its session of CUPTI or is about to.
-    fn note_state(&mut self, state: &str, time: u64) {
+    fn note_state(&mut self, state: &str) {
         let unbroken = [Tracing::Traced, Tracing::OutsideCapture, Tracing::Exited];
         if !unbroken.map(Tracing::name).contains(&state) {
-            self.sessions.note_break(time);
             self.allocations.note_break();
         }
     }

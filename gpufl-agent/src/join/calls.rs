@@ -96,7 +96,6 @@ impl Process {
                 }
                 self.launched(
                     call,
-                    start,
                     Launch {
                         kind,
                         api: call.api,
@@ -193,9 +192,8 @@ impl Process {
         }
     }
 
-    fn launched(&mut self, call: &Call, start: u64, launch: Launch, shared: &mut Shared) {
-        let window = (call.weight > 1).then_some(call.args[0] as u32);
-        let id = self.sessions.id_of_call(call.correlation, start, window);
+    fn launched(&mut self, call: &Call, launch: Launch, shared: &mut Shared) {
+        let id = self.launches.widen(call.correlation);
         if let Some(displaced) = self.launches.add(id, launch) {
             self.give_up_on(displaced, false, shared);
         }

@@ -1,4 +1,4 @@
-//! Calls that wait for the GPU's records, by the ids that [`super::sessions`] gives them.
+//! Calls that wait for the GPU's records, by their correlation ids.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -46,11 +46,19 @@ pub struct Launches {
     /// Those of them that were asked for lately, by their id. A graph's records come close together.
     recent: [Option<(u64, Launch)>; RECENT],
     own_bytes: usize,
+    latest: Option<u64>,
 }
 
 impl Launches {
+    /// Widens the shim's 32-bit id to the 64-bit one nearest to the latest call's, so that ids never repeat.
+    pub fn widen(&mut self, correlation: u32) -> u64 {
+        let latest = *self.latest.get_or_insert(1 << 62 | u64::from(correlation));
+        latest.wrapping_add_signed((correlation.wrapping_sub(latest as u32) as i32).into())
+    }
+
     /// Returns the launch that it displaced, which will now never be answered.
     pub fn add(&mut self, id: u64, launch: Launch) -> Option<Launch> {
+        self.latest = Some(id);
         self.recent[id as usize % RECENT].take_if(|(last, _)| *last == id);
         self.own_bytes += launch.own_bytes as usize;
         let displaced = self.unanswered.insert(id, launch);

@@ -110,8 +110,6 @@ pub struct Operation {
     pub device: Rc<Device>,
     /// What to add to its times to get ours.
     pub clock_offset: i64,
-    /// When its batch was sent.
-    pub sent: u64,
 }
 
 impl Operation {
@@ -148,12 +146,7 @@ impl Process {
         if let Some(start) = start.filter(|_| execution.graph != 0 && id != 0) {
             self.graphs.note_replay(execution.graph, start, id);
         }
-        // Its id may be that of an earlier session's launch, so it waits for the calls to catch up.
-        let is_early = (self.sessions).may_be_unheard_at(start.unwrap_or(operation.sent));
-        match (!is_early)
-            .then(|| self.launches.answer(id, operation.is_kernel()))
-            .flatten()
-        {
+        match self.launches.answer(id, operation.is_kernel()) {
             Some(launch) => self.store_operation(&operation, Some(launch), shared),
             None => self.orphans.add(id, operation, shared.now),
         }
@@ -163,22 +156,16 @@ impl Process {
     fn launch_id(&mut self, operation: &Operation) -> u64 {
         match operation.is_conditional() {
             true => 0,
-            false => {
-                (self.sessions).id_of_record(operation.execution().correlation, operation.sent)
-            }
+            false => self.launches.widen(operation.execution().correlation),
         }
     }
 
     /// Stores a record that has waited for its launch for long enough.
     pub(super) fn store_orphan(&mut self, operation: &Operation, shared: &mut Shared) {
-        let launch = if operation.is_conditional() {
-            (operation.span(shared.now))
-                .and_then(|(start, _)| self.replay_at(operation.execution().graph, start))
-        } else {
-            // Its session may have become known since it came.
-            let id = self.launch_id(operation);
-            self.launches.answer(id, operation.is_kernel())
-        };
+        let span = operation
+            .span(shared.now)
+            .filter(|_| operation.is_conditional());
+        let launch = span.and_then(|(start, _)| self.replay_at(operation.execution().graph, start));
         self.store_operation(operation, launch, shared);
     }
 

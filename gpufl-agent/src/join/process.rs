@@ -15,7 +15,6 @@ use super::inside::Inside;
 use super::launches::Launches;
 use super::orphans::Orphans;
 use super::python::Blobs;
-use super::sessions::Sessions;
 use super::thinning::Thinned;
 use crate::clock::SECOND;
 use crate::losses;
@@ -30,7 +29,6 @@ pub struct Process {
     pub row: gpufl_store::Process,
     pub blobs: Blobs,
     pub coverage: Coverage,
-    pub sessions: Sessions,
     pub launches: Launches,
     pub orphans: Orphans,
     pub graphs: Graphs,
@@ -72,7 +70,6 @@ impl Process {
             },
             blobs: Blobs::default(),
             coverage: Coverage::default(),
-            sessions: Sessions::default(),
             launches: Launches::default(),
             orphans: Orphans::default(),
             graphs: Graphs::default(),

@@ -21,7 +21,7 @@ impl Engines {
             callback::CONTEXT_CREATED if self.runs(Kind::PcSampling) => {
                 self.in_turn(|runner| self.is_on().then(|| runner.open(data.context)));
             }
-            sys::CONTEXT_DESTROYED => {
+            callback::CONTEXT_DESTROYED => {
                 GENERATION.fetch_add(1, SeqCst);
                 self.in_turn(|runner| {
                     if let Some(index) = runner.position(data.context) {
@@ -44,7 +44,7 @@ impl Engines {
     /// # Safety
     /// `data` must describe a call of the function `id`, which is beginning.
     #[inline(never)]
-    pub unsafe fn before_call(&self, id: u32, data: &ApiData, gate: &Gate) {
+    pub unsafe fn before_call(&self, id: u32, data: &ApiData, correlation: u32, gate: &Gate) {
         // SAFETY: the id says what the parameters are.
         let function = unsafe {
             match id {
@@ -80,7 +80,7 @@ impl Engines {
                 let launch = Launch {
                     kernel,
                     is_selected,
-                    correlation: data.correlation_id,
+                    correlation,
                 };
                 engine.before_launch(tools, &launch)
             });

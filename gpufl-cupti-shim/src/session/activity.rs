@@ -10,7 +10,7 @@ use gpufl_abi::batch::{Direction, DropReason, Execution, Kernel, Memory, Transfe
 use super::shared::{self, Shared};
 use crate::batch::{Batch, Full};
 use crate::cupti::Client;
-use crate::{driver, guard, guest, losses, transport};
+use crate::{driver, guard, guest, losses, stacks, transport};
 
 /// # Safety
 /// The three outputs must be writable.
@@ -51,6 +51,8 @@ unsafe fn send(shared: &Shared, buffer: *mut u8, valid: usize) {
     if valid == 0 {
         return;
     }
+    // Calls go ahead of their records.
+    stacks::flush();
     let (mut batch, mut count) = (Batch::new(), 0);
     // SAFETY: by the caller's promise, and each record has the layout of its kind.
     unsafe {
@@ -59,15 +61,16 @@ unsafe fn send(shared: &Shared, buffer: *mut u8, valid: usize) {
                 losses::count(DropReason::BufferUnreadable, 1);
                 break;
             };
-            let Some(ran) = execution(record) else {
+            let Some(mut ran) = execution(record) else {
                 continue;
             };
+            ran.correlation = shared.correlations.of_record(ran.correlation);
             count += 1;
             if ran.end_ns == 0 && shared.buffers.is_forced() {
                 shared.has_lost_track.store(true, Relaxed);
             }
             if (shared.window.as_ref()).is_none_or(|it| it.keeps(&ran)) && transport::listening() {
-                batch.add(|batch| write(batch, record));
+                batch.add(|batch| write(batch, record, ran));
             }
         }
     }
@@ -96,25 +99,9 @@ unsafe fn records(
     })
 }
 
-/// The fields that every kind of record has under the same names.
-macro_rules! execution {
-    ($record:ident) => {
-        Execution {
-            start_ns: $record.start,
-            end_ns: $record.end,
-            graph_node: $record.graph_node_id,
-            correlation: $record.correlation_id,
-            device: $record.device_id,
-            stream: $record.stream_id,
-            graph: $record.graph_id,
-        }
-    };
-}
-
 macro_rules! copy {
     ($record:ident) => {
         Transfer {
-            execution: execution!($record),
             bytes: $record.bytes,
             direction: direction($record.copy_kind) as u8,
             source: memory($record.src_kind) as u8,
@@ -127,11 +114,20 @@ macro_rules! copy {
 /// # Safety
 /// `record` must point to a whole record.
 unsafe fn execution(record: *const sys::Record) -> Option<Execution> {
+    // Every kind of record has these fields under the same names.
     macro_rules! read {
         ($layout:ident) => {{
             // SAFETY: the kind says which layout the record begins with.
             let record = unsafe { &*record.cast::<sys::$layout>() };
-            Some(execution!(record))
+            Some(Execution {
+                start_ns: record.start,
+                end_ns: record.end,
+                graph_node: record.graph_node_id,
+                correlation: record.correlation_id,
+                device: record.device_id,
+                stream: record.stream_id,
+                graph: record.graph_id,
+            })
         }};
     }
     // SAFETY: by the caller's promise.
@@ -146,12 +142,16 @@ unsafe fn execution(record: *const sys::Record) -> Option<Execution> {
 
 /// # Safety
 /// `record` must point to a whole record.
-unsafe fn write(batch: &mut Batch, record: *const sys::Record) -> Result<(), Full> {
+unsafe fn write(
+    batch: &mut Batch,
+    record: *const sys::Record,
+    execution: Execution,
+) -> Result<(), Full> {
     // SAFETY: the kind says which layout the record begins with.
     let transfer = unsafe {
         match (*record).kind {
             sys::KIND_KERNEL | sys::KIND_CONCURRENT_KERNEL => {
-                return write_kernel(batch, &*record.cast());
+                return write_kernel(batch, &*record.cast(), execution);
             }
             sys::KIND_MEMCPY => {
                 let record = &*record.cast::<sys::Memcpy>();
@@ -175,7 +175,6 @@ unsafe fn write(batch: &mut Batch, record: *const sys::Record) -> Result<(), Ful
             sys::KIND_MEMSET => {
                 let record = &*record.cast::<sys::Memset>();
                 Transfer {
-                    execution: execution!(record),
                     bytes: record.bytes,
                     direction: Direction::Memset as u8,
                     destination: memory(record.memory_kind.try_into().unwrap_or(0)) as u8,
@@ -185,13 +184,23 @@ unsafe fn write(batch: &mut Batch, record: *const sys::Record) -> Result<(), Ful
             _ => return Ok(()),
         }
     };
-    announce(batch, transfer.execution.device)?;
-    batch.event(&transfer, b"")
+    announce(batch, execution.device)?;
+    batch.event(
+        &Transfer {
+            execution,
+            ..transfer
+        },
+        b"",
+    )
 }
 
 /// # Safety
 /// The record's name must be null or a C string.
-unsafe fn write_kernel(batch: &mut Batch, record: &sys::Kernel) -> Result<(), Full> {
+unsafe fn write_kernel(
+    batch: &mut Batch,
+    record: &sys::Kernel,
+    execution: Execution,
+) -> Result<(), Full> {
     announce(batch, record.device_id)?;
     // A kernel's records share one string, and its address spares us reading a long name each time.
     let name = match record.name.addr() {
@@ -202,7 +211,7 @@ unsafe fn write_kernel(batch: &mut Batch, record: &sys::Kernel) -> Result<(), Fu
         })?,
     };
     let kernel = Kernel {
-        execution: execution!(record),
+        execution,
         name,
         grid: [record.grid_x, record.grid_y, record.grid_z],
         block: [record.block_x, record.block_y, record.block_z],

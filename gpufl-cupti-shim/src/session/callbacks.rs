@@ -32,6 +32,7 @@ struct Active {
     /// The number of its session. A call that outlives that never shows its exit.
     session: u64,
     ticket: Ticket,
+    correlation: u32,
     /// Its weight, which is zero for an exact call, or `None` if it is not traced.
     weight: Option<u16>,
     /// How many calls it has made that have not returned.
@@ -43,6 +44,8 @@ struct Active {
 
 thread_local! {
     static ACTIVE: Cell<Option<Active>> = const { Cell::new(None) };
+    /// The session and the context of this thread's last call.
+    static LAST: Cell<(u64, usize)> = const { Cell::new((0, 0)) };
 }
 
 #[inline(always)]
@@ -123,6 +126,12 @@ fn between_calls(shared: &Shared) {
 unsafe fn on_entry(shared: &Shared, route: &'static Route, id: u32, data: &ApiData) {
     let ticket = shared.gate.enter(route.role.submits_work());
     guard::catch(nvtx::refresh);
+    let context = data.context.expose_provenance();
+    let last = LAST.replace((shared.number, context));
+    if last != (shared.number, context) {
+        note_caller(shared, context, last.0 != shared.number);
+    }
+    let correlation = shared.correlations.of_call(data.correlation_id);
     match route.role {
         Role::Graph(_) => graphs::begin(),
         Role::BeginCapture => shared.engines.between_turns(|| shared.gate.begin_capture()),
@@ -131,23 +140,41 @@ unsafe fn on_entry(shared: &Shared, route: &'static Route, id: u32, data: &ApiDa
     }
     if shared.engines.is_on() {
         // SAFETY: by the caller's promise.
-        guard::catch(|| unsafe { shared.engines.before_call(id, data, &shared.gate) });
+        guard::catch(|| unsafe {
+            shared
+                .engines
+                .before_call(id, data, correlation, &shared.gate)
+        });
     }
     let start_ns = clock::monotonic();
+    shared.last_call_ns.store(start_ns, Relaxed);
     let weight = match &shared.window {
         _ if !route.role.is_reported() => None,
-        Some(window) => window.admit(data.correlation_id, start_ns),
+        Some(window) => window.admit(correlation, start_ns),
         None => shared.has_activity.load(SeqCst).then_some(0),
     };
     ACTIVE.set(Some(Active {
         route,
         session: shared.number,
         ticket,
+        correlation,
         weight,
         nested: 0,
         start_ns,
         captured: false,
     }));
+}
+
+/// A session ends only once its contexts are idle, and if it can, with all its threads held.
+#[cold]
+fn note_caller(shared: &Shared, context: usize, is_new_thread: bool) {
+    if is_new_thread {
+        shared.gate.add_thread();
+    }
+    let contexts = guard::lock_patiently(&shared.contexts);
+    if let Some(mut contexts) = contexts.filter(|it| context != 0 && !it.contains(&context)) {
+        contexts.push(context);
+    }
 }
 
 /// # Safety
@@ -227,7 +254,7 @@ unsafe fn report(shared: &Shared, active: Active, weight: u16, data: &ApiData) {
         flags: bits,
         weight,
         api: route.api,
-        correlation: data.correlation_id,
+        correlation: active.correlation,
         ended_ns: ended_ns as u32,
         duration_ns: ended_ns - active.start_ns,
         ranges: nvtx::path_address(),
@@ -307,6 +334,11 @@ unsafe fn on_resource(shared: &Shared, id: u32, data: &ResourceData) {
     }
     match id {
         sys::CONTEXT_CREATED => _ = driver::is_initialized(),
+        sys::CONTEXT_DESTROYED => {
+            if let Some(mut contexts) = guard::lock_patiently(&shared.contexts) {
+                contexts.retain(|&context| context != data.context.addr());
+            }
+        }
         sys::NODE_CREATED | sys::NODE_CLONED | sys::NODE_UPDATED | sys::NODE_DESTROYED => {
             // SAFETY: for these ids the descriptor is graph data, whose nodes are alive.
             unsafe {

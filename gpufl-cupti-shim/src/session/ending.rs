@@ -17,6 +17,8 @@ const BACKOFF: u64 = 10;
 const LONGEST_BACKOFF_NS: u64 = 100 * LONGEST_HOLD_NS;
 /// How long an idle GPU gets to say so.
 const QUERY_NS: u64 = 5 * MILLISECOND;
+/// How long a job with graphs must have made no call, to be taken for one that will make none soon.
+const QUIET_NS: u64 = SECOND;
 /// How long a thread that has just been called back gets to leave CUPTI.
 const GRACE: Duration = Duration::from_millis(10);
 
@@ -59,6 +61,14 @@ impl Session {
             ((queue_ns + SHORT_WAIT_NS) << self.failed_holds.min(8)).min(LONGEST_HOLD_NS);
         shared.gate.hold_exits(true);
         let idle_count = self.wait_until_idle(held_ns, timeout_ns);
+        // A graph that was traced writes to CUPTI's memory until `cuptiFinalize` has undone that, so its
+        // thread must not launch it meanwhile. Waiting for that thread's next call costs nothing.
+        let may_replay_soon = shared.has_seen_graphs.load(SeqCst)
+            && clock::monotonic() < shared.last_call_ns.load(SeqCst) + QUIET_NS;
+        if may_replay_soon && !is_awaited && idle_count.is_some() && !shared.gate.has_held_exit() {
+            shared.gate.hold_exits(false);
+            return false;
+        }
         let has_ended =
             idle_count.is_some_and(|calls| match self.can_finalize() && !self.is_silent() {
                 true => self.finalize(calls),
@@ -91,8 +101,8 @@ impl Session {
         let Shared { gate, buffers, .. } = &*self.shared;
         loop {
             let waited_ns = clock::monotonic() - held_ns;
-            // A thread that is held cannot launch meanwhile, so a busy job's thread is worth waiting for.
-            let is_settled = gate.has_held_exit() || waited_ns >= SHORT_WAIT_NS / 2;
+            // A thread that is held cannot launch meanwhile, so each one is worth waiting for.
+            let is_settled = gate.holds_every_thread() || waited_ns >= SHORT_WAIT_NS / 2;
             if let Some(calls) = gate.idle_count().filter(|_| is_settled) {
                 self.flush(false);
                 if buffers.are_all_back() && gate.idle_count() == Some(calls) {
@@ -119,18 +129,23 @@ impl Session {
 
     /// Finalizes CUPTI, unless the GPU has work or a call has come since the gate counted `calls`. It
     /// returns whether the session is over.
-    fn finalize(&self, calls: u64) -> bool {
+    fn finalize(&mut self, calls: u64) -> bool {
+        let shared = self.shared.clone();
         let Shared {
             finalizer, gate, ..
-        } = &*self.shared;
+        } = &*shared;
         // Work that was launched before the session has no records to wait for. The hold keeps a capture
         // from beginning while the driver is asked.
-        let is_idle = gate.hold_entries(0).is_some_and(|_hold| {
-            !gate.is_capturing() && !driver::has_unfinished_work(clock::monotonic() + QUERY_NS)
+        let hold = gate.hold_entries(0).filter(|_| {
+            !gate.is_capturing() && !self.is_gpu_busy() && gate.idle_count() == Some(calls)
         });
-        if !is_idle {
+        if hold.is_none() {
             return false;
         }
+        // A launch that begins during `cuptiFinalize` must not be given memory that is being freed.
+        let had_activity = self.has_activity();
+        self.disable_kinds();
+        drop(hold);
         cupti::set_attached(false);
         let has_held_thread = gate.has_held_exit();
         finalizer.request(calls);
@@ -142,8 +157,25 @@ impl Session {
             driver::count_devices();
         }
         let is_over = finalizer.withdraw();
-        cupti::set_attached(!is_over && self.has_activity());
+        if !is_over {
+            // A call slipped in, and its work has no record to wait for.
+            shared.has_lost_track.store(true, SeqCst);
+            if had_activity {
+                // If it fails, the session only has no records until the next try ends it.
+                let _ = self.enable_activity();
+            }
+        }
         is_over
+    }
+
+    fn is_gpu_busy(&self) -> bool {
+        let deadline_ns = clock::monotonic() + QUERY_NS;
+        // SAFETY: a context leaves the list before it is destroyed, and the lock is held meanwhile.
+        let is_busy = |&context: &usize| unsafe {
+            driver::is_busy(std::ptr::with_exposed_provenance_mut(context), deadline_ns)
+        };
+        driver::is_any_primary_busy(deadline_ns)
+            || guard::lock(&self.shared.contexts).iter().any(is_busy)
     }
 
     /// Stops the records between the job's launches and copies, and says whether it could. CUPTI stays, and
@@ -158,15 +190,22 @@ impl Session {
         let Some(_hold) = shared.engines.stop(&shared.gate).then(hold).flatten() else {
             return false;
         };
+        self.disable_kinds();
         let api = &shared.client.api;
-        shared.has_activity.store(false, SeqCst);
-        (self.kinds.drain(..)).for_each(|kind| _ = api.set_activity(kind, false));
-        shared.flush_everything();
         if let Some(set_period) = api.flush_period.filter(|_| control::patches_kernels()) {
             // SAFETY: the call takes no pointer. Zero is the default.
             unsafe { set_period(0) };
         }
         true
+    }
+
+    /// No launch or copy may be under way.
+    fn disable_kinds(&mut self) {
+        if self.shared.has_activity.swap(false, SeqCst) {
+            let api = &self.shared.client.api;
+            (self.kinds.drain(..)).for_each(|kind| _ = api.set_activity(kind, false));
+            self.shared.flush_everything();
+        }
     }
 
     fn unsubscribe(&self) {

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 
 use super::buffers::Buffers;
+use super::correlation::Correlations;
 use super::finalizer::Finalizer;
 use super::graphs::Execs;
 use super::window::Window;
@@ -34,6 +35,7 @@ pub struct Shared {
     pub window: Option<Window>,
     /// Whether CUPTI makes records. Until then, no call is reported.
     pub has_activity: AtomicBool,
+    pub correlations: Correlations,
     pub buffers: Buffers,
     pub execs: Mutex<Execs>,
     pub engines: Engines,
@@ -42,11 +44,15 @@ pub struct Shared {
     pub records: AtomicU64,
     /// The time by which the job will have earned what flushes have cost its waits.
     pub waits_paid_until_ns: AtomicU64,
+    /// When the latest call began, by the monotonic clock.
+    pub last_call_ns: AtomicU64,
+    /// The live contexts in which calls were made.
+    pub contexts: Mutex<Vec<usize>>,
     pub has_seen_graphs: AtomicBool,
     /// Whether the job has made no call that shows it to be outside a capture. One may have begun before
     /// the session, and the driver cannot be asked without breaking it.
     pub is_silent: AtomicBool,
-    /// Whether a forced flush took the record of work that may still be running.
+    /// Whether work may be running that has no record to wait for.
     pub has_lost_track: AtomicBool,
     /// What CUPTI said as it shut itself down, if it has.
     pub fatal_error: OnceLock<String>,
@@ -62,12 +68,15 @@ impl Shared {
             gate: Gate::default(),
             window,
             has_activity: AtomicBool::new(false),
+            correlations: Correlations::default(),
             buffers: Buffers::new(client.version),
             execs: Mutex::default(),
             engines: Engines::default(),
             call_ns: AtomicU64::new(0),
             records: AtomicU64::new(0),
             waits_paid_until_ns: AtomicU64::new(0),
+            last_call_ns: AtomicU64::new(0),
+            contexts: Mutex::default(),
             has_seen_graphs: AtomicBool::new(false),
             is_silent: AtomicBool::new(true),
             has_lost_track: AtomicBool::new(false),

@@ -23,7 +23,7 @@ table! {
         launched: Option<Timestamp>,
         /// The thread that launched it.
         tid: Option<u32>,
-        /// CUPTI's id of the launch call, within the process. It can repeat.
+        /// CUPTI's id of the launch call, within the process.
         correlation_id: u32,
         /// The NVTX ranges that were open at the launch.
         range_path: Option<&'a str>,
@@ -83,7 +83,7 @@ table! {
         launched: Option<Timestamp>,
         /// The thread that made the call.
         tid: Option<u32>,
-        /// CUPTI's id of the call, within the process. It can repeat.
+        /// CUPTI's id of the call, within the process.
         correlation_id: u32,
         /// The NVTX ranges that were open at the call.
         range_path: Option<&'a str>,
@@ -114,7 +114,7 @@ table! {
         launched: Option<Timestamp>,
         /// The thread that launched it.
         tid: Option<u32>,
-        /// CUPTI's id of the launch call, within the process. It can repeat.
+        /// CUPTI's id of the launch call, within the process.
         correlation_id: u32,
         /// The NVTX ranges that were open at the launch.
         range_path: Option<&'a str>,

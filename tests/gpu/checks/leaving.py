@@ -68,7 +68,7 @@ class Program:
         self._agent.terminate()
         recording = self.context.finish(self._agent, "agent").recording
         result.note("coverage", recording.states())
-        result.note("losses", recording.losses())
+        result.equal("losses", recording.losses(), {})
         return recording.kernels({"start_ns": since_ns, "end_ns": time.time_ns()})
 
 

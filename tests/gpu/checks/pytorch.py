@@ -127,7 +127,8 @@ def nvtx(context: Context) -> None:
     def by_range(run: Run) -> dict[str | None, int]:
         return run.recording.kernels().under("launch").counts_by(lambda group: group.range_path)
 
-    expected = {None: 7, "step": steps, "step > forward": 3 * steps, "step > update": 2 * steps}
+    step, forward = "epoch > step", "epoch > step > forward"
+    expected = {None: 7, step: steps, forward: 3 * steps, f"{step} > update": 2 * steps}
     result.equal("kernels by range", by_range(run), expected)
     ranges = [(row["name"], row["kind"]) for row in run.recording.rows("ranges")]
     for name, kind, count in [
@@ -140,7 +141,7 @@ def nvtx(context: Context) -> None:
     expectations.complete(result, run)
 
     narrow = context.record(python("annotated.py"), "--capture-range=forward", name="narrow")
-    result.equal("with --capture-range", by_range(narrow), {"step > forward": 3 * steps})
+    result.equal("with --capture-range", by_range(narrow), {forward: 3 * steps})
     result.equal("  kernels in all", narrow.recording.kernels().count, 3 * steps)
 
 

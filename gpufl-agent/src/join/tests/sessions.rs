@@ -14,7 +14,6 @@ type StateAt = fn(u64) -> Keyed;
 const EXACT: u32 = 0;
 const WEIGHT: u16 = 8;
 
-/// A call at `ms`. Its thread's id is `ms` too, which tells the tests which launch a record was given.
 fn call(ms: u32, kind: Kind, correlation: u32, weight: u16, args: [u64; 3]) -> Keyed {
     let mut keyed = launch(1, kind, correlation, ms);
     if let Item::Event { event, .. } = &mut keyed.1 {
@@ -40,7 +39,7 @@ fn sent_at(time: u64, bytes: Vec<u8>) -> Keyed {
     (ProcessKey(1), Item::Batch { time, bytes })
 }
 
-/// A kernel that began at `ms` and is sent at once. Its duration is `ms` too, in nanoseconds.
+/// A kernel that began at `ms` and is sent at once.
 fn node_record(ms: u64, correlation: u32, graph_node: u64) -> Keyed {
     let execution = Execution {
         start_ns: ms * MILLISECOND,
@@ -50,10 +49,6 @@ fn node_record(ms: u64, correlation: u32, graph_node: u64) -> Keyed {
         ..Execution::default()
     };
     sent_at(execution.end_ns, kernel_batch(execution, execution.end_ns))
-}
-
-fn kernel(ms: u64, correlation: u32) -> Keyed {
-    node_record(ms, correlation, 0)
 }
 
 fn state(ms: u64, tracing: Tracing, thinning: Thinning) -> Keyed {
@@ -94,98 +89,6 @@ fn rows<T>(stored: &Stored, table: Table, row: impl Fn(&RecordBatch, usize) -> T
         rows.extend((0..batch.num_rows()).map(|index| row(&batch, index)));
     }
     rows
-}
-
-/// The time of each kernel, and that of the launch that it was given.
-fn joins(items: impl IntoIterator<Item = Keyed>) -> Vec<(u64, Option<u32>)> {
-    let kernels = run(ROOMY, items).kernels.into_iter();
-    kernels.map(|(_, ms, tid)| (ms.unwrap(), tid)).collect()
-}
-
-#[test]
-fn two_windows_with_the_same_ids_are_told_apart_in_any_order() {
-    // Each arrangement of the two calls and the two records.
-    for order in (0..256).map(|bits: usize| [0, 2, 4, 6].map(|shift| bits >> shift & 3)) {
-        if (0..4).all(|item| order.contains(&item)) {
-            let items = order.map(|item| match item {
-                0 => graph_launch(1000, 5, 1),
-                1 => kernel(1001, 5),
-                2 => graph_launch(2000, 5, 2),
-                _ => kernel(2001, 5),
-            });
-            assert_eq!(
-                joins(items),
-                [(1001, Some(1000)), (2001, Some(2000))],
-                "{order:?}"
-            );
-        }
-    }
-}
-
-#[test]
-fn ids_may_start_again_after_any_kind_of_break() {
-    let breaks: [(u32, StateAt, u32); 5] = [
-        (EXACT, paused, EXACT),
-        (EXACT, in_windows, 1),
-        (EXACT, in_windows, EXACT),
-        (1, exact, EXACT),
-        (1, paused, 1),
-    ];
-    for (case, (before, between, after)) in breaks.into_iter().enumerate() {
-        for record_comes_first in [false, true] {
-            let mut later = [graph_launch(2000, 5, after), kernel(2001, 5)];
-            later.rotate_left(record_comes_first.into());
-            let earlier = [
-                graph_launch(1000, 5, before),
-                kernel(1001, 5),
-                between(1500),
-            ];
-            let joined = joins(earlier.into_iter().chain(later));
-            assert_eq!(
-                joined,
-                [(1001, Some(1000)), (2001, Some(2000))],
-                "case {case}"
-            );
-        }
-    }
-}
-
-#[test]
-fn a_launch_or_record_that_was_left_over_finds_nothing_in_the_next_window() {
-    let first = [graph_launch(1000, 5, 1), kernel(1001, 6)];
-    let second = [graph_launch(2000, 6, 2), kernel(2001, 5)];
-    let stored = run(ROOMY, first.into_iter().chain(second));
-    assert_eq!(
-        stored.kernels,
-        [(1, Some(1001), None), (1, Some(2001), None)]
-    );
-    assert_eq!(stored.losses["launch_without_record"], 2);
-}
-
-#[test]
-fn work_that_is_queued_for_long_keeps_its_launch() {
-    let items = [
-        graph_launch(1000, 5, EXACT),
-        in_windows(1100),
-        kernel(1300, 5),
-        graph_launch(1400, 6, EXACT),
-        kernel(1500, 5),
-        kernel(1600, 6),
-        graph_launch(3000, 5, 1),
-        kernel(4000, 5),
-    ];
-    let expected = [(1300, 1000), (1500, 1000), (1600, 1400), (4000, 3000)];
-    assert_eq!(
-        joins(items),
-        expected.map(|(ms, launch)| (ms, Some(launch)))
-    );
-}
-
-#[test]
-fn a_window_that_turns_exact_keeps_its_launches() {
-    let calls = [graph_launch(1000, 5, 1), graph_launch(4000, 90, EXACT)];
-    let joined = joins(calls.into_iter().chain([kernel(4001, 5), kernel(4002, 90)]));
-    assert_eq!(joined, [(4001, Some(1000)), (4002, Some(4000))]);
 }
 
 #[test]
@@ -240,9 +143,9 @@ fn a_node_keeps_its_capture_through_windows_and_pauses() {
         call(1001, Kind::NodeCloned, 0, 0, [2, 1, 0]),
         paused(1500),
         exact(1900),
-        graph_launch(2000, 5, EXACT),
-        node_record(2001, 5, 2),
-        node_record(2002, 5, 3),
+        graph_launch(2000, 6, EXACT),
+        node_record(2001, 6, 2),
+        node_record(2002, 6, 3),
     ];
     assert_eq!(has_capture(&run(ROOMY, items)), [true, false]);
 }
@@ -253,8 +156,8 @@ fn nodes_whose_end_goes_unseen_give_way_to_one_that_still_runs() {
         let ms = window * 1000;
         let leaked = (0..100).map(move |node| node_created(ms, (ms + node).into()));
         let replay = [
-            graph_launch(ms + 1, 5, window),
-            node_record(u64::from(ms) + 2, 5, 1),
+            graph_launch(ms + 1, window, window),
+            node_record(u64::from(ms) + 2, window, 1),
         ];
         leaked.chain(replay)
     });
@@ -263,7 +166,7 @@ fn nodes_whose_end_goes_unseen_give_way_to_one_that_still_runs() {
         ..ROOMY
     };
     let items = [node_created(500, 1)].into_iter().chain(windows);
-    let stored = run(limits, items.chain([node_record(20_003, 5, 1000)]));
+    let stored = run(limits, items.chain([node_record(20_003, 20, 1000)]));
     assert_eq!(
         has_capture(&stored),
         [[true; 20].as_slice(), &[false]].concat()
