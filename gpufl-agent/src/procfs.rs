@@ -117,6 +117,12 @@ pub fn lineage(pid: u32) -> impl Iterator<Item = (u32, Stat)> {
     std::iter::successors(with_stat(pid), move |(_, stat)| with_stat(stat.parent)).take(256)
 }
 
+/// Whether its program is called `python`, with or without a version.
+pub fn runs_python(pid: u32) -> bool {
+    let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+    (program.file_name()).is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"))
+}
+
 pub fn status_field(pid: u32, key: &str) -> Option<String> {
     let status = text(pid, "status")?;
     status

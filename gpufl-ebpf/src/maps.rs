@@ -3,6 +3,7 @@
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, RingBuf};
 use gpufl_abi::maps::{Config, Edge, EdgeKey, Process, SentKey, Thread, ThreadKey, Window};
+use gpufl_abi::python::Layout;
 use gpufl_abi::ring::LossKey;
 
 #[unsafe(no_mangle)]
@@ -24,6 +25,9 @@ pub static ACTIVITY: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 
 #[map]
 pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(8192, 0);
+/// For a process that is not yet in [`PROCESSES`], by where its stack starts. A fork keeps that.
+#[map]
+pub static INTERPRETERS: LruHashMap<u64, Layout> = LruHashMap::with_max_entries(8192, 0);
 #[map]
 pub static EDGES: HashMap<EdgeKey, Edge> = HashMap::with_max_entries(1, 0);
 #[map]

@@ -7,6 +7,7 @@ use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use aya_ebpf::maps::RingBuf;
 use aya_log_ebpf::debug;
 use gpufl_abi::maps::{BUDGET_PERIOD_NS, SentKey};
+use gpufl_abi::mix;
 use gpufl_abi::ring::{Blob, Content, Event, Header, Loss, LossKey, MAX_BLOB, PAGE_BYTES};
 
 use crate::maps::{ACTIVITY, CALLS, LOSSES, SENT, USAGE, config};
@@ -185,6 +186,12 @@ pub fn lagging() -> bool {
 
 #[inline(always)]
 fn sent_key(header: &Header, content: Content, key: u64) -> SentKey {
+    // A process that the agent does not know yet has no generation. Its pid stands in, for about a
+    // second at a time, because a pid can pass to another program.
+    let key = match header.generation {
+        0 => mix(mix(key, header.pid.into()), header.time_ns >> 30),
+        _ => key,
+    };
     SentKey {
         generation: header.generation,
         content: content as u32,
@@ -198,10 +205,8 @@ pub fn was_sent(header: &Header, content: Content, key: u64) -> bool {
     SENT.get_ptr(sent_key(header, content, key)).is_some()
 }
 
-/// Remembers that the agent has a blob, unless the process has no generation to remember it by.
+/// Remembers that the agent has a blob.
 #[inline(always)]
 pub fn mark_sent(header: &Header, content: Content, key: u64) {
-    if header.generation != 0 {
-        let _ = SENT.insert(sent_key(header, content, key), 0, 0);
-    }
+    let _ = SENT.insert(sent_key(header, content, key), 0, 0);
 }

@@ -11,10 +11,11 @@ use gpufl_abi::mix;
 use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, Style, TLBC_BEFORE_INSTRUCTIONS, TLBC_ENTRIES};
 use gpufl_abi::ring::{Content, flags};
 
-use crate::maps::PROCESSES;
+use crate::maps::{INTERPRETERS, PROCESSES};
 use crate::memory::{self, at_most};
 use crate::output::{self, SENT_OK};
 use crate::scratch::Scratch;
+use crate::task;
 
 /// Entry frames take a step each, and yield nothing.
 const MAX_STEPS: usize = 2 * MAX_FRAMES;
@@ -57,14 +58,7 @@ extern "C" fn read_python_stack(scratch: *mut Scratch) -> u32 {
     let Some(scratch) = memory::checked_mut(scratch) else {
         return 0;
     };
-    // SAFETY: the value is copied at once, and a preallocated map never frees one.
-    match unsafe { PROCESSES.get(scratch.event.header.pid) } {
-        Some(process) if process.python.style != 0 => {
-            memory::assign(&mut scratch.walk.layout, &process.python)
-        }
-        _ => return 0,
-    }
-    if thread_state::find_first_frame(scratch) == 0 {
+    if find_layout(scratch) == 0 || thread_state::find_first_frame(scratch) == 0 {
         return 0;
     }
     walk_frames(scratch);
@@ -81,6 +75,27 @@ extern "C" fn read_python_stack(scratch: *mut Scratch) -> u32 {
         scratch.event.python,
     ))
     .into()
+}
+
+/// Sets the walk's layout. It returns whether the process has an interpreter.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn find_layout(scratch: *mut Scratch) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    // SAFETY: the values are copied at once, and a preallocated map never frees one.
+    let layout = unsafe {
+        match PROCESSES.get(scratch.event.header.pid) {
+            Some(process) => Some(&process.python),
+            None => INTERPRETERS.get(task::main_stack_top()),
+        }
+    };
+    let Some(layout) = layout.filter(|layout| layout.style != 0) else {
+        return 0;
+    };
+    memory::assign(&mut scratch.walk.layout, layout);
+    1
 }
 
 #[unsafe(no_mangle)]

@@ -7,7 +7,8 @@ use gpufl_tests::paths;
 use gpufl_tests::workload::Workload;
 
 use crate::support::{
-    Recording, Session, assert_mentions, built, python, run, script, session, skip, text, totals,
+    Agent, Recording, Running, Session, assert_mentions, built, program, python, run, script,
+    session, skip, text, totals,
 };
 
 fn record_frames(session: &Session, interpreter: &str) -> Recording {
@@ -171,12 +172,47 @@ fn the_distributions_build() {
     check_against_traceback(&session, interpreter);
 }
 
-#[test]
-fn forked_workers_have_their_frames() {
-    let recording = session!().record(&[&python("3.11"), &script("forked.py")]);
-    let expected = totals(recording.run.stdout.lines().flat_map(by_traceback));
+fn start_forker(session: &Session, host: &Agent, version: &str, arguments: &[&str]) -> Running {
+    let (interpreter, script) = (python(version), script("forked.py"));
+    let job = [&[&*interpreter, &script], arguments].concat();
+    let mut job = Running::start(&mut host.on_host(session, &job));
+    job.expect("ready");
+    job
+}
+
+/// The workers come and go before the agent can learn of them.
+fn check_forked_workers(session: &Session, mut job: Running, agent: Agent) {
+    // Once it has seen this later process, it has seen the parent start.
+    let _later = Running::start(&mut agent.on_host(session, &[&program("launches.c"), "serve"]));
+    agent.wait_for(1, "traced");
+    let mut expected = BTreeMap::new();
+    agent.frozen(|| {
+        for name in ["first", "second", "orphan"] {
+            job.send(name);
+            expected.extend(by_traceback(&job.line()));
+            job.expect("ok");
+        }
+    });
     assert_eq!(expected.len(), 3);
-    assert_eq!(stored_frames(&recording, "kernels"), expected);
+    assert_eq!(stored_frames(&agent.stop(), "kernels"), expected);
+}
+
+#[test]
+fn forked_workers_have_frames_from_their_first_launch() {
+    for (version, arguments) in [("3.11", &[][..]), ("3.14t", &[]), ("3.12", &["driver"])] {
+        let session = session!().with_installed_shim();
+        let agent = Agent::of_new_host(&session, &[]);
+        let job = start_forker(&session, &agent, version, arguments);
+        check_forked_workers(&session, job, agent);
+    }
+}
+
+#[test]
+fn forked_workers_of_a_parent_older_than_the_agent_have_frames() {
+    let session = session!().with_installed_shim();
+    let host = Agent::of_new_host(&session, &["--name", "^nothing$"]);
+    let job = start_forker(&session, &host, "3.13", &[]);
+    check_forked_workers(&session, job, host.another_on_host(&session));
 }
 
 #[test]

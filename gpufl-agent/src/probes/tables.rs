@@ -6,6 +6,7 @@ use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
 use bytemuck::Pod;
 use gpufl_abi::maps::{Edge, EdgeKey, Process, SentKey, Thread, ThreadKey, Window};
+use gpufl_abi::python::Layout;
 use gpufl_abi::ring::{Loss, LossKey};
 
 use super::{Plain, take_map};
@@ -15,6 +16,7 @@ type Table<K, V> = HashMap<MapData, Plain<K>, Plain<V>>;
 /// What the agent tells the programs, and what they remember.
 pub struct Tables {
     processes: Table<u32, Process>,
+    interpreters: Table<u64, Layout>,
     edges: Table<EdgeKey, Edge>,
     windows: Array<MapData, Plain<Window>>,
     /// Oldest first, so that a program that still follows a freed chain finds it unchanged.
@@ -30,6 +32,7 @@ impl Tables {
     pub(super) fn take(ebpf: &mut Ebpf, windows: u32) -> anyhow::Result<Self> {
         Ok(Self {
             processes: take_map(ebpf, "PROCESSES")?,
+            interpreters: take_map(ebpf, "INTERPRETERS")?,
             edges: take_map(ebpf, "EDGES")?,
             windows: take_map(ebpf, "WINDOWS")?,
             free_windows: (1..windows).collect(),
@@ -47,6 +50,11 @@ impl Tables {
                 "too many processes; this one gets no Python frames or CPU samples: {error}"
             );
         }
+    }
+
+    /// The entry outlives its process, for the sake of orphans. The least used ones give way.
+    pub fn set_interpreter(&mut self, stack_start: u64, layout: Layout) {
+        let _ = (self.interpreters).insert(Plain(stack_start), Plain(layout), 0);
     }
 
     pub fn remove_process(&mut self, pid: u32) {

@@ -54,7 +54,9 @@ impl Census {
             };
             // One that is stuck is asked again when it has been adopted.
             let has_driver = || watchdog::run(pid, maps_driver).unwrap_or(true);
-            if selected && (in_family || policy.all_processes || has_driver()) {
+            // Its workers may launch before we hear of their fork.
+            let is_python = || policy.selection.is_everything() && procfs::runs_python(pid);
+            if selected && (in_family || policy.all_processes || is_python() || has_driver()) {
                 self.adopt(pid);
                 // Its descendants may lose their parents before they use a GPU.
                 if let Some(process) = self.live(pid) {

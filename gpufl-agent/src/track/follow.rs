@@ -1,6 +1,7 @@
 //! What is done for a process that is followed: eBPF's entry for it, its probes, and its events.
 
 mod events;
+mod forks;
 mod recognition;
 
 use std::path::Path;
@@ -142,6 +143,9 @@ impl Workshop {
             process.read_maps(0, now);
         }
         let wanted = process.uses_gpu || self.policy.own_command || self.policy.all_processes;
+        if !wanted {
+            self.publish_for_forks(process);
+        }
         if !wanted || process.ignored {
             return;
         }
@@ -183,6 +187,7 @@ impl Workshop {
             .iter_mut()
             .for_each(|followed| followed.sampled = sampled);
         self.publish(process);
+        self.publish_for_forks(process);
         if sampled {
             self.read_facts(process);
         }

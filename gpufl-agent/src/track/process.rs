@@ -50,6 +50,8 @@ pub struct Process {
     pub claimed_elsewhere: bool,
     /// Why its mappings or files could not be read at the last try.
     pub obstacle: Option<Obstacle>,
+    /// Whether eBPF knows its interpreter by where its stack starts.
+    pub published_for_forks: bool,
     /// Whether the next stage knows it.
     pub announced: bool,
 }
@@ -78,6 +80,7 @@ impl Process {
             ignored: false,
             claimed_elsewhere: false,
             obstacle: None,
+            published_for_forks: false,
             announced: false,
         }
     }

@@ -45,7 +45,20 @@ impl Agent {
     /// Follows everything, as the first process of a PID namespace that stands for a host.
     pub fn of_new_host(session: &Session, flags: &[&str]) -> Self {
         let unshare = ["unshare", "--pid", "--kill-child", "--mount-proc"];
-        let mut agent = Self::start(session, &unshare, flags);
+        Self::start_as_child(session, &unshare, flags)
+    }
+
+    /// A second agent, which follows everything on the host of [`Self::of_new_host`].
+    pub fn another_on_host(&self, session: &Session) -> Self {
+        let target = self.pid.to_string();
+        let nsenter = ["nsenter", "--target", &target, "--pid", "--mount"];
+        // nsenter's own fork would stop whenever the agent is frozen, and stay so.
+        let fork = ["--no-fork", "sh", "-c", r#""$@"; exit"#, "sh"];
+        Self::start_as_child(session, &[&nsenter[..], &fork].concat(), &[])
+    }
+
+    fn start_as_child(session: &Session, wrapper: &[&str], flags: &[&str]) -> Self {
+        let mut agent = Self::start(session, wrapper, flags);
         let children = format!("/proc/{0}/task/{0}/children", agent.pid);
         let children = std::fs::read_to_string(children).unwrap();
         agent.pid = children.trim().parse().unwrap();
