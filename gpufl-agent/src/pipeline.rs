@@ -287,7 +287,8 @@ fn run_joiner(
     steps: &mpsc::Receiver<(Step, Option<Claim>)>,
 ) -> gpufl_store::Result<()> {
     let mut released = 0;
-    for (step, _claim) in steps {
+    for (mut step, claim) in steps {
+        step.behind = claim.as_ref().is_some_and(Claim::is_backlog_deep);
         let now = step.now;
         joiner.join(step);
         let interval = match joiner.is_idle() {

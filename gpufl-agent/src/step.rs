@@ -96,6 +96,8 @@ pub struct Step {
     pub now: u64,
     /// Whether events from before `now` may still follow.
     pub partial: bool,
+    /// Whether many later steps are waiting.
+    pub behind: bool,
     pub epoch: Epoch,
     /// When the recording was told to stop.
     pub until: Option<u64>,

@@ -21,6 +21,10 @@ pub const UNREADABLE: u32 = 2;
 /// More than a few stacks.
 const LAG_BYTES: u64 = 256 << 10;
 
+/// Each record that starts this close after a ring's first eighth wakes the agent. That is room for
+/// several of the largest, so neither padding nor writers on other CPUs can step over it.
+const WAKEUP_BYTES: u64 = 4 * MAX_BLOB as u64;
+
 /// Counts lost events. When the map is full they go to process 0, which the agent has put there.
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -53,15 +57,10 @@ fn admit(ring: &RingBuf, loss: Loss, header: &Header, bytes: u64) -> Option<u64>
         ring.query(BPF_RB_RING_SIZE.into()),
     );
     if used < size / 8 {
-        let passes = used + bytes >= size / 8;
-        return Some(
-            if passes {
-                BPF_RB_FORCE_WAKEUP
-            } else {
-                BPF_RB_NO_WAKEUP
-            }
-            .into(),
-        );
+        return Some(BPF_RB_NO_WAKEUP.into());
+    }
+    if used < size / 8 + WAKEUP_BYTES {
+        return Some(BPF_RB_FORCE_WAKEUP.into());
     }
     // Copied stacks have a share of their own, so that they cannot use up that of the events.
     let is_page = header.content == Content::StackPage as u32;

@@ -42,6 +42,11 @@ impl Backlog {
 }
 
 impl Claim {
+    /// Whether the backlog holds more than a steady flow needs.
+    pub fn is_backlog_deep(&self) -> bool {
+        self.backlog.bytes.load(Relaxed) >= self.backlog.limit / 8
+    }
+
     pub fn resize(&mut self, bytes: usize) {
         *self = self.backlog.claim(bytes);
     }

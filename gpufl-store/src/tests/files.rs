@@ -243,3 +243,25 @@ fn the_owner_gets_what_is_made_and_nothing_else() {
         }
     }
 }
+
+#[test]
+fn a_writer_that_is_behind_lets_a_few_segments_wait_and_no_more() {
+    let (directory, cast) = (scratch(), Cast::new());
+    let mut writer = writer_with(directory.path(), at(0), tiny_segments());
+    let unrolled = || {
+        let kernels = files(&directory.path().join(Table::Kernels.name()));
+        let is_parquet = |file: &&PathBuf| file.extension().is_some_and(|end| end == "parquet");
+        kernels.len() - kernels.iter().filter(is_parquet).count()
+    };
+    writer.set_behind(true);
+    let mut most = 0;
+    for second in 0..20 {
+        (0..1000).for_each(|n| writer.push(&cast.kernel(n, at(second))));
+        writer.flush(at(second)).unwrap();
+        most = most.max(unrolled());
+    }
+    assert!((2..=8).contains(&most), "{most}");
+    writer.set_behind(false);
+    writer.flush(at(20)).unwrap();
+    assert_eq!(unrolled(), 0);
+}

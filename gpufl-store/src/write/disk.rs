@@ -17,6 +17,8 @@ const BACKLOG_BYTES: usize = 16 << 20;
 pub(super) const OPEN_DATES: usize = 4;
 /// Each holds two descriptors. Only a disk that takes streams but not Parquet fills the queue.
 const MAX_UNROLLED: usize = 128;
+/// How many streams may wait to be rolled while the writer is behind.
+const MAX_DEFERRED: usize = 8;
 /// How many rows each flush rolls, beyond keeping pace with the writes.
 const ROLL_ROWS_PER_FLUSH: usize = 64 * 1024;
 /// A segment rolls before it takes this part of the free space, since rolling needs room too.
@@ -26,6 +28,8 @@ const MIN_SEGMENT_BYTES: u64 = 64 << 10;
 pub(super) struct Disk {
     pub root: Directory,
     pub now: Timestamp,
+    /// See [`super::Writer::set_behind`].
+    pub behind: bool,
     recording: RecordingId,
     segment_bytes: u64,
     /// The same, for the space that was free at the last flush.
@@ -57,6 +61,7 @@ impl Disk {
         Self {
             root,
             now,
+            behind: false,
             recording,
             segment_bytes: limits.0,
             fitting_bytes: limits.0,
@@ -202,7 +207,7 @@ impl Disk {
         }
         appended?;
         // Faster than rows arrive, so that the queue drains.
-        self.roll(2 * batch.num_rows());
+        self.roll_unless_behind(2 * batch.num_rows());
         Ok(())
     }
 
@@ -261,6 +266,13 @@ impl Disk {
         }
     }
 
+    fn roll_unless_behind(&mut self, rows: usize) {
+        let can_wait = self.roller.len() < MAX_DEFERRED && self.fitting_bytes == self.segment_bytes;
+        if !(self.behind && can_wait) {
+            self.roll(rows);
+        }
+    }
+
     /// Whether the oldest segment has had its time, or the date has changed since it was opened.
     /// All then roll together, so the finished files of the tables cover the same time.
     pub fn is_due(&self) -> bool {
@@ -276,7 +288,7 @@ impl Disk {
     }
 
     pub fn roll_some(&mut self) {
-        self.roll(ROLL_ROWS_PER_FLUSH);
+        self.roll_unless_behind(ROLL_ROWS_PER_FLUSH);
     }
 
     pub fn roll_all(&mut self) {

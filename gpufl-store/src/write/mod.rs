@@ -161,6 +161,12 @@ impl Writer {
         self.disk.dropped_in_all
     }
 
+    /// Says whether rows are waiting for the writer. While they are, a few full segments wait to be
+    /// rolled, since rolling a row costs about as much as writing it.
+    pub fn set_behind(&mut self, behind: bool) {
+        self.disk.behind = behind;
+    }
+
     /// Makes every row readable, and does a share of the rolling. Call it about once a second.
     ///
     /// After an error the writer goes on, in bounded memory. It counts the rows that it drops, and
