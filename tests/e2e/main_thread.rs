@@ -24,7 +24,6 @@ fn assert_seven_launches(recording: &Recording) {
     };
     let own = ";serve;launch_named;cuLaunchKernel;work";
     assert!(stack.ends_with(own) && !stack.starts_with('['), "{stack}");
-    assert_eq!(recording.sql("SELECT labels['rank'] FROM processes"), ["3"]);
     recording.assert_nothing_lost();
 }
 
@@ -37,11 +36,12 @@ fn an_agent_that_comes_later_traces_every_launch() {
     job.ask("work 7");
     let store = agent.stop();
     assert_seven_launches(&store);
+    assert_eq!(store.sql("SELECT labels['rank'] FROM processes"), ["3"]);
     assert_eq!(store.sql("SELECT sum(duration_ns) FROM kernels"), ["7000"]);
 }
 
 #[test]
-fn record_attaches_to_one_with_no_shim() {
+fn a_job_with_no_shim_is_recorded_from_the_attach_on() {
     let session = session!();
     let mut job = outlived(&session);
     let words = ["record", "-o", "recording", "--pid", &job.pid().to_string()];
