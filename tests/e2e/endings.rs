@@ -61,7 +61,10 @@ fn work_that_nobody_waits_for_is_collected_all_the_same() {
     let store = agent.stop();
     assert_eq!(store.kernel_counts(), totals([("finished", 20)]));
     assert_eq!(store.losses(), totals([("launch_without_record", 1)]));
-    assert_eq!(store.profile("launches")["main;never_waits;cuLaunchKernel"], 1);
+    assert_eq!(
+        store.profile("launches")["main;never_waits;cuLaunchKernel"],
+        1
+    );
 }
 
 #[test]

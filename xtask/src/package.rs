@@ -36,7 +36,7 @@ pub fn release() -> Result<()> {
         root().join("target/portable"),
     );
     cargo()
-        .args(["build", "--release", "--locked", "--package=gpufl-agent"])
+        .args(["build", "--release", "--locked"])
         .env("CARGO_TARGET_DIR", &target)
         .env("GPUFL_SYSROOT", setup::sysroot(check::OLDEST_GLIBC)?)
         .env("CC", &compiler)

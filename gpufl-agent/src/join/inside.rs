@@ -222,10 +222,7 @@ impl Process {
             && shared.warned.insert(trouble.to_string())
         {
             let (flag, pid) = (engine.name().replace('_', "-"), self.row.pid);
-            tracing::warn!(
-                "--{flag} is off in process {pid}, and timing goes on: {}",
-                gpufl_report::plain(trouble)
-            );
+            tracing::warn!("--{flag} is off in process {pid}, and timing goes on: {trouble}");
         }
         shared.writer.push(&gpufl_store::EngineState {
             time: shared

@@ -28,12 +28,12 @@ use self::user::User;
 use self::witness::Witness;
 use super::engines::{EngineArgs, Lease};
 use super::signals::Signals;
-use crate::budget::Budget;
-use crate::capture::Watch;
-use crate::labels::{self, LabelRules};
-use crate::pipeline::{Memory, Prepared};
-use crate::track::{Policy, Selection};
-use crate::{procfs, shim};
+use gpufl_agent::budget::Budget;
+use gpufl_agent::capture::Watch;
+use gpufl_agent::labels::{self, LabelRules};
+use gpufl_agent::pipeline::{Memory, Prepared};
+use gpufl_agent::track::{Policy, Selection};
+use gpufl_agent::{procfs, shim};
 
 const METRICS_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -91,7 +91,7 @@ pub struct Record {
 impl Record {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         self.engine_settings()?;
-        crate::probes::requirements::check()?;
+        gpufl_agent::probes::requirements::check()?;
         let user = User::find()?;
         let file_limit = super::raise_file_limit()?;
         match self.pid {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use nix::unistd::{self, Gid, Uid};
 
-use crate::procfs;
+use gpufl_agent::procfs;
 
 /// What sudo sets for root, whatever the user had.
 const SET_BY_SUDO: [&str; 7] = [

@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use gpufl_sinks::Sinks;
 
-use crate::clock::{self, SECOND};
-use crate::metrics::{Exposition, Response, Totals};
-use crate::track::Overview;
+use gpufl_agent::clock::{self, SECOND};
+use gpufl_agent::metrics::{Exposition, Response, Totals};
+use gpufl_agent::track::Overview;
 
 /// An agent that has stored nothing for this long is stuck.
 const STALLED: u64 = 60 * SECOND;

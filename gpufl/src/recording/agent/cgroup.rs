@@ -11,7 +11,7 @@ pub struct Cgroup {
 }
 
 pub fn resolve(given: &Path) -> anyhow::Result<Cgroup> {
-    let mounts = crate::procfs::text(std::process::id(), "mountinfo").unwrap_or_default();
+    let mounts = gpufl_agent::procfs::text(std::process::id(), "mountinfo").unwrap_or_default();
     let unified = mounts
         .lines()
         .filter(|line| line.contains(" - cgroup2 "))

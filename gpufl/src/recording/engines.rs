@@ -9,8 +9,8 @@ use gpufl_abi::engine::{DURATION_METRIC, Engine, EngineSettings};
 use gpufl_abi::set_text_field;
 use gpufl_store::{Labels, Timestamp};
 
-use crate::pipeline::Pipeline;
-use crate::shim::Requests;
+use gpufl_agent::pipeline::Pipeline;
+use gpufl_agent::shim::Requests;
 
 /// Short names, and the metrics that they stand for.
 const SHORT_NAMES: [(&str, &str); 6] = [

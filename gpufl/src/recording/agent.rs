@@ -18,12 +18,12 @@ use self::routes::Routes;
 use self::settings::Settings;
 use super::engines::Lease;
 use super::signals::Signals;
-use crate::capture::Watch;
-use crate::labels::{self, LabelRules};
-use crate::metrics::{self, nvml::GpuSampler};
-use crate::pipeline::{Memory, Prepared};
-use crate::track::{Attacher, Policy, Selection};
-use crate::{clock, shim};
+use gpufl_agent::capture::Watch;
+use gpufl_agent::labels::{self, LabelRules};
+use gpufl_agent::metrics::{self, nvml::GpuSampler};
+use gpufl_agent::pipeline::{Memory, Prepared};
+use gpufl_agent::track::{Attacher, Policy, Selection};
+use gpufl_agent::{clock, shim};
 
 const DAY: Duration = Duration::from_secs(86_400);
 /// Long, since an agent pays for each wake-up all day.

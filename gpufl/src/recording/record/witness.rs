@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
 
-use crate::procfs;
+use gpufl_agent::procfs;
 
 /// How long the sender may take to reach the next process.
 const PATIENCE: Duration = Duration::from_millis(50);

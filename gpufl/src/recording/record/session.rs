@@ -8,9 +8,10 @@ use gpufl_abi::control::Tracing;
 use gpufl_sinks::Sinks;
 use gpufl_store::{CoverageColumns, Store, Table};
 
-use crate::commands::sinks;
-use crate::pipeline::Pipeline;
-use crate::{heap, logging};
+use crate::logging;
+use crate::recording::sinks;
+use gpufl_agent::heap;
+use gpufl_agent::pipeline::Pipeline;
 
 pub struct Session {
     pub pipeline: Pipeline,

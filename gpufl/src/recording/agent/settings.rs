@@ -12,8 +12,8 @@ use regex::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use crate::budget::Budget;
-use crate::labels;
+use gpufl_agent::budget::Budget;
+use gpufl_agent::labels;
 
 /// Each key of the config file is its flag's name, with underscores.
 #[derive(Debug, Default, clap::Args, Deserialize)]

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 #[derive(clap::Args)]
@@ -22,19 +21,19 @@ const COMPLETIONS: [(Shell, &str); 3] = [
 ];
 
 impl Manual {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
-        let written = self.write();
+    pub fn run(self, cli: clap::Command) -> anyhow::Result<ExitCode> {
+        let written = self.write(cli);
         written.with_context(|| format!("cannot write to {}", self.share.display()))?;
         Ok(ExitCode::SUCCESS)
     }
 
-    fn write(&self) -> std::io::Result<()> {
+    fn write(&self, cli: clap::Command) -> std::io::Result<()> {
         let pages = self.share.join("man/man1");
         std::fs::create_dir_all(&pages)?;
-        clap_mangen::generate_to(crate::Cli::command(), pages)?;
+        clap_mangen::generate_to(cli.clone(), pages)?;
         for (shell, place) in COMPLETIONS {
             let (path, mut script) = (self.share.join(place), Vec::new());
-            clap_complete::generate(shell, &mut crate::Cli::command(), "gpufl", &mut script);
+            clap_complete::generate(shell, &mut cli.clone(), "gpufl", &mut script);
             std::fs::create_dir_all(path.with_file_name(""))?;
             std::fs::write(path, script)?;
         }

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use gpufl_abi::control::Settings;
 
-use crate::shim;
+use gpufl_agent::shim;
 
 #[derive(clap::Args)]
 #[command(before_help = "Example:\n  eval \"$(gpufl env)\"; python train.py")]

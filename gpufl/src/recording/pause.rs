@@ -8,8 +8,8 @@ use gpufl_abi::control::{Control, Tracing};
 use gpufl_sinks::values;
 use gpufl_store::Timestamp;
 
-use crate::procfs;
-use crate::shim::{ControlAddress, LiveShim};
+use gpufl_agent::procfs;
+use gpufl_agent::shim::{ControlAddress, LiveShim};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -13,7 +13,7 @@ use nix::unistd::{self, Pid};
 use super::private_driver::{self, PrivateDriver};
 use super::user::User;
 use super::witness::Witness;
-use crate::commands::signals::Signals;
+use crate::recording::signals::Signals;
 
 pub struct Child {
     process: std::process::Child,

@@ -5,14 +5,14 @@ use gpufl_abi::control::Tracing;
 use gpufl_stacks::{AddressSpace, FileCache, python};
 
 use super::{Finding, Verdict, finding};
-use crate::procfs;
-use crate::shim::ControlAddress;
-use crate::track::is_libcuda;
+use gpufl_agent::procfs;
+use gpufl_agent::shim::ControlAddress;
+use gpufl_agent::track::is_libcuda;
 
 const INJECTION: &str = "CUDA_INJECTION64_PATH";
 
 pub fn examine(pid: u32) -> anyhow::Result<Vec<Finding>> {
-    let name = crate::commands::running_process(pid)?.name;
+    let name = crate::recording::running_process(pid)?.name;
     let mut space = AddressSpace::new(procfs::live_task(pid), &FileCache::new());
     space
         .read_proc_maps(0)

@@ -1,10 +1,9 @@
-//! The subcommands.
+//! The subcommands that record. They need Linux and eBPF.
 
 mod agent;
 mod doctor;
 mod engines;
 mod env;
-mod manual;
 mod pause;
 mod record;
 mod signals;
@@ -15,7 +14,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::procfs::{self, Stat};
+use gpufl_agent::procfs::{self, Stat};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -31,15 +30,6 @@ pub enum Command {
     Pause(pause::Pause),
     /// Take CUPTI back after a pause
     Resume(pause::Resume),
-    /// Write the man pages and shell completions
-    #[command(hide = true)]
-    Manual(manual::Manual),
-    /// Send a recording to a back end
-    Push(Box<gpufl_sinks::PushArgs>),
-    /// Receive agents' Arrow Flight streams into one store
-    Collect(Box<gpufl_sinks::CollectArgs>),
-    #[command(flatten)]
-    Read(Box<gpufl_report::command::Command>),
 }
 
 impl Command {
@@ -51,10 +41,6 @@ impl Command {
             Self::Doctor(command) => command.run(),
             Self::Pause(command) => command.run(),
             Self::Resume(command) => command.run(),
-            Self::Manual(command) => command.run(),
-            Self::Push(command) => Ok(command.run().map(|()| ExitCode::SUCCESS)?),
-            Self::Collect(command) => Ok(command.run().map(|()| ExitCode::SUCCESS)?),
-            Self::Read(command) => Ok(command.run()?),
         }
     }
 }

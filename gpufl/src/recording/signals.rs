@@ -43,7 +43,7 @@ impl Signals {
 
     fn block(mut signals: SigSet) -> nix::Result<Self> {
         // A blocked signal is queued even when it is ignored, which would undo `nohup`.
-        let ignored = crate::procfs::status_mask(std::process::id(), "SigIgn");
+        let ignored = gpufl_agent::procfs::status_mask(std::process::id(), "SigIgn");
         if ignored.unwrap_or(0) >> (Signal::SIGHUP as i32 - 1) & 1 != 0 {
             signals.remove(Signal::SIGHUP);
         }

@@ -7,10 +7,10 @@ use anyhow::{Context, anyhow, ensure};
 use usdt::attach::Method;
 
 use super::{Finding, Verdict, finding};
-use crate::capture::{PerfEvents, Watch};
-use crate::commands::record::driver;
-use crate::metrics::nvml::GpuSampler;
-use crate::probes::{Probes, Sizes, requirements};
+use crate::recording::record::driver;
+use gpufl_agent::capture::{PerfEvents, Watch};
+use gpufl_agent::metrics::nvml::GpuSampler;
+use gpufl_agent::probes::{Probes, Sizes, requirements};
 
 const DRIVER_PARAMETERS: &str = "/proc/driver/nvidia/params";
 
@@ -160,7 +160,7 @@ fn cupti_folders() -> Vec<PathBuf> {
         toolkits
             .flat_map(|toolkit| ["lib64", "extras/CUPTI/lib64"].map(|folder| toolkit.join(folder))),
     )
-    .chain(crate::x86_64::LIBRARY_FOLDERS.map(PathBuf::from))
+    .chain(gpufl_agent::x86_64::LIBRARY_FOLDERS.map(PathBuf::from))
     .collect()
 }
 
