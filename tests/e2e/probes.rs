@@ -142,3 +142,22 @@ fn record_sets_no_breakpoint_in_a_process_outside_it() {
     let seen = recording.sql("SELECT count(*) FROM untimed_launches");
     assert_eq!(seen, ["7"]);
 }
+
+#[test]
+fn the_private_libcuda_unwinds_after_the_job_has_gone() {
+    let session = session!();
+    let script = r#"echo $$; read go; exec "$0" burst 6"#;
+    let mut record = session.start_record(&[], &["sh", "-c", script, &program("launches.c")]);
+    let stat = format!("/proc/{}/stat", record.line());
+    record.signal(Signal::SIGSTOP);
+    record.send("go");
+    wait_until("the job has exited", || {
+        std::fs::read_to_string(&stat).unwrap().contains(") Z ")
+    });
+    record.signal(Signal::SIGCONT);
+    let recording = session.recording(record.finish().succeeded());
+    assert_eq!(
+        recording.profile("launches"),
+        totals([("main;burst;cuLaunchKernel;empty", 6)])
+    );
+}

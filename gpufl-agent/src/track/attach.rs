@@ -2,7 +2,8 @@
 
 mod target;
 
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -162,6 +163,8 @@ pub struct Attacher {
     programs: Arc<Programs>,
     /// Probes that every process which maps their file gets, from its first instruction.
     shared: Vec<Target>,
+    /// The inode and the path of each libcuda among them.
+    shared_drivers: Vec<(u64, PathBuf)>,
     /// Since when the shared probes on libcuda have been attached.
     launches_shared_since: u64,
     plans: Cache<FileId, Result<Vec<Plan>, String>>,
@@ -175,6 +178,7 @@ impl Attacher {
         Self {
             programs: Arc::new(programs),
             shared: Vec::new(),
+            shared_drivers: Vec::new(),
             launches_shared_since: 0,
             plans: Cache::new(4096),
             return_probes_trip_seccomp,
@@ -192,7 +196,17 @@ impl Attacher {
     pub fn share_driver(&mut self, path: &Path) -> anyhow::Result<()> {
         let object = ObjectFile::open(path)?;
         let plan = Plan::launches(&object);
+        (self.shared_drivers).push((path.metadata()?.ino(), path.into()));
         self.share(Target::new(object, plan))
+    }
+
+    /// Where we can open a shared libcuda that a process has mapped. Its own path leads there only
+    /// in its mount namespace, which may have ended with it.
+    pub fn shared_driver(&self, inode: u64) -> Option<&Path> {
+        // Overlayfs may put a layer's number in the high bits.
+        let mut drivers = self.shared_drivers.iter();
+        let (_, path) = drivers.find(|(ours, _)| *ours as u32 == inode as u32)?;
+        Some(path)
     }
 
     fn share(&mut self, mut target: Target) -> anyhow::Result<()> {

@@ -167,7 +167,7 @@ impl Census {
                     self.changed.insert(pid);
                 }
             }
-            Change::Mapped(record) => {
+            Change::Mapped(mut record) => {
                 let (is_driver, is_file) = (is_libcuda(&record.path), record.inode != 0);
                 if is_driver && self.live(pid).is_none() {
                     self.adopt(pid);
@@ -177,6 +177,9 @@ impl Census {
                 };
                 if is_driver {
                     process.found_driver(time);
+                    if let Some(path) = workshop.attacher.shared_driver(record.inode) {
+                        record.path = path.into();
+                    }
                 }
                 if process.space.map(time, record) {
                     workshop.renew(process);

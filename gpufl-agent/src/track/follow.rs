@@ -61,7 +61,7 @@ pub struct Followed {
 pub struct Workshop {
     pub policy: Policy,
     pub items: Vec<(ProcessKey, Item)>,
-    attacher: Attacher,
+    pub attacher: Attacher,
     claims: Option<Claims>,
     tables: Tables,
     teacher: Teacher,

@@ -40,7 +40,7 @@ impl PrivateDriver {
         let folder = tempfile::Builder::new()
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir_in(parent)?;
-        let path = folder.path().join("libcuda.so");
+        let path = folder.path().join(original.file_name().unwrap_or_default());
         fs::copy(original, &path)?;
         chown(&path, Some(metadata.uid()), Some(metadata.gid()))?;
         let c_path = |path: &Path| CString::new(path.as_os_str().as_bytes());
