@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::shell::{Run, cargo, installed, privileged, root, tool};
+use crate::shell::{Run, binary, build_release, installed, privileged, root, tool};
 use crate::{demo, setup};
 
 #[derive(clap::Args)]
@@ -31,8 +31,7 @@ enum Part {
 impl Bench {
     pub fn run(self) -> Result<()> {
         setup::for_testing()?;
-        let build = ["build", "--release", "--workspace", "--bin", "gpufl"];
-        cargo().args(build).run()?;
+        build_release()?;
         let folder = root().join("target/bench");
         if self.only != Some(Part::Gpu) {
             let (_, driver) = demo::simulated_workload(&folder.join("simulated"))?;
@@ -56,12 +55,10 @@ impl Bench {
 
     /// `python` is what `env` needs to start it.
     fn part(&self, name: &str, python: &[OsString], folder: &Path) -> Result<()> {
-        let debug = demo::gpufl()?;
-        let target = debug.ancestors().nth(2).unwrap_or(root());
         privileged("env")?
             .args(python)
             .args(["-B", "tests/gpu/bench.py", name, "--gpufl"])
-            .arg(target.join("release/gpufl"))
+            .arg(binary("release")?)
             .arg("--out")
             .arg(folder)
             .args(&self.options)

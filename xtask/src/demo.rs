@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::setup;
-use crate::shell::{Run, cargo, command, privileged, root, tool};
+use crate::shell::{Run, build_release, command, privileged, root, tool};
 
 /// The driver that the workload will load.
 struct Driver {
@@ -26,15 +26,13 @@ pub enum Gpu {
 
 pub fn run(gpu: Gpu) -> Result<()> {
     setup::for_building()?;
-    cargo()
-        .args(["build", "--workspace", "--bin", "gpufl"])
-        .run()?;
-    record(gpu)
-}
-
-/// The binary of a `cargo build`, which lands beside this program.
-pub fn gpufl() -> Result<PathBuf> {
-    Ok(env::current_exe()?.with_file_name("gpufl"))
+    let gpufl = build_release()?;
+    record(&gpufl, gpu)?;
+    println!(
+        "\nTo keep it: sudo install {} /usr/local/bin",
+        gpufl.display()
+    );
+    Ok(())
 }
 
 /// Where the demo builds the simulated driver.
@@ -43,13 +41,13 @@ pub fn simulated_driver_folder() -> PathBuf {
 }
 
 /// The demo, with gpufl already built.
-pub fn record(gpu: Gpu) -> Result<()> {
-    let (gpufl, folder) = (gpufl()?, root().join("target/demo"));
+pub fn record(gpufl: &Path, gpu: Gpu) -> Result<()> {
+    let folder = root().join("target/demo");
     let workload = build_workload(&folder)?;
     let driver = choose_driver(gpu, &workload)?;
 
     let recording = folder.join("recording");
-    privileged(&gpufl)?
+    privileged(gpufl)?
         .args(["record", "-o"])
         .arg(&recording)
         .args(["--", "env"])
@@ -58,7 +56,7 @@ pub fn record(gpu: Gpu) -> Result<()> {
         .run()?;
     let (report, flame_graph) = (folder.join("report.txt"), folder.join("flamegraph.svg"));
     let render = |subcommand, format, output| {
-        command(&gpufl)
+        command(gpufl)
             .args([subcommand, "--format", format, "-o"])
             .args([output, &recording])
             .run()

@@ -7,7 +7,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::shell::{Run, cargo, command, privileged, root};
+use crate::shell::{Run, binary, cargo, command, privileged, root};
 use crate::{demo, setup, test};
 
 /// Debian 12 has both.
@@ -60,7 +60,7 @@ impl Kernels {
     }
 
     /// Runs the tests in each guest. They must have run here before.
-    pub fn boot_each(&self) -> Result<()> {
+    fn boot_each(&self) -> Result<()> {
         let script = self.script()?;
         let series = match self.series.is_empty() {
             true => SERIES.map(String::from).into(),
@@ -76,7 +76,7 @@ impl Kernels {
         // One at a time, since this may download packages.
         for series in &series {
             match Guest::prepare(series, &script).with_context(|| named(series)) {
-                Ok(guest) => guests.extend(guest),
+                Ok(guest) => guests.push(guest),
                 Err(error) => outcomes.push(Err(error)),
             }
         }
@@ -112,7 +112,7 @@ impl Kernels {
         // The tests that take the whole host would disturb any other, so they run last and alone.
         Ok(format!(
             "uname -sr
-            export PATH=/usr/bin:/bin:/usr/sbin:/sbin TMPDIR=/run/tmp CI=1 GPUFL_TEST_BINARY={gpufl}
+            export PATH=/usr/bin:/bin:/usr/sbin:/sbin TMPDIR=/run/tmp GPUFL_TEST_BINARY={gpufl}
             {suite} --color=never {tests} || failed=1
             {suite} --color=never --ignored --test-threads=1 whole_host::
             test -z \"$failed\"\n"
@@ -123,7 +123,7 @@ impl Kernels {
 fn gpufl() -> Result<PathBuf> {
     match env::var_os("GPUFL_TEST_BINARY") {
         Some(path) => Ok(std::path::absolute(path)?),
-        None => demo::gpufl(),
+        None => binary("debug"),
     }
 }
 
@@ -150,19 +150,13 @@ struct Guest<'a> {
 }
 
 impl<'a> Guest<'a> {
-    /// `None` if this system has no such kernel.
-    fn prepare(series: &'a str, script: &str) -> Result<Option<Self>> {
-        let Some(kernel) = setup::kernel(series)? else {
-            let why = "this system's packages have no such kernel; Debian 12's do";
-            ensure!(env::var_os("CI").is_none(), why);
-            eprintln!("SKIPPED Linux {series}: {why}");
-            return Ok(None);
-        };
-        Ok(Some(Self {
+    fn prepare(series: &'a str, script: &str) -> Result<Self> {
+        let kernel = setup::kernel(series)?;
+        Ok(Self {
             series,
             initrd: initrd(&kernel, series, script)?,
             kernel,
-        }))
+        })
     }
 
     fn boot(&self, Emulation { cpu, time_limit }: Emulation) -> Result<()> {

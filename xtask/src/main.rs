@@ -32,8 +32,10 @@ enum Task {
     },
     /// Run rustfmt, clippy, ruff and mypy, and check the scripts and the files in deploy
     Lint,
-    /// Run the linters and every test that needs no GPU
+    /// Run the linters and the quick tests, as before each commit
     Test,
+    /// Run the slow tests, other kernels, the demo and a rehearsal of packaging
+    Ci,
     /// Run end-to-end tests on Debian's kernels, under QEMU
     Kernels(kernels::Kernels),
     /// Measure the agent's throughput, and on a GPU what each profiler costs
@@ -59,7 +61,8 @@ fn main() -> ExitCode {
         Task::Demo { simulated: true } => demo::run(demo::Gpu::Simulated),
         Task::Demo { simulated: false } => demo::run(demo::Gpu::IfPresent),
         Task::Lint => test::lint(),
-        Task::Test => test::all(),
+        Task::Test => test::quick(),
+        Task::Ci => test::slow(),
         Task::Kernels(kernels) => kernels.run(),
         Task::Bench(bench) => bench.run(),
         Task::Fuzz { seconds } => fuzz::run(seconds),

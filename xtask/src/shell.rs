@@ -21,6 +21,22 @@ pub fn tool(path: impl AsRef<Path>) -> PathBuf {
     root().join("target/tools").join(path)
 }
 
+/// Where a build of this profile leaves gpufl. This program is in the same target folder.
+pub fn binary(profile: &str) -> Result<PathBuf> {
+    let xtask = env::current_exe()?;
+    let target = xtask
+        .ancestors()
+        .nth(2)
+        .context("xtask is in no target folder")?;
+    Ok(target.join(profile).join("gpufl"))
+}
+
+/// Builds what a user installs.
+pub fn build_release() -> Result<PathBuf> {
+    cargo().args(["build", "--release"]).run()?;
+    binary("release")
+}
+
 /// A command that starts in the repository's root.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);

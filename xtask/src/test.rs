@@ -1,13 +1,14 @@
-//! Runs every linter and every test.
+//! Runs the linters and the tests.
 
 use std::env;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
 use crate::fuzz::fuzz_cargo;
 use crate::kernels::Kernels;
-use crate::shell::{Run, cargo, command, is_root, privileged, root, tool};
+use crate::shell::{Run, binary, cargo, command, is_root, privileged, root, tool};
 use crate::{demo, package, setup};
 
 const SCRIPTS: [&str; 8] = [
@@ -27,40 +28,85 @@ pub fn lint() -> Result<()> {
     verdict(run_each(linters()))
 }
 
-/// Runs the linters, then builds everything and runs the tests.
-pub fn all() -> Result<()> {
+/// Runs the linters, and every test but those in `slow-tests.txt`.
+pub fn quick() -> Result<()> {
     setup::for_testing()?;
     let mut outcomes = run_each(linters());
-    // This selects what `cargo test` does, so that cargo resolves the same features and compiles
-    // each dependency once. It also provides the binary that end-to-end tests start.
-    let build = with(cargo(), &["build", "--workspace", "--all-targets"]).run();
-    if build.is_ok() {
-        outcomes.push(demo::record(demo::Gpu::Simulated).and_then(|()| rehearse_gpu_checks()));
-        outcomes.push(demo::gpufl().and_then(|gpufl| package::rehearse(&gpufl)));
-        outcomes.extend(run_each(test_runners()));
-        outcomes.push(Kernels::default().boot_each());
+    let mut rust = rust_tests();
+    for test in slow_tests()? {
+        rust.args(["--skip", &test]);
     }
-    outcomes.push(build);
+    let unittest = ["-m", "unittest", "discover", "-s", "tests/gpu"];
+    outcomes.push(with(command(tool("venv/bin/python")), &unittest).run());
+    outcomes.push(build().and_then(|()| rust.run()));
     verdict(outcomes)
 }
 
-fn test_runners() -> Vec<Command> {
+/// Runs all that [`quick`] leaves out.
+pub fn slow() -> Result<()> {
+    setup::for_testing()?;
+    build()?;
+    let gpufl = binary("debug")?;
+    verdict(vec![
+        check_reader(),
+        demo::record(&gpufl, demo::Gpu::Simulated).and_then(|()| rehearse_gpu_checks(&gpufl)),
+        package::rehearse(&gpufl),
+        run_slow_tests(),
+        Kernels::default().run(),
+    ])
+}
+
+/// This selects what `cargo test` does, so that cargo resolves the same features and compiles each
+/// dependency once. It also provides the binary that end-to-end tests start.
+fn build() -> Result<()> {
+    with(cargo(), &["build", "--workspace", "--all-targets"]).run()
+}
+
+fn slow_tests() -> Result<Vec<String>> {
+    Ok(setup::list("slow-tests.txt")?.concat())
+}
+
+fn run_slow_tests() -> Result<()> {
+    let (names, tests) = (rust_tests().arg("--list").read()?, slow_tests()?);
+    for test in &tests {
+        ensure!(names.contains(test), "no test has `{test}` in its name");
+    }
+    rust_tests().args(tests).run()
+}
+
+/// Further arguments go to the test programs.
+fn rust_tests() -> Command {
     let mut rust = with(cargo(), &["test", "--workspace", "--no-fail-fast"]);
     if !is_root() {
         rust.args(["--config", &sudo_runner()]);
     }
-    let unittest = ["-m", "unittest", "discover", "-s", "tests/gpu"];
-    vec![with(command(tool("venv/bin/python")), &unittest), rust]
+    with(rust, &["--"])
+}
+
+/// Without `record`, gpufl must compile, and must use no crate that needs the eBPF tools.
+fn check_reader() -> Result<()> {
+    with(
+        cargo(),
+        &["clippy", "--no-default-features", "--", "-Dwarnings"],
+    )
+    .run()?;
+    let crates = with(cargo(), &["tree", "--no-default-features", "--prefix=none"]).read()?;
+    let needs_tools = |line: &str| line.starts_with("gpufl-agent ") || line.starts_with("aya");
+    ensure!(
+        !crates.lines().any(needs_tools),
+        "gpufl uses eBPF even without `record`"
+    );
+    Ok(())
 }
 
 /// Runs the one GPU check that the simulated driver can serve, so that their harness cannot rot.
-fn rehearse_gpu_checks() -> Result<()> {
+fn rehearse_gpu_checks(gpufl: &Path) -> Result<()> {
     let driver = demo::simulated_driver_folder();
     privileged("env")?
         .arg(demo::assignment("LD_LIBRARY_PATH", &driver))
         .arg(tool("venv/bin/python"))
         .args(["-B", "tests/gpu/check.py", "--only=demo", "--gpufl"])
-        .arg(demo::gpufl()?)
+        .arg(gpufl)
         .run()
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{remove_folder, system, unless_current};
-use crate::shell::{Run, command, installed, tool};
+use crate::shell::{Run, command, tool};
 
 /// What the guest's first process loads, by where it is in the package.
 const MODULES: [&str; 6] = [
@@ -18,28 +18,23 @@ const MODULES: [&str; 6] = [
     "net/9p",
 ];
 
-/// Gives a folder with the `vmlinuz` and `modules` of a series such as `6.1`. It is `None` if this
-/// system's package sources have no such kernel.
-pub fn kernel(series: &str) -> Result<Option<PathBuf>> {
-    if !installed("apt-get") {
-        return Ok(None);
-    }
+/// Gives a folder with the `vmlinuz` and `modules` of a series such as `6.1`.
+pub fn kernel(series: &str) -> Result<PathBuf> {
     system::install(&[
         ("qemu-system-x86_64", "qemu-system-x86"),
         ("/usr/share/doc/busybox-static", "busybox-static"),
     ])?;
     let folder = tool("kernels").join(series);
     if folder.join(".installed").exists() {
-        return Ok(Some(folder));
+        return Ok(folder);
     }
     system::update();
     let prefix = format!("linux-image-{series}.");
     let names = command("apt-cache").args(["pkgnames", &prefix]).read()?;
-    let Some(package) = newest(&names) else {
-        return Ok(None);
-    };
+    let package =
+        newest(&names).context("this system's packages have no such kernel; Debian 12's do")?;
     unless_current(&folder, &[package.into()], || unpack(package, &folder))?;
-    Ok(Some(folder))
+    Ok(folder)
 }
 
 /// The cloud flavour is smaller, but cannot mount the host's files.
