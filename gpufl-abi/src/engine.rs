@@ -33,7 +33,7 @@ record! {
         pub expires_ns: u64,
         /// When it starts, by the same clock.
         pub starts_ns: u64,
-        /// A POSIX extended regular expression for demangled kernel names. Empty matches all.
+        /// A regular expression for demangled kernel names. Empty matches all.
         pub kernel: [u8; 512],
         /// The counters' metrics, with commas between them.
         pub metrics: [u8; 2048],

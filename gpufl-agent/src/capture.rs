@@ -138,7 +138,6 @@ impl Capture {
         let full = self.backlog.is_full();
         let more_activity = full || activity.fill(&mut self.rings.activity);
         let more_calls = full || calls.fill(&mut self.rings.calls);
-        self.rings.log.flush();
         let sideband = if self.backlog.is_overfull() {
             Vec::new()
         } else {

@@ -11,7 +11,6 @@ mod tables;
 use anyhow::Context;
 use aya::maps::{MapData, RingBuf};
 use aya::{Ebpf, EbpfLoader};
-use aya_log::EbpfLogger;
 use gpufl_abi::maps::Config;
 
 pub use self::plan::{Plan, Purpose};
@@ -37,7 +36,6 @@ pub struct Sizes {
 pub struct Rings {
     pub calls: RingBuf<MapData>,
     pub activity: RingBuf<MapData>,
-    pub log: EbpfLogger<&'static dyn log::Log>,
 }
 
 /// The loaded programs, with nothing attached.
@@ -84,7 +82,6 @@ impl Probes {
         let rings = Rings {
             calls: take_map(&mut ebpf, "CALLS")?,
             activity: take_map(&mut ebpf, "ACTIVITY")?,
-            log: EbpfLogger::init(&mut ebpf)?,
         };
         Ok(Self {
             programs,

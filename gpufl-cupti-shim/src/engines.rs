@@ -87,7 +87,7 @@ impl Engines {
         if !had_turn {
             guard::wait_for(|| self.try_take_turn())?;
         }
-        let result = guard::catch(|| guard::lock_patiently(&self.runner)?.as_mut().map(work));
+        let result = guard::catch(|| guard::lock_with_timeout(&self.runner)?.as_mut().map(work));
         if !had_turn {
             self.turn.store(0, SeqCst);
         }

@@ -83,7 +83,8 @@ thread_local! {
 
 extern "C" fn before_fork() {
     // A signal handler may fork while its own thread holds a lock, so this wait must end.
-    let locks = nvtx::lock_patiently().and_then(|nvtx| Some((nvtx, status::lock_patiently()?)));
+    let locks =
+        nvtx::lock_with_timeout().and_then(|nvtx| Some((nvtx, status::lock_with_timeout()?)));
     HELD.set(locks.map(ManuallyDrop::new));
 }
 

@@ -77,9 +77,18 @@ pub struct WindowPlan {
     pub stands_for_ns: u64,
     /// By how much each thread's calls must be multiplied, because tracing slows it.
     pub factors: Factors,
+    seed: u64,
+}
+
+impl WindowPlan {
+    /// A time below `limit_ns` that has nothing to do with the job's pace.
+    pub fn jitter(&self, limit_ns: u64) -> u64 {
+        gpufl_abi::mix(self.seed, limit_ns) % limit_ns.max(1)
+    }
 }
 
 pub struct Governor {
+    seed: u64,
     /// What exact tracing may still cost.
     allowance_ns: f64,
     /// The time up to which windows have been planned. It is `None` while the job is exact.
@@ -94,9 +103,11 @@ pub struct Governor {
     overhead: f64,
 }
 
-impl Default for Governor {
-    fn default() -> Self {
+impl Governor {
+    /// The same seed and measurements give the same plans.
+    pub fn new(seed: u64) -> Self {
         Self {
+            seed,
             allowance_ns: f64::INFINITY,
             planned_until_ns: None,
             windows: 0,
@@ -108,9 +119,7 @@ impl Default for Governor {
             overhead: 0.0,
         }
     }
-}
 
-impl Governor {
     /// What it reckons that tracing adds to the job's run time. For an exact job, that is at most.
     pub fn overhead(&self) -> f64 {
         self.overhead
@@ -193,6 +202,7 @@ impl Governor {
             length_ns: length_ns as u64,
             stands_for_ns: until_ns - from_ns,
             factors: self.slowdowns.factors(),
+            seed: gpufl_abi::mix(self.seed, self.windows.into()),
         }
     }
 

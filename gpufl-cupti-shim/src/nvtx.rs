@@ -14,7 +14,7 @@ use std::ffi::c_void;
 
 use cupti_sys::nvtx::{self as sys, CallbackTable, ExtensionModule, GetExportTable};
 
-pub use shared::{Shared, abandon, finish, lock, lock_patiently};
+pub use shared::{Shared, abandon, finish, lock, lock_with_timeout};
 pub use stack::{forget_ranges, path_address, path_hash, refresh, with_path};
 
 /// Fills the tables of one copy of NVTX.

@@ -131,7 +131,7 @@ fn add_to_batch(call: Call, ended_ns: u64) {
 /// Sends the calls that wait for a batch.
 pub fn flush() {
     // A thread that exits from a signal handler may hold the lock for good.
-    if let Some(mut pending) = guard::lock_patiently(&PENDING) {
+    if let Some(mut pending) = guard::lock_with_timeout(&PENDING) {
         pending.send();
     }
 }

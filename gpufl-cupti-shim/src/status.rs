@@ -37,8 +37,8 @@ pub fn lock() -> MutexGuard<'static, Status> {
     guard::lock(&STATUS)
 }
 
-pub fn lock_patiently() -> Option<MutexGuard<'static, Status>> {
-    guard::lock_patiently(&STATUS)
+pub fn lock_with_timeout() -> Option<MutexGuard<'static, Status>> {
+    guard::lock_with_timeout(&STATUS)
 }
 
 impl Status {

@@ -73,7 +73,7 @@ impl Tracer {
     pub fn new(hooks: Hooks) -> Self {
         Self {
             state: OFF,
-            governor: Governor::default(),
+            governor: Governor::new(clock::monotonic()),
             environment: Environment::read(),
             hooks,
             may_call_cupti: false,
@@ -178,7 +178,7 @@ impl Tracer {
 
     fn stay_out(&mut self, tracing: Tracing, detail: &str) -> State {
         if tracing == Tracing::Idle {
-            self.governor = Governor::default();
+            self.governor = Governor::new(clock::monotonic());
         }
         status::lock().set(tracing, detail);
         OFF

@@ -103,7 +103,7 @@ pub fn finish_at_exit() {
 pub fn step_aside() -> bool {
     // The lock also keeps the guest's other threads out until its settings are whole. One of them may
     // hold it for longer than one timeout.
-    let slot = (0..3).find_map(|_| guard::lock_patiently(&TRACER));
+    let slot = (0..3).find_map(|_| guard::lock_with_timeout(&TRACER));
     slot.is_some_and(|mut slot| {
         slot.as_mut()
             .is_none_or(|tracer| tracer.step_aside(Tracing::Conflict, &guest::conflict_detail()))

@@ -5,7 +5,6 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 use aya_ebpf::maps::RingBuf;
-use aya_log_ebpf::debug;
 use gpufl_abi::maps::{BUDGET_PERIOD_NS, SentKey};
 use gpufl_abi::mix;
 use gpufl_abi::ring::{Blob, Content, Event, Header, Loss, LossKey, MAX_BLOB, PAGE_BYTES};
@@ -31,12 +30,7 @@ const WAKEUP_BYTES: u64 = 4 * MAX_BLOB as u64;
 pub extern "C" fn count_loss(pid: u32, reason: u32, count: u64) -> u32 {
     let key = LossKey { pid, reason };
     let counter = LOSSES.get_ptr_mut(key).or_else(|| {
-        if LOSSES.insert(key, 0, BPF_NOEXIST.into()).is_ok() {
-            debug!(
-                (),
-                "process {} begins to lose events, for reason {}", pid, reason
-            );
-        }
+        let _ = LOSSES.insert(key, 0, BPF_NOEXIST.into());
         LOSSES
             .get_ptr_mut(key)
             .or_else(|| LOSSES.get_ptr_mut(LossKey { pid: 0, reason }))

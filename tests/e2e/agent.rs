@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use crate::faults::cupti_calls;
 use crate::launches::step_stacks;
 use crate::nvtx::annotated;
-use crate::support::{Agent, Cgroup, Running, program, run, session, skip, totals, wait_until};
+use crate::support::{Agent, Cgroup, Running, Session, program, run, totals, wait_until};
 
 pub const SERVED: &str = "main;serve;launch_named;cuLaunchKernel";
 
 #[test]
 fn it_traces_a_running_job_while_it_runs_and_leaves_the_neighbour_alone() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let (log, neighbours_log) = (session.path("calls"), session.path("neighbour"));
     let serve = [&program("launches.c"), "serve"];
     let session = session.with("CUDA_SIM_LOG", &neighbours_log);
@@ -42,7 +42,7 @@ fn it_traces_a_running_job_while_it_runs_and_leaves_the_neighbour_alone() {
 
 #[test]
 fn a_descendant_is_followed_after_its_parent_has_exited() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     // The subshell is gone before the job starts, and the outer shell never uses the GPU.
     let script =
         r#"exec 3<&0; echo ready; read go; (sleep 0.2 && exec "$0" serve <&3 &); sleep 600"#;
@@ -58,7 +58,7 @@ fn a_descendant_is_followed_after_its_parent_has_exited() {
 
 #[test]
 fn names_that_were_registered_before_it_came_are_known() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&annotated(), "serve"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
@@ -70,10 +70,9 @@ fn names_that_were_registered_before_it_came_are_known() {
 #[test]
 fn a_cgroup_selects_old_and_new_jobs_and_labels_them() {
     let container = "0123456789abcdef".repeat(4);
-    let session = session!().with_installed_shim();
-    let Some(cgroup) = Cgroup::new(&format!("-docker-{container}.scope")) else {
-        return skip("it needs version 2 of control groups, writable");
-    };
+    let session = Session::new().with_installed_shim();
+    let cgroup = Cgroup::new(&format!("-docker-{container}.scope"))
+        .expect("it needs version 2 of control groups, writable");
     let serve = [&program("launches.c"), "serve"];
     let mut outside = session.serve(&serve);
     let session = session
@@ -108,7 +107,7 @@ fn a_cgroup_selects_old_and_new_jobs_and_labels_them() {
 
 #[test]
 fn twenty_restarts_under_graph_replay_are_exact_and_harmless() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&program("graphs.c"), "serve"]);
     for cycle in 1..=20 {
         let agent = Agent::of(&session, &job, &[]);
@@ -135,7 +134,7 @@ fn twenty_restarts_under_graph_replay_are_exact_and_harmless() {
 
 #[test]
 fn two_agents_each_see_everything_and_one_may_leave() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let [first, second] = [(); 2].map(|()| Agent::of(&session, &job, &[]));
     first.wait_for(1, "traced");
@@ -154,7 +153,7 @@ fn two_agents_each_see_everything_and_one_may_leave() {
 
 #[test]
 fn many_processes_come_and_go_with_exact_counts_and_leave_nothing_behind() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let agent = Agent::of_new_host(&session, &[]);
     let launches = program("launches.c");
     let shell = |script| run(&mut agent.on_host(&session, &["sh", "-ec", script, &launches]));
@@ -213,7 +212,7 @@ const CONTAINER: &str = r#"
 #[test]
 fn a_job_in_a_container_has_the_right_process_and_symbols() {
     for nested in [false, true] {
-        let session = session!().with_installed_shim();
+        let session = Session::new().with_installed_shim();
         let (here, job, other) = (session.path(""), program("launches.c"), program("memory.c"));
         let container = ["sh", "-ec", CONTAINER, "sh", &here, &job, &other];
         let (agent, mut job) = if nested {
@@ -239,7 +238,7 @@ fn a_job_in_a_container_has_the_right_process_and_symbols() {
 
 #[test]
 fn files_that_were_replaced_before_it_came_still_give_symbols() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let copy = session.copy_in(program("launches.c"));
     let mut job = session.serve(&[&copy, "serve"]);
     std::fs::rename(session.copy_in(program("memory.c")), copy).unwrap();
@@ -254,7 +253,7 @@ fn files_that_were_replaced_before_it_came_still_give_symbols() {
 
 #[test]
 fn a_name_selects_processes() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let agent = Agent::of_new_host(&session, &["--name", "^launch"]);
     let start = |source| Running::start(&mut agent.on_host(&session, &[&program(source), "serve"]));
     let (mut other, mut chosen) = (start("graphs.c"), start("launches.c"));
@@ -268,7 +267,7 @@ fn a_name_selects_processes() {
 
 #[test]
 fn cpu_time_is_sampled_in_gpu_processes_and_on_request_in_all() {
-    let session = session!();
+    let session = Session::new();
     let job = r#""$0" loads; awk 'BEGIN { for (i = 0; i < 1e7; i++) n += i }'"#;
     let job = ["sh", "-c", job, &program("launches.c")];
     for (flags, others) in [(&[][..], false), (&["--all-processes"], true)] {

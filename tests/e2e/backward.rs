@@ -2,12 +2,12 @@
 
 use gpufl_tests::workload::Workload;
 
-use crate::support::{built, line_of, python, script, session, totals};
+use crate::support::{Session, built, line_of, python, script, totals};
 
 #[test]
 fn backward_time_stands_under_the_line_that_asked_for_it() {
     let torch = built(Workload::library("torch_cpu.cpp", "libtorch_cpu.so"));
-    let recording = session!().record(&[&python("3.12"), &script("backward.py"), &torch]);
+    let recording = Session::new().record(&[&python("3.12"), &script("backward.py"), &torch]);
 
     let folded = recording.folded(&["--type", "launches"]);
     let backward = folded.iter().map(|(stack, &count)| {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::support::{Session, assert_mentions, program, run, session};
+use crate::support::{Session, assert_mentions, program, run};
 
 #[test]
 fn env_installs_a_shim_that_anyone_can_load_and_replaces_it_only_by_rename() {
@@ -37,14 +37,14 @@ fn env_quotes_its_paths_for_the_shell() {
 
 #[test]
 fn doctor_finds_the_driver_and_cupti() {
-    let session = session!();
+    let session = Session::new();
     let doctor = run(&mut session.gpufl(&["doctor"])).succeeded();
     assert_mentions(&doctor.stdout, &["libcupti.so.13", "13.0"]);
 }
 
 #[test]
 fn doctor_names_the_fix_for_a_missing_cupti() {
-    let session = session!().without_cupti();
+    let session = Session::new().without_cupti();
     let nowhere = session.path("driver");
     let session = session.with("GPUFL_CUPTI_PATH", nowhere);
     let doctor = run(&mut session.gpufl(&["doctor"]));
@@ -54,10 +54,12 @@ fn doctor_names_the_fix_for_a_missing_cupti() {
 #[test]
 fn doctor_says_why_a_process_is_not_traced() {
     let cases = [
-        (session!(), "gpufl env"),
-        (session!().with_installed_shim(), "agent"),
+        (Session::new(), "gpufl env"),
+        (Session::new().with_installed_shim(), "agent"),
         (
-            session!().with_installed_shim().with("GPUFL_OPT_OUT", 1),
+            Session::new()
+                .with_installed_shim()
+                .with("GPUFL_OPT_OUT", 1),
             "GPUFL_OPT_OUT",
         ),
     ];
@@ -71,7 +73,7 @@ fn doctor_says_why_a_process_is_not_traced() {
 
 #[test]
 fn the_summary_the_reports_and_the_flame_graph_show_the_same_run() {
-    let session = session!();
+    let session = Session::new();
     let recording = session.record(&[&program("launches.c"), "simple", "10"]);
     assert_mentions(&recording.run.stderr, &["add", "scale<float>"]);
     assert_mentions(&recording.read("report", &[]), &["scale<float>", "site_b"]);
@@ -93,7 +95,7 @@ fn the_summary_the_reports_and_the_flame_graph_show_the_same_run() {
 
 #[test]
 fn a_kernel_name_stays_text() {
-    let session = session!();
+    let session = Session::new();
     let mut record = session.start_record(&[], &[&program("launches.c"), "serve"]);
     record.expect("ready");
     record.ask("a;b<script>\x1b[2J 1");

@@ -9,9 +9,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::support::{
-    Agent, Running, Session, assert_mentions, program, run, session, totals, wait_until,
-};
+use crate::support::{Agent, Running, Session, assert_mentions, program, run, totals, wait_until};
 
 const STORES: u64 = 4;
 const KILLS_PER_STORE: u64 = 50;
@@ -87,7 +85,7 @@ fn kill_again_and_again(session: &Session, seed: u64) {
 
 #[test]
 fn two_hundred_kills_lose_only_the_last_moments_repeat_nothing_and_leave_no_orphans() {
-    let session = &session!().with_installed_shim();
+    let session = &Session::new().with_installed_shim();
     std::thread::scope(|scope| {
         for seed in 0..STORES {
             scope.spawn(move || kill_again_and_again(session, seed));
@@ -97,7 +95,7 @@ fn two_hundred_kills_lose_only_the_last_moments_repeat_nothing_and_leave_no_orph
 
 #[test]
 fn a_killed_record_has_its_true_coverage_and_says_that_it_was_cut_short() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let (path, pid) = (session.path("recording"), job.pid().to_string());
     let mut record = Running::start(&mut session.gpufl(&["record", "-o", &path, "--pid", &pid]));
@@ -131,7 +129,7 @@ fn a_killed_record_has_its_true_coverage_and_says_that_it_was_cut_short() {
 
 #[test]
 fn damaged_and_foreign_files_are_named_and_skipped_and_never_deleted() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let store = session.path("store");
     let agent = Agent::writing_to(&session, &store, &[&job]);

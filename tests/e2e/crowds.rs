@@ -1,6 +1,6 @@
 //! Many threads, stacks or processes at once.
 
-use crate::support::{Agent, Recording, Running, gpufl_binary, program, session, text, wait_until};
+use crate::support::{Agent, Recording, Running, Session, gpufl_binary, program, text, wait_until};
 
 /// How many stacks there are with each number of kernels. Lost stacks would make another row.
 fn kernels_by_stack(store: &Recording) -> Vec<String> {
@@ -13,7 +13,7 @@ fn kernels_by_stack(store: &Recording) -> Vec<String> {
 
 #[test]
 fn five_hundred_threads_that_launch_at_once_all_have_their_stacks() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&program("crowds.c"), "serve"]);
     let agent = Agent::writing_to(&session, &session.path("store"), &[&job]);
     job.ask("500 100 1");
@@ -22,7 +22,7 @@ fn five_hundred_threads_that_launch_at_once_all_have_their_stacks() {
 
 #[test]
 fn ten_processes_that_meet_a_hundred_stacks_at_once_lose_none() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut jobs = [(); 10].map(|()| session.serve(&[&program("crowds.c"), "serve"]));
     let agent = Agent::writing_to(&session, &session.path("store"), &jobs.each_ref());
     jobs.iter_mut().for_each(|job| job.send("1 5000 100"));
@@ -32,7 +32,7 @@ fn ten_processes_that_meet_a_hundred_stacks_at_once_lose_none() {
 
 #[test]
 fn stacks_that_come_while_the_agent_is_stopped_send_only_their_changed_pages() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&program("crowds.c"), "serve"]);
     let agent = Agent::of(&session, &job, &["--max-overhead", "100%"]);
     agent.wait_for(1, "traced");
@@ -43,7 +43,7 @@ fn stacks_that_come_while_the_agent_is_stopped_send_only_their_changed_pages() {
 
 #[test]
 fn processes_past_the_limit_of_open_files_are_counted_and_none_is_stored_twice() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let script = r#"echo ready; read go; exec 3<&0
                     for i in $(seq 300); do "$0" once <&3 & done; wait"#;
     let mut job = session.serve(&["sh", "-c", script, &program("crowds.c")]);

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use nix::sys::signal::Signal;
 
 use crate::support::{
-    Agent, Recording, Running, program, python, script, session, totals, wait_until,
+    Agent, Recording, Running, Session, program, python, script, totals, wait_until,
 };
 
 /// Has libcuda mapped, as `torchrun` has. Each child stays in Python for a while before its exec.
@@ -37,7 +37,7 @@ const WORKERS: &str = "SELECT DISTINCT service_name, rank::INT
 
 #[test]
 fn every_worker_of_a_launcher_has_its_own_labels() {
-    let session = session!();
+    let session = Session::new();
     std::fs::write(session.path("launcher.py"), LAUNCHER).unwrap();
     let recording = session.record(&[&python("3.12"), "launcher.py", &script("serve.py")]);
     let expected = Vec::from_iter((0..12).map(|rank| format!("serve.py|{rank}")));
@@ -46,7 +46,7 @@ fn every_worker_of_a_launcher_has_its_own_labels() {
 
 #[test]
 fn a_process_that_has_set_its_title_keeps_its_labels() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let session = session.with("RANK", 3).with("OTEL_SERVICE_NAME", "llm");
     let mut job = session.serve(&[&python("3.12"), "-c", TITLED, &script("serve.py")]);
     let agent = Agent::of(&session, &job, &[]);
@@ -57,7 +57,7 @@ fn a_process_that_has_set_its_title_keeps_its_labels() {
 
 #[test]
 fn two_agents_of_one_store_count_a_job_once_and_one_takes_over() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let first = Agent::of(&session, &job, &[]);
     first.wait_for(1, "traced");

@@ -1,7 +1,7 @@
 //! Jobs that end with no exit handlers, and jobs whose main thread ends first.
 
 use crate::support::{
-    Agent, Running, assert_mentions, program, python, script, session, totals, wait_until,
+    Agent, Running, Session, assert_mentions, program, python, script, totals, wait_until,
 };
 
 const POOL: &str = r#"
@@ -18,7 +18,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 #[test]
 fn a_short_job_keeps_all_that_it_waited_for_however_it_ends() {
-    let session = session!();
+    let session = Session::new();
     for (how, status) in [("_exit", 0), ("exec", 0), ("15", 143), ("9", 137)] {
         let job = [
             "sh",
@@ -40,7 +40,7 @@ fn a_short_job_keeps_all_that_it_waited_for_however_it_ends() {
 
 #[test]
 fn a_pools_worker_keeps_its_kernels() {
-    let recording = session!().record(&[&python("3.12"), "-c", POOL, &script("driver.py")]);
+    let recording = Session::new().record(&[&python("3.12"), "-c", POOL, &script("driver.py")]);
     let stacks = Vec::from_iter(recording.folded(&["--type", "launches"]));
     let [(stack, 10)] = &stacks[..] else {
         panic!("{stacks:?}");
@@ -51,7 +51,7 @@ fn a_pools_worker_keeps_its_kernels() {
 
 #[test]
 fn work_that_nobody_waits_for_is_collected_all_the_same() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&program("endings.c"), "never_waits"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
@@ -69,7 +69,7 @@ fn work_that_nobody_waits_for_is_collected_all_the_same() {
 
 #[test]
 fn a_job_ends_with_its_last_thread() {
-    let session = session!();
+    let session = Session::new();
     let mut record = session.start_record(&[], &[&program("endings.c"), "outlived"]);
     record.expect("ready");
     record.ask("work 7");

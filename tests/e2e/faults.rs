@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use gpufl_tests::workload::Workload;
 
 use crate::launches::step_stacks;
-use crate::support::{Recording, Session, assert_mentions, built, program, session, totals};
+use crate::support::{Recording, Session, assert_mentions, built, program, totals};
 
 const ADD: &str = "add";
 const SCALE: &str = "void scale<float>(float*, int)";
@@ -38,7 +38,7 @@ pub fn own_profiler() -> String {
 
 #[test]
 fn each_cupti_call_may_fail() {
-    let session = session!();
+    let session = Session::new();
     let log = session.path("calls");
     let graphs = program("graphs.c");
     let job = ["sh", "-c", r#""$0" split; exit 3"#, &graphs];
@@ -72,7 +72,7 @@ fn each_cupti_call_may_fail() {
 
 #[test]
 fn with_no_cupti_the_fix_is_named() {
-    let session = session!().without_cupti();
+    let session = Session::new().without_cupti();
     let nowhere = session.path("driver");
     let recording = record_ten_steps(&session.with("GPUFL_CUPTI_PATH", nowhere));
     assert!(!recording.has_table("kernels"));
@@ -82,7 +82,7 @@ fn with_no_cupti_the_fix_is_named() {
 
 #[test]
 fn a_cupti_too_old_for_the_gpu_is_named_with_its_version() {
-    let session = session!();
+    let session = Session::new();
     let old = session.driver("cupti12/libcupti.so.12");
     let session = session
         .with("GPUFL_CUPTI_PATH", &old)
@@ -110,7 +110,7 @@ fn cupti_is_found_where_pip_conda_and_the_toolkit_put_it() {
         ("CUDA_HOME", "extras/CUPTI/lib64", 12),
     ];
     for (variable, place, major) in places {
-        let session = session!().without_cupti();
+        let session = Session::new().without_cupti();
         let root = session.path("root");
         let library = ["cupti12/libcupti.so.12", "libcupti.so.13"][major - 12];
         session.link_driver(library, &format!("{root}/{place}"));
@@ -123,7 +123,7 @@ fn cupti_is_found_where_pip_conda_and_the_toolkit_put_it() {
 
 #[test]
 fn another_subscriber_keeps_cupti_and_the_conflict_is_reported() {
-    let recording = session!().record(&[&own_profiler(), "first"]);
+    let recording = Session::new().record(&[&own_profiler(), "first"]);
     assert_eq!(recording.run.stdout, "100\n");
     let conflict = details(&recording, "conflict");
     assert_mentions(&conflict, &["CUPTI"]);
@@ -132,7 +132,7 @@ fn another_subscriber_keeps_cupti_and_the_conflict_is_reported() {
 
 #[test]
 fn a_second_injection_and_an_invalid_symbol_name_do_no_harm() {
-    let session = session!()
+    let session = Session::new()
         .with("CUDA_SIM_INJECTIONS", 2)
         .with("CUDA_SIM_BAD_SYMBOL_NAME", 1);
     let counts = record_ten_steps(&session).kernel_counts();
@@ -142,7 +142,7 @@ fn a_second_injection_and_an_invalid_symbol_name_do_no_harm() {
 #[test]
 fn invalid_times_are_counted_and_kept_out_of_durations() {
     for fault in ["CUDA_SIM_ZERO_TIMES", "CUDA_SIM_REVERSED_TIMES"] {
-        let recording = record_ten_steps(&session!().with(fault, ADD));
+        let recording = record_ten_steps(&Session::new().with(fault, ADD));
         assert_eq!(recording.losses(), totals([("invalid_timestamp", 30)]));
         assert_eq!(recording.kernel_counts(), totals([(ADD, 30), (SCALE, 10)]));
         assert_eq!(recording.profile("gpu-time").values().sum::<u64>(), 30_000);
@@ -158,7 +158,7 @@ fn invalid_times_are_counted_and_kept_out_of_durations() {
 
 #[test]
 fn a_start_before_the_launch_is_counted_and_keeps_its_duration() {
-    let recording = record_ten_steps(&session!().with("CUDA_SIM_EARLY_START", ADD));
+    let recording = record_ten_steps(&Session::new().with("CUDA_SIM_EARLY_START", ADD));
     assert_eq!(recording.losses(), totals([("start_before_launch", 30)]));
     assert_eq!(
         recording.profile("gpu-time"),
@@ -168,7 +168,7 @@ fn a_start_before_the_launch_is_counted_and_keeps_its_duration() {
 
 #[test]
 fn records_that_cupti_drops_are_counted() {
-    let recording = record_ten_steps(&session!().with("CUDA_SIM_DROP", ADD));
+    let recording = record_ten_steps(&Session::new().with("CUDA_SIM_DROP", ADD));
     assert_eq!(recording.kernel_counts(), totals([(SCALE, 10)]));
     assert_eq!(
         recording.losses(),
@@ -184,7 +184,7 @@ fn records_that_cupti_drops_are_counted() {
 
 #[test]
 fn an_exit_with_a_kernel_still_running_does_not_wait_for_it() {
-    let recording = session!().record(&[&program("launches.c"), "abandons"]);
+    let recording = Session::new().record(&[&program("launches.c"), "abandons"]);
     assert_eq!(
         recording.sql("SELECT name, count(*), sum(duration_ns) FROM kernels GROUP BY 1 ORDER BY 1"),
         ["finished|5|5000", "unfinished|1|null"]

@@ -12,7 +12,7 @@ use crate::sessions::{
     CUPTI_12_0, CUPTI_12_8, CUPTI_13, debugged, sessions_ended, wait_for_sessions,
 };
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, program, run, session, totals, wait_until,
+    Agent, Recording, Running, Session, assert_mentions, program, run, totals, wait_until,
 };
 
 /// Each site of `periodic.c`, and its GPU nanoseconds in a step.
@@ -82,7 +82,7 @@ fn with_slow_tracing(session: Session, nanoseconds: u64) -> Session {
 
 #[test]
 fn windows_give_each_site_of_a_periodic_job_its_time() {
-    let session = with_slow_tracing(session!(), 20_000);
+    let session = with_slow_tracing(Session::new(), 20_000);
     let mut job = Periodic::start(&session);
     let agent = Agent::of(&session, &job.job, &["--max-overhead", "10%"]);
     agent.wait_for(1, "traced");
@@ -117,7 +117,7 @@ fn windows_give_each_site_of_a_periodic_job_its_time() {
 #[test]
 fn a_thread_that_tracing_slows_is_corrected_and_those_that_keep_their_pace_are_not() {
     // This halves the eager thread's launches. One factor for all would be off by a third or more.
-    let session = with_slow_tracing(session!(), 60_000);
+    let session = with_slow_tracing(Session::new(), 60_000);
     let mut job = session.serve(&[&program("periodic.c"), "paces"]);
     let agent = Agent::of(&session, &job, &["--max-overhead", "16%"]);
     agent.wait_for(1, "traced");
@@ -146,7 +146,7 @@ fn a_thread_that_tracing_slows_is_corrected_and_those_that_keep_their_pace_are_n
 #[test]
 fn every_cupti_has_windows_in_which_graphs_keep_their_times_and_capture_lines() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
-        let session = debugged(session!()).with_cupti(version);
+        let session = debugged(Session::new()).with_cupti(version);
         let log = session.path("calls");
         let session = session.with("CUDA_SIM_LOG", &log);
         let mut job = session.serve(&[&program("periodic.c"), "replays"]);
@@ -176,7 +176,7 @@ fn every_cupti_has_windows_in_which_graphs_keep_their_times_and_capture_lines() 
 
 #[test]
 fn windows_lose_no_kernel_to_the_pc_sampler() {
-    let session = with_slow_tracing(session!(), 20_000);
+    let session = with_slow_tracing(Session::new(), 20_000);
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
     let samplers = || count_calls(&log, "cuptiPCSamplingDisable");
@@ -202,7 +202,7 @@ fn windows_lose_no_kernel_to_the_pc_sampler() {
 
 #[test]
 fn by_default_a_quiet_job_is_exact_and_a_busy_one_has_windows() {
-    let session = debugged(session!());
+    let session = debugged(Session::new());
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
@@ -227,7 +227,7 @@ fn by_default_a_quiet_job_is_exact_and_a_busy_one_has_windows() {
 
 #[test]
 fn a_job_that_calms_down_is_exact_again() {
-    let session = with_slow_tracing(session!(), 20_000);
+    let session = with_slow_tracing(Session::new(), 20_000);
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let agent = Agent::of(&session, &job, &["--max-overhead", "10%"]);
     wait_until("it is sampled", || {
@@ -242,7 +242,7 @@ fn a_job_that_calms_down_is_exact_again() {
 
 #[test]
 fn record_is_exact_beside_an_agent_that_thins() {
-    let session = with_slow_tracing(session!(), 20_000);
+    let session = with_slow_tracing(Session::new(), 20_000);
     let mut job = Periodic::start(&session);
     let agent = Agent::of(&session, &job.job, &["--max-overhead", "1%"]);
     job.take_until("it is sampled", |_| is_in(&agent, "sampled"));
@@ -263,7 +263,7 @@ fn record_is_exact_beside_an_agent_that_thins() {
 
 #[test]
 fn probes_on_libcuda_are_thinned_too() {
-    let session = session!();
+    let session = Session::new();
     let mut job = session.serve(&[&program("periodic.c"), "serve"]);
     let agent = Agent::of(&session, &job, &["--max-overhead", "0.5%"]);
     let mut steps = 20_000;

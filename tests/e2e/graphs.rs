@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::support::{Session, program, session, totals};
+use crate::support::{Session, program, totals};
 
 const ATTENTION: &str = "attention;cuLaunchKernel;gemm";
 const PROJECTION: &str = "projection;cuLaunchKernel;gemm";
@@ -26,7 +26,7 @@ fn gpu_time(session: &Session, scenario: &str) -> BTreeMap<String, u64> {
 
 #[test]
 fn replay_time_splits_between_the_functions_that_captured_it() {
-    let session = session!();
+    let session = Session::new();
     let expected = totals([
         (format!("replay => capture;both;{ATTENTION}"), 20 * 3000),
         (format!("replay => capture;both;{PROJECTION}"), 20 * 1000),
@@ -49,7 +49,7 @@ fn replay_time_splits_between_the_functions_that_captured_it() {
 
 #[test]
 fn rows_name_their_graph_and_node() {
-    let recording = session!().record(&[&program("graphs.c"), "split"]);
+    let recording = Session::new().record(&[&program("graphs.c"), "split"]);
     assert_eq!(
         recording.sql(
             "SELECT count(*), count(DISTINCT graph_id), count(DISTINCT graph_node_id),
@@ -63,7 +63,10 @@ fn rows_name_their_graph_and_node() {
 fn a_graph_that_is_built_again_has_no_stack_from_the_old_one() {
     for reuse_ids in [0, 1] {
         assert_eq!(
-            gpu_time(&session!().with("CUDA_SIM_REUSE_IDS", reuse_ids), "rebuilt"),
+            gpu_time(
+                &Session::new().with("CUDA_SIM_REUSE_IDS", reuse_ids),
+                "rebuilt"
+            ),
             totals([
                 (format!("replay => capture;{ATTENTION}"), 5 * 7 * 3000),
                 (format!("replay => capture;{PROJECTION}"), 5 * 7 * 1000),
@@ -75,7 +78,7 @@ fn a_graph_that_is_built_again_has_no_stack_from_the_old_one() {
 #[test]
 fn a_clone_of_a_clone_keeps_the_capture_stacks() {
     assert_eq!(
-        gpu_time(&session!().with("CUDA_SIM_REUSE_IDS", 1), "cloned"),
+        gpu_time(&Session::new().with("CUDA_SIM_REUSE_IDS", 1), "cloned"),
         totals([
             (format!("replay => capture;both;{ATTENTION}"), 4 * 3000),
             (format!("replay => capture;both;{PROJECTION}"), 4 * 1000),
@@ -85,7 +88,7 @@ fn a_clone_of_a_clone_keeps_the_capture_stacks() {
 
 #[test]
 fn an_update_changes_the_stacks_of_later_replays_only() {
-    let session = session!();
+    let session = Session::new();
     let expected = totals([
         (format!("replay => capture;{ATTENTION}"), 2 * 3000),
         (format!("replay => capture;{PROJECTION}"), 7 * 1000),
@@ -102,7 +105,7 @@ fn an_update_changes_the_stacks_of_later_replays_only() {
 #[test]
 fn explicit_nodes_child_graphs_and_conditional_bodies_have_stacks() {
     for conditional in [0, 1] {
-        let session = session!().with("CUDA_SIM_CONDITIONAL_CHILDREN", conditional);
+        let session = Session::new().with("CUDA_SIM_CONDITIONAL_CHILDREN", conditional);
         assert_eq!(
             gpu_time(&session, "nested"),
             totals([
@@ -120,7 +123,7 @@ fn explicit_nodes_child_graphs_and_conditional_bodies_have_stacks() {
 fn captured_copies_and_memsets_have_stacks() {
     let from = |call| format!("replay => capture;move_memory;{call}");
     assert_eq!(
-        gpu_time(&session!(), "transfers"),
+        gpu_time(&Session::new(), "transfers"),
         totals([
             (from("cuMemsetD8Async;[memset]"), 10 * 1100),
             (from("cuMemcpyDtoDAsync;[copy device_to_device]"), 10 * 1200),

@@ -5,8 +5,7 @@ use gpufl_tests::workload::Workload;
 use crate::faults::{count_calls, cupti_calls, own_profiler};
 use crate::sessions::{debugged, is_tracing};
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, built, program, run, session, totals,
-    wait_until,
+    Agent, Recording, Running, Session, assert_mentions, built, program, run, totals, wait_until,
 };
 
 pub fn tell(session: &Session, command: &[&str], job: &Running) {
@@ -26,7 +25,7 @@ fn states(recording: &Recording) -> Vec<String> {
 
 #[test]
 fn under_record_the_programs_own_profiler_gets_every_kernel() {
-    let recording = session!().record(&[&own_profiler(), "later"]);
+    let recording = Session::new().record(&[&own_profiler(), "later"]);
     assert_eq!(recording.run.stdout, "100\n");
     assert_eq!(recording.kernel_counts()["before"], 10);
     assert_eq!(states(&recording)[..2], ["traced", "conflict"]);
@@ -34,7 +33,7 @@ fn under_record_the_programs_own_profiler_gets_every_kernel() {
 
 #[test]
 fn under_an_agent_the_programs_own_profiler_gets_every_kernel() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&own_profiler(), "asked"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
@@ -85,17 +84,17 @@ fn check_taking_turns(session: Session, guest_flags: &str) {
 
 #[test]
 fn a_guest_that_keeps_its_subscription_takes_turns_and_finds_its_settings_again() {
-    check_taking_turns(session!(), "-l:libcupti.so.13");
+    check_taking_turns(Session::new(), "-l:libcupti.so.13");
 }
 
 #[test]
 fn a_guest_that_looks_cupti_up_and_finalizes_it_takes_turns() {
-    check_taking_turns(session!(), "-DLIKE_XLA");
+    check_taking_turns(Session::new(), "-DLIKE_XLA");
 }
 
 #[test]
 fn a_pause_hands_cupti_to_a_profiler_that_the_shim_cannot_see() {
-    let session = session!().with_installed_shim().without("LD_PRELOAD");
+    let session = Session::new().with_installed_shim().without("LD_PRELOAD");
     // Its calls are bound to CUPTI itself before the shim is loaded.
     let session = session.with("LD_BIND_NOW", 1);
     let mut job = session.serve(&[&own_profiler(), "asked"]);
@@ -116,7 +115,7 @@ fn a_pause_hands_cupti_to_a_profiler_that_the_shim_cannot_see() {
 
 #[test]
 fn a_pause_holds_for_every_agent_and_is_stored_as_a_gap() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let agents = [(); 2].map(|()| Agent::of(&session, &job, &[]));
     let wait_for = |state| agents.iter().for_each(|agent| agent.wait_for(1, state));
@@ -137,7 +136,7 @@ fn a_pause_holds_for_every_agent_and_is_stored_as_a_gap() {
 
 #[test]
 fn a_pause_with_a_length_ends_by_itself() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
     let job = session.serve(&[&program("launches.c"), "serve"]);
@@ -151,7 +150,7 @@ fn a_pause_with_a_length_ends_by_itself() {
 
 #[test]
 fn a_variable_opts_a_process_out() {
-    let session = session!();
+    let session = Session::new();
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log).with("GPUFL_OPT_OUT", 1);
     let recording = session.record(&[&program("launches.c"), "ticks", "30"]);

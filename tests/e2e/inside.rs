@@ -4,8 +4,8 @@ use serde_json::json;
 
 use crate::faults::{count_calls, cupti_calls};
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, line_of, program, run, script, session,
-    totals, wait_until,
+    Agent, Recording, Running, Session, assert_mentions, line_of, program, run, script, totals,
+    wait_until,
 };
 
 const CHASE: &str = "chase(unsigned int const*, unsigned int*, unsigned int)";
@@ -36,7 +36,7 @@ fn assert_reported(recording: &Recording, words: &[&str]) {
 #[test]
 fn samples_extend_each_stack_to_a_line_and_a_reason() {
     let recording = record(
-        &session!(),
+        &Session::new(),
         &["--pc-sampling", "--kernel", r"^(chase\(|fill)"],
     );
     let [load, caller] = ["load", "loop"].map(|name| line_of("lines.cu", name));
@@ -97,7 +97,7 @@ fn samples_extend_each_stack_to_a_line_and_a_reason() {
 
 #[test]
 fn sass_metrics_show_idle_lanes_and_excess_sectors() {
-    let session = session!();
+    let session = Session::new();
     let recording = record(&session, &["--sass-metrics"]);
     let query = "SELECT kernel, sum(instructions), sum(thread_instructions), sum(sectors), sum(ideal_sectors) \
                  FROM sass_metrics WHERE kernel NOT LIKE 'nccl%' GROUP BY 1 ORDER BY 1";
@@ -143,7 +143,7 @@ fn sass_metrics_show_idle_lanes_and_excess_sectors() {
 
 #[test]
 fn counters_belong_to_a_launch_and_its_range() {
-    let session = session!();
+    let session = Session::new();
     let recording = record(
         &session,
         &[
@@ -189,7 +189,7 @@ fn counters_belong_to_a_launch_and_its_range() {
 
 #[test]
 fn a_wrong_metric_is_named_with_its_near_matches() {
-    let recording = record(&session!(), &["--counters", "l1,dram__byte_read.sum"]);
+    let recording = record(&Session::new(), &["--counters", "l1,dram__byte_read.sum"]);
     assert_mentions(
         &recording.run.stderr,
         &["no metric `dram__byte_read.sum`; the nearest are dram__bytes_read.sum,"],
@@ -230,7 +230,7 @@ fn flags_that_cannot_work_are_refused_before_the_job_starts() {
 
 #[test]
 fn timing_goes_on_with_one_warning_where_an_engine_cannot_run() {
-    let old = session!().driver("cupti12/libcupti.so.12");
+    let old = Session::new().driver("cupti12/libcupti.so.12");
     for (variable, value, cause) in [
         (
             "CUDA_SIM_COUNTERS_ERROR",
@@ -241,7 +241,7 @@ fn timing_goes_on_with_one_warning_where_an_engine_cannot_run() {
         ("CUDA_SIM_COUNTERS_ERROR", "27", "compute capability"),
         ("GPUFL_CUPTI_PATH", &old, "is too old"),
     ] {
-        let session = session!().with(variable, value);
+        let session = Session::new().with(variable, value);
         for engine in ENGINES {
             let twice = ["sh", "-c", r#""$@" && "$@""#, "sh"].map(String::from);
             let job = [&twice[..], &job("sites")].concat();
@@ -256,7 +256,7 @@ fn timing_goes_on_with_one_warning_where_an_engine_cannot_run() {
 
 #[test]
 fn each_call_of_an_engine_may_fail_and_none_is_made_unasked() {
-    let session = session!();
+    let session = Session::new();
     let log = session.path("calls");
     let mut session = session.with("CUDA_SIM_LOG", &log);
     let calls_under = |session: &Session, flags: &[&str]| {
@@ -291,7 +291,7 @@ fn each_call_of_an_engine_may_fail_and_none_is_made_unasked() {
 
 #[test]
 fn the_agent_samples_a_running_job_in_windows_and_lets_go() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
     let job: Running = session.serve(&job("busy").each_ref().map(String::as_str));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::support::{assert_mentions, program, run, session, totals};
+use crate::support::{Session, assert_mentions, program, run, totals};
 
 /// The launches of `steps` steps under `root`, each weighed by `weigh(its duration)`.
 pub fn step_stacks(root: &str, steps: u64, weigh: fn(u64) -> u64) -> BTreeMap<String, u64> {
@@ -16,7 +16,7 @@ pub fn step_stacks(root: &str, steps: u64, weigh: fn(u64) -> u64) -> BTreeMap<St
 
 #[test]
 fn each_call_site_gets_its_launches_and_its_time() {
-    let recording = session!().record(&[&program("launches.c"), "simple", "250"]);
+    let recording = Session::new().record(&[&program("launches.c"), "simple", "250"]);
     assert_eq!(recording.run.stdout, "done\n");
     let stacks = |weigh| step_stacks("main;simple", 250, weigh);
     assert_eq!(recording.profile("launches"), stacks(|_| 1));
@@ -31,7 +31,7 @@ fn each_call_site_gets_its_launches_and_its_time() {
 #[test]
 fn threads_and_descendants_are_told_apart() {
     let job = r#""$0" threads 300 & ("$0" threads 200 &  wait) & "$0" simple 100; wait"#;
-    let recording = session!().record(&["sh", "-c", job, &program("launches.c")]);
+    let recording = Session::new().record(&["sh", "-c", job, &program("launches.c")]);
     let expected = [
         step_stacks("main;threads", 500, |_| 1),
         step_stacks("worker", 3 * 500, |_| 1),
@@ -50,7 +50,7 @@ fn threads_and_descendants_are_told_apart() {
 
 #[test]
 fn a_burst_loses_nothing() {
-    let recording = session!().record(&[&program("launches.c"), "burst", "30000"]);
+    let recording = Session::new().record(&[&program("launches.c"), "burst", "30000"]);
     assert_eq!(
         recording.profile("launches"),
         totals([("main;burst;cuLaunchKernel;empty", 30000)])
@@ -60,7 +60,7 @@ fn a_burst_loses_nothing() {
 
 #[test]
 fn every_launch_variant_counts_once_and_has_a_stack() {
-    let recording = session!().record(&[&program("launches.c"), "variants"]);
+    let recording = Session::new().record(&[&program("launches.c"), "variants"]);
     let expected = [
         "plain;cuLaunchKernel;plain",
         "plain;cuLaunchKernel;plain_ptsz",
@@ -91,7 +91,7 @@ fn every_launch_variant_counts_once_and_has_a_stack() {
 
 #[test]
 fn reordered_gpus_keep_their_uuids() {
-    let session = session!()
+    let session = Session::new()
         .with("CUDA_SIM_DEVICES", 4)
         .with("CUDA_VISIBLE_DEVICES", "3,1");
     let recording = session.record(&[&program("launches.c"), "devices"]);
@@ -109,7 +109,7 @@ fn reordered_gpus_keep_their_uuids() {
 
 #[test]
 fn a_30_s_kernel_and_the_short_ones_beside_it_get_their_true_durations() {
-    let recording = session!().record(&[&program("launches.c"), "long_beside_short", "30"]);
+    let recording = Session::new().record(&[&program("launches.c"), "long_beside_short", "30"]);
     assert_eq!(
         recording.profile("gpu-time"),
         totals([
@@ -122,7 +122,7 @@ fn a_30_s_kernel_and_the_short_ones_beside_it_get_their_true_durations() {
 
 #[test]
 fn correlation_ids_may_wrap() {
-    let session = session!().with("CUDA_SIM_FIRST_CORRELATION", u32::MAX - 200);
+    let session = Session::new().with("CUDA_SIM_FIRST_CORRELATION", u32::MAX - 200);
     let recording = session.record(&[&program("launches.c"), "simple", "100"]);
     assert_eq!(
         recording.profile("launches"),
@@ -137,7 +137,7 @@ fn correlation_ids_may_wrap() {
 
 #[test]
 fn a_record_may_arrive_before_its_launch() {
-    let session = session!().with("CUDA_SIM_RECORDS_FIRST", 1);
+    let session = Session::new().with("CUDA_SIM_RECORDS_FIRST", 1);
     let recording = session.record(&[&program("launches.c"), "simple", "50"]);
     assert_eq!(
         recording.profile("gpu-time"),
@@ -148,7 +148,7 @@ fn a_record_may_arrive_before_its_launch() {
 
 #[test]
 fn a_reused_pid_is_another_process() {
-    let recording = session!().record(&[&program("same_pid.c"), &program("launches.c")]);
+    let recording = Session::new().record(&[&program("same_pid.c"), &program("launches.c")]);
     let mut expected = step_stacks("main;simple", 1, |_| 1);
     expected.insert("main;burst;cuLaunchKernel;empty".into(), 3);
     assert_eq!(recording.profile("launches"), expected);
@@ -160,7 +160,7 @@ fn a_reused_pid_is_another_process() {
 
 #[test]
 fn a_fork_after_cuda_starts_neither_hangs_nor_repeats_records() {
-    let recording = session!().record(&[&program("launches.c"), "forks"]);
+    let recording = Session::new().record(&[&program("launches.c"), "forks"]);
     assert_eq!(
         recording.profile("launches"),
         totals([
@@ -175,7 +175,7 @@ fn a_fork_after_cuda_starts_neither_hangs_nor_repeats_records() {
 #[test]
 fn gpu_and_cpu_times_share_the_wall_clock() {
     let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos();
-    let (session, launches) = (session!(), program("launches.c"));
+    let (session, launches) = (Session::new(), program("launches.c"));
     let before = now();
     let recording = session.record(&[&launches, "ticks", "20"]);
     let after = now();
@@ -190,7 +190,7 @@ fn gpu_and_cpu_times_share_the_wall_clock() {
 
 #[test]
 fn duckdb_and_pyarrow_read_the_parquet() {
-    let session = session!();
+    let session = Session::new();
     let job = [&program("launches.c"), "simple", "10"];
     let recording = session.record_with(&["--label", "team=vision"], &job);
     assert_eq!(

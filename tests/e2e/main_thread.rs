@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Agent, Recording, Running, Session, program, session, wait_until};
+use crate::support::{Agent, Recording, Running, Session, program, wait_until};
 
 fn wait_for_the_main_thread_to_exit(job: &Running) {
     wait_until("the main thread exits", || {
@@ -29,7 +29,7 @@ fn assert_seven_launches(recording: &Recording) {
 
 #[test]
 fn an_agent_that_comes_later_traces_every_launch() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = outlived(&session);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
@@ -42,7 +42,7 @@ fn an_agent_that_comes_later_traces_every_launch() {
 
 #[test]
 fn a_job_with_no_shim_is_recorded_from_the_attach_on() {
-    let session = session!();
+    let session = Session::new();
     let mut job = outlived(&session);
     let words = ["record", "-o", "recording", "--pid", &job.pid().to_string()];
     let mut record = Running::start(&mut session.gpufl(&words));
@@ -54,7 +54,7 @@ fn a_job_with_no_shim_is_recorded_from_the_attach_on() {
 
 #[test]
 fn probes_stay_when_one_thread_after_another_exits() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&["env", "RANK=3", &program("endings.c"), "relay"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");

@@ -1,12 +1,12 @@
 //! Copies, memsets, waits and allocations, each with its stack.
 
-use crate::support::{program, session, totals};
+use crate::support::{Session, program, totals};
 
 const KIB: u64 = 1024;
 
 #[test]
 fn copies_have_exact_bytes_kinds_and_stacks() {
-    let recording = session!().record(&[&program("memory.c"), "copies"]);
+    let recording = Session::new().record(&[&program("memory.c"), "copies"]);
     assert_eq!(recording.run.stdout, "7\ndone\n");
     let copies = [
         ("upload;cuMemcpyHtoD;[copy host_to_device]", 16 * KIB),
@@ -41,7 +41,7 @@ fn copies_have_exact_bytes_kinds_and_stacks() {
 
 #[test]
 fn each_wait_has_its_stack_and_lasts_until_its_kernel_ends() {
-    let recording = session!().record(&[&program("memory.c"), "waits"]);
+    let recording = Session::new().record(&[&program("memory.c"), "waits"]);
     let waited = recording.profile("sync-wait");
     let sites = [
         "download;cuMemcpyDtoH",
@@ -70,7 +70,7 @@ fn each_wait_has_its_stack_and_lasts_until_its_kernel_ends() {
 
 #[test]
 fn allocations_and_frees_have_sizes_and_stacks() {
-    let recording = session!().record(&[&program("memory.c"), "allocations"]);
+    let recording = Session::new().record(&[&program("memory.c"), "allocations"]);
     let sites = [
         ("weights;cuMemAlloc", 3 * 1024 * KIB),
         ("scratch;cuMemAllocAsync", 4 * KIB),
@@ -101,7 +101,7 @@ fn allocations_and_frees_have_sizes_and_stacks() {
 #[test]
 fn allocation_tracking_can_be_switched_off() {
     let job = [&program("memory.c"), "allocations"];
-    let recording = session!().record_with(&["--no-allocations"], &job);
+    let recording = Session::new().record_with(&["--no-allocations"], &job);
     assert!(!recording.has_table("allocations"));
     assert_eq!(recording.kernel_counts(), totals([("use", 1)]));
 }

@@ -5,13 +5,13 @@ use nix::sys::signal::Signal;
 use crate::agent::SERVED;
 use crate::launches::step_stacks;
 use crate::python::{by_traceback, stored_frames};
-use crate::support::{Agent, Running, assert_mentions, program, python, script, session, totals};
+use crate::support::{Agent, Running, Session, assert_mentions, program, python, script, totals};
 
 const WITHOUT_SHIM: [&str; 3] = ["env", "-uCUDA_INJECTION64_PATH", "-uLD_PRELOAD"];
 
 #[test]
 fn a_running_job_gives_launches_and_waits() {
-    let session = session!();
+    let session = Session::new();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "no_shim");
@@ -32,7 +32,7 @@ fn a_running_job_gives_launches_and_waits() {
 
 #[test]
 fn a_running_python_job_has_its_frames() {
-    let session = session!();
+    let session = Session::new();
     let mut job = session.serve(&[&python("3.11"), &script("serve.py")]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "no_shim");
@@ -46,7 +46,7 @@ fn a_running_python_job_has_its_frames() {
 #[test]
 fn record_sees_every_variant_of_a_short_program_from_its_first_launch() {
     let launches = program("launches.c");
-    let recording = session!().record(&[&WITHOUT_SHIM[..], &[&launches, "variants"]].concat());
+    let recording = Session::new().record(&[&WITHOUT_SHIM[..], &[&launches, "variants"]].concat());
     // A probe at a function's entry also sees the launch that the driver refuses.
     assert_eq!(
         recording.sql(
@@ -67,7 +67,7 @@ fn record_sees_every_variant_of_a_short_program_from_its_first_launch() {
 #[test]
 fn graph_launches_are_seen() {
     let graphs = program("graphs.c");
-    let recording = session!().record(&[&WITHOUT_SHIM[..], &[&graphs, "split"]].concat());
+    let recording = Session::new().record(&[&WITHOUT_SHIM[..], &[&graphs, "split"]].concat());
     let query = "SELECT count(*) FROM untimed_launches WHERE api = 'cuGraphLaunch'";
     assert_eq!(recording.sql(query), ["25"]);
 }
@@ -76,7 +76,7 @@ fn graph_launches_are_seen() {
 fn no_launch_counts_twice_whether_or_not_the_shim_works() {
     let job = r#""$0" simple 10; CUDA_INJECTION64_PATH= "$0" simple 20
                  CUDA_SIM_FAIL=cuptiSubscribe "$0" simple 40"#;
-    let recording = session!().record(&["sh", "-c", job, &program("launches.c")]);
+    let recording = Session::new().record(&["sh", "-c", job, &program("launches.c")]);
     let sites = |stacks: std::collections::BTreeMap<String, u64>| {
         let site = |stack: &str| stack.split(";cuLaunchKernel").next().unwrap().to_owned();
         totals(stacks.iter().map(|(stack, &count)| (site(stack), count)))
@@ -90,7 +90,7 @@ fn no_launch_counts_twice_whether_or_not_the_shim_works() {
 
 #[test]
 fn a_libcuda_that_could_not_be_foreseen_is_found_and_the_gap_is_stored() {
-    let session = session!();
+    let session = Session::new();
     session.copy_in(session.driver("libcuda.so.1"));
     let elsewhere = format!("LD_LIBRARY_PATH={}", session.path(""));
     let job = [&elsewhere, &program("launches.c"), "ticks", "300"];
@@ -105,7 +105,7 @@ fn a_libcuda_that_could_not_be_foreseen_is_found_and_the_gap_is_stored() {
 
 #[test]
 fn record_attaches_to_a_live_job_and_leaves_it_running() {
-    let session = session!();
+    let session = Session::new();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let words = ["record", "-o", "recording", "--pid", &job.pid().to_string()];
     let mut record = Running::start(&mut session.gpufl(&words));

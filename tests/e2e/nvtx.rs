@@ -3,7 +3,7 @@
 use gpufl_tests::workload::Workload;
 
 use crate::faults::cupti_calls;
-use crate::support::{Agent, Session, assert_mentions, built, run, session, totals};
+use crate::support::{Agent, Session, assert_mentions, built, run, totals};
 
 const PATHS: &str = "SELECT name, range_path, count(*) FROM kernels GROUP BY ALL";
 
@@ -18,7 +18,7 @@ pub fn annotated() -> String {
 
 #[test]
 fn each_kernel_carries_the_ranges_open_at_its_launch() {
-    let recording = session!().record(&[&annotated(), "training"]);
+    let recording = Session::new().record(&[&annotated(), "training"]);
     assert_eq!(
         recording.sql_totals(PATHS),
         totals([
@@ -51,7 +51,7 @@ fn each_kernel_carries_the_ranges_open_at_its_launch() {
 
 #[test]
 fn domains_nest_apart_from_one_another() {
-    let recording = session!().record(&[&annotated(), "crossed"]);
+    let recording = Session::new().record(&[&annotated(), "crossed"]);
     assert_eq!(
         recording.sql_totals(PATHS),
         totals([
@@ -64,7 +64,7 @@ fn domains_nest_apart_from_one_another() {
 
 #[test]
 fn a_started_range_holds_its_threads_launches_until_any_thread_ends_it() {
-    let recording = session!().record(&[&annotated(), "started"]);
+    let recording = Session::new().record(&[&annotated(), "started"]);
     assert_eq!(
         recording.sql_totals(PATHS),
         totals([("inside|step", 30), ("load|null", 3), ("outside|null", 3)])
@@ -75,7 +75,7 @@ fn a_started_range_holds_its_threads_launches_until_any_thread_ends_it() {
 
 #[test]
 fn ranges_that_opened_before_the_agent_came_are_whole() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&annotated(), "opens_early"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
@@ -94,7 +94,7 @@ fn ranges_that_opened_before_the_agent_came_are_whole() {
 
 #[test]
 fn every_form_of_range_and_mark_is_stored() {
-    let recording = session!().record(&[&annotated(), "forms"]);
+    let recording = Session::new().record(&[&annotated(), "forms"]);
     assert_eq!(
         recording.sql(
             "SELECT concat_ws(' ', name, kind, 'in ' || domain, 'as ' || category_name, hex(color),
@@ -121,7 +121,7 @@ fn every_form_of_range_and_mark_is_stored() {
 
 #[test]
 fn resource_names_join_to_kernels() {
-    let recording = session!().record(&[&annotated(), "names"]);
+    let recording = Session::new().record(&[&annotated(), "names"]);
     assert_eq!(
         recording.sql(
             "SELECT DISTINCT resource, n.name, id = CASE resource WHEN 'thread' THEN k.tid
@@ -139,7 +139,7 @@ fn resource_names_join_to_kernels() {
 
 #[test]
 fn a_capture_range_limits_the_recording_to_what_is_launched_while_it_is_open() {
-    let session = session!();
+    let session = Session::new();
     let cases: [(&str, &[&str]); 4] = [
         ("forward", &["gemm"]),
         ("step", &["gemm", "ncclDevKernel", "update", "load"]),

@@ -3,8 +3,7 @@
 use std::fs;
 
 use crate::support::{
-    Agent, Cgroup, NOBODY, Running, Session, assert_mentions, program, run, session, skip, totals,
-    wait_until,
+    Agent, Cgroup, NOBODY, Running, Session, assert_mentions, program, run, totals, wait_until,
 };
 
 const READINGS: &str = "
@@ -35,7 +34,7 @@ fn agent_after_five_launches(session: Session, flags: &[&str]) -> (Agent, Runnin
 
 #[test]
 fn device_process_and_host_metrics_are_stored() {
-    let (agent, _job, _session) = agent_after_five_launches(session!(), &[]);
+    let (agent, _job, _session) = agent_after_five_launches(Session::new(), &[]);
     let store = agent.stop();
     let rest =
         "30|2147483648|250.5|700.0|9000.5|61|1400|2600|sw_power_cap|5|1|2048000|1024000|4096|3072";
@@ -57,7 +56,7 @@ fn device_process_and_host_metrics_are_stored() {
 #[test]
 fn a_query_that_nvml_refuses_is_null_and_tracing_goes_on() {
     let refusals = "Utilization,Power,Ecc,Throttle,Pcie,Field,Processes";
-    let session = session!()
+    let session = Session::new()
         .with("CUDA_SIM_NVML_REFUSE", refusals)
         .with("CUDA_SIM_DEVICES", 1);
     let (agent, _job, _session) = agent_after_five_launches(session, &[]);
@@ -71,7 +70,7 @@ fn a_query_that_nvml_refuses_is_null_and_tracing_goes_on() {
 
 #[test]
 fn with_no_driver_it_starts_and_says_what_is_off() {
-    let session = session!().with("CUDA_SIM_DEVICES", 0);
+    let session = Session::new().with("CUDA_SIM_DEVICES", 0);
     let job = Running::start(&mut session.command(&["cat"]));
     let store = Agent::of(&session, &job, &[]).stop();
     assert_mentions(&store.run.stderr, &["device metrics are off", "driver"]);
@@ -80,7 +79,7 @@ fn with_no_driver_it_starts_and_says_what_is_off() {
 
 #[test]
 fn metrics_and_health_are_served_on_loopback() {
-    let (agent, job, _session) = agent_after_five_launches(session!(), &[]);
+    let (agent, job, _session) = agent_after_five_launches(Session::new(), &[]);
     assert!(agent.address().starts_with("127.0.0.1:"));
     assert!(agent.get("/healthz").starts_with("HTTP/1.1 200"));
     assert!(agent.get("/other").starts_with("HTTP/1.1 404"));
@@ -102,7 +101,7 @@ fn metrics_and_health_are_served_on_loopback() {
 #[test]
 fn a_live_store_can_be_read_by_its_group_and_never_by_the_world() {
     let group = NOBODY.to_string();
-    let (agent, _job, session) = agent_after_five_launches(session!(), &["--group", &group]);
+    let (agent, _job, session) = agent_after_five_launches(Session::new(), &["--group", &group]);
     let wrong = [
         "!",
         "-gid",
@@ -129,7 +128,7 @@ fn a_live_store_can_be_read_by_its_group_and_never_by_the_world() {
 
 #[test]
 fn flags_override_variables_which_override_the_file() {
-    let session = session!();
+    let session = Session::new();
     let job = Running::start(&mut session.command(&["cat"]));
     let config = "store = 'from_file'\nduration = '200ms'\n";
     fs::write(session.path("gpufl.toml"), config).unwrap();
@@ -169,10 +168,8 @@ fn an_unknown_key_is_an_error_that_names_the_line() {
 
 #[test]
 fn an_agent_for_a_control_group_installs_the_shim_for_jobs_to_come() {
-    let session = session!();
-    let Some(cgroup) = Cgroup::new("") else {
-        return skip("it needs version 2 of control groups, writable");
-    };
+    let session = Session::new();
+    let cgroup = Cgroup::new("").expect("it needs version 2 of control groups, writable");
     let agent = Agent::of_cgroup(&session, &cgroup, &[]);
     assert!(fs::exists(session.path("shim/libgpufl_cupti_shim.so")).unwrap());
     agent.stop();
@@ -180,7 +177,8 @@ fn an_agent_for_a_control_group_installs_the_shim_for_jobs_to_come() {
 
 #[test]
 fn a_host_label_names_the_host_in_every_row() {
-    let (agent, _job, _session) = agent_after_five_launches(session!(), &["--label", "host=east7"]);
+    let (agent, _job, _session) =
+        agent_after_five_launches(Session::new(), &["--label", "host=east7"]);
     assert_eq!(
         agent.stop().sql("SELECT DISTINCT host FROM kernels"),
         ["east7"]

@@ -4,7 +4,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
 
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, program, run, session, wait_until,
+    Agent, Recording, Running, Session, assert_mentions, program, run, wait_until,
 };
 
 /// Several times what either ring holds.
@@ -66,19 +66,24 @@ fn check_an_outage(session: Session, begin: &str, end: &str, cause: &str) {
 #[test]
 fn a_full_disk_costs_counted_rows_until_there_is_room() {
     let fill = "cat /dev/zero > disk/filler || true";
-    check_an_outage(session!(), fill, "rm disk/filler", "No space left");
+    check_an_outage(Session::new(), fill, "rm disk/filler", "No space left");
 }
 
 #[test]
 fn a_store_that_turns_read_only_costs_counted_rows_until_it_is_writable() {
     // A file system with open files cannot be remounted, so its folders are made immutable.
     let chattr = |change| format!("find disk -type d -exec chattr {change} {{}} +");
-    check_an_outage(session!(), &chattr("+i"), &chattr("-i"), "not permitted");
+    check_an_outage(
+        Session::new(),
+        &chattr("+i"),
+        &chattr("-i"),
+        "not permitted",
+    );
 }
 
 #[test]
 fn a_disk_that_is_read_only_from_the_start_is_named() {
-    let session = session!();
+    let session = Session::new();
     let _disk = SmallDisk::new(&session);
     shell(&session, "mount -o remount,ro disk");
     let job = session.serve(&[&program("launches.c"), "serve"]);
@@ -115,7 +120,7 @@ fn wait_for_a_flush(log: &str) {
 
 #[test]
 fn a_stopped_agent_fills_its_rings_and_never_holds_up_the_job() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
@@ -135,7 +140,7 @@ fn a_stopped_agent_fills_its_rings_and_never_holds_up_the_job() {
 
 #[test]
 fn a_stopped_record_does_likewise() {
-    let session = session!();
+    let session = Session::new();
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
     let mut record = session.start_record(&[], &[&program("launches.c"), "serve"]);

@@ -4,7 +4,7 @@ use std::os::unix::fs::chown;
 
 use crate::agent::SERVED;
 use crate::support::{
-    Agent, Running, Session, assert_mentions, gpufl_binary, program, run, session, text, totals,
+    Agent, Running, Session, assert_mentions, gpufl_binary, program, run, text, totals,
 };
 
 /// An account that is not root, and not the job's.
@@ -74,17 +74,17 @@ pub fn check_the_least(session: Session) {
 
 #[test]
 fn the_least_capabilities_for_this_kernel_are_enough() {
-    check_the_least(session!());
+    check_the_least(Session::new());
 }
 
 #[test]
 fn those_of_the_service_are_enough() {
-    check_enough(session!(), BROAD);
+    check_enough(Session::new(), BROAD);
 }
 
 #[test]
 fn each_missing_capability_is_named() {
-    let session = session!();
+    let session = Session::new();
     let gpufl = session.public_gpufl();
     let job = session.serve(&[&program("launches.c"), "serve"]);
     for missing in least_capabilities() {
@@ -99,7 +99,7 @@ fn each_missing_capability_is_named() {
 
 #[test]
 fn an_old_kernel_is_named_before_the_job_starts() {
-    let session = session!();
+    let session = Session::new();
     let gpufl = text(gpufl_binary());
     let old = ["setarch", "--uname-2.6", &gpufl, "record", "--", "echo"];
     let refused = run(&mut session.command(&old)).failed();

@@ -5,9 +5,7 @@ use nix::sys::signal::Signal;
 use crate::faults::cupti_calls;
 use crate::governor::WINDOWS;
 use crate::sessions::debugged;
-use crate::support::{
-    Running, Session, assert_mentions, program, run, session, totals, wait_until,
-};
+use crate::support::{Running, Session, assert_mentions, program, run, totals, wait_until};
 
 #[test]
 fn the_shim_is_small_has_standard_probes_and_links_to_no_cuda_library() {
@@ -35,7 +33,7 @@ fn the_shim_is_small_has_standard_probes_and_links_to_no_cuda_library() {
 
 #[test]
 fn bpftrace_switches_the_shim_on_and_reads_its_probes() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let log = session.path("calls");
     let session = session.with("CUDA_SIM_LOG", &log);
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
@@ -66,7 +64,7 @@ fn bpftrace_switches_the_shim_on_and_reads_its_probes() {
 
 #[test]
 fn a_shim_that_was_given_no_budget_does_not_trace_a_busy_job_exactly() {
-    let session = debugged(session!());
+    let session = debugged(Session::new());
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let shim = session.variable("CUDA_INJECTION64_PATH");
     let script = format!(
@@ -84,7 +82,7 @@ fn a_shim_that_was_given_no_budget_does_not_trace_a_busy_job_exactly() {
 
 #[test]
 fn a_process_outside_the_recording_never_starts_cupti() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let launches = program("launches.c");
     let mut record = session.start_record(&[], &[&launches, "serve"]);
     record.expect("ready");
@@ -103,7 +101,7 @@ fn a_process_outside_the_recording_never_starts_cupti() {
 #[test]
 fn two_recordings_at_once_see_only_their_own_jobs() {
     let launches = program("launches.c");
-    let sessions = [session!(), session!()];
+    let sessions = [Session::new(), Session::new()];
     let mut records = [0, 1].map(|i| sessions[i].start_record(&[], &[&launches, "serve"]));
     records.iter_mut().for_each(|record| record.expect("ready"));
     records[0].ask("job_0 5");
@@ -116,7 +114,7 @@ fn two_recordings_at_once_see_only_their_own_jobs() {
 
 #[test]
 fn record_sets_no_breakpoint_in_a_process_outside_it() {
-    let session = session!();
+    let session = Session::new();
     // Other tests attach to their own processes only, but this leaves no doubt.
     let driver = session.copy_in(session.driver("libcuda.so.1"));
     let here = session.path("");
@@ -145,7 +143,7 @@ fn record_sets_no_breakpoint_in_a_process_outside_it() {
 
 #[test]
 fn the_private_libcuda_unwinds_after_the_job_has_gone() {
-    let session = session!();
+    let session = Session::new();
     let script = r#"echo $$; read go; exec "$0" burst 6"#;
     let mut record = session.start_record(&[], &["sh", "-c", script, &program("launches.c")]);
     let stat = format!("/proc/{}/stat", record.line());

@@ -7,8 +7,8 @@ use gpufl_tests::paths;
 use gpufl_tests::workload::Workload;
 
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, built, program, python, run, script,
-    session, skip, text, totals,
+    Agent, Recording, Running, Session, assert_mentions, built, program, python, run, script, text,
+    totals,
 };
 
 fn record_frames(session: &Session, interpreter: &str) -> Recording {
@@ -93,13 +93,13 @@ macro_rules! versions {
 
             #[test]
             fn static_build() {
-                check_against_traceback(&session!(), &python($version));
+                check_against_traceback(&Session::new(), &python($version));
             }
 
             #[test]
             fn shared_stripped_build() {
                 let (launcher, home) = shared_and_stripped($version);
-                check_against_traceback(&session!().with("PYTHONHOME", home), &launcher);
+                check_against_traceback(&Session::new().with("PYTHONHOME", home), &launcher);
             }
         }
     )*};
@@ -117,12 +117,12 @@ versions!(
 /// conda-forge's 3.15 comes with no shared library.
 #[test]
 fn v3_15_static_build() {
-    check_against_traceback(&session!(), &python("3.15"));
+    check_against_traceback(&Session::new(), &python("3.15"));
 }
 
 #[test]
 fn perf_trampolines_leave_the_stacks_as_they_are() {
-    let session = session!();
+    let session = Session::new();
     let library = built(Workload::library("plugin.c", "libplugin.so").flags("-DSITE=site_one"));
     let stacks = |session: Session, version, option| {
         let job = [
@@ -163,12 +163,9 @@ fn perf_trampolines_leave_the_stacks_as_they_are() {
 
 #[test]
 fn the_distributions_build() {
-    let (session, interpreter) = (session!(), "/usr/bin/python3");
+    let (session, interpreter) = (Session::new(), "/usr/bin/python3");
     let supported = "import ctypes, sys; assert (3, 10) <= sys.version_info[:2] <= (3, 15)";
-    let check = || run(&mut session.command(&[interpreter, "-c", supported]));
-    if !Path::new(interpreter).exists() || !check().status.success() {
-        return skip("it needs Python 3.10 to 3.15 as /usr/bin/python3");
-    }
+    run(&mut session.command(&[interpreter, "-c", supported])).succeeded();
     check_against_traceback(&session, interpreter);
 }
 
@@ -200,7 +197,7 @@ fn check_forked_workers(session: &Session, mut job: Running, agent: Agent) {
 #[test]
 fn forked_workers_have_frames_from_their_first_launch() {
     for (version, arguments) in [("3.11", &[][..]), ("3.14t", &[]), ("3.12", &["driver"])] {
-        let session = session!().with_installed_shim();
+        let session = Session::new().with_installed_shim();
         let agent = Agent::of_new_host(&session, &[]);
         let job = start_forker(&session, &agent, version, arguments);
         check_forked_workers(&session, job, agent);
@@ -209,7 +206,7 @@ fn forked_workers_have_frames_from_their_first_launch() {
 
 #[test]
 fn forked_workers_of_a_parent_older_than_the_agent_have_frames() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let host = Agent::of_new_host(&session, &["--name", "^nothing$"]);
     let job = start_forker(&session, &host, "3.13", &[]);
     check_forked_workers(&session, job, host.another_on_host(&session));
@@ -220,7 +217,7 @@ fn a_python_stack_beyond_the_limit_keeps_its_leaf_end() {
     let code = "import driver, sys\nsys.setrecursionlimit(9000)\n\
                 def dive(n): return dive(n - 1) if n else driver.launch('deep')\n\
                 dive(5000)";
-    let session = session!().with("PYTHONPATH", script(""));
+    let session = Session::new().with("PYTHONPATH", script(""));
     let recording = session.record(&[&python("3.12"), "-c", code]);
     let (stack, _) = recording.folded(&[]).pop_first().unwrap();
     let (_, kept) = stack
@@ -235,7 +232,7 @@ fn a_python_stack_beyond_the_limit_keeps_its_leaf_end() {
 
 #[test]
 fn views_show_python_native_or_all_frames() {
-    let session = session!();
+    let session = Session::new();
     let mut record = session.start_record(&[], &[&python("3.12"), &script("serve.py")]);
     record.expect("ready");
     record.ask("work");
@@ -255,7 +252,7 @@ fn views_show_python_native_or_all_frames() {
 #[test]
 fn names_outlive_a_process_that_exits_before_gpufl_reads_them() {
     use nix::sys::signal::Signal;
-    let session = session!();
+    let session = Session::new();
     let job = [r#""$@"; echo exited; read line"#, "sh"];
     let job = ["sh", "-c", job[0], job[1], &python("3.13"), "-c"];
     let code = "import driver\nprint('ready', flush=True)\ninput()\n\
@@ -277,7 +274,7 @@ fn names_outlive_a_process_that_exits_before_gpufl_reads_them() {
 
 #[test]
 fn an_unknown_version_gives_native_frames_and_one_warning() {
-    let session = session!();
+    let session = Session::new();
     let real = python("3.13");
     let ask = [&real, "-c", "import sys; print(sys.hexversion)"];
     let version = run(&mut session.command(&ask)).succeeded().stdout;

@@ -4,8 +4,7 @@ use gpufl_tests::workload::Workload;
 
 use crate::python::{by_traceback, stored_frames};
 use crate::support::{
-    Agent, Recording, Running, Session, built, line_of, program, python, script, session, totals,
-    wait_until,
+    Agent, Recording, Running, Session, built, line_of, program, python, script, totals, wait_until,
 };
 
 /// What the shim says when it first puts a call in a batch.
@@ -40,7 +39,7 @@ fn python_frames_are_those_of_the_traceback_in_every_version() {
         "3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t",
     ] {
         let job = [&*python(version), &script("recurring.py")];
-        let (recording, _) = record_rounds(session!(), &job, "");
+        let (recording, _) = record_rounds(Session::new(), &job, "");
         let expected = by_traceback(&recording.run.stdout);
         assert_eq!(stored_frames(&recording, "kernels"), expected, "{version}");
     }
@@ -48,7 +47,8 @@ fn python_frames_are_those_of_the_traceback_in_every_version() {
 
 #[test]
 fn native_callers_of_one_kernel_keep_their_own_counts_and_threads() {
-    let (recording, rounds) = record_rounds(session!(), &[&program("periodic.c"), "serve"], "10 0");
+    let (recording, rounds) =
+        record_rounds(Session::new(), &[&program("periodic.c"), "serve"], "10 0");
     let site = |site, count| (format!("main;serve;{site}"), count * rounds);
     let expected = totals([
         site("often;cuLaunchKernel;shared", 90),
@@ -69,7 +69,7 @@ fn native_callers_of_one_kernel_keep_their_own_counts_and_threads() {
 #[test]
 fn one_stack_in_several_ranges_has_each_launchs_own() {
     let (recording, rounds) =
-        record_rounds(session!(), &[&crate::nvtx::annotated(), "numbered"], "");
+        record_rounds(Session::new(), &[&crate::nvtx::annotated(), "numbered"], "");
     let by_path = "SELECT coalesce(range_path, ''), count(*) FROM kernels GROUP BY 1";
     let steps = (0..rounds).map(|step| (format!("step {step}"), 10));
     let expected = totals(steps.chain([(String::new(), 10 * rounds)]));
@@ -80,7 +80,7 @@ fn one_stack_in_several_ranges_has_each_launchs_own() {
 fn backward_work_that_comes_late_stands_under_its_own_caller() {
     let torch = built(Workload::library("torch_cpu.cpp", "libtorch_cpu.so"));
     let job = [&*python("3.12"), &script("backward.py"), &torch, "serve"];
-    let (recording, rounds) = record_rounds(session!(), &job, "");
+    let (recording, rounds) = record_rounds(Session::new(), &job, "");
     let folded = recording.folded(&["--type", "launches"]);
     for (name, count) in [("critic", 150), ("actor", 50)] {
         let line = format!("backward.py:{})", line_of("backward.py", name));
@@ -91,7 +91,9 @@ fn backward_work_that_comes_late_stands_under_its_own_caller() {
 
 #[test]
 fn an_agent_that_comes_later_gets_every_stack_too() {
-    let session = session!().with_installed_shim().with("GPUFL_SHIM_DEBUG", 1);
+    let session = Session::new()
+        .with_installed_shim()
+        .with("GPUFL_SHIM_DEBUG", 1);
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let first = Agent::of(&session, &job, &[]);
     first.wait_for(1, "traced");

@@ -10,8 +10,8 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use crate::support::{
-    Finished, NOBODY, Session, assert_mentions, gpufl_binary, program, python, run, script,
-    session, text, totals,
+    Finished, NOBODY, Session, assert_mentions, gpufl_binary, program, python, run, script, text,
+    totals,
 };
 
 /// The status as a shell shows it, where death by a signal is 128 plus its number.
@@ -22,7 +22,7 @@ fn shell_status(finished: &Finished) -> i32 {
 
 #[test]
 fn input_output_and_status_pass_through() {
-    let session = session!();
+    let session = Session::new();
     let job = r#"read line; echo "out $line $1"; echo err >&2; exit 42"#;
     let mut record = session.start_record(&[], &["sh", "-c", job, "sh", "--delay a*"]);
     record.send("in");
@@ -36,7 +36,7 @@ fn input_output_and_status_pass_through() {
 
 #[test]
 fn the_job_inherits_no_descriptors_and_no_signal_settings() {
-    let session = session!();
+    let session = Session::new();
     // One shell starts both, so that both begin with the same state.
     let job = "ls /proc/self/fd; exec grep ^Sig[BI] /proc/self/status";
     let both = r#"trap '' HUP; sh -c "$1"; echo; "$0" record -- sh -c "$1""#;
@@ -48,7 +48,7 @@ fn the_job_inherits_no_descriptors_and_no_signal_settings() {
 
 #[test]
 fn signals_reach_the_job() {
-    let session = session!();
+    let session = Session::new();
     let job = r#"for s in HUP INT QUIT USR1 USR2; do trap "echo $s" $s; done
                  trap "exit 7" TERM; echo ready; while :; do sleep 0.05; done"#;
     // A shell cannot trap what it inherits as ignored, as it does when the tests run in the background.
@@ -65,7 +65,7 @@ fn signals_reach_the_job() {
 
 #[test]
 fn a_signal_to_the_whole_group_reaches_the_job_once() {
-    let session = session!();
+    let session = Session::new();
     let job = "import signal, sys\n\
                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])\n\
                print('ready', flush=True)\n\
@@ -79,7 +79,7 @@ fn a_signal_to_the_whole_group_reaches_the_job_once() {
 
 #[test]
 fn on_a_terminal_the_job_reads_keys_and_gets_one_interrupt() {
-    let session = session!();
+    let session = Session::new();
     let job = "import signal, sys\n\
                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])\n\
                print('hello', input('name?'), flush=True)\n\
@@ -102,7 +102,7 @@ fn on_a_terminal_the_job_reads_keys_and_gets_one_interrupt() {
 
 #[test]
 fn a_job_that_a_signal_kills_is_still_recorded() {
-    let session = session!();
+    let session = Session::new();
     let mut record = session.start_record(&[], &[&program("launches.c"), "serve"]);
     record.expect("ready");
     record.ask("work 9");
@@ -114,7 +114,7 @@ fn a_job_that_a_signal_kills_is_still_recorded() {
 
 #[test]
 fn the_job_outlives_a_killed_gpufl() {
-    let session = session!();
+    let session = Session::new();
     let mut record = session.start_record(&[], &[&program("launches.c"), "serve"]);
     record.expect("ready");
     record.ask("watched 100");
@@ -128,7 +128,7 @@ fn the_job_outlives_a_killed_gpufl() {
 
 #[test]
 fn inside_a_container_it_records_as_the_first_process() {
-    let session = session!();
+    let session = Session::new();
     let (gpufl, launches) = (text(gpufl_binary()), program("launches.c"));
     let container = ["unshare", "--pid", "--kill-child", "--mount-proc"];
     let record = [&gpufl, "record", "-o", "recording", "--"];
@@ -141,7 +141,7 @@ fn inside_a_container_it_records_as_the_first_process() {
 
 #[test]
 fn a_command_that_does_not_exist_is_named() {
-    let session = session!();
+    let session = Session::new();
     let finished = session
         .start_record(&[], &["no-such-program"])
         .finish()
@@ -162,7 +162,7 @@ fn prepare_for_nobody(session: &Session) -> String {
 
 #[test]
 fn under_sudo_the_job_runs_as_the_user_in_their_environment() {
-    let session = session!();
+    let session = Session::new();
     let gpufl = prepare_for_nobody(&session);
     let here = session.path("");
     let session = session
@@ -211,7 +211,7 @@ fn as_nobody(session: &Session, words: &[&str]) -> std::process::Command {
 
 #[test]
 fn without_privileges_it_says_what_is_missing_before_the_job_starts() {
-    let session = session!();
+    let session = Session::new();
     let gpufl = prepare_for_nobody(&session);
     let words = [&gpufl, "record", "-o", "recording", "--", "echo", "started"];
     let refused = run(&mut as_nobody(&session, &words)).failed();
@@ -225,7 +225,7 @@ fn without_privileges_it_says_what_is_missing_before_the_job_starts() {
 
 #[test]
 fn it_never_overwrites_a_recording() {
-    let session = session!();
+    let session = Session::new();
     let first = session.start_record(&[], &[&program("launches.c"), "burst", "6"]);
     let first = first.finish().succeeded();
     let second = session
@@ -240,7 +240,7 @@ fn it_never_overwrites_a_recording() {
 
 #[test]
 fn with_no_output_flag_each_recording_gets_a_new_directory() {
-    let session = session!();
+    let session = Session::new();
     for _ in 0..2 {
         run(&mut session.gpufl(&["record", "--", "true"])).succeeded();
     }
@@ -249,7 +249,7 @@ fn with_no_output_flag_each_recording_gets_a_new_directory() {
 
 #[test]
 fn the_output_name_expands_host_pid_and_rank() {
-    let session = session!().with("RANK", 5);
+    let session = Session::new().with("RANK", 5);
     let job = ["sh", "-c", "echo $PPID $$"];
     let record = run(session.gpufl(&["record", "-o", "%h_%r_%p", "--"]).args(job)).succeeded();
     let host = nix::unistd::gethostname().unwrap();
@@ -264,7 +264,7 @@ fn the_output_name_expands_host_pid_and_rank() {
 fn delay_and_duration_bound_what_is_recorded() {
     const DELAY: Duration = Duration::from_secs(2);
     const DURATION: Duration = Duration::from_secs(3);
-    let (session, launches) = (session!(), program("launches.c"));
+    let (session, launches) = (Session::new(), program("launches.c"));
     let earliest_start = Instant::now();
     let flags = ["--delay", "2s", "--duration", "3s"];
     let mut record = session.start_record(&flags, &[&launches, "serve"]);
@@ -303,7 +303,7 @@ fn delay_and_duration_bound_what_is_recorded() {
 
 #[test]
 fn arguments_and_environment_are_never_stored() {
-    let session = session!().with("TOKEN", "s3cr3t-in-environment");
+    let session = Session::new().with("TOKEN", "s3cr3t-in-environment");
     let launches = program("launches.c");
     let recording = session.record(&[&launches, "simple", "5", "s3cr3t-in-arguments"]);
     let tables = fs::read_dir(&recording.path).unwrap().flatten();

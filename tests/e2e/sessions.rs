@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 
 use crate::faults::{count_calls, cupti_calls};
 use crate::handover::tell;
-use crate::support::{Agent, Running, Session, program, session, totals, wait_until};
+use crate::support::{Agent, Running, Session, program, totals, wait_until};
 
 /// API versions. A graph that was traced does not survive the last one's `cuptiFinalize`.
 pub const CUPTI_13: u32 = 130001;
@@ -76,7 +76,7 @@ fn begin(job: &mut Running, steps: u32, kernel_ms: u64) {
 
 #[test]
 fn a_pause_waits_for_the_copy_that_is_under_way() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let (mut job, agent) = traced(&session, "periodic.c", "copies");
     for (steps, kernel_ms) in [(200, 2), (1, 1500)] {
         tell(&session, &["resume"], &job);
@@ -91,7 +91,7 @@ fn a_pause_waits_for_the_copy_that_is_under_way() {
 
 #[test]
 fn the_shim_outstays_its_agent_until_a_copy_has_returned() {
-    let (session, log) = logged(session!());
+    let (session, log) = logged(Session::new());
     let (mut job, agent) = traced(&session, "periodic.c", "copies");
     begin(&mut job, 1, 3000);
     agent.crash();
@@ -103,7 +103,7 @@ fn the_shim_outstays_its_agent_until_a_copy_has_returned() {
 
 #[test]
 fn every_kind_of_record_is_off_before_cupti_is_finalized() {
-    let (session, log) = logged(session!());
+    let (session, log) = logged(Session::new());
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
     job.ask("short 1");
     tell(&session, &["pause"], &job);
@@ -124,7 +124,7 @@ fn every_kind_of_record_is_off_before_cupti_is_finalized() {
 #[test]
 fn pauses_harm_no_job_that_copies_and_builds_graphs() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
-        let session = debugged(session!()).with_cupti(version);
+        let session = debugged(Session::new()).with_cupti(version);
         let (mut job, agent) = traced(&session, "sessions.c", "churn");
         for pauses in 1..=30 {
             job.ask("");
@@ -146,7 +146,7 @@ fn pauses_harm_no_job_that_copies_and_builds_graphs() {
 #[test]
 fn windows_harm_no_job_that_copies_and_builds_graphs() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
-        let session = debugged(session!()).with_cupti(version);
+        let session = debugged(Session::new()).with_cupti(version);
         // Calls that take long are the more likely to meet the end of a session.
         let session = session.with("CUDA_SIM_TRACING_NS", 20_000);
         let mut job = session.serve(&[&program("sessions.c"), "churn"]);
@@ -172,7 +172,7 @@ fn assert_the_session_stays(job: &mut Running, log: &str) {
 
 #[test]
 fn an_endless_kernel_puts_a_pause_off_and_holds_nothing_up() {
-    let (session, log) = logged(session!());
+    let (session, log) = logged(Session::new());
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
     job.ask("long 3600");
     let _pause = start_pause(&session, &job);
@@ -184,7 +184,7 @@ fn an_endless_kernel_puts_a_pause_off_and_holds_nothing_up() {
 #[test]
 fn an_endless_kernel_that_is_older_than_the_session_holds_nothing_up() {
     for first in ["short 0", "context 0"] {
-        let (session, log) = logged(session!());
+        let (session, log) = logged(Session::new());
         let mut job = session.serve(&[&program("sessions.c"), "steps"]);
         job.ask(first);
         job.ask("long 3600");
@@ -199,7 +199,7 @@ fn an_endless_kernel_that_is_older_than_the_session_holds_nothing_up() {
 
 #[test]
 fn an_endless_kernel_holds_nothing_up_when_the_agent_leaves() {
-    let (session, log) = logged(session!());
+    let (session, log) = logged(Session::new());
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
     job.ask("long 3600");
     agent.stop();
@@ -216,7 +216,7 @@ fn an_endless_kernel_holds_nothing_up_when_the_agent_leaves() {
 
 #[test]
 fn a_pause_begins_once_a_long_kernel_has_ended_and_keeps_its_time() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
     job.ask("long 3");
     let _pause = start_pause(&session, &job);
@@ -242,7 +242,7 @@ fn assert_a_pause_waits_for_the_capture(
 
 #[test]
 fn a_pause_waits_for_the_end_of_a_capture() {
-    let (session, log) = logged(session!());
+    let (session, log) = logged(Session::new());
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
     job.ask("begin 0");
     assert_a_pause_waits_for_the_capture(&session, job, &agent, &log);
@@ -250,7 +250,7 @@ fn a_pause_waits_for_the_end_of_a_capture() {
 
 #[test]
 fn a_capture_that_is_older_than_the_session_is_waited_for_once_it_shows() {
-    let (session, log) = logged(session!());
+    let (session, log) = logged(Session::new());
     let mut job = session.serve(&[&program("sessions.c"), "steps"]);
     job.ask("begin 1");
     let agent = Agent::of(&session, &job, &[]);
@@ -261,7 +261,7 @@ fn a_capture_that_is_older_than_the_session_is_waited_for_once_it_shows() {
 
 #[test]
 fn a_capture_that_is_silent_through_a_whole_session_is_not_harmed() {
-    let (session, log) = logged(session!());
+    let (session, log) = logged(Session::new());
     let mut job = session.serve(&[&program("sessions.c"), "steps"]);
     job.ask("begin 1");
     let agent = Agent::of(&session, &job, &[]);
@@ -277,7 +277,7 @@ fn a_capture_that_is_silent_through_a_whole_session_is_not_harmed() {
 
 #[test]
 fn the_next_agent_takes_over_the_session_that_a_silent_job_kept_open() {
-    let session = debugged(session!());
+    let session = debugged(Session::new());
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let first = Agent::of(&session, &job, &[]);
     first.wait_for(1, "traced");
@@ -293,7 +293,7 @@ fn the_next_agent_takes_over_the_session_that_a_silent_job_kept_open() {
 #[test]
 fn a_graph_keeps_its_capture_lines_across_pauses_and_lends_them_to_no_other() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
-        let session = session!().with_installed_shim().with_cupti(version);
+        let session = Session::new().with_installed_shim().with_cupti(version);
         let (mut job, agent) = traced(&session, "graphs.c", "replaces");
         job.ask("attention");
         for unseen in ["again", "again", "projection"] {
@@ -321,7 +321,7 @@ fn a_graph_keeps_its_capture_lines_across_pauses_and_lends_them_to_no_other() {
 
 #[test]
 fn correlation_ids_that_start_again_join_the_right_launches() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
     for request in ["short 5", "begin 1\nend 5", "short 5"] {
         request.lines().for_each(|line| job.ask(line));
@@ -336,7 +336,7 @@ fn correlation_ids_that_start_again_join_the_right_launches() {
 
 #[test]
 fn where_finalizing_fails_the_shim_unsubscribes_and_comes_back() {
-    let (session, log) = logged(session!().with("CUDA_SIM_FAIL", "cuptiFinalize"));
+    let (session, log) = logged(Session::new().with("CUDA_SIM_FAIL", "cuptiFinalize"));
     let (mut job, agent) = traced(&session, "sessions.c", "steps");
     job.ask("short 2");
     pause_and_resume(&session, &job, &agent);
@@ -348,7 +348,7 @@ fn where_finalizing_fails_the_shim_unsubscribes_and_comes_back() {
 
 #[test]
 fn the_shims_thread_takes_no_signal_but_a_fault() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let job = session.serve(&[&program("launches.c"), "serve"]);
     let mut mask = None;
     wait_until("the thread has its name", || {

@@ -4,9 +4,7 @@ use nix::sys::signal::Signal;
 
 use crate::agent::SERVED;
 use crate::launches::step_stacks;
-use crate::support::{
-    Agent, Recording, Running, Session, program, run, session, totals, wait_until,
-};
+use crate::support::{Agent, Recording, Running, Session, program, run, totals, wait_until};
 
 struct Collector {
     process: Running,
@@ -53,7 +51,7 @@ impl Collector {
 
 #[test]
 fn an_agent_sends_while_it_runs_and_the_rest_as_it_stops() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let collector = Collector::start(&session);
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let often = "--sink-option=arrow_flight.interval=1s";
@@ -78,7 +76,7 @@ fn an_agent_sends_while_it_runs_and_the_rest_as_it_stops() {
 
 #[test]
 fn an_agent_that_is_killed_in_mid_send_leaves_the_rest_to_the_next() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let (collector, store) = (Collector::start(&session), session.path("store"));
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let often = "--sink-option=arrow_flight.interval=1s";
@@ -115,7 +113,7 @@ fn an_agent_that_is_killed_in_mid_send_leaves_the_rest_to_the_next() {
 
 #[test]
 fn record_has_sent_everything_when_it_ends() {
-    let session = session!();
+    let session = Session::new();
     let collector = Collector::start(&session);
     let job = [&program("launches.c"), "simple", "5"];
     let own = session.record_with(&["--arrow-flight", &collector.url], &job);

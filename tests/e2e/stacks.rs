@@ -4,7 +4,7 @@ use gpufl_tests::workload::Workload;
 use nix::sys::signal::Signal;
 
 use crate::support::{
-    Recording, Running, assert_mentions, built, line_of, program, session, totals,
+    Recording, Running, Session, assert_mentions, built, line_of, program, totals,
 };
 
 /// The one stack of a recording, as frames.
@@ -21,7 +21,7 @@ fn plugin(site: &str) -> Workload {
 
 #[test]
 fn deep_and_large_stacks_reach_their_root() {
-    let session = session!();
+    let session = Session::new();
     for (frames, bytes) in [(300, 16), (12, 8192)] {
         let shape = [frames, bytes].map(|n: usize| n.to_string());
         let recording = session.record(&[&program("stacks.cpp"), "deep", &shape[0], &shape[1]]);
@@ -33,7 +33,7 @@ fn deep_and_large_stacks_reach_their_root() {
 
 #[test]
 fn a_stack_beyond_the_limit_keeps_its_leaf_end() {
-    let session = session!();
+    let session = Session::new();
     for (frames, bytes, kept) in [("20000", "16", 256), ("200", "8192", 12)] {
         let recording = session.record(&[&program("stacks.cpp"), "deep", frames, bytes]);
         let stack = only_stack(&recording);
@@ -47,7 +47,7 @@ fn a_stack_beyond_the_limit_keeps_its_leaf_end() {
 
 #[test]
 fn a_known_stack_is_not_taken_for_its_twin() {
-    let recording = session!().record(&[&program("stacks.cpp"), "twins"]);
+    let recording = Session::new().record(&[&program("stacks.cpp"), "twins"]);
     let descent = "descend;".repeat(20);
     let through = |side| format!("main;twins;{side};{descent}leaf;cuLaunchKernel;twin");
     assert_eq!(
@@ -58,7 +58,7 @@ fn a_known_stack_is_not_taken_for_its_twin() {
 
 #[test]
 fn a_stack_continues_through_a_signal_handler() {
-    let recording = session!().record(&[&program("stacks.cpp"), "signalled"]);
+    let recording = Session::new().record(&[&program("stacks.cpp"), "signalled"]);
     let stack = only_stack(&recording).join(";");
     assert!(stack.starts_with("main;signalled;"), "{stack}");
     assert!(
@@ -69,7 +69,7 @@ fn a_stack_continues_through_a_signal_handler() {
 
 #[test]
 fn a_stack_continues_through_another_tools_return_probes() {
-    let session = session!();
+    let session = Session::new();
     // No other process maps this copy, so the probes reach only the job.
     let job = session.copy_in(program("launches.c"));
     let script = format!(
@@ -91,7 +91,7 @@ fn a_stack_continues_through_another_tools_return_probes() {
 
 #[test]
 fn dwarf_gives_lines_and_inlined_frames_wherever_it_is_kept() {
-    let session = session!();
+    let session = Session::new();
     let with_dwarf = Workload::program("stacks.cpp").flags("-g");
     let split = "objcopy --only-keep-debug --compress-debug-sections stacks stacks.debug
                  objcopy --strip-all --add-gnu-debuglink=stacks.debug stacks";
@@ -114,7 +114,7 @@ fn a_stripped_library_shows_exported_names_and_offsets() {
     let stripped =
         plugin("hidden").then("nm -S libplugin.so > libplugin.so.symbols; strip libplugin.so");
     let library = built(stripped);
-    let recording = session!().record(&[&program("stacks.cpp"), "plugins", &library]);
+    let recording = Session::new().record(&[&program("stacks.cpp"), "plugins", &library]);
     let stack = only_stack(&recording);
     assert_eq!(stack[..3], ["main", "plugins", "plugin_run"]);
     assert_eq!(stack[4..], ["cuLaunchKernel", "plugged"]);
@@ -133,7 +133,7 @@ fn a_stripped_library_shows_exported_names_and_offsets() {
 #[test]
 fn a_library_that_takes_the_address_of_an_unloaded_one_has_its_own_names() {
     let (one, two) = (built(plugin("site_one")), built(plugin("site_two")));
-    let recording = session!().record(&[&program("stacks.cpp"), "plugins", &one, &two, &one]);
+    let recording = Session::new().record(&[&program("stacks.cpp"), "plugins", &one, &two, &one]);
     let addresses = recording.run.stdout.lines().take(3).collect::<Vec<_>>();
     assert_eq!(addresses, [addresses[0]; 3], "the loader chose new places");
     let through = |site| format!("main;plugins;plugin_run;{site};cuLaunchKernel;plugged");
@@ -146,7 +146,7 @@ fn a_library_that_takes_the_address_of_an_unloaded_one_has_its_own_names() {
 #[test]
 fn a_replaced_library_has_its_own_names_even_before_gpufl_notices() {
     let (one, two) = (built(plugin("site_one")), built(plugin("site_two")));
-    let session = session!();
+    let session = Session::new();
     // The job stops gpufl once the first library's stack is known, and it goes on only at the end.
     let script = r#""$0" plugins "$1" "$1" "$2" | { read a; read b; kill -STOP $PPID; cat; }; kill -CONT $PPID"#;
     let job = ["sh", "-c", script, &program("stacks.cpp"), &one, &two];
@@ -163,7 +163,7 @@ fn a_200_ms_job_with_a_450_mb_library_has_symbols_within_the_memory_budget() {
     let huge = plugin("in_huge").flags("-DHUGE");
     let library = built(huge.then("fallocate --dig-holes libplugin.so || true"));
     assert!(std::fs::metadata(&library).unwrap().len() >= 450_000_000);
-    let recording = session!().record(&[&program("stacks.cpp"), "plugins", &library]);
+    let recording = Session::new().record(&[&program("stacks.cpp"), "plugins", &library]);
     let stack = "main;plugins;plugin_run;in_huge;cuLaunchKernel;plugged";
     assert_eq!(recording.profile("launches"), totals([(stack, 100)]));
     let peak = recording.run.peak_bytes;
@@ -172,7 +172,7 @@ fn a_200_ms_job_with_a_450_mb_library_has_symbols_within_the_memory_budget() {
 
 #[test]
 fn a_recording_needs_none_of_the_files_that_it_names() {
-    let session = session!();
+    let session = Session::new();
     let job = session.copy_in(program("launches.c"));
     let mut record = session.start_record(&[], &[&job, "serve"]);
     record.expect("ready");

@@ -1,6 +1,6 @@
 //! A job whose memory cannot be read holds up no other.
 
-use crate::support::{Agent, Running, Session, program, session, skip, totals};
+use crate::support::{Agent, Running, Session, program, totals};
 
 fn start_stuck(session: &Session, scenario: &str) -> Option<Running> {
     let mut job = Running::start(&mut session.command(&[&program("stuck.c"), scenario]));
@@ -8,10 +8,8 @@ fn start_stuck(session: &Session, scenario: &str) -> Option<Running> {
 }
 
 fn check_beside(scenario: &str, meanwhile: impl FnOnce(&Agent, &mut Running)) {
-    let session = session!();
-    let Some(mut stuck) = start_stuck(&session, scenario) else {
-        return skip("it needs userfaultfd");
-    };
+    let session = Session::new();
+    let mut stuck = start_stuck(&session, scenario).expect("it needs userfaultfd");
     let session = session.with_installed_shim();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let store = session.path("store");

@@ -4,7 +4,7 @@ use gpufl_tests::workload::Workload;
 
 use crate::agent::SERVED;
 use crate::support::{
-    Agent, Recording, Session, assert_mentions, built, program, session, totals, wait_until,
+    Agent, Recording, Session, assert_mentions, built, program, totals, wait_until,
 };
 
 /// Has `bad_input.c` carry out each request, and checks that the other job's profile is exact.
@@ -47,14 +47,14 @@ fn feed(session: Session, requests: &[&str]) -> Recording {
 
 #[test]
 fn wrong_versions_lengths_and_pointers_are_counted_one_by_one() {
-    let store = feed(session!(), &["versions", "lengths", "pointers"]);
+    let store = feed(Session::new(), &["versions", "lengths", "pointers"]);
     assert_eq!(store.losses(), totals([("malformed_payload", 6 + 8 + 9)]));
     assert_eq!(store.kernel_counts(), totals([("healthy", 3000)]));
 }
 
 #[test]
 fn any_values_in_records_leave_a_store_that_every_reader_opens() {
-    let store = feed(session!(), &["values"]);
+    let store = feed(Session::new(), &["values"]);
     assert!(store.losses()["malformed_payload"] > 0);
     assert!(!store.read("report", &[]).contains('\x1b'));
     store.read("report", &["--format", "html"]);
@@ -71,27 +71,27 @@ fn any_values_in_records_leave_a_store_that_every_reader_opens() {
 
 #[test]
 fn a_flood_of_unique_names_fits_in_memory() {
-    let store = feed(session!(), &["names"]);
+    let store = feed(Session::new(), &["names"]);
     let flooded = store.sql("SELECT count(*) > 1000 FROM kernels WHERE name != 'healthy'");
     assert_eq!(flooded, ["true"]);
 }
 
 #[test]
 fn a_flood_of_unique_stacks_fits_in_memory() {
-    let store = feed(session!(), &["stacks"]);
+    let store = feed(Session::new(), &["stacks"]);
     assert!(store.losses().values().sum::<u64>() >= 60_000);
 }
 
 #[test]
 fn launches_from_malformed_files_do_no_harm() {
-    let store = feed(session!(), &["files"]);
+    let store = feed(Session::new(), &["files"]);
     assert_eq!(store.losses()["launch_without_record"], 300);
 }
 
 #[test]
 fn an_older_or_newer_shim_is_refused_by_name_and_its_launches_are_still_seen() {
     for version in [1, 3] {
-        let session = session!().with_installed_shim();
+        let session = Session::new().with_installed_shim();
         let path = session.variable("CUDA_INJECTION64_PATH");
         let mut shim = std::fs::read(path).unwrap();
         // The control block starts with a magic word and the version, and has no settings yet.

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::agent::SERVED;
 use crate::launches::step_stacks;
 use crate::privileges::{PARANOIA, check_the_least};
-use crate::support::{Agent, built, program, run, session, totals};
+use crate::support::{Agent, Session, built, program, run, totals};
 
 #[track_caller]
 pub fn assert_in_guest() {
@@ -22,7 +22,7 @@ pub fn assert_in_guest() {
 #[test]
 #[ignore = "it needs a guest: run `cargo xtask kernels`"]
 fn an_agent_finds_old_new_and_short_jobs_of_any_user() {
-    let session = session!().with_public_driver().with_installed_shim();
+    let session = Session::new().with_public_driver().with_installed_shim();
     let launches = program("launches.c");
     let mut old = session.serve_as_nobody(&launches);
     let agent = Agent::of_whole_guest(&session);
@@ -49,7 +49,7 @@ fn step_the_clock(hours: i64) {
 #[test]
 #[ignore = "it needs a guest: run `cargo xtask kernels`"]
 fn a_clock_step_moves_later_times_and_changes_no_duration() {
-    let session = session!().with_installed_shim();
+    let session = Session::new().with_installed_shim();
     let agent = Agent::of_whole_guest(&session);
     let steady = built(Workload::library("steady_clock.c", "libsteady.so"));
     let session = session.with("LD_PRELOAD", steady);
@@ -89,5 +89,5 @@ fn a_clock_step_moves_later_times_and_changes_no_duration() {
 fn the_least_capabilities_are_enough_where_perf_events_are_not_restricted() {
     assert_in_guest();
     std::fs::write(PARANOIA, "2").unwrap();
-    check_the_least(session!());
+    check_the_least(Session::new());
 }

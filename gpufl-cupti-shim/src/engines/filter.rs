@@ -1,15 +1,14 @@
-//! `--kernel`, with the C library's regular expressions and the C++ library's demangler. Rust's would
-//! make the shim several times larger, for every job.
+//! `--kernel`, with the C++ library's demangler. Rust's would make the shim much larger, for every job.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use cupti_sys::Library;
+use regex_lite::Regex;
 
-use super::tools::Outcome;
 use crate::{Map, new_map};
 
 const MAX_REMEMBERED: usize = 1 << 16;
@@ -20,36 +19,21 @@ type Demangle =
 pub struct Filter(Option<Pattern>);
 
 struct Pattern {
-    compiled: Box<libc::regex_t>,
+    regex: Regex,
     /// By the name's hash.
-    verdicts: RefCell<Map<u64, bool>>,
+    matches: RefCell<Map<u64, bool>>,
 }
 
-// SAFETY: a compiled pattern belongs to no thread.
-unsafe impl Send for Pattern {}
-
 impl Filter {
-    pub fn new(pattern: &[u8]) -> Outcome<Self> {
+    pub fn new(pattern: &[u8]) -> Result<Self, String> {
         if pattern.is_empty() {
             return Ok(Self(None));
         }
-        let source = CString::new(pattern).map_err(|error| error.to_string())?;
-        // SAFETY: `regcomp` fills the zeroed struct.
-        unsafe {
-            let mut compiled = Box::new(std::mem::zeroed());
-            if libc::regcomp(
-                &mut *compiled,
-                source.as_ptr(),
-                libc::REG_EXTENDED | libc::REG_NOSUB,
-            ) != 0
-            {
-                return Err("--kernel is not a POSIX extended regular expression".into());
-            }
-            Ok(Self(Some(Pattern {
-                compiled,
-                verdicts: RefCell::new(new_map()),
-            })))
-        }
+        let regex = Regex::new(&String::from_utf8_lossy(pattern));
+        Ok(Self(Some(Pattern {
+            regex: regex.map_err(|error| format!("--kernel: {error}"))?,
+            matches: RefCell::new(new_map()),
+        })))
     }
 
     pub fn selects_all(&self) -> bool {
@@ -58,11 +42,11 @@ impl Filter {
 
     pub fn selects(&self, mangled: &[u8]) -> bool {
         let Some(pattern) = &self.0 else { return true };
-        let mut verdicts = pattern.verdicts.borrow_mut();
-        if verdicts.len() >= MAX_REMEMBERED {
-            verdicts.clear();
+        let mut matches = pattern.matches.borrow_mut();
+        if matches.len() >= MAX_REMEMBERED {
+            matches.clear();
         }
-        *verdicts
+        *matches
             .entry(xxhash_rust::xxh3::xxh3_64(mangled))
             .or_insert_with(|| pattern.matches(mangled))
     }
@@ -92,21 +76,13 @@ impl Pattern {
             let readable = demangle.map_or(null_mut(), |demangle| {
                 demangle(name.as_ptr(), null_mut(), null_mut(), &mut 0)
             });
-            let text = if readable.is_null() {
-                name.as_ptr()
-            } else {
-                readable
+            let text = match readable.is_null() {
+                true => &name,
+                false => CStr::from_ptr(readable),
             };
-            let result = libc::regexec(&*self.compiled, text, 0, null_mut(), 0);
+            let is_match = self.regex.is_match(&text.to_string_lossy());
             libc::free(readable.cast());
-            result == 0
+            is_match
         }
-    }
-}
-
-impl Drop for Pattern {
-    fn drop(&mut self) {
-        // SAFETY: it was compiled, and is not used again.
-        unsafe { libc::regfree(&mut *self.compiled) };
     }
 }

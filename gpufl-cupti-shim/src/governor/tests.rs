@@ -37,7 +37,7 @@ struct Outcome {
 fn run(workers: &[Worker], minutes: u64, budget: f64, start_ns: u64) -> Outcome {
     let mut governor = Governor {
         bound: 0.4,
-        ..Governor::default()
+        ..Governor::new(1)
     };
     governor.start_windows(start_ns);
     let (mut now_ns, mut cost_ns, mut draws) = (start_ns, 0.0, start_ns);
@@ -141,7 +141,7 @@ fn a_long_job_has_under_a_window_a_minute() {
 
 #[test]
 fn a_window_does_not_stand_for_the_time_that_its_process_was_stopped() {
-    let mut governor = Governor::default();
+    let mut governor = Governor::new(1);
     governor.start_windows(START_NS);
     let plan = governor.next_window(START_NS + 3600 * SECOND, BUDGET);
     assert!(plan.stands_for_ns < 20 * SECOND, "{plan:?}");
@@ -158,7 +158,7 @@ fn usage(bound: f64) -> Usage {
 #[test]
 fn a_cheap_job_stays_exact_and_a_costly_one_only_for_a_burst() {
     let polls = |bound| {
-        let mut governor = Governor::default();
+        let mut governor = Governor::new(1);
         let stays = |_: &u32| governor.may_stay_exact(usage(bound), BUDGET);
         (0..100_000).take_while(stays).count()
     };
@@ -167,7 +167,7 @@ fn a_cheap_job_stays_exact_and_a_costly_one_only_for_a_burst() {
 
 #[test]
 fn a_job_that_has_become_cheap_is_exact_from_where_its_windows_end() {
-    let mut governor = Governor::default();
+    let mut governor = Governor::new(1);
     governor.start_windows(START_NS);
     let mut until_ns = START_NS;
     for bound in [0.001, 0.001, 0.2, 0.001, 0.001, 0.001] {

@@ -68,13 +68,13 @@ pub fn lock() -> MutexGuard<'static, Shared> {
     guard::lock(&SHARED)
 }
 
-pub fn lock_patiently() -> Option<MutexGuard<'static, Shared>> {
-    is_usable().then(|| guard::lock_patiently(&SHARED))?
+pub fn lock_with_timeout() -> Option<MutexGuard<'static, Shared>> {
+    is_usable().then(|| guard::lock_with_timeout(&SHARED))?
 }
 
 /// Sends what is left as the process exits, and from now on each event as it comes.
 pub fn finish() {
-    if let Some(mut shared) = lock_patiently() {
+    if let Some(mut shared) = lock_with_timeout() {
         shared.is_exiting = true;
         shared.flush();
     }

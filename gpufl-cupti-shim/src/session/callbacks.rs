@@ -171,7 +171,7 @@ fn note_caller(shared: &Shared, context: usize, is_new_thread: bool) {
     if is_new_thread {
         shared.gate.add_thread();
     }
-    let contexts = guard::lock_patiently(&shared.contexts);
+    let contexts = guard::lock_with_timeout(&shared.contexts);
     if let Some(mut contexts) = contexts.filter(|it| context != 0 && !it.contains(&context)) {
         contexts.push(context);
     }
@@ -335,7 +335,7 @@ unsafe fn on_resource(shared: &Shared, id: u32, data: &ResourceData) {
     match id {
         sys::CONTEXT_CREATED => _ = driver::is_initialized(),
         sys::CONTEXT_DESTROYED => {
-            if let Some(mut contexts) = guard::lock_patiently(&shared.contexts) {
+            if let Some(mut contexts) = guard::lock_with_timeout(&shared.contexts) {
                 contexts.retain(|&context| context != data.context.addr());
             }
         }

@@ -51,7 +51,7 @@ impl Shared {
         }
         stacks::flush();
         guest::bypass(|| self.flush(0));
-        nvtx::lock_patiently()
+        nvtx::lock_with_timeout()
             .as_deref_mut()
             .map(nvtx::Shared::flush);
         let cost_ns = clock::monotonic() - started_ns;

@@ -126,7 +126,7 @@ mod tests {
 
     #[test]
     fn calls_are_counted_then_traced_and_whole_weights_add_up_to_the_true_one() {
-        let window = Window::new(1, Governor::default().next_window(0, 0.01).factors);
+        let window = Window::new(1, Governor::new(1).next_window(0, 0.01).factors);
         window.count_in(100..250);
         window.trace_in(300..400, 1025);
         let weights = (0..500).filter_map(|time| window.admit(time, time.into()));

@@ -38,7 +38,8 @@ impl WindowRun {
         let session = Session::open(client, Some(Window::new(plan.number, plan.factors.clone())))?;
         let engine_ns = engines::due_window_ns();
         plan.length_ns = plan.length_ns.min(engine_ns.unwrap_or(u64::MAX));
-        let from_ns = clock::monotonic() + SETTLE_NS + 2 * session.stall_ns() + jitter(SETTLE_NS);
+        let from_ns =
+            clock::monotonic() + SETTLE_NS + 2 * session.stall_ns() + plan.jitter(SETTLE_NS);
         let (counted, due_ns) = (
             from_ns..from_ns + plan.length_ns,
             from_ns + plan.length_ns.max(MIN_WINDOW_GAP_NS),
@@ -81,7 +82,8 @@ impl WindowRun {
                 }
                 self.due_ns = now_ns + RETRY_NS;
                 if !self.session.is_engine_starting() || now_ns - since_ns > ENGINE_START_NS {
-                    let from_ns = clock::monotonic() + SETTLE_NS + jitter(2 * *longest_wait_ns);
+                    let from_ns =
+                        clock::monotonic() + SETTLE_NS + self.plan.jitter(2 * *longest_wait_ns);
                     (self.phase, self.due_ns) =
                         (Phase::Tracing(since_ns), from_ns + self.plan.length_ns);
                     let (span, stands_for_ns) = (from_ns..self.due_ns, self.plan.stands_for_ns);
@@ -103,9 +105,4 @@ impl WindowRun {
         }
         Ok(None)
     }
-}
-
-/// A time below `limit_ns`, which has nothing to do with the job's pace.
-fn jitter(limit_ns: u64) -> u64 {
-    gpufl_abi::mix(limit_ns, clock::monotonic()) % limit_ns.max(1)
 }

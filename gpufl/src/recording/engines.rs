@@ -1,6 +1,5 @@
 //! The flags that look inside kernels, and telling shims about them.
 
-use std::ffi::CString;
 use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
@@ -55,7 +54,7 @@ pub struct EngineArgs {
     /// Replay only the first N launches of a kernel in each NVTX range; 0 replays all [default: 5]
     #[arg(long, value_name = "N", requires = "counters")]
     counter_launches: Option<u32>,
-    /// Look only inside kernels whose demangled name matches this POSIX extended expression
+    /// Look only inside kernels whose demangled name matches this regular expression
     #[arg(long, value_name = "REGEX", value_parser = pattern)]
     kernel: Option<String>,
 }
@@ -90,30 +89,14 @@ fn metrics(list: &str) -> anyhow::Result<String> {
     Ok(list)
 }
 
-/// Accepts what means the same to the shim's C library and to the readers' `--kernel`.
+/// Accepts what the shim will.
 fn pattern(text: &str) -> anyhow::Result<String> {
     let room = EngineSettings::default().kernel.len() - 1;
     ensure!(
         (1..=room).contains(&text.len()),
         "give an expression of 1 to {room} bytes"
     );
-    regex::Regex::new(text)?;
-    let escaped = text.split("\\\\").flat_map(|part| part.split('\\').skip(1));
-    let is_foreign = escaped
-        .filter_map(|rest| rest.chars().next())
-        .any(|next| next.is_alphanumeric() && !"wWsSbB".contains(next));
-    let source = CString::new(text)?;
-    // SAFETY: `regcomp` fills the zeroed struct, which is freed only if it succeeded.
-    let compiles = unsafe {
-        let mut compiled = std::mem::zeroed();
-        (libc::regcomp(&mut compiled, source.as_ptr(), libc::REG_EXTENDED) == 0)
-            .then(|| libc::regfree(&mut compiled))
-            .is_some()
-    };
-    ensure!(
-        compiles && !is_foreign,
-        "that is not a POSIX extended expression. Write [0-9] for \\d, and leave out (?…)"
-    );
+    regex_lite::Regex::new(text)?;
     Ok(text.into())
 }
 
@@ -281,16 +264,9 @@ mod tests {
     }
 
     #[test]
-    fn a_pattern_must_mean_the_same_in_both_dialects() {
-        assert!(
-            [r"^gemm_[0-9]+\(", r"\w+|a\\d"]
-                .iter()
-                .all(|text| pattern(text).is_ok())
-        );
-        assert!(
-            ["", r"gemm_\d", "(?i)gemm", "(", r"\\\d"]
-                .iter()
-                .all(|text| pattern(text).is_err())
-        );
+    fn a_pattern_is_a_regular_expression_that_fits() {
+        let (good, long) = ([r"^gemm_[[:digit:]]+\(", r"(?i)gemm_\d"], "a".repeat(5000));
+        assert!(good.iter().all(|text| pattern(text).is_ok()));
+        assert!(["", "(", &long].iter().all(|text| pattern(text).is_err()));
     }
 }

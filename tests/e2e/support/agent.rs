@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{PATIENCE, Recording, Running, Session, gpufl_binary, text, wait_until};
+use super::{Recording, Running, Session, TIMEOUT, gpufl_binary, text, wait_until};
 
 fn unique_number() -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
@@ -101,7 +101,7 @@ impl Agent {
     /// The whole response, with its status line and headers.
     pub fn get(&self, path: &str) -> String {
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let request =
             format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
         stream.write_all(request.as_bytes()).unwrap();

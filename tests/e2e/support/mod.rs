@@ -6,7 +6,6 @@ mod recording;
 mod scratch;
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -19,27 +18,7 @@ pub use recording::Recording;
 pub use scratch::{NOBODY, Session, gpufl_binary};
 
 /// How long anything may take before it counts as hung. Nothing comes near it on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
-
-/// Gives a [`Session`], or leaves the test if this user cannot load eBPF programs.
-macro_rules! session {
-    () => {
-        if nix::unistd::geteuid().is_root() {
-            $crate::support::Session::new()
-        } else {
-            return $crate::support::skip("it needs root, to load eBPF programs");
-        }
-    };
-}
-pub(crate) use session;
-
-/// Says that the test cannot run here, past the harness's capture of output. In CI that fails it.
-pub fn skip(why: &str) {
-    assert!(std::env::var_os("CI").is_none(), "cannot run: {why}");
-    let thread = std::thread::current();
-    let test = thread.name().unwrap_or_default();
-    let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
-}
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn text(path: impl AsRef<Path>) -> String {
     path.as_ref().to_str().unwrap().into()
@@ -80,7 +59,7 @@ pub fn totals<K: Into<String>>(pairs: impl IntoIterator<Item = (K, u64)>) -> BTr
 
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
-use super::{PATIENCE, wait_until};
+use super::{TIMEOUT, wait_until};
 
 /// Runs a command with no input to its end.
 pub fn run(command: &mut Command) -> Finished {
@@ -75,7 +75,7 @@ impl Running {
 
     #[track_caller]
     pub fn line(&mut self) -> String {
-        let line = self.lines.recv_timeout(PATIENCE);
+        let line = self.lines.recv_timeout(TIMEOUT);
         line.unwrap_or_else(|error| panic!("no line came ({error}):\n{}", self.stderr()))
     }
 
@@ -132,7 +132,7 @@ impl Running {
             status.is_some()
         });
         self.reaped = true;
-        let lines = std::iter::from_fn(|| self.lines.recv_timeout(PATIENCE).ok());
+        let lines = std::iter::from_fn(|| self.lines.recv_timeout(TIMEOUT).ok());
         Finished {
             status: status.unwrap(),
             stdout: lines.map(|line| line + "\n").collect(),

@@ -36,6 +36,11 @@ pub struct Session {
 
 impl Session {
     pub fn new() -> Self {
+        let is_root = nix::unistd::geteuid().is_root();
+        assert!(
+            is_root,
+            "these tests load eBPF programs: run them as root, or by `cargo xtask test`"
+        );
         let directory = TempDir::with_prefix("gpufl-test-").unwrap();
         fs::set_permissions(&directory, Permissions::from_mode(0o755)).unwrap();
         let session = Self {

@@ -349,7 +349,7 @@ mod tests {
             assert!(error.starts_with(expected), "{error}");
         }
         let pasted = Settings::parse("store\u{a0}= 'a'").unwrap_err();
-        assert!(pasted.contains("replace the U+00A0"), "{pasted}");
+        assert!(pasted.starts_with("line 1: "), "{pasted}");
     }
 
     #[test]

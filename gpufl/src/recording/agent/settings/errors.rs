@@ -15,11 +15,8 @@ pub fn describe(text: &str, error: &toml::de::Error) -> String {
         Err(_) => leading_key(line),
     };
     let key = key.map(|key| format!("{key}: ")).unwrap_or_default();
-    let hint = (line.chars().find(|c| c.is_whitespace() && !c.is_ascii()))
-        .map(|c| format!("; replace the U+{:04X} with a plain space", c as u32))
-        .unwrap_or_default();
     format!(
-        "line {}: {key}{}{hint}",
+        "line {}: {key}{}",
         index + 1,
         without_value(error.message())
     )
