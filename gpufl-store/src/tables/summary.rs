@@ -65,7 +65,7 @@ table! {
         start: Timestamp,
         /// How long it lasted.
         duration_ns: u64,
-        /// `traced`, or another of the states that the page on the shim lists.
+        /// `traced`, or another of the states that the troubleshooting page lists.
         state: &'a str,
         /// For people: the CUPTI library, or the cause and the fix.
         detail: Option<&'a str>,
