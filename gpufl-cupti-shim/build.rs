@@ -1,10 +1,12 @@
 //! Links the shim so that its probes work, and so that it loads wherever glibc 2.28 or later runs.
+//!
+//! The shim is preloaded into containers that are often older than the machine that built it, and a
+//! preloaded library that needs a newer glibc keeps every program there from starting. So this holds for a
+//! build from source too, which has no old glibc to link against.
 
 use std::io;
 use std::path::Path;
 use std::process::Command;
-
-const SEPARATE_SEGMENTS: &str = "-Wl,-z,separate-loadable-segments";
 
 /// Functions that glibc 2.32 to 2.34 moved into libc under new versions, by their old library and
 /// version. Every later glibc still has them there. Any left out fails a test.
@@ -43,10 +45,8 @@ fn main() -> io::Result<()> {
     // CUPTI and NVTX keep pointers into the library, and its thread never ends.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     // lld packs segments into shared file pages, and the kernel then raises the wrong copy of a
-    // semaphore. Other linkers neither need the flag nor know it.
-    if linker_accepts(SEPARATE_SEGMENTS) {
-        println!("cargo::rustc-link-arg-cdylib={SEPARATE_SEGMENTS}");
-    }
+    // semaphore. GNU ld does not, and ignores the flag.
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,separate-loadable-segments");
     if variable("TARGET") == "x86_64-unknown-linux-gnu" {
         link_portably(&Path::new(&variable("OUT_DIR")).join("stand-ins"))?;
     }
@@ -97,20 +97,4 @@ fn stand_in(folder: &Path, soname: &str, versions: &[(&str, &str)]) -> io::Resul
             "{compiler} cannot build a stand-in for {soname}"
         ))),
     }
-}
-
-/// Links an empty library as cargo will link ours, with `flag` and with warnings as errors.
-fn linker_accepts(flag: &str) -> bool {
-    let mut rustc = Command::new(variable("RUSTC"));
-    rustc
-        .args(["-", "--crate-type=cdylib", "--crate-name=empty"])
-        .args(["--target", &variable("TARGET")])
-        .args(["--out-dir", &variable("OUT_DIR")])
-        .args(variable("CARGO_ENCODED_RUSTFLAGS").split_terminator('\x1f'))
-        .arg(format!("-Clink-args=-Wl,--fatal-warnings {flag}"));
-    if let Ok(linker) = std::env::var("RUSTC_LINKER") {
-        rustc.arg(format!("-Clinker={linker}"));
-    }
-    // `output` gives the child an empty stdin, which is the crate's source.
-    rustc.output().is_ok_and(|output| output.status.success())
 }

@@ -47,13 +47,10 @@ fn kill_again_and_again(session: &Session, seed: u64) {
         let agent = Agent::adopt(process, &store);
         if life % 10 == 0 {
             agent.wait_for(2, "traced");
-            // More than the busy job could launch before the test gives up.
-            asked.ask(&format!("life_{life} 20000"));
-            wait_until("they are captured", || {
-                agent.metric("launches_total") >= 2e4
-            });
-            kept.push((format!("life_{life}"), 20_000));
-            sleep(Duration::from_secs(2));
+            let name = format!("life_{life}");
+            asked.ask(&format!("{name} 20000"));
+            session.wait_for_kernels(&store, &format!("^{name}$"), 20_000);
+            kept.push((name, 20_000));
         }
         // While it traces and writes. It flushes each second.
         sleep(moment((seed, life), 2200));

@@ -1,7 +1,6 @@
 //! Python frames, against each interpreter's own `traceback`.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use gpufl_tests::paths;
 use gpufl_tests::workload::Workload;
@@ -255,13 +254,13 @@ fn names_outlive_a_process_that_exits_before_gpufl_reads_them() {
     let session = Session::new();
     let job = [r#""$@"; echo exited; read line"#, "sh"];
     let job = ["sh", "-c", job[0], job[1], &python("3.13"), "-c"];
-    let code = "import driver\nprint('ready', flush=True)\ninput()\n\
+    let code = "import driver\ndriver.launch('alive')\nprint('ready', flush=True)\ninput()\n\
                 def last_words(): driver.launch('posthumous')\nlast_words()\ndriver.finish()";
     let session = session.with("PYTHONPATH", script(""));
     let mut record = session.start_record(&[], &[&job[..], &[code]].concat());
     record.expect("ready");
-    // Time for gpufl to find the interpreter, which it must do while the process lives.
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    // gpufl must find the interpreter while the process lives.
+    session.wait_for_kernels(&session.path("recording"), "alive", 1);
     record.signal(Signal::SIGSTOP);
     record.send("");
     let expected = by_traceback(&record.line());

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 
 use crate::support::{
     Finished, NOBODY, Session, assert_mentions, gpufl_binary, program, python, run, script, text,
-    totals,
+    totals, wait_until,
 };
 
 /// The status as a shell shows it, where death by a signal is 128 plus its number.
@@ -114,15 +114,16 @@ fn a_job_that_a_signal_kills_is_still_recorded() {
 
 #[test]
 fn the_job_outlives_a_killed_gpufl() {
-    let session = Session::new();
+    let session = Session::new().with("GPUFL_SHIM_DEBUG", 1);
     let mut record = session.start_record(&[], &[&program("launches.c"), "serve"]);
     record.expect("ready");
     record.ask("watched 100");
     record.signal(Signal::SIGKILL);
-    for _ in 0..10 {
-        std::thread::sleep(Duration::from_millis(50));
+    wait_until("the shim has left CUPTI", || {
         record.ask("alone 100");
-    }
+        record.stderr().contains("session ended")
+    });
+    record.ask("alone 100");
     assert_eq!(record.finish().stdout, "done\n");
 }
 

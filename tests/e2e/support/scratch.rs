@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use gpufl_tests::sim;
 use tempfile::TempDir;
 
-use super::{Finished, Recording, Running, run, text};
+use super::{Finished, Recording, Running, run, text, wait_until};
 
 /// The uid and gid of an ordinary user that every system has.
 pub const NOBODY: u32 = 65534;
@@ -153,6 +153,20 @@ impl Session {
     #[track_caller]
     pub fn record_with(&self, flags: &[&str], job: &[&str]) -> Recording {
         self.recording(self.start_record(flags, job).finish().succeeded())
+    }
+
+    /// Waits until a store that is being written has this many kernels of one name.
+    #[track_caller]
+    pub fn wait_for_kernels(&self, store: &str, name: &str, count: u64) {
+        let flags = ["--format=folded", "--type=launches", "--kernel", name];
+        wait_until(&format!("{count} of {name} are stored"), || {
+            let folded = run(self.gpufl(&["export", store]).args(flags)).stdout;
+            let counts = folded.lines().filter_map(|line| line.rsplit_once(' '));
+            counts
+                .map(|(_, count)| count.parse::<u64>().unwrap())
+                .sum::<u64>()
+                == count
+        });
     }
 
     /// Takes over what a finished `record` wrote, so that the session can record again.
