@@ -107,7 +107,7 @@ extern "C" fn send_page(scratch: *mut Scratch, address: u64) -> u32 {
     let key = [scratch.event.header.tid.into(), address];
     let now = scratch.event.header.time_ns;
     // SAFETY: the value is read at once, and a preallocated map never frees one.
-    let (copy, len) = match unsafe { KEPT_PAGES.get(&key) } {
+    let (copy, len) = match unsafe { KEPT_PAGES.get(key) } {
         _ if hash == 0 => (PageCopy::Plain, PAGE_BYTES),
         Some(&[kept, sent]) if kept == hash && now < sent + PAGE_KEPT_NS => {
             (PageCopy::Unchanged, 0)
@@ -117,8 +117,8 @@ extern "C" fn send_page(scratch: *mut Scratch, address: u64) -> u32 {
     let result = scratch.send(Content::StackPage, address, copy as u32, address, len);
     if result == SENT_OK {
         scratch.event.pages += 1;
-        if copy == PageCopy::Kept && KEPT_PAGES.insert(&key, &[hash, now], 0).is_err() {
-            let _ = KEPT_PAGES.remove(&key);
+        if copy == PageCopy::Kept && KEPT_PAGES.insert(key, [hash, now], 0).is_err() {
+            let _ = KEPT_PAGES.remove(key);
         }
     }
     result
