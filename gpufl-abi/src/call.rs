@@ -71,8 +71,7 @@ record! {
         /// more, and `args[0]` of a launch, copy, memset or wait is then the number of that window.
         /// What happens to graph nodes has no weight.
         pub weight: u16,
-        /// CUPTI's id of the call, which the GPU's records repeat. It wraps, and it may start again
-        /// with each session of CUPTI: in every window, and after a pause.
+        /// The id of the call, which the GPU's records repeat. It rises from session to session, and wraps.
         pub correlation: u32,
         /// The low bits of `CLOCK_MONOTONIC` when the call ended, or zero. The probe's own time is
         /// later, by much if the thread is preempted in between.

@@ -33,7 +33,7 @@ use crate::gate::Gate;
 use crate::{clock, control, guard, thread};
 
 /// How long to wait for launches to end, where the work can be put off.
-const BRIEFLY_NS: u64 = 5 * clock::MILLISECOND;
+const SHORT_WAIT_NS: u64 = 5 * clock::MILLISECOND;
 
 /// It rises whenever a context's handle may have come to mean something else.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -145,7 +145,7 @@ impl Engines {
         }
         let _hold = match is_urgent {
             true => gate.keep_trying_to_hold_entries(guard::TIMEOUT_NS)?,
-            false => gate.hold_entries(BRIEFLY_NS)?,
+            false => gate.hold_entries(SHORT_WAIT_NS)?,
         };
         self.drive(gate, |engine, tools| {
             engine.settle(tools);
@@ -187,7 +187,7 @@ impl Engines {
 
     /// Closes every engine, and says whether it could. If not, they run on as before.
     pub fn stop(&self, gate: &Gate) -> bool {
-        self.end(gate, 8 * BRIEFLY_NS, |engine, tools| engine.close(tools))
+        self.end(gate, 8 * SHORT_WAIT_NS, |engine, tools| engine.close(tools))
     }
 
     /// Sends the rest, as the process exits.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use gpufl_abi::control::Tracing;
 
 use crate::tracer::{Hooks, POLL_NS, Tracer};
-use crate::{desertion, guard, guest, nvtx, process, stacks, status};
+use crate::{guard, guest, last_thread, nvtx, process, stacks, status};
 
 static TRACER: Mutex<Option<Tracer>> = Mutex::new(None);
 static THREAD: OnceLock<Thread> = OnceLock::new();
@@ -54,8 +54,8 @@ fn spawn() -> std::io::Result<Thread> {
 
 fn run() {
     let mut inbox = stacks::Inbox::open();
-    let mut deaf_threads = None;
-    while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut deaf_threads)) != Some(true) {
+    let mut helper_threads = None;
+    while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut helper_threads)) != Some(true) {
         guard::catch(|| stacks::learn(&mut inbox));
         stacks::flush();
         let rest_ns = guard::catch(|| guard::lock(&TRACER).as_mut().map(Tracer::poll));
@@ -68,14 +68,14 @@ fn run() {
 
 /// Whether this is the only thread left, in which case the process exits as it returns.
 fn is_last(last_count: &mut Option<usize>) -> bool {
-    let count = desertion::deaf_threads();
+    let count = last_thread::helper_threads();
     if count > Some(1) && count != *last_count {
         // CUPTI's threads end with the session. If others remain, the next poll opens another.
         let step_aside = |tracer: &mut Tracer| tracer.step_aside(Tracing::Idle, "");
         guard::lock(&TRACER).as_mut().map(step_aside);
     }
     *last_count = count;
-    count == Some(1) || (count.is_some() && desertion::deaf_threads() == Some(1))
+    count == Some(1) || (count.is_some() && last_thread::helper_threads() == Some(1))
 }
 
 /// Arranges for the last flush to come before the destructors of all that has started by now.

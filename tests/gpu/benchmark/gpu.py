@@ -109,7 +109,7 @@ class Bench:
 
     def _wait_for(self, name: str) -> None:
         job = self.jobs.pop(name)
-        broken = job.next_facts(patience=60 if name in self.options.peers else 180)["broken"]
+        broken = job.next_facts(timeout=60 if name in self.options.peers else 180)["broken"]
         if name == "none0":
             self.workloads = [workload for workload in self.workloads if workload not in broken]
         if name == "none0" or not set(broken) & set(self.workloads):
@@ -217,7 +217,7 @@ class Bench:
         self._run(job, workload)
         opened = sessions.opened(job)
         agent = self.context.start_agent(job, name=f"steady-{workload}", budget=None)
-        job.wait_until(lambda: sessions.opened(job) > opened, patience=20)
+        job.wait_until(lambda: sessions.opened(job) > opened, timeout=20)
         cpu = usage.cpu_seconds(agent.pid)
         spans = self._unbroken(job, "agent", workload, seconds)
         share = (usage.cpu_seconds(agent.pid) - cpu) / seconds
@@ -263,7 +263,7 @@ class Bench:
 
     def _read_peer(self, name: str) -> None:
         try:
-            self.jobs[name].finish(patience=30)
+            self.jobs[name].finish(timeout=30)
         finally:
             work = sorted(self._peers[name].work())
             for workload in self.workloads:

@@ -12,7 +12,7 @@ from benchmark.stats import Span
 
 def ask(job: Job, line: str) -> Facts:
     """A job that hangs must not use up the time of the other tools."""
-    return job.ask(line, patience=20)
+    return job.ask(line, timeout=20)
 
 
 def take(job: Job, workload: str) -> list[Span]:

@@ -12,7 +12,7 @@ def expect_turns(context: Context, script: str) -> list[Profile]:
     launches, recording = run.facts["launches"], run.recording
     result.equal("the program's result is right", run.facts["correct"], True)
     result.equal("kernels in the profiler's two traces", run.facts["guest_saw"], [launches] * 2)
-    turns = [recording.kernels(span) for span in run.facts["windows"]]
+    turns = [recording.kernels(span) for span in run.facts["time_ranges"]]
     for when, kernels in zip(("before", "between", "after"), turns, strict=True):
         result.equal(f"kernels that gpufl saw {when} them", kernels.count, launches)
         expectations.rooted(result, kernels, "  their time")

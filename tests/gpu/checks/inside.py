@@ -104,14 +104,14 @@ def known_kernels(context: Context) -> None:
 
 
 def step_ms(job: Job, rounds: int = 3) -> float:
-    return float(statistics.median(job.ask(patience=15)["step_ms"] for _ in range(rounds)))
+    return float(statistics.median(job.ask(timeout=15)["step_ms"] for _ in range(rounds)))
 
 
 def check_windows(context: Context, served: Job, before: float) -> None:
     agent = context.start_agent(served, "--pc-sampling", "--max-overhead=2%")
     rounds, end = [], time.monotonic() + 34
     while time.monotonic() < end:
-        rounds.append((time.time_ns(), served.ask(patience=15)["step_ms"]))
+        rounds.append((time.time_ns(), served.ask(timeout=15)["step_ms"]))
     context.result.note("ms a step in each round", [round(ms, 2) for _, ms in rounds])
     agent.terminate()
     run = context.finish(agent, "agent")
@@ -153,7 +153,7 @@ def training_under_engines(context: Context) -> None:
     result.note("ms a plain step", f"{before:.3f}")
     for name, (_, steps, rounds, section) in engines.items():
         with context.part(name):
-            first = jobs[name].ask(patience=25)
+            first = jobs[name].ask(timeout=25)
             result.equal(f"losses when {name}", first["losses"], losses[: int(steps)])
             later = step_ms(jobs[name], rounds)
             result.note(

@@ -62,19 +62,19 @@ class Job:
     def errors(self) -> str:
         return self._stderr.read_text(errors="replace")
 
-    def finish(self, patience: float = math.inf) -> Facts:
+    def finish(self, timeout: float = math.inf) -> Facts:
         """Closes the program's input and waits for it to succeed. Returns its last facts."""
         assert self._process.stdin
         self._process.stdin.close()
-        self.wait_until(lambda: not self.running, patience)
+        self.wait_until(lambda: not self.running, timeout)
         if self._process.returncode != 0:
             raise self._error(f"exited with status {self._process.returncode}")
         facts = self._facts()
         return facts[-1] if facts else {}
 
-    def next_facts(self, patience: float = math.inf) -> Facts:
+    def next_facts(self, timeout: float = math.inf) -> Facts:
         """Waits for the next line of JSON from a program that goes on running."""
-        self.wait_until(lambda: not self.running or len(self._facts()) > self._facts_read, patience)
+        self.wait_until(lambda: not self.running or len(self._facts()) > self._facts_read, timeout)
         facts = self._facts()[self._facts_read :]
         if not facts:
             self.must_be_running()
@@ -96,10 +96,10 @@ class Job:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._process.stdin.fileno(), f"{line}\n".encode())
 
-    def ask(self, line: str = "", patience: float = math.inf) -> Facts:
+    def ask(self, line: str = "", timeout: float = math.inf) -> Facts:
         """Sends the program a line, and waits for its answer."""
         self.send(line)
-        return self.next_facts(patience)
+        return self.next_facts(timeout)
 
     def keep_running(self, seconds: float) -> None:
         """Waits for some time, in which the program must not end."""
@@ -125,8 +125,8 @@ class Job:
     def _facts(self) -> list[Facts]:
         return [json.loads(line) for line in re.findall(r'^\{".*\}(?=\n)', self.output(), re.M)]
 
-    def wait_until(self, done: Callable[[], bool], patience: float = math.inf) -> None:
-        deadline = min(self._deadline, time.monotonic() + patience)
+    def wait_until(self, done: Callable[[], bool], timeout: float = math.inf) -> None:
+        deadline = min(self._deadline, time.monotonic() + timeout)
         while not done():
             if time.monotonic() > deadline:
                 self.kill()

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 Row = dict[str, Any]
-Window = Mapping[str, int]
+TimeRange = Mapping[str, int]
 """`start_ns` and `end_ns`, by the wall clock."""
 
 INCOMPLETE = {"[truncated]", "[unwind failed]", "[stack lost]", "[launch not seen]"}
@@ -116,7 +116,7 @@ class Recording:
         return [] if table is None else list(table.to_pylist())
 
     def profile(
-        self, table: str, name: str, value: str | None = None, during: Window | None = None
+        self, table: str, name: str, value: str | None = None, during: TimeRange | None = None
     ) -> Profile:
         """Sums a `value` column, or just the weights, by stack, `name` column and range path."""
         keys = ["stack_id", name, "range_path"]
@@ -142,10 +142,10 @@ class Recording:
             ]
         )
 
-    def kernels(self, during: Window | None = None) -> Profile:
+    def kernels(self, during: TimeRange | None = None) -> Profile:
         return self.profile("kernels", "name", "duration_ns", during)
 
-    def gpu_time(self, during: Window | None = None) -> Profile:
+    def gpu_time(self, during: TimeRange | None = None) -> Profile:
         """Kernels, copies and memsets."""
         transfers = self.profile("transfers", "direction", "duration_ns", during)
         return Profile(self.kernels(during).groups + transfers.groups)

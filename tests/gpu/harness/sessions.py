@@ -23,7 +23,7 @@ def is_open(job: Job) -> bool:
 
 
 def wait(job: Job, until_open: bool) -> None:
-    job.wait_until(lambda: not job.running or is_open(job) == until_open, patience=20)
+    job.wait_until(lambda: not job.running or is_open(job) == until_open, timeout=20)
     job.must_be_running()
 
 

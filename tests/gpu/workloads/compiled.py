@@ -1,7 +1,7 @@
 """Trains a model under torch.compile."""
 
 import torch
-from facts import tell, window
+from facts import tell, time_range
 from model import build
 
 STEPS = 20
@@ -20,7 +20,7 @@ def main():
     model = torch.compile(model)
     for _ in range(2):
         step(model, inputs)
-    with window(torch.cuda.synchronize) as steady:
+    with time_range(torch.cuda.synchronize) as steady:
         for _ in range(STEPS):
             loss = step(model, inputs)
     tell(steps=STEPS, steady=steady, correct=abs(loss / expected - 1) < 0.05)

@@ -10,7 +10,7 @@ def tell(**facts):
 
 
 @contextmanager
-def window(synchronize):
+def time_range(synchronize):
     """Yields a dict that gets the wall-clock times between which the block's GPU work ran.
 
     The GPU is idle for a while on either side of each time, so that a small error in a

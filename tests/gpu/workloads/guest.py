@@ -2,7 +2,7 @@
 
 import time
 
-from facts import window
+from facts import time_range
 
 RETURN_SECONDS = 3
 """gpufl comes back about a second after the profiler's last call."""
@@ -11,13 +11,13 @@ ROUNDS = 5
 
 def take_turns(work, synchronize, count_under_profiler):
     """Does the work ROUNDS times, and returns the facts."""
-    windows, guest_saw = [], []
+    time_ranges, guest_saw = [], []
     for turn in range(ROUNDS):
         if turn % 2:
             guest_saw.append(count_under_profiler())
             time.sleep(RETURN_SECONDS)
             continue
-        with window(synchronize) as span:
+        with time_range(synchronize) as span:
             work()
-        windows.append(span)
-    return {"windows": windows, "guest_saw": guest_saw}
+        time_ranges.append(span)
+    return {"time_ranges": time_ranges, "guest_saw": guest_saw}

@@ -1,7 +1,7 @@
 """Captures a transformer's forward pass in a CUDA graph, and replays it."""
 
 import torch
-from facts import window
+from facts import time_range
 from model import build, capture
 from torch_tools import digest, run
 
@@ -17,7 +17,7 @@ def replay_many(graph):
 def main():
     model, inputs = build(width=512, layers=6, batch=1, length=16)
     graph, output = capture(lambda: model(inputs))
-    with window(torch.cuda.synchronize) as replaying:
+    with time_range(torch.cuda.synchronize) as replaying:
         replay_many(graph)
     return {"result": digest(output), "replays": REPLAYS, "replaying": replaying}
 

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from facts import tell, window
+from facts import tell, time_range
 
 
 @contextmanager
 def timed_window():
-    """A window that also gets `event_ns`, the block's duration by CUDA events."""
+    """A time range that also gets `event_ns`, the block's duration by CUDA events."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    with window(torch.cuda.synchronize) as span:
+    with time_range(torch.cuda.synchronize) as span:
         start.record()
         yield span
         end.record()

@@ -8,7 +8,7 @@ os.environ["JAX_PLATFORMS"] = "cuda"
 
 import jax
 import numpy
-from facts import tell, window
+from facts import tell, time_range
 
 STEPS = 100
 
@@ -32,6 +32,6 @@ def warm_values():
 
 if __name__ == "__main__":
     values = warm_values()
-    with window(jax.effects_barrier) as steady:
+    with time_range(jax.effects_barrier) as steady:
         values = launch_many(values)
     tell(steps=STEPS, steady=steady, correct=bool((numpy.asarray(values) == STEPS).all()))

@@ -6,7 +6,7 @@ use std::fs;
 
 /// How many threads are left, if the main one has ended and none of them can take `SIGTERM`. That is true
 /// of the shim's and CUPTI's, but it can be true of a program's too.
-pub fn deaf_threads() -> Option<usize> {
+pub fn helper_threads() -> Option<usize> {
     // The link goes with the main thread.
     fs::read_link("/proc/self/exe").err()?;
     let (mut count, mut has_zombie) = (0, false);
