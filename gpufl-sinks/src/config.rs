@@ -5,10 +5,11 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gpufl_report::{View, parse_length};
 use serde::{Deserialize, Deserializer};
 
+use crate::Error;
 use crate::secret::Secret;
-use crate::{Error, values};
 
 /// A kind of back end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -28,7 +29,8 @@ pub enum SinkKind {
 }
 
 impl SinkKind {
-    const ALL: [Self; 5] = [
+    /// Every kind.
+    pub const ALL: [Self; 5] = [
         Self::Parca,
         Self::Pyroscope,
         Self::Otlp,
@@ -47,8 +49,10 @@ impl SinkKind {
         }
     }
 
-    fn flag(self) -> String {
-        format!("--{}", self.name().replace('_', "-"))
+    /// The inverse of [`Self::name`], which also takes `-` for `_`.
+    pub fn from_name(name: &str) -> Option<Self> {
+        let name = name.replace('-', "_");
+        Self::ALL.into_iter().find(|kind| kind.name() == name)
     }
 
     fn takes(self, option: &str) -> bool {
@@ -69,14 +73,14 @@ impl fmt::Display for SinkKind {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Compression {
     Gzip,
     None,
 }
 
-/// A setting's value, from a flag's text.
+/// A setting's value, parsed from text.
 trait FromText: Sized {
     fn from_text(text: &str) -> Result<Self, String>;
 }
@@ -96,10 +100,20 @@ from_text! {
     PathBuf => str::parse::<PathBuf>;
     usize => str::parse::<usize>;
     bool => str::parse::<bool>;
-    Compression => |text| <Compression as clap::ValueEnum>::from_str(text, false).or(Err("expected gzip or none"));
-    Frames => |text| clap::ValueEnum::from_str(text, false).map(Frames).or(Err("expected default, python, native or all"));
-    Period => |text| match values::period(text) {
-        Ok(duration) if duration.as_secs() <= 86_400 => Ok(Period(duration)),
+    Compression => |text| match text {
+        "gzip" => Ok(Compression::Gzip),
+        "none" => Ok(Compression::None),
+        _ => Err("expected gzip or none"),
+    };
+    Frames => |text| match text {
+        "default" => Ok(Frames(View::Default)),
+        "python" => Ok(Frames(View::Python)),
+        "native" => Ok(Frames(View::Native)),
+        "all" => Ok(Frames(View::All)),
+        _ => Err("expected default, python, native or all"),
+    };
+    Period => |text| match parse_length(text).map(|ns| Duration::from_nanos(ns.max(0) as u64)) {
+        Ok(period) if !period.is_zero() && period.as_secs() <= 86_400 => Ok(Period(period)),
         _ => Err("expected a time such as 10s, of at most 1 day"),
     };
     Vec<String> => |text: &str| Ok::<_, String>(text.split(',').map(str::trim).filter(|key| !key.is_empty()).map(String::from).collect());
@@ -109,7 +123,7 @@ from_text! {
 pub(crate) struct Period(pub Duration);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Frames(pub gpufl_report::View);
+pub(crate) struct Frames(pub View);
 
 macro_rules! deserialize_from_text {
     ($($type:ty),*) => {
@@ -128,7 +142,7 @@ macro_rules! options {
         #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
         #[serde(deny_unknown_fields)]
         pub struct SinkConfig {
-            /// It may hold a password by mistake.
+            /// A secret, since a user may put a password in it by mistake.
             pub(crate) url: Option<Secret>,
             #[serde(default)]
             pub(crate) headers: BTreeMap<String, Secret>,
@@ -174,6 +188,20 @@ options! {
 }
 
 impl SinkConfig {
+    /// Checks that there is an address, and that every setting applies to this kind of sink.
+    pub(crate) fn check(&self, kind: SinkKind) -> Result<(), Error> {
+        if self.url.is_none() {
+            let flag = kind.name().replace('_', "-");
+            return Err(Error::Config(format!(
+                "{kind} has settings but no address; add --{flag} URL"
+            )));
+        }
+        match self.given().find(|option| !kind.takes(option)) {
+            Some(option) => Err(Error::Config(format!("{kind} has no setting `{option}`"))),
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn interval(&self) -> Duration {
         self.interval
             .map_or(Duration::from_secs(10), |period| period.0)
@@ -191,6 +219,17 @@ impl SinksConfig {
         self.0.is_empty()
     }
 
+    /// Sets a sink's address.
+    pub fn set_url(&mut self, kind: SinkKind, url: &str) {
+        self.0.entry(kind).or_default().url = Some(Secret(url.into()));
+    }
+
+    /// Sets one of a sink's other settings from text. The error says what was expected, and never
+    /// repeats the value.
+    pub fn set(&mut self, kind: SinkKind, key: &str, value: &str) -> Result<(), String> {
+        self.0.entry(kind).or_default().set(key, value)
+    }
+
     /// Every file that the settings name.
     pub fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         let paths = self.0.values_mut().flat_map(|sink| {
@@ -203,95 +242,5 @@ impl SinksConfig {
             ]
         });
         paths.flatten()
-    }
-}
-
-/// The flags that `record`, `agent` and `push` share.
-#[derive(Clone, Default, clap::Args)]
-#[command(next_help_heading = "Back ends", about = None, long_about = None)]
-pub struct SinkArgs {
-    /// Send profiles to Parca, such as http://localhost:7070
-    #[arg(long, value_name = "URL", env = "GPUFL_PARCA", hide_env_values = true)]
-    parca: Option<String>,
-    /// Send profiles to Pyroscope, such as http://localhost:4040
-    #[arg(
-        long,
-        value_name = "URL",
-        env = "GPUFL_PYROSCOPE",
-        hide_env_values = true
-    )]
-    pyroscope: Option<String>,
-    /// Send OTLP profiles by gRPC, or by HTTP if URL ends in /v1development/profiles
-    #[arg(long, value_name = "URL", env = "GPUFL_OTLP", hide_env_values = true)]
-    otlp: Option<String>,
-    /// Stream every table by Arrow Flight, as to `gpufl collect`
-    #[arg(
-        long,
-        value_name = "URL",
-        env = "GPUFL_ARROW_FLIGHT",
-        hide_env_values = true
-    )]
-    arrow_flight: Option<String>,
-    /// Copy finished Parquet files to s3://BUCKET/PREFIX
-    #[arg(long, value_name = "URL", env = "GPUFL_UPLOAD", hide_env_values = true)]
-    upload: Option<String>,
-    /// A setting of one back end, such as parca.bearer_token_file=FILE, pyroscope.tenant=NAME,
-    /// otlp.ca_file=FILE or upload.raw=true; may be repeated
-    #[arg(long = "sink-option", value_name = "SINK.KEY=VALUE")]
-    sink_options: Vec<String>,
-}
-
-/// Any of the texts may hold a secret.
-impl fmt::Debug for SinkArgs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SinkArgs").finish_non_exhaustive()
-    }
-}
-
-impl SinkArgs {
-    /// The settings of `base` with these flags over them, checked as far as is possible offline.
-    pub fn resolve(&self, mut base: SinksConfig) -> Result<SinksConfig, Error> {
-        let urls = [
-            &self.parca,
-            &self.pyroscope,
-            &self.otlp,
-            &self.arrow_flight,
-            &self.upload,
-        ];
-        for (kind, url) in SinkKind::ALL.into_iter().zip(urls) {
-            if let Some(url) = url.as_ref().filter(|url| !url.is_empty()) {
-                base.0.entry(kind).or_default().url = Some(Secret(url.clone()));
-            }
-        }
-        for option in &self.sink_options {
-            let parsed = option.split_once('=').and_then(|(name, value)| {
-                let (sink, key) = name.split_once('.')?;
-                let kind = SinkKind::ALL
-                    .into_iter()
-                    .find(|kind| kind.name() == sink.replace('-', "_"))?;
-                Some((kind, key, value))
-            });
-            let Some((kind, key, value)) = parsed else {
-                let sinks = SinkKind::ALL.map(SinkKind::name).join(", ");
-                return Err(Error::Config(format!(
-                    "--sink-option takes SINK.KEY=VALUE, where SINK is one of {sinks}"
-                )));
-            };
-            let set = base.0.entry(kind).or_default().set(key, value);
-            set.map_err(|problem| Error::Config(format!("--sink-option {kind}.{key}: {problem}")))?;
-        }
-        for (&kind, config) in &base.0 {
-            if config.url.is_none() {
-                return Err(Error::Config(format!(
-                    "{kind} has settings but no address; add {} URL",
-                    kind.flag()
-                )));
-            }
-            if let Some(option) = config.given().find(|option| !kind.takes(option)) {
-                return Err(Error::Config(format!("{kind} has no setting `{option}`")));
-            }
-            crate::sink::Sink::new(kind, config, 0)?;
-        }
-        Ok(base)
     }
 }

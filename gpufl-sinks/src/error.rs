@@ -1,4 +1,5 @@
-//! What stops a command. A failure to send does not: see [`crate::failure`].
+//! Errors that stop a sink or a collector from starting. A failed request is a
+//! [`Failure`](crate::failure::Failure) instead, and is retried or counted.
 
 use std::path::PathBuf;
 
@@ -6,7 +7,7 @@ use std::path::PathBuf;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A flag or a setting is wrong.
+    /// A setting is wrong.
     #[error("{0}")]
     Config(String),
     /// A file that a setting names cannot be read.
@@ -28,9 +29,6 @@ pub enum Error {
     /// The store failed.
     #[error(transparent)]
     Store(#[from] gpufl_store::Error),
-    /// `push` did not deliver everything.
-    #[error("{0}")]
-    Undelivered(String),
 }
 
 impl Error {

@@ -1,68 +1,36 @@
 //! Starts a thread for each sink, watches them, and ends them.
 
-use std::fmt;
 use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use tokio::sync::watch;
 
-use crate::driver::{Driver, Mode};
 use crate::sink::Sink;
-use crate::{Counters, Error, SinkKind, SinksConfig};
-
-/// How one sink is doing. It displays as a line for people.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct SinkStatus {
-    /// Which.
-    pub sink: SinkKind,
-    /// What it has counted since it was started.
-    pub counters: Counters,
-    /// Why its last attempt failed, if it did. It holds no secrets.
-    pub error: Option<String>,
-    /// Whether it was told to finish, and came to the end of the store.
-    pub finished: bool,
-}
-
-impl SinkStatus {
-    /// Whether it finished, and lost nothing.
-    pub fn is_complete(&self) -> bool {
-        self.finished && self.counters.losses().iter().all(|&(_, count)| count == 0)
-    }
-}
-
-impl fmt::Display for SinkStatus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} rows sent", self.sink, self.counters.sent_rows)?;
-        for (name, count) in self
-            .counters
-            .losses()
-            .into_iter()
-            .filter(|&(_, count)| count > 0)
-        {
-            write!(f, ", {count} {}", name.replace('_', " "))?;
-        }
-        match (&self.error, self.finished) {
-            (Some(error), _) => write!(f, ", and more to send ({error})"),
-            (None, false) => write!(f, ", and more to send"),
-            (None, true) => Ok(()),
-        }
-    }
-}
+use crate::worker::{Mode, Worker};
+use crate::{Error, SinkStatus, SinksConfig};
 
 /// The running sinks of one store. Dropping it stops them where they are.
 #[derive(Debug)]
 pub struct Sinks {
     statuses: Vec<watch::Receiver<SinkStatus>>,
     finishing: watch::Sender<bool>,
-    /// Closes when it is dropped.
+    /// Dropping it stops the threads.
     stop: watch::Sender<()>,
     /// Closes when the last thread ends.
     running: mpsc::Receiver<()>,
 }
 
 impl Sinks {
+    /// Checks `config`, and the files that it names, without contacting a server.
+    pub fn check(config: &SinksConfig) -> Result<(), Error> {
+        for (&kind, config) in &config.0 {
+            config.check(kind)?;
+            Sink::new(kind, config, 0)?;
+        }
+        Ok(())
+    }
+
     /// Starts sending what the store at `directory` holds, and will hold. No server need be up.
     pub fn start(directory: &Path, config: &SinksConfig) -> Result<Self, Error> {
         Self::start_in(Mode::default(), directory, config)
@@ -74,21 +42,12 @@ impl Sinks {
         config: &SinksConfig,
     ) -> Result<Self, Error> {
         let (alive, running) = mpsc::channel();
-        let (finishing, stop) = (
-            watch::Sender::new(mode.patience.is_some()),
-            watch::Sender::new(()),
-        );
+        let (finishing, stop) = (watch::Sender::new(mode.is_push()), watch::Sender::new(()));
         let mut statuses = Vec::new();
         for (&kind, config) in &config.0 {
-            let status = SinkStatus {
-                sink: kind,
-                counters: Counters::default(),
-                error: None,
-                finished: false,
-            };
-            let (status, watcher) = watch::channel(status);
+            let (status, watcher) = watch::channel(SinkStatus::new(kind));
             statuses.push(watcher);
-            let driver = Driver::new(
+            let worker = Worker::new(
                 Sink::new(kind, config, mode.shift_ns)?,
                 directory,
                 mode,
@@ -98,7 +57,7 @@ impl Sinks {
                 (alive.clone(), finishing.subscribe(), stop.subscribe());
             let failed =
                 |error: std::io::Error| Error::system(format!("start the {kind} sink"), &error);
-            // One each, so that a sink which is reading a backlog holds up no other.
+            // Each sink has its own runtime, so one that is reading a backlog blocks no other.
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()
@@ -108,10 +67,10 @@ impl Sinks {
                     tokio::select! {
                         biased;
                         _ = stop.changed() => {}
-                        () = driver.run(finishing) => {}
+                        () = worker.run(finishing) => {}
                     }
                 });
-                // A name lookup cannot be cancelled, and is not waited for.
+                // A DNS lookup cannot be cancelled, so do not wait for one.
                 runtime.shutdown_background();
                 drop(alive);
             };

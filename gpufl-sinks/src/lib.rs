@@ -6,7 +6,6 @@
 mod collect;
 mod config;
 mod cursor;
-mod driver;
 mod error;
 mod failure;
 mod flight;
@@ -17,12 +16,15 @@ mod progress;
 mod push;
 mod secret;
 mod sink;
+mod status;
 mod upload;
-pub mod values;
+mod worker;
 
-pub use crate::collect::CollectArgs;
-pub use crate::config::{SinkArgs, SinkConfig, SinkKind, SinksConfig};
+pub use crate::collect::{Collector, CollectorConfig};
+pub use crate::config::{SinkConfig, SinkKind, SinksConfig};
 pub use crate::cursor::Counters;
 pub use crate::error::Error;
-pub use crate::handle::{SinkStatus, Sinks};
-pub use crate::push::PushArgs;
+pub use crate::handle::Sinks;
+pub use crate::push::{PushOptions, push};
+pub use crate::secret::CredentialSource;
+pub use crate::status::SinkStatus;

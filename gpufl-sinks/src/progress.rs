@@ -130,12 +130,7 @@ mod tests {
         let config = serde_json::json!({ "url": "http://127.0.0.1:1" });
         let config: SinkConfig = serde_json::from_value(config).unwrap();
         let endpoint = Endpoint::new(SinkKind::Pyroscope, &config).unwrap();
-        let mut progress = Progress::new(watch::Sender::new(SinkStatus {
-            sink: endpoint.kind,
-            counters: Counters::default(),
-            error: None,
-            finished: false,
-        }));
+        let mut progress = Progress::new(watch::Sender::new(SinkStatus::new(endpoint.kind)));
         let fail = |progress: &mut Progress| {
             let failure = Failure {
                 verdict: Verdict::Unexplained(Duration::ZERO),

@@ -28,19 +28,23 @@ pub(crate) enum Credentials {
     Basic(String, Secret),
 }
 
-/// Where credentials are to be found. `variables` is the prefix of the variables that stand in for
-/// the rest.
-pub(crate) struct CredentialSource<'a> {
-    pub variables: &'a str,
+/// Where to find credentials. An environment variable stands in for each field that is `None`.
+#[derive(Debug)]
+pub struct CredentialSource<'a> {
+    /// The `PREFIX` of those variables.
+    pub variable_prefix: &'a str,
+    /// Or else `PREFIX_BEARER_TOKEN`.
     pub bearer_token_file: Option<&'a Path>,
+    /// Or else `PREFIX_USERNAME`.
     pub username: Option<&'a str>,
+    /// Or else `PREFIX_PASSWORD`.
     pub password_file: Option<&'a Path>,
 }
 
 impl CredentialSource<'_> {
     /// Reads them as they are now, so a file can be rotated.
-    pub fn load(&self) -> Result<Option<Credentials>, Error> {
-        let prefix = self.variables;
+    pub(crate) fn load(&self) -> Result<Option<Credentials>, Error> {
+        let prefix = self.variable_prefix;
         let variable = |name| {
             std::env::var(format!("{prefix}_{name}"))
                 .ok()

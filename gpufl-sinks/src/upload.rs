@@ -77,7 +77,7 @@ impl UploadSink {
 
 fn bucket(endpoint: &Endpoint) -> Result<AmazonS3, Error> {
     let config = &endpoint.config;
-    // The driver retries, with a cursor behind it.
+    // The worker does the retrying, so `object_store` must not.
     let mut builder = AmazonS3Builder::from_env()
         .with_bucket_name(endpoint.url.host_str().unwrap_or_default())
         .with_retry(RetryConfig {

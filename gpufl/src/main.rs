@@ -4,6 +4,8 @@ mod logging;
 mod manual;
 #[cfg(feature = "record")]
 mod recording;
+mod sending;
+mod values;
 
 use std::process::ExitCode;
 
@@ -36,9 +38,9 @@ enum Command {
     #[command(hide = true)]
     Manual(manual::Manual),
     /// Send a recording to a back end
-    Push(Box<gpufl_sinks::PushArgs>),
+    Push(Box<sending::Push>),
     /// Receive agents' Arrow Flight streams into one store
-    Collect(Box<gpufl_sinks::CollectArgs>),
+    Collect(Box<sending::Collect>),
     #[command(flatten)]
     Read(Box<gpufl_report::command::Command>),
 }
@@ -49,8 +51,8 @@ impl Command {
             #[cfg(feature = "record")]
             Self::Record(command) => command.run(),
             Self::Manual(command) => command.run(Cli::command()),
-            Self::Push(command) => Ok(command.run().map(|()| ExitCode::SUCCESS)?),
-            Self::Collect(command) => Ok(command.run().map(|()| ExitCode::SUCCESS)?),
+            Self::Push(command) => command.run(),
+            Self::Collect(command) => command.run(),
             Self::Read(command) => Ok(command.run()?),
         }
     }

@@ -7,7 +7,7 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::{self, Certificate, Channel, ClientTlsConfig, Identity};
 use tonic::{Code, Request, Status};
 
-use super::{CONNECT_TIMEOUT, Endpoint, USER_AGENT};
+use super::endpoint::{CONNECT_TIMEOUT, Endpoint, USER_AGENT};
 use crate::Error;
 use crate::failure::Failure;
 

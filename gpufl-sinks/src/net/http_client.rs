@@ -3,7 +3,7 @@
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use reqwest::{Certificate, Client, Identity, Url};
 
-use super::{CONNECT_TIMEOUT, Endpoint, USER_AGENT, is_loopback};
+use super::endpoint::{CONNECT_TIMEOUT, Endpoint, USER_AGENT, is_loopback};
 use crate::Error;
 use crate::error::chain;
 use crate::failure::Failure;

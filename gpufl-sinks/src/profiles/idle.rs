@@ -5,11 +5,13 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use gpufl_report::{Moment, Profile, Query};
-use gpufl_store::{Labels, ProfileType, Store, Timestamp};
+use gpufl_report::{Moment, Profile, Query, View};
+use gpufl_store::{
+    AGGREGATE_INTERVAL, AggregateColumns, Labels, ProfileType, Store, Table, Timestamp,
+};
 
-use super::ProfileSink;
 use super::labels::{SERVICE_NAME, choose};
+use super::sender::Sender;
 use super::series::{Sample, Series, Total};
 use crate::cursor::Stretch;
 use crate::failure::Failure;
@@ -22,28 +24,36 @@ const STRETCH: Duration = Duration::from_secs(300);
 const SETTLED: Duration = Duration::from_secs(30);
 const KEYS: [&str; 5] = ["host", "gpu_uuid", "gpu_model", "pid", "process"];
 
-impl ProfileSink {
-    /// The last pass also sends the stretch that has only begun.
-    pub async fn send_idle(
-        &mut self,
+/// The store that idle time is computed from, and the frames to show.
+pub(super) struct IdleSource<'a> {
+    pub store: &'a Store,
+    pub directory: &'a Path,
+    pub view: View,
+}
+
+impl IdleSource<'_> {
+    /// Sends each range of time that is complete. The last pass also sends the incomplete one.
+    pub async fn send(
+        &self,
+        sender: &mut Sender,
         endpoint: &Endpoint,
-        (store, directory): (&Store, &Path),
         is_last: bool,
         progress: &mut Progress,
     ) -> Result<(), Failure> {
+        let store = self.store;
         let end = match is_last {
-            true => crate::push::end_of_aggregates(store)?.unwrap_or(Timestamp(0)),
+            true => end_of_aggregates(store)?.unwrap_or(Timestamp(0)),
             false => Timestamp::now().before(SETTLED),
         };
         while let Some(stretch) = next(progress.cursor.idle, store, end, is_last)? {
             progress.cursor.idle = Some(stretch);
-            let profile = self.read_idle(endpoint, (store, directory), stretch)?;
+            let profile = self.read(endpoint, stretch)?;
             let wanted = endpoint.config.labels.as_deref();
             let samples = samples(&profile, stretch, wanted);
             let stacks = profile.samples.iter().map(|sample| &sample.stack);
             let stacks = stacks.map(|stack| (stack.id(), stack.clone())).collect();
             let (origin, done) = (format!("idle/{}", stretch.start), stretch.samples_done);
-            self.sender
+            sender
                 .send(
                     endpoint,
                     (&samples, &stacks),
@@ -61,12 +71,10 @@ impl ProfileSink {
         Ok(())
     }
 
-    fn read_idle(
-        &self,
-        endpoint: &Endpoint,
-        (store, directory): (&Store, &Path),
-        stretch: Stretch,
-    ) -> Result<Profile, Failure> {
+    fn read(&self, endpoint: &Endpoint, stretch: Stretch) -> Result<Profile, Failure> {
+        let Self {
+            store, directory, ..
+        } = *self;
         let mut keys = BTreeSet::from(KEYS.map(String::from));
         let processes = store.processes()?.into_values();
         keys.extend(processes.flat_map(|(process, _)| process.labels.into_keys()));
@@ -79,6 +87,21 @@ impl ProfileSink {
         gpufl_report::profile(&[directory.into()], &query)
             .map_err(|error| Failure::blocked(format!("cannot work out idle time: {error}")))
     }
+}
+
+/// When the last interval of `aggregates` ends.
+pub(crate) fn end_of_aggregates(store: &Store) -> gpufl_store::Result<Option<Timestamp>> {
+    let mut last = None;
+    for batch in store
+        .scan(Table::Aggregates)
+        .columns(&["start"])
+        .batches()?
+    {
+        let batch = batch?;
+        let starts = AggregateColumns::new(&batch).start;
+        last = last.max((0..batch.num_rows()).map(|row| starts.get(row)).max());
+    }
+    Ok(last.map(|last| last.after(AGGREGATE_INTERVAL)))
 }
 
 /// The stretch that was begun, or else the one after it if that has ended by `end`.

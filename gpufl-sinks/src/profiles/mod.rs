@@ -8,10 +8,14 @@ mod sender;
 mod series;
 mod wire;
 
+use std::path::Path;
+
 use gpufl_report::View;
 use gpufl_store::{Batches, Part, RecordBatch, Store};
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::idle::IdleSource;
+pub(crate) use self::idle::end_of_aggregates;
 use self::lookups::Lookups;
 use self::sender::Sender;
 use self::series::samples;
@@ -84,6 +88,25 @@ impl ProfileSink {
             };
             progress.set(part, position);
         }
+    }
+
+    /// Sends `gpu-idle`, which is computed from the raw events of the store at `directory`.
+    pub async fn send_idle(
+        &mut self,
+        endpoint: &Endpoint,
+        (store, directory): (&Store, &Path),
+        is_last: bool,
+        progress: &mut Progress,
+    ) -> Result<(), Failure> {
+        let view = self.view;
+        let source = IdleSource {
+            store,
+            directory,
+            view,
+        };
+        source
+            .send(&mut self.sender, endpoint, is_last, progress)
+            .await
     }
 
     async fn send_run(

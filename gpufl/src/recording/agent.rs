@@ -11,13 +11,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use gpufl_sinks::{SinkArgs, Sinks};
+use gpufl_sinks::Sinks;
 use gpufl_store::{Access, Labels, Limits, Recording, Retention, Timestamp, Writer, WriterOptions};
 
 use self::routes::Routes;
 use self::settings::Settings;
 use super::engines::Lease;
 use super::signals::Signals;
+use crate::sending::flags::SinkArgs;
 use gpufl_agent::capture::Watch;
 use gpufl_agent::labels::{self, LabelRules};
 use gpufl_agent::metrics::{self, nvml::GpuSampler};

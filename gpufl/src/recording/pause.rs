@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use gpufl_abi::control::{Control, Tracing};
-use gpufl_sinks::values;
 use gpufl_store::Timestamp;
 
+use crate::values;
 use gpufl_agent::procfs;
 use gpufl_agent::shim::{ControlAddress, LiveShim};
 

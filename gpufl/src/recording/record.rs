@@ -16,8 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use gpufl_abi::control::{Settings, flags};
-use gpufl_sinks::values;
-use gpufl_sinks::{SinkArgs, Sinks};
+use gpufl_sinks::Sinks;
 use gpufl_store::{Access, Recording, Timestamp, Writer, WriterOptions};
 
 use self::child::Child;
@@ -28,6 +27,8 @@ use self::user::User;
 use self::witness::Witness;
 use super::engines::{EngineArgs, Lease};
 use super::signals::Signals;
+use crate::sending::flags::SinkArgs;
+use crate::values;
 use gpufl_agent::budget::Budget;
 use gpufl_agent::capture::Watch;
 use gpufl_agent::labels::{self, LabelRules};

@@ -15,7 +15,7 @@ pub fn install() -> Result<()> {
     // Go's own cache makes this quick when nothing has changed.
     for (name, package) in [("pprof", "cmd/pprof"), ("otlp-server", ".")] {
         command(&go)
-            .current_dir(root().join("gpufl-sinks/tests/otlp-server"))
+            .current_dir(root().join("gpufl/tests/sinks/otlp-server"))
             .env("CGO_ENABLED", "0")
             .args(["build", "-buildvcs=false", "-o"])
             .arg(tool("peers").join(name))

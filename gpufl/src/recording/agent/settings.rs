@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use gpufl_sinks::values;
 use regex::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use crate::values;
 use gpufl_agent::budget::Budget;
 use gpufl_agent::labels;
 

@@ -1,4 +1,4 @@
-//! Durations, sizes and addresses as people type them, read alike by every command that writes or sends.
+//! Parsers for the durations, sizes and addresses in flags and in the config file.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -59,6 +59,7 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// Samples a second.
+#[cfg(feature = "record")]
 pub fn frequency(text: &str) -> Result<u32, String> {
     text.parse()
         .ok()

@@ -24,7 +24,7 @@ fn type_id(profile_type: ProfileType) -> String {
     format!("{name}:{name}:{unit}:{name}:{unit}")
 }
 
-fn window() -> (Timestamp, Timestamp) {
+fn time_range() -> (Timestamp, Timestamp) {
     (
         Timestamp::now().before(120 * MINUTE),
         Timestamp::now().after(MINUTE),
@@ -33,7 +33,7 @@ fn window() -> (Timestamp, Timestamp) {
 
 fn fetch(request: impl FnOnce(reqwest::Client) -> reqwest::RequestBuilder) -> (bool, Vec<u8>) {
     // This has the library choose its TLS provider.
-    config("--pyroscope http://127.0.0.1:1").unwrap();
+    config("--pyroscope http://127.0.0.1:1");
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let response = request(reqwest::Client::builder().no_proxy().build().unwrap())
             .send()
@@ -47,7 +47,7 @@ fn fetch(request: impl FnOnce(reqwest::Client) -> reqwest::RequestBuilder) -> (b
 }
 
 fn query_parca(server: &str, profile_type: ProfileType, selector: &str) -> pprof::Profile {
-    let (start, end) = window();
+    let (start, end) = time_range();
     let parameters = [
         ("mode", "MODE_MERGE".into()),
         ("report_type", "REPORT_TYPE_PPROF".into()),
@@ -83,7 +83,7 @@ fn query_pyroscope(server: &str, profile_type: ProfileType, selector: &str) -> p
         #[prost(int64, tag = "5")]
         max_nodes: i64,
     }
-    let (start, end) = window();
+    let (start, end) = time_range();
     let request = Request {
         profile_type: type_id(profile_type),
         selector: format!("{{{selector}}}"),

@@ -8,14 +8,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use clap::Parser;
-use gpufl_sinks::{SinkArgs, Sinks, SinksConfig};
+use gpufl_sinks::{SinkKind, Sinks, SinksConfig};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-pub const ARGUMENTS: &str = "GPUFL_TEST_ARGUMENTS";
 /// How long to wait for what should come at once. It only bounds a failing test.
-pub const LONG: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn scratch() -> tempfile::TempDir {
     tempfile::tempdir_in("/dev/shm")
@@ -23,6 +21,7 @@ pub fn scratch() -> tempfile::TempDir {
         .unwrap()
 }
 
+/// Polls until `found` gives a value.
 #[track_caller]
 pub fn wait_for<T>(mut found: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -30,7 +29,7 @@ pub fn wait_for<T>(mut found: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = found() {
             return found;
         }
-        assert!(start.elapsed() < LONG, "it never happened");
+        assert!(start.elapsed() < TIMEOUT, "it never happened");
         std::thread::sleep(Duration::from_millis(20));
     }
 }
@@ -51,30 +50,34 @@ pub fn free_port() -> u16 {
     port
 }
 
-pub fn config(flags: &str) -> Result<SinksConfig, gpufl_sinks::Error> {
-    #[derive(Parser)]
-    struct Flags {
-        #[command(flatten)]
-        sinks: SinkArgs,
+/// The settings that `flags` stand for, for tests that run the sinks in this process.
+pub fn config(flags: &str) -> SinksConfig {
+    let mut config = SinksConfig::default();
+    let kind = |name| SinkKind::from_name(name).unwrap();
+    for pair in Vec::from_iter(flags.split(' ')).chunks(2) {
+        if pair[0] == "--sink-option" {
+            let (sink, setting) = pair[1].split_once('.').unwrap();
+            let (key, value) = setting.split_once('=').unwrap();
+            config.set(kind(sink), key, value).unwrap();
+        } else {
+            config.set_url(kind(&pair[0][2..]), pair[1]);
+        }
     }
-    Flags::parse_from(["gpufl"].into_iter().chain(flags.split(' ')))
-        .sinks
-        .resolve(SinksConfig::default())
+    Sinks::check(&config).unwrap();
+    config
 }
 
 /// Starts sinks in this process, as an agent does.
 pub fn start(store: &Path, flags: &str) -> Sinks {
-    Sinks::start(store, &config(flags).unwrap()).unwrap()
+    Sinks::start(store, &config(flags)).unwrap()
 }
 
-/// `gpufl` with these arguments, in `directory`, with an empty environment.
+/// `gpufl` with these arguments, in `directory`. It logs everything, so that tests can check that
+/// no secret is logged, and has no other variable.
 pub fn gpufl(directory: &Path, arguments: &str) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", "command", "--ignored", "--nocapture"]);
-    command
-        .env_clear()
-        .env(ARGUMENTS, arguments)
-        .current_dir(directory);
+    let mut command = Command::new(env!("CARGO_BIN_EXE_gpufl"));
+    command.args(arguments.split(' ')).current_dir(directory);
+    command.env_clear().env("GPUFL_LOG", "trace");
     command
 }
 
@@ -83,11 +86,7 @@ pub fn gpufl(directory: &Path, arguments: &str) -> Command {
 pub fn expect(success: bool, command: &mut Command) -> String {
     let output = command.output().unwrap();
     let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
-    let plain: Vec<_> = stderr
-        .lines()
-        .filter(|line| !line.contains(" TRACE ") && !line.contains(" DEBUG "))
-        .collect();
-    assert_eq!(output.status.success(), success, "{}", plain.join("\n"));
+    assert_eq!(output.status.success(), success, "{stderr}");
     stderr
 }
 
@@ -151,22 +150,16 @@ pub fn source(relative: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(relative)
 }
 
-/// A program that `cargo xtask setup` installs. Without it the test is skipped, loudly, or fails in CI.
-pub fn tool(relative: &str) -> Option<Command> {
+/// A program that `cargo xtask setup` installs.
+pub fn tool(relative: &str) -> Command {
     let path = source("../target/tools").join(relative);
-    if !path.exists() {
-        let reason = format!("{} is missing: run `cargo xtask setup`\n", path.display());
-        assert!(std::env::var_os("CI").is_none(), "{reason}");
-        std::io::Write::write_all(
-            &mut std::io::stderr(),
-            format!("SKIPPED: {reason}").as_bytes(),
-        )
-        .unwrap();
-        return None;
-    }
+    assert!(
+        path.exists(),
+        "{relative} is missing: run `cargo xtask setup`"
+    );
     let mut command = Command::new(path);
     command.env_clear();
-    Some(command)
+    command
 }
 
 /// Makes `ca.pem`, and `server` and `client` as `.pem` and `.key`, in `directory`.

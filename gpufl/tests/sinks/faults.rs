@@ -41,7 +41,7 @@ fn a_server_that_is_down_then_killed_in_mid_request_gets_everything() {
         // Another test's child holds a copy of the listener until it execs.
         wait_until(|| std::net::TcpStream::connect(("127.0.0.1", port)).is_err());
         let second = Mock::start_on(port, None, |_, _| Reply::Accept);
-        assert!(sinks.finish(LONG)[0].is_complete());
+        assert!(sinks.finish(TIMEOUT)[0].is_complete());
         requests.extend(second.requests().clone());
         assert_eq!(totals(&requests), expected(store.path()));
     });
@@ -62,7 +62,7 @@ fn a_server_that_is_slow_failing_and_limiting_gets_everything() {
             mock.flags(protocol),
             protocol.0
         );
-        let status = start(store.path(), &flags).finish(LONG).remove(0);
+        let status = start(store.path(), &flags).finish(TIMEOUT).remove(0);
         assert!(status.is_complete(), "{status}");
         assert!(status.counters.failures >= 3);
         assert_eq!(mock.totals(), expected(store.path()));
@@ -142,12 +142,12 @@ fn bad_data_is_counted_but_bad_credentials_lose_nothing() {
             },
         );
         let status = start(store.path(), &mock.flags(protocol))
-            .finish(LONG)
+            .finish(TIMEOUT)
             .remove(0);
         assert!(!status.finished && status.error.unwrap().contains("who?"));
         mended.store(true, Ordering::SeqCst);
         let status = start(store.path(), &mock.flags(protocol))
-            .finish(LONG)
+            .finish(TIMEOUT)
             .remove(0);
         assert_eq!(
             status.to_string(),
@@ -165,7 +165,7 @@ fn push_does_not_wait_past_its_limit_for_a_server_that_asks_it_to() {
         let (store, mock) = (finished(1, 3), Mock::start(|_, _| Reply::Limit(86_400)));
         let push = format!("push . {} --retry-for 10m", mock.flags(protocol));
         let push = Process::spawn(&mut gpufl(store.path(), &push));
-        wait_until(|| push.output().contains("error: not everything was sent"));
+        wait_until(|| push.output().contains("gpufl: not everything was sent"));
         let why = "slow down; it asks for a wait that would pass the 600s of --retry-for";
         assert!(push.output().contains(why), "{}", push.output());
         assert_eq!(mock.requests().len(), 1);
@@ -233,7 +233,7 @@ fn what_expires_during_an_outage_is_counted() {
         },
     );
     job.step(1);
-    assert!(start(store.path(), &flags).finish(LONG)[0].is_complete());
+    assert!(start(store.path(), &flags).finish(TIMEOUT)[0].is_complete());
     for _ in 0..8 {
         job.step(1);
     }
@@ -243,14 +243,14 @@ fn what_expires_during_an_outage_is_counted() {
         .parts()
         .unwrap()
         .len();
-    let status = start(store.path(), &flags).finish(LONG).remove(0);
+    let status = start(store.path(), &flags).finish(TIMEOUT).remove(0);
     assert!(left < 8);
     assert_eq!(
         (status.counters.expired_files, mock.requests().len()),
         (8 - left as u64, 12 * (1 + left))
     );
     assert!(
-        start(store.path(), &flags).finish(LONG)[0].is_complete(),
+        start(store.path(), &flags).finish(TIMEOUT)[0].is_complete(),
         "it is counted once"
     );
 }
@@ -273,9 +273,9 @@ fn a_store_that_is_emptied_gets_its_cursor_back() {
     }
     job.step(3);
     job.finish();
-    assert!(sinks.finish(LONG)[0].finished);
+    assert!(sinks.finish(TIMEOUT)[0].finished);
     let sent = mock.requests().len();
-    assert!(start(store.path(), &flags).finish(LONG)[0].is_complete());
+    assert!(start(store.path(), &flags).finish(TIMEOUT)[0].is_complete());
     assert_eq!(mock.requests().len(), sent, "a restart repeats nothing");
 }
 
@@ -298,7 +298,7 @@ fn a_damaged_file_is_counted_and_passed() {
         .unwrap();
     std::fs::write(store.path().join(parts[0].relative_path()), "junk").unwrap();
     let status = start(store.path(), &mock.flags(PROTOCOLS[0]))
-        .finish(LONG)
+        .finish(TIMEOUT)
         .remove(0);
     assert_eq!(
         status.to_string(),

@@ -96,7 +96,7 @@ fn each_sink_has_its_own_labels() {
     );
     assert!(
         start(store.path(), &flags)
-            .finish(LONG)
+            .finish(TIMEOUT)
             .iter()
             .all(|status| status.is_complete())
     );
@@ -137,11 +137,11 @@ fn a_live_store_is_followed_across_rolls_and_restarts() {
             let expected = expected(store.path());
             wait_until(|| mock.totals() == expected);
         }
-        assert!(sinks.finish(LONG)[0].is_complete());
+        assert!(sinks.finish(TIMEOUT)[0].is_complete());
     }
     job.step(3);
     job.finish();
-    assert!(start(store.path(), &flags).finish(LONG)[0].is_complete());
+    assert!(start(store.path(), &flags).finish(TIMEOUT)[0].is_complete());
     assert_eq!(mock.totals(), expected(store.path()));
 }
 
@@ -157,7 +157,7 @@ fn two_agents_on_one_store_send_it_once() {
             .as_ref()
             .is_some_and(|error| error.contains("another gpufl"))
     });
-    first.finish(LONG);
+    first.finish(TIMEOUT);
     wait_until(|| second.status()[0].error.is_none());
     assert_eq!(mock.totals(), expected(store.path()));
 }
@@ -169,7 +169,7 @@ fn a_backlog_is_split_to_fit_the_default_limits() {
         "{} --sink-option pyroscope.labels=",
         mock.flags(PROTOCOLS[1])
     );
-    assert!(start(store.path(), &flags).finish(LONG)[0].is_complete());
+    assert!(start(store.path(), &flags).finish(TIMEOUT)[0].is_complete());
     assert_eq!(mock.totals(), expected(store.path()));
     assert!(
         mock.requests()
@@ -190,7 +190,7 @@ fn a_server_with_a_lower_limit_gets_smaller_profiles_at_distinct_times() {
                 "grpc: received message larger than max".into(),
             ),
         });
-        assert!(start(store.path(), &mock.flags(protocol)).finish(LONG)[0].is_complete());
+        assert!(start(store.path(), &mock.flags(protocol)).finish(TIMEOUT)[0].is_complete());
         assert_eq!(mock.totals(), expected(store.path()));
         let requests = mock.requests();
         let accepted = || requests.iter().filter(|request| request.accepted);

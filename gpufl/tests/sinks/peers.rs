@@ -18,24 +18,22 @@ fn stdout(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn python(directory: &Path, arguments: &[&str]) -> Option<Command> {
-    let mut python = tool("venv/bin/python")?;
+fn python(directory: &Path, arguments: &[&str]) -> Command {
+    let mut python = tool("venv/bin/python");
     python
         .arg("-uB")
-        .arg(source("tests/peers.py"))
+        .arg(source("tests/sinks/peers.py"))
         .args(arguments)
         .current_dir(directory);
     python.env("AWS_EC2_METADATA_DISABLED", "true");
-    Some(python)
+    python
 }
 
 #[test]
 fn go_pprof_reads_every_type() {
     let store = finished(2, 3);
     for profile_type in TYPES {
-        let Some(mut pprof) = tool("peers/pprof") else {
-            return;
-        };
+        let mut pprof = tool("peers/pprof");
         let export =
             format!("export . --format pprof --type {profile_type} --group-by rank -o out.pb.gz");
         expect(true, &mut gpufl(store.path(), &export));
@@ -90,9 +88,7 @@ fn go_pprof_reads_every_type() {
 
 #[test]
 fn the_opentelemetry_collectors_packages_read_our_otlp() {
-    let Some(mut server) = tool("peers/otlp-server") else {
-        return;
-    };
+    let mut server = tool("peers/otlp-server");
     let (store, mut server) = (finished(2, 3), Process::spawn(&mut server));
     expect(
         true,
@@ -124,9 +120,7 @@ fn the_opentelemetry_collectors_packages_read_our_otlp() {
 #[test]
 fn pyarrows_flight_server_takes_our_stream() {
     let store = finished(2, 300);
-    let Some(mut server) = python(store.path(), &["serve"]) else {
-        return;
-    };
+    let mut server = python(store.path(), &["serve"]);
     let mut server = Process::spawn(&mut server);
     expect(
         true,
@@ -158,9 +152,7 @@ fn pyarrows_flight_client_fills_our_collector() {
         fleet.path(),
         "collect --listen 127.0.0.1:0 --store in",
     ));
-    let Some(mut client) = python(store.path(), &["put", &collector.address()]) else {
-        return;
-    };
+    let mut client = python(store.path(), &["put", &collector.address()]);
     stdout(&mut client);
     collector.terminate();
     for &table in Table::ALL {
@@ -170,15 +162,13 @@ fn pyarrows_flight_client_fills_our_collector() {
         );
     }
     assert_eq!(std::fs::read_dir(&fleet).unwrap().count(), 1);
-    let mut check = python(&fleet.path().join("in"), &["check-added"]).unwrap();
+    let mut check = python(&fleet.path().join("in"), &["check-added"]);
     assert_eq!(stdout(&mut check).trim(), "10");
 }
 
 #[test]
 fn seaweedfs_takes_the_upload_and_duckdb_queries_it() {
-    let (Some(mut weed), Some(_)) = (tool("seaweedfs/bin/weed"), tool("venv/bin/python")) else {
-        return;
-    };
+    let mut weed = tool("seaweedfs/bin/weed");
     let (data, store, port) = (tempfile::tempdir().unwrap(), scratch(), free_port());
     let users = r#"{"identities": [{"name": "ann", "credentials": [{"accessKey": "ann", "secretKey": "hunter2"}], "actions": ["Admin", "Read", "Write", "List"]}]}"#;
     std::fs::write(data.path().join("users.json"), users).unwrap();
@@ -210,13 +200,10 @@ fn seaweedfs_takes_the_upload_and_duckdb_queries_it() {
     let _server = Process::spawn(weed.env("HOME", data.path()).current_dir(&data));
     wait_until(|| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
     let peer = |arguments: &[&str]| {
-        stdout(
-            &mut python(
-                store.path(),
-                &[arguments, &[&format!("127.0.0.1:{port}")]].concat(),
-            )
-            .unwrap(),
-        )
+        stdout(&mut python(
+            store.path(),
+            &[arguments, &[&format!("127.0.0.1:{port}")]].concat(),
+        ))
     };
     peer(&["make-bucket"]);
     assert!(expect(false, &mut push("wrong", "")).contains("403"));

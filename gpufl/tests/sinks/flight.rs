@@ -31,7 +31,7 @@ fn many_agents_fill_one_store_and_repeats_are_ignored() {
     let flags = format!("--arrow-flight grpc://{}", collector.address());
     let sinks = agents.each_ref().map(|agent| start(agent.path(), &flags));
     for sinks in sinks {
-        let status = sinks.finish(LONG).remove(0);
+        let status = sinks.finish(TIMEOUT).remove(0);
         assert!(status.is_complete(), "{status}");
     }
     expect(

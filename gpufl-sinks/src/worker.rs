@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use gpufl_store::{Access, Part, StateFile, Store, Table, Timestamp};
-use ring::rand::SystemRandom;
 use tokio::sync::watch;
 
 use crate::cursor::Position;
@@ -26,14 +25,21 @@ const DAY: Duration = Duration::from_secs(86_400);
 /// What differs between `push` and an agent.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Mode {
+    /// Added to the time of every profile.
     pub shift_ns: i64,
     /// Start from the beginning, whatever was sent before.
     pub again: bool,
-    /// Once finishing, give up after this long without progress.
-    pub patience: Option<Duration>,
+    /// Give up after this long without progress. Only `push` ever gives up.
+    pub retry_for: Option<Duration>,
 }
 
-pub(crate) struct Driver {
+impl Mode {
+    pub fn is_push(&self) -> bool {
+        self.retry_for.is_some()
+    }
+}
+
+pub(crate) struct Worker {
     sink: Sink,
     directory: PathBuf,
     mode: Mode,
@@ -42,7 +48,7 @@ pub(crate) struct Driver {
     last_full_listing: Option<Instant>,
 }
 
-impl Driver {
+impl Worker {
     pub fn new(
         sink: Sink,
         directory: &Path,
@@ -93,7 +99,7 @@ impl Driver {
                         Verdict::Passing(wait) | Verdict::Unexplained(wait) => wait,
                         _ => Duration::ZERO,
                     };
-                    let limit = self.mode.patience.unwrap_or(Duration::MAX);
+                    let limit = self.mode.retry_for.unwrap_or(Duration::MAX);
                     let left = limit.saturating_sub(self.progress.last_advance.elapsed());
                     if wait >= left {
                         let why = match left.is_zero() {
@@ -153,7 +159,7 @@ impl Driver {
                     "another gpufl is sending this store there",
                 ));
             }
-            Err(error) if self.mode.patience.is_none() => return Err(error.into()),
+            Err(error) if !self.mode.is_push() => return Err(error.into()),
             Err(error) => {
                 tracing::warn!("{error}; sending everything, and keeping no note of it");
                 None
@@ -254,7 +260,7 @@ impl Driver {
             Protocol::Profiles(sink) => sink.send(endpoint, store, part, progress).await?,
             Protocol::Flight(sink) => sink.send(endpoint, part, progress).await?,
             Protocol::Upload(_) if !part.is_finished() => {
-                if is_last && self.mode.patience.is_some() {
+                if is_last && self.mode.is_push() {
                     tracing::warn!(
                         "upload: {} is still open, and only finished files are copied",
                         part.segment()
@@ -305,9 +311,7 @@ fn access(directory: &Path) -> Result<Access, Failure> {
     })
 }
 
-/// From half of `pause` to all of it, so that a fleet does not come back in step.
+/// From half of `pause` to all of it, so that a fleet's agents do not all retry at once.
 fn jittered(pause: Duration) -> Duration {
-    let random =
-        ring::rand::generate::<[u8; 4]>(&SystemRandom::new()).map_or(0, |bytes| bytes.expose()[0]);
-    pause.mul_f64(0.5 + f64::from(random) / 510.0)
+    pause.mul_f64(0.5 + fastrand::f64() / 2.0)
 }

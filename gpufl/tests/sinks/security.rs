@@ -197,7 +197,7 @@ fn wrong_settings_are_explained_before_anything_is_sent() {
         ),
     ];
     for (flags, explanation) in cases {
-        let error = config(flags).unwrap_err().to_string();
+        let error = expect(false, &mut gpufl(&source("."), &format!("push . {flags}")));
         assert!(
             error.contains(explanation) && !error.contains("hunter2"),
             "{flags}: {error}"
@@ -220,7 +220,7 @@ fn a_config_file_says_the_same_as_flags() {
     );
     assert_eq!(
         parsed,
-        config(&format!("--parca http://localhost:1{settings}")).unwrap()
+        config(&format!("--parca http://localhost:1{settings}"))
     );
     assert!(!format!("{parsed:?}").contains("hunter2"));
     for wrong in [r#"{"parka": {}}"#, r#"{"parca": {"uri": ""}}"#] {
