@@ -3,12 +3,12 @@
 //! An event carries only a hash of the frames. The frames themselves, and each code object's names
 //! and line table, are sent the first time that they are seen.
 
+mod cache;
 mod code;
-pub mod nearby;
 mod thread_state;
 
 use gpufl_abi::mix;
-use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, Style, TLBC_BEFORE_INSTRUCTIONS, TLBC_ENTRIES};
+use gpufl_abi::python::{Frame, MAX_FRAMES, Style, TLBC_BEFORE_INSTRUCTIONS, TLBC_ENTRIES};
 use gpufl_abi::ring::{Content, flags};
 
 use crate::maps::{INTERPRETERS, PROCESSES};
@@ -19,25 +19,6 @@ use crate::task;
 
 /// Entry frames take a step each, and yield nothing.
 const MAX_STEPS: usize = 2 * MAX_FRAMES;
-
-/// The state of a walk.
-#[repr(C)]
-pub struct Walk {
-    layout: Layout,
-    /// The next frame, or zero at the end.
-    frame: u64,
-    /// The `CFrame` that it runs in, in the styles that have them.
-    cframe: u64,
-    /// The next thread state to try, and the interpreter whose threads come after those.
-    thread_state: u64,
-    interpreter: u64,
-    hash: u64,
-    count: u32,
-    /// How much of a frame and of a code object holds the fields that are needed. Reading more
-    /// could run into an unmapped page.
-    frame_bytes: u16,
-    code_bytes: u16,
-}
 
 /// Sets the event's `python` and flags.
 #[inline(always)]
@@ -115,14 +96,15 @@ extern "C" fn walk_frames(scratch: *mut Scratch) -> u32 {
         .max(layout.code_lines);
     walk.code_bytes = last.max(layout.code_first_line).max(layout.code_version) / 8 * 8 + 8;
     (walk.hash, walk.count) = (0, 0);
-    scratch.nearby.forget();
-    take_steps(scratch)
+    scratch.cache.clear();
+    walk_loop(scratch)
 }
 
-/// Apart from [`walk_frames`], so that the verifier does not check the loop for each branch there.
+/// A function of its own, since the verifier would otherwise check the loop again for each branch
+/// in [`walk_frames`].
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn take_steps(scratch: *mut Scratch) -> u32 {
+extern "C" fn walk_loop(scratch: *mut Scratch) -> u32 {
     for _ in 0..MAX_STEPS {
         if next_frame(scratch) == 0 {
             break;
@@ -144,7 +126,7 @@ extern "C" fn next_frame(scratch: *mut Scratch) -> u32 {
 #[inline(always)]
 fn step(scratch: &mut Scratch) -> Option<()> {
     let address = scratch.walk.frame;
-    if nearby::load_frame(scratch, address) == 0 {
+    if cache::load_frame(scratch, address) == 0 {
         return None;
     }
     let layout = &scratch.walk.layout;
@@ -169,7 +151,7 @@ fn step(scratch: &mut Scratch) -> Option<()> {
     if index >= MAX_FRAMES {
         return None;
     }
-    let key = match nearby::earlier_key(scratch, code) {
+    let key = match cache::cached_code_key(scratch, code) {
         0 => code::code_key(scratch, code),
         key => key,
     };

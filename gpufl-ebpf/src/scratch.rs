@@ -4,16 +4,16 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use bytemuck::Pod;
 use gpufl_abi::maps::WINDOW_BYTES;
-use gpufl_abi::python::MAX_FRAMES;
+use gpufl_abi::python::{Frame, Layout, MAX_FRAMES};
 use gpufl_abi::ring::{Blob, Content, Event};
 
 use crate::memory::{self, at_most, atomic_add, volatile};
 use crate::output::{self, UNREADABLE};
-use crate::python::Walk;
-use crate::python::nearby::Nearby;
 
 /// A probe can be preempted, or interrupted by a sample, so each CPU has several.
 const SLOTS: u32 = 8;
+pub const CHUNK_BYTES: usize = 1024;
+pub const CODE_SLOTS: usize = 64;
 
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(SLOTS, 0);
@@ -27,6 +27,43 @@ pub struct Fault {
     pub len: u64,
 }
 
+/// The state of a walk over Python frames.
+#[repr(C)]
+pub struct Walk {
+    pub layout: Layout,
+    /// The next frame, or zero at the end.
+    pub frame: u64,
+    /// The `CFrame` that it runs in, in the styles that have them.
+    pub cframe: u64,
+    /// The next thread state to try, and the interpreter whose threads come after those.
+    pub thread_state: u64,
+    pub interpreter: u64,
+    pub hash: u64,
+    pub count: u32,
+    /// How much of a frame and of a code object holds the fields that are needed. Reading more
+    /// could run into an unmapped page.
+    pub frame_bytes: u16,
+    pub code_bytes: u16,
+}
+
+/// What that walk has read already.
+#[repr(C)]
+pub struct WalkCache {
+    /// From Python 3.11 a caller's frame lies just below its callee's, so one read brings several.
+    pub chunk: [u64; CHUNK_BYTES / 8],
+    pub chunk_start: u64,
+    pub chunk_end: u64,
+    /// Maps the hash of a code object's address to the index of a frame that may have that code.
+    pub frame_by_code: [u16; CODE_SLOTS],
+}
+
+impl WalkCache {
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.chunk_end = 0;
+    }
+}
+
 #[repr(C)]
 pub struct Scratch {
     users: u64,
@@ -35,16 +72,16 @@ pub struct Scratch {
     pub event: Event,
     pub blob: Blob,
     pub walk: Walk,
-    pub nearby: Nearby,
+    pub cache: WalkCache,
     /// What [`Scratch::load`] read last.
     pub buffer: [u64; WINDOW_BYTES / 8],
-    pub frames: [gpufl_abi::python::Frame; MAX_FRAMES],
+    pub frames: [Frame; MAX_FRAMES],
     /// The address of each frame's code object.
     pub code_addresses: [u64; MAX_FRAMES],
 }
 
 impl Scratch {
-    /// Takes a free slot of this CPU. Two programs that race for one may both pass it by, but can
+    /// Takes a free slot of this CPU. Two programs that race for one may both skip it, but can
     /// never both get it.
     #[inline(always)]
     pub fn claim() -> Option<&'static mut Self> {

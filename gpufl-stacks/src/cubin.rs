@@ -13,27 +13,12 @@ use foldhash::HashMap;
 use gpufl_abi::cubin::{Section, Sections, number};
 use gpufl_abi::text_field;
 
+use self::program::{LineTable, Place, Row};
+
 const SYMBOL_BYTES: usize = 24;
 const FUNCTION_TYPE: u8 = 2;
 const MAX_INLINE_DEPTH: usize = 32;
 const MAX_NAME_BYTES: usize = 16 << 10;
-
-/// A place in a cubin's code: a section, and an offset in it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
-    section: u16,
-    offset: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Row {
-    place: Place,
-    /// An index into the files. It is `None` past the end of a sequence.
-    file: Option<u32>,
-    line: u32,
-    /// The index of the row that this one was inlined at, and the offset of its function's name.
-    inlined: Option<(u32, u32)>,
-}
 
 /// A line of a device function.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,22 +83,24 @@ impl CubinLines {
             .chain(section(Section::Rel).chunks_exact(16));
         let relocations = entries.filter_map(relocation).collect();
 
-        let mut lines = Self {
+        let LineTable { files, rows } = program::run_all(section(Section::Lines), &relocations);
+        let mut order = Vec::from_iter(0..rows.len() as u32);
+        // A lookup takes the last row at a place. Where one sequence ends and another starts, that
+        // must be the start, so ends are sorted first.
+        order.sort_by_key(|&index| {
+            let row = &rows[index as usize];
+            (row.place, row.file.is_some())
+        });
+        Self {
             functions: symbols()
                 .filter(|symbol| symbol[4] & 0xf == FUNCTION_TYPE)
                 .filter_map(function)
                 .collect(),
+            files,
+            rows,
+            order,
             inlined_names: section(Section::InlinedNames).into(),
-            ..Self::default()
-        };
-        program::run_all(section(Section::Lines), &relocations, &mut lines);
-        lines.order = (0..lines.rows.len() as u32).collect();
-        // Of the rows at one place the last counts, but the end of a sequence never hides a start.
-        lines.order.sort_by_key(|&index| {
-            let row = &lines.rows[index as usize];
-            (row.place, row.file.is_some())
-        });
-        lines
+        }
     }
 
     /// The lines of the instruction at `offset` in a function: its own line first, then those of

@@ -1,84 +1,19 @@
 //! CPython 3.10 to 3.15: where an interpreter keeps its frames, and what they mean.
 //!
-//! The frames themselves are walked in eBPF, from the [`Layout`] that [`detect`] gives.
+//! The frames themselves are walked in eBPF, from the [`Interpreter::layout`] that [`detect`] gives.
 
 mod detect;
 mod interleave;
+mod interpreter;
 mod layout;
 mod lines;
 mod strings;
 mod trampoline;
-
-use std::fmt;
-use std::ops::Range;
-
-use gpufl_abi::python::Layout;
+mod version;
 
 pub use self::detect::{detect, may_hold_interpreter};
 pub use self::interleave::{Step, interleave};
+pub use self::interpreter::Interpreter;
 pub use self::lines::line_number;
 pub use self::strings::decode_string;
-use self::trampoline::Trampolines;
-use crate::{FileId, Frame};
-
-/// A version of CPython.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Version {
-    /// The 3 of 3.12.1.
-    pub major: u8,
-    /// The 12.
-    pub minor: u8,
-    /// The 1. It is zero for 3.10, which does not export it.
-    pub micro: u8,
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}.{}", self.major, self.minor)
-    }
-}
-
-/// The interpreter in one process.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Interpreter {
-    /// Its version.
-    pub version: Version,
-    /// Where it keeps things. The addresses are the process's own, with the bias added.
-    pub layout: Layout,
-    /// The load bias of the file that holds it.
-    pub bias: u64,
-    file: FileId,
-    /// The file offsets of the evaluation loop.
-    evaluation_loop: Range<u64>,
-    /// What `-X perf` would put between its frames, if the build has that option.
-    pub(crate) trampolines: Option<Trampolines>,
-}
-
-impl Interpreter {
-    /// Whether a native frame lies in the file that holds the interpreter.
-    pub fn owns(&self, frame: &Frame) -> bool {
-        let file = frame.module.as_ref().and_then(|module| module.file());
-        file.is_some_and(|file| file.id() == self.file)
-    }
-}
-
-/// Why an interpreter's frames cannot be read. Its process still has native frames.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Unsupported {
-    /// It is older than 3.10.
-    #[error("this Python is older than 3.10; use 3.10 to 3.15 to get Python frames")]
-    TooOld,
-    /// Its layout is not known.
-    #[error("Python {0} is not supported; use 3.10 to 3.15 to get Python frames")]
-    Version(Version),
-    /// It is an alpha, a beta or a release candidate, whose layout may differ.
-    #[error("this is a pre-release of Python {0}; use a final release to get Python frames")]
-    PreRelease(Version),
-    /// It is a debug build that does not describe its own layout.
-    #[error("this Python {0} is a debug build; use a release build to get Python frames")]
-    DebugBuild(Version),
-    /// It lacks a symbol, or describes a layout that makes no sense.
-    #[error("this Python's {0} is missing or invalid; use a standard build to get Python frames")]
-    Unreadable(&'static str),
-}
+pub use self::version::{Unsupported, Version};

@@ -189,7 +189,9 @@ impl AddressSpace {
     pub fn open(&self, mapping: &Mapping) -> Option<Arc<ObjectFile>> {
         let module = mapping.module.as_ref()?;
         module
-            .open(self.pid, mapping, &self.cache, || self.root())
+            .open(self.pid, mapping.start..mapping.end, &self.cache, || {
+                self.root()
+            })
             .cloned()
     }
 

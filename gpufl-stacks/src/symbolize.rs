@@ -3,6 +3,7 @@
 mod debug_file;
 mod dwarf;
 mod index;
+mod location;
 
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
 use self::dwarf::DebugInfo;
 use self::index::{MAX_INDEX_BYTES, SymbolIndex};
+pub use self::location::Location;
 use crate::cache::Cache;
 use crate::demangle::function_name;
 use crate::elf::SymbolTable;
@@ -22,20 +24,6 @@ const MAX_DEBUG_FILES: usize = 256;
 const DEBUG_FILE_WEIGHT: usize = 4096;
 /// The name of code that belongs to no file. Its address would differ in every run.
 const ANONYMOUS: &str = "[anonymous]";
-
-/// A function that was running at a frame's address.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Location {
-    /// The demangled name, without parameters. Where there is none: `library+0xoffset`, with the
-    /// offset in the file, or `[anonymous]`.
-    pub function: String,
-    /// The source file.
-    pub file: Option<String>,
-    /// The line in it.
-    pub line: Option<u32>,
-    /// Whether the function was inlined into the next.
-    pub inlined: bool,
-}
 
 /// A file as seen from a root. One container's debug files must not name another's frames.
 type View = (FileId, Option<RootId>);

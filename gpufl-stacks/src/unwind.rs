@@ -1,11 +1,22 @@
 //! Turns registers and a copy of the stack into frames.
+//!
+//! gpufl has its own unwinder because it needs more than the frames. Copying and unwinding a stack
+//! at every launch is too slow, so each distinct stack is unwound once, and recognized after that.
+//! To make this possible, the unwinder reports every stack slot that its result depended on, with
+//! the value that it found there: [`Stack::checks`]. The agent hands those checks to eBPF and to the
+//! shim, which compare the same slots at each later launch, and send only an id if all match.
+//!
+//! An unwinder that computes on plain numbers cannot give such a list. It reads saved registers
+//! that never matter, and whose values differ from call to call. And it cannot tell a return
+//! address, which must match exactly, from a saved frame pointer, which must match relative to the
+//! stack pointer. So registers here are [symbolic](value::Value), and a slot is read only when its
+//! value is needed. gimli still parses the tables.
 
 mod expression;
 mod rule;
 mod table;
 mod value;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use self::rule::{Rule, State, Step, StepKind};
@@ -13,78 +24,9 @@ use self::table::Tables;
 use self::value::Inputs;
 use crate::cache::Cache;
 use crate::python::Interpreter;
-use crate::{AddressSpace, FileId, Mapping, Module, Registers};
+use crate::{AddressSpace, End, FileId, Frame, MAX_FRAMES, Mapping, Missing, Registers, Stack};
 
-/// The most frames in a stack. The innermost are kept.
-pub const MAX_FRAMES: usize = 512;
-/// A frame needs its return address and at most two values for its CFA.
-const MAX_CHECKS: usize = 3 * MAX_FRAMES;
 const RULE_CACHE_BYTES: usize = 8 << 20;
-
-/// One native frame.
-#[derive(Clone, Debug)]
-pub struct Frame {
-    /// The address in the process.
-    pub address: u64,
-    /// The file that holds the code, or `None` for anonymous memory.
-    pub module: Option<Arc<Module>>,
-    /// The offset of `address` in that file, or else `address` itself.
-    pub offset: u64,
-    /// Whether `address` is a return address, which lies just after the instruction that matters.
-    pub is_return: bool,
-    /// The frame's part of the stack, as offsets from the initial stack pointer. It is empty for
-    /// the outermost frame if its end is unknown.
-    pub stack: Range<u32>,
-}
-
-/// Why a stack has no more frames.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum End {
-    /// The last frame is the thread's first.
-    Root,
-    /// The copy of the stack ran out, or there are [`MAX_FRAMES`] frames.
-    Truncated,
-    /// The last frame's caller cannot be found.
-    Failed,
-}
-
-/// One input that a stack's frames depend on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Check {
-    /// The offset of eight bytes from the initial stack pointer, or
-    /// [`SLOT_FRAME_POINTER`](gpufl_abi::maps::SLOT_FRAME_POINTER) for that register.
-    pub slot: u32,
-    /// Their value, less the initial stack pointer if `relative`.
-    pub expected: u64,
-    /// Whether the value is an address on the stack.
-    pub relative: bool,
-}
-
-/// An input that unwinding asked for and did not get.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Missing {
-    /// The copy of the stack lacks this slot.
-    Slot(u32),
-    /// No known mapping holds this address.
-    Mapping(u64),
-}
-
-/// The result of unwinding.
-#[derive(Clone, Debug)]
-pub struct Stack {
-    /// The frames, leaf first. There is at least one.
-    pub frames: Vec<Frame>,
-    /// Why there are no more.
-    pub end: End,
-    /// Every input that the result depends on but the instruction pointer, in the order read.
-    ///
-    /// While the mappings stay the same, and unless something is `missing`, any stack with this
-    /// instruction pointer that passes them all has these frames. Two stacks with one instruction
-    /// pointer read the same slots, in the same way, up to the first value that differs.
-    pub checks: Vec<Check>,
-    /// The first input that was not there. With it, the same checks may lead to more frames.
-    pub missing: Option<Missing>,
-}
 
 /// Unwinds by `.eh_frame`, and by frame pointers where no table covers the code. It caches rules by
 /// file, so one unwinder should serve all processes.

@@ -5,10 +5,7 @@ use std::path::Path;
 use arrow_array::{RecordBatch, RecordBatchOptions, new_null_array};
 use arrow_schema::SchemaRef;
 
-use crate::{Error, Result, Table};
-
-/// The version of the stored format. A new table or nullable column does not change it.
-pub const FORMAT_VERSION: u32 = 1;
+use crate::{Error, FORMAT_VERSION, Result, Table};
 
 const VERSION_KEY: &str = "gpufl.format_version";
 const TABLE_KEY: &str = "gpufl.table";

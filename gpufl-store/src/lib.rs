@@ -28,8 +28,8 @@ mod ids;
 mod layout;
 mod lookup;
 mod names;
+mod raw_since;
 mod read;
-mod retention;
 mod state;
 mod tables;
 #[cfg(test)]
@@ -40,15 +40,13 @@ pub use arrow_array::RecordBatch;
 
 pub use crate::directory::Access;
 pub use crate::error::{Error, Result};
-pub use crate::format::FORMAT_VERSION;
 pub use crate::ids::{Bits, Date, ProcessId, RecordingId, StackId, Timestamp};
 pub use crate::layout::SegmentId;
 pub use crate::lookup::{Device, Frame, Labels, Process, Recording, Stack};
 pub use crate::names::*;
 pub use crate::read::{Batches, Part, Scan, Skipped, Store};
-pub use crate::retention::{Limits, Retention};
 pub use crate::state::StateFile;
 pub use crate::tables::*;
 pub use crate::write::aggregate::AGGREGATE_INTERVAL;
 pub use crate::write::coverage::CUT_SHORT;
-pub use crate::write::{Replica, STORE_WRITE_FAILED, Writer, WriterOptions};
+pub use crate::write::{Limits, Replica, Retention, STORE_WRITE_FAILED, Writer, WriterOptions};

@@ -1,4 +1,5 @@
-//! Names code objects, and sends their parts while they are sure to be alive.
+//! Gives each code object a key, and sends its parts: the name, the file and the line table. They
+//! are read during the walk, since the object may be freed before the agent could read it.
 
 use gpufl_abi::mix;
 use gpufl_abi::python::string_state::{self, ASCII, COMPACT};
@@ -30,7 +31,7 @@ fn string(scratch: &mut Scratch, object: u64) -> Option<Span> {
     } else {
         layout.string_compact_data
     };
-    // Only a subclass of `str` keeps its characters elsewhere. It goes nameless.
+    // Only a subclass of `str` keeps its characters elsewhere. Its text is taken to be empty.
     let len = if state & COMPACT != 0 {
         scratch.word(layout.string_length).wrapping_mul(width)
     } else {
@@ -85,7 +86,7 @@ extern "C" fn digest_part(scratch: *mut Scratch, object: u64, content: u32) -> u
 /// The key of the code object at `address`, or zero if that is none.
 ///
 /// A freed code object's address is soon reused, and those of its parts with it. `co_version` tells
-/// the two apart. Where there is none, the parts' content has to.
+/// the two apart. In versions without it, a hash of the name, file and line table does.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn code_key(scratch: *mut Scratch, address: u64) -> u64 {

@@ -9,7 +9,7 @@ use crate::{memory, task};
 /// The most interpreters and thread states that are tried.
 const MAX_STEPS: usize = 1024;
 
-const GO_ON: u32 = 0;
+const CONTINUE: u32 = 0;
 const FOUND: u32 = 1;
 const END: u32 = 2;
 
@@ -25,7 +25,7 @@ pub extern "C" fn find_first_frame(scratch: *mut Scratch) -> u32 {
     };
     let id = task::thread_pointer();
     if thread.python_state != 0 {
-        // The state may have been freed since, so a failure means only that it must be sought.
+        // The state may have been freed since, so a failure is no fault: search again.
         let fault = scratch.fault;
         if enter_state(scratch, thread.python_state, id) != 0 {
             return 1;
@@ -49,7 +49,7 @@ extern "C" fn search_states(scratch: *mut Scratch, id: u64) -> u64 {
     (scratch.walk.interpreter, scratch.walk.thread_state) = (interpreter, 0);
     for _ in 0..MAX_STEPS {
         match try_next_state(scratch, id) {
-            GO_ON => {}
+            CONTINUE => {}
             FOUND => return scratch.walk.thread_state,
             _ => break,
         }
@@ -82,7 +82,7 @@ fn advance(scratch: &mut Scratch, id: u64) -> Option<u32> {
     } else {
         return Some(END);
     }
-    Some(GO_ON)
+    Some(CONTINUE)
 }
 
 /// Points the walk at a state's innermost frame, if the state is the thread's and has one.

@@ -1,9 +1,9 @@
 //! Runs a cubin's line programs.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use gimli::{DebugLine, DebugLineOffset, EndianSlice, LineProgramHeader, LittleEndian, Reader};
-
-use super::{CubinLines, Place, Row};
 
 /// Its operands are the number of an earlier row of the sequence, from 1, and a name's offset.
 const INLINED_CALL: gimli::DwLne = gimli::DwLne(0x90);
@@ -14,8 +14,33 @@ const MAX_PATH_BYTES: usize = 1 << 10;
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 type Header<'a> = LineProgramHeader<Bytes<'a>>;
 
-/// Adds the rows of every program, up to the first that makes no sense.
-pub(super) fn run_all(section: &[u8], relocations: &HashMap<usize, Place>, lines: &mut CubinLines) {
+/// A place in a cubin's code: a section, and an offset in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub section: u16,
+    pub offset: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Row {
+    pub place: Place,
+    /// An index into the files. It is `None` past the end of a sequence.
+    pub file: Option<u32>,
+    pub line: u32,
+    /// The index of the row that this one was inlined at, and the offset of its function's name.
+    pub inlined: Option<(u32, u32)>,
+}
+
+/// The output of all programs.
+#[derive(Default)]
+pub(super) struct LineTable {
+    pub files: Vec<Arc<str>>,
+    pub rows: Vec<Row>,
+}
+
+/// Runs every program, up to the first that is malformed.
+pub(super) fn run_all(section: &[u8], relocations: &HashMap<usize, Place>) -> LineTable {
+    let mut lines = LineTable::default();
     let mut offset = 0;
     while let Ok(program) =
         DebugLine::new(section, LittleEndian).program(DebugLineOffset(offset), 8, None, None)
@@ -26,13 +51,14 @@ pub(super) fn run_all(section: &[u8], relocations: &HashMap<usize, Place>, lines
             header,
             relocations,
             files: HashMap::default(),
-            lines,
+            lines: &mut lines,
         };
         if machine.run().is_none() {
-            return;
+            break;
         }
         offset += header.unit_length() + usize::from(header.format().initial_length_size());
     }
+    lines
 }
 
 struct Machine<'a> {
@@ -41,7 +67,7 @@ struct Machine<'a> {
     relocations: &'a HashMap<usize, Place>,
     /// From the program's file numbers to ours.
     files: HashMap<u64, Option<u32>>,
-    lines: &'a mut CubinLines,
+    lines: &'a mut LineTable,
 }
 
 impl Machine<'_> {

@@ -16,6 +16,8 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 
+use super::print::demangle_cpp;
+
 /// The only variable that the child has. It makes the program serve in place of running `main`.
 const VARIABLE: &str = "GPUFL_DEMANGLE_WORKER";
 const CPU_LIMIT: Duration = Duration::from_millis(100);
@@ -140,7 +142,7 @@ fn serve() -> io::Result<()> {
     loop {
         let request = receive(&mut socket)?;
         limit_cpu_time()?;
-        send(&mut socket, &super::demangle_cpp(&request))?;
+        send(&mut socket, &demangle_cpp(&request))?;
     }
 }
 

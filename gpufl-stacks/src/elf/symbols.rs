@@ -75,7 +75,7 @@ impl<'a> SymbolTable<'a> {
     }
 
     pub fn get(&self, index: u32) -> Option<Sym64<LE>> {
-        let source = &self.file.source;
+        let source = self.file.source();
         source.element(self.symbols.offset, index.into()).ok()
     }
 
@@ -84,7 +84,7 @@ impl<'a> SymbolTable<'a> {
         let limit = self.strings.size.checked_sub(at)?.min(MAX_NAME_BYTES);
         let name = self
             .file
-            .source
+            .source()
             .string(self.strings.offset + at, limit)
             .ok()?;
         (!name.is_empty()).then(|| String::from_utf8_lossy(&name).into_owned())
@@ -98,7 +98,12 @@ impl<'a> SymbolTable<'a> {
         for first in (0..count).step_by(CHUNK_SYMBOLS as usize) {
             chunk.resize((CHUNK_SYMBOLS.min(count - first) * size) as usize, 0);
             let offset = self.symbols.offset + first * size;
-            if self.file.source.read_uncached(offset, &mut chunk).is_err() {
+            if self
+                .file
+                .source()
+                .read_uncached(offset, &mut chunk)
+                .is_err()
+            {
                 return;
             }
             let symbols: &[Sym64<LE>] = object::slice_from_all_bytes(&chunk).unwrap_or_default();
@@ -145,7 +150,12 @@ impl<'a> SymbolTable<'a> {
             let overlap = (text.len() as u64).saturating_sub(1);
             chunk.resize((CHUNK_BYTES + overlap).min(size - start) as usize, 0);
             let offset = self.strings.offset + start;
-            if self.file.source.read_uncached(offset, &mut chunk).is_err() {
+            if self
+                .file
+                .source()
+                .read_uncached(offset, &mut chunk)
+                .is_err()
+            {
                 break;
             }
             let room = MAX_OCCURRENCES - found.len();

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Interpreter, Trampolines, Unsupported, Version, layout};
+use super::trampoline::Trampolines;
+use super::{Interpreter, Unsupported, Version, layout};
 use crate::{AddressSpace, ObjectFile, Symbol};
 
 const MAX_CANDIDATES: usize = 16;

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -12,8 +13,8 @@ use std::sync::{Arc, OnceLock};
 use nix::libc;
 use nix::sys::statfs::{self, BTRFS_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC};
 
+use super::MapRecord;
 use super::files::{self, FileCache, VDSO_PATH};
-use super::{MapRecord, Mapping};
 use crate::open::{self, Root};
 use crate::{Error, ObjectFile};
 
@@ -81,11 +82,11 @@ impl Module {
             && self.file().is_none_or(|file| file.source().is_unchanged())
     }
 
-    /// Opens the file that `mapping` maps in process `pid`, unless that was tried before.
+    /// Opens the file that process `pid` maps at `addresses`, unless that was tried before.
     pub(super) fn open(
         &self,
         pid: u32,
-        mapping: &Mapping,
+        addresses: Range<u64>,
         cache: &FileCache,
         root: impl FnOnce() -> Option<Arc<Root>>,
     ) -> Option<&Arc<ObjectFile>> {
@@ -94,7 +95,7 @@ impl Module {
             let file = if self.inode == 0 {
                 files::vdso().ok_or(Error::NotElf)
             } else {
-                self.find(pid, mapping, root.as_deref())
+                self.find(pid, addresses, root.as_deref())
                     .and_then(|file| cache.share(file))
             };
             match file {
@@ -108,10 +109,10 @@ impl Module {
         self.file()
     }
 
-    fn find(&self, pid: u32, mapping: &Mapping, root: Option<&Root>) -> Result<File, Error> {
+    fn find(&self, pid: u32, addresses: Range<u64>, root: Option<&Root>) -> Result<File, Error> {
         let link = format!(
             "/proc/{pid}/map_files/{:x}-{:x}",
-            mapping.start, mapping.end
+            addresses.start, addresses.end
         );
         let verified = |file: Result<File, Error>, link: Option<&str>| {
             let file = file?;

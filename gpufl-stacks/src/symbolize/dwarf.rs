@@ -13,7 +13,7 @@ use gimli::{AttributeValue, DebuggingInformationEntry, Reader as _, Unit, UnitOf
 
 use self::sections::{MAX_INFLATED_BYTES, Sections};
 use self::units::{FileIndex, Parser, UnitIndex, for_each_code_entry};
-use super::Location;
+use super::location::Location;
 use crate::cache::Cache;
 use crate::demangle::function_name;
 use crate::elf::Reader;

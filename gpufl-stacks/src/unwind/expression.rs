@@ -3,8 +3,8 @@
 
 use gimli::{Encoding, Expression, Operation, Register};
 
-use super::End;
 use super::value::{Inputs, Value};
+use crate::End;
 use crate::elf::Reader;
 
 const MAX_OPERATIONS: usize = 24;

@@ -3,9 +3,9 @@
 use gimli::Register;
 use gpufl_abi::maps::SLOT_FRAME_POINTER;
 
-use super::End;
 use super::expression::Program;
 use super::value::{Inputs, Value};
+use crate::End;
 use crate::x86_64::{
     CALLEE_SAVED, FRAME_POINTER, FRAME_RECORD_BYTES, INSTRUCTION_POINTER, REGISTER_COUNT,
     SAVED_FRAME_POINTER, SAVED_RETURN_ADDRESS, STACK_ALIGNMENT, STACK_POINTER, StubFrame,

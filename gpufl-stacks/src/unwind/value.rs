@@ -2,9 +2,10 @@
 
 use gpufl_abi::maps::SLOT_FRAME_POINTER;
 
-use super::{Check, End, Missing};
-use crate::Registers;
+use crate::{Check, End, MAX_FRAMES, Missing, Registers};
 
+/// A frame needs its return address and at most two values for its CFA.
+const MAX_CHECKS: usize = 3 * MAX_FRAMES;
 /// An address further than this above the stack pointer is not on the same stack.
 const MAX_STACK_BYTES: u64 = 256 << 20;
 
@@ -84,7 +85,7 @@ impl Inputs<'_> {
             self.missing.get_or_insert(Missing::Slot(slot));
             return Err(End::Truncated);
         };
-        if self.checks.len() >= super::MAX_CHECKS {
+        if self.checks.len() >= MAX_CHECKS {
             return Err(End::Truncated);
         }
         let expected = value.wrapping_sub(if relative { self.registers.sp } else { 0 });

@@ -8,7 +8,8 @@ use arrow_array::{Int64Array, StringArray, TimestampNanosecondArray, UInt32Array
 use arrow_buffer::{ArrowNativeType, BooleanBufferBuilder, Buffer, NullBuffer, ScalarBuffer};
 use foldhash::HashMap;
 
-use super::{Kind, UTC, nested};
+use super::kind::{Kind, UTC};
+use super::nested;
 use crate::{Frame, Labels};
 
 const GUESSES: usize = 256;

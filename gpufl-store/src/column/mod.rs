@@ -1,42 +1,21 @@
 //! How a Rust value becomes an Arrow column, and is read back.
 
 mod build;
+mod kind;
 mod nested;
 mod view;
 
 use arrow_array::ArrayRef;
-use arrow_schema::{DataType, Field, TimeUnit};
+use arrow_schema::Field;
 
 #[doc(hidden)]
 pub use self::build::Column;
+pub use self::kind::Kind;
 pub use self::nested::{FrameLists, LabelMaps};
 pub use self::view::{Flags, Nullable, Texts, Values, View};
 use crate::{Attribution, Bits, Frame, Labels, ProcessId, ProfileType, StackId, Timestamp};
 
-/// The type of a column.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// Nanoseconds, UTC.
-    Timestamp,
-    /// A signed 64-bit integer.
-    Int64,
-    /// An unsigned 32-bit integer.
-    UInt32,
-    /// An unsigned 64-bit integer.
-    UInt64,
-    /// A double.
-    Float64,
-    /// True or false.
-    Boolean,
-    /// A string.
-    Text,
-    /// A list of [`Frame`]s.
-    Frames,
-    /// A map from strings to strings.
-    Labels,
-}
-
-/// What there is to know about a column.
+/// A column's name, type and documentation.
 #[derive(Clone, Copy, Debug)]
 pub struct ColumnSpec {
     /// Its name.
@@ -60,22 +39,9 @@ impl ColumnSpec {
     }
 
     pub(crate) fn field(&self) -> Field {
-        let data_type = match self.kind {
-            Kind::Timestamp => DataType::Timestamp(TimeUnit::Nanosecond, Some(UTC.into())),
-            Kind::Int64 => DataType::Int64,
-            Kind::UInt32 => DataType::UInt32,
-            Kind::UInt64 => DataType::UInt64,
-            Kind::Float64 => DataType::Float64,
-            Kind::Boolean => DataType::Boolean,
-            Kind::Text => DataType::Dictionary(DataType::Int32.into(), DataType::Utf8.into()),
-            Kind::Frames => nested::frames_type(),
-            Kind::Labels => nested::labels_type(),
-        };
-        Field::new(self.name, data_type, self.nullable)
+        Field::new(self.name, self.kind.data_type(), self.nullable)
     }
 }
-
-const UTC: &str = "UTC";
 
 /// A Rust type that a row's field can have.
 #[doc(hidden)]

@@ -1,63 +1,30 @@
 //! Reads stores, finished or live.
 
+mod damage;
 mod parquet_file;
 mod part;
 mod scan;
+mod selection;
 mod stream;
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt::{self, Display};
 use std::io::ErrorKind;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::Path;
+use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 
+pub use self::damage::Skipped;
+use self::damage::SkippedFiles;
 pub(crate) use self::parquet_file::ParquetFile;
 pub use self::part::{Batches, Part};
 pub use self::scan::Scan;
-use self::scan::Selection;
 pub(crate) use self::stream::StreamFile;
 use crate::error::Context;
 use crate::layout::Listing;
 use crate::{Device, DeviceColumns, Error, Process, ProcessColumns, ProcessId, Recording};
 use crate::{RecordingColumns, RecordingId, Result, Stack, StackColumns, StackId};
-use crate::{SegmentId, Table, Tier, Timestamp};
-
-/// A file that a scan passed over, wholly or from some row on.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Skipped {
-    /// The file.
-    pub path: PathBuf,
-    /// What is wrong with it.
-    pub reason: String,
-    /// The segment that its name stands for. A file with a foreign name has none.
-    pub segment: Option<SegmentId>,
-}
-
-impl Display for Skipped {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.path.display(), self.reason)
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct SkippedFiles(Arc<Mutex<BTreeMap<PathBuf, Skipped>>>);
-
-impl SkippedFiles {
-    fn add(&self, path: PathBuf, reason: String, segment: Option<SegmentId>) {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(path.clone())
-            .or_insert(Skipped {
-                path,
-                reason,
-                segment,
-            });
-    }
-}
+use crate::{Table, Tier, Timestamp, raw_since};
 
 /// One or more directories, read as one.
 ///
@@ -94,17 +61,12 @@ impl Store {
 
     /// A scan of all of `table`.
     pub fn scan(&self, table: Table) -> Scan {
-        Scan::new(self.clone(), table)
+        Scan::new(self.roots.clone(), self.skipped.clone(), table)
     }
 
     /// The damaged and foreign files that scans have met so far.
     pub fn skipped(&self) -> Vec<Skipped> {
-        let files = self
-            .skipped
-            .0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        files.values().cloned().collect()
+        self.skipped.list()
     }
 
     /// The time from which no raw event has expired, if any has. It lies between two intervals of
@@ -112,7 +74,7 @@ impl Store {
     pub fn raw_since(&self) -> Result<Option<Timestamp>> {
         let mut latest = None;
         for root in self.roots.iter() {
-            latest = latest.max(crate::retention::raw_since(root)?);
+            latest = latest.max(raw_since::read(root)?);
         }
         Ok(latest)
     }
@@ -131,7 +93,7 @@ impl Store {
             };
             // A live writer stores its raw events before their aggregates, so these are listed first.
             note(Table::Aggregates, Timestamp(i64::MAX))?;
-            let since = crate::retention::raw_since(root)?.unwrap_or(Timestamp(i64::MIN));
+            let since = raw_since::read(root)?.unwrap_or(Timestamp(i64::MIN));
             for &table in Table::ALL.iter().filter(|table| table.tier() == Tier::Raw) {
                 note(table, since)?;
             }
@@ -213,15 +175,5 @@ fn check(directory: &Path) -> Result<()> {
             Ok(())
         }
         _ => Err(Error::NotAStore(directory.into())),
-    }
-}
-
-/// Runs a decoder. Arrow's and Parquet's panic on some damaged input, which must cost only that file.
-fn guarded<T, E: Display>(path: &Path, decode: impl FnOnce() -> Result<T, E>) -> Result<T> {
-    match catch_unwind(AssertUnwindSafe(decode)) {
-        Ok(result) => {
-            result.map_err(|error| Error::unreadable(path, format!("it is damaged ({error})")))
-        }
-        Err(_) => Err(Error::unreadable(path, "it is damaged")),
     }
 }

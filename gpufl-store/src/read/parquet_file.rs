@@ -11,21 +11,13 @@ use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchR
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::statistics::Statistics;
 
-use super::{Selection, guarded};
+use super::damage::guarded;
+use super::selection::{Selection, Span};
 use crate::{Result, Table, Timestamp, format};
 
 const BATCH_ROWS: usize = 8192;
 /// A row with a list of frames is hundreds of times as large as any other.
 const STACK_BATCH_ROWS: usize = 256;
-
-/// The times that some rows touch.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
-    pub first_start: Timestamp,
-    pub last_start: Timestamp,
-    /// No row ends later.
-    pub end: Timestamp,
-}
 
 pub(crate) struct ParquetFile {
     file: File,

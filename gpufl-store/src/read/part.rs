@@ -10,7 +10,10 @@ use arrow_array::RecordBatch;
 use nix::fcntl::OFlag;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
-use super::{ParquetFile, Selection, StreamFile, guarded};
+use super::damage::guarded;
+use super::parquet_file::ParquetFile;
+use super::selection::Selection;
+use super::stream::StreamFile;
 use crate::directory::plain;
 use crate::error::Context;
 use crate::layout::FileId;

@@ -8,30 +8,11 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_schema::{Schema, SchemaRef};
 
-use super::parquet_file::Span;
-use super::{Part, SkippedFiles, Store};
+use super::damage::SkippedFiles;
+use super::part::Part;
+use super::selection::Selection;
 use crate::layout::Listing;
 use crate::{Date, Error, Result, Table, Timestamp};
-
-/// What a scan reads from each file.
-#[derive(Debug)]
-pub(crate) struct Selection {
-    pub schema: SchemaRef,
-    pub since: Timestamp,
-    pub until: Timestamp,
-    pub skipped: SkippedFiles,
-}
-
-impl Selection {
-    pub fn overlaps(&self, span: Span) -> bool {
-        span.first_start <= self.until && span.end >= self.since
-    }
-
-    /// A row may last into the next day, and needs its own date's lookups.
-    fn touches(&self, date: Date) -> bool {
-        date <= self.until.date() && date.next() >= self.since.date()
-    }
-}
 
 /// Copying leaves hidden files behind, such as macOS's `._*` and `.DS_Store`. They hold no rows.
 fn is_hidden(path: &Path) -> bool {
@@ -43,7 +24,8 @@ fn is_hidden(path: &Path) -> bool {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Scan {
-    store: Store,
+    roots: Arc<[Arc<Path>]>,
+    skipped: SkippedFiles,
     table: Table,
     columns: Option<Vec<String>>,
     dates: Option<RangeInclusive<Date>>,
@@ -52,9 +34,10 @@ pub struct Scan {
 }
 
 impl Scan {
-    pub(super) fn new(store: Store, table: Table) -> Self {
+    pub(super) fn new(roots: Arc<[Arc<Path>]>, skipped: SkippedFiles, table: Table) -> Self {
         Self {
-            store,
+            roots,
+            skipped,
             table,
             columns: None,
             dates: None,
@@ -112,11 +95,11 @@ impl Scan {
             schema: self.schema()?,
             since: self.since,
             until: self.until,
-            skipped: self.store.skipped.clone(),
+            skipped: self.skipped.clone(),
         });
         let mut parts = Vec::new();
         let mut holders = HashMap::new();
-        for root in self.store.roots.iter() {
+        for root in self.roots.iter() {
             let listing = Listing::of(root, self.table, |date| {
                 selection.touches(date)
                     && self

@@ -8,7 +8,7 @@ use arrow_array::RecordBatch;
 use arrow_buffer::Buffer;
 use arrow_ipc::reader::StreamDecoder;
 
-use super::guarded;
+use super::damage::guarded;
 use crate::error::Context;
 use crate::{Error, Result, Table, format};
 

@@ -24,6 +24,9 @@ pub use self::metrics::*;
 pub use self::summary::*;
 use crate::column::ColumnSpec;
 
+/// The version of the stored format. A new table or nullable column does not change it.
+pub const FORMAT_VERSION: u32 = 1;
+
 /// How long a table's rows are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Tier {

@@ -8,8 +8,10 @@ mod buffer;
 pub(crate) mod coverage;
 mod disk;
 mod measure;
+mod options;
 mod recover;
 mod replica;
+mod retention;
 mod roll;
 mod segment;
 mod stored;
@@ -17,12 +19,13 @@ mod upkeep;
 
 use std::io::ErrorKind;
 use std::path::Path;
-use std::time::Duration;
 
 use self::aggregate::Aggregator;
 use self::buffer::{Origin, RowBuffer};
 use self::disk::{Disk, OPEN_DATES};
+pub use self::options::WriterOptions;
 pub use self::replica::Replica;
+pub use self::retention::{Limits, Retention};
 use self::stored::{Lookup, Stored};
 use self::upkeep::Upkeep;
 use crate::directory::Directory;
@@ -32,42 +35,6 @@ use crate::*;
 /// The `reason` of rows that the disk did not take, or that were removed with an open segment. The
 /// loss's `detail` is their table.
 pub const STORE_WRITE_FAILED: &str = "store_write_failed";
-
-/// How a [`Writer`] or a [`Replica`] keeps its files.
-#[derive(Clone, Debug)]
-pub struct WriterOptions {
-    /// Refuse a directory that is not empty.
-    pub create_new: bool,
-    /// Who may read.
-    pub access: Access,
-    /// What to delete, of any writer's files. With `None`, nothing, not even on a full disk.
-    pub retention: Option<Retention>,
-    /// The size at which an open segment rolls. It is some twenty times that of its Parquet file.
-    pub segment_bytes: u64,
-    /// The age at which open segments roll.
-    pub segment_age: Duration,
-}
-
-impl Default for WriterOptions {
-    fn default() -> Self {
-        Self {
-            create_new: false,
-            access: Access::default(),
-            retention: None,
-            segment_bytes: 128 << 20,
-            segment_age: Duration::from_secs(600),
-        }
-    }
-}
-
-impl WriterOptions {
-    /// An open segment cannot expire, so it must be small beside the limit.
-    fn effective_segment_bytes(&self) -> u64 {
-        let limit = self.retention.and_then(|retention| retention.raw.bytes);
-        self.segment_bytes
-            .min(limit.map_or(u64::MAX, |limit| limit / 8))
-    }
-}
 
 /// Writes one recording. It starts no thread and reads no clock.
 ///

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::recover;
+use super::retention::expire_raw;
 use crate::directory::Directory;
-use crate::retention::expire_raw;
 use crate::{Error, Result, Retention, Table, Timestamp};
 
 const PERIOD: Duration = Duration::from_secs(30);

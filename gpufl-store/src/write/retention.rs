@@ -1,21 +1,14 @@
 //! Deletes the oldest files of each tier, and records how far raw events have gone.
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::time::Duration;
 
+use super::aggregate::interval_start;
 use crate::directory::Directory;
-use crate::error::Context;
 use crate::layout::{FileId, Listing, date_name};
 use crate::read::ParquetFile;
-use crate::write::aggregate::interval_start;
-use crate::{AGGREGATE_INTERVAL, Date, Error, Result, Table, Tier, Timestamp};
-
-/// The file that holds [`crate::Store::raw_since`], in RFC 3339.
-const RAW_SINCE: &str = "_raw_since";
-const RAW_SINCE_DRAFT: &str = "_raw_since.tmp";
+use crate::{AGGREGATE_INTERVAL, Date, Result, Table, Tier, Timestamp, raw_since};
 
 /// The limits of one tier. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -167,7 +160,7 @@ fn expire(
     }
     // A row with a wild time must not hide the raw events to come.
     let since = last_raw.map(|last| interval_start(last.min(now)).after(AGGREGATE_INTERVAL));
-    let record = || since.map_or(Ok(()), |since| record_raw_since(root, since));
+    let record = || since.map_or(Ok(()), |since| raw_since::advance(root, since));
     // On a full disk the record can only follow the deleting.
     let recorded = record();
     for &id in &doomed {
@@ -193,23 +186,4 @@ fn verify(root: &Directory, id: FileId) -> Option<ParquetFile> {
 fn remove(root: &Directory, id: FileId) -> Result<()> {
     root.existing_partition(id.segment.table, id.segment.date)?
         .remove(&id.parquet_name())
-}
-
-fn record_raw_since(root: &Directory, since: Timestamp) -> Result<()> {
-    if raw_since(root.path()).is_ok_and(|recorded| recorded >= Some(since)) {
-        return Ok(());
-    }
-    root.replace(RAW_SINCE, RAW_SINCE_DRAFT, format!("{since}\n").as_bytes())
-}
-
-pub(crate) fn raw_since(root: &Path) -> Result<Option<Timestamp>> {
-    let path = root.join(RAW_SINCE);
-    let text = match std::fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        text => text.doing("read", &path)?,
-    };
-    let time = text.trim().parse::<jiff::Timestamp>().ok();
-    let ns = time.and_then(|time| time.as_nanosecond().try_into().ok());
-    let damaged = || Error::unreadable(&path, "it should hold one time in RFC 3339; remove it");
-    ns.map(|ns| Some(Timestamp(ns))).ok_or_else(damaged)
 }
