@@ -4,21 +4,20 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use object::Pod;
+use quick_cache::sync::Cache;
 
 use crate::Error;
-use crate::cache::Cache;
 
 pub(crate) const PAGE_BYTES: u64 = 4096;
-const PAGE_CACHE_BYTES: usize = 4 << 20;
+const CACHED_PAGES: usize = 1024;
 
 pub(crate) type Page = Arc<[u8]>;
 
 /// One cache for all files, so that its bound does not grow with their number.
-static PAGES: LazyLock<Mutex<Cache<(FileId, u64), Page>>> =
-    LazyLock::new(|| Mutex::new(Cache::new(PAGE_CACHE_BYTES)));
+static PAGES: LazyLock<Cache<(FileId, u64), Page>> = LazyLock::new(|| Cache::new(CACHED_PAGES));
 
 /// Stands for one opening of a file. It is never reused, so it is a safe cache key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -136,15 +135,13 @@ impl Source {
     pub fn page(&self, offset: u64) -> Result<Page, Error> {
         self.check_range(offset, 1)?;
         let start = offset - offset % PAGE_BYTES;
-        let pages = || PAGES.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(page) = pages().get(&(self.id, start)) {
+        if let Some(page) = PAGES.get(&(self.id, start)) {
             return Ok(page);
         }
-        // The lock is not held here, so that one slow file system does not stall other threads.
         let mut bytes = vec![0; PAGE_BYTES.min(self.len() - start) as usize];
         self.read_uncached(start, &mut bytes)?;
         let page = Page::from(bytes);
-        pages().insert((self.id, start), page.clone(), page.len());
+        PAGES.insert((self.id, start), page.clone());
         Ok(page)
     }
 
