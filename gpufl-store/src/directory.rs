@@ -3,12 +3,14 @@
 
 use std::fs::{File, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use nix::dir::{Dir, Entry};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat, renameat};
+use nix::libc::{fsblkcnt_t, mode_t};
 use nix::sys::stat::{Mode, SFlag, fstatat, mkdirat};
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
@@ -71,15 +73,17 @@ pub(crate) struct Directory {
 }
 
 const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
+/// Opens a directory only to pass through it. On Linux that needs no permission to read it.
+#[cfg(target_os = "linux")]
+const SEARCH_ONLY: OFlag = OFlag::O_PATH;
+#[cfg(not(target_os = "linux"))]
+const SEARCH_ONLY: OFlag = OFlag::O_RDONLY;
 
 impl Directory {
     /// Opens `path`, and makes what is missing of it.
     pub fn create_all(path: &Path, access: Access) -> Result<Self> {
-        let start = openat(AT_FDCWD, ".", DIRECTORY | OFlag::O_PATH, Mode::empty());
-        let start = match path.is_absolute() {
-            true => openat(AT_FDCWD, "/", DIRECTORY | OFlag::O_PATH, Mode::empty()),
-            false => start,
-        };
+        let start = if path.is_absolute() { "/" } else { "." };
+        let start = openat(AT_FDCWD, start, DIRECTORY | SEARCH_ONLY, Mode::empty());
         let mut at = Self {
             file: start.doing("open", path)?.into(),
             path: PathBuf::new(),
@@ -105,7 +109,7 @@ impl Directory {
     /// Steps to `name`, which may be a link unless that crosses from one user to another.
     fn pass(&self, name: &Path) -> Result<Self> {
         let path = self.path.join(name);
-        let open = |flags| openat(&self.file, name, flags | OFlag::O_PATH, Mode::empty());
+        let open = |flags| openat(&self.file, name, flags | SEARCH_ONLY, Mode::empty());
         let file = match open(DIRECTORY | OFlag::O_NOFOLLOW) {
             Err(Errno::ENOTDIR | Errno::ELOOP) => {
                 let link = fstatat(&self.file, name, AtFlags::AT_SYMLINK_NOFOLLOW);
@@ -150,7 +154,7 @@ impl Directory {
     /// The size of its file system, if that tells it.
     pub fn space(&self) -> Option<Space> {
         let system = fstatvfs(&self.file).ok()?;
-        let bytes = |blocks: u64| blocks.saturating_mul(system.fragment_size());
+        let bytes = |blocks: fsblkcnt_t| system.fragment_size().saturating_mul(blocks as _);
         (system.blocks() > 0).then(|| Space {
             total: bytes(system.blocks()),
             free: bytes(system.blocks_available()),
@@ -158,8 +162,10 @@ impl Directory {
     }
 
     pub fn is_empty(&self) -> Result<bool> {
-        let entries = std::fs::read_dir(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
-        Ok(entries.doing("list", &self.path)?.next().is_none())
+        let mut entries =
+            Dir::openat(&self.file, ".", DIRECTORY, Mode::empty()).doing("list", &self.path)?;
+        let is_dots = |entry: Entry| [c".", c".."].contains(&entry.file_name());
+        Ok(entries.iter().all(|entry| entry.is_ok_and(is_dots)))
     }
 
     fn open_at(&self, name: &Path, flags: OFlag, mode: Mode) -> nix::Result<OwnedFd> {
@@ -189,8 +195,12 @@ impl Directory {
         let path = self.path.join(&name);
         let mode = self.access.directory_mode();
         fault::step().doing("create", &path)?;
-        mkdirat(&self.file, name.as_ref(), Mode::from_bits_truncate(mode))
-            .doing("create", &path)?;
+        mkdirat(
+            &self.file,
+            name.as_ref(),
+            Mode::from_bits_truncate(mode as mode_t),
+        )
+        .doing("create", &path)?;
         let child = self.existing(name)?;
         // Another directory may have been renamed into its place.
         let owner = child.file.metadata().doing("open", &path)?.uid();
@@ -226,7 +236,7 @@ impl Directory {
         let path = self.path.join(name);
         let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL;
         fault::step().doing("create", &path)?;
-        let mode = Mode::from_bits_truncate(self.access.file_mode);
+        let mode = Mode::from_bits_truncate(self.access.file_mode as mode_t);
         let file = self
             .open_at(name.as_ref(), flags, mode)
             .doing("create", &path)?
