@@ -64,13 +64,8 @@ fn our_own_probe_is_standard() {
 #[test]
 fn the_probes_of_the_systems_cpython_are_read() {
     let probes = checked_probes(Path::new("/usr/bin/python3"));
-    let Some(audit) = probes.iter().find(|probe| probe.name == "audit") else {
-        assert!(
-            std::env::var_os("CI").is_none(),
-            "/usr/bin/python3 has no probes"
-        );
-        return eprintln!("SKIPPED: /usr/bin/python3 was built without probes");
-    };
+    let audit = probes.iter().find(|probe| probe.name == "audit");
+    let audit = audit.expect("/usr/bin/python3 was built without probes");
     assert_eq!(usdt::parse_arguments(&audit.arguments).unwrap().len(), 2);
     assert!(audit.semaphore_offset.is_some());
 }

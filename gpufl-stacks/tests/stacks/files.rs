@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use gpufl_stacks::{AddressSpace, End, Error, FileCache, MapRecord, ObjectFile};
 use nix::libc;
 
-use crate::harness::{Program, build, copy, first_snapshot, names, run, scratch, skip};
+use crate::harness::{Program, build, copy, first_snapshot, names, run, scratch};
 
 /// A process that is gone, and that had all of `path` mapped at address zero.
 pub fn space_with(path: &Path, cache: &FileCache) -> AddressSpace {
@@ -36,12 +36,9 @@ fn open(space: &AddressSpace) -> Option<Arc<ObjectFile>> {
     space.open(space.find(0, 0).unwrap())
 }
 
-fn is_root() -> bool {
-    let is_root = nix::unistd::geteuid().is_root();
-    if !is_root {
-        skip("this test needs root");
-    }
-    is_root
+#[track_caller]
+fn require_root() {
+    assert!(nix::unistd::geteuid().is_root(), "this test needs root");
 }
 
 #[test]
@@ -90,12 +87,9 @@ fn another_file_at_the_same_path_gives_no_names() {
 #[test]
 fn a_reused_inode_is_told_by_its_generation() {
     let path = build("shapes.c", &["-g"]);
-    let listing = Command::new("lsattr").arg("-v").arg(&path).output();
-    let listing = listing.map_or_else(|_| Vec::new(), |output| output.stdout);
-    let listing = String::from_utf8_lossy(&listing);
-    let Some(Ok(generation)) = listing.split(' ').next().map(str::parse::<u64>) else {
-        return skip("lsattr is missing, or this file system has no inode generations");
-    };
+    let listing = run(Command::new("lsattr").arg("-v").arg(&path));
+    let generation = listing.split(' ').next().unwrap().parse::<u64>();
+    let generation = generation.expect("this file system has no inode generations");
     let opens =
         |generation| open(&space_with_generation(&path, &FileCache::new(), generation)).is_some();
     assert_eq!([generation, generation + 1].map(opens), [true, false]);
@@ -141,9 +135,7 @@ fn only_regular_elf_files_are_opened() {
 
 #[test]
 fn a_deleted_file_is_found_through_the_process() {
-    if !is_root() {
-        return;
-    }
+    require_root();
     let directory = scratch();
     let path = directory.path().join("app");
     copy(&build("shapes.c", &["-g"]), &path);
@@ -157,9 +149,7 @@ fn a_deleted_file_is_found_through_the_process() {
 
 #[test]
 fn a_container_on_overlayfs_gets_names_from_its_own_debug_files() {
-    if !is_root() {
-        return;
-    }
+    require_root();
     let directory = scratch();
     let built = build("shapes.c", &["-static", "-Wl,--no-eh-frame-hdr"]);
     let id = ObjectFile::open(&built)
@@ -180,9 +170,9 @@ fn a_container_on_overlayfs_gets_names_from_its_own_debug_files() {
         first = id[0],
     );
     let mut program = Program::start(Path::new("unshare"), &["--mount", "sh", "-c", &script]);
-    let Some(snapshot) = program.snapshot() else {
-        return skip("cannot mount overlayfs in a new mount namespace");
-    };
+    let snapshot = program
+        .snapshot()
+        .expect("cannot mount overlayfs in a new mount namespace");
     let space = program.space(&FileCache::new());
     space.open_all();
     let stack = snapshot.unwind(&space);

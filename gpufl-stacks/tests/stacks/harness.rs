@@ -9,13 +9,6 @@ use std::sync::{LazyLock, Mutex};
 
 use gpufl_stacks::{AddressSpace, FileCache, Registers, Stack, Symbolizer, Unwinder};
 
-/// Says that a test cannot run here, which CI does not accept.
-pub fn skip(reason: &str) {
-    assert!(std::env::var_os("CI").is_none(), "cannot run: {reason}");
-    // The test runner would swallow `eprintln!`.
-    let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
-}
-
 pub fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/programs")

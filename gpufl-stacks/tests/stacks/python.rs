@@ -10,7 +10,7 @@ use gpufl_stacks::python::{self, Step, Unsupported, Version};
 use gpufl_stacks::{End, FileCache, Frame, ObjectFile, Registers, Unwinder};
 
 use crate::files::space_with;
-use crate::harness::{Program, build, names, run, scratch, skip, source};
+use crate::harness::{Program, build, names, run, scratch, source};
 use crate::python_walker::Walker;
 use crate::unwinding::addresses;
 
@@ -40,12 +40,11 @@ pub fn pythons() -> &'static [Python] {
             Vec::from_iter(prefixes.filter_map(|prefix| probe(prefix.join("bin/python3"))));
         let default_builds = (10..=15).map(|minor| (minor, false));
         for build @ (minor, free_threaded) in default_builds.chain([(13, true), (14, true)]) {
-            if !(pythons.iter()).any(|it| (it.version.minor, it.free_threaded) == build) {
-                let flags = if free_threaded { "t" } else { "" };
-                skip(&format!(
-                    "Python 3.{minor}{flags} is missing: run `cargo xtask setup`"
-                ));
-            }
+            let flags = if free_threaded { "t" } else { "" };
+            assert!(
+                (pythons.iter()).any(|it| (it.version.minor, it.free_threaded) == build),
+                "Python 3.{minor}{flags} is missing: run `cargo xtask setup`"
+            );
         }
         pythons
     });
@@ -279,9 +278,10 @@ fn a_perf_trampoline_is_crossed_from_each_of_its_instructions() {
 fn a_program_that_embeds_libpython_has_its_own_copy_of_the_code_type() {
     let is_shared =
         |python: &&Python| ObjectFile::open(&python.library).is_ok() && python.include.exists();
-    let Some(python) = pythons().iter().rfind(is_shared) else {
-        return skip("no Python has a shared library");
-    };
+    let python = pythons()
+        .iter()
+        .rfind(is_shared)
+        .expect("no Python has a shared library");
     let search = format!("-Wl,-rpath,{}", python.library.parent().unwrap().display());
     let program = build(
         "embed.c",

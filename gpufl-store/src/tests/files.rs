@@ -198,9 +198,10 @@ fn a_new_recording_never_mixes_with_what_is_there() {
 
 #[test]
 fn the_owner_gets_what_is_made_and_nothing_else() {
-    if !nix::unistd::geteuid().is_root() {
-        return cannot_run("changing owners needs root");
-    }
+    assert!(
+        nix::unistd::geteuid().is_root(),
+        "changing owners needs root"
+    );
     let (home, elsewhere, cast) = (scratch(), scratch(), Cast::new());
     let access = Access {
         owner: Some(4242),

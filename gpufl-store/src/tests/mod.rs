@@ -9,6 +9,7 @@ mod removal;
 mod replica;
 mod retention;
 mod rows;
+#[cfg(target_os = "linux")]
 mod small_disk;
 
 use std::collections::{BTreeMap, HashSet};
@@ -262,14 +263,4 @@ fn fork_lock() -> std::sync::MutexGuard<'static, ()> {
     static LOCK: std::sync::Mutex<()> = std::sync::Mutex::new(());
     LOCK.lock()
         .unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-fn cannot_run(reason: &str) {
-    assert!(std::env::var_os("CI").is_none(), "{reason}");
-    // Not `eprintln!`, which the harness hides.
-    std::io::Write::write_all(
-        &mut std::io::stderr(),
-        format!("SKIPPED: {reason}\n").as_bytes(),
-    )
-    .unwrap();
 }

@@ -7,9 +7,10 @@ fn python_tools_read_a_store_that_is_partly_live() {
     let _lock = fork_lock();
     let crate_root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let python = crate_root.join("../target/tools/venv/bin/python");
-    if !python.exists() {
-        return cannot_run("pyarrow and DuckDB are missing; run `cargo xtask setup`");
-    }
+    assert!(
+        python.exists(),
+        "pyarrow and DuckDB are missing; run `cargo xtask setup`"
+    );
     let (directory, cast) = (scratch(), Cast::new());
     record(directory.path(), Timestamp(at(-3).0 + 123_456_789), 0..6);
     record(directory.path(), at(100), 6..9);

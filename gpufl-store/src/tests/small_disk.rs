@@ -10,14 +10,11 @@ use super::*;
 struct SmallDisk(tempfile::TempDir);
 
 impl SmallDisk {
-    fn new() -> Option<Self> {
-        if unshare(CloneFlags::CLONE_NEWNS).is_err() {
-            cannot_run("mounting a small disk needs root");
-            return None;
-        }
+    fn new() -> Self {
+        unshare(CloneFlags::CLONE_NEWNS).expect("mounting a small disk needs root");
         let disk = Self(scratch());
         disk.shell("mount --make-rprivate / && mount -t tmpfs -o size=6m tmpfs $0");
-        Some(disk)
+        disk
     }
 
     fn shell(&self, script: &str) {
@@ -48,7 +45,7 @@ impl Drop for SmallDisk {
 #[test]
 fn the_oldest_raw_files_make_room_before_any_row_is_dropped() {
     let _lock = fork_lock();
-    let Some(disk) = SmallDisk::new() else { return };
+    let disk = SmallDisk::new();
     let (cast, mut writer) = (Cast::new(), disk.agent(at(0)));
     let hash = |n: u32| xxhash_rust::xxh3::xxh3_128(&n.to_le_bytes());
     // Each has 800 bytes that cannot be compressed.
@@ -80,7 +77,7 @@ fn the_oldest_raw_files_make_room_before_any_row_is_dropped() {
 fn an_open_segment_that_cannot_roll_makes_room_and_is_counted() {
     let _lock = fork_lock();
     for restart in [false, true] {
-        let Some(disk) = SmallDisk::new() else { return };
+        let disk = SmallDisk::new();
         let (cast, mut writer) = (Cast::new(), disk.agent(at(0)));
         (0..3000).for_each(|n| writer.push(&cast.kernel(n, at(0))));
         writer.flush(at(1)).unwrap();
