@@ -36,35 +36,37 @@ impl Counters {
     }
 }
 
-/// A place in one part.
+/// How far one part has been sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Position {
-    /// The rows before this are dealt with.
+    /// The rows before this were sent or dropped.
     pub row: u64,
-    /// The rows from there that are on their way as profiles.
+    /// The rows from there that are being sent as profiles.
     pub run: Option<Run>,
     pub done: bool,
 }
 
-/// Rows that always make the same list of samples, so a request that is repeated is the same.
+/// A fixed range of rows. It always gives the same list of samples, so a request that is retried,
+/// even after a restart, is identical to the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Run {
     pub rows: u64,
-    /// A hash of the settings that shaped the list.
+    /// A hash of the label settings, which the list depends on.
     pub shape: u64,
     pub samples_done: usize,
 }
 
-/// The time whose `gpu-idle` profile is on its way, in nanoseconds. All before it is dealt with.
+/// The range of time whose `gpu-idle` profile is being sent, in nanoseconds. All earlier time is
+/// done.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Stretch {
+pub(crate) struct IdleRange {
     pub start: i64,
     pub end: i64,
     pub samples_done: usize,
 }
 
-impl Stretch {
+impl IdleRange {
     pub fn empty(time: i64) -> Self {
         Self {
             start: time,
@@ -74,9 +76,9 @@ impl Stretch {
     }
 }
 
-/// The parts that one writer numbered in one table. A replica's part is a series by itself.
+/// The numbered parts of one writer in one table. Each part in a replica is a sequence of its own.
 #[derive(Debug, Default, Serialize, Deserialize)]
-struct Series {
+struct Sequence {
     /// Every part before this is done.
     next: u64,
     /// Every part before this has existed.
@@ -84,7 +86,8 @@ struct Series {
     positions: BTreeMap<u64, Position>,
 }
 
-fn place(part: &Part) -> (String, u64) {
+/// The name of the part's [`Sequence`], and its number in that.
+fn sequence_of(part: &Part) -> (String, u64) {
     let segment = part.segment();
     match part.first_row() {
         None => (segment.recording.to_string(), segment.sequence),
@@ -98,44 +101,45 @@ fn place(part: &Part) -> (String, u64) {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Cursor {
     pub counters: Counters,
-    pub idle: Option<Stretch>,
-    /// By table, then by the name that [`place`] gives.
-    tables: BTreeMap<String, BTreeMap<String, Series>>,
+    pub idle: Option<IdleRange>,
+    /// By table, then by the name that [`sequence_of`] gives.
+    tables: BTreeMap<String, BTreeMap<String, Sequence>>,
 }
 
 impl Cursor {
     pub fn position(&self, part: &Part) -> Position {
-        let (name, number) = place(part);
+        let (name, number) = sequence_of(part);
         match self
             .tables
             .get(part.segment().table.name())
             .and_then(|table| table.get(&name))
         {
-            Some(series) if number < series.next => Position {
+            Some(sequence) if number < sequence.next => Position {
                 done: true,
                 ..Position::default()
             },
-            Some(series) => series.positions.get(&number).copied().unwrap_or_default(),
+            Some(sequence) => sequence.positions.get(&number).copied().unwrap_or_default(),
             None => Position::default(),
         }
     }
 
     pub fn set(&mut self, part: &Part, position: Position) {
-        let (name, number) = place(part);
+        let (name, number) = sequence_of(part);
         let table = self
             .tables
             .entry(part.segment().table.name().into())
             .or_default();
-        let series = table.entry(name).or_default();
-        series.seen = series.seen.max(number.saturating_add(1));
-        series.positions.insert(number, position);
-        series.advance();
+        let sequence = table.entry(name).or_default();
+        sequence.seen = sequence.seen.max(number.saturating_add(1));
+        sequence.positions.insert(number, position);
+        sequence.advance();
     }
 
-    /// Counts the parts of `table` that are gone unsent, and forgets series that are over.
+    /// Counts the parts of `table` that are gone unsent, and forgets the sequences that have ended.
     ///
-    /// A listing can show a new part and miss an older one on another date. Every part numbered
-    /// below one in the `first` listing existed before the `second` began.
+    /// It takes two listings, because one is not atomic: it can show a new part and miss an older
+    /// one on another date, which would then look expired. Every part numbered below one in `first`
+    /// existed before `second` began, so if `second` lacks it, it is really gone.
     pub fn reconcile(
         &mut self,
         table: Table,
@@ -143,40 +147,40 @@ impl Cursor {
         second: &[Part],
         recordings: &HashSet<RecordingId>,
     ) {
-        // What expired before a sink was set up was never its to send.
+        // Files that expired before this sink first ran do not count as lost.
         let is_new = !self.tables.contains_key(table.name());
         let table = self.tables.entry(table.name().into()).or_default();
-        for (name, number) in first.iter().map(place) {
-            let series = table.entry(name).or_default();
-            series.seen = series.seen.max(number.saturating_add(1));
+        for (name, number) in first.iter().map(sequence_of) {
+            let sequence = table.entry(name).or_default();
+            sequence.seen = sequence.seen.max(number.saturating_add(1));
         }
         let mut listed = HashMap::<_, Vec<_>>::new();
-        for (name, number) in second.iter().map(place) {
+        for (name, number) in second.iter().map(sequence_of) {
             listed.entry(name).or_default().push(number);
         }
-        table.retain(|name, series| {
+        table.retain(|name, sequence| {
             let numbers = listed.get(name).into_iter().flatten().copied();
             let oldest = numbers
-                .filter(|&number| number >= series.next)
-                .chain([series.seen])
+                .filter(|&number| number >= sequence.next)
+                .chain([sequence.seen])
                 .min();
-            let oldest = oldest.unwrap_or(series.seen).max(series.next);
-            let later = series.positions.split_off(&oldest);
-            let passed = std::mem::replace(&mut series.positions, later);
+            let oldest = oldest.unwrap_or(sequence.seen).max(sequence.next);
+            let later = sequence.positions.split_off(&oldest);
+            let passed = std::mem::replace(&mut sequence.positions, later);
             let sent = passed.values().filter(|position| position.done).count() as u64;
             if !is_new {
-                let expired = (oldest - series.next).saturating_sub(sent);
+                let expired = (oldest - sequence.next).saturating_sub(sent);
                 self.counters.expired_files = self.counters.expired_files.saturating_add(expired);
             }
-            series.next = oldest;
-            series.advance();
-            // A writer that still runs will go on from the number that it has reached.
+            sequence.next = oldest;
+            sequence.advance();
+            // Keep the sequence while its recording exists, since the writer may still add to it.
             listed.contains_key(name) || name.parse().is_ok_and(|id| recordings.contains(&id))
         });
     }
 }
 
-impl Series {
+impl Sequence {
     fn advance(&mut self) {
         while self
             .positions

@@ -1,4 +1,4 @@
-//! Why a request failed, sorted by what to do about it.
+//! Classifies a failed request by what to do about it.
 
 use std::time::Duration;
 
@@ -9,11 +9,12 @@ use tonic::Code;
 use crate::SinkKind;
 use crate::error::chain;
 
-/// No server's word holds a sink back for longer.
+/// The longest wait that a server may ask for.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
-/// Words that show an outage behind the code `Unknown` or `Internal`. tonic has the first four for
-/// an answer that broke off or came from a proxy, and Pyroscope's OTLP service the rest.
-const OUTAGES: [&str; 7] = [
+/// Messages which show that an `Unknown` or `Internal` status is really an outage. tonic gives the
+/// first four for a response that broke off or came from a proxy. Pyroscope's OTLP service gives
+/// the rest.
+const OUTAGE_MESSAGES: [&str; 7] = [
     "protocol error",
     "grpc-status header missing",
     "Unexpected EOF",
@@ -24,12 +25,13 @@ const OUTAGES: [&str; 7] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
-    /// It may pass. Try again, no sooner than this.
-    Passing(Duration),
-    /// The fault may be the server's or the data's. Try again likewise, but not for ever.
+pub(crate) enum FailureKind {
+    /// An outage or a rate limit. Retry, after at least this long.
+    Transient(Duration),
+    /// The cause may be the server or the data. Retry after at least this long, and drop the data
+    /// if it keeps failing.
     Unexplained(Duration),
-    /// Nothing is wrong with the data, but someone must mend a setting or the server. Keep the data.
+    /// Nothing is wrong with the data, but someone must fix a setting or the server. Keep the data.
     Blocked,
     /// Send less at a time.
     TooLarge,
@@ -41,66 +43,71 @@ pub(crate) enum Verdict {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
-    pub verdict: Verdict,
+    pub kind: FailureKind,
     pub message: String,
 }
 
 impl Failure {
-    pub fn passing(message: impl Into<String>) -> Self {
+    pub fn transient(message: impl Into<String>) -> Self {
         Self {
-            verdict: Verdict::Passing(Duration::ZERO),
+            kind: FailureKind::Transient(Duration::ZERO),
             message: message.into(),
         }
     }
 
     pub fn blocked(message: impl ToString) -> Self {
         Self {
-            verdict: Verdict::Blocked,
+            kind: FailureKind::Blocked,
             message: message.to_string(),
         }
     }
 
-    pub fn from_http(kind: SinkKind, status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
-        let verdict = match status.as_u16() {
-            413 => Verdict::TooLarge,
-            // Not the plain text with which a server or a proxy turns away the wrong protocol.
-            400 if body.contains("HTTPS") => Verdict::Blocked,
-            400 | 422 => Verdict::Refused,
-            429 | 502..=504 => Verdict::Passing(retry_after(headers)),
-            408 | 409 | 425 | 500 | 505.. => match kind {
-                SinkKind::Otlp => Verdict::Refused,
-                _ => Verdict::Unexplained(retry_after(headers)),
+    pub fn from_http(sink: SinkKind, status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
+        let kind = match status.as_u16() {
+            413 => FailureKind::TooLarge,
+            // A server or a proxy answers 400 to plain HTTP on a TLS port. That is a wrong URL, not
+            // bad data.
+            400 if body.contains("HTTPS") => FailureKind::Blocked,
+            400 | 422 => FailureKind::Refused,
+            429 | 502..=504 => FailureKind::Transient(retry_after(headers)),
+            408 | 409 | 425 | 500 | 505.. => match sink {
+                SinkKind::Otlp => FailureKind::Refused,
+                _ => FailureKind::Unexplained(retry_after(headers)),
             },
-            _ => Verdict::Blocked,
+            _ => FailureKind::Blocked,
         };
         Self {
-            verdict: by_text(body).unwrap_or(verdict),
+            kind: kind_from_message(body).unwrap_or(kind),
             message: format!("HTTP {status}: {}", body.trim()),
         }
     }
 
-    pub fn from_grpc(kind: SinkKind, status: &tonic::Status) -> Self {
+    pub fn from_grpc(sink: SinkKind, status: &tonic::Status) -> Self {
         let asked = retry_info(status.details());
         let wait = asked.unwrap_or_default().min(MAX_RETRY_AFTER);
         let wait = wait.max(retry_after(status.metadata().as_ref()));
         let cause = std::error::Error::source(status).map(chain);
-        let is_outage =
-            cause.is_some() || OUTAGES.iter().any(|sign| status.message().contains(sign));
-        let verdict = match (status.code(), kind) {
-            (Code::InvalidArgument, _) => Verdict::Refused,
+        let is_outage = cause.is_some()
+            || OUTAGE_MESSAGES
+                .iter()
+                .any(|pattern| status.message().contains(pattern));
+        let kind = match (status.code(), sink) {
+            (Code::InvalidArgument, _) => FailureKind::Refused,
             (Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented, _) => {
-                Verdict::Blocked
+                FailureKind::Blocked
             }
             (Code::Cancelled | Code::DeadlineExceeded | Code::Aborted, _)
-            | (Code::OutOfRange | Code::Unavailable | Code::DataLoss, _) => Verdict::Passing(wait),
-            (Code::ResourceExhausted, _) if asked.is_some() || !wait.is_zero() => {
-                Verdict::Passing(wait)
+            | (Code::OutOfRange | Code::Unavailable | Code::DataLoss, _) => {
+                FailureKind::Transient(wait)
             }
-            _ if is_outage => Verdict::Passing(wait),
+            (Code::ResourceExhausted, _) if asked.is_some() || !wait.is_zero() => {
+                FailureKind::Transient(wait)
+            }
+            _ if is_outage => FailureKind::Transient(wait),
             // OTLP forbids a retry on any other code. Parca says `Unknown` of data that it cannot use.
-            (_, SinkKind::Otlp) | (Code::Unknown, SinkKind::Parca) => Verdict::Refused,
-            (Code::NotFound | Code::FailedPrecondition, _) => Verdict::Blocked,
-            _ => Verdict::Unexplained(wait),
+            (_, SinkKind::Otlp) | (Code::Unknown, SinkKind::Parca) => FailureKind::Refused,
+            (Code::NotFound | Code::FailedPrecondition, _) => FailureKind::Blocked,
+            _ => FailureKind::Unexplained(wait),
         };
         let message = format!(
             "gRPC {:?}: {}",
@@ -108,7 +115,7 @@ impl Failure {
             cause.as_deref().unwrap_or(status.message())
         );
         Self {
-            verdict: by_text(status.message()).unwrap_or(verdict),
+            kind: kind_from_message(status.message()).unwrap_or(kind),
             message,
         }
     }
@@ -126,30 +133,32 @@ impl From<crate::Error> for Failure {
     }
 }
 
-/// Codes do not tell these apart, and Pyroscope's OTLP service gives every error the code `Unknown`.
-fn by_text(message: &str) -> Option<Verdict> {
-    // A profile that is ahead of Pyroscope's window will come into it. Its times sort as text.
+/// Classifies by the server's message. Status codes do not tell data that is too old from data that
+/// is too large, and Pyroscope's OTLP service gives every error the code `Unknown`.
+fn kind_from_message(message: &str) -> Option<FailureKind> {
+    // Pyroscope uses one message for profiles that are too old and too new. One that is too new
+    // will be accepted later. The two times in the message can be compared as text.
     let after = |words| Some(message.split_once(words)?.1);
     if let (Some(time), Some(end)) = (after("profile timestamp: "), after(" ends at "))
         && time > end
     {
-        return Some(Verdict::Passing(Duration::ZERO));
+        return Some(FailureKind::Transient(Duration::ZERO));
     }
-    const SIGNS: [(&str, Verdict); 9] = [
-        ("outside of ingestion window", Verdict::TooOld),
-        ("larger than max", Verdict::TooLarge),
-        ("larger than configured max", Verdict::TooLarge),
-        ("message length too large", Verdict::TooLarge),
-        ("size exceeds limit of", Verdict::TooLarge),
-        ("exceeds the size limit", Verdict::TooLarge),
-        ("exceeds maximum allowed size", Verdict::TooLarge),
-        ("exceeds the samples count limit", Verdict::TooLarge),
-        ("invalid_argument: ", Verdict::Refused),
+    const PATTERNS: [(&str, FailureKind); 9] = [
+        ("outside of ingestion window", FailureKind::TooOld),
+        ("larger than max", FailureKind::TooLarge),
+        ("larger than configured max", FailureKind::TooLarge),
+        ("message length too large", FailureKind::TooLarge),
+        ("size exceeds limit of", FailureKind::TooLarge),
+        ("exceeds the size limit", FailureKind::TooLarge),
+        ("exceeds maximum allowed size", FailureKind::TooLarge),
+        ("exceeds the samples count limit", FailureKind::TooLarge),
+        ("invalid_argument: ", FailureKind::Refused),
     ];
-    SIGNS
+    PATTERNS
         .into_iter()
-        .find(|(sign, _)| message.contains(sign))
-        .map(|(_, verdict)| verdict)
+        .find(|(pattern, _)| message.contains(pattern))
+        .map(|(_, kind)| kind)
 }
 
 fn retry_after(headers: &HeaderMap) -> Duration {
@@ -195,16 +204,16 @@ mod tests {
         let http = |value: &str| {
             let headers =
                 HeaderMap::from_iter([(http::header::RETRY_AFTER, value.parse().unwrap())]);
-            Failure::from_http(SinkKind::Otlp, StatusCode::TOO_MANY_REQUESTS, &headers, "").verdict
+            Failure::from_http(SinkKind::Otlp, StatusCode::TOO_MANY_REQUESTS, &headers, "").kind
         };
-        assert_eq!(http("7"), Verdict::Passing(Duration::from_secs(7)));
+        assert_eq!(http("7"), FailureKind::Transient(Duration::from_secs(7)));
         assert_eq!(
             http("Fri, 01 Jan 2100 00:00:00 GMT"),
-            Verdict::Passing(MAX_RETRY_AFTER)
+            FailureKind::Transient(MAX_RETRY_AFTER)
         );
         assert_eq!(
             http("Thu, 01 Jan 1970 00:00:00 GMT"),
-            Verdict::Passing(Duration::ZERO)
+            FailureKind::Transient(Duration::ZERO)
         );
 
         let info = rpc::RetryInfo {
@@ -225,62 +234,65 @@ mod tests {
         let status =
             tonic::Status::with_details(Code::ResourceExhausted, "slow down", details.into());
         assert_eq!(
-            Failure::from_grpc(SinkKind::Otlp, &status).verdict,
-            Verdict::Passing(Duration::new(2, 5))
+            Failure::from_grpc(SinkKind::Otlp, &status).kind,
+            FailureKind::Transient(Duration::new(2, 5))
         );
     }
 
     #[test]
     fn only_the_past_is_too_old() {
         let at = |hour| {
-            by_text(&format!(
+            kind_from_message(&format!(
                 "is outside of ingestion window (profile timestamp: 2026-01-01 {hour}:00:00 +0000 UTC, the ingestion \
              window starts at 2026-01-01 11:00:00 +0000 UTC and ends at 2026-01-01 12:10:00 +0000 UTC)"
             ))
         };
         assert_eq!(
             [at(10), at(13)],
-            [Verdict::TooOld, Verdict::Passing(Duration::ZERO)].map(Some)
+            [FailureKind::TooOld, FailureKind::Transient(Duration::ZERO)].map(Some)
         );
     }
 
-    const AT_ONCE: Verdict = Verdict::Passing(Duration::ZERO);
-    const UNEXPLAINED: Verdict = Verdict::Unexplained(Duration::ZERO);
+    const TRANSIENT: FailureKind = FailureKind::Transient(Duration::ZERO);
+    const UNEXPLAINED: FailureKind = FailureKind::Unexplained(Duration::ZERO);
 
     #[test]
     fn http_statuses_are_sorted_by_the_protocol_s_rules() {
-        for (kind, other) in [
-            (SinkKind::Otlp, Verdict::Refused),
+        for (sink, other) in [
+            (SinkKind::Otlp, FailureKind::Refused),
             (SinkKind::Pyroscope, UNEXPLAINED),
         ] {
             let http = |code| {
                 let status = StatusCode::from_u16(code).unwrap();
-                Failure::from_http(kind, status, &HeaderMap::new(), "").verdict
+                Failure::from_http(sink, status, &HeaderMap::new(), "").kind
             };
             assert_eq!(
                 [301, 401, 403, 404, 415, 501].map(http),
-                [Verdict::Blocked; 6]
+                [FailureKind::Blocked; 6]
             );
-            assert_eq!([429, 502, 503, 504].map(http), [AT_ONCE; 4]);
+            assert_eq!([429, 502, 503, 504].map(http), [TRANSIENT; 4]);
             assert_eq!([408, 409, 500, 507].map(http), [other; 4]);
-            assert_eq!([400, 413].map(http), [Verdict::Refused, Verdict::TooLarge]);
+            assert_eq!(
+                [400, 413].map(http),
+                [FailureKind::Refused, FailureKind::TooLarge]
+            );
         }
     }
 
     #[test]
     fn grpc_codes_are_sorted_by_the_protocol_s_rules() {
-        let verdicts = |status: tonic::Status| {
+        let kinds = |status: tonic::Status| {
             [SinkKind::Otlp, SinkKind::Parca, SinkKind::ArrowFlight]
-                .map(|kind| Failure::from_grpc(kind, &status).verdict)
+                .map(|sink| Failure::from_grpc(sink, &status).kind)
         };
         assert_eq!(
-            verdicts(tonic::Status::unknown("no")),
-            [Verdict::Refused, Verdict::Refused, UNEXPLAINED]
+            kinds(tonic::Status::unknown("no")),
+            [FailureKind::Refused, FailureKind::Refused, UNEXPLAINED]
         );
         for code in [Code::Internal, Code::ResourceExhausted] {
             assert_eq!(
-                verdicts(tonic::Status::new(code, "no")),
-                [Verdict::Refused, UNEXPLAINED, UNEXPLAINED]
+                kinds(tonic::Status::new(code, "no")),
+                [FailureKind::Refused, UNEXPLAINED, UNEXPLAINED]
             );
         }
         let reset = std::io::Error::from(std::io::ErrorKind::ConnectionReset);
@@ -289,7 +301,7 @@ mod tests {
             tonic::Status::from_error(reset.into()),
             tonic::Status::unknown("resource_exhausted: push rate limit exceeded"),
         ] {
-            assert_eq!(verdicts(outage), [AT_ONCE; 3]);
+            assert_eq!(kinds(outage), [TRANSIENT; 3]);
         }
     }
 }

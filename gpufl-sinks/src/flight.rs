@@ -11,7 +11,7 @@ use http::uri::PathAndQuery;
 
 use crate::Error;
 use crate::cursor::Position;
-use crate::failure::{Failure, Verdict};
+use crate::failure::{Failure, FailureKind};
 use crate::net::{Endpoint, Grpc};
 use crate::progress::Progress;
 
@@ -21,8 +21,8 @@ const CALL_BYTES: usize = 8 << 20;
 /// Half of gRPC's usual limit, since the encoder only estimates.
 const MESSAGE_BYTES: usize = 2 << 20;
 const MIN_MESSAGE_BYTES: usize = 4 << 10;
-/// Each holds a file open. A collector's store can have thousands of open parts.
-const MAX_FOLLOWERS: usize = 64;
+/// Each reader holds a file open, and a collector's store can have thousands of open parts.
+const MAX_READERS: usize = 64;
 
 /// Where a call's rows belong. Its path is `gpufl.v1`, table, date, file, offset, and `end` or `more`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +43,8 @@ impl Destination {
         FlightDescriptor::new_path(path.split('/').map(String::from).collect())
     }
 
-    /// Nothing of the text is kept: the receiver makes its own names from the values.
+    /// The path is untrusted, so it is parsed into values, and none of its text becomes a file
+    /// name.
     pub fn parse(descriptor: &FlightDescriptor) -> Option<Self> {
         let [version, table, date, file, offset, ending] = &descriptor.path[..] else {
             return None;
@@ -63,7 +64,7 @@ pub(crate) struct FlightSink {
     grpc: Grpc,
     message_bytes: usize,
     /// Readers that stand at the end of open parts, so that each pass decodes only what is new.
-    followers: HashMap<(SegmentId, Option<u64>), Batches>,
+    readers: HashMap<(SegmentId, Option<u64>), Batches>,
 }
 
 impl FlightSink {
@@ -76,7 +77,7 @@ impl FlightSink {
         Ok(Self {
             grpc,
             message_bytes: message_bytes.max(MIN_MESSAGE_BYTES),
-            followers: HashMap::new(),
+            readers: HashMap::new(),
         })
     }
 
@@ -89,7 +90,7 @@ impl FlightSink {
         let (segment, mut row) = (part.segment(), progress.position(part).row);
         let key = (segment, part.first_row());
         let mut reader = self
-            .followers
+            .readers
             .remove(&key)
             .unwrap_or_else(|| part.batches_from(row));
         loop {
@@ -110,7 +111,7 @@ impl FlightSink {
                     )
                     .await;
                 row += rows;
-                let settled = progress.settle(endpoint, outcome, rows, |cursor| {
+                let recorded = progress.record_outcome(endpoint, outcome, rows, |cursor| {
                     cursor.set(
                         part,
                         Position {
@@ -119,18 +120,19 @@ impl FlightSink {
                         },
                     )
                 });
-                // They would keep expired files on the disk for as long as the outage lasts.
-                settled.inspect_err(|_| self.followers.clear())?;
+                // Close the readers after a failure, or they would keep expired files on the disk
+                // for as long as the outage lasts.
+                recorded.inspect_err(|_| self.readers.clear())?;
             }
             if at_end {
                 break;
             }
         }
         if !part.is_finished() {
-            if self.followers.len() >= MAX_FOLLOWERS {
-                self.followers.clear();
+            if self.readers.len() >= MAX_READERS {
+                self.readers.clear();
             }
-            self.followers.insert(key, reader);
+            self.readers.insert(key, reader);
         }
         Ok(())
     }
@@ -163,8 +165,9 @@ impl FlightSink {
                 Ok(())
             });
             match outcome.await {
-                Err(failure) if failure.verdict == Verdict::TooLarge => {
-                    // A dictionary cannot be split, and the server's limit can be raised.
+                Err(failure) if failure.kind == FailureKind::TooLarge => {
+                    // What is still too large is a dictionary, which cannot be split. Keep the data
+                    // until someone raises the server's limit.
                     if self.message_bytes <= MIN_MESSAGE_BYTES {
                         return Err(Failure::blocked(failure.message));
                     }
@@ -176,12 +179,13 @@ impl FlightSink {
     }
 }
 
-/// One call's worth, and whether that was all.
+/// Reads the batches for one call, and says whether it reached the end.
 fn read_some(reader: &mut Batches) -> Result<(Vec<RecordBatch>, bool), Failure> {
     let (mut batches, mut bytes) = (Vec::new(), 0);
     for batch in reader {
         let batch = batch?;
-        // Not the size of the buffers, which all columns of a stream's batch share.
+        // Measure each column's slice. All columns of a stream's batch share one buffer, so buffer
+        // sizes would count it many times.
         let sizes = batch
             .columns()
             .iter()

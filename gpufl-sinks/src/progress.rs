@@ -1,4 +1,4 @@
-//! Notes each answer of a server in the cursor, on the disk and in the sink's status.
+//! Records each request's outcome in the cursor, saves the cursor, and updates the sink's status.
 
 use std::time::{Duration, Instant};
 
@@ -7,11 +7,11 @@ use tokio::sync::watch;
 
 use crate::SinkStatus;
 use crate::cursor::{Counters, Cursor, Position};
-use crate::failure::{Failure, Verdict};
+use crate::failure::{Failure, FailureKind};
 use crate::net::Endpoint;
 
 const DROP_LOG_PERIOD: Duration = Duration::from_secs(60);
-/// How long one request may fail without a reason, before its data is taken to be the reason.
+/// How long one request may keep failing with no clear cause, before its data is dropped.
 const UNEXPLAINED_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The cursor, where it is kept, and who watches it.
@@ -25,7 +25,7 @@ pub(crate) struct Progress {
     pub status: watch::Sender<SinkStatus>,
     pub last_advance: Instant,
     last_drop_log: Option<Instant>,
-    /// Since when every answer has been [`Verdict::Unexplained`].
+    /// Since when every answer has been [`FailureKind::Unexplained`].
     unexplained_since: Option<Instant>,
 }
 
@@ -53,7 +53,7 @@ impl Progress {
     }
 
     /// Moves past `rows` rows if the server took them or never will. Any other failure comes back.
-    pub fn settle(
+    pub fn record_outcome(
         &mut self,
         endpoint: &Endpoint,
         outcome: Result<(), Failure>,
@@ -62,11 +62,11 @@ impl Progress {
     ) -> Result<(), Failure> {
         let unexplained_since = self.unexplained_since.take();
         let counters = &mut self.cursor.counters;
-        match outcome.as_ref().map_err(|failure| failure.verdict) {
+        match outcome.as_ref().map_err(|failure| failure.kind) {
             Ok(()) => counters.sent_rows += rows,
-            Err(Verdict::TooOld) => counters.too_old_rows += rows,
-            Err(Verdict::Refused | Verdict::TooLarge) => counters.refused_rows += rows,
-            Err(Verdict::Unexplained(_)) => {
+            Err(FailureKind::TooOld) => counters.too_old_rows += rows,
+            Err(FailureKind::Refused | FailureKind::TooLarge) => counters.refused_rows += rows,
+            Err(FailureKind::Unexplained(_)) => {
                 let since = unexplained_since.unwrap_or_else(Instant::now);
                 if since.elapsed() < UNEXPLAINED_TIMEOUT {
                     self.unexplained_since = Some(since);
@@ -74,7 +74,7 @@ impl Progress {
                 }
                 counters.refused_rows += rows;
             }
-            Err(Verdict::Passing(_) | Verdict::Blocked) => return outcome,
+            Err(FailureKind::Transient(_) | FailureKind::Blocked) => return outcome,
         }
         if let Err(failure) = outcome
             && self
@@ -84,7 +84,7 @@ impl Progress {
             tracing::warn!(
                 "{}: dropping what the server refuses: {}",
                 endpoint.kind,
-                endpoint.scrub(&failure.message)
+                endpoint.sanitize(&failure.message)
             );
             self.last_drop_log = Some(Instant::now());
         }
@@ -94,7 +94,8 @@ impl Progress {
         Ok(())
     }
 
-    /// Sending goes on where the disk is full: a stale cursor only makes a restart repeat itself.
+    /// A failure to save, as on a full disk, does not stop sending. A stale cursor only means that
+    /// some data is sent again after a restart.
     pub fn save(&mut self) {
         let json = serde_json::to_vec(&self.cursor).expect("a cursor is plain data");
         let saved = self.file.as_ref().map_or(Ok(()), |file| file.save(&json));
@@ -133,11 +134,11 @@ mod tests {
         let mut progress = Progress::new(watch::Sender::new(SinkStatus::new(endpoint.kind)));
         let fail = |progress: &mut Progress| {
             let failure = Failure {
-                verdict: Verdict::Unexplained(Duration::ZERO),
+                kind: FailureKind::Unexplained(Duration::ZERO),
                 message: "HTTP 500".into(),
             };
-            let settled = progress.settle(&endpoint, Err(failure), 7, |_| ());
-            (settled.is_ok(), progress.cursor.counters.refused_rows)
+            let recorded = progress.record_outcome(&endpoint, Err(failure), 7, |_| ());
+            (recorded.is_ok(), progress.cursor.counters.refused_rows)
         };
         assert_eq!(fail(&mut progress), (false, 0));
         *progress.unexplained_since.as_mut().unwrap() -= UNEXPLAINED_TIMEOUT;

@@ -55,7 +55,7 @@ impl Sink {
             .collect()
     }
 
-    /// Another server, bucket or tenant has a cursor of its own.
+    /// The name of the cursor's file. Each server, bucket and tenant has its own.
     pub fn state_name(&self) -> String {
         let Endpoint {
             kind, url, config, ..

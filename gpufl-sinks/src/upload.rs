@@ -50,7 +50,7 @@ impl UploadSink {
         progress: &mut Progress,
     ) -> Result<(), Failure> {
         let contents =
-            crate::error::read(path).map_err(|error| Failure::passing(error.to_string()))?;
+            crate::error::read(path).map_err(|error| Failure::transient(error.to_string()))?;
         // Parsing keeps the `=` of `date=`, which joining would be free to escape.
         let key = object_store::path::Path::parse(format!(
             "{}/{}",
@@ -60,10 +60,10 @@ impl UploadSink {
         let key = key.map_err(Failure::blocked)?;
         let bucket = self.bucket.take().map_or_else(|| bucket(endpoint), Ok)?;
         endpoint
-            .timed(async { bucket.put(&key, contents.into()).await.map_err(failure) })
+            .with_timeout(async { bucket.put(&key, contents.into()).await.map_err(failure) })
             .await?;
         self.bucket = Some(bucket);
-        progress.settle(endpoint, Ok(()), rows, |cursor| {
+        progress.record_outcome(endpoint, Ok(()), rows, |cursor| {
             cursor.set(
                 part,
                 Position {
@@ -112,7 +112,7 @@ fn bucket(endpoint: &Endpoint) -> Result<AmazonS3, Error> {
         builder
             .get_config_value(&key)
             .into_iter()
-            .for_each(|secret| endpoint.conceal(Secret(secret)));
+            .for_each(|secret| endpoint.add_secret(Secret(secret)));
     }
     let server = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint]
         .iter()
@@ -129,16 +129,16 @@ fn bucket(endpoint: &Endpoint) -> Result<AmazonS3, Error> {
     let builder = builder.with_http_connector(Connector(Http::client(endpoint, &server)?));
     builder
         .build()
-        .map_err(|error| Error::Config(endpoint.scrub(&chain(&error))))
+        .map_err(|error| Error::Config(endpoint.sanitize(&chain(&error))))
 }
 
-/// No answer of S3 is about a file's contents, so none drops one.
+/// S3 never refuses a file for its contents, so no error drops a file.
 fn failure(error: object_store::Error) -> Failure {
     use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
     match error {
         NotFound { .. } | PermissionDenied { .. } | Unauthenticated { .. } => {
             Failure::blocked(chain(&error))
         }
-        _ => Failure::passing(chain(&error)),
+        _ => Failure::transient(chain(&error)),
     }
 }

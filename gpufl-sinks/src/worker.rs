@@ -9,16 +9,17 @@ use gpufl_store::{Access, Part, StateFile, Store, Table, Timestamp};
 use tokio::sync::watch;
 
 use crate::cursor::Position;
-use crate::failure::{Failure, Verdict};
+use crate::failure::{Failure, FailureKind};
 use crate::progress::Progress;
 use crate::sink::{Protocol, Sink};
 use crate::{Error, SinkStatus};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
-/// While someone waits for the sink to finish.
+/// The longest backoff while the caller waits for the sink to finish.
 const MAX_FINAL_BACKOFF: Duration = Duration::from_secs(2);
-/// Between these, only the last two dates are listed: a store may hold months.
+/// How often the whole store is listed. Other passes list only the dates around today, since a
+/// store may hold months.
 const FULL_LISTING_PERIOD: Duration = Duration::from_secs(600);
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -74,29 +75,29 @@ impl Worker {
 
     /// Runs until a pass that began with `finishing` set has sent everything, or cannot.
     pub async fn run(mut self, mut finishing: watch::Receiver<bool>) {
-        let kind = self.sink.endpoint.kind;
+        let sink = self.sink.endpoint.kind;
         let mut backoff = FIRST_BACKOFF;
         loop {
             let (is_last, began) = (*finishing.borrow_and_update(), Instant::now());
             let failure = self.pass(is_last).await.err();
             let message = failure
                 .as_ref()
-                .map(|failure| self.sink.endpoint.scrub(&failure.message));
+                .map(|failure| self.sink.endpoint.sanitize(&failure.message));
             let mut before = None;
             self.progress.status.send_modify(|status| {
                 before = std::mem::replace(&mut status.error, message.clone());
                 status.finished = is_last && failure.is_none();
             });
-            let (at_least, pause) = match (failure.map(|failure| failure.verdict), message) {
-                (Some(verdict), Some(message)) => {
+            let (at_least, pause) = match (failure.map(|failure| failure.kind), message) {
+                (Some(kind), Some(message)) => {
                     self.progress.cursor.counters.failures += 1;
                     self.progress.publish();
                     self.last_full_listing = None;
-                    if is_last && verdict == Verdict::Blocked {
+                    if is_last && kind == FailureKind::Blocked {
                         return;
                     }
-                    let wait = match verdict {
-                        Verdict::Passing(wait) | Verdict::Unexplained(wait) => wait,
+                    let wait = match kind {
+                        FailureKind::Transient(wait) | FailureKind::Unexplained(wait) => wait,
                         _ => Duration::ZERO,
                     };
                     let limit = self.mode.retry_for.unwrap_or(Duration::MAX);
@@ -111,7 +112,7 @@ impl Worker {
                         return status.send_modify(|status| status.error = Some(error));
                     }
                     if before.is_none() {
-                        tracing::warn!("{kind}: {message}; trying again");
+                        tracing::warn!("{sink}: {message}; trying again");
                     }
                     if self.progress.last_advance >= began {
                         backoff = FIRST_BACKOFF;
@@ -127,7 +128,7 @@ impl Worker {
                 _ if is_last => return,
                 _ => {
                     if before.is_some() {
-                        tracing::info!("{kind}: caught up");
+                        tracing::info!("{sink}: caught up");
                     }
                     backoff = FIRST_BACKOFF;
                     (
@@ -140,13 +141,14 @@ impl Worker {
                     )
                 }
             };
-            // Finishing cuts our own pause short, but not the one that the server asked for.
+            // A request to finish ends our own backoff, but not a wait that the server asked for.
             tokio::time::sleep(at_least).await;
             let _ = tokio::time::timeout(pause, finishing.changed()).await;
         }
     }
 
-    /// Takes the cursor. Of two agents on one store, one sends for both.
+    /// Locks and loads the cursor. If two agents share a store, the one that has the lock sends
+    /// both agents' data.
     fn load(&mut self) -> Result<(), Failure> {
         let file = match StateFile::lock(
             &self.directory,
@@ -176,7 +178,8 @@ impl Worker {
             };
             self.progress.cursor =
                 serde_json::from_slice(&json).map_err(|error| Failure::blocked(damaged(error)))?;
-            // Failures to get this far are this process's too.
+            // The status counts from here, but keeps the failures from before the cursor was
+            // loaded.
             self.progress.base = self.progress.cursor.counters;
             self.progress.cursor.counters.failures +=
                 self.progress.status.borrow().counters.failures;
@@ -186,7 +189,8 @@ impl Worker {
     }
 
     async fn pass(&mut self, is_last: bool) -> Result<(), Failure> {
-        // The cursor in memory outlives a store that is emptied.
+        // If someone emptied the store, make the cursor's file again, and go on from the cursor in
+        // memory.
         if self.progress.file.take_if(|file| file.is_gone()).is_some() {
             (self.loaded, self.last_full_listing) = (false, None);
         }
@@ -270,12 +274,13 @@ impl Worker {
             }
             Protocol::Upload(sink) => match part.finished_rows() {
                 Ok(Some(rows)) => sink.send(endpoint, &path, part, rows, progress).await?,
-                // Reading it has the store name it as skipped.
+                // Reading the damaged file adds it to `Store::skipped`, which is checked below.
                 Err(gpufl_store::Error::Unreadable { .. }) => drop(part.batches().next()),
                 gone_or_failed => drop(gone_or_failed?),
             },
         }
-        // One that has expired meanwhile is left for the next listing to count.
+        // A file that retention has just deleted is not marked as done, so the next listing counts
+        // it as expired.
         if part.is_finished() && !progress.position(part).done && path.exists() {
             if let Some(skipped) = store.skipped().iter().find(|skipped| skipped.path == path) {
                 tracing::warn!("{}: skipping {skipped}", endpoint.kind);

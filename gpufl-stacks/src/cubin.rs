@@ -1,9 +1,10 @@
 //! Source lines of GPU instructions, from the line table that `-lineinfo` puts in a cubin.
 //!
-//! It is DWARF with two twists. Every function starts at address zero, so only a relocation says
-//! which one a sequence describes. And there is no `.debug_info`: an opcode of NVIDIA's own says
-//! which function a row was inlined from, and at which earlier row. `gimli` shows neither an
-//! instruction's place nor that state, so it reads the headers and this module runs the programs.
+//! It differs from ordinary DWARF in two ways. Every function starts at address zero, so only a
+//! relocation says which one a sequence describes. And there is no `.debug_info`: an opcode of
+//! NVIDIA's own says which function a row was inlined from, and at which earlier row. `gimli` shows
+//! neither an instruction's place nor that state, so it reads the headers and this module runs the
+//! programs.
 
 mod program;
 
@@ -34,7 +35,8 @@ pub struct DeviceLine {
 /// One cubin's line table. The bytes are untrusted, and what cannot be read has no lines.
 #[derive(Debug, Default)]
 pub struct CubinLines {
-    /// By the hash of the name, since symbols can share the bytes of very long names.
+    /// Keyed by a hash of the name. Many symbols can point into one very long string, so copies of
+    /// the names could take unbounded memory.
     functions: HashMap<u64, Place>,
     files: Vec<Arc<str>>,
     rows: Vec<Row>,

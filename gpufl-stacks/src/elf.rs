@@ -6,7 +6,7 @@ mod source;
 mod symbols;
 
 pub use self::file::{ObjectFile, Section};
-pub(crate) use self::reader::{Reader, Window};
+pub(crate) use self::reader::{BoundedSection, Reader};
 pub use self::source::FileId;
 pub(crate) use self::source::{Source, Stamp};
 pub use self::symbols::Symbol;

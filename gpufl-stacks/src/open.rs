@@ -11,11 +11,11 @@ use nix::sys::stat::Mode;
 use crate::Error;
 
 /// Opening a FIFO can block, and opening a device can act on it. `O_PATH` does neither.
-const LOOK_ONLY: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
+const PATH_ONLY: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 
 /// Opens `path` for reading, if it is a regular file.
 pub(crate) fn regular_file(path: &Path) -> Result<File, Error> {
-    reopen(fcntl::open(path, LOOK_ONLY, Mode::empty())?)
+    reopen(fcntl::open(path, PATH_ONLY, Mode::empty())?)
 }
 
 fn reopen(handle: OwnedFd) -> Result<File, Error> {
@@ -49,7 +49,7 @@ pub(crate) struct Root {
 impl Root {
     pub fn of_process(pid: u32) -> Result<Self, Error> {
         let path = format!("/proc/{pid}/root");
-        let directory = File::from(fcntl::open(path.as_str(), LOOK_ONLY, Mode::empty())?);
+        let directory = File::from(fcntl::open(path.as_str(), PATH_ONLY, Mode::empty())?);
         let metadata = directory.metadata()?;
         let id = RootId {
             mount_namespace: fs::metadata(format!("/proc/{pid}/ns/mnt"))?.ino(),
@@ -66,7 +66,7 @@ impl Root {
     /// Opens `path` as the process would. No symbolic link leads out of the root.
     pub fn regular_file(&self, path: &Path) -> Result<File, Error> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
-        let how = OpenHow::new().flags(LOOK_ONLY).resolve(resolve);
+        let how = OpenHow::new().flags(PATH_ONLY).resolve(resolve);
         reopen(fcntl::openat2(&self.directory, path, how)?)
     }
 }

@@ -109,7 +109,8 @@ impl AddressSpace {
     /// Returns whether it replaces other code. If so, addresses no longer mean what they did, and
     /// stacks that are known by their addresses must be forgotten.
     pub fn map(&mut self, time: u64, record: MapRecord) -> bool {
-        // Even a repeat is kept: a record from between the two may still be on its way.
+        // Keep even a duplicate of an earlier mapping, since a record that is dated between the two
+        // may still arrive.
         self.add(time, record, true)
     }
 
@@ -202,7 +203,8 @@ impl AddressSpace {
         }
     }
 
-    /// Asks each time, since a container's first process changes its root after it starts.
+    /// Reads the root anew each time, since a container's first process changes its root after it
+    /// starts.
     fn root(&self) -> Option<Arc<Root>> {
         let mut last = self.root.lock().unwrap_or_else(PoisonError::into_inner);
         if let Ok(root) = self.cache.root_of(self.pid) {
@@ -248,17 +250,18 @@ impl AddressSpace {
     fn make_room(&mut self) {
         self.forget_before(u64::MAX);
         let excess = self.mappings.len().saturating_sub(MAX_MAPPINGS * 3 / 4);
-        let mut victims = self.mappings.to_vec();
-        victims.sort_by_key(|old| match old.module {
+        let mut evicted = self.mappings.to_vec();
+        evicted.sort_by_key(|old| match old.module {
             None => (0, old.since),
             Some(_) => (1, u64::MAX - old.since),
         });
-        victims.truncate(excess);
-        // What a victim hid must go with it, or it would come back and give wrong frames.
+        evicted.truncate(excess);
+        // Also remove the older mappings that an evicted one had replaced. Otherwise they would be
+        // found again, and give wrong frames.
         self.edit(|mappings| {
             mappings.retain(|old| {
-                !victims.iter().any(|victim| {
-                    old.since <= victim.since && old.start < victim.end && victim.start < old.end
+                !evicted.iter().any(|gone| {
+                    old.since <= gone.since && old.start < gone.end && gone.start < old.end
                 })
             });
         });

@@ -20,19 +20,19 @@ use crate::{FileId, Frame, Module, ObjectFile};
 
 const LOCATION_CACHE_BYTES: usize = 8 << 20;
 const MAX_DEBUG_FILES: usize = 256;
-/// What an open debug file counts for in its cache. The descriptor is what is scarce.
+/// The weight of an open debug file in its cache, which bounds descriptors and not memory.
 const DEBUG_FILE_WEIGHT: usize = 4096;
 /// The name of code that belongs to no file. Its address would differ in every run.
 const ANONYMOUS: &str = "[anonymous]";
 
 /// A file as seen from a root. One container's debug files must not name another's frames.
-type View = (FileId, Option<RootId>);
+type FileInRoot = (FileId, Option<RootId>);
 
 /// Names frames from symbol tables, DWARF and debug files. It caches by file, so one symbolizer
 /// should serve all processes.
 pub struct Symbolizer {
-    locations: Cache<(View, u64, bool), Arc<[Location]>>,
-    debug_files: Cache<View, Option<Arc<ObjectFile>>>,
+    locations: Cache<(FileInRoot, u64, bool), Arc<[Location]>>,
+    debug_files: Cache<FileInRoot, Option<Arc<ObjectFile>>>,
     indexes: Cache<FileId, Arc<SymbolIndex>>,
     debug_info: DebugInfo,
 }
@@ -64,14 +64,14 @@ impl Symbolizer {
                 ..Location::default()
             }]);
         };
-        let view = (file.id(), module.root().map(Root::id));
-        let key = (view, frame.offset, frame.is_return);
+        let file_key = (file.id(), module.root().map(Root::id));
+        let key = (file_key, frame.offset, frame.is_return);
         if let Some(locations) = self.locations.get(&key) {
             return locations;
         }
         let address = file.address_of(frame.offset.wrapping_sub(frame.is_return.into()));
         let mut locations = match address {
-            Some(address) => self.look_up(module, file, view, address),
+            Some(address) => self.look_up(module, file, file_key, address),
             None => vec![Location::default()],
         };
         locations.retain(|location| !(location.inlined && location.function.is_empty()));
@@ -96,10 +96,10 @@ impl Symbolizer {
         &mut self,
         module: &Module,
         file: &ObjectFile,
-        view: View,
+        file_key: FileInRoot,
         address: u64,
     ) -> Vec<Location> {
-        let debug = self.debug_files.get_or_insert_with(view, || {
+        let debug = self.debug_files.get_or_insert_with(file_key, || {
             let is_stripped = file.section(".debug_info").is_none();
             let debug = is_stripped
                 .then(|| debug_file::find(module, file))
@@ -114,8 +114,8 @@ impl Symbolizer {
         let debug = debug.as_deref().unwrap_or(file);
         let locations = self.debug_info.locations(debug, address);
         let mut locations = locations.unwrap_or_else(|| vec![Location::default()]);
-        // A symbol beats DWARF: it is the same with and without debug files, and is qualified even
-        // for a static function.
+        // Prefer the symbol table's name to DWARF's: it is the same with and without debug files,
+        // and is qualified even for a static function.
         let symbol = self
             .symbol(debug, address)
             .or_else(|| self.symbol(file, address));

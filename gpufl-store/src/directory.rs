@@ -1,5 +1,6 @@
-//! Every change to the file system. Root may be writing where a user can rename and link, so each
-//! step goes through an open directory, follows no link, and changes the owner only of what it made.
+//! Every change that the store makes to the file system. Root may be writing in a directory where a
+//! user can rename files and make links. So each step is relative to an open directory, follows no
+//! link, and changes the owner only of what it has just created.
 
 use std::fs::{File, Permissions};
 use std::io::{ErrorKind, Write};
@@ -91,9 +92,9 @@ impl Directory {
         };
         for component in path.components() {
             let name = Path::new(&component);
-            at = match at.pass(name) {
+            at = match at.traverse(name) {
                 Err(error) if error.is(ErrorKind::NotFound) => at.child(name)?,
-                passed => passed?,
+                opened => opened?,
             };
         }
         let file = openat(&at.file, ".", DIRECTORY, Mode::empty())
@@ -106,8 +107,9 @@ impl Directory {
         })
     }
 
-    /// Steps to `name`, which may be a link unless that crosses from one user to another.
-    fn pass(&self, name: &Path) -> Result<Self> {
+    /// Opens one component of a path. Root follows a symbolic link only if the link belongs to root
+    /// or to the owner of its target.
+    fn traverse(&self, name: &Path) -> Result<Self> {
         let path = self.path.join(name);
         let open = |flags| openat(&self.file, name, flags | SEARCH_ONLY, Mode::empty());
         let file = match open(DIRECTORY | OFlag::O_NOFOLLOW) {
@@ -151,7 +153,7 @@ impl Directory {
         Ok(())
     }
 
-    /// The size of its file system, if that tells it.
+    /// The size of its file system, if the file system reports one.
     pub fn space(&self) -> Option<Space> {
         let system = fstatvfs(&self.file).ok()?;
         let bytes = |blocks: fsblkcnt_t| system.fragment_size().saturating_mul(blocks as _);
@@ -202,7 +204,8 @@ impl Directory {
         )
         .doing("create", &path)?;
         let child = self.existing(name)?;
-        // Another directory may have been renamed into its place.
+        // A user may have swapped in another directory since `mkdirat`. Change the mode and owner
+        // only if it still looks like the new one.
         let owner = child.file.metadata().doing("open", &path)?.uid();
         if owner == geteuid().as_raw() && (self.access.owner.is_none() || child.is_empty()?) {
             self.access.apply(&child.file, mode, &path)?;
@@ -260,7 +263,7 @@ impl Directory {
         let file = self
             .open_at(name.as_ref(), flags, Mode::empty())
             .doing("open", &path)?;
-        plain(file.into(), &path)
+        require_regular_file(file.into(), &path)
     }
 
     /// Removes the file `name`, if it exists.
@@ -299,7 +302,7 @@ impl Directory {
 
     pub fn sync(&self) -> Result<()> {
         match self.file.sync_all() {
-            // Not every file system can.
+            // Not every file system can sync a directory.
             Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
             synced => synced.doing("write", &self.path),
         }
@@ -313,7 +316,7 @@ impl Directory {
 }
 
 /// Refuses a pipe or a device, on which a read could block for ever.
-pub(crate) fn plain(file: File, path: &Path) -> Result<File> {
+pub(crate) fn require_regular_file(file: File, path: &Path) -> Result<File> {
     match file.metadata().doing("open", path)?.is_file() {
         true => Ok(file),
         false => Err(Error::unreadable(path, "it is not a plain file")),

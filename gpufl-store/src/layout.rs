@@ -155,8 +155,8 @@ impl Listing {
 
     fn add(&mut self, directory: &Path, table: Table, date: Date) -> Result<()> {
         self.dates.push(date);
-        // One pass can miss both forms of a file that rolls meanwhile. Its Parquet form then exists
-        // before the second pass begins.
+        // List twice. If a stream is rolled into Parquet during one pass, that pass can miss both
+        // files. The Parquet file then exists before the second pass begins.
         let mut both = names(directory)?;
         both.extend(names(directory)?);
         both.sort_unstable();

@@ -1,4 +1,4 @@
-//! Small files that a follower of the store keeps in it, under `_state/`.
+//! Small files that a sink keeps in the store, under `_state/`.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -56,7 +56,7 @@ impl StateFile {
 }
 
 impl Drop for StateFile {
-    /// Closing would not do while a child that has yet to exec shares the descriptor.
+    /// Closing the file is not enough: a forked child shares the lock until it calls exec.
     fn drop(&mut self) {
         let _ = self.lock.unlock();
     }

@@ -17,9 +17,9 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
 
-use self::service::Shared;
+use self::service::SharedReplica;
 use crate::Error;
-use crate::net::{choose_crypto, read_pem};
+use crate::net::{install_crypto_provider, read_pem};
 use crate::secret::{CredentialSource, Credentials};
 
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
@@ -65,7 +65,7 @@ impl Collector {
     /// Fills `replica` until SIGINT or SIGTERM, and then finishes it. `on_ready` gets the address
     /// once those signals are handled.
     pub fn serve(self, replica: Replica, on_ready: impl FnOnce(SocketAddr)) -> Result<(), Error> {
-        let store = Shared::new(replica);
+        let store = SharedReplica::new(replica);
         let serving = serve(
             self.server,
             self.incoming,
@@ -109,7 +109,7 @@ impl CollectorConfig<'_> {
         let Some((certificate, key)) = self.identity else {
             return Ok(server);
         };
-        choose_crypto();
+        install_crypto_provider();
         let identity = Identity::from_pem(read_pem(certificate)?, read_pem(key)?);
         let mut tls = ServerTlsConfig::new().identity(identity).timeout(KEEPALIVE);
         if let Some(ca) = self.client_ca_file {
@@ -125,7 +125,7 @@ async fn serve(
     mut server: Server,
     incoming: TcpIncoming,
     credentials: Option<Credentials>,
-    store: &Shared,
+    store: &SharedReplica,
     on_ready: impl FnOnce(SocketAddr),
 ) -> Result<(), Error> {
     // Digests are compared, so that the time taken reveals nothing about the secret.
@@ -151,7 +151,7 @@ async fn serve(
     let mut terminate = signal(SignalKind::terminate()).map_err(failed)?;
     on_ready(incoming.local_addr().map_err(failed)?);
     let router = server.add_service(InterceptedService::new(service, authenticate));
-    let upkeep = async {
+    let maintenance = async {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             // `with` has logged the failure. Wait longer, so that a lasting one does not flood the log.
@@ -166,7 +166,7 @@ async fn serve(
     };
     tokio::select! {
         served = router.serve_with_incoming(incoming.with_nodelay(Some(true))) => served.map_err(|error| Error::system("serve", &error)),
-        () = upkeep => Ok(()),
+        () = maintenance => Ok(()),
         _ = interrupt.recv() => Ok(()),
         _ = terminate.recv() => Ok(()),
     }

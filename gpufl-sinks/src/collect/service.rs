@@ -18,9 +18,9 @@ use crate::flight::Destination;
 
 /// The store, until the collector has finished it.
 #[derive(Clone)]
-pub(super) struct Shared(Arc<Mutex<Option<Replica>>>);
+pub(super) struct SharedReplica(Arc<Mutex<Option<Replica>>>);
 
-impl Shared {
+impl SharedReplica {
     pub fn new(replica: Replica) -> Self {
         Self(Arc::new(Mutex::new(Some(replica))))
     }
@@ -79,7 +79,7 @@ fn with_our_types(
 }
 
 #[tonic::async_trait]
-impl FlightService for Shared {
+impl FlightService for SharedReplica {
     type DoPutStream = Answers<PutResult>;
 
     async fn do_put(&self, request: Request<Streaming<FlightData>>) -> Answer<Self::DoPutStream> {

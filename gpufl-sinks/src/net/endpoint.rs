@@ -56,18 +56,18 @@ pub(crate) fn is_loopback(url: &Url) -> bool {
             .is_ok_and(|address| address.is_loopback())
 }
 
-/// `tonic` and `reqwest` both take the process's default.
+/// Makes ring the process's TLS provider, which `tonic` and `reqwest` both use.
 #[allow(
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds with just a C compiler"
 )]
-pub(crate) fn choose_crypto() {
+pub(crate) fn install_crypto_provider() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 impl Endpoint {
     pub fn new(kind: SinkKind, config: &SinkConfig) -> Result<Self, Error> {
-        choose_crypto();
+        install_crypto_provider();
         let text = config.url.as_ref().map_or("", |url| &url.0);
         let web = &["http", "https"];
         let url = match kind {
@@ -164,17 +164,17 @@ impl Endpoint {
         Ok(headers)
     }
 
-    /// Has [`Self::scrub`] remove one more secret, until the next [`Self::headers`].
-    pub fn conceal(&self, secret: Secret) {
+    /// Has [`Self::sanitize`] remove one more secret, until the next [`Self::headers`].
+    pub fn add_secret(&self, secret: Secret) {
         self.sent.borrow_mut().push(secret);
     }
 
-    /// Makes a server's words fit for a log: no secrets, no control characters, and not too long.
-    pub fn scrub(&self, message: &str) -> String {
+    /// Makes a server's message safe to log: no secrets, no control characters, and not too long.
+    pub fn sanitize(&self, message: &str) -> String {
         let mut message = message.to_owned();
         for Secret(secret) in self.sent.borrow().iter() {
-            // The part after a scheme such as `Basic` may come back alone. A value of a few
-            // characters is no secret, and would shred the message.
+            // The part after a scheme such as `Basic` may come back alone. A very short value is
+            // skipped, since it would match all over the message.
             let parts = [
                 secret.as_str(),
                 secret.rsplit(' ').next().unwrap_or_default(),
@@ -191,18 +191,18 @@ impl Endpoint {
     }
 
     /// Runs one request within the time-out.
-    pub async fn timed<T>(
+    pub async fn with_timeout<T>(
         &self,
         request: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        // A whole file can take long on a thin link.
+        // An upload sends a whole file in one request, so it gets longer.
         let default = Duration::from_secs(if self.kind == SinkKind::Upload {
             120
         } else {
             30
         });
         let timeout = self.config.timeout.map_or(default, |period| period.0);
-        let late = |_| Err(Failure::passing(format!("no answer in {timeout:?}")));
+        let late = |_| Err(Failure::transient(format!("no answer in {timeout:?}")));
         tokio::time::timeout(timeout, request)
             .await
             .unwrap_or_else(late)

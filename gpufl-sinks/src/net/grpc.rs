@@ -47,18 +47,18 @@ impl Grpc {
         let metadata = MetadataMap::from_headers(endpoint.headers()?);
         let request = Request::from_parts(metadata, Default::default(), ());
         let gzip = &mut self.gzip;
-        let answer = endpoint.timed(async {
+        let answer = endpoint.with_timeout(async {
             client
                 .ready()
                 .await
-                .map_err(|error| Failure::passing(crate::error::chain(&error)))?;
+                .map_err(|error| Failure::transient(crate::error::chain(&error)))?;
             call(client, request).await.map_err(|status| {
                 if *gzip
                     && status.code() == Code::Unimplemented
                     && status.message().contains("gzip")
                 {
                     *gzip = false;
-                    return Failure::passing("the server takes no gzip, so it is now off");
+                    return Failure::transient("the server takes no gzip, so it is now off");
                 }
                 Failure::from_grpc(endpoint.kind, &status)
             })

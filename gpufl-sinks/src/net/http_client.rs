@@ -48,7 +48,7 @@ impl Http {
         builder.build().map_err(invalid)
     }
 
-    /// Posts `body`, and gives the start of the answer's.
+    /// Posts `body`, and returns the start of the response's body.
     pub async fn post(
         &mut self,
         endpoint: &Endpoint,
@@ -67,13 +67,14 @@ impl Http {
             request = request.header(CONTENT_ENCODING, "gzip");
         }
         let request = request.headers(endpoint.headers()?).body(body);
-        let answer = endpoint.timed(async {
+        let answer = endpoint.with_timeout(async {
             let mut response = request
                 .send()
                 .await
-                .map_err(|error| Failure::passing(chain(&error.without_url())))?;
+                .map_err(|error| Failure::transient(chain(&error.without_url())))?;
             let mut body = Vec::new();
-            // The status has said whether the data was taken, whatever becomes of the body.
+            // The status already says whether the data was accepted, so a body that breaks off is
+            // no error.
             while body.len() < MAX_ANSWER_BYTES
                 && let Ok(Some(chunk)) = response.chunk().await
             {

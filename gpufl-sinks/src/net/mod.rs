@@ -4,6 +4,6 @@ mod endpoint;
 mod grpc;
 mod http_client;
 
-pub(crate) use self::endpoint::{Endpoint, choose_crypto, parse_url, read_pem};
+pub(crate) use self::endpoint::{Endpoint, install_crypto_provider, parse_url, read_pem};
 pub(crate) use self::grpc::Grpc;
 pub(crate) use self::http_client::Http;

@@ -1,4 +1,4 @@
-//! Sends `gpu-idle`, which no table holds: it is worked out from raw events, a stretch at a time.
+//! Sends `gpu-idle`, which no table holds: it is computed from raw events, a few minutes at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -13,15 +13,16 @@ use gpufl_store::{
 use super::labels::{SERVICE_NAME, choose};
 use super::sender::Sender;
 use super::series::{Sample, Series, Total};
-use crate::cursor::Stretch;
+use crate::cursor::IdleRange;
 use crate::failure::Failure;
 use crate::net::Endpoint;
 use crate::progress::Progress;
 
-/// Each one reads the open segment from its start, so shorter ones would cost more.
-const STRETCH: Duration = Duration::from_secs(300);
-/// By then a time's records and coverage are in the store.
-const SETTLED: Duration = Duration::from_secs(30);
+/// The time that one profile covers. Computing each reads the open segment from its start, so
+/// shorter ranges would cost more.
+const RANGE_LENGTH: Duration = Duration::from_secs(300);
+/// How long it takes for an event's records and coverage to reach the store.
+const INGEST_DELAY: Duration = Duration::from_secs(30);
 const KEYS: [&str; 5] = ["host", "gpu_uuid", "gpu_model", "pid", "process"];
 
 /// The store that idle time is computed from, and the frames to show.
@@ -43,16 +44,16 @@ impl IdleSource<'_> {
         let store = self.store;
         let end = match is_last {
             true => end_of_aggregates(store)?.unwrap_or(Timestamp(0)),
-            false => Timestamp::now().before(SETTLED),
+            false => Timestamp::now().before(INGEST_DELAY),
         };
-        while let Some(stretch) = next(progress.cursor.idle, store, end, is_last)? {
-            progress.cursor.idle = Some(stretch);
-            let profile = self.read(endpoint, stretch)?;
+        while let Some(range) = next(progress.cursor.idle, store, end, is_last)? {
+            progress.cursor.idle = Some(range);
+            let profile = self.read(endpoint, range)?;
             let wanted = endpoint.config.labels.as_deref();
-            let samples = samples(&profile, stretch, wanted);
+            let samples = samples(&profile, range, wanted);
             let stacks = profile.samples.iter().map(|sample| &sample.stack);
             let stacks = stacks.map(|stack| (stack.id(), stack.clone())).collect();
-            let (origin, done) = (format!("idle/{}", stretch.start), stretch.samples_done);
+            let (origin, done) = (format!("idle/{}", range.start), range.samples_done);
             sender
                 .send(
                     endpoint,
@@ -65,13 +66,13 @@ impl IdleSource<'_> {
                     },
                 )
                 .await?;
-            progress.cursor.idle = Some(Stretch::empty(stretch.end));
+            progress.cursor.idle = Some(IdleRange::empty(range.end));
             progress.save();
         }
         Ok(())
     }
 
-    fn read(&self, endpoint: &Endpoint, stretch: Stretch) -> Result<Profile, Failure> {
+    fn read(&self, endpoint: &Endpoint, range: IdleRange) -> Result<Profile, Failure> {
         let Self {
             store, directory, ..
         } = *self;
@@ -82,8 +83,8 @@ impl IdleSource<'_> {
         keys.extend(wanted.filter(|key| *key == "range").cloned());
         let mut query = Query::new(ProfileType::GpuIdle);
         (query.frames, query.group_by) = (self.view, keys.into_iter().collect());
-        query.selection.since = Some(Moment::At(stretch.start));
-        query.selection.until = Some(Moment::At(stretch.end));
+        query.selection.since = Some(Moment::At(range.start));
+        query.selection.until = Some(Moment::At(range.end));
         gpufl_report::profile(&[directory.into()], &query)
             .map_err(|error| Failure::blocked(format!("cannot work out idle time: {error}")))
     }
@@ -104,13 +105,14 @@ pub(crate) fn end_of_aggregates(store: &Store) -> gpufl_store::Result<Option<Tim
     Ok(last.map(|last| last.after(AGGREGATE_INTERVAL)))
 }
 
-/// The stretch that was begun, or else the one after it if that has ended by `end`.
+/// The range to send next: one that is partly sent, or else the following one if it is over by
+/// `end`.
 fn next(
-    last: Option<Stretch>,
+    last: Option<IdleRange>,
     store: &Store,
     end: Timestamp,
     is_last: bool,
-) -> Result<Option<Stretch>, Failure> {
+) -> Result<Option<IdleRange>, Failure> {
     let start = match last {
         Some(begun) if begun.start != begun.end => return Ok(Some(begun)),
         Some(sent) => Some(Timestamp(sent.end)),
@@ -119,16 +121,16 @@ fn next(
     let Some(start) = start.max(store.raw_since()?) else {
         return Ok(None);
     };
-    let is_due = start.after(STRETCH) <= end || (is_last && start < end);
-    Ok(is_due.then(|| Stretch {
-        end: start.after(STRETCH).min(end).0,
-        ..Stretch::empty(start.0)
+    let is_due = start.after(RANGE_LENGTH) <= end || (is_last && start < end);
+    Ok(is_due.then(|| IdleRange {
+        end: start.after(RANGE_LENGTH).min(end).0,
+        ..IdleRange::empty(start.0)
     }))
 }
 
 fn samples<'a>(
     profile: &'a Profile,
-    stretch: Stretch,
+    range: IdleRange,
     wanted: Option<&[String]>,
 ) -> Vec<(Sample<'a>, Total)> {
     let mut totals = BTreeMap::<_, Total>::new();
@@ -137,8 +139,8 @@ fn samples<'a>(
         (all.entry(SERVICE_NAME.into())).or_insert_with(|| (*sample.process).into());
         let key = Sample {
             series: Series {
-                start: Timestamp(stretch.start),
-                duration_ns: stretch.end.abs_diff(stretch.start),
+                start: Timestamp(range.start),
+                duration_ns: range.end.abs_diff(range.start),
                 profile_type: ProfileType::GpuIdle,
                 labels: Rc::new(choose(&all, wanted, sample.estimated)),
             },

@@ -30,7 +30,8 @@ pub(super) fn choose(all: &Labels, wanted: Option<&[String]>, estimated: bool) -
         .iter()
         .filter(|(key, value)| is_wanted(key) && !value.trim().is_empty())
         .collect();
-    // Where names collide or run out, those that say whose profile it is win, then valid ones.
+    // If names collide or there are too many, prefer `service_name` and `host`, and then names that
+    // were valid already.
     candidates.sort_by_key(|(key, _)| {
         (
             ![SERVICE_NAME, "host"].contains(&key.as_str()),
@@ -84,7 +85,8 @@ impl ActiveSeries {
         }
     }
 
-    /// `labels`, or past the limit those of one series that takes all the rest and keeps the totals.
+    /// The labels to send. Past the limit, a new series gets the labels of an overflow series, so
+    /// that totals stay right.
     pub fn admit(&mut self, profile_type: ProfileType, labels: &Labels, time: Timestamp) -> Labels {
         let key = xxh3_64(format!("{profile_type}{labels:?}").as_bytes());
         if !self.last_used.contains_key(&key) && self.last_used.len() >= self.limit {

@@ -98,7 +98,7 @@ fn fill<K: Eq + Hash, V>(
         .scan(like.table)
         .dates(like.date..=like.date)
         .parts()?;
-    // What is new to the cache is most often new to the store.
+    // Read the newest files first: a key that the cache lacks was most likely stored lately.
     for batch in parts
         .iter()
         .rev()

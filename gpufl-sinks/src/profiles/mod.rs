@@ -1,12 +1,12 @@
 //! Sends `aggregates` as profiles, one to a request: Pyroscope may take part of a request that has
 //! several, and fail it all the same.
 
+mod client;
 mod idle;
 mod labels;
 mod lookups;
 mod sender;
 mod series;
-mod wire;
 
 use std::path::Path;
 
@@ -66,7 +66,8 @@ impl ProfileSink {
             if rows == 0 {
                 return Ok(());
             }
-            // With other labels the samples are others, and only starting over loses none.
+            // If the label settings have changed, so has the list of samples. Start the run again,
+            // since resuming could skip some.
             let run = position
                 .run
                 .filter(|run| run.shape == shape && run.rows == rows);
@@ -146,7 +147,8 @@ impl ProfileSink {
     }
 }
 
-/// Cuts a part's batches into runs of exact lengths, which the roll into Parquet does not change.
+/// Cuts a part's batches into runs of exact lengths. Batch boundaries cannot be used, since they
+/// change when the part is rolled into Parquet.
 struct RunReader {
     batches: Batches,
     rest: Option<RecordBatch>,

@@ -7,12 +7,12 @@ use gpufl_report::pprof::{Encoder, type_name};
 use gpufl_store::{Frame, FrameKind, Labels, Stack, StackId, Timestamp};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
+use super::client::{Client, ProfileRequest};
 use super::labels::ActiveSeries;
 use super::series::{Sample, Total};
-use super::wire::{Outgoing, Wire};
 use crate::Error;
 use crate::cursor::Cursor;
-use crate::failure::{Failure, Verdict};
+use crate::failure::{Failure, FailureKind};
 use crate::net::Endpoint;
 use crate::progress::Progress;
 
@@ -22,13 +22,14 @@ const PROFILE_BYTES: usize = 1 << 20;
 const PROFILE_SAMPLES: usize = 10_000;
 /// Pyroscope's default limit is 5,000 for a tenant.
 const MAX_SERIES: usize = 1000;
-/// A prime number of milliseconds, within an interval.
+/// The range of those offsets in time that keep profiles distinct: a prime, and less than an
+/// interval of `aggregates`.
 const TIME_SPREAD_MS: u64 = 7919;
 
 type Stacks = HashMap<StackId, Stack>;
 
 pub(super) struct Sender {
-    wire: Wire,
+    client: Client,
     active: ActiveSeries,
     shift_ns: i64,
     /// Lowered when the server finds a profile too large.
@@ -39,15 +40,15 @@ impl Sender {
     pub fn new(endpoint: &Endpoint, shift_ns: i64) -> Result<Self, Error> {
         let config = &endpoint.config;
         Ok(Self {
-            wire: Wire::new(endpoint)?,
+            client: Client::new(endpoint)?,
             active: ActiveSeries::new(config.max_series.unwrap_or(MAX_SERIES)),
             shift_ns,
             profile_bytes: config.max_request_bytes.unwrap_or(PROFILE_BYTES),
         })
     }
 
-    /// Sends all but the first `done`. `origin` tells these samples from all others, and `note` puts in
-    /// the cursor how many are dealt with.
+    /// Sends all samples but the first `done`. `origin` is a unique name for this list of samples.
+    /// After each request, `note` records in the cursor how many are done.
     pub async fn send(
         &mut self,
         endpoint: &Endpoint,
@@ -59,14 +60,15 @@ impl Sender {
     ) -> Result<(), Failure> {
         while let Some(rest @ [(first, _), ..]) = samples.get(done..) {
             let series = &first.series;
-            // Pyroscope takes profiles of one series and millisecond for copies of each other. So
-            // the parts of an interval differ in time, and a repeated request does not.
+            // Pyroscope drops a profile as a duplicate if its series and millisecond match
+            // another's. So each profile of an interval gets its own offset in time. The offset is
+            // a hash, so a retry has the same one.
             let spread = xxh3_64(origin.as_bytes()).wrapping_add(done as u64) % TIME_SPREAD_MS;
             let start = Timestamp(series.start.0.saturating_add(self.shift_ns))
                 .after(Duration::from_millis(spread));
             let (encoder, count) = self.encode(rest, stacks, start);
             let bytes = encoder.bytes();
-            let outgoing = Outgoing {
+            let outgoing = ProfileRequest {
                 name: type_name(series.profile_type),
                 labels: self
                     .active
@@ -74,18 +76,18 @@ impl Sender {
                 profile: encoder.finish(),
                 id: xxh3_128(format!("{origin}/{done}/{}", self.shift_ns).as_bytes()),
             };
-            let outcome = self.wire.send(endpoint, outgoing).await;
+            let outcome = self.client.send(endpoint, outgoing).await;
             if count > 1
                 && outcome
                     .as_ref()
-                    .is_err_and(|failure| failure.verdict == Verdict::TooLarge)
+                    .is_err_and(|failure| failure.kind == FailureKind::TooLarge)
             {
                 self.profile_bytes = self.profile_bytes.min(bytes) / 2;
                 continue;
             }
             done += count;
             let rows = rest[..count].iter().map(|(_, total)| total.rows).sum();
-            progress.settle(endpoint, outcome, rows, |cursor| note(cursor, done))?;
+            progress.record_outcome(endpoint, outcome, rows, |cursor| note(cursor, done))?;
         }
         Ok(())
     }

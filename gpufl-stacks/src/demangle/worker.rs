@@ -23,8 +23,8 @@ const VARIABLE: &str = "GPUFL_DEMANGLE_WORKER";
 const CPU_LIMIT: Duration = Duration::from_millis(100);
 /// For a child that neither runs nor answers.
 const WALL_LIMIT: Duration = Duration::from_secs(10);
-/// This many failures are allowed at once, and then one per [`FAILURE_INTERVAL`]. Past that, calls
-/// are refused, so that a flood of bad names cannot keep the caller waiting.
+/// A rate limit: this many failures are allowed at once, and then one per [`FAILURE_INTERVAL`].
+/// Past that, calls are refused, so that a flood of bad names cannot keep the caller waiting.
 const FAILURE_BURST: u32 = 16;
 const FAILURE_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -36,29 +36,29 @@ static ENTRY: extern "C" fn() = serve_if_child;
 
 pub(super) struct Worker {
     child: Option<(Child, UnixStream)>,
-    /// When the failures so far will have been forgiven.
-    forgiven_at: Option<Instant>,
+    /// When the failures so far will no longer count against the rate limit.
+    failures_expire_at: Option<Instant>,
 }
 
 impl Worker {
     pub const fn new() -> Self {
         Self {
             child: None,
-            forgiven_at: None,
+            failures_expire_at: None,
         }
     }
 
     /// The answer, or `None` if it took too long. The child starts at the first call, and
     /// ends when this process does.
     pub fn call(&mut self, request: &[u8], now: Instant) -> Option<Vec<u8>> {
-        let forgiven_at = self.forgiven_at.map_or(now, |time| time.max(now));
-        if forgiven_at > now + FAILURE_INTERVAL * (FAILURE_BURST - 1) {
+        let failures_expire_at = self.failures_expire_at.map_or(now, |time| time.max(now));
+        if failures_expire_at > now + FAILURE_INTERVAL * (FAILURE_BURST - 1) {
             return None;
         }
         self.exchange(request)
             .inspect_err(|error| {
                 tracing::debug!(%error, "the demangler gave up on a name");
-                self.forgiven_at = Some(forgiven_at + FAILURE_INTERVAL);
+                self.failures_expire_at = Some(failures_expire_at + FAILURE_INTERVAL);
                 self.stop(error.kind() == io::ErrorKind::WouldBlock);
             })
             .ok()

@@ -11,41 +11,42 @@ use super::source::{PAGE_BYTES, Page, Source};
 
 const MAX_STRING_BYTES: u64 = 16 << 10;
 
-/// A section for the time of one lookup.
+/// A section that is open for one lookup, with a budget of bytes to read.
 ///
-/// What gimli allocates and how long it runs follow from the bytes that it reads, so an allowance
-/// of bytes bounds both, whatever the file holds.
-pub(crate) struct Window<'a> {
+/// gimli's memory and time grow with the bytes that it reads. So a budget of bytes bounds both,
+/// whatever the file holds.
+pub(crate) struct BoundedSection<'a> {
     source: &'a Source,
     place: Section,
     /// The page last read, and its offset.
     page: RefCell<(u64, Page)>,
-    allowance: Cell<u64>,
-    burst: Cell<u64>,
+    budget: Cell<u64>,
+    step_budget: Cell<u64>,
 }
 
-impl<'a> Window<'a> {
-    /// A window through which `allowance` bytes may be read in all.
-    pub fn new(source: &'a Source, mut place: Section, allowance: u64) -> Self {
+impl<'a> BoundedSection<'a> {
+    /// Reads fail once they add up to more than `budget` bytes.
+    pub fn new(source: &'a Source, mut place: Section, budget: u64) -> Self {
         place.offset = place.offset.min(source.len());
         place.size = place.size.min(source.len() - place.offset);
         Self {
             source,
             place,
             page: RefCell::new((0, Page::default())),
-            allowance: Cell::new(allowance),
-            burst: Cell::new(u64::MAX),
+            budget: Cell::new(budget),
+            step_budget: Cell::new(u64::MAX),
         }
     }
 
-    /// Also limits what may be read until the next call.
-    pub fn limit_burst(&self, bytes: u64) {
-        self.burst.set(bytes);
+    /// Sets a second, smaller budget, which lasts until the next call. It bounds one step of
+    /// parsing.
+    pub fn set_step_budget(&self, bytes: u64) {
+        self.step_budget.set(bytes);
     }
 
     pub fn reader(&self) -> Reader<'_> {
         Reader {
-            window: self,
+            bounded: self,
             start: self.place.offset,
             end: self.place.offset + self.place.size,
         }
@@ -53,8 +54,9 @@ impl<'a> Window<'a> {
 
     #[inline]
     fn spend(&self, bytes: u64) -> Option<()> {
-        self.allowance.set(self.allowance.get().checked_sub(bytes)?);
-        self.burst.set(self.burst.get().checked_sub(bytes)?);
+        self.budget.set(self.budget.get().checked_sub(bytes)?);
+        self.step_budget
+            .set(self.step_budget.get().checked_sub(bytes)?);
         Some(())
     }
 
@@ -67,18 +69,19 @@ impl<'a> Window<'a> {
             buffer.copy_from_slice(bytes);
             return Some(());
         }
-        // Hopping from page to page costs far more than the bytes read.
-        self.allowance
-            .set(self.allowance.get().checked_sub(PAGE_BYTES / 16)?);
+        // Fetching another page costs far more than the few bytes read from it, so charge for that
+        // too.
+        self.budget
+            .set(self.budget.get().checked_sub(PAGE_BYTES / 16)?);
         *current = (offset - offset % PAGE_BYTES, self.source.page(offset).ok()?);
         self.source.read(offset, buffer).ok()
     }
 }
 
-/// A range of a [`Window`].
+/// A range of a [`BoundedSection`].
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a> {
-    window: &'a Window<'a>,
+    bounded: &'a BoundedSection<'a>,
     start: u64,
     end: u64,
 }
@@ -181,7 +184,7 @@ impl gimli::Reader for Reader<'_> {
     fn read_slice(&mut self, buffer: &mut [u8]) -> gimli::Result<()> {
         let next = self.ahead(buffer.len())?;
         if !buffer.is_empty() {
-            let read = self.window.read(self.start, buffer);
+            let read = self.bounded.read(self.start, buffer);
             read.ok_or_else(|| self.end_of_input())?;
         }
         self.start = next;

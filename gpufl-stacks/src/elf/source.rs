@@ -85,7 +85,7 @@ impl Source {
         }
     }
 
-    /// The size at first sight.
+    /// The size when it was opened.
     pub fn len(&self) -> u64 {
         match &self.backing {
             Backing::File(_, stamp) => stamp.size,
@@ -105,8 +105,8 @@ impl Source {
         self.build_id = OnceLock::from((offset, id.into()));
     }
 
-    /// Whether the contents are still those of first sight. A file that was only touched still has
-    /// its build id.
+    /// Whether the contents are still those that it had when it was opened. A file that was only
+    /// touched still has its build id.
     pub fn is_unchanged(&self) -> bool {
         let Backing::File(file, stamp) = &self.backing else {
             return true;
@@ -119,7 +119,7 @@ impl Source {
             })
     }
 
-    /// Reads past the cache, for scans that would only flush it.
+    /// Bypasses the cache, for long scans that would only evict its useful pages.
     pub fn read_uncached(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
         self.check_range(offset, buffer.len())?;
         match &self.backing {

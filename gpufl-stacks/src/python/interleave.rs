@@ -22,8 +22,9 @@ pub enum Step {
 
 /// Merges two stacks that are leaf first into one that runs from root to leaf.
 ///
-/// Python frames stand under the native frame that evaluates them. Where one stack ends early a
-/// marker stands, and the rest of the other goes on above it.
+/// Python frames follow the native frame that evaluates them. If one stack was cut short, a marker
+/// takes the place of its missing frames, and the other stack's remaining frames go on the root
+/// side of the marker.
 pub fn interleave(
     interpreter: Option<&Interpreter>,
     native: &[Frame],

@@ -74,7 +74,7 @@ impl<K: Hash + Eq, V> Shared<K, V> {
     }
 }
 
-/// The kernel maps one vDSO image into every 64-bit process, so ours stands for theirs.
+/// The kernel maps the same vDSO image into every 64-bit process, so this reads our own.
 pub(super) fn vdso() -> Option<Arc<ObjectFile>> {
     static VDSO: LazyLock<Option<Arc<ObjectFile>>> = LazyLock::new(|| {
         let maps = fs::read("/proc/self/maps").ok()?;

@@ -30,7 +30,8 @@ pub struct Module {
     inode: u64,
     generation: u64,
     opened: OnceLock<(Arc<ObjectFile>, Option<Arc<Root>>)>,
-    /// The process through which opening last failed. After a fork, the other may have more luck.
+    /// The process through which opening last failed. A process that shares this module through a
+    /// fork may still try.
     failed_for: AtomicU32,
 }
 
@@ -73,7 +74,7 @@ impl Module {
         self.opened.get()?.1.as_deref()
     }
 
-    /// Whether `other`, which was just mapped, has the contents that this has.
+    /// Whether `other`, which was just mapped, is the same file with the same contents.
     pub(super) fn is_same(&self, other: &Self) -> bool {
         self.inode == other.inode
             && self.device == other.device

@@ -10,15 +10,15 @@ use gimli::{
 use super::expression::Program;
 use super::rule::{Cfa, Rule, Saved, Step, StepKind};
 use crate::cache::Cache;
-use crate::elf::{Reader, Window};
+use crate::elf::{BoundedSection, Reader};
 use crate::x86_64::{ENTRY_CODE_BYTES, INSTRUCTION_POINTER, REGISTER_COUNT};
 use crate::{FileId, ObjectFile, Section};
 
 const ADDRESS_BYTES: u8 = 8;
 /// How much may be read to find one rule.
-const LOOKUP_ALLOWANCE: u64 = 256 << 10;
+const LOOKUP_BUDGET: u64 = 256 << 10;
 /// How much may be read to index a file that has no `.eh_frame_hdr`.
-const INDEX_ALLOWANCE: u64 = 256 << 20;
+const INDEX_BUDGET: u64 = 256 << 20;
 const MAX_INDEX_ENTRIES: usize = 256 << 10;
 const INDEX_CACHE_BYTES: usize = 8 << 20;
 
@@ -53,8 +53,8 @@ impl Tables {
             Some(header) => search_header(file, header, address)?,
             None => self.search_index(file, address)?,
         };
-        let window = Window::new(file.source(), section, LOOKUP_ALLOWANCE);
-        let eh_frame = EhFrame::from(window.reader());
+        let bounded = BoundedSection::new(file.source(), section, LOOKUP_BUDGET);
+        let eh_frame = EhFrame::from(bounded.reader());
         let bases = BaseAddresses::default().set_eh_frame(section.address);
         let entry = eh_frame
             .fde_from_offset(&bases, EhFrameOffset(entry), EhFrame::cie_from_offset)
@@ -128,9 +128,9 @@ fn translate<'a>(
 
 /// The `.eh_frame` section, and the offset in it of the last entry that starts by `address`.
 fn search_header(file: &ObjectFile, header: Section, address: u64) -> Option<(Section, usize)> {
-    let window = Window::new(file.source(), header, LOOKUP_ALLOWANCE);
+    let bounded = BoundedSection::new(file.source(), header, LOOKUP_BUDGET);
     let bases = BaseAddresses::default().set_eh_frame_hdr(header.address);
-    let header = EhFrameHdr::from(window.reader())
+    let header = EhFrameHdr::from(bounded.reader())
         .parse(&bases, ADDRESS_BYTES)
         .ok()?;
     let table = header.table()?;
@@ -148,8 +148,8 @@ fn search_header(file: &ObjectFile, header: Section, address: u64) -> Option<(Se
 }
 
 fn build_index(file: &ObjectFile, section: Section) -> Index {
-    let window = Window::new(file.source(), section, INDEX_ALLOWANCE);
-    let eh_frame = EhFrame::from(window.reader());
+    let bounded = BoundedSection::new(file.source(), section, INDEX_BUDGET);
+    let eh_frame = EhFrame::from(bounded.reader());
     let bases = BaseAddresses::default().set_eh_frame(section.address);
     let mut entries = eh_frame.entries(&bases);
     let mut index = Vec::new();

@@ -9,8 +9,9 @@ const MAX_CHECKS: usize = 3 * MAX_FRAMES;
 /// An address further than this above the stack pointer is not on the same stack.
 const MAX_STACK_BYTES: u64 = 256 << 20;
 
-/// What a register holds. No variant depends on where the stack lies, and an input is read only
-/// when its value matters. That is what makes the checks both sufficient and few.
+/// What a register holds, in symbolic form. No variant depends on the stack's address, so the
+/// checks hold for the same calls on any thread. An input is read only when its value is needed, so
+/// the checks are few.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Value {
     Unknown,

@@ -24,7 +24,8 @@ pub struct Column {
     narrow: Vec<u32>,
     texts: Vec<Arc<str>>,
     keys: HashMap<Arc<str>, u32>,
-    /// By a hash of a text's address, the key that it may have. Comparing is quicker than hashing.
+    /// Maps the hash of a string's address to the key that it probably has. Checking that guess is
+    /// quicker than hashing the string.
     guesses: Vec<u32>,
     frames: Vec<Vec<Frame>>,
     labels: Vec<Labels>,
@@ -161,7 +162,8 @@ impl Column {
     }
 }
 
-/// Hands over the bits of `values` as another type of their size, and makes room for as many again.
+/// Takes `values` as a buffer of another type of the same size, and leaves an empty vector with
+/// room for as many.
 fn drain<From: ArrowNativeType, To: ArrowNativeType>(values: &mut Vec<From>) -> ScalarBuffer<To> {
     let next = Vec::with_capacity(values.len());
     Buffer::from_vec(std::mem::replace(values, next)).into()

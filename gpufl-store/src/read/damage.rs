@@ -50,7 +50,7 @@ impl SkippedFiles {
 }
 
 /// Runs a decoder. Arrow's and Parquet's panic on some damaged input, which must cost only that file.
-pub(super) fn guarded<T, E: Display>(
+pub(super) fn catch_damage<T, E: Display>(
     path: &Path,
     decode: impl FnOnce() -> Result<T, E>,
 ) -> Result<T> {

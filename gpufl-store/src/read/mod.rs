@@ -45,7 +45,7 @@ impl Store {
         Ok(Self::unchecked(directories))
     }
 
-    /// The same for directories that a writer may have yet to make, which count as empty until then.
+    /// Opens without checking. A directory that does not exist yet reads as empty.
     pub fn unchecked(directories: &[impl AsRef<Path>]) -> Self {
         let mut roots: Vec<Arc<Path>> = Vec::new();
         for directory in directories {
@@ -79,8 +79,9 @@ impl Store {
         Ok(latest)
     }
 
-    /// The same for each recording. One that has aggregates and no raw events, as a sink that leaves
-    /// those out makes, gets the end of time. Of several copies, the fullest counts.
+    /// [`Self::raw_since`] for each recording. A recording that has only aggregates, as after an
+    /// upload without raw events, gets the largest timestamp. If several directories hold a
+    /// recording, the earliest time counts.
     pub fn raw_since_by_recording(&self) -> Result<HashMap<RecordingId, Timestamp>> {
         let mut earliest = HashMap::<_, Timestamp>::new();
         for root in self.roots.iter() {

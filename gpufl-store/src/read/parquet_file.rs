@@ -11,7 +11,7 @@ use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchR
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::statistics::Statistics;
 
-use super::damage::guarded;
+use super::damage::catch_damage;
 use super::selection::{Selection, Span};
 use crate::{Result, Table, Timestamp, format};
 
@@ -29,7 +29,7 @@ pub(crate) struct ParquetFile {
 impl ParquetFile {
     /// Reads the footer, and checks that the file is ours.
     pub fn new(file: File, path: &Path, table: Table) -> Result<Self> {
-        let footer = guarded(path, || {
+        let footer = catch_damage(path, || {
             ArrowReaderMetadata::load(&file, Default::default())
         })?;
         let pairs = footer.metadata().file_metadata().key_value_metadata();
@@ -105,7 +105,7 @@ impl ParquetFile {
             BATCH_ROWS
         };
         let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
-        guarded(&self.path, || {
+        catch_damage(&self.path, || {
             let footer = ArrowReaderMetadata::try_new(self.footer.metadata().clone(), options)?;
             let mask = ProjectionMask::roots(footer.parquet_schema(), columns);
             let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file, footer)

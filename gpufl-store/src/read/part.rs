@@ -10,11 +10,11 @@ use arrow_array::RecordBatch;
 use nix::fcntl::OFlag;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
-use super::damage::guarded;
+use super::damage::catch_damage;
 use super::parquet_file::ParquetFile;
 use super::selection::Selection;
 use super::stream::StreamFile;
-use crate::directory::plain;
+use crate::directory::require_regular_file;
 use crate::error::Context;
 use crate::layout::FileId;
 use crate::{Error, Result, SegmentId, format};
@@ -45,8 +45,9 @@ impl Part {
         self.finished
     }
 
-    /// Whether its writer has gone and left it unfinished. A live writer holds a lock on all that it has
-    /// written to, and a replica's writer is not the one that recorded.
+    /// Whether its writer died and left it unfinished. A live writer holds a lock on each stream
+    /// that is not empty. A replica's parts never count, since their lock says nothing about the
+    /// agent that recorded them.
     pub(crate) fn is_abandoned(&self) -> bool {
         let is_free = |file: File| {
             file.metadata().is_ok_and(|it| it.len() > 0)
@@ -116,7 +117,7 @@ fn open(path: &Path) -> Result<Option<File>> {
         .open(path)
     {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        opened => plain(opened.doing("read", path)?, path).map(Some),
+        opened => require_regular_file(opened.doing("read", path)?, path).map(Some),
     }
 }
 
@@ -163,7 +164,7 @@ impl Batches {
                 Source::Unopened => self.source = self.open()?,
                 Source::Done => return Ok(None),
                 Source::Parquet(reader, path) => {
-                    break (guarded(path, || reader.next().transpose())?, path);
+                    break (catch_damage(path, || reader.next().transpose())?, path);
                 }
                 Source::Stream(stream, path) => {
                     let Some(batch) = stream.next_batch()? else {

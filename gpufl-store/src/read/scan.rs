@@ -20,7 +20,8 @@ fn is_hidden(path: &Path) -> bool {
         .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
-/// A query of one table. Its times only prune: it gives every row that overlaps them, and others.
+/// A query of one table. Its time limits only skip files and row groups: it returns every row that
+/// overlaps them, and may return others too.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Scan {

@@ -8,7 +8,7 @@ use arrow_array::RecordBatch;
 use arrow_buffer::Buffer;
 use arrow_ipc::reader::StreamDecoder;
 
-use super::damage::guarded;
+use super::damage::catch_damage;
 use crate::error::Context;
 use crate::{Error, Result, Table, format};
 
@@ -42,7 +42,7 @@ impl StreamFile {
     pub fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
         while !self.unread.is_empty() || self.refill()? {
             let checked = self.decoder.schema().is_some();
-            let batch = guarded(&self.path, || self.decoder.decode(&mut self.unread));
+            let batch = catch_damage(&self.path, || self.decoder.decode(&mut self.unread));
             if let (false, Some(schema)) = (checked, self.decoder.schema()) {
                 let value = |key: &str| schema.metadata().get(key).map(String::as_str);
                 format::check(&self.path, self.table, value)?;

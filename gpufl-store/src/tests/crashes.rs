@@ -11,7 +11,7 @@ use crate::fault::with_hook;
 /// Writes twelve kernels across midnight, with rolls by size and by age. Tells `flushed` how many
 /// each successful flush has covered.
 fn scenario(directory: &Path, flushed: impl Fn(u32), before_finish: impl Fn()) -> Result<()> {
-    let cast = Cast::new();
+    let fixture = Fixture::new();
     let options = WriterOptions {
         segment_bytes: 9000,
         segment_age: Duration::from_secs(20),
@@ -24,7 +24,7 @@ fn scenario(directory: &Path, flushed: impl Fn(u32), before_finish: impl Fn()) -
     )?;
     for n in 0..12 {
         let now = at(-20 + 4 * i64::from(n));
-        writer.push(&cast.kernel(n, now));
+        writer.push(&fixture.kernel(n, now));
         if n % 2 == 1 && writer.flush(now).is_ok() {
             flushed(n + 1);
         }
@@ -85,10 +85,10 @@ fn a_kill_at_any_step_loses_nothing_flushed_and_doubles_nothing() {
 #[test]
 fn a_kill_at_any_step_of_recovery_is_recovered() {
     let _lock = fork_lock();
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut dead = writer(directory.path(), at(0));
     for n in 0..4 {
-        dead.push(&cast.kernel(n, at(5 * i64::from(n))));
+        dead.push(&fixture.kernel(n, at(5 * i64::from(n))));
         dead.flush(at(5 * i64::from(n))).unwrap();
     }
     drop(dead);
@@ -106,18 +106,18 @@ fn a_kill_at_any_step_of_recovery_is_recovered() {
 fn a_killed_writer_s_coverage_reaches_its_last_kernel() {
     let _lock = fork_lock();
     for (weight, state, start) in [(1.0, "traced", at(1)), (8.0, "sampled", at(2))] {
-        let (directory, cast) = (scratch(), Cast::new());
+        let (directory, fixture) = (scratch(), Fixture::new());
         let mut dead = writer(directory.path(), at(0));
         dead.push(&Coverage {
             start: at(0),
             duration_ns: SECOND as u64,
             state: "traced",
             detail: None,
-            process: &cast.process,
+            process: &fixture.process,
         });
-        dead.push(&cast.kernel(0, at(0)));
+        dead.push(&fixture.kernel(0, at(0)));
         for n in 2..5 {
-            let kernel = cast.kernel(n, at(n.into()));
+            let kernel = fixture.kernel(n, at(n.into()));
             dead.push(&Kernel { weight, ..kernel });
         }
         dead.flush(at(5)).unwrap();
@@ -204,7 +204,7 @@ fn what_a_full_disk_drops_is_counted() {
 
 #[test]
 fn a_long_outage_fills_the_backlog_and_still_adds_up() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut writer = writer(directory.path(), at(0));
     let hook = || Err(ErrorKind::ReadOnlyFilesystem.into());
     with_hook(hook, || {
@@ -212,7 +212,7 @@ fn a_long_outage_fills_the_backlog_and_still_adds_up() {
             let name = format!("{n:0>60000}");
             writer.push(&Kernel {
                 name: &name,
-                ..cast.kernel(n, at(0))
+                ..fixture.kernel(n, at(0))
             });
             assert!(
                 writer
@@ -238,9 +238,9 @@ fn a_long_outage_fills_the_backlog_and_still_adds_up() {
 #[test]
 fn a_live_writer_is_left_alone_and_a_dead_one_is_recovered_later() {
     let _lock = fork_lock();
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut first = writer(directory.path(), at(0));
-    first.push(&cast.kernel(0, at(0)));
+    first.push(&fixture.kernel(0, at(0)));
     first.flush(at(1)).unwrap();
     let mut second = writer(directory.path(), at(1));
     assert!(
@@ -248,10 +248,10 @@ fn a_live_writer_is_left_alone_and_a_dead_one_is_recovered_later() {
             .iter()
             .all(|file| file.extension().unwrap() == "arrows")
     );
-    first.push(&cast.kernel(1, at(1)));
+    first.push(&fixture.kernel(1, at(1)));
     first.flush(at(2)).unwrap();
     drop(first);
-    second.push(&cast.kernel(2, at(2)));
+    second.push(&fixture.kernel(2, at(2)));
     second.flush(at(60)).unwrap();
     second.finish(at(61)).unwrap();
     assert_eq!(numbers(&open(directory.path())), [0, 1, 2]);
@@ -265,10 +265,10 @@ fn a_reader_racing_the_rolls_sees_no_row_twice_and_misses_none() {
     let (directory, flushed) = (scratch(), AtomicU32::new(0));
     std::thread::scope(|scope| {
         let writing = scope.spawn(|| {
-            let cast = Cast::new();
+            let fixture = Fixture::new();
             let mut writer = writer_with(directory.path(), at(0), tiny_segments());
             for n in 0..150 {
-                writer.push(&cast.kernel(n, at(0)));
+                writer.push(&fixture.kernel(n, at(0)));
                 writer.flush(at(0)).unwrap();
                 flushed.store(n + 1, Ordering::SeqCst);
             }

@@ -202,7 +202,7 @@ fn the_owner_gets_what_is_made_and_nothing_else() {
         nix::unistd::geteuid().is_root(),
         "changing owners needs root"
     );
-    let (home, elsewhere, cast) = (scratch(), scratch(), Cast::new());
+    let (home, elsewhere, fixture) = (scratch(), scratch(), Fixture::new());
     let access = Access {
         owner: Some(4242),
         group: Some(4243),
@@ -227,7 +227,7 @@ fn the_owner_gets_what_is_made_and_nothing_else() {
 
     let mut writer = create(&link("own", home.path()).join("out"), access).unwrap();
     let planted = link("out/kernels", elsewhere.path());
-    writer.push(&cast.kernel(0, at(0)));
+    writer.push(&fixture.kernel(0, at(0)));
     writer.flush(at(1)).unwrap_err();
     fs::remove_file(planted).unwrap();
     writer.finish(at(1)).unwrap();
@@ -247,7 +247,7 @@ fn the_owner_gets_what_is_made_and_nothing_else() {
 
 #[test]
 fn a_writer_that_is_behind_lets_a_few_segments_wait_and_no_more() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut writer = writer_with(directory.path(), at(0), tiny_segments());
     let unrolled = || {
         let kernels = files(&directory.path().join(Table::Kernels.name()));
@@ -257,7 +257,7 @@ fn a_writer_that_is_behind_lets_a_few_segments_wait_and_no_more() {
     writer.set_behind(true);
     let mut most = 0;
     for second in 0..20 {
-        (0..1000).for_each(|n| writer.push(&cast.kernel(n, at(second))));
+        (0..1000).for_each(|n| writer.push(&fixture.kernel(n, at(second))));
         writer.flush(at(second)).unwrap();
         most = most.max(unrolled());
     }

@@ -27,7 +27,7 @@ fn at(seconds: i64) -> Timestamp {
 }
 
 /// The lookups that test rows use.
-struct Cast {
+struct Fixture {
     process: Process,
     device: Device,
     stacks: Vec<Stack>,
@@ -35,7 +35,7 @@ struct Cast {
 
 const NAMES: [&str; 3] = ["gemm<float, 4>", "relu", "söft\nmax"];
 
-impl Cast {
+impl Fixture {
     fn new() -> Self {
         let python = |line| Frame {
             file: Some("train.py".into()),
@@ -120,9 +120,9 @@ fn tiny_segments() -> WriterOptions {
 
 /// Writes a finished recording of the kernels `numbers`, one a second from `start`.
 fn record(directory: &Path, start: Timestamp, numbers: std::ops::Range<u32>) {
-    let (cast, mut writer) = (Cast::new(), writer(directory, start));
+    let (fixture, mut writer) = (Fixture::new(), writer(directory, start));
     for (n, second) in numbers.zip(0..) {
-        writer.push(&cast.kernel(n, Timestamp(start.0 + second * SECOND)));
+        writer.push(&fixture.kernel(n, Timestamp(start.0 + second * SECOND)));
     }
     writer.finish(start).unwrap();
 }

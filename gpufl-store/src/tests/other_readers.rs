@@ -11,12 +11,12 @@ fn python_tools_read_a_store_that_is_partly_live() {
         python.exists(),
         "pyarrow and DuckDB are missing; run `cargo xtask setup`"
     );
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     record(directory.path(), Timestamp(at(-3).0 + 123_456_789), 0..6);
     record(directory.path(), at(100), 6..9);
     let mut live = writer(directory.path(), at(200));
     for n in 9..11 {
-        live.push(&cast.kernel(n, at(200)));
+        live.push(&fixture.kernel(n, at(200)));
         live.flush(at(200)).unwrap();
     }
     let output = std::process::Command::new(python)

@@ -41,7 +41,7 @@ proptest! {
         steps in prop::collection::vec(step(), 1..30),
         segment_bytes in 1..40_000u64,
     ) {
-        let (directory, cast) = (scratch(), Cast::new());
+        let (directory, fixture) = (scratch(), Fixture::new());
         let store = open(directory.path());
         let options = WriterOptions { segment_bytes, ..WriterOptions::default() };
         let (mut now, mut pushed) = (at(-30), 0);
@@ -50,7 +50,7 @@ proptest! {
             match step {
                 Step::Push(count, offset) => {
                     let start = Timestamp(now.0.saturating_add(offset));
-                    (pushed..pushed + count).for_each(|n| writer.push(&cast.kernel(n, start)));
+                    (pushed..pushed + count).for_each(|n| writer.push(&fixture.kernel(n, start)));
                     pushed += count;
                     continue;
                 }
@@ -81,10 +81,10 @@ proptest! {
         finished: bool,
         changes in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
     ) {
-        let (directory, cast) = (scratch(), Cast::new());
+        let (directory, fixture) = (scratch(), Fixture::new());
         record(directory.path(), at(0), 0..3);
         let mut writer = writer(directory.path(), at(1));
-        (3..50).for_each(|n| writer.push(&cast.kernel(n, at(1))));
+        (3..50).for_each(|n| writer.push(&fixture.kernel(n, at(1))));
         if finished { writer.finish(at(1)) } else { writer.flush(at(1)) }.unwrap();
         let file = files(&directory.path().join("kernels")).pop().unwrap();
         let mut bytes = std::fs::read(&file).unwrap();

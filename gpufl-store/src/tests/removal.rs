@@ -17,14 +17,14 @@ fn remove(store: &Path) {
 #[test]
 fn new_files_have_their_lookups_and_the_loss_is_counted() {
     for removal in [empty, remove] {
-        let (directory, cast) = (scratch(), Cast::new());
+        let (directory, fixture) = (scratch(), Fixture::new());
         let path = directory.path().join("store");
         let mut writer = writer(&path, at(0));
-        (0..4).for_each(|n| writer.push(&cast.kernel(n, at(0))));
+        (0..4).for_each(|n| writer.push(&fixture.kernel(n, at(0))));
         writer.flush(at(1)).unwrap();
         removal(&path);
         // Its stack was stored before, and the writer has yet to notice.
-        writer.push(&cast.kernel(7, at(1)));
+        writer.push(&fixture.kernel(7, at(1)));
         writer.flush(at(2)).unwrap();
         let store = Store::open(&[&path]).unwrap();
         assert_eq!(numbers(&store), [7]);
@@ -42,16 +42,16 @@ fn new_files_have_their_lookups_and_the_loss_is_counted() {
 
 #[test]
 fn lookups_that_were_long_finished_are_stored_again() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut writer = writer_with(directory.path(), at(0), tiny_segments());
-    writer.push(&cast.kernel(0, at(0)));
+    writer.push(&fixture.kernel(0, at(0)));
     (1..5).for_each(|minute| writer.flush(at(60 * minute)).unwrap());
     assert_only_parquet(directory.path());
     empty(directory.path());
     writer.flush(at(300)).unwrap();
     let store = open(directory.path());
     assert!(store.stacks().unwrap().is_empty(), "old copies are dropped");
-    writer.push(&cast.kernel(7, at(300)));
+    writer.push(&fixture.kernel(7, at(300)));
     writer.finish(at(301)).unwrap();
     assert_eq!(numbers(&store), [7]);
     assert_joinable(&store);

@@ -78,7 +78,7 @@ fn the_oldest_go_until_the_rest_fit() {
 
 #[test]
 fn only_finished_files_of_ours_are_deleted() {
-    let (directory, elsewhere, cast) = (scratch(), scratch(), Cast::new());
+    let (directory, elsewhere, fixture) = (scratch(), scratch(), Fixture::new());
     let path = directory.path();
     record(elsewhere.path(), day(0), 9..10);
     (0..3).for_each(|n| record(path, day(0), n..n + 1));
@@ -90,7 +90,7 @@ fn only_finished_files_of_ours_are_deleted() {
     std::fs::remove_file(&ours[2]).unwrap();
     std::os::unix::fs::symlink(&target, &ours[2]).unwrap();
     let mut live = writer(path, day(0));
-    live.push(&cast.kernel(5, day(0)));
+    live.push(&fixture.kernel(5, day(0)));
     live.flush(day(0)).unwrap();
 
     expire(path, day(30), bytes(0), bytes(0));

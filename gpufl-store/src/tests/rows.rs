@@ -4,15 +4,15 @@ use super::*;
 
 #[test]
 fn rows_and_lookups_read_the_same_live_and_finished() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut writer = writer(directory.path(), at(0));
     let recording = writer.recording().clone();
-    writer.push(&cast.kernel(0, at(1)));
+    writer.push(&fixture.kernel(0, at(1)));
     let invalid = Kernel {
         duration_ns: None,
         launched: None,
         graph_id: Some(9),
-        ..cast.kernel(5, at(2))
+        ..fixture.kernel(5, at(2))
     };
     writer.push(&invalid);
     writer.flush(at(2)).unwrap();
@@ -36,7 +36,7 @@ fn rows_and_lookups_read_the_same_live_and_finished() {
                 texts,
             )
         });
-        let (first, second) = (&cast.stacks[0], &cast.stacks[5]);
+        let (first, second) = (&fixture.stacks[0], &fixture.stacks[5]);
         assert_eq!(
             rows,
             [
@@ -57,10 +57,10 @@ fn rows_and_lookups_read_the_same_live_and_finished() {
                 .into()
         );
         assert_eq!(
-            store.processes().unwrap()[&cast.process.id],
-            (cast.process.clone(), "node-1".into())
+            store.processes().unwrap()[&fixture.process.id],
+            (fixture.process.clone(), "node-1".into())
         );
-        assert_eq!(store.devices().unwrap()["GPU-1"], cast.device);
+        assert_eq!(store.devices().unwrap()["GPU-1"], fixture.device);
         assert_eq!(
             store.recordings().unwrap(),
             std::slice::from_ref(&recording)
@@ -75,9 +75,9 @@ fn rows_and_lookups_read_the_same_live_and_finished() {
 
 #[test]
 fn ids_never_change() {
-    let cast = Cast::new();
+    let fixture = Fixture::new();
     assert_eq!(
-        (cast.stacks[0].id(), cast.process.id),
+        (fixture.stacks[0].id(), fixture.process.id),
         (
             StackId(1034443712922977043),
             ProcessId(-6689743506233021615)
@@ -87,14 +87,14 @@ fn ids_never_change() {
 
 #[test]
 fn every_profile_type_is_derived() {
-    let (directory, cast) = (scratch(), Cast::new());
-    let (process, stack, device) = (&cast.process, &cast.stacks[0], &cast.device);
+    let (directory, fixture) = (scratch(), Fixture::new());
+    let (process, stack, device) = (&fixture.process, &fixture.stacks[0], &fixture.device);
     let (start, range_path, weight, attribution) = (at(1), None, 1.0, Attribution::Exact);
     let mut writer = writer(directory.path(), at(0));
-    writer.push(&cast.kernel(0, start));
+    writer.push(&fixture.kernel(0, start));
     writer.push(&Kernel {
         duration_ns: None,
-        ..cast.kernel(0, start)
+        ..fixture.kernel(0, start)
     });
     let copy = Transfer {
         start,
@@ -250,9 +250,9 @@ fn every_profile_type_is_derived() {
 
 #[test]
 fn estimates_stand_apart_and_are_rounded_once() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut writer = writer(directory.path(), at(0));
-    let exact = cast.kernel(0, at(1));
+    let exact = fixture.kernel(0, at(1));
     writer.push(&exact);
     writer.push(&Kernel {
         attribution: Attribution::Inferred,
@@ -285,16 +285,16 @@ fn estimates_stand_apart_and_are_rounded_once() {
 
 #[test]
 fn an_interval_is_stored_soon_after_it_ends_and_late_rows_follow() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let store = open(directory.path());
     let mut writer = writer(directory.path(), at(0));
-    writer.push(&cast.kernel(0, at(9)));
-    writer.push(&cast.kernel(1, at(10)));
+    writer.push(&fixture.kernel(0, at(9)));
+    writer.push(&fixture.kernel(1, at(10)));
     writer.flush(at(11)).unwrap();
     assert_aggregates_match(&store, &[]);
     writer.flush(at(12)).unwrap();
     assert_aggregates_match(&store, &[0]);
-    writer.push(&cast.kernel(2, at(3)));
+    writer.push(&fixture.kernel(2, at(3)));
     writer.flush(at(13)).unwrap();
     assert_aggregates_match(&store, &[0, 2]);
     // The clock is stepped back an hour.
@@ -304,10 +304,10 @@ fn an_interval_is_stored_soon_after_it_ends_and_late_rows_follow() {
 
 #[test]
 fn each_date_has_its_rows_and_its_own_lookups_once() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut writer = writer(directory.path(), at(-2));
     for (n, second) in [(0, -1), (7, 0), (14, -1), (21, 1)] {
-        writer.push(&cast.kernel(n, at(second)));
+        writer.push(&fixture.kernel(n, at(second)));
         writer.flush(at(1)).unwrap();
     }
     writer.finish(at(2)).unwrap();
@@ -336,9 +336,9 @@ fn each_date_has_its_rows_and_its_own_lookups_once() {
 
 #[test]
 fn segments_roll_by_age() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut writer = writer(directory.path(), at(0));
-    writer.push(&cast.kernel(0, at(595)));
+    writer.push(&fixture.kernel(0, at(595)));
     writer.flush(at(599)).unwrap();
     assert!(
         files(directory.path())
@@ -352,10 +352,10 @@ fn segments_roll_by_age() {
 
 #[test]
 fn a_scan_prunes_by_time_but_keeps_what_overlaps() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut writer = writer_with(directory.path(), at(0), tiny_segments());
     for n in 0..5 {
-        let kernel = cast.kernel(n, at(100 * i64::from(n)));
+        let kernel = fixture.kernel(n, at(100 * i64::from(n)));
         writer.push(&if n == 0 {
             Kernel {
                 duration_ns: Some(250 * SECOND as u64),
@@ -380,10 +380,10 @@ fn a_scan_prunes_by_time_but_keeps_what_overlaps() {
 
 #[test]
 fn a_follower_sees_each_row_once_across_the_roll() {
-    let (directory, cast) = (scratch(), Cast::new());
+    let (directory, fixture) = (scratch(), Fixture::new());
     let mut writer = writer(directory.path(), at(0));
     let mut add = |numbers: std::ops::Range<u32>| {
-        numbers.for_each(|n| writer.push(&cast.kernel(n, at(1))));
+        numbers.for_each(|n| writer.push(&fixture.kernel(n, at(1))));
         writer.flush(at(1)).unwrap();
     };
     let drain = |batches: &mut Batches| -> Vec<u32> {

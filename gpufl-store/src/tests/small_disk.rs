@@ -46,7 +46,7 @@ impl Drop for SmallDisk {
 fn the_oldest_raw_files_make_room_before_any_row_is_dropped() {
     let _lock = fork_lock();
     let disk = SmallDisk::new();
-    let (cast, mut writer) = (Cast::new(), disk.agent(at(0)));
+    let (fixture, mut writer) = (Fixture::new(), disk.agent(at(0)));
     let hash = |n: u32| xxhash_rust::xxh3::xxh3_128(&n.to_le_bytes());
     // Each has 800 bytes that cannot be compressed.
     for n in 0..10_000 {
@@ -56,7 +56,7 @@ fn the_oldest_raw_files_make_room_before_any_row_is_dropped() {
         let now = at(i64::from(n / 200));
         writer.push(&Kernel {
             mangled_name: &name,
-            ..cast.kernel(n, now)
+            ..fixture.kernel(n, now)
         });
         if n % 200 == 199 {
             writer.flush(now).unwrap();
@@ -78,8 +78,8 @@ fn an_open_segment_that_cannot_roll_makes_room_and_is_counted() {
     let _lock = fork_lock();
     for restart in [false, true] {
         let disk = SmallDisk::new();
-        let (cast, mut writer) = (Cast::new(), disk.agent(at(0)));
-        (0..3000).for_each(|n| writer.push(&cast.kernel(n, at(0))));
+        let (fixture, mut writer) = (Fixture::new(), disk.agent(at(0)));
+        (0..3000).for_each(|n| writer.push(&fixture.kernel(n, at(0))));
         writer.flush(at(1)).unwrap();
         disk.fill();
         if restart {
@@ -88,7 +88,7 @@ fn an_open_segment_that_cannot_roll_makes_room_and_is_counted() {
         } else {
             assert!(writer.flush(at(20)).unwrap_err().is_full());
         }
-        writer.push(&cast.kernel(3000, at(20)));
+        writer.push(&fixture.kernel(3000, at(20)));
         writer.flush(at(21)).unwrap();
         writer.finish(at(22)).unwrap();
         let store = open(disk.0.path());

@@ -20,12 +20,13 @@ const MAX_BYTES: usize = 16 << 20;
 
 /// The start of the interval that holds `time`.
 pub(crate) fn interval_start(time: Timestamp) -> Timestamp {
-    // The first partial interval of the range has no start, and joins the next one.
+    // Near `i64::MIN` the interval's start would overflow, so such a time goes to the next
+    // interval.
     let start = time.0.checked_sub(time.0.rem_euclid(INTERVAL_NS));
     Timestamp(start.unwrap_or(time.0 / INTERVAL_NS * INTERVAL_NS))
 }
 
-/// In the order in which rows compress best.
+/// Its fields are in the sort order in which rows compress best.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Key {
     pub start: Timestamp,
@@ -67,7 +68,7 @@ impl Key {
     }
 }
 
-/// Exact terms stay exact, and weighted ones are rounded only once.
+/// A sum that keeps exact terms apart from weighted ones, so that it is rounded only once.
 #[derive(Clone, Copy, Debug, Default)]
 struct Amount {
     exact: u64,
@@ -133,11 +134,11 @@ impl Aggregator {
     }
 
     /// Adds the rows of `batch`, if its table counts in some profile.
-    pub fn absorb(&mut self, table: Table, batch: &RecordBatch) {
+    pub fn accumulate(&mut self, table: Table, batch: &RecordBatch) {
         measure(
             table,
             batch,
-            &mut Absorber {
+            &mut Accumulator {
                 aggregator: self,
                 rows: batch.num_rows(),
             },
@@ -211,12 +212,12 @@ pub(super) fn is_done(start: Timestamp, now: Timestamp) -> bool {
     start.after(AGGREGATE_INTERVAL + GRACE) <= now || start > now.after(GRACE)
 }
 
-struct Absorber<'a> {
+struct Accumulator<'a> {
     aggregator: &'a mut Aggregator,
     rows: usize,
 }
 
-impl Measures for Absorber<'_> {
+impl Measures for Accumulator<'_> {
     fn add<'a>(
         &mut self,
         c: &Common<'a>,

@@ -1,7 +1,7 @@
 //! Derives the coverage that a killed writer had yet to store.
 //!
-//! A stretch of coverage is stored some seconds after its events. A process whose GPU work goes on
-//! past its last stretch was traced until that work ended.
+//! A row of `coverage` is stored some seconds after the events that it covers. So if a process has
+//! GPU work after its last such row, it must have been traced until that work ended.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -23,7 +23,7 @@ const SAMPLED: &str = "sampled";
 const WINDOW: &str = "window";
 const GPU_WORK: [Table; 3] = [Table::Kernels, Table::Transfers, Table::GraphReplays];
 /// How far before a killed writer's last aggregate its unwritten rows are looked for.
-const REPAIR_WINDOW: Duration = Duration::from_secs(120);
+const REPAIR_LOOKBACK: Duration = Duration::from_secs(120);
 
 impl Store {
     /// The rows of `coverage` that the next writer will add for those that were killed. A recording
@@ -73,30 +73,31 @@ impl Store {
                 last = (batch.num_rows() > 0).then(|| AggregateColumns::new(&batch).start.get(0));
             }
             if let Some(start) = last {
-                return Ok(interval_start(start.before(REPAIR_WINDOW)));
+                return Ok(interval_start(start.before(REPAIR_LOOKBACK)));
             }
         }
         Ok(ever)
     }
 }
 
-/// The latest stretch of one process.
+/// The latest row of `coverage` of one process.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Stretch {
+struct Covered {
     end: Timestamp,
     is_cut_short: bool,
     state: String,
     pid: u32,
 }
 
-/// The GPU work of one process that no stretch covers.
+/// The GPU work of one process that no row of `coverage` covers.
 struct Uncovered {
     start: Timestamp,
     end: Timestamp,
-    is_thinned: bool,
+    is_sampled: bool,
 }
 
-/// Looks at the work from `since` on. Once its rows are stored, it gives none.
+/// The rows of `coverage` that are missing for the GPU work from `since` on. Once they are stored,
+/// another call returns nothing.
 pub(super) fn derive_coverage(
     store: &Store,
     recording: RecordingId,
@@ -117,20 +118,20 @@ pub(super) fn derive_coverage(
         }
         Ok(())
     };
-    let mut last_stretches = BTreeMap::<ProcessId, Stretch>::new();
+    let mut last_covered = BTreeMap::<ProcessId, Covered>::new();
     each_batch(Table::Coverage, &mut |batch| {
         let c = CoverageColumns::new(batch);
         for row in (0..batch.num_rows()).filter(|&row| c.state.get(row) != WINDOW) {
-            let stretch = Stretch {
+            let covered = Covered {
                 end: end(c.start.get(row), c.duration_ns.get(row)),
                 is_cut_short: c.detail.get(row) == Some(CUT_SHORT),
                 state: c.state.get(row).into(),
                 pid: c.pid.get(row),
             };
-            let last = last_stretches.entry(c.process_id.get(row));
-            let last = last.or_insert_with(|| stretch.clone());
-            if stretch > *last {
-                *last = stretch;
+            let last = last_covered.entry(c.process_id.get(row));
+            let last = last.or_insert_with(|| covered.clone());
+            if covered > *last {
+                *last = covered;
             }
         }
     })?;
@@ -148,25 +149,25 @@ pub(super) fn derive_coverage(
             );
             for row in 0..batch.num_rows() {
                 let (id, start) = (ids.get(row), starts.get(row));
-                let covered_until = last_stretches.get(&id).map_or(since, |last| last.end);
+                let covered_until = last_covered.get(&id).map_or(since, |last| last.end);
                 let Some(duration) = durations.get(row).filter(|_| start >= covered_until) else {
                     continue;
                 };
                 let work = uncovered.entry((id, pids.get(row))).or_insert(Uncovered {
                     start,
                     end: start,
-                    is_thinned: false,
+                    is_sampled: false,
                 });
                 work.start = work.start.min(start);
                 work.end = work.end.max(end(start, duration.max(1)));
-                work.is_thinned |= weights.get(row) > 1.0;
+                work.is_sampled |= weights.get(row) > 1.0;
             }
         })?;
     }
 
     let mut rows = Vec::from_iter(uncovered.into_iter().map(|((id, pid), work)| {
-        let state = if work.is_thinned { SAMPLED } else { TRACED };
-        let last = last_stretches.get(&id).filter(|last| last.state == state);
+        let state = if work.is_sampled { SAMPLED } else { TRACED };
+        let last = last_covered.get(&id).filter(|last| last.state == state);
         (
             id,
             pid,
@@ -174,9 +175,10 @@ pub(super) fn derive_coverage(
             last.map_or(work.start, |last| last.end)..work.end,
         )
     }));
-    // With no work to cover, one nanosecond still says that the writer was killed.
-    if rows.is_empty() && !last_stretches.values().any(|last| last.is_cut_short) {
-        let latest = last_stretches.iter().max_by_key(|(_, last)| last.end);
+    // If no work is uncovered, add a row of one nanosecond, so that readers still learn that the
+    // writer was killed.
+    if rows.is_empty() && !last_covered.values().any(|last| last.is_cut_short) {
+        let latest = last_covered.iter().max_by_key(|(_, last)| last.end);
         rows.extend(latest.map(|(&id, it)| (id, it.pid, &*it.state, it.end..end(it.end, 1))));
     }
     let mut buffers = BTreeMap::new();

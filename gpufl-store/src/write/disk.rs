@@ -13,9 +13,10 @@ use crate::{Date, Error, RecordingId, Result, SegmentId, Table, Tier, Timestamp}
 
 /// The most memory for summaries that wait for the disk. Lookups and losses get as much again.
 const BACKLOG_BYTES: usize = 16 << 20;
-/// The most open segments of one table. Only wild times need more than two.
+/// The most open segments of one table. More than two are needed only for rows with wrong times.
 pub(super) const OPEN_DATES: usize = 4;
-/// Each holds two descriptors. Only a disk that takes streams but not Parquet fills the queue.
+/// The most streams that wait to be rolled, each with two descriptors. The queue fills only if
+/// streams can be written and Parquet files cannot.
 const MAX_UNROLLED: usize = 128;
 /// How many streams may wait to be rolled while the writer is behind.
 const MAX_DEFERRED: usize = 8;
@@ -32,23 +33,23 @@ pub(super) struct Disk {
     pub behind: bool,
     recording: RecordingId,
     segment_bytes: u64,
-    /// The same, for the space that was free at the last flush.
+    /// `segment_bytes`, lowered to fit the space that was free at the last flush.
     fitting_bytes: u64,
     segment_age: Duration,
-    /// The first file of each lookup table and date. While it is there, later ones are taken to be.
+    /// The first file of each lookup table and date. Only these are checked for removal.
     first_lookups: BTreeMap<(Table, Date), FileId>,
     open: Vec<OpenSegment>,
     sequences: BTreeMap<Table, u64>,
     roller: Roller,
     backlog: VecDeque<(Table, Date, RecordBatch)>,
     backlog_bytes: usize,
-    /// While there is one, no append is tried.
+    /// While this is set, no append is tried.
     append_failure: Option<Error>,
-    /// While there is one, no roll is tried.
+    /// While this is set, no roll is tried.
     roll_failure: Option<Error>,
     dropped: BTreeMap<Table, u64>,
     /// Every row that was ever dropped.
-    pub dropped_in_all: u64,
+    pub total_dropped: u64,
 }
 
 impl Disk {
@@ -75,7 +76,7 @@ impl Disk {
             append_failure: None,
             roll_failure: None,
             dropped: BTreeMap::new(),
-            dropped_in_all: 0,
+            total_dropped: 0,
         }
     }
 
@@ -103,7 +104,7 @@ impl Disk {
     pub fn count_dropped(&mut self, counts: impl IntoIterator<Item = (Table, u64)>) {
         for (table, rows) in counts {
             *self.dropped.entry(table).or_default() += rows;
-            self.dropped_in_all += rows;
+            self.total_dropped += rows;
         }
     }
 
@@ -206,7 +207,7 @@ impl Disk {
             self.seal(|segment| segment.id() == id);
         }
         appended?;
-        // Faster than rows arrive, so that the queue drains.
+        // Roll rows faster than they arrive, so that the queue drains.
         self.roll_unless_behind(2 * batch.num_rows());
         Ok(())
     }
@@ -245,7 +246,8 @@ impl Disk {
         Ok(self.open.len() - 1)
     }
 
-    /// Lookups go too, and first, so that the Parquet files alone always join.
+    /// Seals the segments that are `due`. The lookups are sealed with them and rolled first, so
+    /// every row in a Parquet file finds its lookups in Parquet files.
     fn seal(&mut self, due: impl Fn(&OpenSegment) -> bool) {
         if !self.open.iter().any(&due) {
             return;
@@ -273,8 +275,8 @@ impl Disk {
         }
     }
 
-    /// Whether the oldest segment has had its time, or the date has changed since it was opened.
-    /// All then roll together, so the finished files of the tables cover the same time.
+    /// Whether the oldest segment has reached its age limit, or the date has changed since it was
+    /// opened. All then roll together, so the finished files of the tables cover the same time.
     pub fn is_due(&self) -> bool {
         self.open.iter().any(|segment| {
             let elapsed = self.now.0.abs_diff(segment.opened.0);

@@ -7,6 +7,8 @@ pub(crate) mod aggregate;
 mod buffer;
 pub(crate) mod coverage;
 mod disk;
+mod lookups;
+mod maintenance;
 mod measure;
 mod options;
 mod recover;
@@ -14,8 +16,6 @@ mod replica;
 mod retention;
 mod roll;
 mod segment;
-mod stored;
-mod upkeep;
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -23,11 +23,11 @@ use std::path::Path;
 use self::aggregate::Aggregator;
 use self::buffer::{Origin, RowBuffer};
 use self::disk::{Disk, OPEN_DATES};
+use self::lookups::{Lookup, StoredLookups};
+use self::maintenance::Maintenance;
 pub use self::options::WriterOptions;
 pub use self::replica::Replica;
 pub use self::retention::{Limits, Retention};
-use self::stored::{Lookup, Stored};
-use self::upkeep::Upkeep;
 use crate::directory::Directory;
 use crate::tables::declare::References;
 use crate::*;
@@ -45,10 +45,10 @@ pub struct Writer {
     origin: Origin,
     /// By table.
     buffers: Vec<Vec<RowBuffer>>,
-    stored: Stored,
+    stored: StoredLookups,
     aggregator: Aggregator,
     disk: Disk,
-    upkeep: Option<Upkeep>,
+    maintenance: Option<Maintenance>,
 }
 
 impl Writer {
@@ -60,7 +60,7 @@ impl Writer {
     ) -> Result<Self> {
         let root = Directory::create_all(directory.as_ref(), options.access)?;
         if options.create_new {
-            // Of two that find it empty, one fails to make this.
+            // If two writers both find it empty, only one can create this subdirectory.
             match root
                 .is_empty()?
                 .then(|| root.create_child(Table::Recordings.name()))
@@ -72,23 +72,24 @@ impl Writer {
         }
         let now = recording.start;
         let limits = (options.effective_segment_bytes(), options.segment_age);
-        let alone = options.create_new && options.retention.is_none();
+        let is_sole_writer = options.create_new && options.retention.is_none();
         let mut writer = Self {
             origin: Origin {
                 host: recording.host.clone(),
                 recording_id: recording.id.to_string(),
             },
             buffers: Table::ALL.iter().map(|_| Vec::new()).collect(),
-            stored: Stored::default(),
+            stored: StoredLookups::default(),
             aggregator: Aggregator::default(),
             disk: Disk::new(root, recording.id, now, limits),
-            upkeep: (!alone).then(|| Upkeep::new(options.retention)),
+            maintenance: (!is_sole_writer).then(|| Maintenance::new(options.retention)),
             recording,
         };
-        writer.refer(now.date(), References::default());
+        writer.store_lookups(now.date(), References::default());
         match writer.flush(now) {
-            // A full disk may pass. Any other failure is better met before the work starts.
-            Err(error) if !alone && error.is_full() => tracing::warn!("{error}"),
+            // An agent can outlast a full disk. Report any other failure now, before recording
+            // starts.
+            Err(error) if !is_sole_writer && error.is_full() => tracing::warn!("{error}"),
             flushed => flushed?,
         }
         Ok(writer)
@@ -103,14 +104,14 @@ impl Writer {
     #[inline]
     pub fn push<R: Event>(&mut self, row: &R) {
         let date = row.time().date();
-        self.refer(date, row.references());
+        self.store_lookups(date, row.references());
         self.buffer(date, row);
     }
 
     /// Adds to a profile that cannot be derived from rows.
     pub fn aggregate(&mut self, part: &Contribution<'_>) {
         let (process, stack) = (Some(part.process), Some(part.stack));
-        self.refer(
+        self.store_lookups(
             part.time.date(),
             References {
                 process,
@@ -125,7 +126,7 @@ impl Writer {
 
     /// How many rows could not be written. It counts them before [`STORE_WRITE_FAILED`] can be stored.
     pub fn dropped_rows(&self) -> u64 {
-        self.disk.dropped_in_all
+        self.disk.total_dropped
     }
 
     /// Says whether rows are waiting for the writer. While they are, a few full segments wait to be
@@ -141,7 +142,7 @@ impl Writer {
     pub fn flush(&mut self, now: Timestamp) -> Result<()> {
         self.disk.now = now;
         let restored = self.restore();
-        let upkeep = self.run_upkeep();
+        let maintenance = self.run_maintenance();
         let due = self.disk.is_due();
         self.write_out(due);
         if due {
@@ -156,7 +157,7 @@ impl Writer {
         if self.disk.status().is_ok() {
             self.stored.age(now);
         }
-        restored.and(self.disk.status()).and(upkeep)
+        restored.and(self.disk.status()).and(maintenance)
     }
 
     /// Writes everything, and rolls it into Parquet.
@@ -185,20 +186,20 @@ impl Writer {
                 Lookup::Stack(stack) => references.stack = Some(stack),
                 Lookup::Device(device) => references.device = Some(device),
             }
-            self.refer(date, references);
+            self.store_lookups(date, references);
         }
-        self.refer(self.disk.now.date(), References::default());
+        self.store_lookups(self.disk.now.date(), References::default());
         Ok(())
     }
 
-    fn run_upkeep(&mut self) -> Result<()> {
-        let (Some(upkeep), disk) = (&mut self.upkeep, &mut self.disk) else {
+    fn run_maintenance(&mut self) -> Result<()> {
+        let (Some(maintenance), disk) = (&mut self.maintenance, &mut self.disk) else {
             return Ok(());
         };
-        let ran = upkeep.run(&disk.root, disk.now);
-        disk.count_dropped(std::mem::take(&mut upkeep.lost));
+        let ran = maintenance.run(&disk.root, disk.now);
+        disk.count_dropped(std::mem::take(&mut maintenance.lost));
         let is_full = disk.status().is_err_and(|error| error.is_full());
-        if upkeep.make_room(&disk.root, is_full, disk.now)? {
+        if maintenance.make_room(&disk.root, is_full, disk.now)? {
             disk.shrink()?;
         }
         ran
@@ -227,7 +228,7 @@ impl Writer {
     }
 
     #[inline]
-    fn refer(&mut self, date: Date, references: References<'_>) {
+    fn store_lookups(&mut self, date: Date, references: References<'_>) {
         if self
             .stored
             .is_new((date, Table::Recordings, 0), || Lookup::Recording)
@@ -299,7 +300,7 @@ impl Writer {
                 self.spill_table(lookup);
             }
         }
-        self.aggregator.absorb(table, &batch);
+        self.aggregator.accumulate(table, &batch);
         if !self.disk.write(table, buffer.date, batch) && is_lookup(table) {
             self.stored.forget(|_, stored| stored == table);
         }

@@ -32,7 +32,8 @@ impl Default for WriterOptions {
 }
 
 impl WriterOptions {
-    /// An open segment cannot expire, so it must be small beside the limit.
+    /// Retention cannot delete an open segment, so a segment must be small compared with the size
+    /// limit.
     pub(super) fn effective_segment_bytes(&self) -> u64 {
         let limit = self.retention.and_then(|retention| retention.raw.bytes);
         self.segment_bytes

@@ -28,12 +28,14 @@ pub(crate) fn recover(root: &Directory) -> Result<()> {
     }
     for (recording, files) in orphans {
         let streams: Vec<_> = files.iter().filter_map(|&id| claim(root, id)).collect();
-        // The streams go last: while they exist, a recovery that is cut short starts over. An empty
-        // one may be a live writer's, made a moment ago, and a replica's sums are not ours to derive.
-        let proves_death = |stream: &Sealed| {
+        // Repair first and roll the streams last, so that an interrupted recovery finds them and
+        // starts again. An empty stream does not prove that its writer is dead, since the writer
+        // may be about to lock it. A replica's streams need no repair, since the sender provides
+        // the aggregates.
+        let proves_writer_dead = |stream: &Sealed| {
             stream.id.first_row.is_none() && stream.file.metadata().is_ok_and(|file| file.len() > 0)
         };
-        if streams.len() == files.len() && streams.iter().any(proves_death) {
+        if streams.len() == files.len() && streams.iter().any(proves_writer_dead) {
             match repair(root, recording) {
                 Err(error @ Error::NewerFormat { .. }) => tracing::warn!("not recovered: {error}"),
                 repaired => repaired?,
@@ -90,8 +92,9 @@ fn claim(root: &Directory, id: FileId) -> Option<Sealed> {
     }
 }
 
-/// Sums are held in memory for an interval, so a killed writer has stored raw rows that no aggregate
-/// counts. This stores the difference, which is nothing the second time, and then mends the coverage.
+/// Sums are held in memory for an interval, so a killed writer has stored raw rows that no
+/// aggregate counts. This stores the missing sums, and then the missing coverage. Running it again
+/// adds nothing.
 fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
     let store = Store::unchecked(&[root.path()]);
     let since = store.repair_start(recording)?;
@@ -101,7 +104,7 @@ fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
     for table in MEASURED {
         for batch in parts(table)?.iter().flat_map(Part::batches) {
             let batch = batch?;
-            missing.absorb(table, &batch);
+            missing.accumulate(table, &batch);
             missing.take(|start| start < since);
             if batch.num_rows() > 0 {
                 host = <&str>::view(batch.column_by_name("host")).get(0).into();

@@ -9,9 +9,9 @@ use std::time::Duration;
 use arrow_array::RecordBatch;
 use arrow_schema::{Field, Schema, SchemaRef};
 
+use super::maintenance::Maintenance;
 use super::roll::{Roller, can_roll};
 use super::segment::OpenSegment;
-use super::upkeep::Upkeep;
 use crate::directory::Directory;
 use crate::error::Context;
 use crate::layout::{FileId, Listing};
@@ -29,7 +29,7 @@ pub struct Replica {
     lock: (Directory, std::fs::File),
     open: HashMap<SegmentId, OpenSegment>,
     roller: Roller,
-    upkeep: Upkeep,
+    maintenance: Maintenance,
     segment_age: Duration,
     max_open: usize,
 }
@@ -43,8 +43,8 @@ impl Replica {
     ) -> Result<Self> {
         let root = Directory::create_all(directory.as_ref(), options.access)?;
         let lock = lock(&root)?;
-        let mut upkeep = Upkeep::new(options.retention);
-        match upkeep.run(&root, now) {
+        let mut maintenance = Maintenance::new(options.retention);
+        match maintenance.run(&root, now) {
             Err(error) if error.is_full() => tracing::warn!("{error}"),
             ran => ran?,
         }
@@ -57,7 +57,7 @@ impl Replica {
             lock,
             open,
             roller,
-            upkeep,
+            maintenance,
             segment_age,
             max_open,
         })
@@ -135,15 +135,16 @@ impl Replica {
     /// Rolls what is due, and applies retention. Call it about once a second.
     pub fn tick(&mut self, now: Timestamp) -> Result<()> {
         self.restore()?;
-        // Senders seal their segments. This is for those that have gone away.
+        // A sender seals its own segments. The age limit is for segments whose sender has gone
+        // away.
         let stale = |open: &OpenSegment| open.opened.after(2 * self.segment_age) <= now;
         for (_, open) in self.open.extract_if(|_, open| stale(open)) {
             self.roller.push(open.seal());
         }
-        let ran = self.upkeep.run(&self.root, now);
-        let room = self.upkeep.make_room(&self.root, false, now);
+        let ran = self.maintenance.run(&self.root, now);
+        let room = self.maintenance.make_room(&self.root, false, now);
         let rolled = self.roller.work(ROLL_ROWS_PER_TICK);
-        for lost in [&mut self.upkeep.lost, &mut self.roller.lost] {
+        for lost in [&mut self.maintenance.lost, &mut self.roller.lost] {
             for (table, rows) in std::mem::take(lost) {
                 tracing::warn!("{rows} rows of {table} were lost with their open file");
             }

@@ -132,7 +132,7 @@ fn expire(
     let cutoff = limits
         .age
         .map_or(Timestamp(i64::MIN), |age| now.before(age));
-    let mut doomed = BTreeSet::new();
+    let mut expired = BTreeSet::new();
     let mut last_raw = None;
     // A writer's later files of a table are no older, so their footers need not be read.
     let mut young = BTreeSet::new();
@@ -148,29 +148,31 @@ fn expire(
                 continue;
             }
             Some(last) => {
-                doomed.insert(file.id);
+                expired.insert(file.id);
                 if segment.table.tier() == Tier::Raw {
                     last_raw = last_raw.max(last);
                 }
             }
-            // Not ours, so it neither goes nor counts.
+            // gpufl did not write it, so it is kept, and does not count towards the limit.
             None => {}
         }
         excess = excess.saturating_sub(file.bytes);
     }
-    // A row with a wild time must not hide the raw events to come.
+    // Cap the time at `now`. Otherwise one row with a time far in the future would make readers
+    // ignore all raw events until then.
     let since = last_raw.map(|last| interval_start(last.min(now)).after(AGGREGATE_INTERVAL));
     let record = || since.map_or(Ok(()), |since| raw_since::advance(root, since));
-    // On a full disk the record can only follow the deleting.
+    // Record the time before deleting. On a full disk that fails, so try again afterwards.
     let recorded = record();
-    for &id in &doomed {
+    for &id in &expired {
         remove(root, id)?;
     }
-    files.retain(|file| !doomed.contains(&file.id));
+    files.retain(|file| !expired.contains(&file.id));
     recorded.or_else(|_| record())
 }
 
-/// A name proves nothing. The footer says whether gpufl wrote the file.
+/// Opens the file if its footer shows that gpufl wrote it. Its name is_sole_writer is no reason to delete
+/// it.
 fn verify(root: &Directory, id: FileId) -> Option<ParquetFile> {
     let open = || {
         let directory = root.existing_partition(id.segment.table, id.segment.date)?;

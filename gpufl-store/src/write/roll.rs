@@ -93,7 +93,8 @@ impl Roller {
                         self.lose(0);
                         continue;
                     }
-                    // Nothing will mend these: the file is not ours to roll, or its draft was removed.
+                    // A retry cannot fix these: gpufl did not write the stream, or someone removed
+                    // its draft.
                     if !matches!(error, Error::Io { .. }) || error.is(io::ErrorKind::NotFound) {
                         tracing::warn!("not rolled into Parquet: {error}");
                         self.queue.pop_front();
@@ -192,7 +193,8 @@ fn writer(
 ) -> Result<ArrowWriter<File>, ParquetError> {
     let options = ArrowWriterOptions::new()
         .with_properties(properties(table, first.schema_ref())?)
-        // With it, pandas would see categoricals that differ from file to file.
+        // Leave out Arrow's schema. With it, pandas would see categoricals that differ from file to
+        // file.
         .with_skip_arrow_metadata(true);
     ArrowWriter::try_new_with_options(file, first.schema(), options)
 }

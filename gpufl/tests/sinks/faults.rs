@@ -130,11 +130,11 @@ fn a_lost_answer_repeats_just_that_request_unchanged() {
 #[test]
 fn bad_data_is_counted_but_bad_credentials_lose_nothing() {
     for_each_protocol(|protocol| {
-        let (store, mended) = (finished(1, 3), Arc::new(AtomicBool::new(false)));
-        let is_mended = mended.clone();
+        let (store, fixed) = (finished(1, 3), Arc::new(AtomicBool::new(false)));
+        let is_fixed = fixed.clone();
         let mock = Mock::start(
             move |_, request| match request.labels["__name__"].as_str() {
-                _ if !is_mended.load(Ordering::SeqCst) => {
+                _ if !is_fixed.load(Ordering::SeqCst) => {
                     Reply::Fail(401, Code::Unauthenticated, "who?".into())
                 }
                 "cpu_time" => Reply::Fail(400, Code::InvalidArgument, "not that".into()),
@@ -145,7 +145,7 @@ fn bad_data_is_counted_but_bad_credentials_lose_nothing() {
             .finish(TIMEOUT)
             .remove(0);
         assert!(!status.finished && status.error.unwrap().contains("who?"));
-        mended.store(true, Ordering::SeqCst);
+        fixed.store(true, Ordering::SeqCst);
         let status = start(store.path(), &mock.flags(protocol))
             .finish(TIMEOUT)
             .remove(0);

@@ -7,7 +7,7 @@ use gimli::{Dwarf, SectionId};
 use object::LittleEndian as LE;
 use object::elf::{self, CompressionHeader64};
 
-use crate::elf::{Reader, Source, Window};
+use crate::elf::{BoundedSection, Reader, Source};
 use crate::{ObjectFile, Section};
 
 /// The most that one file's compressed sections may inflate to.
@@ -57,28 +57,24 @@ impl Sections {
         size_of_val(self) + inflated.map(Source::len).sum::<u64>() as usize
     }
 
-    /// Opens the sections for one job, which may read `allowance` bytes of each.
-    pub fn open<'a>(&'a self, file: &'a ObjectFile, allowance: u64) -> Windows<'a> {
-        Windows {
+    /// Opens the sections for one job, which may read `budget` bytes of each.
+    pub fn open<'a>(&'a self, file: &'a ObjectFile, budget: u64) -> BoundedSections<'a> {
+        BoundedSections {
             used: self.0.each_ref().map(|(place, inflated)| {
-                Window::new(
-                    inflated.as_ref().unwrap_or(file.source()),
-                    *place,
-                    allowance,
-                )
+                BoundedSection::new(inflated.as_ref().unwrap_or(file.source()), *place, budget)
             }),
-            empty: Window::new(file.source(), Section::default(), 0),
+            empty: BoundedSection::new(file.source(), Section::default(), 0),
         }
     }
 }
 
-pub(super) struct Windows<'a> {
-    used: [Window<'a>; USED.len()],
-    empty: Window<'a>,
+pub(super) struct BoundedSections<'a> {
+    used: [BoundedSection<'a>; USED.len()],
+    empty: BoundedSection<'a>,
 }
 
-impl<'a> Windows<'a> {
-    pub fn get(&self, id: SectionId) -> &Window<'a> {
+impl<'a> BoundedSections<'a> {
+    pub fn get(&self, id: SectionId) -> &BoundedSection<'a> {
         let index = USED.iter().position(|&used| used == id);
         index.map_or(&self.empty, |index| &self.used[index])
     }

@@ -4,17 +4,17 @@ use std::ops::Range;
 
 use gimli::{DebugInfoOffset, Dwarf, SectionId, Unit, UnitHeader, UnitOffset};
 
-use super::sections::Windows;
+use super::sections::BoundedSections;
 use crate::elf::Reader;
 
 const MAX_UNITS: usize = 64 << 10;
 const MAX_SPANS: usize = 128 << 10;
 const MAX_ROWS: usize = 192 << 10;
 /// gimli keeps a unit's abbreviations and file table in memory, at many times their size.
-const HEADER_BURST: u64 = 128 << 10;
-const ROW_BURST: u64 = 16 << 10;
+const HEADER_BUDGET: u64 = 128 << 10;
+const ROW_BUDGET: u64 = 16 << 10;
 const MAX_FILES: usize = 32 << 10;
-/// An attribute can take no bytes, so the allowance alone does not bound the time.
+/// An attribute can take no bytes, so the budget alone does not bound the time.
 const MAX_ATTRIBUTES: usize = 64;
 /// How many overlapping spans are looked at.
 const MAX_CANDIDATES: usize = 8;
@@ -59,14 +59,14 @@ impl Spans {
 /// The DWARF of one file, for one job.
 pub(super) struct Parser<'a> {
     pub dwarf: Dwarf<Reader<'a>>,
-    windows: &'a Windows<'a>,
+    bounded: &'a BoundedSections<'a>,
 }
 
 impl<'a> Parser<'a> {
-    pub fn new(windows: &'a Windows<'a>) -> Self {
+    pub fn new(bounded: &'a BoundedSections<'a>) -> Self {
         Self {
-            dwarf: windows.dwarf(),
-            windows,
+            dwarf: bounded.dwarf(),
+            bounded,
         }
     }
 
@@ -75,12 +75,12 @@ impl<'a> Parser<'a> {
     }
 
     fn unit(&self, header: UnitHeader<Reader<'a>>) -> Option<Unit<Reader<'a>>> {
-        self.windows
+        self.bounded
             .get(SectionId::DebugAbbrev)
-            .limit_burst(HEADER_BURST);
-        self.windows
+            .set_step_budget(HEADER_BUDGET);
+        self.bounded
             .get(SectionId::DebugLine)
-            .limit_burst(HEADER_BURST);
+            .set_step_budget(HEADER_BUDGET);
         self.dwarf.unit(header).ok()
     }
 }
@@ -139,7 +139,8 @@ impl FileIndex {
         }
         listed.sort_unstable();
 
-        // Clang writes no `.debug_aranges`, so the units that it omits are asked themselves.
+        // Clang writes no `.debug_aranges`, so the ranges of units that are missing there are read
+        // from the units.
         let mut offsets = Vec::new();
         let mut headers = parser.dwarf.units();
         while offsets.len() < MAX_UNITS
@@ -233,14 +234,14 @@ fn read_rows(parser: &Parser<'_>, unit: &Unit<Reader<'_>>) -> Vec<Row> {
     let Some(mut program) = unit.line_program.clone().map(|program| program.rows()) else {
         return rows;
     };
-    let window = parser.windows.get(SectionId::DebugLine);
+    let bounded = parser.bounded.get(SectionId::DebugLine);
     let mut sequence = 0;
-    window.limit_burst(ROW_BURST);
+    bounded.set_step_budget(ROW_BUDGET);
     while rows.len() < MAX_ROWS
         && let Ok(Some((header, row))) = program.next_row()
         && header.file_names().len() <= MAX_FILES
     {
-        window.limit_burst(ROW_BURST);
+        bounded.set_step_budget(ROW_BUDGET);
         // Of several rows for one address, the last counts.
         if rows[sequence..]
             .last()

@@ -8,12 +8,12 @@ use gpufl_proto::{Message, otlp, parca, pprof, pyroscope};
 use gpufl_store::Labels;
 
 use super::labels::SERVICE_NAME;
-use crate::failure::{Failure, Verdict};
+use crate::failure::{Failure, FailureKind};
 use crate::net::{Endpoint, Grpc, Http};
 use crate::{Error, SinkKind};
 
 /// One profile, and what its request says about it.
-pub(super) struct Outgoing {
+pub(super) struct ProfileRequest {
     pub name: String,
     pub labels: Labels,
     pub profile: pprof::Profile,
@@ -21,14 +21,14 @@ pub(super) struct Outgoing {
     pub id: u128,
 }
 
-pub(super) enum Wire {
+pub(super) enum Client {
     Parca(Grpc),
     Pyroscope(Http),
     OtlpGrpc(Grpc),
     OtlpHttp(Http),
 }
 
-impl Wire {
+impl Client {
     pub fn new(endpoint: &Endpoint) -> Result<Self, Error> {
         let mut url = endpoint.url.clone();
         Ok(match endpoint.kind {
@@ -53,7 +53,11 @@ impl Wire {
         })
     }
 
-    pub async fn send(&mut self, endpoint: &Endpoint, outgoing: Outgoing) -> Result<(), Failure> {
+    pub async fn send(
+        &mut self,
+        endpoint: &Endpoint,
+        outgoing: ProfileRequest,
+    ) -> Result<(), Failure> {
         let pack = |bytes: Vec<u8>| if endpoint.gzip() { gzip(&bytes) } else { bytes };
         let labels = |extra: &[(&str, &str)]| {
             let mut labels = outgoing.labels.clone();
@@ -118,7 +122,7 @@ impl Wire {
             .filter(|partial| partial.rejected_profiles > 0)
         {
             Some(partial) => Err(Failure {
-                verdict: Verdict::Refused,
+                kind: FailureKind::Refused,
                 message: partial.error_message,
             }),
             None => Ok(()),
@@ -136,12 +140,12 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 
 /// pprof's ids count from 1, and OTLP's tables start with a zero entry, so an id is an index.
 fn to_otlp(
-    Outgoing {
+    ProfileRequest {
         name,
         labels,
         profile,
         id,
-    }: Outgoing,
+    }: ProfileRequest,
 ) -> otlp::ExportProfilesServiceRequest {
     fn table<T: Default>(entries: impl Iterator<Item = T>) -> Vec<T> {
         std::iter::once(T::default()).chain(entries).collect()

@@ -12,14 +12,14 @@ const PERIOD: Duration = Duration::from_secs(30);
 /// The space that is kept free, unless that is over half of the disk.
 const RESERVE_BYTES: u64 = 32 << 20;
 
-pub(super) struct Upkeep {
+pub(super) struct Maintenance {
     retention: Option<Retention>,
     last: Option<Timestamp>,
     /// The rows that dead writers left, and that were deleted to make room.
     pub lost: BTreeMap<Table, u64>,
 }
 
-impl Upkeep {
+impl Maintenance {
     pub fn new(retention: Option<Retention>) -> Self {
         Self {
             retention,

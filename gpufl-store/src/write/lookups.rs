@@ -7,10 +7,11 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Date, Device, Process, Stack, Table, Timestamp};
 
-/// Past this many they are forgotten, and stored again.
+/// The most keys that are remembered. A lookup whose key is forgotten is only stored twice.
 const MAX_REMEMBERED: usize = 200_000;
 const LOOKUPS: usize = 4;
-/// A copy is kept for one to two of these, which is longer than a sum waits in memory.
+/// A copy is kept for one to two generations, which is longer than an aggregate that refers to it
+/// stays in memory.
 const GENERATION: Duration = Duration::from_secs(15);
 /// A generation ends early when it holds this many frames and other lookups.
 const MAX_GENERATION_SIZE: usize = 100_000;
@@ -26,7 +27,7 @@ pub(super) enum Lookup {
 }
 
 #[derive(Default)]
-pub(super) struct Stored {
+pub(super) struct StoredLookups {
     all: HashSet<Key>,
     /// The latest of each table, which the next row most often has too.
     latest: [Option<Key>; LOOKUPS],
@@ -37,7 +38,7 @@ pub(super) struct Stored {
     older: HashMap<Key, Lookup>,
 }
 
-impl Stored {
+impl StoredLookups {
     /// Whether it must be stored now.
     #[inline]
     pub fn is_new(&mut self, key: Key, copy: impl FnOnce() -> Lookup) -> bool {
