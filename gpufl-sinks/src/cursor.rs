@@ -57,16 +57,16 @@ pub(crate) struct Run {
     pub samples_done: usize,
 }
 
-/// The range of time whose `gpu-idle` profile is being sent, in nanoseconds. All earlier time is
+/// The slice of time whose `gpu-idle` profile is being sent, in nanoseconds. All earlier time is
 /// done.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct IdleRange {
+pub(crate) struct TimeSlice {
     pub start: i64,
     pub end: i64,
     pub samples_done: usize,
 }
 
-impl IdleRange {
+impl TimeSlice {
     pub fn empty(time: i64) -> Self {
         Self {
             start: time,
@@ -101,7 +101,7 @@ fn sequence_of(part: &Part) -> (String, u64) {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Cursor {
     pub counters: Counters,
-    pub idle: Option<IdleRange>,
+    pub idle: Option<TimeSlice>,
     /// By table, then by the name that [`sequence_of`] gives.
     tables: BTreeMap<String, BTreeMap<String, Sequence>>,
 }

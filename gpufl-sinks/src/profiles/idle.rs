@@ -13,14 +13,14 @@ use gpufl_store::{
 use super::labels::{SERVICE_NAME, choose};
 use super::sender::Sender;
 use super::series::{Sample, Series, Total};
-use crate::cursor::IdleRange;
+use crate::cursor::TimeSlice;
 use crate::failure::Failure;
 use crate::net::Endpoint;
 use crate::progress::Progress;
 
 /// The time that one profile covers. Computing each reads the open segment from its start, so
-/// shorter ranges would cost more.
-const RANGE_LENGTH: Duration = Duration::from_secs(300);
+/// shorter slices would cost more.
+const SLICE_LENGTH: Duration = Duration::from_secs(300);
 /// How long it takes for an event's records and coverage to reach the store.
 const INGEST_DELAY: Duration = Duration::from_secs(30);
 const KEYS: [&str; 5] = ["host", "gpu_uuid", "gpu_model", "pid", "process"];
@@ -33,7 +33,7 @@ pub(super) struct IdleSource<'a> {
 }
 
 impl IdleSource<'_> {
-    /// Sends each range of time that is complete. The last pass also sends the incomplete one.
+    /// Sends each slice of time that is complete. The last pass also sends the incomplete one.
     pub async fn send(
         &self,
         sender: &mut Sender,
@@ -46,14 +46,14 @@ impl IdleSource<'_> {
             true => end_of_aggregates(store)?.unwrap_or(Timestamp(0)),
             false => Timestamp::now().before(INGEST_DELAY),
         };
-        while let Some(range) = next(progress.cursor.idle, store, end, is_last)? {
-            progress.cursor.idle = Some(range);
-            let profile = self.read(endpoint, range)?;
+        while let Some(slice) = next(progress.cursor.idle, store, end, is_last)? {
+            progress.cursor.idle = Some(slice);
+            let profile = self.read(endpoint, slice)?;
             let wanted = endpoint.config.labels.as_deref();
-            let samples = samples(&profile, range, wanted);
+            let samples = samples(&profile, slice, wanted);
             let stacks = profile.samples.iter().map(|sample| &sample.stack);
             let stacks = stacks.map(|stack| (stack.id(), stack.clone())).collect();
-            let (origin, done) = (format!("idle/{}", range.start), range.samples_done);
+            let (origin, done) = (format!("idle/{}", slice.start), slice.samples_done);
             sender
                 .send(
                     endpoint,
@@ -66,13 +66,13 @@ impl IdleSource<'_> {
                     },
                 )
                 .await?;
-            progress.cursor.idle = Some(IdleRange::empty(range.end));
+            progress.cursor.idle = Some(TimeSlice::empty(slice.end));
             progress.save();
         }
         Ok(())
     }
 
-    fn read(&self, endpoint: &Endpoint, range: IdleRange) -> Result<Profile, Failure> {
+    fn read(&self, endpoint: &Endpoint, slice: TimeSlice) -> Result<Profile, Failure> {
         let Self {
             store, directory, ..
         } = *self;
@@ -83,8 +83,8 @@ impl IdleSource<'_> {
         keys.extend(wanted.filter(|key| *key == "range").cloned());
         let mut query = Query::new(ProfileType::GpuIdle);
         (query.frames, query.group_by) = (self.view, keys.into_iter().collect());
-        query.selection.since = Some(Moment::At(range.start));
-        query.selection.until = Some(Moment::At(range.end));
+        query.selection.since = Some(Moment::At(slice.start));
+        query.selection.until = Some(Moment::At(slice.end));
         gpufl_report::profile(&[directory.into()], &query)
             .map_err(|error| Failure::blocked(format!("cannot work out idle time: {error}")))
     }
@@ -105,14 +105,14 @@ pub(crate) fn end_of_aggregates(store: &Store) -> gpufl_store::Result<Option<Tim
     Ok(last.map(|last| last.after(AGGREGATE_INTERVAL)))
 }
 
-/// The range to send next: one that is partly sent, or else the following one if it is over by
+/// The slice to send next: one that is partly sent, or else the following one if it is over by
 /// `end`.
 fn next(
-    last: Option<IdleRange>,
+    last: Option<TimeSlice>,
     store: &Store,
     end: Timestamp,
     is_last: bool,
-) -> Result<Option<IdleRange>, Failure> {
+) -> Result<Option<TimeSlice>, Failure> {
     let start = match last {
         Some(begun) if begun.start != begun.end => return Ok(Some(begun)),
         Some(sent) => Some(Timestamp(sent.end)),
@@ -121,16 +121,16 @@ fn next(
     let Some(start) = start.max(store.raw_since()?) else {
         return Ok(None);
     };
-    let is_due = start.after(RANGE_LENGTH) <= end || (is_last && start < end);
-    Ok(is_due.then(|| IdleRange {
-        end: start.after(RANGE_LENGTH).min(end).0,
-        ..IdleRange::empty(start.0)
+    let is_due = start.after(SLICE_LENGTH) <= end || (is_last && start < end);
+    Ok(is_due.then(|| TimeSlice {
+        end: start.after(SLICE_LENGTH).min(end).0,
+        ..TimeSlice::empty(start.0)
     }))
 }
 
 fn samples<'a>(
     profile: &'a Profile,
-    range: IdleRange,
+    slice: TimeSlice,
     wanted: Option<&[String]>,
 ) -> Vec<(Sample<'a>, Total)> {
     let mut totals = BTreeMap::<_, Total>::new();
@@ -139,8 +139,8 @@ fn samples<'a>(
         (all.entry(SERVICE_NAME.into())).or_insert_with(|| (*sample.process).into());
         let key = Sample {
             series: Series {
-                start: Timestamp(range.start),
-                duration_ns: range.end.abs_diff(range.start),
+                start: Timestamp(slice.start),
+                duration_ns: slice.end.abs_diff(slice.start),
                 profile_type: ProfileType::GpuIdle,
                 labels: Rc::new(choose(&all, wanted, sample.estimated)),
             },

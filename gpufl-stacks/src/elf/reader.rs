@@ -11,37 +11,37 @@ use super::source::{PAGE_BYTES, Page, Source};
 
 const MAX_STRING_BYTES: u64 = 16 << 10;
 
-/// A section that is open for one lookup, with a budget of bytes to read.
+/// A section that is open for one lookup, with a limit on the bytes read.
 ///
-/// gimli's memory and time grow with the bytes that it reads. So a budget of bytes bounds both,
+/// gimli's memory and time grow with the bytes that it reads. So limiting those bounds both,
 /// whatever the file holds.
 pub(crate) struct BoundedSection<'a> {
     source: &'a Source,
     place: Section,
     /// The page last read, and its offset.
     page: RefCell<(u64, Page)>,
-    budget: Cell<u64>,
-    step_budget: Cell<u64>,
+    limit: Cell<u64>,
+    step_limit: Cell<u64>,
 }
 
 impl<'a> BoundedSection<'a> {
-    /// Reads fail once they add up to more than `budget` bytes.
-    pub fn new(source: &'a Source, mut place: Section, budget: u64) -> Self {
+    /// Reads fail once they add up to more than `limit` bytes.
+    pub fn new(source: &'a Source, mut place: Section, limit: u64) -> Self {
         place.offset = place.offset.min(source.len());
         place.size = place.size.min(source.len() - place.offset);
         Self {
             source,
             place,
             page: RefCell::new((0, Page::default())),
-            budget: Cell::new(budget),
-            step_budget: Cell::new(u64::MAX),
+            limit: Cell::new(limit),
+            step_limit: Cell::new(u64::MAX),
         }
     }
 
-    /// Sets a second, smaller budget, which lasts until the next call. It bounds one step of
+    /// Sets a second, smaller limit, which lasts until the next call. It bounds one step of
     /// parsing.
-    pub fn set_step_budget(&self, bytes: u64) {
-        self.step_budget.set(bytes);
+    pub fn set_step_limit(&self, bytes: u64) {
+        self.step_limit.set(bytes);
     }
 
     pub fn reader(&self) -> Reader<'_> {
@@ -54,9 +54,9 @@ impl<'a> BoundedSection<'a> {
 
     #[inline]
     fn spend(&self, bytes: u64) -> Option<()> {
-        self.budget.set(self.budget.get().checked_sub(bytes)?);
-        self.step_budget
-            .set(self.step_budget.get().checked_sub(bytes)?);
+        self.limit.set(self.limit.get().checked_sub(bytes)?);
+        self.step_limit
+            .set(self.step_limit.get().checked_sub(bytes)?);
         Some(())
     }
 
@@ -71,8 +71,8 @@ impl<'a> BoundedSection<'a> {
         }
         // Fetching another page costs far more than the few bytes read from it, so charge for that
         // too.
-        self.budget
-            .set(self.budget.get().checked_sub(PAGE_BYTES / 16)?);
+        self.limit
+            .set(self.limit.get().checked_sub(PAGE_BYTES / 16)?);
         *current = (offset - offset % PAGE_BYTES, self.source.page(offset).ok()?);
         self.source.read(offset, buffer).ok()
     }

@@ -20,9 +20,9 @@ use crate::elf::Reader;
 use crate::{FileId, ObjectFile};
 
 /// How much of each section may be read to index a file, or a unit.
-const INDEX_BUDGET: u64 = 64 << 20;
+const INDEX_READ_LIMIT: u64 = 64 << 20;
 /// How much of each section may be read for one address.
-const LOOKUP_BUDGET: u64 = 4 << 20;
+const LOOKUP_READ_LIMIT: u64 = 4 << 20;
 const UNIT_CACHE_BYTES: usize = 8 << 20;
 const MAX_INLINE_DEPTH: usize = 64;
 const MAX_REFERENCES: usize = 4;
@@ -50,7 +50,7 @@ impl DebugInfo {
         let unit_index = self
             .units
             .get_or_insert_with((file.id(), unit_offset), || {
-                let bounded = sections.open(file, INDEX_BUDGET);
+                let bounded = sections.open(file, INDEX_READ_LIMIT);
                 let parser = Parser::new(&bounded);
                 let index = parser
                     .unit_at(unit_offset)
@@ -59,7 +59,7 @@ impl DebugInfo {
                 (index.map(Arc::new), bytes)
             })?;
 
-        let bounded = sections.open(file, LOOKUP_BUDGET);
+        let bounded = sections.open(file, LOOKUP_READ_LIMIT);
         let parser = Parser::new(&bounded);
         let unit = parser.unit_at(unit_offset)?;
         let lookup = Lookup {
@@ -75,7 +75,7 @@ fn index_file(file: &ObjectFile) -> (Option<Arc<(Sections, FileIndex)>>, usize) 
     let Some(sections) = Sections::load(file) else {
         return (None, 0);
     };
-    let index = FileIndex::build(&Parser::new(&sections.open(file, INDEX_BUDGET)));
+    let index = FileIndex::build(&Parser::new(&sections.open(file, INDEX_READ_LIMIT)));
     let bytes = sections.heap_bytes() + index.heap_bytes();
     (Some(Arc::new((sections, index))), bytes)
 }

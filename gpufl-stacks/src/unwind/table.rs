@@ -16,9 +16,9 @@ use crate::{FileId, ObjectFile, Section};
 
 const ADDRESS_BYTES: u8 = 8;
 /// How much may be read to find one rule.
-const LOOKUP_BUDGET: u64 = 256 << 10;
+const LOOKUP_READ_LIMIT: u64 = 256 << 10;
 /// How much may be read to index a file that has no `.eh_frame_hdr`.
-const INDEX_BUDGET: u64 = 256 << 20;
+const INDEX_READ_LIMIT: u64 = 256 << 20;
 const MAX_INDEX_ENTRIES: usize = 256 << 10;
 const INDEX_CACHE_BYTES: usize = 8 << 20;
 
@@ -53,7 +53,7 @@ impl Tables {
             Some(header) => search_header(file, header, address)?,
             None => self.search_index(file, address)?,
         };
-        let bounded = BoundedSection::new(file.source(), section, LOOKUP_BUDGET);
+        let bounded = BoundedSection::new(file.source(), section, LOOKUP_READ_LIMIT);
         let eh_frame = EhFrame::from(bounded.reader());
         let bases = BaseAddresses::default().set_eh_frame(section.address);
         let entry = eh_frame
@@ -128,7 +128,7 @@ fn translate<'a>(
 
 /// The `.eh_frame` section, and the offset in it of the last entry that starts by `address`.
 fn search_header(file: &ObjectFile, header: Section, address: u64) -> Option<(Section, usize)> {
-    let bounded = BoundedSection::new(file.source(), header, LOOKUP_BUDGET);
+    let bounded = BoundedSection::new(file.source(), header, LOOKUP_READ_LIMIT);
     let bases = BaseAddresses::default().set_eh_frame_hdr(header.address);
     let header = EhFrameHdr::from(bounded.reader())
         .parse(&bases, ADDRESS_BYTES)
@@ -148,7 +148,7 @@ fn search_header(file: &ObjectFile, header: Section, address: u64) -> Option<(Se
 }
 
 fn build_index(file: &ObjectFile, section: Section) -> Index {
-    let bounded = BoundedSection::new(file.source(), section, INDEX_BUDGET);
+    let bounded = BoundedSection::new(file.source(), section, INDEX_READ_LIMIT);
     let eh_frame = EhFrame::from(bounded.reader());
     let bases = BaseAddresses::default().set_eh_frame(section.address);
     let mut entries = eh_frame.entries(&bases);

@@ -171,7 +171,7 @@ fn expire(
     recorded.or_else(|_| record())
 }
 
-/// Opens the file if its footer shows that gpufl wrote it. Its name is_sole_writer is no reason to delete
+/// Opens the file if its footer shows that gpufl wrote it. Its name alone is no reason to delete
 /// it.
 fn verify(root: &Directory, id: FileId) -> Option<ParquetFile> {
     let open = || {

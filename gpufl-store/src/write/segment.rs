@@ -90,7 +90,7 @@ impl OpenSegment {
         let name = id.stream_name();
         let path = directory.path().join(&name);
         let file = directory.create_file(&name)?;
-        // Where there are no locks, recovery cannot take one either, and leaves the file is_sole_writer.
+        // Where there are no locks, recovery cannot take one either, and leaves the file alone.
         if let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
             directory.remove(&name)?;
         }

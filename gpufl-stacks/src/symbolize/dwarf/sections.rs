@@ -57,11 +57,11 @@ impl Sections {
         size_of_val(self) + inflated.map(Source::len).sum::<u64>() as usize
     }
 
-    /// Opens the sections for one job, which may read `budget` bytes of each.
-    pub fn open<'a>(&'a self, file: &'a ObjectFile, budget: u64) -> BoundedSections<'a> {
+    /// Opens the sections for one job, which may read `limit` bytes of each.
+    pub fn open<'a>(&'a self, file: &'a ObjectFile, limit: u64) -> BoundedSections<'a> {
         BoundedSections {
             used: self.0.each_ref().map(|(place, inflated)| {
-                BoundedSection::new(inflated.as_ref().unwrap_or(file.source()), *place, budget)
+                BoundedSection::new(inflated.as_ref().unwrap_or(file.source()), *place, limit)
             }),
             empty: BoundedSection::new(file.source(), Section::default(), 0),
         }

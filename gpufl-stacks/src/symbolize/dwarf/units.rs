@@ -11,10 +11,10 @@ const MAX_UNITS: usize = 64 << 10;
 const MAX_SPANS: usize = 128 << 10;
 const MAX_ROWS: usize = 192 << 10;
 /// gimli keeps a unit's abbreviations and file table in memory, at many times their size.
-const HEADER_BUDGET: u64 = 128 << 10;
-const ROW_BUDGET: u64 = 16 << 10;
+const HEADER_READ_LIMIT: u64 = 128 << 10;
+const ROW_READ_LIMIT: u64 = 16 << 10;
 const MAX_FILES: usize = 32 << 10;
-/// An attribute can take no bytes, so the budget alone does not bound the time.
+/// An attribute can take no bytes, so the limit alone does not bound the time.
 const MAX_ATTRIBUTES: usize = 64;
 /// How many overlapping spans are looked at.
 const MAX_CANDIDATES: usize = 8;
@@ -77,10 +77,10 @@ impl<'a> Parser<'a> {
     fn unit(&self, header: UnitHeader<Reader<'a>>) -> Option<Unit<Reader<'a>>> {
         self.bounded
             .get(SectionId::DebugAbbrev)
-            .set_step_budget(HEADER_BUDGET);
+            .set_step_limit(HEADER_READ_LIMIT);
         self.bounded
             .get(SectionId::DebugLine)
-            .set_step_budget(HEADER_BUDGET);
+            .set_step_limit(HEADER_READ_LIMIT);
         self.dwarf.unit(header).ok()
     }
 }
@@ -236,12 +236,12 @@ fn read_rows(parser: &Parser<'_>, unit: &Unit<Reader<'_>>) -> Vec<Row> {
     };
     let bounded = parser.bounded.get(SectionId::DebugLine);
     let mut sequence = 0;
-    bounded.set_step_budget(ROW_BUDGET);
+    bounded.set_step_limit(ROW_READ_LIMIT);
     while rows.len() < MAX_ROWS
         && let Ok(Some((header, row))) = program.next_row()
         && header.file_names().len() <= MAX_FILES
     {
-        bounded.set_step_budget(ROW_BUDGET);
+        bounded.set_step_limit(ROW_READ_LIMIT);
         // Of several rows for one address, the last counts.
         if rows[sequence..]
             .last()
