@@ -1,14 +1,17 @@
-//! Every change to the file system. Root may be writing where a user can rename and link, so each
-//! step goes through an open directory, follows no link, and changes the owner only of what it made.
+//! Every change that the store makes to the file system. Root may be writing in a directory where a
+//! user can rename files and make links. So each step is relative to an open directory, follows no
+//! link, and changes the owner only of what it has just created.
 
 use std::fs::{File, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use nix::dir::{Dir, Entry};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat, renameat};
+use nix::libc::{fsblkcnt_t, mode_t};
 use nix::sys::stat::{Mode, SFlag, fstatat, mkdirat};
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{UnlinkatFlags, geteuid, unlinkat};
@@ -71,15 +74,17 @@ pub(crate) struct Directory {
 }
 
 const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
+/// Opens a directory only to pass through it. On Linux that needs no permission to read it.
+#[cfg(target_os = "linux")]
+const SEARCH_ONLY: OFlag = OFlag::O_PATH;
+#[cfg(not(target_os = "linux"))]
+const SEARCH_ONLY: OFlag = OFlag::O_RDONLY;
 
 impl Directory {
     /// Opens `path`, and makes what is missing of it.
     pub fn create_all(path: &Path, access: Access) -> Result<Self> {
-        let start = openat(AT_FDCWD, ".", DIRECTORY | OFlag::O_PATH, Mode::empty());
-        let start = match path.is_absolute() {
-            true => openat(AT_FDCWD, "/", DIRECTORY | OFlag::O_PATH, Mode::empty()),
-            false => start,
-        };
+        let start = if path.is_absolute() { "/" } else { "." };
+        let start = openat(AT_FDCWD, start, DIRECTORY | SEARCH_ONLY, Mode::empty());
         let mut at = Self {
             file: start.doing("open", path)?.into(),
             path: PathBuf::new(),
@@ -87,9 +92,9 @@ impl Directory {
         };
         for component in path.components() {
             let name = Path::new(&component);
-            at = match at.pass(name) {
+            at = match at.traverse(name) {
                 Err(error) if error.is(ErrorKind::NotFound) => at.child(name)?,
-                passed => passed?,
+                opened => opened?,
             };
         }
         let file = openat(&at.file, ".", DIRECTORY, Mode::empty())
@@ -102,10 +107,11 @@ impl Directory {
         })
     }
 
-    /// Steps to `name`, which may be a link unless that crosses from one user to another.
-    fn pass(&self, name: &Path) -> Result<Self> {
+    /// Opens one component of a path. Root follows a symbolic link only if the link belongs to root
+    /// or to the owner of its target.
+    fn traverse(&self, name: &Path) -> Result<Self> {
         let path = self.path.join(name);
-        let open = |flags| openat(&self.file, name, flags | OFlag::O_PATH, Mode::empty());
+        let open = |flags| openat(&self.file, name, flags | SEARCH_ONLY, Mode::empty());
         let file = match open(DIRECTORY | OFlag::O_NOFOLLOW) {
             Err(Errno::ENOTDIR | Errno::ELOOP) => {
                 let link = fstatat(&self.file, name, AtFlags::AT_SYMLINK_NOFOLLOW);
@@ -147,10 +153,10 @@ impl Directory {
         Ok(())
     }
 
-    /// The size of its file system, if that tells it.
+    /// The size of its file system, if the file system reports one.
     pub fn space(&self) -> Option<Space> {
         let system = fstatvfs(&self.file).ok()?;
-        let bytes = |blocks: u64| blocks.saturating_mul(system.fragment_size());
+        let bytes = |blocks: fsblkcnt_t| system.fragment_size().saturating_mul(blocks as _);
         (system.blocks() > 0).then(|| Space {
             total: bytes(system.blocks()),
             free: bytes(system.blocks_available()),
@@ -158,8 +164,10 @@ impl Directory {
     }
 
     pub fn is_empty(&self) -> Result<bool> {
-        let entries = std::fs::read_dir(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
-        Ok(entries.doing("list", &self.path)?.next().is_none())
+        let mut entries =
+            Dir::openat(&self.file, ".", DIRECTORY, Mode::empty()).doing("list", &self.path)?;
+        let is_dots = |entry: Entry| [c".", c".."].contains(&entry.file_name());
+        Ok(entries.iter().all(|entry| entry.is_ok_and(is_dots)))
     }
 
     fn open_at(&self, name: &Path, flags: OFlag, mode: Mode) -> nix::Result<OwnedFd> {
@@ -189,10 +197,15 @@ impl Directory {
         let path = self.path.join(&name);
         let mode = self.access.directory_mode();
         fault::step().doing("create", &path)?;
-        mkdirat(&self.file, name.as_ref(), Mode::from_bits_truncate(mode))
-            .doing("create", &path)?;
+        mkdirat(
+            &self.file,
+            name.as_ref(),
+            Mode::from_bits_truncate(mode as mode_t),
+        )
+        .doing("create", &path)?;
         let child = self.existing(name)?;
-        // Another directory may have been renamed into its place.
+        // A user may have swapped in another directory since `mkdirat`. Change the mode and owner
+        // only if it still looks like the new one.
         let owner = child.file.metadata().doing("open", &path)?.uid();
         if owner == geteuid().as_raw() && (self.access.owner.is_none() || child.is_empty()?) {
             self.access.apply(&child.file, mode, &path)?;
@@ -226,7 +239,7 @@ impl Directory {
         let path = self.path.join(name);
         let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL;
         fault::step().doing("create", &path)?;
-        let mode = Mode::from_bits_truncate(self.access.file_mode);
+        let mode = Mode::from_bits_truncate(self.access.file_mode as mode_t);
         let file = self
             .open_at(name.as_ref(), flags, mode)
             .doing("create", &path)?
@@ -250,7 +263,7 @@ impl Directory {
         let file = self
             .open_at(name.as_ref(), flags, Mode::empty())
             .doing("open", &path)?;
-        plain(file.into(), &path)
+        require_regular_file(file.into(), &path)
     }
 
     /// Removes the file `name`, if it exists.
@@ -289,7 +302,7 @@ impl Directory {
 
     pub fn sync(&self) -> Result<()> {
         match self.file.sync_all() {
-            // Not every file system can.
+            // Not every file system can sync a directory.
             Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
             synced => synced.doing("write", &self.path),
         }
@@ -303,7 +316,7 @@ impl Directory {
 }
 
 /// Refuses a pipe or a device, on which a read could block for ever.
-pub(crate) fn plain(file: File, path: &Path) -> Result<File> {
+pub(crate) fn require_regular_file(file: File, path: &Path) -> Result<File> {
     match file.metadata().doing("open", path)?.is_file() {
         true => Ok(file),
         false => Err(Error::unreadable(path, "it is not a plain file")),

@@ -1,17 +1,21 @@
 //! Sends `aggregates` as profiles, one to a request: Pyroscope may take part of a request that has
 //! several, and fail it all the same.
 
+mod client;
 mod idle;
 mod labels;
 mod lookups;
 mod sender;
 mod series;
-mod wire;
+
+use std::path::Path;
 
 use gpufl_report::View;
 use gpufl_store::{Batches, Part, RecordBatch, Store};
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::idle::IdleSource;
+pub(crate) use self::idle::end_of_aggregates;
 use self::lookups::Lookups;
 use self::sender::Sender;
 use self::series::samples;
@@ -62,7 +66,8 @@ impl ProfileSink {
             if rows == 0 {
                 return Ok(());
             }
-            // With other labels the samples are others, and only starting over loses none.
+            // If the label settings have changed, so has the list of samples. Start the run again,
+            // since resuming could skip some.
             let run = position
                 .run
                 .filter(|run| run.shape == shape && run.rows == rows);
@@ -84,6 +89,25 @@ impl ProfileSink {
             };
             progress.set(part, position);
         }
+    }
+
+    /// Sends `gpu-idle`, which is computed from the raw events of the store at `directory`.
+    pub async fn send_idle(
+        &mut self,
+        endpoint: &Endpoint,
+        (store, directory): (&Store, &Path),
+        is_last: bool,
+        progress: &mut Progress,
+    ) -> Result<(), Failure> {
+        let view = self.view;
+        let source = IdleSource {
+            store,
+            directory,
+            view,
+        };
+        source
+            .send(&mut self.sender, endpoint, is_last, progress)
+            .await
     }
 
     async fn send_run(
@@ -123,7 +147,8 @@ impl ProfileSink {
     }
 }
 
-/// Cuts a part's batches into runs of exact lengths, which the roll into Parquet does not change.
+/// Cuts a part's batches into runs of exact lengths. Batch boundaries cannot be used, since they
+/// change when the part is rolled into Parquet.
 struct RunReader {
     batches: Batches,
     rest: Option<RecordBatch>,

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -12,8 +13,8 @@ use std::sync::{Arc, OnceLock};
 use nix::libc;
 use nix::sys::statfs::{self, BTRFS_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC};
 
+use super::MapRecord;
 use super::files::{self, FileCache, VDSO_PATH};
-use super::{MapRecord, Mapping};
 use crate::open::{self, Root};
 use crate::{Error, ObjectFile};
 
@@ -29,7 +30,8 @@ pub struct Module {
     inode: u64,
     generation: u64,
     opened: OnceLock<(Arc<ObjectFile>, Option<Arc<Root>>)>,
-    /// The process through which opening last failed. After a fork, the other may have more luck.
+    /// The process through which opening last failed. A process that shares this module through a
+    /// fork may still try.
     failed_for: AtomicU32,
 }
 
@@ -72,7 +74,7 @@ impl Module {
         self.opened.get()?.1.as_deref()
     }
 
-    /// Whether `other`, which was just mapped, has the contents that this has.
+    /// Whether `other`, which was just mapped, is the same file with the same contents.
     pub(super) fn is_same(&self, other: &Self) -> bool {
         self.inode == other.inode
             && self.device == other.device
@@ -81,11 +83,11 @@ impl Module {
             && self.file().is_none_or(|file| file.source().is_unchanged())
     }
 
-    /// Opens the file that `mapping` maps in process `pid`, unless that was tried before.
+    /// Opens the file that process `pid` maps at `addresses`, unless that was tried before.
     pub(super) fn open(
         &self,
         pid: u32,
-        mapping: &Mapping,
+        addresses: Range<u64>,
         cache: &FileCache,
         root: impl FnOnce() -> Option<Arc<Root>>,
     ) -> Option<&Arc<ObjectFile>> {
@@ -94,7 +96,7 @@ impl Module {
             let file = if self.inode == 0 {
                 files::vdso().ok_or(Error::NotElf)
             } else {
-                self.find(pid, mapping, root.as_deref())
+                self.find(pid, addresses, root.as_deref())
                     .and_then(|file| cache.share(file))
             };
             match file {
@@ -108,10 +110,10 @@ impl Module {
         self.file()
     }
 
-    fn find(&self, pid: u32, mapping: &Mapping, root: Option<&Root>) -> Result<File, Error> {
+    fn find(&self, pid: u32, addresses: Range<u64>, root: Option<&Root>) -> Result<File, Error> {
         let link = format!(
             "/proc/{pid}/map_files/{:x}-{:x}",
-            mapping.start, mapping.end
+            addresses.start, addresses.end
         );
         let verified = |file: Result<File, Error>, link: Option<&str>| {
             let file = file?;

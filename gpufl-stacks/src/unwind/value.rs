@@ -2,14 +2,16 @@
 
 use gpufl_abi::maps::SLOT_FRAME_POINTER;
 
-use super::{Check, End, Missing};
-use crate::Registers;
+use crate::{Check, End, MAX_FRAMES, Missing, Registers};
 
+/// A frame needs its return address and at most two values for its CFA.
+const MAX_CHECKS: usize = 3 * MAX_FRAMES;
 /// An address further than this above the stack pointer is not on the same stack.
 const MAX_STACK_BYTES: u64 = 256 << 20;
 
-/// What a register holds. No variant depends on where the stack lies, and an input is read only
-/// when its value matters. That is what makes the checks both sufficient and few.
+/// What a register holds, in symbolic form. No variant depends on the stack's address, so the
+/// checks hold for the same calls on any thread. An input is read only when its value is needed, so
+/// the checks are few.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Value {
     Unknown,
@@ -84,7 +86,7 @@ impl Inputs<'_> {
             self.missing.get_or_insert(Missing::Slot(slot));
             return Err(End::Truncated);
         };
-        if self.checks.len() >= super::MAX_CHECKS {
+        if self.checks.len() >= MAX_CHECKS {
             return Err(End::Truncated);
         }
         let expected = value.wrapping_sub(if relative { self.registers.sp } else { 0 });

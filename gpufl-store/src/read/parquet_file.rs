@@ -11,21 +11,13 @@ use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchR
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::statistics::Statistics;
 
-use super::{Selection, guarded};
+use super::damage::catch_damage;
+use super::selection::{Selection, Span};
 use crate::{Result, Table, Timestamp, format};
 
 const BATCH_ROWS: usize = 8192;
 /// A row with a list of frames is hundreds of times as large as any other.
 const STACK_BATCH_ROWS: usize = 256;
-
-/// The times that some rows touch.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
-    pub first_start: Timestamp,
-    pub last_start: Timestamp,
-    /// No row ends later.
-    pub end: Timestamp,
-}
 
 pub(crate) struct ParquetFile {
     file: File,
@@ -37,7 +29,7 @@ pub(crate) struct ParquetFile {
 impl ParquetFile {
     /// Reads the footer, and checks that the file is ours.
     pub fn new(file: File, path: &Path, table: Table) -> Result<Self> {
-        let footer = guarded(path, || {
+        let footer = catch_damage(path, || {
             ArrowReaderMetadata::load(&file, Default::default())
         })?;
         let pairs = footer.metadata().file_metadata().key_value_metadata();
@@ -113,7 +105,7 @@ impl ParquetFile {
             BATCH_ROWS
         };
         let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
-        guarded(&self.path, || {
+        catch_damage(&self.path, || {
             let footer = ArrowReaderMetadata::try_new(self.footer.metadata().clone(), options)?;
             let mask = ProjectionMask::roots(footer.parquet_schema(), columns);
             let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file, footer)

@@ -9,6 +9,7 @@ mod removal;
 mod replica;
 mod retention;
 mod rows;
+#[cfg(target_os = "linux")]
 mod small_disk;
 
 use std::collections::{BTreeMap, HashSet};
@@ -26,7 +27,7 @@ fn at(seconds: i64) -> Timestamp {
 }
 
 /// The lookups that test rows use.
-struct Cast {
+struct Fixture {
     process: Process,
     device: Device,
     stacks: Vec<Stack>,
@@ -34,7 +35,7 @@ struct Cast {
 
 const NAMES: [&str; 3] = ["gemm<float, 4>", "relu", "söft\nmax"];
 
-impl Cast {
+impl Fixture {
     fn new() -> Self {
         let python = |line| Frame {
             file: Some("train.py".into()),
@@ -119,9 +120,9 @@ fn tiny_segments() -> WriterOptions {
 
 /// Writes a finished recording of the kernels `numbers`, one a second from `start`.
 fn record(directory: &Path, start: Timestamp, numbers: std::ops::Range<u32>) {
-    let (cast, mut writer) = (Cast::new(), writer(directory, start));
+    let (fixture, mut writer) = (Fixture::new(), writer(directory, start));
     for (n, second) in numbers.zip(0..) {
-        writer.push(&cast.kernel(n, Timestamp(start.0 + second * SECOND)));
+        writer.push(&fixture.kernel(n, Timestamp(start.0 + second * SECOND)));
     }
     writer.finish(start).unwrap();
 }
@@ -262,14 +263,4 @@ fn fork_lock() -> std::sync::MutexGuard<'static, ()> {
     static LOCK: std::sync::Mutex<()> = std::sync::Mutex::new(());
     LOCK.lock()
         .unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-fn cannot_run(reason: &str) {
-    assert!(std::env::var_os("CI").is_none(), "{reason}");
-    // Not `eprintln!`, which the harness hides.
-    std::io::Write::write_all(
-        &mut std::io::stderr(),
-        format!("SKIPPED: {reason}\n").as_bytes(),
-    )
-    .unwrap();
 }
