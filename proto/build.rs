@@ -5,6 +5,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files = [
         "otlp.proto",
         "parca.proto",
+        "perfetto.proto",
         "pprof.proto",
         "pyroscope.proto",
         "rpc.proto",

@@ -15,7 +15,6 @@ mod gather;
 mod inside;
 mod math;
 mod outline;
-pub mod pprof;
 mod profile;
 mod render;
 mod selection;

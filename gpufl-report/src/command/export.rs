@@ -110,7 +110,7 @@ impl Export {
                 self.output.check_binary("pprof", "profile.pb.gz")?;
                 let profile = self.profile(&mut source)?;
                 self.output
-                    .write(|out| Ok(crate::pprof::write(&profile, out)?))
+                    .write(|out| Ok(crate::export::pprof::write(&profile, out)?))
             }
             Format::Perfetto => {
                 self.output.check_binary("perfetto", "trace.pftrace")?;

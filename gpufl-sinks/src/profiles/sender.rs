@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use gpufl_report::pprof::{Encoder, type_name};
+use gpufl_proto::pprof_encoder::{Encoder, type_name};
 use gpufl_store::{Frame, FrameKind, Labels, Stack, StackId, Timestamp};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 

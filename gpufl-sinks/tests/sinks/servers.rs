@@ -18,7 +18,7 @@ type Query = fn(&str, ProfileType, &str) -> pprof::Profile;
 
 fn type_id(profile_type: ProfileType) -> String {
     let (name, unit) = (
-        gpufl_report::pprof::type_name(profile_type),
+        gpufl_proto::pprof_encoder::type_name(profile_type),
         profile_type.unit(),
     );
     format!("{name}:{name}:{unit}:{name}:{unit}")

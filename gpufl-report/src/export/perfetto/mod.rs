@@ -1,7 +1,7 @@
 //! A timeline for ui.perfetto.dev: threads, ranges, streams, counters, and arrows from launch to kernel.
 
 mod tracks;
-mod wire;
+
 mod writer;
 
 use std::io::{self, Write};

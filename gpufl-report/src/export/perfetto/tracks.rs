@@ -3,9 +3,11 @@
 use std::io;
 
 use foldhash::{HashMap, HashSet};
+use gpufl_proto::perfetto::{
+    CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor,
+};
 use gpufl_store::ProcessId;
 
-use super::wire::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor};
 use super::writer::{Track, Writer};
 use crate::math::intervals::Span;
 use crate::source::{Origin, Source};
@@ -87,7 +89,7 @@ impl<'a> Tracks<'a> {
         .concat();
         let process_labels = pairs(&["host".into(), "pid".into(), "rank".into()]);
         let process = Some(ProcessDescriptor {
-            pid,
+            pid: Some(pid),
             process_name: name.join(" "),
             process_labels,
         });
@@ -105,8 +107,8 @@ impl<'a> Tracks<'a> {
         let (_, pid) = self.process(process)?;
         let thread_name = plain(self.given_name(process, "thread", tid).unwrap_or("Thread")).into();
         let thread = Some(ThreadDescriptor {
-            pid,
-            tid: tid.into(),
+            pid: Some(pid),
+            tid: Some(tid.into()),
             thread_name,
         });
         let track = self.writer.track(TrackDescriptor {

@@ -3,12 +3,13 @@
 use std::io::{self, Write};
 
 use foldhash::HashMap;
-use prost::Message;
-
-use super::wire::{
-    self, DebugAnnotation, InternedData, InternedString, Trace, TracePacket, TrackDescriptor,
-    TrackEvent,
+use gpufl_proto::Message;
+use gpufl_proto::perfetto::trace_packet::SequenceFlags;
+use gpufl_proto::perfetto::track_event::Type;
+use gpufl_proto::perfetto::{
+    DebugAnnotation, InternedData, InternedString, Trace, TracePacket, TrackDescriptor, TrackEvent,
 };
+
 use crate::math::intervals::Span;
 use crate::words::escape::plain;
 
@@ -111,9 +112,9 @@ impl<'a> Writer<'a> {
             debug_annotations: slice.arguments.iter().map(annotation).collect(),
             category_iids: vec![self.intern(List::Categories, slice.category)],
             r#type: if span.is_empty() {
-                wire::INSTANT
+                Type::Instant.into()
             } else {
-                wire::SLICE_BEGIN
+                Type::SliceBegin.into()
             },
             name_iid: self.intern(List::Names, slice.name),
             flow_ids: slice.arrow_from.into_iter().collect(),
@@ -129,7 +130,7 @@ impl<'a> Writer<'a> {
             track,
             span.end,
             TrackEvent {
-                r#type: wire::SLICE_END,
+                r#type: Type::SliceEnd.into(),
                 ..Default::default()
             },
         )
@@ -140,7 +141,7 @@ impl<'a> Writer<'a> {
             track,
             time,
             TrackEvent {
-                r#type: wire::COUNTER,
+                r#type: Type::Counter.into(),
                 double_counter_value: Some(value),
                 ..Default::default()
             },
@@ -156,7 +157,7 @@ impl<'a> Writer<'a> {
                 ..event
             }),
             interned_data: (unsent != InternedData::default()).then_some(unsent),
-            sequence_flags: wire::NEEDS_INCREMENTAL_STATE,
+            sequence_flags: SequenceFlags::SeqNeedsIncrementalState as u32,
             ..Default::default()
         })
     }
@@ -164,7 +165,7 @@ impl<'a> Writer<'a> {
     fn packet(&mut self, mut packet: TracePacket) -> io::Result<()> {
         packet.trusted_packet_sequence_id = 1;
         if std::mem::take(&mut self.is_cleared) {
-            packet.sequence_flags |= wire::INCREMENTAL_STATE_CLEARED;
+            packet.sequence_flags |= SequenceFlags::SeqIncrementalStateCleared as u32;
         }
         self.buffer.clear();
         Trace {

@@ -1,13 +1,12 @@
-//! Encodes profiles as pprof.
+//! Builds pprof profiles from the store's frames, for both the sinks and `gpufl export`.
 
-use std::io::{self, Write};
 use std::sync::Arc;
 
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use foldhash::HashMap;
-use gpufl_proto::{Message, pprof};
 use gpufl_store::{Frame, FrameKind, Labels, ProfileType, Timestamp};
+use prost::Message;
+
+use crate::generated::pprof;
 
 /// The most frames in a sample. Pyroscope would cut the leaf end of a longer one.
 const MAX_FRAMES: usize = 1000;
@@ -49,7 +48,7 @@ impl Encoder {
         encoder
     }
 
-    /// Adds a sample that reads as a folded line does: `process`, `frames`, then `operation`.
+    /// Adds a sample whose stack, from root to leaf, is `process`, `frames` and `operation`.
     pub fn add(
         &mut self,
         process: &str,
@@ -58,13 +57,15 @@ impl Encoder {
         labels: &Labels,
         value: u64,
     ) {
-        let made_up = |name: &str| Frame::new(FrameKind::Marker, name);
+        let marker = |name: &str| Frame::new(FrameKind::Marker, name);
         let kept = &frames[frames.len().saturating_sub(MAX_FRAMES - 3)..];
-        let operation = operation
-            .filter(|_| !crate::frames::ends_on_device(frames))
-            .map(made_up);
-        let cut = (kept.len() < frames.len()).then(|| made_up("[truncated]"));
-        let process = made_up(process);
+        // A stack that ends in device frames already names its kernel.
+        let on_device = frames
+            .last()
+            .is_some_and(|leaf| leaf.kind == FrameKind::Device);
+        let operation = operation.filter(|_| !on_device).map(marker);
+        let cut = (kept.len() < frames.len()).then(|| marker("[truncated]"));
+        let process = marker(process);
         let from_leaf = operation
             .iter()
             .chain(kept.iter().rev())
@@ -88,7 +89,7 @@ impl Encoder {
         self.profile.sample.push(sample);
     }
 
-    /// At least the size of its encoding, before compression.
+    /// An upper bound on the size of its encoding, before compression.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -163,28 +164,6 @@ impl Encoder {
         self.bytes += ENTRY_BYTES;
         id
     }
-}
-
-/// Writes `profile` as a gzipped pprof file.
-pub fn write(profile: &crate::Profile, out: impl Write) -> io::Result<()> {
-    let mut encoder = Encoder::new(profile.profile_type, profile.start, profile.end);
-    for sample in &profile.samples {
-        let mut labels = sample.labels.clone();
-        if sample.estimated {
-            labels.insert("estimated".into(), "true".into());
-        }
-        let operation = sample.operation.as_deref();
-        encoder.add(
-            &sample.process,
-            sample.stack.frames(),
-            operation,
-            &labels,
-            sample.value,
-        );
-    }
-    let mut out = GzEncoder::new(out, Compression::default());
-    out.write_all(&encoder.finish().encode_to_vec())?;
-    out.finish().map(drop)
 }
 
 #[cfg(test)]

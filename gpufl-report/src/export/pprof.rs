@@ -1,0 +1,30 @@
+//! A profile as a pprof file.
+
+use std::io::{self, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use gpufl_proto::Message;
+use gpufl_proto::pprof_encoder::Encoder;
+
+/// Writes `profile` as a gzipped pprof file.
+pub fn write(profile: &crate::Profile, out: impl Write) -> io::Result<()> {
+    let mut encoder = Encoder::new(profile.profile_type, profile.start, profile.end);
+    for sample in &profile.samples {
+        let mut labels = sample.labels.clone();
+        if sample.estimated {
+            labels.insert("estimated".into(), "true".into());
+        }
+        let operation = sample.operation.as_deref();
+        encoder.add(
+            &sample.process,
+            sample.stack.frames(),
+            operation,
+            &labels,
+            sample.value,
+        );
+    }
+    let mut out = GzEncoder::new(out, Compression::default());
+    out.write_all(&encoder.finish().encode_to_vec())?;
+    out.finish().map(drop)
+}
