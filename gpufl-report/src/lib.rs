@@ -1,60 +1,24 @@
-//! Queries over gpufl's store, and their renderings.
+//! Renders what `gpufl-query` works out.
 //!
-//! `source` applies a [`Selection`] to a store. `gather` reads its events once and sums them by call
-//! site, while `timeline` sweeps them for busy and idle time. From those sums come [`profile`]s, the
-//! report (`analysis`, `findings`) and `diff`. `outline` arranges a report, and `render` prints it.
+//! `sections` arranges a report or a comparison into a `document`, which `text`, `markdown` and `html`
+//! print. [`export`] writes other tools' formats, and [`top`] is the terminal UI. Names come from the
+//! profiled program, so each renderer escapes them for its own medium.
 
-mod analysis;
-pub mod command;
-mod diff;
+pub mod diff;
+mod document;
 mod error;
-mod export;
-mod findings;
-mod frames;
-mod gather;
-mod inside;
-mod math;
-mod outline;
-mod profile;
-mod render;
-mod selection;
-mod source;
-mod timeline;
-mod top;
-mod words;
+mod escape;
+pub mod export;
+mod flamegraph;
+mod html;
+mod markdown;
+pub mod report;
+mod sections;
+mod terminal;
+mod text;
+pub mod top;
 
-use std::io;
-use std::path::Path;
-
-pub use crate::error::Error;
-pub use crate::frames::View;
-pub use crate::profile::{Profile, Query, Sample, profile};
-pub use crate::selection::{Match, Selection};
-pub use crate::words::escape::plain;
-pub use crate::words::time::{Moment, length as parse_length};
-
-/// A few lines on the recording in `dir`, made to fit stderr: its totals, findings and top source
-/// lines, why any process was not traced, and what was lost.
-pub fn summary(dir: &Path) -> Result<String, Error> {
-    let mut source = source::Source::open(&[dir.into()], &Selection::default())?;
-    source.shows_progress = true;
-    let analysis = analysis::Analysis::new(source, &[])?;
-    let title = &analysis.source.title;
-    let document = outline::summary(&analysis.report(View::Default, 0), title);
-    let text = render::text::render(&document, command::output::screen_of(Some(io::stderr())));
-    Ok(format!(
-        "{text}\nFor the rest: gpufl report {}\n",
-        words::escape::shell(title)
-    ))
-}
-
-/// Property tests run the same cases every time.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config {
-        rng_seed,
-        failure_persistence: None,
-        ..Default::default()
-    }
-}
+pub use self::error::Error;
+pub use self::escape::plain;
+pub use self::report::summary;
+pub use self::terminal::{Screen, show_progress};

@@ -97,7 +97,7 @@ from_text! {
     usize => str::parse::<usize>;
     bool => str::parse::<bool>;
     Compression => |text| <Compression as clap::ValueEnum>::from_str(text, false).or(Err("expected gzip or none"));
-    Frames => |text| clap::ValueEnum::from_str(text, false).map(Frames).or(Err("expected default, python, native or all"));
+    Frames => |text| str::parse(text).map(Frames);
     Period => |text| match values::period(text) {
         Ok(duration) if duration.as_secs() <= 86_400 => Ok(Period(duration)),
         _ => Err("expected a time such as 10s, of at most 1 day"),
@@ -109,7 +109,7 @@ from_text! {
 pub(crate) struct Period(pub Duration);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Frames(pub gpufl_report::View);
+pub(crate) struct Frames(pub gpufl_query::View);
 
 macro_rules! deserialize_from_text {
     ($($type:ty),*) => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 /// A length of time, such as `90s` or `2d`.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    gpufl_report::parse_length(text).map(|ns| Duration::from_nanos(ns.max(0) as u64))
+    gpufl_query::parse_length(text).map(|ns| Duration::from_nanos(ns.max(0) as u64))
 }
 
 /// A duration that is not zero.

@@ -2,6 +2,7 @@
 
 mod logging;
 mod manual;
+mod reading;
 #[cfg(feature = "record")]
 mod recording;
 
@@ -40,7 +41,7 @@ enum Command {
     /// Receive agents' Arrow Flight streams into one store
     Collect(Box<gpufl_sinks::CollectArgs>),
     #[command(flatten)]
-    Read(Box<gpufl_report::command::Command>),
+    Read(Box<reading::Command>),
 }
 
 impl Command {
@@ -51,7 +52,7 @@ impl Command {
             Self::Manual(command) => command.run(Cli::command()),
             Self::Push(command) => Ok(command.run().map(|()| ExitCode::SUCCESS)?),
             Self::Collect(command) => Ok(command.run().map(|()| ExitCode::SUCCESS)?),
-            Self::Read(command) => Ok(command.run()?),
+            Self::Read(command) => command.run(),
         }
     }
 }
@@ -63,6 +64,6 @@ fn main() -> ExitCode {
     logging::start();
     command.run().unwrap_or_else(|error| {
         logging::say(&format!("{error:#}"));
-        (error.downcast_ref()).map_or(ExitCode::FAILURE, gpufl_report::Error::exit_code)
+        ExitCode::FAILURE
     })
 }

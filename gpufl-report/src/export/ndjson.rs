@@ -3,15 +3,13 @@
 use std::io::{self, Write};
 
 use foldhash::HashSet;
+use gpufl_query::rows::{Row, column};
+use gpufl_query::{Source, rfc3339};
 use gpufl_store::column::{Cell, ColumnSpec, Kind, View};
 use gpufl_store::{Bits, Frame, Labels, RecordBatch, Table, Tier, Timestamp};
 use serde_json::{Value, json};
 
-use crate::Error;
-use crate::math::intervals::Span;
-use crate::source::{Rows, Source, column};
-use crate::words::escape;
-use crate::words::time::rfc3339;
+use crate::{Error, escape};
 
 type Reader<'a> = Box<dyn Fn(usize) -> Value + 'a>;
 
@@ -25,8 +23,8 @@ fn key_column(lookup: Table) -> &'static str {
     }
 }
 
-/// Writes the selected rows of `tables`, then the rows of lookups that they refer to. With no
-/// tables it writes all, and of the aggregates those that stand in for expired events. It gives the
+/// Writes the selected rows of `tables`, then the rows of lookups that they refer to. If `tables` is
+/// empty it writes every table, with aggregates only where raw events are missing. It returns the
 /// number of lines.
 pub fn write(
     source: &Source,
@@ -43,37 +41,35 @@ pub fn write(
     let mut referred = vec![HashSet::<Value>::default(); lookups.len()];
     let mut lines = 0;
     for &table in &events {
-        let mut visit = |batch: &RecordBatch, window| {
+        let visit = |batch: &RecordBatch, rows: Vec<Row>| -> Result<(), Error> {
             let columns = Columns::new(table, batch);
             let keys = Vec::from_iter(
                 lookups
                     .iter()
                     .map(|lookup| columns.reader(key_column(*lookup))),
             );
-            let mut rows = Rows::new(source, table, batch);
-            for row in 0..batch.num_rows() {
-                if !rows.selects(row, window) {
-                    continue;
-                }
+            for Row {
+                index: row, origin, ..
+            } in rows
+            {
                 for (ids, key) in referred.iter_mut().zip(&keys) {
                     ids.extend(key.map(|key| key(row)));
                 }
-                let group =
-                    (!group_by.is_empty()).then(|| source.labels(&rows.origin(row).0, group_by));
+                let group = (!group_by.is_empty()).then(|| source.labels(&origin, group_by));
                 columns.write(row, group, out)?;
                 lines += 1;
             }
             Ok(())
         };
         match tables {
-            [] => source.each_answering_batch(table, visit)?,
-            _ => source.each_batch(table, source.window, |batch| visit(batch, source.window))?,
+            [] => source.effective_rows(table, visit)?,
+            _ => source.stored_rows(table, visit)?,
         }
     }
     for (table, referred) in lookups.into_iter().zip(referred) {
         // A lookup is stored again on each date and by each recording.
         let mut written = HashSet::default();
-        source.each_batch(table, Span::ALL, |batch| {
+        source.all_batches(table, |batch| -> Result<(), Error> {
             let columns = Columns::new(table, batch);
             let Some(key) = columns.reader(key_column(table)) else {
                 return Ok(());

@@ -6,9 +6,10 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use gpufl_proto::Message;
 use gpufl_proto::pprof_encoder::Encoder;
+use gpufl_query::Profile;
 
 /// Writes `profile` as a gzipped pprof file.
-pub fn write(profile: &crate::Profile, out: impl Write) -> io::Result<()> {
+pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
     let mut encoder = Encoder::new(profile.profile_type, profile.start, profile.end);
     for sample in &profile.samples {
         let mut labels = sample.labels.clone();

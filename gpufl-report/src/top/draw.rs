@@ -1,5 +1,6 @@
 //! Draws `top`'s screen.
 
+use gpufl_query::units::{bytes, percent};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Style, Stylize};
@@ -7,11 +8,11 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Tabs};
 
 use super::state::{Snapshot, State};
-use crate::outline::finding_in_brief;
-use crate::render::document::Table;
-use crate::render::text::{self, Screen};
-use crate::words::escape::{fit, plain, width, wrap};
-use crate::words::units::{bytes, percent};
+use crate::document::Table;
+use crate::escape::{fit, plain, width, wrap};
+use crate::sections::finding_in_brief;
+use crate::terminal::Screen;
+use crate::text;
 
 const KEYS: &str = "q quit   ←→ or 1-9 view   ↑↓ scroll   space pause";
 const LEVELS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -84,7 +85,7 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
         None => {
             let tables = &snapshot.tables[..snapshot.tables_in_overview];
             let heights = Vec::from_iter(tables.iter().map(|(_, table)| table.rows.len() + 2));
-            let areas = Layout::vertical(fair(&heights, body.height.into())).split(body);
+            let areas = Layout::vertical(share_heights(&heights, body.height.into())).split(body);
             tables
                 .iter()
                 .zip(areas.iter())
@@ -122,7 +123,7 @@ fn table(frame: &mut Frame, area: Rect, title: &str, table: &Table, first_row: u
     frame.render_widget(Paragraph::new(lines).block(block), area);
 }
 
-/// A line for each GPU: its name, busy share, readings, and busy share over the window.
+/// A line for each GPU: its name, busy share, readings, and busy share over time.
 fn gpus(snapshot: &Snapshot, columns: usize, most: usize) -> Vec<Line<'static>> {
     let devices = &snapshot.report.devices;
     let texts = Vec::from_iter(devices.iter().take(most).map(|device| {
@@ -167,7 +168,7 @@ fn gpus(snapshot: &Snapshot, columns: usize, most: usize) -> Vec<Line<'static>> 
 }
 
 /// Shares `room` evenly, and passes on what those that want less leave over.
-fn fair(wanted: &[usize], room: usize) -> Vec<Constraint> {
+fn share_heights(wanted: &[usize], room: usize) -> Vec<Constraint> {
     let fits = |cap: &usize| wanted.iter().map(|height| height.min(cap)).sum::<usize>() <= room;
     let cap = (0..=room).rev().find(fits).unwrap_or(0);
     wanted

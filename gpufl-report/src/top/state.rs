@@ -2,74 +2,65 @@
 
 use std::ops::ControlFlow;
 
+use gpufl_query::report::Report;
+use gpufl_query::units::share;
+use gpufl_query::{Analysis, Error, History, View};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use crate::analysis::Analysis;
-use crate::analysis::model::Report;
-use crate::outline::{gpu, program, recording};
-use crate::render::document::{Block, Document, Table};
-use crate::words::units::share;
-use crate::{Error, View};
+use crate::document::{Block, Document, Table};
+use crate::sections::{gpu, program, recording};
 
-const MOST_ROWS: usize = 500;
+const MAX_ROWS: usize = 500;
 const PAGE: usize = 10;
 
 /// The store's last seconds, at one moment.
 pub struct Snapshot {
     pub title: String,
     pub report: Report,
-    /// Busy and observed nanoseconds in each step, for each of the report's devices.
-    history: Vec<Vec<(u64, u64)>>,
-    /// The views after the overview, whose first few make up the overview.
+    /// One for each of the report's devices.
+    histories: Vec<History>,
+    /// Each has a view of its own, and the first `tables_in_overview` are in the overview too.
     pub tables: Vec<(&'static str, Table)>,
     pub tables_in_overview: usize,
 }
 
 impl Snapshot {
-    pub fn new(title: String, analysis: &Analysis) -> Self {
-        let report = analysis.report(View::Default, 0);
-        let history = analysis.device_times().into_iter().map(|(_, time)| {
-            Vec::from_iter(
-                time.busy
-                    .ns
-                    .iter()
-                    .zip(&time.idle.ns)
-                    .map(|(busy, idle)| (*busy, busy + idle)),
-            )
-        });
+    pub fn new(title: String, analysis: &Analysis, is_grouped: bool) -> Self {
+        let report = Report::new(analysis, View::Default, 0);
         let mut tables = vec![
-            ("Processes", recording::processes(&report, MOST_ROWS)),
-            ("Kernels", gpu::kernels(&report, MOST_ROWS)),
-            ("Lines", program::lines(&report, MOST_ROWS)),
+            ("Processes", recording::processes(&report, MAX_ROWS)),
+            ("Kernels", gpu::kernels(&report, MAX_ROWS)),
+            ("Lines", program::lines(&report, MAX_ROWS)),
         ];
-        if !analysis.group_by.is_empty() {
-            tables.insert(0, ("Groups", recording::groups(&report, MOST_ROWS)));
+        if is_grouped {
+            tables.insert(0, ("Groups", recording::groups(&report, MAX_ROWS)));
         }
         let tables_in_overview = tables.len();
         tables.extend([
-            ("Idle", program::idle(&report, MOST_ROWS)),
-            ("Ranges", program::ranges(&report, MOST_ROWS)),
-            ("GPUs", gpu::devices(&report, MOST_ROWS)),
+            ("Idle", program::idle(&report, MAX_ROWS)),
+            ("Ranges", program::ranges(&report, MAX_ROWS)),
+            ("GPUs", gpu::devices(&report, MAX_ROWS)),
         ]);
         Self {
             title,
-            history: history.collect(),
+            histories: analysis.histories(),
             report,
             tables,
             tables_in_overview,
         }
     }
 
-    /// A device's busy share in each of `count` equal parts of the window, where it was observed.
+    /// A device's busy share in each of `count` equal parts of the time range, where it was observed.
     pub fn busy_shares(&self, device: usize, count: usize) -> Vec<Option<f64>> {
-        let steps = &self.history[device];
+        let buckets = &self.histories[device].busy.values;
         let part = |at: usize| {
-            let from = at * steps.len() / count;
-            let steps = steps
+            let from = at * buckets.len() / count;
+            let buckets = buckets
                 .iter()
                 .skip(from)
-                .take(((at + 1) * steps.len() / count - from).max(1));
-            let (busy, observed) = steps.fold((0, 0), |sum, step| (sum.0 + step.0, sum.1 + step.1));
+                .take(((at + 1) * buckets.len() / count - from).max(1));
+            let (busy, observed) =
+                buckets.fold((0, 0), |sum, bucket| (sum.0 + bucket.0, sum.1 + bucket.1));
             (observed > 0).then(|| share(busy, observed))
         };
         (0..count).map(part).collect()
@@ -87,11 +78,7 @@ impl Snapshot {
     /// The same as text, with at most `rows` rows in each table.
     pub fn into_document(self, rows: usize) -> Document {
         let subtitle = self.hints().join(" ");
-        let mut document = Document {
-            title: self.title,
-            subtitle,
-            sections: Vec::new(),
-        };
+        let mut document = Document::new(self.title, subtitle);
         let mut tables = self.tables;
         tables.rotate_right(1);
         for (title, mut table) in tables {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use gpufl_report::{Moment, Profile, Query};
+use gpufl_query::{Moment, Profile, Query};
 use gpufl_store::{Labels, ProfileType, Store, Timestamp};
 
 use super::ProfileSink;
@@ -76,7 +76,7 @@ impl ProfileSink {
         (query.frames, query.group_by) = (self.view, keys.into_iter().collect());
         query.selection.since = Some(Moment::At(stretch.start));
         query.selection.until = Some(Moment::At(stretch.end));
-        gpufl_report::profile(&[directory.into()], &query)
+        gpufl_query::profile(&[directory.into()], &query)
             .map_err(|error| Failure::blocked(format!("cannot work out idle time: {error}")))
     }
 }

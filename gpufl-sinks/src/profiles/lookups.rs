@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
-use gpufl_report::View;
+use gpufl_query::View;
 use gpufl_store::*;
 
 /// Past this, what the rows at hand do not need is forgotten.

@@ -8,7 +8,7 @@ mod sender;
 mod series;
 mod wire;
 
-use gpufl_report::View;
+use gpufl_query::View;
 use gpufl_store::{Batches, Part, RecordBatch, Store};
 use xxhash_rust::xxh3::xxh3_64;
 

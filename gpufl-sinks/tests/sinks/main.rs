@@ -15,8 +15,6 @@ use clap::Parser;
 enum Command {
     Push(gpufl_sinks::PushArgs),
     Collect(gpufl_sinks::CollectArgs),
-    #[command(flatten)]
-    Read(gpufl_report::command::Command),
 }
 
 /// Stands in for the `gpufl` binary, which depends on this crate.
@@ -33,7 +31,6 @@ fn command() {
     let outcome = match Command::parse_from(["gpufl"].into_iter().chain(arguments.split(' '))) {
         Command::Push(push) => push.run().map_err(|error| error.to_string()),
         Command::Collect(collect) => collect.run().map_err(|error| error.to_string()),
-        Command::Read(read) => read.run().map(drop).map_err(|error| error.to_string()),
     };
     if let Err(error) = outcome {
         eprintln!("error: {error}");

@@ -7,6 +7,9 @@ mod writer;
 use std::io::{self, Write};
 
 use foldhash::HashMap;
+use gpufl_query::frames::SourceLine;
+use gpufl_query::rows::{Name, Row, Span, column};
+use gpufl_query::{Source, shorten};
 use gpufl_store::{
     DeviceMetricColumns, KernelColumns, ProcessId, RangeColumns, RecordBatch, ResourceNameColumns,
     StackId, Table, Timestamp,
@@ -15,15 +18,11 @@ use gpufl_store::{
 use self::tracks::Tracks;
 use self::writer::{Argument, Slice, Writer};
 use crate::Error;
-use crate::frames::SourceLine;
-use crate::math::intervals::Span;
-use crate::source::{Name, Origin, Rows, Source, column};
-use crate::words::kernel_name::shorten;
 
 /// The track under each thread that holds its calls into the driver.
 const CALLS: &str = "CUDA calls";
 
-/// Writes the selected raw events, and gives their number.
+/// Writes the selected raw events, and returns their number.
 pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Result<u64, Error> {
     let stacks = source.stacks(None)?;
     let callers = stacks.iter().map(|(id, stack)| {
@@ -40,7 +39,7 @@ pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Resul
         short_names: HashMap::default(),
         last_launch: HashMap::default(),
     };
-    source.each_batch(Table::ResourceNames, Span::ALL, |batch| {
+    source.all_batches(Table::ResourceNames, |batch| -> Result<(), Error> {
         let columns = ResourceNameColumns::new(batch);
         export
             .tracks
@@ -65,18 +64,7 @@ pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Resul
     ]
     .concat()
     {
-        source.each_batch(table, source.window, |batch| {
-            let mut rows = Rows::new(source, table, batch);
-            let mut selected = Vec::new();
-            for row in 0..batch.num_rows() {
-                if rows.selects(row, source.window) {
-                    selected.push(Row {
-                        index: row,
-                        span: rows.times.span(row),
-                        origin: rows.origin(row).0,
-                    });
-                }
-            }
+        source.stored_rows(table, |batch, mut selected| -> Result<(), Error> {
             // Of two slices that begin together, the outer must come first.
             selected.sort_by_key(|row| (row.span.start, std::cmp::Reverse(row.span.end)));
             Ok(match table {
@@ -88,12 +76,6 @@ pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Resul
         })?;
     }
     Ok(export.tracks.writer.events)
-}
-
-struct Row {
-    index: usize,
-    span: Span,
-    origin: Origin,
 }
 
 struct Export<'a> {
@@ -164,12 +146,12 @@ impl Export<'_> {
             let caller = origin.stack.and_then(|id| self.callers.get(&id));
             let line = || caller.map(|(_, line)| ("line", Argument::Text(line)));
 
-            let mut arrow = None;
+            let mut flow = None;
             let launch = launches.and_then(|(times, tids)| times.get(index).zip(tids.get(index)));
             if let Some((time, tid)) = launch.filter(|(time, _)| time.0 <= span.start)
                 && self.last_launch.insert((origin.process, tid), time) != Some(time)
             {
-                arrow = Some(self.tracks.writer.new_id());
+                flow = Some(self.tracks.writer.new_id());
                 let thread = self.tracks.thread(origin.process, tid)?;
                 let track = self.tracks.child(thread, CALLS, None)?;
                 let name = caller.map_or("launch", |(api, _)| api);
@@ -177,8 +159,8 @@ impl Export<'_> {
                     category: "launch",
                     name,
                     arguments: Vec::from_iter(line()),
-                    arrow_from: arrow,
-                    arrow_to: None,
+                    flow_from: flow,
+                    flow_to: None,
                 };
                 self.tracks
                     .writer
@@ -193,10 +175,10 @@ impl Export<'_> {
             let (process, _) = self.tracks.process(origin.process)?;
             let gpu = self
                 .tracks
-                .child(process, &self.source.names.text(device), None)?;
+                .child(process, &self.source.text(device), None)?;
             let track = self.tracks.lane(gpu, title, span)?;
 
-            let full_name = self.source.names.text(operation);
+            let full_name = self.source.text(operation);
             let name = &*self
                 .short_names
                 .entry(operation)
@@ -225,8 +207,8 @@ impl Export<'_> {
                 category: table.name(),
                 name,
                 arguments,
-                arrow_from: None,
-                arrow_to: arrow,
+                flow_from: None,
+                flow_to: flow,
             };
             self.tracks.writer.slice(track, span, &slice)?;
         }

@@ -6,12 +6,12 @@ use foldhash::{HashMap, HashSet};
 use gpufl_proto::perfetto::{
     CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor,
 };
+use gpufl_query::Source;
+use gpufl_query::rows::{Origin, Span};
 use gpufl_store::ProcessId;
 
 use super::writer::{Track, Writer};
-use crate::math::intervals::Span;
-use crate::source::{Origin, Source};
-use crate::words::escape::plain;
+use crate::escape::plain;
 
 /// Above every pid that Linux gives out.
 const FIRST_SPARE_PID: i32 = 1 << 23;
@@ -61,32 +61,20 @@ impl<'a> Tracks<'a> {
         if let Some(known) = self.processes.get(&id) {
             return Ok(*known);
         }
-        let catalog = &self.source.catalog;
-        let own_pid = catalog
-            .processes
-            .get(&id)
-            .map_or(0, |(process, _)| process.pid);
+        let known = self.source.process_ref(id);
         // Perfetto would merge two hosts' processes that share a pid.
-        let free = i32::try_from(own_pid)
+        let free = i32::try_from(known.pid)
             .ok()
             .filter(|pid| self.pids.insert(*pid));
         let pid = free.unwrap_or(FIRST_SPARE_PID + self.processes.len() as i32);
-        let origin = Origin {
-            process: id,
-            stack: None,
-            device: None,
-            operation: None,
-            range: None,
-        };
         let pairs = |keys: &[String]| {
-            let labels = self.source.labels(&origin, keys).into_iter();
+            let labels = self
+                .source
+                .labels(&Origin::of_process(id), keys)
+                .into_iter();
             Vec::from_iter(labels.map(|(key, value)| plain(&format!("{key}={value}")).into_owned()))
         };
-        let name = [
-            pairs(self.group_by),
-            vec![plain(catalog.process_name(id)).into()],
-        ]
-        .concat();
+        let name = [pairs(self.group_by), vec![plain(&known.process).into()]].concat();
         let process_labels = pairs(&["host".into(), "pid".into(), "rank".into()]);
         let process = Some(ProcessDescriptor {
             pid: Some(pid),

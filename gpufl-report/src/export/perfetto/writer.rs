@@ -9,12 +9,12 @@ use gpufl_proto::perfetto::track_event::Type;
 use gpufl_proto::perfetto::{
     DebugAnnotation, InternedData, InternedString, Trace, TracePacket, TrackDescriptor, TrackEvent,
 };
+use gpufl_query::rows::Span;
 
-use crate::math::intervals::Span;
-use crate::words::escape::plain;
+use crate::escape::plain;
 
 /// Beyond this many strings, they are forgotten and sent again as they are needed.
-const MOST_STRINGS: usize = 100_000;
+const MAX_STRINGS: usize = 100_000;
 
 /// A track's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,10 +31,10 @@ pub struct Slice<'a> {
     pub category: &'a str,
     pub name: &'a str,
     pub arguments: Vec<(&'static str, Argument<'a>)>,
-    /// The id of an arrow that starts here.
-    pub arrow_from: Option<u64>,
+    /// The id of a flow that starts here, which Perfetto draws as an arrow.
+    pub flow_from: Option<u64>,
     /// The id of one that ends here.
-    pub arrow_to: Option<u64>,
+    pub flow_to: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -70,7 +70,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// An id for a track or an arrow.
+    /// An id for a track or a flow.
     pub fn new_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
@@ -92,7 +92,7 @@ impl<'a> Writer<'a> {
 
     /// A slice, or an instant where `span` is empty.
     pub fn slice(&mut self, track: Track, span: Span, slice: &Slice) -> io::Result<()> {
-        if self.strings.iter().map(HashMap::len).sum::<usize>() > MOST_STRINGS {
+        if self.strings.iter().map(HashMap::len).sum::<usize>() > MAX_STRINGS {
             (self.strings, self.is_cleared) = (Default::default(), true);
         }
         let annotation = |(name, value): &(&str, Argument)| {
@@ -117,8 +117,8 @@ impl<'a> Writer<'a> {
                 Type::SliceBegin.into()
             },
             name_iid: self.intern(List::Names, slice.name),
-            flow_ids: slice.arrow_from.into_iter().collect(),
-            terminating_flow_ids: slice.arrow_to.into_iter().collect(),
+            flow_ids: slice.flow_from.into_iter().collect(),
+            terminating_flow_ids: slice.flow_to.into_iter().collect(),
             ..Default::default()
         };
         self.events += 1;

@@ -1,4 +1,4 @@
-//! Recordings to send, and their profiles as `gpufl-report` reads them from the raw events.
+//! Recordings to send, and their profiles as `gpufl-query` reads them from the raw events.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -54,12 +54,12 @@ pub fn add_pprof(folded: &mut Folded, profile_type: &str, profile: &pprof::Profi
 pub fn expected_of(store: &Path, types: &[ProfileType], matches: &[String]) -> Folded {
     let mut folded = Folded::new();
     for &profile_type in types {
-        let mut query = gpufl_report::Query::new(profile_type);
+        let mut query = gpufl_query::Query::new(profile_type);
         query.selection.matches = matches
             .iter()
             .map(|condition| condition.parse().unwrap())
             .collect();
-        for sample in gpufl_report::profile(&[store.into()], &query)
+        for sample in gpufl_query::profile(&[store.into()], &query)
             .unwrap()
             .samples
         {

@@ -1,0 +1,100 @@
+//! Everything that is read for a report, and the lookups that its parts share.
+
+mod devices;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use gpufl_store::{ProfileType, Stack, StackId};
+
+pub use self::devices::{Device, History, Series};
+use crate::frames::{SourceLine, not_stored};
+use crate::inside::{self, InsideKernels};
+use crate::losses::LostWork;
+use crate::metrics::{self, Metrics};
+use crate::scan::{Plan, Scan, scan};
+use crate::source::{Name, Origin, Source};
+use crate::timeline::Timeline;
+use crate::totals::Totals;
+use crate::{Error, Profile, View};
+
+/// The sums of every table, from which reports, profiles and charts are made with no more reading.
+pub struct Analysis {
+    pub(crate) source: Source,
+    pub(crate) scanned: Scan,
+    pub(crate) group_by: Vec<String>,
+    /// By device.
+    pub(crate) metrics: HashMap<Name, Metrics>,
+    pub(crate) missing: LostWork,
+    pub(crate) inside: InsideKernels,
+    stacks: HashMap<StackId, Stack>,
+    lines: HashMap<StackId, SourceLine>,
+    /// For a stack that is not in the store.
+    no_line: SourceLine,
+}
+
+impl Analysis {
+    /// Reads `source`. Reports will keep the values of the labels in `group_by` apart.
+    pub fn new(mut source: Source, group_by: &[String]) -> Result<Self, Error> {
+        let plan = Plan::everything().grouped_by(group_by);
+        let scanned = scan(&mut source, &plan)?;
+        let stacks = source.stacks(Some(&scanned.totals.stack_ids()))?;
+        let lines = stacks
+            .iter()
+            .map(|(id, stack)| (*id, SourceLine::of(stack.frames())));
+        Ok(Self {
+            missing: scanned.missing(&mut source, &plan)?,
+            metrics: metrics::read(&source, scanned.span)?,
+            inside: inside::read(&source)?,
+            lines: lines.collect(),
+            no_line: SourceLine::of(not_stored().frames()),
+            group_by: group_by.into(),
+            source,
+            scanned,
+            stacks,
+        })
+    }
+
+    /// What was read.
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// One profile. `group_by` may hold `range` only if the analysis was made with it.
+    pub fn profile(&self, profile_type: ProfileType, view: View, group_by: &[String]) -> Profile {
+        Profile::new(
+            &self.source,
+            &self.scanned,
+            &self.stacks,
+            profile_type,
+            view,
+            group_by,
+        )
+    }
+
+    /// The driver function that was called, which is the leaf of its stack.
+    pub(crate) fn driver_function(&self, origin: &Origin) -> Option<Arc<str>> {
+        let leaf = self.stacks.get(&origin.stack?)?.frames().last()?;
+        Some(leaf.function.clone())
+    }
+
+    pub(crate) fn totals(&self) -> &Totals {
+        &self.scanned.totals
+    }
+
+    pub(crate) fn timeline(&self) -> &Timeline {
+        &self.scanned.timeline
+    }
+
+    /// The line that the user would change.
+    pub(crate) fn line(&self, origin: &Origin) -> SourceLine {
+        match origin.stack {
+            Some(id) => self.lines.get(&id).unwrap_or(&self.no_line).clone(),
+            None => SourceLine::of(&[]),
+        }
+    }
+
+    pub(crate) fn text(&self, name: Option<Name>) -> Option<Arc<str>> {
+        name.map(|name| self.source.names.text(name))
+    }
+}

@@ -1,0 +1,86 @@
+//! When each process was traced, and why it was not the rest of the time.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use gpufl_store::{CUT_SHORT, CoverageColumns, ProcessId, Table};
+
+use crate::Error;
+use crate::coverage_state::{TRACED, WINDOW};
+use crate::math::intervals::{Span, Spans};
+use crate::source::Source;
+
+#[derive(Debug, Default)]
+pub struct Coverage {
+    pub processes: HashMap<ProcessId, ProcessCoverage>,
+    /// From the first row to the last, of the selected processes.
+    pub span: Span,
+    /// When a writer was last killed.
+    pub cut_short_at: Option<i64>,
+}
+
+/// One process's states in the selected time.
+#[derive(Debug, Default)]
+pub struct ProcessCoverage {
+    pub traced: Spans,
+    /// When some of its GPU work was lost. A gap that touches this time may not have been idle.
+    pub lossy: Spans,
+    /// From its first row to its last, in any state.
+    pub span: Span,
+    /// Nanoseconds by state and detail.
+    pub states: BTreeMap<(String, Option<String>), u64>,
+}
+
+impl Coverage {
+    /// False only for a process whose coverage shows that its GPU work was never traced.
+    pub fn has_gpu_records(&self, id: ProcessId) -> bool {
+        self.processes
+            .get(&id)
+            .is_none_or(|covered| covered.traced.touches(Span::ALL))
+    }
+
+    /// Reads every process's rows, since one that is not selected still keeps a GPU busy.
+    pub fn read(source: &Source) -> Result<Self, Error> {
+        let mut coverage = Self::default();
+        source.each_batch(Table::Coverage, source.time_range, |batch| {
+            let columns = CoverageColumns::new(batch);
+            for row in 0..batch.num_rows() {
+                let whole = Span::lasting(columns.start.get(row).0, columns.duration_ns.get(row));
+                let span = whole.intersect(source.time_range);
+                if span.is_empty() && !source.time_range.contains(whole.start) {
+                    continue;
+                }
+                if columns.detail.get(row) == Some(CUT_SHORT) && whole.end <= source.time_range.end
+                {
+                    coverage.cut_short_at = coverage.cut_short_at.max(Some(whole.end));
+                }
+                let (process, state) = (columns.process_id.get(row), columns.state.get(row));
+                let recording = source.names.intern(columns.recording_id.get(row));
+                for span in source.overlaps.own_parts(process, recording, span) {
+                    let covered = coverage.processes.entry(process).or_default();
+                    if state == TRACED || state == WINDOW {
+                        covered.traced.insert(span);
+                    }
+                    if let Some(&since) = source.unreliable_since.get(&recording) {
+                        covered
+                            .lossy
+                            .insert(span.intersect(Span::new(since, i64::MAX)));
+                    }
+                    covered.span = covered.span.hull(span);
+                    let key = (state.into(), columns.detail.get(row).map(String::from));
+                    let ns = covered.states.entry(key).or_default();
+                    *ns = ns.saturating_add(span.ns());
+                }
+            }
+            Ok::<_, Error>(())
+        })?;
+        let selected = coverage
+            .processes
+            .iter()
+            .filter(|(id, _)| source.selects_process(**id));
+        coverage.span = selected
+            .map(|(_, covered)| covered.span)
+            .fold(Span::default(), Span::hull);
+        Ok(coverage)
+    }
+}

@@ -1,0 +1,38 @@
+//! Kernels that run alone with too few blocks to give each SM one.
+
+use super::context::{Context, SiteGroup};
+use super::finding::{Finding, FindingKind};
+use crate::kernel_name::shorten;
+use crate::math::sums::heaviest;
+use crate::timeline::Symptom;
+use crate::units::counted;
+
+pub fn too_small(context: &Context) -> Vec<Finding> {
+    let analysis = context.analysis;
+    let finding = |sites: SiteGroup| {
+        let (origin, _) = sites
+            .origins
+            .iter()
+            .max_by_key(|(origin, unused)| (unused.ns, origin.stack))?;
+        let name = origin.operation?;
+        let device = analysis
+            .source
+            .catalog
+            .devices
+            .get(&*analysis.text(origin.device)?)?;
+        let sm_count = u64::from(device.sm_count?);
+        let shapes = analysis.totals().kernels.get(&name)?.shapes.iter();
+        let grids = shapes.map(|((_, shape), time)| (shape.blocks(), time.value));
+        let blocks = heaviest(grids.filter(|(blocks, _)| *blocks <= sm_count / 2))?;
+        let evidence = format!(
+            "{} ran alone {}, with {} on a GPU that has {sm_count} SMs.",
+            shorten(&analysis.source.names.text(name)),
+            counted(sites.occurrences.count, "time"),
+            counted(blocks, "block"),
+        );
+        let line = sites.main_line(analysis);
+        context.finding(FindingKind::SmallGrid, &sites, line, evidence)
+    };
+    let kernels = context.sites_by(Symptom::UnusedSms, |origin| analysis.text(origin.operation));
+    kernels.into_values().filter_map(finding).collect()
+}

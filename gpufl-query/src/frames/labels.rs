@@ -1,0 +1,59 @@
+//! The names under which frames are shown.
+
+use gpufl_store::{Frame, FrameKind};
+
+use crate::kernel_name::{bare_function, shorten};
+
+/// A frame in full: a native function's name, or `qualname (file:line)`.
+pub fn label(frame: &Frame) -> String {
+    let file = frame
+        .file
+        .as_deref()
+        .filter(|_| matches!(frame.kind, FrameKind::Python | FrameKind::Device));
+    located(&frame.function, file, frame.line)
+}
+
+/// A frame for reading, without template arguments, parameters and the start of its path.
+pub fn short_label(frame: &Frame) -> String {
+    match frame.kind {
+        FrameKind::Python => located(
+            &frame.function,
+            frame.file.as_deref().map(short_path),
+            frame.line,
+        ),
+        FrameKind::Device => located(
+            &shorten(&frame.function),
+            frame.file.as_deref().map(short_path),
+            frame.line,
+        ),
+        FrameKind::Marker => frame.function.to_string(),
+        FrameKind::Native | FrameKind::Interpreter => bare_function(&frame.function),
+    }
+}
+
+/// A frame without its line, directory and offset, which an edit or a rebuild would change.
+pub fn function_label(frame: &Frame) -> String {
+    match frame.function.split_once("+0x") {
+        Some((library, _)) => library.into(),
+        None => short_label(&Frame {
+            line: None,
+            ..frame.clone()
+        }),
+    }
+}
+
+pub fn located(function: &str, file: Option<&str>, line: Option<u32>) -> String {
+    match (file, line) {
+        (Some(file), Some(line)) => format!("{function} ({file}:{line})"),
+        (Some(file), None) => format!("{function} ({file})"),
+        (None, _) => function.into(),
+    }
+}
+
+/// The path below `site-packages` for an installed file, and the file name for any other.
+pub fn short_path(path: &str) -> &str {
+    match path.rsplit_once("-packages/") {
+        Some((_, in_package)) => in_package,
+        None => path.rsplit('/').next().unwrap_or(path),
+    }
+}

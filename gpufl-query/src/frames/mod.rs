@@ -1,0 +1,10 @@
+//! How stacks are shown: which frames, under what names, and which line is the user's.
+
+mod labels;
+mod source_line;
+mod view;
+
+pub use self::labels::{function_label, label, short_label};
+pub use self::source_line::{SourceLine, is_user_code};
+pub use self::view::View;
+pub(crate) use self::view::not_stored;

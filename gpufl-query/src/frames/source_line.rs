@@ -1,0 +1,222 @@
+//! Picks from a stack the one line that its user would change.
+
+use std::fmt;
+use std::sync::Arc;
+
+use gpufl_store::{Frame, FrameKind};
+use serde::Serialize;
+
+use super::labels::{located, short_path};
+use crate::kernel_name::bare_function;
+
+/// Parts of the paths of code that was installed or generated.
+const LIBRARY_PATHS: &[&str] = &[
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python3",
+    "/lib64/python3",
+    "/torchinductor_",
+    "/usr/include/",
+    "/include/c++/",
+    "/include/cuda",
+    "/include/crt/",
+    "/usr/local/cuda",
+    "/tmpxft_",
+    "/rustc/",
+    "/.cargo/",
+    "sysdeps/",
+    "/csu/",
+    "/nptl/",
+];
+/// Followed by a capital, these begin the functions of CUDA and its libraries.
+const API_PREFIXES: &[&str] = &[
+    "cu", "cuda", "__cuda", "cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "nccl",
+];
+/// Part of the names of nvcc's launchers.
+const DEVICE_STUB: &str = "__device_stub_";
+
+/// A place in the program.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct SourceLine {
+    /// The function, or the marker that says why there is no stack.
+    pub function: Arc<str>,
+    /// The path of its source file.
+    pub file: Option<Arc<str>>,
+    /// The line in that file.
+    pub line: Option<u32>,
+}
+
+impl SourceLine {
+    /// The deepest Python frame outside installed packages, else the deepest Python frame, else the
+    /// native frame that called into CUDA, else the marker that says why there is no stack.
+    pub fn of(frames: &[Frame]) -> Self {
+        let mut python = frames
+            .iter()
+            .filter(|frame| frame.kind == FrameKind::Python);
+        // After `[graph]` comes the capture's stack, which is nearer to the kernel than the replay's.
+        let mut segments = frames.rsplit(|frame| frame.kind == FrameKind::Marker);
+        let chosen = (python.clone().rfind(|frame| is_user_code(frame)))
+            .or_else(|| python.next_back())
+            .or_else(|| segments.find_map(native_caller))
+            .or_else(|| frames.first());
+        match chosen {
+            Some(frame) => {
+                let function = match frame.kind {
+                    FrameKind::Native => bare_function(&frame.function).into(),
+                    _ => frame.function.clone(),
+                };
+                Self {
+                    function,
+                    file: frame.file.clone(),
+                    line: frame.line,
+                }
+            }
+            None => Self {
+                function: "[no stack]".into(),
+                file: None,
+                line: None,
+            },
+        }
+    }
+
+    /// With the whole path.
+    pub fn full(&self) -> String {
+        located(&self.function, self.file.as_deref(), self.line)
+    }
+
+    /// Without its line, directory and offset, which an edit or a rebuild would change.
+    pub fn function_only(&self) -> String {
+        let function = self.function.split("+0x").next().unwrap_or_default();
+        located(function, self.file.as_deref().map(short_path), None)
+    }
+}
+
+impl fmt::Display for SourceLine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&located(
+            &self.function,
+            self.file.as_deref().map(short_path),
+            self.line,
+        ))
+    }
+}
+
+/// Whether a frame is from the user's own code, and not from installed or generated code.
+pub fn is_user_code(frame: &Frame) -> bool {
+    frame.file.as_deref().is_some_and(|file| {
+        let generated = file.starts_with('<') && !matches!(file, "<string>" | "<stdin>");
+        !generated && !LIBRARY_PATHS.iter().any(|part| file.contains(part))
+    })
+}
+
+fn is_api(function: &str) -> bool {
+    let name = bare_function(function);
+    let name = name.rsplit(' ').next().unwrap_or_default();
+    let follows = |prefix: &&str| {
+        name.strip_prefix(prefix)
+            .is_some_and(|rest| rest.starts_with(char::is_uppercase))
+    };
+    API_PREFIXES.iter().any(follows) || name.starts_with("libcudart") || name.contains(DEVICE_STUB)
+}
+
+/// Whether `caller` is the host function that nvcc generates for a kernel. It has the kernel's name
+/// and line, so it would pass for the user's code. A tail call can remove it, so its name is checked.
+fn is_generated_wrapper(caller: &Frame, launcher: &Frame) -> bool {
+    let (caller, launcher) = (
+        bare_function(&caller.function),
+        bare_function(&launcher.function),
+    );
+    let name = caller.rsplit("::").next().unwrap_or_default();
+    launcher.split_once(DEVICE_STUB).is_some_and(|(_, kernel)| {
+        kernel == name || kernel.contains(&format!("{}{name}", name.len()))
+    })
+}
+
+fn native_caller(frames: &[Frame]) -> Option<&Frame> {
+    let mut end = frames
+        .iter()
+        .position(|frame| is_api(&frame.function))
+        .unwrap_or(frames.len());
+    if end > 1
+        && frames
+            .get(end)
+            .is_some_and(|api| is_generated_wrapper(&frames[end - 1], api))
+    {
+        end -= 1;
+    }
+    let callers = &frames[..end];
+    callers
+        .iter()
+        .rfind(|frame| is_user_code(frame))
+        .or(callers.last())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The source line of frames written as `function` or `function@file`, each at its own depth.
+    fn pick(frames: &[&str]) -> String {
+        let frame = |(depth, text): (usize, &&str)| {
+            let (function, file) = text
+                .split_once('@')
+                .map_or((*text, None), |(a, b)| (a, Some(b)));
+            let kind = match file {
+                Some(file) if file.ends_with(".py") => FrameKind::Python,
+                _ if function.starts_with('[') => FrameKind::Marker,
+                _ => FrameKind::Native,
+            };
+            Frame {
+                file: file.map(Arc::from),
+                line: Some(depth as u32),
+                ..Frame::new(kind, function)
+            }
+        };
+        SourceLine::of(&frames.iter().enumerate().map(frame).collect::<Vec<_>>()).to_string()
+    }
+
+    #[test]
+    fn python_lines_outside_packages_come_first() {
+        let linear = "linear@/v/lib/python3.12/site-packages/torch/nn/linear.py";
+        assert_eq!(
+            pick(&["main@/a/train.py", "f@/a/net.py", linear, "at::mm"]),
+            "f (net.py:1)"
+        );
+        assert_eq!(
+            pick(&[linear, "at::mm", "cuLaunchKernel"]),
+            "linear (torch/nn/linear.py:0)"
+        );
+    }
+
+    #[test]
+    fn native_code_is_named_where_it_calls_cuda() {
+        let launch = [
+            "main@a.cu",
+            "run(int)@a.cu",
+            "saxpy(float*)@a.cu",
+            "__device_stub__Z5saxpy",
+            "cuLaunchKernel",
+        ];
+        assert_eq!(pick(&launch), "run (a.cu:1)");
+        assert_eq!(pick(&[launch[0], launch[1], launch[3]]), "run (a.cu:1)");
+        assert_eq!(
+            pick(&["main", "cut", "cudaMemcpy", "app+0x10", "cuMemcpyHtoD"]),
+            "cut"
+        );
+        assert_eq!(
+            pick(&[
+                "replay",
+                "cuGraphLaunch",
+                "[graph]",
+                "build",
+                "cuLaunchKernel"
+            ]),
+            "build"
+        );
+        assert_eq!(
+            pick(&["replay", "cuGraphLaunch", "[graph]", "[capture not seen]"]),
+            "replay"
+        );
+        assert_eq!(pick(&["[stack lost]", "cuLaunchKernel"]), "[stack lost]");
+    }
+}

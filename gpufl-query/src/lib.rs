@@ -1,0 +1,41 @@
+//! Turns a store's tables into profiles, reports and comparisons. It renders nothing.
+//!
+//! A [`Source`] is a store seen through a [`Selection`]. `scan` reads its events once: `totals` sums
+//! them by call site, while `timeline` sweeps them for busy and idle time. A [`Profile`], an
+//! [`Analysis`] with its [`report`] and findings, and a [`diff`] are all made from those sums.
+//! Exports that need single events read [`rows`].
+
+mod analysis;
+mod coverage;
+mod coverage_state;
+pub mod diff;
+mod error;
+mod findings;
+pub mod frames;
+mod inside;
+mod kernel_name;
+mod key;
+mod losses;
+mod math;
+mod metrics;
+mod profile;
+pub mod report;
+mod scan;
+mod selection;
+mod source;
+#[cfg(test)]
+mod testing;
+mod time;
+mod timeline;
+mod totals;
+pub mod units;
+
+pub use self::analysis::{Analysis, History, Series};
+pub use self::error::Error;
+pub use self::frames::View;
+pub use self::kernel_name::shorten;
+pub use self::math::sums::{group_by, total};
+pub use self::profile::{Profile, Query, Sample, profile};
+pub use self::selection::{Match, Selection};
+pub use self::source::{RANGE_KEY, Source, StartProgress, rows};
+pub use self::time::{Moment, parse_length, rfc3339};

@@ -1,0 +1,6 @@
+//! The arithmetic under the analysis. Nothing here reads or prints.
+
+pub mod intervals;
+pub mod occupancy;
+pub mod sketch;
+pub mod sums;

@@ -1,0 +1,87 @@
+//! The report as data. Its fields are those of the JSON report, so their names are fixed.
+
+mod calls;
+mod kernels;
+mod model;
+mod recording;
+
+use gpufl_store::ProfileType;
+
+pub use self::model::*;
+use crate::analysis::Analysis;
+pub use crate::analysis::Device;
+pub use crate::findings::{Finding, FindingKind};
+pub use crate::inside::{Counters, EngineFailure, InsideKernels, Instructions, Reason, Stalls};
+pub use crate::math::occupancy::{Occupancy, Resource};
+pub use crate::math::sketch::Quantiles;
+pub use crate::metrics::Readings;
+pub use crate::source::ProcessRef;
+use crate::time::rfc3339;
+use crate::{Error, View, findings};
+
+impl Report {
+    /// Like [`Report::new`], but filters that leave no event are an error, unless the coverage explains
+    /// why nothing was traced.
+    pub fn checked(analysis: &Analysis, view: View, stacks: usize) -> Result<Self, Error> {
+        let report = Self::new(analysis, view, stacks);
+        let is_explained = report.filters.is_empty()
+            || report.coverage.iter().any(Coverage::explains_missing_work);
+        if analysis.totals().profiles.is_empty() && !is_explained {
+            return Err(analysis.source.nothing_selected("events"));
+        }
+        Ok(report)
+    }
+
+    /// The report, with the `stacks` that have the most time, seen through `view`.
+    pub fn new(analysis: &Analysis, view: View, stacks: usize) -> Self {
+        let span = analysis.scanned.span;
+        let began = analysis
+            .source
+            .catalog
+            .recordings
+            .first()
+            .map_or(0, |recording| recording.start.0);
+        let (start, end) = if span.start <= span.end {
+            (span.start, span.end)
+        } else {
+            (began, began)
+        };
+        let (devices, kernels) = (analysis.devices(), kernels::kernels(analysis));
+        let totals = kernels::overall(analysis, &devices);
+        Self {
+            format_version: FORMAT_VERSION,
+            start: rfc3339(start),
+            end: rfc3339(end),
+            wall_ns: span.ns(),
+            filters: analysis.source.filters(),
+            findings: findings::find(analysis, &devices),
+            notes: recording::notes(analysis, &totals),
+            recordings: recording::recordings(analysis),
+            processes: recording::processes(analysis),
+            groups: recording::groups(analysis),
+            lines: calls::gpu_time_by_line(analysis),
+            stacks: calls::stacks(analysis, view, stacks),
+            ranges: calls::ranges(analysis),
+            idle: calls::by_line(analysis, ProfileType::GpuIdle, |origin| {
+                analysis.text(origin.operation)
+            }),
+            transfers: calls::transfers(analysis),
+            waits: calls::by_line(analysis, ProfileType::SyncWait, |origin| {
+                analysis.driver_function(origin)
+            }),
+            allocations: calls::allocations(analysis),
+            untimed_launches: if totals.untimed_launches > 0 {
+                calls::launches(analysis)
+            } else {
+                Vec::new()
+            },
+            ranks: recording::ranks(analysis),
+            inside_kernels: analysis.inside.clone(),
+            coverage: recording::coverage(analysis),
+            losses: analysis.scanned.losses.by_reason.clone(),
+            totals,
+            devices,
+            kernels,
+        }
+    }
+}

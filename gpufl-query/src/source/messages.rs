@@ -1,0 +1,126 @@
+//! What a source says of itself: its filters, its damage, and why a selection is wrong or empty.
+
+use std::collections::BTreeSet;
+
+use super::Source;
+use super::catalog::RANGE_KEY;
+use crate::math::intervals::Span;
+use crate::time::readable;
+use crate::{Error, Selection};
+
+impl Source {
+    /// Refuses a label key, in the selection or in `group_by`, that nothing has. It is probably a typo.
+    pub fn check_labels(&self, group_by: &[String]) -> Result<(), Error> {
+        let known = self.catalog.keys();
+        let matched = self
+            .selection
+            .matches
+            .iter()
+            .map(|condition| &condition.key);
+        let mut keys = matched.chain(group_by.iter().filter(|key| *key != RANGE_KEY));
+        match keys.find(|key| !known.contains(key.as_str())) {
+            Some(key) => Err(Error::Usage(format!(
+                "nothing in {} has the label `{key}`. The labels are: {}",
+                self.title,
+                Vec::from_iter(known).join(", ")
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Notes on a killed writer, on missing raw events, and on each file that could not be read.
+    pub fn damage_notes(&self) -> Vec<String> {
+        let missing = self.damaged_until.map(|time| {
+            format!(
+                "Some raw events before {} are missing or damaged, so the totals up to then come from the aggregates.",
+                readable(time)
+            )
+        });
+        let files = self.store.skipped().into_iter();
+        let files = files.map(|file| format!("Skipped {}: {}.", file.path.display(), file.reason));
+        let killed = self.cut_short_at.map(|time| {
+            format!(
+                "gpufl was killed at about {}, so the recording is cut short there, and its last second may be missing.",
+                readable(time)
+            )
+        });
+        killed.into_iter().chain(missing).chain(files).collect()
+    }
+
+    /// Says so if what has been read so far had a missing or damaged file, or was cut short.
+    pub(crate) fn defect(&self) -> Option<String> {
+        if self.damaged_until.is_some() || !self.damaged_segments().is_empty() {
+            return Some(format!("{} has missing or damaged files", self.title));
+        }
+        self.cut_short_at
+            .map(|_| format!("{} was cut short", self.title))
+    }
+
+    /// The filters in force, as options.
+    pub(crate) fn filters(&self) -> Vec<String> {
+        let Selection {
+            since,
+            until,
+            pids,
+            kernel,
+            range,
+            matches,
+        } = &self.selection;
+        let mut options = Vec::new();
+        options.extend(since.map(|_| format!("--since {}", readable(self.time_range.start))));
+        options.extend(until.map(|_| format!("--until {}", readable(self.time_range.end))));
+        options.extend(pids.iter().map(|pid| format!("--pid {pid}")));
+        options.extend(kernel.iter().map(|pattern| format!("--kernel {pattern}")));
+        options.extend(range.iter().map(|name| format!("--range {name}")));
+        options.extend(
+            matches
+                .iter()
+                .map(|condition| format!("--match {condition}")),
+        );
+        options
+    }
+
+    /// The directories and the filters, as they would be typed.
+    pub fn describe(&self) -> String {
+        [vec![self.title.clone()], self.filters()]
+            .concat()
+            .join(" ")
+    }
+
+    /// The error for a selection that holds no `what`, with what there is to choose from.
+    pub fn nothing_selected(&self, what: &str) -> Error {
+        const SHOWN: usize = 12;
+        let filters = self.filters();
+        let mut text = format!("found no {what} in {}", self.title);
+        if filters.is_empty() {
+            text += ". `gpufl report` shows what it holds, and why a process was not traced";
+        } else {
+            text += &format!(" with {}. Widen the filters", filters.join(" "));
+        }
+
+        if let Some(began) = self
+            .catalog
+            .start()
+            .filter(|_| self.time_range != Span::ALL)
+        {
+            text += &format!(". The recording began at {}", readable(began));
+        }
+        let matched = self
+            .selection
+            .matches
+            .iter()
+            .map(|condition| condition.key.as_str());
+        let by_pid = self.selection.pids.first().map(|_| "pid");
+        for key in matched.chain(by_pid).collect::<BTreeSet<_>>() {
+            let mut values = Vec::from_iter(self.catalog.values(key));
+            if values.len() > SHOWN {
+                values.splice(SHOWN.., ["…".into()]);
+            }
+            text += &match values.as_slice() {
+                [] => format!(". Nothing has a {key}"),
+                _ => format!(". Values of {key}: {}", values.join(", ")),
+            };
+        }
+        Error::EmptySelection(text)
+    }
+}

@@ -1,0 +1,364 @@
+//! A store, seen through a selection.
+
+mod catalog;
+pub(crate) mod columns;
+mod messages;
+mod names;
+mod overlap;
+pub mod rows;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use gpufl_store::{
+    Labels, Part, ProcessId, RecordBatch, RecordingId, SegmentId, Stack, StackColumns, StackId,
+    Store, Table, Tier, Timestamp,
+};
+
+use self::catalog::Catalog;
+pub use self::catalog::{DEVICE_KEYS, ProcessRef, RANGE_KEY};
+use self::columns::Times;
+pub use self::names::{Name, Names, Origin};
+use self::overlap::{COVERAGE_LAG_NS, Claims, Overlaps};
+use crate::math::intervals::Span;
+use crate::time::readable;
+use crate::{Error, Selection};
+
+/// GPU work that is newer than this may not have reached the disk, and its time would show as idle.
+const WRITE_LAG: Duration = Duration::from_secs(2);
+/// The length of an interval of the aggregates.
+pub const INTERVAL_NS: i64 = gpufl_store::AGGREGATE_INTERVAL.as_nanos() as i64;
+
+/// Starts a display of progress, given a task's name and its size in bytes. What it returns is called
+/// with the size of each file that has been read, and is dropped when the task ends.
+pub type StartProgress = fn(&'static str, u64) -> Box<dyn FnMut(u64)>;
+
+/// One or more stores, read as one and seen through a selection.
+pub struct Source {
+    store: Store,
+    title: String,
+    pub(crate) selection: Selection,
+    pub(crate) catalog: Catalog,
+    pub(crate) names: Names,
+    /// The selected time.
+    pub(crate) time_range: Span,
+    /// Before these times, aggregates stand in for each recording's raw events.
+    raw_since: HashMap<RecordingId, Timestamp>,
+    /// The latest of those times that is due to missing or damaged raw events.
+    pub(crate) damaged_until: Option<i64>,
+    /// By recording, from when a damaged file may have held GPU work that no aggregate has.
+    pub(crate) unreliable_since: HashMap<Name, i64>,
+    /// The coverage that killed writers did not store.
+    unstored_coverage: Vec<RecordBatch>,
+    /// When a writer was last killed in the selected time, once the coverage has been read.
+    pub(crate) cut_short_at: Option<i64>,
+    pub(crate) overlaps: Overlaps,
+    start_progress: StartProgress,
+}
+
+impl Source {
+    /// Opens the stores in `dirs`.
+    pub fn open(dirs: &[PathBuf], selection: &Selection) -> Result<Self, Error> {
+        Self::open_narrowed(dirs, selection, |time_range| time_range)
+    }
+
+    /// Opens the last `length` of the selected time that a live writer has had time to store. A
+    /// selection that has a start of its own is kept whole.
+    pub fn open_latest(
+        dirs: &[PathBuf],
+        selection: &Selection,
+        length: Duration,
+    ) -> Result<Self, Error> {
+        Self::open_narrowed(dirs, selection, |time_range| {
+            if selection.since.is_some() {
+                return time_range;
+            }
+            let end = Timestamp(time_range.end).min(Timestamp::now().before(WRITE_LAG));
+            Span::new(end.before(length).0, end.0)
+        })
+    }
+
+    fn open_narrowed(
+        dirs: &[PathBuf],
+        selection: &Selection,
+        narrow: impl FnOnce(Span) -> Span,
+    ) -> Result<Self, Error> {
+        let store = Store::open(dirs)?;
+        let catalog = Catalog::load(&store)?;
+        let start = catalog.start().unwrap_or(0);
+        let time_range = Span::new(
+            selection
+                .since
+                .map_or(i64::MIN, |since| since.resolve(start)),
+            selection
+                .until
+                .map_or(i64::MAX, |until| until.resolve(start)),
+        );
+        if time_range.is_empty() {
+            let (since, until) = (readable(time_range.start), readable(time_range.end));
+            return Err(Error::Usage(format!(
+                "--since ({since}) must come before --until ({until})"
+            )));
+        }
+        let title: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
+        let mut source = Self {
+            raw_since: store.raw_since_by_recording()?.into_iter().collect(),
+            unstored_coverage: store.unstored_coverage()?,
+            cut_short_at: None,
+            store,
+            title: title.join(", "),
+            selection: selection.clone(),
+            catalog,
+            names: Names::default(),
+            time_range: narrow(time_range),
+            damaged_until: None,
+            unreliable_since: HashMap::default(),
+            overlaps: Overlaps::default(),
+            start_progress: |_, _| Box::new(drop),
+        };
+        if source.catalog.recordings.len() > 1 {
+            let Span { start, end } = source.time_range;
+            let mut claims = Claims::default();
+            source.each_batch(
+                Table::Coverage,
+                Span::new(start.saturating_sub(COVERAGE_LAG_NS), end),
+                |batch| {
+                    claims.add(batch);
+                    Ok::<_, Error>(())
+                },
+            )?;
+            source.overlaps = Overlaps::resolve(claims, &source.names);
+        }
+        Ok(source)
+    }
+
+    /// Reports the progress of later reads.
+    pub fn with_progress(self, start_progress: StartProgress) -> Self {
+        Self {
+            start_progress,
+            ..self
+        }
+    }
+
+    /// The directories, for headings and messages.
+    pub fn title(&self) -> &str {
+        &self.title
+    }
+
+    /// The string that `name` stands for.
+    pub fn text(&self, name: Name) -> Arc<str> {
+        self.names.text(name)
+    }
+
+    /// The host, pid and name of a process.
+    pub fn process_ref(&self, id: ProcessId) -> ProcessRef {
+        let known = self.catalog.processes.get(&id);
+        ProcessRef {
+            host: known.map(|(_, host)| host.clone()).unwrap_or_default(),
+            pid: known.map_or(0, |(process, _)| process.pid),
+            process: self.catalog.process_name(id).into(),
+        }
+    }
+
+    /// Reloads the catalog, since a live store gains processes and devices while it is read.
+    pub(crate) fn refresh(&mut self) -> Result<(), Error> {
+        self.catalog = Catalog::load(&self.store)?;
+        Ok(())
+    }
+
+    pub(crate) fn selects_process(&self, id: ProcessId) -> bool {
+        let pid = self
+            .catalog
+            .processes
+            .get(&id)
+            .map(|(process, _)| process.pid);
+        let Selection { pids, .. } = &self.selection;
+        (pids.is_empty() || pid.is_some_and(|pid| pids.contains(&pid)))
+            && self.selection.labels_match(
+                |key| !DEVICE_KEYS.contains(&key),
+                |key| self.catalog.process_label(id, key),
+            )
+    }
+
+    fn selects_device(&self, uuid: &str) -> bool {
+        let label = |key: &str| self.catalog.device_label(uuid, key);
+        self.selection
+            .labels_match(|key| DEVICE_KEYS.contains(&key), label)
+    }
+
+    /// Whether the selection tests what only GPU operations have.
+    pub(crate) fn selects_by_gpu(&self) -> bool {
+        let on_device = |condition: &crate::Match| DEVICE_KEYS.contains(&condition.key.as_str());
+        self.selection.kernel.is_some() || self.selection.matches.iter().any(on_device)
+    }
+
+    /// The values that `origin` has for these keys.
+    pub fn labels(&self, origin: &Origin, keys: &[String]) -> Labels {
+        let value = |key: &str| match key {
+            RANGE_KEY => origin.range.map(|path| self.names.text(path).to_string()),
+            _ if DEVICE_KEYS.contains(&key) => self
+                .catalog
+                .device_label(&self.names.text(origin.device?), key),
+            _ => self.catalog.process_label(origin.process, key),
+        };
+        keys.iter()
+            .filter_map(|key| Some((key.clone(), value(key)?)))
+            .collect()
+    }
+
+    /// Lets the aggregates of `recording` stand in up to `time`, since raw events are missing.
+    pub(crate) fn use_aggregates(&mut self, recording: RecordingId, time: i64) {
+        let since = self.raw_since.entry(recording).or_insert(Timestamp(time));
+        since.0 = since.0.max(time);
+        self.damaged_until = self.damaged_until.max(Some(time));
+    }
+
+    /// The time for which the recording that `part` belongs to has its raw events.
+    pub(crate) fn raw_time_range(&self, part: &Part) -> Span {
+        Span::new(self.raw_since(part), i64::MAX)
+    }
+
+    /// The start of [`Self::raw_time_range`].
+    pub(crate) fn raw_since(&self, part: &Part) -> i64 {
+        let known = self.raw_since.get(&part.segment().recording);
+        known.map_or(i64::MIN, |time| time.0)
+    }
+
+    /// The selected time in which the rows of `part` count. A recording's aggregates count before
+    /// [`Self::raw_since`] and its raw events after, so that no event counts twice.
+    pub(crate) fn time_range_of(&self, part: &Part) -> Span {
+        self.time_range.intersect(match part.segment().table {
+            Table::Aggregates => Span::new(i64::MIN, self.raw_since(part)),
+            table if table.tier() == Tier::Raw => self.raw_time_range(part),
+            _ => Span::ALL,
+        })
+    }
+
+    /// The files that may hold rows of `table` in `time_range`, with those of `columns` that it has, or
+    /// with all when none is named.
+    pub(crate) fn parts(
+        &self,
+        table: Table,
+        time_range: Span,
+        columns: &[&str],
+    ) -> Result<Vec<Part>, Error> {
+        if time_range.is_empty() {
+            return Ok(Vec::new());
+        }
+        let names = table.columns().iter().map(|spec| spec.name);
+        let names: Vec<_> = names
+            .filter(|name| columns.is_empty() || columns.contains(name))
+            .collect();
+        let mut scan = self.store.scan(table).columns(&names);
+        // Whole intervals are read, so that their rows can be counted against the aggregates.
+        let round_down = |time: i64| time.saturating_sub(time.rem_euclid(INTERVAL_NS));
+        if time_range.start > i64::MIN {
+            scan = scan.since(Timestamp(round_down(time_range.start)));
+        }
+        if time_range.end < i64::MAX {
+            let end = round_down(time_range.end - 1).saturating_add(INTERVAL_NS);
+            scan = scan.until(Timestamp(end));
+        }
+        Ok(scan.parts()?)
+    }
+
+    /// The files of `table` whose rows count for some of the selected time.
+    pub(crate) fn effective_parts(
+        &self,
+        table: Table,
+        columns: &[&str],
+    ) -> Result<Vec<Part>, Error> {
+        let mut parts = self.parts(table, self.time_range, columns)?;
+        parts.retain(|part| !self.time_range_of(part).is_empty());
+        Ok(parts)
+    }
+
+    /// Whether any of the selected time has only aggregates.
+    pub fn lacks_raw_events(&self) -> Result<bool, Error> {
+        for part in self.effective_parts(Table::Aggregates, &["start"])? {
+            let time_range = self.time_range_of(&part);
+            for batch in part.batches() {
+                let batch = batch?;
+                let times = Times::new(Table::Aggregates, &batch);
+                if (0..batch.num_rows()).any(|row| time_range.contains(times.start(row))) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Calls `visit` with each batch of `table` that may hold rows in `time_range`.
+    pub(crate) fn each_batch<E: From<Error>>(
+        &self,
+        table: Table,
+        time_range: Span,
+        mut visit: impl FnMut(&RecordBatch) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if table == Table::Coverage {
+            self.unstored_coverage.iter().try_for_each(&mut visit)?;
+        }
+        let parts = self.parts(table, time_range, &[])?;
+        self.read(table, &parts, |batch, _| visit(batch))
+    }
+
+    /// Calls `visit` with every batch of `table`, whatever is selected. It is meant for lookup tables.
+    pub fn all_batches<E: From<Error>>(
+        &self,
+        table: Table,
+        visit: impl FnMut(&RecordBatch) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.each_batch(table, Span::ALL, visit)
+    }
+
+    fn read<E: From<Error>>(
+        &self,
+        table: Table,
+        parts: &[Part],
+        mut visit: impl FnMut(&RecordBatch, Span) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut progress = self.progress(table.name(), parts);
+        for part in parts {
+            for batch in part.batches() {
+                visit(&batch.map_err(Error::from)?, self.time_range_of(part))?;
+            }
+            progress(part.bytes());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn progress<'a>(
+        &self,
+        task: &'static str,
+        parts: impl IntoIterator<Item = &'a Part>,
+    ) -> Box<dyn FnMut(u64)> {
+        (self.start_progress)(task, parts.into_iter().map(Part::bytes).sum())
+    }
+
+    /// The stacks that are `wanted`, or all of them.
+    pub fn stacks(
+        &self,
+        wanted: Option<&HashSet<StackId>>,
+    ) -> Result<HashMap<StackId, Stack>, Error> {
+        let mut stacks = HashMap::default();
+        self.all_batches(Table::Stacks, |batch| {
+            let columns = StackColumns::new(batch);
+            for row in 0..batch.num_rows() {
+                let id = columns.stack_id.get(row);
+                if wanted.is_none_or(|wanted| wanted.contains(&id)) {
+                    stacks.entry(id).or_insert_with(|| columns.get(row));
+                }
+            }
+            Ok::<_, Error>(())
+        })?;
+        Ok(stacks)
+    }
+
+    /// The segments whose files could not be read to their end.
+    pub(crate) fn damaged_segments(&self) -> Vec<SegmentId> {
+        let files = self.store.skipped().into_iter();
+        files.filter_map(|file| file.segment).collect()
+    }
+}

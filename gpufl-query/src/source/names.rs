@@ -1,0 +1,97 @@
+//! Interns strings, so that rows are grouped without hashing text.
+
+use std::num::NonZeroU32;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use foldhash::HashMap;
+use gpufl_store::{ProcessId, StackId};
+
+/// Programs put step numbers into range names, so their number has no bound.
+const MAX_RANGES: usize = 200_000;
+const OTHER_RANGES: &str = "[other ranges]";
+
+/// An interned string. [`Source::text`](crate::Source::text) gives it back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Name(NonZeroU32);
+
+impl Name {
+    /// A small number that no other name has.
+    pub(crate) fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+/// Where an event came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Origin {
+    /// The process, or zero for a row that has none.
+    pub process: ProcessId,
+    /// The call's stack.
+    pub stack: Option<StackId>,
+    /// The GPU's UUID.
+    pub device: Option<Name>,
+    /// The kernel, copy or memset.
+    pub operation: Option<Name>,
+    /// The path of the NVTX ranges that were open.
+    pub range: Option<Name>,
+}
+
+impl Origin {
+    /// The process as a whole.
+    pub fn of_process(process: ProcessId) -> Self {
+        Self {
+            process,
+            stack: None,
+            device: None,
+            operation: None,
+            range: None,
+        }
+    }
+
+    pub(crate) fn without_range(self) -> Self {
+        Self {
+            range: None,
+            ..self
+        }
+    }
+}
+
+/// The strings met so far, shared by the threads that read.
+#[derive(Default)]
+pub struct Names(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    by_text: HashMap<Arc<str>, Name>,
+    texts: Vec<Arc<str>>,
+}
+
+impl Names {
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn intern(&self, text: &str) -> Name {
+        let mut table = self.table();
+        if let Some(name) = table.by_text.get(text) {
+            return *name;
+        }
+        let name = Name(NonZeroU32::MIN.saturating_add(table.texts.len() as u32));
+        let text: Arc<str> = text.into();
+        table.texts.push(text.clone());
+        table.by_text.insert(text, name);
+        name
+    }
+
+    /// Like `intern`, but once there are very many, all new ranges share one name.
+    pub fn intern_range(&self, text: &str) -> Name {
+        let table = self.table();
+        let has_room = table.texts.len() < MAX_RANGES || table.by_text.contains_key(text);
+        drop(table);
+        self.intern(if has_room { text } else { OTHER_RANGES })
+    }
+
+    pub fn text(&self, name: Name) -> Arc<str> {
+        self.table().texts[name.index()].clone()
+    }
+}

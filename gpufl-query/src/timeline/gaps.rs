@@ -1,0 +1,263 @@
+//! Charges a GPU's idle gaps to the code that should have been feeding it.
+
+use foldhash::HashMap;
+use gpufl_store::ProcessId;
+
+use super::model::{Event, LongGaps, Occurrences, Symptom};
+use super::threads::{Activity, Thread};
+use crate::math::intervals::Span;
+use crate::source::{Name, Origin};
+use crate::totals::Tally;
+
+/// A launch takes some microseconds to reach the GPU. One that began this long before the GPU fell
+/// idle was in the queue.
+const IN_TIME_NS: i64 = 50_000;
+/// A gap this long is more than the cost of launching.
+pub const LONG_GAP_NS: u64 = 1_000_000;
+
+/// Why a GPU was idle. It is the leaf of each stack in the `gpu-idle` profile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cause {
+    /// The feeding thread was blocked in a wait.
+    Waiting,
+    /// The feeding thread was sampled on a CPU.
+    OnCpu,
+    /// Nothing more is known than which launch ended the gap.
+    BeforeLaunch,
+    /// The work was launched in time, so it was held up on the GPU's side.
+    Queued,
+    /// No launch ended the gap.
+    NoLaterLaunch,
+}
+
+impl Cause {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Waiting => "[idle: in a wait]",
+            Self::OnCpu => "[idle: on CPU]",
+            Self::BeforeLaunch => "[idle: before launch]",
+            Self::Queued => "[idle: work queued]",
+            Self::NoLaterLaunch => "[idle: no later launch]",
+        }
+    }
+}
+
+/// A call site of GPU work. It holds the sums that nearly every operation adds to, which saves a
+/// hash lookup for each.
+#[derive(Debug)]
+pub struct LaunchSite {
+    pub origin: Origin,
+    pub estimated: bool,
+    pub is_upload: bool,
+    pub before_launch: Occurrences,
+    pub queued: Occurrences,
+    pub short_gaps: Occurrences,
+    pub unused_sms: Occurrences,
+}
+
+/// The idle time that has been charged so far, and the threads that may explain later gaps.
+#[derive(Default)]
+pub struct IdleAccount {
+    pub threads: HashMap<(ProcessId, u32), Thread>,
+    pub by_range: bool,
+    pub charges: HashMap<(Origin, Cause), Tally>,
+    pub idle_by_range: HashMap<Name, u64>,
+    pub long_gaps: HashMap<(Symptom, Origin), LongGaps>,
+    pub symptoms: HashMap<(Symptom, Origin), Occurrences>,
+}
+
+impl IdleAccount {
+    /// Charges a gap that `event` ended. Its process has run `operations` others before it. A gap
+    /// before the first one is start-up, so it does not count as a symptom.
+    #[inline]
+    pub fn charge_before(
+        &mut self,
+        gap: Span,
+        event: &Event,
+        launcher: &mut LaunchSite,
+        operations: u64,
+    ) {
+        let known = event.launched != Event::UNKNOWN;
+        let rest = if known && event.launched < gap.start.saturating_sub(IN_TIME_NS) {
+            launcher.queued.add(gap.ns());
+            gap.ns()
+        } else {
+            let rest = self.explain(
+                gap,
+                launcher.origin,
+                event.tid,
+                known.then_some(event.launched),
+            );
+            launcher.before_launch.add(rest);
+            if known && operations > 0 {
+                self.diagnose(gap, event, launcher, operations);
+            }
+            rest
+        };
+        if let Some(path) = event.range {
+            *self.idle_by_range.entry(path).or_default() += rest;
+        }
+    }
+
+    /// Charges a gap after the last operation of a process, which the thread `tid` launched.
+    pub fn charge_after(&mut self, gap: Span, last: Origin, tid: u32) {
+        let value = self.explain(gap, last, tid, None);
+        let origin = Origin {
+            stack: None,
+            operation: None,
+            range: None,
+            ..last
+        };
+        *self
+            .charges
+            .entry((origin, Cause::NoLaterLaunch))
+            .or_default() += Tally {
+            count: 1.0,
+            value,
+            ..Tally::default()
+        };
+    }
+
+    /// Charges what the thread's waits and samples explain, and returns the rest. A wait that began
+    /// after the launch has delayed nothing.
+    #[inline]
+    fn explain(&mut self, gap: Span, feeder: Origin, tid: u32, launched: Option<i64>) -> u64 {
+        let mut rest = gap.ns();
+        let Some(thread) = self.threads.get(&(feeder.process, tid)) else {
+            return rest;
+        };
+        let mut charge = |activity: &Activity, cause, value: u64| {
+            if let Some(path) = activity.origin.range {
+                *self.idle_by_range.entry(path).or_default() += value;
+            }
+            let range = activity.origin.range.filter(|_| self.by_range);
+            let origin = Origin {
+                device: feeder.device,
+                range,
+                ..activity.origin
+            };
+            let tally = Tally {
+                count: 1.0,
+                value,
+                estimated: activity.estimated,
+                ..Tally::default()
+            };
+            *self.charges.entry((origin, cause)).or_default() += tally;
+            value
+        };
+        for wait in thread
+            .waits_in(gap)
+            .take_while(|wait| launched.is_none_or(|time| wait.span.start <= time))
+        {
+            rest -= charge(
+                wait,
+                Cause::Waiting,
+                wait.span.intersect(gap).ns().min(rest),
+            );
+        }
+        let samples = thread.samples_in(gap);
+        let mut left = samples.clone().count() as u64;
+        for sample in samples {
+            rest -= charge(sample, Cause::OnCpu, sample.span.ns().min(rest / left));
+            left -= 1;
+        }
+        rest
+    }
+
+    /// Files a gap under its symptom, for the findings.
+    #[inline]
+    fn diagnose(&mut self, gap: Span, event: &Event, launcher: &mut LaunchSite, operations: u64) {
+        let mut rest = gap.ns();
+        let is_long = rest >= LONG_GAP_NS;
+        let site = launcher.origin.without_range();
+        if is_long && launcher.is_upload {
+            return self.long_gap(
+                (Symptom::GapBeforeUpload, site),
+                gap,
+                rest,
+                event.tid,
+                operations,
+            );
+        }
+        let thread = self.threads.get_mut(&(launcher.origin.process, event.tid));
+        if let Some((lead, is_new)) =
+            thread.and_then(|thread| thread.lead(gap.start, event.launched))
+            && lead.left_ns > 0
+        {
+            let ns = rest.min(lead.left_ns);
+            (rest, lead.left_ns) = (rest - ns, lead.left_ns - ns);
+            let origin = lead.wait.without_range();
+            let occurrences = Occurrences {
+                count: is_new.into(),
+                ns,
+                longest_ns: ns,
+            };
+            self.symptoms
+                .entry((Symptom::GapAfterWait, origin))
+                .or_default()
+                .merge(occurrences);
+            if is_long {
+                self.symptoms
+                    .entry((Symptom::LongGapAfterWait, origin))
+                    .or_default()
+                    .add(ns);
+            }
+        }
+        if rest > 0 && is_long {
+            self.long_gap((Symptom::LongGap, site), gap, rest, event.tid, operations);
+        } else if rest > 0 {
+            launcher.short_gaps.add(rest);
+        }
+    }
+
+    #[cold]
+    fn long_gap(&mut self, key: (Symptom, Origin), gap: Span, ns: u64, tid: u32, operations: u64) {
+        self.symptoms.entry(key).or_default().add(ns);
+        let gaps = self.long_gaps.entry(key).or_default();
+        gaps.operations = gaps.operations.hull(Span::lasting(operations as i64, 0));
+        let thread = self.threads.get(&(key.1.process, tid));
+        for sample in thread.into_iter().flat_map(|thread| thread.samples_in(gap)) {
+            let origin = sample.origin.without_range();
+            *gaps.sampled.entry(origin).or_default() += sample.span.ns() as f64 / gap.ns() as f64;
+        }
+    }
+
+    /// Adds the sums that a call site has kept for itself.
+    pub fn merge(&mut self, launcher: &LaunchSite) {
+        let LaunchSite {
+            origin, estimated, ..
+        } = *launcher;
+        for (cause, gaps) in [
+            (Cause::BeforeLaunch, launcher.before_launch),
+            (Cause::Queued, launcher.queued),
+        ] {
+            let tally = Tally {
+                count: gaps.count as f64,
+                value: gaps.ns,
+                estimated,
+                ..Tally::default()
+            };
+            *self
+                .charges
+                .entry((
+                    Origin {
+                        operation: None,
+                        ..origin
+                    },
+                    cause,
+                ))
+                .or_default() += tally;
+        }
+        for (symptom, occurrences) in [
+            (Symptom::ShortGap, launcher.short_gaps),
+            (Symptom::UnusedSms, launcher.unused_sms),
+        ] {
+            if occurrences.count > 0 {
+                self.symptoms
+                    .entry((symptom, origin))
+                    .or_default()
+                    .merge(occurrences);
+            }
+        }
+    }
+}

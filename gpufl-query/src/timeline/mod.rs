@@ -1,0 +1,13 @@
+//! When each GPU was busy, idle or not observed, and what its idle time is charged to.
+//!
+//! Events are swept once in order of start, so only those that are still out of order are held.
+
+mod gaps;
+mod model;
+mod queue;
+mod registry;
+mod sweep;
+mod threads;
+
+pub use self::model::{DeviceTime, Event, Occurrences, ProcessUsage, Symptom, Timeline};
+pub use self::sweep::Sweep;

@@ -1,0 +1,97 @@
+//! Turns what the sweep has summed into the timeline and the `gpu-idle` profile.
+
+use gpufl_store::ProfileType;
+
+use super::Sweep;
+use crate::math::intervals::{Span, Spans};
+use crate::source::Origin;
+use crate::timeline::model::Timeline;
+use crate::totals::Totals;
+
+impl Sweep<'_> {
+    /// Aggregates do not say which operations overlapped, so each bucket's GPU time counts as busy, up
+    /// to the time for which a process on that GPU was traced. The rest of a bucket that lost work is
+    /// unobserved.
+    fn estimate_from_aggregates(&mut self) {
+        let mut traced = vec![Spans::default(); self.seen.gpus.len()];
+        let mut lossy = traced.clone();
+        let mut expired = vec![Span::new(i64::MIN, i64::MIN); self.seen.gpus.len()];
+        for client in &self.seen.clients {
+            let own = Span::new(i64::MIN, client.raw.start).intersect(self.source.time_range);
+            expired[client.gpu].end = expired[client.gpu].end.max(own.end);
+            let spans = client
+                .covered
+                .into_iter()
+                .flat_map(|covered| covered.traced.inside(own));
+            spans.for_each(|span| traced[client.gpu].insert(span));
+            let spans = client
+                .covered
+                .into_iter()
+                .flat_map(|covered| covered.lossy.inside(own));
+            spans.for_each(|span| lossy[client.gpu].insert(span));
+        }
+        for (index, gpu) in self.seen.gpus.iter_mut().enumerate() {
+            for (bucket, ns) in gpu.aggregated.iter().enumerate() {
+                let whole = self.seen.empty_buckets.span(bucket);
+                let span = whole
+                    .intersect(expired[index])
+                    .intersect(self.source.time_range);
+                // Another recording of this GPU may have raw events for the same time.
+                let known = gpu.time.busy.ns[bucket] + gpu.time.idle.ns[bucket];
+                let room = span.ns().min(whole.ns().saturating_sub(known));
+                let busy = room.min(*ns);
+                gpu.time.busy.ns[bucket] += busy;
+                gpu.time.selected.ns += busy;
+                if !lossy[index].touches(span) {
+                    let traced_ns = traced[index].ns_inside(span).min(room);
+                    gpu.time.idle.ns[bucket] += traced_ns.saturating_sub(busy);
+                }
+            }
+        }
+    }
+
+    /// Adds the `gpu-idle` profile to `totals`.
+    pub fn finish(mut self, totals: &mut Totals) -> Timeline {
+        self.estimate_from_aggregates();
+        self.seen
+            .sites
+            .iter()
+            .for_each(|site| self.idle.merge(&site.launcher));
+        for ((origin, cause), tally) in self
+            .idle
+            .charges
+            .into_iter()
+            .filter(|(_, tally)| tally.value > 0)
+        {
+            let operation = Some(self.source.names.intern(cause.label()));
+            totals.charge(
+                ProfileType::GpuIdle,
+                Origin {
+                    operation,
+                    ..origin
+                },
+                tally,
+            );
+        }
+        let mut is_selected = vec![false; self.seen.gpus.len()];
+        for site in self
+            .seen
+            .sites
+            .iter()
+            .filter(|site| site.selected && site.gpu != usize::MAX)
+        {
+            is_selected[site.gpu] = true;
+        }
+        let gpus = self.seen.gpus.into_iter().zip(is_selected);
+        let usages = self.seen.clients.into_iter().map(|client| client.usage);
+        Timeline {
+            devices: gpus
+                .filter_map(|(gpu, selected)| selected.then_some(gpu.time))
+                .collect(),
+            usages: usages.filter(|usage| !usage.span.is_empty()).collect(),
+            symptoms: self.idle.symptoms,
+            long_gaps: self.idle.long_gaps,
+            idle_by_range: self.idle.idle_by_range,
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Renders a comparison.
+
+use std::io::{self, Write};
+
+use gpufl_query::diff::Comparison;
+
+use crate::terminal::Screen;
+use crate::{escape, flamegraph, markdown, sections, text};
+
+/// What a comparison is written as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// Tables that fit the screen.
+    Text,
+    /// GitHub-flavoured Markdown.
+    Markdown,
+    /// The fields of [`Comparison`].
+    Json,
+    /// An SVG of B's stacks, coloured by their change.
+    Flamegraph,
+}
+
+/// What is shown of a comparison, and how.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// What it is written as.
+    pub format: Format,
+    /// The most rows in each table.
+    pub rows: usize,
+    /// The labels that it was grouped by, which become the roots of the flame graph.
+    pub group_by: Vec<String>,
+    /// What text must fit.
+    pub screen: Screen,
+}
+
+/// Writes `comparison` to `out`.
+pub fn write(comparison: &Comparison, settings: &Settings, out: &mut dyn Write) -> io::Result<()> {
+    let document = sections::diff::comparison(comparison, settings.rows);
+    let text = match settings.format {
+        Format::Text => text::render(&document, settings.screen),
+        Format::Markdown => markdown::render(&document),
+        Format::Json => escape::pretty_json(comparison)?,
+        Format::Flamegraph => {
+            let subtitle = format!(
+                "A: {}. B: {}. Widths are B's. Red grew, and blue shrank.",
+                comparison.a.selection, comparison.b.selection
+            );
+            let folded = flamegraph::diff::folded(comparison, &settings.group_by);
+            return folded.write_svg(&document.title, &subtitle, comparison.unit, out);
+        }
+    };
+    out.write_all(text.as_bytes())
+}

@@ -1,0 +1,249 @@
+//! What a report says, apart from how it looks. Text, Markdown and HTML all render this.
+//!
+//! Strings here are raw. Each renderer escapes them for its own medium.
+
+use gpufl_query::frames::SourceLine;
+use gpufl_query::{shorten, units};
+use gpufl_store::Labels;
+
+/// A titled list of sections.
+#[derive(Debug)]
+pub struct Document {
+    pub title: String,
+    pub subtitle: String,
+    pub sections: Vec<Section>,
+}
+
+/// One topic.
+#[derive(Debug)]
+pub struct Section {
+    pub title: String,
+    pub blocks: Vec<Block>,
+}
+
+/// A part of a section.
+#[derive(Debug)]
+pub enum Block {
+    Paragraph(String),
+    /// A paragraph that is never broken, so that its paths and commands can be copied.
+    Message(String),
+    /// Pairs of a name and its value.
+    Facts(Vec<(&'static str, String)>),
+    Table(Table),
+    /// A finding.
+    Callout {
+        title: String,
+        stake: String,
+        facts: Vec<(&'static str, String)>,
+    },
+    /// A call stack, leaf first.
+    Stack {
+        heading: String,
+        frames: Vec<String>,
+    },
+}
+
+impl Document {
+    pub fn new(title: String, subtitle: String) -> Self {
+        Self {
+            title,
+            subtitle,
+            sections: Vec::new(),
+        }
+    }
+
+    /// Adds a section, without its empty tables, unless that leaves nothing.
+    pub fn section(&mut self, title: &str, blocks: impl IntoIterator<Item = Block>) {
+        let blocks: Vec<_> = blocks
+            .into_iter()
+            .filter(|block| !matches!(block, Block::Table(table) if table.rows.is_empty()))
+            .collect();
+        if !blocks.is_empty() {
+            self.sections.push(Section {
+                title: title.into(),
+                blocks,
+            });
+        }
+    }
+}
+
+/// How a column behaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Left-aligned text of any length, which may be cut to fit.
+    Name,
+    /// Left-aligned and short.
+    Word,
+    /// Right-aligned.
+    Number,
+}
+
+/// A column's heading and behaviour.
+#[derive(Clone, Copy, Debug)]
+pub struct Column {
+    pub title: &'static str,
+    pub kind: Kind,
+    /// Whether a narrow terminal may do without it.
+    pub optional: bool,
+}
+
+impl Column {
+    const fn new(title: &'static str, kind: Kind) -> Self {
+        Self {
+            title,
+            kind,
+            optional: false,
+        }
+    }
+
+    pub const fn name(title: &'static str) -> Self {
+        Self::new(title, Kind::Name)
+    }
+
+    pub const fn word(title: &'static str) -> Self {
+        Self::new(title, Kind::Word)
+    }
+
+    pub const fn number(title: &'static str) -> Self {
+        Self::new(title, Kind::Number)
+    }
+
+    pub const fn optional(self) -> Self {
+        Self {
+            optional: true,
+            ..self
+        }
+    }
+}
+
+/// Rows under headings.
+#[derive(Debug)]
+pub struct Table {
+    pub columns: Vec<Column>,
+    pub rows: Vec<Vec<Cell>>,
+    /// How many more rows there are.
+    pub omitted: usize,
+}
+
+impl Table {
+    /// A table of the first `limit` items, less the columns in which no item has a value.
+    pub fn of<T, const N: usize>(
+        columns: [Column; N],
+        items: &[T],
+        limit: usize,
+        row: impl Fn(&T) -> [Cell; N],
+    ) -> Self {
+        let rows: Vec<_> = items.iter().take(limit).map(row).collect();
+        let used: [bool; N] = std::array::from_fn(|at| rows.iter().any(|row| !row[at].is_none()));
+        fn keep<V, const N: usize>(values: [V; N], used: [bool; N]) -> Vec<V> {
+            values
+                .into_iter()
+                .zip(used)
+                .filter_map(|(value, used)| used.then_some(value))
+                .collect()
+        }
+        Self {
+            columns: keep(columns, used),
+            omitted: items.len() - rows.len(),
+            rows: rows.into_iter().map(|row| keep(row, used)).collect(),
+        }
+    }
+}
+
+/// One value in a table.
+#[derive(Clone, Debug, Default)]
+pub struct Cell {
+    pub text: String,
+    /// The number to sort by.
+    pub value: Option<f64>,
+    /// The whole of a shortened text.
+    pub full: Option<String>,
+    /// Whether the value is a share of one, which can be drawn as a bar.
+    pub is_share: bool,
+}
+
+impl Cell {
+    const NONE: &str = "-";
+
+    pub fn text(text: impl Into<String>) -> Self {
+        Self {
+            text: text.into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn shortened(short: &str, full: &str) -> Self {
+        Self {
+            full: (short != full).then(|| full.into()),
+            ..Self::text(short)
+        }
+    }
+
+    pub fn line(line: &SourceLine) -> Self {
+        Self::shortened(&line.to_string(), &line.full())
+    }
+
+    pub fn operation(name: &str) -> Self {
+        Self::shortened(&shorten(name), name)
+    }
+
+    pub fn labels(labels: &Labels) -> Self {
+        Self::maybe(key_values(labels), Self::text)
+    }
+
+    pub fn number(value: f64, format: impl Fn(f64) -> String) -> Self {
+        Self {
+            value: Some(value),
+            ..Self::text(format(value))
+        }
+    }
+
+    pub fn duration(ns: u64) -> Self {
+        Self::number(ns as f64, units::duration)
+    }
+
+    pub fn bytes(bytes: u64) -> Self {
+        Self::number(bytes as f64, units::bytes)
+    }
+
+    pub fn count(count: u64) -> Self {
+        Self::number(count as f64, units::count)
+    }
+
+    /// A number that is shown without separators, such as a pid.
+    pub fn id(id: u32) -> Self {
+        Self::number(id.into(), |id| id.to_string())
+    }
+
+    pub fn share(share: f64) -> Self {
+        Self {
+            is_share: true,
+            ..Self::number(share, units::percent)
+        }
+    }
+
+    /// The cell of a value that may not be known.
+    pub fn maybe<T>(value: Option<T>, cell: impl FnOnce(T) -> Self) -> Self {
+        value.map_or_else(|| Self::text(Self::NONE), cell)
+    }
+
+    /// Marks it with `~` if it is an estimate.
+    pub fn estimated(mut self, estimated: bool) -> Self {
+        if estimated && !self.is_none() {
+            self.text.insert(0, '~');
+        }
+        self
+    }
+
+    fn is_none(&self) -> bool {
+        self.text == Self::NONE
+    }
+}
+
+/// Labels as `key=value`, if there are any.
+pub fn key_values(labels: &Labels) -> Option<String> {
+    labels
+        .iter()
+        .map(|(key, value)| format!("{key}={value}"))
+        .reduce(|all, pair| format!("{all} {pair}"))
+}

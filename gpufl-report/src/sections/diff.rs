@@ -1,0 +1,120 @@
+//! Arranges a comparison into a document.
+
+use gpufl_query::diff::{Comparison, Row, Side};
+use gpufl_query::units::{self, change, counted, duration};
+
+use crate::document::{Block, Cell, Column, Document, Table};
+
+fn amount(unit: &str) -> fn(f64) -> String {
+    match unit {
+        "nanoseconds" => duration,
+        "bytes" => units::bytes,
+        _ => units::decimal,
+    }
+}
+
+pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
+    let Comparison {
+        profile_type,
+        unit,
+        per,
+        ref a,
+        ref b,
+        ..
+    } = *comparison;
+    let mut document = Document::new(
+        format!(
+            "B against A: {} {}",
+            change(comparison.change),
+            per.phrase()
+        ),
+        format!("Profile type {profile_type}. Impact is a row's part of its overall change."),
+    );
+    let describe = |side: &Side| {
+        let steps = side
+            .steps
+            .map(|steps| format!(", {}", counted(steps, "step")))
+            .unwrap_or_default();
+        let (total, calls) = (amount(unit)(side.total as f64), counted(side.calls, "call"));
+        format!(
+            "{}: {total} in {calls} over {}{steps}",
+            side.selection,
+            duration(side.seconds * 1e9)
+        )
+    };
+    let columns = [
+        Column::word("Measure"),
+        Column::number("A"),
+        Column::number("B"),
+        Column::number("Change"),
+    ];
+    let measures = Table::of(columns, &comparison.measures, usize::MAX, |measure| {
+        let format = amount(match measure.of {
+            "elapsed" => "nanoseconds",
+            "calls" => "count",
+            _ => unit,
+        });
+        [
+            Cell::text(format!("{} {}", measure.of, measure.per.phrase())),
+            Cell::number(measure.a, format),
+            Cell::number(measure.b, format),
+            Cell::number(measure.change, change),
+        ]
+    });
+    document.section(
+        "Overall",
+        [
+            Block::Facts(vec![("A", describe(a)), ("B", describe(b))]),
+            Block::Table(measures),
+        ],
+    );
+
+    let table = |title, list: &[Row], name: fn(&str) -> Cell| {
+        let [a, b, growth, impact] = ["A", "B", "Change", "Impact"].map(Column::number);
+        let [a_count, b_count] =
+            ["Calls in A", "Calls in B"].map(|title| Column::number(title).optional());
+        let columns = [
+            Column::name(title),
+            Column::name("Group"),
+            a,
+            b,
+            growth,
+            impact,
+            a_count,
+            b_count,
+        ];
+        Block::Table(Table::of(columns, list, rows, |row| {
+            let value = |value| {
+                Cell::maybe(value, |value| Cell::number(value, amount(unit)))
+                    .estimated(row.estimated)
+            };
+            let growth = match (row.change, row.b) {
+                (Some(growth), _) => Cell::number(growth, change).estimated(row.estimated),
+                (None, Some(_)) => Cell::text("new"),
+                (None, None) => Cell::text("gone"),
+            };
+            [
+                name(&row.name),
+                Cell::labels(&row.labels),
+                value(row.a),
+                value(row.b),
+                growth,
+                Cell::number(row.impact, change).estimated(row.estimated),
+                Cell::count(row.a_count),
+                Cell::count(row.b_count),
+            ]
+        }))
+    };
+    let per = per.phrase();
+    document.section(
+        &format!("By kernel, {per}"),
+        [table("Kernel", &comparison.kernels, Cell::operation)],
+    );
+    document.section(
+        &format!("By function, {per}"),
+        [table("Function", &comparison.functions, |name| {
+            Cell::text(name)
+        })],
+    );
+    document
+}

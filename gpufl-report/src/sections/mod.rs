@@ -1,0 +1,198 @@
+//! Arranges a report into a document: which sections, in what order, with what columns.
+
+pub mod diff;
+pub mod gpu;
+mod inside;
+pub mod program;
+pub mod recording;
+
+use gpufl_query::report::{Finding, Report};
+use gpufl_query::units::{counted, duration, percent, share};
+
+use crate::document::{Block, Cell, Document};
+
+pub const FINDINGS: &str = "Findings";
+
+/// The document of a report on `title`, with at most `rows` rows in each table.
+pub fn report(report: &Report, title: &str, rows: usize) -> Document {
+    let mut document = Document::new(title.into(), subtitle(report));
+    let mut findings: Vec<_> = report.findings.iter().map(callout).collect();
+    if findings.is_empty() {
+        findings.push(Block::Paragraph(match report.totals.gpu_time_ns {
+            0 => "No GPU time was recorded. Coverage, below, says whether each process was traced."
+                .into(),
+            _ => "Nothing stands out.".into(),
+        }));
+    }
+    document.section(FINDINGS, findings);
+    document.section("Notes", report.notes.iter().cloned().map(Block::Paragraph));
+    let tables = [
+        ("GPUs", gpu::devices(report, rows)),
+        ("Groups", recording::groups(report, rows)),
+        ("Source lines", program::lines(report, rows)),
+        ("Idle time", program::idle(report, rows)),
+        ("Ranges", program::ranges(report, rows)),
+    ];
+    for (title, table) in tables {
+        document.section(title, [Block::Table(table)]);
+    }
+    document.section(
+        "Kernels",
+        gpu::kernel_summary(report)
+            .into_iter()
+            .chain([Block::Table(gpu::kernels(report, rows))]),
+    );
+    document.section(
+        "Occupancy",
+        [Block::Table(gpu::configurations(report, rows))],
+    );
+    inside::sections(&mut document, &report.inside_kernels, rows);
+    document.section("Stacks", program::stacks(report, rows));
+    let tables = [
+        ("Launches", program::launches(report, rows)),
+        ("Copies", program::transfers(report, rows)),
+        ("Waits", program::waits(report, rows)),
+        ("Allocations", program::allocations(report, rows)),
+        ("Queue delay", gpu::queue_delay(report, rows)),
+        ("Ranks", gpu::ranks(report, rows)),
+        ("Power", gpu::power(report, rows)),
+        ("Processes", recording::processes(report, rows)),
+    ];
+    for (title, table) in tables {
+        document.section(title, [Block::Table(table)]);
+    }
+    document.section("Coverage", recording::coverage(report, rows));
+    document.section("Losses", [recording::losses(report)]);
+    document.section("Recording", recording::recordings(report, rows));
+    document
+}
+
+fn subtitle(report: &Report) -> String {
+    let hosts = foldhash::HashSet::from_iter(
+        report
+            .processes
+            .iter()
+            .map(|process| &process.process_ref.host),
+    );
+    let mut text = format!(
+        "{} from {}: {} on {} and {}",
+        duration(report.wall_ns as f64),
+        recording::to_second(&report.start),
+        counted(report.processes.len() as u64, "process"),
+        counted(hosts.len() as u64, "host"),
+        counted(report.devices.len() as u64, "GPU"),
+    );
+    if !report.filters.is_empty() {
+        text += &format!(", selected by {}", report.filters.join(" "));
+    }
+    text
+}
+
+/// The figures that matter most, each under its name.
+pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
+    let totals = &report.totals;
+    let rough = report.devices.iter().any(|device| device.estimated);
+    let busy = (totals.busy_ns > 0).then(|| {
+        share(
+            totals.busy_ns,
+            totals.busy_ns.saturating_add(totals.idle_ns),
+        )
+    });
+    let cells = [
+        ("GPU busy", Cell::maybe(busy, Cell::share).estimated(rough)),
+        (
+            "GPU time",
+            Cell::duration(totals.gpu_time_ns).estimated(totals.estimated),
+        ),
+        ("Idle", Cell::duration(totals.idle_ns).estimated(rough)),
+        (
+            "Kernels",
+            Cell::count(totals.kernel_count).estimated(totals.estimated),
+        ),
+        (
+            "Median kernel",
+            Cell::maybe(totals.kernel_duration, |all| Cell::duration(all.median_ns))
+                .estimated(totals.estimated),
+        ),
+        ("CPU waits", Cell::duration(totals.wait_ns)),
+    ];
+    cells
+        .into_iter()
+        .map(|(name, cell)| (name, cell.text))
+        .collect()
+}
+
+fn stake(finding: &Finding) -> String {
+    format!(
+        "{} at stake ({})",
+        duration(finding.at_stake_ns as f64),
+        percent(finding.share)
+    )
+}
+
+/// A finding in one line.
+pub fn finding_in_brief(finding: &Finding) -> String {
+    let place = finding.source.as_ref().map(|line| format!(" in {line}"));
+    format!(
+        "{}{}: {}",
+        finding.title,
+        place.unwrap_or_default(),
+        stake(finding)
+    )
+}
+
+fn callout(finding: &Finding) -> Block {
+    let line = finding.source.iter().map(|line| ("Line", line.full()));
+    let facts = line.chain([
+        ("Evidence", finding.evidence.clone()),
+        ("Fix", finding.advice.into()),
+    ]);
+    Block::Callout {
+        title: finding.title.into(),
+        stake: stake(finding),
+        facts: facts.collect(),
+    }
+}
+
+/// The few lines that `gpufl record` prints when the job ends.
+pub fn summary(report: &Report, title: &str) -> Document {
+    const ROWS: usize = 3;
+    let totals = &report.totals;
+    let mut subtitle = format!(
+        "{} in {} of GPU time",
+        counted(totals.kernel_count, "kernel"),
+        duration(totals.gpu_time_ns as f64)
+    );
+    if totals.busy_ns > 0 {
+        subtitle += &format!(", busy {} of the traced time", headlines(report)[0].1);
+    }
+    if totals.untimed_launches > 0 {
+        subtitle += &format!(
+            "; {} with no GPU record",
+            counted(totals.untimed_launches, "launch")
+        );
+    }
+    let mut document = Document::new(format!("gpufl recorded {title}"), subtitle);
+    document.section(
+        FINDINGS,
+        report
+            .findings
+            .iter()
+            .take(ROWS)
+            .map(finding_in_brief)
+            .map(Block::Message),
+    );
+    document.section("Source lines", [Block::Table(program::lines(report, ROWS))]);
+    document.section("Kernels", [Block::Table(gpu::kernels(report, ROWS))]);
+    document.section(
+        "Not traced",
+        recording::untraced(report, 2 * ROWS)
+            .into_iter()
+            .map(Block::Message),
+    );
+    document.section(
+        "Losses",
+        (!report.losses.is_empty()).then(|| recording::losses(report)),
+    );
+    document
+}

@@ -1,0 +1,190 @@
+//! The tables about the program: its lines, ranges, stacks and calls.
+
+use gpufl_query::frames::{is_user_code, short_label};
+use gpufl_query::report::{Line, Report};
+use gpufl_query::units::{self, counted, duration, percent, share};
+use gpufl_query::{shorten, total};
+use gpufl_store::{Frame, FrameKind};
+
+use crate::document::{Block, Cell, Column, Table};
+
+/// A stack takes many lines, so there are fewer of them than rows.
+const ROWS_PER_STACK: usize = 3;
+const LEAF_FRAMES_WITHOUT_USER_CODE: usize = 12;
+
+fn by_line(
+    lines: &[Line],
+    [time, count, what]: [&'static str; 3],
+    rows: usize,
+    what_cell: fn(&str) -> Cell,
+) -> Table {
+    let whole = total(lines.iter().map(|line| line.total_ns));
+    let columns = [
+        Column::name("Line"),
+        Column::number("Share"),
+        Column::number(time),
+        Column::number(count).optional(),
+        Column::name(what),
+    ];
+    Table::of(columns, lines, rows, |line| {
+        [
+            Cell::line(&line.source),
+            Cell::share(share(line.total_ns, whole)).estimated(line.estimated),
+            Cell::duration(line.total_ns).estimated(line.estimated),
+            Cell::count(line.count).estimated(line.estimated),
+            what_cell(&line.operation),
+        ]
+    })
+}
+
+pub fn lines(report: &Report, rows: usize) -> Table {
+    by_line(
+        &report.lines,
+        ["GPU time", "Count", "Mostly"],
+        rows,
+        Cell::operation,
+    )
+}
+
+pub fn idle(report: &Report, rows: usize) -> Table {
+    let cause = |what: &str| Cell::text(what.trim_start_matches("[idle: ").trim_end_matches(']'));
+    by_line(&report.idle, ["Idle", "Gaps", "Cause"], rows, cause)
+}
+
+pub fn waits(report: &Report, rows: usize) -> Table {
+    by_line(&report.waits, ["Blocked", "Calls", "In"], rows, |api| {
+        Cell::text(api)
+    })
+}
+
+pub fn launches(report: &Report, rows: usize) -> Table {
+    Table::of(
+        [Column::name("Line"), Column::number("Launches")],
+        &report.untimed_launches,
+        rows,
+        |row| {
+            [
+                Cell::line(&row.source),
+                Cell::count(row.count).estimated(row.estimated),
+            ]
+        },
+    )
+}
+
+pub fn ranges(report: &Report, rows: usize) -> Table {
+    let columns = [
+        Column::name("Range"),
+        Column::number("Share"),
+        Column::number("GPU time"),
+        Column::number("Own"),
+        Column::number("Idle"),
+        Column::number("Calls"),
+        Column::number("Wall time").optional(),
+        Column::number("Operations").optional(),
+    ];
+    Table::of(columns, &report.ranges, rows, |range| {
+        [
+            Cell::text(&range.name),
+            Cell::share(share(range.total_ns, report.totals.gpu_time_ns))
+                .estimated(range.estimated),
+            Cell::duration(range.total_ns).estimated(range.estimated),
+            Cell::duration(range.self_ns).estimated(range.estimated),
+            Cell::duration(range.idle_ns).estimated(range.estimated),
+            Cell::count(range.count),
+            Cell::duration(range.wall_ns),
+            Cell::count(range.operations).estimated(range.estimated),
+        ]
+    })
+}
+
+pub fn stacks(report: &Report, rows: usize) -> Vec<Block> {
+    let shown = report.stacks.iter().take(rows.div_ceil(ROWS_PER_STACK));
+    Vec::from_iter(shown.map(|stack| {
+        let heading = format!(
+            "{}{} ({}), {}: {}",
+            if stack.estimated { "~" } else { "" },
+            duration(stack.total_ns as f64),
+            percent(share(stack.total_ns, report.totals.gpu_time_ns)),
+            counted(stack.count, "call"),
+            shorten(stack.operation.as_deref().unwrap_or_default()),
+        );
+        let mut frames = abridge(stack.stack.frames());
+        frames.push(stack.process.to_string());
+        Block::Stack { heading, frames }
+    }))
+}
+
+/// The frames from leaf to root. Markers and the user's own code are named, and runs of other frames
+/// are only counted, since they would fill the screen.
+fn abridge(frames: &[Frame]) -> Vec<String> {
+    let is_named = |frame: &Frame| frame.kind == FrameKind::Marker || is_user_code(frame);
+    let at_leaf = if frames.iter().any(is_named) {
+        1
+    } else {
+        LEAF_FRAMES_WITHOUT_USER_CODE
+    };
+    let from_leaf = frames.iter().rev().enumerate();
+    let shown =
+        Vec::from_iter(from_leaf.map(|(at, frame)| (frame, is_named(frame) || at < at_leaf)));
+    Vec::from_iter(shown.chunk_by(|a, b| !a.1 && !b.1).map(|run| match run {
+        [(frame, _)] => short_label(frame),
+        hidden => format!("… {} frames", hidden.len()),
+    }))
+}
+
+pub fn transfers(report: &Report, rows: usize) -> Table {
+    let columns = [
+        Column::word("Direction"),
+        Column::word("Memory"),
+        Column::number("Bytes"),
+        Column::number("GPU time"),
+        Column::number("Bandwidth"),
+        Column::number("Count"),
+        Column::name("Mostly from").optional(),
+    ];
+    Table::of(columns, &report.transfers, rows, |copy| {
+        let ends = [&copy.source_memory, &copy.destination_memory]
+            .map(|end| end.as_deref().filter(|end| *end != "unknown"));
+        let memory = ends
+            .into_iter()
+            .flatten()
+            .min_by_key(|end| *end == "device");
+        [
+            Cell::text(
+                copy.operation
+                    .trim_start_matches("[copy ")
+                    .trim_matches(['[', ']'])
+                    .replace('_', " "),
+            ),
+            Cell::maybe(memory, Cell::text),
+            Cell::bytes(copy.bytes).estimated(copy.estimated),
+            Cell::duration(copy.total_ns).estimated(copy.estimated),
+            Cell::maybe(copy.bytes_per_second, |rate| {
+                Cell::number(rate, units::bandwidth)
+            }),
+            Cell::count(copy.count).estimated(copy.estimated),
+            Cell::line(&copy.source),
+        ]
+    })
+}
+
+pub fn allocations(report: &Report, rows: usize) -> Table {
+    let columns = [
+        Column::name("Line"),
+        Column::word("Call"),
+        Column::word("Memory"),
+        Column::number("Bytes"),
+        Column::number("Count"),
+        Column::number("CPU time"),
+    ];
+    Table::of(columns, &report.allocations, rows, |row| {
+        [
+            Cell::line(&row.source),
+            Cell::text(if row.freed { "free" } else { "allocate" }),
+            Cell::maybe(row.memory.as_deref(), Cell::text),
+            Cell::bytes(row.bytes).estimated(row.estimated),
+            Cell::count(row.count).estimated(row.estimated),
+            Cell::duration(row.total_ns).estimated(row.estimated),
+        ]
+    })
+}

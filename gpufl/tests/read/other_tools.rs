@@ -1,0 +1,92 @@
+//! Other people's programs read what gpufl writes, and agree with it.
+
+use serde_json::{Value, json};
+
+use crate::output::hostile;
+use crate::support::*;
+
+#[test]
+fn totals_agree_with_duckdb_and_the_recipes_run() {
+    let store = Store::of_host(|host| {
+        sample::training(host);
+        let mut job = host.job(300, &[], 0);
+        job.weight = 4.0;
+        job.launch(10, "thinned", 3 * MS);
+        job.launch_as(10, "untimed", MS, |kernel| kernel.duration_ns = None);
+        job.exit();
+    });
+    store.run(&["report", "--format", "json", "-o", "report.json"]);
+    let recipes = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/recipes.md");
+    let printed = store.python("recipes.py", &[recipes, "report.json"]);
+    assert_mentions(&printed, &["recipes agree"]);
+}
+
+#[test]
+fn the_recipes_run_on_a_recording_that_has_only_kernels() {
+    let store = Store::of(|job| job.launch(10, "gemm", MS));
+    let stray = store.path().join("kernels/date=2025-03-01/._0.parquet");
+    std::fs::write(stray, "Mac OS X").unwrap();
+    store.run(&["report", "-o", "report.json"]);
+    let recipes = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/recipes.md");
+    let printed = store.python("recipes.py", &[recipes, "report.json", "--sparse"]);
+    assert_mentions(&printed, &["recipes agree"]);
+}
+
+#[test]
+fn perfettos_bindings_read_the_trace() {
+    let store = Store::of_host(|host| {
+        sample::training(host);
+        let mut job = host.job(300, &[], 0);
+        job.launch(10, HOSTILE, MS);
+        // On one stream, and overlapping without nesting.
+        job.launch_as(10, "early", MS, |kernel| kernel.start.0 -= 10 * US as i64);
+        job.exit();
+    });
+    store.run(&["export", "--format", "perfetto", "-o", "run1.pftrace"]);
+    let printed = store.python("perfetto_trace.py", &["run1.pftrace"]);
+    let (trace, report): (Value, _) = (
+        serde_json::from_str(&printed).unwrap(),
+        store.json(&["report"]),
+    );
+    let (totals, steps) = (&report["totals"], 2 * sample::STEPS);
+    assert_eq!(
+        trace["kernels"],
+        json!([totals["kernel_count"], totals["kernel_ns"]])
+    );
+    assert_eq!(trace["syncs"], json!([steps, totals["wait_ns"]]));
+    let range_ns: u64 = list(&report["ranges"])
+        .iter()
+        .map(|range| number(&range["wall_ns"]))
+        .sum();
+    assert_eq!(trace["nvtx"], json!([5 * steps, range_ns]));
+    assert_eq!(trace["arrows"], number(&totals["kernel_count"]) + steps);
+    assert_eq!(trace["counter_values"], 5 * steps);
+    assert_eq!(trace["pids"], json!([100, 101, 300]));
+}
+
+#[test]
+fn a_browser_loads_zooms_searches_and_sorts() {
+    let chromium = installed("chromium");
+    let store = Store::of_host(sample::training);
+    store.run(&["report", "--format", "html", "-o", "report.html"]);
+    let other = Store::of_host(hostile);
+    let beside = |name| store.beside(name).to_str().unwrap().to_owned();
+    other.run(&[
+        "report",
+        "--format",
+        "html",
+        "--group-by",
+        "rank",
+        "-o",
+        &beside("hostile.html"),
+    ]);
+    other.run(&[
+        "export",
+        "--format",
+        "flamegraph",
+        "-o",
+        &beside("hostile.svg"),
+    ]);
+    let printed = store.python("browser.py", &[chromium.to_str().unwrap()]);
+    assert_mentions(&printed, &["the pages work"]);
+}
