@@ -109,19 +109,13 @@ pub struct Key {
 impl Hash for Key {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let Origin {
-            process,
-            stack,
-            device,
-            operation,
-            range,
-        } = self.origin;
+        let origin = &self.origin;
         let number = |name: Option<Name>| name.map_or(u32::MAX, |name| name.index() as u32);
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        state.write_i64(process.0);
-        state.write_i64(stack.map_or(0, |stack| stack.0));
-        state.write_u64(pair(number(device), number(operation)));
-        state.write_u64(number(range).into());
+        state.write_i64(origin.process.0);
+        state.write_i64(origin.stack.map_or(0, |stack| stack.0));
+        state.write_u64(pair(number(origin.device), number(origin.operation)));
+        state.write_u64(number(origin.range).into());
         let Detail::Kernel(Some(shape)) = self.detail else {
             return self.detail.hash(state);
         };

@@ -151,13 +151,8 @@ impl Metrics {
         if let Some((clock, full)) =
             clocks.filter(|(clock, full)| clock < full && !reasons.is_empty())
         {
-            let busy = f64::from(
-                columns
-                    .gpu_utilization_percent
-                    .get(row)
-                    .unwrap_or(100)
-                    .min(100),
-            ) / 100.0;
+            let percent = columns.gpu_utilization_percent.get(row).unwrap_or(100);
+            let busy = f64::from(percent.min(100)) / 100.0;
             self.slowed_ns +=
                 (ns as f64 * busy * (1.0 - f64::from(clock) / f64::from(full))) as u64;
             self.clocks_mhz = Some(

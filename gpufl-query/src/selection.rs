@@ -65,6 +65,11 @@ impl fmt::Display for Match {
 }
 
 impl Selection {
+    /// The labels that it tests.
+    pub(crate) fn label_keys(&self) -> impl Iterator<Item = &str> {
+        self.matches.iter().map(|condition| condition.key.as_str())
+    }
+
     /// Whether the conditions hold for the keys that `applies` accepts. Several `key=value` on one key
     /// are alternatives. A missing label counts as empty.
     pub(crate) fn labels_match(

@@ -43,6 +43,16 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// `count` gaps or other events whose start times do not matter.
+    pub fn new(count: u64, value: u64, estimated: bool) -> Self {
+        Self {
+            count: count as f64,
+            value,
+            estimated,
+            starts: Span::default(),
+        }
+    }
+
     /// The count, which weights can leave between whole numbers.
     pub fn events(&self) -> u64 {
         self.count.round() as u64

@@ -52,6 +52,10 @@ impl Document {
         }
     }
 
+    pub fn table(&mut self, title: &str, table: Table) {
+        self.section(title, [Block::Table(table)]);
+    }
+
     /// Adds a section, without its empty tables, unless that leaves nothing.
     pub fn section(&mut self, title: &str, blocks: impl IntoIterator<Item = Block>) {
         let blocks: Vec<_> = blocks
@@ -126,25 +130,28 @@ pub struct Table {
 }
 
 impl Table {
+    /// The line that says how many rows were left out, if any were.
+    pub fn omitted_note(&self) -> Option<String> {
+        (self.omitted > 0).then(|| format!("… and {} more", units::count(self.omitted as f64)))
+    }
+
     /// A table of the first `limit` items, less the columns in which no item has a value.
     pub fn of<T, const N: usize>(
         columns: [Column; N],
-        items: &[T],
+        items: impl IntoIterator<Item = T>,
         limit: usize,
-        row: impl Fn(&T) -> [Cell; N],
+        row: impl Fn(T) -> [Cell; N],
     ) -> Self {
-        let rows: Vec<_> = items.iter().take(limit).map(row).collect();
+        let mut items = items.into_iter();
+        let rows: Vec<_> = items.by_ref().take(limit).map(row).collect();
         let used: [bool; N] = std::array::from_fn(|at| rows.iter().any(|row| !row[at].is_none()));
         fn keep<V, const N: usize>(values: [V; N], used: [bool; N]) -> Vec<V> {
-            values
-                .into_iter()
-                .zip(used)
-                .filter_map(|(value, used)| used.then_some(value))
-                .collect()
+            let kept = values.into_iter().zip(used).filter(|(_, used)| *used);
+            kept.map(|(value, _)| value).collect()
         }
         Self {
             columns: keep(columns, used),
-            omitted: items.len() - rows.len(),
+            omitted: items.count(),
             rows: rows.into_iter().map(|row| keep(row, used)).collect(),
         }
     }

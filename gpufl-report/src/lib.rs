@@ -1,8 +1,8 @@
 //! Renders what `gpufl-query` works out.
 //!
-//! `sections` arranges a report or a comparison into a `document`, which `text`, `markdown` and `html`
-//! print. [`export`] writes other tools' formats, and [`top`] is the terminal UI. Names come from the
-//! profiled program, so each renderer escapes them for its own medium.
+//! `sections` arranges a report or a comparison into a `document`, which `text`, `markdown` and
+//! `html` print. [`export`] writes other tools' formats, and [`top`] is the terminal UI. Names come
+//! from the profiled program, so each renderer escapes them for its own medium.
 
 pub mod diff;
 mod document;

@@ -1,7 +1,5 @@
 //! A document as GitHub-flavoured Markdown.
 
-use gpufl_query::units;
-
 use crate::document::{Block, Document, Kind, Table};
 use crate::escape::{markdown, plain};
 
@@ -55,30 +53,13 @@ fn facts(pairs: &[(&str, String)]) -> String {
 fn table(table: &Table) -> String {
     let line = |cells: Vec<String>| format!("| {} |", cells.join(" | "));
     let rule = |kind| if kind == Kind::Number { "--:" } else { ":--" };
-    let mut lines = vec![
-        line(
-            table
-                .columns
-                .iter()
-                .map(|column| column.title.into())
-                .collect(),
-        ),
-        line(
-            table
-                .columns
-                .iter()
-                .map(|column| rule(column.kind).into())
-                .collect(),
-        ),
-    ];
+    let columns = table.columns.iter();
+    let titles = columns.clone().map(|column| column.title.into());
+    let rules = columns.map(|column| rule(column.kind).into());
+    let mut lines = vec![line(titles.collect()), line(rules.collect())];
     for row in &table.rows {
         lines.push(line(row.iter().map(|cell| markdown(&cell.text)).collect()));
     }
-    if table.omitted > 0 {
-        lines.push(format!(
-            "\n… and {} more",
-            units::count(table.omitted as f64)
-        ));
-    }
+    lines.extend(table.omitted_note().map(|note| format!("\n{note}")));
     lines.join("\n")
 }

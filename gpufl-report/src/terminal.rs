@@ -43,18 +43,17 @@ impl Screen {
     }
 
     pub(crate) fn bold(self, text: &str) -> String {
-        if self.styled {
-            format!("\x1b[1m{text}\x1b[0m")
-        } else {
-            text.into()
-        }
+        self.style(1, text)
     }
 
     pub(crate) fn faint(self, text: &str) -> String {
-        if self.styled {
-            format!("\x1b[2m{text}\x1b[0m")
-        } else {
-            text.into()
+        self.style(2, text)
+    }
+
+    fn style(self, code: u8, text: &str) -> String {
+        match self.styled {
+            true => format!("\x1b[{code}m{text}\x1b[0m"),
+            false => text.into(),
         }
     }
 }

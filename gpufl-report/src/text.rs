@@ -2,8 +2,6 @@
 
 use std::fmt::Write;
 
-use gpufl_query::units;
-
 use crate::document::{Block, Document, Kind, Table};
 use crate::escape::{fit, plain, width, wrap};
 use crate::terminal::Screen;
@@ -15,17 +13,8 @@ const PREFERRED_NAME_WIDTH: usize = 34;
 const MIN_NAME_WIDTH: usize = 6;
 
 pub fn render(document: &Document, screen: Screen) -> String {
-    let mut lines = Vec::new();
-    lines.extend(
-        wrap(&plain(&document.title), screen.columns)
-            .iter()
-            .map(|l| screen.bold(l)),
-    );
+    let mut lines = heading(&document.title, screen);
     lines.extend(wrap(&plain(&document.subtitle), screen.columns));
-    let inner = Screen {
-        columns: screen.columns - INDENT.len(),
-        ..screen
-    };
     for section in &document.sections {
         lines.extend([
             String::new(),
@@ -33,25 +22,29 @@ pub fn render(document: &Document, screen: Screen) -> String {
         ]);
         for (index, item) in section.blocks.iter().enumerate() {
             lines.extend((index > 0 && !matches!(item, Block::Message(_))).then(String::new));
-            lines.extend(
-                block(item, inner)
-                    .iter()
-                    .map(|line| format!("{INDENT}{line}")),
-            );
+            lines.extend(indent(block(item, indented(screen))));
         }
     }
     lines.join("\n") + "\n"
 }
 
+/// What is left of `screen` after an indent.
+fn indented(screen: Screen) -> Screen {
+    let columns = screen.columns - INDENT.len();
+    Screen { columns, ..screen }
+}
+
+fn indent(lines: impl IntoIterator<Item = String>) -> impl Iterator<Item = String> {
+    lines.into_iter().map(|line| format!("{INDENT}{line}"))
+}
+
+fn heading(text: &str, screen: Screen) -> Vec<String> {
+    let lines = wrap(&plain(text), screen.columns);
+    lines.iter().map(|line| screen.bold(line)).collect()
+}
+
 /// The lines of one block.
 fn block(block: &Block, screen: Screen) -> Vec<String> {
-    let heading = |text: &str| -> Vec<String> {
-        wrap(&plain(text), screen.columns)
-            .iter()
-            .map(|line| screen.bold(line))
-            .collect()
-    };
-    let room = screen.columns - INDENT.len();
     match block {
         Block::Paragraph(text) => wrap(&plain(text), screen.columns),
         Block::Message(text) => vec![plain(text).into()],
@@ -62,27 +55,16 @@ fn block(block: &Block, screen: Screen) -> Vec<String> {
             stake,
             facts: pairs,
         } => {
-            let mut lines = heading(&format!("{title}: {stake}"));
-            let body = facts(
-                pairs,
-                Screen {
-                    columns: room,
-                    ..screen
-                },
-            );
-            lines.extend(body.iter().map(|line| format!("{INDENT}{line}")));
+            let mut lines = heading(&format!("{title}: {stake}"), screen);
+            lines.extend(indent(facts(pairs, indented(screen))));
             lines
         }
-        Block::Stack {
-            heading: title,
-            frames,
-        } => {
-            let mut lines = vec![screen.bold(&fit(&plain(title), screen.columns))];
-            lines.extend(
-                frames
-                    .iter()
-                    .map(|frame| format!("{INDENT}{}", fit(&plain(frame), room))),
-            );
+        Block::Stack { heading, frames } => {
+            let mut lines = vec![screen.bold(&fit(&plain(heading), screen.columns))];
+            let room = indented(screen).columns;
+            lines.extend(indent(
+                frames.iter().map(|frame| fit(&plain(frame), room).into()),
+            ));
             lines
         }
     }
@@ -92,15 +74,10 @@ fn facts(pairs: &[(&str, String)], screen: Screen) -> Vec<String> {
     let margin = pairs.iter().map(|(name, _)| name.len()).max().unwrap_or(0) + GAP;
     let mut lines = Vec::new();
     for (name, value) in pairs {
-        for (index, line) in wrap(&plain(value), screen.columns - margin)
-            .iter()
-            .enumerate()
-        {
+        let wrapped = wrap(&plain(value), screen.columns - margin);
+        for (index, line) in wrapped.iter().enumerate() {
             let name = if index == 0 { name } else { "" };
-            lines.push(format!(
-                "{}{line}",
-                screen.faint(&format!("{name:margin$}"))
-            ));
+            lines.push(screen.faint(&format!("{name:margin$}")) + line);
         }
     }
     lines
@@ -152,11 +129,8 @@ pub fn table(table: &Table, screen: Screen) -> Vec<String> {
     let widths = layout(table, screen.columns);
     let line = |texts: Vec<&str>| {
         let mut line = String::new();
-        for (at, text) in texts
-            .into_iter()
-            .enumerate()
-            .filter(|(at, _)| widths[*at] > 0)
-        {
+        let texts = texts.into_iter().enumerate();
+        for (at, text) in texts.filter(|(at, _)| widths[*at] > 0) {
             let text = plain(text);
             let text = fit(&text, widths[at]);
             let padding = " ".repeat(widths[at].saturating_sub(width(&text)));
@@ -168,17 +142,9 @@ pub fn table(table: &Table, screen: Screen) -> Vec<String> {
         line.trim_end().to_owned()
     };
     let mut lines = vec![screen.faint(&line(table.columns.iter().map(|c| c.title).collect()))];
-    lines.extend(
-        table
-            .rows
-            .iter()
-            .map(|row| line(row.iter().map(|c| &*c.text).collect())),
-    );
-    if table.omitted > 0 {
-        lines.push(screen.faint(&format!(
-            "… and {} more",
-            units::count(table.omitted as f64)
-        )));
+    for row in &table.rows {
+        lines.push(line(row.iter().map(|cell| &*cell.text).collect()));
     }
+    lines.extend(table.omitted_note().map(|note| screen.faint(&note)));
     lines
 }

@@ -115,20 +115,15 @@ fn pairs<K: Ord>([a, b]: [&Side; 2], per: Per, key: impl Fn(&Sample) -> K) -> BT
                 .or_default() += pair;
         }
     }
-    sum_by(cells.into_iter().map(|((key, _), pair)| {
+    sum_by(cells.into_iter().map(|((key, _), mut pair)| {
         let scale = match pair.counts {
             [before, after] if per == Per::Call && before.min(after) > 0 => {
                 after as f64 / before as f64
             }
             _ => b.divisor(per) / a.divisor(per),
         };
-        (
-            key,
-            Pair {
-                expected: pair.values[0] * scale,
-                ..pair
-            },
-        )
+        pair.expected = pair.values[0] * scale;
+        (key, pair)
     }))
 }
 
@@ -140,12 +135,7 @@ fn rows(
     let pairs = pairs(sides, per, |sample| (name(sample), sample.labels.clone()));
     let whole: f64 = pairs.values().map(|pair| pair.expected).sum();
     let row = |((name, labels), pair): ((Option<Arc<str>>, Labels), Pair)| {
-        let Pair {
-            counts: [a_count, b_count],
-            values,
-            expected,
-            estimated,
-        } = pair;
+        let ([a_count, b_count], values, expected) = (pair.counts, pair.values, pair.expected);
         let divisor = |side: &Side, count: u64| {
             if per == Per::Call {
                 count.max(1) as f64
@@ -172,7 +162,7 @@ fn rows(
             impact,
             a_count,
             b_count,
-            estimated,
+            estimated: pair.estimated,
         })
     };
     let mut rows = Vec::from_iter(pairs.into_iter().filter_map(row));

@@ -120,7 +120,8 @@ fn is_api(function: &str) -> bool {
 }
 
 /// Whether `caller` is the host function that nvcc generates for a kernel. It has the kernel's name
-/// and line, so it would pass for the user's code. A tail call can remove it, so its name is checked.
+/// and line, so it would pass for the user's code. A tail call can remove that frame, so the names
+/// are compared.
 fn is_generated_wrapper(caller: &Frame, launcher: &Frame) -> bool {
     let (caller, launcher) = (
         bare_function(&caller.function),

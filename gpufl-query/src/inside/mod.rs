@@ -17,7 +17,7 @@ pub use self::model::{Counters, EngineFailure, InsideKernels, Instructions, Reas
 use crate::Error;
 use crate::frames::SourceLine;
 use crate::kernel_name::bare_function;
-use crate::math::sums::total;
+use crate::math::sums::{ranked, total};
 use crate::source::columns::{CachedColumn, column};
 use crate::source::rows::Row;
 use crate::source::{Name, Source};
@@ -132,52 +132,34 @@ fn stalls(source: &Source) -> Result<Vec<Stalls>, Error> {
 }
 
 fn instructions(source: &Source) -> Result<Vec<Instructions>, Error> {
-    let mut sums = HashMap::<Place, [u64; 5]>::default();
+    let mut sums = HashMap::<Place, Instructions>::default();
     source.effective_rows(Table::SassMetrics, |batch, rows| {
         let columns = SassMetricColumns::new(batch);
         for (row, place) in places(source, batch, rows) {
+            let sum = sums.entry(place).or_default();
             let (sectors, ideal) = (columns.sectors.get(row), columns.ideal_sectors.get(row));
-            // A broadcast needs fewer sectors than its ideal, so each row's excess stops at zero.
-            let counts = [
-                columns.instructions.get(row),
-                columns.thread_instructions.get(row),
-                sectors,
-                ideal,
-                sectors.saturating_sub(ideal),
-            ];
-            for (sum, count) in sums.entry(place).or_default().iter_mut().zip(counts) {
+            let by_threads = columns.thread_instructions.get(row);
+            for (sum, count) in [
+                (&mut sum.instructions, columns.instructions.get(row)),
+                (&mut sum.thread_instructions, by_threads),
+                (&mut sum.sectors, sectors),
+                (&mut sum.ideal_sectors, ideal),
+                // A broadcast needs fewer sectors than its ideal, which must not offset other rows.
+                (&mut sum.excess_sectors, sectors.saturating_sub(ideal)),
+            ] {
                 *sum = sum.saturating_add(count);
             }
         }
         Ok::<_, Error>(())
     })?;
-    let mut rows = Vec::from_iter(sums.into_iter().map(
-        |(
-            place,
-            [
-                instructions,
-                thread_instructions,
-                sectors,
-                ideal_sectors,
-                excess_sectors,
-            ],
-        )| {
-            let (kernel, source) = describe(source, place);
-            let active_share = share(thread_instructions, instructions.saturating_mul(WARP_SIZE));
-            Instructions {
-                kernel,
-                source,
-                instructions,
-                thread_instructions,
-                active_share,
-                sectors,
-                ideal_sectors,
-                excess_sectors,
-                divergence_suggestion: advice::divergence(active_share),
-                coalescing_suggestion: advice::coalescing(excess_sectors, sectors),
-            }
-        },
-    ));
+    let mut rows = Vec::from_iter(sums.into_iter().map(|(place, mut row)| {
+        (row.kernel, row.source) = describe(source, place);
+        let lanes = row.instructions.saturating_mul(WARP_SIZE);
+        row.active_share = share(row.thread_instructions, lanes);
+        row.divergence_suggestion = advice::divergence(row.active_share);
+        row.coalescing_suggestion = advice::coalescing(row.excess_sectors, row.sectors);
+        row
+    }));
     rows.sort_by_cached_key(|row| {
         (
             Reverse(row.instructions),
@@ -230,36 +212,23 @@ fn counters(source: &Source) -> Result<[Vec<Counters>; 2], Error> {
     source.effective_rows(Table::Counters, |batch, rows| {
         let columns = CounterColumns::new(batch);
         for Row { index: row, .. } in rows {
-            let outer = |path: &'_ str| {
-                Vec::from_iter(
-                    path.match_indices(RANGE_SEPARATOR)
-                        .map(|(end, _)| end)
-                        .chain([path.len()])
-                        .map(|end| Arc::from(&path[..end])),
-                )
+            let ns = columns.duration_ns.get(row).unwrap_or(0);
+            let add = |sums: &mut BTreeMap<Arc<str>, Measured>, name: &str| {
+                let measured = sums.entry(name.into()).or_default();
+                measured.add(columns.metric.get(row), columns.value.get(row), ns);
             };
-            let names = [
-                vec![columns.kernel.get(row).into()],
-                columns.range_path.get(row).map(outer).unwrap_or_default(),
-            ];
-            for (sums, names) in sums.iter_mut().zip(names) {
-                for name in names {
-                    sums.entry(name).or_default().add(
-                        columns.metric.get(row),
-                        columns.value.get(row),
-                        columns.duration_ns.get(row).unwrap_or(0),
-                    );
-                }
+            add(&mut sums[0], columns.kernel.get(row));
+            // A launch counts in its own range, and in each range around that.
+            if let Some(path) = columns.range_path.get(row) {
+                let ends = path.match_indices(RANGE_SEPARATOR).map(|(end, _)| end);
+                ends.chain([path.len()])
+                    .for_each(|end| add(&mut sums[1], &path[..end]));
             }
         }
         Ok::<_, Error>(())
     })?;
     Ok(sums.map(|sums| {
-        let mut rows = Vec::from_iter(
-            sums.into_iter()
-                .map(|(name, measured)| measured.finish(name)),
-        );
-        rows.sort_by_key(|row| Reverse(row.total_ns));
-        rows
+        let rows = sums.into_iter().map(|(name, sum)| sum.finish(name));
+        ranked(rows, |row| row.total_ns)
     }))
 }

@@ -61,7 +61,7 @@ pub struct Reason {
 }
 
 /// The instructions that a kernel executed, or one line in it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Instructions {
     /// The kernel's full name.
     pub kernel: Arc<str>,
@@ -116,7 +116,7 @@ impl InsideKernels {
     }
 
     pub(crate) fn notes(&self) -> Vec<String> {
-        let troubles = self.troubles.iter().map(|failure| {
+        let failures = self.troubles.iter().map(|failure| {
             format!(
                 "--{} was off: {}.",
                 failure.engine.replace('_', "-"),
@@ -126,6 +126,6 @@ impl InsideKernels {
         let marked = (!self.instrumented().is_empty()).then(|| {
             "Kernels marked [instrumented] ran patched or replayed. Their durations, and the idle time and findings around them, are not those of a plain run.".into()
         });
-        troubles.chain(marked).collect()
+        failures.chain(marked).collect()
     }
 }

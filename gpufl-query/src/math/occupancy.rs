@@ -59,28 +59,12 @@ const REGISTER_UNIT: u64 = 256;
 
 /// The occupancy of `demand`, unless the device's limits are not known.
 pub fn theoretical(limits: &Limits, demand: &Demand) -> Option<Occupancy> {
-    let Limits {
-        sm_count,
-        warp_size,
-        threads,
-        blocks,
-        registers,
-        shared_bytes,
-        ..
-    } = *limits;
-    if [
-        sm_count,
-        warp_size,
-        threads,
-        blocks,
-        registers,
-        shared_bytes,
-    ]
-    .contains(&0)
-    {
+    let (sm_count, warp_size) = (limits.sm_count, u64::from(limits.warp_size));
+    let (threads, blocks) = (limits.threads, limits.blocks);
+    let (registers, shared_bytes) = (limits.registers, limits.shared_bytes);
+    if warp_size == 0 || [sm_count, threads, blocks, registers, shared_bytes].contains(&0) {
         return None;
     }
-    let warp_size = u64::from(warp_size);
     let warps = demand.threads_per_block.div_ceil(warp_size);
     let max_warps = (u64::from(threads) / warp_size).max(1);
 

@@ -34,13 +34,10 @@ pub fn gpu_time_by_line(analysis: &Analysis) -> Vec<Line> {
         let top = heaviest(
             sites
                 .iter()
-                .map(|(operation, tally)| (operation.clone(), tally.value)),
+                .map(|(name, tally)| (name.clone(), tally.value)),
         );
-        line(
-            source,
-            top.flatten(),
-            sites.iter().map(|(_, tally)| *tally).sum(),
-        )
+        let sum = sites.iter().map(|(_, tally)| *tally).sum();
+        line(source, top.flatten(), sum)
     });
     ranked(lines, |line| line.total_ns)
 }
@@ -106,9 +103,9 @@ pub fn ranges(analysis: &Analysis) -> Vec<Range> {
     for (path, time) in &analysis.totals().range_paths {
         each_in(&names.text(*path), &|range, is_innermost| {
             range.total_ns = range.total_ns.saturating_add(time.value);
-            range.self_ns = range
-                .self_ns
-                .saturating_add(if is_innermost { time.value } else { 0 });
+            if is_innermost {
+                range.self_ns = range.self_ns.saturating_add(time.value);
+            }
             range.operations = range.operations.saturating_add(time.events());
             range.estimated |= time.estimated;
         });

@@ -20,8 +20,8 @@ use crate::time::rfc3339;
 use crate::{Error, View, findings};
 
 impl Report {
-    /// Like [`Report::new`], but filters that leave no event are an error, unless the coverage explains
-    /// why nothing was traced.
+    /// Like [`Report::new`], but filters that leave no event are an error, unless the coverage
+    /// explains why nothing was traced.
     pub fn checked(analysis: &Analysis, view: View, stacks: usize) -> Result<Self, Error> {
         let report = Self::new(analysis, view, stacks);
         let is_explained = report.filters.is_empty()
@@ -35,12 +35,8 @@ impl Report {
     /// The report, with the `stacks` that have the most time, seen through `view`.
     pub fn new(analysis: &Analysis, view: View, stacks: usize) -> Self {
         let span = analysis.scanned.span;
-        let began = analysis
-            .source
-            .catalog
-            .recordings
-            .first()
-            .map_or(0, |recording| recording.start.0);
+        let recordings = &analysis.source.catalog.recordings;
+        let began = recordings.first().map_or(0, |first| first.start.0);
         let (start, end) = if span.start <= span.end {
             (span.start, span.end)
         } else {

@@ -104,13 +104,8 @@ pub fn groups(analysis: &Analysis) -> Vec<Group> {
 pub fn coverage(analysis: &Analysis) -> Vec<Coverage> {
     let mut rows = Vec::new();
     for id in process_ids(analysis) {
-        let states = analysis
-            .scanned
-            .coverage
-            .processes
-            .get(&id)
-            .into_iter()
-            .flat_map(|covered| &covered.states);
+        let covered = analysis.scanned.coverage.processes.get(&id);
+        let states = covered.into_iter().flat_map(|covered| &covered.states);
         rows.extend(states.map(|((state, detail), ns)| Coverage {
             process_ref: analysis.source.process_ref(id),
             state: state.clone(),

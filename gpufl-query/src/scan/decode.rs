@@ -14,8 +14,8 @@ use crate::source::{INTERVAL_NS, Name, Source};
 use crate::timeline::Event;
 use crate::totals::Sums;
 
-/// Events are hashed by stream into this many runs. A stream's rows come nearly in order, so each run
-/// needs little sorting.
+/// Events are hashed by stream into this many runs. A stream's rows come nearly in order, so each
+/// run needs little sorting.
 const RUNS: usize = 61;
 /// The most events in a run. The allocator reuses blocks of this size, but maps larger ones anew.
 const RUN_EVENTS: usize = 16 << 10;

@@ -4,21 +4,22 @@ use std::collections::BTreeSet;
 
 use super::Source;
 use super::catalog::RANGE_KEY;
+use crate::Error;
 use crate::math::intervals::Span;
 use crate::time::readable;
-use crate::{Error, Selection};
 
 impl Source {
     /// Refuses a label key, in the selection or in `group_by`, that nothing has. It is probably a typo.
     pub fn check_labels(&self, group_by: &[String]) -> Result<(), Error> {
         let known = self.catalog.keys();
-        let matched = self
-            .selection
-            .matches
-            .iter()
-            .map(|condition| &condition.key);
-        let mut keys = matched.chain(group_by.iter().filter(|key| *key != RANGE_KEY));
-        match keys.find(|key| !known.contains(key.as_str())) {
+        let matched = self.selection.label_keys();
+        let mut keys = matched.chain(
+            group_by
+                .iter()
+                .map(String::as_str)
+                .filter(|key| *key != RANGE_KEY),
+        );
+        match keys.find(|key| !known.contains(key)) {
             Some(key) => Err(Error::Usage(format!(
                 "nothing in {} has the label `{key}`. The labels are: {}",
                 self.title,
@@ -58,25 +59,20 @@ impl Source {
 
     /// The filters in force, as options.
     pub(crate) fn filters(&self) -> Vec<String> {
-        let Selection {
-            since,
-            until,
-            pids,
-            kernel,
-            range,
-            matches,
-        } = &self.selection;
+        let (selection, Span { start, end }) = (&self.selection, self.time_range);
+        let (since, until) = (selection.since, selection.until);
         let mut options = Vec::new();
-        options.extend(since.map(|_| format!("--since {}", readable(self.time_range.start))));
-        options.extend(until.map(|_| format!("--until {}", readable(self.time_range.end))));
-        options.extend(pids.iter().map(|pid| format!("--pid {pid}")));
-        options.extend(kernel.iter().map(|pattern| format!("--kernel {pattern}")));
-        options.extend(range.iter().map(|name| format!("--range {name}")));
+        options.extend(since.map(|_| format!("--since {}", readable(start))));
+        options.extend(until.map(|_| format!("--until {}", readable(end))));
+        options.extend(selection.pids.iter().map(|pid| format!("--pid {pid}")));
         options.extend(
-            matches
+            selection
+                .kernel
                 .iter()
-                .map(|condition| format!("--match {condition}")),
+                .map(|name| format!("--kernel {name}")),
         );
+        options.extend(selection.range.iter().map(|name| format!("--range {name}")));
+        options.extend(selection.matches.iter().map(|m| format!("--match {m}")));
         options
     }
 
@@ -105,11 +101,7 @@ impl Source {
         {
             text += &format!(". The recording began at {}", readable(began));
         }
-        let matched = self
-            .selection
-            .matches
-            .iter()
-            .map(|condition| condition.key.as_str());
+        let matched = self.selection.label_keys();
         let by_pid = self.selection.pids.first().map(|_| "pid");
         for key in matched.chain(by_pid).collect::<BTreeSet<_>>() {
             let mut values = Vec::from_iter(self.catalog.values(key));

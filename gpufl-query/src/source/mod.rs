@@ -31,7 +31,7 @@ const WRITE_LAG: Duration = Duration::from_secs(2);
 /// The length of an interval of the aggregates.
 pub const INTERVAL_NS: i64 = gpufl_store::AGGREGATE_INTERVAL.as_nanos() as i64;
 
-/// Starts a display of progress, given a task's name and its size in bytes. What it returns is called
+/// Starts a display of progress, given a task's name and its size in bytes. The result is called
 /// with the size of each file that has been read, and is dropped when the task ends.
 pub type StartProgress = fn(&'static str, u64) -> Box<dyn FnMut(u64)>;
 
@@ -88,14 +88,8 @@ impl Source {
         let store = Store::open(dirs)?;
         let catalog = Catalog::load(&store)?;
         let start = catalog.start().unwrap_or(0);
-        let time_range = Span::new(
-            selection
-                .since
-                .map_or(i64::MIN, |since| since.resolve(start)),
-            selection
-                .until
-                .map_or(i64::MAX, |until| until.resolve(start)),
-        );
+        let [since, until] = [selection.since, selection.until].map(|at| Some(at?.resolve(start)));
+        let time_range = Span::new(since.unwrap_or(i64::MIN), until.unwrap_or(i64::MAX));
         if time_range.is_empty() {
             let (since, until) = (readable(time_range.start), readable(time_range.end));
             return Err(Error::Usage(format!(
@@ -190,8 +184,8 @@ impl Source {
 
     /// Whether the selection tests what only GPU operations have.
     pub(crate) fn selects_by_gpu(&self) -> bool {
-        let on_device = |condition: &crate::Match| DEVICE_KEYS.contains(&condition.key.as_str());
-        self.selection.kernel.is_some() || self.selection.matches.iter().any(on_device)
+        let mut keys = self.selection.label_keys();
+        self.selection.kernel.is_some() || keys.any(|key| DEVICE_KEYS.contains(&key))
     }
 
     /// The values that `origin` has for these keys.

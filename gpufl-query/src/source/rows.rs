@@ -191,13 +191,17 @@ impl<'a> Rows<'a> {
     }
 
     fn selected(mut self, time_range: Span) -> Vec<Row> {
-        let rows = (0..self.len).filter_map(|index| {
-            self.selects(index, time_range).then(|| Row {
-                index,
-                span: self.times.span(index),
-                origin: self.origin(index).0,
-            })
-        });
-        rows.collect()
+        let mut rows = Vec::new();
+        for index in 0..self.len {
+            if self.selects(index, time_range) {
+                let (span, origin) = (self.times.span(index), self.origin(index).0);
+                rows.push(Row {
+                    index,
+                    span,
+                    origin,
+                });
+            }
+        }
+        rows
     }
 }

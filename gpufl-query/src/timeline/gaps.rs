@@ -82,12 +82,8 @@ impl IdleAccount {
             launcher.queued.add(gap.ns());
             gap.ns()
         } else {
-            let rest = self.explain(
-                gap,
-                launcher.origin,
-                event.tid,
-                known.then_some(event.launched),
-            );
+            let launched = known.then_some(event.launched);
+            let rest = self.explain(gap, launcher.origin, event.tid, launched);
             launcher.before_launch.add(rest);
             if known && operations > 0 {
                 self.diagnose(gap, event, launcher, operations);
@@ -103,19 +99,11 @@ impl IdleAccount {
     pub fn charge_after(&mut self, gap: Span, last: Origin, tid: u32) {
         let value = self.explain(gap, last, tid, None);
         let origin = Origin {
-            stack: None,
-            operation: None,
-            range: None,
-            ..last
+            device: last.device,
+            ..Origin::of_process(last.process)
         };
-        *self
-            .charges
-            .entry((origin, Cause::NoLaterLaunch))
-            .or_default() += Tally {
-            count: 1.0,
-            value,
-            ..Tally::default()
-        };
+        let key = (origin, Cause::NoLaterLaunch);
+        *self.charges.entry(key).or_default() += Tally::new(1, value, false);
     }
 
     /// Charges what the thread's waits and samples explain, and returns the rest. A wait that began
@@ -136,12 +124,7 @@ impl IdleAccount {
                 range,
                 ..activity.origin
             };
-            let tally = Tally {
-                count: 1.0,
-                value,
-                estimated: activity.estimated,
-                ..Tally::default()
-            };
+            let tally = Tally::new(1, value, activity.estimated);
             *self.charges.entry((origin, cause)).or_default() += tally;
             value
         };
@@ -171,13 +154,8 @@ impl IdleAccount {
         let is_long = rest >= LONG_GAP_NS;
         let site = launcher.origin.without_range();
         if is_long && launcher.is_upload {
-            return self.long_gap(
-                (Symptom::GapBeforeUpload, site),
-                gap,
-                rest,
-                event.tid,
-                operations,
-            );
+            let key = (Symptom::GapBeforeUpload, site);
+            return self.long_gap(key, gap, rest, event.tid, operations);
         }
         let thread = self.threads.get_mut(&(launcher.origin.process, event.tid));
         if let Some((lead, is_new)) =
@@ -192,15 +170,10 @@ impl IdleAccount {
                 ns,
                 longest_ns: ns,
             };
-            self.symptoms
-                .entry((Symptom::GapAfterWait, origin))
-                .or_default()
+            self.symptom(Symptom::GapAfterWait, origin)
                 .merge(occurrences);
             if is_long {
-                self.symptoms
-                    .entry((Symptom::LongGapAfterWait, origin))
-                    .or_default()
-                    .add(ns);
+                self.symptom(Symptom::LongGapAfterWait, origin).add(ns);
             }
         }
         if rest > 0 && is_long {
@@ -222,41 +195,30 @@ impl IdleAccount {
         }
     }
 
+    fn symptom(&mut self, symptom: Symptom, origin: Origin) -> &mut Occurrences {
+        self.symptoms.entry((symptom, origin)).or_default()
+    }
+
     /// Adds the sums that a call site has kept for itself.
     pub fn merge(&mut self, launcher: &LaunchSite) {
-        let LaunchSite {
-            origin, estimated, ..
-        } = *launcher;
+        let origin = launcher.origin;
+        let caller = Origin {
+            operation: None,
+            ..origin
+        };
         for (cause, gaps) in [
             (Cause::BeforeLaunch, launcher.before_launch),
             (Cause::Queued, launcher.queued),
         ] {
-            let tally = Tally {
-                count: gaps.count as f64,
-                value: gaps.ns,
-                estimated,
-                ..Tally::default()
-            };
-            *self
-                .charges
-                .entry((
-                    Origin {
-                        operation: None,
-                        ..origin
-                    },
-                    cause,
-                ))
-                .or_default() += tally;
+            let tally = Tally::new(gaps.count, gaps.ns, launcher.estimated);
+            *self.charges.entry((caller, cause)).or_default() += tally;
         }
         for (symptom, occurrences) in [
             (Symptom::ShortGap, launcher.short_gaps),
             (Symptom::UnusedSms, launcher.unused_sms),
         ] {
             if occurrences.count > 0 {
-                self.symptoms
-                    .entry((symptom, origin))
-                    .or_default()
-                    .merge(occurrences);
+                self.symptom(symptom, origin).merge(occurrences);
             }
         }
     }

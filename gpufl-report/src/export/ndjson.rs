@@ -48,15 +48,12 @@ pub fn write(
                     .iter()
                     .map(|lookup| columns.reader(key_column(*lookup))),
             );
-            for Row {
-                index: row, origin, ..
-            } in rows
-            {
+            for Row { index, origin, .. } in rows {
                 for (ids, key) in referred.iter_mut().zip(&keys) {
-                    ids.extend(key.map(|key| key(row)));
+                    ids.extend(key.map(|key| key(index)));
                 }
                 let group = (!group_by.is_empty()).then(|| source.labels(&origin, group_by));
-                columns.write(row, group, out)?;
+                columns.write(index, group, out)?;
                 lines += 1;
             }
             Ok(())
@@ -155,13 +152,8 @@ fn reader<'a>(batch: &'a RecordBatch, spec: &ColumnSpec) -> Reader<'a> {
 }
 
 fn frame(frame: &Frame) -> Value {
-    let Frame {
-        kind,
-        function,
-        file,
-        line,
-        module,
-        inlined,
-    } = frame;
-    json!({"kind": kind.name(), "function": function, "file": file, "line": line, "module": module, "inlined": inlined})
+    json!({
+        "kind": frame.kind.name(), "function": frame.function, "file": frame.file,
+        "line": frame.line, "module": frame.module, "inlined": frame.inlined,
+    })
 }

@@ -16,14 +16,8 @@ pub fn write(profile: &Profile, out: impl Write) -> io::Result<()> {
         if sample.estimated {
             labels.insert("estimated".into(), "true".into());
         }
-        let operation = sample.operation.as_deref();
-        encoder.add(
-            &sample.process,
-            sample.stack.frames(),
-            operation,
-            &labels,
-            sample.value,
-        );
+        let (frames, operation) = (sample.stack.frames(), sample.operation.as_deref());
+        encoder.add(&sample.process, frames, operation, &labels, sample.value);
     }
     let mut out = GzEncoder::new(out, Compression::default());
     out.write_all(&encoder.finish().encode_to_vec())?;

@@ -69,14 +69,10 @@ pub fn path(sample: &Sample, group_by: &[String], naming: Naming) -> Vec<(Role, 
         } else {
             Role::Gpu
         };
-        (
-            role,
-            if naming == Naming::Full {
-                name.into()
-            } else {
-                shorten(name)
-            },
-        )
+        match naming {
+            Naming::Full => (role, name.into()),
+            _ => (role, shorten(name)),
+        }
     }));
     nodes
 }

@@ -5,8 +5,6 @@ mod data;
 use std::fmt::Write;
 use std::io;
 
-use gpufl_query::units;
-
 pub use self::data::PageData;
 use crate::document::{Block, Cell, Document, Kind, Table};
 use crate::escape::html;
@@ -162,13 +160,7 @@ fn table(table: &Table) -> String {
         out += "</tr>";
     }
     out += "</tbody></table></div>";
-    if table.omitted > 0 {
-        let _ = write!(
-            out,
-            "<p>… and {} more</p>",
-            units::count(table.omitted as f64)
-        );
-    }
+    out.extend(table.omitted_note().map(|note| format!("<p>{note}</p>")));
     out
 }
 

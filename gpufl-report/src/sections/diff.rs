@@ -14,14 +14,8 @@ fn amount(unit: &str) -> fn(f64) -> String {
 }
 
 pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
-    let Comparison {
-        profile_type,
-        unit,
-        per,
-        ref a,
-        ref b,
-        ..
-    } = *comparison;
+    let (Comparison { a, b, per, .. }, unit) = (comparison, comparison.unit);
+    let profile_type = comparison.profile_type;
     let mut document = Document::new(
         format!(
             "B against A: {} {}",
@@ -73,17 +67,9 @@ pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
         let [a, b, growth, impact] = ["A", "B", "Change", "Impact"].map(Column::number);
         let [a_count, b_count] =
             ["Calls in A", "Calls in B"].map(|title| Column::number(title).optional());
-        let columns = [
-            Column::name(title),
-            Column::name("Group"),
-            a,
-            b,
-            growth,
-            impact,
-            a_count,
-            b_count,
-        ];
-        Block::Table(Table::of(columns, list, rows, |row| {
+        let [title, group] = [title, "Group"].map(Column::name);
+        let columns = [title, group, a, b, growth, impact, a_count, b_count];
+        Table::of(columns, list, rows, |row| {
             let value = |value| {
                 Cell::maybe(value, |value| Cell::number(value, amount(unit)))
                     .estimated(row.estimated)
@@ -103,18 +89,12 @@ pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
                 Cell::count(row.a_count),
                 Cell::count(row.b_count),
             ]
-        }))
+        })
     };
     let per = per.phrase();
-    document.section(
-        &format!("By kernel, {per}"),
-        [table("Kernel", &comparison.kernels, Cell::operation)],
-    );
-    document.section(
-        &format!("By function, {per}"),
-        [table("Function", &comparison.functions, |name| {
-            Cell::text(name)
-        })],
-    );
+    let kernels = table("Kernel", &comparison.kernels, Cell::operation);
+    document.table(&format!("By kernel, {per}"), kernels);
+    let functions = table("Function", &comparison.functions, |name| Cell::text(name));
+    document.table(&format!("By function, {per}"), functions);
     document
 }

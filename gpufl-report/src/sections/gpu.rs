@@ -1,9 +1,13 @@
 //! The tables about GPUs and kernels.
 
-use gpufl_query::report::{Configuration, Quantiles, Report, Resource};
+use gpufl_query::report::{Configuration, Device, Quantiles, Report, Resource};
 use gpufl_query::units::{self, counted, duration, share};
 
 use crate::document::{Block, Cell, Column, Table};
+
+fn device_cell(device: &Device) -> Cell {
+    Cell::shortened(&device.name, &device.device_uuid)
+}
 
 pub fn devices(report: &Report, rows: usize) -> Table {
     let columns = [
@@ -20,7 +24,7 @@ pub fn devices(report: &Report, rows: usize) -> Table {
         let selected =
             (device.selected_busy_ns != device.busy_ns).then_some(device.selected_busy_ns);
         [
-            Cell::shortened(&device.name, &device.device_uuid),
+            device_cell(device),
             Cell::text(&device.model),
             Cell::text(&device.host),
             Cell::share(device.busy_share).estimated(device.estimated),
@@ -34,15 +38,7 @@ pub fn devices(report: &Report, rows: usize) -> Table {
 
 /// The median, P90, P99, minimum and maximum.
 fn quantiles(all: Option<Quantiles>) -> [Cell; 5] {
-    let values = all.map(|all| {
-        [
-            all.median_ns,
-            all.p90_ns,
-            all.p99_ns,
-            all.min_ns,
-            all.max_ns,
-        ]
-    });
+    let values = all.map(|q| [q.median_ns, q.p90_ns, q.p99_ns, q.min_ns, q.max_ns]);
     std::array::from_fn(|at| Cell::maybe(values, |values| Cell::duration(values[at])))
 }
 
@@ -105,14 +101,9 @@ pub fn kernels(report: &Report, rows: usize) -> Table {
 
 fn dimensions(sides: [u32; 3]) -> Cell {
     let used = sides.iter().rposition(|side| *side != 1).unwrap_or(0) + 1;
-    let text = sides[..used]
-        .iter()
-        .map(u32::to_string)
-        .collect::<Vec<_>>()
-        .join("×");
-    Cell::number(sides.iter().map(|side| f64::from(*side)).product(), |_| {
-        text.clone()
-    })
+    let texts = sides.map(|side| side.to_string());
+    let volume = sides.into_iter().map(f64::from).product();
+    Cell::number(volume, |_| texts[..used].join("×"))
 }
 
 /// Each kernel in the launch configuration that took most of its time.
@@ -129,14 +120,12 @@ pub fn configurations(report: &Report, rows: usize) -> Table {
         Column::number("Local").optional(),
         Column::number("Variants").optional(),
     ];
-    let launched = Vec::from_iter(
-        report
-            .kernels
-            .iter()
-            .filter(|kernel| !kernel.configurations.is_empty()),
-    );
-    Table::of(columns, &launched, rows, |kernel| {
+    let kernels = report.kernels.iter();
+    let launched = kernels.filter(|kernel| !kernel.configurations.is_empty());
+    Table::of(columns, launched, rows, |kernel| {
         let usual @ Configuration { occupancy, .. } = &kernel.configurations[0];
+        let variants = kernel.configurations.iter();
+        let variants = variants.filter(|other| other.device_uuid == usual.device_uuid);
         let limit = occupancy.map(|occupancy| match occupancy.limited_by {
             Resource::Warps => "warps",
             Resource::Registers => "registers",
@@ -157,41 +146,20 @@ pub fn configurations(report: &Report, rows: usize) -> Table {
                 u64::from(usual.static_shared_bytes) + u64::from(usual.dynamic_shared_bytes),
             ),
             Cell::bytes(usual.local_bytes.into()),
-            Cell::count(
-                kernel
-                    .configurations
-                    .iter()
-                    .filter(|other| other.device_uuid == usual.device_uuid)
-                    .count() as u64,
-            ),
+            Cell::count(variants.count() as u64),
         ]
     })
 }
 
 pub fn queue_delay(report: &Report, rows: usize) -> Table {
     let [median, p90, p99, min, max] = ["Median", "P90", "P99", "Min", "Max"].map(Column::number);
-    let known = Vec::from_iter(
-        report
-            .devices
-            .iter()
-            .filter(|device| device.queue_delay.is_some()),
-    );
-    Table::of(
-        [Column::word("GPU"), median, p90, p99, min, max],
-        &known,
-        rows,
-        |device| {
-            let [median, p90, p99, min, max] = quantiles(device.queue_delay);
-            [
-                Cell::shortened(&device.name, &device.device_uuid),
-                median,
-                p90,
-                p99,
-                min,
-                max,
-            ]
-        },
-    )
+    let devices = report.devices.iter();
+    let known = devices.filter(|device| device.queue_delay.is_some());
+    let columns = [Column::word("GPU"), median, p90, p99, min, max];
+    Table::of(columns, known, rows, |device| {
+        let [median, p90, p99, min, max] = quantiles(device.queue_delay);
+        [device_cell(device), median, p90, p99, min, max]
+    })
 }
 
 pub fn ranks(report: &Report, rows: usize) -> Table {
@@ -230,14 +198,10 @@ pub fn power(report: &Report, rows: usize) -> Table {
         Column::number("Peak memory").optional(),
         Column::number("Hottest").optional(),
     ];
-    let measured = Vec::from_iter(
-        report
-            .devices
-            .iter()
-            .filter(|device| device.readings != Default::default()),
-    );
+    let devices = report.devices.iter();
+    let measured = devices.filter(|device| device.readings != Default::default());
     let watts = |value| Cell::number(value, |watts| format!("{watts:.0} W"));
-    Table::of(columns, &measured, rows, |device| {
+    Table::of(columns, measured, rows, |device| {
         let readings = &device.readings;
         let reasons = readings
             .throttle_reasons
@@ -245,7 +209,7 @@ pub fn power(report: &Report, rows: usize) -> Table {
             .cloned()
             .reduce(|all, reason| format!("{all}, {reason}"));
         [
-            Cell::shortened(&device.name, &device.device_uuid),
+            device_cell(device),
             Cell::maybe(readings.mean_power_watts, watts),
             Cell::maybe(readings.max_power_watts, watts),
             Cell::maybe(readings.energy_joules, |joules| {

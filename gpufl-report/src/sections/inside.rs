@@ -83,7 +83,7 @@ fn stalls(items: &[Stalls], all: u64, rows: usize) -> Vec<Block> {
 fn waste(
     inside: &InsideKernels,
     wasted: impl Fn(&Instructions) -> u64,
-    table: impl Fn(&[&Instructions]) -> Table,
+    table: impl Fn(Vec<&Instructions>) -> Table,
     suggestion: impl Fn(&Instructions) -> Option<&str>,
     otherwise: &str,
 ) -> Vec<Block> {
@@ -101,10 +101,8 @@ fn waste(
     if sentences.is_empty() && !kernels.is_empty() {
         sentences.push(Block::Paragraph(otherwise.into()));
     }
-    [Block::Table(table(&kernels)), Block::Table(table(&lines))]
-        .into_iter()
-        .chain(sentences)
-        .collect()
+    let tables = [kernels, lines].map(|all| Block::Table(table(all)));
+    tables.into_iter().chain(sentences).collect()
 }
 
 fn divergence(inside: &InsideKernels, rows: usize) -> Vec<Block> {
@@ -115,7 +113,7 @@ fn divergence(inside: &InsideKernels, rows: usize) -> Vec<Block> {
         Column::number("Instructions"),
         Column::number("By threads").optional(),
     ];
-    let cells = |row: &&Instructions| {
+    let cells = |row: &Instructions| {
         [
             Cell::operation(&row.kernel),
             Cell::maybe(row.source.as_ref(), Cell::line),
@@ -141,7 +139,7 @@ fn coalescing(inside: &InsideKernels, rows: usize) -> Vec<Block> {
         Column::number("Sectors"),
         Column::number("Ideal"),
     ];
-    let cells = |row: &&Instructions| {
+    let cells = |row: &Instructions| {
         [
             Cell::operation(&row.kernel),
             Cell::maybe(row.source.as_ref(), Cell::line),
@@ -204,34 +202,17 @@ fn counters(
         ]
     });
     let shown = || items.iter().take(rows);
-    let others = Vec::from_iter(shown().flat_map(|row| {
-        let metrics = row
-            .metrics
-            .iter()
-            .filter(|(metric, _)| !Counters::STANDARD.contains(&&***metric));
-        metrics.map(move |(metric, value)| (row, metric, *value))
-    }));
-    let others = Table::of(
-        [
-            Column::name(subject),
-            Column::name("Metric"),
-            Column::number("Value"),
-        ],
-        &others,
-        usize::MAX,
-        |(row, metric, value)| {
-            let format = if value.abs() < 1000.0 {
-                units::decimal
-            } else {
-                units::count
-            };
-            [
-                name(row),
-                Cell::text(&***metric),
-                Cell::number(*value, format),
-            ]
-        },
-    );
+    let others = shown().flat_map(|row| row.metrics.iter().map(move |metric| (row, metric)));
+    let others = others.filter(|(_, (metric, _))| !Counters::STANDARD.contains(&&***metric));
+    let [subject, metric] = [subject, "Metric"].map(Column::name);
+    let columns = [subject, metric, Column::number("Value")];
+    let others = Table::of(columns, others, usize::MAX, |(row, (metric, &value))| {
+        let value = match value.abs() < 1000.0 {
+            true => Cell::number(value, units::decimal),
+            false => Cell::number(value, units::count),
+        };
+        [name(row), Cell::text(&**metric), value]
+    });
     let sentences = shown().filter_map(|row| {
         Some(Block::Paragraph(format!(
             "{}: {}",

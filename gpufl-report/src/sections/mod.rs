@@ -26,41 +26,27 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     }
     document.section(FINDINGS, findings);
     document.section("Notes", report.notes.iter().cloned().map(Block::Paragraph));
-    let tables = [
-        ("GPUs", gpu::devices(report, rows)),
-        ("Groups", recording::groups(report, rows)),
-        ("Source lines", program::lines(report, rows)),
-        ("Idle time", program::idle(report, rows)),
-        ("Ranges", program::ranges(report, rows)),
-    ];
-    for (title, table) in tables {
-        document.section(title, [Block::Table(table)]);
-    }
+    document.table("GPUs", gpu::devices(report, rows));
+    document.table("Groups", recording::groups(report, rows));
+    document.table("Source lines", program::lines(report, rows));
+    document.table("Idle time", program::idle(report, rows));
+    document.table("Ranges", program::ranges(report, rows));
+    let kernels = Block::Table(gpu::kernels(report, rows));
     document.section(
         "Kernels",
-        gpu::kernel_summary(report)
-            .into_iter()
-            .chain([Block::Table(gpu::kernels(report, rows))]),
+        gpu::kernel_summary(report).into_iter().chain([kernels]),
     );
-    document.section(
-        "Occupancy",
-        [Block::Table(gpu::configurations(report, rows))],
-    );
+    document.table("Occupancy", gpu::configurations(report, rows));
     inside::sections(&mut document, &report.inside_kernels, rows);
     document.section("Stacks", program::stacks(report, rows));
-    let tables = [
-        ("Launches", program::launches(report, rows)),
-        ("Copies", program::transfers(report, rows)),
-        ("Waits", program::waits(report, rows)),
-        ("Allocations", program::allocations(report, rows)),
-        ("Queue delay", gpu::queue_delay(report, rows)),
-        ("Ranks", gpu::ranks(report, rows)),
-        ("Power", gpu::power(report, rows)),
-        ("Processes", recording::processes(report, rows)),
-    ];
-    for (title, table) in tables {
-        document.section(title, [Block::Table(table)]);
-    }
+    document.table("Launches", program::launches(report, rows));
+    document.table("Copies", program::transfers(report, rows));
+    document.table("Waits", program::waits(report, rows));
+    document.table("Allocations", program::allocations(report, rows));
+    document.table("Queue delay", gpu::queue_delay(report, rows));
+    document.table("Ranks", gpu::ranks(report, rows));
+    document.table("Power", gpu::power(report, rows));
+    document.table("Processes", recording::processes(report, rows));
     document.section("Coverage", recording::coverage(report, rows));
     document.section("Losses", [recording::losses(report)]);
     document.section("Recording", recording::recordings(report, rows));
@@ -92,12 +78,8 @@ fn subtitle(report: &Report) -> String {
 pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
     let totals = &report.totals;
     let rough = report.devices.iter().any(|device| device.estimated);
-    let busy = (totals.busy_ns > 0).then(|| {
-        share(
-            totals.busy_ns,
-            totals.busy_ns.saturating_add(totals.idle_ns),
-        )
-    });
+    let observed_ns = totals.busy_ns.saturating_add(totals.idle_ns);
+    let busy = (totals.busy_ns > 0).then(|| share(totals.busy_ns, observed_ns));
     let cells = [
         ("GPU busy", Cell::maybe(busy, Cell::share).estimated(rough)),
         (
@@ -116,10 +98,7 @@ pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
         ),
         ("CPU waits", Cell::duration(totals.wait_ns)),
     ];
-    cells
-        .into_iter()
-        .map(|(name, cell)| (name, cell.text))
-        .collect()
+    cells.map(|(name, cell)| (name, cell.text)).into()
 }
 
 fn stake(finding: &Finding) -> String {
@@ -173,23 +152,12 @@ pub fn summary(report: &Report, title: &str) -> Document {
         );
     }
     let mut document = Document::new(format!("gpufl recorded {title}"), subtitle);
-    document.section(
-        FINDINGS,
-        report
-            .findings
-            .iter()
-            .take(ROWS)
-            .map(finding_in_brief)
-            .map(Block::Message),
-    );
-    document.section("Source lines", [Block::Table(program::lines(report, ROWS))]);
-    document.section("Kernels", [Block::Table(gpu::kernels(report, ROWS))]);
-    document.section(
-        "Not traced",
-        recording::untraced(report, 2 * ROWS)
-            .into_iter()
-            .map(Block::Message),
-    );
+    let findings = report.findings.iter().take(ROWS).map(finding_in_brief);
+    document.section(FINDINGS, findings.map(Block::Message));
+    document.table("Source lines", program::lines(report, ROWS));
+    document.table("Kernels", gpu::kernels(report, ROWS));
+    let untraced = recording::untraced(report, 2 * ROWS);
+    document.section("Not traced", untraced.into_iter().map(Block::Message));
     document.section(
         "Losses",
         (!report.losses.is_empty()).then(|| recording::losses(report)),

@@ -38,12 +38,8 @@ fn by_line(
 }
 
 pub fn lines(report: &Report, rows: usize) -> Table {
-    by_line(
-        &report.lines,
-        ["GPU time", "Count", "Mostly"],
-        rows,
-        Cell::operation,
-    )
+    let titles = ["GPU time", "Count", "Mostly"];
+    by_line(&report.lines, titles, rows, Cell::operation)
 }
 
 pub fn idle(report: &Report, rows: usize) -> Table {
@@ -58,17 +54,11 @@ pub fn waits(report: &Report, rows: usize) -> Table {
 }
 
 pub fn launches(report: &Report, rows: usize) -> Table {
-    Table::of(
-        [Column::name("Line"), Column::number("Launches")],
-        &report.untimed_launches,
-        rows,
-        |row| {
-            [
-                Cell::line(&row.source),
-                Cell::count(row.count).estimated(row.estimated),
-            ]
-        },
-    )
+    let columns = [Column::name("Line"), Column::number("Launches")];
+    Table::of(columns, &report.untimed_launches, rows, |row| {
+        let count = Cell::count(row.count).estimated(row.estimated);
+        [Cell::line(&row.source), count]
+    })
 }
 
 pub fn ranges(report: &Report, rows: usize) -> Table {
@@ -145,17 +135,13 @@ pub fn transfers(report: &Report, rows: usize) -> Table {
     Table::of(columns, &report.transfers, rows, |copy| {
         let ends = [&copy.source_memory, &copy.destination_memory]
             .map(|end| end.as_deref().filter(|end| *end != "unknown"));
+        let direction = copy.operation.trim_start_matches("[copy ");
         let memory = ends
             .into_iter()
             .flatten()
             .min_by_key(|end| *end == "device");
         [
-            Cell::text(
-                copy.operation
-                    .trim_start_matches("[copy ")
-                    .trim_matches(['[', ']'])
-                    .replace('_', " "),
-            ),
+            Cell::text(direction.trim_matches(['[', ']']).replace('_', " ")),
             Cell::maybe(memory, Cell::text),
             Cell::bytes(copy.bytes).estimated(copy.estimated),
             Cell::duration(copy.total_ns).estimated(copy.estimated),

@@ -104,11 +104,8 @@ pub fn coverage(report: &Report, rows: usize) -> Vec<Block> {
         ]
     });
     let mut sentences = untraced(report, rows);
-    if report
-        .coverage
-        .iter()
-        .any(|row| row.is_traced() && row.detail.is_some())
-    {
+    let has_detail = |row: &Coverage| row.is_traced() && row.detail.is_some();
+    if report.coverage.iter().any(has_detail) {
         sentences.extend(details(report, rows, Coverage::is_traced));
     }
     [Block::Table(table)]
@@ -128,10 +125,8 @@ pub fn losses(report: &Report) -> Block {
         );
     }
     let columns = [Column::name("Reason"), Column::number("Events")];
-    let rows = Vec::from_iter(&report.losses);
-    Block::Table(Table::of(columns, &rows, usize::MAX, |(reason, count)| {
-        [Cell::text(*reason), Cell::count(**count)]
-    }))
+    let row = |(reason, count): (&String, &u64)| [Cell::text(reason), Cell::count(*count)];
+    Block::Table(Table::of(columns, &report.losses, usize::MAX, row))
 }
 
 pub fn recordings(report: &Report, rows: usize) -> Vec<Block> {
@@ -155,18 +150,14 @@ pub fn recordings(report: &Report, rows: usize) -> Vec<Block> {
         Column::word("gpufl").optional(),
         Column::name("Settings"),
     ];
-    vec![Block::Table(Table::of(
-        columns,
-        &report.recordings,
-        rows,
-        |recording| {
-            [
-                Cell::text(&recording.host),
-                Cell::text(to_second(&recording.start)),
-                Cell::text(&recording.mode),
-                Cell::text(&recording.gpufl_version),
-                Cell::labels(&recording.settings),
-            ]
-        },
-    ))]
+    let table = Table::of(columns, &report.recordings, rows, |recording| {
+        [
+            Cell::text(&recording.host),
+            Cell::text(to_second(&recording.start)),
+            Cell::text(&recording.mode),
+            Cell::text(&recording.gpufl_version),
+            Cell::labels(&recording.settings),
+        ]
+    });
+    vec![Block::Table(table)]
 }

@@ -7,7 +7,7 @@ use gpufl_query::units::share;
 use gpufl_query::{Analysis, Error, History, View};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use crate::document::{Block, Document, Table};
+use crate::document::{Document, Table};
 use crate::sections::{gpu, program, recording};
 
 const MAX_ROWS: usize = 500;
@@ -84,7 +84,7 @@ impl Snapshot {
         for (title, mut table) in tables {
             table.omitted += table.rows.len().saturating_sub(rows);
             table.rows.truncate(rows);
-            document.section(title, [Block::Table(table)]);
+            document.table(title, table);
         }
         document
     }

@@ -4,7 +4,6 @@ use gpufl_store::ProfileType;
 
 use super::Sweep;
 use crate::math::intervals::{Span, Spans};
-use crate::source::Origin;
 use crate::timeline::model::Timeline;
 use crate::totals::Totals;
 
@@ -19,16 +18,14 @@ impl Sweep<'_> {
         for client in &self.seen.clients {
             let own = Span::new(i64::MIN, client.raw.start).intersect(self.source.time_range);
             expired[client.gpu].end = expired[client.gpu].end.max(own.end);
-            let spans = client
-                .covered
-                .into_iter()
-                .flat_map(|covered| covered.traced.inside(own));
-            spans.for_each(|span| traced[client.gpu].insert(span));
-            let spans = client
-                .covered
-                .into_iter()
-                .flat_map(|covered| covered.lossy.inside(own));
-            spans.for_each(|span| lossy[client.gpu].insert(span));
+            let Some(covered) = client.covered else {
+                continue;
+            };
+            for (own_spans, all) in [(&covered.traced, &mut traced), (&covered.lossy, &mut lossy)] {
+                own_spans
+                    .inside(own)
+                    .for_each(|span| all[client.gpu].insert(span));
+            }
         }
         for (index, gpu) in self.seen.gpus.iter_mut().enumerate() {
             for (bucket, ns) in gpu.aggregated.iter().enumerate() {
@@ -53,34 +50,18 @@ impl Sweep<'_> {
     /// Adds the `gpu-idle` profile to `totals`.
     pub fn finish(mut self, totals: &mut Totals) -> Timeline {
         self.estimate_from_aggregates();
-        self.seen
-            .sites
-            .iter()
-            .for_each(|site| self.idle.merge(&site.launcher));
-        for ((origin, cause), tally) in self
-            .idle
-            .charges
-            .into_iter()
-            .filter(|(_, tally)| tally.value > 0)
-        {
-            let operation = Some(self.source.names.intern(cause.label()));
-            totals.charge(
-                ProfileType::GpuIdle,
-                Origin {
-                    operation,
-                    ..origin
-                },
-                tally,
-            );
-        }
         let mut is_selected = vec![false; self.seen.gpus.len()];
-        for site in self
-            .seen
-            .sites
-            .iter()
-            .filter(|site| site.selected && site.gpu != usize::MAX)
-        {
-            is_selected[site.gpu] = true;
+        for site in &self.seen.sites {
+            self.idle.merge(&site.launcher);
+            if let Some(is_selected) = is_selected.get_mut(site.gpu) {
+                *is_selected |= site.selected;
+            }
+        }
+        for ((mut origin, cause), tally) in self.idle.charges {
+            if tally.value > 0 {
+                origin.operation = Some(self.source.names.intern(cause.label()));
+                totals.charge(ProfileType::GpuIdle, origin, tally);
+            }
         }
         let gpus = self.seen.gpus.into_iter().zip(is_selected);
         let usages = self.seen.clients.into_iter().map(|client| client.usage);

@@ -70,11 +70,8 @@ impl<'a> Sweep<'a> {
         if !runs.is_empty() {
             let sites: Rc<[u32]> = keys.map(|key| self.seen.site(key)).collect();
             for &site in sites.iter() {
-                if let Some(client) = self
-                    .seen
-                    .clients
-                    .get_mut(self.seen.sites[site as usize].client)
-                {
+                let client = self.seen.sites[site as usize].client;
+                if let Some(client) = self.seen.clients.get_mut(client) {
                     client.raw.start = client.raw.start.min(raw_since);
                 }
             }
@@ -97,19 +94,11 @@ impl<'a> Sweep<'a> {
                 self.charge_tails(gpu, self.observed_parts(gpu, tail));
             }
         }
-        let open = self
-            .host_gpus
-            .iter()
-            .map(|gpu| self.seen.gpus[*gpu].busy.end)
-            .min();
-        let horizon = if time.is_some() {
-            open.unwrap_or(i64::MIN)
-        } else {
-            i64::MAX
-        };
-        self.idle
-            .threads
-            .retain(|_, thread| thread.forget_before(horizon));
+        // No later gap can begin before the earliest time at which a GPU fell idle.
+        let ends = self.host_gpus.iter().map(|&at| self.seen.gpus[at].busy.end);
+        let horizon = time.map_or(i64::MAX, |_| ends.min().unwrap_or(i64::MIN));
+        let threads = &mut self.idle.threads;
+        threads.retain(|_, thread| thread.forget_before(horizon));
     }
 
     #[inline]
@@ -126,11 +115,8 @@ impl<'a> Sweep<'a> {
                     origin,
                     estimated: site.launcher.estimated,
                 };
-                let thread = self
-                    .idle
-                    .threads
-                    .entry((origin.process, event.tid))
-                    .or_default();
+                let key = (origin.process, event.tid);
+                let thread = self.idle.threads.entry(key).or_default();
                 if site.role == Role::Wait {
                     thread.add_wait(activity)
                 } else {
@@ -138,12 +124,8 @@ impl<'a> Sweep<'a> {
                 }
             }
             Role::Aggregate => {
-                if let Some((gpu, bucket)) = self
-                    .seen
-                    .gpus
-                    .get_mut(site.gpu)
-                    .zip(self.seen.empty_buckets.index(event.span.start))
-                {
+                let bucket = self.seen.empty_buckets.index(event.span.start);
+                if let Some((gpu, bucket)) = self.seen.gpus.get_mut(site.gpu).zip(bucket) {
                     gpu.aggregated.resize(self.seen.empty_buckets.ns.len(), 0);
                     gpu.aggregated[bucket] = gpu.aggregated[bucket].saturating_add(event.span.ns());
                 }
@@ -258,10 +240,8 @@ impl<'a> Sweep<'a> {
     #[inline]
     fn close_gap(&mut self, gap: Span, event: &Event) {
         let site = &mut self.seen.sites[event.site as usize];
-        let (gpu, client) = (
-            &mut self.seen.gpus[site.gpu],
-            &mut self.seen.clients[site.client],
-        );
+        let gpu = &mut self.seen.gpus[site.gpu];
+        let client = &mut self.seen.clients[site.client];
         let raw = gap.intersect(client.raw);
         let traced = client
             .covered
@@ -276,11 +256,9 @@ impl<'a> Sweep<'a> {
             if site.selected {
                 self.idle
                     .charge_before(part, event, &mut site.launcher, client.usage.operations);
-                client.usage.running_ns += if part.ns() < LONG_GAP_NS {
-                    part.ns()
-                } else {
-                    0
-                };
+                if part.ns() < LONG_GAP_NS {
+                    client.usage.running_ns += part.ns();
+                }
             }
         }
         if own_ns < gap.ns() {
@@ -302,12 +280,8 @@ impl<'a> Sweep<'a> {
                 .covered
                 .is_some_and(|covered| covered.traced.end() > since)
         });
-        for client in gpu
-            .clients
-            .iter()
-            .rev()
-            .map(|client| &self.seen.clients[*client])
-        {
+        for &client in gpu.clients.iter().rev() {
+            let client = &self.seen.clients[client];
             let Some((covered, (site, tid))) = client.covered.zip(client.last) else {
                 continue;
             };

@@ -1,4 +1,4 @@
-//! A timeline for ui.perfetto.dev: threads, ranges, streams, counters, and arrows from launch to kernel.
+//! A timeline for ui.perfetto.dev: threads, ranges, streams, counters, and flows from launches.
 
 mod tracks;
 
@@ -41,29 +41,18 @@ pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Resul
     };
     source.all_batches(Table::ResourceNames, |batch| -> Result<(), Error> {
         let columns = ResourceNameColumns::new(batch);
-        export
-            .tracks
-            .given_names
-            .extend((0..batch.num_rows()).map(|row| {
-                let key = (
-                    columns.process_id.get(row),
-                    columns.resource.get(row).into(),
-                    columns.id.get(row).0,
-                );
-                (key, columns.name.get(row).into())
-            }));
+        for row in 0..batch.num_rows() {
+            let (process, resource) = (columns.process_id.get(row), columns.resource.get(row));
+            let key = (process, resource.into(), columns.id.get(row).0);
+            let name = columns.name.get(row).into();
+            export.tracks.given_names.insert(key, name);
+        }
         Ok(())
     })?;
     let gpu_work = [Table::Kernels, Table::Transfers, Table::GraphReplays];
     let cpu_calls = [Table::Syncs, Table::Allocations, Table::UntimedLaunches];
-    for table in [
-        &[Table::Ranges][..],
-        &gpu_work,
-        &cpu_calls,
-        &[Table::DeviceMetrics],
-    ]
-    .concat()
-    {
+    let tables = [Table::Ranges].into_iter().chain(gpu_work).chain(cpu_calls);
+    for table in tables.chain([Table::DeviceMetrics]) {
         source.stored_rows(table, |batch, mut selected| -> Result<(), Error> {
             // Of two slices that begin together, the outer must come first.
             selected.sort_by_key(|row| (row.span.start, std::cmp::Reverse(row.span.end)));
@@ -91,12 +80,8 @@ struct Export<'a> {
 impl Export<'_> {
     fn ranges(&mut self, batch: &RecordBatch, rows: &[Row]) -> io::Result<()> {
         let columns = RangeColumns::new(batch);
-        for &Row {
-            index,
-            span,
-            origin,
-        } in rows
-        {
+        for row in rows {
+            let (index, span, origin) = (row.index, row.span, row.origin);
             let (name, domain) = (columns.name.get(index), columns.domain.get(index));
             let thread = self.tracks.thread(origin.process, columns.tid.get(index))?;
             // Pushed ranges nest within a domain. Started ones need not nest at all.
@@ -134,12 +119,8 @@ impl Export<'_> {
         );
         let attributions = column::<&str>(batch, "attribution");
         let kernels = (table == Table::Kernels).then(|| KernelColumns::new(batch));
-        for &Row {
-            index,
-            span,
-            origin,
-        } in rows
-        {
+        for row in rows {
+            let (index, span, origin) = (row.index, row.span, row.origin);
             let (Some(operation), Some(device)) = (origin.operation, origin.device) else {
                 continue;
             };
@@ -221,22 +202,15 @@ impl Export<'_> {
             return Ok(());
         };
         let bytes = column::<Option<u64>>(batch, "bytes");
-        for &Row {
-            index,
-            span,
-            origin,
-        } in rows
-        {
+        for row in rows {
+            let (index, span, origin) = (row.index, row.span, row.origin);
             let thread = self.tracks.thread(origin.process, tids.get(index))?;
             let track = self.tracks.lane(thread, CALLS.into(), span)?;
             let caller = origin.stack.and_then(|id| self.callers.get(&id));
-            let mut arguments =
-                Vec::from_iter(caller.map(|(_, line)| ("line", Argument::Text(line))));
-            arguments.extend(
-                bytes
-                    .and_then(|bytes| bytes.get(index))
-                    .map(|bytes| ("bytes", Argument::Number(bytes))),
-            );
+            let line = caller.map(|(_, line)| ("line", Argument::Text(line)));
+            let bytes = bytes.and_then(|bytes| bytes.get(index));
+            let bytes = bytes.map(|bytes| ("bytes", Argument::Number(bytes)));
+            let arguments = line.into_iter().chain(bytes).collect();
             let slice = Slice {
                 category: table.name(),
                 name: apis.get(index),
@@ -257,31 +231,16 @@ impl Export<'_> {
                 columns.host.get(index)
             );
             let gpu = self.tracks.child(Tracks::ROOT, &title, None)?;
+            let utilization = columns.gpu_utilization_percent.get(index);
+            let memory = columns.memory_used_bytes.get(index);
+            let clock = columns.sm_clock_mhz.get(index);
+            let temperature = columns.temperature_celsius.get(index);
             for (name, unit, value) in [
-                (
-                    "Utilization",
-                    "%",
-                    columns.gpu_utilization_percent.get(index).map(f64::from),
-                ),
-                (
-                    "Memory in use",
-                    "bytes",
-                    columns
-                        .memory_used_bytes
-                        .get(index)
-                        .map(|bytes| bytes as f64),
-                ),
+                ("Utilization", "%", utilization.map(f64::from)),
+                ("Memory in use", "bytes", memory.map(|bytes| bytes as f64)),
                 ("Power", "W", columns.power_watts.get(index)),
-                (
-                    "SM clock",
-                    "MHz",
-                    columns.sm_clock_mhz.get(index).map(f64::from),
-                ),
-                (
-                    "Temperature",
-                    "°C",
-                    columns.temperature_celsius.get(index).map(f64::from),
-                ),
+                ("SM clock", "MHz", clock.map(f64::from)),
+                ("Temperature", "°C", temperature.map(f64::from)),
             ] {
                 if let Some(value) = value {
                     let track = self.tracks.child(gpu, name, Some(unit))?;

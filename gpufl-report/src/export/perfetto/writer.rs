@@ -111,49 +111,35 @@ impl<'a> Writer<'a> {
         let event = TrackEvent {
             debug_annotations: slice.arguments.iter().map(annotation).collect(),
             category_iids: vec![self.intern(List::Categories, slice.category)],
-            r#type: if span.is_empty() {
-                Type::Instant.into()
-            } else {
-                Type::SliceBegin.into()
-            },
+
             name_iid: self.intern(List::Names, slice.name),
             flow_ids: slice.flow_from.into_iter().collect(),
             terminating_flow_ids: slice.flow_to.into_iter().collect(),
             ..Default::default()
         };
         self.events += 1;
-        self.event(track, span.start, event)?;
         if span.is_empty() {
-            return Ok(());
+            return self.event(track, span.start, Type::Instant, event);
         }
-        self.event(
-            track,
-            span.end,
-            TrackEvent {
-                r#type: Type::SliceEnd.into(),
-                ..Default::default()
-            },
-        )
+        self.event(track, span.start, Type::SliceBegin, event)?;
+        self.event(track, span.end, Type::SliceEnd, TrackEvent::default())
     }
 
     pub fn counter(&mut self, track: Track, time: i64, value: f64) -> io::Result<()> {
-        self.event(
-            track,
-            time,
-            TrackEvent {
-                r#type: Type::Counter.into(),
-                double_counter_value: Some(value),
-                ..Default::default()
-            },
-        )
+        let event = TrackEvent {
+            double_counter_value: Some(value),
+            ..Default::default()
+        };
+        self.event(track, time, Type::Counter, event)
     }
 
-    fn event(&mut self, track: Track, time: i64, event: TrackEvent) -> io::Result<()> {
+    fn event(&mut self, track: Track, time: i64, kind: Type, event: TrackEvent) -> io::Result<()> {
         let unsent = std::mem::take(&mut self.unsent);
         self.packet(TracePacket {
             timestamp: Some(time.max(0) as u64),
             track_event: Some(TrackEvent {
                 track_uuid: track.0,
+                r#type: kind.into(),
                 ..event
             }),
             interned_data: (unsent != InternedData::default()).then_some(unsent),
@@ -168,10 +154,8 @@ impl<'a> Writer<'a> {
             packet.sequence_flags |= SequenceFlags::SeqIncrementalStateCleared as u32;
         }
         self.buffer.clear();
-        Trace {
-            packet: Some(packet),
-        }
-        .encode(&mut self.buffer)?;
+        let packet = Some(packet);
+        Trace { packet }.encode(&mut self.buffer)?;
         self.out.write_all(&self.buffer)
     }
 
