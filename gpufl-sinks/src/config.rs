@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpufl_report::{View, parse_length};
+use gpufl_query::{View, parse_length};
 use serde::{Deserialize, Deserializer};
 
 use crate::Error;
@@ -105,13 +105,7 @@ from_text! {
         "none" => Ok(Compression::None),
         _ => Err("expected gzip or none"),
     };
-    Frames => |text| match text {
-        "default" => Ok(Frames(View::Default)),
-        "python" => Ok(Frames(View::Python)),
-        "native" => Ok(Frames(View::Native)),
-        "all" => Ok(Frames(View::All)),
-        _ => Err("expected default, python, native or all"),
-    };
+    Frames => |text| str::parse(text).map(Frames);
     Period => |text| match parse_length(text).map(|ns| Duration::from_nanos(ns.max(0) as u64)) {
         Ok(period) if !period.is_zero() && period.as_secs() <= 86_400 => Ok(Period(period)),
         _ => Err("expected a time such as 10s, of at most 1 day"),

@@ -2,6 +2,7 @@
 
 mod logging;
 mod manual;
+mod reading;
 #[cfg(feature = "record")]
 mod recording;
 mod sending;
@@ -42,7 +43,7 @@ enum Command {
     /// Receive agents' Arrow Flight streams into one store
     Collect(Box<sending::Collect>),
     #[command(flatten)]
-    Read(Box<gpufl_report::command::Command>),
+    Read(Box<reading::Command>),
 }
 
 impl Command {
@@ -53,7 +54,7 @@ impl Command {
             Self::Manual(command) => command.run(Cli::command()),
             Self::Push(command) => command.run(),
             Self::Collect(command) => command.run(),
-            Self::Read(command) => Ok(command.run()?),
+            Self::Read(command) => command.run(),
         }
     }
 }
@@ -65,6 +66,6 @@ fn main() -> ExitCode {
     logging::start();
     command.run().unwrap_or_else(|error| {
         logging::say(&format!("{error:#}"));
-        (error.downcast_ref()).map_or(ExitCode::FAILURE, gpufl_report::Error::exit_code)
+        ExitCode::FAILURE
     })
 }

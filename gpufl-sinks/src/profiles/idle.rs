@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use gpufl_report::{Moment, Profile, Query, View};
+use gpufl_query::{Moment, Profile, Query, View};
 use gpufl_store::{
     AGGREGATE_INTERVAL, AggregateColumns, Labels, ProfileType, Store, Table, Timestamp,
 };
@@ -85,7 +85,7 @@ impl IdleSource<'_> {
         (query.frames, query.group_by) = (self.view, keys.into_iter().collect());
         query.selection.since = Some(Moment::At(slice.start));
         query.selection.until = Some(Moment::At(slice.end));
-        gpufl_report::profile(&[directory.into()], &query)
+        gpufl_query::profile(&[directory.into()], &query)
             .map_err(|error| Failure::blocked(format!("cannot work out idle time: {error}")))
     }
 }

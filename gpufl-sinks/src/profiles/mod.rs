@@ -10,7 +10,7 @@ mod series;
 
 use std::path::Path;
 
-use gpufl_report::View;
+use gpufl_query::View;
 use gpufl_store::{Batches, Part, RecordBatch, Store};
 use xxhash_rust::xxh3::xxh3_64;
 

@@ -1,12 +1,15 @@
-//! A timeline for ui.perfetto.dev: threads, ranges, streams, counters, and arrows from launch to kernel.
+//! A timeline for ui.perfetto.dev: threads, ranges, streams, counters, and flows from launches.
 
 mod tracks;
-mod wire;
+
 mod writer;
 
 use std::io::{self, Write};
 
 use foldhash::HashMap;
+use gpufl_query::frames::SourceLine;
+use gpufl_query::rows::{Name, Row, Span, column};
+use gpufl_query::{Source, shorten};
 use gpufl_store::{
     DeviceMetricColumns, KernelColumns, ProcessId, RangeColumns, RecordBatch, ResourceNameColumns,
     StackId, Table, Timestamp,
@@ -15,15 +18,11 @@ use gpufl_store::{
 use self::tracks::Tracks;
 use self::writer::{Argument, Slice, Writer};
 use crate::Error;
-use crate::frames::SourceLine;
-use crate::math::intervals::Span;
-use crate::source::{Name, Origin, Rows, Source, column};
-use crate::words::kernel_name::shorten;
 
 /// The track under each thread that holds its calls into the driver.
 const CALLS: &str = "CUDA calls";
 
-/// Writes the selected raw events, and gives their number.
+/// Writes the selected raw events, and returns their number.
 pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Result<u64, Error> {
     let stacks = source.stacks(None)?;
     let callers = stacks.iter().map(|(id, stack)| {
@@ -40,43 +39,21 @@ pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Resul
         short_names: HashMap::default(),
         last_launch: HashMap::default(),
     };
-    source.each_batch(Table::ResourceNames, Span::ALL, |batch| {
+    source.all_batches(Table::ResourceNames, |batch| -> Result<(), Error> {
         let columns = ResourceNameColumns::new(batch);
-        export
-            .tracks
-            .given_names
-            .extend((0..batch.num_rows()).map(|row| {
-                let key = (
-                    columns.process_id.get(row),
-                    columns.resource.get(row).into(),
-                    columns.id.get(row).0,
-                );
-                (key, columns.name.get(row).into())
-            }));
+        for row in 0..batch.num_rows() {
+            let (process, resource) = (columns.process_id.get(row), columns.resource.get(row));
+            let key = (process, resource.into(), columns.id.get(row).0);
+            let name = columns.name.get(row).into();
+            export.tracks.given_names.insert(key, name);
+        }
         Ok(())
     })?;
     let gpu_work = [Table::Kernels, Table::Transfers, Table::GraphReplays];
     let cpu_calls = [Table::Syncs, Table::Allocations, Table::UntimedLaunches];
-    for table in [
-        &[Table::Ranges][..],
-        &gpu_work,
-        &cpu_calls,
-        &[Table::DeviceMetrics],
-    ]
-    .concat()
-    {
-        source.each_batch(table, source.window, |batch| {
-            let mut rows = Rows::new(source, table, batch);
-            let mut selected = Vec::new();
-            for row in 0..batch.num_rows() {
-                if rows.selects(row, source.window) {
-                    selected.push(Row {
-                        index: row,
-                        span: rows.times.span(row),
-                        origin: rows.origin(row).0,
-                    });
-                }
-            }
+    let tables = [Table::Ranges].into_iter().chain(gpu_work).chain(cpu_calls);
+    for table in tables.chain([Table::DeviceMetrics]) {
+        source.stored_rows(table, |batch, mut selected| -> Result<(), Error> {
             // Of two slices that begin together, the outer must come first.
             selected.sort_by_key(|row| (row.span.start, std::cmp::Reverse(row.span.end)));
             Ok(match table {
@@ -88,12 +65,6 @@ pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Resul
         })?;
     }
     Ok(export.tracks.writer.events)
-}
-
-struct Row {
-    index: usize,
-    span: Span,
-    origin: Origin,
 }
 
 struct Export<'a> {
@@ -109,12 +80,8 @@ struct Export<'a> {
 impl Export<'_> {
     fn ranges(&mut self, batch: &RecordBatch, rows: &[Row]) -> io::Result<()> {
         let columns = RangeColumns::new(batch);
-        for &Row {
-            index,
-            span,
-            origin,
-        } in rows
-        {
+        for row in rows {
+            let (index, span, origin) = (row.index, row.span, row.origin);
             let (name, domain) = (columns.name.get(index), columns.domain.get(index));
             let thread = self.tracks.thread(origin.process, columns.tid.get(index))?;
             // Pushed ranges nest within a domain. Started ones need not nest at all.
@@ -152,24 +119,20 @@ impl Export<'_> {
         );
         let attributions = column::<&str>(batch, "attribution");
         let kernels = (table == Table::Kernels).then(|| KernelColumns::new(batch));
-        for &Row {
-            index,
-            span,
-            origin,
-        } in rows
-        {
+        for row in rows {
+            let (index, span, origin) = (row.index, row.span, row.origin);
             let (Some(operation), Some(device)) = (origin.operation, origin.device) else {
                 continue;
             };
             let caller = origin.stack.and_then(|id| self.callers.get(&id));
             let line = || caller.map(|(_, line)| ("line", Argument::Text(line)));
 
-            let mut arrow = None;
+            let mut flow = None;
             let launch = launches.and_then(|(times, tids)| times.get(index).zip(tids.get(index)));
             if let Some((time, tid)) = launch.filter(|(time, _)| time.0 <= span.start)
                 && self.last_launch.insert((origin.process, tid), time) != Some(time)
             {
-                arrow = Some(self.tracks.writer.new_id());
+                flow = Some(self.tracks.writer.new_id());
                 let thread = self.tracks.thread(origin.process, tid)?;
                 let track = self.tracks.child(thread, CALLS, None)?;
                 let name = caller.map_or("launch", |(api, _)| api);
@@ -177,8 +140,8 @@ impl Export<'_> {
                     category: "launch",
                     name,
                     arguments: Vec::from_iter(line()),
-                    arrow_from: arrow,
-                    arrow_to: None,
+                    flow_from: flow,
+                    flow_to: None,
                 };
                 self.tracks
                     .writer
@@ -193,10 +156,10 @@ impl Export<'_> {
             let (process, _) = self.tracks.process(origin.process)?;
             let gpu = self
                 .tracks
-                .child(process, &self.source.names.text(device), None)?;
+                .child(process, &self.source.text(device), None)?;
             let track = self.tracks.lane(gpu, title, span)?;
 
-            let full_name = self.source.names.text(operation);
+            let full_name = self.source.text(operation);
             let name = &*self
                 .short_names
                 .entry(operation)
@@ -225,8 +188,8 @@ impl Export<'_> {
                 category: table.name(),
                 name,
                 arguments,
-                arrow_from: None,
-                arrow_to: arrow,
+                flow_from: None,
+                flow_to: flow,
             };
             self.tracks.writer.slice(track, span, &slice)?;
         }
@@ -239,22 +202,15 @@ impl Export<'_> {
             return Ok(());
         };
         let bytes = column::<Option<u64>>(batch, "bytes");
-        for &Row {
-            index,
-            span,
-            origin,
-        } in rows
-        {
+        for row in rows {
+            let (index, span, origin) = (row.index, row.span, row.origin);
             let thread = self.tracks.thread(origin.process, tids.get(index))?;
             let track = self.tracks.lane(thread, CALLS.into(), span)?;
             let caller = origin.stack.and_then(|id| self.callers.get(&id));
-            let mut arguments =
-                Vec::from_iter(caller.map(|(_, line)| ("line", Argument::Text(line))));
-            arguments.extend(
-                bytes
-                    .and_then(|bytes| bytes.get(index))
-                    .map(|bytes| ("bytes", Argument::Number(bytes))),
-            );
+            let line = caller.map(|(_, line)| ("line", Argument::Text(line)));
+            let bytes = bytes.and_then(|bytes| bytes.get(index));
+            let bytes = bytes.map(|bytes| ("bytes", Argument::Number(bytes)));
+            let arguments = line.into_iter().chain(bytes).collect();
             let slice = Slice {
                 category: table.name(),
                 name: apis.get(index),
@@ -275,31 +231,16 @@ impl Export<'_> {
                 columns.host.get(index)
             );
             let gpu = self.tracks.child(Tracks::ROOT, &title, None)?;
+            let utilization = columns.gpu_utilization_percent.get(index);
+            let memory = columns.memory_used_bytes.get(index);
+            let clock = columns.sm_clock_mhz.get(index);
+            let temperature = columns.temperature_celsius.get(index);
             for (name, unit, value) in [
-                (
-                    "Utilization",
-                    "%",
-                    columns.gpu_utilization_percent.get(index).map(f64::from),
-                ),
-                (
-                    "Memory in use",
-                    "bytes",
-                    columns
-                        .memory_used_bytes
-                        .get(index)
-                        .map(|bytes| bytes as f64),
-                ),
+                ("Utilization", "%", utilization.map(f64::from)),
+                ("Memory in use", "bytes", memory.map(|bytes| bytes as f64)),
                 ("Power", "W", columns.power_watts.get(index)),
-                (
-                    "SM clock",
-                    "MHz",
-                    columns.sm_clock_mhz.get(index).map(f64::from),
-                ),
-                (
-                    "Temperature",
-                    "°C",
-                    columns.temperature_celsius.get(index).map(f64::from),
-                ),
+                ("SM clock", "MHz", clock.map(f64::from)),
+                ("Temperature", "°C", temperature.map(f64::from)),
             ] {
                 if let Some(value) = value {
                     let track = self.tracks.child(gpu, name, Some(unit))?;

@@ -3,17 +3,18 @@
 use std::io::{self, Write};
 
 use foldhash::HashMap;
-use prost::Message;
-
-use super::wire::{
-    self, DebugAnnotation, InternedData, InternedString, Trace, TracePacket, TrackDescriptor,
-    TrackEvent,
+use gpufl_proto::Message;
+use gpufl_proto::perfetto::trace_packet::SequenceFlags;
+use gpufl_proto::perfetto::track_event::Type;
+use gpufl_proto::perfetto::{
+    DebugAnnotation, InternedData, InternedString, Trace, TracePacket, TrackDescriptor, TrackEvent,
 };
-use crate::math::intervals::Span;
-use crate::words::escape::plain;
+use gpufl_query::rows::Span;
+
+use crate::escape::plain;
 
 /// Beyond this many strings, they are forgotten and sent again as they are needed.
-const MOST_STRINGS: usize = 100_000;
+const MAX_STRINGS: usize = 100_000;
 
 /// A track's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,10 +31,10 @@ pub struct Slice<'a> {
     pub category: &'a str,
     pub name: &'a str,
     pub arguments: Vec<(&'static str, Argument<'a>)>,
-    /// The id of an arrow that starts here.
-    pub arrow_from: Option<u64>,
+    /// The id of a flow that starts here, which Perfetto draws as an arrow.
+    pub flow_from: Option<u64>,
     /// The id of one that ends here.
-    pub arrow_to: Option<u64>,
+    pub flow_to: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -69,7 +70,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// An id for a track or an arrow.
+    /// An id for a track or a flow.
     pub fn new_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
@@ -91,7 +92,7 @@ impl<'a> Writer<'a> {
 
     /// A slice, or an instant where `span` is empty.
     pub fn slice(&mut self, track: Track, span: Span, slice: &Slice) -> io::Result<()> {
-        if self.strings.iter().map(HashMap::len).sum::<usize>() > MOST_STRINGS {
+        if self.strings.iter().map(HashMap::len).sum::<usize>() > MAX_STRINGS {
             (self.strings, self.is_cleared) = (Default::default(), true);
         }
         let annotation = |(name, value): &(&str, Argument)| {
@@ -110,53 +111,39 @@ impl<'a> Writer<'a> {
         let event = TrackEvent {
             debug_annotations: slice.arguments.iter().map(annotation).collect(),
             category_iids: vec![self.intern(List::Categories, slice.category)],
-            r#type: if span.is_empty() {
-                wire::INSTANT
-            } else {
-                wire::SLICE_BEGIN
-            },
+
             name_iid: self.intern(List::Names, slice.name),
-            flow_ids: slice.arrow_from.into_iter().collect(),
-            terminating_flow_ids: slice.arrow_to.into_iter().collect(),
+            flow_ids: slice.flow_from.into_iter().collect(),
+            terminating_flow_ids: slice.flow_to.into_iter().collect(),
             ..Default::default()
         };
         self.events += 1;
-        self.event(track, span.start, event)?;
         if span.is_empty() {
-            return Ok(());
+            return self.event(track, span.start, Type::Instant, event);
         }
-        self.event(
-            track,
-            span.end,
-            TrackEvent {
-                r#type: wire::SLICE_END,
-                ..Default::default()
-            },
-        )
+        self.event(track, span.start, Type::SliceBegin, event)?;
+        self.event(track, span.end, Type::SliceEnd, TrackEvent::default())
     }
 
     pub fn counter(&mut self, track: Track, time: i64, value: f64) -> io::Result<()> {
-        self.event(
-            track,
-            time,
-            TrackEvent {
-                r#type: wire::COUNTER,
-                double_counter_value: Some(value),
-                ..Default::default()
-            },
-        )
+        let event = TrackEvent {
+            double_counter_value: Some(value),
+            ..Default::default()
+        };
+        self.event(track, time, Type::Counter, event)
     }
 
-    fn event(&mut self, track: Track, time: i64, event: TrackEvent) -> io::Result<()> {
+    fn event(&mut self, track: Track, time: i64, kind: Type, event: TrackEvent) -> io::Result<()> {
         let unsent = std::mem::take(&mut self.unsent);
         self.packet(TracePacket {
             timestamp: Some(time.max(0) as u64),
             track_event: Some(TrackEvent {
                 track_uuid: track.0,
+                r#type: kind.into(),
                 ..event
             }),
             interned_data: (unsent != InternedData::default()).then_some(unsent),
-            sequence_flags: wire::NEEDS_INCREMENTAL_STATE,
+            sequence_flags: SequenceFlags::SeqNeedsIncrementalState as u32,
             ..Default::default()
         })
     }
@@ -164,13 +151,11 @@ impl<'a> Writer<'a> {
     fn packet(&mut self, mut packet: TracePacket) -> io::Result<()> {
         packet.trusted_packet_sequence_id = 1;
         if std::mem::take(&mut self.is_cleared) {
-            packet.sequence_flags |= wire::INCREMENTAL_STATE_CLEARED;
+            packet.sequence_flags |= SequenceFlags::SeqIncrementalStateCleared as u32;
         }
         self.buffer.clear();
-        Trace {
-            packet: Some(packet),
-        }
-        .encode(&mut self.buffer)?;
+        let packet = Some(packet);
+        Trace { packet }.encode(&mut self.buffer)?;
         self.out.write_all(&self.buffer)
     }
 
