@@ -9,7 +9,7 @@ use std::slice;
 use self::comparison::measures;
 pub use self::comparison::{Comparison, Measure, Pair, Row};
 pub use self::side::{Per, Side, Step};
-use crate::{Error, Match, Moment, Query, Source, StartProgress};
+use crate::{Error, Match, Moment, Query, Selection, Source, StartProgress};
 
 /// What to compare.
 #[derive(Clone, Debug)]
@@ -54,7 +54,7 @@ impl Diff {
         }
         for (source, side) in [(&mut a_source, &mut a), (&mut b_source, &mut b)] {
             if let Some(step) = &step {
-                side.count_steps(source, step)?;
+                self.count_whole_steps(source, side, step)?;
             }
             for note in source.damage_notes().into_iter().chain(side.missing.note()) {
                 warn(&format!("{}: {note}", side.selection));
@@ -78,6 +78,27 @@ impl Diff {
         source.check_labels(&self.query.group_by)?;
         let side = Side::read(&mut source, &self.query)?;
         Ok((source, side))
+    }
+
+    /// A time can cut a step in two, so each end that was given moves in to the start of a step.
+    fn count_whole_steps(
+        &self,
+        source: &mut Source,
+        side: &mut Side,
+        step: &Step,
+    ) -> Result<(), Error> {
+        let whole = side.count_steps(source, step)?;
+        let Selection { since, until, .. } = source.selection;
+        let Some(whole) = whole.filter(|_| since.or(until).is_some()) else {
+            return Ok(());
+        };
+        let (selection, period_ns) = (side.selection.clone(), side.step_period_ns);
+        source.time_range.start = since.map_or(i64::MIN, |_| whole.start);
+        source.time_range.end = until.map_or(i64::MAX, |_| whole.end);
+        *side = Side::read(source, &self.query)?;
+        side.count_steps(source, step)?;
+        (side.selection, side.step_period_ns) = (selection, period_ns);
+        Ok(())
     }
 
     fn basis_without_steps(&self, sides: [&Side; 2]) -> Result<Per, Error> {

@@ -132,8 +132,13 @@ impl Side {
         Ok(found.map(|name| name.to_string()).collect())
     }
 
-    /// Counts the steps, ignoring the filters by kernel and by range.
-    pub(super) fn count_steps(&mut self, source: &mut Source, step: &Step) -> Result<(), Error> {
+    /// Counts the steps, ignoring the filters by kernel and by range. Where it can, it gives the time from
+    /// the start of the first step to that of the last, which holds only whole steps.
+    pub(super) fn count_steps(
+        &mut self,
+        source: &mut Source,
+        step: &Step,
+    ) -> Result<Option<Span>, Error> {
         if matches!(step, Step::Range(_)) && !self.aggregated.is_empty() {
             return Err(Error::Usage(format!(
                 "the ranges before {} have expired, were left out or are damaged: count steps by --step-kernel, or add --since",
@@ -186,7 +191,12 @@ impl Side {
         let is_known = intervals > 0 && elapsed_ns > 0 && totals.aggregated.is_empty();
         self.step_period_ns = is_known.then(|| elapsed_ns as f64 / intervals as f64);
         self.steps = Some(steps);
-        Ok(())
+        let starts = by_process.values().map(|tally| tally.starts);
+        let earliest = |a: Span, b: Span| Span::new(a.start.min(b.start), a.end.min(b.end));
+        let is_exact = is_known && !by_process.values().any(|tally| tally.estimated);
+        Ok(starts
+            .reduce(earliest)
+            .filter(|span| is_exact && !span.is_empty()))
     }
 
     pub(super) fn divisor(&self, per: Per) -> f64 {

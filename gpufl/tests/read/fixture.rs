@@ -1,6 +1,11 @@
 //! Recordings in format version 1, which every later release must read the same way.
 
-use serde_json::json;
+use std::fs::File;
+use std::io::read_to_string;
+
+use flate2::read::GzDecoder;
+use gpufl_store::Table;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -37,6 +42,50 @@ fn a_store_with_graphs_that_were_traced_whole_opens_whole() {
         store.sum(&["--type", "launches"], &["[graph replay]"]),
         1300
     );
+}
+
+#[test]
+fn every_row_of_every_table_reads_as_the_release_that_wrote_it_exported_it() {
+    let fixture = "../tests/fixtures/every_table";
+    let export = File::open(format!(
+        "{}/{fixture}.ndjson.gz",
+        env!("CARGO_MANIFEST_DIR")
+    ));
+    let then = read_to_string(GzDecoder::new(export.unwrap())).unwrap();
+    let (store, tables) = (open(fixture), Table::ALL.iter().map(|table| table.name()));
+    let tables = Vec::from_iter(tables).join(",");
+    let now = store.run(&["export", "--format=ndjson", "--table", &tables]);
+    let rows = |text: &str| Vec::from_iter(text.lines().map(|line| line.parse::<Value>().unwrap()));
+    let mut unmatched = rows(&now);
+    for old in rows(&then) {
+        // A later release may add columns.
+        let is_same = |new: &Value| {
+            old.as_object()
+                .unwrap()
+                .iter()
+                .all(|(key, it)| new[key] == *it)
+        };
+        let index = unmatched.iter().position(is_same);
+        unmatched.swap_remove(index.unwrap_or_else(|| panic!("{old} is missing")));
+    }
+    let added = Vec::from_iter(unmatched.iter().map(|row| row["detail"].as_str()));
+    assert_eq!(added, [Some(gpufl_store::CUT_SHORT)]);
+}
+
+#[test]
+fn a_diff_that_is_cut_inside_steps_compares_whole_ones() {
+    let store = open("../tests/fixtures/training");
+    let diff = |since, split| {
+        let diff = store.json(&[
+            "diff", "--range", "step", "--since", since, "--split", split,
+        ]);
+        [&diff["a"], &diff["b"]]
+            .map(|side| number(&side["calls"]) as f64 / number(&side["steps"]) as f64)
+    };
+    let [per_step, _] = diff("+15.526s", "+15.8818s");
+    for (since, split) in [("+15.5s", "+15.88s"), ("+15.61s", "+15.9s")] {
+        assert_eq!(diff(since, split), [per_step; 2], "{since} {split}");
+    }
 }
 
 #[test]
