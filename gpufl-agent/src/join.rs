@@ -2,33 +2,35 @@
 //!
 //! It reads no clock and asks no process: its output depends only on the [`Step`]s that it is given.
 
-mod activity;
 mod allocations;
 mod backward;
-mod calls;
+mod batch;
+mod blobs;
+mod catalog;
 mod coverage;
+mod engines;
 mod graphs;
-mod inside;
 mod launches;
 mod operation;
 mod orphans;
 mod process;
-mod python;
+mod rows;
+mod shared;
+mod sites;
 mod stacks;
 #[cfg(test)]
 mod tests;
-mod thinning;
+mod windows;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gpufl_store::{Loss, STORE_WRITE_FAILED, Writer};
+use gpufl_store::{STORE_WRITE_FAILED, Writer};
 
-use self::operation::Catalog;
+use self::catalog::Catalog;
 use self::process::Process;
+use self::shared::Shared;
 use self::stacks::Stacks;
-pub use self::thinning::SAMPLED;
 use crate::clock::{Epoch, SECOND};
 use crate::metrics::Totals;
 use crate::step::{Item, ProcessKey, Step};
@@ -42,40 +44,6 @@ pub struct Limits {
     pub waiting: usize,
     /// For stacks that may be needed again.
     pub stacks: usize,
-}
-
-/// What all processes share.
-struct Shared {
-    writer: Writer,
-    stacks: Stacks,
-    catalog: Catalog,
-    now: u64,
-    epoch: Epoch,
-    /// What was launched outside this time is left out.
-    window: Range<u64>,
-    totals: Totals,
-    /// The troubles of engines that have been logged.
-    warned: std::collections::BTreeSet<String>,
-}
-
-impl Shared {
-    fn store_loss(
-        &mut self,
-        process: Option<&gpufl_store::Process>,
-        reason: &'static str,
-        count: u64,
-    ) {
-        let time = self.epoch.timestamp(self.now.min(self.window.end));
-        self.writer.push(&Loss {
-            time,
-            reason,
-            count,
-            detail: None,
-            process,
-        });
-        let total = self.totals.losses.entry(reason).or_default();
-        *total = total.saturating_add(count);
-    }
 }
 
 pub struct Joiner {
@@ -98,7 +66,7 @@ impl Joiner {
             catalog: Catalog::new(),
             now: 0,
             epoch: Epoch::default(),
-            window: from..u64::MAX,
+            recorded: from..u64::MAX,
             totals: Totals::default(),
             warned: Default::default(),
         };
@@ -121,22 +89,22 @@ impl Joiner {
         let shared = &mut self.shared;
         (shared.now, shared.epoch) = (step.now, step.epoch);
         shared.writer.set_behind(step.behind);
-        shared.window.end = step.until.unwrap_or(u64::MAX);
+        shared.recorded.end = step.until.unwrap_or(u64::MAX);
         self.caches_used |= !step.items.is_empty();
         for (key, item) in step.items {
             match item {
-                Item::Started(identity) => drop(
-                    self.processes
-                        .insert(key, Process::new(key, *identity, shared)),
-                ),
-                Item::Ended { time } => self
-                    .processes
-                    .remove(&key)
-                    .into_iter()
-                    .for_each(|process| process.finish(Some(time), shared)),
+                Item::Started(identity) => {
+                    let process = Process::new(key, *identity, shared.epoch);
+                    self.processes.insert(key, process);
+                }
+                Item::Ended { time } => {
+                    if let Some(process) = self.processes.remove(&key) {
+                        process.finish(Some(time), shared);
+                    }
+                }
                 item => {
                     if let Some(process) = self.processes.get_mut(&key) {
-                        process.take(item, shared);
+                        process.handle(item, shared);
                     }
                 }
             }
@@ -149,7 +117,7 @@ impl Joiner {
                 self.processes
                     .values()
                     .rev()
-                    .map(|process| &process.row)
+                    .map(Process::row)
                     .find(|row| row.pid == pid)
             };
             reading.store(
@@ -167,7 +135,7 @@ impl Joiner {
         }
     }
 
-    /// The process that holds most gives way, so that a flood harms only its sender.
+    /// Evicts from the process that uses most memory, so that a flood harms only its sender.
     fn keep_within_limit(&mut self) {
         while self
             .processes
@@ -181,7 +149,7 @@ impl Joiner {
                 .values_mut()
                 .max_by_key(|process| process.waiting_bytes())
             {
-                largest.shed(&mut self.shared);
+                largest.evict(&mut self.shared);
             }
         }
     }

@@ -16,6 +16,7 @@ pub mod priority;
 pub mod probes;
 pub mod procfs;
 pub mod shim;
+mod states;
 mod step;
 #[cfg(test)]
 mod testing;

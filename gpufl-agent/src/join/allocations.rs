@@ -4,7 +4,10 @@
 //! size is kept across a time in which calls may have gone unseen.
 
 use foldhash::HashMap;
-use gpufl_abi::call::MIN_WINDOW_GAP_NS;
+use gpufl_abi::call::{Call, Kind, MIN_WINDOW_GAP_NS};
+use gpufl_abi::control::Tracing;
+
+use super::launches::Site;
 
 const ENTRY_BYTES: usize = 32;
 
@@ -17,9 +20,20 @@ pub struct Allocations {
 }
 
 impl Allocations {
-    /// Comes before each allocation and free. These calls do not name their window, so any pause
-    /// between them that could hold the gap between two windows counts as one.
-    pub fn note_call(&mut self, start: u64, is_in_window: bool) {
+    /// Takes note of an allocation or a free, and returns its size if that is known.
+    pub fn apply(&mut self, call: &Call, site: &Site) -> Option<u64> {
+        let [address, size, _] = call.args;
+        self.forget_after_gap(site.time, site.weight > 1);
+        if call.kind == Kind::Free as u8 {
+            return self.sizes.remove(&address);
+        }
+        self.sizes.insert(address, size);
+        Some(size)
+    }
+
+    /// These calls do not name their window. So any pause between two of them that is long enough
+    /// to be the gap between two windows is taken for one.
+    fn forget_after_gap(&mut self, start: u64, is_in_window: bool) {
         let follows_on = match self.last_in_window {
             Some(last) => is_in_window && start.saturating_sub(last) < MIN_WINDOW_GAP_NS,
             None => !is_in_window,
@@ -30,19 +44,13 @@ impl Allocations {
         self.last_in_window = is_in_window.then(|| start.max(self.last_in_window.unwrap_or(0)));
     }
 
-    /// The shim says that it does not trace exactly. It also says so during a window.
-    pub fn note_break(&mut self) {
-        if self.last_in_window.is_none() {
+    /// In any state but these, the shim has ended its session of CUPTI or is about to. A shim that
+    /// traces in windows reports such a state during a window too, so there only gaps count.
+    pub fn note_state(&mut self, state: &str) {
+        let unbroken = [Tracing::Traced, Tracing::OutsideCapture, Tracing::Exited];
+        if !unbroken.map(Tracing::name).contains(&state) && self.last_in_window.is_none() {
             self.forget();
         }
-    }
-
-    pub fn insert(&mut self, address: u64, size: u64) {
-        self.sizes.insert(address, size);
-    }
-
-    pub fn remove(&mut self, address: u64) -> Option<u64> {
-        self.sizes.remove(&address)
     }
 
     pub fn forget(&mut self) {

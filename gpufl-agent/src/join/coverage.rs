@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use gpufl_abi::control::Tracing;
 
-use super::Shared;
+use super::shared::Shared;
 use crate::clock::SECOND;
+use crate::states::{NOT_ATTACHED, SAMPLED};
 
-/// A stretch that goes on is stored in parts, so that a crash loses little of it.
+/// An interval that goes on is stored in parts, so that a crash loses little of it.
 const PART: u64 = 10 * SECOND;
-const NOT_ATTACHED: &str = "not_attached";
 const NOT_ATTACHED_DETAIL: &str =
     "gpufl had not found this process's libcuda yet, so launches in this time were not seen";
 
-struct Stretch {
+struct Interval {
     since: u64,
     stored_until: u64,
     state: &'static str,
@@ -24,27 +24,37 @@ struct Stretch {
 
 #[derive(Default)]
 pub struct Coverage {
-    current: Option<Stretch>,
+    current: Option<Interval>,
     /// When launches could have been missed, before libcuda was probed.
-    pub gap: Option<Range<u64>>,
-    /// Many processes load libcuda and never use it. Their lack of a shim is not worth a row.
-    pub used_driver: bool,
+    gap: Option<Range<u64>>,
+    /// Whether it has called libcuda. Many processes only load it, and get no rows here.
+    used_driver: bool,
 }
 
 impl Coverage {
     pub fn state(&self) -> Option<&'static str> {
-        self.current.as_ref().map(|stretch| stretch.state)
+        self.current.as_ref().map(|interval| interval.state)
     }
 
     /// Whether the shim was reporting calls at `time`.
-    pub fn is_traced_at(&self, time: u64) -> bool {
-        self.current.as_ref().is_some_and(|stretch| {
-            [Tracing::Traced.name(), super::SAMPLED].contains(&stretch.state)
-                && stretch.since <= time
+    fn is_traced_at(&self, time: u64) -> bool {
+        self.current.as_ref().is_some_and(|interval| {
+            [Tracing::Traced.name(), SAMPLED].contains(&interval.state) && interval.since <= time
         })
     }
 
-    /// The state until the shim says otherwise.
+    pub fn set_gap(&mut self, gap: Range<u64>) {
+        self.gap = Some(gap);
+    }
+
+    /// Takes note of a call that a probe on libcuda saw. Returns whether the shim missed it.
+    pub fn note_driver_call(&mut self, time: u64) -> bool {
+        let is_untraced = !self.is_traced_at(time);
+        self.used_driver |= is_untraced;
+        is_untraced
+    }
+
+    /// Sets the state that holds until the shim reports one.
     pub fn presume(&mut self, since: u64, state: &'static str, detail: String) {
         // A process that could not be attached to may have used the driver unseen.
         self.used_driver |= state == NOT_ATTACHED;
@@ -52,10 +62,10 @@ impl Coverage {
             self.gap = Some(before.stored_until..since);
         }
         match &mut self.current {
-            Some(stretch) if stretch.from_shim => {}
-            Some(stretch) => (stretch.state, stretch.detail) = (state, detail),
+            Some(interval) if interval.from_shim => {}
+            Some(interval) => (interval.state, interval.detail) = (state, detail),
             None => {
-                self.current = Some(Stretch {
+                self.current = Some(Interval {
                     since,
                     stored_until: since,
                     state,
@@ -66,7 +76,7 @@ impl Coverage {
         }
     }
 
-    pub fn shim_says(
+    pub fn set_from_shim(
         &mut self,
         since: u64,
         state: &'static str,
@@ -74,8 +84,8 @@ impl Coverage {
         process: &gpufl_store::Process,
         shared: &mut Shared,
     ) {
-        let same = |stretch: &Stretch| {
-            stretch.from_shim && stretch.state == state && stretch.detail == detail
+        let same = |interval: &Interval| {
+            interval.from_shim && interval.state == state && interval.detail == detail
         };
         if self.current.as_ref().is_some_and(same) {
             return;
@@ -83,10 +93,10 @@ impl Coverage {
         let before = self
             .current
             .as_ref()
-            .filter(|stretch| stretch.from_shim || self.used_driver);
-        let since = since.max(before.map_or(0, |stretch| stretch.stored_until));
+            .filter(|interval| interval.from_shim || self.used_driver);
+        let since = since.max(before.map_or(0, |interval| interval.stored_until));
         self.store_until(since, process, shared);
-        self.current = Some(Stretch {
+        self.current = Some(Interval {
             since,
             stored_until: since,
             state,
@@ -95,11 +105,12 @@ impl Coverage {
         });
     }
 
-    pub fn store_so_far(&mut self, process: &gpufl_store::Process, shared: &mut Shared) {
-        // The first part comes soon, for readers of a live store. The lag lets an exit arrive first.
-        let due = |stretch: &Stretch| {
-            stretch.stored_until
-                + if stretch.stored_until == stretch.since {
+    pub fn flush(&mut self, process: &gpufl_store::Process, shared: &mut Shared) {
+        // A new interval is stored soon, for readers of a live store. The last two seconds are held
+        // back, because the process may have exited in them without our having heard.
+        let due = |interval: &Interval| {
+            interval.stored_until
+                + if interval.stored_until == interval.since {
                     0
                 } else {
                     PART
@@ -109,7 +120,7 @@ impl Coverage {
         if self
             .current
             .as_ref()
-            .is_some_and(|stretch| due(stretch) < until)
+            .is_some_and(|interval| due(interval) < until)
         {
             self.store_until(until, process, shared);
         }
@@ -118,8 +129,8 @@ impl Coverage {
     pub fn store_until(&mut self, until: u64, process: &gpufl_store::Process, shared: &mut Shared) {
         let mut store = |span: Range<u64>, state, detail: &str| {
             let (start, end) = (
-                span.start.max(shared.window.start),
-                span.end.min(shared.window.end),
+                span.start.max(shared.recorded.start),
+                span.end.min(shared.recorded.end),
             );
             if start < end {
                 let detail = Some(detail).filter(|detail| !detail.is_empty());
@@ -135,17 +146,21 @@ impl Coverage {
         if let Some(gap) = self.gap.take_if(|_| self.used_driver) {
             store(gap, NOT_ATTACHED, NOT_ATTACHED_DETAIL);
         }
-        let matters = |stretch: &&mut Stretch| {
-            stretch.from_shim || self.used_driver || stretch.state == Tracing::OptedOut.name()
+        let matters = |interval: &&mut Interval| {
+            interval.from_shim || self.used_driver || interval.state == Tracing::OptedOut.name()
         };
-        if let Some(stretch) = self
+        if let Some(interval) = self
             .current
             .as_mut()
             .filter(matters)
-            .filter(|stretch| stretch.state != Tracing::Exited.name())
+            .filter(|interval| interval.state != Tracing::Exited.name())
         {
-            store(stretch.stored_until..until, stretch.state, &stretch.detail);
-            stretch.stored_until = stretch.stored_until.max(until);
+            store(
+                interval.stored_until..until,
+                interval.state,
+                &interval.detail,
+            );
+            interval.stored_until = interval.stored_until.max(until);
         }
     }
 }

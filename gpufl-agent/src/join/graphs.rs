@@ -12,7 +12,7 @@ use gpufl_store::Stack;
 use crate::clock::SECOND;
 
 /// How long after a change a record from before it may still come.
-const MEMORY: u64 = 120 * SECOND;
+const RETENTION: u64 = 120 * SECOND;
 const MAX_VERSIONS: usize = 1024;
 const MAX_REPLAYS: usize = 16_384;
 const NODE_BYTES: usize = 112;
@@ -68,7 +68,7 @@ impl Graphs {
         while versions.len() > MAX_VERSIONS
             || versions
                 .get(1)
-                .is_some_and(|next| next.since + MEMORY < time)
+                .is_some_and(|next| next.since + RETENTION < time)
         {
             self.version_bytes -= bytes_of(&versions.pop_front());
         }
@@ -113,12 +113,12 @@ impl Graphs {
 
     pub fn note_replay(&mut self, graph: u32, start: u64, launch: u64) {
         // Records of replays on different streams come mixed.
-        const REACH: usize = 8;
+        const SEARCH_DEPTH: usize = 8;
         match self
             .replays
             .iter_mut()
             .rev()
-            .take(REACH)
+            .take(SEARCH_DEPTH)
             .find(|(.., known)| *known == launch)
         {
             Some((_, first, _)) => *first = start.min(*first),
@@ -145,7 +145,7 @@ impl Graphs {
     pub fn forget_destroyed(&mut self, now: u64) {
         let due = self
             .destroyed
-            .partition_point(|(time, _)| time + MEMORY < now);
+            .partition_point(|(time, _)| time + RETENTION < now);
         self.forget_oldest(due);
     }
 
@@ -167,7 +167,7 @@ impl Graphs {
 
     /// Forgets destroyed nodes early. With none left it forgets those that were used longest ago.
     /// If they run again, their kernels say that their capture was not seen.
-    pub fn shed(&mut self) {
+    pub fn evict(&mut self) {
         if !self.destroyed.is_empty() {
             return self.forget_oldest(self.destroyed.len().div_ceil(2));
         }

@@ -9,9 +9,9 @@ use gpufl_store::{Attribution, Stack};
 
 /// A call that has had a record may have more: a graph's later kernels, or the parts of a copy.
 /// This many are kept for that. The GPU's queues hold far fewer.
-const MAX_ANSWERED: usize = 16_384;
+const MAX_MATCHED: usize = 16_384;
 const RECENT: usize = 31;
-/// A tree is about half empty when its keys come in order.
+/// A B-tree is about half empty when its keys come in order.
 const ENTRY_BYTES: usize = 2 * size_of::<(u64, Launch)>() + size_of::<([usize; 4], Site)>();
 
 /// Where and when a call was made.
@@ -35,15 +35,17 @@ pub struct Launch {
     pub api: u16,
     /// It is `None` for a call whose work is to be left out.
     pub site: Option<Rc<Site>>,
-    /// The memory of a stack that was made for this call, and that it may be the last to hold.
+    /// The size of a stack that was built for this call. It counts against the process's memory,
+    /// because the call keeps the stack alive after the cache has dropped it.
     pub own_bytes: u32,
 }
 
 #[derive(Default)]
 pub struct Launches {
-    unanswered: BTreeMap<u64, Launch>,
-    answered: BTreeMap<u64, Launch>,
-    /// Those of them that were asked for lately, by their id. A graph's records come close together.
+    /// The calls that have had no record yet.
+    pending: BTreeMap<u64, Launch>,
+    matched: BTreeMap<u64, Launch>,
+    /// A direct-mapped cache of `matched`. A graph's many records come close together.
     recent: [Option<(u64, Launch)>; RECENT],
     own_bytes: usize,
     latest: Option<u64>,
@@ -56,33 +58,33 @@ impl Launches {
         latest.wrapping_add_signed((correlation.wrapping_sub(latest as u32) as i32).into())
     }
 
-    /// Returns the launch that it displaced, which will now never be answered.
+    /// Returns the launch that it displaced, which will now never be matched.
     pub fn add(&mut self, id: u64, launch: Launch) -> Option<Launch> {
         self.latest = Some(id);
         self.recent[id as usize % RECENT].take_if(|(last, _)| *last == id);
         self.own_bytes += launch.own_bytes as usize;
-        let displaced = self.unanswered.insert(id, launch);
+        let displaced = self.pending.insert(id, launch);
         self.release(displaced)
     }
 
-    /// The call that a record belongs to. A kernel ends the wait of a plain launch.
-    pub fn answer(&mut self, id: u64, is_kernel: bool) -> Option<Launch> {
+    /// The call that a record belongs to. A plain launch is removed once its kernel has come.
+    pub fn find(&mut self, id: u64, is_kernel: bool) -> Option<Launch> {
         let recent = &mut self.recent[id as usize % RECENT];
         if let Some((_, launch)) = recent.as_ref().filter(|(last, _)| *last == id) {
             return Some(launch.clone());
         }
-        let Some(launch) = self.unanswered.remove(&id) else {
-            let launch = self.answered.get(&id)?;
+        let Some(launch) = self.pending.remove(&id) else {
+            let launch = self.matched.get(&id)?;
             return Some(recent.insert((id, launch.clone())).1.clone());
         };
         match launch.kind {
             Kind::Launch if is_kernel => self.own_bytes -= launch.own_bytes as usize,
             // Loading a kernel's module can copy memory, under the launch's id.
-            Kind::Launch => drop(self.unanswered.insert(id, launch.clone())),
+            Kind::Launch => drop(self.pending.insert(id, launch.clone())),
             _ => {
-                let displaced = self.answered.insert(id, launch.clone());
-                let oldest = (self.answered.len() > MAX_ANSWERED)
-                    .then(|| self.answered.pop_first())
+                let displaced = self.matched.insert(id, launch.clone());
+                let oldest = (self.matched.len() > MAX_MATCHED)
+                    .then(|| self.matched.pop_first())
                     .flatten();
                 self.release(displaced.or(oldest.map(|(_, launch)| launch)));
             }
@@ -90,16 +92,19 @@ impl Launches {
         Some(launch)
     }
 
-    /// The id of the last graph launch that was made before `time`.
-    pub fn last_graph_launch(&self, time: u64) -> Option<u64> {
-        const REACH: usize = 4096;
+    /// The last graph launch that was made before `time`, marked as a guess.
+    pub fn infer_graph_launch(&mut self, time: u64) -> Option<Launch> {
+        const SEARCH_DEPTH: usize = 4096;
         let fits = |(_, launch): &(&u64, &Launch)| {
             launch.kind == Kind::GraphLaunch
                 && launch.site.as_ref().is_some_and(|site| site.time <= time)
         };
-        let candidates = [&self.unanswered, &self.answered]
-            .map(|launches| launches.iter().rev().take(REACH).find(fits));
-        candidates.into_iter().flatten().map(|(id, _)| *id).max()
+        let candidates = [&self.pending, &self.matched]
+            .map(|launches| launches.iter().rev().take(SEARCH_DEPTH).find(fits));
+        let id = candidates.into_iter().flatten().map(|(id, _)| *id).max()?;
+        let mut launch = self.find(id, false)?;
+        Rc::make_mut(launch.site.as_mut()?).attribution = Attribution::Inferred;
+        Some(launch)
     }
 
     fn release(&mut self, launch: Option<Launch>) -> Option<Launch> {
@@ -107,18 +112,18 @@ impl Launches {
     }
 
     pub fn bytes(&self) -> usize {
-        (self.unanswered.len() + self.answered.len()) * ENTRY_BYTES + self.own_bytes
+        (self.pending.len() + self.matched.len()) * ENTRY_BYTES + self.own_bytes
     }
 
-    /// Drops the oldest eighth, and returns how many of them were owed a record.
-    pub fn shed(&mut self) -> u64 {
+    /// Drops the oldest eighth, and returns how many of them were still waiting for a record.
+    pub fn evict(&mut self) -> u64 {
         let mut lost = 0;
-        for _ in 0..self.answered.len().div_ceil(8) {
-            let oldest = self.answered.pop_first();
+        for _ in 0..self.matched.len().div_ceil(8) {
+            let oldest = self.matched.pop_first();
             self.release(oldest.map(|(_, launch)| launch));
         }
-        for _ in 0..self.unanswered.len().div_ceil(8) {
-            let oldest = self.unanswered.pop_first();
+        for _ in 0..self.pending.len().div_ceil(8) {
+            let oldest = self.pending.pop_first();
             let oldest = self.release(oldest.map(|(_, launch)| launch));
             lost += u64::from(oldest.is_some_and(|launch| launch.site.is_some()));
         }
@@ -126,7 +131,7 @@ impl Launches {
     }
 
     /// The calls that have had no record.
-    pub fn into_unanswered(self) -> impl Iterator<Item = Launch> {
-        self.unanswered.into_values()
+    pub fn into_pending(self) -> impl Iterator<Item = Launch> {
+        self.pending.into_values()
     }
 }

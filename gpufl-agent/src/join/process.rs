@@ -1,92 +1,95 @@
-//! All that is remembered about one process.
+//! Joins the calls and the GPU's records of one process.
+//!
+//! A call arrives in [`Process::event`] and a record in [`Process::record`], in either order. The
+//! first to come waits in `launches` or `orphans`, and they meet in [`Process::store_operation`].
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
 
-use foldhash::HashMap;
+use gpufl_abi::batch::{self, DropReason, Reader, Record, Tag, Thinning};
+use gpufl_abi::call::{Call, Kind, flags};
 use gpufl_abi::control::Tracing;
+use gpufl_abi::ring::{Event, Source};
 
-use super::Shared;
 use super::allocations::Allocations;
-use super::backward::Backward;
-use super::calls::HeldLaunch;
+use super::batch::Batch;
 use super::coverage::Coverage;
+use super::engines::Engines;
 use super::graphs::Graphs;
-use super::inside::Inside;
-use super::launches::Launches;
+use super::launches::{Launch, Launches, Site};
+use super::operation::Operation;
 use super::orphans::Orphans;
-use super::python::Blobs;
-use super::thinning::Thinned;
-use crate::clock::SECOND;
-use crate::losses;
+use super::rows::Rows;
+use super::shared::Shared;
+use super::sites::{self, Sites};
+use super::windows::Windows;
+use crate::clock::{Epoch, SECOND};
 use crate::metrics::ProcessTotals;
-use crate::step::{Identity, Item, ProcessKey};
+use crate::step::{Identity, Item, NativeStack, ProcessKey};
+use crate::{losses, states};
 
 /// How long a record waits for its launch, whose thread may have been preempted before the probe.
-const ORPHAN_PATIENCE: u64 = 3 * SECOND;
+const ORPHAN_TIMEOUT: u64 = 3 * SECOND;
+const MAX_DETAIL_BYTES: usize = 1024;
+
+/// A launch that a probe on libcuda saw. It is stored only once it is clear that the shim, whose
+/// probe fires later in the same call, does not report it too.
+struct HeldLaunch {
+    call: Call,
+    site: Site,
+    name: Option<Arc<str>>,
+}
 
 pub struct Process {
-    pub key: ProcessKey,
-    pub row: gpufl_store::Process,
-    pub blobs: Blobs,
-    pub coverage: Coverage,
-    pub launches: Launches,
-    pub orphans: Orphans,
-    pub graphs: Graphs,
-    pub thinned: Thinned,
-    pub inside: Inside,
-    pub backward: Backward,
-    pub held: BTreeMap<u32, HeldLaunch>,
-    pub allocations: Allocations,
-    /// See [`Item::Thread`].
-    pub outer_threads: HashMap<u32, u32>,
-    /// What to add to a time from the shim to get one by our clock.
-    pub clock_offset: Option<i64>,
-    pub gpu_ns: u64,
-    pub launch_count: u64,
-    /// Since the last flush.
-    losses: BTreeMap<&'static str, u64>,
+    rows: Rows,
+    sites: Sites,
+    launches: Launches,
+    orphans: Orphans,
+    graphs: Graphs,
+    coverage: Coverage,
+    windows: Windows,
+    engines: Engines,
+    allocations: Allocations,
+    /// By thread.
+    held: BTreeMap<u32, HeldLaunch>,
+    /// That of the last batch.
+    clock_offset: Option<i64>,
 }
 
 impl Process {
-    pub fn new(
-        key: ProcessKey,
-        Identity {
-            id,
-            pid,
-            name,
-            start,
-            labels,
-        }: Identity,
-        shared: &Shared,
-    ) -> Self {
+    pub fn new(key: ProcessKey, identity: Identity, epoch: Epoch) -> Self {
         Self {
-            key,
-            row: gpufl_store::Process {
-                id,
-                pid,
-                name,
-                start: shared.epoch.timestamp(start),
-                labels,
-            },
-            blobs: Blobs::default(),
-            coverage: Coverage::default(),
+            rows: Rows::new(gpufl_store::Process {
+                id: identity.id,
+                pid: identity.pid,
+                name: identity.name,
+                start: epoch.timestamp(identity.start),
+                labels: identity.labels,
+            }),
+            sites: Sites::new(key),
             launches: Launches::default(),
             orphans: Orphans::default(),
             graphs: Graphs::default(),
-            thinned: Thinned::default(),
-            inside: Inside::default(),
-            backward: Backward::default(),
-            held: BTreeMap::new(),
+            coverage: Coverage::default(),
+            windows: Windows::default(),
+            engines: Engines::default(),
             allocations: Allocations::default(),
-            outer_threads: HashMap::default(),
+            held: BTreeMap::new(),
             clock_offset: None,
-            gpu_ns: 0,
-            launch_count: 0,
-            losses: BTreeMap::new(),
         }
     }
 
-    pub fn take(&mut self, item: Item, shared: &mut Shared) {
+    pub fn row(&self) -> &gpufl_store::Process {
+        self.rows.process()
+    }
+
+    pub fn totals(&self) -> ProcessTotals {
+        self.rows
+            .totals(self.coverage.state(), self.windows.governed())
+    }
+
+    pub fn handle(&mut self, item: Item, shared: &mut Shared) {
         match item {
             Item::Event {
                 event,
@@ -94,105 +97,341 @@ impl Process {
                 kernel_name,
             } => self.event(&event, native.as_deref(), kernel_name, shared),
             Item::Batch { time, bytes } => self.batch(time, &bytes, shared),
-            Item::Blob(blob, bytes) => self.blobs.add(&blob, bytes),
-            Item::Python(interpreter) => self.blobs.interpreter = Some(interpreter),
-            Item::Thread { inner, outer } => drop(self.outer_threads.insert(inner, outer)),
-            Item::Unattached { since, until } => self.coverage.gap = Some(since..until),
+            Item::Blob(blob, bytes) => self.sites.add_blob(&blob, bytes),
+            Item::Python(interpreter) => self.sites.set_interpreter(interpreter),
+            Item::Thread { inner, outer } => self.rows.add_thread(inner, outer),
+            Item::Unattached { since, until } => self.coverage.set_gap(since..until),
             Item::Untraced {
                 since,
                 state,
                 detail,
             } => self.coverage.presume(since, state, detail),
-            Item::Lost { reason, count } => self.lose(reason, count),
+            Item::Lost { reason, count } => self.rows.lose(reason, count),
             Item::Started(_) | Item::Ended { .. } => {}
         }
     }
 
-    #[inline]
-    pub fn lose(&mut self, reason: &'static str, count: u64) {
-        if count > 0 {
-            let total = self.losses.entry(reason).or_default();
-            *total = total.saturating_add(count);
+    /// Handles a call or a CPU sample.
+    fn event(
+        &mut self,
+        event: &Event,
+        native: Option<&NativeStack>,
+        kernel_name: Option<Arc<str>>,
+        shared: &mut Shared,
+    ) {
+        let (call, time, tid) = (&event.call, event.header.time_ns, event.header.tid);
+        let (start, duration_ns) = sites::span(event);
+        let is_wanted =
+            shared.recorded.contains(&start) && call.flags & flags::OUTSIDE_CAPTURE == 0;
+        let mut resolve = || {
+            self.sites
+                .resolve(event, native, &mut self.rows, &mut shared.stacks)
+        };
+        if event.source == Source::Sample as u8 {
+            if shared.recorded.contains(&time) {
+                let (site, _) = resolve();
+                self.rows.store_cpu_sample(&site, call.args[0], shared);
+            }
+            return;
         }
+        let from_shim = event.source == Source::Shim as u8;
+        if from_shim {
+            self.held.remove(&tid);
+        }
+        let Some(kind) = Kind::from_raw(call.kind) else {
+            return self.rows.lose(losses::MALFORMED, 1);
+        };
+        match kind {
+            Kind::NodeCreated => {
+                let (site, bytes) = resolve();
+                self.graphs.set(call.args[0], time, Some(site.stack), bytes);
+            }
+            Kind::NodeCloned => self.graphs.clone_node(call.args[0], call.args[1], time),
+            Kind::NodeDestroyed => self.graphs.destroy(call.args[0], time),
+            Kind::Backward => {
+                self.sites
+                    .enter_backward(event, native, &mut self.rows, &mut shared.stacks)
+            }
+            Kind::Launch | Kind::GraphLaunch if !from_shim => {
+                let launch = is_wanted.then(|| HeldLaunch {
+                    call: *call,
+                    site: resolve().0,
+                    name: kernel_name,
+                });
+                if let Some(earlier) = launch.and_then(|launch| self.held.insert(tid, launch)) {
+                    self.store_held(earlier, shared);
+                }
+            }
+            Kind::Launch | Kind::GraphLaunch | Kind::Copy | Kind::Memset => {
+                let (site, own_bytes) = is_wanted.then(resolve).unzip();
+                if let Some(site) = site.as_ref().filter(|_| call.flags & flags::BLOCKING != 0) {
+                    self.rows.store_wait(call, site, duration_ns, shared);
+                }
+                let launch = Launch {
+                    kind,
+                    api: call.api,
+                    site: site.map(Rc::new),
+                    own_bytes: own_bytes.unwrap_or(0),
+                };
+                self.launch(call.correlation, launch, shared);
+            }
+            Kind::Wait if is_wanted => {
+                let (site, _) = resolve();
+                if !from_shim {
+                    self.coverage.note_driver_call(start);
+                }
+                self.rows.store_wait(call, &site, duration_ns, shared);
+            }
+            Kind::Alloc | Kind::Free if is_wanted => {
+                let (site, _) = resolve();
+                let bytes = self.allocations.apply(call, &site);
+                self.rows
+                    .store_allocation(call, &site, duration_ns, bytes, shared);
+            }
+            Kind::Wait | Kind::Alloc | Kind::Free => {}
+        }
+    }
+
+    /// Keeps a launch for its records, and joins it to those that came first.
+    fn launch(&mut self, correlation: u32, launch: Launch, shared: &mut Shared) {
+        let id = self.launches.widen(correlation);
+        if let Some(displaced) = self.launches.add(id, launch) {
+            self.store_unmatched(displaced, false, shared);
+        }
+        for operation in self.orphans.take(id) {
+            self.operation(operation, shared);
+        }
+    }
+
+    fn batch(&mut self, sent: u64, bytes: &[u8], shared: &mut Shared) {
+        let Ok(reader) = Reader::new(bytes) else {
+            return self.rows.lose(losses::MALFORMED, 1);
+        };
+        let mut batch = Batch::new(&reader.header, sent, self.clock_offset);
+        self.clock_offset = Some(batch.clock_offset);
+        for record in reader {
+            let handled = record
+                .ok()
+                .and_then(|it| self.record(&it, &mut batch, shared));
+            self.rows.lose(losses::MALFORMED, handled.is_none().into());
+        }
+    }
+
+    /// Returns `None` for a malformed record.
+    fn record<'a>(
+        &mut self,
+        record: &Record<'a>,
+        batch: &mut Batch<'a>,
+        shared: &mut Shared,
+    ) -> Option<()> {
+        // A later version of the shim may send tags that this agent does not know.
+        let Some(tag) = record.tag else {
+            return Some(());
+        };
+        match tag {
+            Tag::Name => batch.add_name(record)?,
+            Tag::Device => batch.add_device(record, &mut shared.catalog)?,
+            Tag::Kernel => self.operation(batch.kernel(record, &mut shared.catalog)?, shared),
+            Tag::Transfer => self.operation(batch.transfer(record)?, shared),
+            // Tracking has turned these into events.
+            Tag::KnownCall => {}
+            Tag::Range => self.rows.store_range(&record.body().ok()?, batch, shared)?,
+            Tag::ResourceName => {
+                self.rows
+                    .store_resource_name(&record.body().ok()?, record.text, batch, shared)
+            }
+            Tag::Dropped => {
+                let dropped: batch::Dropped = record.body().ok()?;
+                let reason = DropReason::from_raw(dropped.reason)
+                    .map_or(losses::SHIM_DROPPED, DropReason::name);
+                // A forged count must not overflow the sums over all processes.
+                self.rows.lose(reason, dropped.count.min(u32::MAX.into()));
+            }
+            Tag::State => self.shim_state(record, batch, shared)?,
+            Tag::EngineState | Tag::CubinPart | Tag::PcSample | Tag::SassCounts | Tag::Counter => {
+                self.engines
+                    .add_record(record, batch, self.rows.process(), shared)?
+            }
+        }
+        Some(())
+    }
+
+    fn shim_state(&mut self, record: &Record, batch: &Batch, shared: &mut Shared) -> Option<()> {
+        let state: batch::State = record.body().ok()?;
+        let name = match Tracing::from_raw(state.tracing)? {
+            Tracing::Traced if state.governed.thinning == Thinning::Windows as u8 => {
+                states::SAMPLED
+            }
+            other => other.name(),
+        };
+        let detail =
+            String::from_utf8_lossy(&record.text[..record.text.len().min(MAX_DETAIL_BYTES)]);
+        let (since, process) = (batch.time(state.since_ns), self.rows.process());
+        self.windows.set_governed(state.governed, process.pid);
+        self.allocations.note_state(name);
+        self.coverage
+            .set_from_shim(since, name, &detail, process, shared);
+        Some(())
+    }
+
+    /// Stores an operation with its launch, or keeps it until the launch comes.
+    fn operation(&mut self, operation: Operation, shared: &mut Shared) {
+        let execution = operation.execution();
+        // No launch has id 0. The operation times out, and by then the rest of its graph has come.
+        let id = match operation.is_conditional() {
+            true => 0,
+            false => self.launches.widen(execution.correlation),
+        };
+        if execution.graph != 0
+            && id != 0
+            && let Some((start, _)) = operation.span(shared.now)
+        {
+            self.graphs.note_replay(execution.graph, start, id);
+        }
+        match self.launches.find(id, operation.is_kernel()) {
+            Some(launch) => self.store_operation(&operation, Some(launch), shared),
+            None => self.orphans.add(id, operation, shared.now),
+        }
+    }
+
+    fn store_operation(
+        &mut self,
+        operation: &Operation,
+        launch: Option<Launch>,
+        shared: &mut Shared,
+    ) {
+        let span = self
+            .engines
+            .add_execution(operation, operation.span(shared.now));
+        let start = span.map_or(shared.now, |(start, _)| start);
+        let site = match &launch {
+            Some(Launch {
+                site: Some(site), ..
+            }) => Some(&**site),
+            None if shared.recorded.contains(&start) => None,
+            _ => return,
+        };
+        if let Some((site, (start, duration))) = site.filter(|site| site.weight > 1).zip(span) {
+            self.windows
+                .extend(site.window, start..start + duration, shared.now);
+        }
+        let owned;
+        let stack = match (operation.execution().graph_node, site) {
+            (0, Some(site)) => &site.stack,
+            (0, None) => {
+                owned = shared.stacks.launch_not_seen.clone();
+                &owned
+            }
+            (node, _) => {
+                let captured = self.graphs.note_run(node, site.map_or(start, |it| it.time));
+                owned = shared.stacks.of_node(site.map(|it| &it.stack), captured);
+                &owned
+            }
+        };
+        self.engines
+            .add_stack(operation, span, site, stack, self.rows.process(), shared);
+        self.rows
+            .store_operation(operation, span, site, stack, shared);
+    }
+
+    /// Stores the orphans that arrived before `time`, until only `keep` bytes of them are left.
+    fn flush_orphans(&mut self, time: u64, keep: usize, shared: &mut Shared) {
+        while self.orphans.bytes() > keep
+            && let Some(operation) = self.orphans.pop_before(time)
+        {
+            let span = operation
+                .span(shared.now)
+                .filter(|_| operation.is_conditional());
+            let launch = span.and_then(|(start, _)| {
+                let replay = self.graphs.replay_at(operation.execution().graph, start);
+                let launch = replay.and_then(|id| self.launches.find(id, false));
+                launch.or_else(|| self.launches.infer_graph_launch(start))
+            });
+            self.store_operation(&operation, launch, shared);
+        }
+    }
+
+    /// Counts a call whose record will never come. A launch is still stored, without a duration.
+    fn store_unmatched(&mut self, launch: Launch, counts_copies: bool, shared: &mut Shared) {
+        let Some(site) = launch.site else { return };
+        let is_launch = matches!(launch.kind, Kind::Launch | Kind::GraphLaunch);
+        let is_loss = is_launch || counts_copies;
+        self.rows
+            .lose(losses::LAUNCH_WITHOUT_RECORD, is_loss.into());
+        if is_launch {
+            let call = Call {
+                kind: launch.kind as u8,
+                api: launch.api,
+                ..Call::default()
+            };
+            self.rows.store_untimed(&call, &site, None, shared);
+        }
+    }
+
+    fn store_held(&mut self, held: HeldLaunch, shared: &mut Shared) {
+        if self.coverage.note_driver_call(held.site.time) {
+            self.rows
+                .store_untimed(&held.call, &held.site, held.name, shared);
+        }
+    }
+
+    /// Stores everything that has timed out by `now`.
+    fn expire(&mut self, now: u64, shared: &mut Shared) {
+        self.flush_orphans(now.saturating_sub(ORPHAN_TIMEOUT), 0, shared);
+        let is_old = |_: &u32, held: &mut HeldLaunch| held.site.time < now.saturating_sub(SECOND);
+        for (_, held) in Vec::from_iter(self.held.extract_if(.., is_old)) {
+            self.store_held(held, shared);
+        }
+        self.windows.flush(now, self.rows.process(), shared);
+        self.engines.flush(now, self.rows.process(), shared);
+    }
+
+    /// With `partial`, the rings still hold older events, so nothing may time out.
+    pub fn flush(&mut self, partial: bool, shared: &mut Shared) {
+        if !partial {
+            self.expire(shared.now, shared);
+        }
+        self.graphs.forget_destroyed(shared.now);
+        self.coverage.flush(self.rows.process(), shared);
+        self.rows.store_losses(shared);
+    }
+
+    /// The process has exited at `time`, or else the recording is over.
+    pub fn finish(mut self, time: Option<u64>, shared: &mut Shared) {
+        self.expire(u64::MAX, shared);
+        // A copy of zero bytes has no record. If the shim sent everything at its exit, that is the
+        // reason for a copy without one, and it is no loss.
+        let flushed = self.coverage.state() == Some(Tracing::Exited.name());
+        for launch in std::mem::take(&mut self.launches).into_pending() {
+            self.store_unmatched(launch, !flushed, shared);
+        }
+        let end = time.unwrap_or(shared.now);
+        self.coverage.store_until(end, self.rows.process(), shared);
+        self.rows.store_losses(shared);
     }
 
     pub fn waiting_bytes(&self) -> usize {
         self.launches.bytes()
             + self.orphans.bytes()
             + self.graphs.bytes()
-            + self.inside.bytes()
+            + self.engines.bytes()
             + self.allocations.bytes()
     }
 
-    /// Frees some of whatever takes most memory.
-    pub fn shed(&mut self, shared: &mut Shared) {
+    /// Frees some memory of the first part that holds a quarter of the total.
+    pub fn evict(&mut self, shared: &mut Shared) {
         let quarter = self.waiting_bytes().div_ceil(4);
         if self.launches.bytes() >= quarter {
-            let unanswered = self.launches.shed();
-            self.lose(losses::PENDING_LIMIT, unanswered);
+            self.rows.lose(losses::PENDING_LIMIT, self.launches.evict());
         } else if self.orphans.bytes() >= quarter {
-            self.give_up_on_orphans(u64::MAX, self.orphans.bytes() / 8 * 7, shared);
+            self.flush_orphans(u64::MAX, self.orphans.bytes() / 8 * 7, shared);
         } else if self.graphs.bytes() >= quarter {
-            self.graphs.shed();
-        } else if self.inside.bytes() >= quarter {
-            self.shed_inside(shared);
+            self.graphs.evict();
+        } else if self.engines.bytes() >= quarter {
+            let lost = self.engines.evict(self.rows.process(), shared);
+            self.rows.lose(losses::PENDING_LIMIT, lost);
         } else {
             self.allocations.forget();
-        }
-    }
-
-    /// Stores those that arrived before `time`, until only `keep` bytes of them are left.
-    fn give_up_on_orphans(&mut self, time: u64, keep: usize, shared: &mut Shared) {
-        while self.orphans.bytes() > keep
-            && let Some(operation) = self.orphans.pop_before(time)
-        {
-            self.store_orphan(&operation, shared);
-        }
-    }
-
-    pub fn flush(&mut self, partial: bool, shared: &mut Shared) {
-        let now = shared.now;
-        if !partial {
-            self.give_up_on_orphans(now.saturating_sub(ORPHAN_PATIENCE), 0, shared);
-            self.store_held(now.saturating_sub(SECOND), shared);
-            self.store_windows(now, shared);
-            self.settle_inside(now, shared);
-        }
-        self.graphs.forget_destroyed(now);
-        self.coverage.store_so_far(&self.row, shared);
-        self.store_losses(shared);
-    }
-
-    fn store_losses(&mut self, shared: &mut Shared) {
-        for (reason, count) in std::mem::take(&mut self.losses) {
-            shared.store_loss(Some(&self.row), reason, count);
-        }
-    }
-
-    /// The process has exited at `time`, or else the recording is over.
-    pub fn finish(mut self, time: Option<u64>, shared: &mut Shared) {
-        self.give_up_on_orphans(u64::MAX, 0, shared);
-        self.store_held(u64::MAX, shared);
-        self.store_windows(u64::MAX, shared);
-        self.settle_inside(u64::MAX, shared);
-        // A copy of nothing has no record, so after a full flush a copy without one is no loss.
-        let flushed = self.coverage.state() == Some(Tracing::Exited.name());
-        for launch in std::mem::take(&mut self.launches).into_unanswered() {
-            self.give_up_on(launch, !flushed, shared);
-        }
-        self.coverage
-            .store_until(time.unwrap_or(shared.now), &self.row, shared);
-        self.store_losses(shared);
-    }
-
-    pub fn totals(&self) -> ProcessTotals {
-        ProcessTotals {
-            process: self.row.clone(),
-            state: self.coverage.state(),
-            gpu_ns: self.gpu_ns,
-            launches: self.launch_count,
-            estimated_ns: self.thinned.estimated_ns,
-            governed: self.thinned.governed,
         }
     }
 }

@@ -11,7 +11,7 @@ use gpufl_store::{Frame, FrameKind, Stack, StackId};
 use quick_cache::Weighter;
 use quick_cache::unsync::Cache;
 
-use super::python::Blobs;
+use super::blobs::Blobs;
 use crate::step::{NativeStack, ProcessKey};
 
 pub const TRUNCATED: &str = "[truncated]";

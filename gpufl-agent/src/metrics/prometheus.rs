@@ -2,7 +2,6 @@
 
 use std::fmt::Write;
 
-use gpufl_abi::control::Tracing;
 use gpufl_sinks::SinkStatus;
 
 use super::nvml::DeviceReading;
@@ -147,11 +146,6 @@ impl Exposition {
             each(|totals| f64::from(totals.governed.over_budget.min(1))),
         );
 
-        let states = Tracing::ALL
-            .iter()
-            .filter(|&&state| state != Tracing::Exited)
-            .map(|state| state.name())
-            .chain(["no_shim", "not_attached", crate::join::SAMPLED]);
         let count = |state| {
             (
                 labels([("state", state)]),
@@ -164,7 +158,7 @@ impl Exposition {
             "processes",
             Kind::Gauge,
             "GPU processes, by whether they are traced or why not.",
-            states.map(count),
+            crate::states::of_live_processes().map(count),
         );
 
         let mut losses: std::collections::BTreeMap<_, _> =

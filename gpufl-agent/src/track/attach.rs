@@ -19,6 +19,7 @@ use crate::clock::{self, SECOND};
 use crate::losses;
 use crate::probes::{Plan, Programs, Purpose, Scope, requirements};
 use crate::shim::ControlAddress;
+use crate::states::{NO_SHIM, NOT_ATTACHED};
 use crate::step::Item;
 
 /// How long a shim has to speak up before its process's libcuda is probed instead.
@@ -26,8 +27,6 @@ const SHIM_GRACE: u64 = SECOND;
 /// How long a shim must have traced before the probes on libcuda in all processes are taken off.
 const SHIM_PROVEN: u64 = 2 * SECOND;
 const MAX_TARGETS: usize = 16;
-const NO_SHIM: &str = "no_shim";
-const NOT_ATTACHED: &str = "not_attached";
 
 pub fn is_libcuda(path: &Path) -> bool {
     path.file_name()

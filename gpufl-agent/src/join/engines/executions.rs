@@ -7,15 +7,15 @@ use std::sync::Arc;
 
 use gpufl_store::{Attribution, Stack, StackId};
 
-use super::Function;
+use super::function::Function;
 use crate::clock::{MILLISECOND, SECOND};
 use crate::join::launches::Site;
 
-const STEP: u64 = 250 * MILLISECOND;
+const BUCKET: u64 = 250 * MILLISECOND;
 /// Longer than samples wait before they first look for their kernels.
-const KEPT: u64 = 6 * SECOND;
+const RETENTION: u64 = 6 * SECOND;
 /// Of a longer kernel, only the end is remembered.
-const LONGEST: u64 = 60 * SECOND;
+const MAX_DURATION: u64 = 60 * SECOND;
 const ENTRY_BYTES: usize = 256;
 
 /// Where launches came from.
@@ -67,7 +67,7 @@ impl Shares {
 
 #[derive(Default)]
 pub struct Executions {
-    /// By steps of time.
+    /// By buckets of time.
     kernels: BTreeMap<Function, BTreeMap<u64, Shares>>,
     bytes: usize,
 }
@@ -84,15 +84,15 @@ impl Executions {
         (start, duration): (u64, u64),
         origin: Option<Origin>,
     ) {
-        let steps = self.kernels.entry(function).or_insert_with_key(|function| {
+        let buckets = self.kernels.entry(function).or_insert_with_key(|function| {
             self.bytes += function.bytes();
             BTreeMap::new()
         });
         let end = start + duration.max(1);
-        for step in start.max(end.saturating_sub(LONGEST)) / STEP..end.div_ceil(STEP) {
-            let ns = end.min((step + 1) * STEP) - start.max(step * STEP);
-            let before = steps.get(&step).map_or(0, Shares::entries);
-            let shares = steps.entry(step).or_default();
+        for bucket in start.max(end.saturating_sub(MAX_DURATION)) / BUCKET..end.div_ceil(BUCKET) {
+            let ns = end.min((bucket + 1) * BUCKET) - start.max(bucket * BUCKET);
+            let before = buckets.get(&bucket).map_or(0, Shares::entries);
+            let shares = buckets.entry(bucket).or_default();
             match &origin {
                 Some(origin) => shares.add(origin, ns),
                 None => shares.total_ns = shares.total_ns.saturating_add(ns),
@@ -101,13 +101,13 @@ impl Executions {
         }
     }
 
-    /// The shares in the steps that touch `time`, if the kernel ran then.
+    /// The shares in the buckets that touch `time`, if the kernel ran then.
     pub fn shares(&self, function: &Function, time: RangeInclusive<u64>) -> Option<Shares> {
         let mut sum = Shares::default();
         for (_, shares) in self
             .kernels
             .get(function)?
-            .range(time.start() / STEP..=time.end() / STEP)
+            .range(time.start() / BUCKET..=time.end() / BUCKET)
         {
             sum.total_ns = sum.total_ns.saturating_add(shares.total_ns);
             shares
@@ -118,13 +118,13 @@ impl Executions {
         (sum.total_ns != 0).then_some(sum)
     }
 
-    /// Each kernel keeps its last step, for samples taken while tracing was thinned.
+    /// Each kernel keeps its last bucket, for samples taken between windows.
     pub fn forget_old(&mut self, now: u64) {
-        for steps in self.kernels.values_mut() {
-            while steps.len() > 1
-                && let Some(oldest) = steps
+        for buckets in self.kernels.values_mut() {
+            while buckets.len() > 1
+                && let Some(oldest) = buckets
                     .first_entry()
-                    .filter(|oldest| oldest.key() * STEP + KEPT < now)
+                    .filter(|oldest| oldest.key() * BUCKET + RETENTION < now)
             {
                 self.bytes -= oldest.remove().entries() * ENTRY_BYTES;
             }

@@ -8,16 +8,16 @@ use gpufl_store::{Attribution, Bits, Contribution, Frame, FrameKind, ProfileType
 
 use super::cubins::{Cubins, Line};
 use super::executions::{Executions, Origin, Shares};
-use super::{Function, Observed};
+use super::function::{Function, Observed};
 use crate::clock::{MILLISECOND, SECOND};
-use crate::join::Shared;
+use crate::join::shared::Shared;
 
 /// How long CUPTI may take to hand a sample over.
 const LAG: u64 = 200 * MILLISECOND;
 /// By then, the records of kernels that have ended are here.
-const SETTLED: u64 = 2 * SECOND;
+const RECORD_DELAY: u64 = 2 * SECOND;
 /// How long samples wait for a kernel that has not ended.
-const PATIENCE: u64 = 30 * SECOND;
+const KERNEL_TIMEOUT: u64 = 30 * SECOND;
 
 struct Sample {
     cubin: u64,
@@ -69,7 +69,7 @@ impl Samples {
         self.bytes += bytes;
     }
 
-    pub fn settle(
+    pub fn flush(
         &mut self,
         now: u64,
         executions: &Executions,
@@ -78,14 +78,14 @@ impl Samples {
         shared: &mut Shared,
     ) {
         self.groups.retain(|(end, function), group| {
-            if end + SETTLED > now {
+            if end + RECORD_DELAY > now {
                 return true;
             }
             let (shares, is_sure) = match executions
                 .shares(function, group.observed.start.saturating_sub(LAG)..=*end)
             {
                 Some(shares) => (shares, true),
-                None if end + PATIENCE > now => return true,
+                None if end + KERNEL_TIMEOUT > now => return true,
                 None => (
                     executions
                         .shares(function, 0..=u64::MAX)
@@ -230,8 +230,8 @@ impl Group {
     }
 }
 
-/// Divides whole samples by weight. Where it rounds moves on each time, so that small counts do not
-/// all go to the heaviest.
+/// Divides whole samples by weight. The rounding threshold changes with each call, because with a
+/// fixed one every single sample would go to the largest weight.
 #[derive(Default)]
 struct Splitter(u32);
 

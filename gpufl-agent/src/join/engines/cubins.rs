@@ -8,7 +8,7 @@ use gpufl_abi::cubin::{MAX_BYTES, Sections};
 use gpufl_abi::engine::CubinPart;
 use gpufl_stacks::CubinLines;
 
-use crate::join::operation::{Catalog, KernelName};
+use crate::join::catalog::{Catalog, KernelName};
 
 /// A line of a kernel, or of a function that was inlined into it.
 pub struct Line {
@@ -39,7 +39,7 @@ impl Cubins {
                 .map_or(0, |(_, sections)| total(sections))
     }
 
-    /// Returns `None` for a piece that makes no sense. One whose forerunner was lost is ignored.
+    /// Returns `None` for a malformed piece. A piece that follows a lost one is ignored.
     pub fn add(&mut self, part: &CubinPart, piece: &[u8]) -> Option<()> {
         let (offset, whole) = (part.offset as usize, part.total as usize);
         (offset + piece.len() <= whole && whole <= MAX_BYTES).then_some(())?;

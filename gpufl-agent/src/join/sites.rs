@@ -1,0 +1,117 @@
+//! Finds where each call of a process was made: its thread, its stack and its NVTX ranges.
+
+use std::sync::Arc;
+
+use gpufl_abi::ring::{Blob, Event, Source};
+use gpufl_stacks::python::Interpreter;
+use gpufl_store::Attribution;
+
+use super::backward::Backward;
+use super::blobs::Blobs;
+use super::launches::Site;
+use super::rows::Rows;
+use super::stacks::{Seam, Stacks};
+use crate::clock::SECOND;
+use crate::losses;
+use crate::step::{NativeStack, ProcessKey};
+
+/// When the call began, and how long it took.
+pub fn span(event: &Event) -> (u64, u64) {
+    let lag = u64::from((event.header.time_ns as u32).wrapping_sub(event.call.ended_ns));
+    let ended = event
+        .header
+        .time_ns
+        .saturating_sub(if event.call.ended_ns != 0 && lag < SECOND {
+            lag
+        } else {
+            0
+        });
+    let duration = event.call.duration_ns.min(ended);
+    (ended - duration, duration)
+}
+
+pub struct Sites {
+    key: ProcessKey,
+    blobs: Blobs,
+    backward: Backward,
+}
+
+impl Sites {
+    pub fn new(key: ProcessKey) -> Self {
+        Self {
+            key,
+            blobs: Blobs::default(),
+            backward: Backward::default(),
+        }
+    }
+
+    pub fn add_blob(&mut self, blob: &Blob, bytes: Box<[u8]>) {
+        self.blobs.add(blob, bytes);
+    }
+
+    pub fn set_interpreter(&mut self, interpreter: Arc<Interpreter>) {
+        self.blobs.interpreter = Some(interpreter);
+    }
+
+    /// The event's site, and the bytes that were allocated for it. A call on an autograd thread is
+    /// put under the stack that called `backward()`.
+    pub fn resolve(
+        &mut self,
+        event: &Event,
+        native: Option<&NativeStack>,
+        rows: &mut Rows,
+        stacks: &mut Stacks,
+    ) -> (Site, u32) {
+        let named = stacks.of_event(self.key, event, native, &self.blobs);
+        let tid = event.header.tid;
+        rows.lose(losses::STACK_LOST, named.lost.into());
+        let attribution = if named.found {
+            Attribution::Exact
+        } else {
+            Attribution::None
+        };
+        let mut site = Site {
+            time: span(event).0,
+            tid,
+            stack: named.stack,
+            attribution,
+            ranges: self.blobs.ranges(event),
+            weight: event.call.weight.max(1),
+            window: event.call.args[0] as u32,
+        };
+        let mut bytes = named.new_bytes;
+        if !named.on_autograd_thread {
+            if !named.inside_backward && !named.lost && event.source != Source::Sample as u8 {
+                self.backward.leave(tid, site.time);
+            }
+        } else if let Some((caller, is_ambiguous)) = self.backward.caller_at(site.time) {
+            (site.stack, bytes) = stacks.join(&caller.stack, Seam::Backward, &site.stack);
+            site.ranges = match (&caller.ranges, site.ranges) {
+                (Some(outer), Some(inner)) => {
+                    Some(format!("{outer}{}{inner}", gpufl_store::RANGE_SEPARATOR).into())
+                }
+                (outer, inner) => inner.or_else(|| outer.clone()),
+            };
+            if is_ambiguous {
+                site.attribution = Attribution::Inferred;
+            }
+        }
+        let path_bytes = site.ranges.as_deref().map_or(0, str::len) as u32;
+        (site, bytes + path_bytes)
+    }
+
+    pub fn enter_backward(
+        &mut self,
+        event: &Event,
+        native: Option<&NativeStack>,
+        rows: &mut Rows,
+        stacks: &mut Stacks,
+    ) {
+        // A call from an autograd thread, as in checkpointing, is part of the pass that is running.
+        let named = stacks.of_event(self.key, event, native, &self.blobs);
+        if !named.on_autograd_thread {
+            let (site, _) = self.resolve(event, native, rows, stacks);
+            self.backward.enter(site);
+        }
+    }
+}
