@@ -4,9 +4,10 @@ use std::str::FromStr;
 
 use gpufl_abi::control::DEFAULT_BUDGET_PPM;
 
+/// How much tracing may slow a job down. It parses from `off` or a percentage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Budget {
-    /// Nothing is thinned, whatever other agents ask for.
+    /// Every call is traced, whatever other agents ask for.
     Off,
     /// In millionths of a job's run time.
     Ppm(u64),
@@ -20,7 +21,7 @@ impl Default for Budget {
 
 impl Budget {
     /// As a part of a job's run time.
-    pub fn share(self) -> Option<f64> {
+    pub(crate) fn share(self) -> Option<f64> {
         match self {
             Self::Off => None,
             Self::Ppm(ppm) => Some(ppm as f64 / 1e6),

@@ -12,7 +12,7 @@ use aya::maps::{MapData, RingBuf};
 use gpufl_abi::ring::{Blob, Content, Event, Header};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
-pub use self::backlog::{Backlog, Claim};
+pub use self::backlog::{Backlog, Reservation};
 pub use self::perf::{PerfEvents, Watch};
 pub use self::sideband::{Change, Sideband};
 use crate::clock;
@@ -37,7 +37,7 @@ pub struct Round {
     pub sideband: Vec<Sideband>,
     pub calls: Records,
     pub activity: Records,
-    pub claim: Claim,
+    pub reservation: Reservation,
 }
 
 impl Round {
@@ -155,7 +155,7 @@ impl Capture {
             sideband,
             calls,
             activity,
-            claim: self.backlog.claim(bytes),
+            reservation: self.backlog.reserve(bytes),
         }
     }
 }

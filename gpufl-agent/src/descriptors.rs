@@ -6,7 +6,15 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
-use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+/// Raises the soft limit on open files to the hard one, and returns both as they were. Profiling
+/// holds every library of every process open, which is more than the usual soft limit allows.
+pub fn raise_file_limit() -> nix::Result<(u64, u64)> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
+    Ok((soft, hard))
+}
 
 /// How many a process may have open.
 pub fn limit() -> u64 {

@@ -7,7 +7,7 @@ const OWN_MAPPING_BYTES: libc::c_int = 3 << 20;
 /// as much as storing a kernel does.
 const KEPT_BYTES: libc::c_int = 32 << 20;
 
-/// Call it before any thread starts.
+/// Sets the allocator's thresholds. Call it before any thread starts.
 pub fn configure() {
     // SAFETY: it takes no pointers.
     unsafe {
@@ -17,13 +17,13 @@ pub fn configure() {
 }
 
 /// Lets the stages share their free memory. Only this first arena can be released whole.
-pub fn share() {
+pub(crate) fn share() {
     // SAFETY: it takes no pointers.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
 /// Gives free pages back to the kernel.
-pub fn release() {
+pub(crate) fn release() {
     // SAFETY: it takes no pointers.
     unsafe { libc::malloc_trim(0) };
 }

@@ -41,6 +41,7 @@ const NAMESPACE_FILE: &str = "var/run/secrets/kubernetes.io/serviceaccount/names
 /// The user's own labels. They replace those that gpufl finds.
 #[derive(Clone, Debug, Default)]
 pub struct LabelRules {
+    /// The labels that every process gets.
     pub fixed: Labels,
     /// For each key, the variable of the process that holds its value.
     pub from_variables: Labels,
@@ -48,7 +49,7 @@ pub struct LabelRules {
 
 /// What is kept of all that `/proc` says about a process.
 #[derive(Clone, Debug, Default)]
-pub struct Facts {
+pub(crate) struct Metadata {
     labels: Labels,
     executable: Option<String>,
     /// Its script and rank. They tell apart two programs of one name that a process runs in turn.
@@ -67,7 +68,7 @@ struct Sources {
     kubernetes_namespace: Option<String>,
 }
 
-impl Facts {
+impl Metadata {
     /// It is `None` if the process has gone, or is in the middle of an exec.
     pub fn read(pid: u32, space: &AddressSpace, rules: &LabelRules) -> Option<Self> {
         let image = Stat::read(pid)?.image?;
@@ -146,7 +147,7 @@ pub fn check_key(key: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// The same for a label whose value each process gives.
+/// Checks the key of a label whose value each process gives.
 pub fn check_key_of_variable(key: &str) -> Result<(), String> {
     match key {
         HOST_KEY => {
@@ -329,11 +330,11 @@ mod tests {
             arguments: command.split(' ').map(String::from).collect(),
             kubernetes_namespace: Some("ml".into()),
         };
-        let facts = Facts {
+        let metadata = Metadata {
             labels: sources.labels(rules),
-            ..Facts::default()
+            ..Metadata::default()
         };
-        facts
+        metadata
             .labels("program", rules)
             .iter()
             .map(|(key, value)| format!("{key}={value}"))

@@ -1,25 +1,49 @@
-//! Records GPU work: `capture` drains eBPF's rings, `track` follows processes and unwinds their stacks, and
-//! `join` matches calls to the GPU's records and writes rows.
-#![allow(missing_docs)]
+//! Records GPU work to a store.
+//!
+//! [`Prepared::new`] loads the eBPF programs for some [`Settings`], and [`Prepared::start`] turns
+//! them into a running [`Pipeline`]. That has three stages, each on its own thread:
+//!
+//! 1. `capture` drains eBPF's rings and the perf buffers.
+//! 2. `track` follows processes, attaches probes and unwinds stacks.
+//! 3. `join` matches calls to the GPU's records, and writes rows.
 
-pub mod budget;
-pub mod capture;
-pub mod clock;
-pub mod descriptors;
+mod budget;
+mod capture;
+mod cgroup;
+mod clock;
+mod descriptors;
+pub mod doctor;
+mod driver;
 pub mod heap;
+mod injection;
 mod join;
 pub mod labels;
 mod losses;
-pub mod metrics;
-pub mod pipeline;
-pub mod priority;
-pub mod probes;
+mod metrics;
+mod monitor;
+mod pause;
+mod pipeline;
+mod priority;
+mod probes;
 pub mod procfs;
+mod selection;
+mod settings;
 pub mod shim;
 mod states;
 mod step;
 #[cfg(test)]
 mod testing;
-pub mod track;
-pub mod watchdog;
-pub mod x86_64;
+mod track;
+mod watchdog;
+mod x86_64;
+
+pub use self::budget::Budget;
+pub use self::descriptors::raise_file_limit;
+pub use self::injection::Injection;
+pub use self::metrics::{Exposition, Kind as MetricKind};
+pub use self::monitor::Monitor;
+pub use self::pause::{pause, resume};
+pub use self::pipeline::{Pipeline, Prepared};
+pub use self::probes::requirements::check_requirements;
+pub use self::selection::Selection;
+pub use self::settings::{Mode, Settings};

@@ -1,157 +1,182 @@
 //! Wires the stages together, a thread for each: capture, track, join.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use gpufl_store::Writer;
 
-use crate::capture::{Backlog, Capture, Claim, PerfEvents, Round, Watch};
+use crate::capture::{Backlog, Capture, PerfEvents, Reservation, Round, Watch};
 use crate::clock::{self, Epoch, SECOND};
 use crate::join::{self, Joiner};
-use crate::metrics::{self, Totals};
+use crate::metrics::{self, Totals, nvml::GpuSampler};
+use crate::monitor::Monitor;
 use crate::probes::{LossCounters, Probes, Rings, Sizes, Tables};
-use crate::shim::{Requests, Teacher};
+use crate::settings::{Mode, Policy, Settings};
+use crate::shim::{self, EngineLease, Requests, ShimWriter};
 use crate::step::{Item, Step};
-use crate::track::{Attacher, Overview, Policy, Tracker};
+use crate::track::{Attacher, Tracker};
 use crate::{heap, priority};
 
 /// How long a shim may take to answer a request for its records.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the GPU gets to finish what was launched before the end.
-const QUEUE_PATIENCE: Duration = Duration::from_millis(250);
-/// A read of a job's file can block for ever.
-const STOP_PATIENCE: Duration = Duration::from_secs(300);
-/// Where jobs keep filling the rings, draining them must still end.
+const GPU_QUEUE_DELAY: Duration = Duration::from_millis(250);
+/// How long the stages get to finish. They may never, since a read of a job's file can block.
+const STOP_TIMEOUT: Duration = Duration::from_secs(300);
+/// The most rounds after a stop. Jobs that run on would otherwise keep capture going for ever.
 const LAST_ROUNDS: usize = 256;
 /// How often free memory is given back, while processes are followed and while none is.
 const BUSY_RELEASE_INTERVAL: u64 = 30 * SECOND;
 const IDLE_RELEASE_INTERVAL: u64 = 2 * SECOND;
 
-/// How much memory each stage may use.
-#[derive(Clone, Copy, Debug)]
-pub struct Memory {
-    pub kernel: Sizes,
-    /// Bytes on their way from capture to the store.
-    pub backlog: usize,
-    pub join: join::Limits,
-}
+const EXACT_LIMITS: join::Limits = join::Limits {
+    waiting: 96 << 20,
+    stacks: 32 << 20,
+};
+const CONTINUOUS_LIMITS: join::Limits = join::Limits {
+    waiting: 48 << 20,
+    stacks: 20 << 20,
+};
+/// The most bytes on their way from capture to the store.
+const BACKLOG_BYTES: usize = 96 << 20;
+/// An exact recording must hold a burst of launches whose stacks are all new, so it has no budget.
+const EXACT_SIZES: Sizes = Sizes {
+    call_ring: 32 << 20,
+    activity_ring: 16 << 20,
+    check_groups: 1 << 17,
+    budget_bytes: u64::MAX,
+};
+const CONTINUOUS_SIZES: Sizes = Sizes {
+    budget_bytes: 2 << 20,
+    ..EXACT_SIZES
+};
 
-impl Memory {
-    /// For `record`, which must hold a burst of launches whose stacks are all new.
-    pub const EXACT: Self = Self {
-        kernel: Sizes {
-            call_ring: 32 << 20,
-            activity_ring: 16 << 20,
-            windows: 1 << 17,
-            budget_bytes: u64::MAX,
-        },
-        backlog: 96 << 20,
-        join: join::Limits {
-            waiting: 96 << 20,
-            stacks: 32 << 20,
-        },
-    };
-    /// For `agent`, which is always there.
-    pub const LEAN: Self = Self {
-        kernel: Sizes {
-            call_ring: 32 << 20,
-            activity_ring: 16 << 20,
-            windows: 1 << 17,
-            budget_bytes: 2 << 20,
-        },
-        backlog: 96 << 20,
-        join: join::Limits {
-            waiting: 48 << 20,
-            stacks: 20 << 20,
-        },
-    };
-}
-
-/// The kernel's side, ready to run.
+/// A recording whose eBPF programs are loaded, and which has not started.
 pub struct Prepared {
-    pub attacher: Attacher,
+    pub(crate) attacher: Attacher,
     rings: Rings,
     tables: Tables,
     losses: LossCounters,
     perf: PerfEvents,
-    memory: Memory,
+    limits: join::Limits,
+    policy: Policy,
+    settings: Settings,
 }
 
 #[derive(Default)]
-struct Signals {
+struct StopFlags {
     /// When the recording was told to stop, or zero.
     until: AtomicU64,
     stop: AtomicBool,
 }
 
+/// A running recording.
 pub struct Pipeline {
-    signals: Arc<Signals>,
+    flags: Arc<StopFlags>,
     threads: [JoinHandle<gpufl_store::Result<()>>; 3],
-    pub overview: Arc<Mutex<Overview>>,
-    pub totals: Arc<Mutex<Totals>>,
+    monitor: Monitor,
+    lease: EngineLease,
 }
 
 impl Prepared {
-    /// With [`Watch::Children`], the calling thread must be the one that starts the program.
-    pub fn new(memory: Memory, watch: &Watch, cpu_hertz: u32) -> anyhow::Result<Self> {
+    /// Loads the eBPF programs, and opens the perf events that report processes.
+    pub fn new(settings: Settings) -> anyhow::Result<Self> {
         heap::share();
-        let ancestor = matches!(watch, Watch::Children).then(std::process::id);
-        let period = SECOND.checked_div(cpu_hertz.into());
+        let policy = settings.policy();
+        let (sizes, limits) = match settings.mode {
+            Mode::Continuous { .. } => (CONTINUOUS_SIZES, CONTINUOUS_LIMITS),
+            _ => (EXACT_SIZES, EXACT_LIMITS),
+        };
+        let (watch, ancestor) = match policy.own_command {
+            true => (Watch::Children, Some(std::process::id())),
+            false => (policy.selection.watch(), None),
+        };
+        let period = SECOND.checked_div(settings.cpu_frequency.into());
         let Probes {
             programs,
             rings,
             tables,
             losses,
-        } = Probes::load(memory.kernel, ancestor, period.unwrap_or(0))?;
-        let perf = PerfEvents::open(watch, period.map(|period| (programs.cpu_sample(), period)))?;
+        } = Probes::load(sizes, ancestor, period.unwrap_or(0))?;
+        let perf = PerfEvents::open(&watch, period.map(|period| (programs.cpu_sample(), period)))?;
         Ok(Self {
             attacher: Attacher::new(programs),
             rings,
             tables,
             losses,
             perf,
-            memory,
+            limits,
+            policy,
+            settings,
         })
     }
 
-    /// Records what is launched after `delay`.
-    pub fn start(
-        self,
-        policy: Policy,
-        writer: Writer,
-        delay: Duration,
-        metrics_interval: Option<Duration>,
-    ) -> anyhow::Result<Pipeline> {
-        let (now, signals) = (clock::now(), Arc::new(Signals::default()));
+    /// The settings that it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Installs the shim in `folder` for jobs that start later, and logs a warning if that fails.
+    /// If every process is selected, it also attaches there, to trace each from its first launch.
+    pub fn provide_shim(&mut self, folder: &Path) {
+        // Jobs that are selected by pid have started already, with whichever shim they have.
+        if matches!(self.policy.selection.watch(), Watch::Processes(_)) {
+            return;
+        }
+        match shim::install(folder, Default::default()) {
+            Err(error) => tracing::warn!("{error:#}. Jobs need a copy of their own"),
+            Ok(library) if self.policy.selection.is_everything() => {
+                if let Err(error) = self.attacher.share_shim(&library) {
+                    tracing::warn!("a job's first launches may be missed: {error:#}");
+                }
+            }
+            Ok(_) => {}
+        }
+    }
+
+    /// Starts the stages, which write to `writer` until [`Pipeline::stop`].
+    pub fn start(self, writer: Writer) -> anyhow::Result<Pipeline> {
+        let Self {
+            policy,
+            settings,
+            limits,
+            ..
+        } = self;
+        if matches!(settings.mode, Mode::Continuous { .. })
+            && let Some(Err(reason)) = settings.metrics_interval.map(|_| GpuSampler::new())
+        {
+            tracing::warn!("device metrics are off: {reason}");
+        }
+        let (now, flags) = (clock::now(), Arc::new(StopFlags::default()));
         let (rounds, next_round) = mpsc::channel();
         let (steps, next_step) = mpsc::channel();
-        let capture = Capture::new(self.rings, self.perf, Backlog::new(self.memory.backlog))?;
+        let capture = Capture::new(self.rings, self.perf, Backlog::new(BACKLOG_BYTES))?;
         let follows_clock = !policy.own_command;
-        let limits = self.memory.join;
-        let from = now.saturating_add(delay.as_nanos() as u64);
+        let from = now.saturating_add(settings.delay.as_nanos() as u64);
         let totals = Arc::<Mutex<Totals>>::default();
         let published = totals.clone();
-        let readings = metrics::start_sampler(metrics_interval)?;
+        let readings = metrics::start_sampler(settings.metrics_interval)?;
 
-        let capturing = spawn("capture", &signals, move |signals| {
+        let capturing = spawn("capture", &flags, move |flags| {
             priority::raise();
             priority::preempt_others();
-            run_capture(capture, &rounds, signals);
+            run_capture(capture, &rounds, flags);
             Ok(())
         })?;
         let tracker = Tracker::new(
             policy,
             self.attacher,
             self.tables,
-            Teacher::start()?,
+            ShimWriter::start()?,
             self.losses,
             now,
         );
-        let overview = tracker.overview();
-        let tracking = spawn("track", &signals, move |signals| {
+        let status = tracker.status();
+        let tracking = spawn("track", &flags, move |flags| {
             priority::raise();
             run_tracker(
                 tracker,
@@ -159,51 +184,57 @@ impl Prepared {
                 &steps,
                 &readings,
                 follows_clock,
-                signals,
+                flags,
             );
             Ok(())
         })?;
-        let joining = spawn("join", &signals, move |_| {
+        let joining = spawn("join", &flags, move |_| {
             run_joiner(Joiner::new(writer, limits, from, published), &next_step)
         })?;
         Ok(Pipeline {
-            signals,
+            flags,
             threads: [capturing, tracking, joining],
-            overview,
-            totals,
+            monitor: Monitor::new(totals, status),
+            lease: EngineLease::new(settings.engine),
         })
     }
 }
 
 impl Pipeline {
-    /// A stage ends early only by a bug.
+    /// A handle by which other threads read its health and metrics.
+    pub fn monitor(&self) -> Monitor {
+        self.monitor.clone()
+    }
+
+    /// Keeps the engine on in processes that have no [`Injection`](crate::Injection). Call it
+    /// several times a second.
+    pub fn renew_engine(&mut self) {
+        self.lease.renew(|| self.monitor.shims());
+    }
+
+    /// Whether a stage has ended early, which only a bug can cause.
     pub fn has_failed(&self) -> bool {
         self.threads.iter().any(JoinHandle::is_finished)
     }
 
     /// Collects the records of what was launched until now, detaches, and finishes the files.
     pub fn stop(self) -> anyhow::Result<()> {
-        self.signals.until.store(clock::now(), SeqCst);
-        let addresses = self
-            .overview
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .shims
-            .clone();
-        let timeout = 2 * (FLUSH_PATIENCE + QUEUE_PATIENCE);
-        Requests::default().send(addresses, timeout, |address| {
-            let flush = || address.open().is_ok_and(|shim| shim.flush(FLUSH_PATIENCE));
-            // CUPTI keeps a buffer back while it has unfinished work. The first flush closes it.
+        self.flags.until.store(clock::now(), SeqCst);
+        let timeout = 2 * (FLUSH_TIMEOUT + GPU_QUEUE_DELAY);
+        Requests::default().send(self.monitor.shims(), timeout, |address| {
+            let flush = || address.open().is_ok_and(|shim| shim.flush(FLUSH_TIMEOUT));
+            // CUPTI holds a buffer back while any of its kernels is still running. The first flush
+            // stops new ones from entering it, and the second collects it.
             if flush() {
-                thread::sleep(QUEUE_PATIENCE);
+                thread::sleep(GPU_QUEUE_DELAY);
                 flush();
             }
         });
-        self.signals.stop.store(true, SeqCst);
+        self.flags.stop.store(true, SeqCst);
         let start = Instant::now();
         while !self.threads.iter().all(JoinHandle::is_finished) {
             ensure!(
-                start.elapsed() < STOP_PATIENCE,
+                start.elapsed() < STOP_TIMEOUT,
                 "the profiler is stuck, perhaps on a file system that does not answer. What it has stored can be read"
             );
             thread::sleep(Duration::from_millis(2));
@@ -213,6 +244,7 @@ impl Pipeline {
                 anyhow!("a stage of the profiler crashed, so the recording may be incomplete")
             })
         });
+        heap::release();
         results
             .into_iter()
             .try_for_each(|result| result?.context("cannot finish the recording"))
@@ -221,19 +253,19 @@ impl Pipeline {
 
 fn spawn<T: Send + 'static>(
     name: &str,
-    signals: &Arc<Signals>,
-    run: impl FnOnce(&Signals) -> T + Send + 'static,
+    flags: &Arc<StopFlags>,
+    run: impl FnOnce(&StopFlags) -> T + Send + 'static,
 ) -> std::io::Result<JoinHandle<T>> {
-    let signals = signals.clone();
+    let flags = flags.clone();
     thread::Builder::new()
         .name(name.into())
-        .spawn(move || run(&signals))
+        .spawn(move || run(&flags))
 }
 
-fn run_capture(mut capture: Capture, rounds: &mpsc::Sender<Round>, signals: &Signals) {
+fn run_capture(mut capture: Capture, rounds: &mpsc::Sender<Round>, flags: &StopFlags) {
     let mut last_rounds = LAST_ROUNDS;
     while last_rounds > 0 {
-        let stopping = signals.stop.load(SeqCst);
+        let stopping = flags.stop.load(SeqCst);
         let round = capture.drain();
         let (done, took_some) = (stopping && !round.partial, !round.is_empty());
         if rounds.send(round).is_err() || done {
@@ -247,17 +279,17 @@ fn run_capture(mut capture: Capture, rounds: &mpsc::Sender<Round>, signals: &Sig
 fn run_tracker(
     mut tracker: Tracker,
     rounds: &mpsc::Receiver<Round>,
-    steps: &mpsc::Sender<(Step, Option<Claim>)>,
+    steps: &mpsc::Sender<(Step, Option<Reservation>)>,
     readings: &mpsc::Receiver<metrics::Reading>,
     follows_clock: bool,
-    signals: &Signals,
+    flags: &StopFlags,
 ) {
     let mut epoch = Epoch::measure();
     let mut complete = |step| {
         if follows_clock {
             epoch.follow(Epoch::measure());
         }
-        let until = Some(signals.until.load(SeqCst)).filter(|&until| until != 0);
+        let until = Some(flags.until.load(SeqCst)).filter(|&until| until != 0);
         Step {
             epoch,
             until,
@@ -267,7 +299,7 @@ fn run_tracker(
     };
     for mut round in rounds {
         let step = complete(tracker.track(&mut round));
-        round.claim.resize(
+        round.reservation.resize(
             size_of::<Step>()
                 + step
                     .items
@@ -275,7 +307,7 @@ fn run_tracker(
                     .map(|(_, item)| Item::bytes(item))
                     .sum::<usize>(),
         );
-        if steps.send((step, Some(round.claim))).is_err() {
+        if steps.send((step, Some(round.reservation))).is_err() {
             return;
         }
     }
@@ -284,11 +316,13 @@ fn run_tracker(
 
 fn run_joiner(
     mut joiner: Joiner,
-    steps: &mpsc::Receiver<(Step, Option<Claim>)>,
+    steps: &mpsc::Receiver<(Step, Option<Reservation>)>,
 ) -> gpufl_store::Result<()> {
     let mut released = 0;
-    for (mut step, claim) in steps {
-        step.behind = claim.as_ref().is_some_and(Claim::is_backlog_deep);
+    for (mut step, reservation) in steps {
+        step.behind = reservation
+            .as_ref()
+            .is_some_and(Reservation::is_backlog_deep);
         let now = step.now;
         joiner.join(step);
         let interval = match joiner.is_idle() {

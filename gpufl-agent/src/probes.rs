@@ -9,13 +9,14 @@ pub mod requirements;
 mod tables;
 
 use anyhow::Context;
+use aya::EbpfLoader;
 use aya::maps::{MapData, RingBuf};
-use aya::{Ebpf, EbpfLoader};
 use gpufl_abi::maps::Config;
 
 pub use self::plan::{Plan, Purpose};
 pub use self::programs::{Attachment, Programs, Scope};
 pub use self::tables::{LossCounters, Tables};
+use self::tables::{Plain, take_map};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ebpf.o"));
 
@@ -26,8 +27,8 @@ pub struct Sizes {
     pub call_ring: u32,
     /// The activity ring, in bytes. A power of two.
     pub activity_ring: u32,
-    /// Windows of known stacks, for all processes. A stack takes about twenty.
-    pub windows: u32,
+    /// Groups of checks that recognize known stacks, for all processes. A stack takes about twenty.
+    pub check_groups: u32,
     /// See [`Config::budget_bytes`].
     pub budget_bytes: u64,
 }
@@ -46,14 +47,6 @@ pub struct Probes {
     pub losses: LossCounters,
 }
 
-/// Lets aya copy one of our records.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Plain<T>(T);
-
-// SAFETY: `bytemuck::Pod` promises more than aya asks.
-unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
-
 impl Probes {
     /// See [`Config::ancestor`].
     pub fn load(
@@ -61,7 +54,7 @@ impl Probes {
         ancestor: Option<u32>,
         sample_period_ns: u64,
     ) -> anyhow::Result<Self> {
-        requirements::check()?;
+        requirements::check_requirements()?;
         let config = Plain(Config {
             kernel: kernel::layout()?,
             pid_namespace: kernel::pid_namespace()?,
@@ -74,11 +67,11 @@ impl Probes {
             .override_global("CONFIG", &config, true)
             .map_max_entries("CALLS", sizes.call_ring)
             .map_max_entries("ACTIVITY", sizes.activity_ring)
-            .map_max_entries("WINDOWS", sizes.windows)
-            .map_max_entries("EDGES", sizes.windows / 4)
+            .map_max_entries("WINDOWS", sizes.check_groups)
+            .map_max_entries("EDGES", sizes.check_groups / 4)
             .load(OBJECT)
             .context("cannot create the eBPF maps; `gpufl doctor` checks what they need")?;
-        let programs = Programs::load(&mut ebpf)?;
+        let programs = Programs::load(&mut ebpf, OBJECT)?;
         let rings = Rings {
             calls: take_map(&mut ebpf, "CALLS")?,
             activity: take_map(&mut ebpf, "ACTIVITY")?,
@@ -86,19 +79,8 @@ impl Probes {
         Ok(Self {
             programs,
             rings,
-            tables: Tables::take(&mut ebpf, sizes.windows)?,
+            tables: Tables::take(&mut ebpf, sizes.check_groups)?,
             losses: LossCounters::take(&mut ebpf)?,
         })
     }
-}
-
-fn take_map<M: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(
-    ebpf: &mut Ebpf,
-    name: &str,
-) -> anyhow::Result<M> {
-    let map = ebpf
-        .take_map(name)
-        .with_context(|| format!("the eBPF object has no map {name}"))?;
-    map.try_into()
-        .with_context(|| format!("cannot open the eBPF map {name}"))
 }

@@ -7,13 +7,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
+use anyhow::Context;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
 use crate::clock::{self, SECOND};
 
 /// `USER_HZ`, which is fixed on Linux.
-pub const TICK: u64 = SECOND / 100;
+pub(crate) const TICK: u64 = SECOND / 100;
 /// The kernel's own limit on arguments and environment together.
 const MAX_FILE_BYTES: u64 = 6 << 20;
 
@@ -27,6 +28,7 @@ fn read(pid: u32, name: &str) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
+/// The file `/proc/PID/NAME`.
 pub fn text(pid: u32, name: &str) -> Option<String> {
     read(pid, name).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }
@@ -38,16 +40,16 @@ fn numbered(folder: &str) -> Vec<u32> {
         .collect()
 }
 
-pub fn processes() -> Vec<u32> {
+pub(crate) fn processes() -> Vec<u32> {
     numbered("/proc")
 }
 
-pub fn threads(pid: u32) -> Vec<u32> {
+pub(crate) fn threads(pid: u32) -> Vec<u32> {
     numbered(&format!("/proc/{pid}/task"))
 }
 
 /// All but a main thread that has exited. That one stays, as a zombie, until the last has.
-pub fn live_threads(pid: u32) -> Vec<u32> {
+pub(crate) fn live_threads(pid: u32) -> Vec<u32> {
     let mut threads = threads(pid);
     if has_exited(pid) {
         threads.retain(|&tid| tid != pid);
@@ -56,7 +58,7 @@ pub fn live_threads(pid: u32) -> Vec<u32> {
 }
 
 /// The id under which `/proc` shows the process's memory, program and root. A zombie has none.
-pub fn live_task(pid: u32) -> u32 {
+pub(crate) fn live_task(pid: u32) -> u32 {
     let other = || live_threads(pid).first().copied();
     has_exited(pid).then(other).flatten().unwrap_or(pid)
 }
@@ -68,21 +70,23 @@ fn has_exited(tid: u32) -> bool {
 /// The fields of `/proc/PID/stat` that we use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stat {
+    /// The first 15 bytes of its program's name.
     pub name: String,
-    pub parent: u32,
+    pub(crate) parent: u32,
     /// Whether all its threads have exited.
     pub dead: bool,
-    pub kernel_thread: bool,
+    pub(crate) kernel_thread: bool,
     /// Ticks from boot to its fork. With the pid, this tells it from every other process.
     pub start_ticks: u64,
     /// Whether it still runs the program that it was forked from.
-    pub forked: bool,
+    pub(crate) forked: bool,
     /// Where its code and its stack start. It is `None` until an exec has laid out the arguments
     /// and the environment.
-    pub image: Option<(u64, u64)>,
+    pub(crate) image: Option<(u64, u64)>,
 }
 
 impl Stat {
+    /// It is `None` if there is no such process.
     pub fn read(pid: u32) -> Option<Self> {
         Self::parse(&text(pid, "stat")?)
     }
@@ -106,9 +110,22 @@ impl Stat {
     }
 
     /// When it was forked, by [`clock::now`], rounded down to a tick.
-    pub fn start(&self) -> u64 {
+    pub(crate) fn start(&self) -> u64 {
         (self.start_ticks * TICK).saturating_sub(clock::suspended())
     }
+}
+
+/// Looks up a pid that the user gave. It is an error unless that is a live process.
+pub fn running_process(pid: u32) -> anyhow::Result<Stat> {
+    let stat = Stat::read(pid).filter(|stat| !stat.dead).with_context(|| {
+        format!("there is no process {pid}; check the pid with `ps` or `nvidia-smi`")
+    })?;
+    let owner = status_field(pid, "Tgid").unwrap_or_default();
+    anyhow::ensure!(
+        owner == pid.to_string(),
+        "{pid} is a thread; give its process, {owner}"
+    );
+    Ok(stat)
 }
 
 /// The process, its parent, and so on.
@@ -118,12 +135,12 @@ pub fn lineage(pid: u32) -> impl Iterator<Item = (u32, Stat)> {
 }
 
 /// Whether its program is called `python`, with or without a version.
-pub fn runs_python(pid: u32) -> bool {
+pub(crate) fn runs_python(pid: u32) -> bool {
     let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
     (program.file_name()).is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"))
 }
 
-pub fn status_field(pid: u32, key: &str) -> Option<String> {
+pub(crate) fn status_field(pid: u32, key: &str) -> Option<String> {
     let status = text(pid, "status")?;
     status
         .lines()
@@ -136,7 +153,7 @@ pub fn status_mask(pid: u32, key: &str) -> Option<u64> {
 }
 
 /// A thread's id in its own PID namespace.
-pub fn inner_id(tid: u32) -> Option<u32> {
+pub(crate) fn inner_id(tid: u32) -> Option<u32> {
     status_field(tid, "NSpid")?
         .split_whitespace()
         .next_back()?
@@ -162,7 +179,7 @@ pub fn environment(pid: u32) -> Option<Vec<(OsString, OsString)>> {
 }
 
 /// Copies from the process's memory, and returns how many bytes could be read.
-pub fn read_memory(pid: u32, address: u64, to: &mut [u8]) -> Option<usize> {
+pub(crate) fn read_memory(pid: u32, address: u64, to: &mut [u8]) -> Option<usize> {
     let remote = [RemoteIoVec {
         base: address as usize,
         len: to.len(),
@@ -176,7 +193,7 @@ pub fn read_memory(pid: u32, address: u64, to: &mut [u8]) -> Option<usize> {
 }
 
 /// A short regular file as the process sees it. No link leads out of its root.
-pub fn small_file_in_root(pid: u32, path: &str) -> Option<String> {
+pub(crate) fn small_file_in_root(pid: u32, path: &str) -> Option<String> {
     use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
     let root = File::open(format!("/proc/{pid}/root")).ok()?;
     let how = OpenHow::new()

@@ -1,8 +1,9 @@
 //! The shim as a file: putting it on disk, and the variables that load it.
 
 mod control;
+mod lease;
 mod requests;
-mod teacher;
+mod writer;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
@@ -15,12 +16,13 @@ use gpufl_abi::control::{Control, SECTION, Settings};
 use gpufl_stacks::ObjectFile;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
-pub use self::control::{ControlAddress, LiveShim};
-pub use self::requests::Requests;
-pub use self::teacher::{Message, Teacher};
+pub(crate) use self::control::{ControlAddress, LiveShim};
+pub(crate) use self::lease::EngineLease;
+pub(crate) use self::requests::Requests;
+pub(crate) use self::writer::{Message, ShimWriter};
 
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
-pub const FILE_NAME: &str = "libgpufl_cupti_shim.so";
+const FILE_NAME: &str = "libgpufl_cupti_shim.so";
 /// Where root installs the shim, and where the agent looks for it.
 pub const SYSTEM_FOLDER: &str = "/var/lib/gpufl-shim";
 

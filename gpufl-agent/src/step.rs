@@ -34,6 +34,13 @@ pub struct NativeStack {
     pub end: End,
 }
 
+impl NativeStack {
+    /// A stack that is used once, and not cached.
+    pub fn uncached(frames: Vec<Frame>, end: End) -> Arc<Self> {
+        Arc::new(Self { id: 0, frames, end })
+    }
+}
+
 #[derive(Debug)]
 pub enum Item {
     /// It comes before anything else about the process.

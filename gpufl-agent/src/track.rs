@@ -2,16 +2,16 @@
 //! eBPF. This is the last stage that looks at a live process.
 
 mod attach;
-mod census;
-mod claims;
 mod follow;
+mod followed;
 mod kernel_names;
 mod keys;
 mod known;
+mod locks;
 mod obstacle;
 mod pages;
 mod process;
-mod select;
+mod process_table;
 mod throttle;
 mod unwind;
 
@@ -21,38 +21,38 @@ use gpufl_abi::batch::{Reader, State, Tag};
 use gpufl_abi::control::Tracing;
 use gpufl_abi::ring::{Blob, Content, Event, Header, Source};
 
-pub use self::attach::{Attacher, is_libcuda};
-use self::census::Census;
-use self::follow::Workshop;
+pub use self::attach::Attacher;
+use self::follow::Follower;
 use self::pages::Pages;
 use self::process::Process;
-pub use self::select::{Policy, Selection};
+use self::process_table::ProcessTable;
 use crate::capture::{Change, Record, Round};
 use crate::clock::{MILLISECOND, SECOND};
 use crate::losses;
 use crate::probes::{LossCounters, Tables};
-use crate::shim::{ControlAddress, Teacher};
+use crate::settings::Policy;
+use crate::shim::{ControlAddress, ShimWriter};
 use crate::step::{Item, Step};
 
 /// How long a process is kept after it ends, for records that a ring still holds.
 const LINGER: u64 = SECOND;
-const CHORE_INTERVAL: u64 = 250 * MILLISECOND;
+const MAINTENANCE_INTERVAL: u64 = 250 * MILLISECOND;
 const SWEEP_INTERVAL: u64 = 2 * SECOND;
 
 /// What other threads may want to know.
 #[derive(Clone, Debug, Default)]
-pub struct Overview {
+pub struct TrackerStatus {
     pub shims: Vec<ControlAddress>,
     pub map_entries: usize,
 }
 
 pub struct Tracker {
-    census: Census,
-    workshop: Workshop,
+    processes: ProcessTable,
+    follower: Follower,
     pages: Pages,
     losses: LossCounters,
-    overview: Arc<Mutex<Overview>>,
-    next_chores: u64,
+    status: Arc<Mutex<TrackerStatus>>,
+    next_maintenance: u64,
     next_sweep: u64,
 }
 
@@ -62,27 +62,27 @@ impl Tracker {
         policy: Policy,
         attacher: Attacher,
         tables: Tables,
-        teacher: Teacher,
+        shim_writer: ShimWriter,
         losses: LossCounters,
         now: u64,
     ) -> Self {
-        let mut census = Census::new();
-        census.scan(&policy);
-        let mut workshop = Workshop::new(policy, attacher, tables, teacher, now);
-        census.review(&mut workshop, now);
+        let mut processes = ProcessTable::new();
+        processes.scan(&policy);
+        let mut follower = Follower::new(policy, attacher, tables, shim_writer, now);
+        processes.review(&mut follower, now);
         Self {
-            census,
-            workshop,
+            processes,
+            follower,
             pages: Pages::default(),
             losses,
-            overview: Arc::default(),
-            next_chores: 0,
+            status: Arc::default(),
+            next_maintenance: 0,
             next_sweep: 0,
         }
     }
 
-    pub fn overview(&self) -> Arc<Mutex<Overview>> {
-        self.overview.clone()
+    pub fn status(&self) -> Arc<Mutex<TrackerStatus>> {
+        self.status.clone()
     }
 
     pub fn track(&mut self, round: &mut Round) -> Step {
@@ -95,9 +95,9 @@ impl Tracker {
             if let Change::Lost { count } = record.change {
                 step.losses.push((losses::PROCESS_EVENTS_LOST, count));
             }
-            self.census.apply(record, &mut self.workshop);
+            self.processes.apply(record, &mut self.follower);
         }
-        self.census.review(&mut self.workshop, round.now);
+        self.processes.review(&mut self.follower, round.now);
         for record in round.calls.iter().chain(round.activity.iter()) {
             match record {
                 Record::Event(event) => self.event(event, round.now),
@@ -108,12 +108,12 @@ impl Tracker {
                 },
             }
         }
-        if round.now >= self.next_chores {
-            self.next_chores = round.now + CHORE_INTERVAL;
+        if round.now >= self.next_maintenance {
+            self.next_maintenance = round.now + MAINTENANCE_INTERVAL;
             self.collect_losses(&mut step);
-            self.chores(round.now, round.partial);
+            self.maintain(round.now, round.partial);
         }
-        step.items = std::mem::take(&mut self.workshop.items);
+        step.items = std::mem::take(&mut self.follower.items);
         step
     }
 
@@ -124,29 +124,29 @@ impl Tracker {
             ..Step::default()
         };
         self.collect_losses(&mut step);
-        self.census.retire(&mut self.workshop, u64::MAX);
-        step.items = self.workshop.items;
+        self.processes.retire(&mut self.follower, u64::MAX);
+        step.items = self.follower.items;
         step
     }
 
     /// The process that a record came from, if it is one of ours.
-    fn sender<'a>(
-        census: &'a mut Census,
-        workshop: &mut Workshop,
+    fn source_process<'a>(
+        processes: &'a mut ProcessTable,
+        follower: &mut Follower,
         header: &Header,
         uses_gpu: bool,
         now: u64,
     ) -> Option<&'a mut Process> {
-        let (process, is_new) = census.find_or_adopt(header.pid, header.time_ns)?;
+        let (process, is_new) = processes.find_or_adopt(header.pid, header.time_ns)?;
         // One that was adopted just now may use a GPU, and has had no review.
         if uses_gpu && (!process.uses_gpu || is_new) {
             process.uses_gpu = true;
-            workshop.review(process, now);
+            follower.review(process, now);
         }
         let is_first = !process.announced;
-        let is_followed = workshop.announce(process);
+        let is_followed = follower.announce(process);
         if is_first && uses_gpu {
-            workshop.report_probes(process, now);
+            follower.report_probes(process, now);
         }
         is_followed.then_some(process)
     }
@@ -154,23 +154,23 @@ impl Tracker {
     fn event(&mut self, event: Event, now: u64) {
         let pages = self.pages.take(&event);
         let uses_gpu = event.source != Source::Sample as u8;
-        if let Some(process) = Self::sender(
-            &mut self.census,
-            &mut self.workshop,
+        if let Some(process) = Self::source_process(
+            &mut self.processes,
+            &mut self.follower,
             &event.header,
             uses_gpu,
             now,
         ) {
-            self.workshop.teach(process, &event);
-            self.workshop.event(process, event, &pages, now);
+            self.follower.teach(process, &event);
+            self.follower.event(process, event, &pages, now);
         }
     }
 
     fn blob(&mut self, blob: Blob, bytes: &[u8], now: u64) {
         let is_batch = blob.header.content == Content::Batch as u32;
-        let Some(process) = Self::sender(
-            &mut self.census,
-            &mut self.workshop,
+        let Some(process) = Self::source_process(
+            &mut self.processes,
+            &mut self.follower,
             &blob.header,
             is_batch,
             now,
@@ -178,18 +178,18 @@ impl Tracker {
             return;
         };
         if is_batch {
-            self.workshop.known_calls(process, blob.header, bytes, now);
+            self.follower.known_calls(process, blob.header, bytes, now);
             if let Some(state) = last_state(bytes) {
-                self.workshop.shim_said(process, state, now);
+                self.follower.set_shim_state(process, state, now);
                 // A stop must flush this shim, however soon it comes.
-                let mut overview = self.overview.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut status = self.status.lock().unwrap_or_else(PoisonError::into_inner);
                 for shim in process.shims() {
-                    if !overview.shims.contains(&shim) {
-                        overview.shims.push(shim);
+                    if !status.shims.contains(&shim) {
+                        status.shims.push(shim);
                     }
                 }
             }
-            self.workshop.items.push((
+            self.follower.items.push((
                 process.key,
                 Item::Batch {
                     time: blob.header.time_ns,
@@ -197,21 +197,21 @@ impl Tracker {
                 },
             ));
         } else {
-            self.workshop
+            self.follower
                 .items
                 .push((process.key, Item::Blob(blob, bytes.into())));
-            self.workshop.charge(process, bytes.len());
+            self.follower.charge(process, bytes.len());
         }
     }
 
     fn collect_losses(&mut self, step: &mut Step) {
-        let census = &mut self.census;
-        for (pid, reason, count) in self.losses.collect(|pid| census.knows(pid)) {
-            match census
+        let processes = &mut self.processes;
+        for (pid, reason, count) in self.losses.collect(|pid| processes.knows(pid)) {
+            match processes
                 .find(pid, step.now)
                 .filter(|process| process.announced)
             {
-                Some(process) => self.workshop.items.push((
+                Some(process) => self.follower.items.push((
                     process.key,
                     Item::Lost {
                         reason: reason.name(),
@@ -223,31 +223,31 @@ impl Tracker {
         }
     }
 
-    fn chores(&mut self, now: u64, partial: bool) {
+    fn maintain(&mut self, now: u64, partial: bool) {
         if !partial {
-            self.census
-                .retire(&mut self.workshop, now.saturating_sub(LINGER));
+            self.processes
+                .retire(&mut self.follower, now.saturating_sub(LINGER));
             self.pages.forget_before(now.saturating_sub(LINGER));
         }
-        self.census.retry();
-        self.workshop
-            .reconcile(self.census.live_mut().collect(), now);
-        let mut overview = self
-            .overview
+        self.processes.retry();
+        self.follower
+            .reconcile(self.processes.live_mut().collect(), now);
+        let mut status = self
+            .status
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .clone();
-        overview.shims = self
-            .census
+        status.shims = self
+            .processes
             .live_mut()
             .flat_map(|process| process.shims())
             .collect();
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_INTERVAL;
-            self.census.audit(&mut self.workshop, now);
-            overview.map_entries = self.workshop.sweep(self.census.live_mut(), now);
+            self.processes.audit(&mut self.follower, now);
+            status.map_entries = self.follower.sweep(self.processes.live_mut(), now);
         }
-        *self.overview.lock().unwrap_or_else(PoisonError::into_inner) = overview;
+        *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
     }
 }
 

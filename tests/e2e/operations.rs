@@ -1,9 +1,12 @@
 //! Running the agent as a service: metrics, health, configuration and permissions.
 
 use std::fs;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
 
 use crate::support::{
-    Agent, Cgroup, NOBODY, Running, Session, assert_mentions, program, run, totals, wait_until,
+    Agent, Cgroup, NOBODY, Running, Session, TIMEOUT, assert_mentions, program, run, totals,
+    wait_until,
 };
 
 const READINGS: &str = "
@@ -75,6 +78,63 @@ fn with_no_driver_it_starts_and_says_what_is_off() {
     let store = Agent::of(&session, &job, &[]).stop();
     assert_mentions(&store.run.stderr, &["device metrics are off", "driver"]);
     assert!(store.kernel_counts().is_empty());
+}
+
+#[test]
+fn idle_connections_do_not_delay_a_health_check_and_are_closed() {
+    let (agent, job, _session) = agent_after_five_launches(Session::new(), &[]);
+    let idle = [(); 100].map(|()| TcpStream::connect(agent.address()).unwrap());
+    assert!(agent.get("/healthz").starts_with("HTTP/1.1 200"));
+    // The answer came before the newest idle connection timed out.
+    let mut newest = &idle[99];
+    newest.set_nonblocking(true).unwrap();
+    assert_eq!(
+        newest.read(&mut [0]).unwrap_err().kind(),
+        ErrorKind::WouldBlock
+    );
+    newest.set_nonblocking(false).unwrap();
+    for mut connection in idle {
+        connection.set_read_timeout(Some(TIMEOUT)).unwrap();
+        connection.read_to_end(&mut Vec::new()).unwrap();
+    }
+    job.finish().succeeded();
+    agent.stop();
+}
+
+#[test]
+fn the_server_answers_only_short_get_and_head_requests() {
+    let (agent, job, _session) = agent_after_five_launches(Session::new(), &[]);
+    let ask = |request: &str| {
+        let mut stream = TcpStream::connect(agent.address()).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        // A server that closes before it has read everything resets the connection.
+        let mut response = String::new();
+        let _ = stream.read_to_string(&mut response);
+        response
+    };
+    let head = ask("HEAD /healthz HTTP/1.1\r\n\r\n");
+    assert_mentions(
+        &head,
+        &[
+            "HTTP/1.1 200 OK",
+            "Content-Type: text/plain; version=0.0.4; charset=utf-8",
+            "X-Content-Type-Options: nosniff",
+            "Allow: GET, HEAD",
+            "Content-Length: 3",
+            "Connection: close",
+        ],
+    );
+    assert_eq!(ask("GET /healthz?a=b HTTP/1.1\r\n\r\n"), head + "ok\n");
+    for path in ["/metrics", "/other"] {
+        let response = ask(&format!("POST {path} HTTP/1.1\r\n\r\n"));
+        assert_mentions(&response, &["HTTP/1.1 405", "Allow: GET, HEAD", "use GET"]);
+    }
+    assert_mentions(&ask("not HTTP\r\n\r\n"), &["HTTP/1.1 400"]);
+    let endless = format!("GET /healthz HTTP/1.1\r\nA: {}", "a".repeat(40_000));
+    assert_mentions(&ask(&endless), &["HTTP/1.1 431"]);
+    job.finish().succeeded();
+    agent.stop();
 }
 
 #[test]

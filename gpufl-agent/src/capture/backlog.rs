@@ -10,7 +10,7 @@ pub struct Backlog {
 }
 
 /// Some bytes of the backlog, until it is dropped.
-pub struct Claim {
+pub struct Reservation {
     backlog: Backlog,
     bytes: usize,
 }
@@ -32,27 +32,27 @@ impl Backlog {
         self.bytes.load(Relaxed) >= self.limit + self.limit / 4
     }
 
-    pub fn claim(&self, bytes: usize) -> Claim {
+    pub fn reserve(&self, bytes: usize) -> Reservation {
         self.bytes.fetch_add(bytes, Relaxed);
-        Claim {
+        Reservation {
             backlog: self.clone(),
             bytes,
         }
     }
 }
 
-impl Claim {
+impl Reservation {
     /// Whether the backlog holds more than a steady flow needs.
     pub fn is_backlog_deep(&self) -> bool {
         self.backlog.bytes.load(Relaxed) >= self.backlog.limit / 8
     }
 
     pub fn resize(&mut self, bytes: usize) {
-        *self = self.backlog.claim(bytes);
+        *self = self.backlog.reserve(bytes);
     }
 }
 
-impl Drop for Claim {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.backlog.bytes.fetch_sub(self.bytes, Relaxed);
     }

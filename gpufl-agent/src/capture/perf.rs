@@ -61,11 +61,11 @@ impl PerfEvents {
             }
             Watch::Processes(pids) => {
                 attributes.set_inherit(1);
-                let in_family =
+                let is_descendant =
                     |&pid: &u32| procfs::lineage(pid).any(|(ancestor, _)| pids.contains(&ancestor));
                 let threads: Vec<_> = procfs::processes()
                     .into_iter()
-                    .filter(in_family)
+                    .filter(is_descendant)
                     .flat_map(procfs::threads)
                     .map(|tid| tid as i32)
                     .collect();

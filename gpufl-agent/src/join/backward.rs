@@ -10,7 +10,7 @@ use super::launches::Site;
 use crate::clock::SECOND;
 
 /// How late a call may come.
-const MEMORY: u64 = 3 * SECOND;
+const RETENTION: u64 = 3 * SECOND;
 const MAX_ENTRIES: usize = 8192;
 /// How far back a caller is looked for.
 const MAX_CALLERS: usize = 64;
@@ -30,7 +30,7 @@ pub struct Backward {
 impl Backward {
     pub fn enter(&mut self, site: Site) {
         self.leave(site.tid, site.time);
-        let expired = self.before(site.time.saturating_sub(MEMORY)).start;
+        let expired = self.before(site.time.saturating_sub(RETENTION)).start;
         let excess = (self.entries.len() + 1).saturating_sub(MAX_ENTRIES);
         self.entries.drain(..expired.max(excess));
         let left = u64::MAX;
@@ -54,10 +54,10 @@ impl Backward {
         let earlier = self.entries.range(self.before(time)).rev();
         let mut inside = earlier.filter(|it| it.left > time).map(|it| &it.site);
         let caller = inside.next()?;
-        let is_rival = |other: &Site| {
+        let is_alternative = |other: &Site| {
             other.stack.id() != caller.stack.id() && other.time + SECOND > caller.time
         };
-        Some((caller, inside.any(is_rival)))
+        Some((caller, inside.any(is_alternative)))
     }
 
     /// The last entries that were made by `time`.

@@ -10,7 +10,7 @@ use super::backward::Backward;
 use super::blobs::Blobs;
 use super::launches::Site;
 use super::rows::Rows;
-use super::stacks::{Seam, Stacks};
+use super::stacks::{Separator, Stacks};
 use crate::clock::SECOND;
 use crate::losses;
 use crate::step::{NativeStack, ProcessKey};
@@ -85,7 +85,7 @@ impl Sites {
                 self.backward.leave(tid, site.time);
             }
         } else if let Some((caller, is_ambiguous)) = self.backward.caller_at(site.time) {
-            (site.stack, bytes) = stacks.join(&caller.stack, Seam::Backward, &site.stack);
+            (site.stack, bytes) = stacks.join(&caller.stack, Separator::Backward, &site.stack);
             site.ranges = match (&caller.ranges, site.ranges) {
                 (Some(outer), Some(inner)) => {
                     Some(format!("{outer}{}{inner}", gpufl_store::RANGE_SEPARATOR).into())

@@ -27,12 +27,12 @@ const FRAME_SHARE: usize = 4;
 
 /// Why two stacks are joined.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Seam {
+pub enum Separator {
     Graph,
     Backward,
 }
 
-impl Seam {
+impl Separator {
     fn marker(self) -> Frame {
         marker(match self {
             Self::Graph => "[graph]",
@@ -43,7 +43,7 @@ impl Seam {
 
 /// An event's stack, and what can be told from it.
 #[derive(Clone, Debug)]
-pub struct Named {
+pub struct NamedStack {
     pub stack: Stack,
     /// Whether a part of it was dropped on the way here.
     pub lost: bool,
@@ -64,15 +64,15 @@ enum Key {
         api: u16,
         flags: u8,
     },
-    Joined(StackId, Seam, StackId),
+    Joined(StackId, Separator, StackId),
 }
 
 #[derive(Clone)]
 struct ByFrames;
 
-impl Weighter<Key, Named> for ByFrames {
-    fn weight(&self, _: &Key, named: &Named) -> u64 {
-        (size_of::<(Key, Named)>() + bytes_of(named.stack.frames())) as u64
+impl Weighter<Key, NamedStack> for ByFrames {
+    fn weight(&self, _: &Key, named: &NamedStack) -> u64 {
+        (size_of::<(Key, NamedStack)>() + bytes_of(named.stack.frames())) as u64
     }
 }
 
@@ -94,7 +94,7 @@ impl Weighter<usize, Converted> for ByFrames {
 
 pub struct Stacks {
     symbolizer: Symbolizer,
-    stacks: Cache<Key, Named, ByFrames>,
+    stacks: Cache<Key, NamedStack, ByFrames>,
     /// So that stacks share their strings.
     frames: Cache<usize, Converted, ByFrames>,
     pub launch_not_seen: Stack,
@@ -120,7 +120,7 @@ fn marker(name: &str) -> Frame {
     Frame::new(FrameKind::Marker, name)
 }
 
-impl Named {
+impl NamedStack {
     fn new(frames: Vec<Frame>, lost: bool) -> Self {
         let has = |function| frames.iter().any(|frame| &*frame.function == function);
         Self {
@@ -153,10 +153,10 @@ impl Stacks {
         }
     }
 
-    fn remember(&mut self, key: Key, named: &Named) {
+    fn remember(&mut self, key: Key, named: &NamedStack) {
         self.stacks.insert(
             key,
-            Named {
+            NamedStack {
                 new_bytes: 0,
                 ..named.clone()
             },
@@ -169,7 +169,7 @@ impl Stacks {
         event: &Event,
         native: Option<&NativeStack>,
         blobs: &Blobs,
-    ) -> Named {
+    ) -> NamedStack {
         let key = Key::Event {
             process,
             native: native.map(|native| native.id),
@@ -216,20 +216,20 @@ impl Stacks {
             .get(usize::from(event.call.api))
             .filter(|api| !api.name.is_empty());
         frames.extend(api.map(|api| Frame::new(FrameKind::Native, api.name)));
-        let named = Named::new(frames, lost);
+        let named = NamedStack::new(frames, lost);
         if recurs && settled {
             self.remember(key, &named);
         }
         named
     }
 
-    /// `outer`, a marker, then `inner`. The second result is as [`Named::new_bytes`].
-    pub fn join(&mut self, outer: &Stack, between: Seam, inner: &Stack) -> (Stack, u32) {
+    /// `outer`, a marker, then `inner`. The second result is as [`NamedStack::new_bytes`].
+    pub fn join(&mut self, outer: &Stack, between: Separator, inner: &Stack) -> (Stack, u32) {
         let key = Key::Joined(outer.id(), between, inner.id());
         if let Some(named) = self.stacks.get(&key) {
             return (named.stack.clone(), 0);
         }
-        let named = Named::new(
+        let named = NamedStack::new(
             [outer.frames(), &[between.marker()], inner.frames()].concat(),
             false,
         );
@@ -240,11 +240,11 @@ impl Stacks {
     /// The stack of a graph's node, from those of its launch and its capture where they were seen.
     pub fn of_node(&mut self, launch: Option<&Stack>, capture: Option<&Stack>) -> Stack {
         if let Some((launch, capture)) = launch.zip(capture) {
-            return self.join(launch, Seam::Graph, capture).0;
+            return self.join(launch, Separator::Graph, capture).0;
         }
         let launch = launch.unwrap_or(&self.launch_not_seen).clone();
         let capture = capture.unwrap_or(&self.capture_not_seen).clone();
-        self.join(&launch, Seam::Graph, &capture).0
+        self.join(&launch, Separator::Graph, &capture).0
     }
 
     /// The function that has the frame, then those inlined into it.
@@ -272,7 +272,7 @@ impl Stacks {
 /// Drops the frames between the program's call and the shim's probe.
 fn without_driver(frames: &[gpufl_stacks::Frame], source: u8) -> &[gpufl_stacks::Frame] {
     let is_driver = |module: &Module| {
-        crate::track::is_libcuda(module.path())
+        crate::driver::is_libcuda(module.path())
             || module.name().starts_with("libcupti")
             || module
                 .file()

@@ -2,18 +2,20 @@
 
 use std::fmt::Write;
 
-use gpufl_sinks::SinkStatus;
-
+use super::host;
 use super::nvml::DeviceReading;
-use super::{ProcessTotals, Totals, host};
+use super::totals::{ProcessTotals, Totals};
 use crate::clock::SECOND;
 
 type Labels = Vec<(String, String)>;
 type Meter = fn(&DeviceReading) -> Option<f64>;
 
+/// The type of a Prometheus metric.
 #[derive(Clone, Copy)]
 pub enum Kind {
+    /// It only grows.
     Counter,
+    /// It goes up and down.
     Gauge,
 }
 
@@ -37,8 +39,9 @@ const METERS: [(&str, Kind, &str, Meter); 16] = [
     ("nvlink_transmit_bytes_total", Kind::Counter, "NVLink data sent.", |r| Some(r.nvlink_tx_bytes? as f64)),
 ];
 
+/// A page of metrics in Prometheus's text format.
 #[derive(Default)]
-pub struct Exposition(pub String);
+pub struct Exposition(pub(crate) String);
 
 fn labels<const N: usize>(pairs: [(&str, &str); N]) -> Labels {
     pairs.map(|(key, value)| (key.into(), value.into())).into()
@@ -100,11 +103,11 @@ impl Exposition {
         }
     }
 
-    pub fn add_one(&mut self, name: &str, kind: Kind, help: &str, value: Option<f64>) {
+    fn add_one(&mut self, name: &str, kind: Kind, help: &str, value: Option<f64>) {
         self.add(name, kind, help, value.map(|value| (Vec::new(), value)));
     }
 
-    pub fn add_totals(&mut self, totals: &Totals) {
+    pub(crate) fn add_totals(&mut self, totals: &Totals) {
         // A program that execs itself is there twice for a moment, and a series must not be.
         let latest: std::collections::BTreeMap<_, _> = totals
             .processes
@@ -242,48 +245,8 @@ impl Exposition {
         );
     }
 
-    pub fn add_sinks(&mut self, sinks: &[SinkStatus]) {
-        let each = |value: fn(&SinkStatus) -> u64| {
-            sinks
-                .iter()
-                .map(move |status| (labels([("sink", status.sink.name())]), value(status) as f64))
-        };
-        self.add(
-            "sink_sent_rows_total",
-            Kind::Counter,
-            "Rows that a back end has taken.",
-            each(|status| status.counters.sent_rows),
-        );
-        self.add(
-            "sink_failures_total",
-            Kind::Counter,
-            "Attempts that failed, and are retried.",
-            each(|status| status.counters.failures),
-        );
-        self.add(
-            "sink_up",
-            Kind::Gauge,
-            "Whether the last attempt succeeded.",
-            each(|status| status.error.is_none().into()),
-        );
-        let losses = sinks.iter().flat_map(|status| {
-            status.counters.losses().map(|(reason, count)| {
-                (
-                    labels([("sink", status.sink.name()), ("reason", reason)]),
-                    count as f64,
-                )
-            })
-        });
-        self.add(
-            "sink_losses_total",
-            Kind::Counter,
-            "Rows and files that will never be sent.",
-            losses,
-        );
-    }
-
     /// What the agent itself costs.
-    pub fn add_own_use(&mut self, map_entries: usize) {
+    pub(crate) fn add_own_use(&mut self, map_entries: usize) {
         let cpu = nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID)
             .ok()
             .map(|time| std::time::Duration::from(time).as_secs_f64());

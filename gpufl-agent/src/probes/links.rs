@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use foldhash::HashMap;
 use gpufl_stacks::FileId;
 
-use super::Purpose;
+use super::plan::Purpose;
 
 /// Closing a link waits for the kernel, but several can wait at once.
 const CLOSERS: usize = 16;

@@ -16,8 +16,8 @@ pub struct Loader {
 }
 
 impl Loader {
-    pub fn new(ebpf: &Ebpf) -> anyhow::Result<Self> {
-        let mut object = Object::parse(super::OBJECT)?;
+    pub fn new(ebpf: &Ebpf, object: &[u8]) -> anyhow::Result<Self> {
+        let mut object = Object::parse(object)?;
         let features = aya::features().btf().context("the kernel takes no BTF")?;
         let btf = object
             .fixup_and_sanitize_btf(features)?

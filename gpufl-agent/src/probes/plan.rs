@@ -8,8 +8,6 @@ use gpufl_abi::{BATCH_PROBE, CALL_PROBE, PROVIDER, VERSION, api};
 use gpufl_stacks::ObjectFile;
 use usdt::attach::Site;
 
-use super::programs::Hook;
-
 /// A file with more sites than this for one name is not what it claims to be.
 const MAX_SITES: usize = 8;
 const AUTOGRAD_EXECUTE: &str = "_ZN5torch8autograd6Engine7executeE";
@@ -28,6 +26,15 @@ const WAITS: [(&str, Signature); 6] = [
     ("cuMemcpyDtoH", Signature::Opaque),
     ("cuMemcpyHtoD", Signature::Opaque),
 ];
+
+/// What a uprobe does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    ShimCall,
+    SymbolEntry,
+    WaitReturn,
+    ShimBatch,
+}
 
 /// What a set of probes is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

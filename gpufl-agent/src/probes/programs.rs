@@ -11,18 +11,10 @@ use gpufl_stacks::ObjectFile;
 use usdt::attach::{self, Method, Target};
 
 use super::links::{Links, Registry};
-use super::{Plan, multi};
+use super::multi;
+use super::plan::{Hook, Plan};
 
-/// What a uprobe does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hook {
-    ShimCall,
-    SymbolEntry,
-    WaitReturn,
-    ShimBatch,
-}
-
-/// The program of each [`Hook`], and whether it has a sleepable twin.
+/// The program of each [`Hook`], and whether it has a sleepable variant.
 const UPROBES: [(&str, bool); 4] = [
     ("shim_call", true),
     ("symbol_entry", true),
@@ -61,11 +53,11 @@ impl Attachment {
 }
 
 impl Programs {
-    pub(super) fn load(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
+    pub(super) fn load(ebpf: &mut Ebpf, object: &[u8]) -> anyhow::Result<Self> {
         let fell_back = |what: &'static str| {
             move |error: &anyhow::Error| tracing::debug!("no {what} uprobes: {error:#}")
         };
-        let (uprobes, method, sleepable) = load_multi(ebpf)
+        let (uprobes, method, sleepable) = load_multi(ebpf, object)
             .inspect_err(fell_back("multi"))
             .map(|programs| (programs, Method::Multi, true))
             .or_else(|_| load_single(ebpf, true).map(|programs| (programs, Method::Single, true)))
@@ -76,7 +68,7 @@ impl Programs {
         let sample: &mut PerfEvent = program(ebpf, "cpu_sample")?.try_into()?;
         sample
             .load()
-            .map_err(briefly)
+            .map_err(shorten_verifier_log)
             .context("the kernel refused gpufl's CPU sampler")?;
         let cpu_sample = sample.fd()?.as_fd().try_clone_to_owned()?;
         Ok(Self {
@@ -148,7 +140,7 @@ fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program
 }
 
 /// The verifier's log has thousands of lines, and its reason near the end.
-fn briefly(error: ProgramError) -> anyhow::Error {
+fn shorten_verifier_log(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError {
         io_error,
         verifier_log,
@@ -169,8 +161,8 @@ fn briefly(error: ProgramError) -> anyhow::Error {
 
 /// Each program's name, and whether it is sleepable.
 fn variants(sleepable: bool) -> impl Iterator<Item = (String, bool)> {
-    UPROBES.into_iter().map(move |(name, has_twin)| {
-        if sleepable && has_twin {
+    UPROBES.into_iter().map(move |(name, has_variant)| {
+        if sleepable && has_variant {
             (format!("{name}_s"), true)
         } else {
             (name.into(), false)
@@ -178,8 +170,8 @@ fn variants(sleepable: bool) -> impl Iterator<Item = (String, bool)> {
     })
 }
 
-fn load_multi(ebpf: &Ebpf) -> anyhow::Result<Vec<OwnedFd>> {
-    let loader = multi::Loader::new(ebpf)?;
+fn load_multi(ebpf: &Ebpf, object: &[u8]) -> anyhow::Result<Vec<OwnedFd>> {
+    let loader = multi::Loader::new(ebpf, object)?;
     let smallest = loader.load(UPROBES[Hook::ShimBatch as usize].0, false)?;
     anyhow::ensure!(
         attach::multi_works(smallest.as_fd()),
@@ -193,7 +185,7 @@ fn load_multi(ebpf: &Ebpf) -> anyhow::Result<Vec<OwnedFd>> {
 fn load_single(ebpf: &mut Ebpf, sleepable: bool) -> anyhow::Result<Vec<OwnedFd>> {
     let load = |(name, _): (String, bool)| {
         let uprobe: &mut UProbe = program(ebpf, &name)?.try_into()?;
-        uprobe.load().map_err(briefly).context(name)?;
+        uprobe.load().map_err(shorten_verifier_log).context(name)?;
         Ok(uprobe.fd()?.as_fd().try_clone_to_owned()?)
     };
     variants(sleepable).map(load).collect()

@@ -32,8 +32,8 @@ const NARROW: [Capability; 3] = [
     (40, "CAP_CHECKPOINT_RESTORE", "to open mapped files"),
 ];
 
-/// Fails with the first requirement that is not met.
-pub fn check() -> anyhow::Result<()> {
+/// Checks that the kernel and our privileges allow profiling. The error names the fix.
+pub fn check_requirements() -> anyhow::Result<()> {
     kernel()?;
     privileges()
 }

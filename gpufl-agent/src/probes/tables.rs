@@ -2,14 +2,32 @@
 
 use std::collections::VecDeque;
 
+use anyhow::Context;
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
 use bytemuck::Pod;
-use gpufl_abi::maps::{Edge, EdgeKey, Process, SentKey, Thread, ThreadKey, Window};
+use gpufl_abi::maps::{Edge, EdgeKey, Process, SentKey, Thread, ThreadKey, Window as CheckGroup};
 use gpufl_abi::python::Layout;
 use gpufl_abi::ring::{Loss, LossKey};
 
-use super::{Plain, take_map};
+/// Lets aya copy one of our records.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Plain<T>(pub T);
+
+// SAFETY: `bytemuck::Pod` promises more than aya asks.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+pub fn take_map<M: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(
+    ebpf: &mut Ebpf,
+    name: &str,
+) -> anyhow::Result<M> {
+    let map = ebpf
+        .take_map(name)
+        .with_context(|| format!("the eBPF object has no map {name}"))?;
+    map.try_into()
+        .with_context(|| format!("cannot open the eBPF map {name}"))
+}
 
 type Table<K, V> = HashMap<MapData, Plain<K>, Plain<V>>;
 
@@ -18,9 +36,9 @@ pub struct Tables {
     processes: Table<u32, Process>,
     interpreters: Table<u64, Layout>,
     edges: Table<EdgeKey, Edge>,
-    windows: Array<MapData, Plain<Window>>,
+    groups: Array<MapData, Plain<CheckGroup>>,
     /// Oldest first, so that a program that still follows a freed chain finds it unchanged.
-    free_windows: VecDeque<u32>,
+    free_groups: VecDeque<u32>,
     threads: Table<ThreadKey, Thread>,
     sent: Table<SentKey, u8>,
     usage: Table<LossKey, [u64; 2]>,
@@ -29,13 +47,13 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub(super) fn take(ebpf: &mut Ebpf, windows: u32) -> anyhow::Result<Self> {
+    pub(super) fn take(ebpf: &mut Ebpf, groups: u32) -> anyhow::Result<Self> {
         Ok(Self {
             processes: take_map(ebpf, "PROCESSES")?,
             interpreters: take_map(ebpf, "INTERPRETERS")?,
             edges: take_map(ebpf, "EDGES")?,
-            windows: take_map(ebpf, "WINDOWS")?,
-            free_windows: (1..windows).collect(),
+            groups: take_map(ebpf, "WINDOWS")?,
+            free_groups: (1..groups).collect(),
             threads: take_map(ebpf, "THREADS")?,
             sent: take_map(ebpf, "SENT")?,
             usage: take_map(ebpf, "USAGE")?,
@@ -70,14 +88,14 @@ impl Tables {
         let _ = self.edges.remove(&Plain(key));
     }
 
-    /// Links and stores the windows, and returns their indices.
-    pub fn add_chain(&mut self, chain: &[Window]) -> Option<Vec<u32>> {
-        let indices: Vec<_> = (chain.len() <= self.free_windows.len())
-            .then(|| self.free_windows.drain(..chain.len()).collect())?;
-        let stored = chain.iter().enumerate().all(|(position, window)| {
+    /// Links and stores the groups, and returns their indices.
+    pub fn add_chain(&mut self, chain: &[CheckGroup]) -> Option<Vec<u32>> {
+        let indices: Vec<_> = (chain.len() <= self.free_groups.len())
+            .then(|| self.free_groups.drain(..chain.len()).collect())?;
+        let stored = chain.iter().enumerate().all(|(position, group)| {
             let next = indices.get(position + 1).copied().unwrap_or(0);
-            self.windows
-                .set(indices[position], Plain(Window { next, ..*window }), 0)
+            self.groups
+                .set(indices[position], Plain(CheckGroup { next, ..*group }), 0)
                 .is_ok()
         });
         if !stored {
@@ -88,7 +106,7 @@ impl Tables {
     }
 
     pub fn free_chain(&mut self, indices: Vec<u32>) {
-        self.free_windows.extend(indices);
+        self.free_groups.extend(indices);
     }
 
     /// Removes what the programs remember of processes and generations that are gone.

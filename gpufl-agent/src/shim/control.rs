@@ -177,13 +177,13 @@ impl LiveShim {
     /// Waits until each shim is `done` or gone, and returns those that are neither.
     pub fn wait(
         mut shims: Vec<Self>,
-        patience: Duration,
+        timeout: Duration,
         done: impl Fn(&Control) -> bool,
     ) -> Vec<Self> {
         let start = Instant::now();
         loop {
             shims.retain(|shim| shim.read().is_ok_and(|control| !done(&control)));
-            if shims.is_empty() || start.elapsed() > patience {
+            if shims.is_empty() || start.elapsed() > timeout {
                 return shims;
             }
             std::thread::sleep(Duration::from_millis(5));

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::ControlAddress;
+use super::control::ControlAddress;
 
 #[derive(Default)]
 pub struct Requests {

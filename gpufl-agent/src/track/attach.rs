@@ -8,16 +8,16 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use gpufl_abi::control::Tracing;
-use gpufl_stacks::{FileId, ObjectFile};
+use gpufl_stacks::{AddressSpace, FileId, ObjectFile};
 use quick_cache::unsync::Cache;
 
 use self::target::Target;
-use super::Policy;
 use super::obstacle::Obstacle;
-use super::process::Process;
 use crate::clock::{self, SECOND};
+use crate::driver::is_libcuda;
 use crate::losses;
 use crate::probes::{Plan, Programs, Purpose, Scope, requirements};
+use crate::settings::Policy;
 use crate::shim::ControlAddress;
 use crate::states::{NO_SHIM, NOT_ATTACHED};
 use crate::step::Item;
@@ -28,13 +28,19 @@ const SHIM_GRACE: u64 = SECOND;
 const SHIM_PROVEN: u64 = 2 * SECOND;
 const MAX_TARGETS: usize = 16;
 
-pub fn is_libcuda(path: &Path) -> bool {
-    path.file_name()
-        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcuda.so"))
-}
-
 pub fn is_libtorch(path: &Path) -> bool {
     path.ends_with("libtorch_cpu.so")
+}
+
+/// The fields of a tracked process that decide which probes it gets.
+pub struct ProcessView<'a> {
+    pub pid: u32,
+    pub task: u32,
+    pub since: u64,
+    pub ended: Option<u64>,
+    pub uses_gpu: bool,
+    pub obstacle: Option<Obstacle>,
+    pub space: &'a AddressSpace,
 }
 
 /// The probes of one process.
@@ -80,8 +86,8 @@ impl ProcessProbes {
             .for_each(|(target, _)| target.detach());
     }
 
-    /// Returns whether that is news.
-    pub fn shim_said(&mut self, state: Tracing, now: u64) -> bool {
+    /// Returns whether that is reports.
+    pub fn set_shim_state(&mut self, state: Tracing, now: u64) -> bool {
         let changed = self.shim.is_none_or(|(before, _)| before != state);
         if changed {
             self.shim = Some((state, now));
@@ -109,7 +115,7 @@ impl ProcessProbes {
     }
 
     /// What the next stage has not heard yet, given when the process could first have launched.
-    pub fn take_news(&mut self, driver_since: Option<u64>) -> Vec<Item> {
+    pub fn take_reports(&mut self, driver_since: Option<u64>) -> Vec<Item> {
         if let (Some(obstacle), Some(since)) = (self.obstacle, driver_since) {
             if std::mem::replace(&mut self.obstacle_counted, true) {
                 return Vec::new();
@@ -140,21 +146,21 @@ impl ProcessProbes {
                 "GPU durations need the shim, so there are only launches and waits. Start the job under `gpufl record`, or after `eval \"$(gpufl env)\"`".into(),
             ),
         };
-        let mut news = Vec::new();
+        let mut reports = Vec::new();
         if self.reported.is_none() && !self.obstacle_counted && attached > since {
-            news.push(Item::Unattached {
+            reports.push(Item::Unattached {
                 since,
                 until: attached,
             });
         }
         if self.reported.replace(state) != Some(state) {
-            news.push(Item::Untraced {
+            reports.push(Item::Untraced {
                 since: since.max(attached),
                 state,
                 detail,
             });
         }
-        news
+        reports
     }
 }
 
@@ -239,15 +245,12 @@ impl Attacher {
     /// Finds what there is to probe among a process's mappings. `on_new_shim` comes before its probes.
     pub fn review(
         &mut self,
-        process: &mut Process,
+        probes: &mut ProcessProbes,
+        process: &ProcessView,
         policy: &Policy,
         now: u64,
         on_new_shim: impl Fn(ControlAddress),
     ) {
-        let Some(followed) = &mut process.followed else {
-            return;
-        };
-        let probes = &mut followed.probes;
         let mut mapped = Vec::new();
         for mapping in process.space.mappings(u64::MAX) {
             let Some(module) = &mapping.module else {
@@ -294,15 +297,17 @@ impl Attacher {
         probes
             .targets
             .retain(|(target, _)| mapped.contains(&target.object.id()));
-        self.reconcile(process, policy, now);
+        self.reconcile(probes, process, policy, now);
     }
 
     /// Attaches what the process should have, and detaches the rest.
-    pub fn reconcile(&mut self, process: &mut Process, policy: &Policy, now: u64) {
-        let Some(followed) = &mut process.followed else {
-            return;
-        };
-        let probes = &mut followed.probes;
+    pub fn reconcile(
+        &mut self,
+        probes: &mut ProcessProbes,
+        process: &ProcessView,
+        policy: &Policy,
+        now: u64,
+    ) {
         let needs_symbols = probes.needs_symbols(policy, now);
         let scope = Scope {
             pid: process.pid,
@@ -351,15 +356,15 @@ impl Attacher {
 
     /// A shared probe on libcuda costs a trap at each launch, even where a shim reports it. So it
     /// comes off while shims do the work.
-    pub fn reconcile_shared(&mut self, live: &[&mut Process], now: u64) {
-        let probes = || {
-            live.iter()
-                .filter_map(|process| Some(&process.followed.as_ref()?.probes))
-        };
+    pub fn reconcile_shared<'a>(
+        &mut self,
+        mut live: impl Iterator<Item = &'a ProcessProbes> + Clone,
+        now: u64,
+    ) {
         let traced = |probes: &ProcessProbes, age| matches!(probes.shim, Some((Tracing::Traced, since)) if since + age <= now);
-        let proven = probes().any(|probes| traced(probes, SHIM_PROVEN));
+        let proven = live.clone().any(|probes| traced(probes, SHIM_PROVEN));
         // Handing a process from one kind of probe to the other would miss or repeat launches.
-        let in_use = probes().any(|probes| probes.symbol_fired && !traced(probes, 0));
+        let in_use = live.any(|probes| probes.symbol_fired && !traced(probes, 0));
         for target in self
             .shared
             .iter_mut()

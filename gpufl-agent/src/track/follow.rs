@@ -11,21 +11,20 @@ use foldhash::HashSet;
 use gpufl_abi::control::Tracing;
 use gpufl_abi::maps;
 use gpufl_stacks::Unwinder;
-use gpufl_stacks::python::{self, Interpreter};
+use gpufl_stacks::python;
 use gpufl_store::ProcessId;
 
-use super::Policy;
-use super::attach::{Attacher, ProcessProbes, is_libtorch};
-use super::claims::Claims;
-use super::kernel_names::KernelNames;
-use super::known::Known;
+use super::attach::{Attacher, is_libtorch};
+use super::followed::Followed;
+use super::known::KnownStacks;
+use super::locks::ProcessLocks;
 use super::obstacle::Obstacle;
 use super::process::Process;
-use super::throttle::Throttle;
 use crate::clock::{self, SECOND};
-use crate::labels::Facts;
+use crate::labels::Metadata;
 use crate::probes::Tables;
-use crate::shim::{Message, Teacher};
+use crate::settings::Policy;
+use crate::shim::{Message, ShimWriter};
 use crate::step::{Identity, Item, ProcessKey};
 use crate::{procfs, watchdog};
 
@@ -37,50 +36,30 @@ const BLOB_OVERHEAD: usize = 96;
 /// Most forked children go on to exec. One that makes no GPU call is not reported for this long.
 const FORK_GRACE: u64 = SECOND;
 
-pub struct Followed {
-    pub probes: ProcessProbes,
-    known: Known,
-    /// The generation before, which events in the ring may still name.
-    previous: Option<Known>,
-    blob_bytes: usize,
-    /// When an unknown stack key may next make the shim forget its stacks.
-    next_forget: u64,
-    pub interpreter: Option<Arc<Interpreter>>,
-    /// Whether the search for an interpreter is over.
-    python_settled: bool,
-    sampled: bool,
-    /// Whether the facts are its own, and not inherited.
-    facts_read: bool,
-    /// The threads whose inner id has been sent. It is `None` in our own PID namespace.
-    translated: Option<HashSet<u32>>,
-    kernel_names: KernelNames,
-    throttle: Throttle,
-}
-
-/// What all processes share.
-pub struct Workshop {
+/// Follows processes. It holds the eBPF maps, the attacher and the unwinder that they all share.
+pub struct Follower {
     pub policy: Policy,
     pub items: Vec<(ProcessKey, Item)>,
     pub attacher: Attacher,
-    claims: Option<Claims>,
+    locks: Option<ProcessLocks>,
     tables: Tables,
-    teacher: Teacher,
+    shim_writer: ShimWriter,
     unwinder: Unwinder,
     boot_id: String,
     started: u64,
     last_generation: u32,
     last_stack: u64,
     /// Whether eBPF may hold entries that are no longer needed.
-    littered: bool,
+    needs_sweep: bool,
     warned: HashSet<String>,
 }
 
-impl Workshop {
+impl Follower {
     pub fn new(
         policy: Policy,
         attacher: Attacher,
         tables: Tables,
-        teacher: Teacher,
+        shim_writer: ShimWriter,
         started: u64,
     ) -> Self {
         let boot_id =
@@ -88,25 +67,25 @@ impl Workshop {
         // Pids mean something only in a namespace.
         let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
         Self {
-            claims: policy.shared_store.as_deref().and_then(Claims::open),
+            locks: policy.shared_store.as_deref().and_then(ProcessLocks::open),
             policy,
             items: Vec::new(),
             attacher,
             tables,
-            teacher,
+            shim_writer,
             unwinder: Unwinder::new(),
             boot_id: format!("{boot_id}{}", namespace.display()),
             started,
             last_generation: 0,
             last_stack: 0,
-            littered: true,
+            needs_sweep: true,
             warned: HashSet::default(),
         }
     }
 
-    fn next_generation(&mut self) -> Known {
+    fn next_generation(&mut self) -> KnownStacks {
         self.last_generation = self.last_generation.checked_add(1).unwrap_or(1);
-        Known::new(self.last_generation)
+        KnownStacks::new(self.last_generation)
     }
 
     fn is_selected(&self, process: &mut Process) -> bool {
@@ -116,15 +95,15 @@ impl Workshop {
         }
         self.policy.own_command
             || *process
-                .in_family
+                .is_descendant
                 .get_or_insert_with(|| selection.has_ancestor_of(process.pid))
             || selection.matches(process.task, &process.name)
     }
 
     /// Returns whether this agent is the one that follows the process into the store.
-    fn claim(&mut self, process: &mut Process, now: u64) -> bool {
-        let is_ours = (self.claims.as_mut()).is_none_or(|claims| claims.take(process.pid, now));
-        let was_refused = std::mem::replace(&mut process.claimed_elsewhere, !is_ours);
+    fn lock(&mut self, process: &mut Process, now: u64) -> bool {
+        let is_ours = (self.locks.as_mut()).is_none_or(|locks| locks.take(process.pid, now));
+        let was_refused = std::mem::replace(&mut process.locked_elsewhere, !is_ours);
         if is_ours && was_refused {
             // The other agent has accounted for the time before now.
             process.driver_since = process.driver_since.map(|_| now);
@@ -154,26 +133,13 @@ impl Workshop {
                 // It may yet be moved into a selected group, so this is asked again.
                 return;
             }
-            if !self.claim(process, now) {
+            if !self.lock(process, now) {
                 return;
             }
             if !process.complete {
                 process.read_maps(0, now);
             }
-            process.followed = Some(Box::new(Followed {
-                probes: ProcessProbes::new(now),
-                known: self.next_generation(),
-                previous: None,
-                blob_bytes: 0,
-                next_forget: 0,
-                interpreter: None,
-                python_settled: false,
-                sampled: false,
-                facts_read: false,
-                translated: None,
-                kernel_names: KernelNames::default(),
-                throttle: Throttle::new(now),
-            }));
+            process.followed = Some(Box::new(Followed::new(self.next_generation(), now)));
         }
         let sampled = process.uses_gpu || self.policy.all_processes;
         let is_needed =
@@ -189,19 +155,21 @@ impl Workshop {
         self.publish(process);
         self.publish_for_forks(process);
         if sampled {
-            self.read_facts(process);
+            self.read_metadata(process);
         }
-        if process.facts.opted_out && sampled {
+        if process.metadata.opted_out && sampled {
             self.opt_out(process, now);
         } else if process.obstacle.is_none() && (process.uses_gpu || self.policy.own_command) {
             let on_new_shim = |shim| {
                 // Until it has ours, the shim holds the default budget or an earlier agent's.
-                (self.teacher).send([shim], &Message::Budget(self.policy.budget));
+                (self.shim_writer).send([shim], &Message::Budget(self.policy.budget));
                 // Keys that another agent has confirmed mean nothing here.
-                self.teacher.send([shim], &Message::Forget);
+                self.shim_writer.send([shim], &Message::Forget);
             };
-            self.attacher
-                .review(process, &self.policy, now, on_new_shim);
+            if let Some((probes, view)) = process.probes() {
+                self.attacher
+                    .review(probes, &view, &self.policy, now, on_new_shim);
+            }
             self.report_probes(process, now);
         }
     }
@@ -222,26 +190,27 @@ impl Workshop {
         (process.followed, process.ignored) = (None, true);
     }
 
-    fn read_facts(&mut self, process: &mut Process) {
+    fn read_metadata(&mut self, process: &mut Process) {
         let is_live = process.ended.is_none();
         let Some(followed) = process
             .followed
             .as_mut()
-            .filter(|followed| !followed.facts_read && is_live)
+            .filter(|followed| !followed.metadata_read && is_live)
         else {
             return;
         };
         let (task, rules) = (process.task, self.policy.labels.clone());
         let space = process.space.fork(task);
-        let Some(facts) = watchdog::run(process.pid, move || Facts::read(task, &space, &rules))
+        let Some(metadata) =
+            watchdog::run(process.pid, move || Metadata::read(task, &space, &rules))
         else {
             process.obstacle = Some(Obstacle::Stuck);
             return;
         };
-        if let Some(facts) = facts {
-            followed.facts_read = true;
-            followed.translated = facts.namespaced.then(HashSet::default);
-            process.facts = Arc::new(facts);
+        if let Some(metadata) = metadata {
+            followed.metadata_read = true;
+            followed.translated = metadata.namespaced.then(HashSet::default);
+            process.metadata = Arc::new(metadata);
         }
     }
 
@@ -263,7 +232,8 @@ impl Workshop {
                 }
                 // Stacks that were taught before now were taught without their Python frames.
                 if followed.known.keys.bytes() > 0 {
-                    self.teacher.send(followed.probes.shims(), &Message::Forget);
+                    self.shim_writer
+                        .send(followed.probes.shims(), &Message::Forget);
                     followed.known.keys.teach_again();
                 }
             }
@@ -303,11 +273,12 @@ impl Workshop {
     /// Tells the next stage about a process, once. Returns whether the process is followed.
     pub fn announce(&mut self, process: &mut Process) -> bool {
         if !process.announced && process.followed.is_some() {
-            self.read_facts(process);
+            self.read_metadata(process);
             // A CPU sample can come during an exec, before there is an environment to read.
             let in_exec = |stat: procfs::Stat| stat.image.is_none() && !stat.dead;
-            let has_facts = (process.followed.as_ref()).is_some_and(|followed| followed.facts_read);
-            if !has_facts && !process.uses_gpu && process.stat().is_some_and(in_exec) {
+            let has_metadata =
+                (process.followed.as_ref()).is_some_and(|followed| followed.metadata_read);
+            if !has_metadata && !process.uses_gpu && process.stat().is_some_and(in_exec) {
                 return false;
             }
         }
@@ -318,17 +289,17 @@ impl Workshop {
             let birth = process
                 .stat()
                 .map_or(process.start, |stat| stat.start_ticks);
-            let name = process.facts.full_name(&process.name);
+            let name = process.metadata.full_name(&process.name);
             // An exec keeps the pid and the start time, and Python's children keep the name too.
             let program = format!(
                 "{}{name}/{}/{}",
-                self.boot_id, process.forked, process.facts.role
+                self.boot_id, process.forked, process.metadata.role
             );
             let identity = Identity {
                 id: ProcessId::new(&program, process.pid, birth),
                 pid: process.pid,
                 start: process.start,
-                labels: process.facts.labels(&name, &self.policy.labels),
+                labels: process.metadata.labels(&name, &self.policy.labels),
                 name,
             };
             self.items
@@ -350,41 +321,48 @@ impl Workshop {
             return;
         }
         let since = process.driver_since.map(|since| since.max(self.started));
-        let news = process
+        let reports = process
             .followed
             .as_mut()
-            .map(|followed| followed.probes.take_news(since))
+            .map(|followed| followed.probes.take_reports(since))
             .unwrap_or_default();
-        if !news.is_empty() && self.announce(process) {
+        if !reports.is_empty() && self.announce(process) {
             self.items
-                .extend(news.into_iter().map(|item| (process.key, item)));
+                .extend(reports.into_iter().map(|item| (process.key, item)));
         }
     }
 
-    pub fn shim_said(&mut self, process: &mut Process, state: Tracing, now: u64) {
+    pub fn set_shim_state(&mut self, process: &mut Process, state: Tracing, now: u64) {
         if process
             .followed
             .as_mut()
-            .is_some_and(|followed| followed.probes.shim_said(state, now))
+            .is_some_and(|followed| followed.probes.set_shim_state(state, now))
         {
-            self.attacher.reconcile(process, &self.policy, now);
-            self.report_probes(process, now);
+            self.reconcile_probes(process, now);
         }
+    }
+
+    fn reconcile_probes(&mut self, process: &mut Process, now: u64) {
+        if let Some((probes, view)) = process.probes() {
+            self.attacher.reconcile(probes, &view, &self.policy, now);
+        }
+        self.report_probes(process, now);
     }
 
     /// Renews budgets, and attaches and detaches what the passing of time calls for.
     pub fn reconcile(&mut self, mut live: Vec<&mut Process>, now: u64) {
         live.retain(|process| process.followed.is_some());
-        self.attacher.reconcile_shared(&live, now);
+        let followed = live.iter().filter_map(|process| process.followed.as_ref());
+        self.attacher
+            .reconcile_shared(followed.map(|it| &it.probes), now);
         for process in live {
-            (self.teacher).send(process.shims(), &Message::Budget(self.policy.budget));
+            (self.shim_writer).send(process.shims(), &Message::Budget(self.policy.budget));
             if let Some(followed) = &mut process.followed
                 && (followed.throttle).review(self.policy.budget, process.pid, now)
             {
                 self.publish(process);
             }
-            self.attacher.reconcile(process, &self.policy, now);
-            self.report_probes(process, now);
+            self.reconcile_probes(process, now);
         }
     }
 
@@ -393,18 +371,18 @@ impl Workshop {
         if let Some(followed) = &mut process.followed {
             followed.blob_bytes += blob_bytes + BLOB_OVERHEAD;
         }
-        self.renew_if_full(process);
+        self.new_generation_if_full(process);
     }
 
-    fn renew_if_full(&mut self, process: &mut Process) {
+    fn new_generation_if_full(&mut self, process: &mut Process) {
         let bytes = |followed: &Followed| followed.blob_bytes + followed.known.bytes();
         if process.followed.as_deref().map_or(0, bytes) > GENERATION_BYTES {
-            self.renew(process);
+            self.new_generation(process);
         }
     }
 
     /// Makes eBPF forget the process's stacks and blobs.
-    pub fn renew(&mut self, process: &mut Process) {
+    pub fn new_generation(&mut self, process: &mut Process) {
         let Some(followed) = &mut process.followed else {
             return;
         };
@@ -412,14 +390,15 @@ impl Workshop {
         followed.known.valid_since = clock::now();
         old.withdraw(&mut self.tables);
         if old.keys.bytes() > 0 {
-            self.teacher.send(followed.probes.shims(), &Message::Forget);
+            self.shim_writer
+                .send(followed.probes.shims(), &Message::Forget);
         }
         // An unused generation must not push out one that events still name.
         if old.bytes() > 0 || followed.previous.is_none() {
             followed.previous = Some(old);
         }
         followed.blob_bytes = 0;
-        self.littered = true;
+        self.needs_sweep = true;
         self.publish(process);
     }
 
@@ -429,12 +408,12 @@ impl Workshop {
             self.tables.remove_process(process.pid);
             followed.known.withdraw(&mut self.tables);
             followed.probes.detach();
-            self.littered = true;
+            self.needs_sweep = true;
         }
     }
 
     pub fn retire(&mut self, process: Process) {
-        self.littered |= process.followed.is_some();
+        self.needs_sweep |= process.followed.is_some();
         if let (true, Some(time)) = (process.announced, process.ended) {
             self.items.push((process.key, Item::Ended { time }));
         }
@@ -445,10 +424,10 @@ impl Workshop {
         let followed = live
             .filter_map(|process| Some((process.pid, process.followed.as_ref()?.known.generation)));
         let (pids, generations): (HashSet<_>, HashSet<_>) = followed.unzip();
-        if let Some(claims) = &mut self.claims {
-            claims.renew(|pid| pids.contains(&pid), now);
+        if let Some(locks) = &mut self.locks {
+            locks.renew(|pid| pids.contains(&pid), now);
         }
-        let sweeps = std::mem::take(&mut self.littered);
+        let sweeps = std::mem::take(&mut self.needs_sweep);
         if sweeps {
             self.tables.sweep(
                 |pid| pids.contains(&pid),

@@ -25,7 +25,7 @@ pub enum Reply {
 
 /// What eBPF found at the calls that had one key.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Meaning {
+struct KeyedStack {
     tid: u32,
     known_stack: u32,
     python: u64,
@@ -34,8 +34,8 @@ struct Meaning {
 /// The keys of one generation.
 #[derive(Default)]
 pub struct Keys {
-    /// With how often each has come. One that has had two meanings has none.
-    meanings: HashMap<u64, (Option<Meaning>, u32)>,
+    /// With how often each has come. One that has had two stacks has none.
+    stacks: HashMap<u64, (Option<KeyedStack>, u32)>,
     /// How often each native stack has come with no key.
     unrecognized: HashMap<u32, u32>,
     /// The hashes of the range paths that the next stage has been given.
@@ -61,27 +61,27 @@ impl Keys {
             let count = self.unrecognized.entry(event.known_stack).or_default();
             return is_due(count).then_some(Reply::Teach);
         }
-        let seen = Meaning {
+        let seen = KeyedStack {
             tid: event.header.tid,
             known_stack: event.known_stack,
             python: event.python,
         };
-        let (meaning, count) = self.meanings.entry(key).or_insert((Some(seen), 0));
-        meaning.take_if(|meaning| *meaning != seen);
-        (meaning.is_some() && is_due(count)).then_some(Reply::Confirm(key))
+        let (stack, count) = self.stacks.entry(key).or_insert((Some(seen), 0));
+        stack.take_if(|stack| *stack != seen);
+        (stack.is_some() && is_due(count)).then_some(Reply::Confirm(key))
     }
 
     /// The event that the probe would have sent for a call, if its key is one of these.
     pub fn event(&self, known: &KnownCall, header: Header) -> Option<Event> {
-        let meaning = self.meanings.get(&known.call.args[KEY_ARGUMENT])?.0?;
+        let stack = self.stacks.get(&known.call.args[KEY_ARGUMENT])?.0?;
         Some(Event {
             header: Header {
-                tid: meaning.tid,
+                tid: stack.tid,
                 ..header
             },
             call: known.call,
-            known_stack: meaning.known_stack,
-            python: meaning.python,
+            known_stack: stack.known_stack,
+            python: stack.python,
             source: Source::Shim as u8,
             ..Event::default()
         })
@@ -93,7 +93,7 @@ impl Keys {
     }
 
     pub fn bytes(&self) -> usize {
-        (self.meanings.len() + self.unrecognized.len() + self.range_paths.len()) * ENTRY_BYTES
+        (self.stacks.len() + self.unrecognized.len() + self.range_paths.len()) * ENTRY_BYTES
     }
 }
 

@@ -8,19 +8,18 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use gpufl_abi::maps::{
     Edge, EdgeKey, MAX_TREE_DEPTH, MAX_WINDOWS, SLOT_FRAME_POINTER, WINDOW_BYTES, WINDOW_CHECKS,
-    Window,
+    Window as CheckGroup,
 };
 use gpufl_stacks::{Check, Stack};
 
 use super::keys::Keys;
-use super::unwind::passing;
 use crate::probes::Tables;
 use crate::step::NativeStack;
 
 /// Where the tree is copied to.
 pub trait TreeStore {
     fn set_edge(&mut self, key: EdgeKey, edge: Edge) -> bool;
-    fn add_chain(&mut self, chain: &[Window]) -> Option<Vec<u32>>;
+    fn add_chain(&mut self, chain: &[CheckGroup]) -> Option<Vec<u32>>;
 }
 
 impl TreeStore for Tables {
@@ -28,7 +27,7 @@ impl TreeStore for Tables {
         self.set_edge(key, edge)
     }
 
-    fn add_chain(&mut self, chain: &[Window]) -> Option<Vec<u32>> {
+    fn add_chain(&mut self, chain: &[CheckGroup]) -> Option<Vec<u32>> {
         self.add_chain(chain)
     }
 }
@@ -36,7 +35,7 @@ impl TreeStore for Tables {
 struct Leaf {
     /// The instruction pointer stands first, as a check.
     checks: Vec<Check>,
-    windows: Vec<u32>,
+    groups: Vec<u32>,
     stack: Arc<NativeStack>,
 }
 
@@ -53,7 +52,7 @@ enum Child {
     Leaf(usize),
 }
 
-pub struct Known {
+pub struct KnownStacks {
     pub generation: u32,
     /// Addresses meant something else before this time.
     pub valid_since: u64,
@@ -64,7 +63,7 @@ pub struct Known {
     bytes: usize,
 }
 
-impl Known {
+impl KnownStacks {
     pub fn new(generation: u32) -> Self {
         let root = Node {
             position: 0,
@@ -133,7 +132,7 @@ impl Known {
                 (Some(theirs), Some(ours))
                     if (theirs.slot, theirs.relative) == (ours.slot, ours.relative) => {}
                 // One is cut short where the other goes on.
-                _ => return passing(stack),
+                _ => return NativeStack::uncached(stack.frames, stack.end),
             }
         }
         self.bytes += size_of_val(&checks[..]) + size_of_val(&stack.frames[..]) + 256;
@@ -146,7 +145,7 @@ impl Known {
         });
         self.leaves.push(Leaf {
             checks,
-            windows: Vec::new(),
+            groups: Vec::new(),
             stack: stack.clone(),
         });
         let (changed, depth) = self.insert_last(position);
@@ -209,8 +208,8 @@ impl Known {
     /// A stack that cannot be taught is copied at each launch, which is slower but right.
     fn teach_last(&mut self, changed: &[(usize, u64)], depth: usize, store: &mut impl TreeStore) {
         if let Some(leaf) = self.leaves.last_mut().filter(|_| depth <= MAX_TREE_DEPTH) {
-            let chain = windows(&leaf.checks[1..]);
-            leaf.windows = (chain.len() <= MAX_WINDOWS)
+            let chain = groups(&leaf.checks[1..]);
+            leaf.groups = (chain.len() <= MAX_WINDOWS)
                 .then(|| store.add_chain(&chain))
                 .flatten()
                 .unwrap_or_default();
@@ -218,12 +217,12 @@ impl Known {
         for &key in changed {
             let edge = match self.edges[&key] {
                 Child::Leaf(leaf) => {
-                    let Some(&window) = self.leaves[leaf].windows.first() else {
+                    let Some(&group) = self.leaves[leaf].groups.first() else {
                         continue;
                     };
                     Edge {
                         target: leaf as u32 + 1,
-                        window,
+                        window: group,
                         ..Edge::default()
                     }
                 }
@@ -258,44 +257,44 @@ impl Known {
             tables.remove_edge(self.edge_key(key));
         }
         for leaf in &mut self.leaves {
-            tables.free_chain(std::mem::take(&mut leaf.windows));
+            tables.free_chain(std::mem::take(&mut leaf.groups));
         }
     }
 }
 
-/// Packs checks into as few reads as it can. There is always at least one window.
-fn windows(checks: &[Check]) -> Vec<Window> {
+/// Packs checks into as few reads as it can. There is always at least one group.
+fn groups(checks: &[Check]) -> Vec<CheckGroup> {
     let mut checks = checks.to_vec();
     checks.sort_by_key(|check| check.slot);
     checks.dedup();
-    let mut windows: Vec<Window> = Vec::new();
+    let mut groups: Vec<CheckGroup> = Vec::new();
     for check in checks {
-        let fits = |window: &Window| {
-            let at = (check.slot - window.offset) as usize;
+        let fits = |group: &CheckGroup| {
+            let at = (check.slot - group.offset) as usize;
             check.slot != SLOT_FRAME_POINTER
-                && usize::from(window.count) < WINDOW_CHECKS
+                && usize::from(group.count) < WINDOW_CHECKS
                 && at.is_multiple_of(8)
                 && at < WINDOW_BYTES
         };
-        if !windows.last().is_some_and(fits) {
-            windows.push(Window {
+        if !groups.last().is_some_and(fits) {
+            groups.push(CheckGroup {
                 offset: check.slot,
-                ..Window::default()
+                ..CheckGroup::default()
             });
         }
-        if let Some(window) = windows.last_mut() {
-            let index = usize::from(window.count);
-            window.at[index] = (check.slot - window.offset) as u16;
-            window.expected[index] = check.expected;
-            window.relative |= u8::from(check.relative) << index;
-            window.len = window.at[index] + 8;
-            window.count += 1;
+        if let Some(group) = groups.last_mut() {
+            let index = usize::from(group.count);
+            group.at[index] = (check.slot - group.offset) as u16;
+            group.expected[index] = check.expected;
+            group.relative |= u8::from(check.relative) << index;
+            group.len = group.at[index] + 8;
+            group.count += 1;
         }
     }
-    if windows.is_empty() {
-        windows.push(Window::default());
+    if groups.is_empty() {
+        groups.push(CheckGroup::default());
     }
-    windows
+    groups
 }
 
 #[cfg(test)]
@@ -309,7 +308,7 @@ mod tests {
     #[derive(Default)]
     struct Kernel {
         edges: HashMap<(u32, u64), Edge>,
-        chains: Vec<Vec<Window>>,
+        chains: Vec<Vec<CheckGroup>>,
     }
 
     impl TreeStore for Kernel {
@@ -318,7 +317,7 @@ mod tests {
             true
         }
 
-        fn add_chain(&mut self, chain: &[Window]) -> Option<Vec<u32>> {
+        fn add_chain(&mut self, chain: &[CheckGroup]) -> Option<Vec<u32>> {
             self.chains.push(chain.to_vec());
             Some(vec![self.chains.len() as u32])
         }
@@ -336,10 +335,9 @@ mod tests {
             while edge.window == 0 {
                 edge = self.edges.get(&(edge.target, read(edge.slot)?))?;
             }
-            let holds = |window: &Window| {
-                (0..window.count.into()).all(|i| {
-                    read(window.offset + u32::from(window.at[i])) == Some(window.expected[i])
-                })
+            let holds = |group: &CheckGroup| {
+                (0..group.count.into())
+                    .all(|i| read(group.offset + u32::from(group.at[i])) == Some(group.expected[i]))
             };
             self.chains[edge.window as usize - 1]
                 .iter()
@@ -374,7 +372,7 @@ mod tests {
         fn a_stack_is_recognized_once_taught_and_never_taken_for_another(
             stacks in prop::collection::vec((0..2u64, prop::collection::vec(1..4u64, 0..12)), 1..60)
         ) {
-            let (mut known, mut kernel) = (Known::new(1), Kernel::default());
+            let (mut known, mut kernel) = (KnownStacks::new(1), Kernel::default());
             let mut ids = HashMap::default();
             for (next, entry @ (ip, calls)) in (1..).zip(&stacks) {
                 let found = kernel.find(*ip, &stack(calls).checks).map(|id| known.get(id).unwrap().id);

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use gpufl_stacks::{AddressSpace, Mapping};
 
-use super::follow::Followed;
+use super::attach::{ProcessProbes, ProcessView};
+use super::followed::Followed;
 use super::obstacle::Obstacle;
-use crate::labels::Facts;
+use crate::labels::Metadata;
 use crate::procfs::{self, Stat, TICK};
 use crate::shim::ControlAddress;
 use crate::step::ProcessKey;
@@ -36,18 +37,18 @@ pub struct Process {
     /// When `/proc/PID/maps` was last read.
     pub maps_read: u64,
     /// Whether it descends from a process that was selected by pid, once that is known.
-    pub in_family: Option<bool>,
+    pub is_descendant: Option<bool>,
     /// When it mapped libcuda, if it has.
     pub driver_since: Option<u64>,
     /// Whether it has mapped libcuda or fired a probe.
     pub uses_gpu: bool,
     /// What `/proc` said about it, or else about the program before it or its parent.
-    pub facts: Arc<Facts>,
+    pub metadata: Arc<Metadata>,
     pub followed: Option<Box<Followed>>,
     /// Whether it was looked at, and is to be left alone.
     pub ignored: bool,
     /// Whether another agent follows it into the same store.
-    pub claimed_elsewhere: bool,
+    pub locked_elsewhere: bool,
     /// Why its mappings or files could not be read at the last try.
     pub obstacle: Option<Obstacle>,
     /// Whether eBPF knows its interpreter by where its stack starts.
@@ -72,13 +73,13 @@ impl Process {
             space,
             complete: false,
             maps_read: 0,
-            in_family: None,
+            is_descendant: None,
             driver_since: None,
             uses_gpu: false,
-            facts: Default::default(),
+            metadata: Default::default(),
             followed: None,
             ignored: false,
-            claimed_elsewhere: false,
+            locked_elsewhere: false,
             obstacle: None,
             published_for_forks: false,
             announced: false,
@@ -108,7 +109,7 @@ impl Process {
             mapping
                 .module
                 .as_ref()
-                .is_some_and(|module| super::is_libcuda(module.path()))
+                .is_some_and(|module| crate::driver::is_libcuda(module.path()))
         };
         if self.space.mappings(u64::MAX).any(is_driver) {
             self.found_driver(self.since);
@@ -157,6 +158,20 @@ impl Process {
             watchdog::run(self.pid, move || space.open_all());
         }
         Ok(())
+    }
+
+    /// Its probes, if it is followed, and what attaching them depends on.
+    pub fn probes(&mut self) -> Option<(&mut ProcessProbes, ProcessView<'_>)> {
+        let view = ProcessView {
+            pid: self.pid,
+            task: self.task,
+            since: self.since,
+            ended: self.ended,
+            uses_gpu: self.uses_gpu,
+            obstacle: self.obstacle,
+            space: &self.space,
+        };
+        Some((&mut self.followed.as_mut()?.probes, view))
     }
 
     pub fn shims(&self) -> Vec<ControlAddress> {

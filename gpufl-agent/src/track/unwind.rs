@@ -50,18 +50,9 @@ pub fn unwind(
     Some((stack, whole && event.source != Source::Sample as u8))
 }
 
-/// A stack that is not remembered.
-pub fn passing(stack: Stack) -> Arc<NativeStack> {
-    Arc::new(NativeStack {
-        id: 0,
-        frames: stack.frames,
-        end: stack.end,
-    })
-}
-
 /// A known stack, with the files that were at its addresses at `time`. eBPF goes on recognizing it for
 /// a moment after a library has taken another's place.
-pub fn placed_anew(stack: Arc<NativeStack>, space: &AddressSpace, time: u64) -> Arc<NativeStack> {
+pub fn remapped(stack: Arc<NativeStack>, space: &AddressSpace, time: u64) -> Arc<NativeStack> {
     let place = |frame: &Frame| {
         let mapping = space.find(time, frame.address.saturating_sub(frame.is_return.into()));
         match mapping.filter(|mapping| mapping.module.is_some()) {
@@ -82,9 +73,5 @@ pub fn placed_anew(stack: Arc<NativeStack>, space: &AddressSpace, time: u64) -> 
     {
         return stack;
     }
-    Arc::new(NativeStack {
-        id: 0,
-        frames,
-        end: stack.end,
-    })
+    NativeStack::uncached(frames, stack.end)
 }

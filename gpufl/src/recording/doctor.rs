@@ -1,11 +1,9 @@
 //! `gpufl doctor`.
 
-mod engines;
-mod host;
-mod process;
-
 use std::io::Write;
 use std::process::ExitCode;
+
+use gpufl_agent::doctor::{self, Finding, Verdict};
 
 #[derive(clap::Args)]
 #[command(before_help = "Examples:\n  sudo gpufl doctor\n  sudo gpufl doctor --pid 4242")]
@@ -15,32 +13,19 @@ pub struct Doctor {
     pid: Option<u32>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Verdict {
-    Ok,
-    /// Profiling works, with something missing.
-    Warn,
-    Fail,
-}
-
-/// What was checked, the verdict, and what was found with its fix.
-type Finding = (&'static str, Verdict, String);
-
-fn finding(subject: &'static str, on_error: Verdict, result: anyhow::Result<String>) -> Finding {
-    match result {
-        Ok(text) => (subject, Verdict::Ok, text),
-        Err(error) => (subject, on_error, format!("{error:#}")),
-    }
-}
-
 impl Doctor {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let findings = match self.pid {
-            Some(pid) => process::examine(pid)?,
-            None => host::examine(),
+            Some(pid) => doctor::examine_process(pid)?,
+            None => doctor::examine_host(),
         };
         let mut out = std::io::stdout().lock();
-        for (subject, verdict, text) in &findings {
+        for Finding {
+            subject,
+            verdict,
+            text,
+        } in &findings
+        {
             let verdict = match verdict {
                 Verdict::Ok => "ok",
                 Verdict::Warn => "warn",
@@ -55,7 +40,7 @@ impl Doctor {
         Ok(ExitCode::from(u8::from(
             findings
                 .iter()
-                .any(|(_, verdict, _)| *verdict == Verdict::Fail),
+                .any(|finding| finding.verdict == Verdict::Fail),
         )))
     }
 }

@@ -1,15 +1,11 @@
-//! The flags that look inside kernels, and telling shims about them.
+//! The flags that look inside kernels.
 
-use std::sync::PoisonError;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use gpufl_abi::engine::{DURATION_METRIC, Engine, EngineSettings};
 use gpufl_abi::set_text_field;
-use gpufl_store::{Labels, Timestamp};
-
-use gpufl_agent::pipeline::Pipeline;
-use gpufl_agent::shim::Requests;
+use gpufl_store::Timestamp;
 
 /// Short names, and the metrics that they stand for.
 const SHORT_NAMES: [(&str, &str); 6] = [
@@ -32,11 +28,8 @@ const SHORT_NAMES: [(&str, &str); 6] = [
 const DEFAULT_LAUNCHES: u32 = 5;
 
 /// How long the agent samples at a time.
-const WINDOW: Duration = Duration::from_millis(250);
+const BURST: Duration = Duration::from_millis(250);
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(10);
-/// A shim that is not told again within this time stops its engine.
-const LEASE: Duration = Duration::from_secs(10);
-const RENEWAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Inside kernels (one engine at a time)")]
@@ -139,7 +132,7 @@ impl EngineArgs {
         let mut settings = EngineSettings {
             engine: engine.map_or(0, |engine| engine as u32),
             counter_launches: self.counter_launches.unwrap_or(DEFAULT_LAUNCHES),
-            starts_ns: delay.map_or(0, from_now),
+            starts_ns: delay.map_or(0, |delay| Timestamp::now().after(delay).0 as u64),
             ..EngineSettings::default()
         };
         set_text_field(
@@ -152,97 +145,29 @@ impl EngineArgs {
         );
         Ok(settings)
     }
-
-    pub fn recorded(&self) -> Labels {
-        let mut labels = recorded(self.engine().ok().flatten());
-        labels.extend(
-            self.kernel
-                .clone()
-                .map(|pattern| ("kernel".into(), pattern)),
-        );
-        labels
-    }
 }
 
-/// What was on, for the recording's own row.
-fn recorded(engine: Option<Engine>) -> Labels {
-    Labels::from_iter(engine.map(|engine| ("engine".into(), engine.name().into())))
-}
-
-fn from_now(time: Duration) -> u64 {
-    (Timestamp::now().0 as u64).saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX))
-}
-
-/// Keeps an engine running in the shims of processes that we did not start.
-pub struct Lease {
-    settings: EngineSettings,
-    renewed: Option<Instant>,
-    requests: Requests,
-}
-
-impl Lease {
-    pub fn new(settings: EngineSettings) -> Self {
-        Self {
-            settings,
-            renewed: None,
-            requests: Requests::default(),
-        }
-    }
-
-    /// For sampling, if it is `wanted`, in one window of each `interval`.
-    pub fn of_windows(wanted: Option<bool>, interval: Option<Duration>) -> anyhow::Result<Self> {
-        let interval = interval.unwrap_or(DEFAULT_INTERVAL);
-        ensure!(
-            interval >= 2 * WINDOW,
-            "--pc-sampling-interval must be at least {:?}, twice the window",
-            2 * WINDOW
-        );
-        Ok(Self::new(EngineSettings {
-            engine: if wanted == Some(true) {
-                Engine::PcSampling as u32
-            } else {
-                0
-            },
-            window_ms: WINDOW.as_millis() as u32,
-            period_ms: interval.as_millis().try_into().unwrap_or(u32::MAX),
-            ..EngineSettings::default()
-        }))
-    }
-
-    pub fn recorded(&self) -> Labels {
-        recorded(Engine::from_raw(self.settings.engine))
-    }
-
-    pub fn renew(&mut self, pipeline: &Pipeline) {
-        if self.settings.engine == 0
-            || self
-                .renewed
-                .is_some_and(|renewed| renewed.elapsed() < RENEWAL)
-        {
-            return;
-        }
-        self.renewed = Some(Instant::now());
-        self.settings.expires_ns = from_now(LEASE);
-        let addresses = pipeline
-            .overview
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .shims
-            .clone();
-        let settings = self.settings;
-        self.requests
-            .send(addresses, Duration::ZERO, move |address| {
-                let Ok(shim) = address.open() else { return };
-                // A job under `gpufl record` has an engine that never expires, and keeps it.
-                let is_taken = shim.read().is_ok_and(|control| {
-                    control.settings.engine.engine != 0 && control.settings.engine.expires_ns == 0
-                });
-                if !is_taken {
-                    // The process may have ended.
-                    let _ = shim.set_engine(&settings);
-                }
-            });
-    }
+/// The agent's settings for PC sampling, if it is `wanted`: one burst in each `interval`.
+pub fn periodic_sampling(
+    wanted: Option<bool>,
+    interval: Option<Duration>,
+) -> anyhow::Result<EngineSettings> {
+    let interval = interval.unwrap_or(DEFAULT_INTERVAL);
+    ensure!(
+        interval >= 2 * BURST,
+        "--pc-sampling-interval must be at least {:?}, twice the window",
+        2 * BURST
+    );
+    Ok(EngineSettings {
+        engine: if wanted == Some(true) {
+            Engine::PcSampling as u32
+        } else {
+            0
+        },
+        window_ms: BURST.as_millis() as u32,
+        period_ms: interval.as_millis().try_into().unwrap_or(u32::MAX),
+        ..EngineSettings::default()
+    })
 }
 
 #[cfg(test)]

@@ -1,39 +1,30 @@
 //! `gpufl record`.
 
 mod child;
-pub mod driver;
 mod output;
-mod private_driver;
-mod private_shim;
+mod sentinel;
 mod session;
 mod user;
-mod witness;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use gpufl_abi::control::{Settings, flags};
 use gpufl_sinks::values;
 use gpufl_sinks::{SinkArgs, Sinks};
 use gpufl_store::{Access, Recording, Timestamp, Writer, WriterOptions};
 
 use self::child::Child;
-use self::private_driver::PrivateDriver;
-use self::private_shim::PrivateShim;
+use self::sentinel::SignalSentinel;
 use self::session::Session;
 use self::user::User;
-use self::witness::Witness;
-use super::engines::{EngineArgs, Lease};
+use super::engines::EngineArgs;
 use super::signals::Signals;
-use gpufl_agent::budget::Budget;
-use gpufl_agent::capture::Watch;
 use gpufl_agent::labels::{self, LabelRules};
-use gpufl_agent::pipeline::{Memory, Prepared};
-use gpufl_agent::track::{Policy, Selection};
-use gpufl_agent::{procfs, shim};
+use gpufl_agent::{Injection, Mode, Prepared, procfs};
 
 const METRICS_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -91,9 +82,9 @@ pub struct Record {
 impl Record {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         self.engine_settings()?;
-        gpufl_agent::probes::requirements::check()?;
+        gpufl_agent::check_requirements()?;
         let user = User::find()?;
-        let file_limit = super::raise_file_limit()?;
+        let file_limit = gpufl_agent::raise_file_limit()?;
         match self.pid {
             Some(pid) => self.attach(pid, &user),
             None => self.launch(user, file_limit),
@@ -106,47 +97,28 @@ impl Record {
             Err(error) => return Ok(child::not_started(&self.command[0], &error)),
         };
         let signals = Signals::block_for_child()?;
-        let shim = PrivateShim::install(self.shim_settings()?)?;
+        let shim_settings = self.shim_settings()?;
         // Once the perf events are open, the command must be the next program that we start.
-        let witness = Witness::start();
-        let mut prepared = Prepared::new(Memory::EXACT, &Watch::Children, self.cpu_frequency)?;
-        prepared
-            .attacher
-            .share_shim(&shim.path)
-            .context("cannot attach to the shim")?;
-        let mut drivers = Vec::new();
-        if self.capture_range.is_none() {
-            for path in driver::candidates(&program, user.variable("LD_LIBRARY_PATH")) {
-                let mut share = || {
-                    let copy = PrivateDriver::copy(&path, shim.folder())?;
-                    prepared.attacher.share_driver(&copy.path).map(|()| copy)
-                };
-                match share() {
-                    Ok(copy) => drivers.push(copy),
-                    Err(error) => tracing::debug!("cannot attach to {}: {error:#}", path.display()),
-                }
-            }
+        let sentinel = SignalSentinel::start();
+        let probe_driver = self.capture_range.is_none();
+        let mut prepared = self.prepare(Mode::Command { probe_driver })?;
+        let mut injection = Injection::new(&mut prepared, shim_settings)?;
+        if probe_driver {
+            injection.add_drivers(&mut prepared, &program, user.variable("LD_LIBRARY_PATH"));
         }
-        for (name, value) in shim::variables(&shim.path, user.variable("LD_PRELOAD")) {
+        for (name, value) in injection.variables(user.variable("LD_PRELOAD")) {
             user.environment.insert(name.into(), value);
         }
 
-        let session = self.start(
-            prepared,
-            &user,
-            Selection {
-                pids: vec![std::process::id()],
-                ..Selection::default()
-            },
-        )?;
+        let session = self.start(prepared, &user)?;
         let mut child = match Child::spawn(
             &program,
             &self.command,
             &user,
             &signals,
-            witness,
+            sentinel,
             file_limit,
-            &drivers,
+            &injection,
         ) {
             Ok(child) => child,
             Err(error) => {
@@ -162,35 +134,22 @@ impl Record {
                 early.map_or_else(|| child.wait(&signals, || false), |status| Ok(Some(status)));
             status.map(|status| (status, finishing.join().unwrap_or(false)))
         })?;
-        drop((drivers, shim));
+        drop(injection);
         Ok(status
             .filter(|status| whole || !status.success())
             .map_or(ExitCode::FAILURE, child::exit_like))
     }
 
     fn attach(self, pid: u32, user: &User) -> anyhow::Result<ExitCode> {
-        let started = super::running_process(pid)?.start_ticks;
+        let started = procfs::running_process(pid)?.start_ticks;
         let signals = Signals::block_for_stopping()?;
-        let prepared = Prepared::new(
-            Memory::EXACT,
-            &Watch::Processes(vec![pid]),
-            self.cpu_frequency,
-        )?;
-        let session = self.start(
-            prepared,
-            user,
-            Selection {
-                pids: vec![pid],
-                ..Selection::default()
-            },
-        )?;
+        let mut session = self.start(self.prepare(Mode::Process(pid))?, user)?;
         tracing::info!("recording process {pid}; press Ctrl-C to stop");
         let is_running = || {
             procfs::Stat::read(pid).is_some_and(|stat| !stat.dead && stat.start_ticks == started)
         };
-        let mut lease = Lease::new(self.engine_settings()?);
         while is_running() && !session.is_over() && signals.next()?.is_none() {
-            lease.renew(&session.pipeline);
+            session.pipeline.renew_engine();
         }
         Ok(if session.finish() {
             ExitCode::SUCCESS
@@ -225,12 +184,23 @@ impl Record {
         Ok(settings)
     }
 
-    fn start(
-        &self,
-        prepared: Prepared,
-        user: &User,
-        selection: Selection,
-    ) -> anyhow::Result<Session> {
+    fn prepare(&self, mode: Mode) -> anyhow::Result<Prepared> {
+        Prepared::new(gpufl_agent::Settings {
+            mode,
+            delay: self.delay.unwrap_or_default(),
+            cpu_frequency: self.cpu_frequency,
+            all_processes: self.all_processes,
+            allocations: !self.no_allocations,
+            metrics_interval: Some(METRICS_INTERVAL),
+            engine: self.engine_settings()?,
+            labels: LabelRules {
+                fixed: self.labels.iter().cloned().collect(),
+                from_variables: self.labels_from_env.iter().cloned().collect(),
+            },
+        })
+    }
+
+    fn start(&self, prepared: Prepared, user: &User) -> anyhow::Result<Session> {
         let host = labels::host(&self.labels);
         let names = output::Names {
             host: &host,
@@ -239,13 +209,12 @@ impl Record {
         };
         let folder = output::folder(self.output.as_deref(), &names)?;
         let mut recording = Recording::new(&host, "record", Timestamp::now());
-        recording.settings = super::recorded_settings(self.no_allocations, self.cpu_frequency);
+        recording.settings = prepared.settings().describe();
         recording.settings.extend(
             self.capture_range
                 .clone()
                 .map(|name| ("capture_range".into(), name)),
         );
-        recording.settings.extend(self.engines.recorded());
         let access = Access {
             owner: user.ids.as_ref().map(|ids| ids.uid.as_raw()),
             group: user.ids.as_ref().map(|ids| ids.gid.as_raw()),
@@ -263,21 +232,8 @@ impl Record {
         )?;
 
         let sinks = Sinks::start(&folder, &sinks)?;
-        let policy = Policy {
-            budget: Budget::Off,
-            selection,
-            own_command: self.pid.is_none(),
-            shared_store: None,
-            symbols: self.capture_range.is_none(),
-            allocations: !self.no_allocations,
-            all_processes: self.all_processes,
-            labels: LabelRules {
-                fixed: self.labels.iter().cloned().collect(),
-                from_variables: self.labels_from_env.iter().cloned().collect(),
-            },
-        };
         let delay = self.delay.unwrap_or_default();
-        let pipeline = prepared.start(policy, writer, delay, Some(METRICS_INTERVAL))?;
+        let pipeline = prepared.start(writer)?;
         let deadline = self
             .duration
             .and_then(|duration| Instant::now().checked_add(delay.saturating_add(duration)));

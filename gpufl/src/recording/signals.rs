@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 
-const MOMENT: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const STOPPING: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
 /// Schedulers use these to ask a job for a checkpoint.
 const FOR_CHILD: [Signal; 5] = [
@@ -56,11 +56,11 @@ impl Signals {
 
     /// Waits a moment for one.
     pub fn next(&self) -> nix::Result<Option<siginfo>> {
-        self.next_within(MOMENT)
+        self.next_within(POLL_INTERVAL)
     }
 
-    pub fn next_within(&self, patience: Duration) -> nix::Result<Option<siginfo>> {
-        let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
+    pub fn next_within(&self, timeout: Duration) -> nix::Result<Option<siginfo>> {
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
         match poll(
             &mut [PollFd::new(self.queue.as_fd(), PollFlags::POLLIN)],
             timeout,

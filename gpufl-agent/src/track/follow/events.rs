@@ -3,16 +3,16 @@
 use gpufl_abi::call::{Kind, flags::NO_STACK};
 use gpufl_abi::ring::{Event, Source};
 
-use super::Workshop;
+use super::Follower;
 use crate::procfs;
-use crate::step::Item;
+use crate::step::{Item, NativeStack};
 use crate::track::pages::Page;
 use crate::track::process::Process;
 use crate::track::unwind;
 
 const MAX_THREADS: usize = 16_384;
 
-impl Workshop {
+impl Follower {
     pub fn event(&mut self, process: &mut Process, event: Event, pages: &[Page], now: u64) {
         if !self.policy.allocations
             && matches!(
@@ -33,7 +33,7 @@ impl Workshop {
                 let previous = followed.previous.as_ref();
                 let known = previous.filter(|known| known.generation == event.header.generation)?;
                 let stack = known.get(event.known_stack)?;
-                Some(unwind::placed_anew(
+                Some(unwind::remapped(
                     stack,
                     &process.space,
                     event.header.time_ns,
@@ -54,7 +54,7 @@ impl Workshop {
                             .known
                             .learn(self.last_stack, event.registers.ip, stack, tables)
                     }
-                    None => unwind::passing(stack),
+                    None => NativeStack::uncached(stack.frames, stack.end),
                 },
             )
         };
@@ -91,6 +91,6 @@ impl Workshop {
                 kernel_name,
             },
         ));
-        self.renew_if_full(process);
+        self.new_generation_if_full(process);
     }
 }

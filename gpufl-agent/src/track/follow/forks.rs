@@ -6,10 +6,10 @@
 use gpufl_abi::python::Layout;
 use gpufl_stacks::python;
 
-use super::Workshop;
+use super::Follower;
 use crate::track::process::Process;
 
-impl Workshop {
+impl Follower {
     pub(super) fn publish_for_forks(&mut self, process: &mut Process) {
         if process.published_for_forks || process.ended.is_some() {
             return;

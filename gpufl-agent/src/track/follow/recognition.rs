@@ -3,18 +3,18 @@
 use gpufl_abi::batch::{KnownCall, Reader, Tag};
 use gpufl_abi::ring::{Blob, Content, Event, Header, Source};
 
-use super::Workshop;
+use super::Follower;
 use crate::clock::{self, MILLISECOND};
 use crate::shim::Message;
 use crate::step::Item;
 use crate::track::keys::{self, Reply};
-use crate::track::known::Known;
+use crate::track::known::KnownStacks;
 use crate::track::process::Process;
 
 /// Batches with old keys go on coming for a moment after a shim is told to forget them.
 const FORGET_INTERVAL: u64 = 250 * MILLISECOND;
 
-impl Workshop {
+impl Follower {
     /// Teaches the process's shim what an event from its probe shows to be worth it.
     pub fn teach(&mut self, process: &mut Process, event: &Event) {
         let Some(followed) = process.followed.as_deref_mut() else {
@@ -32,7 +32,7 @@ impl Workshop {
             None => None,
         };
         if let Some(message) = message {
-            self.teacher.send(followed.probes.shims(), &message);
+            self.shim_writer.send(followed.probes.shims(), &message);
         }
     }
 
@@ -72,7 +72,7 @@ impl Workshop {
         let Some(followed) = process.followed.as_deref_mut() else {
             return;
         };
-        let event_in = |known: &Known| {
+        let event_in = |known: &KnownStacks| {
             let generation = known.generation;
             known.keys.event(
                 call,
@@ -91,7 +91,8 @@ impl Workshop {
             // Another agent confirmed a key that this one never saw. The call has lost its stack.
             if now >= followed.next_forget {
                 followed.next_forget = now + FORGET_INTERVAL;
-                self.teacher.send(followed.probes.shims(), &Message::Forget);
+                self.shim_writer
+                    .send(followed.probes.shims(), &Message::Forget);
                 followed.known.keys.teach_again();
             }
             let event = Event {

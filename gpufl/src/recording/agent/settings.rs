@@ -12,7 +12,7 @@ use regex::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use gpufl_agent::budget::Budget;
+use gpufl_agent::Budget;
 use gpufl_agent::labels;
 
 /// Each key of the config file is its flag's name, with underscores.

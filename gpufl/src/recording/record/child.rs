@@ -6,18 +6,18 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, ExitCode, ExitStatus};
 
+use gpufl_agent::Injection;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::unistd::{self, Pid};
 
-use super::private_driver::{self, PrivateDriver};
+use super::sentinel::SignalSentinel;
 use super::user::User;
-use super::witness::Witness;
 use crate::recording::signals::Signals;
 
 pub struct Child {
     process: std::process::Child,
-    witness: Witness,
+    sentinel: SignalSentinel,
 }
 
 impl Child {
@@ -26,14 +26,14 @@ impl Child {
         command: &[OsString],
         user: &User,
         signals: &Signals,
-        witness: Witness,
+        sentinel: SignalSentinel,
         (soft, hard): (u64, u64),
-        drivers: &[PrivateDriver],
+        injection: &Injection,
     ) -> io::Result<Self> {
         let (ids, mask) = (user.ids.clone(), signals.mask_before);
-        let mounts = Vec::from_iter(drivers.iter().map(|driver| driver.mount.clone()));
+        let mount_drivers = injection.mounter();
         let restore = move || {
-            private_driver::mount_all(&mounts);
+            mount_drivers();
             setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
             if let Some(ids) = &ids {
                 unistd::setgroups(&ids.groups)?;
@@ -50,7 +50,7 @@ impl Child {
             .envs(&user.environment);
         // SAFETY: the closure only makes system calls, and allocates nothing.
         unsafe { child.pre_exec(restore) };
-        child.spawn().map(|process| Self { process, witness })
+        child.spawn().map(|process| Self { process, sentinel })
     }
 
     /// Waits for the command to exit, or else until `give_up`.
@@ -71,7 +71,7 @@ impl Child {
             let shares_group = unistd::getpgid(Some(pid)) == Ok(unistd::getpgrp());
             match Signal::try_from(info.ssi_signo as i32)? {
                 Signal::SIGCHLD => {}
-                other if self.witness.also_got(other) && shares_group => {}
+                other if self.sentinel.also_got(other) && shares_group => {}
                 _ if info.ssi_pid == self.process.id() => {}
                 other => drop(signal::kill(pid, other)),
             }

@@ -10,8 +10,7 @@ use gpufl_store::{CoverageColumns, Store, Table};
 
 use crate::logging;
 use crate::recording::sinks;
-use gpufl_agent::heap;
-use gpufl_agent::pipeline::Pipeline;
+use gpufl_agent::Pipeline;
 
 pub struct Session {
     pub pipeline: Pipeline,
@@ -31,7 +30,6 @@ impl Session {
     /// Prints the summary. Returns whether the recording is whole.
     pub fn finish(self) -> bool {
         let stopped = self.pipeline.stop();
-        heap::release();
         match gpufl_report::summary(&self.folder) {
             Ok(summary) => drop(std::io::stderr().write_all(summary.as_bytes())),
             Err(error) => logging::say(&error.to_string()),

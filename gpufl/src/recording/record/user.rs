@@ -41,14 +41,6 @@ impl User {
         else {
             return Ok(user);
         };
-        // In a root shell from `sudo -i` the variables linger, but the command is root's own.
-        let from_shell = user
-            .variable("SUDO_COMMAND")
-            .and_then(OsStr::to_str)
-            .is_some_and(is_interactive_shell);
-        if from_shell {
-            return Ok(user);
-        }
         let account = unistd::User::from_uid(uid.into()).ok().flatten();
         let name = user
             .variable("SUDO_USER")
@@ -126,15 +118,6 @@ impl User {
             .next()
             .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "command not found in PATH"))
     }
-}
-
-fn is_interactive_shell(command: &str) -> bool {
-    let mut words = command.split(' ');
-    let program = words
-        .next()
-        .and_then(|path| path.rsplit('/').next())
-        .unwrap_or_default();
-    program == "su" || (program.ends_with("sh") && program.len() <= 4 && words.next().is_none())
 }
 
 /// The sudo that started us. With a terminal there are two in a row, and the outer is the user's.

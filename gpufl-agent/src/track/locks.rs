@@ -1,6 +1,6 @@
 //! Lets only one of a store's agents follow each process, so that its work is stored once.
 //!
-//! A claim is a lock on one byte of the store's folder, at an offset made from the pid. It takes no
+//! Each lock covers one byte of the store's folder, at an offset made from the pid. It takes no
 //! room on the disk, and the kernel drops it when the agent dies.
 
 use std::fs::File;
@@ -12,20 +12,20 @@ use nix::fcntl::{FcntlArg, fcntl};
 
 use crate::clock::SECOND;
 
-/// A claim outlasts its process, whose last events another agent may have yet to read.
+/// A lock outlasts its process, whose last events another agent may have yet to read.
 const LINGER: u64 = 10 * SECOND;
 /// The kernel's `PID_MAX_LIMIT` is 2 to this power.
 const PID_BITS: u32 = 22;
 
-pub struct Claims {
+pub struct ProcessLocks {
     folder: File,
     /// Pids mean something only in a namespace, so each has a range of its own.
     first_offset: u64,
-    /// When each claimed process was last followed.
+    /// When each locked process was last followed.
     held: HashMap<u32, u64>,
 }
 
-impl Claims {
+impl ProcessLocks {
     pub fn open(store: &Path) -> Option<Self> {
         Some(Self {
             folder: File::open(store).ok()?,
@@ -90,9 +90,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_claim_holds_until_a_while_after_its_process() {
+    fn a_lock_holds_until_a_while_after_its_process() {
         let store = tempfile::tempdir().unwrap();
-        let [mut first, mut second] = [(); 2].map(|()| Claims::open(store.path()).unwrap());
+        let [mut first, mut second] = [(); 2].map(|()| ProcessLocks::open(store.path()).unwrap());
         assert!(first.take(7, 0) && first.take(8, 0) && second.take(9, 0));
         first.renew(|pid| pid == 7, LINGER - 1);
         assert_eq!([7, 8].map(|pid| second.take(pid, 0)), [false, false]);

@@ -11,7 +11,7 @@ pub struct Cgroup {
 }
 
 pub fn resolve(given: &Path) -> anyhow::Result<Cgroup> {
-    let mounts = gpufl_agent::procfs::text(std::process::id(), "mountinfo").unwrap_or_default();
+    let mounts = crate::procfs::text(std::process::id(), "mountinfo").unwrap_or_default();
     let unified = mounts
         .lines()
         .filter(|line| line.contains(" - cgroup2 "))
@@ -48,10 +48,10 @@ pub fn resolve(given: &Path) -> anyhow::Result<Cgroup> {
         })
 }
 
-/// The group to watch for the sake of `folder`. A service's own group is made anew at each restart,
-/// and perf events stay with the old one.
-pub fn lasting(folder: &Path) -> &Path {
-    // The root has no type, and watching it is watching the host.
+/// The group to watch for `folder`, which is its parent if it has one. systemd recreates a service's
+/// group at each restart, and perf events would stay with the old one.
+pub fn to_watch(folder: &Path) -> &Path {
+    // Only the root lacks `cgroup.type`. Watching the root would mean watching the whole host.
     let parent = folder.parent();
     parent
         .filter(|parent| parent.join("cgroup.type").exists())

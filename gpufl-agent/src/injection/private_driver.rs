@@ -33,7 +33,7 @@ impl PrivateDriver {
     /// Copies `original` to somewhere in `parent`, which must allow programs to run.
     pub fn copy(original: &Path, parent: &Path) -> io::Result<Self> {
         let metadata = fs::metadata(original)?;
-        if !metadata.is_file() || !gpufl_agent::track::is_libcuda(original) {
+        if !metadata.is_file() || !crate::driver::is_libcuda(original) {
             return Err(io::Error::other("it is not a libcuda"));
         }
         // The copy must be open only to those who can reach the original.

@@ -14,16 +14,16 @@ use nix::sys::signal::{SigSet, Signal};
 use gpufl_agent::procfs;
 
 /// How long the sender may take to reach the next process.
-const PATIENCE: Duration = Duration::from_millis(50);
+const DELIVERY_DELAY: Duration = Duration::from_millis(50);
 
 /// Without `cat` there is none, and every signal is passed on.
-pub struct Witness {
+pub struct SignalSentinel {
     process: Option<Child>,
     /// What it has had, and nobody has asked about yet.
     signals: u64,
 }
 
-impl Witness {
+impl SignalSentinel {
     pub fn start() -> Self {
         let mut command = Command::new("/bin/cat");
         // It ends when its input closes, even if we are killed.
@@ -41,7 +41,7 @@ impl Witness {
     }
 
     pub fn also_got(&mut self, signal: Signal) -> bool {
-        std::thread::sleep(PATIENCE);
+        std::thread::sleep(DELIVERY_DELAY);
         let pending = self
             .process
             .as_ref()
@@ -59,7 +59,7 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for SignalSentinel {
     fn drop(&mut self) {
         if let Some(process) = &mut self.process {
             let _ = process.kill().and_then(|()| process.wait());

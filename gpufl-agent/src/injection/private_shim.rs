@@ -7,7 +7,7 @@ use anyhow::Context;
 use gpufl_abi::control::Settings;
 use tempfile::TempDir;
 
-use gpufl_agent::{procfs, shim, watchdog};
+use crate::{procfs, shim, watchdog};
 
 pub struct PrivateShim {
     folder: TempDir,

@@ -3,12 +3,13 @@
 use foldhash::{HashMap, HashSet};
 use gpufl_stacks::{AddressSpace, FileCache};
 
-use super::follow::Workshop;
+use super::follow::Follower;
 use super::process::Process;
-use super::{Policy, is_libcuda};
 use crate::capture::{Change, Sideband};
 use crate::clock::SECOND;
+use crate::driver::is_libcuda;
 use crate::procfs::{self, Stat};
+use crate::settings::Policy;
 use crate::step::ProcessKey;
 use crate::watchdog;
 
@@ -16,7 +17,7 @@ const SCAN_INTERVAL: u64 = 10 * SECOND;
 
 /// A process that was running before we began is left out until it maps libcuda, execs or fires a
 /// probe. One that starts later is in from its fork, since it may be gone before we could ask.
-pub struct Census {
+pub struct ProcessTable {
     /// For each pid, oldest first. All but the last have ended.
     processes: HashMap<u32, Vec<Process>>,
     /// The pids to review.
@@ -28,7 +29,7 @@ pub struct Census {
     next_scan: u64,
 }
 
-impl Census {
+impl ProcessTable {
     pub fn new() -> Self {
         Self {
             processes: HashMap::default(),
@@ -46,8 +47,8 @@ impl Census {
             let Some(stat) = Stat::read(pid).filter(|_| self.live(pid).is_none()) else {
                 continue;
             };
-            let in_family = policy.selection.has_ancestor_of(pid);
-            let selected = in_family || policy.selection.matches(pid, &stat.name);
+            let is_descendant = policy.selection.has_ancestor_of(pid);
+            let selected = is_descendant || policy.selection.matches(pid, &stat.name);
             let maps_driver = move || {
                 let maps = procfs::text(procfs::live_task(pid), "maps");
                 maps.is_some_and(|maps| maps.contains("/libcuda.so"))
@@ -56,11 +57,11 @@ impl Census {
             let has_driver = || watchdog::run(pid, maps_driver).unwrap_or(true);
             // Its workers may launch before we hear of their fork.
             let is_python = || policy.selection.is_everything() && procfs::runs_python(pid);
-            if selected && (in_family || policy.all_processes || is_python() || has_driver()) {
+            if selected && (is_descendant || policy.all_processes || is_python() || has_driver()) {
                 self.adopt(pid);
                 // Its descendants may lose their parents before they use a GPU.
                 if let Some(process) = self.live(pid) {
-                    process.in_family = Some(in_family);
+                    process.is_descendant = Some(is_descendant);
                 }
             }
         }
@@ -80,7 +81,7 @@ impl Census {
         history.get_mut(index)
     }
 
-    /// As [`Census::find`], for a process that is known to have been alive at `time`. It also says
+    /// As [`ProcessTable::find`], for a process that is known to have been alive at `time`. It also says
     /// whether the process is new.
     pub fn find_or_adopt(&mut self, pid: u32, time: u64) -> Option<(&mut Process, bool)> {
         // Perf stops following a process that runs a setuid program, and says that it exited.
@@ -139,19 +140,19 @@ impl Census {
         self.add(process);
     }
 
-    fn end(&mut self, pid: u32, time: u64, workshop: &mut Workshop) {
+    fn end(&mut self, pid: u32, time: u64, follower: &mut Follower) {
         if let Some(process) = self.live(pid) {
             process.ended = Some(time);
-            workshop.release(process);
+            follower.release(process);
         }
     }
 
-    pub fn apply(&mut self, Sideband { time, pid, change }: Sideband, workshop: &mut Workshop) {
+    pub fn apply(&mut self, Sideband { time, pid, change }: Sideband, follower: &mut Follower) {
         match change {
             Change::Lost { .. } => self.stale = true,
             _ if pid == 0 || pid == std::process::id() => {}
-            Change::Forked { parent } => self.fork(parent, pid, time, workshop),
-            Change::Exec { name } => self.exec(pid, name, time, workshop),
+            Change::Forked { parent } => self.fork(parent, pid, time, follower),
+            Change::Exec { name } => self.exec(pid, name, time, follower),
             Change::ThreadStarted { tid } => {
                 if let Some(process) = self.live(pid) {
                     process.threads.insert(tid);
@@ -162,7 +163,7 @@ impl Census {
                     return;
                 };
                 if process.threads.remove(&tid) && process.threads.is_empty() {
-                    self.end(pid, time, workshop);
+                    self.end(pid, time, follower);
                 } else if process.choose_task() {
                     self.changed.insert(pid);
                 }
@@ -177,12 +178,12 @@ impl Census {
                 };
                 if is_driver {
                     process.found_driver(time);
-                    if let Some(path) = workshop.attacher.shared_driver(record.inode) {
+                    if let Some(path) = follower.attacher.shared_driver(record.inode) {
                         record.path = path.into();
                     }
                 }
                 if process.space.map(time, record) {
-                    workshop.renew(process);
+                    follower.new_generation(process);
                 }
                 if is_file {
                     self.changed.insert(pid);
@@ -191,16 +192,16 @@ impl Census {
         }
     }
 
-    fn fork(&mut self, parent: u32, pid: u32, time: u64, workshop: &mut Workshop) {
-        self.end(pid, time, workshop);
+    fn fork(&mut self, parent: u32, pid: u32, time: u64, follower: &mut Follower) {
+        self.end(pid, time, follower);
         let mut child = self.new_process(pid, String::new(), time);
         child.forked = true;
         if let Some(parent) = self.live(parent) {
             child.name = parent.name.clone();
             child.space = parent.space.fork(pid);
             child.complete = parent.complete;
-            child.in_family = parent.in_family;
-            child.facts = parent.facts.clone();
+            child.is_descendant = parent.is_descendant;
+            child.metadata = parent.metadata.clone();
             if parent.driver_since.is_some() {
                 child.found_driver(time);
             }
@@ -208,27 +209,27 @@ impl Census {
         self.add(child);
     }
 
-    fn exec(&mut self, pid: u32, name: String, time: u64, workshop: &mut Workshop) {
+    fn exec(&mut self, pid: u32, name: String, time: u64, follower: &mut Follower) {
         let mut process = self.new_process(pid, name, time);
         process.complete = true;
         match self.live(pid) {
             Some(before) => {
-                (process.start, process.in_family, process.facts) =
-                    (before.start, before.in_family, before.facts.clone())
+                (process.start, process.is_descendant, process.metadata) =
+                    (before.start, before.is_descendant, before.metadata.clone())
             }
             None => process.start = process.stat().map_or(time, |stat| stat.start()),
         }
-        self.end(pid, time, workshop);
+        self.end(pid, time, follower);
         self.add(process);
     }
 
     /// Looks at each process that has changed.
-    pub fn review(&mut self, workshop: &mut Workshop, now: u64) {
+    pub fn review(&mut self, follower: &mut Follower, now: u64) {
         for pid in self.changed.drain() {
             // A program that has ended since the last review may still have events in the ring.
             let history = self.processes.get_mut(&pid).into_iter().flatten();
             for process in history.filter(|process| process.ended.is_none() || process.uses_gpu) {
-                workshop.review(process, now);
+                follower.review(process, now);
             }
         }
     }
@@ -238,25 +239,25 @@ impl Census {
     pub fn retry(&mut self) {
         let live = self.processes.values().filter_map(|history| history.last());
         let waiting = live.filter(|process| {
-            (process.claimed_elsewhere || process.obstacle.is_some()) && process.ended.is_none()
+            (process.locked_elsewhere || process.obstacle.is_some()) && process.ended.is_none()
         });
         self.changed.extend(waiting.map(|process| process.pid));
     }
 
     /// Forgets the processes that ended before `time`.
-    pub fn retire(&mut self, workshop: &mut Workshop, time: u64) {
+    pub fn retire(&mut self, follower: &mut Follower, time: u64) {
         self.processes.retain(|_, history| {
             for process in history.extract_if(.., |process| {
                 process.ended.is_some_and(|ended| ended < time)
             }) {
-                workshop.retire(process);
+                follower.retire(process);
             }
             !history.is_empty()
         });
     }
 
     /// Makes up for records that never came, by asking `/proc`.
-    pub fn audit(&mut self, workshop: &mut Workshop, now: u64) {
+    pub fn audit(&mut self, follower: &mut Follower, now: u64) {
         let stale = std::mem::take(&mut self.stale);
         let suspects = self
             .live_mut()
@@ -271,7 +272,7 @@ impl Census {
                 .live(pid)
                 .is_some_and(|process| std::mem::replace(&mut process.missing, true))
             {
-                self.end(pid, now, workshop);
+                self.end(pid, now, follower);
             } else {
                 self.stale |= stale;
             }
@@ -286,16 +287,16 @@ impl Census {
             if stale {
                 process.read_threads();
                 if process.read_maps(now, now) {
-                    workshop.renew(process);
+                    follower.new_generation(process);
                 }
                 self.changed.insert(process.pid);
             }
         }
         // Nothing reports that a running process was moved into a selected group.
-        let by_cgroup = !workshop.policy.selection.cgroups.is_empty() && now >= self.next_scan;
+        let by_cgroup = follower.policy.selection.has_cgroups() && now >= self.next_scan;
         if stale || by_cgroup {
             self.next_scan = now + SCAN_INTERVAL;
-            self.scan(&workshop.policy);
+            self.scan(&follower.policy);
             let waiting = |process: &&Process| process.uses_gpu && process.followed.is_none();
             let unselected = self.processes.values().flatten().filter(waiting);
             self.changed.extend(unselected.map(|process| process.pid));

@@ -1,4 +1,4 @@
-//! The copies of libcuda that a command may load.
+//! Recognizes libcuda, and finds the copies of it that a command may load.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -10,14 +10,19 @@ use object::{LittleEndian, ReadCache, elf};
 const NAMES: [&str; 2] = ["libcuda.so.1", "libcuda.so"];
 const LOADER_CACHE: &str = "/etc/ld.so.cache";
 
-/// Each one that the loader could find for `program`, in about the order that it looks. Which it
+pub fn is_libcuda(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcuda.so"))
+}
+
+/// Each copy that the loader could find for `program`, in about the order that it looks. Which it
 /// takes depends on the library that asks, and on what a wrapper script does first.
 pub fn candidates(program: &Path, library_path: Option<&OsStr>) -> Vec<PathBuf> {
     let folders = library_path
         .into_iter()
         .flat_map(std::env::split_paths)
         .chain(run_paths(program).unwrap_or_default());
-    let defaults = gpufl_agent::x86_64::LIBRARY_FOLDERS
+    let defaults = crate::x86_64::LIBRARY_FOLDERS
         .into_iter()
         .chain(["/usr/lib"])
         .map(PathBuf::from);

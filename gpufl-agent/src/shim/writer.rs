@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use gpufl_abi::recognition::Pattern;
 use gpufl_store::Timestamp;
 
-use super::ControlAddress;
+use super::control::ControlAddress;
 use crate::budget::Budget;
 
 /// How long a request for exactness outlives its maker.
@@ -51,9 +51,9 @@ struct Pool {
 }
 
 /// Its threads end after it is dropped.
-pub struct Teacher(Arc<Pool>);
+pub struct ShimWriter(Arc<Pool>);
 
-impl Teacher {
+impl ShimWriter {
     pub fn start() -> io::Result<Self> {
         Self::with(|shim, message| {
             if let Err(error) = write(shim, message) {
@@ -95,7 +95,7 @@ impl Teacher {
     }
 }
 
-impl Drop for Teacher {
+impl Drop for ShimWriter {
     fn drop(&mut self) {
         self.0.lock().closed = true;
         self.0.changed.notify_all();
@@ -183,20 +183,20 @@ mod tests {
         let stuck = memory.lock().unwrap();
         let (begin, begun) = mpsc::channel();
         let locked = memory.clone();
-        let teacher = Teacher::with(move |shim, message| {
+        let shim_writer = ShimWriter::with(move |shim, message| {
             (begin.send((shim.pid, matches!(message, Message::Forget)))).unwrap();
             drop((shim.pid == 1).then(|| locked.lock()));
         })
         .unwrap();
-        teacher.send(shim(1), &Message::Confirm(0));
+        shim_writer.send(shim(1), &Message::Confirm(0));
         assert_eq!(begun.recv(), Ok((1, false)));
         for key in 0..2 * QUEUE_LENGTH as u64 {
-            teacher.send(shim(1), &Message::Confirm(key));
+            shim_writer.send(shim(1), &Message::Confirm(key));
         }
-        teacher.send(shim(1), &Message::Forget);
-        teacher.send(shim(2), &Message::Confirm(0));
+        shim_writer.send(shim(1), &Message::Forget);
+        shim_writer.send(shim(2), &Message::Confirm(0));
         assert_eq!(begun.recv(), Ok((2, false)));
-        drop((stuck, teacher));
+        drop((stuck, shim_writer));
         assert_eq!(Vec::from_iter(begun), [(1, true)]);
     }
 }

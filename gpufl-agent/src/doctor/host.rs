@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use usdt::attach::Method;
 
-use super::{Finding, Verdict, finding};
-use crate::recording::record::driver;
-use gpufl_agent::capture::{PerfEvents, Watch};
-use gpufl_agent::metrics::nvml::GpuSampler;
-use gpufl_agent::probes::{Probes, Sizes, requirements};
+use super::finding::{Finding, Verdict, finding};
+use crate::capture::{PerfEvents, Watch};
+use crate::driver;
+use crate::metrics::nvml::GpuSampler;
+use crate::probes::{Probes, Sizes, requirements};
 
 const DRIVER_PARAMETERS: &str = "/proc/driver/nvidia/params";
 
-pub fn examine() -> Vec<Finding> {
+/// Checks the kernel, our privileges, the driver, CUPTI and NVML.
+pub fn examine_host() -> Vec<Finding> {
     let (major, minor, patch) = requirements::kernel_version();
     let mut findings = vec![
         finding(
@@ -31,7 +32,7 @@ pub fn examine() -> Vec<Finding> {
     ];
     if findings
         .iter()
-        .all(|(_, verdict, _)| *verdict == Verdict::Ok)
+        .all(|finding| finding.verdict == Verdict::Ok)
     {
         findings.push(finding("eBPF", Verdict::Fail, ebpf()));
     }
@@ -49,7 +50,7 @@ fn ebpf() -> anyhow::Result<String> {
     let sizes = Sizes {
         call_ring: 1 << 16,
         activity_ring: 1 << 16,
-        windows: 64,
+        check_groups: 64,
         budget_bytes: 0,
     };
     let programs = Probes::load(sizes, None, 0)?.programs;
@@ -160,7 +161,7 @@ fn cupti_folders() -> Vec<PathBuf> {
         toolkits
             .flat_map(|toolkit| ["lib64", "extras/CUPTI/lib64"].map(|folder| toolkit.join(folder))),
     )
-    .chain(gpufl_agent::x86_64::LIBRARY_FOLDERS.map(PathBuf::from))
+    .chain(crate::x86_64::LIBRARY_FOLDERS.map(PathBuf::from))
     .collect()
 }
 

@@ -4,15 +4,16 @@ use anyhow::{Context, anyhow, bail};
 use gpufl_abi::control::Tracing;
 use gpufl_stacks::{AddressSpace, FileCache, python};
 
-use super::{Finding, Verdict, finding};
-use gpufl_agent::procfs;
-use gpufl_agent::shim::ControlAddress;
-use gpufl_agent::track::is_libcuda;
+use super::finding::{Finding, Verdict, finding};
+use crate::driver::is_libcuda;
+use crate::procfs;
+use crate::shim::ControlAddress;
 
 const INJECTION: &str = "CUDA_INJECTION64_PATH";
 
-pub fn examine(pid: u32) -> anyhow::Result<Vec<Finding>> {
-    let name = crate::recording::running_process(pid)?.name;
+/// Checks whether a process is traced, and if not, why.
+pub fn examine_process(pid: u32) -> anyhow::Result<Vec<Finding>> {
+    let name = procfs::running_process(pid)?.name;
     let mut space = AddressSpace::new(procfs::live_task(pid), &FileCache::new());
     space
         .read_proc_maps(0)
@@ -25,7 +26,7 @@ pub fn examine(pid: u32) -> anyhow::Result<Vec<Finding>> {
         .map(|module| module.path().display().to_string())
         .context("it has not loaded libcuda, so it has not used a GPU yet");
     let mut findings = vec![
-        ("process", Verdict::Ok, format!("{pid} ({name})")),
+        finding("process", Verdict::Fail, Ok(format!("{pid} ({name})"))),
         finding("driver", Verdict::Fail, driver),
         finding("shim", Verdict::Fail, shim(pid)),
     ];

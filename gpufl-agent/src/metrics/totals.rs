@@ -1,0 +1,30 @@
+//! The running totals that joining publishes at each flush.
+
+use std::collections::BTreeMap;
+
+use gpufl_store::Process;
+
+use super::reading::Reading;
+
+#[derive(Clone, Debug)]
+pub struct ProcessTotals {
+    pub process: Process,
+    pub state: Option<&'static str>,
+    pub gpu_ns: u64,
+    pub launches: u64,
+    /// The part of `gpu_ns` that was scaled up from windows.
+    pub estimated_ns: u64,
+    pub governed: gpufl_abi::batch::Governed,
+}
+
+/// What has been stored so far.
+#[derive(Clone, Debug, Default)]
+pub struct Totals {
+    /// By [`crate::clock::now`].
+    pub updated: u64,
+    /// Those that are alive.
+    pub processes: Vec<ProcessTotals>,
+    pub losses: BTreeMap<&'static str, u64>,
+    pub reading: Option<Reading>,
+    pub store_error: Option<String>,
+}
