@@ -20,15 +20,16 @@ use crate::probes::Rings;
 
 /// The longest that a record lies in a ring, unless the backlog is full.
 const POLL_MS: u16 = 50;
-/// The least time between rounds, which bounds the cost of a storm of wake-ups.
+/// The least time between rounds, which bounds the cost of many wake-ups.
 const PAUSE: Duration = Duration::from_micros(200);
 /// The most bytes that one round takes from a ring.
 const ROUND_BYTES: usize = 1 << 20;
 
 /// What was in the kernel's buffers at one time.
 ///
-/// The buffers are drained from effect to cause. So a round that has a GPU's record usually has its
-/// launch or follows it, and one that has a launch always has or follows the process's mappings.
+/// The buffers are drained in the reverse order of their events: GPU records, calls, then mappings.
+/// So a record's launch is usually in the same round or an earlier one, and a launch's mappings
+/// always are.
 pub struct Round {
     /// Everything that was complete by then is in this round or an earlier one, unless `partial`.
     pub now: u64,
@@ -108,7 +109,8 @@ impl Capture {
         let ring_descriptors = [&rings.calls, &rings.activity]
             .map(|ring| unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) });
         for descriptor in ring_descriptors.into_iter().chain(perf.descriptors()) {
-            // By edge: the event of a thread that has exited stays ready for ever.
+            // Edge-triggered, because the perf event of a thread that has exited stays ready for
+            // ever.
             wakeups.add(
                 descriptor,
                 EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),

@@ -1,7 +1,7 @@
 //! Keeps file descriptors free for the store and for `/proc`, however many processes there are.
 //!
-//! The kernel always hands out the lowest free number. So if what is held for long is opened only
-//! while that number is low enough, the numbers above it stay free.
+//! The kernel always hands out the lowest free number. Long-lived descriptors are opened only while
+//! that number is well below the limit, so the numbers above it stay free.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -21,7 +21,8 @@ pub fn limit() -> u64 {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
 }
 
-/// Probes stop first, so that the processes which have them can still have their files opened.
+/// Probes leave a larger reserve than files do, so that a process that has probes can still have
+/// its files opened for unwinding.
 pub fn has_room_for_probes() -> bool {
     leaves_free(256)
 }

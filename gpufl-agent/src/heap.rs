@@ -3,8 +3,8 @@
 /// Left alone, glibc raises this threshold to the largest block ever freed, and large blocks then
 /// fragment the heap. Rounds of capture stay below it, so they cost no system calls.
 const OWN_MAPPING_BYTES: libc::c_int = 3 << 20;
-/// Free memory up to this waits for [`release`]. Each page that is given back and taken again costs
-/// as much as storing a kernel does.
+/// Up to this much free memory is kept until [`release`]. Returning a page to the kernel and
+/// faulting it in again costs as much as storing one kernel's row.
 const KEPT_BYTES: libc::c_int = 32 << 20;
 
 /// Sets the allocator's thresholds. Call it before any thread starts.
@@ -16,7 +16,8 @@ pub fn configure() {
     }
 }
 
-/// Lets the stages share their free memory. Only this first arena can be released whole.
+/// Makes all threads use glibc's main arena, so that they share their free memory. It is also the
+/// only arena that can be trimmed completely.
 pub(crate) fn share() {
     // SAFETY: it takes no pointers.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };

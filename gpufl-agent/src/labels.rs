@@ -52,7 +52,8 @@ pub struct LabelRules {
 pub(crate) struct Metadata {
     labels: Labels,
     executable: Option<String>,
-    /// Its script and rank. They tell apart two programs of one name that a process runs in turn.
+    /// Its script and rank, which tell apart two programs of the same name that one process execs
+    /// in turn.
     pub role: String,
     pub opted_out: bool,
     /// Whether it numbers its threads differently from us.

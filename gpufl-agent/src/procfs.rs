@@ -48,7 +48,8 @@ pub(crate) fn threads(pid: u32) -> Vec<u32> {
     numbered(&format!("/proc/{pid}/task"))
 }
 
-/// All but a main thread that has exited. That one stays, as a zombie, until the last has.
+/// The threads that still run. A main thread that has exited stays listed, as a zombie, until the
+/// last thread exits.
 pub(crate) fn live_threads(pid: u32) -> Vec<u32> {
     let mut threads = threads(pid);
     if has_exited(pid) {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::capture::Watch;
 use crate::{cgroup, procfs};
 
-/// A process is selected if it meets any of these. With none, every process is.
+/// Which processes to profile: those that meet any of its conditions, or all if it has none.
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
     /// These processes and their descendants.

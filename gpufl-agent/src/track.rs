@@ -35,11 +35,11 @@ use crate::shim::{ControlAddress, ShimWriter};
 use crate::step::{Item, Step};
 
 /// How long a process is kept after it ends, for records that a ring still holds.
-const LINGER: u64 = SECOND;
+const GRACE_PERIOD: u64 = SECOND;
 const MAINTENANCE_INTERVAL: u64 = 250 * MILLISECOND;
 const SWEEP_INTERVAL: u64 = 2 * SECOND;
 
-/// What other threads may want to know.
+/// What the tracker publishes for other threads.
 #[derive(Clone, Debug, Default)]
 pub struct TrackerStatus {
     pub shims: Vec<ControlAddress>,
@@ -138,7 +138,8 @@ impl Tracker {
         now: u64,
     ) -> Option<&'a mut Process> {
         let (process, is_new) = processes.find_or_adopt(header.pid, header.time_ns)?;
-        // One that was adopted just now may use a GPU, and has had no review.
+        // A process that was found just now has not been reviewed, even if it is known to use a
+        // GPU.
         if uses_gpu && (!process.uses_gpu || is_new) {
             process.uses_gpu = true;
             follower.review(process, now);
@@ -181,7 +182,7 @@ impl Tracker {
             self.follower.known_calls(process, blob.header, bytes, now);
             if let Some(state) = last_state(bytes) {
                 self.follower.set_shim_state(process, state, now);
-                // A stop must flush this shim, however soon it comes.
+                // Publish the shim now, so that a stop flushes it even before the next maintenance.
                 let mut status = self.status.lock().unwrap_or_else(PoisonError::into_inner);
                 for shim in process.shims() {
                     if !status.shims.contains(&shim) {
@@ -226,8 +227,8 @@ impl Tracker {
     fn maintain(&mut self, now: u64, partial: bool) {
         if !partial {
             self.processes
-                .retire(&mut self.follower, now.saturating_sub(LINGER));
-            self.pages.forget_before(now.saturating_sub(LINGER));
+                .retire(&mut self.follower, now.saturating_sub(GRACE_PERIOD));
+            self.pages.forget_before(now.saturating_sub(GRACE_PERIOD));
         }
         self.processes.retry();
         self.follower

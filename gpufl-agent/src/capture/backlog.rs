@@ -9,7 +9,7 @@ pub struct Backlog {
     limit: usize,
 }
 
-/// Some bytes of the backlog, until it is dropped.
+/// Bytes that count against the backlog's limit until this is dropped.
 pub struct Reservation {
     backlog: Backlog,
     bytes: usize,
@@ -27,7 +27,8 @@ impl Backlog {
         self.bytes.load(Relaxed) >= self.limit
     }
 
-    /// Whether even forks and mappings, which are small and precious, must wait.
+    /// Whether even the perf buffers must wait. Their records are small and costly to lose, so they
+    /// may exceed the limit by a quarter.
     pub fn is_overfull(&self) -> bool {
         self.bytes.load(Relaxed) >= self.limit + self.limit / 4
     }

@@ -1,7 +1,8 @@
-//! Who was inside PyTorch's `backward()` when, so that the autograd threads' work can stand under them.
+//! Which thread was inside PyTorch's `backward()` at which time. Work on the autograd threads is
+//! shown under that thread's stack.
 //!
-//! An entry to `backward()` comes at once, from a probe. Calls come later, in batches. So this is a
-//! history, and each question names a time.
+//! An entry to `backward()` arrives at once, from a probe, but calls arrive later, in batches. So
+//! recent entries are kept, and each lookup gives the time of the call.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -49,7 +50,8 @@ impl Backward {
         }
     }
 
-    /// The latest caller that was inside at `time`, and whether another could as well be meant.
+    /// The latest caller that was inside at `time`, and whether another caller with a different
+    /// stack was inside too.
     pub fn caller_at(&self, time: u64) -> Option<(&Site, bool)> {
         let earlier = self.entries.range(self.before(time)).rev();
         let mut inside = earlier.filter(|it| it.left > time).map(|it| &it.site);

@@ -132,7 +132,7 @@ impl Graphs {
 
     /// The id of the launch by which a graph was running at `time`. A graph never overlaps itself.
     pub fn replay_at(&self, graph: u32, time: u64) -> Option<u64> {
-        // They come nearly in order of time.
+        // Replays are only roughly sorted by time, so the search covers this many on each side.
         const DISORDER: usize = 64;
         let end = (self.replays.partition_point(|&(_, start, _)| start <= time) + DISORDER)
             .min(self.replays.len());
@@ -165,8 +165,8 @@ impl Graphs {
             + self.destroyed.len() * size_of::<(u64, u64)>()
     }
 
-    /// Forgets destroyed nodes early. With none left it forgets those that were used longest ago.
-    /// If they run again, their kernels say that their capture was not seen.
+    /// Forgets half of the destroyed nodes early, or else the least recently used quarter of the
+    /// live ones. If one of those runs again, its kernel's stack ends in `[capture not seen]`.
     pub fn evict(&mut self) {
         if !self.destroyed.is_empty() {
             return self.forget_oldest(self.destroyed.len().div_ceil(2));

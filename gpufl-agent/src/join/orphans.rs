@@ -12,7 +12,7 @@ pub struct Orphans {
     bytes: usize,
 }
 
-/// Its names count too, since it may be the last to hold them.
+/// Its names count too, because it keeps them alive after the catalog has dropped them.
 fn bytes_of(operation: &Operation) -> usize {
     let name = match &operation.work {
         Work::Kernel(_, name) => name.mangled.len() + name.readable.len(),

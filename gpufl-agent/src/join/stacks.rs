@@ -1,4 +1,5 @@
-//! Makes the stacks that are stored: named, interleaved, and cut at the driver's door.
+//! Builds the stacks that are stored: symbolized, interleaved with Python's frames, and without the
+//! driver's own frames.
 
 use std::sync::Arc;
 
@@ -51,7 +52,7 @@ pub struct NamedStack {
     pub found: bool,
     pub on_autograd_thread: bool,
     pub inside_backward: bool,
-    /// Its memory, if it was made just now.
+    /// Its size if it was built just now, and zero if it came from the cache.
     pub new_bytes: u32,
 }
 
@@ -95,14 +96,14 @@ impl Weighter<usize, Converted> for ByFrames {
 pub struct Stacks {
     symbolizer: Symbolizer,
     stacks: Cache<Key, NamedStack, ByFrames>,
-    /// So that stacks share their strings.
+    /// Symbolized frames, cached so that stacks share their strings.
     frames: Cache<usize, Converted, ByFrames>,
     pub launch_not_seen: Stack,
     capture_not_seen: Stack,
 }
 
-/// A stack can be the last to hold its names. Those of ordinary length are shared by so many stacks
-/// that they are left out, unless a program can make them up as it runs.
+/// The memory that a stack keeps alive. Native names of ordinary length are shared by many stacks,
+/// so they are not counted. Python's names are, since a program can generate them without limit.
 fn bytes_of(frames: &[Frame]) -> usize {
     const ORDINARY: usize = 256;
     let text = |frame: &Frame| {
@@ -185,7 +186,7 @@ impl Stacks {
             .python(event)
             .filter(|_| event.flags & flags::PYTHON_LOST == 0);
         let lost = native.is_none() || python.is_none();
-        let settled = python.as_ref().is_some_and(|python| !python.incomplete);
+        let is_complete = python.as_ref().is_some_and(|python| !python.incomplete);
         let python = python.unwrap_or_default();
         let (own, end) = native.map_or((&[][..], End::Root), |native| {
             (without_driver(&native.frames, event.source), native.end)
@@ -217,7 +218,7 @@ impl Stacks {
             .filter(|api| !api.name.is_empty());
         frames.extend(api.map(|api| Frame::new(FrameKind::Native, api.name)));
         let named = NamedStack::new(frames, lost);
-        if recurs && settled {
+        if recurs && is_complete {
             self.remember(key, &named);
         }
         named

@@ -72,8 +72,8 @@ impl Registry {
         })
     }
 
-    /// An empty set, once the last one with this key has closed. Links outlive an exec, and the old
-    /// ones beside the new would report each call twice.
+    /// Waits until the previous links with this key have closed, and returns an empty set. Links
+    /// outlive an exec, and old and new ones together would report each call twice.
     pub fn begin(&self, key: Key) -> Links {
         let (open, closed) = mpsc::channel();
         let before = {

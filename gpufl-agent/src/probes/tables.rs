@@ -70,7 +70,8 @@ impl Tables {
         }
     }
 
-    /// The entry outlives its process, for the sake of orphans. The least used ones give way.
+    /// The entry outlives its process, because forked children may still use it. The map evicts the
+    /// least recently used entries.
     pub fn set_interpreter(&mut self, stack_start: u64, layout: Layout) {
         let _ = (self.interpreters).insert(Plain(stack_start), Plain(layout), 0);
     }
@@ -137,7 +138,7 @@ impl Tables {
 }
 
 fn retain<K: Pod, V: Pod>(table: &mut Table<K, V>, keep: impl Fn(&K) -> bool) {
-    // A walk starts again when the key in hand is evicted, so it needs a bound.
+    // The kernel restarts the iteration if the current key is evicted, so it needs a bound.
     let keys = table.keys().map_while(Result::ok).take(1 << 17);
     for key in keys.filter(|key| !keep(&key.0)).collect::<Vec<_>>() {
         let _ = table.remove(&key);

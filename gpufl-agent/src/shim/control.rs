@@ -88,7 +88,7 @@ impl LiveShim {
         Ok(control)
     }
 
-    /// The state, and the shim's words on it.
+    /// The state, and the shim's explanation of it.
     pub fn status(&self) -> io::Result<(Option<Tracing>, String)> {
         let status = self.read()?.status;
         Ok((

@@ -1,4 +1,4 @@
-//! Gives shims their budget and teaches them stacks.
+//! Writes budgets and known stacks into shims.
 //!
 //! A write to a stuck job can block for ever. So each shim has a queue of its own, one thread at a
 //! time works on it, and another thread is always free for the other shims.
@@ -16,7 +16,7 @@ use gpufl_store::Timestamp;
 use super::control::ControlAddress;
 use crate::budget::Budget;
 
-/// How long a request for exactness outlives its maker.
+/// How long a shim stays exact after it was last asked to, in case the agent has died.
 const LEASE: Duration = Duration::from_secs(5);
 /// Past this many messages for one shim, new ones are dropped. Their stacks stay on the probe, and
 /// budgets are sent again anyway.
@@ -81,7 +81,7 @@ impl ShimWriter {
                 self.0.changed.notify_one();
             }
             let queue = entry.or_default();
-            // What the message makes void gives it room.
+            // Drop the queued messages that this one supersedes, which also makes room for it.
             let is_budget = |message: &Message| matches!(message, Message::Budget(_));
             match message {
                 Message::Forget => queue.retain(is_budget),

@@ -22,10 +22,10 @@ use crate::shim::ControlAddress;
 use crate::states::{NO_SHIM, NOT_ATTACHED};
 use crate::step::Item;
 
-/// How long a shim has to speak up before its process's libcuda is probed instead.
+/// How long a shim has to report its state before its process's libcuda is probed instead.
 const SHIM_GRACE: u64 = SECOND;
 /// How long a shim must have traced before the probes on libcuda in all processes are taken off.
-const SHIM_PROVEN: u64 = 2 * SECOND;
+const SHIM_STABLE_AFTER: u64 = 2 * SECOND;
 const MAX_TARGETS: usize = 16;
 
 pub fn is_libtorch(path: &Path) -> bool {
@@ -53,7 +53,7 @@ pub struct ProcessProbes {
     shim_problem: Option<String>,
     /// When its launches were first probed. Zero if they always were.
     launches_since: Option<u64>,
-    /// What the next stage has been told.
+    /// The state that `join` was last sent.
     reported: Option<&'static str>,
     /// Why it lacks the probes that would show its launches.
     obstacle: Option<Obstacle>,
@@ -86,7 +86,7 @@ impl ProcessProbes {
             .for_each(|(target, _)| target.detach());
     }
 
-    /// Returns whether that is reports.
+    /// Returns whether the state has changed.
     pub fn set_shim_state(&mut self, state: Tracing, now: u64) -> bool {
         let changed = self.shim.is_none_or(|(before, _)| before != state);
         if changed {
@@ -114,7 +114,8 @@ impl ProcessProbes {
             }
     }
 
-    /// What the next stage has not heard yet, given when the process could first have launched.
+    /// The changes of coverage that `join` has not been sent yet. `driver_since` is when the
+    /// process could first have launched.
     pub fn take_reports(&mut self, driver_since: Option<u64>) -> Vec<Item> {
         if let (Some(obstacle), Some(since)) = (self.obstacle, driver_since) {
             if std::mem::replace(&mut self.obstacle_counted, true) {
@@ -313,7 +314,7 @@ impl Attacher {
             pid: process.pid,
             task: process.task,
         };
-        // With no targets, it is not even known what to probe.
+        // A process with no targets may have none only because its files could not be read.
         probes.obstacle = process.obstacle.filter(|_| probes.targets.is_empty());
         for (target, shared) in &mut probes.targets {
             let purpose = target.plan.purpose;
@@ -362,7 +363,7 @@ impl Attacher {
         now: u64,
     ) {
         let traced = |probes: &ProcessProbes, age| matches!(probes.shim, Some((Tracing::Traced, since)) if since + age <= now);
-        let proven = live.clone().any(|probes| traced(probes, SHIM_PROVEN));
+        let is_stable = live.clone().any(|probes| traced(probes, SHIM_STABLE_AFTER));
         // Handing a process from one kind of probe to the other would miss or repeat launches.
         let in_use = live.any(|probes| probes.symbol_fired && !traced(probes, 0));
         for target in self
@@ -373,7 +374,7 @@ impl Attacher {
             if !target.is_attached() {
                 self.launches_shared_since = clock::now();
             }
-            if proven {
+            if is_stable {
                 target.detach();
             } else if let Err(error) = target.attach_everywhere(&self.programs) {
                 tracing::warn!("cannot attach to libcuda again: {error:#}");

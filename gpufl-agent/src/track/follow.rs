@@ -28,8 +28,8 @@ use crate::shim::{Message, ShimWriter};
 use crate::step::{Identity, Item, ProcessKey};
 use crate::{procfs, watchdog};
 
-/// What one process may make us remember of its stacks, code and ranges. Past it, all is forgotten
-/// and learnt again.
+/// The most memory for one process's stacks, code objects and ranges. Past it a new generation
+/// begins, in which all of them are sent and unwound again.
 const GENERATION_BYTES: usize = 12 << 20;
 /// What a remembered blob costs besides its bytes.
 const BLOB_OVERHEAD: usize = 96;
@@ -161,7 +161,7 @@ impl Follower {
             self.opt_out(process, now);
         } else if process.obstacle.is_none() && (process.uses_gpu || self.policy.own_command) {
             let on_new_shim = |shim| {
-                // Until it has ours, the shim holds the default budget or an earlier agent's.
+                // Until it gets our budget, the shim keeps the default or an earlier agent's.
                 (self.shim_writer).send([shim], &Message::Budget(self.policy.budget));
                 // Keys that another agent has confirmed mean nothing here.
                 self.shim_writer.send([shim], &Message::Forget);
@@ -218,7 +218,7 @@ impl Follower {
         let Some(followed) = process
             .followed
             .as_mut()
-            .filter(|followed| !followed.python_settled)
+            .filter(|followed| !followed.python_searched)
         else {
             return;
         };
@@ -245,7 +245,7 @@ impl Follower {
                 }
             }
         }
-        followed.python_settled = true;
+        followed.python_searched = true;
     }
 
     /// Writes eBPF's entry for the process.
@@ -270,7 +270,7 @@ impl Follower {
         }
     }
 
-    /// Tells the next stage about a process, once. Returns whether the process is followed.
+    /// Tells `join` about a process, once. Returns whether the process is followed.
     pub fn announce(&mut self, process: &mut Process) -> bool {
         if !process.announced && process.followed.is_some() {
             self.read_metadata(process);
@@ -314,7 +314,7 @@ impl Follower {
         true
     }
 
-    /// Passes on what attaching has found out.
+    /// Sends `join` the changes in the process's coverage.
     pub fn report_probes(&mut self, process: &mut Process, now: u64) {
         let may_exec = process.ended.is_some() || now < process.start + FORK_GRACE;
         if process.forked && !process.announced && may_exec {
@@ -366,7 +366,7 @@ impl Follower {
         }
     }
 
-    /// Counts a blob that the next stage will keep.
+    /// Counts a blob against the generation's memory, since `join` will keep it.
     pub fn charge(&mut self, process: &mut Process, blob_bytes: usize) {
         if let Some(followed) = &mut process.followed {
             followed.blob_bytes += blob_bytes + BLOB_OVERHEAD;
@@ -381,7 +381,7 @@ impl Follower {
         }
     }
 
-    /// Makes eBPF forget the process's stacks and blobs.
+    /// Begins a new generation, which makes eBPF forget the process's stacks and blobs.
     pub fn new_generation(&mut self, process: &mut Process) {
         let Some(followed) = &mut process.followed else {
             return;
@@ -402,7 +402,7 @@ impl Follower {
         self.publish(process);
     }
 
-    /// Takes back all that the kernel holds for a process.
+    /// Removes the process's map entries, and detaches its probes.
     pub fn release(&mut self, process: &mut Process) {
         if let Some(followed) = &mut process.followed {
             self.tables.remove_process(process.pid);

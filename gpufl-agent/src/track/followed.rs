@@ -20,9 +20,9 @@ pub struct Followed {
     pub next_forget: u64,
     pub interpreter: Option<Arc<Interpreter>>,
     /// Whether the search for an interpreter is over.
-    pub python_settled: bool,
+    pub python_searched: bool,
     pub sampled: bool,
-    /// Whether the metadata are its own, and not inherited.
+    /// Whether its metadata was read from the process itself, and not inherited.
     pub metadata_read: bool,
     /// The threads whose inner id has been sent. It is `None` in our own PID namespace.
     pub translated: Option<HashSet<u32>>,
@@ -39,7 +39,7 @@ impl Followed {
             blob_bytes: 0,
             next_forget: 0,
             interpreter: None,
-            python_settled: false,
+            python_searched: false,
             sampled: false,
             metadata_read: false,
             translated: None,

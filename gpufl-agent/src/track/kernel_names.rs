@@ -30,7 +30,7 @@ impl KernelNames {
         if let Some((name, _)) = known.filter(|(_, read)| now < read + LIFETIME) {
             return name.clone();
         }
-        // The process may have exited since.
+        // If the process has exited, the name that was read before is kept.
         let name = watchdog::run(pid, move || name_of(task, handle));
         let name = name.flatten().or_else(|| known?.0.clone());
         if self.bytes > MAX_CACHE_BYTES {

@@ -17,7 +17,7 @@ const ENTRY_BYTES: usize = 64;
 
 /// What the shim is to be told about an event.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Reply {
+pub enum KeyAction {
     /// Teach it the event's native stack.
     Teach,
     Confirm(u64),
@@ -34,11 +34,12 @@ struct KeyedStack {
 /// The keys of one generation.
 #[derive(Default)]
 pub struct Keys {
-    /// With how often each has come. One that has had two stacks has none.
+    /// The stack of each key, and how often the key has come. A key that has come with two
+    /// different stacks is ambiguous, and has none.
     stacks: HashMap<u64, (Option<KeyedStack>, u32)>,
     /// How often each native stack has come with no key.
     unrecognized: HashMap<u32, u32>,
-    /// The hashes of the range paths that the next stage has been given.
+    /// The hashes of the range paths that `join` has been given.
     pub range_paths: HashSet<u64>,
 }
 
@@ -50,7 +51,7 @@ fn is_due(count: &mut u32) -> bool {
 
 impl Keys {
     /// Learns from an event of this generation.
-    pub fn note(&mut self, event: &Event) -> Option<Reply> {
+    pub fn note(&mut self, event: &Event) -> Option<KeyAction> {
         let is_whole = event.known_stack != 0 && event.flags & flags::PYTHON_LOST == 0;
         let has_key = Kind::from_raw(event.call.kind).is_some_and(Kind::has_stack_key);
         if event.source != Source::Shim as u8 || !is_whole || !has_key {
@@ -59,7 +60,7 @@ impl Keys {
         let key = event.call.args[KEY_ARGUMENT];
         if key == 0 {
             let count = self.unrecognized.entry(event.known_stack).or_default();
-            return is_due(count).then_some(Reply::Teach);
+            return is_due(count).then_some(KeyAction::Teach);
         }
         let seen = KeyedStack {
             tid: event.header.tid,
@@ -68,7 +69,7 @@ impl Keys {
         };
         let (stack, count) = self.stacks.entry(key).or_insert((Some(seen), 0));
         stack.take_if(|stack| *stack != seen);
-        (stack.is_some() && is_due(count)).then_some(Reply::Confirm(key))
+        (stack.is_some() && is_due(count)).then_some(KeyAction::Confirm(key))
     }
 
     /// The event that the probe would have sent for a call, if its key is one of these.
@@ -149,7 +150,7 @@ mod tests {
         }
     }
 
-    fn replies(keys: &mut Keys, event: Event, times: u32) -> Vec<(u32, Reply)> {
+    fn replies(keys: &mut Keys, event: Event, times: u32) -> Vec<(u32, KeyAction)> {
         Vec::from_iter((1..=times).filter_map(|count| Some((count, keys.note(&event)?))))
     }
 
@@ -164,9 +165,9 @@ mod tests {
     #[test]
     fn a_stack_that_keeps_coming_is_taught_and_then_confirmed_ever_more_rarely() {
         let mut keys = Keys::default();
-        let taught = [4, 8, 16].map(|count| (count, Reply::Teach));
+        let taught = [4, 8, 16].map(|count| (count, KeyAction::Teach));
         assert_eq!(replies(&mut keys, launch(0, 5), 31), taught);
-        let confirmed = [4, 8].map(|count| (count, Reply::Confirm(9)));
+        let confirmed = [4, 8].map(|count| (count, KeyAction::Confirm(9)));
         assert_eq!(replies(&mut keys, launch(9, 5), 15), confirmed);
         assert_eq!([9, 11].map(|key| python_of(&keys, key)), [Some(5), None]);
     }

@@ -131,7 +131,7 @@ impl KnownStacks {
                 (None, None) => return nearest.stack.clone(),
                 (Some(theirs), Some(ours))
                     if (theirs.slot, theirs.relative) == (ours.slot, ours.relative) => {}
-                // One is cut short where the other goes on.
+                // One stack is a truncated form of the other, and the tree cannot hold both.
                 _ => return NativeStack::uncached(stack.frames, stack.end),
             }
         }

@@ -13,7 +13,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use crate::clock::SECOND;
 
 /// A lock outlasts its process, whose last events another agent may have yet to read.
-const LINGER: u64 = 10 * SECOND;
+const GRACE_PERIOD: u64 = 10 * SECOND;
 /// The kernel's `PID_MAX_LIMIT` is 2 to this power.
 const PID_BITS: u32 = 22;
 
@@ -56,7 +56,7 @@ impl ProcessLocks {
     pub fn renew(&mut self, is_followed: impl Fn(u32) -> bool, now: u64) {
         for (pid, last) in std::mem::take(&mut self.held) {
             let last = if is_followed(pid) { now } else { last };
-            if now < last + LINGER {
+            if now < last + GRACE_PERIOD {
                 self.held.insert(pid, last);
             } else {
                 self.set(pid, libc::F_UNLCK);
@@ -94,9 +94,9 @@ mod tests {
         let store = tempfile::tempdir().unwrap();
         let [mut first, mut second] = [(); 2].map(|()| ProcessLocks::open(store.path()).unwrap());
         assert!(first.take(7, 0) && first.take(8, 0) && second.take(9, 0));
-        first.renew(|pid| pid == 7, LINGER - 1);
+        first.renew(|pid| pid == 7, GRACE_PERIOD - 1);
         assert_eq!([7, 8].map(|pid| second.take(pid, 0)), [false, false]);
-        first.renew(|pid| pid == 7, LINGER);
+        first.renew(|pid| pid == 7, GRACE_PERIOD);
         assert_eq!([7, 8].map(|pid| second.take(pid, 0)), [false, true]);
     }
 }

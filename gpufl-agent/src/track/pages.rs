@@ -47,7 +47,7 @@ impl Pages {
     }
 
     fn keep(&mut self, blob: &Blob, bytes: Arc<[u8]>) -> Arc<[u8]> {
-        // The process that holds most gives way.
+        // Evict the pages of the process that has most.
         if self.kept.values().map(Kept::len).sum::<usize>() >= MAX_KEPT_PAGES
             && let Some(largest) = self.kept.values_mut().max_by_key(|kept| kept.len())
         {

@@ -53,7 +53,7 @@ pub struct Process {
     pub obstacle: Option<Obstacle>,
     /// Whether eBPF knows its interpreter by where its stack starts.
     pub published_for_forks: bool,
-    /// Whether the next stage knows it.
+    /// Whether `join` knows it.
     pub announced: bool,
 }
 

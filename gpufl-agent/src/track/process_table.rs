@@ -15,8 +15,9 @@ use crate::watchdog;
 
 const SCAN_INTERVAL: u64 = 10 * SECOND;
 
-/// A process that was running before we began is left out until it maps libcuda, execs or fires a
-/// probe. One that starts later is in from its fork, since it may be gone before we could ask.
+/// The known processes. One that was running before we began is added when it maps libcuda, execs
+/// or fires a probe. One that starts later is added at its fork, because it may be gone before we
+/// could read `/proc`.
 pub struct ProcessTable {
     /// For each pid, oldest first. All but the last have ended.
     processes: HashMap<u32, Vec<Process>>,
@@ -53,7 +54,7 @@ impl ProcessTable {
                 let maps = procfs::text(procfs::live_task(pid), "maps");
                 maps.is_some_and(|maps| maps.contains("/libcuda.so"))
             };
-            // One that is stuck is asked again when it has been adopted.
+            // A stuck process is added anyway, and its mappings are read again later.
             let has_driver = || watchdog::run(pid, maps_driver).unwrap_or(true);
             // Its workers may launch before we hear of their fork.
             let is_python = || policy.selection.is_everything() && procfs::runs_python(pid);
@@ -256,7 +257,7 @@ impl ProcessTable {
         });
     }
 
-    /// Makes up for records that never came, by asking `/proc`.
+    /// Checks the table against `/proc`, in case the kernel's records were lost.
     pub fn audit(&mut self, follower: &mut Follower, now: u64) {
         let stale = std::mem::take(&mut self.stale);
         let suspects = self
@@ -267,7 +268,8 @@ impl ProcessTable {
             .map(|process| process.pid)
             .collect();
         for pid in gone {
-            // Records that are on their way must still find it, so it gets until the next audit.
+            // Its last records may still be on their way, so it is ended only by the second audit
+            // that finds it gone.
             if self
                 .live(pid)
                 .is_some_and(|process| std::mem::replace(&mut process.missing, true))

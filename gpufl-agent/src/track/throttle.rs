@@ -44,7 +44,8 @@ impl Throttle {
         let rate = std::mem::take(&mut self.calls) as f64 * SECOND as f64 / elapsed as f64;
         self.since = now;
         let room = (budget - rate * TRAP_SECONDS).max(budget * LEAST_SHARE);
-        // A high weight leaves few reports to judge by, so it falls by halves.
+        // A high weight leaves few reports, and so a noisy rate. It therefore at most halves each
+        // time.
         let weight = ((rate * REPORT_SECONDS / room).ceil() as u16)
             .clamp((self.weight / 2).max(1), MAX_WEIGHT);
         let overhead = rate * (TRAP_SECONDS + REPORT_SECONDS / f64::from(weight));

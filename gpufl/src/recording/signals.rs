@@ -1,4 +1,4 @@
-//! Signals, taken in turn and not as interruptions.
+//! Blocks signals, and reads them from a signalfd.
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -30,7 +30,7 @@ impl Signals {
         Self::block(STOPPING.into_iter().collect())
     }
 
-    /// Also those to pass on, and the child's exit.
+    /// Also blocks the signals that are passed on to the command, and `SIGCHLD`.
     pub fn block_for_child() -> nix::Result<Self> {
         Self::block(
             STOPPING
@@ -54,7 +54,7 @@ impl Signals {
         })
     }
 
-    /// Waits a moment for one.
+    /// Waits briefly for a signal.
     pub fn next(&self) -> nix::Result<Option<siginfo>> {
         self.next_within(POLL_INTERVAL)
     }

@@ -12,7 +12,7 @@ use crate::clock::{MILLISECOND, SECOND};
 use crate::join::launches::Site;
 
 const BUCKET: u64 = 250 * MILLISECOND;
-/// Longer than samples wait before they first look for their kernels.
+/// How long a bucket is kept. Samples must have looked for their kernels by then.
 const RETENTION: u64 = 6 * SECOND;
 /// Of a longer kernel, only the end is remembered.
 const MAX_DURATION: u64 = 60 * SECOND;

@@ -14,7 +14,7 @@ use crate::join::shared::Shared;
 
 /// How long CUPTI may take to hand a sample over.
 const LAG: u64 = 200 * MILLISECOND;
-/// By then, the records of kernels that have ended are here.
+/// How long the record of a kernel that has ended may take to arrive.
 const RECORD_DELAY: u64 = 2 * SECOND;
 /// How long samples wait for a kernel that has not ended.
 const KERNEL_TIMEOUT: u64 = 30 * SECOND;

@@ -30,7 +30,8 @@ impl Follower {
     }
 }
 
-/// A launcher may leave the GPU to its workers. Only a file's name says that it is worth opening.
+/// The interpreter of a launcher that uses no GPU itself, but may fork workers that do. To keep
+/// this cheap, files are opened only if one of them is named like Python.
 fn unfollowed_layout(process: &Process) -> Option<Layout> {
     // A fork that we saw has its parent's entry.
     if process.forked && process.since != 0 {

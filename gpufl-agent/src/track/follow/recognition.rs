@@ -7,7 +7,7 @@ use super::Follower;
 use crate::clock::{self, MILLISECOND};
 use crate::shim::Message;
 use crate::step::Item;
-use crate::track::keys::{self, Reply};
+use crate::track::keys::{self, KeyAction};
 use crate::track::known::KnownStacks;
 use crate::track::process::Process;
 
@@ -15,7 +15,7 @@ use crate::track::process::Process;
 const FORGET_INTERVAL: u64 = 250 * MILLISECOND;
 
 impl Follower {
-    /// Teaches the process's shim what an event from its probe shows to be worth it.
+    /// Counts an event from the shim's probe, and teaches its stack to the shim once that recurs.
     pub fn teach(&mut self, process: &mut Process, event: &Event) {
         let Some(followed) = process.followed.as_deref_mut() else {
             return;
@@ -23,8 +23,8 @@ impl Follower {
         let (known, id) = (&mut followed.known, event.known_stack);
         let is_current = known.generation == event.header.generation;
         let message = match is_current.then(|| known.keys.note(event)).flatten() {
-            Some(Reply::Confirm(key)) => Some(Message::Confirm(key)),
-            Some(Reply::Teach) => (known.checks(id).zip(known.get(id)))
+            Some(KeyAction::Confirm(key)) => Some(Message::Confirm(key)),
+            Some(KeyAction::Teach) => (known.checks(id).zip(known.get(id)))
                 .and_then(|(checks, stack)| {
                     keys::pattern(checks, &stack, followed.interpreter.as_deref())
                 })

@@ -16,10 +16,10 @@ use gpufl_agent::procfs;
 /// How long the sender may take to reach the next process.
 const DELIVERY_DELAY: Duration = Duration::from_millis(50);
 
-/// Without `cat` there is none, and every signal is passed on.
+/// That idle process, which is a `cat`. If it cannot be started, every signal is passed on.
 pub struct SignalSentinel {
     process: Option<Child>,
-    /// What it has had, and nobody has asked about yet.
+    /// The signals that it has received and that have not been asked about yet, as a mask.
     signals: u64,
 }
 
@@ -47,7 +47,7 @@ impl SignalSentinel {
             .as_ref()
             .and_then(|process| procfs::status_mask(process.id(), "ShdPnd"));
         if let Some(pending @ 1..) = pending {
-            // Only a new process has none pending.
+            // A blocked signal stays pending for ever, so a new process is needed to see the next.
             let signals = self.signals | pending;
             *self = Self::start();
             self.signals = signals;

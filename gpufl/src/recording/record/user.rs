@@ -1,4 +1,5 @@
-//! Whose command it is. Under sudo that is not root, and sudo has thrown their environment away.
+//! The user whom the command runs as. Under sudo that is the invoking user, whose environment sudo
+//! has dropped and this module restores.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};

@@ -45,7 +45,8 @@ fn key_at(table: &DeTable, offset: usize) -> Option<String> {
     })
 }
 
-/// For a file that is not TOML. The line may be a pasted token, so only a word like ours counts.
+/// The key of a line that is not valid TOML. The line may be a pasted secret, so the key is given
+/// only if it looks like one of ours.
 fn leading_key(line: &str) -> Option<String> {
     let key = line.split_once('=')?.0.trim();
     let is_plain = key
