@@ -15,7 +15,7 @@ use crate::join::{self, Joiner};
 use crate::metrics::{self, Totals, nvml::GpuSampler};
 use crate::monitor::Monitor;
 use crate::probes::{LossCounters, Probes, Rings, Sizes, Tables};
-use crate::settings::{Mode, Policy, Settings};
+use crate::settings::{Mode, Settings};
 use crate::shim::{self, EngineLease, Requests, ShimWriter};
 use crate::step::{Item, Step};
 use crate::track::{Attacher, Tracker};
@@ -63,7 +63,6 @@ pub struct Prepared {
     losses: LossCounters,
     perf: PerfEvents,
     limits: join::Limits,
-    policy: Policy,
     settings: Settings,
 }
 
@@ -86,14 +85,13 @@ impl Prepared {
     /// Loads the eBPF programs, and opens the perf events that report processes.
     pub fn new(settings: Settings) -> anyhow::Result<Self> {
         heap::share();
-        let policy = settings.policy();
         let (sizes, limits) = match settings.mode {
             Mode::Continuous { .. } => (CONTINUOUS_SIZES, CONTINUOUS_LIMITS),
             _ => (EXACT_SIZES, EXACT_LIMITS),
         };
-        let (watch, ancestor) = match policy.own_command {
+        let (watch, ancestor) = match settings.is_own_command() {
             true => (Watch::Children, Some(std::process::id())),
-            false => (policy.selection.watch(), None),
+            false => (settings.selection.watch(), None),
         };
         let period = SECOND.checked_div(settings.cpu_frequency.into());
         let Probes {
@@ -110,7 +108,6 @@ impl Prepared {
             losses,
             perf,
             limits,
-            policy,
             settings,
         })
     }
@@ -124,12 +121,12 @@ impl Prepared {
     /// If every process is selected, it also attaches there, to trace each from its first launch.
     pub fn provide_shim(&mut self, folder: &Path) {
         // Jobs that are selected by pid have started already, with whichever shim they have.
-        if matches!(self.policy.selection.watch(), Watch::Processes(_)) {
+        if matches!(self.settings.selection.watch(), Watch::Processes(_)) {
             return;
         }
         match shim::install(folder, Default::default()) {
             Err(error) => tracing::warn!("{error:#}. Jobs need a copy of their own"),
-            Ok(library) if self.policy.selection.is_everything() => {
+            Ok(library) if self.settings.selection.is_everything() => {
                 if let Err(error) = self.attacher.share_shim(&library) {
                     tracing::warn!("a job's first launches may be missed: {error:#}");
                 }
@@ -141,10 +138,7 @@ impl Prepared {
     /// Starts the stages, which write to `writer` until [`Pipeline::stop`].
     pub fn start(self, writer: Writer) -> anyhow::Result<Pipeline> {
         let Self {
-            policy,
-            settings,
-            limits,
-            ..
+            settings, limits, ..
         } = self;
         if matches!(settings.mode, Mode::Continuous { .. })
             && let Some(Err(reason)) = settings.metrics_interval.map(|_| GpuSampler::new())
@@ -155,7 +149,8 @@ impl Prepared {
         let (rounds, next_round) = mpsc::channel();
         let (steps, next_step) = mpsc::channel();
         let capture = Capture::new(self.rings, self.perf, Backlog::new(BACKLOG_BYTES))?;
-        let follows_clock = !policy.own_command;
+        let lease = EngineLease::new(settings.engine);
+        let follows_clock = !settings.is_own_command();
         let from = now.saturating_add(settings.delay.as_nanos() as u64);
         let totals = Arc::<Mutex<Totals>>::default();
         let published = totals.clone();
@@ -168,7 +163,7 @@ impl Prepared {
             Ok(())
         })?;
         let tracker = Tracker::new(
-            policy,
+            settings,
             self.attacher,
             self.tables,
             ShimWriter::start()?,
@@ -195,7 +190,7 @@ impl Prepared {
             flags,
             threads: [capturing, tracking, joining],
             monitor: Monitor::new(totals, status),
-            lease: EngineLease::new(settings.engine),
+            lease,
         })
     }
 }

@@ -30,18 +30,12 @@ impl Selection {
         let resolve = |given: &PathBuf| cgroup::resolve(given).map(|it| (it.name, it.folder));
         let (cgroups, cgroup_folders) = cgroups.iter().map(resolve).collect::<Result<_, _>>()?;
         Ok(Self {
+            pids: pids.into(),
             cgroups,
             cgroup_folders,
             names: names.into(),
-            ..Self::of_pids(pids)
+            first_scan: Default::default(),
         })
-    }
-
-    pub(crate) fn of_pids(pids: &[u32]) -> Self {
-        Self {
-            pids: pids.into(),
-            ..Self::default()
-        }
     }
 
     /// The narrowest scope of perf events that sees every selected process.

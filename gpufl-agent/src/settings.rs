@@ -1,6 +1,6 @@
 //! What the caller decides about a recording.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpufl_abi::engine::{Engine, EngineSettings};
@@ -10,23 +10,19 @@ use crate::budget::Budget;
 use crate::labels::LabelRules;
 use crate::selection::Selection;
 
-/// Whom to profile, and how exactly.
+/// The kind of recording.
 #[derive(Clone, Debug)]
 pub enum Mode {
-    /// Records exactly the next program that this thread starts, and its descendants. Give that
+    /// Records the next program that this thread starts, and its descendants. Give that
     /// program an [`Injection`](crate::Injection).
     Command {
         /// Whether to probe libcuda's symbols in a process whose shim does not trace.
         probe_driver: bool,
     },
-    /// Records exactly a running process and its descendants.
-    Process(u32),
-    /// Profiles continuously, with less memory and within an overhead budget.
+    /// Records processes that are running already.
+    Attach,
+    /// Profiles for as long as the host runs, and so with less memory.
     Continuous {
-        /// The processes to follow.
-        selection: Selection,
-        /// How much each of them may be slowed down.
-        budget: Budget,
         /// The store's folder. Agents that share one split the processes between them.
         store: PathBuf,
     },
@@ -35,8 +31,12 @@ pub enum Mode {
 /// What to record.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Whom to profile.
+    /// The kind of recording.
     pub mode: Mode,
+    /// The processes to follow. For [`Mode::Command`], select this process.
+    pub selection: Selection,
+    /// How much each of them may be slowed down.
+    pub budget: Budget,
     /// What is launched before this much time has passed is left out.
     pub delay: Duration,
     /// CPU samples a second for each busy thread. Zero takes none.
@@ -53,24 +53,6 @@ pub struct Settings {
     pub labels: LabelRules,
 }
 
-/// The settings, as tracking needs them.
-#[derive(Clone, Debug)]
-pub struct Policy {
-    /// What tracing may cost each process.
-    pub budget: Budget,
-    pub selection: Selection,
-    /// Whether every process is a descendant of a command that we started. Those are followed
-    /// before they load CUDA, so that even their first launch has its whole stack.
-    pub own_command: bool,
-    /// Whether libcuda's symbols are probed where no shim traces.
-    pub symbols: bool,
-    pub allocations: bool,
-    pub all_processes: bool,
-    pub labels: LabelRules,
-    /// The store, if other agents may write to it too.
-    pub shared_store: Option<PathBuf>,
-}
-
 impl Settings {
     /// Describes the settings for the recording's own row.
     pub fn describe(&self) -> Labels {
@@ -78,8 +60,8 @@ impl Settings {
             ("allocations", self.allocations.to_string()),
             ("cpu_frequency", self.cpu_frequency.to_string()),
         ];
-        if let Mode::Continuous { budget, .. } = self.mode {
-            pairs.push(("max_overhead", budget.to_string()));
+        if let Mode::Continuous { .. } = self.mode {
+            pairs.push(("max_overhead", self.budget.to_string()));
         }
         if let Some(engine) = Engine::from_raw(self.engine.engine) {
             pairs.push(("engine", engine.name().into()));
@@ -90,31 +72,22 @@ impl Settings {
         Labels::from_iter(pairs.into_iter().map(|(key, value)| (key.into(), value)))
     }
 
-    pub(crate) fn policy(&self) -> Policy {
-        let exact = |pid| (Selection::of_pids(&[pid]), Budget::Off, None);
-        let (selection, budget, shared_store) = match self.mode.clone() {
-            Mode::Command { .. } => exact(std::process::id()),
-            Mode::Process(pid) => exact(pid),
-            Mode::Continuous {
-                selection,
-                budget,
-                store,
-            } => (selection, budget, Some(store)),
-        };
-        Policy {
-            budget,
-            selection,
-            own_command: matches!(self.mode, Mode::Command { .. }),
-            symbols: !matches!(
-                self.mode,
-                Mode::Command {
-                    probe_driver: false
-                }
-            ),
-            allocations: self.allocations,
-            all_processes: self.all_processes,
-            labels: self.labels.clone(),
-            shared_store,
+    /// Whether every process descends from a command that we started. Those are followed before
+    /// they load CUDA, so that even their first launch has its whole stack.
+    pub(crate) fn is_own_command(&self) -> bool {
+        matches!(self.mode, Mode::Command { .. })
+    }
+
+    /// Whether libcuda's symbols are probed where no shim traces.
+    pub(crate) fn probes_driver(&self) -> bool {
+        !matches!(self.mode, Mode::Command { probe_driver } if !probe_driver)
+    }
+
+    /// The store that other agents may write to as well. Only a continuous recording has one.
+    pub(crate) fn shared_store(&self) -> Option<&Path> {
+        match &self.mode {
+            Mode::Continuous { store } => Some(store),
+            _ => None,
         }
     }
 }

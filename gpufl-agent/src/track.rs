@@ -30,7 +30,7 @@ use crate::capture::{Change, Record, Round};
 use crate::clock::{MILLISECOND, SECOND};
 use crate::losses;
 use crate::probes::{LossCounters, Tables};
-use crate::settings::Policy;
+use crate::settings::Settings;
 use crate::shim::{ControlAddress, ShimWriter};
 use crate::step::{Item, Step};
 
@@ -59,7 +59,7 @@ pub struct Tracker {
 impl Tracker {
     /// Finds the processes that are running already.
     pub fn new(
-        policy: Policy,
+        settings: Settings,
         attacher: Attacher,
         tables: Tables,
         shim_writer: ShimWriter,
@@ -67,8 +67,8 @@ impl Tracker {
         now: u64,
     ) -> Self {
         let mut processes = ProcessTable::new();
-        processes.scan(&policy);
-        let mut follower = Follower::new(policy, attacher, tables, shim_writer, now);
+        processes.scan(&settings);
+        let mut follower = Follower::new(settings, attacher, tables, shim_writer, now);
         processes.review(&mut follower, now);
         Self {
             processes,
@@ -190,17 +190,10 @@ impl Tracker {
                     }
                 }
             }
-            self.follower.items.push((
-                process.key,
-                Item::Batch {
-                    time: blob.header.time_ns,
-                    bytes: bytes.into(),
-                },
-            ));
+            let (time, bytes) = (blob.header.time_ns, bytes.into());
+            self.follower.send(process, Item::Batch { time, bytes });
         } else {
-            self.follower
-                .items
-                .push((process.key, Item::Blob(blob, bytes.into())));
+            self.follower.send(process, Item::Blob(blob, bytes.into()));
             self.follower.charge(process, bytes.len());
         }
     }
@@ -208,18 +201,10 @@ impl Tracker {
     fn collect_losses(&mut self, step: &mut Step) {
         let processes = &mut self.processes;
         for (pid, reason, count) in self.losses.collect(|pid| processes.knows(pid)) {
-            match processes
-                .find(pid, step.now)
-                .filter(|process| process.announced)
-            {
-                Some(process) => self.follower.items.push((
-                    process.key,
-                    Item::Lost {
-                        reason: reason.name(),
-                        count,
-                    },
-                )),
-                None => step.losses.push((reason.name(), count)),
+            let reason = reason.name();
+            match processes.find(pid, step.now).filter(|it| it.announced) {
+                Some(process) => self.follower.send(process, Item::Lost { reason, count }),
+                None => step.losses.push((reason, count)),
             }
         }
     }

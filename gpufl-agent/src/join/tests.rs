@@ -7,9 +7,11 @@ use gpufl_abi::call::{Call, Kind};
 use gpufl_abi::ring::{Event, Header, Source};
 use gpufl_stacks::{End, Frame};
 use gpufl_store::{
-    KernelColumns, LossColumns, ProcessId, Recording, Store, Table, Timestamp, WriterOptions,
+    KernelColumns, LossColumns, ProcessId, RecordBatch, Recording, Store, Table, Timestamp,
+    WriterOptions,
 };
 use proptest::prelude::*;
+use tempfile::TempDir;
 
 use super::*;
 use crate::step::{Identity, NativeStack};
@@ -130,7 +132,7 @@ struct Stored {
     /// Each kernel's process, duration and launching thread, sorted.
     kernels: Vec<(i64, Option<u64>, Option<u32>)>,
     losses: BTreeMap<String, u64>,
-    folder: tempfile::TempDir,
+    folder: TempDir,
 }
 
 fn replay(limits: Limits, items: impl IntoIterator<Item = (ProcessKey, Item)>) -> Stored {
@@ -159,44 +161,33 @@ fn replay(limits: Limits, items: impl IntoIterator<Item = (ProcessKey, Item)>) -
     }
     joiner.finish().unwrap();
 
-    let store = Store::open(&[folder.path()]).unwrap();
-    let mut stored = Stored {
-        kernels: Vec::new(),
-        losses: BTreeMap::new(),
+    let mut kernels = rows(&folder, Table::Kernels, |batch, row| {
+        let columns = KernelColumns::new(batch);
+        let process = columns.process_id.get(row).0;
+        (process, columns.duration_ns.get(row), columns.tid.get(row))
+    });
+    kernels.sort();
+    let mut losses = BTreeMap::new();
+    for (reason, count) in rows(&folder, Table::Losses, |batch, row| {
+        let columns = LossColumns::new(batch);
+        (columns.reason.get(row).to_owned(), columns.count.get(row))
+    }) {
+        *losses.entry(reason).or_default() += count;
+    }
+    Stored {
+        kernels,
+        losses,
         folder,
-    };
-    for batch in store
-        .scan(Table::Kernels)
-        .batches()
-        .unwrap()
-        .map(Result::unwrap)
-    {
-        let columns = KernelColumns::new(&batch);
-        let row = |row| {
-            (
-                columns.process_id.get(row).0,
-                columns.duration_ns.get(row),
-                columns.tid.get(row),
-            )
-        };
-        stored.kernels.extend((0..batch.num_rows()).map(row));
     }
-    for batch in store
-        .scan(Table::Losses)
-        .batches()
-        .unwrap()
-        .map(Result::unwrap)
-    {
-        let columns = LossColumns::new(&batch);
-        for row in 0..batch.num_rows() {
-            *stored
-                .losses
-                .entry(columns.reason.get(row).into())
-                .or_default() += columns.count.get(row);
-        }
+}
+
+fn rows<T>(folder: &TempDir, table: Table, row: impl Fn(&RecordBatch, usize) -> T) -> Vec<T> {
+    let store = Store::open(&[folder.path()]).unwrap();
+    let mut rows = Vec::new();
+    for batch in store.scan(table).batches().unwrap().map(Result::unwrap) {
+        rows.extend((0..batch.num_rows()).map(|index| row(&batch, index)));
     }
-    stored.kernels.sort();
-    stored
+    rows
 }
 
 #[test]

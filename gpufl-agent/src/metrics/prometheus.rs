@@ -1,5 +1,6 @@
 //! Prometheus's text format.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::host;
@@ -9,6 +10,7 @@ use crate::clock::SECOND;
 
 type Labels = Vec<(String, String)>;
 type Meter = fn(&DeviceReading) -> Option<f64>;
+type Total = fn(&ProcessTotals) -> f64;
 
 /// The type of a Prometheus metric.
 #[derive(Clone, Copy)]
@@ -37,6 +39,15 @@ const METERS: [(&str, Kind, &str, Meter); 16] = [
     ("pcie_transmit_bytes_per_second", Kind::Gauge, "PCIe traffic from the GPU.", |r| Some(r.pcie_tx_bytes_per_second? as f64)),
     ("nvlink_receive_bytes_total", Kind::Counter, "NVLink data received.", |r| Some(r.nvlink_rx_bytes? as f64)),
     ("nvlink_transmit_bytes_total", Kind::Counter, "NVLink data sent.", |r| Some(r.nvlink_tx_bytes? as f64)),
+];
+
+#[rustfmt::skip]
+const PER_PROCESS: [(&str, Kind, &str, Total); 5] = [
+    ("gpu_time_seconds_total", Kind::Counter, "Time in kernels, copies and memsets.", |t| t.gpu_ns as f64 / SECOND as f64),
+    ("launches_total", Kind::Counter, "Kernels launched.", |t| t.launches as f64),
+    ("gpu_time_estimated_seconds_total", Kind::Counter, "The part of GPU time that was scaled up from windows.", |t| t.estimated_ns as f64 / SECOND as f64),
+    ("overhead_ratio", Kind::Gauge, "What the shim reckons that tracing adds to the run time.", |t| f64::from(t.governed.overhead_ppm) / 1e6),
+    ("over_budget", Kind::Gauge, "1 if the shim cannot hold --max-overhead.", |t| f64::from(t.governed.over_budget.min(1))),
 ];
 
 /// A page of metrics in Prometheus's text format.
@@ -109,45 +120,16 @@ impl Exposition {
 
     pub(crate) fn add_totals(&mut self, totals: &Totals) {
         // A program that execs itself is there twice for a moment, and a series must not be.
-        let latest: std::collections::BTreeMap<_, _> = totals
+        let latest: BTreeMap<_, _> = totals
             .processes
             .iter()
             .map(|totals| (totals.process.pid, totals))
             .collect();
         let processes = || latest.values().filter(|totals| totals.state.is_some());
-        let each = |value: fn(&ProcessTotals) -> f64| {
-            processes().map(move |totals| (process_labels(totals), value(totals)))
-        };
-        self.add(
-            "gpu_time_seconds_total",
-            Kind::Counter,
-            "Time in kernels, copies and memsets.",
-            each(|totals| totals.gpu_ns as f64 / SECOND as f64),
-        );
-        self.add(
-            "launches_total",
-            Kind::Counter,
-            "Kernels launched.",
-            each(|totals| totals.launches as f64),
-        );
-        self.add(
-            "gpu_time_estimated_seconds_total",
-            Kind::Counter,
-            "The part of GPU time that was scaled up from windows.",
-            each(|totals| totals.estimated_ns as f64 / SECOND as f64),
-        );
-        self.add(
-            "overhead_ratio",
-            Kind::Gauge,
-            "What the shim reckons that tracing adds to the run time.",
-            each(|totals| f64::from(totals.governed.overhead_ppm) / 1e6),
-        );
-        self.add(
-            "over_budget",
-            Kind::Gauge,
-            "1 if the shim cannot hold --max-overhead.",
-            each(|totals| f64::from(totals.governed.over_budget.min(1))),
-        );
+        for (name, kind, help, value) in PER_PROCESS {
+            let samples = processes().map(|totals| (process_labels(totals), value(totals)));
+            self.add(name, kind, help, samples);
+        }
 
         let count = |state| {
             (
@@ -164,8 +146,7 @@ impl Exposition {
             crate::states::of_live_processes().map(count),
         );
 
-        let mut losses: std::collections::BTreeMap<_, _> =
-            crate::losses::all().map(|reason| (reason, 0)).collect();
+        let mut losses: BTreeMap<_, _> = crate::losses::all().map(|reason| (reason, 0)).collect();
         losses.extend(&totals.losses);
         let losses = losses
             .into_iter()
@@ -228,8 +209,7 @@ impl Exposition {
             throttled,
         );
         let used = readings.iter().flat_map(|reading| {
-            let by_pid: std::collections::BTreeMap<_, _> =
-                reading.processes.iter().copied().collect();
+            let by_pid: BTreeMap<_, _> = reading.processes.iter().copied().collect();
             by_pid.into_iter().filter_map(move |(pid, bytes)| {
                 Some((
                     [of(reading), labels([("pid", &pid.to_string())])].concat(),

@@ -17,7 +17,7 @@ use crate::clock::{self, SECOND};
 use crate::driver::is_libcuda;
 use crate::losses;
 use crate::probes::{Plan, Programs, Purpose, Scope, requirements};
-use crate::settings::Policy;
+use crate::settings::Settings;
 use crate::shim::ControlAddress;
 use crate::states::{NO_SHIM, NOT_ATTACHED};
 use crate::step::Item;
@@ -44,6 +44,7 @@ pub struct ProcessView<'a> {
 }
 
 /// The probes of one process.
+#[derive(Default)]
 pub struct ProcessProbes {
     /// Each with the index of the shared target that is the same, if there is one.
     targets: Vec<(Target, Option<usize>)>,
@@ -64,15 +65,8 @@ pub struct ProcessProbes {
 impl ProcessProbes {
     pub fn new(now: u64) -> Self {
         Self {
-            targets: Vec::new(),
             first_seen: now,
-            shim: None,
-            shim_problem: None,
-            launches_since: None,
-            reported: None,
-            obstacle: None,
-            obstacle_counted: false,
-            symbol_fired: false,
+            ..Self::default()
         }
     }
 
@@ -101,15 +95,17 @@ impl ProcessProbes {
             .any(|(target, _)| target.plan.purpose == Purpose::Shim)
     }
 
-    fn needs_symbols(&self, policy: &Policy, now: u64) -> bool {
-        policy.symbols
+    fn needs_symbols(&self, settings: &Settings, now: u64) -> bool {
+        settings.probes_driver()
             && match self.shim {
                 Some((state, _)) => matches!(
                     state,
                     Tracing::NoCupti | Tracing::Conflict | Tracing::Failed
                 ),
                 None => {
-                    policy.own_command || !self.has_shim() || now >= self.first_seen + SHIM_GRACE
+                    settings.is_own_command()
+                        || !self.has_shim()
+                        || now >= self.first_seen + SHIM_GRACE
                 }
             }
     }
@@ -248,7 +244,7 @@ impl Attacher {
         &mut self,
         probes: &mut ProcessProbes,
         process: &ProcessView,
-        policy: &Policy,
+        settings: &Settings,
         now: u64,
         on_new_shim: impl Fn(ControlAddress),
     ) {
@@ -298,7 +294,7 @@ impl Attacher {
         probes
             .targets
             .retain(|(target, _)| mapped.contains(&target.object.id()));
-        self.reconcile(probes, process, policy, now);
+        self.reconcile(probes, process, settings, now);
     }
 
     /// Attaches what the process should have, and detaches the rest.
@@ -306,10 +302,10 @@ impl Attacher {
         &mut self,
         probes: &mut ProcessProbes,
         process: &ProcessView,
-        policy: &Policy,
+        settings: &Settings,
         now: u64,
     ) {
-        let needs_symbols = probes.needs_symbols(policy, now);
+        let needs_symbols = probes.needs_symbols(settings, now);
         let scope = Scope {
             pid: process.pid,
             task: process.task,

@@ -23,7 +23,7 @@ use super::process::Process;
 use crate::clock::{self, SECOND};
 use crate::labels::Metadata;
 use crate::probes::Tables;
-use crate::settings::Policy;
+use crate::settings::Settings;
 use crate::shim::{Message, ShimWriter};
 use crate::step::{Identity, Item, ProcessKey};
 use crate::{procfs, watchdog};
@@ -38,7 +38,7 @@ const FORK_GRACE: u64 = SECOND;
 
 /// Follows processes. It holds the eBPF maps, the attacher and the unwinder that they all share.
 pub struct Follower {
-    pub policy: Policy,
+    pub settings: Settings,
     pub items: Vec<(ProcessKey, Item)>,
     pub attacher: Attacher,
     locks: Option<ProcessLocks>,
@@ -56,7 +56,7 @@ pub struct Follower {
 
 impl Follower {
     pub fn new(
-        policy: Policy,
+        settings: Settings,
         attacher: Attacher,
         tables: Tables,
         shim_writer: ShimWriter,
@@ -67,8 +67,8 @@ impl Follower {
         // Pids mean something only in a namespace.
         let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
         Self {
-            locks: policy.shared_store.as_deref().and_then(ProcessLocks::open),
-            policy,
+            locks: settings.shared_store().and_then(ProcessLocks::open),
+            settings,
             items: Vec::new(),
             attacher,
             tables,
@@ -83,17 +83,22 @@ impl Follower {
         }
     }
 
+    /// Queues an item for `join`.
+    pub fn send(&mut self, process: &Process, item: Item) {
+        self.items.push((process.key, item));
+    }
+
     fn next_generation(&mut self) -> KnownStacks {
         self.last_generation = self.last_generation.checked_add(1).unwrap_or(1);
         KnownStacks::new(self.last_generation)
     }
 
     fn is_selected(&self, process: &mut Process) -> bool {
-        let selection = &self.policy.selection;
+        let selection = &self.settings.selection;
         if process.name.is_empty() {
             process.name = process.stat().map(|stat| stat.name).unwrap_or_default();
         }
-        self.policy.own_command
+        self.settings.is_own_command()
             || *process
                 .is_descendant
                 .get_or_insert_with(|| selection.has_ancestor_of(process.pid))
@@ -121,7 +126,8 @@ impl Follower {
         if process.obstacle.take().is_some() && !process.complete {
             process.read_maps(0, now);
         }
-        let wanted = process.uses_gpu || self.policy.own_command || self.policy.all_processes;
+        let wanted =
+            process.uses_gpu || self.settings.is_own_command() || self.settings.all_processes;
         if !wanted {
             self.publish_for_forks(process);
         }
@@ -141,7 +147,7 @@ impl Follower {
             }
             process.followed = Some(Box::new(Followed::new(self.next_generation(), now)));
         }
-        let sampled = process.uses_gpu || self.policy.all_processes;
+        let sampled = process.uses_gpu || self.settings.all_processes;
         let is_needed =
             |path: &Path| sampled || is_libtorch(path) || python::may_hold_interpreter(path);
         process.obstacle = process.obstacle.or(process.open_files(is_needed).err());
@@ -159,16 +165,17 @@ impl Follower {
         }
         if process.metadata.opted_out && sampled {
             self.opt_out(process, now);
-        } else if process.obstacle.is_none() && (process.uses_gpu || self.policy.own_command) {
+        } else if process.obstacle.is_none() && (process.uses_gpu || self.settings.is_own_command())
+        {
             let on_new_shim = |shim| {
                 // Until it gets our budget, the shim keeps the default or an earlier agent's.
-                (self.shim_writer).send([shim], &Message::Budget(self.policy.budget));
+                (self.shim_writer).send([shim], &Message::Budget(self.settings.budget));
                 // Keys that another agent has confirmed mean nothing here.
                 self.shim_writer.send([shim], &Message::Forget);
             };
             if let Some((probes, view)) = process.probes() {
                 self.attacher
-                    .review(probes, &view, &self.policy, now, on_new_shim);
+                    .review(probes, &view, &self.settings, now, on_new_shim);
             }
             self.report_probes(process, now);
         }
@@ -177,14 +184,15 @@ impl Follower {
     fn opt_out(&mut self, process: &mut Process, now: u64) {
         if process.uses_gpu && self.announce(process) {
             let detail = "its environment has GPUFL_OPT_OUT".into();
-            self.items.push((
-                process.key,
+            let (since, state) = (now, Tracing::OptedOut.name());
+            self.send(
+                process,
                 Item::Untraced {
-                    since: now,
-                    state: Tracing::OptedOut.name(),
+                    since,
+                    state,
                     detail,
                 },
-            ));
+            );
         }
         self.release(process);
         (process.followed, process.ignored) = (None, true);
@@ -199,7 +207,7 @@ impl Follower {
         else {
             return;
         };
-        let (task, rules) = (process.task, self.policy.labels.clone());
+        let (task, rules) = (process.task, self.settings.labels.clone());
         let space = process.space.fork(task);
         let Some(metadata) =
             watchdog::run(process.pid, move || Metadata::read(task, &space, &rules))
@@ -299,17 +307,13 @@ impl Follower {
                 id: ProcessId::new(&program, process.pid, birth),
                 pid: process.pid,
                 start: process.start,
-                labels: process.metadata.labels(&name, &self.policy.labels),
+                labels: process.metadata.labels(&name, &self.settings.labels),
                 name,
             };
-            self.items
-                .push((process.key, Item::Started(Box::new(identity))));
-            self.items.extend(
-                followed
-                    .interpreter
-                    .clone()
-                    .map(|interpreter| (process.key, Item::Python(interpreter))),
-            );
+            self.send(process, Item::Started(Box::new(identity)));
+            if let Some(interpreter) = &followed.interpreter {
+                self.send(process, Item::Python(interpreter.clone()));
+            }
         }
         true
     }
@@ -344,7 +348,7 @@ impl Follower {
 
     fn reconcile_probes(&mut self, process: &mut Process, now: u64) {
         if let Some((probes, view)) = process.probes() {
-            self.attacher.reconcile(probes, &view, &self.policy, now);
+            self.attacher.reconcile(probes, &view, &self.settings, now);
         }
         self.report_probes(process, now);
     }
@@ -356,9 +360,9 @@ impl Follower {
         self.attacher
             .reconcile_shared(followed.map(|it| &it.probes), now);
         for process in live {
-            (self.shim_writer).send(process.shims(), &Message::Budget(self.policy.budget));
+            (self.shim_writer).send(process.shims(), &Message::Budget(self.settings.budget));
             if let Some(followed) = &mut process.followed
-                && (followed.throttle).review(self.policy.budget, process.pid, now)
+                && (followed.throttle).review(self.settings.budget, process.pid, now)
             {
                 self.publish(process);
             }
@@ -415,7 +419,7 @@ impl Follower {
     pub fn retire(&mut self, process: Process) {
         self.needs_sweep |= process.followed.is_some();
         if let (true, Some(time)) = (process.announced, process.ended) {
-            self.items.push((process.key, Item::Ended { time }));
+            self.send(&process, Item::Ended { time });
         }
     }
 

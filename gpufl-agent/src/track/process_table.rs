@@ -9,7 +9,7 @@ use crate::capture::{Change, Sideband};
 use crate::clock::SECOND;
 use crate::driver::is_libcuda;
 use crate::procfs::{self, Stat};
-use crate::settings::Policy;
+use crate::settings::Settings;
 use crate::step::ProcessKey;
 use crate::watchdog;
 
@@ -43,13 +43,13 @@ impl ProcessTable {
     }
 
     /// Adds the running processes that are of interest.
-    pub fn scan(&mut self, policy: &Policy) {
+    pub fn scan(&mut self, settings: &Settings) {
         for pid in procfs::processes() {
             let Some(stat) = Stat::read(pid).filter(|_| self.live(pid).is_none()) else {
                 continue;
             };
-            let is_descendant = policy.selection.has_ancestor_of(pid);
-            let selected = is_descendant || policy.selection.matches(pid, &stat.name);
+            let is_descendant = settings.selection.has_ancestor_of(pid);
+            let selected = is_descendant || settings.selection.matches(pid, &stat.name);
             let maps_driver = move || {
                 let maps = procfs::text(procfs::live_task(pid), "maps");
                 maps.is_some_and(|maps| maps.contains("/libcuda.so"))
@@ -57,8 +57,9 @@ impl ProcessTable {
             // A stuck process is added anyway, and its mappings are read again later.
             let has_driver = || watchdog::run(pid, maps_driver).unwrap_or(true);
             // Its workers may launch before we hear of their fork.
-            let is_python = || policy.selection.is_everything() && procfs::runs_python(pid);
-            if selected && (is_descendant || policy.all_processes || is_python() || has_driver()) {
+            let is_python = || settings.selection.is_everything() && procfs::runs_python(pid);
+            if selected && (is_descendant || settings.all_processes || is_python() || has_driver())
+            {
                 self.adopt(pid);
                 // Its descendants may lose their parents before they use a GPU.
                 if let Some(process) = self.live(pid) {
@@ -295,10 +296,10 @@ impl ProcessTable {
             }
         }
         // Nothing reports that a running process was moved into a selected group.
-        let by_cgroup = follower.policy.selection.has_cgroups() && now >= self.next_scan;
+        let by_cgroup = follower.settings.selection.has_cgroups() && now >= self.next_scan;
         if stale || by_cgroup {
             self.next_scan = now + SCAN_INTERVAL;
-            self.scan(&follower.policy);
+            self.scan(&follower.settings);
             let waiting = |process: &&Process| process.uses_gpu && process.followed.is_none();
             let unselected = self.processes.values().flatten().filter(waiting);
             self.changed.extend(unselected.map(|process| process.pid));

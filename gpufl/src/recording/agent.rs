@@ -83,10 +83,10 @@ impl Agent {
             .unwrap_or(DEFAULT_METRICS_INTERVAL);
         let mut prepared = Prepared::new(gpufl_agent::Settings {
             mode: Mode::Continuous {
-                selection,
-                budget: settings.max_overhead.unwrap_or_default(),
                 store: store.into(),
             },
+            selection,
+            budget: settings.max_overhead.unwrap_or_default(),
             delay: Duration::ZERO,
             cpu_frequency: settings.cpu_frequency.unwrap_or(DEFAULT_CPU_FREQUENCY),
             all_processes: settings.all_processes.unwrap_or(false),

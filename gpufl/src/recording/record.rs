@@ -24,7 +24,7 @@ use self::user::User;
 use super::engines::EngineArgs;
 use super::signals::Signals;
 use gpufl_agent::labels::{self, LabelRules};
-use gpufl_agent::{Injection, Mode, Prepared, procfs};
+use gpufl_agent::{Budget, Injection, Mode, Prepared, Selection, procfs};
 
 const METRICS_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -143,7 +143,7 @@ impl Record {
     fn attach(self, pid: u32, user: &User) -> anyhow::Result<ExitCode> {
         let started = procfs::running_process(pid)?.start_ticks;
         let signals = Signals::block_for_stopping()?;
-        let mut session = self.start(self.prepare(Mode::Process(pid))?, user)?;
+        let mut session = self.start(self.prepare(Mode::Attach)?, user)?;
         tracing::info!("recording process {pid}; press Ctrl-C to stop");
         let is_running = || {
             procfs::Stat::read(pid).is_some_and(|stat| !stat.dead && stat.start_ticks == started)
@@ -187,6 +187,8 @@ impl Record {
     fn prepare(&self, mode: Mode) -> anyhow::Result<Prepared> {
         Prepared::new(gpufl_agent::Settings {
             mode,
+            selection: Selection::new(&[self.pid.unwrap_or_else(std::process::id)], &[], &[])?,
+            budget: Budget::Off,
             delay: self.delay.unwrap_or_default(),
             cpu_frequency: self.cpu_frequency,
             all_processes: self.all_processes,

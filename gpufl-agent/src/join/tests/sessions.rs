@@ -2,7 +2,7 @@
 
 use gpufl_abi::batch::{Governed, State, Thinning};
 use gpufl_abi::control::Tracing;
-use gpufl_store::{AllocationColumns, RecordBatch};
+use gpufl_store::AllocationColumns;
 
 use super::*;
 use crate::clock::MILLISECOND;
@@ -82,15 +82,6 @@ fn run(limits: Limits, items: impl IntoIterator<Item = Keyed>) -> Stored {
     replay(limits, [started(1)].into_iter().chain(items))
 }
 
-fn rows<T>(stored: &Stored, table: Table, row: impl Fn(&RecordBatch, usize) -> T) -> Vec<T> {
-    let store = Store::open(&[stored.folder.path()]).unwrap();
-    let mut rows = Vec::new();
-    for batch in store.scan(table).batches().unwrap().map(Result::unwrap) {
-        rows.extend((0..batch.num_rows()).map(|index| row(&batch, index)));
-    }
-    rows
-}
-
 #[test]
 fn a_free_has_a_size_only_if_no_call_can_have_gone_unseen_since_its_allocation() {
     let alloc = |ms, weight| call(ms, Kind::Alloc, 1, weight, [0x1000, 512, 0]);
@@ -106,7 +97,7 @@ fn a_free_has_a_size_only_if_no_call_can_have_gone_unseen_since_its_allocation()
     ];
     for (case, (first, between, ms, second, freed)) in cases.into_iter().enumerate() {
         let stored = run(ROOMY, [alloc(1000, first), between(1010), free(ms, second)]);
-        let calls = rows(&stored, Table::Allocations, |batch, row| {
+        let calls = rows(&stored.folder, Table::Allocations, |batch, row| {
             let columns = AllocationColumns::new(batch);
             (columns.bytes.get(row), columns.weight.get(row))
         });
@@ -125,7 +116,7 @@ fn has_capture(stored: &Stored) -> Vec<bool> {
         .unwrap()
         .stacks()
         .unwrap();
-    rows(stored, Table::Kernels, |batch, row| {
+    rows(&stored.folder, Table::Kernels, |batch, row| {
         let stack = &stacks[&KernelColumns::new(batch).stack_id.get(row)];
         !stack
             .frames()

@@ -1,5 +1,7 @@
 //! Gives each event of a followed process its native stack, and hands it on.
 
+use std::sync::Arc;
+
 use gpufl_abi::call::{Kind, flags::NO_STACK};
 use gpufl_abi::ring::{Event, Source};
 
@@ -14,7 +16,7 @@ const MAX_THREADS: usize = 16_384;
 
 impl Follower {
     pub fn event(&mut self, process: &mut Process, event: Event, pages: &[Page], now: u64) {
-        if !self.policy.allocations
+        if !self.settings.allocations
             && matches!(
                 Kind::from_raw(event.call.kind),
                 Some(Kind::Alloc | Kind::Free)
@@ -22,42 +24,7 @@ impl Follower {
         {
             return;
         }
-        let native = if event.call.flags & NO_STACK != 0 {
-            None
-        } else if event.known_stack != 0 {
-            process.followed.as_ref().and_then(|followed| {
-                let is_current = followed.known.generation == event.header.generation;
-                if is_current {
-                    return followed.known.get(event.known_stack);
-                }
-                let previous = followed.previous.as_ref();
-                let known = previous.filter(|known| known.generation == event.header.generation)?;
-                let stack = known.get(event.known_stack)?;
-                Some(unwind::remapped(
-                    stack,
-                    &process.space,
-                    event.header.time_ns,
-                ))
-            })
-        } else if process.obstacle.is_some() {
-            // Unwinding would open the files that could not be opened.
-            None
-        } else {
-            unwind::unwind(&mut self.unwinder, process, &event, pages, now).map(
-                |(stack, teachable)| match process.followed.as_mut().filter(|followed| {
-                    teachable && followed.known.is_valid_at(event.header.time_ns)
-                }) {
-                    Some(followed) => {
-                        self.last_stack += 1;
-                        let tables = process.ended.is_none().then_some(&mut self.tables);
-                        followed
-                            .known
-                            .learn(self.last_stack, event.registers.ip, stack, tables)
-                    }
-                    None => NativeStack::uncached(stack.frames, stack.end),
-                },
-            )
-        };
+        let native = self.native_stack(process, &event, pages, now);
         let Some(followed) = &mut process.followed else {
             return;
         };
@@ -83,14 +50,56 @@ impl Follower {
                         .get(process.pid, process.task, event.call.args[0], now);
             }
         }
-        self.items.push((
-            process.key,
+        self.send(
+            process,
             Item::Event {
                 event,
                 native,
                 kernel_name,
             },
-        ));
+        );
         self.new_generation_if_full(process);
+    }
+
+    /// Looks the stack up if eBPF recognized it. Otherwise it unwinds the copied pages, and teaches
+    /// the result to eBPF.
+    fn native_stack(
+        &mut self,
+        process: &mut Process,
+        event: &Event,
+        pages: &[Page],
+        now: u64,
+    ) -> Option<Arc<NativeStack>> {
+        let (generation, time) = (event.header.generation, event.header.time_ns);
+        if event.call.flags & NO_STACK != 0 {
+            return None;
+        }
+        if event.known_stack != 0 {
+            let followed = process.followed.as_ref()?;
+            if followed.known.generation == generation {
+                return followed.known.get(event.known_stack);
+            }
+            let previous = followed
+                .previous
+                .as_ref()
+                .filter(|it| it.generation == generation)?;
+            return Some(unwind::remapped(
+                previous.get(event.known_stack)?,
+                &process.space,
+                time,
+            ));
+        }
+        // Unwinding would open the files that could not be opened.
+        if process.obstacle.is_some() {
+            return None;
+        }
+        let (stack, teachable) = unwind::unwind(&mut self.unwinder, process, event, pages, now)?;
+        let known = process.followed.as_mut().map(|it| &mut it.known);
+        let Some(known) = known.filter(|known| teachable && known.is_valid_at(time)) else {
+            return Some(NativeStack::uncached(stack.frames, stack.end));
+        };
+        self.last_stack += 1;
+        let tables = process.ended.is_none().then_some(&mut self.tables);
+        Some(known.learn(self.last_stack, event.registers.ip, stack, tables))
     }
 }

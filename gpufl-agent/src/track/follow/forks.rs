@@ -17,7 +17,7 @@ impl Follower {
         let layout = match &process.followed {
             Some(followed) => followed.interpreter.as_ref().map(|it| it.layout),
             // With a selection, a child is probed only once it has an entry of its own.
-            None if self.policy.selection.is_everything() => unfollowed_layout(process),
+            None if self.settings.selection.is_everything() => unfollowed_layout(process),
             None => None,
         };
         // There is no stack yet in the middle of an exec. The loader's mappings bring another review.
