@@ -363,9 +363,9 @@ record! {
 
 wire_enum! {
     /// How the shim holds its budget.
-    pub enum Thinning: u8 {
+    pub enum TracingMode: u8 {
         /// It reports everything, in one long session of CUPTI.
-        None = 0, "none";
+        Exact = 0, "exact";
         /// It traces only in windows, each a session of its own. Every call in them has a weight.
         Windows = 3, "windows";
     }
@@ -374,8 +374,8 @@ wire_enum! {
 record! {
     /// What the shim's governor does.
     pub struct Governed: 8 {
-        /// A [`Thinning`].
-        pub thinning: u8,
+        /// A [`TracingMode`].
+        pub mode: u8,
         /// Whether the budget is exceeded even so.
         pub over_budget: u8,
         /// Zero.

@@ -1,8 +1,8 @@
 //! What the agent tells the eBPF programs, through their maps.
 //!
 //! Known native stacks form a decision tree for each process. From the root, each [`Edge`] names
-//! the next stack slot to read, until one names a chain of [`Window`]s. The tree only picks a
-//! candidate; the windows then check every return address of it.
+//! the next stack slot to read, until one names a chain of [`CheckGroup`]s. The tree only picks a
+//! candidate; the groups then check every return address of it.
 
 use crate::call::Registers;
 use crate::python;
@@ -149,12 +149,12 @@ record! {
 pub const SLOT_FRAME_POINTER: u32 = u32::MAX;
 /// The most edges from the root to a stack.
 pub const MAX_TREE_DEPTH: usize = 32;
-/// The most windows in a chain.
-pub const MAX_WINDOWS: usize = 192;
-/// The most bytes in a window.
-pub const WINDOW_BYTES: usize = 1024;
-/// The most checks in a window.
-pub const WINDOW_CHECKS: usize = 8;
+/// The most groups in a chain.
+pub const MAX_CHECK_GROUPS: usize = 192;
+/// The most bytes in a group.
+pub const GROUP_BYTES: usize = 1024;
+/// The most checks in a group.
+pub const GROUP_CHECKS: usize = 8;
 
 record! {
     /// A value found at a node of the tree. At the root, node 0, it is the instruction pointer.
@@ -173,8 +173,8 @@ record! {
     pub struct Edge: 16 {
         /// The node, or the stack's id. It is never zero.
         pub target: u32,
-        /// For a stack, the index of its first window. For a node, zero.
-        pub window: u32,
+        /// For a stack, the index of its first group. For a node, zero.
+        pub group: u32,
         /// For a node, the offset from the stack pointer of the value to look up.
         pub slot: u32,
         /// For a node, whether to subtract the stack pointer from that value.
@@ -184,8 +184,8 @@ record! {
 
 record! {
     /// Checks on stack slots that lie close enough for one read.
-    pub struct Window: 96 {
-        /// The index of the next window, or zero.
+    pub struct CheckGroup: 96 {
+        /// The index of the next group, or zero.
         pub next: u32,
         /// Where the read starts, from the stack pointer. With [`SLOT_FRAME_POINTER`], the
         /// register stands for the eight bytes read.
@@ -198,9 +198,9 @@ record! {
         pub relative: u8,
         /// Zero.
         pub reserved: u32,
-        /// Each check's offset in the window.
-        pub at: [u16; WINDOW_CHECKS],
+        /// Each check's offset in the group.
+        pub at: [u16; GROUP_CHECKS],
         /// Each check's expected value.
-        pub expected: [u64; WINDOW_CHECKS],
+        pub expected: [u64; GROUP_CHECKS],
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use gpufl_abi::batch::{Governed, State, Thinning};
+use gpufl_abi::batch::{Governed, State, TracingMode};
 use gpufl_abi::control::Tracing;
 
 use crate::batch::Batch;
@@ -24,7 +24,7 @@ const NOT_STARTED: Status = Status {
     since_ns: 0,
     detail: String::new(),
     governed: Governed {
-        thinning: 0,
+        mode: 0,
         over_budget: 0,
         reserved: 0,
         overhead_ppm: 0,
@@ -66,7 +66,7 @@ impl Status {
     /// Takes the governor's news. A new estimate alone goes with the next flush.
     pub fn govern(&mut self, governed: Governed) {
         let before = std::mem::replace(&mut self.governed, governed);
-        if (before.thinning, before.over_budget) != (governed.thinning, governed.over_budget)
+        if (before.mode, before.over_budget) != (governed.mode, governed.over_budget)
             && self.tracer == Tracing::Traced
         {
             self.change();
@@ -126,7 +126,7 @@ impl Status {
 
 fn describe(governed: Governed) -> &'static str {
     match (
-        governed.thinning == Thinning::Windows as u8,
+        governed.mode == TracingMode::Windows as u8,
         governed.over_budget != 0,
     ) {
         (false, false) => "",

@@ -5,7 +5,7 @@ mod window_run;
 
 use std::time::Duration;
 
-use gpufl_abi::batch::{Governed, Thinning};
+use gpufl_abi::batch::{Governed, TracingMode};
 use gpufl_abi::control::Tracing;
 
 use self::state::{Cause, Leaving, OFF, State};
@@ -195,7 +195,7 @@ impl Tracer {
                 };
                 (self.hooks.on_start)();
                 session.follow_engine();
-                self.show(Thinning::None, false);
+                self.show(TracingMode::Exact, false);
                 status::lock().set(Tracing::Traced, &detail);
                 State::Exact(session, clock::monotonic())
             }
@@ -205,7 +205,7 @@ impl Tracer {
                     if budget.is_some_and(|budget| !self.governor.may_stay_exact(usage, budget)) {
                         return Ok(State::leaving(session, Cause::OverBudget));
                     }
-                    self.show(Thinning::None, false);
+                    self.show(TracingMode::Exact, false);
                     reviewed_ns = now_ns;
                 }
                 session.follow_engine();
@@ -273,7 +273,7 @@ impl Tracer {
                     .window()
                     .inspect(|window| window.become_exact(now_ns));
                 self.governor.stop_windows();
-                self.show(Thinning::None, !session.is_silent());
+                self.show(TracingMode::Exact, !session.is_silent());
             }
             // Each try closes a buffer, so a long wait has fewer.
             leaving.due_ns = now_ns + (waited_ns / 4).clamp(MILLISECOND, FLUSH_NS);
@@ -306,13 +306,13 @@ impl Tracer {
         let exact_from_ns = self.governor.exact_from();
         let mut plan = self.governor.next_window(wall_ns, budget);
         plan.at_ns = exact_from_ns.unwrap_or(plan.at_ns);
-        self.show(Thinning::Windows, !can_finalize);
+        self.show(TracingMode::Windows, !can_finalize);
         State::Resting(plan)
     }
 
-    fn show(&self, thinning: Thinning, is_over_budget: bool) {
+    fn show(&self, mode: TracingMode, is_over_budget: bool) {
         status::lock().govern(Governed {
-            thinning: thinning as u8,
+            mode: mode as u8,
             over_budget: is_over_budget.into(),
             reserved: 0,
             overhead_ppm: (self.governor.overhead() * 1e6) as u32,

@@ -1,8 +1,10 @@
 //! Recognizes a native stack that the agent has taught. [`gpufl_abi::maps`] describes the tree.
 
-use gpufl_abi::maps::{EdgeKey, MAX_TREE_DEPTH, MAX_WINDOWS, SLOT_FRAME_POINTER, WINDOW_CHECKS};
+use gpufl_abi::maps::{
+    EdgeKey, GROUP_CHECKS, MAX_CHECK_GROUPS, MAX_TREE_DEPTH, SLOT_FRAME_POINTER,
+};
 
-use crate::maps::{EDGES, WINDOWS};
+use crate::maps::{CHECK_GROUPS, EDGES};
 use crate::memory;
 use crate::scratch::Scratch;
 
@@ -19,8 +21,8 @@ pub extern "C" fn find_known_stack(scratch: *mut Scratch) -> u32 {
         return 0;
     };
     let fault = scratch.fault;
-    let id = descend(scratch).map_or(0, |(id, window)| {
-        if check_chain(scratch, window) != 0 {
+    let id = descend(scratch).map_or(0, |(id, group)| {
+        if check_chain(scratch, group) != 0 {
             id
         } else {
             0
@@ -30,7 +32,7 @@ pub extern "C" fn find_known_stack(scratch: *mut Scratch) -> u32 {
     id
 }
 
-/// The only stack that this one can be, and its first window.
+/// The only stack that this one can be, and its first group.
 #[inline(always)]
 fn descend(scratch: &Scratch) -> Option<(u32, u32)> {
     let registers = &scratch.event.registers;
@@ -42,8 +44,8 @@ fn descend(scratch: &Scratch) -> Option<(u32, u32)> {
     for _ in 0..MAX_TREE_DEPTH {
         // SAFETY: the value is copied at once, and a preallocated map never frees one.
         let edge = *unsafe { EDGES.get(key) }?;
-        if edge.window != 0 {
-            return Some((edge.target, edge.window));
+        if edge.group != 0 {
+            return Some((edge.target, edge.group));
         }
         let value = match edge.slot {
             SLOT_FRAME_POINTER => registers.fp,
@@ -57,10 +59,10 @@ fn descend(scratch: &Scratch) -> Option<(u32, u32)> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn check_chain(scratch: *mut Scratch, mut window: u32) -> u32 {
-    for _ in 0..MAX_WINDOWS {
-        window = check_window(scratch, window);
-        match window {
+extern "C" fn check_chain(scratch: *mut Scratch, mut group: u32) -> u32 {
+    for _ in 0..MAX_CHECK_GROUPS {
+        group = check_group(scratch, group);
+        match group {
             0 => return 1,
             MISMATCH => break,
             _ => {}
@@ -69,38 +71,39 @@ extern "C" fn check_chain(scratch: *mut Scratch, mut window: u32) -> u32 {
     0
 }
 
-/// The index of the next window, or [`MISMATCH`].
+/// The index of the next group, or [`MISMATCH`].
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn check_window(scratch: *mut Scratch, index: u32) -> u32 {
-    let (Some(scratch), Some(window)) = (memory::checked_mut(scratch), WINDOWS.get(index)) else {
+extern "C" fn check_group(scratch: *mut Scratch, index: u32) -> u32 {
+    let (Some(scratch), Some(group)) = (memory::checked_mut(scratch), CHECK_GROUPS.get(index))
+    else {
         return MISMATCH;
     };
     let sp = scratch.event.registers.sp;
     let differs = |check: usize, value: u64| {
-        let base = sp * u64::from(window.relative >> check & 1);
-        value.wrapping_sub(base) != window.expected[check]
+        let base = sp * u64::from(group.relative >> check & 1);
+        value.wrapping_sub(base) != group.expected[check]
     };
-    if window.offset == SLOT_FRAME_POINTER {
+    if group.offset == SLOT_FRAME_POINTER {
         return if differs(0, scratch.event.registers.fp) {
             MISMATCH
         } else {
-            window.next
+            group.next
         };
     }
     if scratch
-        .load(sp + u64::from(window.offset), window.len.into())
+        .load(sp + u64::from(group.offset), group.len.into())
         .is_none()
     {
         return MISMATCH;
     }
-    for check in 0..WINDOW_CHECKS {
-        if check >= window.count.into() {
+    for check in 0..GROUP_CHECKS {
+        if check >= group.count.into() {
             break;
         }
-        if differs(check, scratch.word(window.at[check])) {
+        if differs(check, scratch.word(group.at[check])) {
             return MISMATCH;
         }
     }
-    window.next
+    group.next
 }

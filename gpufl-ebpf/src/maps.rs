@@ -2,7 +2,7 @@
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, RingBuf};
-use gpufl_abi::maps::{Config, Edge, EdgeKey, Process, SentKey, Thread, ThreadKey, Window};
+use gpufl_abi::maps::{CheckGroup, Config, Edge, EdgeKey, Process, SentKey, Thread, ThreadKey};
 use gpufl_abi::python::Layout;
 use gpufl_abi::ring::LossKey;
 
@@ -31,7 +31,7 @@ pub static INTERPRETERS: LruHashMap<u64, Layout> = LruHashMap::with_max_entries(
 #[map]
 pub static EDGES: HashMap<EdgeKey, Edge> = HashMap::with_max_entries(1, 0);
 #[map]
-pub static WINDOWS: Array<Window> = Array::with_max_entries(1, 0);
+pub static CHECK_GROUPS: Array<CheckGroup> = Array::with_max_entries(1, 0);
 
 #[map]
 pub static THREADS: LruHashMap<ThreadKey, Thread> = LruHashMap::with_max_entries(16384, 0);

@@ -1,6 +1,6 @@
 //! Copies the live part of a thread's stack, page by page.
 
-use gpufl_abi::maps::WINDOW_BYTES;
+use gpufl_abi::maps::GROUP_BYTES;
 use gpufl_abi::ring::{Content, MAX_STACK_PAGES, PAGE_BYTES, PAGE_KEPT_NS, PageCopy, Source};
 
 use crate::maps::{KEPT_PAGES, config};
@@ -133,9 +133,9 @@ extern "C" fn hash_page(scratch: *mut Scratch, address: u64) -> u64 {
         return 0;
     };
     let mut hash = MULTIPLIER;
-    for window in 0..PAGE_BYTES / WINDOW_BYTES {
-        let from = address + (window * WINDOW_BYTES) as u64;
-        if scratch.load(from, WINDOW_BYTES).is_none() {
+    for chunk in 0..PAGE_BYTES / GROUP_BYTES {
+        let from = address + (chunk * GROUP_BYTES) as u64;
+        if scratch.load(from, GROUP_BYTES).is_none() {
             return 0;
         }
         for word in &scratch.buffer {

@@ -3,7 +3,7 @@
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use bytemuck::Pod;
-use gpufl_abi::maps::WINDOW_BYTES;
+use gpufl_abi::maps::GROUP_BYTES;
 use gpufl_abi::python::{Frame, Layout, MAX_FRAMES};
 use gpufl_abi::ring::{Blob, Content, Event};
 
@@ -74,7 +74,7 @@ pub struct Scratch {
     pub walk: Walk,
     pub cache: WalkCache,
     /// What [`Scratch::load`] read last.
-    pub buffer: [u64; WINDOW_BYTES / 8],
+    pub buffer: [u64; GROUP_BYTES / 8],
     pub frames: [Frame; MAX_FRAMES],
     /// The address of each frame's code object.
     pub code_addresses: [u64; MAX_FRAMES],
@@ -125,8 +125,8 @@ impl Scratch {
     /// Reads some of the process's memory, for [`Scratch::word`] to pick from.
     #[inline(always)]
     pub fn load(&mut self, address: u64, len: usize) -> Option<()> {
-        let len = at_most::<WINDOW_BYTES>(len);
-        // SAFETY: the buffer has `WINDOW_BYTES`.
+        let len = at_most::<GROUP_BYTES>(len);
+        // SAFETY: the buffer has `GROUP_BYTES`.
         if unsafe { memory::copy_user(self.buffer.as_mut_ptr().cast(), address, len) } {
             return Some(());
         }
@@ -137,7 +137,7 @@ impl Scratch {
     /// The loaded bytes from `offset` to the end of their aligned word.
     #[inline(always)]
     pub fn word(&self, offset: u16) -> u64 {
-        self.buffer[usize::from(offset / 8) % (WINDOW_BYTES / 8)] >> (offset % 8 * 8)
+        self.buffer[usize::from(offset / 8) % (GROUP_BYTES / 8)] >> (offset % 8 * 8)
     }
 
     /// Sends `len` bytes at `from`, under the event's header.

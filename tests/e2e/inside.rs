@@ -218,7 +218,7 @@ fn flags_that_cannot_work_are_refused_before_the_job_starts() {
             "--counters ocupancy -- true",
             "sm, occupancy, l1, l2, dram, tensor",
         ),
-        (r"--sass-metrics --kernel \d -- true", "Write [0-9]"),
+        ("--sass-metrics --kernel ( -- true", "--kernel"),
     ] {
         let arguments = Vec::from_iter(["record"].into_iter().chain(flags.split(' ')));
         assert_mentions(

@@ -9,8 +9,8 @@ pub struct Backlog {
     limit: usize,
 }
 
-/// Some bytes of the backlog, until it is dropped.
-pub struct Claim {
+/// Bytes that count against the backlog's limit until this is dropped.
+pub struct Reservation {
     backlog: Backlog,
     bytes: usize,
 }
@@ -27,32 +27,33 @@ impl Backlog {
         self.bytes.load(Relaxed) >= self.limit
     }
 
-    /// Whether even forks and mappings, which are small and precious, must wait.
+    /// Whether even the perf buffers must wait. Their records are small and costly to lose, so they
+    /// may exceed the limit by a quarter.
     pub fn is_overfull(&self) -> bool {
         self.bytes.load(Relaxed) >= self.limit + self.limit / 4
     }
 
-    pub fn claim(&self, bytes: usize) -> Claim {
+    pub fn reserve(&self, bytes: usize) -> Reservation {
         self.bytes.fetch_add(bytes, Relaxed);
-        Claim {
+        Reservation {
             backlog: self.clone(),
             bytes,
         }
     }
 }
 
-impl Claim {
+impl Reservation {
     /// Whether the backlog holds more than a steady flow needs.
     pub fn is_backlog_deep(&self) -> bool {
         self.backlog.bytes.load(Relaxed) >= self.backlog.limit / 8
     }
 
     pub fn resize(&mut self, bytes: usize) {
-        *self = self.backlog.claim(bytes);
+        *self = self.backlog.reserve(bytes);
     }
 }
 
-impl Drop for Claim {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.backlog.bytes.fetch_sub(self.bytes, Relaxed);
     }

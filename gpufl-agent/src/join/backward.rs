@@ -1,7 +1,8 @@
-//! Who was inside PyTorch's `backward()` when, so that the autograd threads' work can stand under them.
+//! Which thread was inside PyTorch's `backward()` at which time. Work on the autograd threads is
+//! shown under that thread's stack.
 //!
-//! An entry to `backward()` comes at once, from a probe. Calls come later, in batches. So this is a
-//! history, and each question names a time.
+//! An entry to `backward()` arrives at once, from a probe, but calls arrive later, in batches. So
+//! recent entries are kept, and each lookup gives the time of the call.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -10,7 +11,7 @@ use super::launches::Site;
 use crate::clock::SECOND;
 
 /// How late a call may come.
-const MEMORY: u64 = 3 * SECOND;
+const RETENTION: u64 = 3 * SECOND;
 const MAX_ENTRIES: usize = 8192;
 /// How far back a caller is looked for.
 const MAX_CALLERS: usize = 64;
@@ -30,7 +31,7 @@ pub struct Backward {
 impl Backward {
     pub fn enter(&mut self, site: Site) {
         self.leave(site.tid, site.time);
-        let expired = self.before(site.time.saturating_sub(MEMORY)).start;
+        let expired = self.before(site.time.saturating_sub(RETENTION)).start;
         let excess = (self.entries.len() + 1).saturating_sub(MAX_ENTRIES);
         self.entries.drain(..expired.max(excess));
         let left = u64::MAX;
@@ -49,15 +50,16 @@ impl Backward {
         }
     }
 
-    /// The latest caller that was inside at `time`, and whether another could as well be meant.
+    /// The latest caller that was inside at `time`, and whether another caller with a different
+    /// stack was inside too.
     pub fn caller_at(&self, time: u64) -> Option<(&Site, bool)> {
         let earlier = self.entries.range(self.before(time)).rev();
         let mut inside = earlier.filter(|it| it.left > time).map(|it| &it.site);
         let caller = inside.next()?;
-        let is_rival = |other: &Site| {
+        let is_alternative = |other: &Site| {
             other.stack.id() != caller.stack.id() && other.time + SECOND > caller.time
         };
-        Some((caller, inside.any(is_rival)))
+        Some((caller, inside.any(is_alternative)))
     }
 
     /// The last entries that were made by `time`.

@@ -1,20 +1,23 @@
 //! Prometheus's text format.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use gpufl_abi::control::Tracing;
-use gpufl_sinks::SinkStatus;
-
+use super::host;
 use super::nvml::DeviceReading;
-use super::{ProcessTotals, Totals, host};
+use super::totals::{ProcessTotals, Totals};
 use crate::clock::SECOND;
 
 type Labels = Vec<(String, String)>;
 type Meter = fn(&DeviceReading) -> Option<f64>;
+type Total = fn(&ProcessTotals) -> f64;
 
+/// The type of a Prometheus metric.
 #[derive(Clone, Copy)]
 pub enum Kind {
+    /// It only grows.
     Counter,
+    /// It goes up and down.
     Gauge,
 }
 
@@ -38,8 +41,18 @@ const METERS: [(&str, Kind, &str, Meter); 16] = [
     ("nvlink_transmit_bytes_total", Kind::Counter, "NVLink data sent.", |r| Some(r.nvlink_tx_bytes? as f64)),
 ];
 
+#[rustfmt::skip]
+const PER_PROCESS: [(&str, Kind, &str, Total); 5] = [
+    ("gpu_time_seconds_total", Kind::Counter, "Time in kernels, copies and memsets.", |t| t.gpu_ns as f64 / SECOND as f64),
+    ("launches_total", Kind::Counter, "Kernels launched.", |t| t.launches as f64),
+    ("gpu_time_estimated_seconds_total", Kind::Counter, "The part of GPU time that was scaled up from windows.", |t| t.estimated_ns as f64 / SECOND as f64),
+    ("overhead_ratio", Kind::Gauge, "What the shim reckons that tracing adds to the run time.", |t| f64::from(t.governed.overhead_ppm) / 1e6),
+    ("over_budget", Kind::Gauge, "1 if the shim cannot hold --max-overhead.", |t| f64::from(t.governed.over_budget.min(1))),
+];
+
+/// A page of metrics in Prometheus's text format.
 #[derive(Default)]
-pub struct Exposition(pub String);
+pub struct Exposition(pub(crate) String);
 
 fn labels<const N: usize>(pairs: [(&str, &str); N]) -> Labels {
     pairs.map(|(key, value)| (key.into(), value.into())).into()
@@ -101,57 +114,23 @@ impl Exposition {
         }
     }
 
-    pub fn add_one(&mut self, name: &str, kind: Kind, help: &str, value: Option<f64>) {
+    fn add_one(&mut self, name: &str, kind: Kind, help: &str, value: Option<f64>) {
         self.add(name, kind, help, value.map(|value| (Vec::new(), value)));
     }
 
-    pub fn add_totals(&mut self, totals: &Totals) {
+    pub(crate) fn add_totals(&mut self, totals: &Totals) {
         // A program that execs itself is there twice for a moment, and a series must not be.
-        let latest: std::collections::BTreeMap<_, _> = totals
+        let latest: BTreeMap<_, _> = totals
             .processes
             .iter()
             .map(|totals| (totals.process.pid, totals))
             .collect();
         let processes = || latest.values().filter(|totals| totals.state.is_some());
-        let each = |value: fn(&ProcessTotals) -> f64| {
-            processes().map(move |totals| (process_labels(totals), value(totals)))
-        };
-        self.add(
-            "gpu_time_seconds_total",
-            Kind::Counter,
-            "Time in kernels, copies and memsets.",
-            each(|totals| totals.gpu_ns as f64 / SECOND as f64),
-        );
-        self.add(
-            "launches_total",
-            Kind::Counter,
-            "Kernels launched.",
-            each(|totals| totals.launches as f64),
-        );
-        self.add(
-            "gpu_time_estimated_seconds_total",
-            Kind::Counter,
-            "The part of GPU time that was scaled up from windows.",
-            each(|totals| totals.estimated_ns as f64 / SECOND as f64),
-        );
-        self.add(
-            "overhead_ratio",
-            Kind::Gauge,
-            "What the shim reckons that tracing adds to the run time.",
-            each(|totals| f64::from(totals.governed.overhead_ppm) / 1e6),
-        );
-        self.add(
-            "over_budget",
-            Kind::Gauge,
-            "1 if the shim cannot hold --max-overhead.",
-            each(|totals| f64::from(totals.governed.over_budget.min(1))),
-        );
+        for (name, kind, help, value) in PER_PROCESS {
+            let samples = processes().map(|totals| (process_labels(totals), value(totals)));
+            self.add(name, kind, help, samples);
+        }
 
-        let states = Tracing::ALL
-            .iter()
-            .filter(|&&state| state != Tracing::Exited)
-            .map(|state| state.name())
-            .chain(["no_shim", "not_attached", crate::join::SAMPLED]);
         let count = |state| {
             (
                 labels([("state", state)]),
@@ -164,11 +143,10 @@ impl Exposition {
             "processes",
             Kind::Gauge,
             "GPU processes, by whether they are traced or why not.",
-            states.map(count),
+            crate::states::of_live_processes().map(count),
         );
 
-        let mut losses: std::collections::BTreeMap<_, _> =
-            crate::losses::all().map(|reason| (reason, 0)).collect();
+        let mut losses: BTreeMap<_, _> = crate::losses::all().map(|reason| (reason, 0)).collect();
         losses.extend(&totals.losses);
         let losses = losses
             .into_iter()
@@ -231,8 +209,7 @@ impl Exposition {
             throttled,
         );
         let used = readings.iter().flat_map(|reading| {
-            let by_pid: std::collections::BTreeMap<_, _> =
-                reading.processes.iter().copied().collect();
+            let by_pid: BTreeMap<_, _> = reading.processes.iter().copied().collect();
             by_pid.into_iter().filter_map(move |(pid, bytes)| {
                 Some((
                     [of(reading), labels([("pid", &pid.to_string())])].concat(),
@@ -248,54 +225,15 @@ impl Exposition {
         );
     }
 
-    pub fn add_sinks(&mut self, sinks: &[SinkStatus]) {
-        let each = |value: fn(&SinkStatus) -> u64| {
-            sinks
-                .iter()
-                .map(move |status| (labels([("sink", status.sink.name())]), value(status) as f64))
-        };
-        self.add(
-            "sink_sent_rows_total",
-            Kind::Counter,
-            "Rows that a back end has taken.",
-            each(|status| status.counters.sent_rows),
-        );
-        self.add(
-            "sink_failures_total",
-            Kind::Counter,
-            "Attempts that failed, and are retried.",
-            each(|status| status.counters.failures),
-        );
-        self.add(
-            "sink_up",
-            Kind::Gauge,
-            "Whether the last attempt succeeded.",
-            each(|status| status.error.is_none().into()),
-        );
-        let losses = sinks.iter().flat_map(|status| {
-            status.counters.losses().map(|(reason, count)| {
-                (
-                    labels([("sink", status.sink.name()), ("reason", reason)]),
-                    count as f64,
-                )
-            })
-        });
-        self.add(
-            "sink_losses_total",
-            Kind::Counter,
-            "Rows and files that will never be sent.",
-            losses,
-        );
-    }
-
     /// What the agent itself costs.
-    pub fn add_own_use(&mut self, map_entries: usize) {
+    pub(crate) fn add_own_use(&mut self, map_entries: usize) {
         let cpu = nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID)
             .ok()
             .map(|time| std::time::Duration::from(time).as_secs_f64());
         let memory = host::kibibytes(
-            &std::fs::read_to_string("/proc/self/status").unwrap_or_default(),
-            "VmRSS",
+            &std::fs::read_to_string("/proc/self/smaps_rollup").unwrap_or_default(),
+            // Each ring is mapped twice, and the resident size would count it twice.
+            "Pss",
         );
         let files = std::fs::read_dir("/proc/self/fd")
             .ok()

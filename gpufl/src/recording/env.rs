@@ -6,7 +6,6 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use gpufl_abi::control::Settings;
-
 use gpufl_agent::shim;
 
 #[derive(clap::Args)]

@@ -1,4 +1,4 @@
-//! Signals, taken in turn and not as interruptions.
+//! Blocks signals, and reads them from a signalfd.
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 
-const MOMENT: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const STOPPING: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
 /// Schedulers use these to ask a job for a checkpoint.
 const FOR_CHILD: [Signal; 5] = [
@@ -30,7 +30,7 @@ impl Signals {
         Self::block(STOPPING.into_iter().collect())
     }
 
-    /// Also those to pass on, and the child's exit.
+    /// Also blocks the signals that are passed on to the command, and `SIGCHLD`.
     pub fn block_for_child() -> nix::Result<Self> {
         Self::block(
             STOPPING
@@ -54,13 +54,13 @@ impl Signals {
         })
     }
 
-    /// Waits a moment for one.
+    /// Waits briefly for a signal.
     pub fn next(&self) -> nix::Result<Option<siginfo>> {
-        self.next_within(MOMENT)
+        self.next_within(POLL_INTERVAL)
     }
 
-    pub fn next_within(&self, patience: Duration) -> nix::Result<Option<siginfo>> {
-        let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
+    pub fn next_within(&self, timeout: Duration) -> nix::Result<Option<siginfo>> {
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
         match poll(
             &mut [PollFd::new(self.queue.as_fd(), PollFlags::POLLIN)],
             timeout,

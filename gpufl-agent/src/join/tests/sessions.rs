@@ -1,8 +1,8 @@
 //! What holds from one session of CUPTI to the next, and what must not.
 
-use gpufl_abi::batch::{Governed, State, Thinning};
+use gpufl_abi::batch::{Governed, State, TracingMode};
 use gpufl_abi::control::Tracing;
-use gpufl_store::{AllocationColumns, RecordBatch};
+use gpufl_store::AllocationColumns;
 
 use super::*;
 use crate::clock::MILLISECOND;
@@ -51,12 +51,12 @@ fn node_record(ms: u64, correlation: u32, graph_node: u64) -> Keyed {
     sent_at(execution.end_ns, kernel_batch(execution, execution.end_ns))
 }
 
-fn state(ms: u64, tracing: Tracing, thinning: Thinning) -> Keyed {
+fn state(ms: u64, tracing: Tracing, mode: TracingMode) -> Keyed {
     let state = State {
         since_ns: ms * MILLISECOND,
         tracing: tracing as u32,
         governed: Governed {
-            thinning: thinning as u8,
+            mode: mode as u8,
             ..Governed::default()
         },
         ..State::default()
@@ -67,28 +67,19 @@ fn state(ms: u64, tracing: Tracing, thinning: Thinning) -> Keyed {
 }
 
 fn exact(ms: u64) -> Keyed {
-    state(ms, Tracing::Traced, Thinning::None)
+    state(ms, Tracing::Traced, TracingMode::Exact)
 }
 
 fn in_windows(ms: u64) -> Keyed {
-    state(ms, Tracing::Traced, Thinning::Windows)
+    state(ms, Tracing::Traced, TracingMode::Windows)
 }
 
 fn paused(ms: u64) -> Keyed {
-    state(ms, Tracing::Paused, Thinning::None)
+    state(ms, Tracing::Paused, TracingMode::Exact)
 }
 
 fn run(limits: Limits, items: impl IntoIterator<Item = Keyed>) -> Stored {
     replay(limits, [started(1)].into_iter().chain(items))
-}
-
-fn rows<T>(stored: &Stored, table: Table, row: impl Fn(&RecordBatch, usize) -> T) -> Vec<T> {
-    let store = Store::open(&[stored.folder.path()]).unwrap();
-    let mut rows = Vec::new();
-    for batch in store.scan(table).batches().unwrap().map(Result::unwrap) {
-        rows.extend((0..batch.num_rows()).map(|index| row(&batch, index)));
-    }
-    rows
 }
 
 #[test]
@@ -106,7 +97,7 @@ fn a_free_has_a_size_only_if_no_call_can_have_gone_unseen_since_its_allocation()
     ];
     for (case, (first, between, ms, second, freed)) in cases.into_iter().enumerate() {
         let stored = run(ROOMY, [alloc(1000, first), between(1010), free(ms, second)]);
-        let calls = rows(&stored, Table::Allocations, |batch, row| {
+        let calls = rows(&stored.folder, Table::Allocations, |batch, row| {
             let columns = AllocationColumns::new(batch);
             (columns.bytes.get(row), columns.weight.get(row))
         });
@@ -125,7 +116,7 @@ fn has_capture(stored: &Stored) -> Vec<bool> {
         .unwrap()
         .stacks()
         .unwrap();
-    rows(stored, Table::Kernels, |batch, row| {
+    rows(&stored.folder, Table::Kernels, |batch, row| {
         let stack = &stacks[&KernelColumns::new(batch).stack_id.get(row)];
         !stack
             .frames()

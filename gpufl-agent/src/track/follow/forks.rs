@@ -6,10 +6,10 @@
 use gpufl_abi::python::Layout;
 use gpufl_stacks::python;
 
-use super::Workshop;
+use super::Follower;
 use crate::track::process::Process;
 
-impl Workshop {
+impl Follower {
     pub(super) fn publish_for_forks(&mut self, process: &mut Process) {
         if process.published_for_forks || process.ended.is_some() {
             return;
@@ -17,7 +17,7 @@ impl Workshop {
         let layout = match &process.followed {
             Some(followed) => followed.interpreter.as_ref().map(|it| it.layout),
             // With a selection, a child is probed only once it has an entry of its own.
-            None if self.policy.selection.is_everything() => unfollowed_layout(process),
+            None if self.settings.selection.is_everything() => unfollowed_layout(process),
             None => None,
         };
         // There is no stack yet in the middle of an exec. The loader's mappings bring another review.
@@ -30,7 +30,8 @@ impl Workshop {
     }
 }
 
-/// A launcher may leave the GPU to its workers. Only a file's name says that it is worth opening.
+/// The interpreter of a launcher that uses no GPU itself, but may fork workers that do. To keep
+/// this cheap, files are opened only if one of them is named like Python.
 fn unfollowed_layout(process: &Process) -> Option<Layout> {
     // A fork that we saw has its parent's entry.
     if process.forked && process.since != 0 {

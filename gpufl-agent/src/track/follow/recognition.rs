@@ -3,19 +3,19 @@
 use gpufl_abi::batch::{KnownCall, Reader, Tag};
 use gpufl_abi::ring::{Blob, Content, Event, Header, Source};
 
-use super::Workshop;
+use super::Follower;
 use crate::clock::{self, MILLISECOND};
 use crate::shim::Message;
 use crate::step::Item;
-use crate::track::keys::{self, Reply};
-use crate::track::known::Known;
+use crate::track::keys::{self, KeyAction};
+use crate::track::known::KnownStacks;
 use crate::track::process::Process;
 
 /// Batches with old keys go on coming for a moment after a shim is told to forget them.
 const FORGET_INTERVAL: u64 = 250 * MILLISECOND;
 
-impl Workshop {
-    /// Teaches the process's shim what an event from its probe shows to be worth it.
+impl Follower {
+    /// Counts an event from the shim's probe, and teaches its stack to the shim once that recurs.
     pub fn teach(&mut self, process: &mut Process, event: &Event) {
         let Some(followed) = process.followed.as_deref_mut() else {
             return;
@@ -23,8 +23,8 @@ impl Workshop {
         let (known, id) = (&mut followed.known, event.known_stack);
         let is_current = known.generation == event.header.generation;
         let message = match is_current.then(|| known.keys.note(event)).flatten() {
-            Some(Reply::Confirm(key)) => Some(Message::Confirm(key)),
-            Some(Reply::Teach) => (known.checks(id).zip(known.get(id)))
+            Some(KeyAction::Confirm(key)) => Some(Message::Confirm(key)),
+            Some(KeyAction::Teach) => (known.checks(id).zip(known.get(id)))
                 .and_then(|(checks, stack)| {
                     keys::pattern(checks, &stack, followed.interpreter.as_deref())
                 })
@@ -32,7 +32,7 @@ impl Workshop {
             None => None,
         };
         if let Some(message) = message {
-            self.teacher.send(followed.probes.shims(), &message);
+            self.shim_writer.send(followed.probes.shims(), &message);
         }
     }
 
@@ -72,7 +72,7 @@ impl Workshop {
         let Some(followed) = process.followed.as_deref_mut() else {
             return;
         };
-        let event_in = |known: &Known| {
+        let event_in = |known: &KnownStacks| {
             let generation = known.generation;
             known.keys.event(
                 call,
@@ -91,7 +91,8 @@ impl Workshop {
             // Another agent confirmed a key that this one never saw. The call has lost its stack.
             if now >= followed.next_forget {
                 followed.next_forget = now + FORGET_INTERVAL;
-                self.teacher.send(followed.probes.shims(), &Message::Forget);
+                self.shim_writer
+                    .send(followed.probes.shims(), &Message::Forget);
                 followed.known.keys.teach_again();
             }
             let event = Event {

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use gpufl_agent::Budget;
+use gpufl_agent::labels;
 use regex::Regex;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::values;
-use gpufl_agent::budget::Budget;
-use gpufl_agent::labels;
 
 /// Each key of the config file is its flag's name, with underscores.
 #[derive(Debug, Default, clap::Args, Deserialize)]

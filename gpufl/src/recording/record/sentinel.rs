@@ -9,21 +9,20 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use gpufl_agent::procfs;
 use nix::sys::signal::{SigSet, Signal};
 
-use gpufl_agent::procfs;
-
 /// How long the sender may take to reach the next process.
-const PATIENCE: Duration = Duration::from_millis(50);
+const DELIVERY_DELAY: Duration = Duration::from_millis(50);
 
-/// Without `cat` there is none, and every signal is passed on.
-pub struct Witness {
+/// That idle process, which is a `cat`. If it cannot be started, every signal is passed on.
+pub struct SignalSentinel {
     process: Option<Child>,
-    /// What it has had, and nobody has asked about yet.
+    /// The signals that it has received and that have not been asked about yet, as a mask.
     signals: u64,
 }
 
-impl Witness {
+impl SignalSentinel {
     pub fn start() -> Self {
         let mut command = Command::new("/bin/cat");
         // It ends when its input closes, even if we are killed.
@@ -41,13 +40,13 @@ impl Witness {
     }
 
     pub fn also_got(&mut self, signal: Signal) -> bool {
-        std::thread::sleep(PATIENCE);
+        std::thread::sleep(DELIVERY_DELAY);
         let pending = self
             .process
             .as_ref()
             .and_then(|process| procfs::status_mask(process.id(), "ShdPnd"));
         if let Some(pending @ 1..) = pending {
-            // Only a new process has none pending.
+            // A blocked signal stays pending for ever, so a new process is needed to see the next.
             let signals = self.signals | pending;
             *self = Self::start();
             self.signals = signals;
@@ -59,7 +58,7 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for SignalSentinel {
     fn drop(&mut self) {
         if let Some(process) = &mut self.process {
             let _ = process.kill().and_then(|()| process.wait());
