@@ -75,6 +75,8 @@ pub struct Session {
     /// The subscriber's handle.
     subscriber: usize,
     kinds: Vec<u32>,
+    /// Whether a try to end has left the records off.
+    is_interrupted: bool,
     /// Since when the work that was queued has been awaited, in order to end.
     draining_since_ns: Option<u64>,
     /// No hold is tried before this time.
@@ -110,6 +112,7 @@ impl Session {
             shared: Arc::new(Shared::new(client, window)),
             subscriber: handle.expose_provenance(),
             kinds: Vec::new(),
+            is_interrupted: false,
             draining_since_ns: None,
             next_hold_ns: 0,
             failed_holds: 0,
@@ -217,6 +220,7 @@ impl Session {
             }
         }
         shared.has_activity.store(true, SeqCst);
+        self.is_interrupted = false;
         cupti::set_attached(true);
         self.usage_since_ns = clock::monotonic();
         self.stall_ns += self.usage_since_ns - started_ns;
@@ -226,7 +230,9 @@ impl Session {
     /// Starts, drives or stops the engine that is asked for.
     pub fn follow_engine(&self) {
         let Shared { engines, gate, .. } = &*self.shared;
+        let no_flushes = self.shared.flushers.write();
         engines.follow(self.shared.client, self.handle(), gate);
+        drop(no_flushes);
         engines.poll(gate);
     }
 

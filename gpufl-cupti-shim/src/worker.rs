@@ -1,5 +1,6 @@
 //! The shim's own thread, which drives the tracer, and how the program's threads reach it.
 
+use std::ffi::OsString;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
 use std::thread::{self, Thread};
@@ -54,8 +55,8 @@ fn spawn() -> std::io::Result<Thread> {
 
 fn run() {
     let mut inbox = stacks::Inbox::open();
-    let mut helper_threads = None;
-    while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut helper_threads)) != Some(true) {
+    let mut survivors = Vec::new();
+    while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut survivors)) != Some(true) {
         guard::catch(|| stacks::learn(&mut inbox));
         stacks::flush();
         let rest_ns = guard::catch(|| guard::lock(&TRACER).as_mut().map(Tracer::poll));
@@ -64,18 +65,30 @@ fn run() {
     stacks::flush();
     guard::catch(|| guard::lock(&TRACER).take().map(Tracer::finish));
     FINISHED.store(true, SeqCst);
+    if !EXITING.load(SeqCst) {
+        // The program's exit handlers will run on this thread.
+        // SAFETY: all zeros is the empty set.
+        unsafe {
+            libc::pthread_sigmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut())
+        };
+    }
 }
 
 /// Whether this is the only thread left, in which case the process exits as it returns.
-fn is_last(last_count: &mut Option<usize>) -> bool {
-    let count = last_thread::helper_threads();
-    if count > Some(1) && count != *last_count {
-        // CUPTI's threads end with the session. If others remain, the next poll opens another.
+///
+/// CUPTI's threads end with the session. `survivors` are those that outlived one, and so are the program's.
+/// No further session is ended until one of them has gone.
+fn is_last(survivors: &mut Vec<OsString>) -> bool {
+    let Some(mut threads) = last_thread::helper_threads() else {
+        return false;
+    };
+    if survivors.is_empty() || survivors.iter().any(|it| !threads.contains(it)) {
         let step_aside = |tracer: &mut Tracer| tracer.step_aside(Tracing::Idle, "");
         guard::lock(&TRACER).as_mut().map(step_aside);
+        threads = last_thread::helper_threads().unwrap_or_default();
+        survivors.clone_from(&threads);
     }
-    *last_count = count;
-    count == Some(1) || (count.is_some() && last_thread::helper_threads() == Some(1))
+    threads.len() == 1
 }
 
 /// Arranges for the last flush to come before the destructors of all that has started by now.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gpufl_store::{CUT_SHORT, CoverageColumns, ProcessId, Table};
 
 use crate::Error;
@@ -42,6 +42,7 @@ impl Coverage {
     /// Reads every process's rows, since one that is not selected still keeps a GPU busy.
     pub fn read(source: &Source) -> Result<Self, Error> {
         let mut coverage = Self::default();
+        let (mut killed, mut selected_recordings) = (Vec::new(), HashSet::default());
         source.each_batch(Table::Coverage, source.time_range, |batch| {
             let columns = CoverageColumns::new(batch);
             for row in 0..batch.num_rows() {
@@ -50,12 +51,15 @@ impl Coverage {
                 if span.is_empty() && !source.time_range.contains(whole.start) {
                     continue;
                 }
-                if columns.detail.get(row) == Some(CUT_SHORT) && whole.end <= source.time_range.end
-                {
-                    coverage.cut_short_at = coverage.cut_short_at.max(Some(whole.end));
-                }
                 let (process, state) = (columns.process_id.get(row), columns.state.get(row));
                 let recording = source.names.intern(columns.recording_id.get(row));
+                if columns.detail.get(row) == Some(CUT_SHORT) && whole.end <= source.time_range.end
+                {
+                    killed.push((recording, whole.end));
+                }
+                if source.selects_process(process) {
+                    selected_recordings.insert(recording);
+                }
                 for span in source.overlaps.own_parts(process, recording, span) {
                     let covered = coverage.processes.entry(process).or_default();
                     if state == TRACED || state == WINDOW {
@@ -74,6 +78,8 @@ impl Coverage {
             }
             Ok::<_, Error>(())
         })?;
+        killed.retain(|(recording, _)| selected_recordings.contains(recording));
+        coverage.cut_short_at = killed.into_iter().map(|(_, time)| time).max();
         let selected = coverage
             .processes
             .iter()

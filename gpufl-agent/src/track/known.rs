@@ -222,7 +222,7 @@ impl KnownStacks {
                     };
                     Edge {
                         target: leaf as u32 + 1,
-                        group: group,
+                        group,
                         ..Edge::default()
                     }
                 }

@@ -55,7 +55,7 @@ pub fn count_lost_range() {
     losses::count(DropReason::NvtxFull, transport::listening().into());
 }
 
-/// Switches NVTX off in a child that was forked while its lock was held.
+/// Switches NVTX off, since its lock will never be free. That is so in a child that was forked meanwhile.
 pub fn abandon() {
     ABANDONED.store(true, Relaxed);
 }
@@ -117,7 +117,11 @@ impl Opened {
         };
         self.range.end_thread = thread::id();
         if transport::listening() && !(self.opened_outside_capture && capture_range::is_outside()) {
-            lock().add_range(&self, name);
+            // A thread that exits from a signal handler ends its ranges, and may hold the lock itself.
+            match lock_with_timeout() {
+                Some(mut shared) => shared.add_range(&self, name),
+                None => abandon(),
+            }
         }
         if self.is_capture_range {
             capture_range::close();

@@ -44,8 +44,8 @@ struct Active {
 
 thread_local! {
     static ACTIVE: Cell<Option<Active>> = const { Cell::new(None) };
-    /// The session and the context of this thread's last call.
-    static LAST: Cell<(u64, usize)> = const { Cell::new((0, 0)) };
+    /// At this thread's last call: the session, the context, and how many contexts had been destroyed.
+    static LAST: Cell<(u64, usize, u64)> = const { Cell::new((0, 0, 0)) };
 }
 
 #[inline(always)]
@@ -127,8 +127,13 @@ unsafe fn on_entry(shared: &Shared, route: &'static Route, id: u32, data: &ApiDa
     let ticket = shared.gate.enter(route.role.submits_work());
     guard::catch(nvtx::refresh);
     let context = data.context.expose_provenance();
-    let last = LAST.replace((shared.number, context));
-    if last != (shared.number, context) {
+    let here = (
+        shared.number,
+        context,
+        shared.destroyed_contexts.load(Relaxed),
+    );
+    let last = LAST.replace(here);
+    if last != here {
         note_caller(shared, context, last.0 != shared.number);
     }
     let correlation = shared.correlations.of_call(data.correlation_id);
@@ -338,6 +343,7 @@ unsafe fn on_resource(shared: &Shared, id: u32, data: &ResourceData) {
             if let Some(mut contexts) = guard::lock_with_timeout(&shared.contexts) {
                 contexts.retain(|&context| context != data.context.addr());
             }
+            shared.destroyed_contexts.fetch_add(1, Relaxed);
         }
         sys::NODE_CREATED | sys::NODE_CLONED | sys::NODE_UPDATED | sys::NODE_DESTROYED => {
             // SAFETY: for these ids the descriptor is graph data, whose nodes are alive.

@@ -34,6 +34,7 @@ impl Session {
     /// GPU has no work, and never during a stream capture. A silent job may be in one, and costs nothing
     /// to trace. So that session goes on until the job's next call, unless `is_awaited`: then CUPTI stays.
     pub fn try_to_end(&mut self, is_awaited: bool) -> bool {
+        self.resume_records();
         let shared = self.shared.clone();
         if !shared.engines.stop(&shared.gate) || (self.is_silent() && !is_awaited) {
             return false;
@@ -160,12 +161,17 @@ impl Session {
         if !is_over {
             // A call slipped in, and its work has no record to wait for.
             shared.has_lost_track.store(true, SeqCst);
-            if had_activity {
-                // If it fails, the session only has no records until the next try ends it.
-                let _ = self.enable_activity();
-            }
+            self.is_interrupted |= had_activity;
+            self.resume_records();
         }
         is_over
+    }
+
+    /// A long copy or a capture can prevent it, so each try to end does this first.
+    fn resume_records(&mut self) {
+        if self.is_interrupted {
+            let _ = self.enable_activity();
+        }
     }
 
     fn is_gpu_busy(&self) -> bool {
@@ -202,6 +208,7 @@ impl Session {
     /// No launch or copy may be under way.
     fn disable_kinds(&mut self) {
         if self.shared.has_activity.swap(false, SeqCst) {
+            drop(self.shared.flushers.write());
             let api = &self.shared.client.api;
             (self.kinds.drain(..)).for_each(|kind| _ = api.set_activity(kind, false));
             self.shared.flush_everything();

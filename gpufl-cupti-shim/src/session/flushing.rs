@@ -4,7 +4,7 @@
 //! exact session collects records often, and also as a wait for the GPU returns.
 
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use cupti_sys::activity::FLUSH_FORCED;
 use cupti_sys::cupti::SUCCESS;
@@ -13,7 +13,7 @@ use gpufl_abi::batch::DropReason;
 use super::shared::Shared;
 use crate::batch::FLUSH_NS;
 use crate::clock::{self, MILLISECOND};
-use crate::{guest, losses, nvtx, stacks, status};
+use crate::{guard, guest, losses, nvtx, stacks, status};
 
 /// A record may need two flushes: one closes its buffer, and the next finds the buffer's work finished.
 pub const EXACT_FLUSH_NS: u64 = 25 * MILLISECOND;
@@ -36,13 +36,20 @@ impl Shared {
         })
     }
 
-    /// Sends the work that this thread has just waited for, before the thread can end the process. The
-    /// wait must still be counted by the gate, so that the session cannot end meanwhile.
+    /// Sends the work that this thread has just waited for, before the thread can end the process.
     #[inline(never)]
     pub fn flush_after_wait(&self) {
         let started_ns = clock::monotonic();
+        if !self.flushes_promptly() {
+            return;
+        }
+        // An engine may start, or the session end, until this is held.
+        let flusher = guard::wait_for(|| self.flushers.try_read().ok());
         let paid_until_ns = self.waits_paid_until_ns.load(Relaxed).max(started_ns);
         if paid_until_ns - started_ns > WAIT_BURST_NS * WAIT_SHARE
+            || flusher.is_none()
+            || !self.has_activity.load(SeqCst)
+            || self.fatal_error.get().is_some()
             || !self.flushes_promptly()
             || self.gate.is_capturing()
             || self.buffers.are_all_back()

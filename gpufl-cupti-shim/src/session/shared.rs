@@ -44,10 +44,14 @@ pub struct Shared {
     pub records: AtomicU64,
     /// The time by which the job will have earned what flushes have cost its waits.
     pub waits_paid_until_ns: AtomicU64,
+    /// A job's thread holds it for reading while it flushes. Taking it for writing waits those out.
+    pub flushers: RwLock<()>,
     /// When the latest call began, by the monotonic clock.
     pub last_call_ns: AtomicU64,
     /// The live contexts in which calls were made.
     pub contexts: Mutex<Vec<usize>>,
+    /// How many were destroyed. A new one may have the same address.
+    pub destroyed_contexts: AtomicU64,
     pub has_seen_graphs: AtomicBool,
     /// Whether the job has made no call that shows it to be outside a capture. One may have begun before
     /// the session, and the driver cannot be asked without breaking it.
@@ -75,6 +79,8 @@ impl Shared {
             call_ns: AtomicU64::new(0),
             records: AtomicU64::new(0),
             waits_paid_until_ns: AtomicU64::new(0),
+            flushers: RwLock::new(()),
+            destroyed_contexts: AtomicU64::new(0),
             last_call_ns: AtomicU64::new(0),
             contexts: Mutex::default(),
             has_seen_graphs: AtomicBool::new(false),

@@ -150,16 +150,20 @@ pub(super) fn derive_coverage(
             for row in 0..batch.num_rows() {
                 let (id, start) = (ids.get(row), starts.get(row));
                 let covered_until = last_covered.get(&id).map_or(since, |last| last.end);
-                let Some(duration) = durations.get(row).filter(|_| start >= covered_until) else {
+                let ends = durations
+                    .get(row)
+                    .map(|duration| end(start, duration.max(1)));
+                let Some(ends) = ends.filter(|&ends| ends > covered_until) else {
                     continue;
                 };
+                let start = start.max(covered_until);
                 let work = uncovered.entry((id, pids.get(row))).or_insert(Uncovered {
                     start,
                     end: start,
                     is_sampled: false,
                 });
                 work.start = work.start.min(start);
-                work.end = work.end.max(end(start, duration.max(1)));
+                work.end = work.end.max(ends);
                 work.is_sampled |= weights.get(row) > 1.0;
             }
         })?;

@@ -73,6 +73,18 @@ fn every_row_of_every_table_reads_as_the_release_that_wrote_it_exported_it() {
 }
 
 #[test]
+fn a_killed_writer_is_mentioned_only_where_its_processes_are_selected() {
+    let store = open("../tests/fixtures/every_table");
+    let is_cut_short = |name| {
+        store
+            .run(&["report", "--match", name])
+            .contains("cut short")
+    };
+    let names = ["service_name=launches", "service_name=memory"];
+    assert_eq!(names.map(is_cut_short), [true, false]);
+}
+
+#[test]
 fn a_diff_that_is_cut_inside_steps_compares_whole_ones() {
     let store = open("../tests/fixtures/training");
     let diff = |since, split| {
