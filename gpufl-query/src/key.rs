@@ -101,7 +101,7 @@ pub struct Key {
     pub detail: Detail,
     /// Events that are not selected are not summed, but still keep their GPU busy.
     pub selected: bool,
-    pub thinned: bool,
+    pub weighted: bool,
     pub attribution: Attribution,
 }
 
@@ -129,7 +129,7 @@ impl Hash for Key {
 
 impl Key {
     pub fn is_estimated(&self) -> bool {
-        self.thinned || self.attribution == Attribution::Inferred
+        self.weighted || self.attribution == Attribution::Inferred
     }
 }
 

@@ -67,7 +67,7 @@ pub struct Sample {
     pub count: u64,
     /// Their sum.
     pub value: u64,
-    /// Whether they were thinned, or their stack was inferred.
+    /// Whether they were weighted, or their stack was inferred.
     pub estimated: bool,
 }
 

@@ -36,7 +36,7 @@ pub struct Sums {
 pub struct Tally {
     pub count: f64,
     pub value: u64,
-    /// Whether any was thinned, or has an inferred stack.
+    /// Whether any was weighted, or has an inferred stack.
     pub estimated: bool,
     /// From the first start to the last.
     pub starts: Span,
@@ -78,7 +78,7 @@ impl Sum for Tally {
 
 #[derive(Clone, Debug, Default)]
 pub struct KernelTotals {
-    /// Only thinning makes this an estimate, since it does not depend on stacks.
+    /// Only a weight makes this an estimate, since it does not depend on stacks.
     pub time: Tally,
     pub untimed: f64,
     pub durations: Sketch,
@@ -122,7 +122,7 @@ pub struct Totals {
     pub untimed_launches: Tally,
     /// GPU time that has no stack.
     pub unattributed_ns: u64,
-    /// GPU time that was thinned, or has an inferred stack.
+    /// GPU time that was weighted, or has an inferred stack.
     pub estimated_ns: u64,
     /// The intervals that were read from aggregates.
     pub aggregated: Span,
@@ -269,7 +269,7 @@ impl Totals {
             return;
         };
         let time = Tally {
-            estimated: key.thinned,
+            estimated: key.weighted,
             ..time
         };
         let kernel = self.kernels.entry(name).or_default();

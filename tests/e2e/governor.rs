@@ -101,8 +101,8 @@ fn windows_give_each_site_of_a_periodic_job_its_time() {
     let shares = ratios.iter().map(|(&site, ratio)| (site, ratio / mean));
     assert_near_one(&shares.collect(), 0.1);
     store.assert_nothing_lost();
-    let thinned = store.sql("SELECT sum(weight) > 1.5 * count(*) FROM kernels");
-    assert_eq!(thinned, ["true"]);
+    let weighted = store.sql("SELECT sum(weight) > 1.5 * count(*) FROM kernels");
+    assert_eq!(weighted, ["true"]);
     let states = store.sql_totals("SELECT state, sum(duration_ns) FROM coverage GROUP BY 1");
     let report = store.report();
     let device = |figure: &str| report["devices"][0][figure].as_u64().unwrap();
@@ -241,7 +241,7 @@ fn a_job_that_calms_down_is_exact_again() {
 }
 
 #[test]
-fn record_is_exact_beside_an_agent_that_thins() {
+fn record_is_exact_beside_an_agent_that_uses_windows() {
     let session = with_slow_tracing(Session::new(), 20_000);
     let mut job = Periodic::start(&session);
     let agent = Agent::of(&session, &job.job, &["--max-overhead", "1%"]);
@@ -262,7 +262,7 @@ fn record_is_exact_beside_an_agent_that_thins() {
 }
 
 #[test]
-fn probes_on_libcuda_are_thinned_too() {
+fn probes_on_libcuda_are_weighted_too() {
     let session = Session::new();
     let mut job = session.serve(&[&program("periodic.c"), "serve"]);
     let agent = Agent::of(&session, &job, &["--max-overhead", "0.5%"]);

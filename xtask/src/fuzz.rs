@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, cargo, command, root};
-use crate::{setup, test};
+use crate::{setup, steps};
 
 /// What cargo-fuzz passes, less the sanitizer that would need a nightly compiler.
 const COVERAGE: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
@@ -43,7 +43,7 @@ pub fn run(seconds: u32) -> Result<()> {
         println!("{target}: {}", log.lines().last().unwrap_or_default());
         Ok(())
     });
-    test::verdict(outcomes.collect())
+    steps::all_passed(outcomes.collect())
 }
 
 /// Each target, and a sound input to start from.

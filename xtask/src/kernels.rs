@@ -8,7 +8,7 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::shell::{Run, binary, cargo, command, privileged, root};
-use crate::{demo, setup, test};
+use crate::{demo, setup, steps};
 
 /// Debian 12 has both.
 const SERIES: [&str; 2] = ["6.1", "6.12"];
@@ -90,7 +90,7 @@ impl Kernels {
                 }
             });
         }
-        test::verdict(outcomes)
+        steps::all_passed(outcomes)
     }
 
     fn tests(&self) -> Result<Vec<String>> {

@@ -7,6 +7,7 @@ mod kernels;
 mod package;
 mod setup;
 mod shell;
+mod steps;
 mod test;
 
 use std::path::PathBuf;

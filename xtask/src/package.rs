@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use self::check::Packages;
 use crate::setup;
 use crate::shell::{Run, cargo, command, root};
 
@@ -21,12 +22,6 @@ const FILES: [(&str, &str); 6] = [
     ("LICENSE-MIT", "share/doc/gpufl/LICENSE-MIT"),
     ("deploy/debian/copyright", "share/doc/gpufl/copyright"),
 ];
-
-/// The two packages.
-struct Packages {
-    tarball: PathBuf,
-    deb: PathBuf,
-}
 
 /// Builds a release against an old glibc, packs it, and tries both packages.
 pub fn release() -> Result<()> {

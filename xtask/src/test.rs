@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use crate::fuzz::fuzz_cargo;
 use crate::kernels::Kernels;
 use crate::shell::{Run, binary, cargo, command, is_root, privileged, root, tool};
+use crate::steps::{all_passed, run_each};
 use crate::{demo, package, setup};
 
 const SCRIPTS: [&str; 8] = [
@@ -25,7 +26,7 @@ const SCRIPTS: [&str; 8] = [
 /// Runs the linters only.
 pub fn lint() -> Result<()> {
     setup::for_testing()?;
-    verdict(run_each(linters()))
+    all_passed(run_each(linters()))
 }
 
 /// Runs the linters, and every test but those in `slow-tests.txt`.
@@ -39,7 +40,7 @@ pub fn quick() -> Result<()> {
     let unittest = ["-m", "unittest", "discover", "-s", "tests/gpu"];
     outcomes.push(with(command(tool("venv/bin/python")), &unittest).run());
     outcomes.push(build().and_then(|()| rust.run()));
-    verdict(outcomes)
+    all_passed(outcomes)
 }
 
 /// Runs all that [`quick`] leaves out.
@@ -47,7 +48,7 @@ pub fn slow() -> Result<()> {
     setup::for_testing()?;
     build()?;
     let gpufl = binary("debug")?;
-    verdict(vec![
+    all_passed(vec![
         check_reader(),
         demo::record(&gpufl, demo::Gpu::Simulated).and_then(|()| rehearse_gpu_checks(&gpufl)),
         package::rehearse(&gpufl),
@@ -169,39 +170,4 @@ fn ebpf_cargo() -> Command {
 fn with(mut command: Command, arguments: &[&str]) -> Command {
     command.args(arguments);
     command
-}
-
-/// A failure does not stop the later steps, so one run shows everything that is wrong.
-fn run_each(steps: Vec<Command>) -> Vec<Result<()>> {
-    steps.into_iter().map(|mut step| step.run()).collect()
-}
-
-/// Fails with every failure among `outcomes`.
-pub fn verdict(outcomes: Vec<Result<()>>) -> Result<()> {
-    let failures: Vec<_> = outcomes
-        .into_iter()
-        .filter_map(Result::err)
-        .map(|error| format!("\n  {error:#}"))
-        .collect();
-    ensure!(
-        failures.is_empty(),
-        "some steps failed:{}",
-        failures.concat()
-    );
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_step_runs_and_every_failure_is_named() {
-        let exit = |code| with(command("sh"), &["-c", code]);
-        let steps = vec![exit("exit 3"), exit("exit 0"), exit("exit 4")];
-        let error = verdict(run_each(steps)).unwrap_err();
-        let text = error.to_string();
-        assert!(text.contains("exit 3") && text.contains("exit 4"), "{text}");
-        assert!(!text.contains("exit 0"), "{text}");
-    }
 }

@@ -39,7 +39,7 @@ pub struct Device {
     /// Its power, memory and throttling.
     #[serde(flatten)]
     pub readings: Readings,
-    /// Whether thinned events or aggregates went into it.
+    /// Whether weighted events or aggregates went into it.
     pub estimated: bool,
 }
 

@@ -72,7 +72,7 @@ pub struct Row {
     pub a_count: u64,
     /// Its calls in B.
     pub b_count: u64,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 
@@ -84,7 +84,7 @@ pub struct Pair {
     pub values: [f64; 2],
     /// What B's value would be, had nothing changed.
     pub expected: f64,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 

@@ -96,7 +96,7 @@ pub struct Overall {
     pub wait_ns: u64,
     /// GPU time that has no stack.
     pub unattributed_ns: u64,
-    /// GPU time that was thinned, or has an inferred stack.
+    /// GPU time that was weighted, or has an inferred stack.
     pub estimated_ns: u64,
     /// Launches that have no GPU record.
     pub untimed_launches: u64,
@@ -104,7 +104,7 @@ pub struct Overall {
     pub lost_operations: u64,
     /// Their share of all that the selected processes ran.
     pub lost_share: f64,
-    /// Whether kernels were thinned.
+    /// Whether kernels were weighted.
     pub estimated: bool,
 }
 
@@ -141,7 +141,7 @@ pub struct Process {
     pub launches: u64,
     /// How long it was traced.
     pub traced_ns: u64,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 
@@ -162,7 +162,7 @@ pub struct Group {
     pub transfer_bytes: u64,
     /// The operation with the most GPU time.
     pub top_operation: Option<Arc<str>>,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 
@@ -185,7 +185,7 @@ pub struct Kernel {
     pub configurations: Vec<Configuration>,
     /// Whether it ran patched or replayed, which changes its duration.
     pub instrumented: bool,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 
@@ -225,7 +225,7 @@ pub struct Line {
     pub count: u64,
     /// Their total duration.
     pub total_ns: u64,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 
@@ -236,7 +236,7 @@ pub struct Launches {
     pub source: SourceLine,
     /// How many.
     pub count: u64,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 
@@ -256,7 +256,7 @@ pub struct Stack {
     pub count: u64,
     /// Its total duration.
     pub total_ns: u64,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 
@@ -277,7 +277,7 @@ pub struct Range {
     pub operations: u64,
     /// The idle time that is charged to code inside it.
     pub idle_ns: u64,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 
@@ -300,7 +300,7 @@ pub struct Transfer {
     pub total_ns: u64,
     /// Their bandwidth while they ran.
     pub bytes_per_second: Option<f64>,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 
@@ -319,7 +319,7 @@ pub struct Allocation {
     pub bytes: u64,
     /// The CPU time that they took.
     pub total_ns: u64,
-    /// Whether it rests on thinned events or inferred stacks.
+    /// Whether it rests on weighted events or inferred stacks.
     pub estimated: bool,
 }
 

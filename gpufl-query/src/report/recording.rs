@@ -173,7 +173,7 @@ pub fn notes(analysis: &Analysis, overall: &Overall) -> Vec<String> {
     }
     if overall.estimated_ns > 0 {
         notes.push(format!(
-            "{} was thinned or has an inferred stack. Such figures are estimates, marked ~.",
+            "{} was weighted or has an inferred stack. Such figures are estimates, marked ~.",
             of_gpu_time(overall.estimated_ns)
         ));
     }

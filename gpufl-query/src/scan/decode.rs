@@ -149,7 +149,7 @@ impl Decoder {
                 origin,
                 detail: details.get(row),
                 selected,
-                thinned: weight != 1.0 || estimates.is_some_and(|estimates| estimates.get(row)),
+                weighted: weight != 1.0 || estimates.is_some_and(|estimates| estimates.get(row)),
                 attribution: attributions.get(row, |text| {
                     text.and_then(Attribution::from_name)
                         .unwrap_or(Attribution::Exact)

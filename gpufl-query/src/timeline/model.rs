@@ -46,7 +46,7 @@ pub struct DeviceTime {
     /// The selected operations alone.
     pub selected: UnionLength,
     pub queue_delay: Sketch,
-    /// Whether thinned events or aggregates went into it.
+    /// Whether weighted events or aggregates went into it.
     pub estimated: bool,
 }
 

@@ -127,7 +127,7 @@ impl<'a> Registry<'a> {
             self.place(origin.process, device)
         });
         if let Some(gpu) = self.gpus.get_mut(gpu) {
-            gpu.time.estimated |= key.thinned || role == Role::Aggregate;
+            gpu.time.estimated |= key.weighted || role == Role::Aggregate;
         }
         let launcher = LaunchSite {
             origin,

@@ -17,7 +17,7 @@ table! {
         stream: u32,
         /// How it got its stack: `exact`, `inferred` or `none`.
         attribution: Attribution,
-        /// How many executions it stands for: 1 when nothing was thinned.
+        /// How many executions it stands for: 1 when every call was traced.
         weight: f64,
         /// When the launch call began. The queue delay runs from here to `start`.
         launched: Option<Timestamp>,

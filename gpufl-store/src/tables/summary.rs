@@ -20,7 +20,7 @@ table! {
         count: u64,
         /// Their weighted sum, in the profile type's unit.
         value: u64,
-        /// Whether the events were thinned, or their stack was inferred.
+        /// Whether the events were weighted, or their stack was inferred.
         estimated: bool,
         /// The process, in `processes`.
         process_id: ProcessId,

@@ -11,7 +11,7 @@ fn totals_agree_with_duckdb_and_the_recipes_run() {
         sample::training(host);
         let mut job = host.job(300, &[], 0);
         job.weight = 4.0;
-        job.launch(10, "thinned", 3 * MS);
+        job.launch(10, "weighted", 3 * MS);
         job.launch_as(10, "untimed", MS, |kernel| kernel.duration_ns = None);
         job.exit();
     });

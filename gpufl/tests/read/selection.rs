@@ -141,7 +141,7 @@ fn estimates_are_scaled_and_marked() {
             kernel.attribution = Attribution::Inferred
         });
         job.weight = 8.0;
-        job.launch(12, "thinned", MS);
+        job.launch(12, "weighted", MS);
     });
     let report = store.json(&["report"]);
     let kernels = list(&report["kernels"])
@@ -150,7 +150,7 @@ fn estimates_are_scaled_and_marked() {
     assert_eq!(
         json!(Vec::from_iter(kernels)),
         json!([
-            ["thinned", 8, MS, true],
+            ["weighted", 8, MS, true],
             ["borrowed", 1, MS, false],
             ["exact", 2, MS, false]
         ])

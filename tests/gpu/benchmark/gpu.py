@@ -270,9 +270,9 @@ class Bench:
                 for steps in self._steps[name, workload]:
                     self._seen[name, workload].add_work(work, steps)
 
-    def _take_turns(self, tool: str, jobs: Sequence[tuple[Job, Job]], thinning: int = 1) -> None:
+    def _take_turns(self, tool: str, jobs: Sequence[tuple[Job, Job]], divisor: int = 1) -> None:
         for workload in self.workloads:
-            wanted = max(3, self.options.pairs[workload] // thinning)
+            wanted = max(3, self.options.pairs[workload] // divisor)
             pairs = turns.run(jobs, workload, math.ceil(wanted / len(jobs)))
             self._steps[tool, workload] += [steps for pair in pairs for steps in pair.tool]
             plain = [steps for pair in pairs for steps in pair.plain]
@@ -344,7 +344,7 @@ class Bench:
             self._take_turns_at_rest(summary.BETWEEN)
 
     def _peer(self, name: str) -> None:
-        self._take_turns(name, [(self.jobs["none0"], self.jobs[name])], thinning=3)
+        self._take_turns(name, [(self.jobs["none0"], self.jobs[name])], divisor=3)
 
     def whole_costs(self) -> list[Facts]:
         floors = {its: seen for (tool, its), seen in self._seen.items() if tool == "floor"}

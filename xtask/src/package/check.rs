@@ -2,16 +2,20 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::Packages;
 use crate::demo;
 use crate::shell::{Run, command, privileged, root};
 
 /// That of RHEL 8, on which CUDA's oldest supported images are built.
 pub const OLDEST_GLIBC: &str = "2.28";
+
+pub struct Packages {
+    pub tarball: PathBuf,
+    pub deb: PathBuf,
+}
 
 /// Fails unless an ELF file loads wherever that glibc runs.
 pub fn portable(file: &Path) -> Result<()> {

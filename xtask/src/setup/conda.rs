@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{list_path, read_list, remove_folder, unless_current};
+use super::files::{list_path, read_list, remove_folder, unless_current};
 use crate::shell::{Run, command, installed, tool};
 
 pub fn environments() -> Result<()> {

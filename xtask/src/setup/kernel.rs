@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{remove_folder, system, unless_current};
+use super::files::{remove_folder, unless_current};
+use super::system;
 use crate::shell::{Run, command, tool};
 
 /// What the guest's first process loads, by where it is in the package.

@@ -6,7 +6,8 @@ use std::process::Command;
 
 use anyhow::{Result, bail};
 
-use super::{list_path, merge_folder, read_list, remove_folder, system, unless_current};
+use super::files::{list_path, merge_folder, read_list, remove_folder, unless_current};
+use super::system;
 use crate::shell::{Run, command, tool};
 
 pub fn venv() -> Result<()> {

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::{conda, merge_folder, remove_folder};
+use super::conda;
+use super::files::{merge_folder, remove_folder};
 use crate::shell::{Run, cargo, command, tool};
 
 /// The last release that links against rustc's own LLVM. Later ones need a system LLVM.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{list_path, read_list};
+use super::files::{list_path, read_list};
 use crate::shell::{Run, installed, privileged};
 
 /// A command or absolute path, and the Debian package that provides it.
