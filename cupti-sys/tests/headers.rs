@@ -72,13 +72,10 @@ fn check(cuda: &str, extra_includes: &[&str], newer: &[&str]) {
 fn compile(cuda: &str, language: &str, includes: &[&str], claims: &[(impl Display, u64)]) {
     let headers =
         Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../target/tools/{cuda}/include"));
-    if !headers.join("cupti.h").exists() {
-        let message = format!("the {cuda} headers are missing: run `cargo xtask setup`");
-        assert!(std::env::var_os("CI").is_none(), "{message}");
-        // The test harness would swallow an `eprintln!`.
-        let _ = writeln!(std::io::stderr(), "SKIPPED: {message}");
-        return;
-    }
+    assert!(
+        headers.join("cupti.h").exists(),
+        "the {cuda} headers are missing: run `cargo xtask setup`"
+    );
     let mut source = String::from("#include <assert.h>\n");
     for header in includes {
         source += &format!("#include <{header}>\n");
