@@ -23,8 +23,9 @@ pub struct Gate {
     /// The thread that holds entries, or zero.
     holder: AtomicU32,
     holds_exits: AtomicBool,
-    /// Whether a call has met the latest hold of entries, and that of exits.
+    /// Whether a call has met the latest hold of entries.
     has_waiter: AtomicBool,
+    /// How many threads the latest hold of exits has stopped.
     held_exits: AtomicU32,
     /// How many threads have made a call.
     threads: AtomicU32,

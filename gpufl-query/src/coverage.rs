@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
+use gpufl_store::coverage_state::{TRACED, WINDOW};
 use gpufl_store::{CUT_SHORT, CoverageColumns, ProcessId, Table};
 
 use crate::Error;
-use crate::coverage_state::{TRACED, WINDOW};
 use crate::math::intervals::{Span, Spans};
 use crate::source::Source;
 

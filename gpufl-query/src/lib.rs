@@ -7,7 +7,6 @@
 
 mod analysis;
 mod coverage;
-mod coverage_state;
 pub mod diff;
 mod error;
 mod findings;

@@ -11,7 +11,6 @@ use crate::math::intervals::Span;
 use crate::math::sums::total;
 use crate::source::Source;
 use crate::source::rows::Rows;
-use crate::totals::GPU_WORK;
 use crate::units::{count, percent, share};
 
 /// A dropped record is counted within this time, unless the agent is stopped.
@@ -42,7 +41,7 @@ impl Kind {
             "call_ring_full" => Some(Self::Launch),
             STORE_WRITE_FAILED => detail
                 .and_then(Table::from_name)
-                .is_some_and(|table| GPU_WORK.contains(&table))
+                .is_some_and(|table| Table::GPU_WORK.contains(&table))
                 .then_some(Self::Unwritten),
             _ => None,
         }

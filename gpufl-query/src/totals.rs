@@ -5,16 +5,13 @@ use std::ops::AddAssign;
 
 use foldhash::{HashMap, HashSet};
 use gpufl_store::{
-    Attribution, GRAPH_REPLAY, MEMSET, ProcessId, ProfileType, StackId, Table, transfer_operation,
+    Attribution, GRAPH_REPLAY, MEMSET, ProcessId, ProfileType, StackId, transfer_operation,
 };
 
 use crate::key::{Detail, Key, Shape};
 use crate::math::intervals::Span;
 use crate::math::sketch::Sketch;
 use crate::source::{Name, Names, Origin};
-
-/// The tables whose rows keep a GPU busy.
-pub const GPU_WORK: [Table; 3] = [Table::Kernels, Table::Transfers, Table::GraphReplays];
 
 /// The weighted sums of one file's events that share a [`Key`].
 #[derive(Clone, Debug, Default)]

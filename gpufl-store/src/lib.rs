@@ -20,6 +20,7 @@
 //! ```
 
 pub mod column;
+pub mod coverage_state;
 mod directory;
 mod error;
 mod fault;

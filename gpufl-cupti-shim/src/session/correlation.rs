@@ -4,8 +4,9 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-/// Calls on other threads may have slightly lower ids than the first that is seen, and higher than the last.
-const MARGIN: u32 = 1 << 16;
+/// The distance between two sessions' ids. Calls on other threads may have slightly lower ids than the
+/// first that is seen, and higher than the last.
+const GAP: u32 = 1 << 17;
 
 /// The id of the latest call, in any session, or zero.
 static LATEST: AtomicU32 = AtomicU32::new(0);
@@ -39,7 +40,7 @@ impl Correlations {
 fn shift(latest: u32, first: u32) -> u32 {
     match latest {
         0 => 0,
-        _ => latest.wrapping_add(2 * MARGIN).wrapping_sub(first),
+        _ => latest.wrapping_add(GAP).wrapping_sub(first),
     }
 }
 
@@ -52,7 +53,7 @@ mod tests {
         assert_eq!(shift(0, 7), 0);
         for (latest, first) in [(900u32, 1u32), (900, 901), (900, 5_000_000), (u32::MAX, 3)] {
             let next = first.wrapping_add(shift(latest, first));
-            assert_eq!(next.wrapping_sub(latest), 2 * MARGIN);
+            assert_eq!(next.wrapping_sub(latest), GAP);
         }
     }
 }

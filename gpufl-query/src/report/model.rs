@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpufl_store::Labels;
+use gpufl_store::coverage_state::{EXPECTED_UNTRACED, TRACED, WINDOW};
 use serde::Serialize;
 
 use crate::analysis::Device;
-use crate::coverage_state::{EXPECTED_UNTRACED, TRACED, WINDOW};
 use crate::findings::Finding;
 use crate::frames::SourceLine;
 use crate::inside::InsideKernels;

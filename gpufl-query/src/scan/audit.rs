@@ -6,7 +6,6 @@ use gpufl_store::{AggregateColumns, ProfileType, RecordingId, Table};
 use super::plan::{Plan, raw_tables};
 use crate::Error;
 use crate::source::{INTERVAL_NS, Source};
-use crate::totals::GPU_WORK;
 
 /// An interval of the aggregates, counted from the epoch.
 pub type Interval = i64;
@@ -80,7 +79,7 @@ impl Audit {
             }
         }
         for segment in source.damaged_segments() {
-            if GPU_WORK.contains(&segment.table) {
+            if Table::GPU_WORK.contains(&segment.table) {
                 let aggregated = self
                     .aggregated
                     .keys()

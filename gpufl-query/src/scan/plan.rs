@@ -3,13 +3,12 @@
 use gpufl_store::{ProfileType, Table};
 
 use crate::source::RANGE_KEY;
-use crate::totals::GPU_WORK;
 
 /// The raw tables that a profile is made from.
 pub fn raw_tables(profile_type: ProfileType) -> Vec<Table> {
     match profile_type {
-        ProfileType::GpuTime => GPU_WORK.into(),
-        ProfileType::GpuIdle => [&GPU_WORK[..], &[Table::Syncs, Table::CpuSamples]].concat(),
+        ProfileType::GpuTime => Table::GPU_WORK.into(),
+        ProfileType::GpuIdle => [&Table::GPU_WORK[..], &[Table::Syncs, Table::CpuSamples]].concat(),
         ProfileType::CpuTime => vec![Table::CpuSamples],
         ProfileType::SyncWait => vec![Table::Syncs],
         ProfileType::Launches => {

@@ -5,10 +5,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
+use gpufl_store::coverage_state::{SAMPLED, TRACED, WINDOW};
 use gpufl_store::{CoverageColumns, ProcessId, RecordBatch};
 
 use super::names::{Name, Names};
-use crate::coverage_state::{SAMPLED, TRACED, WINDOW};
 use crate::math::intervals::{Span, Spans};
 
 /// The clocks of two recordings differ by less than this.

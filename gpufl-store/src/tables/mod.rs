@@ -104,6 +104,9 @@ catalog! {
 }
 
 impl Table {
+    /// The tables that hold what a GPU ran.
+    pub const GPU_WORK: [Self; 3] = [Self::Kernels, Self::Transfers, Self::GraphReplays];
+
     fn definition(self) -> &'static Definition {
         &DEFINITIONS[self as usize]
     }

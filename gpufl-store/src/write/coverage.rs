@@ -11,17 +11,13 @@ use arrow_array::RecordBatch;
 use super::aggregate::interval_start;
 use super::buffer::{Origin, RowBuffer};
 use crate::column::Cell;
+use crate::coverage_state::{SAMPLED, TRACED, WINDOW};
 use crate::{AggregateColumns, Coverage, CoverageColumns, Date, Part, Process, ProcessId};
 use crate::{RecordingId, Result, Store, Table, Timestamp};
 
 /// The `detail` of the last coverage of a writer that was killed.
 pub const CUT_SHORT: &str =
     "gpufl was killed at the end of this time, so the recording is cut short";
-const TRACED: &str = "traced";
-const SAMPLED: &str = "sampled";
-/// Its rows lie within those of `sampled`.
-const WINDOW: &str = "window";
-const GPU_WORK: [Table; 3] = [Table::Kernels, Table::Transfers, Table::GraphReplays];
 /// How far before a killed writer's last aggregate its unwritten rows are looked for.
 const REPAIR_LOOKBACK: Duration = Duration::from_secs(120);
 
@@ -30,7 +26,7 @@ impl Store {
     /// that no writer opens again gets them only from here.
     pub fn unstored_coverage(&self) -> Result<Vec<RecordBatch>> {
         let mut killed = BTreeSet::new();
-        for table in GPU_WORK.into_iter().chain([Table::Coverage]) {
+        for table in Table::GPU_WORK.into_iter().chain([Table::Coverage]) {
             let parts = self.scan(table).parts()?.into_iter();
             killed.extend(
                 parts
@@ -137,7 +133,7 @@ pub(super) fn derive_coverage(
     })?;
 
     let mut uncovered = BTreeMap::<(ProcessId, u32), Uncovered>::new();
-    for table in GPU_WORK {
+    for table in Table::GPU_WORK {
         each_batch(table, &mut |batch| {
             let column = |name| batch.column_by_name(name);
             let starts = Timestamp::view(column("start"));

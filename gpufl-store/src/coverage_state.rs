@@ -1,4 +1,4 @@
-//! The values of the coverage table's `state` column that queries tell apart.
+//! The values of the coverage table's `state` column that writers and readers tell apart.
 
 /// The process's GPU work is being recorded.
 pub const TRACED: &str = "traced";
