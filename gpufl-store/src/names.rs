@@ -53,6 +53,8 @@ names! {
         Native = "native",
         /// Python code.
         Python = "python",
+        /// A PyTorch module that is being called, named by its path from the outermost one.
+        Module = "module",
         /// CPython's own C code, which views hide by default.
         Interpreter = "interpreter",
         /// Made up by gpufl. Its name stands in brackets.

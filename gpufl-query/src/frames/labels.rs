@@ -26,7 +26,7 @@ pub fn short_label(frame: &Frame) -> String {
             frame.file.as_deref().map(short_path),
             frame.line,
         ),
-        FrameKind::Marker => frame.function.to_string(),
+        FrameKind::Marker | FrameKind::Module => frame.function.to_string(),
         FrameKind::Native | FrameKind::Interpreter => bare_function(&frame.function),
     }
 }

@@ -22,7 +22,7 @@ impl View {
     fn shows(self, frame: &Frame) -> bool {
         match frame.kind {
             FrameKind::Marker | FrameKind::Device => true,
-            FrameKind::Python => self != Self::Native,
+            FrameKind::Python | FrameKind::Module => self != Self::Native,
             FrameKind::Native => self != Self::Python,
             FrameKind::Interpreter => self == Self::All,
         }

@@ -42,7 +42,7 @@ pub fn path(sample: &Sample, group_by: &[String], naming: Naming) -> Vec<(Role, 
     nodes.push((Role::Process, sample.process.to_string()));
     nodes.extend(sample.stack.frames().iter().map(|frame| {
         let role = match frame.kind {
-            FrameKind::Python => Role::Python,
+            FrameKind::Python | FrameKind::Module => Role::Python,
             FrameKind::Native => Role::Native,
             FrameKind::Interpreter => Role::Interpreter,
             FrameKind::Marker => Role::Marker,

@@ -41,6 +41,16 @@ pub fn python(version: &str) -> String {
     text(paths::tool(&format!("python/{version}/bin/python3")).unwrap())
 }
 
+/// A command that runs Python with PyTorch's CPU build, and with `blas.c` to launch its matrix products.
+pub fn pytorch(version: &str) -> [String; 4] {
+    let preload = format!(
+        r#"LD_PRELOAD="$LD_PRELOAD {}" exec "$0" "$@""#,
+        built(Workload::library("blas.c", "libsimblas.so"))
+    );
+    let python = paths::tool(&format!("torch/{version}/bin/python3")).unwrap();
+    ["sh".into(), "-c".into(), preload, text(python)]
+}
+
 /// The number of the line in a workload that ends in the comment `line: NAME`.
 pub fn line_of(workload: &str, name: &str) -> usize {
     let source = std::fs::read_to_string(script(workload)).unwrap();
