@@ -3,6 +3,7 @@
 //! A [`Source`] is a store seen through a [`Selection`]. `scan` reads its events once: `totals` sums
 //! them by call site, while `timeline` sweeps them for busy and idle time. A [`Profile`], an
 //! [`Analysis`] with its [`report`] and findings, and a [`diff`] are all made from those sums.
+//! `steps` finds loops in the `launches` that the sweep logs, and a second scan sums their steady state.
 //! Exports that need single events read [`rows`].
 
 mod analysis;
@@ -14,6 +15,7 @@ pub mod frames;
 mod inside;
 mod kernel_name;
 mod key;
+mod launches;
 mod losses;
 mod math;
 mod metrics;
@@ -22,6 +24,7 @@ pub mod report;
 mod scan;
 mod selection;
 mod source;
+mod steps;
 #[cfg(test)]
 mod testing;
 mod time;

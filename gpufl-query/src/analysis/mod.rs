@@ -5,7 +5,7 @@ mod devices;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpufl_store::{ProfileType, Stack, StackId};
+use gpufl_store::{Frame, ProfileType, Stack, StackId};
 
 pub use self::devices::{Device, History, Series};
 use crate::frames::{SourceLine, not_stored};
@@ -14,6 +14,7 @@ use crate::losses::LostWork;
 use crate::metrics::{self, Metrics};
 use crate::scan::{Plan, Scan, scan};
 use crate::source::{Name, Origin, Source};
+use crate::steps::Steps;
 use crate::timeline::Timeline;
 use crate::totals::Totals;
 use crate::{Error, Profile, View};
@@ -22,6 +23,9 @@ use crate::{Error, Profile, View};
 pub struct Analysis {
     pub(crate) source: Source,
     pub(crate) scanned: Scan,
+    pub(crate) steps: Steps,
+    /// The same sums for the steady state alone, if any process has one.
+    pub(crate) steady: Option<Scan>,
     pub(crate) group_by: Vec<String>,
     /// By device.
     pub(crate) metrics: HashMap<Name, Metrics>,
@@ -37,12 +41,16 @@ impl Analysis {
     /// Reads `source`. Reports will keep the values of the labels in `group_by` apart.
     pub fn new(mut source: Source, group_by: &[String]) -> Result<Self, Error> {
         let plan = Plan::everything().grouped_by(group_by);
-        let scanned = scan(&mut source, &plan)?;
-        let stacks = source.stacks(Some(&scanned.totals.stack_ids()))?;
+        let mut scanned = scan(&mut source, &plan)?;
+        let stacks = source.stacks(Some(&scanned.stack_ids()))?;
+        let steps = Steps::find(&source, &mut scanned, &stacks, None)?;
+        let steady = steps.steady(&plan).map(|plan| scan(&mut source, &plan));
         let lines = stacks
             .iter()
             .map(|(id, stack)| (*id, SourceLine::of(stack.frames())));
         Ok(Self {
+            steady: steady.transpose()?,
+            steps,
             missing: scanned.missing(&mut source, &plan)?,
             metrics: metrics::read(&source, scanned.span)?,
             inside: inside::read(&source)?,
@@ -84,6 +92,22 @@ impl Analysis {
 
     pub(crate) fn timeline(&self) -> &Timeline {
         &self.scanned.timeline
+    }
+
+    /// The sums of the steady state. A process that has none is in them whole.
+    pub(crate) fn steady_totals(&self) -> &Totals {
+        &self.steady.as_ref().unwrap_or(&self.scanned).totals
+    }
+
+    /// The busy time, idle time and gaps of the same.
+    pub(crate) fn steady_timeline(&self) -> &Timeline {
+        &self.steady.as_ref().unwrap_or(&self.scanned).timeline
+    }
+
+    /// The frames of a call or a sample, from root to leaf.
+    pub(crate) fn frames(&self, origin: &Origin) -> &[Frame] {
+        let stack = origin.stack.and_then(|id| self.stacks.get(&id));
+        stack.map_or(&[], Stack::frames)
     }
 
     /// The line that the user would change.

@@ -66,6 +66,14 @@ impl Span {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Spans(Vec<Span>);
 
+impl FromIterator<Span> for Spans {
+    fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
+        let mut union = Self::default();
+        spans.into_iter().for_each(|span| union.insert(span));
+        union
+    }
+}
+
 impl Spans {
     /// Adds a span. This is quick when spans come roughly in order.
     pub fn insert(&mut self, span: Span) {

@@ -32,6 +32,15 @@ pub fn total(values: impl IntoIterator<Item = u64>) -> u64 {
     values.into_iter().fold(0, u64::saturating_add)
 }
 
+/// The middle value, or the lower of the two in the middle. It is zero if there are none.
+pub fn median(values: impl IntoIterator<Item = u64>) -> u64 {
+    let mut values = Vec::from_iter(values);
+    match values.len() {
+        0 => 0,
+        count => *values.select_nth_unstable((count - 1) / 2).1,
+    }
+}
+
 /// `items` with the greatest first. Equal ones keep their order.
 pub fn ranked<T>(items: impl IntoIterator<Item = T>, size: impl Fn(&T) -> u64) -> Vec<T> {
     let mut items = Vec::from_iter(items);

@@ -4,10 +4,12 @@ mod calls;
 mod kernels;
 mod model;
 mod recording;
+mod steps;
 
 use gpufl_store::ProfileType;
 
 pub use self::model::*;
+pub use self::steps::{Cause, Loop, PhaseTime, SlowStep, SteadyState};
 use crate::analysis::Analysis;
 pub use crate::analysis::Device;
 pub use crate::findings::{Finding, FindingKind};
@@ -16,6 +18,7 @@ pub use crate::math::occupancy::{Occupancy, Resource};
 pub use crate::math::sketch::Quantiles;
 pub use crate::metrics::Readings;
 pub use crate::source::ProcessRef;
+pub use crate::steps::{Activity, LoopKind, Phase};
 use crate::time::rfc3339;
 use crate::{Error, View, findings};
 
@@ -52,6 +55,9 @@ impl Report {
             filters: analysis.source.filters(),
             findings: findings::find(analysis, &devices),
             notes: recording::notes(analysis, &totals),
+            steady_state: steps::steady_state(analysis),
+            steps: steps::loops(analysis),
+            phases: steps::phases(analysis),
             recordings: recording::recordings(analysis),
             processes: recording::processes(analysis),
             groups: recording::groups(analysis),

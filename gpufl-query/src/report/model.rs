@@ -7,6 +7,7 @@ use gpufl_store::Labels;
 use gpufl_store::coverage_state::{EXPECTED_UNTRACED, TRACED, WINDOW};
 use serde::Serialize;
 
+use super::steps::{Loop, PhaseTime, SteadyState};
 use crate::analysis::Device;
 use crate::findings::Finding;
 use crate::frames::SourceLine;
@@ -37,6 +38,12 @@ pub struct Report {
     pub notes: Vec<String>,
     /// The sums over everything that is selected.
     pub totals: Overall,
+    /// The sums over the steady state, if any process has one.
+    pub steady_state: Option<SteadyState>,
+    /// The loops, by the time of their steps.
+    pub steps: Vec<Loop>,
+    /// The time of each phase, from start-up to exit.
+    pub phases: Vec<PhaseTime>,
     /// The recordings that it draws on.
     pub recordings: Vec<Recording>,
     /// The selected processes.

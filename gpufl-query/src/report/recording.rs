@@ -177,6 +177,12 @@ pub fn notes(analysis: &Analysis, overall: &Overall) -> Vec<String> {
             of_gpu_time(overall.estimated_ns)
         ));
     }
+    if analysis.steps.overflowed > 0 {
+        notes.push(format!(
+            "{} ran too many steps to tell them apart. Select a shorter time to see them.",
+            counted(analysis.steps.overflowed as u64, "process")
+        ));
+    }
     let mut allocations = analysis.totals().allocations.values();
     if allocations.any(|traffic| traffic.time.estimated) {
         notes.push("Some allocations and frees were seen only in windows. Such a free often has no size, so bytes allocated less bytes freed is not the memory in use.".into());

@@ -131,6 +131,7 @@ impl Decoder {
         let launches = column::<Option<Timestamp>>(batch, "launched");
         let streams = column::<u32>(batch, "stream");
         let tids = column::<Option<u32>>(batch, "tid");
+        let mut last_during = (None, None);
 
         for row in 0..batch.num_rows() {
             let start = rows.times.start(row);
@@ -144,6 +145,14 @@ impl Decoder {
             let summed = selected && time_range.contains(start);
             if !summed && !on_timeline || rows.is_duplicate(row) {
                 continue;
+            }
+            if let Some(during) = &plan.during {
+                if last_during.0 != Some(origin.process) {
+                    last_during = (Some(origin.process), during.get(&origin.process));
+                }
+                if (last_during.1).is_some_and(|spans| !spans.touches(Span::lasting(start, 1))) {
+                    continue;
+                }
             }
             let key = Key {
                 origin,

@@ -6,12 +6,14 @@ mod parallel;
 mod plan;
 mod schedule;
 
-use gpufl_store::{ProfileType, Table};
+use foldhash::HashSet;
+use gpufl_store::{ProcessId, ProfileType, StackId, Table};
 
 use self::audit::Audit;
 pub use self::plan::Plan;
 use self::schedule::{Task, schedule};
 use crate::coverage::Coverage;
+use crate::launches::Sequence;
 use crate::losses::{Losses, LostWork};
 use crate::math::intervals::Span;
 use crate::source::{DEVICE_KEYS, Source};
@@ -27,6 +29,8 @@ pub struct Scan {
     pub losses: Losses,
     /// From the first to the last thing that was recorded in the selected time.
     pub span: Span,
+    /// The launches of each process, if the plan asks for them.
+    pub sequences: Vec<(ProcessId, Sequence)>,
 }
 
 /// Reads the selected events. If the audit finds raw events missing, it reads them all again, with
@@ -49,6 +53,15 @@ pub fn scan_with(source: &mut Source, selection: Selection, plan: &Plan) -> Resu
 }
 
 impl Scan {
+    /// The stacks that its sums and its launches refer to.
+    pub fn stack_ids(&self) -> HashSet<StackId> {
+        let mut ids = self.totals.stack_ids();
+        for (_, sequence) in &self.sequences {
+            ids.extend(sequence.sites.iter().filter_map(|site| site.origin.stack));
+        }
+        ids
+    }
+
     /// How much of the selected processes' work is missing. `plan` is the one that made this scan.
     pub fn missing(&self, source: &mut Source, plan: &Plan) -> Result<LostWork, Error> {
         let operations = self.losses.operations(&self.coverage);
@@ -86,6 +99,12 @@ fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Err
     let mut coverage = Coverage::read(source)?;
     source.cut_short_at = coverage.cut_short_at;
     let losses = Losses::read(source, &mut coverage)?;
+    for (process, spans) in plan.during.iter().flat_map(|during| during.iter()) {
+        // The rest of its time becomes unobserved, and so is not idle.
+        let covered = coverage.processes.entry(*process).or_default();
+        covered.traced = spans.clone();
+        covered.span = spans.inside(Span::ALL).fold(covered.span, Span::hull);
+    }
     let tasks = schedule(source, plan)?;
     let span = tasks
         .iter()
@@ -99,6 +118,9 @@ fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Err
         task.table == Table::Aggregates && !effective.is_empty()
     });
     let mut sweep = Sweep::new(source, &coverage, span, has_aggregates, plan.by_range);
+    if plan.launches {
+        sweep.log_launches();
+    }
     let mut progress = source.progress("Reading events", tasks.iter().map(|task| &task.part));
     let decode = |task: &Task| decode::decode(source, &task.part, plan);
     parallel::in_order(&tasks, Task::load, decode, |index, decoded| {
@@ -118,6 +140,7 @@ fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Err
         progress(tasks[index].part.bytes());
     })?;
     drop(progress);
+    let sequences = sweep.sequences()?;
     let timeline = sweep.finish(&mut totals);
     if plan.details && source.selects_by_gpu() {
         totals.keep_processes_with_gpu_work();
@@ -137,5 +160,6 @@ fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Err
         coverage,
         losses,
         span,
+        sequences,
     })
 }

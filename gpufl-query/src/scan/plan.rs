@@ -1,7 +1,11 @@
 //! Which tables and columns a scan reads.
 
-use gpufl_store::{ProfileType, Table};
+use std::sync::Arc;
 
+use foldhash::HashMap;
+use gpufl_store::{ProcessId, ProfileType, Table};
+
+use crate::math::intervals::Spans;
 use crate::source::RANGE_KEY;
 
 /// The raw tables that a profile is made from.
@@ -30,6 +34,10 @@ pub struct Plan {
     pub details: bool,
     /// Whether profiles keep each range path apart.
     pub by_range: bool,
+    /// Whether the timeline logs each process's launches, for finding steps.
+    pub launches: bool,
+    /// The only time to read of these processes. The others are read whole.
+    pub during: Option<Arc<HashMap<ProcessId, Spans>>>,
 }
 
 impl Plan {
@@ -41,6 +49,8 @@ impl Plan {
             timeline: profile_type == ProfileType::GpuIdle,
             details: false,
             by_range: false,
+            launches: false,
+            during: None,
         }
     }
 
@@ -55,6 +65,7 @@ impl Plan {
         ]);
         Self {
             details: true,
+            launches: true,
             ..plan
         }
     }
@@ -74,6 +85,8 @@ impl Plan {
             timeline: false,
             details: false,
             by_range: false,
+            launches: false,
+            during: None,
         }
     }
 }

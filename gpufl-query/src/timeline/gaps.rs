@@ -5,6 +5,7 @@ use gpufl_store::ProcessId;
 
 use super::model::{Event, LongGaps, Occurrences, Symptom};
 use super::threads::{Activity, Thread};
+use crate::launches::{GapLog, IdlePart};
 use crate::math::intervals::Span;
 use crate::source::{Name, Origin};
 use crate::totals::Tally;
@@ -60,10 +61,24 @@ pub struct LaunchSite {
 pub struct IdleAccount {
     pub threads: HashMap<(ProcessId, u32), Thread>,
     pub by_range: bool,
+    pub log: Option<GapLog>,
     pub charges: HashMap<(Origin, Cause), Tally>,
     pub idle_by_range: HashMap<Name, u64>,
     pub long_gaps: HashMap<(Symptom, Origin), LongGaps>,
     pub symptoms: HashMap<(Symptom, Origin), Occurrences>,
+}
+
+#[inline]
+fn log(log: &mut Option<GapLog>, gap: Span, origin: Origin, sampled: Span, ns: u64) {
+    if let Some(log) = log.as_mut().filter(|_| gap.ns() >= LONG_GAP_NS) {
+        log.add(IdlePart {
+            process: origin.process,
+            gap,
+            stack: origin.stack,
+            sampled,
+            ns,
+        });
+    }
 }
 
 impl IdleAccount {
@@ -85,6 +100,7 @@ impl IdleAccount {
             let launched = known.then_some(event.launched);
             let rest = self.explain(gap, launcher.origin, event.tid, launched);
             launcher.before_launch.add(rest);
+            log(&mut self.log, gap, launcher.origin, Span::default(), rest);
             if known && operations > 0 {
                 self.diagnose(gap, event, launcher, operations);
             }
@@ -115,6 +131,12 @@ impl IdleAccount {
             return rest;
         };
         let mut charge = |activity: &Activity, cause, value: u64| {
+            let sampled = if cause == Cause::OnCpu {
+                activity.span
+            } else {
+                Span::default()
+            };
+            log(&mut self.log, gap, activity.origin, sampled, value);
             if let Some(path) = activity.origin.range {
                 *self.idle_by_range.entry(path).or_default() += value;
             }

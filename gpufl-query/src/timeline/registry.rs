@@ -8,6 +8,7 @@ use super::model::{DeviceTime, ProcessUsage};
 use crate::coverage::{Coverage, ProcessCoverage};
 use crate::kernel_name::is_collective;
 use crate::key::{Detail, Key};
+use crate::launches::Kind;
 use crate::math::intervals::{Buckets, Span, UnionLength};
 use crate::source::{Name, Origin, Source};
 
@@ -24,6 +25,9 @@ pub enum Role {
 
 pub struct Site {
     pub role: Role,
+    /// What the call asked for, if it is one.
+    pub call: Option<Kind>,
+    pub is_weighted: bool,
     pub selected: bool,
     /// Indices into `gpus` and `clients`, or `usize::MAX` for what runs on no GPU.
     pub gpu: usize,
@@ -138,8 +142,19 @@ impl<'a> Registry<'a> {
             short_gaps: Default::default(),
             unused_sms: Default::default(),
         };
+        let call = match role {
+            Role::Aggregate | Role::Sample => None,
+            Role::Wait => Some(Kind::Wait),
+            _ if detail == Detail::GraphReplay => Some(Kind::Graph),
+            _ if launcher.is_upload || *operation == transfer_operation("device_to_host") => {
+                Some(Kind::HostCopy)
+            }
+            _ => Some(Kind::Kernel),
+        };
         self.sites.push(Site {
             role,
+            call,
+            is_weighted: key.weighted,
             selected: key.selected,
             gpu,
             client,

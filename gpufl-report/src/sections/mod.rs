@@ -5,8 +5,9 @@ pub mod gpu;
 mod inside;
 pub mod program;
 pub mod recording;
+mod steps;
 
-use gpufl_query::report::{Finding, Report};
+use gpufl_query::report::{Finding, LoopKind, Report};
 use gpufl_query::units::{counted, duration, percent, share};
 
 use crate::document::{Block, Cell, Document};
@@ -26,6 +27,9 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     }
     document.section(FINDINGS, findings);
     document.section("Notes", report.notes.iter().cloned().map(Block::Paragraph));
+    document.section("Steps", steps::loops(report, rows));
+    document.table("Slow steps", steps::slow(report, rows));
+    document.table("Phases", steps::phases(report));
     document.table("GPUs", gpu::devices(report, rows));
     document.table("Groups", recording::groups(report, rows));
     document.table("Source lines", program::lines(report, rows));
@@ -80,8 +84,27 @@ pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
     let rough = report.devices.iter().any(|device| device.estimated);
     let observed_ns = totals.busy_ns.saturating_add(totals.idle_ns);
     let busy = (totals.busy_ns > 0).then(|| share(totals.busy_ns, observed_ns));
-    let cells = [
-        ("GPU busy", Cell::maybe(busy, Cell::share).estimated(rough)),
+    let busy = Cell::maybe(busy, Cell::share).estimated(rough);
+    let mut cells = match &report.steady_state {
+        Some(steady) => vec![
+            ("GPU busy", Cell::share(steady.busy_share).estimated(rough)),
+            ("Busy in all phases", busy),
+        ],
+        None => vec![("GPU busy", busy)],
+    };
+    cells.extend(report.steps.first().map(|main| {
+        let median = Cell::duration(main.duration.median_ns).estimated(main.sampled);
+        let is_request = main.kind == LoopKind::Request;
+        (
+            if is_request {
+                "Median request"
+            } else {
+                "Median step"
+            },
+            median,
+        )
+    }));
+    cells.extend([
         (
             "GPU time",
             Cell::duration(totals.gpu_time_ns).estimated(totals.estimated),
@@ -97,8 +120,8 @@ pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
                 .estimated(totals.estimated),
         ),
         ("CPU waits", Cell::duration(totals.wait_ns)),
-    ];
-    cells.map(|(name, cell)| (name, cell.text)).into()
+    ]);
+    Vec::from_iter(cells.into_iter().map(|(name, cell)| (name, cell.text)))
 }
 
 fn stake(finding: &Finding) -> String {
@@ -143,7 +166,11 @@ pub fn summary(report: &Report, title: &str) -> Document {
         duration(totals.gpu_time_ns as f64)
     );
     if totals.busy_ns > 0 {
-        subtitle += &format!(", busy {} of the traced time", headlines(report)[0].1);
+        let time = match report.steady_state {
+            Some(_) => "steady state",
+            None => "traced time",
+        };
+        subtitle += &format!(", busy {} of the {time}", headlines(report)[0].1);
     }
     if totals.untimed_launches > 0 {
         subtitle += &format!(
@@ -154,6 +181,7 @@ pub fn summary(report: &Report, title: &str) -> Document {
     let mut document = Document::new(format!("gpufl recorded {title}"), subtitle);
     let findings = report.findings.iter().take(ROWS).map(finding_in_brief);
     document.section(FINDINGS, findings.map(Block::Message));
+    document.section("Steps", steps::loops(report, ROWS));
     document.table("Source lines", program::lines(report, ROWS));
     document.table("Kernels", gpu::kernels(report, ROWS));
     let untraced = recording::untraced(report, 2 * ROWS);

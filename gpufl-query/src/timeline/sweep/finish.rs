@@ -1,8 +1,10 @@
 //! Turns what the sweep has summed into the timeline and the `gpu-idle` profile.
 
-use gpufl_store::ProfileType;
+use gpufl_store::{ProcessId, ProfileType};
 
 use super::Sweep;
+use crate::Error;
+use crate::launches::Sequence;
 use crate::math::intervals::{Span, Spans};
 use crate::timeline::model::Timeline;
 use crate::totals::Totals;
@@ -45,6 +47,12 @@ impl Sweep<'_> {
                 }
             }
         }
+    }
+
+    /// The launches of each process, if they were logged.
+    pub fn sequences(&mut self) -> Result<Vec<(ProcessId, Sequence)>, Error> {
+        let logs = self.log.take().zip(self.idle.log.take());
+        logs.map_or(Ok(Vec::new()), |(log, gaps)| log.finish(gaps))
     }
 
     /// Adds the `gpu-idle` profile to `totals`.

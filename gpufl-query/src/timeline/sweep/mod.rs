@@ -11,6 +11,7 @@ use super::registry::{Gpu, Registry, Role, Site};
 use super::threads::Activity;
 use crate::coverage::Coverage;
 use crate::key::Key;
+use crate::launches::{GapLog, Log};
 use crate::math::intervals::{Buckets, Span, Spans};
 use crate::source::{Origin, Source};
 
@@ -28,6 +29,7 @@ pub struct Sweep<'a> {
     /// The GPUs of the current host.
     host_gpus: Vec<usize>,
     idle: IdleAccount,
+    log: Option<Log<'a>>,
 }
 
 impl<'a> Sweep<'a> {
@@ -56,7 +58,14 @@ impl<'a> Sweep<'a> {
                 by_range,
                 ..IdleAccount::default()
             },
+            log: None,
         }
+    }
+
+    /// Makes it keep the launches and long gaps that steps are found from.
+    pub fn log_launches(&mut self) {
+        self.log = Some(Log::new(self.source));
+        self.idle.log = Some(GapLog::default());
     }
 
     /// Takes a file's sorted runs of events, whose sites are indices into `keys`. Its recording has
@@ -73,6 +82,11 @@ impl<'a> Sweep<'a> {
                 let client = self.seen.sites[site as usize].client;
                 if let Some(client) = self.seen.clients.get_mut(client) {
                     client.raw.start = client.raw.start.min(raw_since);
+                }
+            }
+            if let Some(log) = &mut self.log {
+                for site in &self.seen.sites[log.sites()..] {
+                    log.add_site(site.launcher.origin, site.call, site.is_weighted);
                 }
             }
             for run in runs {
@@ -103,6 +117,15 @@ impl<'a> Sweep<'a> {
 
     #[inline]
     fn add_event(&mut self, event: &Event) {
+        if let Some(log) = &mut self.log {
+            let is_known = event.launched != Event::UNKNOWN;
+            let launched = if is_known {
+                event.launched
+            } else {
+                event.span.start
+            };
+            log.add(event.site, event.tid, launched, event.span);
+        }
         let site = &self.seen.sites[event.site as usize];
         match site.role {
             Role::Wait | Role::Sample => {

@@ -1,0 +1,140 @@
+//! Reduces a launch's stack to what stays the same from one step to the next.
+
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::fast::FixedState;
+use gpufl_store::{Frame, FrameKind};
+
+use super::activity::Activity;
+
+/// Below these, the frames change when a function is compiled again.
+const COMPILED_PATHS: [&str; 3] = ["torch/_functorch/", "torch/_inductor/", "/torchinductor_"];
+/// Parts of the names of optimizers' kernels, in lower case.
+const OPTIMIZER_KERNELS: [&str; 4] = ["adam", "sgd", "lamb_", "optimizer"];
+
+/// What a call asks of the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Kind {
+    /// A kernel, a memset, or a copy that stays on GPUs.
+    Kernel,
+    Graph,
+    /// A copy to or from the host.
+    HostCopy,
+    Wait,
+}
+
+/// The part of a step that a call belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Role {
+    Forward,
+    Backward,
+    Optimizer,
+    Other,
+}
+
+/// A path through the program to a call. Its kernels may change with the shapes of their inputs.
+#[derive(Debug)]
+pub struct Line {
+    /// The Python frames, or the native ones where there are none.
+    pub frames: Vec<Frame>,
+    pub is_python: bool,
+    pub kind: Kind,
+    pub role: Role,
+    /// How many of the frames lead up to the model's outermost module. All of them, without one.
+    pub outside_model: usize,
+    pub activity: Option<Activity>,
+}
+
+fn hash(value: impl Hash) -> u64 {
+    FixedState::default().hash_one(value)
+}
+
+fn is_marker(frame: &Frame, name: &str) -> bool {
+    frame.kind == FrameKind::Marker && &*frame.function == name
+}
+
+fn is_in(frame: &Frame, path: &str) -> bool {
+    (frame.file.as_deref()).is_some_and(|file| file.contains(path))
+}
+
+fn enters_model(frame: &Frame) -> bool {
+    let name = frame.function.rsplit('.').next().unwrap_or_default();
+    matches!(name, "forward" | "_call_impl" | "_wrapped_call_impl")
+}
+
+/// The frames of the call itself. Modules, a gradient's forward frames and a graph's capture are
+/// added to them in only some recordings, and steps must not depend on that.
+fn own_frames(stack: &[Frame]) -> Vec<&Frame> {
+    let find = |name| stack.iter().position(|frame| is_marker(frame, name));
+    let end = find("[graph]").unwrap_or(stack.len());
+    let forward = find("[backward]").zip(find("[gradient]"));
+    let forward = forward.map_or(0..0, |(backward, gradient)| backward + 1..gradient + 1);
+    let own = stack[..end].iter().enumerate();
+    own.filter(|(at, frame)| !forward.contains(at) && frame.kind != FrameKind::Module)
+        .map(|(_, frame)| frame)
+        .collect()
+}
+
+impl Line {
+    /// The line of a call, and a hash that tells the call from the others on that line.
+    pub fn of(stack: &[Frame], operation: &str, kind: Kind) -> (Self, u64) {
+        let is_graph = stack.iter().any(|frame| is_marker(frame, "[graph]"));
+        let kind = if is_graph { Kind::Graph } else { kind };
+        let own = Vec::from_iter(own_frames(stack).into_iter().cloned());
+        let is_python = own.iter().any(|frame| frame.kind == FrameKind::Python);
+        let frames = own.iter();
+        let frames = frames.filter(|frame| !is_python || frame.kind == FrameKind::Python);
+        let frames =
+            frames.take_while(|frame| !COMPILED_PATHS.iter().any(|path| is_in(frame, path)));
+        let frames = Vec::from_iter(frames.cloned());
+
+        let model = frames.iter().position(enters_model);
+        let is_backward = |frame: &Frame| {
+            is_marker(frame, "[backward]")
+                || frame.function.starts_with("torch::autograd::Engine::")
+        };
+        // A closure runs the whole step under the optimizer, so only the innermost frame counts.
+        let in_optimizer = frames.last().is_some_and(|last| is_in(last, "/optim/"));
+        let name = operation.to_lowercase();
+        let role = if own.iter().any(is_backward) {
+            Role::Backward
+        } else if model.is_some() {
+            Role::Forward
+        } else if in_optimizer
+            || !is_graph && OPTIMIZER_KERNELS.iter().any(|part| name.contains(part))
+        {
+            Role::Optimizer
+        } else {
+            Role::Other
+        };
+        let line = Self {
+            outside_model: model.unwrap_or(frames.len()),
+            activity: Activity::of(&own),
+            frames,
+            is_python,
+            kind,
+            role,
+        };
+        // The kernels of a graph start in any order, so the first does not identify it.
+        (line, hash((own, (!is_graph).then_some(operation))))
+    }
+
+    /// The same for equal lines.
+    pub fn key(&self) -> u64 {
+        hash((&self.frames, self.kind, self.role, self.activity))
+    }
+
+    /// The frames that called the model.
+    pub fn callers(&self) -> &[Frame] {
+        &self.frames[..self.outside_model]
+    }
+
+    /// Whether it can be a part of every step. Tuning and loading weights are loops too.
+    pub fn is_step_work(&self) -> bool {
+        use Activity::*;
+        !matches!(
+            self.activity,
+            Some(Compiling | Importing | Initializing | Checkpointing)
+        )
+    }
+}

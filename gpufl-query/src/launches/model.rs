@@ -1,0 +1,103 @@
+//! What the log keeps of one process.
+
+use foldhash::HashMap;
+use gpufl_store::{Stack, StackId};
+
+use super::line::{Kind, Line};
+use super::long_gaps::IdlePart;
+use crate::source::{Name, Names, Origin};
+
+/// One driver call. In a thinned log it also holds the work of the calls that followed it.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    /// An index into [`Sequence::sites`].
+    pub site: u32,
+    pub tid: u32,
+    /// How many kernels and copies it ran. A wait has none.
+    pub operations: u32,
+    pub launched: i64,
+    /// When its work ended on the GPU.
+    pub end: i64,
+    /// The time in which the GPU ran its work and none of the process's earlier work.
+    pub busy_ns: u64,
+}
+
+impl Launch {
+    #[inline]
+    pub fn absorb(&mut self, later: &Self) {
+        self.operations = self.operations.saturating_add(later.operations);
+        self.end = self.end.max(later.end);
+        self.busy_ns = self.busy_ns.saturating_add(later.busy_ns);
+    }
+}
+
+/// A stack and an operation.
+#[derive(Debug)]
+pub struct Site {
+    pub origin: Origin,
+    pub kind: Kind,
+    /// The first site that differs from it at most by the frames that [`Line::of`] leaves out.
+    pub same_as: u32,
+    /// An index into [`Sequence::lines`].
+    pub line: u32,
+    /// Whether thinning has taken it out of the log.
+    pub is_muted: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Sequence {
+    /// In order of launch, once the log is finished.
+    pub launches: Vec<Launch>,
+    pub sites: Vec<Site>,
+    pub lines: Vec<Line>,
+    /// What the process's long gaps were charged to, in order of time.
+    pub idle: Vec<IdlePart>,
+    /// Whether any launch stands for others.
+    pub is_weighted: bool,
+    /// Whether it was too long even when thinned, and has been dropped.
+    pub has_overflowed: bool,
+    /// How many sites have their line.
+    resolved: usize,
+    site_index: HashMap<(Option<Name>, u64), u32>,
+    line_index: HashMap<u64, u32>,
+}
+
+impl Sequence {
+    pub fn line_of(&self, launch: &Launch) -> usize {
+        self.sites[launch.site as usize].line as usize
+    }
+
+    pub(super) fn unresolved(&self) -> impl Iterator<Item = StackId> {
+        let sites = self.sites[self.resolved..].iter();
+        sites.filter_map(|site| site.origin.stack)
+    }
+
+    /// Gives new sites their lines, puts the launches in order, and joins the parts of each call.
+    pub(super) fn resolve(&mut self, stacks: &HashMap<StackId, Stack>, names: &Names) {
+        for index in self.resolved..self.sites.len() {
+            let Site { origin, kind, .. } = self.sites[index];
+            let stack = origin.stack.and_then(|id| stacks.get(&id));
+            let operation = origin.operation.map(|name| names.text(name));
+            let frames = stack.map_or(&[][..], Stack::frames);
+            let (line, call) = Line::of(frames, &operation.unwrap_or_default(), kind);
+            let same_as = *(self.site_index.entry((origin.device, call))).or_insert(index as u32);
+            let line = *self.line_index.entry(line.key()).or_insert_with(|| {
+                self.lines.push(line);
+                self.lines.len() as u32 - 1
+            });
+            let is_muted = self.sites[same_as as usize].is_muted;
+            let site = &mut self.sites[index];
+            (site.same_as, site.line, site.is_muted) = (same_as, line, is_muted);
+        }
+        self.resolved = self.sites.len();
+        self.launches.sort_by_key(|launch| launch.launched);
+        self.launches.dedup_by(|later, first| {
+            let is_part = (later.launched, later.tid) == (first.launched, first.tid)
+                && later.operations.min(first.operations) > 0;
+            is_part.then(|| first.absorb(later)).is_some()
+        });
+        for launch in &mut self.launches {
+            launch.site = self.sites[launch.site as usize].same_as;
+        }
+    }
+}

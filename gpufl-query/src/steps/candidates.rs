@@ -1,0 +1,174 @@
+//! Every loop that a sequence of launches suggests, at any depth.
+
+use std::cmp::Reverse;
+
+use crate::launches::{Kind, Line, Role, Sequence};
+use crate::math::sums::{group_by, total};
+
+/// What happens less often is not a loop.
+pub const MIN_STEPS: usize = 3;
+const MAX_CANDIDATES: usize = 128;
+/// How many turns of a loop are read to learn what it runs.
+const SAMPLED_TURNS: usize = 48;
+/// The most of the gap before a launch that adds to its weight. It lets launch-bound work count, but
+/// not stalls.
+const MAX_GAP_NS: u64 = 50_000;
+
+/// A possible loop.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    /// The positions of a launch that occurs once in each turn.
+    pub turns: Vec<usize>,
+    /// How many sites keep time with that one.
+    pub sites: usize,
+    /// The lines that most turns run, in order of index.
+    pub body: Vec<usize>,
+}
+
+impl Candidate {
+    pub fn runs(&self, line: usize) -> bool {
+        self.body.binary_search(&line).is_ok()
+    }
+
+    /// How many turns of `inner` there are in each of its own.
+    pub fn turns_of(&self, inner: &Self) -> Vec<usize> {
+        let before = |at: usize| inner.turns.partition_point(|turn| *turn < at);
+        let turns = self.turns.windows(2);
+        Vec::from_iter(turns.map(|turn| before(turn[1]) - before(turn[0])))
+    }
+}
+
+/// A sequence, and what each of its lines adds up to.
+pub struct Program<'a> {
+    pub sequence: &'a Sequence,
+    /// By line: about how much time it takes.
+    pub weights: Vec<u64>,
+    /// By line: the position of its last launch.
+    last: Vec<usize>,
+}
+
+impl<'a> Program<'a> {
+    pub fn new(sequence: &'a Sequence) -> Self {
+        let lines = sequence.lines.len();
+        let (mut weights, mut last, mut end) = (vec![0u64; lines], vec![0; lines], i64::MAX);
+        for (at, launch) in sequence.launches.iter().enumerate() {
+            let line = sequence.line_of(launch);
+            last[line] = at;
+            if launch.operations > 0 && sequence.lines[line].is_step_work() {
+                let elapsed = launch.end.saturating_sub(end).max(0) as u64;
+                let most = MAX_GAP_NS * u64::from(launch.operations);
+                let weight = elapsed.clamp(launch.busy_ns, launch.busy_ns.saturating_add(most));
+                weights[line] = weights[line].saturating_add(weight);
+                end = launch.end;
+            }
+        }
+        Self {
+            sequence,
+            weights,
+            last,
+        }
+    }
+
+    pub fn line_at(&self, position: usize) -> usize {
+        self.sequence.line_of(&self.sequence.launches[position])
+    }
+
+    pub fn lines<'s>(&'s self, lines: &'s [usize]) -> impl Iterator<Item = &'a Line> + Clone + 's {
+        lines.iter().map(|line| &self.sequence.lines[*line])
+    }
+
+    pub fn weight(&self, lines: &[usize]) -> u64 {
+        total(lines.iter().map(|line| self.weights[*line]))
+    }
+
+    pub fn heaviest(&self, lines: &[usize]) -> Option<usize> {
+        lines.iter().copied().max_by_key(|line| self.weights[*line])
+    }
+
+    pub fn has_role(&self, lines: &[usize], role: Role) -> bool {
+        self.lines(lines).any(|line| line.role == role)
+    }
+
+    pub fn trains(&self, lines: &[usize]) -> bool {
+        self.has_role(lines, Role::Backward) || self.has_role(lines, Role::Optimizer)
+    }
+
+    /// One candidate for each set of sites that run equally often and take turns.
+    pub fn candidates(&self) -> Vec<Candidate> {
+        let sequence = self.sequence;
+        let mut positions = vec![Vec::new(); sequence.sites.len()];
+        for (at, launch) in sequence.launches.iter().enumerate() {
+            if sequence.lines[sequence.line_of(launch)].is_step_work() {
+                positions[launch.site as usize].push(at);
+            }
+        }
+        positions.retain(|turns| turns.len() >= MIN_STEPS);
+        positions.sort_by_key(|turns| turns[0]);
+        let mut sets = Vec::new();
+        for sites in group_by(positions.into_iter().map(|at| (at.len(), at))).into_values() {
+            let mut open = Vec::<(Vec<usize>, usize)>::new();
+            for turns in sites {
+                let keeps_time = |first: &Vec<usize>| {
+                    let end = turns.len() - 1;
+                    turns[0] < first[1] && turns[end] > first[end] && turns[end - 1] < first[end]
+                };
+                match open.iter_mut().rev().take(8).find(|set| keeps_time(&set.0)) {
+                    Some(set) => set.1 += 1,
+                    None => open.push((turns, 1)),
+                }
+            }
+            sets.extend(open);
+        }
+        sets.sort_by_key(|(turns, sites)| Reverse((*sites, turns.len())));
+        sets.truncate(MAX_CANDIDATES);
+        let candidates = sets.into_iter().map(|(turns, sites)| Candidate {
+            body: self.body(&turns),
+            turns,
+            sites,
+        });
+        candidates.filter(|it| !self.is_inside_model(it)).collect()
+    }
+
+    /// The lines that run between most of these positions and the next.
+    pub fn body(&self, turns: &[usize]) -> Vec<usize> {
+        let count = turns.len().saturating_sub(1);
+        let sampled = count.min(SAMPLED_TURNS);
+        let mut seen = vec![(usize::MAX, 0); self.weights.len()];
+        for sample in 0..sampled {
+            // Neighbours are read together, so that the samples cannot keep time with an outer loop.
+            let turn = (sample / 12 * 12 * count / sampled + sample % 12).min(count - 1);
+            for at in turns[turn]..turns[turn + 1] {
+                let (latest, times) = &mut seen[self.line_at(at)];
+                *times += usize::from(std::mem::replace(latest, sample) != sample);
+            }
+        }
+        let is_usual = |line: &usize| {
+            seen[*line].1 * 4 >= sampled.max(1) * 3 && self.sequence.lines[*line].is_step_work()
+        };
+        (0..seen.len()).filter(is_usual).collect()
+    }
+
+    /// Whether it loops over layers or parameters: it is one pass or a part of one, and nothing else.
+    fn is_inside_model(&self, candidate: &Candidate) -> bool {
+        let mut body = self.lines(&candidate.body);
+        let Some(first) = body.clone().next() else {
+            return true;
+        };
+        if body.clone().all(|line| line.role == Role::Backward)
+            || body.clone().all(|line| line.role == Role::Optimizer)
+        {
+            return true;
+        }
+        let is_same_call =
+            |line: &Line| line.role == Role::Forward && line.callers() == first.callers();
+        // A model may do some things only in its first call, so those do not count.
+        let is_rest_of_call = |(index, line): (usize, &Line)| {
+            self.last[index] > candidate.turns[MIN_STEPS - 1]
+                && line.kind != Kind::Wait
+                && line.is_step_work()
+                && !candidate.runs(index)
+                && is_same_call(line)
+        };
+        body.all(is_same_call) && self.sequence.lines.iter().enumerate().any(is_rest_of_call)
+    }
+}

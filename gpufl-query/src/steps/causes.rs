@@ -1,0 +1,185 @@
+//! Says where the time of a step or a stretch went.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use foldhash::HashMap;
+use gpufl_store::{ProcessId, Stack, StackId};
+
+use super::model::Cause;
+use crate::frames::SourceLine;
+use crate::launches::{Activity, IdlePart, Sequence};
+use crate::math::intervals::Span;
+use crate::math::sums::{ranked, total};
+use crate::source::{Name, Origin};
+
+const MAX_CAUSES: usize = 5;
+
+/// Whether the GPU was idle, what the thread was doing, and the user's line.
+type Key = (bool, Option<Activity>, SourceLine);
+/// Whether the GPU was idle, whether the thread was sampled, the stack and the operation.
+type Place = (bool, bool, Option<StackId>, Option<Name>);
+
+/// Time by cause, each with the time of its heaviest stack.
+pub type Account = BTreeMap<Key, (Cause, u64)>;
+
+pub struct Explainer<'a> {
+    process: ProcessId,
+    sequence: &'a Sequence,
+    known: HashMap<Option<StackId>, (Option<Activity>, SourceLine)>,
+    /// For each of the sequence's idle parts, the stack that it is put under.
+    blamed: Vec<(Option<StackId>, bool)>,
+}
+
+impl<'a> Explainer<'a> {
+    pub fn new(
+        process: ProcessId,
+        sequence: &'a Sequence,
+        stacks: &HashMap<StackId, Stack>,
+    ) -> Self {
+        let mut known = HashMap::default();
+        let of_sites = sequence.sites.iter().map(|site| site.origin.stack);
+        for id in of_sites.chain(sequence.idle.iter().map(|part| part.stack)) {
+            known.entry(id).or_insert_with(|| {
+                let stack = id.and_then(|id| stacks.get(&id));
+                let frames = stack.map_or(&[][..], Stack::frames);
+                (Activity::of(frames), SourceLine::of(frames))
+            });
+        }
+        let mut explainer = Self {
+            process,
+            sequence,
+            known,
+            blamed: Vec::new(),
+        };
+        let gaps = sequence.idle.chunk_by(|a, b| a.gap == b.gap);
+        explainer.blamed = gaps.flat_map(|gap| explainer.blame(gap)).collect();
+        explainer
+    }
+
+    /// A thread that compiles or saves also sleeps, on other processes or on the disk. If that is most
+    /// of what the samples of a gap show, the rest of the gap goes to it too.
+    fn blame(&self, gap: &[IdlePart]) -> Vec<(Option<StackId>, bool)> {
+        let sampled = gap.iter().filter(|part| !part.sampled.is_empty());
+        let sampled_ns = total(sampled.clone().map(|part| part.ns));
+        let sleepers = [
+            Activity::Compiling,
+            Activity::Checkpointing,
+            Activity::StartingWorkers,
+        ];
+        let main = sleepers.into_iter().find_map(|activity| {
+            let own = sampled
+                .clone()
+                .filter(|part| self.known[&part.stack].0 == Some(activity));
+            let ns = total(own.clone().map(|part| part.ns));
+            let is_main = ns > sampled_ns / 2 && ns >= gap[0].gap.ns() / 20;
+            own.max_by_key(|part| part.ns).filter(|_| is_main)
+        });
+        let blame = |part: &IdlePart| match main {
+            Some(main) if part.sampled.is_empty() => (main.stack, true),
+            _ => (part.stack, !part.sampled.is_empty()),
+        };
+        gap.iter().map(blame).collect()
+    }
+
+    /// The indices of the idle parts whose gaps overlap `span`.
+    fn parts(&self, span: Span) -> impl Iterator<Item = usize> {
+        let idle = &self.sequence.idle;
+        let from = idle.partition_point(|part| part.gap.end <= span.start);
+        (from..idle.len()).take_while(move |at| idle[*at].gap.start < span.end)
+    }
+
+    /// How much of an idle part falls in `span`.
+    fn ns_inside(&self, at: usize, span: Span) -> u64 {
+        let part = &self.sequence.idle[at];
+        let whole = if part.sampled.is_empty() {
+            part.gap
+        } else {
+            part.sampled.intersect(part.gap)
+        };
+        (part.ns as f64 * whole.intersect(span).ns() as f64 / whole.ns().max(1) as f64) as u64
+    }
+
+    /// The idle time in `span` that went to compiling, and from when until when.
+    pub fn compiling(&self, span: Span) -> (u64, Span) {
+        let (mut ns, mut reach) = (0u64, Span::default());
+        for at in self.parts(span) {
+            if self.known[&self.blamed[at].0].0 == Some(Activity::Compiling) {
+                ns = ns.saturating_add(self.ns_inside(at, span));
+                reach = reach.hull(self.sequence.idle[at].sampled);
+            }
+        }
+        (ns, reach.intersect(span))
+    }
+
+    /// Where the time of `span` went: its long gaps, and the launches at `positions`.
+    pub fn account(&self, span: Span, positions: Range<usize>) -> Account {
+        let mut places = HashMap::<Place, u64>::default();
+        let mut add = |place, ns: u64| {
+            let sum = places.entry(place).or_default();
+            *sum = sum.saturating_add(ns);
+        };
+        let mut long = Vec::new();
+        for at in self.parts(span) {
+            let (stack, is_sampled) = self.blamed[at];
+            add((true, is_sampled, stack, None), self.ns_inside(at, span));
+            long.push(self.sequence.idle[at].gap.intersect(span));
+        }
+        long.dedup();
+        let (mut end, mut long) = (span.start, long.into_iter().peekable());
+        for launch in &self.sequence.launches[positions] {
+            let Origin {
+                stack, operation, ..
+            } = self.sequence.sites[launch.site as usize].origin;
+            let mut idle_ns = Span::new(end, launch.end)
+                .ns()
+                .saturating_sub(launch.busy_ns);
+            while let Some(gap) = long.next_if(|gap| gap.end <= launch.end) {
+                idle_ns = idle_ns.saturating_sub(gap.ns());
+            }
+            add((false, false, stack, operation), launch.busy_ns);
+            add((true, false, stack, None), idle_ns);
+            end = end.max(launch.end);
+        }
+
+        let mut places = Vec::from_iter(places.into_iter().filter(|(_, ns)| *ns > 0));
+        places.sort_by_key(|(place, _)| (place.2, place.1));
+        let mut account = Account::new();
+        for ((is_idle, is_sampled, stack, operation), ns) in places {
+            let (activity, line) = self.known[&stack].clone();
+            let origin = Origin {
+                stack,
+                operation,
+                ..Origin::of_process(self.process)
+            };
+            let new = Cause {
+                is_idle,
+                activity,
+                line: line.clone(),
+                origin,
+                is_sampled,
+                ns: 0,
+            };
+            let (cause, heaviest) = account.entry((is_idle, activity, line)).or_insert((new, 0));
+            cause.ns = cause.ns.saturating_add(ns);
+            if ns > *heaviest {
+                (cause.origin, cause.is_sampled, *heaviest) = (origin, is_sampled, ns);
+            }
+        }
+        account
+    }
+}
+
+/// The greatest causes in `account`, less the mean that each has in the `usual` accounts.
+pub fn beyond(account: Account, usual: &[Account]) -> Vec<Cause> {
+    let causes = account.into_iter().map(|(key, (mut cause, _))| {
+        let ns = total(usual.iter().filter_map(|it| Some(it.get(&key)?.0.ns)));
+        cause.ns = cause.ns.saturating_sub(ns / usual.len().max(1) as u64);
+        cause
+    });
+    let mut causes = ranked(causes, |cause| cause.ns);
+    let least = causes.first().map_or(0, |cause| cause.ns / 20);
+    causes.retain(|cause| cause.ns > least);
+    causes.truncate(MAX_CAUSES);
+    causes
+}
