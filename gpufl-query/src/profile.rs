@@ -74,20 +74,18 @@ pub struct Sample {
 /// Reads one profile from the stores in `dirs`, with aggregates standing in for raw events that
 /// have expired. A selection that holds nothing gives no samples.
 pub fn profile(dirs: &[PathBuf], query: &Query) -> Result<Profile, Error> {
-    Ok(read(&mut Source::open(dirs, &query.selection)?, query)?.0)
+    let plan = Plan::for_profile(query.profile_type);
+    Ok(read(&mut Source::open(dirs, &query.selection)?, query, &plan)?.0)
 }
 
-fn read(source: &mut Source, query: &Query) -> Result<(Profile, Scan), Error> {
+fn read(source: &mut Source, query: &Query, plan: &Plan) -> Result<(Profile, Scan), Error> {
     let Query {
         profile_type,
         frames,
         ref group_by,
         ..
     } = *query;
-    let scanned = scan(
-        source,
-        &Plan::for_profile(profile_type).grouped_by(group_by),
-    )?;
+    let scanned = scan(source, &plan.clone().grouped_by(group_by))?;
     let stacks = source.stacks(Some(&scanned.totals.stack_ids()))?;
     Ok((
         Profile::new(source, &scanned, &stacks, profile_type, frames, group_by),
@@ -96,7 +94,11 @@ fn read(source: &mut Source, query: &Query) -> Result<(Profile, Scan), Error> {
 }
 
 /// Like [`read`], but it refuses a query that gives no samples, or whose filters cannot apply.
-pub(crate) fn read_checked(source: &mut Source, query: &Query) -> Result<(Profile, Scan), Error> {
+pub(crate) fn read_checked(
+    source: &mut Source,
+    query: &Query,
+    plan: &Plan,
+) -> Result<(Profile, Scan), Error> {
     let kind = query.profile_type;
     let on_cpu = matches!(
         kind,
@@ -107,7 +109,7 @@ pub(crate) fn read_checked(source: &mut Source, query: &Query) -> Result<(Profil
             "{kind} belongs to no kernel or GPU: filter it by --pid, --range or a process's label"
         )));
     }
-    let (profile, scanned) = read(source, query)?;
+    let (profile, scanned) = read(source, query, plan)?;
     if profile.samples.is_empty() {
         return Err(source.nothing_selected(kind.name()));
     }
@@ -118,7 +120,7 @@ impl Profile {
     /// Reads a profile from a source that was opened with the query's selection. It has at least one
     /// sample: otherwise the error says what there is to choose from.
     pub fn read(source: &mut Source, query: &Query) -> Result<Self, Error> {
-        Ok(read_checked(source, query)?.0)
+        Ok(read_checked(source, query, &Plan::for_profile(query.profile_type))?.0)
     }
 
     pub(crate) fn new(

@@ -30,6 +30,8 @@ pub struct Comparison {
     pub b: Side,
     /// What a threshold tests: 0.2 is 20% more.
     pub change: f64,
+    /// What a comparison of steady steps leaves out.
+    pub notes: Vec<String>,
     /// Figures for the whole of each side.
     pub measures: Vec<Measure>,
     /// By operation, with the greatest impact first.
@@ -212,7 +214,7 @@ pub fn measures([a, b]: [&Side; 2], per: Per) -> (Vec<Measure>, f64) {
 }
 
 impl Comparison {
-    pub(super) fn new(a: Side, b: Side, per: Per) -> Self {
+    pub(super) fn new(a: Side, b: Side, per: Per, notes: Vec<String>) -> Self {
         let (kind, sides) = (a.profile.profile_type, [&a, &b]);
         let (measures, change) = measures(sides, per);
         Self {
@@ -221,6 +223,7 @@ impl Comparison {
             unit: kind.unit(),
             per,
             change,
+            notes,
             measures,
             kernels: rows(sides, per, |sample| sample.operation.clone()),
             functions: rows(sides, per, |sample| {

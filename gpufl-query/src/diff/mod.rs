@@ -2,14 +2,21 @@
 
 mod comparison;
 mod side;
+mod steps;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::slice;
 
+use gpufl_store::ProfileType;
+
 use self::comparison::measures;
 pub use self::comparison::{Comparison, Measure, Pair, Row};
-pub use self::side::{Per, Side, Step};
-use crate::{Error, Match, Moment, Query, Selection, Source, StartProgress};
+pub use self::side::{Per, Side};
+use self::steps::{Counted, Survey};
+use crate::steps::LoopKind;
+pub use crate::steps::Marker;
+use crate::{Error, Match, Moment, Query, Source, StartProgress, shorten};
 
 /// What to compare.
 #[derive(Clone, Debug)]
@@ -22,8 +29,8 @@ pub struct Diff {
     pub query: Query,
     /// What to divide by. Without it, the basis follows from the steps and the filters.
     pub per: Option<Per>,
-    /// What marks a step. Without it, NVTX ranges with the usual names are looked for.
-    pub step: Option<Step>,
+    /// What marks a step. Without it, steps are found as for a report.
+    pub step: Option<Marker>,
 }
 
 /// The filters of one side.
@@ -44,61 +51,74 @@ impl Diff {
         progress: StartProgress,
         mut warn: impl FnMut(&str),
     ) -> Result<Comparison, Error> {
-        let (mut a_source, mut a) = self.read_side(0, progress)?;
-        let (mut b_source, mut b) = self.read_side(1, progress)?;
-        let mut step = self.step.clone();
-        if step.is_none() && self.per.is_none_or(|per| per == Per::Step) {
-            let in_b = b.step_ranges(&mut b_source)?;
-            let mut in_a = a.step_ranges(&mut a_source)?.into_iter();
-            step = in_a.find(|name| in_b.contains(name)).map(Step::Range);
+        let mut sources = [self.open(0, progress)?, self.open(1, progress)?];
+        let (mut steps, mut missing, mut surveys) = ([None, None], [None, None], None);
+        if self.per.is_none_or(|per| per == Per::Step) {
+            let [a, b] = &mut sources;
+            let marker = self.step.as_ref();
+            let both = surveys.insert([Survey::read(a, marker)?, Survey::read(b, marker)?]);
+            missing = both.each_ref().map(|survey| Some(survey.missing));
+            steps = self
+                .count_steps(&mut sources, both)?
+                .map_or(steps, |both| both.map(Some));
         }
-        for (source, side) in [(&mut a_source, &mut a), (&mut b_source, &mut b)] {
-            if let Some(step) = &step {
-                self.count_whole_steps(source, side, step)?;
-            }
+        let mut read = |index: usize| {
+            let source = &mut sources[index];
+            let side = Side::read(source, &self.query, steps[index].take(), missing[index])?;
             for note in source.damage_notes().into_iter().chain(side.missing.note()) {
                 warn(&format!("{}: {note}", side.selection));
             }
-            side.defect = source.defect();
-        }
-        let per = match step {
+            Ok::<_, Error>(side)
+        };
+        let (a, b) = (read(0)?, read(1)?);
+        let per = match a.steps {
             Some(_) => Per::Step,
             None => self.basis_without_steps([&a, &b])?,
         };
-        Ok(Comparison::new(a, b, per))
+        let notes = surveys.map(|surveys| notes(&sources, &surveys, [&a, &b]));
+        Ok(Comparison::new(a, b, per, notes.unwrap_or_default()))
     }
 
-    fn read_side(&self, index: usize, progress: StartProgress) -> Result<(Source, Side), Error> {
+    fn open(&self, index: usize, progress: StartProgress) -> Result<Source, Error> {
         let (own, mut selection) = (&self.filters[index], self.query.selection.clone());
         selection.since = own.since.or(selection.since);
         selection.until = own.until.or(selection.until);
         selection.matches.extend(own.matches.iter().cloned());
-        let mut source =
+        let source =
             Source::open(slice::from_ref(&self.dirs[index]), &selection)?.with_progress(progress);
         source.check_labels(&self.query.group_by)?;
-        let side = Side::read(&mut source, &self.query)?;
-        Ok((source, side))
+        Ok(source)
     }
 
-    /// A time can cut a step in two, so each end that was given moves in to the start of a step.
-    fn count_whole_steps(
+    /// The steps that the user has named, or else those of a loop that both sides have.
+    fn count_steps(
         &self,
-        source: &mut Source,
-        side: &mut Side,
-        step: &Step,
-    ) -> Result<(), Error> {
-        let whole = side.count_steps(source, step)?;
-        let Selection { since, until, .. } = source.selection;
-        let Some(whole) = whole.filter(|_| since.or(until).is_some()) else {
-            return Ok(());
-        };
-        let (selection, period_ns) = (side.selection.clone(), side.step_period_ns);
-        source.time_range.start = since.map_or(i64::MIN, |_| whole.start);
-        source.time_range.end = until.map_or(i64::MAX, |_| whole.end);
-        *side = Side::read(source, &self.query)?;
-        side.count_steps(source, step)?;
-        (side.selection, side.step_period_ns) = (selection, period_ns);
-        Ok(())
+        sources: &mut [Source; 2],
+        [a, b]: &[Survey; 2],
+    ) -> Result<Option<[Counted; 2]>, Error> {
+        let [a_source, b_source] = sources;
+        if let Some(marker) = &self.step {
+            return Ok(Some([
+                a.count_marked(a_source, marker)?,
+                b.count_marked(b_source, marker)?,
+            ]));
+        }
+        let is_asked_for = self.per == Some(Per::Step);
+        let (in_a, in_b) = (
+            a.kinds(a_source, is_asked_for),
+            b.kinds(b_source, is_asked_for),
+        );
+        let kind = in_a.iter().copied().find(|kind| in_b.contains(kind));
+        // A graph hides what kind of step it is.
+        let is_same_loop = matches!(
+            (&in_a[..], &in_b[..]),
+            ([LoopKind::Other], [_]) | ([_], [LoopKind::Other])
+        );
+        let both = a
+            .count(kind)
+            .zip(b.count(kind))
+            .filter(|_| kind.is_some() || is_same_loop);
+        Ok(both.map(Into::into))
     }
 
     fn basis_without_steps(&self, sides: [&Side; 2]) -> Result<Per, Error> {
@@ -122,4 +142,29 @@ impl Diff {
             None => Ok(Per::Total),
         }
     }
+}
+
+/// What the steady steps do not show, so that a change outside them does not pass unseen.
+fn notes(sources: &[Source; 2], surveys: &[Survey; 2], sides: [&Side; 2]) -> Vec<String> {
+    const NAMED: usize = 3;
+    let steady = (0..2).filter(|index| sides[*index].steady_state);
+    let mut notes = Vec::from_iter(steady.filter_map(|at| surveys[at].left_out(["A", "B"][at])));
+    let [in_a, mut new] = [0, 1].map(|index| surveys[index].operations(&sources[index]));
+    let profile = &sides[1].profile;
+    let compared = BTreeSet::from_iter(
+        profile
+            .samples
+            .iter()
+            .filter_map(|it| it.operation.as_ref()),
+    );
+    new.retain(|name| !in_a.contains(name) && !compared.contains(name));
+    if profile.profile_type == ProfileType::GpuTime && sides[1].steady_state && !new.is_empty() {
+        let names = Vec::from_iter(new.iter().take(NAMED).map(|name| shorten(name)));
+        let more = if new.len() > NAMED { ", and more" } else { "" };
+        notes.push(format!(
+            "Outside its steady steps, B runs new work: {}{more}.",
+            names.join(", ")
+        ));
+    }
+    notes
 }

@@ -1,24 +1,17 @@
 //! One side of a comparison: its profile, and how much work that stands for.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use gpufl_store::{ProcessId, ProfileType, Table, range_path};
-use regex::Regex;
 use serde::Serialize;
 
+use super::steps::Counted;
 use crate::losses::LostWork;
 use crate::math::intervals::Span;
-use crate::math::sums::{sum_by, total};
+use crate::math::sums::total;
 use crate::profile::read_checked;
-use crate::scan::{Plan, Scan, scan_with};
-use crate::selection::is_named;
+use crate::scan::{Plan, Scan};
 use crate::source::Source;
-use crate::time::readable;
-use crate::totals::Tally;
-use crate::{Error, Profile, Query, Selection};
-
-/// The names of NVTX ranges that are taken for steps where none is named, best first.
-const STEP_RANGES: [&str; 5] = ["train_step", "training_step", "iteration", "step", "iter"];
+use crate::{Error, Profile, Query};
 
 /// What values are divided by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -28,7 +21,7 @@ pub enum Per {
     Call,
     /// Each second that a process was traced, from its first event to its last.
     Second,
-    /// Each time that a range or kernel occurs.
+    /// Each step of the steady state.
     Step,
     /// Each process that has selected work.
     Process,
@@ -49,15 +42,6 @@ impl Per {
     }
 }
 
-/// What occurs once in each step.
-#[derive(Clone, Debug)]
-pub enum Step {
-    /// An NVTX range of this name.
-    Range(String),
-    /// A kernel that matches.
-    Kernel(Regex),
-}
-
 /// One side of a comparison.
 #[derive(Debug, Serialize)]
 pub struct Side {
@@ -71,6 +55,8 @@ pub struct Side {
     pub seconds: f64,
     /// How many steps it has, if they were counted.
     pub steps: Option<u64>,
+    /// Whether these figures are of its steady steps alone.
+    pub steady_state: bool,
     /// How many processes have selected work.
     pub processes: usize,
     /// The share of its GPU operations that were lost.
@@ -80,9 +66,6 @@ pub struct Side {
     /// Why it cannot be held to a threshold: it is damaged, or was cut short.
     #[serde(skip)]
     pub(super) defect: Option<String>,
-    /// Up to when aggregates stand in for its raw events.
-    #[serde(skip)]
-    aggregated: Span,
     #[serde(skip)]
     pub(super) step_period_ns: Option<f64>,
     #[serde(skip)]
@@ -90,10 +73,20 @@ pub struct Side {
 }
 
 impl Side {
-    pub(super) fn read(source: &mut Source, query: &Query) -> Result<Self, Error> {
+    /// Reads the time of `steps`, or else all. `missing` is what all of it lost, if that is known.
+    pub(super) fn read(
+        source: &mut Source,
+        query: &Query,
+        steps: Option<Counted>,
+        missing: Option<LostWork>,
+    ) -> Result<Self, Error> {
         let kind = query.profile_type;
-        let (profile, scanned) = read_checked(source, query)?;
-        let missing = scanned.missing(source, &Plan::for_profile(kind))?;
+        let plan = Plan {
+            during: steps.as_ref().and_then(|steps| steps.during.clone()),
+            ..Plan::for_profile(kind)
+        };
+        let (profile, scanned) = read_checked(source, query, &plan)?;
+        let missing = missing.map_or_else(|| scanned.missing(source, &plan), Ok)?;
         let totals = &scanned.totals;
         let processes = BTreeSet::from_iter(totals.profile(kind).map(|(origin, _)| origin.process));
         Ok(Self {
@@ -101,102 +94,15 @@ impl Side {
             total: total(profile.samples.iter().map(|sample| sample.value)),
             calls: total(profile.samples.iter().map(|sample| sample.count)),
             seconds: active_ns(&scanned).max(1) as f64 / 1e9,
-            steps: None,
+            steps: steps.as_ref().map(|steps| steps.steps),
+            steady_state: plan.during.is_some(),
             processes: processes.len(),
             lost_share: missing.share(),
             missing,
-            defect: None,
-            aggregated: totals.aggregated,
-            step_period_ns: None,
+            defect: source.defect(),
+            step_period_ns: steps.and_then(|steps| steps.period_ns),
             profile,
         })
-    }
-
-    /// Those of [`STEP_RANGES`] that occur more than once, as this side spells them.
-    pub(super) fn step_ranges(&self, source: &mut Source) -> Result<Vec<String>, Error> {
-        if !self.aggregated.is_empty() {
-            return Ok(Vec::new());
-        }
-        let selection = Selection {
-            range: None,
-            ..source.selection.clone()
-        };
-        let ranges = scan_with(source, selection, &Plan::of(Table::Ranges))?
-            .totals
-            .ranges
-            .into_iter();
-        let repeated = ranges.filter(|(_, tally)| tally.events() > 1);
-        let names = BTreeSet::from_iter(repeated.map(|((_, name, _), _)| source.names.text(name)));
-        let spelled = |step| names.iter().find(|name| name.eq_ignore_ascii_case(step));
-        let found = STEP_RANGES.into_iter().filter_map(spelled);
-        Ok(found.map(|name| name.to_string()).collect())
-    }
-
-    /// Counts the steps, ignoring the filters by kernel and by range. Where it can, it gives the time from
-    /// the start of the first step to that of the last, which holds only whole steps.
-    pub(super) fn count_steps(
-        &mut self,
-        source: &mut Source,
-        step: &Step,
-    ) -> Result<Option<Span>, Error> {
-        if matches!(step, Step::Range(_)) && !self.aggregated.is_empty() {
-            return Err(Error::Usage(format!(
-                "the ranges before {} have expired, were left out or are damaged: count steps by --step-kernel, or add --since",
-                readable(self.aggregated.end)
-            )));
-        }
-
-        let (plan, pattern, what) = match step {
-            Step::Range(name) => (
-                Plan::of(Table::Ranges),
-                None,
-                format!("range called {name}"),
-            ),
-            Step::Kernel(pattern) => (
-                Plan::for_profile(ProfileType::Launches),
-                Some(pattern.clone()),
-                format!("kernel that matches {pattern}"),
-            ),
-        };
-        let selection = Selection {
-            range: None,
-            kernel: pattern,
-            ..source.selection.clone()
-        };
-        let totals = scan_with(source, selection, &plan)?.totals;
-
-        let by_process: BTreeMap<ProcessId, Tally> = match step {
-            Step::Kernel(_) => sum_by(
-                totals
-                    .profile(ProfileType::Launches)
-                    .map(|(origin, tally)| (origin.process, tally)),
-            ),
-            Step::Range(wanted) => sum_by(totals.ranges.iter().filter_map(
-                |((process, name, domain), tally)| {
-                    let domain = domain
-                        .map(|domain| source.names.text(domain))
-                        .unwrap_or_default();
-                    let range = range_path([(&*domain, &*source.names.text(*name))]);
-                    is_named(&range, wanted).then_some((*process, *tally))
-                },
-            )),
-        };
-        let steps = total(by_process.values().map(Tally::events));
-        if steps == 0 {
-            return Err(source.nothing_selected(&what));
-        }
-        let intervals = steps.saturating_sub(by_process.len() as u64);
-        let elapsed_ns = total(by_process.values().map(|tally| tally.starts.ns()));
-        // An aggregate gives only the interval in which a step began, which is too coarse.
-        let is_known = intervals > 0 && elapsed_ns > 0 && totals.aggregated.is_empty();
-        self.step_period_ns = is_known.then(|| elapsed_ns as f64 / intervals as f64);
-        self.steps = Some(steps);
-        let starts = by_process.values().map(|tally| tally.starts);
-        let earliest = |a: Span, b: Span| Span::new(a.start.min(b.start), a.end.min(b.end));
-        let is_exact = is_known && !by_process.values().any(|tally| tally.estimated);
-        Ok(starts
-            .reduce(earliest)
-            .filter(|span| is_exact && !span.is_empty()))
     }
 
     pub(super) fn divisor(&self, per: Per) -> f64 {

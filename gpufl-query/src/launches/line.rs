@@ -9,6 +9,8 @@ use super::activity::Activity;
 
 /// Below these, the frames change when a function is compiled again.
 const COMPILED_PATHS: [&str; 3] = ["torch/_functorch/", "torch/_inductor/", "/torchinductor_"];
+/// A user's own optimizer is this near to the frame in which PyTorch wraps its `step`.
+const OPTIMIZER_DEPTH: usize = 3;
 /// Parts of the names of optimizers' kernels, in lower case.
 const OPTIMIZER_KERNELS: [&str; 4] = ["adam", "sgd", "lamb_", "optimizer"];
 
@@ -57,9 +59,15 @@ fn is_in(frame: &Frame, path: &str) -> bool {
     (frame.file.as_deref()).is_some_and(|file| file.contains(path))
 }
 
-fn enters_model(frame: &Frame) -> bool {
-    let name = frame.function.rsplit('.').next().unwrap_or_default();
-    matches!(name, "forward" | "_call_impl" | "_wrapped_call_impl")
+/// Where the outermost module begins. A module that calls `generate` holds whole steps, so it does
+/// not count.
+fn model_start(frames: &[Frame]) -> Option<usize> {
+    let name = |at: &usize| frames[*at].function.rsplit('.').next().unwrap_or_default();
+    let from = (0..frames.len()).rfind(|at| name(at) == "generate");
+    (from.unwrap_or(0)..frames.len()).find(|at| match name(at) {
+        "_call_impl" | "_wrapped_call_impl" => at + 1 < frames.len(),
+        name => name == "forward",
+    })
 }
 
 /// The frames of the call itself. Modules, a gradient's forward frames and a graph's capture are
@@ -88,13 +96,14 @@ impl Line {
             frames.take_while(|frame| !COMPILED_PATHS.iter().any(|path| is_in(frame, path)));
         let frames = Vec::from_iter(frames.cloned());
 
-        let model = frames.iter().position(enters_model);
+        let model = model_start(&frames);
         let is_backward = |frame: &Frame| {
             is_marker(frame, "[backward]")
                 || frame.function.starts_with("torch::autograd::Engine::")
         };
-        // A closure runs the whole step under the optimizer, so only the innermost frame counts.
-        let in_optimizer = frames.last().is_some_and(|last| is_in(last, "/optim/"));
+        // A closure runs the whole step under the optimizer, so only the innermost frames count.
+        let mut innermost = frames.iter().rev().take(OPTIMIZER_DEPTH);
+        let in_optimizer = innermost.any(|frame| is_in(frame, "torch/optim/"));
         let name = operation.to_lowercase();
         let role = if own.iter().any(is_backward) {
             Role::Backward

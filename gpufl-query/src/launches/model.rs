@@ -1,9 +1,9 @@
 //! What the log keeps of one process.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gpufl_store::{Stack, StackId};
 
-use super::line::{Kind, Line};
+use super::line::{Kind, Line, Role};
 use super::long_gaps::IdlePart;
 use crate::source::{Name, Names, Origin};
 
@@ -56,6 +56,8 @@ pub struct Sequence {
     pub is_weighted: bool,
     /// Whether it was too long even when thinned, and has been dropped.
     pub has_overflowed: bool,
+    /// Whether the launches are in order of thread first.
+    pub is_by_thread: bool,
     /// How many sites have their line.
     resolved: usize,
     site_index: HashMap<(Option<Name>, u64), u32>,
@@ -65,6 +67,34 @@ pub struct Sequence {
 impl Sequence {
     pub fn line_of(&self, launch: &Launch) -> usize {
         self.sites[launch.site as usize].line as usize
+    }
+
+    /// Puts each thread's launches together, if several threads take turns at the same work, as those
+    /// of a server do. In training, other threads do parts of one step.
+    pub fn separate_workers(&mut self) {
+        if self
+            .lines
+            .iter()
+            .any(|line| matches!(line.role, Role::Backward | Role::Optimizer))
+        {
+            return;
+        }
+        let mut busy_ns = vec![0u64; self.sites.len()];
+        for launch in &self.launches {
+            let sum = &mut busy_ns[launch.site as usize];
+            *sum = sum.saturating_add(launch.busy_ns);
+        }
+        let main = (0..self.sites.len() as u32).max_by_key(|site| busy_ns[*site as usize]);
+        let launches = self
+            .launches
+            .iter()
+            .filter(|launch| Some(launch.site) == main);
+        let mut threads = Vec::from_iter(launches.map(|launch| launch.tid));
+        threads.dedup();
+        if threads.len() > HashSet::from_iter(&threads).len() {
+            self.launches.sort_by_key(|launch| launch.tid);
+            self.is_by_thread = true;
+        }
     }
 
     pub(super) fn unresolved(&self) -> impl Iterator<Item = StackId> {

@@ -14,7 +14,6 @@ use crate::steps::{self, Activity, LoopKind, Phase};
 use crate::time::rfc3339;
 use crate::units::share;
 
-const MAX_SLOW_STEPS: usize = 100;
 const MAX_CAUSES: usize = 5;
 
 /// One loop, with every process of a job that runs it.
@@ -43,7 +42,7 @@ pub struct Loop {
     pub operations: u64,
     /// Whether it was traced in windows, so that only the steps that fitted in one are counted.
     pub sampled: bool,
-    /// The slowest steps.
+    /// The slow steps, with the greatest excess first.
     pub slow: Vec<SlowStep>,
 }
 
@@ -76,6 +75,8 @@ pub struct Cause {
     pub idle: bool,
     /// What the thread was doing, if its stack says.
     pub activity: Option<Activity>,
+    /// Whether CPU samples found the thread there. If not, it is the launch that ended the gaps.
+    pub on_cpu: bool,
     /// The user's line.
     pub source: SourceLine,
     /// On the GPU, the heaviest kernel or copy.
@@ -115,6 +116,7 @@ pub struct SteadyState {
 fn cause(analysis: &Analysis, cause: &steps::Cause) -> Cause {
     Cause {
         idle: cause.is_idle,
+        on_cpu: cause.is_sampled,
         activity: cause.activity,
         source: cause.line.clone(),
         operation: analysis.text(cause.origin.operation),
@@ -137,7 +139,7 @@ pub fn loops(analysis: &Analysis) -> Vec<Loop> {
             .iter()
             .flat_map(|it| it.slow.iter().map(move |slow| (it, slow)));
         let slow = ranked(slow, |(_, slow)| slow.excess_ns).into_iter();
-        let slow = slow.take(MAX_SLOW_STEPS).map(|(it, slow)| SlowStep {
+        let slow = slow.map(|(it, slow)| SlowStep {
             step: slow.index,
             process_ref: analysis.source.process_ref(it.process),
             start: rfc3339(it.steps[slow.index].span.start),

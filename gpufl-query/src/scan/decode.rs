@@ -135,7 +135,7 @@ impl Decoder {
 
         for row in 0..batch.num_rows() {
             let start = rows.times.start(row);
-            let weight = weights.map_or(1.0, |weights| weights.get(row));
+            let mut weight = weights.map_or(1.0, |weights| weights.get(row));
             let interval = start.div_euclid(INTERVAL_NS);
             match self.decoded.counts.last_mut() {
                 Some((last, count)) if *last == interval => *count += weight.max(0.0),
@@ -150,8 +150,10 @@ impl Decoder {
                 if last_during.0 != Some(origin.process) {
                     last_during = (Some(origin.process), during.get(&origin.process));
                 }
-                if (last_during.1).is_some_and(|spans| !spans.touches(Span::lasting(start, 1))) {
-                    continue;
+                match last_during.1 {
+                    Some(spans) if !spans.touches(Span::lasting(start, 1)) => continue,
+                    Some(_) if table != Table::CpuSamples => weight = 1.0,
+                    _ => {}
                 }
             }
             let key = Key {

@@ -36,7 +36,8 @@ pub struct Plan {
     pub by_range: bool,
     /// Whether the timeline logs each process's launches, for finding steps.
     pub launches: bool,
-    /// The only time to read of these processes. The others are read whole.
+    /// The only time to read of these processes. Their events then stand for themselves, whatever
+    /// their weights. Other processes are read whole.
     pub during: Option<Arc<HashMap<ProcessId, Spans>>>,
 }
 
@@ -75,18 +76,6 @@ impl Plan {
         Self {
             by_range: keys.iter().any(|key| key == RANGE_KEY),
             ..self
-        }
-    }
-
-    /// One table alone.
-    pub fn of(table: Table) -> Self {
-        Self {
-            tables: vec![table],
-            timeline: false,
-            details: false,
-            by_range: false,
-            launches: false,
-            during: None,
         }
     }
 }

@@ -75,6 +75,13 @@ impl Catalog {
         }
     }
 
+    /// A key that the processes of one job share.
+    pub fn job(&self, id: ProcessId) -> String {
+        let keys = ["job_id", "service_name", "process"].into_iter();
+        let mut labels = keys.filter_map(|key| self.process_label(id, key));
+        labels.next().unwrap_or_default()
+    }
+
     pub fn device_label(&self, uuid: &str, key: &str) -> Option<String> {
         match key {
             "gpu_uuid" => Some(uuid.into()),

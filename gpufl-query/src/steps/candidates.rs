@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use crate::launches::{Kind, Line, Role, Sequence};
 use crate::math::sums::{group_by, total};
+use crate::units::share;
 
 /// What happens less often is not a loop.
 pub const MIN_STEPS: usize = 3;
@@ -79,6 +80,11 @@ impl<'a> Program<'a> {
 
     pub fn weight(&self, lines: &[usize]) -> u64 {
         total(lines.iter().map(|line| self.weights[*line]))
+    }
+
+    /// The share of the whole weight that these lines have.
+    pub fn share(&self, lines: &[usize]) -> f64 {
+        share(self.weight(lines), total(self.weights.iter().copied()))
     }
 
     pub fn heaviest(&self, lines: &[usize]) -> Option<usize> {

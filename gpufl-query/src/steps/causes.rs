@@ -112,6 +112,13 @@ impl<'a> Explainer<'a> {
         (ns, reach.intersect(span))
     }
 
+    /// The time that `activity` has in the gap that `span` begins with.
+    pub fn at_start(&self, span: Span, activity: Activity) -> u64 {
+        let parts = self.parts(Span::lasting(span.start, 1));
+        let parts = parts.filter(|at| self.known[&self.blamed[*at].0].0 == Some(activity));
+        total(parts.map(|at| self.ns_inside(at, span)))
+    }
+
     /// Where the time of `span` went: its long gaps, and the launches at `positions`.
     pub fn account(&self, span: Span, positions: Range<usize>) -> Account {
         let mut places = HashMap::<Place, u64>::default();

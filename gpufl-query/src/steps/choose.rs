@@ -7,7 +7,6 @@ use std::cmp::Reverse;
 
 use super::candidates::{Candidate, Program};
 use crate::launches::{Kind, Line, Role};
-use crate::math::sums::total;
 
 /// The share of a loop's time that inner loops must take for it to be no more than their holder.
 const MIN_INNER_SHARE: f64 = 0.6;
@@ -21,29 +20,19 @@ pub struct Chosen<'c> {
     pub outer: Option<&'c Candidate>,
 }
 
-/// The loops that run none of the `taken` lines as their own.
-pub fn choose<'c>(program: &Program, all: &'c [Candidate], taken: &[usize]) -> Vec<Chosen<'c>> {
-    let free = all.iter();
-    let free = free.filter(|it| !taken.contains(&program.line_at(it.turns[0])));
-    let free = Vec::from_iter(free);
-    let outermost = disjoint(program, &free).into_iter();
-    let mut chosen = Vec::from_iter(outermost.flat_map(|it| descend(program, &free, it)));
-    let whole = total(program.weights.iter().copied()) as f64;
+/// The loops among `candidates` that are worth reporting.
+pub fn choose<'c>(program: &Program, candidates: &[&'c Candidate]) -> Vec<Chosen<'c>> {
+    let outermost = disjoint(program, candidates).into_iter();
+    let mut chosen = Vec::from_iter(outermost.flat_map(|it| descend(program, candidates, it)));
     chosen.retain(|Chosen { steps, .. }| {
-        let own = steps
-            .body
-            .iter()
-            .copied()
-            .filter(|line| !taken.contains(line));
-        let own = Vec::from_iter(own);
-        let share = program.weight(&own) as f64 / whole;
         let computes = |line: &Line| matches!(line.kind, Kind::Kernel | Kind::Graph);
-        let least = if program.lines(&own).any(computes) {
+        // Copies alone are usually weights on their way in or out.
+        let least = if program.lines(&steps.body).any(computes) {
             MIN_SHARE
         } else {
             1.0 - MIN_SHARE
         };
-        share >= least || runs_model(program, &own)
+        program.share(&steps.body) >= least || runs_model(program, &steps.body)
     });
     chosen
 }
@@ -121,7 +110,7 @@ fn runs_model(program: &Program, lines: &[usize]) -> bool {
 }
 
 /// Layers only launch kernels. A step also meets the host, or does something with a model's output.
-fn is_like_step(program: &Program, candidate: &Candidate) -> bool {
+pub fn is_like_step(program: &Program, candidate: &Candidate) -> bool {
     let body = program.lines(&candidate.body);
     body.clone().any(|line| line.kind != Kind::Kernel)
         || runs_model(program, &candidate.body)

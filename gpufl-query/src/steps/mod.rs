@@ -8,6 +8,7 @@ mod candidates;
 mod causes;
 mod choose;
 mod cut;
+mod draft;
 mod loops;
 mod marks;
 pub mod model;
@@ -20,18 +21,21 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use gpufl_store::coverage_state::WINDOW;
 use gpufl_store::{ProcessId, Stack, StackId};
 
 use self::candidates::{MIN_STEPS, Program};
 use self::causes::Explainer;
+use self::marks::Marks;
 pub use self::model::{Cause, Loop, LoopKind, Marker, Phase, Stretch};
 use crate::Error;
+use crate::coverage::ProcessCoverage;
 pub use crate::launches::Activity;
-use crate::launches::Sequence;
+use crate::launches::{Kind, Line, Role, Sequence};
 use crate::math::intervals::{Span, Spans};
 use crate::math::sums::{group_by, ranked, total};
 use crate::scan::{Plan, Scan};
-use crate::source::Source;
+use crate::source::{Names, Source};
 
 /// The loops and phases of the selected processes.
 #[derive(Debug, Default)]
@@ -54,44 +58,40 @@ impl Steps {
     ) -> Result<Self, Error> {
         let mut found = Self::default();
         let marks = marks::read(source, marker)?;
-        for (process, sequence) in std::mem::take(&mut scanned.sequences) {
+        for (process, mut sequence) in std::mem::take(&mut scanned.sequences) {
             found.overflowed += usize::from(sequence.has_overflowed);
-            let seen = seen(source, scanned, process, &sequence);
-            let program = Program::new(&sequence);
-            let explainer = Explainer::new(process, &sequence, stacks);
-            let is_sampled = sequence.is_weighted;
-            let mut loops = Vec::new();
-            for mut draft in loops::find(&program, marker, marks.get(&process), &source.names) {
-                whole::keep_whole(&program, &mut draft, &seen);
-                let is_marked = marker.is_some() || draft.range.is_some();
-                if draft.steps.len() >= if is_marked { 1 } else { MIN_STEPS } {
-                    loops.push(Loop {
-                        slow: slow::judge(&mut draft, &explainer, &source.names),
-                        process,
-                        kind: draft.kind,
-                        range: draft.range,
-                        line: draft.line,
-                        steps: draft.steps,
-                        is_sampled,
-                    });
-                }
+            let marks = marks.get(&process);
+            let covered = scanned.coverage.processes.get(&process);
+            let mut states = covered
+                .into_iter()
+                .flat_map(|covered| covered.states.keys());
+            let is_sampled = states.any(|(state, _)| state == WINDOW);
+            // Weights outside windows mean that calls are missing all along.
+            if sequence.is_weighted && !is_sampled || marker.is_some() && marks.is_none() {
+                continue;
             }
-            // Loops that hold little of the work do not say what the process is there for.
-            let parts = loops.iter().filter(|it| it.kind != LoopKind::Request);
-            let steps = parts.flat_map(|it| &it.steps);
-            let busy_ns = total(sequence.launches.iter().map(|launch| launch.busy_ns));
-            let is_main =
-                marker.is_some() || total(steps.clone().map(|it| it.busy_ns)) >= busy_ns / 2;
-            if is_main && !is_sampled && steps.clone().any(|step| step.phase == Phase::Steady) {
-                let life = seen.inside(Span::ALL).fold(Span::default(), Span::hull);
-                found
-                    .phases
-                    .extend(phases::divide(process, &loops, life, &explainer));
+            if marks.is_none() {
+                sequence.separate_workers();
             }
+            let process = Process {
+                id: process,
+                seen: seen(source, scanned, covered, &sequence),
+                explainer: Explainer::new(process, &sequence, stacks),
+                sequence: &sequence,
+                is_sampled,
+            };
+            let loops = process.loops(marks, &source.names);
+            found
+                .phases
+                .extend(process.phases(&loops, marker.is_some()));
             found.loops.extend(loops);
         }
         found.loops.sort_by_cached_key(|it| Reverse(it.total_ns()));
         Ok(found)
+    }
+
+    pub fn has_steady_state(&self, process: ProcessId) -> bool {
+        self.phases.iter().any(|it| it.process == process)
     }
 
     /// The loops, with those that are the same in several processes of a job together. The most time
@@ -99,10 +99,7 @@ impl Steps {
     pub fn alike(&self, source: &Source) -> Vec<Vec<&Loop>> {
         let mut seen = HashMap::<_, usize>::default();
         let groups = group_by(self.loops.iter().map(|it| {
-            let label = |key| source.catalog.process_label(it.process, key);
-            let job = ["job_id", "service_name", "process"]
-                .into_iter()
-                .find_map(label);
+            let job = source.catalog.job(it.process);
             let key = (job, it.kind, &it.range, &it.line.function, &it.line.file);
             // Two loops of one process stay apart.
             let rank = seen.entry((it.process, key.clone())).or_default();
@@ -131,8 +128,73 @@ impl Steps {
     }
 }
 
-/// The selected time in which all of a process's work was recorded.
-fn seen(source: &Source, scanned: &Scan, process: ProcessId, sequence: &Sequence) -> Spans {
+/// One process, as its steps are found.
+struct Process<'a> {
+    id: ProcessId,
+    sequence: &'a Sequence,
+    seen: Spans,
+    explainer: Explainer<'a>,
+    is_sampled: bool,
+}
+
+impl Process<'_> {
+    fn loops(&self, marks: Option<&Marks>, names: &Names) -> Vec<Loop> {
+        let program = Program::new(self.sequence);
+        let mut loops = Vec::new();
+        for mut draft in loops::find(&program, marks, self.is_sampled) {
+            whole::keep_whole(&program, &mut draft, &self.seen);
+            let is_marked = draft.range.is_some() || marks.is_some_and(|marks| marks.is_named);
+            if draft.steps.len() >= if is_marked { 1 } else { MIN_STEPS } {
+                let is_plain = |line: &Line| (line.kind, line.role) == (Kind::Kernel, Role::Other);
+                loops.push(Loop {
+                    slow: slow::judge(&mut draft, &self.explainer, names),
+                    is_bare: !is_marked
+                        && draft.body.len() == 1
+                        && program.lines(&draft.body).all(is_plain),
+                    process: self.id,
+                    kind: draft.kind,
+                    range: draft.range,
+                    line: draft.line,
+                    steps: draft.steps,
+                    is_sampled: self.is_sampled,
+                });
+            }
+        }
+        phases::judge_requests(&mut loops);
+        loops
+    }
+
+    /// It has none if it has no steady state. Loops that hold little of its work do not give it one,
+    /// unless the user has named them.
+    fn phases(&self, loops: &[Loop], is_named: bool) -> Vec<Stretch> {
+        let parts = loops.iter().filter(|it| it.kind != LoopKind::Request);
+        let mut steps = parts.flat_map(|it| &it.steps);
+        let busy_ns = total(self.sequence.launches.iter().map(|launch| launch.busy_ns));
+        let is_main = is_named || total(steps.clone().map(|it| it.busy_ns)) >= busy_ns / 2;
+        if !is_main || self.is_sampled || !steps.any(|step| step.phase == Phase::Steady) {
+            return Vec::new();
+        }
+        let life = self
+            .seen
+            .inside(Span::ALL)
+            .fold(Span::default(), Span::hull);
+        phases::divide(
+            self.id,
+            loops,
+            life,
+            self.sequence.is_by_thread,
+            &self.explainer,
+        )
+    }
+}
+
+/// The selected time in which all of a process's work was recorded, and is still there.
+fn seen(
+    source: &Source,
+    scanned: &Scan,
+    covered: Option<&ProcessCoverage>,
+    sequence: &Sequence,
+) -> Spans {
     let work = sequence
         .launches
         .iter()
@@ -140,11 +202,12 @@ fn seen(source: &Source, scanned: &Scan, process: ProcessId, sequence: &Sequence
     let work = work
         .map(|it| Span::new(it.launched, it.end))
         .fold(Span::default(), Span::hull);
-    let Some(covered) = scanned.coverage.processes.get(&process) else {
+    let Some(covered) = covered else {
         return Spans::from_iter([work]);
     };
+    let raw = Span::new(scanned.totals.aggregated.end.min(work.start), i64::MAX);
     // A live store's coverage lags behind its events.
     let lag = Span::new(covered.span.end, work.end).intersect(source.time_range);
-    let traced = covered.traced.inside(Span::ALL).chain([lag]);
+    let traced = covered.traced.inside(raw).chain([lag]);
     Spans::from_iter(traced.flat_map(|span| covered.lossy.outside(span)))
 }

@@ -37,6 +37,13 @@ pub enum LoopKind {
     Other,
 }
 
+impl LoopKind {
+    /// Whether a turn begins with its first launch, since the time before it is a wait for a request.
+    pub(crate) fn is_timed_alone(self) -> bool {
+        matches!(self, Self::Request | Self::Prefill)
+    }
+}
+
 /// What a process is doing for a stretch of time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -110,6 +117,8 @@ pub struct Loop {
     pub slow: Vec<SlowStep>,
     /// Whether the process was traced in windows, so that these are only the steps that fitted in one.
     pub is_sampled: bool,
+    /// Whether it only launches kernels from one line, which says little about what a unit of work is.
+    pub is_bare: bool,
 }
 
 impl Loop {

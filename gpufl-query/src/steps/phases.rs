@@ -5,18 +5,53 @@ use gpufl_store::ProcessId;
 use super::causes::{Explainer, beyond};
 use super::model::{Loop, LoopKind, Phase, Stretch};
 use crate::math::intervals::Span;
+use crate::math::sums::{heaviest, median, total};
 
-/// The stretches of `life`, in order and with nothing between them.
+/// A request is steady unless a quarter of its time is in another phase.
+pub fn judge_requests(loops: &mut [Loop]) {
+    let parts = loops
+        .iter()
+        .filter(|it| matches!(it.kind, LoopKind::Prefill | LoopKind::Decode));
+    let unusual = parts
+        .flat_map(|it| &it.steps)
+        .filter(|step| step.phase != Phase::Steady);
+    let mut unusual = Vec::from_iter(unusual.map(|step| (step.span, step.phase)));
+    unusual.sort_unstable();
+    for requests in loops.iter_mut().filter(|it| it.kind == LoopKind::Request) {
+        for request in &mut requests.steps {
+            let before = |time| unusual.partition_point(|(span, _)| span.start < time);
+            let inside = &unusual[before(request.span.start)..before(request.span.end)];
+            let times = inside.iter().map(|(span, phase)| (*phase, span.ns()));
+            let is_steady = total(times.clone().map(|it| it.1)) < request.span.ns() / 4;
+            request.phase = heaviest(times)
+                .filter(|_| !is_steady)
+                .unwrap_or(Phase::Steady);
+        }
+    }
+}
+
+/// The stretches of `life`, in order and with nothing between them. Where `steps_are_apart`, each
+/// step is timed from its first launch.
 pub fn divide(
     process: ProcessId,
     loops: &[Loop],
     life: Span,
+    steps_are_apart: bool,
     explainer: &Explainer,
 ) -> Vec<Stretch> {
     let parts = loops.iter().filter(|it| it.kind != LoopKind::Request);
     let mut steps =
         Vec::from_iter(parts.flat_map(|it| it.steps.iter().map(|step| (step, it.kind))));
     steps.sort_by_key(|(step, _)| step.span);
+    // So little time at an end is the rest of a step that the recording cut.
+    let cut_ns = median(steps.iter().map(|(step, _)| step.span.ns())).saturating_mul(2);
+    let at_end = |span: Span, phase| {
+        if span.ns() < cut_ns {
+            Phase::Other
+        } else {
+            phase
+        }
+    };
 
     let mut spans = Vec::<(Phase, Span)>::new();
     let mut add = |phase: Phase, span: Span| match spans.last_mut() {
@@ -26,17 +61,16 @@ pub fn divide(
     };
     let (mut at, mut previous) = (life.start, None);
     for (step, kind) in steps {
+        let before = Span::new(at, step.span.start);
         let between = match previous {
+            None if step.phase == Phase::Steady => at_end(before, Phase::StartUp),
             None => Phase::StartUp,
             // A server waits for requests in its steady state too.
-            Some(Phase::Steady) if (kind, step.phase) == (LoopKind::Prefill, Phase::Steady) => {
-                Phase::Steady
-            }
+            Some(_) if kind.is_timed_alone() || steps_are_apart => Phase::Steady,
             Some(_) => Phase::Other,
         };
-        let before = Span::new(at, step.span.start);
         let (ns, compiling) = explainer.compiling(before);
-        if between != Phase::Steady && !compiling.is_empty() && ns >= compiling.ns() / 2 {
+        if !compiling.is_empty() && ns >= compiling.ns() / 2 {
             add(between, Span::new(at, compiling.start));
             add(Phase::Compiling, compiling);
             at = compiling.end;
@@ -48,16 +82,23 @@ pub fn divide(
         );
         (at, previous) = (at.max(step.span.end), Some(step.phase));
     }
-    add(Phase::Exit, Span::new(at, life.end));
+    let rest = Span::new(at, life.end);
+    add(at_end(rest, Phase::Exit), rest);
 
-    let stretch = |(phase, span)| Stretch {
-        process,
-        phase,
-        span,
-        causes: match phase {
-            Phase::Steady => Vec::new(),
-            _ => beyond(explainer.account(span, 0..0), &[]),
-        },
+    let stretch = |(phase, span): (Phase, Span)| {
+        let account = (phase != Phase::Steady).then(|| explainer.account(span, 0..0));
+        let mut causes = beyond(account.unwrap_or_default(), &[]);
+        // No launch ends the last gap, so only a known activity says anything about it.
+        causes.retain(|cause| phase != Phase::Exit || cause.activity.is_some());
+        causes
+            .iter_mut()
+            .for_each(|cause| cause.ns = cause.ns.min(span.ns()));
+        Stretch {
+            process,
+            phase,
+            span,
+            causes,
+        }
     };
     spans.into_iter().map(stretch).collect()
 }

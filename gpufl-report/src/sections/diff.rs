@@ -25,9 +25,14 @@ pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
         format!("Profile type {profile_type}. Impact is a row's part of its overall change."),
     );
     let describe = |side: &Side| {
+        let noun = if side.steady_state {
+            "steady step"
+        } else {
+            "step"
+        };
         let steps = side
             .steps
-            .map(|steps| format!(", {}", counted(steps, "step")))
+            .map(|steps| format!(", {}", counted(steps, noun)))
             .unwrap_or_default();
         let (total, calls) = (amount(unit)(side.total as f64), counted(side.calls, "call"));
         format!(
@@ -61,6 +66,11 @@ pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
             Block::Facts(vec![("A", describe(a)), ("B", describe(b))]),
             Block::Table(measures),
         ],
+    );
+
+    document.section(
+        "Notes",
+        comparison.notes.iter().cloned().map(Block::Paragraph),
     );
 
     let table = |title, list: &[Row], name: fn(&str) -> Cell| {

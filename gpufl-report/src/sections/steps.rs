@@ -1,10 +1,11 @@
 //! The tables about steps and phases.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
-use gpufl_query::report::{Cause, LoopKind, Phase, Report};
-use gpufl_query::shorten;
+use gpufl_query::report::{Cause, LoopKind, Phase, Report, SlowStep};
 use gpufl_query::units::duration;
+use gpufl_query::{group_by, shorten, total};
 
 use crate::document::{Block, Cell, Column, Table};
 
@@ -26,7 +27,7 @@ fn phase_name(phase: Phase) -> &'static str {
         Phase::Compiling => "compiling",
         Phase::Steady => "steady state",
         Phase::Stall => "stall",
-        Phase::Other => "between loops",
+        Phase::Other => "other",
         Phase::Exit => "exit",
     }
 }
@@ -67,45 +68,80 @@ pub fn loops(report: &Report, rows: usize) -> impl Iterator<Item = Block> {
         .chain(note.map(Block::Paragraph))
 }
 
-fn what(cause: &Cause) -> Cell {
-    let what = match (cause.activity, &cause.operation) {
+fn what(cause: &Cause) -> String {
+    match (cause.activity, &cause.operation) {
         (Some(activity), _) => activity.phrase().into(),
-        (None, Some(operation)) => format!("GPU: {}", shorten(operation)),
-        (None, None) => "GPU idle".into(),
-    };
-    Cell::text(format!("{} {what}", duration(cause.total_ns as f64)))
+        (None, Some(operation)) => format!("on GPU: {}", shorten(operation)),
+        (None, None) if cause.on_cpu => "on CPU".into(),
+        (None, None) => "idle before launch".into(),
+    }
 }
 
+/// As in "0-30, 62, 64".
+fn numbers(steps: &[&SlowStep]) -> String {
+    let numbers = Vec::from_iter(BTreeSet::from_iter(steps.iter().map(|slow| slow.step)));
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    Vec::from_iter(runs).join(", ")
+}
+
+/// A row for the steps of a loop that are slow for one reason.
 pub fn slow(report: &Report, rows: usize) -> Table {
+    let mut groups = Vec::new();
     // A request's prefill and decode steps say more than it does.
-    let loops = report
+    for found in report
         .steps
         .iter()
-        .filter(|it| it.kind != LoopKind::Request);
-    let mut slow = Vec::from_iter(loops.flat_map(|it| it.slow.iter().map(move |slow| (it, slow))));
-    slow.sort_by_key(|(_, slow)| Reverse(slow.excess_ns));
+        .filter(|it| it.kind != LoopKind::Request)
+    {
+        let alike = group_by(found.slow.iter().map(|slow| {
+            let cause = slow
+                .causes
+                .first()
+                .map(|cause| (what(cause), &cause.source));
+            ((slow.phase, slow.recurs, cause), slow)
+        }));
+        groups.extend(alike.into_values().map(|steps| {
+            // Ranks that wait for one another lose the same time, so it counts once.
+            let by_step = group_by(steps.iter().map(|slow| (slow.step, slow.excess_ns)));
+            let excess_ns = total(by_step.values().filter_map(|all| all.iter().copied().max()));
+            (found.kind, excess_ns, steps)
+        }));
+    }
+    groups.sort_by_key(|(_, excess_ns, _)| Reverse(*excess_ns));
     let columns = [
-        Column::word("Step"),
-        Column::number("PID").optional(),
-        Column::number("Time"),
+        Column::word("Loop").optional(),
+        Column::name("Steps"),
+        Column::word("PID").optional(),
+        Column::number("Extra"),
         Column::word("Phase"),
         Column::name("Mostly"),
         Column::name("Line"),
     ];
-    let has_several = report.processes.len() > 1;
-    Table::of(columns, &slow, rows, |(found, slow)| {
-        let cause = slow.causes.first();
-        let pid = has_several.then_some(slow.process_ref.pid);
+    let has_several = report.steps.iter().any(|it| it.processes > 1);
+    Table::of(columns, &groups, rows, |(kind, excess_ns, steps)| {
+        let (first, cause) = (steps[0], steps[0].causes.first());
+        let is_one = steps
+            .iter()
+            .all(|slow| slow.process_ref == first.process_ref);
+        let pid = if is_one {
+            first.process_ref.pid.to_string()
+        } else {
+            "several".into()
+        };
         [
-            Cell::text(format!("{} {}", noun(found.kind), slow.step)),
-            Cell::maybe(pid, |pid| Cell::text(pid.to_string())),
-            Cell::duration(slow.duration_ns),
-            Cell::text(if slow.recurs {
+            Cell::text(noun(*kind)),
+            Cell::text(numbers(steps)),
+            Cell::maybe(has_several.then_some(pid), Cell::text),
+            Cell::duration(*excess_ns),
+            Cell::text(if first.recurs {
                 "recurring"
             } else {
-                phase_name(slow.phase)
+                phase_name(first.phase)
             }),
-            Cell::maybe(cause, what),
+            Cell::maybe(cause.map(what), Cell::text),
             Cell::maybe(cause, |cause| Cell::line(&cause.source)),
         ]
     })
@@ -128,7 +164,9 @@ pub fn phases(report: &Report) -> Table {
             Cell::text(phase_name(phase.phase)),
             Cell::share(phase.share),
             Cell::duration(phase.total_ns),
-            Cell::maybe(cause, what),
+            Cell::maybe(cause, |it| {
+                Cell::text(format!("{} {}", duration(it.total_ns as f64), what(it)))
+            }),
             Cell::maybe(cause, |cause| Cell::line(&cause.source)),
         ]
     })

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::bail;
-use gpufl_query::diff::{Per, SideFilters, Step};
+use gpufl_query::diff::{Marker, Per, SideFilters};
 use gpufl_query::{Error, Match, Moment, View, units};
 use gpufl_report::diff::{self, Format, Settings};
 use gpufl_store::ProfileType;
@@ -42,7 +42,7 @@ const BASES: Choices<Per> = &[
         Per::Second,
         "Each second that a process was traced, from its first event to its last",
     ),
-    ("step", Per::Step, "Each time that a range or kernel occurs"),
+    ("step", Per::Step, "Each step of the steady state"),
     (
         "process",
         Per::Process,
@@ -144,7 +144,7 @@ impl Sides {
 
 impl Diff {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let step = (self.step_range.map(Step::Range)).or(self.step_kernel.map(Step::Kernel));
+        let step = (self.step_range.map(Marker::Range)).or(self.step_kernel.map(Marker::Kernel));
         if step.is_some() && self.per.is_some_and(|per| per != Per::Step) {
             bail!(Error::Usage(
                 "--step-range and --step-kernel go with no --per but step".into()

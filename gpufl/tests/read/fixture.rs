@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn open(fixture: &str) -> Store {
+pub fn open(fixture: &str) -> Store {
     let store = Store::empty();
     std::fs::remove_dir(store.path()).unwrap();
     let fixture = format!("{}/{fixture}", env!("CARGO_MANIFEST_DIR"));

@@ -8,5 +8,6 @@ mod incomplete;
 mod other_tools;
 mod output;
 mod selection;
+mod steps;
 mod support;
 mod top;

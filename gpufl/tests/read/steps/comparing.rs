@@ -1,0 +1,101 @@
+//! `diff` compares steady steps.
+
+use super::phases::in_windows;
+use super::*;
+
+/// The change in percent, and the exit status at a threshold of 5%.
+fn gate(a: &Store, b: &Store, options: &[&str]) -> (f64, i32) {
+    let words = [
+        "diff",
+        &b.text_path(),
+        "--threshold",
+        "5",
+        "--format",
+        "json",
+    ];
+    let output = a.command(&[&words, options].concat()).output().unwrap();
+    let diff: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(diff["per"], "step");
+    let change = (diff["change"].as_f64().unwrap() * 100.0).round();
+    (change, output.status.code().unwrap())
+}
+
+#[test]
+fn start_up_compiling_and_a_stall_do_not_count_and_are_mentioned() {
+    let before = script(60, |job, _| MODEL.step(job));
+    let after = script(25, |job, step| {
+        if step == 12 {
+            compile(job, 29, 3 * SECOND);
+        }
+        job.sleep(if step == 20 { 2 * SECOND } else { 0 });
+        MODEL.step(job);
+    });
+    for options in [&[][..], &["--step-kernel", "^update$"]] {
+        assert_eq!(gate(&before, &after, options), (0.0, 0));
+    }
+    let text = before.run(&["diff", &after.text_path()]);
+    let parts = [
+        "59 steady steps",
+        "22 steady steps",
+        "3.01 s of compiling, 2.01 s of stalls",
+    ];
+    assert_mentions(&text, &parts);
+}
+
+#[test]
+fn slower_kernels_and_stalls_that_recur_fail_the_gate() {
+    let before = script(60, |job, _| MODEL.step(job));
+    let slower = script(30, |job, _| {
+        Model {
+            kernel_ns: 410 * US,
+            ..MODEL
+        }
+        .step(job)
+    });
+    assert_eq!(gate(&before, &slower, &[]), (100.0, 3));
+    assert_eq!(gate(&slower, &before, &[]), (-50.0, 0));
+
+    let pauses: [fn(&mut Job); 2] = [|job| job.sleep(76 * MS), |job| compile(job, 29, 76 * MS)];
+    for pause in pauses {
+        let pausing = script(61, |job, step| {
+            if step % 10 == 5 {
+                pause(job);
+            }
+            MODEL.step(job);
+        });
+        assert_eq!(gate(&before, &pausing, &[]), (100.0, 3));
+    }
+    let tiring = script(61, |job, step| {
+        job.sleep(if step > 45 { 30_300 * US } else { 0 });
+        MODEL.step(job);
+    });
+    assert_eq!(gate(&before, &tiring, &[]), (100.0, 3));
+}
+
+#[test]
+fn steps_that_the_ends_of_a_recording_cut_do_not_count() {
+    let whole = script(20, |job, _| MODEL.step(job));
+    let attached = Store::of(|job| {
+        MODEL.backward(job, 32);
+        optimize(job);
+        (0..5).for_each(|_| MODEL.step(job));
+        MODEL.gradients(job);
+    });
+    assert_eq!(loops(&attached.json(&["report"])), [("training", 5)]);
+    assert_eq!(gate(&whole, &attached, &[]), (0.0, 0));
+    let diff = whole.json(&["diff", &attached.text_path()]);
+    assert_eq!([&diff["b"]["steps"], &diff["b"]["calls"]], [5, 5 * 39]);
+}
+
+#[test]
+fn windows_are_compared_by_step_only_when_that_is_asked_for() {
+    let [a, b] = [MS, 1500 * US].map(|kernel_ns| in_windows(Model { kernel_ns, ..MODEL }));
+    assert_eq!(a.json(&["diff", &b.text_path()])["per"], "total");
+    assert_eq!(gate(&a, &b, &["--per", "step"]), (50.0, 3));
+    let diff = a.json(&["diff", &b.text_path(), "--per", "step"]);
+    assert_eq!(
+        number(&diff["a"]["total"]),
+        number(&diff["a"]["steps"]) * 19 * MS
+    );
+    assert_mentions(&diff["notes"].to_string(), &["fitted in one"]);
+}
