@@ -2,8 +2,10 @@
 
 use std::cmp::Reverse;
 
+use foldhash::HashMap;
+
 use crate::launches::{Kind, Line, Role, Sequence};
-use crate::math::sums::{group_by, total};
+use crate::math::sums::{group_by, median, total};
 use crate::units::share;
 
 /// What happens less often is not a loop.
@@ -31,11 +33,21 @@ impl Candidate {
         self.body.binary_search(&line).is_ok()
     }
 
+    /// The share of its turns that make about the usual number of launches.
+    pub fn regularity(&self) -> f64 {
+        let lengths = self.turns.windows(2).map(|turn| (turn[1] - turn[0]) as u64);
+        let usual = median(lengths.clone());
+        let regular = lengths
+            .clone()
+            .filter(|length| length.abs_diff(usual) <= usual / 4);
+        share(regular.count() as u64, lengths.len() as u64)
+    }
+
     /// How many turns of `inner` there are in each of its own.
-    pub fn turns_of(&self, inner: &Self) -> Vec<usize> {
+    pub fn turns_of(&self, inner: &Self) -> Vec<u64> {
         let before = |at: usize| inner.turns.partition_point(|turn| *turn < at);
         let turns = self.turns.windows(2);
-        Vec::from_iter(turns.map(|turn| before(turn[1]) - before(turn[0])))
+        Vec::from_iter(turns.map(|turn| (before(turn[1]) - before(turn[0])) as u64))
     }
 }
 
@@ -99,17 +111,37 @@ impl<'a> Program<'a> {
         self.has_role(lines, Role::Backward) || self.has_role(lines, Role::Optimizer)
     }
 
-    /// One candidate for each set of sites that run equally often and take turns.
-    pub fn candidates(&self) -> Vec<Candidate> {
-        let sequence = self.sequence;
-        let mut positions = vec![Vec::new(); sequence.sites.len()];
+    /// Where each site runs, and where each pass or optimizer is entered. The second kind stands in
+    /// where every site repeats within a step, as in an optimizer that loops over its parameters.
+    fn occurrences(&self) -> Vec<Vec<usize>> {
+        let (sequence, mut calls) = (self.sequence, HashMap::default());
+        let call_of = Vec::from_iter(sequence.lines.iter().map(|line| {
+            let callers = (line.role == Role::Forward).then(|| line.callers());
+            let next = sequence.sites.len() + calls.len();
+            (line.role != Role::Other).then(|| *calls.entry((line.role, callers)).or_insert(next))
+        }));
+        let mut positions = vec![Vec::new(); sequence.sites.len() + calls.len()];
+        let mut current = None;
         for (at, launch) in sequence.launches.iter().enumerate() {
-            if sequence.lines[sequence.line_of(launch)].is_step_work() {
+            let line = sequence.line_of(launch);
+            if sequence.lines[line].is_step_work() {
                 positions[launch.site as usize].push(at);
+                // Another thread may copy the next batch in the middle of a pass.
+                if sequence.lines[line].kind != Kind::HostCopy && current != call_of[line] {
+                    current = call_of[line];
+                    current.inspect(|call| positions[*call].push(at));
+                }
             }
         }
+        positions
+    }
+
+    /// One candidate for each set of sites that run equally often and take turns.
+    pub fn candidates(&self) -> Vec<Candidate> {
+        let mut positions = self.occurrences();
         positions.retain(|turns| turns.len() >= MIN_STEPS);
-        positions.sort_by_key(|turns| turns[0]);
+        positions.sort_unstable();
+        positions.dedup();
         let mut sets = Vec::new();
         for sites in group_by(positions.into_iter().map(|at| (at.len(), at))).into_values() {
             let mut open = Vec::<(Vec<usize>, usize)>::new();

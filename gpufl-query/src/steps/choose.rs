@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 use super::candidates::{Candidate, Program};
 use crate::launches::{Kind, Line, Role};
+use crate::math::sums::median;
 
 /// The share of a loop's time that inner loops must take for it to be no more than their holder.
 const MIN_INNER_SHARE: f64 = 0.6;
@@ -68,7 +69,7 @@ fn descend<'c>(program: &Program, all: &[&'c Candidate], outer: &'c Candidate) -
     let steps = inside
         .iter()
         .copied()
-        .filter(|it| is_like_step(program, it));
+        .filter(|it| is_like_step(program, it) && median(outer.turns_of(it)) > 1);
     let steps = disjoint(program, &Vec::from_iter(steps));
     let is_inner = |line: &usize| steps.iter().any(|it| it.runs(*line));
     let (inner, own): (Vec<_>, Vec<_>) = outer.body.iter().copied().partition(is_inner);
@@ -100,7 +101,7 @@ fn is_same_loop(partial: &Candidate, fuller: &Candidate) -> bool {
     counts.sort_unstable();
     let (median, most) = (counts[counts.len() / 2], counts[counts.len() - 1]);
     // A single site may just as well run twice in some turns.
-    median == 1 && (most == 1 || fuller.sites > 1)
+    median == 1 && (most == 1 || fuller.sites > 1 || fuller.regularity() > partial.regularity())
         || partial.body == fuller.body && counts[0] != most && fuller.sites > partial.sites
 }
 

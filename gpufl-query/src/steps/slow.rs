@@ -1,5 +1,7 @@
 //! Finds a loop's slow steps, and decides which steps are its steady state.
 
+use std::collections::BTreeSet;
+
 use super::causes::{Explainer, beyond};
 use super::draft::Draft;
 use super::model::{LoopKind, Phase, SlowStep};
@@ -27,7 +29,10 @@ pub fn judge(draft: &mut Draft, explainer: &Explainer, names: &Names) -> Vec<Slo
     mark_compiling(draft, &mut slow, explainer);
     mark_warm_up(draft, &slow);
 
-    let count = draft.steps.len();
+    let periodic = periodic(
+        &Vec::from_iter(slow.iter().map(|it| it.index)),
+        draft.steps.len(),
+    );
     let later = slow.iter_mut();
     let later = later.filter(|it| !it.recurs && draft.steps[it.index].phase == Phase::Steady);
     let by_cause = group_by(later.map(|step| {
@@ -36,9 +41,7 @@ pub fn judge(draft: &mut Draft, explainer: &Explainer, names: &Names) -> Vec<Slo
     }));
     for steps in by_cause.into_values() {
         let indices = Vec::from_iter(steps.iter().map(|step| step.index));
-        let recurs = events(&indices) >= MIN_RETURNS
-            || indices.len() > MAX_EVENT_STEPS
-            || is_periodic(&indices, count);
+        let recurs = events(&indices) >= MIN_RETURNS || indices.len() > MAX_EVENT_STEPS;
         for step in steps {
             // More work on the GPU is still work. A collective is long when it waits for a rank.
             let is_held_up = step.causes.first().is_some_and(|cause| {
@@ -46,8 +49,8 @@ pub fn judge(draft: &mut Draft, explainer: &Explainer, names: &Names) -> Vec<Slo
                     || cause.activity == Some(Activity::Checkpointing)
                     || (cause.origin.operation).is_some_and(|it| is_collective(&names.text(it)))
             });
-            step.recurs = recurs;
-            if is_held_up && !recurs {
+            step.recurs = recurs || periodic.contains(&step.index);
+            if is_held_up && !step.recurs {
                 draft.steps[step.index].phase = Phase::Stall;
             }
         }
@@ -72,13 +75,24 @@ fn events(indices: &[usize]) -> usize {
     indices.chunk_by(|a, b| a + 1 == *b).count()
 }
 
-/// Whether two steps divide the loop into thirds or so, as the starts of three epochs do.
-fn is_periodic(indices: &[usize], count: usize) -> bool {
-    let [first, second] = *indices else {
-        return false;
-    };
-    let period = second - first;
-    period > 1 && first.abs_diff(period) <= 1 && count - second <= period + 1
+/// The steps among `slow`, which is in order, that come twice or more at a fixed interval through
+/// the whole loop. Samples may find each at another line, yet they are the same event.
+fn periodic(slow: &[usize], count: usize) -> BTreeSet<usize> {
+    let mut found = BTreeSet::new();
+    // An epoch's start slows its first step, and its end slows the last.
+    for (first, period) in slow
+        .iter()
+        .flat_map(|first| [(*first, *first), (*first, first + 1)])
+    {
+        let series = (first..count - 1).step_by(period.max(1));
+        if period > MAX_EVENT_STEPS
+            && series.len() > 1
+            && series.clone().all(|at| slow.binary_search(&at).is_ok())
+        {
+            found.extend(series);
+        }
+    }
+    found
 }
 
 fn compiles(draft: &Draft, index: usize, explainer: &Explainer) -> bool {

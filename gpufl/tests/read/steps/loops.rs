@@ -65,6 +65,44 @@ fn with_gradient_accumulation_a_step_is_the_optimizers() {
 }
 
 #[test]
+fn a_step_is_found_when_every_launch_repeats_in_it() {
+    let store = script(30, |job, _| {
+        for _ in 0..4 {
+            MODEL.gradients(job);
+        }
+        job.call(library("SGD.step", "torch/optim/sgd.py"), |job| {
+            for _parameter in 0..20 {
+                job.launch(34, "mul", 10 * US);
+                job.launch(34, "add", 10 * US);
+            }
+        });
+    });
+    let report = store.json(&["report"]);
+    assert_eq!(loops(&report), [("training", 30)]);
+    assert_eq!(report["steps"][0]["operations"], 4 * 38 + 40);
+}
+
+#[test]
+fn a_launch_that_some_steps_skip_or_repeat_does_not_change_their_count() {
+    for times in [
+        [1, 1, 1, 1, 2],
+        [1, 1, 0, 1, 1],
+        [0, 1, 0, 1, 1],
+        [0, 3, 1, 0, 2],
+    ] {
+        let store = script(50, |job, step| {
+            (0..times[step as usize % 5]).for_each(|_| job.upload(29, 1 << 10, "pinned"));
+            MODEL.step(job);
+        });
+        assert_eq!(
+            loops(&store.json(&["report"])),
+            [("training", 50)],
+            "{times:?}"
+        );
+    }
+}
+
+#[test]
 fn training_and_evaluation_are_two_loops() {
     // Evaluation has lines of its own, or shares those of training.
     for (epochs, line) in [(1, 50), (2, 50), (4, 50), (4, 30)] {
