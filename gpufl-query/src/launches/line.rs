@@ -45,6 +45,8 @@ pub struct Line {
     /// How many of the frames lead up to the model's outermost module. All of them, without one.
     pub outside_model: usize,
     pub activity: Option<Activity>,
+    /// The same for equal lines.
+    pub key: u64,
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -116,9 +118,11 @@ impl Line {
         } else {
             Role::Other
         };
+        let activity = Activity::of(&own);
         let line = Self {
+            key: hash((&frames, kind, role, activity)),
             outside_model: model.unwrap_or(frames.len()),
-            activity: Activity::of(&own),
+            activity,
             frames,
             is_python,
             kind,
@@ -126,11 +130,6 @@ impl Line {
         };
         // The kernels of a graph start in any order, so the first does not identify it.
         (line, hash((own, (!is_graph).then_some(operation))))
-    }
-
-    /// The same for equal lines.
-    pub fn key(&self) -> u64 {
-        hash((&self.frames, self.kind, self.role, self.activity))
     }
 
     /// The frames that called the model.

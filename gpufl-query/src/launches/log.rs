@@ -1,11 +1,13 @@
 //! Takes the calls of every process from the sweep, within one budget of memory.
 
-use foldhash::{HashMap, HashSet};
-use gpufl_store::ProcessId;
+use std::sync::Arc;
 
-use super::line::Kind;
+use foldhash::{HashMap, HashSet};
+use gpufl_store::{ProcessId, Stack};
+
+use super::line::{Kind, Line};
 use super::long_gaps::GapLog;
-use super::model::{Launch, Sequence, Site};
+use super::model::{Calls, Launch, Sequence, Site};
 use super::thin::thin;
 use crate::Error;
 use crate::math::intervals::{Span, UnionLength};
@@ -28,6 +30,7 @@ pub struct Log<'a> {
     process_index: HashMap<ProcessId, Option<usize>>,
     /// By the sweep's site: the process, and its own number for the site.
     places: Vec<Option<(usize, u32)>>,
+    calls: Calls,
     room: usize,
     error: Option<Error>,
 }
@@ -39,6 +42,7 @@ impl<'a> Log<'a> {
             processes: Vec::new(),
             process_index: HashMap::default(),
             places: Vec::new(),
+            calls: Calls::default(),
             room: MAX_LAUNCHES,
             error: None,
         }
@@ -73,7 +77,7 @@ impl<'a> Log<'a> {
                 kind,
                 same_as: site,
                 line: 0,
-                is_muted: false,
+                muted_below_ns: 0,
             });
             (process, site)
         }));
@@ -94,7 +98,11 @@ impl<'a> Log<'a> {
         if sequence.has_overflowed || !self.source.time_range.contains(span.start) {
             return;
         }
-        let Site { kind, is_muted, .. } = sequence.sites[site as usize];
+        let Site {
+            kind,
+            muted_below_ns,
+            ..
+        } = sequence.sites[site as usize];
         let is_work = kind != Kind::Wait;
         let launch = Launch {
             site,
@@ -105,7 +113,8 @@ impl<'a> Log<'a> {
             busy_ns: if is_work { busy.add(span).ns() } else { 0 },
         };
         if let Some(last) = last_work.map(|at| &mut sequence.launches[at])
-            && (is_muted || is_work && (last.launched, last.tid) == (launched, tid))
+            && (launch.busy_ns < muted_below_ns && !last.is_long()
+                || is_work && (last.launched, last.tid) == (launched, tid))
         {
             return last.absorb(&launch);
         }
@@ -120,16 +129,32 @@ impl<'a> Log<'a> {
     }
 
     fn resolve(&mut self) {
-        let sequences = self.processes.iter().map(|process| &process.sequence);
-        let wanted = HashSet::from_iter(sequences.flat_map(Sequence::unresolved));
-        let stacks = (!wanted.is_empty()).then(|| self.source.stacks(Some(&wanted)));
-        let stacks = stacks.transpose().unwrap_or_else(|error| {
-            self.error = Some(error);
-            None
-        });
-        let stacks = stacks.unwrap_or_default();
+        let sites = self
+            .processes
+            .iter()
+            .flat_map(|it| it.sequence.unresolved());
+        let calls = sites.map(|site| (site.origin.stack, site.origin.operation, site.kind));
+        let new = HashSet::from_iter(calls.filter(|call| !self.calls.contains_key(call)));
+        let wanted = HashSet::from_iter(new.iter().filter_map(|call| call.0));
+        let mut stacks = HashMap::default();
+        if !wanted.is_empty() {
+            match self.source.stacks(Some(&wanted)) {
+                Ok(found) => stacks = found,
+                Err(error) => self.error = Some(error),
+            }
+        }
+        let mut lines = HashMap::default();
+        for call @ (stack, operation, kind) in new {
+            let frames = stack
+                .and_then(|id| stacks.get(&id))
+                .map_or(&[][..], Stack::frames);
+            let operation = operation.map(|name| self.source.text(name));
+            let (line, hash) = Line::of(frames, &operation.unwrap_or_default(), kind);
+            let line = lines.entry(line.key).or_insert_with(|| Arc::new(line));
+            self.calls.insert(call, (line.clone(), hash));
+        }
         for process in &mut self.processes {
-            process.sequence.resolve(&stacks, &self.source.names);
+            process.sequence.resolve(&self.calls);
         }
     }
 
@@ -138,8 +163,7 @@ impl<'a> Log<'a> {
     fn make_room(&mut self) {
         self.resolve();
         for process in &mut self.processes {
-            let target = process.sequence.launches.len() / 2;
-            thin(&mut process.sequence, target);
+            thin(&mut process.sequence);
             let launches = &mut process.sequence.launches;
             launches.shrink_to_fit();
             process.last_work = launches.iter().rposition(|launch| launch.operations > 0);

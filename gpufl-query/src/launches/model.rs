@@ -1,11 +1,16 @@
 //! What the log keeps of one process.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
-use gpufl_store::{Stack, StackId};
+use gpufl_store::StackId;
 
 use super::line::{Kind, Line, Role};
 use super::long_gaps::IdlePart;
-use crate::source::{Name, Names, Origin};
+use crate::source::{Name, Origin};
+
+/// An operation this long can make a step slow.
+pub const LONG_NS: u64 = 1_000_000;
 
 /// One driver call. In a thinned log it also holds the work of the calls that followed it.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +28,12 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// Whether it is one long operation. That may explain a slow step, so thinning adds nothing to it.
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.operations == 1 && self.busy_ns >= LONG_NS
+    }
+
     #[inline]
     pub fn absorb(&mut self, later: &Self) {
         self.operations = self.operations.saturating_add(later.operations);
@@ -40,16 +51,25 @@ pub struct Site {
     pub same_as: u32,
     /// An index into [`Sequence::lines`].
     pub line: u32,
-    /// Whether thinning has taken it out of the log.
-    pub is_muted: bool,
+    /// Thinning has taken its launches out of the log, except those that take this long or longer.
+    pub muted_below_ns: u64,
 }
+
+impl Site {
+    pub fn is_muted(&self) -> bool {
+        self.muted_below_ns > 0
+    }
+}
+
+/// The line of each call, and its hash. The ranks of a job share them.
+pub type Calls = HashMap<(Option<StackId>, Option<Name>, Kind), (Arc<Line>, u64)>;
 
 #[derive(Debug, Default)]
 pub struct Sequence {
     /// In order of launch, once the log is finished.
     pub launches: Vec<Launch>,
     pub sites: Vec<Site>,
-    pub lines: Vec<Line>,
+    pub lines: Vec<Arc<Line>>,
     /// What the process's long gaps were charged to, in order of time.
     pub idle: Vec<IdlePart>,
     /// Whether any launch stands for others.
@@ -97,27 +117,29 @@ impl Sequence {
         }
     }
 
-    pub(super) fn unresolved(&self) -> impl Iterator<Item = StackId> {
-        let sites = self.sites[self.resolved..].iter();
-        sites.filter_map(|site| site.origin.stack)
+    /// The sites that have no line yet.
+    pub(super) fn unresolved(&self) -> &[Site] {
+        &self.sites[self.resolved..]
     }
 
     /// Gives new sites their lines, puts the launches in order, and joins the parts of each call.
-    pub(super) fn resolve(&mut self, stacks: &HashMap<StackId, Stack>, names: &Names) {
+    pub(super) fn resolve(&mut self, calls: &Calls) {
         for index in self.resolved..self.sites.len() {
             let Site { origin, kind, .. } = self.sites[index];
-            let stack = origin.stack.and_then(|id| stacks.get(&id));
-            let operation = origin.operation.map(|name| names.text(name));
-            let frames = stack.map_or(&[][..], Stack::frames);
-            let (line, call) = Line::of(frames, &operation.unwrap_or_default(), kind);
-            let same_as = *(self.site_index.entry((origin.device, call))).or_insert(index as u32);
-            let line = *self.line_index.entry(line.key()).or_insert_with(|| {
-                self.lines.push(line);
+            let (line, call) = &calls[&(origin.stack, origin.operation, kind)];
+            let same_as = *(self.site_index.entry((origin.device, *call))).or_insert(index as u32);
+            let line = *self.line_index.entry(line.key).or_insert_with(|| {
+                self.lines.push(line.clone());
                 self.lines.len() as u32 - 1
             });
-            let is_muted = self.sites[same_as as usize].is_muted;
-            let site = &mut self.sites[index];
-            (site.same_as, site.line, site.is_muted) = (same_as, line, is_muted);
+            let muted_below_ns = self.sites[same_as as usize].muted_below_ns;
+            self.sites[index] = Site {
+                origin,
+                kind,
+                same_as,
+                line,
+                muted_below_ns,
+            };
         }
         self.resolved = self.sites.len();
         self.launches.sort_by_key(|launch| launch.launched);

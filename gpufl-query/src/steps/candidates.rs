@@ -87,7 +87,7 @@ impl<'a> Program<'a> {
     }
 
     pub fn lines<'s>(&'s self, lines: &'s [usize]) -> impl Iterator<Item = &'a Line> + Clone + 's {
-        lines.iter().map(|line| &self.sequence.lines[*line])
+        lines.iter().map(|line| &*self.sequence.lines[*line])
     }
 
     pub fn weight(&self, lines: &[usize]) -> u64 {
@@ -124,7 +124,9 @@ impl<'a> Program<'a> {
         let mut current = None;
         for (at, launch) in sequence.launches.iter().enumerate() {
             let line = sequence.line_of(launch);
-            if sequence.lines[line].is_step_work() {
+            if sequence.lines[line].is_step_work()
+                && !sequence.sites[launch.site as usize].is_muted()
+            {
                 positions[launch.site as usize].push(at);
                 // Another thread may copy the next batch in the middle of a pass.
                 if sequence.lines[line].kind != Kind::HostCopy && current != call_of[line] {
@@ -207,6 +209,13 @@ impl<'a> Program<'a> {
                 && !candidate.runs(index)
                 && is_same_call(line)
         };
-        body.all(is_same_call) && self.sequence.lines.iter().enumerate().any(is_rest_of_call)
+        body.all(is_same_call)
+            && self
+                .sequence
+                .lines
+                .iter()
+                .map(|line| &**line)
+                .enumerate()
+                .any(is_rest_of_call)
     }
 }

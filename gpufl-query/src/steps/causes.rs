@@ -1,5 +1,6 @@
 //! Says where the time of a step or a stretch went.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -23,33 +24,53 @@ type Place = (bool, bool, Option<StackId>, Option<Name>);
 /// Time by cause, each with the time of its heaviest stack.
 pub type Account = BTreeMap<Key, (Cause, u64)>;
 
+/// What each stack says. It is worked out when first needed, and once for all processes.
+pub struct Stacks<'a> {
+    stacks: &'a HashMap<StackId, Stack>,
+    known: RefCell<HashMap<StackId, (Option<Activity>, SourceLine)>>,
+}
+
+impl<'a> Stacks<'a> {
+    pub fn new(stacks: &'a HashMap<StackId, Stack>) -> Self {
+        Self {
+            stacks,
+            known: RefCell::default(),
+        }
+    }
+
+    fn describe(&self, id: Option<StackId>) -> Option<(Option<Activity>, SourceLine)> {
+        let frames = self.stacks.get(&id?)?.frames();
+        let mut known = self.known.borrow_mut();
+        Some(
+            known
+                .entry(id?)
+                .or_insert_with(|| (Activity::of(frames), SourceLine::of(frames)))
+                .clone(),
+        )
+    }
+
+    fn is(&self, id: Option<StackId>, activity: Activity) -> bool {
+        self.describe(id)
+            .is_some_and(|(known, _)| known == Some(activity))
+    }
+}
+
 pub struct Explainer<'a> {
     process: ProcessId,
     sequence: &'a Sequence,
-    known: HashMap<Option<StackId>, (Option<Activity>, SourceLine)>,
+    stacks: &'a Stacks<'a>,
+    is_thinned: bool,
     /// For each of the sequence's idle parts, the stack that it is put under.
     blamed: Vec<(Option<StackId>, bool)>,
 }
 
 impl<'a> Explainer<'a> {
-    pub fn new(
-        process: ProcessId,
-        sequence: &'a Sequence,
-        stacks: &HashMap<StackId, Stack>,
-    ) -> Self {
-        let mut known = HashMap::default();
-        let of_sites = sequence.sites.iter().map(|site| site.origin.stack);
-        for id in of_sites.chain(sequence.idle.iter().map(|part| part.stack)) {
-            known.entry(id).or_insert_with(|| {
-                let stack = id.and_then(|id| stacks.get(&id));
-                let frames = stack.map_or(&[][..], Stack::frames);
-                (Activity::of(frames), SourceLine::of(frames))
-            });
-        }
+    pub fn new(process: ProcessId, sequence: &'a Sequence, stacks: &'a Stacks<'a>) -> Self {
         let mut explainer = Self {
             process,
             sequence,
-            known,
+            stacks,
+            is_thinned: sequence.sites.iter().any(|site| site.is_muted()),
             blamed: Vec::new(),
         };
         let gaps = sequence.idle.chunk_by(|a, b| a.gap == b.gap);
@@ -70,7 +91,7 @@ impl<'a> Explainer<'a> {
         let main = sleepers.into_iter().find_map(|activity| {
             let own = sampled
                 .clone()
-                .filter(|part| self.known[&part.stack].0 == Some(activity));
+                .filter(|part| self.stacks.is(part.stack, activity));
             let ns = total(own.clone().map(|part| part.ns));
             let is_main = ns > sampled_ns / 2 && ns >= gap[0].gap.ns() / 20;
             own.max_by_key(|part| part.ns).filter(|_| is_main)
@@ -104,7 +125,7 @@ impl<'a> Explainer<'a> {
     pub fn compiling(&self, span: Span) -> (u64, Span) {
         let (mut ns, mut reach) = (0u64, Span::default());
         for at in self.parts(span) {
-            if self.known[&self.blamed[at].0].0 == Some(Activity::Compiling) {
+            if self.stacks.is(self.blamed[at].0, Activity::Compiling) {
                 ns = ns.saturating_add(self.ns_inside(at, span));
                 reach = reach.hull(self.sequence.idle[at].sampled);
             }
@@ -115,12 +136,13 @@ impl<'a> Explainer<'a> {
     /// The time that `activity` has in the gap that `span` begins with.
     pub fn at_start(&self, span: Span, activity: Activity) -> u64 {
         let parts = self.parts(Span::lasting(span.start, 1));
-        let parts = parts.filter(|at| self.known[&self.blamed[*at].0].0 == Some(activity));
+        let parts = parts.filter(|at| self.stacks.is(self.blamed[*at].0, activity));
         total(parts.map(|at| self.ns_inside(at, span)))
     }
 
-    /// Where the time of `span` went: its long gaps, and the launches at `positions`.
-    pub fn account(&self, span: Span, positions: Range<usize>) -> Account {
+    /// Where the time of `span` went: its long gaps, and the launches at `positions`. What has no
+    /// stack of its own goes to `line`.
+    pub fn account(&self, span: Span, positions: Range<usize>, line: &SourceLine) -> Account {
         let mut places = HashMap::<Place, u64>::default();
         let mut add = |place, ns: u64| {
             let sum = places.entry(place).or_default();
@@ -135,9 +157,11 @@ impl<'a> Explainer<'a> {
         long.dedup();
         let (mut end, mut long) = (span.start, long.into_iter().peekable());
         for launch in &self.sequence.launches[positions] {
-            let Origin {
-                stack, operation, ..
-            } = self.sequence.sites[launch.site as usize].origin;
+            let site = &self.sequence.sites[launch.site as usize];
+            // In a thinned log, the time may be that of any launch which this one stands for.
+            let is_own = !self.is_thinned || launch.operations == 1;
+            let stack = site.origin.stack.filter(|_| is_own);
+            let operation = site.origin.operation.filter(|_| is_own);
             let mut idle_ns = Span::new(end, launch.end)
                 .ns()
                 .saturating_sub(launch.busy_ns);
@@ -153,7 +177,10 @@ impl<'a> Explainer<'a> {
         places.sort_by_key(|(place, _)| (place.2, place.1));
         let mut account = Account::new();
         for ((is_idle, is_sampled, stack, operation), ns) in places {
-            let (activity, line) = self.known[&stack].clone();
+            let (activity, line) = self
+                .stacks
+                .describe(stack)
+                .unwrap_or_else(|| (None, line.clone()));
             let origin = Origin {
                 stack,
                 operation,
@@ -177,8 +204,9 @@ impl<'a> Explainer<'a> {
     }
 }
 
-/// The greatest causes in `account`, less the mean that each has in the `usual` accounts.
-pub fn beyond(account: Account, usual: &[Account]) -> Vec<Cause> {
+/// The greatest causes in `account`, less the mean that each has in the `usual` accounts. None
+/// exceeds `most_ns`, although several GPUs may have been idle at once.
+pub fn beyond(account: Account, usual: &[Account], most_ns: u64) -> Vec<Cause> {
     let causes = account.into_iter().map(|(key, (mut cause, _))| {
         let ns = total(usual.iter().filter_map(|it| Some(it.get(&key)?.0.ns)));
         cause.ns = cause.ns.saturating_sub(ns / usual.len().max(1) as u64);
@@ -188,5 +216,8 @@ pub fn beyond(account: Account, usual: &[Account]) -> Vec<Cause> {
     let least = causes.first().map_or(0, |cause| cause.ns / 20);
     causes.retain(|cause| cause.ns > least);
     causes.truncate(MAX_CAUSES);
+    for cause in &mut causes {
+        cause.ns = cause.ns.min(most_ns);
+    }
     causes
 }

@@ -8,6 +8,9 @@ use foldhash::HashMap;
 use super::candidates::{Candidate, Program};
 use crate::launches::Line;
 
+/// How many launches of other lines may lie between the two ends of a jump that spans a turn's marker.
+const MAX_LOOK_BACK: usize = 1000;
+
 /// How much going from one line to the next looks like the loop's own jump: it happens in the
 /// outermost function, goes furthest up its source, and leads to the line that ran first.
 type Jump = (Reverse<usize>, i64, bool);
@@ -29,7 +32,7 @@ impl Cutter<'_> {
     /// The best jump to a launch in `range`, and the first launch that it leads to.
     fn best_jump(&mut self, range: Range<usize>) -> Option<(Jump, usize)> {
         let mut from = self
-            .own(0..range.start)
+            .own(range.start.saturating_sub(MAX_LOOK_BACK)..range.start)
             .next_back()
             .map(|at| self.program.line_at(at));
         let mut best = None;

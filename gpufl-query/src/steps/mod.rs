@@ -25,7 +25,7 @@ use gpufl_store::coverage_state::WINDOW;
 use gpufl_store::{ProcessId, Stack, StackId};
 
 use self::candidates::{MIN_STEPS, Program};
-use self::causes::Explainer;
+use self::causes::{Explainer, Stacks};
 use self::marks::Marks;
 pub use self::model::{Cause, Loop, LoopKind, Marker, Phase, Stretch};
 use crate::Error;
@@ -57,6 +57,7 @@ impl Steps {
         marker: Option<&Marker>,
     ) -> Result<Self, Error> {
         let mut found = Self::default();
+        let stacks = Stacks::new(stacks);
         let marks = marks::read(source, marker)?;
         for (process, mut sequence) in std::mem::take(&mut scanned.sequences) {
             found.overflowed += usize::from(sequence.has_overflowed);
@@ -76,7 +77,7 @@ impl Steps {
             let process = Process {
                 id: process,
                 seen: seen(source, scanned, covered, &sequence),
-                explainer: Explainer::new(process, &sequence, stacks),
+                explainer: Explainer::new(process, &sequence, &stacks),
                 sequence: &sequence,
                 is_sampled,
             };

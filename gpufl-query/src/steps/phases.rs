@@ -4,6 +4,7 @@ use gpufl_store::ProcessId;
 
 use super::causes::{Explainer, beyond};
 use super::model::{Loop, LoopKind, Phase, Stretch};
+use crate::frames::SourceLine;
 use crate::math::intervals::Span;
 use crate::math::sums::{heaviest, median, total};
 
@@ -86,13 +87,11 @@ pub fn divide(
     add(at_end(rest, Phase::Exit), rest);
 
     let stretch = |(phase, span): (Phase, Span)| {
-        let account = (phase != Phase::Steady).then(|| explainer.account(span, 0..0));
-        let mut causes = beyond(account.unwrap_or_default(), &[]);
+        let account =
+            (phase != Phase::Steady).then(|| explainer.account(span, 0..0, &SourceLine::of(&[])));
+        let mut causes = beyond(account.unwrap_or_default(), &[], span.ns());
         // No launch ends the last gap, so only a known activity says anything about it.
         causes.retain(|cause| phase != Phase::Exit || cause.activity.is_some());
-        causes
-            .iter_mut()
-            .for_each(|cause| cause.ns = cause.ns.min(span.ns()));
         Stretch {
             process,
             phase,

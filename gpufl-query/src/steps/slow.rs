@@ -163,8 +163,13 @@ fn find(draft: &Draft, explainer: &Explainer) -> Vec<SlowStep> {
         .max(deviation.saturating_mul(MIN_DEVIATIONS));
     let excess = |index: usize| ns(index).saturating_sub(usual_ns);
 
-    let account =
-        |index: usize| explainer.account(steps[index].span, draft.positions[index].clone());
+    let account = |index: usize| {
+        explainer.account(
+            steps[index].span,
+            draft.positions[index].clone(),
+            &draft.line,
+        )
+    };
     let usual = Vec::from_iter(
         plain
             .iter()
@@ -186,7 +191,7 @@ fn find(draft: &Draft, explainer: &Explainer) -> Vec<SlowStep> {
         index,
         excess_ns: excess(index),
         recurs: false,
-        causes: beyond(account(index), &baseline),
+        causes: beyond(account(index), &baseline, excess(index)),
     };
     slow.into_iter().map(explain).collect()
 }

@@ -72,6 +72,7 @@ fn what(cause: &Cause) -> String {
     match (cause.activity, &cause.operation) {
         (Some(activity), _) => activity.phrase().into(),
         (None, Some(operation)) => format!("on GPU: {}", shorten(operation)),
+        (None, None) if !cause.idle => "on GPU".into(),
         (None, None) if cause.on_cpu => "on CPU".into(),
         (None, None) => "idle before launch".into(),
     }

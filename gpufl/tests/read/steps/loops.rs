@@ -1,5 +1,7 @@
 //! Which of a program's loops are its steps.
 
+use serde_json::json;
+
 use super::*;
 
 /// 36 kernels of the model, the optimizer's, and two copies.
@@ -237,8 +239,15 @@ fn a_loop_of_over_a_million_launches_is_found_in_a_thinned_log() {
         for step in 0..1300 {
             job.sleep(if step == 1250 { SECOND } else { 0 });
             job.upload(10, 1 << 20, "pinned");
-            for _layer in 0..45 {
-                (20..40).for_each(|line| job.launch(line, "gemm", 10 * US));
+            for layer in 0..45 {
+                for line in 20..40 {
+                    let ns = match (step, layer, line) {
+                        (1260, 9, 30) => 500 * MS,
+                        (1270, _, 30) => 900 * US,
+                        _ => 10 * US,
+                    };
+                    job.launch(line, "gemm", ns);
+                }
             }
             job.wait(50);
             job.flush_each_second();
@@ -248,6 +257,25 @@ fn a_loop_of_over_a_million_launches_is_found_in_a_thinned_log() {
     assert_eq!(loops(&report), [("other", 1300)]);
     let found = &report["steps"][0];
     assert_eq!(found["operations"], 901);
-    assert_eq!(found["min_ns"], found["max_ns"]);
-    assert_eq!(found["slow"][0]["step"], 1250);
+    assert_eq!(found["min_ns"], found["p99_ns"]);
+    // One long kernel keeps its line. Many that are a little longer are not put on another's.
+    let brief = |it: &Value| {
+        let cause = &it["causes"][0];
+        json!([
+            it["step"],
+            cause["idle"],
+            cause["operation"],
+            cause["operation"]
+                .as_str()
+                .map(|_| &cause["source"]["line"])
+        ])
+    };
+    assert_eq!(
+        Value::from_iter(list(&found["slow"]).iter().map(brief)),
+        json!([
+            [1250, true, null, null],
+            [1260, false, "gemm", 30],
+            [1270, false, null, null]
+        ])
+    );
 }
