@@ -52,25 +52,46 @@ impl Diff {
         mut warn: impl FnMut(&str),
     ) -> Result<Comparison, Error> {
         let mut sources = [self.open(0, progress)?, self.open(1, progress)?];
-        let (mut steps, mut missing, mut surveys) = ([None, None], [None, None], None);
+        let mut surveys = None;
         if self.per.is_none_or(|per| per == Per::Step) {
-            let [a, b] = &mut sources;
-            let marker = self.step.as_ref();
-            let both = surveys.insert([Survey::read(a, marker)?, Survey::read(b, marker)?]);
-            missing = both.each_ref().map(|survey| Some(survey.missing));
-            steps = self
-                .count_steps(&mut sources, both)?
-                .map_or(steps, |both| both.map(Some));
+            let ([a, b], marker) = (&mut sources, self.step.as_ref());
+            surveys = Some([Survey::read(a, marker)?, Survey::read(b, marker)?]);
         }
-        let mut read = |index: usize| {
-            let source = &mut sources[index];
-            let side = Side::read(source, &self.query, steps[index].take(), missing[index])?;
+        let steps = surveys
+            .as_ref()
+            .map(|both| self.count_steps(&mut sources, both));
+        let steps = steps.transpose()?.flatten();
+        let mut read = |steps: Option<&[Counted; 2]>| {
+            let mut side = |at: usize| {
+                let missing = surveys.as_ref().map(|both| both[at].missing);
+                Side::read(
+                    &mut sources[at],
+                    &self.query,
+                    steps.map(|both| &both[at]),
+                    missing,
+                )
+            };
+            Ok((side(0)?, side(1)?))
+        };
+        let (a, b) = match read(steps.as_ref()) {
+            // What the filters select may all lie outside the steps.
+            Err(Error::EmptySelection(_)) if steps.is_some() => {
+                let whole = read(None)?;
+                if self.step.is_some() || self.per.is_some() {
+                    let kind = self.query.profile_type;
+                    return Err(Error::Usage(format!(
+                        "a side has its selected {kind} only outside its steady steps: compare by --per total"
+                    )));
+                }
+                whole
+            }
+            sides => sides?,
+        };
+        for (source, side) in sources.iter().zip([&a, &b]) {
             for note in source.damage_notes().into_iter().chain(side.missing.note()) {
                 warn(&format!("{}: {note}", side.selection));
             }
-            Ok::<_, Error>(side)
-        };
-        let (a, b) = (read(0)?, read(1)?);
+        }
         let per = match a.steps {
             Some(_) => Per::Step,
             None => self.basis_without_steps([&a, &b])?,
@@ -104,6 +125,12 @@ impl Diff {
             ]));
         }
         let is_asked_for = self.per == Some(Per::Step);
+        // A job allocates as it starts, and hardly at all in its steady state.
+        let is_memory = self.query.profile_type == ProfileType::AllocBytes;
+        // A range may mark a part of the step that the launches show, or several.
+        if !is_asked_for && (is_memory || a.has_ranges() != b.has_ranges()) {
+            return Ok(None);
+        }
         let (in_a, in_b) = (
             a.kinds(a_source, is_asked_for),
             b.kinds(b_source, is_asked_for),

@@ -77,12 +77,12 @@ impl Side {
     pub(super) fn read(
         source: &mut Source,
         query: &Query,
-        steps: Option<Counted>,
+        steps: Option<&Counted>,
         missing: Option<LostWork>,
     ) -> Result<Self, Error> {
         let kind = query.profile_type;
         let plan = Plan {
-            during: steps.as_ref().and_then(|steps| steps.during.clone()),
+            during: steps.and_then(|steps| steps.during.clone()),
             ..Plan::for_profile(kind)
         };
         let (profile, scanned) = read_checked(source, query, &plan)?;
@@ -94,7 +94,7 @@ impl Side {
             total: total(profile.samples.iter().map(|sample| sample.value)),
             calls: total(profile.samples.iter().map(|sample| sample.count)),
             seconds: active_ns(&scanned).max(1) as f64 / 1e9,
-            steps: steps.as_ref().map(|steps| steps.steps),
+            steps: steps.map(|steps| steps.steps),
             steady_state: plan.during.is_some(),
             processes: processes.len(),
             lost_share: missing.share(),

@@ -51,6 +51,10 @@ impl Survey {
         })
     }
 
+    pub fn has_ranges(&self) -> bool {
+        self.loops().any(|it| it.range.is_some())
+    }
+
     fn has_expired(&self) -> bool {
         !self.scanned.totals.aggregated.is_empty()
     }

@@ -75,14 +75,21 @@ fn model_start(frames: &[Frame]) -> Option<usize> {
 /// The frames of the call itself. Modules, a gradient's forward frames and a graph's capture are
 /// added to them in only some recordings, and steps must not depend on that.
 fn own_frames(stack: &[Frame]) -> Vec<&Frame> {
-    let find = |name| stack.iter().position(|frame| is_marker(frame, name));
-    let end = find("[graph]").unwrap_or(stack.len());
-    let forward = find("[backward]").zip(find("[gradient]"));
-    let forward = forward.map_or(0..0, |(backward, gradient)| backward + 1..gradient + 1);
-    let own = stack[..end].iter().enumerate();
-    own.filter(|(at, frame)| !forward.contains(at) && frame.kind != FrameKind::Module)
-        .map(|(_, frame)| frame)
-        .collect()
+    let (mut own, mut backward) = (Vec::new(), None);
+    for frame in stack
+        .iter()
+        .take_while(|frame| !is_marker(frame, "[graph]"))
+    {
+        if is_marker(frame, "[gradient]") {
+            own.truncate(backward.take().unwrap_or(own.len()));
+        } else if frame.kind != FrameKind::Module {
+            own.push(frame);
+            backward = is_marker(frame, "[backward]")
+                .then_some(own.len())
+                .or(backward);
+        }
+    }
+    own
 }
 
 impl Line {

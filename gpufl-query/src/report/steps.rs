@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use gpufl_store::ProfileType;
+use gpufl_store::{FrameKind, ProfileType};
 use serde::Serialize;
 
 use crate::analysis::Analysis;
-use crate::frames::SourceLine;
+use crate::frames::{SourceLine, short_label};
 use crate::math::sketch::Quantiles;
 use crate::math::sums::{group_by, ranked, total};
 use crate::source::ProcessRef;
@@ -79,6 +79,8 @@ pub struct Cause {
     pub on_cpu: bool,
     /// The user's line.
     pub source: SourceLine,
+    /// The deepest Python frame of its heaviest stack, in a library too.
+    pub frame: Option<String>,
     /// On the GPU, the heaviest kernel or copy.
     pub operation: Option<Arc<str>>,
     /// The time.
@@ -114,7 +116,11 @@ pub struct SteadyState {
 }
 
 fn cause(analysis: &Analysis, cause: &steps::Cause) -> Cause {
+    let mut frames = analysis.frames(&cause.origin).iter();
     Cause {
+        frame: frames
+            .rfind(|frame| frame.kind == FrameKind::Python)
+            .map(short_label),
         idle: cause.is_idle,
         on_cpu: cause.is_sampled,
         activity: cause.activity,

@@ -147,8 +147,15 @@ impl Process<'_> {
             let is_marked = draft.range.is_some() || marks.is_some_and(|marks| marks.is_named);
             if draft.steps.len() >= if is_marked { 1 } else { MIN_STEPS } {
                 let is_plain = |line: &Line| (line.kind, line.role) == (Kind::Kernel, Role::Other);
+                let mut slow = slow::judge(&mut draft, &self.explainer, names);
+                if self.is_sampled {
+                    // Windows cannot show that something happened only once, nor in which step.
+                    slow.clear();
+                    let stalls = draft.steps.iter_mut().filter(|it| it.phase == Phase::Stall);
+                    stalls.for_each(|step| step.phase = Phase::Steady);
+                }
                 loops.push(Loop {
-                    slow: slow::judge(&mut draft, &self.explainer, names),
+                    slow,
                     is_bare: !is_marked
                         && draft.body.len() == 1
                         && program.lines(&draft.body).all(is_plain),

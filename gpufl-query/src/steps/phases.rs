@@ -6,7 +6,7 @@ use super::causes::{Explainer, beyond};
 use super::model::{Loop, LoopKind, Phase, Stretch};
 use crate::frames::SourceLine;
 use crate::math::intervals::Span;
-use crate::math::sums::{heaviest, median, total};
+use crate::math::sums::{heaviest, total};
 
 /// A request is steady unless a quarter of its time is in another phase.
 pub fn judge_requests(loops: &mut [Loop]) {
@@ -45,14 +45,15 @@ pub fn divide(
         Vec::from_iter(parts.flat_map(|it| it.steps.iter().map(|step| (step, it.kind))));
     steps.sort_by_key(|(step, _)| step.span);
     // So little time at an end is the rest of a step that the recording cut.
-    let cut_ns = median(steps.iter().map(|(step, _)| step.span.ns())).saturating_mul(2);
-    let at_end = |span: Span, phase| {
-        if span.ns() < cut_ns {
+    let at_end = |span: Span, next_to: Span, phase| {
+        if span.ns() / 2 < next_to.ns() {
             Phase::Other
         } else {
             phase
         }
     };
+    let last = steps.iter().rfind(|(step, _)| step.phase == Phase::Steady);
+    let last = last.map_or(life, |(step, _)| step.span);
 
     let mut spans = Vec::<(Phase, Span)>::new();
     let mut add = |phase: Phase, span: Span| match spans.last_mut() {
@@ -64,7 +65,7 @@ pub fn divide(
     for (step, kind) in steps {
         let before = Span::new(at, step.span.start);
         let between = match previous {
-            None if step.phase == Phase::Steady => at_end(before, Phase::StartUp),
+            None if step.phase == Phase::Steady => at_end(before, step.span, Phase::StartUp),
             None => Phase::StartUp,
             // A server waits for requests in its steady state too.
             Some(_) if kind.is_timed_alone() || steps_are_apart => Phase::Steady,
@@ -84,7 +85,7 @@ pub fn divide(
         (at, previous) = (at.max(step.span.end), Some(step.phase));
     }
     let rest = Span::new(at, life.end);
-    add(at_end(rest, Phase::Exit), rest);
+    add(at_end(rest, last, Phase::Exit), rest);
 
     let stretch = |(phase, span): (Phase, Span)| {
         let account =

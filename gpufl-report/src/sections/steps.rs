@@ -73,7 +73,10 @@ fn what(cause: &Cause) -> String {
         (Some(activity), _) => activity.phrase().into(),
         (None, Some(operation)) => format!("on GPU: {}", shorten(operation)),
         (None, None) if !cause.idle => "on GPU".into(),
-        (None, None) if cause.on_cpu => "on CPU".into(),
+        (None, None) if cause.on_cpu => match &cause.frame {
+            Some(frame) if *frame != cause.source.to_string() => format!("on CPU: {frame}"),
+            _ => "on CPU".into(),
+        },
         (None, None) => "idle before launch".into(),
     }
 }

@@ -99,3 +99,40 @@ fn windows_are_compared_by_step_only_when_that_is_asked_for() {
     );
     assert_mentions(&diff["notes"].to_string(), &["fitted in one"]);
 }
+
+#[test]
+fn what_lies_outside_the_steps_is_compared_in_total() {
+    let setting_up = |ns: u64| {
+        script(20, |job, step| {
+            if step == 0 {
+                job.allocate(8, ns << 10);
+                job.launch(9, "orthogonal", ns);
+            }
+            job.allocate(29, 1);
+            MODEL.step(job);
+        })
+    };
+    let (a, b) = (setting_up(MS), setting_up(2 * MS));
+    for options in [["--kernel", "orthogonal"], ["--type", "alloc-bytes"]] {
+        let diff = a.json(&[&["diff", &b.text_path()], &options[..]].concat());
+        assert_eq!(diff["per"], "total");
+        assert_eq!(diff["change"].as_f64().unwrap().round(), 1.0);
+    }
+    let words = ["diff", "run1", "--kernel", "orthogonal", "--per", "step"];
+    assert_mentions(
+        &a.refusal(&words),
+        &["outside its steady steps", "--per total"],
+    );
+}
+
+#[test]
+fn a_step_that_two_loops_run_counts_in_both() {
+    let benchmark = |count: u64| {
+        script(10 + count, |job, step| {
+            let line = if step < 10 { 50 } else { 60 };
+            MODEL.forward(job, line);
+            job.wait(line + 1);
+        })
+    };
+    assert_eq!(gate(&benchmark(100), &benchmark(20), &[]), (0.0, 0));
+}

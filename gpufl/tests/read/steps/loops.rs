@@ -279,3 +279,12 @@ fn a_loop_of_over_a_million_launches_is_found_in_a_thinned_log() {
         ])
     );
 }
+
+#[test]
+fn too_many_steps_give_a_note_and_no_wrong_count() {
+    let store = Store::of(|job| (0..1_100_000).for_each(|_| job.launch(10, "axpy", 10 * US)));
+    let report = store.json(&["report"]);
+    assert_eq!(loops(&report), []);
+    assert_mentions(&report["notes"].to_string(), &["too many steps"]);
+    assert_eq!(report["totals"]["kernel_count"], 1_100_000);
+}

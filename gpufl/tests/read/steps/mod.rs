@@ -3,6 +3,7 @@
 mod comparing;
 mod loops;
 mod phases;
+mod random;
 mod serving;
 
 use gpufl_store::{Frame, FrameKind};
