@@ -44,7 +44,9 @@ impl Analysis {
         let mut scanned = scan(&mut source, &plan)?;
         let stacks = source.stacks(Some(&scanned.stack_ids()))?;
         let steps = Steps::find(&source, &mut scanned, &stacks, None)?;
-        let steady = steps.steady(&plan).map(|plan| scan(&mut source, &plan));
+        let steady = steps
+            .steady(&plan, &scanned.totals)
+            .map(|plan| scan(&mut source, &plan));
         let lines = stacks
             .iter()
             .map(|(id, stack)| (*id, SourceLine::of(stack.frames())));

@@ -11,14 +11,11 @@ use crate::math::intervals::Spans;
 use crate::math::sums::{group_by, median, sum_by, total};
 use crate::scan::{Plan, Scan, scan, scan_with};
 use crate::source::Source;
-use crate::steps::{Loop, LoopKind, Marker, Phase, Steps};
+use crate::steps::{Loop, LoopKind, MINOR_SHARE, Marker, Phase, Steps};
 use crate::time::readable;
 use crate::totals::Tally;
 use crate::units::duration;
 use crate::{Error, Selection};
-
-/// A process with less of the GPU time than this needs no steps of its own.
-const MINOR_SHARE: f64 = 0.05;
 
 /// One side, read whole.
 pub struct Survey {

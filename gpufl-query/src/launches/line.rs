@@ -11,6 +11,8 @@ use super::activity::Activity;
 const COMPILED_PATHS: [&str; 3] = ["torch/_functorch/", "torch/_inductor/", "/torchinductor_"];
 /// A user's own optimizer is this near to the frame in which PyTorch wraps its `step`.
 const OPTIMIZER_DEPTH: usize = 3;
+/// Parts of the names of functions that generate tokens, in lower case.
+const GENERATING: [&str; 3] = ["generate", "prefill", "decode"];
 /// Parts of the names of optimizers' kernels, in lower case.
 const OPTIMIZER_KERNELS: [&str; 4] = ["adam", "sgd", "lamb_", "optimizer"];
 
@@ -45,6 +47,8 @@ pub struct Line {
     /// How many of the frames lead up to the model's outermost module. All of them, without one.
     pub outside_model: usize,
     pub activity: Option<Activity>,
+    /// Whether its kernel, or a function above the model, is named for generating tokens.
+    pub generates: bool,
     /// The same for equal lines.
     pub key: u64,
 }
@@ -61,10 +65,15 @@ fn is_in(frame: &Frame, path: &str) -> bool {
     (frame.file.as_deref()).is_some_and(|file| file.contains(path))
 }
 
+/// A function's name without its class.
+fn method(frame: &Frame) -> &str {
+    frame.function.rsplit('.').next().unwrap_or_default()
+}
+
 /// Where the outermost module begins. A module that calls `generate` holds whole steps, so it does
 /// not count.
 fn model_start(frames: &[Frame]) -> Option<usize> {
-    let name = |at: &usize| frames[*at].function.rsplit('.').next().unwrap_or_default();
+    let name = |at: &usize| method(&frames[*at]);
     let from = (0..frames.len()).rfind(|at| name(at) == "generate");
     (from.unwrap_or(0)..frames.len()).find(|at| match name(at) {
         "_call_impl" | "_wrapped_call_impl" => at + 1 < frames.len(),
@@ -126,8 +135,14 @@ impl Line {
             Role::Other
         };
         let activity = Activity::of(&own);
+        let callers = frames[..model.unwrap_or(frames.len())].iter();
+        let mut callers = callers.map(|frame| method(frame).to_lowercase());
+        // Kernels also generate random numbers and decode images.
+        let generates = role == Role::Other && !is_graph && name.contains("prefill")
+            || callers.any(|caller| GENERATING.iter().any(|part| caller.contains(part)));
         let line = Self {
-            key: hash((&frames, kind, role, activity)),
+            generates,
+            key: hash((&frames, kind, role, activity, generates)),
             outside_model: model.unwrap_or(frames.len()),
             activity,
             frames,

@@ -11,6 +11,8 @@ use crate::units::share;
 /// What happens less often is not a loop.
 pub const MIN_STEPS: usize = 3;
 const MAX_CANDIDATES: usize = 128;
+/// A loop has been left if other launches take the place of this many of its turns.
+const MIN_BREAK_TURNS: u64 = 4;
 /// How many turns of a loop are read to learn what it runs.
 const SAMPLED_TURNS: usize = 48;
 /// The most of the gap before a launch that adds to its weight. It lets launch-bound work count, but
@@ -111,6 +113,42 @@ impl<'a> Program<'a> {
         self.has_role(lines, Role::Backward) || self.has_role(lines, Role::Optimizer)
     }
 
+    pub fn runs_model(&self, lines: &[usize]) -> bool {
+        let is_pass = |line: &Line| matches!(line.role, Role::Forward | Role::Backward);
+        self.lines(lines)
+            .any(|line| is_pass(line) || line.kind == Kind::Graph)
+    }
+
+    /// Layers only launch kernels. A step also meets the host, or does something with a model's output.
+    pub fn is_like_step(&self, candidate: &Candidate) -> bool {
+        let mut body = self.lines(&candidate.body);
+        body.clone().any(|line| line.kind != Kind::Kernel)
+            || self.runs_model(&candidate.body) && body.any(|line| line.role != Role::Forward)
+    }
+
+    /// The loop that enters `inner` again and again, with other work in between. It may have no launch
+    /// that runs only once.
+    fn around(&self, inner: &Candidate) -> Option<Candidate> {
+        let gaps = inner
+            .turns
+            .windows(2)
+            .map(|turn| (turn[1] - turn[0]) as u64);
+        let longest = median(gaps.clone()) * MIN_BREAK_TURNS;
+        let entries = gaps
+            .zip(&inner.turns[1..])
+            .filter(|(gap, _)| *gap > longest);
+        let turns = Vec::from_iter(
+            [inner.turns[0]]
+                .into_iter()
+                .chain(entries.map(|(_, at)| *at)),
+        );
+        (turns.len() >= MIN_STEPS && turns.len() * 2 <= inner.turns.len()).then(|| Candidate {
+            body: self.body(&turns),
+            turns,
+            sites: 0,
+        })
+    }
+
     /// Where each site runs, and where each pass or optimizer is entered. The second kind stands in
     /// where every site repeats within a step, as in an optimizer that loops over its parameters.
     fn occurrences(&self) -> Vec<Vec<usize>> {
@@ -166,7 +204,19 @@ impl<'a> Program<'a> {
             turns,
             sites,
         });
-        candidates.filter(|it| !self.is_inside_model(it)).collect()
+        let mut candidates = Vec::from_iter(candidates.filter(|it| !self.is_inside_model(it)));
+        let layers = candidates.iter().filter(|it| !self.is_like_step(it));
+        let around = layers.filter_map(|it| self.around(it));
+        // A launch of the outer loop's own marks it better.
+        let is_new = |it: &Candidate| {
+            candidates
+                .iter()
+                .all(|known| known.turns.len() != it.turns.len())
+        };
+        candidates.extend(Vec::from_iter(
+            around.filter(|it| is_new(it) && !self.is_inside_model(it)),
+        ));
+        candidates
     }
 
     /// The lines that run between most of these positions and the next.

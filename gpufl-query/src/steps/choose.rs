@@ -33,7 +33,7 @@ pub fn choose<'c>(program: &Program, candidates: &[&'c Candidate]) -> Vec<Chosen
         } else {
             1.0 - MIN_SHARE
         };
-        program.share(&steps.body) >= least || runs_model(program, &steps.body)
+        program.share(&steps.body) >= least || program.runs_model(&steps.body)
     });
     chosen
 }
@@ -69,13 +69,13 @@ fn descend<'c>(program: &Program, all: &[&'c Candidate], outer: &'c Candidate) -
     let steps = inside
         .iter()
         .copied()
-        .filter(|it| is_like_step(program, it) && median(outer.turns_of(it)) > 1);
+        .filter(|it| program.is_like_step(it) && median(outer.turns_of(it)) > 1);
     let steps = disjoint(program, &Vec::from_iter(steps));
     let is_inner = |line: &usize| steps.iter().any(|it| it.runs(*line));
     let (inner, own): (Vec<_>, Vec<_>) = outer.body.iter().copied().partition(is_inner);
     let share = program.weight(&inner) as f64 / program.weight(&outer.body) as f64;
     // With an optimizer of its own, it accumulates gradients over the inner turns.
-    if program.trains(&own) || !(share >= MIN_INNER_SHARE || runs_model(program, &inner)) {
+    if program.trains(&own) || !(share >= MIN_INNER_SHARE || program.runs_model(&inner)) {
         return vec![Chosen {
             steps: outer,
             outer: None,
@@ -103,17 +103,4 @@ fn is_same_loop(partial: &Candidate, fuller: &Candidate) -> bool {
     // A single site may just as well run twice in some turns.
     median == 1 && (most == 1 || fuller.sites > 1 || fuller.regularity() > partial.regularity())
         || partial.body == fuller.body && counts[0] != most && fuller.sites > partial.sites
-}
-
-fn runs_model(program: &Program, lines: &[usize]) -> bool {
-    (program.lines(lines))
-        .any(|line| matches!(line.role, Role::Forward | Role::Backward) || line.kind == Kind::Graph)
-}
-
-/// Layers only launch kernels. A step also meets the host, or does something with a model's output.
-pub fn is_like_step(program: &Program, candidate: &Candidate) -> bool {
-    let body = program.lines(&candidate.body);
-    body.clone().any(|line| line.kind != Kind::Kernel)
-        || runs_model(program, &candidate.body)
-            && body.clone().any(|line| line.role != Role::Forward)
 }

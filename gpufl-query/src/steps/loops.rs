@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::candidates::{Candidate, MIN_STEPS, Program};
-use super::choose::{choose, is_like_step};
+use super::choose::choose;
 use super::cut::cut;
 use super::draft::{Draft, separate, time};
 use super::marks::Marks;
@@ -53,7 +53,7 @@ pub fn find(program: &Program, marks: Option<&Marks>, in_windows: bool) -> Vec<D
     };
     for chosen in choose(program, &Vec::from_iter(candidates.iter().filter(is_free))) {
         let steps = chosen.steps;
-        if !in_windows || is_like_step(program, steps) && program.share(&steps.body) >= 0.5 {
+        if !in_windows || program.is_like_step(steps) && program.share(&steps.body) >= 0.5 {
             let requests = chosen
                 .outer
                 .and_then(|outer| as_requests(program, outer, steps));

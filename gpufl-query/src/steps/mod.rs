@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use gpufl_store::coverage_state::WINDOW;
-use gpufl_store::{ProcessId, Stack, StackId};
+use gpufl_store::{ProcessId, ProfileType, Stack, StackId};
 
 use self::candidates::{MIN_STEPS, Program};
 use self::causes::{Explainer, Stacks};
@@ -35,7 +35,11 @@ use crate::launches::{Kind, Line, Role, Sequence};
 use crate::math::intervals::{Span, Spans};
 use crate::math::sums::{group_by, ranked, total};
 use crate::scan::{Plan, Scan};
-use crate::source::{Names, Source};
+use crate::source::{Name, Names, Source};
+use crate::totals::Totals;
+
+/// A process with less of the GPU time than this needs no steps of its own.
+pub const MINOR_SHARE: f64 = 0.05;
 
 /// The loops and phases of the selected processes.
 #[derive(Debug, Default)]
@@ -113,7 +117,7 @@ impl Steps {
     }
 
     /// `plan`, narrowed to the steady state of each process that has one. It is `None` if none has.
-    pub fn steady(&self, plan: &Plan) -> Option<Plan> {
+    pub fn steady(&self, plan: &Plan, totals: &Totals) -> Option<Plan> {
         let mut during = HashMap::<_, Spans>::default();
         for stretch in self.phases.iter().filter(|it| it.phase == Phase::Steady) {
             during
@@ -121,12 +125,36 @@ impl Steps {
                 .or_default()
                 .insert(stretch.span);
         }
+        for helper in helpers(totals, |process| during.contains_key(&process)) {
+            during.insert(helper, Spans::default());
+        }
         (!during.is_empty()).then(|| Plan {
             during: Some(Arc::new(during)),
             launches: false,
             ..plan.clone()
         })
     }
+}
+
+/// The processes that do next to nothing, on GPUs where others have a steady state. Left in, they
+/// would have those GPUs count as idle all through start-up.
+fn helpers(totals: &Totals, is_steady: impl Fn(ProcessId) -> bool) -> Vec<ProcessId> {
+    let mut steady_ns = HashMap::<_, f64>::default();
+    let mut others = HashMap::<_, HashMap<_, f64>>::default();
+    for (origin, tally) in totals.profile(ProfileType::GpuTime) {
+        let by_device = match is_steady(origin.process) {
+            true => &mut steady_ns,
+            false => others.entry(origin.process).or_default(),
+        };
+        *by_device.entry(origin.device).or_default() += tally.value as f64;
+    }
+    let is_minor = |(device, ns): (&Option<Name>, &f64)| {
+        steady_ns
+            .get(device)
+            .is_some_and(|all| *ns < all * MINOR_SHARE)
+    };
+    others.retain(|_, by_device| by_device.iter().all(is_minor));
+    others.into_keys().collect()
 }
 
 /// One process, as its steps are found.

@@ -7,27 +7,12 @@ use super::cut::cut;
 use crate::launches::{Line, Role};
 use crate::math::sums::{median, total};
 
-/// Parts of the names of functions that generate tokens, in lower case.
-const GENERATING: [&str; 3] = ["generate", "prefill", "decode"];
-
 /// The positions of the launches of each turn.
 #[derive(Default)]
 pub struct Requests {
     pub requests: Vec<Range<usize>>,
     pub prefills: Vec<Range<usize>>,
     pub decodes: Vec<Range<usize>>,
-}
-
-fn is_generating(line: &Line) -> bool {
-    line.callers().iter().any(|frame| {
-        let name = frame
-            .function
-            .rsplit('.')
-            .next()
-            .unwrap_or_default()
-            .to_lowercase();
-        GENERATING.iter().any(|part| name.contains(part))
-    })
 }
 
 /// Splits the turns of `outer`, if they are requests and those of `inner` their tokens.
@@ -40,7 +25,7 @@ pub fn split(program: &Program, outer: &Candidate, inner: &Candidate) -> Option<
     let main = program.heaviest(&inner.body)?;
     let model = |line: &Line| line.frames[line.outside_model..].to_vec();
     let main_model = model(&sequence.lines[main]);
-    let is_named = program.lines(&outer.body).any(is_generating);
+    let is_named = program.lines(&outer.body).any(|line| line.generates);
     let is_like_pass = program.weight(&own) / outer.turns.len() as u64 * 2
         >= program.weight(&inner.body) / inner.turns.len() as u64;
     let runs_same_model =
@@ -77,6 +62,10 @@ pub fn split(program: &Program, outer: &Candidate, inner: &Candidate) -> Option<
         median(launches.map(|all| total(all.iter().map(|launch| launch.busy_ns))))
     };
     let starts_heavy = !is_like_pass && busy_ns(&split.prefills) / 2 > busy_ns(&split.decodes);
-    let is_same_call = is_named && !program.has_role(&own, Role::Forward);
+    // A pipeline that runs an encoder and then denoises may be called `generate` too.
+    let is_other_model = |line: &Line| {
+        line.role == Role::Forward && line.callers() != sequence.lines[main].callers()
+    };
+    let is_same_call = is_named && !program.lines(&own).any(is_other_model);
     (has_own_line || is_same_call || starts_heavy).then_some(split)
 }

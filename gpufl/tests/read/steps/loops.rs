@@ -149,6 +149,21 @@ fn layers_that_are_not_modules_are_told_by_never_meeting_the_host() {
 }
 
 #[test]
+fn a_step_may_be_nothing_but_loops_over_layers() {
+    let store = script(30, |job, _| {
+        for line in [12, 15] {
+            for _ in 0..24 {
+                job.launch(line, "gemm", 100 * US);
+                job.launch(line + 1, "relu", 10 * US);
+            }
+        }
+    });
+    let report = store.json(&["report"]);
+    assert_eq!(loops(&report), [("other", 30)]);
+    assert_eq!(report["steps"][0]["operations"], 96);
+}
+
+#[test]
 fn a_replay_of_a_graph_is_one_step_in_whatever_order_its_kernels_start() {
     let store = script(40, |job, step| {
         let launched = Some(gpufl_store::Timestamp(job.now));

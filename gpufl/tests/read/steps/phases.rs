@@ -142,10 +142,11 @@ fn what_keeps_coming_back_is_a_part_of_the_steady_state() {
         job.sleep(50 * MS);
     };
     let recompile = |job: &mut Job| compile(job, 28, 150 * MS);
-    let stalls: [(&dyn Fn(&mut Job), _, _); 3] = [
-        (&restart, "starting_workers", 3),
-        (&restart, "starting_workers", 4),
-        (&recompile, "compiling", 6),
+    let [restart, recompile]: [fn(&mut Job); 2] = [restart, recompile];
+    let stalls = [
+        (restart, "starting_workers", 3),
+        (restart, "starting_workers", 4),
+        (recompile, "compiling", 6),
     ];
     for (stall, activity, epochs) in stalls {
         let store = script(epochs * 10, |job, step| {
@@ -276,4 +277,26 @@ fn names_stay_text_in_the_tables_of_steps() {
         assert!(!text.contains("\x1b") && !text.contains("¶\n"), "{format}");
         assert!(format != "html" || !text.contains("<img"));
     }
+}
+
+#[test]
+fn a_helper_on_the_same_gpu_does_not_bring_start_up_back() {
+    let busy_share = |helper_gpu| {
+        let store = Store::of_host(|host| {
+            let mut job = host.job(100, &[], 0);
+            start_up(&mut job);
+            (0..60).for_each(|_| MODEL.step(&mut job));
+            let end = job.done();
+            job.exit();
+            let mut helper = host.job(101, &[], helper_gpu);
+            helper.launch(3, "fill", 10 * US);
+            helper.now = end;
+            helper.exit();
+        });
+        let report = store.json(&["report"]);
+        (report["steady_state"]["busy_share"].as_f64().unwrap() * 100.0).round()
+    };
+    assert_eq!(busy_share(0), 100.0);
+    // A GPU of its own stands idle, and that must show.
+    assert_eq!(busy_share(1), 23.0);
 }

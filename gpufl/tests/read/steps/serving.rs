@@ -118,3 +118,50 @@ fn epochs_of_inference_are_not_requests() {
     });
     assert_eq!(loops(&store.json(&["report"])), [("inference", 60)]);
 }
+
+#[test]
+fn without_modules_only_names_tell_a_server_from_a_solver() {
+    let served = [("request", 6), ("decode", 120), ("prefill", 6)];
+    for (first, later, expected) in [
+        ("BatchPrefillKernel", "BatchDecodeKernel", &served[..]),
+        ("residual", "spmv", &[("other", 120)]),
+    ] {
+        let store = script(6, |job, _| {
+            (0..LAYERS).for_each(|_| job.launch(10, first, 400 * US));
+            for _ in 0..20 {
+                (0..LAYERS).for_each(|_| job.launch(20, later, 100 * US));
+                job.wait(21);
+            }
+        });
+        assert_eq!(loops(&store.json(&["report"])), expected);
+    }
+}
+
+#[test]
+fn a_prefill_that_differs_only_by_a_branch_in_the_model_is_found() {
+    let store = script(5, |job, _| {
+        let mask = [
+            python("generate", "/app/generation.py", 70),
+            python("Net.forward", "/app/model.py", 19),
+        ];
+        MODEL.launch(job, 12, &mask, "triu");
+        (0..11).for_each(|_| token(job, MODEL, 70));
+    });
+    assert_eq!(
+        loops(&store.json(&["report"])),
+        [("request", 5), ("decode", 50), ("prefill", 5)]
+    );
+}
+
+#[test]
+fn denoising_after_an_encoder_is_not_decoding() {
+    let store = script(5, |job, _| {
+        let encoder = [
+            python("generate", "/app/generation.py", 50),
+            python("Clip.forward", "/app/clip.py", 9),
+        ];
+        MODEL.launch(job, 12, &encoder, "gemm");
+        (0..20).for_each(|_| token(job, MODEL, 70));
+    });
+    assert_eq!(loops(&store.json(&["report"])), [("inference", 100)]);
+}
