@@ -11,6 +11,8 @@ use crate::units::share;
 /// What happens less often is not a loop.
 pub const MIN_STEPS: usize = 3;
 const MAX_CANDIDATES: usize = 128;
+/// A layer may itself call one module up to three times, for queries, keys and values.
+const MIN_LAYERS: usize = 4;
 /// A loop has been left if other launches take the place of this many of its turns.
 const MIN_BREAK_TURNS: u64 = 4;
 /// How many turns of a loop are read to learn what it runs.
@@ -28,6 +30,8 @@ pub struct Candidate {
     pub sites: usize,
     /// The lines that most turns run, in order of index.
     pub body: Vec<usize>,
+    /// Whether a turn holds a model's loop over its layers, and so is not a layer itself.
+    pub has_layers: bool,
 }
 
 impl Candidate {
@@ -119,10 +123,12 @@ impl<'a> Program<'a> {
             .any(|line| is_pass(line) || line.kind == Kind::Graph)
     }
 
-    /// Layers only launch kernels. A step also meets the host, or does something with a model's output.
+    /// Layers only launch kernels. A step also meets the host, runs a whole model, or does something
+    /// with a model's output.
     pub fn is_like_step(&self, candidate: &Candidate) -> bool {
         let mut body = self.lines(&candidate.body);
-        body.clone().any(|line| line.kind != Kind::Kernel)
+        candidate.has_layers
+            || body.clone().any(|line| line.kind != Kind::Kernel)
             || self.runs_model(&candidate.body) && body.any(|line| line.role != Role::Forward)
     }
 
@@ -146,6 +152,7 @@ impl<'a> Program<'a> {
             body: self.body(&turns),
             turns,
             sites: 0,
+            has_layers: false,
         })
     }
 
@@ -203,8 +210,17 @@ impl<'a> Program<'a> {
             body: self.body(&turns),
             turns,
             sites,
+            has_layers: false,
         });
-        let mut candidates = Vec::from_iter(candidates.filter(|it| !self.is_inside_model(it)));
+        let (in_model, mut candidates): (Vec<_>, Vec<_>) =
+            candidates.partition(|it| self.is_inside_model(it));
+        for outer in &mut candidates {
+            outer.has_layers = in_model.iter().any(|inner| {
+                inner.turns.len() >= outer.turns.len() * MIN_LAYERS
+                    && inner.body.len() > 1
+                    && inner.body.iter().all(|line| outer.runs(*line))
+            });
+        }
         let layers = candidates.iter().filter(|it| !self.is_like_step(it));
         let around = layers.filter_map(|it| self.around(it));
         // A launch of the outer loop's own marks it better.

@@ -165,6 +165,7 @@ impl Marks {
         let candidate = Candidate {
             turns,
             sites: 1,
+            has_layers: false,
             body,
         };
 

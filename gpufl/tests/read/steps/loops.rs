@@ -164,6 +164,15 @@ fn a_step_may_be_nothing_but_loops_over_layers() {
 }
 
 #[test]
+fn the_trials_of_a_benchmark_are_not_its_steps() {
+    let store = script(5, |job, _| {
+        (0..20).for_each(|_| MODEL.forward(job, 31));
+        job.wait(32);
+    });
+    assert_eq!(loops(&store.json(&["report"])), [("inference", 100)]);
+}
+
+#[test]
 fn a_replay_of_a_graph_is_one_step_in_whatever_order_its_kernels_start() {
     let store = script(40, |job, step| {
         let launched = Some(gpufl_store::Timestamp(job.now));
