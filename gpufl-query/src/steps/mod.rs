@@ -86,9 +86,9 @@ impl Steps {
                 is_sampled,
             };
             let loops = process.loops(marks, &source.names);
-            found
-                .phases
-                .extend(process.phases(&loops, marker.is_some()));
+            let mut phases = process.phases(&loops, marker.is_some());
+            phases::cut_by(&mut phases, source.time_range);
+            found.phases.extend(phases);
             found.loops.extend(loops);
         }
         found.loops.sort_by_cached_key(|it| Reverse(it.total_ns()));
@@ -205,7 +205,14 @@ impl Process<'_> {
     fn phases(&self, loops: &[Loop], is_named: bool) -> Vec<Stretch> {
         let parts = loops.iter().filter(|it| it.kind != LoopKind::Request);
         let mut steps = parts.flat_map(|it| &it.steps);
-        let busy_ns = total(self.sequence.launches.iter().map(|launch| launch.busy_ns));
+        // Tuning and moving weights may take more of the GPU than a short loop does.
+        let Sequence {
+            launches, lines, ..
+        } = self.sequence;
+        let work = launches
+            .iter()
+            .filter(|it| lines[self.sequence.line_of(it)].is_step_work());
+        let busy_ns = total(work.map(|launch| launch.busy_ns));
         let is_main = is_named || total(steps.clone().map(|it| it.busy_ns)) >= busy_ns / 2;
         if !is_main || self.is_sampled || !steps.any(|step| step.phase == Phase::Steady) {
             return Vec::new();

@@ -3,8 +3,9 @@
 use gpufl_store::ProcessId;
 
 use super::causes::{Explainer, beyond};
-use super::model::{Loop, LoopKind, Phase, Stretch};
+use super::model::{Cause, Loop, LoopKind, Phase, Stretch};
 use crate::frames::SourceLine;
+use crate::launches::Activity;
 use crate::math::intervals::Span;
 use crate::math::sums::{heaviest, total};
 
@@ -101,4 +102,27 @@ pub fn divide(
         }
     };
     spans.into_iter().map(stretch).collect()
+}
+
+/// Where the `selected` time cuts a process's, that end may lie anywhere in its life. What would be
+/// its start-up is taken to be so only if it shows imports or weights being set up.
+pub fn cut_by(stretches: &mut [Stretch], selected: Span) {
+    for stretch in stretches {
+        let sets_up = |cause: &Cause| {
+            matches!(
+                cause.activity,
+                Some(Activity::Importing | Activity::Initializing)
+            )
+        };
+        let is_cut = match stretch.phase {
+            Phase::StartUp => {
+                stretch.span.start <= selected.start && !stretch.causes.iter().any(sets_up)
+            }
+            Phase::Exit => stretch.span.end >= selected.end,
+            _ => false,
+        };
+        if is_cut {
+            stretch.phase = Phase::Other;
+        }
+    }
 }

@@ -300,3 +300,35 @@ fn a_helper_on_the_same_gpu_does_not_bring_start_up_back() {
     // A GPU of its own stands idle, and that must show.
     assert_eq!(busy_share(1), 23.0);
 }
+
+#[test]
+fn a_pause_at_the_end_of_a_selection_is_not_start_up_or_exit() {
+    let store = Store::of(|job| {
+        for second in 0..3 {
+            job.now = START + second * SECOND as i64;
+            (0..20).for_each(|_| MODEL.step(job));
+        }
+    });
+    let report = store.json(&["report", "--since", "+500ms", "--until", "+1500ms"]);
+    let phases = Vec::from_iter(list(&report["phases"]).iter().map(|it| &it["phase"]));
+    assert_eq!(phases, ["steady", "other"]);
+}
+
+#[test]
+fn a_native_autotuner_is_not_a_loop() {
+    let store = script(50, |job, step| {
+        if step == 0 {
+            let tuner = Frame::new(FrameKind::Native, "xla::Autotuner::GetTunedConfig()");
+            job.call(tuner, |job| {
+                for _ in 0..99 {
+                    job.launch(29, "gemm_fusion", 3 * MS);
+                    job.wait(29);
+                }
+            });
+        }
+        (0..2).for_each(|layer| job.launch(30 + layer, "gemm_fusion", 300 * US));
+    });
+    let report = store.json(&["report"]);
+    assert_eq!(loops(&report), [("other", 50)]);
+    assert_eq!(report["steady_state"]["gpu_time_ns"], 49 * 600 * US);
+}
