@@ -44,7 +44,7 @@ pub struct Line {
     pub is_python: bool,
     pub kind: Kind,
     pub role: Role,
-    /// How many of the frames lead up to the model's outermost module. All of them, without one.
+    /// How many of the frames lead up to its pass or its optimizer. All of them, without either.
     pub outside_model: usize,
     pub activity: Option<Activity>,
     /// Whether its kernel, or a function above the model, is named for generating tokens.
@@ -135,7 +135,22 @@ impl Line {
             Role::Other
         };
         let activity = Activity::of(&own);
-        let callers = frames[..model.unwrap_or(frames.len())].iter();
+        let entry = match role {
+            Role::Backward => {
+                let caller = own
+                    .iter()
+                    .take_while(|frame| !is_marker(frame, "[backward]"));
+                Some(
+                    caller
+                        .filter(|frame| !is_python || frame.kind == FrameKind::Python)
+                        .count(),
+                )
+            }
+            Role::Optimizer => frames.iter().position(|frame| is_in(frame, "torch/optim/")),
+            _ => model,
+        };
+        let outside_model = entry.unwrap_or(usize::MAX).min(frames.len());
+        let callers = frames[..outside_model].iter();
         let mut callers = callers.map(|frame| method(frame).to_lowercase());
         // Kernels also generate random numbers and decode images.
         let generates = role == Role::Other && !is_graph && name.contains("prefill")
@@ -143,7 +158,7 @@ impl Line {
         let line = Self {
             generates,
             key: hash((&frames, kind, role, activity, generates)),
-            outside_model: model.unwrap_or(frames.len()),
+            outside_model,
             activity,
             frames,
             is_python,
@@ -154,7 +169,7 @@ impl Line {
         (line, hash((own, (!is_graph).then_some(operation))))
     }
 
-    /// The frames that called the model.
+    /// The frames that called its pass or its optimizer.
     pub fn callers(&self) -> &[Frame] {
         &self.frames[..self.outside_model]
     }

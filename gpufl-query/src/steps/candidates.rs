@@ -161,7 +161,7 @@ impl<'a> Program<'a> {
     fn occurrences(&self) -> Vec<Vec<usize>> {
         let (sequence, mut calls) = (self.sequence, HashMap::default());
         let call_of = Vec::from_iter(sequence.lines.iter().map(|line| {
-            let callers = (line.role == Role::Forward).then(|| line.callers());
+            let callers = line.callers();
             let next = sequence.sites.len() + calls.len();
             (line.role != Role::Other).then(|| *calls.entry((line.role, callers)).or_insert(next))
         }));

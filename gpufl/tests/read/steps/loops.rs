@@ -173,6 +173,17 @@ fn the_trials_of_a_benchmark_are_not_its_steps() {
 }
 
 #[test]
+fn a_loop_that_warms_up_is_a_loop_of_its_own() {
+    let store = script(60, |job, step| {
+        let caller = python("main", "/app/bench.py", if step < 10 { 5 } else { 8 });
+        job.call(caller, |job| MODEL.step(job));
+    });
+    let report = store.json(&["report"]);
+    assert_eq!(loops(&report), [("training", 50), ("training", 10)]);
+    assert_near(&report["steps"][0]["min_ns"], STEP_NS);
+}
+
+#[test]
 fn a_replay_of_a_graph_is_one_step_in_whatever_order_its_kernels_start() {
     let store = script(40, |job, step| {
         let launched = Some(gpufl_store::Timestamp(job.now));
