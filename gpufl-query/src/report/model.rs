@@ -40,7 +40,7 @@ pub struct Report {
     pub totals: Overall,
     /// The sums over the steady state, if any process has one.
     pub steady_state: Option<SteadyState>,
-    /// The loops, by the time of their steps.
+    /// The loops, by their count times the mean of their steady steps.
     pub steps: Vec<Loop>,
     /// The time of each phase, from start-up to exit.
     pub phases: Vec<PhaseTime>,

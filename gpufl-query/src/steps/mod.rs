@@ -44,7 +44,7 @@ pub const MINOR_SHARE: f64 = 0.05;
 /// The loops and phases of the selected processes.
 #[derive(Debug, Default)]
 pub struct Steps {
-    /// With the most time first.
+    /// The heaviest first.
     pub loops: Vec<Loop>,
     /// By process, in order of time. A process has none if it has no steady state.
     pub phases: Vec<Stretch>,
@@ -91,7 +91,7 @@ impl Steps {
             found.phases.extend(phases);
             found.loops.extend(loops);
         }
-        found.loops.sort_by_cached_key(|it| Reverse(it.total_ns()));
+        found.loops.sort_by_cached_key(|it| Reverse(it.weight_ns()));
         Ok(found)
     }
 
@@ -99,8 +99,8 @@ impl Steps {
         self.phases.iter().any(|it| it.process == process)
     }
 
-    /// The loops, with those that are the same in several processes of a job together. The most time
-    /// comes first.
+    /// The loops, with those that are the same in several processes of a job together. The heaviest
+    /// come first.
     pub fn alike(&self, source: &Source) -> Vec<Vec<&Loop>> {
         let mut seen = HashMap::<_, usize>::default();
         let groups = group_by(self.loops.iter().map(|it| {
@@ -112,7 +112,7 @@ impl Steps {
             ((key, *rank), it)
         }));
         ranked(groups.into_values(), |alike| {
-            total(alike.iter().map(|it| it.total_ns()))
+            total(alike.iter().map(|it| it.weight_ns()))
         })
     }
 

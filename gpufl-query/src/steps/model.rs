@@ -133,6 +133,12 @@ impl Loop {
         (self.steps.iter()).filter(move |step| !has_steady || step.phase == Phase::Steady)
     }
 
+    /// The time that its steps would take if all were usual ones. Compiling does not make it heavy.
+    pub fn weight_ns(&self) -> u64 {
+        let usual_ns = total(self.usual().map(|step| step.span.ns()));
+        (usual_ns / self.usual().count() as u64).saturating_mul(self.steps.len() as u64)
+    }
+
     /// The time of all its steps.
     pub fn total_ns(&self) -> u64 {
         total(self.steps.iter().map(|step| step.span.ns()))

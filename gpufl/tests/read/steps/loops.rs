@@ -175,6 +175,9 @@ fn the_trials_of_a_benchmark_are_not_its_steps() {
 #[test]
 fn a_loop_that_warms_up_is_a_loop_of_its_own() {
     let store = script(60, |job, step| {
+        if step == 1 {
+            compile(job, 29, 5 * SECOND);
+        }
         let caller = python("main", "/app/bench.py", if step < 10 { 5 } else { 8 });
         job.call(caller, |job| MODEL.step(job));
     });
