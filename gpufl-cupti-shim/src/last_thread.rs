@@ -5,6 +5,9 @@
 use std::ffi::OsString;
 use std::fs;
 
+/// glibc's own signal. Only a thread that is just starting or ending has it blocked.
+const SIGCANCEL: i32 = 32;
+
 /// The threads that are left, if the main one has ended and none of them can take `SIGTERM`. That is true
 /// of the shim's and CUPTI's, but it can be true of a program's too.
 pub fn helper_threads() -> Option<Vec<OsString>> {
@@ -16,9 +19,10 @@ pub fn helper_threads() -> Option<Vec<OsString>> {
         let status = fs::read_to_string(task.path().join("status")).ok()?;
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
         let blocked = u64::from_str_radix(field("SigBlk:\t")?, 16).ok()?;
+        let blocks = |signal: i32| blocked & 1 << (signal - 1) != 0;
         match field("State:\t")?.starts_with('Z') {
             true => has_zombie = true,
-            false if blocked & 1 << (libc::SIGTERM - 1) != 0 => threads.push(task.file_name()),
+            false if blocks(libc::SIGTERM) && !blocks(SIGCANCEL) => threads.push(task.file_name()),
             false => return None,
         }
     }

@@ -1,0 +1,132 @@
+//! Reads dicts, strings and types from a running interpreter.
+//!
+//! The program goes on meanwhile and is not trusted, so every length is bounded and any read may fail.
+
+use gpufl_abi::python::string_state;
+
+use super::{Interpreter, decode_string};
+
+const MAX_NAME_BYTES: usize = 128;
+const MAX_ENTRIES: u64 = 4096;
+
+/// Bits of `tp_flags`.
+const MANAGED_DICT: u64 = 1 << 4;
+const HEAP_TYPE: u64 = 1 << 9;
+const STRING_SUBCLASS: u64 = 1 << 28;
+const DICT_SUBCLASS: u64 = 1 << 29;
+
+/// Offsets from the end of an object's header, which is longer in a free-threaded build.
+const TYPE_NAME: u64 = 8;
+const TYPE_FLAGS: u64 = 152;
+const TYPE_DICT_OFFSET: u64 = 272;
+const DICT_KEYS: u64 = 16;
+const DICT_VALUES: u64 = 24;
+const USUAL_HEADER: u64 = 16;
+
+/// Copies from an address of the process, and gives how many bytes it could.
+type Memory<'a> = &'a dyn Fn(u64, &mut [u8]) -> Option<usize>;
+
+/// The objects of one process.
+pub struct Objects<'a> {
+    python: &'a Interpreter,
+    memory: Memory<'a>,
+}
+
+impl<'a> Objects<'a> {
+    /// `memory` copies from an address of the process, and gives how many bytes it could.
+    pub fn new(python: &'a Interpreter, memory: Memory<'a>) -> Self {
+        Self { python, memory }
+    }
+
+    fn bytes(&self, address: u64, len: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        (len == 0 || (self.memory)(address, &mut bytes)? == len).then_some(bytes)
+    }
+
+    fn words(&self, address: u64, count: u64) -> Option<Vec<u64>> {
+        let bytes = self.bytes(address, 8 * count as usize)?;
+        let (words, _) = bytes.as_chunks();
+        Some(words.iter().copied().map(u64::from_le_bytes).collect())
+    }
+
+    fn word(&self, object: u64, offset: impl Into<u64>) -> Option<u64> {
+        self.words(object.wrapping_add(offset.into()), 1)?.pop()
+    }
+
+    fn header(&self) -> u64 {
+        u64::from(self.python.layout.object_type) + 8
+    }
+
+    /// The object's type and that type's flags.
+    fn type_of(&self, object: u64) -> Option<(u64, u64)> {
+        let class = self.word(object, self.python.layout.object_type)?;
+        Some((class, self.word(class, self.header() + TYPE_FLAGS)?))
+    }
+
+    /// The name of an object's class, if Python code defined that.
+    pub(super) fn class_name(&self, object: u64) -> Option<String> {
+        let (class, _) = self.type_of(object).filter(|it| it.1 & HEAP_TYPE != 0)?;
+        let mut name = [0; MAX_NAME_BYTES];
+        let len = (self.memory)(self.word(class, self.header() + TYPE_NAME)?, &mut name)?;
+        let name = name[..len].split(|&byte| byte == 0).next()?;
+        Some(String::from_utf8_lossy(name).into())
+    }
+
+    /// The start of a `str`.
+    pub(super) fn string(&self, object: u64) -> Option<String> {
+        let layout = &self.python.layout;
+        self.type_of(object).filter(|it| it.1 & STRING_SUBCLASS != 0)?;
+        let state = self.word(object, layout.string_state)? >> layout.string_state_shift;
+        let data = match state & string_state::ASCII {
+            _ if state & string_state::COMPACT == 0 => return None,
+            0 => layout.string_compact_data,
+            _ => layout.string_ascii_data,
+        };
+        let width = string_state::width(state);
+        let len = self.word(object, layout.string_length)?;
+        let len = len.saturating_mul(width).min(MAX_NAME_BYTES as u64) as usize;
+        let bytes = self.bytes(object.wrapping_add(data.into()), len)?;
+        Some(decode_string(width as u8, &bytes))
+    }
+
+    /// An instance's `__dict__`, once the program has asked for that.
+    pub(super) fn attributes(&self, object: u64) -> Option<u64> {
+        let (class, flags) = self.type_of(object)?;
+        let offset = match (flags & MANAGED_DICT, self.header()) {
+            (0, header) => self.word(class, header + TYPE_DICT_OFFSET)?,
+            (_, USUAL_HEADER) => 24u64.wrapping_neg(),
+            _ => 8u64.wrapping_neg(),
+        };
+        // In 3.12 an odd address stands for values that have no dict yet.
+        self.word(object, offset).filter(|dict| dict % 2 == 0)
+    }
+
+    /// The keys and values of a dict, in their order.
+    pub(super) fn items(&self, dict: u64) -> Option<Vec<(u64, u64)>> {
+        self.type_of(dict).filter(|it| it.1 & DICT_SUBCLASS != 0)?;
+        let table = self.word(dict, self.header() + DICT_KEYS)?;
+        let head = self.words(table, 5)?;
+        // The entries follow the head and an array of indices. Each ends in its key and its value.
+        let (start, count, words) = if self.python.version.minor == 10 {
+            let slots = head[1].min(1 << 15);
+            (40 + if slots > 0xff { 2 * slots } else { slots }, head[4], 3)
+        } else {
+            let [_, log2_index_bytes, kind, ..] = head[1].to_le_bytes();
+            let has_hashes = kind == 0;
+            (32 + (1 << log2_index_bytes.min(16)), head[3], 2 + u64::from(has_hashes))
+        };
+        (count <= MAX_ENTRIES).then_some(())?;
+        let entries = self.words(table.wrapping_add(start), count * words)?;
+        let entries = entries.chunks_exact(words as usize);
+        let mut items = Vec::from_iter(entries.map(|it| (it[it.len() - 2], it[it.len() - 1])));
+        // Instances of a class share their keys, and keep their values apart.
+        let values = self.word(dict, self.header() + DICT_VALUES)?;
+        if values != 0 {
+            let start = if self.python.version.minor >= 13 { 8 } else { 0 };
+            let values = self.words(values.wrapping_add(start), count)?;
+            (items.iter_mut().zip(values)).for_each(|(item, value)| item.1 = value);
+        }
+        items.retain(|&(key, value)| key != 0 && value != 0);
+        Some(items)
+    }
+}
