@@ -2,6 +2,9 @@
 
 use std::ffi::{c_char, c_void};
 
+/// `CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER`, which the oldest headers lack.
+pub const PER_THREAD_BUFFERS: u32 = 9;
+
 mirror! {
     const KIND_MEMCPY: u32 = 1 as "CUPTI_ACTIVITY_KIND_MEMCPY";
     const KIND_MEMSET: u32 = 2 as "CUPTI_ACTIVITY_KIND_MEMSET";

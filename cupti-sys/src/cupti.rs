@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use crate::activity::{BufferCompleted, BufferRequested, Record, Timestamp};
+use crate::activity::{BufferCompleted, BufferRequested, PER_THREAD_BUFFERS, Record, Timestamp};
 use crate::callback::Callback;
 
 mirror! {
@@ -30,6 +30,8 @@ functions! {
         register_buffers = "cuptiActivityRegisterCallbacks"(BufferRequested, BufferCompleted);
         enable_activity = "cuptiActivityEnable"(u32);
         disable_activity = "cuptiActivityDisable"(u32);
+        get_attribute = "cuptiActivityGetAttribute"(u32, *mut usize, *mut c_void);
+        set_attribute = "cuptiActivitySetAttribute"(u32, *mut usize, *mut c_void);
         flush_all = "cuptiActivityFlushAll"(u32);
         next_record = "cuptiActivityGetNextRecord"(*mut u8, usize, *mut *mut Record);
         dropped_records = "cuptiActivityGetNumDroppedRecords"(*mut c_void, u32, *mut usize);
@@ -52,6 +54,26 @@ impl Cupti {
         };
         // SAFETY: neither call takes a pointer.
         unsafe { function(kind) }
+    }
+
+    /// Whether each thread fills a buffer of its own. Before CUDA 12.3 none can.
+    pub fn has_per_thread_buffers(&self) -> bool {
+        let mut is_on = 0u8;
+        // SAFETY: the attribute is one byte.
+        unsafe { (self.get_attribute)(PER_THREAD_BUFFERS, &mut 1, (&raw mut is_on).cast()) };
+        is_on != 0
+    }
+
+    /// Changes that, and gives CUPTI's result. No kind of record may be on.
+    pub fn set_per_thread_buffers(&self, on: bool) -> u32 {
+        // SAFETY: the attribute is one byte.
+        unsafe {
+            (self.set_attribute)(
+                PER_THREAD_BUFFERS,
+                &mut 1,
+                &mut u8::from(on) as *mut u8 as _,
+            )
+        }
     }
 
     /// A result's name and number.

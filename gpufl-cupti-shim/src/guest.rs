@@ -73,6 +73,13 @@ impl Guest {
         self.settings.push((setting, call));
     }
 
+    /// Has `undo` called before the guest's next call, unless the guest has made that setting itself.
+    pub fn remember_default(&mut self, setting: Setting, undo: Call) {
+        if self.settings.iter().all(|&(known, _)| known != setting) {
+            self.settings.insert(0, (setting, undo));
+        }
+    }
+
     pub fn note_kind(&mut self, kind: u32, is_on: bool) {
         self.kinds.retain(|&enabled| enabled != kind);
         self.kinds.extend(is_on.then_some(kind));

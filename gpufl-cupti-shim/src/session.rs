@@ -30,6 +30,7 @@ use crate::clock::{self, MILLISECOND};
 use crate::cupti::{self, Client};
 use crate::gate::ENTRY_HOLD_NS;
 use crate::governor::Usage;
+use crate::guest::{self, Setting};
 use crate::{control, driver, process};
 
 const RESOURCE_CALLBACKS: [u32; 6] = [
@@ -189,6 +190,7 @@ impl Session {
         if !client.align_clock() {
             detail += "; CUPTI's clock is not the wall clock, so times may be wrong";
         }
+        share_buffers(client)?;
         // SAFETY: the callbacks stay mapped.
         let registered =
             unsafe { (api.register_buffers)(activity::requested, activity::completed) };
@@ -298,6 +300,18 @@ impl Session {
         }
         std::mem::forget(self);
     }
+}
+
+/// From CUDA 13 each thread fills a buffer of its own, with no lock. A flush can then free that buffer
+/// under a launch, and so crash the job. A buffer that all threads share has a lock.
+fn share_buffers(client: &'static Client) -> Result<(), Failure> {
+    if !client.api.has_per_thread_buffers() {
+        return Ok(());
+    }
+    let undo = Arc::new(|| client.api.set_per_thread_buffers(true));
+    guest::with_guest(|it| it.remember_default(Setting::Attribute(kind::PER_THREAD_BUFFERS), undo));
+    let result = client.api.set_per_thread_buffers(false);
+    check(client, "cuptiActivitySetAttribute", result)
 }
 
 fn check(client: &Client, function: &str, result: u32) -> Result<(), Failure> {

@@ -275,7 +275,7 @@ impl Tracer {
                 self.governor.stop_windows();
                 self.show(TracingMode::Exact, !session.is_silent());
             }
-            // Each try closes a buffer, so a long wait has fewer.
+            // Each try flushes, so a long wait has fewer.
             leaving.due_ns = now_ns + (waited_ns / 4).clamp(MILLISECOND, FLUSH_NS);
             return State::Leaving(leaving);
         }

@@ -120,6 +120,12 @@ fn disabling_a_kind_during_one_of_its_calls_aborts() {
 }
 
 #[test]
+fn flushing_a_threads_own_buffer_during_its_call_aborts() {
+    let finished = try_in(&Session::new(), "disabled kernel 0");
+    assert_aborted(&finished, "own buffer was flushed");
+}
+
+#[test]
 fn a_second_subscriber_is_refused() {
     assert_eq!(outcome("two_subscribers"), "0\n39\n");
 }

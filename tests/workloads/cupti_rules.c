@@ -216,7 +216,7 @@ static void capturing(char **arguments) {
 static CUpti_ActivityKind kind_to_disable;
 
 static void *disable(void *unused) {
-    cuptiActivityDisable(kind_to_disable);
+    kind_to_disable ? cuptiActivityDisable(kind_to_disable) : cuptiActivityFlushAll(0);
     return NULL;
 }
 
@@ -228,7 +228,8 @@ static void disable_meanwhile(uint8_t **buffer, size_t *size, size_t *max_record
     on_request(buffer, size, max_records);
 }
 
-/* disabled CALL KIND: another thread disables a kind, given by its number, during a call. */
+/* disabled CALL KIND: another thread disables a kind, given by its number, during a call.
+ * For kind 0 it flushes. */
 static void disabled(char **arguments) {
     CUstream stream = new_stream();
     CUgraphExec exec = captured(stream);

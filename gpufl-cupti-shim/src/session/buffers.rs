@@ -1,7 +1,7 @@
 //! The buffers that CUPTI fills.
 //!
-//! A flush closes each thread's buffer, and CUPTI then withholds it, and all the thread's later ones,
-//! while it holds unfinished work. So beside a long kernel buffers pile up, one for each flush.
+//! All threads share one. CUPTI withholds it while it holds unfinished work, and goes on filling it.
+//! So on a GPU that never rests, records come only as buffers fill, and those are sized to fill soon.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,12 +12,12 @@ use crate::{Map, clock, control, guard};
 
 /// The largest size, for buffers that fill quickly: about 2,400 kernels.
 const LARGE: usize = 512 << 10;
-/// The smallest. CUPTI clears each buffer on the job's thread, and withheld buffers should cost little.
-const SMALL: usize = 32 << 10;
+/// The smallest: about 18 kernels.
+const SMALL: usize = 4 << 10;
 /// The size while kernels are patched. A full buffer wakes CUPTI's own thread, which then deadlocks
 /// with a launch.
 const NEVER_FULL: usize = 32 << 20;
-const QUICKLY_NS: u64 = 100 * clock::MILLISECOND;
+const FILL_NS: u64 = 25 * clock::MILLISECOND;
 /// Past this, unfinished work is given up to get the buffers back.
 const CROWDED: usize = 256 << 20;
 /// Past this, CUPTI is refused, and counts what it drops.
@@ -137,8 +137,10 @@ impl Buffers {
 
 fn next_size(lent: &Lent, since_last_ns: u64, version: Version) -> usize {
     match lent.bytes {
-        ..LIMIT if since_last_ns < QUICKLY_NS => {
-            (2 * lent.last_used).next_power_of_two().clamp(SMALL, LARGE)
+        // CUPTI clears each buffer on the job's thread, so one that comes back nearly empty must be small.
+        ..LIMIT => {
+            let size = lent.last_used as u64 * FILL_NS / since_last_ns.max(FILL_NS / 2);
+            (size as usize).next_multiple_of(SMALL).clamp(SMALL, LARGE)
         }
         // A refusal can crash an older CUPTI. The forced flush that is due bounds these.
         LIMIT.. if version >= Version::V12_9 => 0,
@@ -165,7 +167,8 @@ mod tests {
             [0, SMALL, LARGE].map(|used| size(used, 0)),
             [SMALL, 2 * SMALL, LARGE]
         );
-        assert_eq!(size(LARGE, clock::SECOND), SMALL);
+        assert_eq!(size(LARGE, 4 * FILL_NS), LARGE / 4);
+        assert_eq!(size(LARGE, 10 * clock::SECOND), SMALL);
     }
 
     #[test]

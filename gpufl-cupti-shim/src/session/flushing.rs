@@ -15,7 +15,6 @@ use crate::batch::FLUSH_NS;
 use crate::clock::{self, MILLISECOND};
 use crate::{guard, guest, losses, nvtx, stacks, status};
 
-/// A record may need two flushes: one closes its buffer, and the next finds the buffer's work finished.
 pub const EXACT_FLUSH_NS: u64 = 25 * MILLISECOND;
 /// Flushes may delay a job's waits by this much at once, and after that by one part in [`WAIT_SHARE`].
 const WAIT_BURST_NS: u64 = 50 * MILLISECOND;
@@ -29,7 +28,7 @@ impl Shared {
 
     /// How long after one flush the next is due.
     pub fn flush_period_ns(&self) -> u64 {
-        // Each flush closes a buffer, and CUPTI withholds them all beside a long kernel.
+        // Beside a long kernel, each flush searches the withheld buffers in vain.
         let oldest_ns = self.buffers.oldest_ns().filter(|_| self.flushes_promptly());
         oldest_ns.map_or(FLUSH_NS, |lent_ns| {
             ((clock::monotonic() - lent_ns) / 8).clamp(EXACT_FLUSH_NS, FLUSH_NS)

@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from harness import loops, sessions
 from harness.context import Context, python
+from harness.job import JobError
 from harness.registry import check
 
 SECONDS = 25
 MEAN_SECONDS_ON = 0.15
 TRANSFER_PAUSES = 40
+FLUSH_JOBS, FLUSH_SECONDS = 6, "10"
 BUDGETS = ("off", "off", "1%", "1%")
 
 
@@ -76,3 +78,25 @@ def pauses_in_transfers(context: Context) -> None:
     context.result.expect("transfers", transfers.num_rows > TRANSFER_PAUSES, transfers.num_rows)
     context.result.equal("  with no times", transfers["duration_ns"].null_count, 0)
     context.result.note("losses", losses)
+
+
+@check("gcc", alone=True, timeout=60)
+def flush_race(context: Context) -> None:
+    """With CUPTI 13 alone, flushes harm no job whose threads share a buffer, as the shim's do."""
+    program, environment = loops.build(context, "flush_race.c", "race"), loops.crash_report(context)
+    jobs = {
+        mode: [
+            context.start(f"{mode}{number}", [program, per_thread, FLUSH_SECONDS], environment)
+            for number in range(FLUSH_JOBS)
+        ]
+        for mode, per_thread in [("shared", "0"), ("per-thread", "1")]
+    }
+    for mode, started in jobs.items():
+        flushes, died = 0, 0
+        for job in started:
+            try:
+                flushes += job.finish(timeout=30)["flushes"]
+            except JobError:
+                died += 1
+        figure = f"{died} of {FLUSH_JOBS} died, and the others flushed {flushes} times"
+        context.result.expect(f"{mode} buffers", mode != "shared" or not died, figure)

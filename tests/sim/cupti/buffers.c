@@ -6,7 +6,7 @@
 
 enum { WORKER_PERIOD_NS = 20000000 };
 
-/* Each launching thread fills a buffer of its own. */
+/* Each launching thread fills a buffer of its own, or all share one, and `thread` is zero. */
 struct buffer {
     struct buffer *newer;
     unsigned thread;
@@ -100,7 +100,9 @@ static void *worker(void *unused) {
 
 static void flush(bool forced) {
     pthread_mutex_lock(&lock);
-    for (struct buffer *buffer = oldest; buffer; buffer = buffer->newer) buffer->closed = true;
+    /* A shared buffer with unfinished work goes on filling. */
+    for (struct buffer *buffer = oldest; buffer; buffer = buffer->newer)
+        buffer->closed |= buffer->thread || buffer->finished_at <= sim_now();
     force |= forced;
     uint64_t mine = ++flushes_asked;
     pthread_cond_broadcast(&changed);
@@ -140,8 +142,9 @@ static void watch_forks(void) { pthread_atfork(NULL, NULL, in_forked_child); }
 
 static struct buffer *buffer_with_room(size_t bytes) {
     static unsigned threads;
-    static _Thread_local unsigned thread;
-    if (!thread) thread = ++threads;
+    static _Thread_local unsigned own;
+    if (!own) own = ++threads;
+    unsigned thread = sim_has_per_thread_buffers() ? own : 0;
     struct buffer **link = &oldest;
     for (struct buffer *buffer; (buffer = *link); link = &buffer->newer) {
         if (buffer->thread != thread || buffer->closed) continue;
@@ -204,5 +207,7 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
     while (forked) pause();
     if (sim_no_flush) sim_misuse("a flush from a buffer or resource callback");
     if (!complete) return CUPTI_ERROR_INVALID_OPERATION;
+    if (sim_has_per_thread_buffers() && sim_is_recording())
+        sim_misuse("double free or corruption: a thread's own buffer was flushed during its call");
     return OK(flush(flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED));
 }

@@ -43,6 +43,9 @@ void sim_reset_records(void);
 void sim_reset_buffers(void);
 void sim_reset_settings(void);
 uint32_t sim_version(void);
+bool sim_has_per_thread_buffers(void);
+/* Whether any thread is in a call that makes a record. */
+bool sim_is_recording(void);
 /* Whether kernels are traced one at a time, without which SASS metrics count nothing. */
 bool sim_serializes(void);
 /* Whether a PC sampler is enabled, started or not. */

@@ -43,6 +43,12 @@ CUptiResult cuptiGetTimestamp(uint64_t *timestamp) {
     return OK(*timestamp = sim_now() + clock_offset);
 }
 
+bool sim_is_recording(void) {
+    for (int kind = 0; kind < CUPTI_ACTIVITY_KIND_COUNT; kind++)
+        if (enabled[kind] && busy[kind] > 0) return true;
+    return false;
+}
+
 static CUptiResult set_enabled(CUpti_ActivityKind kind, bool on) {
     TRY(sim_attach());
     if (kind <= 0 || kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;

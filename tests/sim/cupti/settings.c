@@ -1,16 +1,30 @@
-/* Settings that change nothing here. They are kept so that a client can read them back. */
+/* Settings. Most change nothing here, and are kept so that a client can read them back. */
 #include "profiler.h"
 
 /* More than any header's count of attributes. */
 enum { MAX_ATTRIBUTES = 32 };
+/* The oldest headers lack it. */
+static const CUpti_ActivityAttribute PER_THREAD_BUFFERS = 9;
 
-/* Each is zero until it is set. */
+/* Each is kept as its difference from its default. */
 static _Atomic uint64_t attributes[MAX_ATTRIBUTES];
 static atomic_uint thread_id_type, flush_period_ms;
 
 void sim_reset_settings(void) {
     for (int attribute = 0; attribute < MAX_ATTRIBUTES; attribute++) attributes[attribute] = 0;
     thread_id_type = flush_period_ms = 0;
+}
+
+static uint64_t default_of(CUpti_ActivityAttribute attribute) {
+    return attribute == PER_THREAD_BUFFERS && sim_version() >= 130000;
+}
+
+static uint64_t value_of(CUpti_ActivityAttribute attribute) {
+    return attributes[attribute] ^ default_of(attribute);
+}
+
+bool sim_has_per_thread_buffers(void) {
+    return value_of(PER_THREAD_BUFFERS);
 }
 
 static CUptiResult check(CUpti_ActivityAttribute attribute, size_t *size, void *value) {
@@ -23,13 +37,13 @@ CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t 
     TRY(check(attribute, size, value));
     uint64_t wide = 0;
     memcpy(&wide, value, *size);
-    return OK(attributes[attribute] = wide);
+    return OK(attributes[attribute] = wide ^ default_of(attribute));
 }
 
 CUptiResult cuptiActivityGetAttribute(CUpti_ActivityAttribute attribute, size_t *size, void *value) {
     CALLED();
     TRY(check(attribute, size, value));
-    return OK(memcpy(value, &(uint64_t){attributes[attribute]}, *size));
+    return OK(memcpy(value, &(uint64_t){value_of(attribute)}, *size));
 }
 
 CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) {
