@@ -43,6 +43,28 @@ impl Kind {
     }
 }
 
+/// The element of [`Call::args`] that holds the [`Autograd`] of a launch, a copy or a new graph node.
+pub const AUTOGRAD_ARGUMENT: usize = 2;
+
+record! {
+    /// Where a call stands in PyTorch's autograd graph. PyTorch numbers its threads, and each
+    /// thread's nodes in order. An id has 8 bits for the first number, then 24 for the second.
+    pub struct Autograd: 8 {
+        /// The id of the thread's newest node, if that was made since its last call. Otherwise zero.
+        /// An operator makes its node before it launches.
+        pub created: u32,
+        /// The id of the node that the thread is evaluating in a backward pass, or zero.
+        pub evaluating: u32,
+    }
+}
+
+impl Autograd {
+    /// The id of a node. It is never zero.
+    pub const fn id(thread: u64, sequence: u64) -> u32 {
+        ((thread % 255 + 1) << 24 | sequence & 0xff_ffff) as u32
+    }
+}
+
 /// The least time from the start of a window's last call to that of the next window's first.
 pub const MIN_WINDOW_GAP_NS: u64 = 100_000_000;
 

@@ -10,6 +10,16 @@ pub const OBJECT_BYTES: usize = 192;
 /// tells it from another.
 pub const DIGEST_BYTES: usize = 48;
 
+/// How the name of the function ends through which PyTorch calls every module. Its first local is
+/// the module. From Python 3.11 the name begins with that of the class.
+pub const MODULE_CALL_END: [u8; 16] = *b"rapped_call_impl";
+
+/// Whether a name of this length can be that function's.
+#[inline(always)]
+pub const fn is_module_call_length(len: u64) -> bool {
+    len == "_wrapped_call_impl".len() as u64 || len == "Module._wrapped_call_impl".len() as u64
+}
+
 /// The bits of a string's `state`, once it is shifted right by [`Layout::string_state_shift`].
 pub mod string_state {
     /// Its characters follow it. Only a subclass of `str` keeps them elsewhere.
@@ -56,7 +66,7 @@ record! {
         /// `PyInterpreterState.next`.
         pub interpreter_next: u16,
         /// `PyInterpreterState.threads.head`.
-        pub interpreter_threads: u32,
+        pub interpreter_threads: u16,
         /// `PyThreadState.next`.
         pub thread_next: u16,
         /// `PyThreadState.thread_id`, which is the thread pointer.
@@ -77,6 +87,8 @@ record! {
         pub frame_instruction: u16,
         /// A frame's `is_entry` or `owner`: one byte.
         pub frame_marker: u16,
+        /// A frame's `localsplus`. The two low bits of each are ignored. It may lie past [`OBJECT_BYTES`].
+        pub frame_locals: u16,
         /// `co_qualname`, else `co_name`.
         pub code_name: u16,
         /// `co_filename`.
@@ -129,5 +141,20 @@ record! {
         /// On the outermost frame of each call of the evaluation loop: how far above the stack
         /// pointer lies an address inside that call's C frame. Otherwise zero.
         pub anchor: u32,
+    }
+}
+
+/// The bit of [`Frame::code`] that marks the function of [`MODULE_CALL_END`].
+pub const CALLS_MODULE: u64 = 1 << 1;
+/// The most modules in a stack. The innermost are kept.
+pub const MAX_MODULES: usize = 32;
+
+record! {
+    /// The PyTorch module that a frame calls.
+    pub struct Module: 16 {
+        /// Its address, or zero if that could not be read.
+        pub address: u64,
+        /// The address of its class, which outlives a module that is made for one call.
+        pub class: u64,
     }
 }

@@ -36,6 +36,9 @@ wire_enum! {
         /// A return address that a return probe took out of a [`Content::StackPage`], after that
         /// page. The key is where it stood.
         ReturnAddress = 9, "return_address";
+        /// The [`crate::python::Module`]s, innermost first, of the Python stack with this key. They come
+        /// before that stack.
+        Modules = 10, "modules";
     }
 }
 

@@ -9,6 +9,7 @@ mod blobs;
 mod catalog;
 mod coverage;
 mod engines;
+mod forward;
 mod graphs;
 mod launches;
 mod operation;

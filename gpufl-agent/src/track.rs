@@ -8,6 +8,7 @@ mod kernel_names;
 mod keys;
 mod known;
 mod locks;
+mod modules;
 mod obstacle;
 mod pages;
 mod process;
@@ -193,8 +194,18 @@ impl Tracker {
             let (time, bytes) = (blob.header.time_ns, bytes.into());
             self.follower.send(process, Item::Batch { time, bytes });
         } else {
-            self.follower.send(process, Item::Blob(blob, bytes.into()));
-            self.follower.charge(process, bytes.len());
+            let mut bytes = Box::from(bytes);
+            if blob.header.content == Content::Modules as u32 {
+                let followed = process.followed.as_deref_mut();
+                let paths = followed.and_then(|it| {
+                    let python = it.interpreter.as_ref()?;
+                    (it.modules).paths(process.pid, process.task, python, &bytes, now)
+                });
+                bytes = paths.unwrap_or_default().into_bytes().into();
+            }
+            let len = bytes.len();
+            self.follower.send(process, Item::Blob(blob, bytes));
+            self.follower.charge(process, len);
         }
     }
 
@@ -205,6 +216,18 @@ impl Tracker {
             match processes.find(pid, step.now).filter(|it| it.announced) {
                 Some(process) => self.follower.send(process, Item::Lost { reason, count }),
                 None => step.losses.push((reason, count)),
+            }
+        }
+    }
+
+    /// Stacks tell modules apart by address, and a new model can take the addresses of an old one.
+    fn forget_replaced_models(&mut self) {
+        for process in self.processes.live_mut() {
+            if let Some(followed) = &mut process.followed
+                && let Some(python) = &followed.interpreter
+                && (followed.modules).is_stale(process.pid, process.task, python)
+            {
+                self.follower.new_generation(process);
             }
         }
     }
@@ -231,6 +254,7 @@ impl Tracker {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_INTERVAL;
             self.processes.audit(&mut self.follower, now);
+            self.forget_replaced_models();
             status.map_entries = self.follower.sweep(self.processes.live_mut(), now);
         }
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;

@@ -115,7 +115,10 @@ impl Torch {
             if node.is_null() {
                 return 0;
             }
-            let (sequence, thread) = (*node.add(self.layout.sequence), *node.add(self.layout.thread));
+            let (sequence, thread) = (
+                *node.add(self.layout.sequence),
+                *node.add(self.layout.thread),
+            );
             // Either count follows a pointer to a vtable.
             let count = pointer[self.layout.counter].assume_init().add(1);
             AtomicU32::from_ptr(count.cast()).fetch_sub(1, AcqRel);

@@ -12,6 +12,7 @@
 //!
 //! The `worker` thread drives the `tracer`, which opens and ends each `session` as the `governor` says.
 
+mod autograd;
 mod batch;
 mod capture_range;
 mod clock;

@@ -116,8 +116,9 @@ fn send_sized<const ROOM: usize>(ring: &RingBuf, blob: &Blob, from: u64, flags: 
     let copied = unsafe {
         memory::assign(&mut *record.as_mut_ptr().cast::<Blob>(), blob);
         let to = record.as_mut_ptr().add(size_of::<Blob>());
-        // These two are in the kernel's memory. Everything else is in the process.
+        // These are in the kernel's memory. Everything else is in the process.
         if blob.header.content == Content::PythonStack as u32
+            || blob.header.content == Content::Modules as u32
             || blob.header.content == Content::ReturnAddress as u32
         {
             bpf_probe_read_kernel(to.cast(), len as u32, from as *const _) == 0

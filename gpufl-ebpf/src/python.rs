@@ -8,7 +8,10 @@ mod code;
 mod thread_state;
 
 use gpufl_abi::mix;
-use gpufl_abi::python::{Frame, MAX_FRAMES, Style, TLBC_BEFORE_INSTRUCTIONS, TLBC_ENTRIES};
+use gpufl_abi::python::{
+    CALLS_MODULE, Frame, MAX_FRAMES, MAX_MODULES, Module, Style, TLBC_BEFORE_INSTRUCTIONS,
+    TLBC_ENTRIES,
+};
 use gpufl_abi::ring::{Content, flags};
 
 use crate::maps::{INTERPRETERS, PROCESSES};
@@ -95,7 +98,7 @@ extern "C" fn walk_frames(scratch: *mut Scratch) -> u32 {
         .max(layout.code_file)
         .max(layout.code_lines);
     walk.code_bytes = last.max(layout.code_first_line).max(layout.code_version) / 8 * 8 + 8;
-    (walk.hash, walk.count) = (0, 0);
+    (walk.hash, walk.count, walk.module_count) = (0, 0, 0);
     scratch.cache.clear();
     walk_loop(scratch)
 }
@@ -158,6 +161,9 @@ fn step(scratch: &mut Scratch) -> Option<()> {
     if key == 0 {
         return None;
     }
+    if key & CALLS_MODULE != 0 {
+        add_module(scratch, address);
+    }
     let index = at_most::<{ MAX_FRAMES - 1 }>(index);
     scratch.frames[index] = Frame {
         code: key,
@@ -176,6 +182,26 @@ fn step(scratch: &mut Scratch) -> Option<()> {
     }
     scratch.walk.frame = previous;
     Some(())
+}
+
+/// Adds the module that a frame calls, which is its first local.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_module(scratch: *mut Scratch, frame: u64) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    let index = scratch.walk.module_count as usize;
+    if index >= MAX_MODULES {
+        return 0;
+    }
+    let local = scratch.read::<u64>(frame + u64::from(scratch.walk.layout.frame_locals));
+    let address = local.unwrap_or(0) & !3;
+    let class = memory::user(address + u64::from(scratch.walk.layout.object_type)).unwrap_or(0);
+    scratch.modules[at_most::<{ MAX_MODULES - 1 }>(index)] = Module { address, class };
+    scratch.walk.module_count += 1;
+    scratch.walk.hash = mix(mix(scratch.walk.hash, address), class);
+    0
 }
 
 /// Where the bytecode that the loaded frame runs starts, or zero if that cannot be read.
@@ -226,6 +252,11 @@ extern "C" fn send_frames(scratch: *mut Scratch) -> u32 {
         }
     }
     let key = scratch.event.python;
+    let modules = memory::address_of(&scratch.modules);
+    let len = scratch.walk.module_count as usize * size_of::<Module>();
+    if len != 0 && scratch.send(Content::Modules, key, 0, modules, len) != SENT_OK {
+        return 0;
+    }
     let (frames, len) = (
         memory::address_of(&scratch.frames),
         scratch.walk.count as usize * size_of::<Frame>(),

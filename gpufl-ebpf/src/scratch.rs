@@ -4,7 +4,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use bytemuck::Pod;
 use gpufl_abi::maps::GROUP_BYTES;
-use gpufl_abi::python::{Frame, Layout, MAX_FRAMES};
+use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, MAX_MODULES, Module};
 use gpufl_abi::ring::{Blob, Content, Event};
 
 use crate::memory::{self, at_most, atomic_add, volatile};
@@ -40,6 +40,7 @@ pub struct Walk {
     pub interpreter: u64,
     pub hash: u64,
     pub count: u32,
+    pub module_count: u32,
     /// How much of a frame and of a code object holds the fields that are needed. Reading more
     /// could run into an unmapped page.
     pub frame_bytes: u16,
@@ -78,6 +79,7 @@ pub struct Scratch {
     pub frames: [Frame; MAX_FRAMES],
     /// The address of each frame's code object.
     pub code_addresses: [u64; MAX_FRAMES],
+    pub modules: [Module; MAX_MODULES],
 }
 
 impl Scratch {

@@ -17,6 +17,7 @@ mod inside;
 mod launches;
 mod main_thread;
 mod memory;
+mod modules;
 mod no_shim;
 mod nvtx;
 mod operations;

@@ -23,7 +23,7 @@ fn take_rounds(job: &mut Running, request: &str) -> u64 {
     rounds
 }
 
-fn record_rounds(session: Session, job: &[&str], request: &str) -> (Recording, u64) {
+pub fn record_rounds(session: Session, job: &[&str], request: &str) -> (Recording, u64) {
     let session = session.with("GPUFL_SHIM_DEBUG", 1);
     let mut record = session.start_record(&[], job);
     record.expect("ready");

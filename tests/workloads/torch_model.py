@@ -5,9 +5,11 @@ The first argument is a way to run each step. Each line of input then runs ten s
 
 import ctypes
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Block(nn.Module):
@@ -25,11 +27,15 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList([Block(16), Block(32)])
+        self.reentrant = {"reentrant": True, "checkpointed": False}.get(sys.argv[1])
         self.head = nn.Parameter(torch.ones(8, 2))
 
     def forward(self, x):
         for layer in self.layers:
-            x = layer(x)
+            if self.reentrant is None:
+                x = layer(x)
+            else:
+                x = checkpoint(layer, x, use_reentrant=self.reentrant)
         return x @ self.head  # line: head
 
 
@@ -38,8 +44,23 @@ def plain(model, x):
     loss.backward()  # line: backward
 
 
+def threaded(model, x):
+    """The backward pass is on another thread, as for a GPU."""
+    with ThreadPoolExecutor(1) as pool:
+        loss = pool.submit(model, x).result().sum()
+    loss.backward()
+
+
+def silent(model, x):
+    """A node that launches nothing going forward, and a product going backward."""
+    x = x @ torch.ones(8, 8)
+    x = x.view(4, 8)
+    x.register_hook(lambda gradient: gradient @ torch.ones(8, 1) + gradient)
+    (x @ torch.ones(8, 8)).sum().backward()
+
+
 torch.set_num_threads(1)
-step = globals()[sys.argv[1]]
+step = globals().get(sys.argv[1], plain)
 model, batch = Net(), torch.ones(4, 8, requires_grad=True)
 print("ready", flush=True)
 for _ in sys.stdin:

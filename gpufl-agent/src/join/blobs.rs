@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpufl_abi::python::Frame as RawFrame;
+use gpufl_abi::python::{CALLS_MODULE, Frame as RawFrame};
 use gpufl_abi::ring::{Blob, Content, Event};
 use gpufl_stacks::python::{Interpreter, decode_string, line_number};
 use gpufl_store::{Frame, FrameKind};
@@ -25,6 +25,8 @@ struct Code {
 struct Generation {
     number: u32,
     stacks: HashMap<u64, Box<[RawFrame]>>,
+    /// The paths of a stack's modules, innermost first, each ended by a NUL.
+    modules: HashMap<u64, Box<str>>,
     code: HashMap<u64, Code>,
     ranges: HashMap<u64, Arc<str>>,
 }
@@ -40,8 +42,8 @@ pub struct Blobs {
 #[derive(Default)]
 pub struct PythonStack<'a> {
     pub raw: &'a [RawFrame],
-    /// For each of those. The interpreter's own stubs have none.
-    pub frames: Vec<Option<Frame>>,
+    /// For each of those: the module that it calls, and itself. The interpreter's own stubs have neither.
+    pub frames: Vec<[Option<Frame>; 2]>,
     /// Whether any part could not be read. A later event may bring it.
     pub incomplete: bool,
 }
@@ -63,6 +65,7 @@ impl Blobs {
             });
         let Generation {
             stacks,
+            modules,
             code,
             ranges,
             ..
@@ -77,6 +80,9 @@ impl Blobs {
                         .map(bytemuck::pod_read_unaligned)
                         .collect(),
                 );
+            }
+            Some(Content::Modules) => {
+                modules.insert(blob.key, String::from_utf8_lossy(&bytes).into());
             }
             Some(Content::CodeName) => code.entry(blob.key).or_default().name = text(),
             Some(Content::CodeFile) => code.entry(blob.key).or_default().file = text(),
@@ -111,7 +117,7 @@ impl Blobs {
         let (generation, version) = (self.generation(event)?, self.interpreter.as_ref()?.version);
         let raw = generation.stacks.get(&event.python)?;
         let mut incomplete = false;
-        let frame = |raw: &RawFrame| {
+        let mut frame = |raw: &RawFrame| {
             let Some(Code {
                 name: Some(name),
                 file: Some(file),
@@ -133,7 +139,13 @@ impl Blobs {
                 ..Frame::new(FrameKind::Python, name.clone())
             })
         };
-        let frames = raw.iter().map(frame).collect();
+        let paths = generation.modules.get(&event.python);
+        let mut paths = paths.map_or("", |paths| paths).split('\0');
+        let mut module = |raw: &RawFrame| {
+            let path = (raw.code & CALLS_MODULE != 0).then(|| paths.next())??;
+            (!path.is_empty()).then(|| Frame::new(FrameKind::Module, path))
+        };
+        let frames = raw.iter().map(|raw| [module(raw), frame(raw)]).collect();
         Some(PythonStack {
             raw,
             frames,

@@ -48,7 +48,12 @@ impl Forward {
     pub fn around(&self, node: u32, window: u32) -> Option<[&Stack; 2]> {
         let earlier = node.checked_sub(MAX_SILENT)?..=node;
         let earlier = self.calls.range(earlier).next_back()?.1;
-        let later = self.calls.range(node..=node.checked_add(MAX_SILENT)?).next()?.1;
-        (earlier.window == window && later.window == window).then_some([&earlier.stack, &later.stack])
+        let later = self
+            .calls
+            .range(node..=node.checked_add(MAX_SILENT)?)
+            .next()?
+            .1;
+        (earlier.window == window && later.window == window)
+            .then_some([&earlier.stack, &later.stack])
     }
 }

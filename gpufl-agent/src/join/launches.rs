@@ -26,6 +26,8 @@ pub struct Site {
     pub weight: u16,
     /// The number of its window, if it has a weight.
     pub window: u32,
+    /// The autograd node that it evaluates, or zero.
+    pub autograd_node: u32,
 }
 
 #[derive(Clone, Debug)]

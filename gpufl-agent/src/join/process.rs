@@ -144,6 +144,8 @@ impl Process {
         match kind {
             Kind::NodeCreated => {
                 let (site, bytes) = resolve();
+                let linked = self.sites.under_forward(&site, &mut shared.stacks);
+                let site = linked.unwrap_or(site);
                 self.graphs.set(call.args[0], time, Some(site.stack), bytes);
             }
             Kind::NodeCloned => self.graphs.clone_node(call.args[0], call.args[1], time),
@@ -309,6 +311,8 @@ impl Process {
             None if shared.recorded.contains(&start) => None,
             _ => return,
         };
+        let linked = site.and_then(|site| self.sites.under_forward(site, &mut shared.stacks));
+        let site = linked.as_ref().or(site);
         if let Some((site, (start, duration))) = site.filter(|site| site.weight > 1).zip(span) {
             self.windows
                 .extend(site.window, start..start + duration, shared.now);

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Autograd, Kind};
 use gpufl_abi::ring::{Blob, Event, Source};
 use gpufl_stacks::python::Interpreter;
 use gpufl_store::Attribution;
 
 use super::backward::Backward;
 use super::blobs::Blobs;
+use super::forward::Forward;
 use super::launches::Site;
 use super::rows::Rows;
 use super::stacks::{Separator, Stacks};
@@ -30,10 +32,22 @@ pub fn span(event: &Event) -> (u64, u64) {
     (ended - duration, duration)
 }
 
+fn autograd(event: &Event) -> Autograd {
+    let is_memory = matches!(
+        Kind::from_raw(event.call.kind),
+        Some(Kind::Alloc | Kind::Free)
+    );
+    match event.source == Source::Shim as u8 && !is_memory {
+        true => bytemuck::cast(event.call.args[AUTOGRAD_ARGUMENT]),
+        false => Autograd::default(),
+    }
+}
+
 pub struct Sites {
     key: ProcessKey,
     blobs: Blobs,
     backward: Backward,
+    forward: Forward,
 }
 
 impl Sites {
@@ -42,6 +56,7 @@ impl Sites {
             key,
             blobs: Blobs::default(),
             backward: Backward::default(),
+            forward: Forward::default(),
         }
     }
 
@@ -70,6 +85,7 @@ impl Sites {
         } else {
             Attribution::None
         };
+        let autograd = autograd(event);
         let mut site = Site {
             time: span(event).0,
             tid,
@@ -77,8 +93,12 @@ impl Sites {
             attribution,
             ranges: self.blobs.ranges(event),
             weight: event.call.weight.max(1),
-            window: event.call.args[0] as u32,
+            window: u32::from(event.call.weight > 1) * event.call.args[0] as u32,
+            autograd_node: autograd.evaluating,
         };
+        if autograd.created != 0 && named.found {
+            (self.forward).add(autograd.created, &site, named.new_bytes);
+        }
         let mut bytes = named.new_bytes;
         if !named.on_autograd_thread {
             if !named.inside_backward && !named.lost && event.source != Source::Sample as u8 {
@@ -98,6 +118,16 @@ impl Sites {
         }
         let path_bytes = site.ranges.as_deref().map_or(0, str::len) as u32;
         (site, bytes + path_bytes)
+    }
+
+    /// A backward call's site, under the forward line that caused it, if that is known. Ask only once
+    /// the call's record has come: until then, the forward call may be waiting in the shim's batch.
+    pub fn under_forward(&self, site: &Site, stacks: &mut Stacks) -> Option<Site> {
+        let forward = self.forward.around(site.autograd_node, site.window)?;
+        Some(Site {
+            stack: stacks.with_forward(&site.stack, forward),
+            ..site.clone()
+        })
     }
 
     pub fn enter_backward(

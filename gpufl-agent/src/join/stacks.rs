@@ -20,6 +20,7 @@ pub const UNWIND_FAILED: &str = "[unwind failed]";
 pub const STACK_LOST: &str = "[stack lost]";
 pub const LAUNCH_NOT_SEEN: &str = "[launch not seen]";
 pub const CAPTURE_NOT_SEEN: &str = "[capture not seen]";
+const GRADIENT: &str = "[gradient]";
 
 const AUTOGRAD_THREAD: &str = "torch::autograd::Engine::thread_init";
 const AUTOGRAD_CALL: &str = "torch::autograd::Engine::execute";
@@ -66,6 +67,7 @@ enum Key {
         flags: u8,
     },
     Joined(StackId, Separator, StackId),
+    Gradient(StackId, [StackId; 2]),
 }
 
 #[derive(Clone)]
@@ -108,13 +110,36 @@ fn bytes_of(frames: &[Frame]) -> usize {
     const ORDINARY: usize = 256;
     let text = |frame: &Frame| {
         let len = frame.function.len() + frame.file.as_deref().map_or(0, str::len);
-        if frame.kind == FrameKind::Python {
+        if is_python(frame) {
             len
         } else {
             len.saturating_sub(ORDINARY)
         }
     };
     size_of_val(frames) + frames.iter().map(text).sum::<usize>()
+}
+
+fn is_python(frame: &Frame) -> bool {
+    matches!(frame.kind, FrameKind::Python | FrameKind::Module)
+}
+
+/// The Python frames that were running at both calls, and so between them.
+fn shared_python(earlier: &Stack, later: &Stack) -> Vec<Frame> {
+    let [earlier, later] = [earlier, later].map(|it| it.frames().iter().filter(|it| is_python(it)));
+    let mut shared = Vec::new();
+    for (earlier, later) in earlier.zip(later) {
+        let line = later.line.filter(|_| earlier == later);
+        if (&earlier.function, &earlier.file) == (&later.function, &later.file) {
+            shared.push(Frame {
+                line,
+                ..later.clone()
+            });
+        }
+        if earlier != later {
+            break;
+        }
+    }
+    shared
 }
 
 fn marker(name: &str) -> Frame {
@@ -208,7 +233,9 @@ impl Stacks {
                         ..frame.clone()
                     }));
                 }
-                Step::Python(index) => frames.extend(python.frames[index].clone()),
+                Step::Python(index) => {
+                    frames.extend(python.frames[index].iter().flatten().cloned())
+                }
                 Step::Truncated => frames.push(marker(TRUNCATED)),
                 Step::Failed => frames.push(marker(UNWIND_FAILED)),
             }
@@ -236,6 +263,32 @@ impl Stacks {
         );
         self.remember(key, &named);
         (named.stack, named.new_bytes)
+    }
+
+    /// A backward call's stack, with the forward pass's Python frames put before the engine's. The node
+    /// was made between the two `forward` calls, which are one if its operator launched.
+    pub fn with_forward(&mut self, backward: &Stack, forward: [&Stack; 2]) -> Stack {
+        let key = Key::Gradient(backward.id(), forward.map(Stack::id));
+        if let Some(named) = self.stacks.get(&key) {
+            return named.stack.clone();
+        }
+        let (frames, forward) = (backward.frames(), shared_python(forward[0], forward[1]));
+        if forward.is_empty() {
+            return backward.clone();
+        }
+        let markers = ([Separator::Backward.marker()], [marker(GRADIENT)]);
+        let (caller, engine) = match frames.iter().position(|frame| *frame == markers.0[0]) {
+            Some(at) => (&frames[..at], &frames[at + 1..]),
+            // The engine runs on its caller's thread, or the caller is not known.
+            None => {
+                let is_call = |frame: &Frame| &*frame.function == AUTOGRAD_CALL;
+                frames.split_at(frames.iter().position(is_call).unwrap_or(0))
+            }
+        };
+        let frames = [caller, &markers.0, &forward, &markers.1, engine].concat();
+        let named = NamedStack::new(frames, false);
+        self.remember(key, &named);
+        named.stack
     }
 
     /// The stack of a graph's node, from those of its launch and its capture where they were seen.

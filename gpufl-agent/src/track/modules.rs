@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpufl_abi::python::Frame;
+use gpufl_abi::python::Module;
 use gpufl_stacks::python::{Interpreter, ModuleNames, Objects};
 
 use crate::clock::SECOND;
@@ -19,29 +19,31 @@ pub struct Modules {
 }
 
 impl Modules {
-    /// Adds to a stack's frames the path of each module, outermost first, each ended by a NUL.
-    pub fn append_paths(
+    /// The path of each module in a blob of them, each ended by a NUL. An unknown one is empty.
+    pub fn paths(
         &mut self,
         pid: u32,
         task: u32,
         python: &Arc<Interpreter>,
-        stack: &mut Vec<u8>,
+        blob: &[u8],
         now: u64,
-    ) {
-        let frames = stack.chunks_exact(size_of::<Frame>()).rev();
-        let modules = frames.map(|frame| bytemuck::pod_read_unaligned::<Frame>(frame).module);
-        let modules = Vec::from_iter(modules.filter(|&module| module != 0));
-        if modules.is_empty() {
-            return;
-        }
+    ) -> Option<String> {
+        let modules = blob.chunks_exact(size_of::<Module>()).rev();
+        let modules = Vec::from_iter(modules.map(bytemuck::pod_read_unaligned));
         if now >= self.expires {
             self.expires = now + LIFETIME;
             self.names.forget_children();
         }
-        let paths = self.read(pid, task, python, move |names, it| names.paths(it, &modules));
-        for path in paths.unwrap_or_default() {
-            stack.extend(path.replace('\0', " ").bytes().chain([0]));
-        }
+        let paths = self.read(pid, task, python, move |names, it| {
+            names.paths(it, &modules)
+        });
+        Some(
+            paths?
+                .iter()
+                .rev()
+                .map(|path| path.replace('\0', " ") + "\0")
+                .collect(),
+        )
     }
 
     /// Whether a model that stacks have named is gone or has changed.

@@ -12,13 +12,13 @@ use cupti_sys::driver::{
 };
 use gpufl_abi::api::UNNAMED;
 use gpufl_abi::batch::Memory;
-use gpufl_abi::call::{Call, Kind, flags};
+use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
 
 use super::graphs;
 use super::shared::{self, Shared};
 use crate::gate::Ticket;
 use crate::routes::{self, Blocks, Role, Route};
-use crate::{capture_range, clock, control, driver, guard, guest, nvtx, process, stacks};
+use crate::{autograd, capture_range, clock, control, driver, guard, guest, nvtx, process, stacks};
 
 /// A call that takes longer than this is waiting for the GPU, and not for tracing.
 const LONGEST_CALL_NS: u64 = 50_000;
@@ -254,6 +254,9 @@ unsafe fn report(shared: &Shared, active: Active, weight: u16, data: &ApiData) {
             .window
             .as_ref()
             .map_or(0, |window| window.number.into());
+    }
+    if route.role.submits_work() {
+        args[AUTOGRAD_ARGUMENT] = autograd::position(args[0]);
     }
     let call = Call {
         flags: bits,

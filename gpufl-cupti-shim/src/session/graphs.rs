@@ -11,11 +11,11 @@ use std::sync::Mutex;
 use cupti_sys::callback::{self as sys, GraphData};
 use cupti_sys::driver::{ExecParams, InstantiateParams, UpdateParams};
 use gpufl_abi::api::UNNAMED;
-use gpufl_abi::call::{Call, Kind, flags};
+use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
 
 use crate::cupti::Client;
 use crate::routes::GraphCall;
-use crate::{Map, driver, guard, new_map, nvtx, stacks};
+use crate::{Map, autograd, driver, guard, new_map, nvtx, stacks};
 
 /// The most nodes remembered for updates, over all executable graphs.
 const MAX_REMEMBERED: usize = 4 << 20;
@@ -86,7 +86,10 @@ impl Event {
             ..stacks::new_call(kind)
         };
         match kind {
-            Kind::NodeCreated => call.ranges = nvtx::path_address(),
+            Kind::NodeCreated => {
+                call.ranges = nvtx::path_address();
+                call.args[AUTOGRAD_ARGUMENT] = autograd::position(0);
+            }
             _ => call.flags = flags::NO_STACK,
         }
         if node != NO_NODE {

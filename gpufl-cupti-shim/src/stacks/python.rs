@@ -6,7 +6,9 @@
 use std::ffi::c_int;
 
 use gpufl_abi::mix;
-use gpufl_abi::python::{DIGEST_BYTES, Layout, MAX_FRAMES, Style, string_state};
+use gpufl_abi::python::{
+    DIGEST_BYTES, Layout, MAX_FRAMES, MODULE_CALL_END, Style, is_module_call_length, string_state,
+};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// CPython's layout, and three of its functions that need no GIL.
@@ -84,6 +86,10 @@ impl Interpreter {
                     };
                     let code = field::<u64>(frame, layout.frame_code) & !3;
                     hash = self.hash_code(mix(hash, instruction), code)?;
+                    if self.calls_module(code) {
+                        // The frames further in show its class.
+                        hash = mix(hash, field::<u64>(frame, layout.frame_locals) & !3);
+                    }
                 }
                 frame = field(frame, layout.frame_previous);
             }
@@ -140,6 +146,21 @@ impl Interpreter {
                 let tail = &part[part.len().saturating_sub(DIGEST_BYTES)..];
                 xxh3_64_with_seed(tail, mix(hash, part.len() as u64))
             }))
+        }
+    }
+
+    /// Whether it is the function through which PyTorch calls a module.
+    ///
+    /// # Safety
+    /// `code` must be a live code object.
+    #[inline(always)]
+    unsafe fn calls_module(&self, code: u64) -> bool {
+        let layout = &self.layout;
+        // SAFETY: a code object keeps its name alive.
+        unsafe {
+            let name = field(code, layout.code_name);
+            is_module_call_length(field(name, layout.string_length))
+                && (self.characters(name)).is_some_and(|name| name.ends_with(&MODULE_CALL_END))
         }
     }
 

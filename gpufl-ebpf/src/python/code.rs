@@ -3,7 +3,9 @@
 
 use gpufl_abi::mix;
 use gpufl_abi::python::string_state::{self, ASCII, COMPACT};
-use gpufl_abi::python::{DIGEST_BYTES, MAX_FRAMES};
+use gpufl_abi::python::{
+    CALLS_MODULE, DIGEST_BYTES, MAX_FRAMES, MODULE_CALL_END, is_module_call_length,
+};
 use gpufl_abi::ring::{Content, MAX_BLOB};
 
 use crate::memory::{self, at_most, copy_user};
@@ -83,6 +85,20 @@ extern "C" fn digest_part(scratch: *mut Scratch, object: u64, content: u32) -> u
     tail.into_iter().fold(span.len as u64, mix)
 }
 
+/// The low bits of the key of a code object with this name.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn key_bits(scratch: *mut Scratch, name: u64) -> u64 {
+    let calls_module = |scratch: &mut Scratch| {
+        let len = scratch.read(name + u64::from(scratch.walk.layout.string_length))?;
+        is_module_call_length(len).then_some(())?;
+        let end = name + u64::from(scratch.walk.layout.string_ascii_data) + len;
+        let tail: u128 = scratch.read(end - MODULE_CALL_END.len() as u64)?;
+        (tail == u128::from_ne_bytes(MODULE_CALL_END)).then_some(CALLS_MODULE)
+    };
+    1 | (memory::checked_mut(scratch).and_then(calls_module)).unwrap_or(0)
+}
+
 /// The key of the code object at `address`, or zero if that is none.
 ///
 /// A freed code object's address is soon reused, and those of its parts with it. `co_version` tells
@@ -105,17 +121,19 @@ pub extern "C" fn code_key(scratch: *mut Scratch, address: u64) -> u64 {
     }
     let key = mix(address, scratch.word(layout.code_first_line) << 32);
     let version = scratch.word(layout.code_version) as u32;
-    if layout.code_version != 0 && version != 0 {
-        return mix(key, version.into()) | 1;
-    }
+    let has_version = layout.code_version != 0 && version != 0;
     let (name, file, lines) = (
         scratch.word(layout.code_name),
         scratch.word(layout.code_file),
         scratch.word(layout.code_lines),
     );
+    let bits = key_bits(scratch, name);
+    if has_version {
+        return mix(key, version.into()) << 2 | bits;
+    }
     let key = mix(key, digest_part(scratch, name, Content::CodeName as u32));
     let key = mix(key, digest_part(scratch, file, Content::CodeFile as u32));
-    mix(key, digest_part(scratch, lines, Content::CodeLines as u32)) | 1
+    mix(key, digest_part(scratch, lines, Content::CodeLines as u32)) << 2 | bits
 }
 
 #[unsafe(no_mangle)]

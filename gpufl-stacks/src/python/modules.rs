@@ -6,6 +6,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use gpufl_abi::python::Module;
+
 use super::Objects;
 
 /// Containers such as `ModuleList` are never called, so a module can lie this far below its caller.
@@ -37,18 +39,27 @@ pub struct ModuleNames {
 
 impl ModuleNames {
     /// The paths of modules that are calling each other, outermost first. One that cannot be read is empty.
-    pub fn paths(&mut self, objects: &Objects, modules: &[u64]) -> Vec<String> {
+    pub fn paths(&mut self, objects: &Objects, modules: &[Module]) -> Vec<String> {
         if self.parents.len() > MAX_REMEMBERED {
             self.parents.clear();
         }
         self.visits = 0;
         let mut paths: Vec<String> = Vec::new();
-        for &module in modules {
-            let mut callers = modules.iter().zip(&paths).rev();
-            let under_caller = callers.find_map(|(&caller, path)| {
-                Some(format!("{path}{}", self.find(objects, caller, module)?))
+        for module in modules {
+            // A module that was made for one call is gone by now, and another object may be in its place.
+            let is_alive = objects.class_of(module.address) == Some(module.class);
+            let mut callers = modules.iter().zip(&paths).rev().filter(|_| is_alive);
+            let under_caller = callers.find_map(|(caller, path)| {
+                Some(format!(
+                    "{path}{}",
+                    self.find(objects, caller.address, module.address)?
+                ))
             });
-            let path = under_caller.or_else(|| self.path_alone(objects, module, MAX_ANCESTORS));
+            let path = under_caller
+                .or_else(|| {
+                    is_alive.then(|| self.under_parent(objects, module.address, MAX_ANCESTORS))?
+                })
+                .or_else(|| objects.class_name(module.class));
             let mut path = path.unwrap_or_default();
             path.truncate(path.floor_char_boundary(MAX_PATH_BYTES));
             paths.push(path);
@@ -79,17 +90,19 @@ impl ModuleNames {
         is_stale
     }
 
-    fn path_alone(&mut self, objects: &Objects, module: u64, ancestors: usize) -> Option<String> {
+    /// The path of a module under its last parent. One that has none is remembered as a model.
+    fn under_parent(&mut self, objects: &Objects, module: u64, ancestors: usize) -> Option<String> {
         if let Some(&parent) = self.parents.get(&module).filter(|_| ancestors > 0)
             && let Some(names) = self.find(objects, parent, module)
         {
-            return Some(self.path_alone(objects, parent, ancestors - 1)? + &names);
+            let outer = self.under_parent(objects, parent, ancestors - 1);
+            return Some(outer.or_else(|| objects.class_name(objects.class_of(parent)?))? + &names);
         }
         let children = self.addresses(objects, module);
         if !children.is_empty() && self.models.len() < MAX_MODELS {
             self.models.entry(module).or_insert(children);
         }
-        objects.class_name(module)
+        None
     }
 
     /// The shortest way from `outer` to `inner`, with a dot before each name.

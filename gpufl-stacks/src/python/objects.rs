@@ -14,6 +14,7 @@ const MANAGED_DICT: u64 = 1 << 4;
 const HEAP_TYPE: u64 = 1 << 9;
 const STRING_SUBCLASS: u64 = 1 << 28;
 const DICT_SUBCLASS: u64 = 1 << 29;
+const TYPE_SUBCLASS: u64 = 1 << 31;
 
 /// Offsets from the end of an object's header, which is longer in a free-threaded build.
 const TYPE_NAME: u64 = 8;
@@ -57,15 +58,18 @@ impl<'a> Objects<'a> {
         u64::from(self.python.layout.object_type) + 8
     }
 
-    /// The object's type and that type's flags.
-    fn type_of(&self, object: u64) -> Option<(u64, u64)> {
-        let class = self.word(object, self.python.layout.object_type)?;
-        Some((class, self.word(class, self.header() + TYPE_FLAGS)?))
+    pub(super) fn class_of(&self, object: u64) -> Option<u64> {
+        self.word(object, self.python.layout.object_type)
     }
 
-    /// The name of an object's class, if Python code defined that.
-    pub(super) fn class_name(&self, object: u64) -> Option<String> {
-        let (class, _) = self.type_of(object).filter(|it| it.1 & HEAP_TYPE != 0)?;
+    fn has_flag(&self, class: u64, flag: u64) -> Option<bool> {
+        Some(self.word(class, self.header() + TYPE_FLAGS)? & flag != 0)
+    }
+
+    /// The name of a class that Python code defined.
+    pub(super) fn class_name(&self, class: u64) -> Option<String> {
+        let is_class = self.has_flag(self.class_of(class)?, TYPE_SUBCLASS)?;
+        (is_class && self.has_flag(class, HEAP_TYPE)?).then_some(())?;
         let mut name = [0; MAX_NAME_BYTES];
         let len = (self.memory)(self.word(class, self.header() + TYPE_NAME)?, &mut name)?;
         let name = name[..len].split(|&byte| byte == 0).next()?;
@@ -75,7 +79,8 @@ impl<'a> Objects<'a> {
     /// The start of a `str`.
     pub(super) fn string(&self, object: u64) -> Option<String> {
         let layout = &self.python.layout;
-        self.type_of(object).filter(|it| it.1 & STRING_SUBCLASS != 0)?;
+        self.has_flag(self.class_of(object)?, STRING_SUBCLASS)?
+            .then_some(())?;
         let state = self.word(object, layout.string_state)? >> layout.string_state_shift;
         let data = match state & string_state::ASCII {
             _ if state & string_state::COMPACT == 0 => return None,
@@ -91,9 +96,9 @@ impl<'a> Objects<'a> {
 
     /// An instance's `__dict__`, once the program has asked for that.
     pub(super) fn attributes(&self, object: u64) -> Option<u64> {
-        let (class, flags) = self.type_of(object)?;
-        let offset = match (flags & MANAGED_DICT, self.header()) {
-            (0, header) => self.word(class, header + TYPE_DICT_OFFSET)?,
+        let class = self.class_of(object)?;
+        let offset = match (self.has_flag(class, MANAGED_DICT)?, self.header()) {
+            (false, header) => self.word(class, header + TYPE_DICT_OFFSET)?,
             (_, USUAL_HEADER) => 24u64.wrapping_neg(),
             _ => 8u64.wrapping_neg(),
         };
@@ -103,17 +108,26 @@ impl<'a> Objects<'a> {
 
     /// The keys and values of a dict, in their order.
     pub(super) fn items(&self, dict: u64) -> Option<Vec<(u64, u64)>> {
-        self.type_of(dict).filter(|it| it.1 & DICT_SUBCLASS != 0)?;
+        self.has_flag(self.class_of(dict)?, DICT_SUBCLASS)?
+            .then_some(())?;
         let table = self.word(dict, self.header() + DICT_KEYS)?;
         let head = self.words(table, 5)?;
         // The entries follow the head and an array of indices. Each ends in its key and its value.
         let (start, count, words) = if self.python.version.minor == 10 {
             let slots = head[1].min(1 << 15);
-            (40 + if slots > 0xff { 2 * slots } else { slots }, head[4], 3)
+            (
+                40 + if slots > 0xff { 2 * slots } else { slots },
+                head[4],
+                3,
+            )
         } else {
             let [_, log2_index_bytes, kind, ..] = head[1].to_le_bytes();
             let has_hashes = kind == 0;
-            (32 + (1 << log2_index_bytes.min(16)), head[3], 2 + u64::from(has_hashes))
+            (
+                32 + (1 << log2_index_bytes.min(16)),
+                head[3],
+                2 + u64::from(has_hashes),
+            )
         };
         (count <= MAX_ENTRIES).then_some(())?;
         let entries = self.words(table.wrapping_add(start), count * words)?;
@@ -122,7 +136,11 @@ impl<'a> Objects<'a> {
         // Instances of a class share their keys, and keep their values apart.
         let values = self.word(dict, self.header() + DICT_VALUES)?;
         if values != 0 {
-            let start = if self.python.version.minor >= 13 { 8 } else { 0 };
+            let start = if self.python.version.minor >= 13 {
+                8
+            } else {
+                0
+            };
             let values = self.words(values.wrapping_add(start), count)?;
             (items.iter_mut().zip(values)).for_each(|(item, value)| item.1 = value);
         }

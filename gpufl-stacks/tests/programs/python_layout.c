@@ -52,10 +52,12 @@ int main(void) {
     FIELD(frame_previous, PyFrameObject, f_back);
     FIELD(frame_code, PyFrameObject, f_code);
     FIELD(frame_instruction, PyFrameObject, f_lasti);
+    FIELD(frame_locals, PyFrameObject, f_localsplus);
     FIELD(code_name, PyCodeObject, co_name);
 #else
     FIELD(interpreter_threads, PyInterpreterState, threads.head);
     FIELD(frame_previous, _PyInterpreterFrame, previous);
+    FIELD(frame_locals, _PyInterpreterFrame, localsplus);
     FIELD(code_name, PyCodeObject, co_qualname);
     FIELD(code_instructions, PyCodeObject, co_code_adaptive);
 #endif

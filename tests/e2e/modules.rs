@@ -1,0 +1,96 @@
+//! PyTorch's modules appear in stacks, and backward work stands under its forward line.
+
+use std::collections::BTreeMap;
+
+use crate::recognition::record_rounds;
+use crate::support::{Recording, Session, line_of, python, pytorch, script, totals};
+
+#[test]
+fn modules_are_named_by_their_paths_in_every_python() {
+    for version in [
+        "3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t",
+    ] {
+        let job = [&*python(version), &script("modules.py")];
+        let (recording, rounds) = record_rounds(Session::new(), &job, "");
+        let stored = recording.sql_totals(
+            "SELECT name || ' = ' || array_to_string([f.function FOR f IN frames IF f.kind = 'module'], '/'),
+                    count(*) FROM kernels JOIN stacks USING (stack_id) GROUP BY 1",
+        );
+        let layers = [0, 2, 199].map(|n| format!("Net/Net.layers.{n}/Net.layers.{n}.größe"));
+        let paths = layers.iter().map(String::as_str).chain(["Net", "Net/Loss"]);
+        let expected = totals(paths.map(|path| (format!("{path} = {path}"), 2 * rounds)));
+        assert_eq!(stored, expected, "{version}");
+    }
+}
+
+/// Records `torch_model.py`, and gives how many steps it took.
+fn train(version: &str, step: &str) -> (Recording, u64) {
+    let [a, b, c, d] = pytorch(version);
+    let job = [&*a, &b, &c, &d, &script("torch_model.py"), step];
+    let (recording, rounds) = record_rounds(Session::new(), &job, "");
+    (recording, 10 * rounds)
+}
+
+/// GPU time by pass, then the innermost module and the script's innermost line. In the backward
+/// pass, those are the forward's.
+fn time_by_place(recording: &Recording) -> BTreeMap<String, u64> {
+    recording.sql_totals(
+        "WITH cut AS (SELECT *, list_position([f.function FOR f IN frames], '[gradient]') AS gradient
+                      FROM kernels JOIN stacks USING (stack_id)),
+              own AS (SELECT *, frames[:coalesce(gradient, -1)] AS before FROM cut)
+         SELECT concat_ws(' ', if(gradient IS NULL, 'forward', 'backward'),
+                          [f.function FOR f IN before IF f.kind = 'module'][-1],
+                          [f.line FOR f IN before IF f.file LIKE '%torch_model.py'][-1]),
+                sum(duration_ns) FROM own GROUP BY 1",
+    )
+}
+
+/// Each product has two of the same size going backward.
+fn expected_time(steps: u64) -> BTreeMap<String, u64> {
+    let products = [
+        ("Net.layers.0.up", "up", 16),
+        ("Net.layers.0.down", "down", 16),
+        ("Net.layers.1.up", "up", 32),
+        ("Net.layers.1.down", "down", 32),
+        ("Net", "head", 2),
+    ];
+    totals(products.into_iter().flat_map(|(path, line, width)| {
+        let place = format!("{path} {}", line_of("torch_model.py", line));
+        let ns = steps * 4 * 8 * width;
+        [
+            (format!("forward {place}"), ns),
+            (format!("backward {place}"), 2 * ns),
+        ]
+    }))
+}
+
+#[test]
+fn backward_time_stands_under_its_forward_line_and_module() {
+    for (version, step) in [("2.10", "plain"), ("2.13", "threaded")] {
+        let (recording, steps) = train(version, step);
+        assert_eq!(time_by_place(&recording), expected_time(steps), "{version}");
+    }
+}
+
+#[test]
+fn a_checkpoint_keeps_its_modules_paths() {
+    for step in ["checkpointed", "reentrant"] {
+        let (recording, _) = train("2.10", step);
+        let paths = "SELECT DISTINCT unnest([f.function FOR f IN frames IF f.kind = 'module'])
+                     FROM kernels JOIN stacks USING (stack_id) ORDER BY 1";
+        let expected = "Net Net.layers.0 Net.layers.0.down Net.layers.0.up \
+                        Net.layers.1 Net.layers.1.down Net.layers.1.up";
+        assert_eq!(recording.sql(paths).join(" "), expected, "{step}");
+    }
+}
+
+#[test]
+fn a_node_that_launched_nothing_stands_under_the_frames_around_it() {
+    let (recording, steps) = train("2.13", "silent");
+    let forward = recording.sql(
+        "SELECT format('{} {}', last.function, coalesce(last.line, 0)), count(*) FROM (
+           SELECT frames[list_position([f.function FOR f IN frames], '[gradient]') - 1] AS last
+           FROM kernels JOIN stacks USING (stack_id) WHERE duration_ns = 32) GROUP BY 1",
+    );
+    assert_eq!(forward, [format!("silent 0|{steps}")]);
+}

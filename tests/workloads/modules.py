@@ -1,0 +1,64 @@
+"""The outline of PyTorch's modules, for any Python: a round of calls for each line of input.
+
+Each kernel is named after the paths that its stack should hold.
+"""
+
+import collections
+import sys
+import threading
+
+import driver
+
+
+class Module:
+    def __init__(self, kernel=None, **children):
+        self.training = True
+        self.__dict__["_modules"] = children
+        self.kernel = kernel
+
+    def _wrapped_call_impl(self, *args, **kwargs):
+        return self.forward(*args, **kwargs)
+
+    __call__ = _wrapped_call_impl
+
+    def forward(self):
+        if self.kernel:
+            driver.launch(self.kernel)
+        for child in self._modules.values():
+            for each in child._modules.values() if type(child) is List else filter(None, [child]):
+                each()
+
+
+class List(Module):
+    """It is never called."""
+
+
+class Loss(Module):
+    pass
+
+
+class Net(Module):
+    def forward(self):
+        super().forward()
+        Loss("Net/Loss")()
+
+
+def layer(number):
+    path = f"Net.layers.{number}"
+    return Module(**{"größe": Module(f"Net/{path}/{path}.größe"), "absent": None})
+
+
+layers = List()
+layers._modules = collections.OrderedDict((str(number), layer(number)) for number in range(200))
+for number in range(3, 199):
+    layers._modules[str(number)] = Module()
+del layers._modules["1"]
+net = Net("Net", layers=layers)
+print("ready", flush=True)
+for _ in sys.stdin:
+    net()
+    thread = threading.Thread(target=net)
+    thread.start()
+    thread.join()
+    print("ok", flush=True)
+driver.finish()
