@@ -1,6 +1,6 @@
 //! What NVTX hands to an injected library.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
 mirror! {
     const ETID_CALLBACKS: u32 = 1 as "NVTX_ETID_CALLBACKS";
@@ -70,6 +70,11 @@ mirror! {
     const CUDART_EVENT_A: usize = 5 as "NVTX_CBID_CUDART_NameCudaEventA";
     const CUDART_EVENT_W: usize = 6 as "NVTX_CBID_CUDART_NameCudaEventW";
     const PAYLOAD_MODULE: u16 = 2 as "NVTX_EXT_PAYLOAD_MODULEID";
+    const PAYLOAD_EXTENDED: i32 = -541261815 as "NVTX_PAYLOAD_TYPE_EXT";
+    const ENTRY_REGISTERED: u64 = 80 as "NVTX_PAYLOAD_ENTRY_TYPE_NVTX_REGISTERED_STRING_HANDLE";
+    const SCHEMA_HAS_ENTRIES: u64 = 16 as "NVTX_PAYLOAD_SCHEMA_ATTR_FIELD_ENTRIES";
+    const SCHEMA_HAS_COUNT: u64 = 32 as "NVTX_PAYLOAD_SCHEMA_ATTR_FIELD_NUM_ENTRIES";
+    const EXT_SCHEMA_REGISTER: usize = 0 as "NVTX3EXT_CBID_nvtxPayloadSchemaRegister";
     const EXT_MARK_PAYLOAD: usize = 2 as "NVTX3EXT_CBID_nvtxMarkPayload";
     const EXT_RANGE_PUSH_PAYLOAD: usize = 3 as "NVTX3EXT_CBID_nvtxRangePushPayload";
     const EXT_RANGE_POP_PAYLOAD: usize = 4 as "NVTX3EXT_CBID_nvtxRangePopPayload";
@@ -101,6 +106,32 @@ mirror! {
         identifier: u64 as "identifier",
         message_type: i32 as "messageType",
         message: *const c_void as "message",
+    }
+
+    struct PayloadData as "nvtxPayloadData_t" {
+        schema: u64 as "schemaId",
+        size: usize as "size",
+        payload: *const c_void as "payload",
+    }
+
+    struct SchemaEntry as "nvtxPayloadSchemaEntry_t" {
+        flags: u64 as "flags",
+        kind: u64 as "type",
+        name: *const c_char as "name",
+        description: *const c_char as "description",
+        detail: u64 as "arrayOrUnionDetail",
+        offset: u64 as "offset",
+        semantics: *const c_void as "semantics",
+        reserved: *const c_void as "reserved",
+    }
+
+    struct SchemaAttributes as "nvtxPayloadSchemaAttr_t" {
+        field_mask: u64 as "fieldMask",
+        name: *const c_char as "name",
+        kind: u64 as "type",
+        flags: u64 as "flags",
+        entries: *const SchemaEntry as "entries",
+        count: usize as "numEntries",
     }
 
     struct ExtensionSegment as "nvtxExtModuleSegment_t" {

@@ -132,6 +132,9 @@ record! {
 
 /// The most bytes of text in a [`RangePath`].
 pub const MAX_RANGE_PATH: usize = 2048;
+/// In a [`RangePath`], a name in this domain is no range, but the model's frames that XLA gave for the
+/// range before it.
+pub const FRAMES_DOMAIN: &str = "[frames]";
 
 record! {
     /// The NVTX ranges that are open on a thread. The shim keeps it current as ranges open and

@@ -10,14 +10,21 @@ pub const OBJECT_BYTES: usize = 192;
 /// tells it from another.
 pub const DIGEST_BYTES: usize = 48;
 
-/// How the name of the function ends through which PyTorch calls every module. Its first local is
-/// the module. From Python 3.11 the name begins with that of the class.
-pub const MODULE_CALL_END: [u8; 16] = *b"rapped_call_impl";
+/// How many bytes of a function's name [`module_call_end`] gives.
+pub const NAME_END_BYTES: usize = 16;
 
-/// Whether a name of this length can be that function's.
+/// How a name of this length must end, if its function's first local is to be a [`Module`]. PyTorch
+/// calls every module through one such function, and all code from `torch.compile` through the other.
+/// A name has its class before it only from Python 3.11.
 #[inline(always)]
-pub const fn is_module_call_length(len: u64) -> bool {
-    len == "_wrapped_call_impl".len() as u64 || len == "Module._wrapped_call_impl".len() as u64
+pub const fn module_call_end(len: usize) -> Option<u128> {
+    if len == "_wrapped_call_impl".len() || len == "Module._wrapped_call_impl".len() {
+        Some(u128::from_le_bytes(*b"rapped_call_impl"))
+    } else if len == "CompiledFxGraph.__call__".len() {
+        Some(u128::from_le_bytes(*b"FxGraph.__call__"))
+    } else {
+        None
+    }
 }
 
 /// The bits of a string's `state`, once it is shifted right by [`Layout::string_state_shift`].
@@ -144,13 +151,13 @@ record! {
     }
 }
 
-/// The bit of [`Frame::code`] that marks the function of [`MODULE_CALL_END`].
+/// The bit of [`Frame::code`] that marks the functions of [`module_call_end`].
 pub const CALLS_MODULE: u64 = 1 << 1;
 /// The most modules in a stack. The innermost are kept.
 pub const MAX_MODULES: usize = 32;
 
 record! {
-    /// The PyTorch module that a frame calls.
+    /// The PyTorch module, or the compiled graph, that a frame calls.
     pub struct Module: 16 {
         /// Its address, or zero if that could not be read.
         pub address: u64,

@@ -39,6 +39,8 @@ wire_enum! {
         /// The [`crate::python::Module`]s, innermost first, of the Python stack with this key. They come
         /// before that stack.
         Modules = 10, "modules";
+        /// The model's lines behind a file that `torch.compile` generated. The agent itself reads it.
+        LineMap = 11, "line_map";
     }
 }
 

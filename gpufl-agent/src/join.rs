@@ -7,6 +7,7 @@ mod backward;
 mod batch;
 mod blobs;
 mod catalog;
+mod compiled;
 mod coverage;
 mod engines;
 mod forward;

@@ -24,6 +24,7 @@ use gpufl_abi::ring::{Blob, Content, Event, Header, Source};
 
 pub use self::attach::Attacher;
 use self::follow::Follower;
+use self::modules::{Memory, Modules};
 use self::pages::Pages;
 use self::process::Process;
 use self::process_table::ProcessTable;
@@ -193,19 +194,19 @@ impl Tracker {
             }
             let (time, bytes) = (blob.header.time_ns, bytes.into());
             self.follower.send(process, Item::Batch { time, bytes });
-        } else {
-            let mut bytes = Box::from(bytes);
-            if blob.header.content == Content::Modules as u32 {
-                let followed = process.followed.as_deref_mut();
-                let paths = followed.and_then(|it| {
-                    let python = it.interpreter.as_ref()?;
-                    (it.modules).paths(process.pid, process.task, python, &bytes, now)
-                });
-                bytes = paths.unwrap_or_default().into_bytes().into();
+        } else if blob.header.content == Content::Modules as u32 {
+            let described =
+                modules_of(process).map(|(it, memory)| it.describe(memory, &blob, bytes, now));
+            for (content, text) in described.unwrap_or_default() {
+                let (mut blob, len) = (blob, text.len());
+                blob.header.content = content as u32;
+                self.follower
+                    .send(process, Item::Blob(blob, text.into_bytes().into()));
+                self.follower.charge(process, len);
             }
-            let len = bytes.len();
-            self.follower.send(process, Item::Blob(blob, bytes));
-            self.follower.charge(process, len);
+        } else {
+            self.follower.send(process, Item::Blob(blob, bytes.into()));
+            self.follower.charge(process, bytes.len());
         }
     }
 
@@ -223,10 +224,7 @@ impl Tracker {
     /// Stacks tell modules apart by address, and a new model can take the addresses of an old one.
     fn forget_replaced_models(&mut self) {
         for process in self.processes.live_mut() {
-            if let Some(followed) = &mut process.followed
-                && let Some(python) = &followed.interpreter
-                && (followed.modules).is_stale(process.pid, process.task, python)
-            {
+            if modules_of(process).is_some_and(|(modules, memory)| modules.is_stale(memory)) {
                 self.follower.new_generation(process);
             }
         }
@@ -259,6 +257,12 @@ impl Tracker {
         }
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
     }
+}
+
+fn modules_of(process: &mut Process) -> Option<(&mut Modules, Memory)> {
+    let (pid, task, followed) = (process.pid, process.task, process.followed.as_mut()?);
+    let python = followed.interpreter.clone()?;
+    Some((&mut followed.modules, Memory { pid, task, python }))
 }
 
 fn last_state(batch: &[u8]) -> Option<Tracing> {

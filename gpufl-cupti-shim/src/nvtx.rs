@@ -9,6 +9,7 @@ mod shared;
 mod stack;
 #[cfg(test)]
 mod tests;
+mod xla;
 
 use std::ffi::c_void;
 

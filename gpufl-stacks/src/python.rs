@@ -3,6 +3,7 @@
 //! The frames themselves are walked in eBPF, from the [`Interpreter::layout`] that [`detect`] gives.
 
 mod detect;
+mod inductor;
 mod interleave;
 mod interpreter;
 mod layout;
@@ -14,6 +15,7 @@ mod trampoline;
 mod version;
 
 pub use self::detect::{detect, may_hold_interpreter};
+pub use self::inductor::line_map;
 pub use self::interleave::{Step, interleave};
 pub use self::interpreter::Interpreter;
 pub use self::lines::line_number;

@@ -1,9 +1,9 @@
-//! PyTorch's modules appear in stacks, and backward work stands under its forward line.
+//! PyTorch's modules appear in stacks, and backward and compiled work stands under the model's lines.
 
 use std::collections::BTreeMap;
 
 use crate::recognition::record_rounds;
-use crate::support::{Recording, Session, line_of, python, pytorch, script, totals};
+use crate::support::{Recording, Session, line_of, program, python, pytorch, script, totals};
 
 #[test]
 fn modules_are_named_by_their_paths_in_every_python() {
@@ -93,4 +93,34 @@ fn a_node_that_launched_nothing_stands_under_the_frames_around_it() {
            FROM kernels JOIN stacks USING (stack_id) WHERE duration_ns = 32) GROUP BY 1",
     );
     assert_eq!(forward, [format!("silent 0|{steps}")]);
+}
+
+/// Launches by the innermost of the frames that a compiler gave.
+fn launches_by_compiled_line(recording: &Recording) -> BTreeMap<String, u64> {
+    recording.sql_totals(
+        "SELECT format('{} {}', frames[-1].function, frames[-1].line), count(*)
+         FROM kernels JOIN stacks USING (stack_id)
+         WHERE list_contains([f.function FOR f IN frames], '[compiled]') GROUP BY 1",
+    )
+}
+
+#[test]
+fn compiled_kernels_stand_under_the_models_lines() {
+    let (recording, steps) = train("2.10", "compiled");
+    let products = [("up", 6), ("down", 6), ("head", 3)];
+    let line = |name| format!("forward {}", line_of("torch_model.py", name));
+    let expected = totals(products.map(|(name, count)| (line(name), count * steps)));
+    assert_eq!(launches_by_compiled_line(&recording), expected);
+}
+
+#[test]
+fn jax_kernels_stand_under_the_lines_in_their_ranges() {
+    let recording = Session::new().record(&[&program("nvtx_xla.c")]);
+    let expected = totals([("layer 7", 100), ("loss 21", 100)]);
+    assert_eq!(launches_by_compiled_line(&recording), expected);
+    let folded = recording.folded(&["--type", "launches"]);
+    let whole = ";[compiled];<module> (/m.py:30);loss (/m.py:20);layer (/m.py:7);fusion";
+    assert!(folded.keys().any(|it| it.ends_with(whole)), "{folded:?}");
+    let paths = recording.sql("SELECT DISTINCT range_path FROM kernels");
+    assert_eq!(paths, ["XlaModule@TSL > Thunk@TSL"]);
 }

@@ -1,13 +1,16 @@
-//! The blobs that a process's events refer to: Python stacks, code objects and range paths.
+//! The blobs that a process's events refer to: Python stacks, code objects, modules and range paths.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use gpufl_abi::call::FRAMES_DOMAIN;
 use gpufl_abi::python::{CALLS_MODULE, Frame as RawFrame};
 use gpufl_abi::ring::{Blob, Content, Event};
 use gpufl_stacks::python::{Interpreter, decode_string, line_number};
-use gpufl_store::{Frame, FrameKind};
+use gpufl_store::{Frame, FrameKind, Stack};
+
+use super::compiled::{self, LineMap};
 
 /// Events of one generation are still in the ring when the next begins.
 const GENERATIONS: usize = 3;
@@ -28,7 +31,10 @@ struct Generation {
     /// The paths of a stack's modules, innermost first, each ended by a NUL.
     modules: HashMap<u64, Box<str>>,
     code: HashMap<u64, Code>,
-    ranges: HashMap<u64, Arc<str>>,
+    /// Each path, and the model's frames in it.
+    ranges: HashMap<u64, (Arc<str>, Stack)>,
+    /// By the name of the generated file.
+    line_maps: HashMap<Box<str>, LineMap>,
 }
 
 #[derive(Default)]
@@ -68,6 +74,7 @@ impl Blobs {
             modules,
             code,
             ranges,
+            line_maps,
             ..
         } = &mut self.generations[index];
         let text = || Some(decode_string(blob.detail as u8, &bytes).into());
@@ -93,7 +100,14 @@ impl Blobs {
                 let text = String::from_utf8_lossy(&bytes);
                 let mut fields = text.split_terminator('\0');
                 let pairs = std::iter::from_fn(|| Some((fields.next()?, fields.next()?)));
-                ranges.insert(blob.key, gpufl_store::range_path(pairs).into());
+                let (frames, path): (Vec<_>, Vec<_>) = pairs.partition(|it| it.0 == FRAMES_DOMAIN);
+                let frames = compiled::frames(&String::from_iter(frames.iter().map(|it| it.1)));
+                ranges.insert(blob.key, (gpufl_store::range_path(path).into(), frames));
+            }
+            Some(Content::LineMap) => {
+                let text = String::from_utf8_lossy(&bytes);
+                let (name, map) = LineMap::parse(&text);
+                line_maps.insert(name.into(), map);
             }
             _ => {}
         }
@@ -105,8 +119,21 @@ impl Blobs {
             .find(|generation| generation.number == event.header.generation)
     }
 
-    pub fn ranges(&self, event: &Event) -> Option<Arc<str>> {
-        (event.ranges != 0).then(|| self.generation(event)?.ranges.get(&event.ranges).cloned())?
+    /// The event's path of ranges, and the model's frames that XLA gave with them.
+    pub fn ranges(&self, event: &Event) -> Option<&(Arc<str>, Stack)> {
+        (event.ranges != 0).then(|| self.generation(event)?.ranges.get(&event.ranges))?
+    }
+
+    /// The model's frames behind the innermost frame that `torch.compile` generated.
+    pub fn compiled_from(&self, event: &Event, frames: &[Frame]) -> Option<Stack> {
+        let maps = &self.generation(event)?.line_maps;
+        let (map, line) = frames.iter().rev().find_map(|frame| {
+            Some((
+                maps.get(frame.file.as_deref()?.rsplit('/').next()?)?,
+                frame.line?,
+            ))
+        })?;
+        map.at(line)
     }
 
     /// It is `None` if the event had Python frames, and they are gone.

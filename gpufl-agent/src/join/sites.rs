@@ -85,13 +85,13 @@ impl Sites {
         } else {
             Attribution::None
         };
-        let autograd = autograd(event);
+        let (autograd, ranges) = (autograd(event), self.blobs.ranges(event));
         let mut site = Site {
             time: span(event).0,
             tid,
             stack: named.stack,
             attribution,
-            ranges: self.blobs.ranges(event),
+            ranges: ranges.map(|(path, _)| path.clone()),
             weight: event.call.weight.max(1),
             window: u32::from(event.call.weight > 1) * event.call.args[0] as u32,
             autograd_node: autograd.evaluating,
@@ -100,6 +100,11 @@ impl Sites {
             (self.forward).add(autograd.created, &site, named.new_bytes);
         }
         let mut bytes = named.new_bytes;
+        if let Some((_, model)) = ranges.filter(|(_, model)| !model.frames().is_empty())
+            && event.source != Source::Sample as u8
+        {
+            (site.stack, bytes) = stacks.join(&site.stack, Separator::Compiled, model);
+        }
         if !named.on_autograd_thread {
             if !named.inside_backward && !named.lost && event.source != Source::Sample as u8 {
                 self.backward.leave(tid, site.time);

@@ -32,6 +32,7 @@ const FRAME_SHARE: usize = 4;
 pub enum Separator {
     Graph,
     Backward,
+    Compiled,
 }
 
 impl Separator {
@@ -39,6 +40,7 @@ impl Separator {
         marker(match self {
             Self::Graph => "[graph]",
             Self::Backward => "[backward]",
+            Self::Compiled => "[compiled]",
         })
     }
 }
@@ -125,7 +127,15 @@ fn is_python(frame: &Frame) -> bool {
 
 /// The Python frames that were running at both calls, and so between them.
 fn shared_python(earlier: &Stack, later: &Stack) -> Vec<Frame> {
-    let [earlier, later] = [earlier, later].map(|it| it.frames().iter().filter(|it| is_python(it)));
+    // A compiled graph has one node, and its first kernel's line says nothing of the others.
+    let compiled = Separator::Compiled.marker();
+    let [earlier, later] = [earlier, later].map(|stack| {
+        let own = stack
+            .frames()
+            .iter()
+            .take_while(|frame| **frame != compiled);
+        own.filter(|frame| is_python(frame))
+    });
     let mut shared = Vec::new();
     for (earlier, later) in earlier.zip(later) {
         let line = later.line.filter(|_| earlier == later);
@@ -244,6 +254,13 @@ impl Stacks {
             .get(usize::from(event.call.api))
             .filter(|api| !api.name.is_empty());
         frames.extend(api.map(|api| Frame::new(FrameKind::Native, api.name)));
+        if event.source != Source::Sample as u8
+            && let Some(model) = blobs.compiled_from(event, &frames)
+            && !model.frames().is_empty()
+        {
+            frames.push(Separator::Compiled.marker());
+            frames.extend_from_slice(model.frames());
+        }
         let named = NamedStack::new(frames, lost);
         if recurs && is_complete {
             self.remember(key, &named);

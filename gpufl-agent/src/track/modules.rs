@@ -1,9 +1,12 @@
-//! Reads the paths of the PyTorch modules in a process's Python stacks, from its memory.
+//! Reads what a process's Python stacks say of its model, from its memory: the paths of PyTorch's
+//! modules, and the lines behind `torch.compile`'s code.
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use gpufl_abi::python::Module;
-use gpufl_stacks::python::{Interpreter, ModuleNames, Objects};
+use gpufl_abi::ring::{Blob, Content};
+use gpufl_stacks::python::{Interpreter, ModuleNames, Objects, line_map};
 
 use crate::clock::SECOND;
 use crate::procfs::read_memory;
@@ -11,59 +14,81 @@ use crate::watchdog;
 
 /// A program can add modules at any time, so what was read is kept only this long.
 const LIFETIME: u64 = SECOND;
+/// The class of `torch.compile`'s code. It is no module.
+const COMPILED_GRAPH: &str = "CompiledFxGraph";
+const MAX_GRAPHS: usize = 4096;
+
+/// Where a process's objects can be read.
+#[derive(Clone)]
+pub struct Memory {
+    pub pid: u32,
+    pub task: u32,
+    pub python: Arc<Interpreter>,
+}
 
 #[derive(Default)]
 pub struct Modules {
     names: ModuleNames,
     expires: u64,
+    /// The graphs whose lines were read, each by its generation and address.
+    graphs: HashSet<(u32, u64)>,
 }
 
 impl Modules {
-    /// The path of each module in a blob of them, each ended by a NUL. An unknown one is empty.
-    pub fn paths(
+    /// What `join` gets for a blob of [`Module`]s: a line map for each new graph, and then the path of each
+    /// module, ended by a NUL. An unknown path is empty.
+    pub fn describe(
         &mut self,
-        pid: u32,
-        task: u32,
-        python: &Arc<Interpreter>,
-        blob: &[u8],
+        memory: Memory,
+        blob: &Blob,
+        bytes: &[u8],
         now: u64,
-    ) -> Option<String> {
-        let modules = blob.chunks_exact(size_of::<Module>()).rev();
-        let modules = Vec::from_iter(modules.map(bytemuck::pod_read_unaligned));
+    ) -> Vec<(Content, String)> {
+        let modules = bytes.chunks_exact(size_of::<Module>()).rev();
+        let modules: Vec<Module> = modules.map(bytemuck::pod_read_unaligned).collect();
         if now >= self.expires {
             self.expires = now + LIFETIME;
             self.names.forget_children();
         }
-        let paths = self.read(pid, task, python, move |names, it| {
-            names.paths(it, &modules)
-        });
-        Some(
-            paths?
-                .iter()
-                .rev()
-                .map(|path| path.replace('\0', " ") + "\0")
-                .collect(),
-        )
+        if self.graphs.len() > MAX_GRAPHS {
+            self.graphs.clear();
+        }
+        let generation = blob.header.generation;
+        let describe = move |this: &mut Self, objects: &Objects| {
+            let paths = this.names.paths(objects, &modules);
+            let (mut blobs, mut text) = (Vec::new(), String::new());
+            for (module, path) in modules.iter().zip(paths).rev() {
+                if path != COMPILED_GRAPH {
+                    text += &path.replace('\0', " ");
+                } else if this.graphs.insert((generation, module.address)) {
+                    blobs
+                        .extend(line_map(objects, module.address).map(|it| (Content::LineMap, it)));
+                }
+                text.push('\0');
+            }
+            blobs.push((Content::Modules, text));
+            blobs
+        };
+        self.read(memory, describe).unwrap_or_default()
     }
 
     /// Whether a model that stacks have named is gone or has changed.
-    pub fn is_stale(&mut self, pid: u32, task: u32, python: &Arc<Interpreter>) -> bool {
-        self.names.has_models() && self.read(pid, task, python, ModuleNames::is_stale) == Some(true)
+    pub fn is_stale(&mut self, memory: Memory) -> bool {
+        self.names.has_models()
+            && self.read(memory, |this, it| this.names.is_stale(it)) == Some(true)
     }
 
     fn read<T: Send + 'static>(
         &mut self,
-        pid: u32,
-        task: u32,
-        python: &Arc<Interpreter>,
-        call: impl FnOnce(&mut ModuleNames, &Objects) -> T + Send + 'static,
+        memory: Memory,
+        call: impl FnOnce(&mut Self, &Objects) -> T + Send + 'static,
     ) -> Option<T> {
-        let (mut names, python) = (std::mem::take(&mut self.names), python.clone());
-        let (result, names) = watchdog::run(pid, move || {
-            let memory = |address, to: &mut [u8]| read_memory(task, address, to);
-            (call(&mut names, &Objects::new(&python, &memory)), names)
+        let mut this = std::mem::take(self);
+        let result;
+        (result, *self) = watchdog::run(memory.pid, move || {
+            let read = |address, to: &mut [u8]| read_memory(memory.task, address, to);
+            (call(&mut this, &Objects::new(&memory.python, &read)), this)
         })?;
-        self.names = names;
         Some(result)
     }
 }

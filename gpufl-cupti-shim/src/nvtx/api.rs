@@ -3,15 +3,15 @@
 //! `FORM` says what a function's last pointer is: see [`event::read`]. Every one of them is unsafe
 //! in the same way: its pointers must be what NVTX's header asks of the program.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 
-use cupti_sys::nvtx::{self as sys, NO_PUSH_POP_TRACKING, ResourceAttributes};
+use cupti_sys::nvtx::{self as sys, NO_PUSH_POP_TRACKING, ResourceAttributes, SchemaAttributes};
 use gpufl_abi::batch::{RangeKind, Resource};
 
 use super::event::{self, ATTRIBUTES as EX, PAYLOAD_DATA};
 use super::names::Handle;
 use super::shared::{self, Opened, is_usable};
-use super::stack;
+use super::{stack, xla};
 use crate::guard::catch;
 use crate::{cupti, transport};
 
@@ -87,9 +87,10 @@ pub fn modules() -> [(u32, Slots); 4] {
     ]
 }
 
-/// These take the same arguments as their plain forms and then more, which C lets a callee ignore.
+/// Most take the same arguments as their plain forms and then more, which C lets a callee ignore.
 pub fn payload_extension() -> Slots {
     slots! {
+        EXT_SCHEMA_REGISTER => register_schema,
         EXT_MARK_PAYLOAD => domain_mark::<PAYLOAD_DATA>,
         EXT_RANGE_PUSH_PAYLOAD => domain_push::<PAYLOAD_DATA>,
         EXT_RANGE_POP_PAYLOAD => domain_pop,
@@ -205,8 +206,19 @@ adapters! {
     fn create_domain<const FORM>(name: Pointer) -> Handle {
         with_name(FORM, name, |shared, name| shared.names.register(name))
     }
-    fn register_string<const FORM>(_domain: Handle, text: Pointer) -> Handle {
-        create_domain::<FORM>(text)
+    fn register_string<const FORM>(domain: Handle, text: Pointer) -> Handle {
+        with_name(FORM, text, |shared, start| match domain.text() {
+            xla::DOMAIN if FORM == A && !text.is_null() => {
+                let kept = xla::shorten(CStr::from_ptr(text.cast()).to_bytes());
+                shared.names.register(&kept[..kept.len().min(event::MAX_NAME)])
+            }
+            _ => shared.names.register(start),
+        })
+    }
+    // Zero says that the schema is not known.
+    fn register_schema(domain: Handle, attributes: *const SchemaAttributes) -> u64 {
+        let id = || (domain.text() == xla::DOMAIN).then(|| xla::schema_id(attributes))?;
+        catch(id).flatten().unwrap_or(0)
     }
     fn name_category<const FORM>(category: u32, name: Pointer) {
         domain_name_category::<FORM>(Handle::DEFAULT, category, name)

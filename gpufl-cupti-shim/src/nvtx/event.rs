@@ -7,6 +7,7 @@ use cupti_sys::nvtx::{self as sys, EventAttributes};
 use gpufl_abi::batch::{Payload, Range};
 
 use super::names::Handle;
+use super::xla;
 
 /// The most bytes kept of a name. A domain and a range always fit in a `RangePath`.
 pub const MAX_NAME: usize = 1000;
@@ -19,12 +20,18 @@ pub struct Event<'a> {
     pub name: Text<'a>,
     /// Its category, colour and payload.
     pub looks: Range,
+    /// The model's frames, in a range of XLA's.
+    pub frames: &'static [u8],
 }
 
 impl<'a> From<Text<'a>> for Event<'a> {
     fn from(name: Text<'a>) -> Self {
         let looks = Range::default();
-        Self { name, looks }
+        Self {
+            name,
+            looks,
+            frames: b"",
+        }
     }
 }
 
@@ -91,6 +98,7 @@ pub unsafe fn read<'a>(form: i32, argument: *const c_void) -> Event<'a> {
                 Event {
                     name: text(attributes.message_type, attributes.message),
                     looks: looks(&attributes),
+                    frames: xla::frames(&attributes).unwrap_or_default(),
                 }
             }
             PAYLOAD_DATA => Text::from(b"[payload]").into(),

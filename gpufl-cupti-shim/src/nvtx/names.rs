@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::{Map, new_map};
 
-const MAX_NAMES: usize = 1 << 16;
-const MAX_BYTES: usize = 4 << 20;
+const MAX_NAMES: usize = 1 << 18;
+const MAX_BYTES: usize = 16 << 20;
 
 /// A string's or a domain's handle. Null is the empty string, and so the default domain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

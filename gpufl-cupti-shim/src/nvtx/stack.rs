@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use gpufl_abi::batch::RangeKind;
-use gpufl_abi::call::{MAX_RANGE_PATH, RangePath};
+use gpufl_abi::call::{FRAMES_DOMAIN, MAX_RANGE_PATH, RangePath};
 
 use super::event::Event;
 use super::names::Handle;
@@ -105,7 +105,7 @@ pub fn start(id: u64, domain: Handle, name: &[u8]) {
     with_stack(|stack| {
         let is_started = |range: &&(Open, usize)| matches!(range.0, Open::Started(_));
         if stack.ranges.iter().filter(is_started).count() < MAX_STARTED {
-            stack.add(Open::Started(id), domain, name);
+            stack.add(Open::Started(id), &[domain.text(), name]);
         }
     });
 }
@@ -136,12 +136,19 @@ impl Stack {
         }
         let mut opened = Opened::new(RangeKind::PushPop, domain, event);
         opened.range.depth = (self.last_of(domain)).map_or(0, |(_, outer)| outer.range.depth + 1);
-        self.add(Open::Pushed(opened), domain, &event.name);
+        let parts = [
+            domain.text(),
+            &event.name,
+            FRAMES_DOMAIN.as_bytes(),
+            event.frames,
+        ];
+        let count = if event.frames.is_empty() { 2 } else { 4 };
+        self.add(Open::Pushed(opened), &parts[..count]);
     }
 
-    fn add(&mut self, open: Open, domain: Handle, name: &[u8]) {
+    fn add(&mut self, open: Open, parts: &[&[u8]]) {
         let start = self.text.len();
-        for part in [domain.text(), name] {
+        for part in parts {
             self.text.extend_from_slice(part);
             self.text.push(0);
         }
@@ -161,8 +168,8 @@ impl Stack {
         let after: usize = self.ranges[index..].iter().map(|range| range.1).sum();
         let end = self.text.len() - after;
         if let Open::Pushed(opened) = open {
-            let name = &self.text[end - len + opened.domain.text().len() + 1..end - 1];
-            opened.close(name);
+            let mut parts = self.text[end - len..end].split(|&byte| byte == 0);
+            opened.close(parts.nth(1).unwrap_or_default());
         }
         self.text.drain(end - len..end);
     }

@@ -84,7 +84,7 @@ fn attributes_are_read_only_as_far_as_their_size() {
 
 #[test]
 fn names_are_bounded_and_a_wild_handle_is_only_unknown() {
-    let too_long = Names::new().register(&vec![b'x'; 5 << 20]);
+    let too_long = Names::new().register(&vec![b'x'; 17 << 20]);
     assert_eq!(too_long.text(), b"[too many names]");
     assert_eq!(Handle::from_pointer(c"".as_ptr().cast()).text(), b"");
 }

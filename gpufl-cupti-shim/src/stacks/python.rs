@@ -6,9 +6,7 @@
 use std::ffi::c_int;
 
 use gpufl_abi::mix;
-use gpufl_abi::python::{
-    DIGEST_BYTES, Layout, MAX_FRAMES, MODULE_CALL_END, Style, is_module_call_length, string_state,
-};
+use gpufl_abi::python::{DIGEST_BYTES, Layout, MAX_FRAMES, Style, module_call_end, string_state};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// CPython's layout, and three of its functions that need no GIL.
@@ -149,7 +147,7 @@ impl Interpreter {
         }
     }
 
-    /// Whether it is the function through which PyTorch calls a module.
+    /// Whether it is a function through which PyTorch calls a module.
     ///
     /// # Safety
     /// `code` must be a live code object.
@@ -159,8 +157,9 @@ impl Interpreter {
         // SAFETY: a code object keeps its name alive.
         unsafe {
             let name = field(code, layout.code_name);
-            is_module_call_length(field(name, layout.string_length))
-                && (self.characters(name)).is_some_and(|name| name.ends_with(&MODULE_CALL_END))
+            module_call_end(field(name, layout.string_length)).is_some_and(|end| {
+                (self.characters(name)).is_some_and(|name| name.ends_with(&end.to_le_bytes()))
+            })
         }
     }
 

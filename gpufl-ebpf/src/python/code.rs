@@ -3,9 +3,7 @@
 
 use gpufl_abi::mix;
 use gpufl_abi::python::string_state::{self, ASCII, COMPACT};
-use gpufl_abi::python::{
-    CALLS_MODULE, DIGEST_BYTES, MAX_FRAMES, MODULE_CALL_END, is_module_call_length,
-};
+use gpufl_abi::python::{CALLS_MODULE, DIGEST_BYTES, MAX_FRAMES, NAME_END_BYTES, module_call_end};
 use gpufl_abi::ring::{Content, MAX_BLOB};
 
 use crate::memory::{self, at_most, copy_user};
@@ -90,11 +88,10 @@ extern "C" fn digest_part(scratch: *mut Scratch, object: u64, content: u32) -> u
 #[inline(never)]
 extern "C" fn key_bits(scratch: *mut Scratch, name: u64) -> u64 {
     let calls_module = |scratch: &mut Scratch| {
-        let len = scratch.read(name + u64::from(scratch.walk.layout.string_length))?;
-        is_module_call_length(len).then_some(())?;
-        let end = name + u64::from(scratch.walk.layout.string_ascii_data) + len;
-        let tail: u128 = scratch.read(end - MODULE_CALL_END.len() as u64)?;
-        (tail == u128::from_ne_bytes(MODULE_CALL_END)).then_some(CALLS_MODULE)
+        let len: usize = scratch.read(name + u64::from(scratch.walk.layout.string_length))?;
+        let expected = module_call_end(len)?;
+        let end = name + u64::from(scratch.walk.layout.string_ascii_data) + len as u64;
+        (scratch.read::<u128>(end - NAME_END_BYTES as u64)? == expected).then_some(CALLS_MODULE)
     };
     1 | (memory::checked_mut(scratch).and_then(calls_module)).unwrap_or(0)
 }

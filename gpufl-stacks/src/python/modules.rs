@@ -146,12 +146,11 @@ impl ModuleNames {
 
     fn read_children(&mut self, objects: &Objects, module: u64) -> Option<Children> {
         let attributes = objects.items(objects.attributes(module)?)?;
-        let is_key = |key| objects.string(key).is_some_and(|key| key == "_modules");
-        let &(key, children) = (attributes.iter().find(|it| it.0 == self.key))
-            .or_else(|| attributes.iter().find(|it| is_key(it.0)))?;
+        let known = attributes.into_iter().find(|it| it.0 == self.key);
+        let (key, children) = known.or_else(|| objects.attribute(module, "_modules"))?;
         self.key = key;
         let children = objects.items(children)?.into_iter();
-        let named = children.filter_map(|(key, child)| Some((objects.string(key)?.into(), child)));
+        let named = children.filter_map(|(key, child)| Some((objects.name(key)?.into(), child)));
         Some(named.collect())
     }
 }

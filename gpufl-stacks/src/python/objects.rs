@@ -1,4 +1,4 @@
-//! Reads dicts, strings and types from a running interpreter.
+//! Reads dicts, lists, strings and types from a running interpreter.
 //!
 //! The program goes on meanwhile and is not trusted, so every length is bounded and any read may fail.
 
@@ -8,10 +8,12 @@ use super::{Interpreter, decode_string};
 
 const MAX_NAME_BYTES: usize = 128;
 const MAX_ENTRIES: u64 = 4096;
+const MAX_LIST_ITEMS: u64 = 1 << 15;
 
 /// Bits of `tp_flags`.
 const MANAGED_DICT: u64 = 1 << 4;
 const HEAP_TYPE: u64 = 1 << 9;
+const LIST_SUBCLASS: u64 = 1 << 25;
 const STRING_SUBCLASS: u64 = 1 << 28;
 const DICT_SUBCLASS: u64 = 1 << 29;
 const TYPE_SUBCLASS: u64 = 1 << 31;
@@ -76,8 +78,12 @@ impl<'a> Objects<'a> {
         Some(String::from_utf8_lossy(name).into())
     }
 
+    pub(super) fn name(&self, object: u64) -> Option<String> {
+        self.string(object, MAX_NAME_BYTES)
+    }
+
     /// The start of a `str`.
-    pub(super) fn string(&self, object: u64) -> Option<String> {
+    pub(super) fn string(&self, object: u64, max_bytes: usize) -> Option<String> {
         let layout = &self.python.layout;
         self.has_flag(self.class_of(object)?, STRING_SUBCLASS)?
             .then_some(())?;
@@ -89,9 +95,42 @@ impl<'a> Objects<'a> {
         };
         let width = string_state::width(state);
         let len = self.word(object, layout.string_length)?;
-        let len = len.saturating_mul(width).min(MAX_NAME_BYTES as u64) as usize;
+        let len = len.saturating_mul(width).min(max_bytes as u64) as usize;
         let bytes = self.bytes(object.wrapping_add(data.into()), len)?;
         Some(decode_string(width as u8, &bytes))
+    }
+
+    /// The value of an `int` below 2^30.
+    pub(super) fn small_integer(&self, object: u64) -> Option<u32> {
+        Some(self.word(object, self.header() + 4)?.checked_shr(32)? as u32)
+    }
+
+    pub(super) fn list(&self, list: u64) -> Option<Vec<u64>> {
+        self.has_flag(self.class_of(list)?, LIST_SUBCLASS)?
+            .then_some(())?;
+        let len = self
+            .word(list, self.header())
+            .filter(|&len| len <= MAX_LIST_ITEMS)?;
+        self.words(self.word(list, self.header() + 8)?, len)
+    }
+
+    /// The items of a tuple of two.
+    pub(super) fn pair(&self, tuple: u64) -> Option<[u64; 2]> {
+        // From 3.14 a tuple keeps its hash.
+        let items = if self.python.version.minor >= 14 {
+            16
+        } else {
+            8
+        };
+        self.words(tuple.wrapping_add(self.header() + items), 2)?
+            .try_into()
+            .ok()
+    }
+
+    /// The key and the value of an instance's attribute.
+    pub(super) fn attribute(&self, object: u64, name: &str) -> Option<(u64, u64)> {
+        let mut attributes = self.items(self.attributes(object)?)?.into_iter();
+        attributes.find(|&(key, _)| self.name(key).as_deref() == Some(name))
     }
 
     /// An instance's `__dict__`, once the program has asked for that.
