@@ -117,14 +117,15 @@ impl Launches {
         (self.pending.len() + self.matched.len()) * ENTRY_BYTES + self.own_bytes
     }
 
-    /// Drops the oldest eighth, and returns how many of them were still waiting for a record.
+    /// Drops the oldest eighth of the matched calls. Where more are waiting for a record, it also drops
+    /// an eighth of those, and returns how many.
     pub fn evict(&mut self) -> u64 {
-        let mut lost = 0;
+        let (mut lost, is_backlog) = (0, self.pending.len() > self.matched.len());
         for _ in 0..self.matched.len().div_ceil(8) {
             let oldest = self.matched.pop_first();
             self.release(oldest.map(|(_, launch)| launch));
         }
-        for _ in 0..self.pending.len().div_ceil(8) {
+        for _ in 0..self.pending.len().div_ceil(8) * usize::from(is_backlog) {
             let oldest = self.pending.pop_first();
             let oldest = self.release(oldest.map(|(_, launch)| launch));
             lost += u64::from(oldest.is_some_and(|launch| launch.site.is_some()));
@@ -135,5 +136,30 @@ impl Launches {
     /// The calls that have had no record.
     pub fn into_pending(self) -> impl Iterator<Item = Launch> {
         self.pending.into_values()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_that_have_their_record_give_way_first() {
+        let mut launches = Launches::default();
+        for id in 0..100 {
+            let (kind, api, site, own_bytes) = (Kind::Copy, 0, None, 0);
+            launches.add(
+                id,
+                Launch {
+                    kind,
+                    api,
+                    site,
+                    own_bytes,
+                },
+            );
+        }
+        (0..80).for_each(|id| drop(launches.find(id, false)));
+        launches.evict();
+        assert_eq!((launches.matched.len(), launches.pending.len()), (70, 20));
     }
 }

@@ -4,6 +4,7 @@
 //! exact session collects records often, and also as a wait for the GPU returns.
 
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use cupti_sys::activity::FLUSH_FORCED;
@@ -19,6 +20,9 @@ pub const EXACT_FLUSH_NS: u64 = 25 * MILLISECOND;
 /// Flushes may delay a job's waits by this much at once, and after that by one part in [`WAIT_SHARE`].
 const WAIT_BURST_NS: u64 = 50 * MILLISECOND;
 const WAIT_SHARE: u64 = 1000;
+
+/// The time by which the job will have earned what flushes have cost its waits, in any session.
+static WAITS_PAID_UNTIL_NS: AtomicU64 = AtomicU64::new(0);
 
 impl Shared {
     /// A window's records are a sample anyway, and an engine must stop the job for each flush.
@@ -44,7 +48,7 @@ impl Shared {
         }
         // An engine may start, or the session end, until this is held.
         let flusher = guard::wait_for(|| self.flushers.try_read().ok());
-        let paid_until_ns = self.waits_paid_until_ns.load(Relaxed).max(started_ns);
+        let paid_until_ns = WAITS_PAID_UNTIL_NS.load(Relaxed).max(started_ns);
         if paid_until_ns - started_ns > WAIT_BURST_NS * WAIT_SHARE
             || flusher.is_none()
             || !self.has_activity.load(SeqCst)
@@ -61,8 +65,8 @@ impl Shared {
             .as_deref_mut()
             .map(nvtx::Shared::flush);
         let cost_ns = clock::monotonic() - started_ns;
-        self.waits_paid_until_ns.fetch_max(started_ns, Relaxed);
-        (self.waits_paid_until_ns).fetch_add(cost_ns * WAIT_SHARE, Relaxed);
+        WAITS_PAID_UNTIL_NS.fetch_max(started_ns, Relaxed);
+        WAITS_PAID_UNTIL_NS.fetch_add(cost_ns * WAIT_SHARE, Relaxed);
     }
 
     /// Unfinished work comes with no times, and never comes again.

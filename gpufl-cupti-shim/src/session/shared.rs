@@ -42,8 +42,6 @@ pub struct Shared {
     /// See [`crate::governor::Usage`].
     pub call_ns: AtomicU64,
     pub records: AtomicU64,
-    /// The time by which the job will have earned what flushes have cost its waits.
-    pub waits_paid_until_ns: AtomicU64,
     /// A job's thread holds it for reading while it flushes. Taking it for writing waits those out.
     pub flushers: RwLock<()>,
     /// When the latest call began, by the monotonic clock.
@@ -78,7 +76,6 @@ impl Shared {
             engines: Engines::default(),
             call_ns: AtomicU64::new(0),
             records: AtomicU64::new(0),
-            waits_paid_until_ns: AtomicU64::new(0),
             flushers: RwLock::new(()),
             destroyed_contexts: AtomicU64::new(0),
             last_call_ns: AtomicU64::new(0),

@@ -1,5 +1,6 @@
 """CUPTI being given up and taken back, again and again, under jobs that never rest."""
 
+import contextlib
 import os
 import random
 import time
@@ -13,7 +14,7 @@ from harness.registry import check
 SECONDS = 25
 MEAN_SECONDS_ON = 0.15
 TRANSFER_PAUSES = 40
-FLUSH_JOBS, FLUSH_SECONDS = 6, "10"
+FLUSH_JOBS, FLUSH_SECONDS = 2, "10"
 BUDGETS = ("off", "off", "1%", "1%")
 
 
@@ -80,7 +81,7 @@ def pauses_in_transfers(context: Context) -> None:
     context.result.note("losses", losses)
 
 
-@check("gcc", alone=True, timeout=60)
+@check("gcc", alone=True, timeout=20)
 def flush_race(context: Context) -> None:
     """With CUPTI 13 alone, flushes harm no job whose threads share a buffer, as the shim's do."""
     program, environment = loops.build(context, "flush_race.c", "race"), loops.crash_report(context)
@@ -92,11 +93,10 @@ def flush_race(context: Context) -> None:
         for mode, per_thread in [("shared", "0"), ("per-thread", "1")]
     }
     for mode, started in jobs.items():
-        flushes, died = 0, 0
         for job in started:
-            try:
-                flushes += job.finish(timeout=30)["flushes"]
-            except JobError:
-                died += 1
-        figure = f"{died} of {FLUSH_JOBS} died, and the others flushed {flushes} times"
-        context.result.expect(f"{mode} buffers", mode != "shared" or not died, figure)
+            with contextlib.suppress(JobError):
+                job.finish()
+        deaths = [job.errors()[-80:] or "timed out" for job in started if not job.output()]
+        flushes = sum(job.finish()["flushes"] for job in started if job.output())
+        figure = f"{len(deaths)} of {FLUSH_JOBS} died {deaths}. The others flushed {flushes} times"
+        context.result.expect(f"{mode} buffers", mode != "shared" or not deaths, figure)

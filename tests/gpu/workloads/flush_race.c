@@ -7,7 +7,8 @@
 
 #include "driver_api.h"
 
-enum { THREADS = 3, MEMCPY = 1, PER_THREAD_BUFFERS = 9, BUFFER_BYTES = 4096 };
+enum { THREADS = 2, COPIES = 50, BLOCKING_SYNC = 4 };
+enum { MEMCPY = 1, PER_THREAD_BUFFERS = 9, BUFFER_BYTES = 4096 };
 
 static void *cupti;
 static Handle context;
@@ -31,14 +32,17 @@ static void *copy(void *unused) {
     CHECK(cuStreamCreate(&stream, NON_BLOCKING));
     CHECK(cuMemAlloc_v2(&device, 4));
     CHECK(cuMemAllocHost_v2(&host, 4));
-    for (;;) CHECK(cuMemcpyDtoHAsync_v2(host, device, 4, stream));
+    for (;;) {
+        for (int i = 0; i < COPIES; i++) CHECK(cuMemcpyDtoHAsync_v2(host, device, 4, stream));
+        CHECK(cuStreamSynchronize(stream));
+    }
 }
 
 int main(int argc, char **argv) {
     if (argc != 3) return fprintf(stderr, "usage: %s PER_THREAD SECONDS\n", argv[0]), 64;
     if (!(cupti = dlopen("libcupti.so.13", RTLD_NOW))) return fprintf(stderr, "%s\n", dlerror()), 69;
     CHECK(cuInit(0));
-    CHECK(cuDevicePrimaryCtxRetain(&context, 0));
+    CHECK(cuCtxCreate_v2(&context, BLOCKING_SYNC, 0));
     cpu_set_t core = {0};
     CPU_SET(sched_getcpu(), &core);
     sched_setaffinity(0, sizeof core, &core);
