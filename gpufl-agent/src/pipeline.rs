@@ -35,11 +35,11 @@ const IDLE_RELEASE_INTERVAL: u64 = 2 * SECOND;
 
 const EXACT_LIMITS: join::Limits = join::Limits {
     waiting: 96 << 20,
-    stacks: 32 << 20,
+    stacks: 96 << 20,
 };
 const CONTINUOUS_LIMITS: join::Limits = join::Limits {
     waiting: 48 << 20,
-    stacks: 20 << 20,
+    stacks: 48 << 20,
 };
 /// The most bytes on their way from capture to the store.
 const BACKLOG_BYTES: usize = 96 << 20;

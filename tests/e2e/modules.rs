@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use crate::recognition::record_rounds;
-use crate::support::{Recording, Session, line_of, program, python, pytorch, script, totals};
+use crate::support::{
+    Agent, Recording, Session, line_of, program, python, pytorch, run, script, totals, wait_until,
+};
 
 #[test]
 fn modules_are_named_by_their_paths_in_every_python() {
@@ -123,4 +125,37 @@ fn jax_kernels_stand_under_the_lines_in_their_ranges() {
     assert!(folded.keys().any(|it| it.ends_with(whole)), "{folded:?}");
     let paths = recording.sql("SELECT DISTINCT range_path FROM kernels");
     assert_eq!(paths, ["XlaModule@TSL > Thunk@TSL"]);
+}
+
+#[test]
+fn every_layer_of_a_deep_model_has_its_backward_work() {
+    let (session, [a, b, c, d]) = (Session::new(), pytorch("2.10"));
+    let mut record =
+        session.start_record(&[], &[&a, &b, &c, &d, &script("torch_model.py"), "deep"]);
+    record.expect("ready");
+    record.ask("");
+    let time = time_by_place(&session.recording(record.finish().succeeded()));
+    let backward = time
+        .iter()
+        .filter(|it| it.0.starts_with("backward Sequential."));
+    assert_eq!(
+        Vec::from_iter(backward.map(|it| *it.1)),
+        [10 * 2 * 256; 3000]
+    );
+}
+
+#[test]
+fn a_model_that_is_replaced_in_place_gets_its_new_names() {
+    let session = Session::new().with_installed_shim();
+    let mut job = session.serve(&[&python("3.12"), &script("modules.py")]);
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    for (request, path) in [("", "Net.layers.0;"), ("replace", "Net.stack.0;")] {
+        job.ask(request);
+        wait_until(path, || {
+            job.ask("");
+            let export = ["export", "--format", "folded", agent.store()];
+            run(&mut session.gpufl(&export)).stdout.contains(path)
+        });
+    }
 }

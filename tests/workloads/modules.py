@@ -1,6 +1,6 @@
 """The outline of PyTorch's modules, for any Python: a round of calls for each line of input.
 
-Each kernel is named after the paths that its stack should hold.
+Each kernel is named after the paths that its stack should hold, until the line `replace`.
 """
 
 import collections
@@ -55,7 +55,10 @@ for number in range(3, 199):
 del layers._modules["1"]
 net = Net("Net", layers=layers)
 print("ready", flush=True)
-for _ in sys.stdin:
+for line in sys.stdin:
+    if line == "replace\n":
+        # As when a new model's modules take the addresses of the old one's.
+        net._modules.update(layers=List(), stack=layers)
     net()
     thread = threading.Thread(target=net)
     thread.start()

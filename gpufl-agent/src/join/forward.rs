@@ -5,10 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use gpufl_store::Stack;
 
-use super::launches::Site;
-
 /// Enough for the micro-batches that a pipeline keeps in flight.
-const MAX_BYTES: usize = 8 << 20;
+const MAX_BYTES: usize = 16 << 20;
 const ENTRY_BYTES: usize = 96;
 /// How many nodes in a row may launch nothing, as views do. A longer run means that calls were missed.
 const MAX_SILENT: u32 = 64;
@@ -29,8 +27,7 @@ pub struct Forward {
 
 impl Forward {
     /// `own_bytes` is the size of a stack that was built for this call.
-    pub fn add(&mut self, node: u32, site: &Site, own_bytes: u32) {
-        let (stack, window) = (site.stack.clone(), site.window);
+    pub fn add(&mut self, node: u32, stack: Stack, window: u32, own_bytes: u32) {
         self.calls.insert(node, Entry { stack, window });
         let bytes = ENTRY_BYTES + own_bytes as usize;
         self.order.push_back((node, bytes));

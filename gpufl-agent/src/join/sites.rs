@@ -97,7 +97,8 @@ impl Sites {
             autograd_node: autograd.evaluating,
         };
         if autograd.created != 0 && named.found {
-            (self.forward).add(autograd.created, &site, named.new_bytes);
+            let (python, bytes) = stacks.python_of(&site.stack);
+            (self.forward).add(autograd.created, python, site.window, bytes);
         }
         let mut bytes = named.new_bytes;
         if let Some((_, model)) = ranges.filter(|(_, model)| !model.frames().is_empty())

@@ -25,7 +25,7 @@ const GRADIENT: &str = "[gradient]";
 const AUTOGRAD_THREAD: &str = "torch::autograd::Engine::thread_init";
 const AUTOGRAD_CALL: &str = "torch::autograd::Engine::execute";
 /// The share of the memory for stacks that goes to single frames.
-const FRAME_SHARE: usize = 4;
+const FRAME_SHARE: usize = 8;
 
 /// Why two stacks are joined.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -69,15 +69,16 @@ enum Key {
         flags: u8,
     },
     Joined(StackId, Separator, StackId),
+    PythonOf(StackId),
     Gradient(StackId, [StackId; 2]),
 }
 
 #[derive(Clone)]
 struct ByFrames;
 
-impl Weighter<Key, NamedStack> for ByFrames {
-    fn weight(&self, _: &Key, named: &NamedStack) -> u64 {
-        (size_of::<(Key, NamedStack)>() + bytes_of(named.stack.frames())) as u64
+impl Weighter<StackId, NamedStack> for ByFrames {
+    fn weight(&self, _: &StackId, named: &NamedStack) -> u64 {
+        (size_of::<(StackId, NamedStack)>() + bytes_of(named.stack.frames())) as u64
     }
 }
 
@@ -99,23 +100,24 @@ impl Weighter<usize, Converted> for ByFrames {
 
 pub struct Stacks {
     symbolizer: Symbolizer,
-    stacks: Cache<Key, NamedStack, ByFrames>,
+    /// Each layer of a model has its own stacks. The ranks on a host have the same ones, and share them.
+    ids: Cache<Key, StackId>,
+    stacks: Cache<StackId, NamedStack, ByFrames>,
     /// Symbolized frames, cached so that stacks share their strings.
     frames: Cache<usize, Converted, ByFrames>,
     pub launch_not_seen: Stack,
     capture_not_seen: Stack,
 }
 
-/// The memory that a stack keeps alive. Native names of ordinary length are shared by many stacks,
-/// so they are not counted. Python's names are, since a program can generate them without limit.
+/// The memory that a stack keeps alive. Names of ordinary length are shared by many stacks, so only a
+/// module's path is counted whole.
 fn bytes_of(frames: &[Frame]) -> usize {
     const ORDINARY: usize = 256;
     let text = |frame: &Frame| {
         let len = frame.function.len() + frame.file.as_deref().map_or(0, str::len);
-        if is_python(frame) {
-            len
-        } else {
-            len.saturating_sub(ORDINARY)
+        match frame.kind {
+            FrameKind::Module => len,
+            _ => len.saturating_sub(ORDINARY),
         }
     };
     size_of_val(frames) + frames.iter().map(text).sum::<usize>()
@@ -125,19 +127,10 @@ fn is_python(frame: &Frame) -> bool {
     matches!(frame.kind, FrameKind::Python | FrameKind::Module)
 }
 
-/// The Python frames that were running at both calls, and so between them.
-fn shared_python(earlier: &Stack, later: &Stack) -> Vec<Frame> {
-    // A compiled graph has one node, and its first kernel's line says nothing of the others.
-    let compiled = Separator::Compiled.marker();
-    let [earlier, later] = [earlier, later].map(|stack| {
-        let own = stack
-            .frames()
-            .iter()
-            .take_while(|frame| **frame != compiled);
-        own.filter(|frame| is_python(frame))
-    });
+/// The frames that were running at both calls, and so between them.
+fn shared_frames(earlier: &Stack, later: &Stack) -> Vec<Frame> {
     let mut shared = Vec::new();
-    for (earlier, later) in earlier.zip(later) {
+    for (earlier, later) in earlier.frames().iter().zip(later.frames()) {
         let line = later.line.filter(|_| earlier == later);
         if (&earlier.function, &earlier.file) == (&later.function, &later.file) {
             shared.push(Frame {
@@ -178,6 +171,7 @@ impl Stacks {
     pub fn new(bytes: usize) -> Self {
         Self {
             symbolizer: Symbolizer::new(),
+            ids: Cache::new(bytes / 512),
             stacks: Cache::with_weighter(
                 bytes / 4096,
                 (bytes - bytes / FRAME_SHARE) as u64,
@@ -189,14 +183,32 @@ impl Stacks {
         }
     }
 
-    fn remember(&mut self, key: Key, named: &NamedStack) {
-        self.stacks.insert(
-            key,
-            NamedStack {
-                new_bytes: 0,
-                ..named.clone()
-            },
-        );
+    fn get(&self, key: &Key) -> Option<NamedStack> {
+        self.stacks.get(self.ids.get(key)?).cloned()
+    }
+
+    /// Returns the copy that is there already, if there is one.
+    fn remember(&mut self, key: Key, named: NamedStack) -> NamedStack {
+        let id = named.stack.id();
+        self.ids.insert(key, id);
+        self.stacks.get(&id).cloned().unwrap_or_else(|| {
+            let new_bytes = 0;
+            self.stacks.insert(
+                id,
+                NamedStack {
+                    new_bytes,
+                    ..named.clone()
+                },
+            );
+            named
+        })
+    }
+
+    /// The stack that `key` stands for. The second result is as [`NamedStack::new_bytes`].
+    fn derive(&mut self, key: Key, frames: impl FnOnce() -> Vec<Frame>) -> (Stack, u32) {
+        let named = (self.get(&key))
+            .unwrap_or_else(|| self.remember(key, NamedStack::new(frames(), false)));
+        (named.stack, named.new_bytes)
     }
 
     pub fn of_event(
@@ -214,8 +226,8 @@ impl Stacks {
             flags: event.flags,
         };
         let recurs = native.is_none_or(|native| native.id != 0);
-        if let Some(named) = self.stacks.get(&key).filter(|_| recurs) {
-            return named.clone();
+        if let Some(named) = self.get(&key).filter(|_| recurs) {
+            return named;
         }
         let python = blobs
             .python(event)
@@ -262,50 +274,51 @@ impl Stacks {
             frames.extend_from_slice(model.frames());
         }
         let named = NamedStack::new(frames, lost);
-        if recurs && is_complete {
-            self.remember(key, &named);
+        match recurs && is_complete {
+            true => self.remember(key, named),
+            false => named,
         }
-        named
     }
 
     /// `outer`, a marker, then `inner`. The second result is as [`NamedStack::new_bytes`].
     pub fn join(&mut self, outer: &Stack, between: Separator, inner: &Stack) -> (Stack, u32) {
         let key = Key::Joined(outer.id(), between, inner.id());
-        if let Some(named) = self.stacks.get(&key) {
-            return (named.stack.clone(), 0);
-        }
-        let named = NamedStack::new(
-            [outer.frames(), &[between.marker()], inner.frames()].concat(),
-            false,
-        );
-        self.remember(key, &named);
-        (named.stack, named.new_bytes)
+        self.derive(key, || {
+            [outer.frames(), &[between.marker()], inner.frames()].concat()
+        })
+    }
+
+    /// What a backward pass needs of a forward call's stack: its Python frames and modules. A compiled
+    /// graph has one node, and its first kernel's line says nothing of the others.
+    pub fn python_of(&mut self, stack: &Stack) -> (Stack, u32) {
+        self.derive(Key::PythonOf(stack.id()), || {
+            let compiled = Separator::Compiled.marker();
+            let own = stack.frames().iter().take_while(|it| **it != compiled);
+            own.filter(|it| is_python(it)).cloned().collect()
+        })
     }
 
     /// A backward call's stack, with the forward pass's Python frames put before the engine's. The node
     /// was made between the two `forward` calls, which are one if its operator launched.
     pub fn with_forward(&mut self, backward: &Stack, forward: [&Stack; 2]) -> Stack {
-        let key = Key::Gradient(backward.id(), forward.map(Stack::id));
-        if let Some(named) = self.stacks.get(&key) {
-            return named.stack.clone();
-        }
-        let (frames, forward) = (backward.frames(), shared_python(forward[0], forward[1]));
-        if forward.is_empty() {
-            return backward.clone();
-        }
-        let markers = ([Separator::Backward.marker()], [marker(GRADIENT)]);
-        let (caller, engine) = match frames.iter().position(|frame| *frame == markers.0[0]) {
-            Some(at) => (&frames[..at], &frames[at + 1..]),
-            // The engine runs on its caller's thread, or the caller is not known.
-            None => {
-                let is_call = |frame: &Frame| &*frame.function == AUTOGRAD_CALL;
-                frames.split_at(frames.iter().position(is_call).unwrap_or(0))
+        let frames = || {
+            let (frames, forward) = (backward.frames(), shared_frames(forward[0], forward[1]));
+            if forward.is_empty() {
+                return frames.to_vec();
             }
+            let markers = ([Separator::Backward.marker()], [marker(GRADIENT)]);
+            let (caller, engine) = match frames.iter().position(|frame| *frame == markers.0[0]) {
+                Some(at) => (&frames[..at], &frames[at + 1..]),
+                // The engine runs on its caller's thread, or the caller is not known.
+                None => {
+                    let is_call = |frame: &Frame| &*frame.function == AUTOGRAD_CALL;
+                    frames.split_at(frames.iter().position(is_call).unwrap_or(0))
+                }
+            };
+            [caller, &markers.0, &forward, &markers.1, engine].concat()
         };
-        let frames = [caller, &markers.0, &forward, &markers.1, engine].concat();
-        let named = NamedStack::new(frames, false);
-        self.remember(key, &named);
-        named.stack
+        let key = Key::Gradient(backward.id(), forward.map(Stack::id));
+        self.derive(key, frames).0
     }
 
     /// The stack of a graph's node, from those of its launch and its capture where they were seen.
