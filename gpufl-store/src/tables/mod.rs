@@ -9,6 +9,7 @@ mod inside;
 mod lookups;
 mod metrics;
 mod summary;
+mod torch;
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
@@ -22,6 +23,7 @@ pub use self::inside::*;
 pub use self::lookups::*;
 pub use self::metrics::*;
 pub use self::summary::*;
+pub use self::torch::*;
 use crate::column::ColumnSpec;
 
 /// The version of the stored format. A new table or nullable column does not change it.
@@ -93,6 +95,9 @@ catalog! {
     Stalls = "stalls", Stall, Raw;
     SassMetrics = "sass_metrics", SassMetric, Raw;
     Counters = "counters", Counter, Raw;
+    OperatorKernels = "operator_kernels", OperatorKernel, Raw;
+    MemorySnapshots = "memory_snapshots", MemorySnapshot, Summary;
+    MemoryHolders = "memory_holders", MemoryHolder, Summary;
     EngineStates = "engine_states", EngineState, Summary;
     ResourceNames = "resource_names", ResourceName, Summary;
     Aggregates = "aggregates", AggregateRow, Summary;
