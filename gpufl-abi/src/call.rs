@@ -30,6 +30,11 @@ wire_enum! {
         NodeDestroyed = 10, "node_destroyed";
         /// Entered PyTorch's autograd engine. It comes from a function's entry, not from the shim.
         Backward = 11, "backward";
+        /// PyTorch's allocator gave out a block or took one back. This and the next also come from a
+        /// function's entry, and the call is a [`crate::torch::AllocatorCall`].
+        Block = 12, "block";
+        /// PyTorch's allocator found no memory.
+        OutOfMemory = 13, "out_of_memory";
     }
 }
 

@@ -5,7 +5,7 @@
 //! | [`call`], [`batch`] | the shim | eBPF, then the agent |
 //! | [`control`] | the agent and the shim | both |
 //! | [`recognition`] | the agent | the shim |
-//! | [`ring`] | eBPF | the agent |
+//! | [`ring`], [`torch`] | eBPF | the agent |
 //! | [`maps`], [`python`] | the agent | eBPF |
 //!
 //! The first four cross a release boundary, since a job keeps the shim that it started with. They
@@ -28,6 +28,7 @@ pub mod maps;
 pub mod python;
 pub mod recognition;
 pub mod ring;
+pub mod torch;
 
 /// The version of what the shim and the agent exchange. It changes only when they can no longer
 /// understand each other.

@@ -70,6 +70,8 @@ wire_enum! {
         Launch = 1, "launch";
         /// As `cuLaunchKernelEx`'s.
         LaunchConfig = 2, "launch_config";
+        /// As those of the functions by which PyTorch's allocator reports.
+        Allocator = 3, "allocator";
     }
 }
 

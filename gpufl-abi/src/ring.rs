@@ -41,6 +41,8 @@ wire_enum! {
         Modules = 10, "modules";
         /// The model's lines behind a file that `torch.compile` generated. The agent itself reads it.
         LineMap = 11, "line_map";
+        /// The [`crate::torch::Operands`] of an operator that the thread has just entered.
+        Operands = 16, "operands";
     }
 }
 

@@ -21,6 +21,7 @@ pub mod labels;
 mod losses;
 mod metrics;
 mod monitor;
+mod operators;
 mod pause;
 mod pipeline;
 mod priority;

@@ -7,6 +7,7 @@ mod plan;
 mod programs;
 pub mod requirements;
 mod tables;
+mod torch;
 
 use anyhow::Context;
 use aya::EbpfLoader;

@@ -45,6 +45,10 @@ pub struct Settings {
     pub all_processes: bool,
     /// Whether to record allocations and frees.
     pub allocations: bool,
+    /// Whether to follow each block of PyTorch's allocator.
+    pub memory: bool,
+    /// Whether to read the operands of PyTorch's matrix operators.
+    pub shapes: bool,
     /// How often to read the GPUs' and the host's meters, if at all.
     pub metrics_interval: Option<Duration>,
     /// The engine that looks inside kernels, if there is one.
@@ -60,6 +64,9 @@ impl Settings {
             ("allocations", self.allocations.to_string()),
             ("cpu_frequency", self.cpu_frequency.to_string()),
         ];
+        let options = [("memory", self.memory), ("shapes", self.shapes)];
+        pairs
+            .extend((options.iter().filter(|(_, on)| *on)).map(|(key, on)| (*key, on.to_string())));
         if let Mode::Continuous { .. } = self.mode {
             pairs.push(("max_overhead", self.budget.to_string()));
         }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use gpufl_abi::ring::{Blob, Event};
+use gpufl_abi::torch::Operands;
 use gpufl_stacks::python::Interpreter;
 use gpufl_stacks::{End, Frame};
 use gpufl_store::{Labels, ProcessId};
@@ -67,6 +68,12 @@ pub enum Item {
         event: Event,
         native: Option<Arc<NativeStack>>,
         kernel_name: Option<Arc<str>>,
+    },
+    /// A thread has entered one of PyTorch's matrix operators.
+    Operands {
+        tid: u32,
+        time: u64,
+        operands: Operands,
     },
     Batch {
         time: u64,

@@ -106,6 +106,7 @@ impl Tracker {
                 Record::Blob(blob, bytes) => match Content::from_raw(blob.header.content) {
                     Some(Content::StackPage) => self.pages.add(&blob, bytes),
                     Some(Content::ReturnAddress) => _ = self.pages.restore(&blob, bytes),
+                    Some(Content::Operands) => self.operands(blob.header, bytes, round.now),
                     _ => self.blob(blob, bytes, round.now),
                 },
             }
@@ -166,6 +167,25 @@ impl Tracker {
         ) {
             self.follower.teach(process, &event);
             self.follower.event(process, event, &pages, now);
+        }
+    }
+
+    /// Operators run on the CPU too, so they are no sign that a process uses a GPU.
+    fn operands(&mut self, header: Header, bytes: &[u8], now: u64) {
+        let (tid, time) = (header.tid, header.time_ns);
+        let process = self.processes.find(header.pid, time);
+        if let Some(process) = process.filter(|process| process.uses_gpu)
+            && let Ok(operands) = bytemuck::try_pod_read_unaligned(bytes)
+        {
+            if !process.announced && self.follower.announce(process) {
+                self.follower.report_probes(process, now);
+            }
+            let item = Item::Operands {
+                tid,
+                time,
+                operands,
+            };
+            self.follower.send(process, item);
         }
     }
 

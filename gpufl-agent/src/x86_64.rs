@@ -12,3 +12,33 @@ pub const LIBRARY_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64
 pub fn return_probes_trip_seccomp(version: (u32, u32, u32)) -> bool {
     ((6, 11, 0)..(6, 12, 14)).contains(&version) || ((6, 13, 0)..(6, 13, 3)).contains(&version)
 }
+
+/// Where to probe a function that starts with `code`. Linux emulates a `push`, but steps through
+/// most other instructions, at several times the cost. So this passes over those before the first
+/// `push`, if they leave the arguments and the stack alone.
+pub fn cheapest_entry(code: &[u8]) -> usize {
+    let mut rest = code;
+    loop {
+        rest = match rest {
+            // `endbr64`, and `mov offset(%rip), %rax`.
+            [0xf3, 0x0f, 0x1e, 0xfa, rest @ ..] | [0x48, 0x8b, 0x05, _, _, _, _, rest @ ..] => rest,
+            [0x50..=0x57, ..] | [0x41, 0x50..=0x57, ..] => return code.len() - rest.len(),
+            _ => return 0,
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::cheapest_entry;
+
+    #[test]
+    fn a_probe_moves_to_the_first_push_only_past_harmless_instructions() {
+        let (endbr64, load_rax) = ([0xf3, 0x0f, 0x1e, 0xfa], [0x48, 0x8b, 0x05, 1, 2, 3, 4]);
+        let (push_r14, clear_edi) = ([0x41, 0x56], [0x31, 0xff]);
+        let entry = |parts: &[&[u8]]| cheapest_entry(&parts.concat());
+        assert_eq!(entry(&[&push_r14]), 0);
+        assert_eq!(entry(&[&endbr64, &load_rax, &push_r14]), 11);
+        assert_eq!(entry(&[&endbr64, &clear_edi, &push_r14]), 0);
+    }
+}

@@ -11,10 +11,12 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod allocator;
 mod capture;
 mod known;
 mod maps;
 mod memory;
+mod operators;
 mod output;
 mod python;
 mod raw_stack;
@@ -55,6 +57,12 @@ fn symbol_entry(context: ProbeContext) -> u32 {
 #[uprobe(sleepable)]
 fn symbol_entry_s(context: ProbeContext) -> u32 {
     symbols::entry::<true>(context.regs);
+    0
+}
+
+#[uprobe]
+fn operator_entry(context: ProbeContext) -> u32 {
+    operators::entry(context.regs);
     0
 }
 

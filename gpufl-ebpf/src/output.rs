@@ -8,6 +8,7 @@ use aya_ebpf::maps::RingBuf;
 use gpufl_abi::maps::{BUDGET_PERIOD_NS, SentKey};
 use gpufl_abi::mix;
 use gpufl_abi::ring::{Blob, Content, Event, Header, Loss, LossKey, MAX_BLOB, PAGE_BYTES};
+use gpufl_abi::torch::OperandsBlob;
 
 use crate::maps::{ACTIVITY, CALLS, LOSSES, SENT, USAGE, config};
 use crate::memory::{self, at_most, atomic_add, copy_user};
@@ -104,6 +105,21 @@ pub extern "C" fn send_event(event: *const Event, wake: u32) -> u32 {
         count_loss(event.header.pid, Loss::CallRingFull as u32, 1);
     }
     0
+}
+
+/// Sends an operator's operands, with the process's count of losses, or adds to that count.
+#[inline(always)]
+pub fn send_operands(record: &mut OperandsBlob) {
+    let (pid, reason) = (record.blob.header.pid, Loss::CallRingFull as u32);
+    // SAFETY: the value is read at once, and a preallocated map never frees one.
+    let refused = unsafe { LOSSES.get(LossKey { pid, reason }) };
+    record.operands.refused = refused.map_or(0, |count| *count as u32);
+    let bytes = size_of::<OperandsBlob>() as u64;
+    let sent = admit(&CALLS, Loss::CallRingFull, &record.blob.header, bytes)
+        .is_some_and(|flags| CALLS.output::<OperandsBlob>(&*record, flags).is_ok());
+    if !sent {
+        count_loss(pid, reason, 1);
+    }
 }
 
 #[inline(always)]

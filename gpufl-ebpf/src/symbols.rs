@@ -1,4 +1,4 @@
-//! Probes on functions' symbols: libcuda's launches and waits, and PyTorch's `backward`.
+//! Probes on functions' symbols: libcuda's launches and waits, and PyTorch's `backward` and allocator.
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_prandom_u32};
@@ -8,7 +8,7 @@ use gpufl_abi::ring::{Event, Shape, Source};
 
 use crate::maps::PROCESSES;
 use crate::x86_64::Probe;
-use crate::{capture, memory, task};
+use crate::{allocator, capture, memory, task};
 
 /// Beside a wait this long a stack costs little, so it is never left out.
 const LONG_WAIT_NS: u64 = 400_000;
@@ -35,6 +35,11 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
         ..Event::default()
     };
     (task::identify(&mut event.header) != 0).then_some(())?;
+    if cookie.signature == Signature::Allocator as u8 {
+        allocator::read(probe, cookie.kind, &mut event)?;
+        capture::send::<SLEEPABLE>(&mut event);
+        return None;
+    }
     let thread = task::thread(&event.header)?;
     event.registers = probe.caller()?;
 

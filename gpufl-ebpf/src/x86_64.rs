@@ -4,6 +4,7 @@ use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
 use gpufl_abi::call::Registers;
 use gpufl_abi::ring::PAGE_BYTES;
+use gpufl_abi::torch::MAX_ARGUMENTS;
 
 use crate::memory::{self, volatile};
 
@@ -50,6 +51,19 @@ impl Probe<'_> {
             5 => volatile(&self.0.r9),
             _ => memory::user(volatile(&self.0.rsp) + 8 * (INDEX as u64 - 5)).unwrap_or(0),
         }
+    }
+
+    /// At a function's entry: the integer arguments in registers, and if asked those on the stack.
+    /// Returns whether they could be read.
+    #[inline(always)]
+    pub fn arguments(self, to: &mut [u64; MAX_ARGUMENTS], with_stack: bool) -> bool {
+        (to[0], to[1]) = (self.argument::<0>(), self.argument::<1>());
+        (to[2], to[3]) = (self.argument::<2>(), self.argument::<3>());
+        (to[4], to[5]) = (self.argument::<4>(), self.argument::<5>());
+        let (rest, from) = (&mut to[6..], volatile(&self.0.rsp) + 8);
+        // SAFETY: `rest` has the size given.
+        !with_stack
+            || unsafe { memory::copy_user(rest.as_mut_ptr().cast(), from, size_of_val(rest)) }
     }
 }
 

@@ -44,12 +44,17 @@ impl<'a> Batch<'a> {
         (index == self.names.len() + 1).then(|| self.names.push((record.text, None)))
     }
 
-    pub fn add_device(&mut self, record: &Record, catalog: &mut Catalog) -> Option<()> {
+    /// Returns the device, with its id.
+    pub fn add_device(
+        &mut self,
+        record: &Record,
+        catalog: &mut Catalog,
+    ) -> Option<(u32, Rc<Device>)> {
         let device: batch::Device = record.body().ok()?;
         (self.devices.len() < MAX_DEVICES).then_some(())?;
         self.devices
             .push((device.id, catalog.device(&device, record.text)));
-        Some(())
+        self.devices.last().cloned()
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use gpufl_store::Stack;
 
+use super::shapes::Captured;
 use crate::clock::SECOND;
 
 /// How long after a change a record from before it may still come.
@@ -21,6 +22,8 @@ const VERSION_BYTES: usize = size_of::<Version>();
 struct Version {
     since: u64,
     stack: Option<Stack>,
+    /// The matrix operator that made it.
+    operator: Option<Box<Captured>>,
     own_bytes: u32,
 }
 
@@ -49,10 +52,18 @@ fn bytes_of<'a>(versions: impl IntoIterator<Item = &'a Version>) -> usize {
 
 impl Graphs {
     /// The node stands for `stack` from `time` on. See [`super::launches::Launch::own_bytes`].
-    pub fn set(&mut self, node: u64, time: u64, stack: Option<Stack>, own_bytes: u32) {
+    pub fn set(
+        &mut self,
+        node: u64,
+        time: u64,
+        stack: Option<Stack>,
+        operator: Option<Captured>,
+        own_bytes: u32,
+    ) {
         self.touch(node, time);
         let id = |stack: &Option<Stack>| stack.as_ref().map(Stack::id);
-        if id(&stack) == self.at(node, u64::MAX).map(Stack::id) {
+        // One stack can call an operator with other shapes.
+        if operator.is_none() && id(&stack) == self.at(node, u64::MAX).map(Stack::id) {
             return;
         }
         let Node { versions, .. } = self.nodes.entry(node).or_insert_with(|| Node {
@@ -62,7 +73,8 @@ impl Graphs {
         versions.push_back(Version {
             since: time,
             stack,
-            own_bytes,
+            own_bytes: own_bytes + operator.as_ref().map_or(0, |_| Captured::BYTES),
+            operator: operator.map(Box::new),
         });
         self.version_bytes += bytes_of(versions.back());
         while versions.len() > MAX_VERSIONS
@@ -77,12 +89,13 @@ impl Graphs {
     /// The original is often destroyed right away, so its stack is copied now.
     pub fn clone_node(&mut self, node: u64, original: u64, time: u64) {
         self.touch(original, time);
-        self.set(node, time, self.at(original, u64::MAX).cloned(), 0);
+        let stack = self.at(original, u64::MAX).cloned();
+        self.set(node, time, stack, self.operator(original, u64::MAX), 0);
     }
 
     pub fn destroy(&mut self, node: u64, time: u64) {
         if self.at(node, u64::MAX).is_some() {
-            self.set(node, time, None, 0);
+            self.set(node, time, None, None, 0);
         }
         if self.nodes.contains_key(&node) {
             self.destroyed.push_back((time, node));
@@ -101,14 +114,18 @@ impl Graphs {
         }
     }
 
+    /// The matrix operator of a node in a graph that was launched at `time`.
+    pub fn operator(&self, node: u64, time: u64) -> Option<Captured> {
+        self.version(node, time)?.operator.as_deref().cloned()
+    }
+
     fn at(&self, node: u64, time: u64) -> Option<&Stack> {
-        self.nodes
-            .get(&node)?
-            .versions
-            .iter()
-            .rfind(|version| version.since <= time)?
-            .stack
-            .as_ref()
+        self.version(node, time)?.stack.as_ref()
+    }
+
+    fn version(&self, node: u64, time: u64) -> Option<&Version> {
+        let versions = &self.nodes.get(&node)?.versions;
+        versions.iter().rfind(|version| version.since <= time)
     }
 
     pub fn note_replay(&mut self, graph: u32, start: u64, launch: u64) {

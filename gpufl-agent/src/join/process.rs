@@ -10,7 +10,7 @@ use std::sync::Arc;
 use gpufl_abi::batch::{self, DropReason, Reader, Record, Tag, TracingMode};
 use gpufl_abi::call::{Call, Kind, flags};
 use gpufl_abi::control::Tracing;
-use gpufl_abi::ring::{Event, Source};
+use gpufl_abi::ring::{Event, Loss, Source};
 
 use super::allocations::Allocations;
 use super::batch::Batch;
@@ -18,9 +18,11 @@ use super::coverage::Coverage;
 use super::engines::Engines;
 use super::graphs::Graphs;
 use super::launches::{Launch, Launches, Site};
+use super::memory::Memory;
 use super::operation::Operation;
 use super::orphans::Orphans;
 use super::rows::Rows;
+use super::shapes::Shapes;
 use super::shared::Shared;
 use super::sites::{self, Sites};
 use super::windows::Windows;
@@ -51,6 +53,8 @@ pub struct Process {
     windows: Windows,
     engines: Engines,
     allocations: Allocations,
+    memory: Memory,
+    shapes: Shapes,
     /// By thread.
     held: BTreeMap<u32, HeldLaunch>,
     /// That of the last batch.
@@ -75,6 +79,8 @@ impl Process {
             windows: Windows::default(),
             engines: Engines::default(),
             allocations: Allocations::default(),
+            memory: Memory::default(),
+            shapes: Shapes::default(),
             held: BTreeMap::new(),
             clock_offset: None,
         }
@@ -96,6 +102,11 @@ impl Process {
                 native,
                 kernel_name,
             } => self.event(&event, native.as_deref(), kernel_name, shared),
+            Item::Operands {
+                tid,
+                time,
+                operands,
+            } => self.shapes.enter(tid, time, &operands),
             Item::Batch { time, bytes } => self.batch(time, &bytes, shared),
             Item::Blob(blob, bytes) => self.sites.add_blob(&blob, bytes),
             Item::Python(interpreter) => self.sites.set_interpreter(interpreter),
@@ -106,7 +117,10 @@ impl Process {
                 state,
                 detail,
             } => self.coverage.presume(since, state, detail),
-            Item::Lost { reason, count } => self.rows.lose(reason, count),
+            Item::Lost { reason, count } => {
+                self.shapes.has_losses |= reason == Loss::CallRingFull.name();
+                self.rows.lose(reason, count);
+            }
             Item::Started(_) | Item::Ended { .. } => {}
         }
     }
@@ -146,7 +160,8 @@ impl Process {
                 let (site, bytes) = resolve();
                 let linked = self.sites.under_forward(&site, &mut shared.stacks);
                 let site = linked.unwrap_or(site);
-                self.graphs.set(call.args[0], time, Some(site.stack), bytes);
+                let (node, operator) = (call.args[0], self.shapes.capture(call.args[0], &site));
+                (self.graphs).set(node, time, Some(site.stack), operator, bytes);
             }
             Kind::NodeCloned => self.graphs.clone_node(call.args[0], call.args[1], time),
             Kind::NodeDestroyed => self.graphs.destroy(call.args[0], time),
@@ -191,6 +206,13 @@ impl Process {
                     .store_allocation(call, &site, duration_ns, bytes, shared);
             }
             Kind::Wait | Kind::Alloc | Kind::Free => {}
+            Kind::Block | Kind::OutOfMemory => {
+                let resolve = |event: &Event, rows: &mut Rows, shared: &mut Shared| {
+                    let (site, _) = self.sites.resolve(event, native, rows, &mut shared.stacks);
+                    site.stack
+                };
+                self.memory.event(event, resolve, &mut self.rows, shared);
+            }
         }
     }
 
@@ -232,7 +254,10 @@ impl Process {
         };
         match tag {
             Tag::Name => batch.add_name(record)?,
-            Tag::Device => batch.add_device(record, &mut shared.catalog)?,
+            Tag::Device => {
+                let (ordinal, device) = batch.add_device(record, &mut shared.catalog)?;
+                self.memory.add_device(ordinal, device);
+            }
             Tag::Kernel => self.operation(batch.kernel(record, &mut shared.catalog)?, shared),
             Tag::Transfer => self.operation(batch.transfer(record)?, shared),
             // Tracking has turned these into events.
@@ -269,6 +294,7 @@ impl Process {
         let (since, process) = (batch.time(state.since_ns), self.rows.process());
         self.windows.set_governed(state.governed, process.pid);
         self.allocations.note_state(name);
+        self.shapes.note_state(name, since);
         self.coverage
             .set_from_shim(since, name, &detail, process, shared);
         Some(())
@@ -332,6 +358,10 @@ impl Process {
         };
         self.engines
             .add_stack(operation, span, site, stack, self.rows.process(), shared);
+        if let Some((site, span)) = site.zip(span).filter(|_| self.shapes.is_in_use()) {
+            let captured = (self.graphs).operator(operation.execution().graph_node, site.time);
+            self.shapes.add(operation, span, site, stack, captured);
+        }
         self.rows
             .store_operation(operation, span, site, stack, shared);
     }
@@ -386,6 +416,8 @@ impl Process {
         }
         self.windows.flush(now, self.rows.process(), shared);
         self.engines.flush(now, self.rows.process(), shared);
+        self.shapes.flush(now, self.rows.process(), shared);
+        self.memory.flush(self.rows.process(), shared);
     }
 
     /// With `partial`, the rings still hold older events, so nothing may time out.
@@ -418,19 +450,27 @@ impl Process {
             + self.graphs.bytes()
             + self.engines.bytes()
             + self.allocations.bytes()
+            + self.memory.bytes()
+            + self.shapes.bytes()
     }
 
-    /// Frees some memory of the first part that holds a quarter of the total.
+    /// Frees some memory of the first part that holds a seventh of the total.
     pub fn evict(&mut self, shared: &mut Shared) {
-        let quarter = self.waiting_bytes().div_ceil(4);
-        if self.launches.bytes() >= quarter {
+        let part = self.waiting_bytes().div_ceil(7);
+        if self.launches.bytes() >= part {
             self.rows.lose(losses::PENDING_LIMIT, self.launches.evict());
-        } else if self.orphans.bytes() >= quarter {
+        } else if self.orphans.bytes() >= part {
             self.flush_orphans(u64::MAX, self.orphans.bytes() / 8 * 7, shared);
-        } else if self.graphs.bytes() >= quarter {
+        } else if self.graphs.bytes() >= part {
             self.graphs.evict();
-        } else if self.engines.bytes() >= quarter {
+        } else if self.engines.bytes() >= part {
             let lost = self.engines.evict(self.rows.process(), shared);
+            self.rows.lose(losses::PENDING_LIMIT, lost);
+        } else if self.shapes.bytes() >= part {
+            let lost = self.shapes.evict(self.rows.process(), shared);
+            self.rows.lose(losses::PENDING_LIMIT, lost);
+        } else if self.memory.bytes() >= part {
+            let lost = self.memory.evict(self.rows.process(), shared);
             self.rows.lose(losses::PENDING_LIMIT, lost);
         } else {
             self.allocations.forget();

@@ -34,6 +34,7 @@ pub enum Hook {
     SymbolEntry,
     WaitReturn,
     ShimBatch,
+    OperatorEntry,
 }
 
 /// What a set of probes is for.
@@ -46,6 +47,12 @@ pub enum Purpose {
     Waits,
     /// The callers of PyTorch's `backward`.
     Backward,
+    /// Each block that PyTorch's allocator gives out or takes back.
+    Blocks,
+    /// That allocator's failures.
+    OutOfMemory,
+    /// The operands of PyTorch's matrix operators.
+    Operators,
 }
 
 /// Probes to attach together, in order.

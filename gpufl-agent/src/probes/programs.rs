@@ -15,11 +15,12 @@ use super::multi;
 use super::plan::{Hook, Plan};
 
 /// The program of each [`Hook`], and whether it has a sleepable variant.
-const UPROBES: [(&str, bool); 4] = [
+const UPROBES: [(&str, bool); 5] = [
     ("shim_call", true),
     ("symbol_entry", true),
     ("wait_return", true),
     ("shim_batch", false),
+    ("operator_entry", false),
 ];
 
 pub struct Programs {

@@ -27,9 +27,12 @@ const SHIM_GRACE: u64 = SECOND;
 /// How long a shim must have traced before the probes on libcuda in all processes are taken off.
 const SHIM_STABLE_AFTER: u64 = 2 * SECOND;
 const MAX_TARGETS: usize = 16;
+const LIBTORCH: &str = "libtorch_cpu.so";
+const LIBC10: &str = "libc10.so";
 
-pub fn is_libtorch(path: &Path) -> bool {
-    path.ends_with("libtorch_cpu.so")
+/// Whether it is one of PyTorch's libraries that get probes.
+pub fn is_pytorch(path: &Path) -> bool {
+    path.ends_with(LIBTORCH) || path.ends_with(LIBC10)
 }
 
 /// The fields of a tracked process that decide which probes it gets.
@@ -38,6 +41,7 @@ pub struct ProcessView<'a> {
     pub task: u32,
     pub since: u64,
     pub ended: Option<u64>,
+    pub forked: bool,
     pub uses_gpu: bool,
     pub obstacle: Option<Obstacle>,
     pub space: &'a AddressSpace,
@@ -108,6 +112,15 @@ impl ProcessProbes {
                         || now >= self.first_seen + SHIM_GRACE
                 }
             }
+    }
+
+    /// Whether to probe PyTorch's allocator and operators. Most forked processes only load data, and
+    /// come and go with each epoch, so they wait until their shim has started.
+    fn needs_tensors(&self, process: &ProcessView) -> bool {
+        match self.shim {
+            Some((state, _)) => state != Tracing::Paused,
+            None => !process.forked,
+        }
     }
 
     /// The changes of coverage that `join` has not been sent yet. `driver_since` is when the
@@ -219,12 +232,27 @@ impl Attacher {
         Ok(())
     }
 
-    fn plans(&mut self, path: &Path, object: &ObjectFile) -> Result<Vec<Plan>, String> {
+    fn plans(
+        &mut self,
+        path: &Path,
+        object: &ObjectFile,
+        settings: &Settings,
+    ) -> Result<Vec<Plan>, String> {
         let make = || {
             Ok::<_, ()>(if is_libcuda(path) {
                 Ok(vec![Plan::launches(object), Plan::waits(object)])
-            } else if is_libtorch(path) {
-                Ok(vec![Plan::backward(object)])
+            } else if path.ends_with(LIBTORCH) {
+                let operators = settings.shapes.then(|| Plan::operators(object));
+                Ok([Plan::backward(object)]
+                    .into_iter()
+                    .chain(operators)
+                    .collect())
+            } else if path.ends_with(LIBC10) {
+                let blocks = settings.memory.then(|| Plan::blocks(object));
+                Ok(blocks
+                    .into_iter()
+                    .chain([Plan::out_of_memory(object)])
+                    .collect())
             } else {
                 Plan::shim(object)
                     .map(Vec::from_iter)
@@ -253,7 +281,7 @@ impl Attacher {
             let Some(module) = &mapping.module else {
                 continue;
             };
-            if !process.uses_gpu && !is_libtorch(module.path()) {
+            if !process.uses_gpu && !is_pytorch(module.path()) {
                 continue;
             }
             let Some(object) = module.file().cloned() else {
@@ -261,7 +289,7 @@ impl Attacher {
             };
             mapped.push(object.id());
             let plans = self
-                .plans(module.path(), &object)
+                .plans(module.path(), &object, settings)
                 .unwrap_or_else(|problem| {
                     probes.shim_problem = Some(format!("{}: {problem}", module.path().display()));
                     Vec::new()
@@ -306,6 +334,7 @@ impl Attacher {
         now: u64,
     ) {
         let needs_symbols = probes.needs_symbols(settings, now);
+        let needs_tensors = probes.needs_tensors(process);
         let scope = Scope {
             pid: process.pid,
             task: process.task,
@@ -316,7 +345,11 @@ impl Attacher {
             let purpose = target.plan.purpose;
             let covered = shared.is_some_and(|index| self.shared[index].is_attached());
             let wanted = process.ended.is_none()
-                && (needs_symbols || matches!(purpose, Purpose::Shim | Purpose::Backward));
+                && match purpose {
+                    Purpose::Shim | Purpose::Backward => true,
+                    Purpose::Launches | Purpose::Waits => needs_symbols,
+                    Purpose::Blocks | Purpose::OutOfMemory | Purpose::Operators => needs_tensors,
+                };
             if !wanted || covered {
                 target.detach();
             } else {

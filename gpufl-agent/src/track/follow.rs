@@ -14,7 +14,7 @@ use gpufl_stacks::Unwinder;
 use gpufl_stacks::python;
 use gpufl_store::ProcessId;
 
-use super::attach::{Attacher, is_libtorch};
+use super::attach::{Attacher, is_pytorch};
 use super::followed::Followed;
 use super::known::KnownStacks;
 use super::locks::ProcessLocks;
@@ -149,7 +149,7 @@ impl Follower {
         }
         let sampled = process.uses_gpu || self.settings.all_processes;
         let is_needed =
-            |path: &Path| sampled || is_libtorch(path) || python::may_hold_interpreter(path);
+            |path: &Path| sampled || is_pytorch(path) || python::may_hold_interpreter(path);
         process.obstacle = process.obstacle.or(process.open_files(is_needed).err());
         if process.obstacle.is_none() {
             self.find_interpreter(process);

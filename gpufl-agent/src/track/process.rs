@@ -167,6 +167,7 @@ impl Process {
             task: self.task,
             since: self.since,
             ended: self.ended,
+            forked: self.forked,
             uses_gpu: self.uses_gpu,
             obstacle: self.obstacle,
             space: &self.space,

@@ -92,6 +92,8 @@ impl Agent {
             cpu_frequency: settings.cpu_frequency.unwrap_or(DEFAULT_CPU_FREQUENCY),
             all_processes: settings.all_processes.unwrap_or(false),
             allocations: !settings.no_allocations.unwrap_or(false),
+            memory: false,
+            shapes: false,
             metrics_interval: Some(metrics_interval).filter(|interval| !interval.is_zero()),
             engine,
             labels: LabelRules {

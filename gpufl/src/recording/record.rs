@@ -34,6 +34,7 @@ const METRICS_INTERVAL: Duration = Duration::from_millis(250);
 Examples:
   sudo gpufl record -- python train.py
   sudo gpufl record -o run-%r --delay 30s --duration 10s -- python train.py
+  sudo gpufl record --memory -- python train.py
   sudo gpufl record --capture-range step -- ./server
   sudo gpufl record --pid 4242 --duration 10s")]
 pub struct Record {
@@ -55,6 +56,12 @@ pub struct Record {
     /// Do not record allocations and frees
     #[arg(long)]
     no_allocations: bool,
+    /// Find what holds PyTorch's GPU memory at its peak and at out-of-memory errors; slows each allocation
+    #[arg(long)]
+    memory: bool,
+    /// Do not read the shapes of PyTorch's matrix operators
+    #[arg(long)]
+    no_shapes: bool,
     /// CPU samples a second for each busy thread; 0 takes none
     #[arg(long, value_name = "HZ", default_value = "97", value_parser = values::frequency)]
     cpu_frequency: u32,
@@ -194,6 +201,8 @@ impl Record {
             cpu_frequency: self.cpu_frequency,
             all_processes: self.all_processes,
             allocations: !self.no_allocations,
+            memory: self.memory,
+            shapes: !self.no_shapes,
             metrics_interval: Some(METRICS_INTERVAL),
             engine: self.engine_settings()?,
             labels: LabelRules {

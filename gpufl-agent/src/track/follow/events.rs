@@ -40,7 +40,11 @@ impl Follower {
             );
         }
         let mut kernel_name = None;
-        if event.source == Source::Symbol as u8 && event.call.kind != Kind::Backward as u8 {
+        let is_from_pytorch = matches!(
+            Kind::from_raw(event.call.kind),
+            Some(Kind::Backward | Kind::Block | Kind::OutOfMemory)
+        );
+        if event.source == Source::Symbol as u8 && !is_from_pytorch {
             followed.probes.symbol_fired = true;
             followed.throttle.count(event.call.weight);
             if event.call.kind == Kind::Launch as u8 {
