@@ -16,11 +16,13 @@ mod kernel_name;
 mod key;
 mod losses;
 mod math;
+mod memory;
 mod metrics;
 mod profile;
 pub mod report;
 mod scan;
 mod selection;
+mod shapes;
 mod source;
 #[cfg(test)]
 mod testing;

@@ -11,8 +11,10 @@ pub use self::devices::{Device, History, Series};
 use crate::frames::{SourceLine, not_stored};
 use crate::inside::{self, InsideKernels};
 use crate::losses::LostWork;
+use crate::memory::{self, Memory};
 use crate::metrics::{self, Metrics};
 use crate::scan::{Plan, Scan, scan};
+use crate::shapes::{self, Shape};
 use crate::source::{Name, Origin, Source};
 use crate::timeline::Timeline;
 use crate::totals::Totals;
@@ -27,6 +29,8 @@ pub struct Analysis {
     pub(crate) metrics: HashMap<Name, Metrics>,
     pub(crate) missing: LostWork,
     pub(crate) inside: InsideKernels,
+    pub(crate) memory: Memory,
+    pub(crate) shapes: Vec<Shape>,
     stacks: HashMap<StackId, Stack>,
     lines: HashMap<StackId, SourceLine>,
     /// For a stack that is not in the store.
@@ -42,9 +46,12 @@ impl Analysis {
         let lines = stacks
             .iter()
             .map(|(id, stack)| (*id, SourceLine::of(stack.frames())));
+        let metrics = metrics::read(&source, scanned.span)?;
         Ok(Self {
             missing: scanned.missing(&mut source, &plan)?,
-            metrics: metrics::read(&source, scanned.span)?,
+            memory: memory::read(&source, &scanned, &metrics)?,
+            shapes: shapes::read(&source)?,
+            metrics,
             inside: inside::read(&source)?,
             lines: lines.collect(),
             no_line: SourceLine::of(not_stored().frames()),

@@ -14,7 +14,9 @@ pub use crate::findings::{Finding, FindingKind};
 pub use crate::inside::{Counters, EngineFailure, InsideKernels, Instructions, Reason, Stalls};
 pub use crate::math::occupancy::{Occupancy, Resource};
 pub use crate::math::sketch::Quantiles;
+pub use crate::memory::{Held, Memory, MemoryLine, MemoryModule, MemorySnapshot, OutOfMemory};
 pub use crate::metrics::Readings;
+pub use crate::shapes::Shape;
 pub use crate::source::ProcessRef;
 use crate::time::rfc3339;
 use crate::{Error, View, findings};
@@ -66,6 +68,8 @@ impl Report {
                 analysis.driver_function(origin)
             }),
             allocations: calls::allocations(analysis),
+            memory: analysis.memory.clone(),
+            shapes: analysis.shapes.clone(),
             untimed_launches: if totals.untimed_launches > 0 {
                 calls::launches(analysis)
             } else {

@@ -13,6 +13,8 @@ use crate::frames::SourceLine;
 use crate::inside::InsideKernels;
 use crate::math::occupancy::Occupancy;
 use crate::math::sketch::Quantiles;
+use crate::memory::Memory;
+use crate::shapes::Shape;
 use crate::source::ProcessRef;
 
 /// It is raised when a field changes its meaning or is removed.
@@ -61,6 +63,10 @@ pub struct Report {
     pub waits: Vec<Line>,
     /// Allocations and frees, by source line and kind of memory.
     pub allocations: Vec<Allocation>,
+    /// What PyTorch's allocator held, at its peak and at out-of-memory errors.
+    pub memory: Memory,
+    /// GPU time and FLOP/s by matrix operator, shape and line.
+    pub shapes: Vec<Shape>,
     /// By source line, for launches that have no GPU record.
     pub untimed_launches: Vec<Launches>,
     /// The processes that ran collectives, in order of job and rank.

@@ -3,8 +3,10 @@
 pub mod diff;
 pub mod gpu;
 mod inside;
+mod memory;
 pub mod program;
 pub mod recording;
+mod shapes;
 
 use gpufl_query::report::{Finding, Report};
 use gpufl_query::units::{counted, duration, percent, share};
@@ -26,6 +28,7 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     }
     document.section(FINDINGS, findings);
     document.section("Notes", report.notes.iter().cloned().map(Block::Paragraph));
+    memory::out_of_memory(&mut document, &report.memory, rows);
     document.table("GPUs", gpu::devices(report, rows));
     document.table("Groups", recording::groups(report, rows));
     document.table("Source lines", program::lines(report, rows));
@@ -36,12 +39,14 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
         "Kernels",
         gpu::kernel_summary(report).into_iter().chain([kernels]),
     );
+    shapes::section(&mut document, report, rows);
     document.table("Occupancy", gpu::configurations(report, rows));
     inside::sections(&mut document, &report.inside_kernels, rows);
     document.section("Stacks", program::stacks(report, rows));
     document.table("Launches", program::launches(report, rows));
     document.table("Copies", program::transfers(report, rows));
     document.table("Waits", program::waits(report, rows));
+    memory::peak(&mut document, &report.memory, rows);
     document.table("Allocations", program::allocations(report, rows));
     document.table("Queue delay", gpu::queue_delay(report, rows));
     document.table("Ranks", gpu::ranks(report, rows));
@@ -156,6 +161,7 @@ pub fn summary(report: &Report, title: &str) -> Document {
     document.section(FINDINGS, findings.map(Block::Message));
     document.table("Source lines", program::lines(report, ROWS));
     document.table("Kernels", gpu::kernels(report, ROWS));
+    document.section("Memory", memory::in_brief(&report.memory));
     let untraced = recording::untraced(report, 2 * ROWS);
     document.section("Not traced", untraced.into_iter().map(Block::Message));
     document.section(
