@@ -1,0 +1,41 @@
+/* As blas.c, but each product is a memset and two kernels, as with cuBLAS's split-K algorithms, and
+ * products can be captured into a graph. The kernels together take a nanosecond for each
+ * multiplication. */
+#include "gpu.h"
+
+static CUstream stream;
+static CUfunction partial, reduce;
+static CUdeviceptr workspace;
+
+static void start(void) {
+    if (stream) return;
+    use_device(0);
+    stream = new_stream();
+    partial = kernel("sgemm_partial");
+    reduce = kernel("splitk_reduce");
+    CHECK(cuMemAlloc(&workspace, 64));
+}
+
+FRAME void sgemm_(const char *transpose_a, const char *transpose_b, const int *m, const int *n,
+                  const int *k, const float *alpha, const float *a, const int *a_stride,
+                  const float *b, const int *b_stride, const float *beta, float *c,
+                  const int *c_stride) {
+    start();
+    CHECK(cuMemsetD8Async(workspace, 0, 64, stream));
+    LAUNCH_ON(stream, partial, (uint64_t)*m * *n * *k - 1);
+    LAUNCH_ON(stream, reduce, 1);
+}
+
+void begin_capture(void) {
+    start();
+    CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+}
+
+FRAME void replay_capture(int times) {
+    CUgraph graph;
+    CUgraphExec runnable;
+    CHECK(cuStreamEndCapture(stream, &graph));
+    CHECK(cuGraphInstantiate(&runnable, graph, 0));
+    CHECK(cuGraphDestroy(graph));
+    while (times--) CHECK(cuGraphLaunch(runnable, stream));
+}
