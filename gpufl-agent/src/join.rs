@@ -6,6 +6,7 @@ mod allocations;
 mod backward;
 mod batch;
 mod blobs;
+mod blocks;
 mod catalog;
 mod compiled;
 mod coverage;

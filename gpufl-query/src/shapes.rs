@@ -96,8 +96,11 @@ pub fn read(source: &Source) -> Result<Vec<Shape>, Error> {
         let rate = flops
             .filter(|_| sums.ns > 0)
             .map(|it| it * 1e9 / sums.ns as f64);
-        // Only tensor cores can pass the peak of `float32`, whatever their kernel is called.
-        let is_tf32 = sums.has_tf32_kernel || rate.zip(peak("float32")).is_some_and(|(a, b)| a > b);
+        // Only tensor cores can pass the peak of `float32`, whatever their kernel is called. But
+        // some algorithms for convolutions need fewer multiplications than are counted.
+        let is_too_fast = rate.zip(peak("float32")).is_some_and(|(a, b)| a > b)
+            && !operator.as_ref().is_some_and(|name| name.contains("conv"));
+        let is_tf32 = sums.has_tf32_kernel || is_too_fast;
         let precision = match dtype.as_deref() {
             Some("float32") if is_tf32 => Some("tf32".into()),
             _ => dtype.clone(),

@@ -12,7 +12,8 @@ use crate::support::{
     Recording, Session, assert_mentions, built, line_of, python, script, text, totals,
 };
 
-fn products(version: &str, arguments: &[&str]) -> Vec<String> {
+/// The command that runs a scenario of `products.py`.
+pub fn products(version: &str, arguments: &[&str]) -> Vec<String> {
     let blas = built(Workload::library("blas_split.c", "libsplitblas.so"));
     let preload = format!(r#"LD_PRELOAD="$LD_PRELOAD {blas}" exec "$0" "$@""#);
     let python = text(paths::tool(&format!("torch/{version}/bin/python3")).unwrap());
@@ -20,7 +21,7 @@ fn products(version: &str, arguments: &[&str]) -> Vec<String> {
     (command.iter().chain(arguments).map(|&word| word.into())).collect()
 }
 
-fn words(command: &[String]) -> Vec<&str> {
+pub fn words(command: &[String]) -> Vec<&str> {
     command.iter().map(String::as_str).collect()
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use gpufl_tests::paths;
 use serde_json::Value;
 
+use crate::shapes::{products, words};
 use crate::support::{
     Recording, Running, Session, assert_mentions, line_of, run, script, text, totals,
 };
@@ -12,14 +13,10 @@ use crate::support::{
 const MIB: u64 = 1 << 20;
 const NOT_SEEN: &str = "[allocation not seen]";
 
-fn job(version: &str, scenario: &str) -> [String; 4] {
+fn job(version: &str, scenario: &str) -> Vec<String> {
     let file = |name| text(paths::tool(&format!("torch/{version}/{name}")).unwrap());
     let (python, library) = (file("bin/python3"), file("lib/libc10.so"));
-    [python, script("allocator.py"), library, scenario.into()]
-}
-
-fn words(job: &[String; 4]) -> [&str; 4] {
-    job.each_ref().map(String::as_str)
+    vec![python, script("allocator.py"), library, scenario.into()]
 }
 
 fn record(flags: &[&str], scenario: &str) -> Recording {
@@ -71,6 +68,26 @@ fn the_peak_of_each_gpu_is_divided_among_the_lines_that_held_it() {
             assert_mentions(&shown, &["Peak memory", "160 MiB", "40.0 MiB"]);
         }
     }
+}
+
+#[test]
+fn blocks_of_both_passes_stand_under_their_module_and_its_forward_line() {
+    let job = products("2.13", &["modules", "201"]);
+    let recording = Session::new().record_with(&["--memory"], &words(&job));
+    let peak = &recording.report()["memory"]["peaks"][0];
+    let modules = peak["modules"].as_array().unwrap().iter().map(|row| {
+        let sizes = ["bytes", "backward_bytes"].map(|key| row[key].as_u64().unwrap());
+        (row["path"].as_str(), sizes)
+    });
+    // Each has its output, and the gradient of its weight. `down` has that of its input too.
+    let steps = 200 * MIB;
+    let (down, up) = ([12 + 15 + 20, 15 + 20], [20 + 10, 10]);
+    let expected = [("Net.down", down), ("Net.up", up)];
+    let expected = expected.map(|(path, sizes)| (Some(path), sizes.map(|size| size * steps)));
+    assert_eq!(Vec::from_iter(modules), expected);
+    let line = |name| line_of("products.py", name).to_string();
+    let lines = [(line("down"), down[0] * steps), (line("up"), up[0] * steps)];
+    assert_eq!(holders(peak), totals(lines));
 }
 
 #[test]

@@ -55,6 +55,28 @@ def graph():
     end(3)
 
 
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = torch.nn.Linear(2, 5, bias=False)
+        self.down = torch.nn.Linear(5, 3, bias=False)
+
+    def forward(self, x):
+        hidden = self.up(x)  # line: up
+        return self.down(hidden)  # line: down
+
+
+def modules():
+    c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libc10.so"))
+    wait_for_probe(c10, "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")
+    model = Net()
+    for step in range(int(sys.argv[2])):
+        if step == 1:
+            ctypes.CDLL(None).allocate_outputs(ctypes.c_void_p(c10._handle))
+        model(ones(4, 2)).sum().backward()
+        assert cuda.cuCtxSynchronize() == 0
+
+
 def report_probe():
     for _ in sys.stdin:
         print("probed" if is_probed(libtorch, MM) else "not probed", flush=True)

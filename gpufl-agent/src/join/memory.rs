@@ -3,27 +3,25 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use gpufl_abi::call::{Call, Kind, flags::NO_STACK};
-use gpufl_abi::ring::{Event, Source};
 use gpufl_abi::torch::AllocatorCall;
 use gpufl_store::{Device, MemoryHolder, MemorySnapshot, Process, Stack};
 
+use super::blocks::{self, Block, Blocks};
 use super::ledger::{Ledger, Snapshot};
-use super::rows::Rows;
 use super::shared::Shared;
-use crate::losses;
+use super::sites::Sites;
 
 /// Between two flushes, this many out-of-memory errors are stored with their holders.
 const MAX_ERRORS_WITH_HOLDERS: u32 = 16;
-/// No GPU has as much. The bound keeps forged sizes within the store's integers.
-const MAX_BYTES: u64 = 1 << 48;
 
 #[derive(Default)]
 pub struct Memory {
+    /// The calls that have not been applied yet.
+    pub blocks: Blocks,
     /// This and `devices` are by CUDA's ordinal.
     ledgers: BTreeMap<u8, Ledger>,
     devices: BTreeMap<u8, Rc<Device>>,
-    /// Whether a flush has come within the recorded time.
+    /// Whether the recorded time has begun.
     has_begun: bool,
     errors: u32,
 }
@@ -35,34 +33,27 @@ impl Memory {
         }
     }
 
-    /// Handles an event of the kind `Block` or `OutOfMemory`. `resolve` gives an event's stack.
-    pub fn event(
-        &mut self,
-        event: &Event,
-        resolve: impl FnOnce(&Event, &mut Rows, &mut Shared) -> Stack,
-        rows: &mut Rows,
-        shared: &mut Shared,
-    ) {
-        let (call, time): (AllocatorCall, _) = (bytemuck::cast(event.call), event.header.time_ns);
-        if event.source != Source::Symbol as u8 || call.allocated.max(call.reserved) > MAX_BYTES {
-            return rows.lose(losses::MALFORMED, 1);
+    fn apply(&mut self, block: Block, process: &Process, shared: &mut Shared) {
+        let Block {
+            call,
+            time,
+            failed,
+            stack,
+        } = block;
+        self.begin(time, shared);
+        if !failed {
+            self.block(&call, time, stack, process, shared);
+        } else if let Some(stack) = stack.filter(|_| shared.recorded.contains(&time)) {
+            self.out_of_memory(&call, time, &stack, process, shared);
         }
-        // The other fields would be taken for those of a driver call.
-        let kind = event.call.kind;
-        let plain = Event {
-            call: Call {
-                kind,
-                ..Call::default()
-            },
-            ..*event
-        };
-        if kind == Kind::Block as u8 {
-            let has_stack = event.call.flags & NO_STACK == 0;
-            let stack = has_stack.then(|| resolve(&plain, rows, shared));
-            self.block(&call, time, stack, rows.process(), shared);
-        } else if shared.recorded.contains(&time) {
-            let stack = resolve(&plain, rows, shared);
-            self.out_of_memory(&call, time, &stack, rows.process(), shared);
+    }
+
+    /// What is held as a delay ends is the first peak. A job that replays graphs may have no other.
+    fn begin(&mut self, time: u64, shared: &Shared) {
+        let start = shared.recorded.start;
+        if !self.has_begun && time >= start {
+            self.has_begun = true;
+            (self.ledgers.values_mut()).for_each(|ledger| ledger.note_peak(start));
         }
     }
 
@@ -147,13 +138,13 @@ impl Memory {
         }
     }
 
-    /// Stores each GPU's peak since the last flush.
-    pub fn flush(&mut self, process: &Process, shared: &mut Shared) {
-        // A job that only replays graphs may allocate nothing after a delay.
-        if !self.has_begun && shared.recorded.contains(&shared.now) {
-            self.has_begun = true;
-            (self.ledgers.values_mut()).for_each(|ledger| ledger.note_peak(shared.now));
+    /// Applies the calls that have waited long enough by `now`, and stores each GPU's peak in them.
+    pub fn flush(&mut self, now: u64, sites: &Sites, process: &Process, shared: &mut Shared) {
+        let time = now.saturating_sub(blocks::DELAY);
+        while let Some(block) = self.blocks.pop_before(time, sites, &mut shared.stacks) {
+            self.apply(block, process, shared);
         }
+        self.begin(time.min(shared.now), shared);
         for index in Vec::from_iter(self.ledgers.keys().copied()) {
             self.store_peak(index, process, shared);
         }
@@ -161,11 +152,16 @@ impl Memory {
     }
 
     pub fn bytes(&self) -> usize {
-        self.ledgers.values().map(Ledger::bytes).sum()
+        self.blocks.bytes() + self.ledgers.values().map(Ledger::bytes).sum::<usize>()
     }
 
-    /// Forgets the blocks of the GPU that has most, and returns how many they were.
-    pub fn evict(&mut self, process: &Process, shared: &mut Shared) -> u64 {
+    /// Applies the waiting calls early, or else forgets the blocks of the GPU that has most. Returns
+    /// how many it forgot.
+    pub fn evict(&mut self, sites: &Sites, process: &Process, shared: &mut Shared) -> u64 {
+        if self.blocks.bytes() * 4 > self.bytes() {
+            self.flush(u64::MAX, sites, process, shared);
+            return 0;
+        }
         let largest = self.ledgers.iter().max_by_key(|(_, ledger)| ledger.bytes());
         let Some((&index, ledger)) = largest else {
             return 0;

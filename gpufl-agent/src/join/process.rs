@@ -158,6 +158,7 @@ impl Process {
         match kind {
             Kind::NodeCreated => {
                 let (site, bytes) = resolve();
+                self.memory.blocks.note_launch(&site);
                 let linked = self.sites.under_forward(&site, &mut shared.stacks);
                 let site = linked.unwrap_or(site);
                 let (node, operator) = (call.args[0], self.shapes.capture(call.args[0], &site));
@@ -184,6 +185,8 @@ impl Process {
                 if let Some(site) = site.as_ref().filter(|_| call.flags & flags::BLOCKING != 0) {
                     self.rows.store_wait(call, site, duration_ns, shared);
                 }
+                site.iter()
+                    .for_each(|site| self.memory.blocks.note_launch(site));
                 let launch = Launch {
                     kind,
                     api: call.api,
@@ -207,11 +210,10 @@ impl Process {
             }
             Kind::Wait | Kind::Alloc | Kind::Free => {}
             Kind::Block | Kind::OutOfMemory => {
-                let resolve = |event: &Event, rows: &mut Rows, shared: &mut Shared| {
-                    let (site, _) = self.sites.resolve(event, native, rows, &mut shared.stacks);
-                    site.stack
-                };
-                self.memory.event(event, resolve, &mut self.rows, shared);
+                let added = self.memory.blocks.add(event, |plain| {
+                    (self.sites).resolve(plain, native, &mut self.rows, &mut shared.stacks)
+                });
+                self.rows.lose(losses::MALFORMED, added.is_none().into());
             }
         }
     }
@@ -417,7 +419,7 @@ impl Process {
         self.windows.flush(now, self.rows.process(), shared);
         self.engines.flush(now, self.rows.process(), shared);
         self.shapes.flush(now, self.rows.process(), shared);
-        self.memory.flush(self.rows.process(), shared);
+        (self.memory).flush(now, &self.sites, self.rows.process(), shared);
     }
 
     /// With `partial`, the rings still hold older events, so nothing may time out.
@@ -470,7 +472,7 @@ impl Process {
             let lost = self.shapes.evict(self.rows.process(), shared);
             self.rows.lose(losses::PENDING_LIMIT, lost);
         } else if self.memory.bytes() >= part {
-            let lost = self.memory.evict(self.rows.process(), shared);
+            let lost = self.memory.evict(&self.sites, self.rows.process(), shared);
             self.rows.lose(losses::PENDING_LIMIT, lost);
         } else {
             self.allocations.forget();

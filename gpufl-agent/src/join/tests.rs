@@ -1,6 +1,7 @@
 //! Joining, replayed from made-up steps and read back from the store.
 
 mod sessions;
+mod tensors;
 
 use gpufl_abi::batch::{self, Execution};
 use gpufl_abi::call::{Call, Kind};

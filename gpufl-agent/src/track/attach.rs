@@ -114,15 +114,6 @@ impl ProcessProbes {
             }
     }
 
-    /// Whether to probe PyTorch's allocator and operators. Most forked processes only load data, and
-    /// come and go with each epoch, so they wait until their shim has started.
-    fn needs_tensors(&self, process: &ProcessView) -> bool {
-        match self.shim {
-            Some((state, _)) => state != Tracing::Paused,
-            None => !process.forked,
-        }
-    }
-
     /// The changes of coverage that `join` has not been sent yet. `driver_since` is when the
     /// process could first have launched.
     pub fn take_reports(&mut self, driver_since: Option<u64>) -> Vec<Item> {
@@ -334,7 +325,10 @@ impl Attacher {
         now: u64,
     ) {
         let needs_symbols = probes.needs_symbols(settings, now);
-        let needs_tensors = probes.needs_tensors(process);
+        let is_paused = matches!(probes.shim, Some((Tracing::Paused, _)));
+        // Most forked processes only load data, and come and go with each epoch. They are spared
+        // the many probes on operators until their shim has started.
+        let may_launch = !process.forked || probes.shim.is_some();
         let scope = Scope {
             pid: process.pid,
             task: process.task,
@@ -348,7 +342,8 @@ impl Attacher {
                 && match purpose {
                     Purpose::Shim | Purpose::Backward => true,
                     Purpose::Launches | Purpose::Waits => needs_symbols,
-                    Purpose::Blocks | Purpose::OutOfMemory | Purpose::Operators => needs_tensors,
+                    Purpose::Blocks | Purpose::OutOfMemory => !is_paused,
+                    Purpose::Operators => !is_paused && may_launch,
                 };
             if !wanted || covered {
                 target.detach();

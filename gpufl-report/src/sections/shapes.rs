@@ -71,7 +71,7 @@ fn summary(shapes: &[Shape]) -> Option<String> {
     }
     if unknown > 0 {
         sentences.push(format!(
-            "Shapes are not known for {} of the operators' time: events were lost, or gpufl cannot read these tensors or this version of PyTorch.",
+            "Shapes are not known for {} of the operators' time: gpufl missed those calls, or cannot read these tensors or this version of PyTorch.",
             percent(share(unknown, total([known, unknown])))
         ));
     }
