@@ -9,4 +9,5 @@ mod other_tools;
 mod output;
 mod selection;
 mod support;
+mod tensors;
 mod top;
