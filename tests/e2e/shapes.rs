@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use gpufl_tests::paths;
 use gpufl_tests::workload::Workload;
+use serde_json::json;
 
 use crate::support::{
     Recording, Session, assert_mentions, built, line_of, python, script, text, totals,
@@ -120,22 +121,16 @@ probed.wait_for_probe(torch, '_ZN2at4_ops2mm4callERKNS_6TensorES4_')
 torch.multiply()";
     let session = Session::new().with("PYTHONPATH", script(""));
     let recording = session.record(&[&python("3.12"), "-c", program, &library]);
-    let rows = "select name, coalesce(shapes || ' ' || dtype || ' ' || flops, 'unknown')
-                from operator_kernels order by start";
-    assert_eq!(
-        recording.sql(rows),
-        [
-            "gemm|[2, 3] x [3, 5] float32 60",
-            "gemm|unknown",
-            "gemm|unknown",
-            "gemm|unknown",
-            "gemm|[2, 3] x [3, 5] bfloat16 60",
-        ]
-    );
-    assert_mentions(
-        &recording.read("report", &[]),
-        &["60.0% of the", "[not known]"],
-    );
+    let report = recording.report();
+    let rows = report["shapes"].as_array().unwrap().iter();
+    let rows = rows.map(|row| ["shapes", "dtype", "flops", "total_ns"].map(|key| &row[key]));
+    let expected = json!([
+        [null, null, null, 3000],
+        ["[2, 3] x [3, 5]", "bfloat16", 60.0, 1000],
+        ["[2, 3] x [3, 5]", "float32", 60.0, 1000],
+    ]);
+    assert_eq!(json!(Vec::from_iter(rows)), expected);
+    assert_mentions(&recording.read("report", &[]), &["60.0%", "[not known]"]);
 }
 
 #[test]

@@ -17,7 +17,7 @@ use super::stacks::Stacks;
 use crate::clock::{MILLISECOND, SECOND};
 
 /// By this long after a call, the launches that followed it have arrived in the shim's batches.
-pub const DELAY: u64 = SECOND / 2;
+pub const DELAY: u64 = SECOND;
 /// A launch that comes later than this after an allocation is taken for another operator's.
 const MAX_LAUNCH_LAG: u64 = 100 * MILLISECOND;
 /// No GPU has as much. The bound keeps forged sizes within the store's integers.
@@ -68,7 +68,10 @@ impl Blocks {
         resolve: impl FnOnce(&Event) -> (Site, u32),
     ) -> Option<()> {
         let (call, kind): (AllocatorCall, _) = (bytemuck::cast(event.call), event.call.kind);
-        let is_plausible = call.allocated.max(call.reserved) <= MAX_BYTES;
+        // A program may well ask for more than there is.
+        let failed = kind == Kind::OutOfMemory as u8;
+        let is_plausible = call.allocated.max(call.reserved) <= MAX_BYTES
+            && (failed || call.bytes.unsigned_abs() <= MAX_BYTES);
         (event.source == Source::Symbol as u8 && is_plausible).then_some(())?;
         // The other fields would be taken for those of a driver call.
         let plain = Event {
@@ -81,7 +84,7 @@ impl Blocks {
         let waiting = Waiting {
             call,
             time: event.header.time_ns,
-            failed: kind == Kind::OutOfMemory as u8,
+            failed,
             site: (event.call.flags & NO_STACK == 0).then(|| resolve(&plain).into()),
         };
         self.is_in_use |= !waiting.failed;

@@ -28,9 +28,12 @@ use crate::operators::{OPERATORS, Operator, Work};
 const DELAY: u64 = SECOND / 2;
 /// A call is kept for this long, and for as long as it is among its thread's last [`MIN_CALLS`].
 /// A GPU's queue holds fewer than those, however slowly it moves.
-const RETENTION: u64 = 3 * SECOND;
+const RETENTION: u64 = 3 * DELAY;
 const MIN_CALLS: usize = 4096;
+/// A thread that has made no call for this long has probably ended.
+const THREAD_TIMEOUT: u64 = 120 * SECOND;
 const CALL_BYTES: usize = size_of::<OperatorCall>() + 4 * size_of::<usize>();
+const WORK_BYTES: usize = size_of::<Work>() + 96;
 const CACHE_ITEMS: usize = 4096;
 
 /// One call of an operator.
@@ -39,12 +42,20 @@ pub struct OperatorCall {
     time: u64,
     operator: &'static Operator,
     work: Option<Rc<Work>>,
+    /// Whether `work` was made for this call, which keeps it alive after the cache has dropped it.
+    owns_work: bool,
     /// See [`Operands::refused`].
     refused: u32,
     /// Once the thread's next call has come: whether none can have been lost between the two.
     is_followed: Cell<Option<bool>>,
     /// The launch or graph node whose kernel carries the call's FLOPs, so that they count once.
     carrier: Cell<Option<u64>>,
+}
+
+impl OperatorCall {
+    fn bytes(&self) -> usize {
+        CALL_BYTES + usize::from(self.owns_work) * WORK_BYTES
+    }
 }
 
 /// The call in which a graph node was captured, and that node's first id.
@@ -57,7 +68,7 @@ pub struct Captured {
 
 impl Captured {
     /// About how much memory it keeps alive.
-    pub const BYTES: u32 = (size_of::<Self>() + CALL_BYTES) as u32;
+    pub const BYTES: u32 = (size_of::<Self>() + CALL_BYTES + WORK_BYTES) as u32;
 }
 
 struct Kernel {
@@ -74,7 +85,7 @@ struct Kernel {
 pub struct Shapes {
     /// By thread, oldest first.
     calls: HashMap<u32, VecDeque<Rc<OperatorCall>>>,
-    call_count: usize,
+    call_bytes: usize,
     waiting: Vec<Kernel>,
     /// It is made at the first call, which most processes never have.
     caches: Option<Box<Caches>>,
@@ -119,7 +130,9 @@ impl Shapes {
             })
         });
         let key = bytemuck::cast(*operands);
-        let work = caches.work.get(&key).cloned().unwrap_or_else(|| {
+        let cached = caches.work.get(&key).cloned();
+        let owns_work = cached.is_none();
+        let work = cached.unwrap_or_else(|| {
             let work = operator.work(operands).map(Rc::new);
             caches.work.insert(key, work.clone());
             work
@@ -128,15 +141,17 @@ impl Shapes {
         if let Some(last) = calls.back() {
             last.is_followed.set(Some(last.refused == operands.refused));
         }
-        calls.push_back(Rc::new(OperatorCall {
+        let call = OperatorCall {
             time,
             operator,
             work,
+            owns_work,
             refused: operands.refused,
             is_followed: Cell::new(None),
             carrier: Cell::new(None),
-        }));
-        self.call_count += 1;
+        };
+        self.call_bytes += call.bytes();
+        calls.push_back(Rc::new(call));
     }
 
     pub fn note_state(&mut self, state: &str, since: u64) {
@@ -219,11 +234,15 @@ impl Shapes {
             self.store(&kernel, process, shared);
         }
         self.waiting = waiting;
-        for calls in self.calls.values_mut() {
-            let old = calls.partition_point(|call| call.time < now.saturating_sub(RETENTION));
-            let count = old.min(calls.len().saturating_sub(MIN_CALLS));
-            self.call_count -= calls.drain(..count).len();
-        }
+        self.calls.retain(|_, calls| {
+            let older = |age| calls.partition_point(|call| call.time < now.saturating_sub(age));
+            let count = match older(THREAD_TIMEOUT) {
+                all if all == calls.len() => all,
+                _ => older(RETENTION).min(calls.len().saturating_sub(MIN_CALLS)),
+            };
+            self.call_bytes -= calls.drain(..count).map(|it| it.bytes()).sum::<usize>();
+            !calls.is_empty()
+        });
     }
 
     fn store(&self, kernel: &Kernel, process: &Process, shared: &mut Shared) {
@@ -257,12 +276,12 @@ impl Shapes {
     }
 
     pub fn bytes(&self) -> usize {
-        self.call_count * CALL_BYTES + size_of_val(&self.waiting[..])
+        self.call_bytes + size_of_val(&self.waiting[..])
     }
 
     /// Forgets every call, and stores the waiting kernels without shapes. Returns how many they were.
     pub fn evict(&mut self, process: &Process, shared: &mut Shared) -> u64 {
-        (self.calls, self.call_count) = Default::default();
+        (self.calls, self.call_bytes) = Default::default();
         let count = self.waiting.len();
         self.flush(u64::MAX, process, shared);
         count as u64

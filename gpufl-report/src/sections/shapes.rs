@@ -30,7 +30,7 @@ pub fn section(document: &mut Document, report: &Report, rows: usize) {
             Cell::line(&row.source),
         ]
     });
-    let summary = summary(&report.shapes).map(Block::Paragraph);
+    let summary = summary(&report.shapes, report.totals.gpu_time_ns).map(Block::Paragraph);
     document.section("Shapes", summary.into_iter().chain([Block::Table(table)]));
 }
 
@@ -42,7 +42,7 @@ fn teraflops(rate: f64) -> String {
     }
 }
 
-fn summary(shapes: &[Shape]) -> Option<String> {
+fn summary(shapes: &[Shape], gpu_time_ns: u64) -> Option<String> {
     let time =
         |has: fn(&Shape) -> bool| total(shapes.iter().filter(|it| has(it)).map(|it| it.total_ns));
     let (known, rated) = (
@@ -64,9 +64,10 @@ fn summary(shapes: &[Shape]) -> Option<String> {
             false => ". The peak is not known for every GPU and type here.".into(),
         };
         sentences.push(format!(
-            "These operators reached {} TFLOP/s in {}{against}",
+            "These operators reached {} TFLOP/s in {} ({} of GPU time){against}",
             teraflops(flops * 1e9 / known as f64),
-            duration(known as f64)
+            duration(known as f64),
+            percent(share(known, gpu_time_ns))
         ));
     }
     if unknown > 0 {
