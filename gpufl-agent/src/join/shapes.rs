@@ -103,9 +103,11 @@ struct Caches {
 
 /// The probed operator whose own work a launch with these frames is.
 fn operator_of(frames: &[Frame]) -> Option<&'static Operator> {
-    let native = (frames.iter().rev()).take_while(|frame| frame.kind == FrameKind::Native);
+    let is_native = |frame: &&Frame| frame.kind == FrameKind::Native;
+    // The model's lines behind compiled code come after the driver's function.
+    let from_driver = frames.iter().rev().skip_while(|frame| !is_native(frame));
     let mut inner = Vec::new();
-    for frame in native {
+    for frame in from_driver.take_while(is_native) {
         let name = frame.function.strip_prefix("at::_ops::");
         let Some(name) = name.and_then(|name| name.strip_suffix("::call")) else {
             continue;
@@ -285,5 +287,37 @@ impl Shapes {
         let count = self.waiting.len();
         self.flush(u64::MAX, process, shared);
         count as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Frames are operators' names, `[markers]`, or `py` for a line of Python.
+    fn operator(frames: &str) -> Option<&'static str> {
+        let frames = frames.split(' ').map(|name| match name {
+            "py" => Frame::new(FrameKind::Python, "forward"),
+            "launch" => Frame::new(FrameKind::Native, "cuLaunchKernel"),
+            _ if name.starts_with('[') => Frame::new(FrameKind::Marker, name),
+            _ => Frame::new(FrameKind::Native, &*format!("at::_ops::{name}::call")),
+        });
+        operator_of(&Vec::from_iter(frames)).map(Operator::name)
+    }
+
+    #[test]
+    fn a_launch_is_an_operators_work_unless_other_code_lies_between() {
+        assert_eq!(operator("py linear addmm launch"), Some("addmm"));
+        assert_eq!(operator("py mm_out launch [compiled] py py"), Some("mm"));
+        assert_eq!(
+            operator("convolution cudnn_convolution launch"),
+            Some("convolution")
+        );
+        assert_eq!(
+            operator("convolution _convolution add__Tensor launch"),
+            None
+        );
+        // As where a subclass of Tensor multiplies with a kernel of its own.
+        assert_eq!(operator("py mm py launch"), None);
     }
 }
