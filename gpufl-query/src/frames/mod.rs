@@ -2,9 +2,11 @@
 
 mod labels;
 mod source_line;
+mod user_code;
 mod view;
 
 pub use self::labels::{function_label, label, short_label};
-pub use self::source_line::{SourceLine, is_user_code};
+pub use self::source_line::SourceLine;
+pub use self::user_code::is_user_code;
 pub use self::view::View;
 pub(crate) use self::view::not_stored;

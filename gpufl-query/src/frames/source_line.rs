@@ -7,27 +7,9 @@ use gpufl_store::{Frame, FrameKind};
 use serde::Serialize;
 
 use super::labels::{located, short_path};
+use super::user_code::{is_generated, is_user_code};
 use crate::kernel_name::bare_function;
 
-/// Parts of the paths of code that was installed or generated.
-const LIBRARY_PATHS: &[&str] = &[
-    "/site-packages/",
-    "/dist-packages/",
-    "/lib/python3",
-    "/lib64/python3",
-    "/torchinductor_",
-    "/usr/include/",
-    "/include/c++/",
-    "/include/cuda",
-    "/include/crt/",
-    "/usr/local/cuda",
-    "/tmpxft_",
-    "/rustc/",
-    "/.cargo/",
-    "sysdeps/",
-    "/csu/",
-    "/nptl/",
-];
 /// Followed by a capital, these begin the functions of CUDA and its libraries.
 const API_PREFIXES: &[&str] = &[
     "cu", "cuda", "__cuda", "cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "nccl",
@@ -47,7 +29,7 @@ pub struct SourceLine {
 }
 
 impl SourceLine {
-    /// The deepest Python frame outside installed packages, else the deepest Python frame, else the
+    /// The deepest Python frame of the user's, else the deepest that was not generated, else the
     /// native frame that called into CUDA, else the marker that says why there is no stack.
     pub fn of(frames: &[Frame]) -> Self {
         let mut python = frames
@@ -55,8 +37,8 @@ impl SourceLine {
             .filter(|frame| frame.kind == FrameKind::Python);
         // After `[graph]` comes the capture's stack, which is nearer to the kernel than the replay's.
         let mut segments = frames.rsplit(|frame| frame.kind == FrameKind::Marker);
-        let chosen = (python.clone().rfind(|frame| is_user_code(frame)))
-            .or_else(|| python.next_back())
+        let chosen = (python.clone().rfind(|frame| is_user_code(frame, frames)))
+            .or_else(|| python.rfind(|frame| !is_generated(frame, frames)))
             .or_else(|| segments.find_map(native_caller))
             .or_else(|| frames.first());
         match chosen {
@@ -101,14 +83,6 @@ impl fmt::Display for SourceLine {
     }
 }
 
-/// Whether a frame is from the user's own code, and not from installed or generated code.
-pub fn is_user_code(frame: &Frame) -> bool {
-    frame.file.as_deref().is_some_and(|file| {
-        let generated = file.starts_with('<') && !matches!(file, "<string>" | "<stdin>");
-        !generated && !LIBRARY_PATHS.iter().any(|part| file.contains(part))
-    })
-}
-
 fn is_api(function: &str) -> bool {
     let name = bare_function(function);
     let name = name.rsplit(' ').next().unwrap_or_default();
@@ -148,7 +122,7 @@ fn native_caller(frames: &[Frame]) -> Option<&Frame> {
     let callers = &frames[..end];
     callers
         .iter()
-        .rfind(|frame| is_user_code(frame))
+        .rfind(|frame| is_user_code(frame, frames))
         .or(callers.last())
 }
 
@@ -163,7 +137,7 @@ mod tests {
                 .split_once('@')
                 .map_or((*text, None), |(a, b)| (a, Some(b)));
             let kind = match file {
-                Some(file) if file.ends_with(".py") => FrameKind::Python,
+                Some(file) if file.ends_with(".py") || file.starts_with('<') => FrameKind::Python,
                 _ if function.starts_with('[') => FrameKind::Marker,
                 _ => FrameKind::Native,
             };
@@ -187,6 +161,43 @@ mod tests {
             pick(&[linear, "at::mm", "cuLaunchKernel"]),
             "linear (torch/nn/linear.py:0)"
         );
+    }
+
+    #[test]
+    fn generated_code_is_never_the_users() {
+        let run = "run@/v/site-packages/torch/_inductor/runtime/triton_heuristics.py";
+        for generated in [
+            "launcher@<string>",
+            "anything@<string>",
+            "forward@<eval_with_key>.3",
+            "call@/tmp/torchinductor_me/ab/x.py",
+            "call@/cache/5k/c5kq3xw7yfmz2hbn6rjd4tlvo2aepsgu7ic5kq3xw7yfmz2hbn6r.py",
+        ] {
+            assert_eq!(pick(&["f@/a/net.py", run, generated]), "f (net.py:0)");
+            assert!(pick(&[run, generated]).starts_with("run "), "{generated}");
+        }
+        let spawn = "spawn_main@/usr/lib/python3.12/multiprocessing/spawn.py";
+        assert!(pick(&["<module>@<string>", spawn, run]).starts_with("run "));
+    }
+
+    #[test]
+    fn commands_and_notebooks_have_lines() {
+        let call = "_call_impl@/v/site-packages/torch/nn/modules/module.py";
+        let (command, launcher) = ("<module>@<string>", "launcher@<string>");
+        assert_eq!(
+            pick(&[command, call, "forward@<string>", call, launcher]),
+            "forward (<string>:2)"
+        );
+        let thread = "_bootstrap@/usr/lib/python3.12/threading.py";
+        assert_eq!(pick(&[thread, "work@<string>", call]), "work (<string>:1)");
+        for cell in [
+            "<stdin>",
+            "<python-input-3>",
+            "<ipython-input-7-9f1c>",
+            "/tmp/ipykernel_41/2893.py",
+        ] {
+            assert!(pick(&[call, &format!("f@{cell}"), call, launcher]).starts_with("f "));
+        }
     }
 
     #[test]

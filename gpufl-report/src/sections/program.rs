@@ -104,10 +104,14 @@ pub fn stacks(report: &Report, rows: usize) -> Vec<Block> {
     }))
 }
 
-/// The frames from leaf to root. Markers and the user's own code are named, and runs of other frames
-/// are only counted, since they would fill the screen.
+/// The frames from leaf to root. Markers, the innermost module and the user's own code are named, and
+/// runs of other frames are only counted, since they would fill the screen.
 fn abridge(frames: &[Frame]) -> Vec<String> {
-    let is_named = |frame: &Frame| frame.kind == FrameKind::Marker || is_user_code(frame);
+    // Its path names the modules around it.
+    let module = frames.iter().rfind(|frame| frame.kind == FrameKind::Module);
+    let is_named = |frame: &Frame| {
+        frame.kind == FrameKind::Marker || Some(frame) == module || is_user_code(frame, frames)
+    };
     let at_leaf = if frames.iter().any(is_named) {
         1
     } else {
