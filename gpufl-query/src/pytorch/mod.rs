@@ -1,0 +1,11 @@
+//! GPU time in PyTorch's terms: by module, by operator and by class of kernel.
+
+mod class;
+mod fold;
+mod operator;
+mod stack;
+mod tables;
+
+pub use self::class::KernelClass;
+pub use self::fold::fold_repeated;
+pub use self::tables::{Breakdown, ClassTime, ModuleTime, OperatorTime, Passes, PyTorchTotals};

@@ -1,0 +1,43 @@
+//! Reads PyTorch's frames in a stack.
+
+use gpufl_store::{Frame, FrameKind};
+
+const BACKWARD: &str = "[backward]";
+const GRADIENT: &str = "[gradient]";
+/// It shows a backward pass whose caller is not known, and which so has no marker.
+const ENGINE: &str = "torch::autograd::Engine::evaluate_function";
+
+fn has(frames: &[Frame], function: &str) -> bool {
+    frames.iter().any(|frame| &*frame.function == function)
+}
+
+/// Whether the work went through PyTorch's libraries.
+pub fn is_pytorch(frames: &[Frame]) -> bool {
+    frames.iter().any(|frame| {
+        let library = frame.module.as_deref().unwrap_or_default();
+        frame.kind == FrameKind::Module
+            || frame.function.starts_with("at::_ops::")
+            || library.starts_with("libtorch")
+    })
+}
+
+pub fn is_backward(frames: &[Frame]) -> bool {
+    has(frames, BACKWARD) || has(frames, ENGINE)
+}
+
+/// Whether a backward stack holds the frames of its forward operator.
+pub fn has_forward(frames: &[Frame]) -> bool {
+    has(frames, GRADIENT)
+}
+
+/// The paths of the modules that were being called, outermost first, each with its `forward`.
+pub fn modules(frames: &[Frame]) -> impl Iterator<Item = (&Frame, Option<&Frame>)> {
+    let is_module = |frame: &Frame| frame.kind == FrameKind::Module;
+    let calls = frames.chunk_by(move |_, next| !is_module(next) && next.kind != FrameKind::Marker);
+    calls.filter(move |call| is_module(&call[0])).map(|call| {
+        let is_forward = |frame: &&Frame| {
+            frame.kind == FrameKind::Python && frame.function.rsplit('.').next() == Some("forward")
+        };
+        (&call[0], call.iter().find(is_forward))
+    })
+}
