@@ -18,6 +18,7 @@ mod losses;
 mod math;
 mod metrics;
 mod profile;
+mod pytorch;
 pub mod report;
 mod scan;
 mod selection;

@@ -5,7 +5,7 @@ mod devices;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpufl_store::{ProfileType, Stack, StackId};
+use gpufl_store::{Frame, ProfileType, Stack, StackId};
 
 pub use self::devices::{Device, History, Series};
 use crate::frames::{SourceLine, not_stored};
@@ -76,6 +76,12 @@ impl Analysis {
     pub(crate) fn driver_function(&self, origin: &Origin) -> Option<Arc<str>> {
         let leaf = self.stacks.get(&origin.stack?)?.frames().last()?;
         Some(leaf.function.clone())
+    }
+
+    /// The frames of a stack, from its root. There are none if it is not in the store.
+    pub(crate) fn frames(&self, origin: &Origin) -> &[Frame] {
+        let stack = origin.stack.and_then(|id| self.stacks.get(&id));
+        stack.map_or(&[], Stack::frames)
     }
 
     pub(crate) fn totals(&self) -> &Totals {

@@ -15,6 +15,10 @@ pub use crate::inside::{Counters, EngineFailure, InsideKernels, Instructions, Re
 pub use crate::math::occupancy::{Occupancy, Resource};
 pub use crate::math::sketch::Quantiles;
 pub use crate::metrics::Readings;
+pub use crate::pytorch::{
+    Breakdown, ClassTime, KernelClass, ModuleTime, OperatorTime, Passes, PyTorchTotals,
+    fold_repeated,
+};
 pub use crate::source::ProcessRef;
 use crate::time::rfc3339;
 use crate::{Error, View, findings};
@@ -56,6 +60,7 @@ impl Report {
             processes: recording::processes(analysis),
             groups: recording::groups(analysis),
             lines: calls::gpu_time_by_line(analysis),
+            breakdown: Breakdown::new(analysis),
             stacks: calls::stacks(analysis, view, stacks),
             ranges: calls::ranges(analysis),
             idle: calls::by_line(analysis, ProfileType::GpuIdle, |origin| {

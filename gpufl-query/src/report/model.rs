@@ -13,6 +13,7 @@ use crate::frames::SourceLine;
 use crate::inside::InsideKernels;
 use crate::math::occupancy::Occupancy;
 use crate::math::sketch::Quantiles;
+use crate::pytorch::Breakdown;
 use crate::source::ProcessRef;
 
 /// It is raised when a field changes its meaning or is removed.
@@ -49,6 +50,9 @@ pub struct Report {
     pub kernels: Vec<Kernel>,
     /// GPU time by source line.
     pub lines: Vec<Line>,
+    /// GPU time by module, operator and class of kernel.
+    #[serde(flatten)]
+    pub breakdown: Breakdown,
     /// GPU time by stack.
     pub stacks: Vec<Stack>,
     /// GPU time by NVTX range.

@@ -4,6 +4,7 @@ pub mod diff;
 pub mod gpu;
 mod inside;
 pub mod program;
+mod pytorch;
 pub mod recording;
 
 use gpufl_query::report::{Finding, Report};
@@ -29,6 +30,7 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     document.table("GPUs", gpu::devices(report, rows));
     document.table("Groups", recording::groups(report, rows));
     document.table("Source lines", program::lines(report, rows));
+    pytorch::sections(&mut document, report, rows);
     document.table("Idle time", program::idle(report, rows));
     document.table("Ranges", program::ranges(report, rows));
     let kernels = Block::Table(gpu::kernels(report, rows));

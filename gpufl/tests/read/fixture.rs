@@ -9,20 +9,12 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn open(fixture: &str) -> Store {
-    let store = Store::empty();
-    std::fs::remove_dir(store.path()).unwrap();
-    let fixture = format!("{}/{fixture}", env!("CARGO_MANIFEST_DIR"));
-    std::os::unix::fs::symlink(fixture, store.path()).unwrap();
-    store
-}
-
 /// The agent of commit 5caf25b wrote this store, and the figures are those of its own report. The job
 /// replays a graph of 40 kernels 6,000 times on the simulated driver. Nothing writes `graph_replays`
 /// any more, so never replace it.
 #[test]
 fn a_store_with_graphs_that_were_traced_whole_opens_whole() {
-    let store = open("tests/read/fixtures/whole_graphs");
+    let store = Store::fixture("tests/read/fixtures/whole_graphs");
     let report = store.json(&["report"]);
     for (field, expected) in [
         ("gpu_time_ns", 1_919_983_475),
@@ -52,7 +44,10 @@ fn every_row_of_every_table_reads_as_the_release_that_wrote_it_exported_it() {
         env!("CARGO_MANIFEST_DIR")
     ));
     let then = read_to_string(GzDecoder::new(export.unwrap())).unwrap();
-    let (store, tables) = (open(fixture), Table::ALL.iter().map(|table| table.name()));
+    let (store, tables) = (
+        Store::fixture(fixture),
+        Table::ALL.iter().map(|table| table.name()),
+    );
     let tables = Vec::from_iter(tables).join(",");
     let now = store.run(&["export", "--format=ndjson", "--table", &tables]);
     let rows = |text: &str| Vec::from_iter(text.lines().map(|line| line.parse::<Value>().unwrap()));
@@ -74,7 +69,7 @@ fn every_row_of_every_table_reads_as_the_release_that_wrote_it_exported_it() {
 
 #[test]
 fn a_killed_writer_is_mentioned_only_where_its_processes_are_selected() {
-    let store = open("../tests/fixtures/every_table");
+    let store = Store::fixture("../tests/fixtures/every_table");
     let is_cut_short = |name| {
         store
             .run(&["report", "--match", name])
@@ -86,7 +81,7 @@ fn a_killed_writer_is_mentioned_only_where_its_processes_are_selected() {
 
 #[test]
 fn a_diff_that_is_cut_inside_steps_compares_whole_ones() {
-    let store = open("../tests/fixtures/training");
+    let store = Store::fixture("../tests/fixtures/training");
     let diff = |since, split| {
         let diff = store.json(&[
             "diff", "--range", "step", "--since", since, "--split", split,
@@ -102,7 +97,7 @@ fn a_diff_that_is_cut_inside_steps_compares_whole_ones() {
 
 #[test]
 fn a_real_training_run_opens_whole_and_its_slow_loader_is_named() {
-    let store = open("../tests/fixtures/training");
+    let store = Store::fixture("../tests/fixtures/training");
     let report = store.json(&["report"]);
     for (field, expected) in [
         ("/notes", json!([])),

@@ -5,6 +5,7 @@ mod findings;
 mod fixture;
 mod idle;
 mod incomplete;
+mod modules;
 mod other_tools;
 mod output;
 mod selection;

@@ -135,6 +135,24 @@ pub fn python(function: &str, file: &str, line: u32) -> Frame {
     }
 }
 
+/// Frames that are written as `[marker]`, `native`, `native@library.so` or `function@package/file.py`.
+pub fn frames(names: &[&str]) -> Vec<Frame> {
+    let frame = |name: &&str| match name.split_once('@') {
+        Some((function, file)) if file.ends_with(".py") => python(
+            function,
+            &format!("/venv/lib/python3.12/site-packages/{file}"),
+            1,
+        ),
+        Some((function, library)) => Frame {
+            module: Some(library.into()),
+            ..Frame::new(FrameKind::Native, function)
+        },
+        None if name.starts_with('[') => Frame::new(FrameKind::Marker, *name),
+        None => Frame::new(FrameKind::Native, *name),
+    };
+    names.iter().map(frame).collect()
+}
+
 impl Job<'_> {
     fn stack(&mut self, line: u32, api: &'static str) -> Stack {
         let callers = &self.callers;
@@ -153,12 +171,16 @@ impl Job<'_> {
                 native("at::native::dispatch(at::Tensor const&)"),
                 native(api),
             ];
+            // Python goes no deeper than a caller that is native code.
+            let in_native = callers
+                .last()
+                .is_some_and(|frame| frame.kind == FrameKind::Native);
             Stack::new(
                 [
                     &root[..],
                     &[python("train", "/app/train.py", line)],
                     callers,
-                    &leaf,
+                    &leaf[usize::from(in_native)..],
                 ]
                 .concat(),
             )
@@ -168,10 +190,16 @@ impl Job<'_> {
 
     /// Runs `body` with one more frame under the line of `train.py`.
     pub fn call(&mut self, frame: Frame, body: impl FnOnce(&mut Self)) {
-        self.callers.push(frame);
+        self.under(&[frame], body);
+    }
+
+    /// The same with several frames, outermost first.
+    pub fn under(&mut self, frames: &[Frame], body: impl FnOnce(&mut Self)) {
+        let depth = self.callers.len();
+        self.callers.extend_from_slice(frames);
         self.stacks.clear();
         body(self);
-        self.callers.pop();
+        self.callers.truncate(depth);
         self.stacks.clear();
     }
 

@@ -26,6 +26,15 @@ impl Store {
         store
     }
 
+    /// A recording that is kept with the source, at `path` from this crate.
+    pub fn fixture(path: &str) -> Self {
+        let store = Self::empty();
+        std::fs::remove_dir(store.path()).unwrap();
+        let fixture = format!("{}/{path}", env!("CARGO_MANIFEST_DIR"));
+        std::os::unix::fs::symlink(fixture, store.path()).unwrap();
+        store
+    }
+
     /// A recording of one process.
     pub fn of(program: impl FnOnce(&mut Job)) -> Self {
         Self::of_host(|host| {
