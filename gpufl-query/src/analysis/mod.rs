@@ -86,12 +86,6 @@ impl Analysis {
         Some(leaf.function.clone())
     }
 
-    /// The frames of a stack, from its root. There are none if it is not in the store.
-    pub(crate) fn frames(&self, origin: &Origin) -> &[Frame] {
-        let stack = origin.stack.and_then(|id| self.stacks.get(&id));
-        stack.map_or(&[], Stack::frames)
-    }
-
     pub(crate) fn totals(&self) -> &Totals {
         &self.scanned.totals
     }

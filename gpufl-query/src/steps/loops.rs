@@ -62,7 +62,7 @@ fn holder(program: &Program, body: &[usize]) -> SourceLine {
     let depths = program.lines(body).map(|line| shared(&line.frames));
     let depth = depths.filter(|depth| *depth > 0).min().unwrap_or(0);
     let frames = &main.frames[..depth.min(main.outside_model.max(1))];
-    SourceLine::of(if frames.iter().any(is_user_code) {
+    SourceLine::of(if frames.iter().any(|frame| is_user_code(frame, frames)) {
         frames
     } else {
         &main.frames
