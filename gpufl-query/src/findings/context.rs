@@ -3,15 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
-use gpufl_store::ProcessId;
+use gpufl_store::{Frame, ProcessId, ProfileType};
 
-use super::finding::{Finding, FindingKind};
+use super::delays::{self, Delay};
+use super::finding::{Candidate, FindingKind};
 use crate::analysis::Analysis;
 use crate::frames::SourceLine;
 use crate::math::intervals::Span;
-use crate::math::sums::{heaviest, total};
+use crate::math::sums::{heaviest, sum_by, total};
 use crate::source::{Name, Origin};
+use crate::steps::{Activity, Loop, LoopKind, Phase};
 use crate::timeline::{Occurrences, Symptom};
+use crate::totals::Tally;
+use crate::units::{count, duration};
 
 /// What happens less often is start-up or an accident, not a loop.
 pub const MIN_REPEATS: u64 = 8;
@@ -20,8 +24,13 @@ const MAX_WARM_UP_GAPS: u64 = 100;
 
 pub struct Context<'a> {
     pub analysis: &'a Analysis,
-    /// Each process's GPU time plus its recurring gaps. Shares are of this, and not of wall time,
-    /// which start-up would dilute.
+    pub delays: Vec<Delay<'a>>,
+    /// What the delays of each process went to.
+    activities: BTreeSet<(ProcessId, Activity)>,
+    /// The length of each steady state.
+    steady_ns: BTreeMap<ProcessId, u64>,
+    /// That length for each GPU of a process. Without a steady state, it is the GPU time plus the
+    /// recurring gaps. Shares are of this, and not of wall time, which start-up would dilute.
     running_ns: HashMap<ProcessId, u64>,
     /// The number of operations, by process and GPU.
     operations: HashMap<(ProcessId, Option<Name>), u64>,
@@ -35,8 +44,25 @@ pub struct SiteGroup {
 }
 
 impl SiteGroup {
-    pub fn processes(&self) -> impl Iterator<Item = ProcessId> {
-        self.origins.iter().map(|(origin, _)| origin.process)
+    pub fn processes(&self) -> BTreeSet<ProcessId> {
+        self.origins
+            .iter()
+            .map(|(origin, _)| origin.process)
+            .collect()
+    }
+
+    /// Their stacks, each with the time that it loses.
+    pub fn stacks<'a>(&self, analysis: &'a Analysis) -> Vec<(&'a [Frame], u64)> {
+        let origins = self.origins.iter();
+        origins
+            .map(|(origin, lost)| (analysis.frames(origin), lost.ns))
+            .collect()
+    }
+
+    /// How often it happened, and how long it took on average.
+    pub fn times_and_mean(&self) -> (String, String) {
+        let times = self.occurrences.count.max(1) as f64;
+        (count(times), duration(self.occurrences.ns as f64 / times))
     }
 
     /// The source line that loses most.
@@ -57,20 +83,33 @@ impl SiteGroup {
 impl<'a> Context<'a> {
     pub fn new(analysis: &'a Analysis) -> Self {
         let mut operations = HashMap::default();
-        for usage in &analysis.timeline().usages {
+        for usage in &analysis.steady_timeline().usages {
             operations.insert((usage.process, Some(usage.device)), usage.operations);
         }
+        let delays = delays::find(&analysis.steps);
+        let activities = delays
+            .iter()
+            .filter_map(|it| Some((it.process, it.cause.activity?)));
+        let steady = analysis
+            .steps
+            .phases
+            .iter()
+            .filter(|it| it.phase == Phase::Steady);
         let mut context = Self {
             analysis,
+            activities: activities.collect(),
+            delays,
+            steady_ns: sum_by(steady.map(|stretch| (stretch.process, stretch.span.ns()))),
             running_ns: HashMap::default(),
             operations,
         };
-        let steady = analysis
-            .timeline()
-            .usages
-            .iter()
-            .map(|usage| (usage.process, usage.running_ns));
-        let mut times = Vec::from_iter(steady);
+        let mut times = Vec::from_iter(analysis.steady_timeline().usages.iter().map(|usage| {
+            let steady_ns = context.steady_ns.get(&usage.process);
+            (
+                usage.process,
+                steady_ns.copied().unwrap_or(usage.running_ns),
+            )
+        }));
         for symptom in [
             Symptom::GapBeforeUpload,
             Symptom::LongGap,
@@ -80,7 +119,8 @@ impl<'a> Context<'a> {
             let recurring = lines
                 .into_values()
                 .filter(|sites| context.is_in_loop(symptom, sites))
-                .flat_map(|sites| sites.origins);
+                .flat_map(|sites| sites.origins)
+                .filter(|(origin, _)| !context.has_steady_state(origin.process));
             times.extend(recurring.map(|(origin, occurrences)| (origin.process, occurrences.ns)));
         }
         for (process, ns) in times {
@@ -96,12 +136,16 @@ impl<'a> Context<'a> {
         key: impl Fn(&Origin) -> K,
     ) -> BTreeMap<K, SiteGroup> {
         let mut groups = BTreeMap::<K, SiteGroup>::new();
-        for ((symptom, origin), occurrences) in &self.analysis.timeline().symptoms {
+        for ((symptom, origin), occurrences) in &self.analysis.steady_timeline().symptoms {
+            if *symptom != wanted || self.is_in_delay(origin) {
+                continue;
+            }
             let occurrences = match symptom {
                 Symptom::ShortGap | Symptom::UnusedSms => *occurrences,
+                _ if self.has_steady_state(origin.process) => *occurrences,
                 _ => occurrences.without_outlier(),
             };
-            if *symptom == wanted && occurrences.count > 0 {
+            if occurrences.count > 0 {
                 let sites = groups.entry(key(origin)).or_default();
                 sites.occurrences.merge(occurrences);
                 sites.origins.push((*origin, occurrences));
@@ -115,7 +159,12 @@ impl<'a> Context<'a> {
     pub fn is_in_loop(&self, symptom: Symptom, sites: &SiteGroup) -> bool {
         let mut reach = HashMap::<_, Span>::default();
         for (origin, _) in &sites.origins {
-            if let Some(gaps) = self.analysis.timeline().long_gaps.get(&(symptom, *origin)) {
+            if let Some(gaps) = self
+                .analysis
+                .steady_timeline()
+                .long_gaps
+                .get(&(symptom, *origin))
+            {
                 let span = reach.entry((origin.process, origin.device)).or_default();
                 *span = span.hull(gaps.operations);
             }
@@ -139,16 +188,86 @@ impl<'a> Context<'a> {
         )
     }
 
-    /// A finding, if `sites` lose enough of their processes' running time.
-    pub fn finding(
+    /// Their running time, with the compiling and the stalls that the steady state leaves out.
+    pub fn working_ns(&self, processes: &BTreeSet<ProcessId>) -> u64 {
+        let phases = self.analysis.steps.phases.iter();
+        let phases = phases.filter(|it| processes.contains(&it.process) && it.phase != Phase::Exit);
+        let spans = phases.map(|stretch| match stretch.phase {
+            Phase::StartUp => total(
+                stretch
+                    .causes
+                    .iter()
+                    .filter(|it| it.activity == Some(Activity::Compiling))
+                    .map(|it| it.ns),
+            ),
+            _ => stretch.span.ns(),
+        });
+        let usages = self.analysis.timeline().usages.iter();
+        let others = usages
+            .filter(|it| processes.contains(&it.process) && !self.has_steady_state(it.process));
+        total(spans.chain(others.map(|usage| usage.span.ns())))
+    }
+
+    /// A candidate for time that `processes` lose as they run.
+    pub fn candidate(
         &self,
         kind: FindingKind,
-        sites: &SiteGroup,
-        line: Option<SourceLine>,
-        evidence: String,
-    ) -> Option<Finding> {
-        let running_ns = self.running_ns(sites.processes());
-        Finding::if_significant(kind, sites.occurrences.ns, running_ns, line, evidence)
+        ns: u64,
+        processes: BTreeSet<ProcessId>,
+    ) -> Candidate {
+        let whole_ns = self.running_ns(processes.iter().copied());
+        Candidate {
+            processes,
+            ..Candidate::new(kind, ns, whole_ns)
+        }
+    }
+
+    pub fn has_steady_state(&self, process: ProcessId) -> bool {
+        self.steady_ns.contains_key(&process)
+    }
+
+    /// The GPU time of the steady state, by call site.
+    pub fn work(&self) -> impl Iterator<Item = (&'a Origin, Tally)> + use<'a> {
+        self.analysis.steady_totals().profile(ProfileType::GpuTime)
+    }
+
+    /// The loop in which these processes spend most time. For a server, that is prefill or decode.
+    pub fn main_loop(&self, processes: &BTreeSet<ProcessId>) -> Option<&'a Loop> {
+        let loops = self.analysis.steps.loops.iter();
+        let own =
+            loops.filter(|it| it.kind != LoopKind::Request && processes.contains(&it.process));
+        own.max_by_key(|it| total(it.usual().map(|step| step.span.ns())))
+    }
+
+    pub fn mean_step_ns(&self, processes: &BTreeSet<ProcessId>) -> Option<u64> {
+        let main = self.main_loop(processes)?;
+        // A loop that holds little of the work does not say what a step is.
+        let steps = main
+            .usual()
+            .filter(|_| main.is_sampled || self.has_steady_state(main.process));
+        total(steps.clone().map(|step| step.span.ns())).checked_div(steps.count() as u64)
+    }
+
+    /// The stacks of the CPU samples of `processes`, each with its time.
+    pub fn samples(&self, processes: &BTreeSet<ProcessId>) -> Vec<(&'a [Frame], u64)> {
+        let samples = self.analysis.totals().profile(ProfileType::CpuTime);
+        let own = samples.filter(|(origin, _)| processes.contains(&origin.process));
+        Vec::from_iter(own.map(|(origin, time)| (self.analysis.frames(origin), time.value)))
+    }
+
+    /// What the thread was doing at a call. The capture of a graph says nothing of its replay.
+    pub fn activity(&self, origin: &Origin) -> Option<Activity> {
+        let frames = self.analysis.frames(origin);
+        Activity::of(frames.split(|frame| &*frame.function == "[graph]").next()?)
+    }
+
+    /// Whether a call is a part of a checkpoint or of compiling, which have findings of their own.
+    pub fn is_in_delay(&self, origin: &Origin) -> bool {
+        let has = |activity| self.activities.contains(&(origin.process, activity));
+        (has(Activity::Checkpointing) || has(Activity::Compiling))
+            && self.activity(origin).is_some_and(|activity| {
+                matches!(activity, Activity::Checkpointing | Activity::Compiling) && has(activity)
+            })
     }
 
     /// A key that the processes of one job share.

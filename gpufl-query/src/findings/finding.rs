@@ -1,12 +1,11 @@
-//! The kinds of finding, with their thresholds and their advice.
+//! The kinds of finding, with their thresholds.
 
+use std::collections::BTreeSet;
+
+use gpufl_store::ProcessId;
 use serde::Serialize;
 
 use crate::frames::SourceLine;
-use crate::units::share;
-
-/// Less than this is not worth anyone's time, whatever its share.
-const MIN_AT_STAKE_NS: u64 = 5_000_000;
 
 /// A pattern that wastes GPU time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -28,15 +27,27 @@ pub enum FindingKind {
     Straggler,
     /// The GPU's clocks were held down while it worked.
     Throttling,
+    /// Matrix products run in fp32, on a GPU that has tensor cores.
+    NoTensorCores,
+    /// cuDNN converts tensors between NCHW and NHWC around convolutions.
+    LayoutTransposes,
+    /// A data loader stops its workers and starts new ones.
+    LoaderRestarts,
+    /// The GPU waits for a compiler, or runs its tuning.
+    Compiling,
+    /// Something, such as a checkpoint, holds up a few steps.
+    Stall,
 }
 
 impl FindingKind {
     /// The share of a job's time that must be at stake.
     fn least_share(self) -> f64 {
+        use FindingKind::*;
         match self {
-            Self::WaitInLoop | Self::PageableCopies | Self::StarvedInput => 0.05,
-            Self::SlowHostCode | Self::SmallGrid | Self::Straggler | Self::Throttling => 0.10,
-            Self::LaunchBound => 0.15,
+            WaitInLoop | PageableCopies | StarvedInput | LayoutTransposes | LoaderRestarts => 0.05,
+            Compiling | Stall => 0.05,
+            SlowHostCode | SmallGrid | Straggler | Throttling | NoTensorCores => 0.10,
+            LaunchBound => 0.15,
         }
     }
 
@@ -50,35 +61,11 @@ impl FindingKind {
             Self::SmallGrid => "Grid too small for the GPU",
             Self::Straggler => "Straggling rank",
             Self::Throttling => "Throttling",
-        }
-    }
-
-    fn advice(self) -> &'static str {
-        match self {
-            Self::LaunchBound => {
-                "Launch fewer, larger kernels: capture the loop in a CUDA graph, fuse it (torch.compile), or raise the batch size."
-            }
-            Self::WaitInLoop => {
-                "Keep the value on the GPU and read it every so many steps. In PyTorch, .item(), .cpu(), print and `if tensor` all wait."
-            }
-            Self::PageableCopies => {
-                "Copy through pinned memory (pin_memory=True and non_blocking=True, or cudaMallocHost), on a stream of its own."
-            }
-            Self::StarvedInput => {
-                "Prepare the next batch while the GPU works: add loader workers, prefetch, or move preprocessing to the GPU."
-            }
-            Self::SlowHostCode => {
-                "Speed up the host code that runs before this line, or move it to another thread. The gpu-idle flame graph shows it."
-            }
-            Self::SmallGrid => {
-                "Split the work over more blocks, batch several launches into one, or run them on several streams."
-            }
-            Self::Straggler => {
-                "Even out the work, or check this rank's GPU, CPU and input. `gpufl diff` with --a-match and --b-match compares it with the rest."
-            }
-            Self::Throttling => {
-                "Check the cooling and the power limit (nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE)."
-            }
+            Self::NoTensorCores => "Matrix products without tensor cores",
+            Self::LayoutTransposes => "Layout transposes around convolutions",
+            Self::LoaderRestarts => "Loader workers restart",
+            Self::Compiling => "Compiling and tuning",
+            Self::Stall => "Stall",
         }
     }
 }
@@ -94,33 +81,64 @@ pub struct Finding {
     pub at_stake_ns: u64,
     /// The same, as a share of the running time of the processes concerned.
     pub share: f64,
-    /// The line to change.
+    /// That share of a mean step. A one-off cost has none, and nor has a program without steps.
+    pub per_step_ns: Option<u64>,
+    /// Whether it would cost no more if the job ran for longer.
+    pub one_off: bool,
+    /// The steps at which a stall, a restart or a new round of compiling began, counted from zero.
+    pub steps: Vec<usize>,
+    /// The line at which it shows.
     pub source: Option<SourceLine>,
     /// What was measured.
     pub evidence: String,
-    /// How to fix it.
-    pub advice: &'static str,
+    /// How to fix it, and where.
+    pub advice: String,
 }
 
-impl Finding {
-    /// A finding, if enough of `whole_ns` is at stake.
-    pub(super) fn if_significant(
-        kind: FindingKind,
-        at_stake_ns: u64,
-        whole_ns: u64,
-        source: Option<SourceLine>,
-        evidence: String,
-    ) -> Option<Self> {
-        let share = share(at_stake_ns, whole_ns).min(1.0);
-        let (title, advice) = (kind.title(), kind.advice());
-        (at_stake_ns >= MIN_AT_STAKE_NS && share >= kind.least_share()).then_some(Self {
+/// What a rule has found, before it is weighed against the rest.
+#[derive(Debug)]
+pub(super) struct Candidate {
+    pub kind: FindingKind,
+    pub title: &'static str,
+    pub at_stake_ns: u64,
+    /// The time that it is a part of.
+    pub whole_ns: u64,
+    pub least_share: f64,
+    pub processes: BTreeSet<ProcessId>,
+    pub one_off: bool,
+    pub steps: Vec<usize>,
+    pub source: Option<SourceLine>,
+    pub evidence: String,
+    pub advice: String,
+}
+
+impl Candidate {
+    /// One with no line and no text yet.
+    pub fn new(kind: FindingKind, at_stake_ns: u64, whole_ns: u64) -> Self {
+        Self {
             kind,
-            title,
+            title: kind.title(),
             at_stake_ns,
-            share,
-            source,
-            evidence,
-            advice,
-        })
+            whole_ns,
+            least_share: kind.least_share(),
+            processes: BTreeSet::new(),
+            one_off: false,
+            steps: Vec::new(),
+            source: None,
+            evidence: String::new(),
+            advice: String::new(),
+        }
+    }
+
+    /// Whether this alone is enough to report, and is at the line of `other`.
+    pub fn explains(&self, other: &Self) -> bool {
+        self.source == other.source && self.is_significant_in(self.whole_ns)
+    }
+
+    pub fn is_significant_in(&self, whole_ns: u64) -> bool {
+        /// Less than this is not worth anyone's time, whatever its share.
+        const MIN_AT_STAKE_NS: u64 = 5_000_000;
+        self.at_stake_ns >= MIN_AT_STAKE_NS
+            && crate::units::share(self.at_stake_ns, whole_ns) >= self.least_share
     }
 }

@@ -3,7 +3,7 @@
 use gpufl_store::ProfileType;
 
 use super::context::{Context, MIN_REPEATS};
-use super::finding::{Finding, FindingKind};
+use super::finding::{Candidate, FindingKind};
 use crate::frames::SourceLine;
 use crate::kernel_name::is_collective;
 use crate::math::intervals::Span;
@@ -11,10 +11,10 @@ use crate::math::sums::{group_by, sum_by, total};
 use crate::timeline::ProcessUsage;
 use crate::units::{counted, duration};
 
-pub fn stragglers(context: &Context) -> Vec<Finding> {
+pub fn stragglers(context: &Context) -> Vec<Candidate> {
     let usages = context
         .analysis
-        .timeline()
+        .steady_timeline()
         .usages
         .iter()
         .filter(|usage| usage.collectives >= MIN_REPEATS);
@@ -37,7 +37,7 @@ pub fn stragglers(context: &Context) -> Vec<Finding> {
     findings
 }
 
-fn straggler(context: &Context, mut ranks: Vec<&ProcessUsage>) -> Option<Finding> {
+fn straggler(context: &Context, mut ranks: Vec<&ProcessUsage>) -> Option<Candidate> {
     // By the mean, since ranks may have been traced for different lengths of time.
     let mean_ns = |rank: &ProcessUsage| rank.collective.ns / rank.collectives;
     ranks.sort_by_key(|rank| (mean_ns(rank), rank.process));
@@ -65,14 +65,13 @@ fn straggler(context: &Context, mut ranks: Vec<&ProcessUsage>) -> Option<Finding
         counted(others.len() as u64, "rank"),
         duration(usual_ns as f64),
     );
-    let whole_ns = context.running_ns(others.iter().map(|rank| rank.process));
-    Finding::if_significant(
-        FindingKind::Straggler,
-        total(others.iter().map(lost)),
-        whole_ns,
-        slowest_line(context, last, others),
+    let waiting = others.iter().map(|rank| rank.process).collect();
+    Some(Candidate {
+        source: slowest_line(context, last, others),
         evidence,
-    )
+        advice: "Even out the work at this line, or check this rank's GPU, CPU and input. `gpufl diff` with --a-match and --b-match compares it with the rest.".into(),
+        ..context.candidate(FindingKind::Straggler, total(others.iter().map(lost)), waiting)
+    })
 }
 
 /// The line at which `last` spends most beyond what the others do, running or leaving its GPU idle.
@@ -92,7 +91,7 @@ fn slowest_line(
         .iter()
         .map(|rank| weight(rank, -1.0 / others.len() as f64));
     let weights = foldhash::HashMap::from_iter(peers.chain([weight(last, 1.0)]));
-    let totals = analysis.totals();
+    let totals = analysis.steady_totals();
     let sites = totals
         .profile(ProfileType::GpuTime)
         .chain(totals.profile(ProfileType::GpuIdle));

@@ -3,12 +3,12 @@
 use gpufl_store::ProfileType;
 
 use super::context::Context;
-use super::finding::{Finding, FindingKind};
+use super::finding::{Candidate, FindingKind};
 use crate::analysis::Device;
 use crate::math::sums::heaviest;
 use crate::units::{percent, share};
 
-pub fn throttled(context: &Context, devices: &[Device]) -> Vec<Finding> {
+pub fn throttled(context: &Context, devices: &[Device]) -> Vec<Candidate> {
     let analysis = context.analysis;
     let finding = |device: &Device| {
         let uuid = analysis.source.names.intern(&device.device_uuid);
@@ -27,13 +27,13 @@ pub fn throttled(context: &Context, devices: &[Device]) -> Vec<Finding> {
             .profile(ProfileType::GpuTime)
             .filter(|(origin, _)| origin.device == Some(uuid));
         let line = heaviest(work.map(|(origin, tally)| (analysis.line(origin), tally.value)));
-        Finding::if_significant(
-            FindingKind::Throttling,
-            metrics.slowed_ns.min(device.busy_ns),
-            metrics.measured_ns,
-            line,
+        let slowed_ns = metrics.slowed_ns.min(device.busy_ns);
+        Some(Candidate {
+            source: line,
             evidence,
-        )
+            advice: "Check the cooling and the power limit (nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE).".into(),
+            ..Candidate::new(FindingKind::Throttling, slowed_ns, metrics.measured_ns)
+        })
     };
     devices.iter().filter_map(finding).collect()
 }

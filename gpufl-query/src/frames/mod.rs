@@ -7,6 +7,8 @@ mod view;
 
 pub use self::labels::{function_label, label, short_label};
 pub use self::source_line::SourceLine;
+pub(crate) use self::source_line::is_api;
+pub(crate) use self::user_code::is_generated;
 pub use self::user_code::is_user_code;
 pub use self::view::View;
 pub(crate) use self::view::not_stored;

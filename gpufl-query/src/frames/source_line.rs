@@ -42,22 +42,25 @@ impl SourceLine {
             .or_else(|| segments.find_map(native_caller))
             .or_else(|| frames.first());
         match chosen {
-            Some(frame) => {
-                let function = match frame.kind {
-                    FrameKind::Native => bare_function(&frame.function).into(),
-                    _ => frame.function.clone(),
-                };
-                Self {
-                    function,
-                    file: frame.file.clone(),
-                    line: frame.line,
-                }
-            }
+            Some(frame) => Self::at(frame),
             None => Self {
                 function: "[no stack]".into(),
                 file: None,
                 line: None,
             },
+        }
+    }
+
+    /// The place of one frame.
+    pub fn at(frame: &Frame) -> Self {
+        let function = match frame.kind {
+            FrameKind::Native => bare_function(&frame.function).into(),
+            _ => frame.function.clone(),
+        };
+        Self {
+            function,
+            file: frame.file.clone(),
+            line: frame.line,
         }
     }
 
@@ -83,7 +86,8 @@ impl fmt::Display for SourceLine {
     }
 }
 
-fn is_api(function: &str) -> bool {
+/// Whether a function is one of CUDA or its libraries.
+pub fn is_api(function: &str) -> bool {
     let name = bare_function(function);
     let name = name.rsplit(' ').next().unwrap_or_default();
     let follows = |prefix: &&str| {

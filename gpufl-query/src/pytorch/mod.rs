@@ -8,4 +8,6 @@ mod tables;
 
 pub use self::class::KernelClass;
 pub use self::fold::fold_repeated;
+pub use self::operator::Call;
+pub use self::stack::{is_backward, is_pytorch};
 pub use self::tables::{Breakdown, ClassTime, ModuleTime, OperatorTime, Passes, PyTorchTotals};

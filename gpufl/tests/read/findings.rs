@@ -153,7 +153,8 @@ fn the_straggler_is_the_rank_that_waits_least() {
     let slow = ranks(10 * MS);
     assert_eq!(findings(&slow), [("straggler".into(), 11)]);
     let finding = &slow.json(&["report"])["findings"][0];
-    assert_eq!(finding["at_stake_ns"], 3 * 20 * 10 * MS);
+    // The first step is start-up.
+    assert_eq!(finding["at_stake_ns"], 3 * 19 * 10 * MS);
     assert_mentions(finding["evidence"].as_str().unwrap(), &["Rank 2 (pid 102"]);
     assert_eq!(findings(&ranks(100 * US)), []);
 }

@@ -1,0 +1,211 @@
+//! The time that goes to compilers and their tuning, at start-up and again for new shapes.
+
+use std::collections::BTreeSet;
+
+use gpufl_store::{Frame, ProfileType};
+
+use super::context::Context;
+use super::delays::{Delay, first_steps, name_steps, of_loop};
+use super::evidence::{mentions, mostly};
+use super::finding::{Candidate, FindingKind};
+use crate::frames::SourceLine;
+use crate::math::sums::{group_by, heaviest, total};
+use crate::source::Origin;
+use crate::steps::{Activity, LoopKind, Phase};
+use crate::units::duration;
+
+/// Compiling for the backward pass, for dynamic shapes and for CUDA graphs takes this many steps.
+const WARM_UP_STEPS: usize = 4;
+const MIN_RECOMPILE_NS: u64 = 100_000_000;
+/// A job that compiles only as it starts is told so only if that is much of its time.
+const MIN_FIRST_COMPILE_NS: u64 = 2_000_000_000;
+const MIN_FIRST_COMPILE_SHARE: f64 = 0.25;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Compiler {
+    TorchCompile,
+    Triton,
+    Xla,
+    CudnnAttention,
+    Cudnn,
+    Other,
+}
+
+impl Compiler {
+    /// The outermost one, since `torch.compile` runs Triton, and cuDNN runs NVRTC.
+    fn of(frames: &[Frame]) -> Self {
+        let compiles =
+            |frame: &&Frame| Activity::of(std::slice::from_ref(frame)) == Some(Activity::Compiling);
+        let first = frames.iter().find(compiles);
+        let is = |parts: &[&str]| first.is_some_and(|frame| mentions(frame, parts));
+        let has = |parts: &[&str]| frames.iter().any(|frame| mentions(frame, parts));
+        if is(&["torch/_dynamo/", "torch/_inductor/", "torch/_functorch/"]) {
+            Self::TorchCompile
+        } else if is(&["triton/"]) {
+            Self::Triton
+        } else if is(&["jax/", "xla::"]) {
+            Self::Xla
+        } else if has(&["cudnn_attention", "cudnn_SDP"]) {
+            Self::CudnnAttention
+        } else if has(&["libcudnn", "cudnn_frontend::"]) {
+            Self::Cudnn
+        } else {
+            Self::Other
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::TorchCompile => "torch.compile",
+            Self::Triton => "Triton",
+            Self::Xla => "XLA",
+            Self::CudnnAttention | Self::Cudnn => "cuDNN",
+            Self::Other => "A run-time compiler",
+        }
+    }
+
+    /// How to keep it from compiling again.
+    fn for_new_shapes(self) -> &'static str {
+        match self {
+            Self::TorchCompile => {
+                "Or compile with dynamic=True. TORCH_LOGS=recompiles says what changed."
+            }
+            Self::Triton => {
+                "Or take what varies out of the kernel's tl.constexpr arguments and its autotune key."
+            }
+            Self::Xla => "JAX_EXPLAIN_CACHE_MISSES=1 says what changed.",
+            Self::CudnnAttention => {
+                "Or choose another attention back end there, with torch.nn.attention.sdpa_kernel."
+            }
+            Self::Cudnn => "Where shapes must vary, leave torch.backends.cudnn.benchmark off.",
+            Self::Other => "Or run each shape once before the work begins.",
+        }
+    }
+
+    /// How to keep its results for the next run. Libraries compile a little as any job starts.
+    fn cache(self) -> Option<&'static str> {
+        match self {
+            Self::TorchCompile => Some("TORCHINDUCTOR_CACHE_DIR"),
+            Self::Triton => Some("TRITON_CACHE_DIR"),
+            Self::Xla => Some("JAX_COMPILATION_CACHE_DIR"),
+            Self::CudnnAttention | Self::Cudnn | Self::Other => None,
+        }
+    }
+}
+
+pub fn compiling(context: &Context) -> Vec<Candidate> {
+    let costs = costs(context).into_iter().map(|(origin, ns)| {
+        let compiler = Compiler::of(context.analysis.frames(&origin));
+        ((context.job(origin.process), compiler), (origin, ns))
+    });
+    let compilers = group_by(costs).into_iter();
+    compilers
+        .filter_map(|((_, compiler), costs)| candidate(context, compiler, &costs))
+        .collect()
+}
+
+/// The idle time that went to compiling, and the GPU time that went to tuning.
+fn costs(context: &Context) -> Vec<(Origin, u64)> {
+    let (steps, totals) = (&context.analysis.steps, context.analysis.totals());
+    let outside = steps.phases.iter().flat_map(|stretch| &stretch.causes);
+    let loops = steps
+        .loops
+        .iter()
+        .filter(|it| it.kind != LoopKind::Request && context.has_steady_state(it.process));
+    let inside = loops.flat_map(|it| {
+        it.slow
+            .iter()
+            .filter(|step| it.steps[step.index].phase == Phase::Steady)
+    });
+    let causes = outside.chain(inside.flat_map(|step| &step.causes));
+    let causes =
+        causes.filter(|cause| cause.is_idle && cause.activity == Some(Activity::Compiling));
+
+    // Without phases, only the time that samples found in the compiler is known.
+    let idle = totals
+        .profile(ProfileType::GpuIdle)
+        .filter(|(origin, _)| !context.has_steady_state(origin.process));
+    let sites = idle.chain(totals.profile(ProfileType::GpuTime));
+    let sites = sites.filter(|(origin, _)| context.activity(origin) == Some(Activity::Compiling));
+    let sites = sites.map(|(origin, tally)| (*origin, tally.value));
+    causes
+        .map(|cause| (cause.origin, cause.ns))
+        .chain(sites)
+        .collect()
+}
+
+fn candidate(context: &Context, compiler: Compiler, costs: &[(Origin, u64)]) -> Option<Candidate> {
+    let analysis = context.analysis;
+    let processes = BTreeSet::from_iter(costs.iter().map(|(origin, _)| origin.process));
+    let is_own = |delay: &&Delay| {
+        processes.contains(&delay.process)
+            && delay.is(Activity::Compiling)
+            && Compiler::of(analysis.frames(&delay.cause.origin)) == compiler
+    };
+    let is_late = |delay: &&Delay| {
+        delay
+            .steps
+            .as_ref()
+            .is_some_and(|(_, run)| *run.end() >= WARM_UP_STEPS)
+    };
+    let again = Vec::from_iter(context.delays.iter().filter(is_own).filter(is_late));
+    let again_ns = total(again.iter().map(|delay| delay.ns));
+
+    let ns = total(costs.iter().map(|(_, ns)| *ns));
+    let mut stacks = context.samples(&processes);
+    stacks.retain(|(frames, _)| {
+        Activity::of(frames) == Some(Activity::Compiling) && Compiler::of(frames) == compiler
+    });
+    let line: SourceLine = heaviest(
+        costs
+            .iter()
+            .map(|(origin, ns)| (analysis.line(origin), *ns)),
+    )?;
+    let mut candidate = Candidate::new(
+        FindingKind::Compiling,
+        ns,
+        context.working_ns(&processes).max(ns),
+    );
+    let mut evidence = format!(
+        "{} compiled and tuned for {}",
+        compiler.name(),
+        duration(ns as f64)
+    );
+    let cache = compiler
+        .cache()
+        .map(|variable| format!("Keep {variable} on a disk that outlives the job."));
+    let steps = name_steps(&again).filter(|_| again_ns >= MIN_RECOMPILE_NS);
+    if let Some(steps) = steps {
+        evidence +=
+            &format!(". It compiled again at {steps}, which usually means that a shape changed.");
+        let requests = analysis
+            .steps
+            .loops
+            .iter()
+            .filter(|it| it.kind == LoopKind::Request);
+        let requests = Vec::from_iter(requests.flat_map(of_loop));
+        let waiting = name_steps(&Vec::from_iter(requests.iter().filter(is_own)));
+        evidence.extend(waiting.map(|requests| format!(" That held up {requests}.")));
+        candidate.advice = format!(
+            "Pad the inputs of {line} to a few fixed shapes. {}",
+            compiler.for_new_shapes()
+        );
+        candidate.steps = first_steps(&again);
+    } else if ns >= MIN_FIRST_COMPILE_NS {
+        evidence += ".";
+        candidate.advice = format!(
+            "{} The next run of {line} then reuses what this one compiled.",
+            cache?
+        );
+        candidate.least_share = MIN_FIRST_COMPILE_SHARE;
+    } else {
+        return None;
+    }
+    Some(Candidate {
+        evidence: evidence + &mostly("The time is chiefly in", &stacks, Some(&line)),
+        one_off: again.iter().all(|delay| delay.phase != Phase::Steady),
+        source: Some(line),
+        processes,
+        ..candidate
+    })
+}
