@@ -9,6 +9,8 @@ use crate::source::Origin;
 const MAX_HISTORY: usize = 32 * 1024;
 /// How far the CPU's clock and the GPU's may disagree.
 const SKEW_NS: i64 = 20_000;
+/// Waits that come closer together than this are one run.
+const MAX_RUN_GAP_NS: u64 = 1_000_000;
 
 /// A wait, or a CPU sample and the time that it stands for.
 #[derive(Clone, Copy, Debug)]
@@ -97,9 +99,12 @@ impl Thread {
             .clone()
             .max_by_key(|wait| wait.span.ns())
             .map(|longest| {
+                // Only the first of a run of waits is long, and any of them would lose its lead.
+                let is_run = launched.abs_diff(self.counted_until) < MAX_RUN_GAP_NS;
+                let last = self.lead.filter(|last| is_run && last.expires >= launched);
                 let left_ns = draining
                     .map(|wait| wait.span.ns())
-                    .fold(0, u64::saturating_add);
+                    .fold(last.map_or(0, |last| last.left_ns), u64::saturating_add);
                 Lead {
                     wait: longest.origin,
                     left_ns,

@@ -127,11 +127,15 @@ pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
 }
 
 fn stake(finding: &Finding) -> String {
-    format!(
-        "{} at stake ({})",
-        duration(finding.at_stake_ns as f64),
-        percent(finding.share)
-    )
+    let (all, share) = (duration(finding.at_stake_ns as f64), percent(finding.share));
+    match finding.per_step_ns {
+        Some(ns) => format!(
+            "{} a step at stake ({share}), {all} in all",
+            duration(ns as f64)
+        ),
+        None if finding.one_off => format!("{all} at stake ({share}), one-off"),
+        None => format!("{all} at stake ({share})"),
+    }
 }
 
 /// A finding in one line.
@@ -149,7 +153,7 @@ fn callout(finding: &Finding) -> Block {
     let line = finding.source.iter().map(|line| ("Line", line.full()));
     let facts = line.chain([
         ("Evidence", finding.evidence.clone()),
-        ("Fix", finding.advice.into()),
+        ("Fix", finding.advice.clone()),
     ]);
     Block::Callout {
         title: finding.title.into(),

@@ -2,6 +2,7 @@
 
 mod diff;
 mod findings;
+mod findings_pytorch;
 mod fixture;
 mod idle;
 mod incomplete;
