@@ -240,7 +240,7 @@ impl<'a> Context<'a> {
     }
 
     pub fn mean_step_ns(&self, processes: &BTreeSet<ProcessId>) -> Option<u64> {
-        let main = self.main_loop(processes)?;
+        let main = self.main_loop(processes).filter(|it| !it.is_bare)?;
         // A loop that holds little of the work does not say what a step is.
         let steps = main
             .usual()

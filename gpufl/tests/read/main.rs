@@ -10,5 +10,6 @@ mod modules;
 mod other_tools;
 mod output;
 mod selection;
+mod steps;
 mod support;
 mod top;

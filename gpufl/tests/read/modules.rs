@@ -157,7 +157,7 @@ fn a_job_without_pytorch_has_none_of_these_tables() {
 
 #[test]
 fn an_older_recording_has_operators_and_says_that_it_has_no_modules() {
-    let store = Store::fixture("../tests/fixtures/training");
+    let store = crate::fixture::open("../tests/fixtures/training");
     let report = store.json(&["report"]);
     let row = |table: &str, key: &str, name: &str| {
         let row = list(&report[table]).iter().find(|row| row[key] == name);
