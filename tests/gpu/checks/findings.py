@@ -113,3 +113,9 @@ def finds_decode(context: Context) -> None:
     """Eager decoding is launch-bound. A graph is not, and neither is a rest between requests."""
     planted(context, "decode", "launch_bound", "token", "CUDA graph")
     mended(context, "decode")
+
+
+@check("torch", alone=True, timeout=60)
+def finds_nothing(context: Context) -> None:
+    """A sound transformer job, which accumulates gradients, logs and evaluates, has no finding."""
+    mended(context, "healthy")

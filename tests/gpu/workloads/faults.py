@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader, Dataset
 
-ROWS = 8192
+ROWS = 16384
 WIDTH = 2048
 ODD_STEP = 60
 
@@ -85,7 +85,7 @@ def train_from(rows, epochs, **options):
 
 
 def no_workers(planted):
-    train_from(Rows(80, 0.025), 1, num_workers=0 if planted else 6)
+    train_from(Rows(80, 0.035), 1, num_workers=0 if planted else 6)
 
 
 def restarts(planted):
@@ -149,6 +149,34 @@ def decode(planted):
     for _ in range(12):
         generate()
         time.sleep(0.05)
+
+
+def healthy(_):
+    """What a sound training script does besides its steps: it accumulates, logs and evaluates."""
+    layer = nn.TransformerEncoderLayer(WIDTH, 16, 4 * WIDTH, batch_first=True, norm_first=True)
+    model = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    table = torch.randn(ROWS, WIDTH, device="cuda")
+    options = {"batch_size": None, "pin_memory": True, "persistent_workers": True}
+    loader = DataLoader(Rows(30, 0.005), num_workers=2, **options)
+
+    def loss_of(numbers):
+        with torch.autocast("cuda", torch.bfloat16):
+            batch = table[numbers.cuda(non_blocking=True)].view(16, -1, WIDTH)
+            return model(batch).float().square().mean()
+
+    for _ in range(3):
+        for number, numbers in enumerate(loader):
+            loss = loss_of(numbers)
+            loss.backward()
+            if number % 2:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+            if number % 10 == 9:
+                print("loss", loss.item())
+        with torch.no_grad():
+            print("validation", sum(loss_of(numbers) for numbers in loader).item())
 
 
 if __name__ == "__main__":
