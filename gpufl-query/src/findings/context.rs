@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use gpufl_store::{Frame, ProcessId, ProfileType};
 
 use super::delays::{self, Delay};
+use super::evidence::is_loader;
 use super::finding::{Candidate, FindingKind};
 use crate::analysis::Analysis;
 use crate::frames::SourceLine;
@@ -27,6 +28,8 @@ pub struct Context<'a> {
     pub delays: Vec<Delay<'a>>,
     /// What the delays of each process went to.
     activities: BTreeSet<(ProcessId, Activity)>,
+    /// The processes that have CPU samples, each with whether any is in a DataLoader.
+    pub sampled: BTreeMap<ProcessId, bool>,
     /// The length of each steady state.
     steady_ns: BTreeMap<ProcessId, u64>,
     /// That length for each GPU of a process. Without a steady state, it is the GPU time plus the
@@ -95,7 +98,13 @@ impl<'a> Context<'a> {
             .phases
             .iter()
             .filter(|it| it.phase == Phase::Steady);
+        let mut sampled = BTreeMap::<_, bool>::new();
+        for (origin, _) in analysis.totals().profile(ProfileType::CpuTime) {
+            let has_loader = sampled.entry(origin.process).or_default();
+            *has_loader = *has_loader || analysis.frames(origin).iter().any(is_loader);
+        }
         let mut context = Self {
+            sampled,
             analysis,
             activities: activities.collect(),
             delays,

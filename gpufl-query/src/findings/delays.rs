@@ -16,6 +16,7 @@ pub struct Delay<'a> {
     pub process: ProcessId,
     /// The loop and its steps. A pause has none.
     pub steps: Option<(&'a Loop, RangeInclusive<usize>)>,
+    /// That of its last step.
     pub phase: Phase,
     /// The greatest cause of its first step.
     pub cause: &'a Cause,
@@ -53,10 +54,11 @@ pub fn of_loop(turns: &Loop) -> Vec<Delay<'_>> {
     });
     Vec::from_iter(runs.map(|run| {
         let (first, cause) = run[0];
+        let last = first.index + run.len() - 1;
         Delay {
             process: turns.process,
-            steps: Some((turns, first.index..=first.index + run.len() - 1)),
-            phase: turns.steps[first.index].phase,
+            steps: Some((turns, first.index..=last)),
+            phase: turns.steps[last].phase,
             cause,
             ns: total(run.iter().map(|(step, _)| step.excess_ns)),
         }
@@ -78,7 +80,7 @@ pub fn first_steps(delays: &[&Delay]) -> Vec<usize> {
     runs.iter().map(|(_, run)| *run.start()).collect()
 }
 
-/// Such as `step 40`, or `decode steps 0 to 30 and 62`. A run of two is one event and its tail.
+/// Such as `training step 40`, or `decode steps 0 to 30 and 62`. A run of two is one event and its tail.
 pub fn name_steps(delays: &[&Delay]) -> Option<String> {
     let runs = of_main_loop(delays);
     let is_long = |run: &RangeInclusive<usize>| run.end() - run.start() > 2;
@@ -86,7 +88,9 @@ pub fn name_steps(delays: &[&Delay]) -> Option<String> {
         LoopKind::Request => "request",
         LoopKind::Prefill => "prefill",
         LoopKind::Decode => "decode step",
-        _ => "step",
+        LoopKind::Training => "training step",
+        LoopKind::Inference => "inference step",
+        LoopKind::Other => "step",
     };
     let mut names =
         Vec::from_iter(

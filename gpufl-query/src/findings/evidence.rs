@@ -1,8 +1,8 @@
 //! Finds the frames that explain some time, and the line that the user would edit.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use gpufl_store::{Frame, FrameKind};
 
 use crate::frames::{SourceLine, is_api, is_generated, is_user_code, short_label};
@@ -62,13 +62,19 @@ fn function(frame: &Frame) -> (&str, Option<&str>) {
 /// The deepest frames that hold half the weight, or failing that a fifth. `line` is not repeated.
 pub fn deepest(stacks: &Stacks, line: Option<&SourceLine>) -> Option<String> {
     let whole = total(stacks.iter().map(|(_, weight)| *weight));
-    let inclusive = sum_by(stacks.iter().flat_map(|(frames, weight)| {
-        let functions = BTreeSet::from_iter(frames.iter().map(function));
-        functions.into_iter().map(|key| (key, u128::from(*weight)))
-    }));
+    // By function: its weight, and the last stack that added to it, since recursion counts once.
+    let mut inclusive = HashMap::<_, (u64, usize)>::default();
+    for (index, (frames, weight)) in stacks.iter().enumerate() {
+        for frame in *frames {
+            let (sum, last) = inclusive.entry(function(frame)).or_insert((*weight, index));
+            if std::mem::replace(last, index) != index {
+                *sum = sum.saturating_add(*weight);
+            }
+        }
+    }
     [2, 5].into_iter().find_map(|parts| {
         let least = whole.div_ceil(parts);
-        let is_heavy = |frame: &Frame| inclusive[&function(frame)] >= least.into();
+        let is_heavy = |frame: &Frame| inclusive[&function(frame)].0 >= least;
         let (python, native) = deepest_of(stacks, is_heavy)?;
         let python = python.and_then(|frame| heaviest_line(stacks, frame));
         let operator = operator(stacks, least);
@@ -166,4 +172,9 @@ pub fn mentions(frame: &Frame, parts: &[&str]) -> bool {
         frame.module.as_ref(),
     ];
     (names.into_iter().flatten()).any(|name| parts.iter().any(|part| name.contains(part)))
+}
+
+/// Whether a frame is in PyTorch's `DataLoader`.
+pub fn is_loader(frame: &Frame) -> bool {
+    (frame.file.as_deref()).is_some_and(|file| file.ends_with("torch/utils/data/dataloader.py"))
 }

@@ -3,7 +3,7 @@
 use gpufl_store::Frame;
 
 use super::context::{Context, SiteGroup};
-use super::evidence::{deepest, mentions};
+use super::evidence::{deepest, is_loader, mentions};
 use super::finding::{Candidate, FindingKind};
 use super::stalls::keep_workers;
 use crate::frames::SourceLine;
@@ -71,9 +71,7 @@ impl<'a> Samples<'a> {
     /// The user's line that takes batches from a loader.
     fn loader_line(&self) -> Option<SourceLine> {
         heaviest(self.stacks.iter().filter_map(|(frames, weight)| {
-            let loader = frames
-                .iter()
-                .position(|frame| mentions(frame, &["torch/utils/data/"]))?;
+            let loader = frames.iter().position(is_loader)?;
             Some((SourceLine::of(&frames[..loader]), *weight))
         }))
     }
@@ -122,7 +120,7 @@ fn candidate(
                 .map(|place| format!(", chiefly in {place}"))
                 .unwrap_or_default(),
         );
-    } else if !context.samples(&sites.processes()).is_empty() {
+    } else if (sites.processes().iter()).any(|it| context.sampled.contains_key(it)) {
         evidence += " The thread slept for most of that time.";
     }
     Some(Candidate {
@@ -145,12 +143,7 @@ fn diagnose(
     let is_starting = |frames: &[Frame]| Activity::of(frames) == Some(Activity::StartingWorkers);
     let loader = samples.loader_line().unwrap_or_else(|| line.clone());
     let busy_line = samples.main_line().filter(|_| samples.is_busy());
-    let has_loader = || {
-        context
-            .samples(&sites.processes())
-            .iter()
-            .any(|(frames, _)| is_loading(frames))
-    };
+    let has_loader = (sites.processes().iter()).any(|it| context.sampled.get(it) == Some(&true));
     let by_symptom = if is_upload {
         StarvedInput
     } else {
@@ -176,7 +169,7 @@ fn diagnose(
     }
     match busy_line {
         // Where a loader makes the batches, other code before the copy is not a part of the input.
-        Some(busy) if is_upload && !has_loader() => (
+        Some(busy) if is_upload && !has_loader => (
             StarvedInput,
             format!(
                 "Prepare the next batch while the GPU works: move {busy} to loader workers or to a thread that prefetches, or do it on the GPU."

@@ -290,15 +290,19 @@ fn a_library_that_compiles_only_as_the_job_starts_is_no_fault() {
 
 #[test]
 fn compiling_that_never_ends_is_a_cost_of_each_step() {
-    let found =
-        train(|job, number| busy(job, 12, CUDNN, if number % 3 == 0 { 50 * MS } else { 0 }));
-    assert_kinds(&found, &["compiling"]);
-    assert_says(
-        &found[0],
-        &["cuDNN", "nvrtcCompileProgram"],
-        &["sdpa_kernel"],
-    );
-    assert_eq!(found[0]["one_off"], false);
+    for period in [1, 3] {
+        let found = train(|job, number| {
+            busy(
+                job,
+                12,
+                CUDNN,
+                if number % period == 0 { 50 * MS } else { 0 },
+            )
+        });
+        assert_kinds(&found, &["compiling"]);
+        assert_says(&found[0], &["cuDNN", "cudnn_attention"], &["sdpa_kernel"]);
+        assert_eq!(found[0]["one_off"], false);
+    }
 }
 
 #[test]
@@ -368,4 +372,69 @@ fn decode_is_launch_bound_and_new_lengths_wait_for_cudnn() {
 #[test]
 fn a_server_that_rests_between_requests_is_healthy() {
     assert_kinds(&serve(200 * US, 0), &[]);
+}
+
+#[test]
+fn the_ranks_of_a_job_share_their_findings() {
+    let store = Store::of_host(|host| {
+        for rank in 0..4 {
+            let mut job = host.job(100 + rank, &[("rank", &rank.to_string())], rank);
+            for number in 0..30 {
+                busy(
+                    &mut job,
+                    10,
+                    FORK,
+                    if number % 10 == 0 { 50 * MS } else { 0 },
+                );
+                step(&mut job, FP32);
+            }
+            job.exit();
+        }
+    });
+    let report = store.json(&["report"]);
+    let found = list(&report["findings"]);
+    assert_kinds(found, &["no_tensor_cores", "loader_restarts"]);
+    assert_eq!(number(&found[0]["per_step_ns"]).div_ceil(100 * US), 158);
+    assert_says(&found[1], &["2 times, for 50.0 ms", "steps 10 and 20"], &[]);
+}
+
+#[test]
+fn a_loader_that_restarts_for_each_evaluation_is_named() {
+    let found = findings(|job| {
+        for _ in 0..4 {
+            (0..20).for_each(|_| step(job, BF16));
+            busy(job, 20, FORK, 150 * MS);
+            for _ in 0..10 {
+                job.upload(21, 4096, "pinned");
+                job.under(&frames(LINEAR), |job| job.launch(22, BF16, 6 * MS));
+            }
+            job.wait(23);
+        }
+    });
+    assert_kinds(&found, &["loader_restarts"]);
+    assert_says(
+        &found[0],
+        &["3 times", "inference steps 10, 20 and 30"],
+        &["train.py:20"],
+    );
+}
+
+#[test]
+fn names_in_findings_stay_text() {
+    let store = Store::of(|job| {
+        let kernel = format!("sgemm{HOSTILE}");
+        job.call(python(HOSTILE, "/app/own.py", 1), |job| {
+            (0..30).for_each(|_| step(job, &kernel))
+        });
+    });
+    assert_says(
+        &store.json(&["report"])["findings"][0],
+        &["<img"],
+        &["<img"],
+    );
+    for format in ["text", "markdown", "html"] {
+        let output = store.run(&["report", "--format", format]);
+        assert!(!output.contains(['\x1b', '\u{9b}']) && !output.contains("¶\n"));
+        assert!(format != "html" || !output.contains("<img"));
+    }
 }
