@@ -10,6 +10,23 @@ pub const OBJECT_BYTES: usize = 192;
 /// tells it from another.
 pub const DIGEST_BYTES: usize = 48;
 
+/// How many bytes of a function's name [`module_call_end`] gives.
+pub const NAME_END_BYTES: usize = 16;
+
+/// How a name of this length must end, if its function's first local is to be a [`Module`]. PyTorch
+/// calls every module through one such function, and all code from `torch.compile` through the other.
+/// A name has its class before it only from Python 3.11.
+#[inline(always)]
+pub const fn module_call_end(len: usize) -> Option<u128> {
+    if len == "_wrapped_call_impl".len() || len == "Module._wrapped_call_impl".len() {
+        Some(u128::from_le_bytes(*b"rapped_call_impl"))
+    } else if len == "CompiledFxGraph.__call__".len() {
+        Some(u128::from_le_bytes(*b"FxGraph.__call__"))
+    } else {
+        None
+    }
+}
+
 /// The bits of a string's `state`, once it is shifted right by [`Layout::string_state_shift`].
 pub mod string_state {
     /// Its characters follow it. Only a subclass of `str` keeps them elsewhere.
@@ -56,7 +73,7 @@ record! {
         /// `PyInterpreterState.next`.
         pub interpreter_next: u16,
         /// `PyInterpreterState.threads.head`.
-        pub interpreter_threads: u32,
+        pub interpreter_threads: u16,
         /// `PyThreadState.next`.
         pub thread_next: u16,
         /// `PyThreadState.thread_id`, which is the thread pointer.
@@ -77,6 +94,8 @@ record! {
         pub frame_instruction: u16,
         /// A frame's `is_entry` or `owner`: one byte.
         pub frame_marker: u16,
+        /// A frame's `localsplus`. The two low bits of each are ignored. It may lie past [`OBJECT_BYTES`].
+        pub frame_locals: u16,
         /// `co_qualname`, else `co_name`.
         pub code_name: u16,
         /// `co_filename`.
@@ -129,5 +148,20 @@ record! {
         /// On the outermost frame of each call of the evaluation loop: how far above the stack
         /// pointer lies an address inside that call's C frame. Otherwise zero.
         pub anchor: u32,
+    }
+}
+
+/// The bit of [`Frame::code`] that marks the functions of [`module_call_end`].
+pub const CALLS_MODULE: u64 = 1 << 1;
+/// The most modules in a stack. The innermost are kept.
+pub const MAX_MODULES: usize = 32;
+
+record! {
+    /// The PyTorch module, or the compiled graph, that a frame calls.
+    pub struct Module: 16 {
+        /// Its address, or zero if that could not be read.
+        pub address: u64,
+        /// The address of its class, which outlives a module that is made for one call.
+        pub class: u64,
     }
 }

@@ -8,6 +8,7 @@ mod kernel_names;
 mod keys;
 mod known;
 mod locks;
+mod modules;
 mod obstacle;
 mod pages;
 mod process;
@@ -23,6 +24,7 @@ use gpufl_abi::ring::{Blob, Content, Event, Header, Source};
 
 pub use self::attach::Attacher;
 use self::follow::Follower;
+use self::modules::{Memory, Modules};
 use self::pages::Pages;
 use self::process::Process;
 use self::process_table::ProcessTable;
@@ -192,6 +194,16 @@ impl Tracker {
             }
             let (time, bytes) = (blob.header.time_ns, bytes.into());
             self.follower.send(process, Item::Batch { time, bytes });
+        } else if blob.header.content == Content::Modules as u32 {
+            let described =
+                modules_of(process).map(|(it, memory)| it.describe(memory, &blob, bytes, now));
+            for (content, text) in described.unwrap_or_default() {
+                let (mut blob, len) = (blob, text.len());
+                blob.header.content = content as u32;
+                self.follower
+                    .send(process, Item::Blob(blob, text.into_bytes().into()));
+                self.follower.charge(process, len);
+            }
         } else {
             self.follower.send(process, Item::Blob(blob, bytes.into()));
             self.follower.charge(process, bytes.len());
@@ -205,6 +217,15 @@ impl Tracker {
             match processes.find(pid, step.now).filter(|it| it.announced) {
                 Some(process) => self.follower.send(process, Item::Lost { reason, count }),
                 None => step.losses.push((reason, count)),
+            }
+        }
+    }
+
+    /// Stacks tell modules apart by address, and a new model can take the addresses of an old one.
+    fn forget_replaced_models(&mut self) {
+        for process in self.processes.live_mut() {
+            if modules_of(process).is_some_and(|(modules, memory)| modules.is_stale(memory)) {
+                self.follower.new_generation(process);
             }
         }
     }
@@ -231,10 +252,17 @@ impl Tracker {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_INTERVAL;
             self.processes.audit(&mut self.follower, now);
+            self.forget_replaced_models();
             status.map_entries = self.follower.sweep(self.processes.live_mut(), now);
         }
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
     }
+}
+
+fn modules_of(process: &mut Process) -> Option<(&mut Modules, Memory)> {
+    let (pid, task, followed) = (process.pid, process.task, process.followed.as_mut()?);
+    let python = followed.interpreter.clone()?;
+    Some((&mut followed.modules, Memory { pid, task, python }))
 }
 
 fn last_state(batch: &[u8]) -> Option<Tracing> {

@@ -3,17 +3,23 @@
 //! The frames themselves are walked in eBPF, from the [`Interpreter::layout`] that [`detect`] gives.
 
 mod detect;
+mod inductor;
 mod interleave;
 mod interpreter;
 mod layout;
 mod lines;
+mod modules;
+mod objects;
 mod strings;
 mod trampoline;
 mod version;
 
 pub use self::detect::{detect, may_hold_interpreter};
+pub use self::inductor::line_map;
 pub use self::interleave::{Step, interleave};
 pub use self::interpreter::Interpreter;
 pub use self::lines::line_number;
+pub use self::modules::ModuleNames;
+pub use self::objects::Objects;
 pub use self::strings::decode_string;
 pub use self::version::{Unsupported, Version};
