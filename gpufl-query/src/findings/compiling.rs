@@ -125,9 +125,10 @@ fn costs(context: &Context) -> Vec<(Origin, u64)> {
     let idle = totals
         .profile(ProfileType::GpuIdle)
         .filter(|(origin, _)| !context.has_steady_state(origin.process));
-    let sites = idle.chain(totals.profile(ProfileType::GpuTime));
+    let idle = idle.map(|(origin, time)| (*origin, time.value));
+    let work = totals.profile(ProfileType::GpuTime);
+    let sites = idle.chain(work.map(|(origin, time)| (*origin, context.observed_ns(origin, time))));
     let sites = sites.filter(|(origin, _)| context.activity(origin) == Some(Activity::Compiling));
-    let sites = sites.map(|(origin, tally)| (*origin, tally.value));
     causes
         .map(|cause| (cause.origin, cause.ns))
         .chain(sites)

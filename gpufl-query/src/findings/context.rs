@@ -9,7 +9,7 @@ use super::delays::{self, Delay};
 use super::evidence::is_loader;
 use super::finding::{Candidate, FindingKind};
 use crate::analysis::Analysis;
-use crate::frames::SourceLine;
+use crate::frames::{SourceLine, without_capture};
 use crate::math::intervals::Span;
 use crate::math::sums::{heaviest, sum_by, total};
 use crate::source::{Name, Origin};
@@ -28,8 +28,10 @@ pub struct Context<'a> {
     pub delays: Vec<Delay<'a>>,
     /// What the delays of each process went to.
     activities: BTreeSet<(ProcessId, Activity)>,
-    /// The processes that have CPU samples, each with whether any is in a DataLoader.
-    pub sampled: BTreeMap<ProcessId, bool>,
+    /// The processes that have CPU samples.
+    pub sampled: BTreeMap<ProcessId, Sampled>,
+    /// The part of each process's operations that the timeline has. Weights and aggregates give the rest.
+    observed: BTreeMap<ProcessId, f64>,
     /// The length of each steady state.
     steady_ns: BTreeMap<ProcessId, u64>,
     /// That length for each GPU of a process. Without a steady state, it is the GPU time plus the
@@ -37,6 +39,38 @@ pub struct Context<'a> {
     running_ns: HashMap<ProcessId, u64>,
     /// The number of operations, by process and GPU.
     operations: HashMap<(ProcessId, Option<Name>), u64>,
+}
+
+/// What the CPU samples of a process show.
+#[derive(Default)]
+pub struct Sampled {
+    /// Their number and their time.
+    pub time: Tally,
+    pub has_loader: bool,
+}
+
+fn sampled(analysis: &Analysis) -> BTreeMap<ProcessId, Sampled> {
+    let mut processes = BTreeMap::<_, Sampled>::new();
+    for (origin, time) in analysis.totals().profile(ProfileType::CpuTime) {
+        let seen = processes.entry(origin.process).or_default();
+        seen.time += time;
+        seen.has_loader = seen.has_loader || analysis.frames(origin).iter().any(is_loader);
+    }
+    processes
+}
+
+fn observed(analysis: &Analysis) -> BTreeMap<ProcessId, f64> {
+    let usages = analysis.steady_timeline().usages.iter();
+    let seen = sum_by(usages.map(|usage| (usage.process, usage.operations as f64)));
+    let work = analysis.steady_totals().profile(ProfileType::GpuTime);
+    let all = sum_by(work.map(|(origin, time)| (origin.process, time.count)));
+    let part = |(process, all): (_, f64)| {
+        (
+            process,
+            seen.get(&process).map_or(0.0, |seen| (seen / all).min(1.0)),
+        )
+    };
+    all.into_iter().map(part).collect()
 }
 
 /// The sites that show one symptom, taken together.
@@ -98,13 +132,9 @@ impl<'a> Context<'a> {
             .phases
             .iter()
             .filter(|it| it.phase == Phase::Steady);
-        let mut sampled = BTreeMap::<_, bool>::new();
-        for (origin, _) in analysis.totals().profile(ProfileType::CpuTime) {
-            let has_loader = sampled.entry(origin.process).or_default();
-            *has_loader = *has_loader || analysis.frames(origin).iter().any(is_loader);
-        }
         let mut context = Self {
-            sampled,
+            sampled: sampled(analysis),
+            observed: observed(analysis),
             analysis,
             activities: activities.collect(),
             delays,
@@ -235,6 +265,11 @@ impl<'a> Context<'a> {
         self.steady_ns.contains_key(&process)
     }
 
+    /// The part of some GPU time that fell in the running time, which leaves out what was not traced.
+    pub fn observed_ns(&self, origin: &Origin, time: Tally) -> u64 {
+        (time.value as f64 * self.observed.get(&origin.process).unwrap_or(&0.0)) as u64
+    }
+
     /// The GPU time of the steady state, by call site.
     pub fn work(&self) -> impl Iterator<Item = (&'a Origin, Tally)> + use<'a> {
         self.analysis.steady_totals().profile(ProfileType::GpuTime)
@@ -266,8 +301,7 @@ impl<'a> Context<'a> {
 
     /// What the thread was doing at a call. The capture of a graph says nothing of its replay.
     pub fn activity(&self, origin: &Origin) -> Option<Activity> {
-        let frames = self.analysis.frames(origin);
-        Activity::of(frames.split(|frame| &*frame.function == "[graph]").next()?)
+        Activity::of(without_capture(self.analysis.frames(origin)))
     }
 
     /// Whether a call is a part of a checkpoint or of compiling, which have findings of their own.

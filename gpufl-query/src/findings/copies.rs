@@ -3,7 +3,7 @@
 use super::context::{Context, MIN_REPEATS};
 use super::evidence::mostly;
 use super::finding::{Candidate, FindingKind};
-use crate::math::sums::group_by;
+use crate::math::sums::{group_by, total};
 use crate::source::Origin;
 use crate::totals::Traffic;
 use crate::units::{bandwidth, bytes, count};
@@ -51,17 +51,18 @@ pub fn pageable(context: &Context) -> Vec<Candidate> {
                 Some(&line)
             ),
         );
+        let ns = total(
+            sites
+                .iter()
+                .map(|(origin, it)| context.observed_ns(origin, it.time)),
+        );
         Some(Candidate {
             evidence,
             advice: format!(
                 "Copy through pinned memory at {line} (pin_memory=True and non_blocking=True, or cudaMallocHost), on a stream of its own."
             ),
             source: Some(line),
-            ..context.candidate(
-                FindingKind::PageableCopies,
-                sum.time.value,
-                processes().collect(),
-            )
+            ..context.candidate(FindingKind::PageableCopies, ns, processes().collect())
         })
     };
     lines.into_iter().filter_map(finding).collect()

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use gpufl_store::{Frame, FrameKind};
 
-use crate::frames::{SourceLine, is_api, is_generated, is_user_code, short_label};
+use crate::frames::{
+    SourceLine, is_api, is_generated, is_user_code, short_label, without_compiled,
+};
 use crate::math::sums::{heaviest, sum_by, total};
 use crate::pytorch::Call;
 
@@ -100,7 +102,9 @@ fn deepest_of<'a>(
     let is_python = |frame: &&Frame| frame.kind == FrameKind::Python;
     let paths = stacks.iter().map(|&(frames, weight)| {
         // What a launch or a wait calls inside CUDA is the same for all of them.
-        let is_call = frames.last().is_some_and(|leaf| is_api(&leaf.function));
+        let is_call = without_compiled(frames)
+            .last()
+            .is_some_and(|leaf| is_api(&leaf.function));
         let is_wanted = |frame: &&Frame| {
             is_heavy(frame) && says_something(frame, frames) && (is_python(frame) || !is_call)
         };
@@ -151,7 +155,7 @@ pub fn model_call(stacks: &Stacks) -> Option<SourceLine> {
     };
     heaviest(stacks.iter().filter_map(|(frames, weight)| {
         // After a marker, the stack is that of an earlier forward pass or of a capture.
-        let call = frames
+        let call = without_compiled(frames)
             .rsplit(|frame| frame.kind == FrameKind::Marker)
             .find(|part| part.iter().any(is_forward))?;
         // A wrapper's `forward`, such as DDP's, may call the user's step, and that the model.
@@ -174,7 +178,11 @@ pub fn mentions(frame: &Frame, parts: &[&str]) -> bool {
     (names.into_iter().flatten()).any(|name| parts.iter().any(|part| name.contains(part)))
 }
 
-/// Whether a frame is in PyTorch's `DataLoader`.
+/// Whether a frame iterates over a `DataLoader`. Importing PyTorch runs that file too.
 pub fn is_loader(frame: &Frame) -> bool {
-    (frame.file.as_deref()).is_some_and(|file| file.ends_with("torch/utils/data/dataloader.py"))
+    let method = frame.function.rsplit('.').next().unwrap_or_default();
+    matches!(
+        method,
+        "__iter__" | "__next__" | "_get_iterator" | "_next_data"
+    ) && mentions(frame, &["torch/utils/data/dataloader.py"])
 }

@@ -10,11 +10,13 @@ use crate::frames::SourceLine;
 use crate::math::sums::{heaviest, total};
 use crate::steps::{Activity, LoopKind, Phase};
 use crate::timeline::Symptom;
+use crate::totals::Tally;
 
 /// The weight of a sample that fills its gap.
 const WHOLE_GAP: f64 = 1e6;
 /// With less of its gaps on a CPU than this, a thread was waiting for something else.
 const MIN_BUSY_SHARE: f64 = 0.25;
+const MIN_SAMPLES: f64 = 8.0;
 /// A loader runs the dataset through this file.
 const FETCHER: &str = "torch/utils/data/_utils/fetch.py";
 /// It maps and unmaps the shared memory in which workers hand over a batch.
@@ -120,8 +122,8 @@ fn candidate(
                 .map(|place| format!(", chiefly in {place}"))
                 .unwrap_or_default(),
         );
-    } else if (sites.processes().iter()).any(|it| context.sampled.contains_key(it)) {
-        evidence += " The thread slept for most of that time.";
+    } else if would_be_sampled(context, sites) {
+        evidence += " The thread was off the CPU for most of that time.";
     }
     Some(Candidate {
         source: Some(line),
@@ -143,7 +145,8 @@ fn diagnose(
     let is_starting = |frames: &[Frame]| Activity::of(frames) == Some(Activity::StartingWorkers);
     let loader = samples.loader_line().unwrap_or_else(|| line.clone());
     let busy_line = samples.main_line().filter(|_| samples.is_busy());
-    let has_loader = (sites.processes().iter()).any(|it| context.sampled.get(it) == Some(&true));
+    let has_loader = (sites.processes().iter())
+        .any(|it| context.sampled.get(it).is_some_and(|it| it.has_loader));
     let by_symptom = if is_upload {
         StarvedInput
     } else {
@@ -194,6 +197,16 @@ fn diagnose(
             ),
         ),
     }
+}
+
+/// Whether these gaps are long enough that a busy thread would have left samples in them.
+fn would_be_sampled(context: &Context, sites: &SiteGroup) -> bool {
+    let processes = sites.processes();
+    let time: Tally = processes
+        .iter()
+        .filter_map(|it| Some(context.sampled.get(it)?.time))
+        .sum();
+    time.value > 0 && sites.occurrences.ns as f64 * time.count / time.value as f64 >= MIN_SAMPLES
 }
 
 /// The part of the gaps that has a finding of its own: compiling, checkpoints and restarts.

@@ -38,8 +38,12 @@ impl<'a> Kernels<'a> {
         jobs.into_values().map(Self).collect()
     }
 
-    fn time(&self) -> Tally {
-        self.0.iter().map(|(_, tally)| *tally).sum()
+    fn ns(&self, context: &Context) -> u64 {
+        total(
+            self.0
+                .iter()
+                .map(|(origin, time)| context.observed_ns(origin, *time)),
+        )
     }
 
     /// A candidate whose evidence says what these kernels take, and where. Also the line to edit.
@@ -71,7 +75,7 @@ impl<'a> Kernels<'a> {
                 .iter()
                 .map(|(origin, time)| (analysis.text(origin.operation), time.value)),
         )??;
-        let (ns, whole_ns) = (self.time().value, candidate.whole_ns);
+        let (ns, whole_ns) = (self.ns(context), candidate.whole_ns);
         let amount = match context.mean_step_ns(&candidate.processes) {
             Some(step_ns) => format!(
                 "{} of each step of {}",
@@ -128,7 +132,8 @@ pub fn no_tensor_cores(context: &Context) -> Vec<Candidate> {
     });
     let candidate = |kernels: Kernels| {
         let saved = |(origin, time): &(&Origin, Tally)| {
-            Some(time.value - time.value / speed_up(context, origin)?)
+            let ns = context.observed_ns(origin, *time);
+            Some(ns - ns / speed_up(context, origin)?)
         };
         let saved_ns = total(kernels.0.iter().filter_map(saved));
         let what = "Matrix kernels in fp32, which use no tensor cores,";
@@ -152,10 +157,14 @@ pub fn layout_transposes(context: &Context) -> Vec<Candidate> {
         TRANSPOSES.iter().any(|part| name.contains(part))
     });
     let candidate = |kernels: Kernels| {
-        let time = kernels.time();
+        let time: Tally = kernels.0.iter().map(|(_, time)| *time).sum();
         let what = "Transposes between NCHW and the NHWC that tensor cores need";
-        let (mut candidate, line) =
-            kernels.candidate(context, FindingKind::LayoutTransposes, time.value, what)?;
+        let (mut candidate, line) = kernels.candidate(
+            context,
+            FindingKind::LayoutTransposes,
+            kernels.ns(context),
+            what,
+        )?;
         let work = context
             .work()
             .filter(|(origin, _)| candidate.processes.contains(&origin.process));

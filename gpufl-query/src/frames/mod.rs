@@ -1,10 +1,12 @@
 //! How stacks are shown: which frames, under what names, and which line is the user's.
 
+mod joined;
 mod labels;
 mod source_line;
 mod user_code;
 mod view;
 
+pub(crate) use self::joined::{without_capture, without_compiled};
 pub use self::labels::{function_label, label, short_label};
 pub use self::source_line::SourceLine;
 pub(crate) use self::source_line::is_api;

@@ -2,6 +2,8 @@
 
 use gpufl_store::{Frame, FrameKind};
 
+use crate::frames::without_compiled;
+
 /// The generated C++ joins an operator and its overload with `_`. Most overloads start with a capital,
 /// and these are the common others.
 const OVERLOADS: &[&str] = &[
@@ -81,7 +83,10 @@ impl<'a> Call<'a> {
     pub fn of(frames: &'a [Frame]) -> Self {
         let is_boundary =
             |frame: &Frame| matches!(frame.kind, FrameKind::Python | FrameKind::Marker);
-        let native = frames.rsplit(is_boundary).next().unwrap_or_default();
+        let native = without_compiled(frames)
+            .rsplit(is_boundary)
+            .next()
+            .unwrap_or_default();
         let functions = native.iter().map(|frame| {
             let function: &str = &frame.function;
             function.split('(').next().unwrap_or(function)

@@ -122,6 +122,23 @@ fn fp32_is_no_fault_where_tensor_cores_would_not_help() {
 }
 
 #[test]
+fn the_weights_of_windows_do_not_inflate_a_share() {
+    let run = |fp32_ns| {
+        findings(|job| {
+            job.weight = 50.0;
+            for _ in 0..30 {
+                forward(job, LINEAR, FP32, fp32_ns);
+                job.launch(13, BF16, 10 * MS - fp32_ns);
+            }
+        })
+    };
+    assert_kinds(&run(100 * US), &[]);
+    let found = run(4 * MS);
+    assert_kinds(&found, &["no_tensor_cores"]);
+    assert_eq!((found[0]["share"].as_f64().unwrap() * 100.0).round(), 35.0);
+}
+
+#[test]
 fn transposes_ask_for_channels_last() {
     let run = |ns| train(|job, _| forward(job, CONVOLUTION, TRANSPOSE, ns));
     let found = run(3 * MS);
@@ -209,7 +226,7 @@ fn a_loader_that_starts_in_every_step_restarts_too() {
 fn workers_that_fall_behind_now_and_then_have_not_restarted() {
     let found = train(|job, number| job.sleep(if number % 4 == 0 { 60 * MS } else { 0 }));
     assert_kinds(&found, &["starved_input"]);
-    assert_says(&found[0], &["slept"], &["add loader workers"]);
+    assert_says(&found[0], &["off the CPU"], &["add loader workers"]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! GPU time by module, operator and class of kernel.
 
-use gpufl_store::{Frame, FrameKind};
+use gpufl_store::{Frame, FrameKind, Stack};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -129,6 +129,19 @@ fn a_path_that_a_stack_repeats_counts_once() {
         passes(&store.json(&["report"])["modules"], "path"),
         json!(paths.map(|path| json!([path, 1, 2])))
     );
+}
+
+#[test]
+fn a_compiled_call_keeps_its_operator() {
+    let store = Store::of(|job| {
+        let mut stack = frames(&["at::_ops::mm_out::call", "cuLaunchKernel", "[compiled]"]);
+        stack.push(python("forward", "/app/model.py", 9));
+        job.launch_in(Stack::new(stack), "unheard_of", MS, |_| {});
+    });
+    let report = store.json(&["report"]);
+    assert_eq!(report["operators"][0]["name"], "aten::mm");
+    assert_eq!(report["kernel_classes"][0]["class"], "matrix");
+    assert_eq!(report["lines"][0]["source"]["line"], 9);
 }
 
 #[test]

@@ -1,0 +1,18 @@
+//! The parts of a stack that was joined from several.
+
+use gpufl_store::{Frame, FrameKind};
+
+/// A stack up to its call into CUDA, without the model's lines that a compiler added after that.
+pub fn without_compiled(frames: &[Frame]) -> &[Frame] {
+    let marker = frames.iter().rposition(|it| it.kind == FrameKind::Marker);
+    match marker {
+        Some(at) if &*frames[at].function == "[compiled]" => &frames[..at],
+        _ => frames,
+    }
+}
+
+/// A graph's replay without its capture, which was long before.
+pub fn without_capture(frames: &[Frame]) -> &[Frame] {
+    let graph = frames.iter().position(|it| &*it.function == "[graph]");
+    &frames[..graph.unwrap_or(frames.len())]
+}
