@@ -33,5 +33,6 @@ mod sinks;
 mod stacks;
 mod stuck;
 mod support;
+mod tables;
 mod untrusted;
 mod whole_host;

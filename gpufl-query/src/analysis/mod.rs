@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use gpufl_store::{Frame, ProfileType, Stack, StackId};
 
 pub use self::devices::{Device, History, Series};
-use crate::frames::{SourceLine, not_stored};
+use crate::frames::{SourceLine, not_stored, without_compiled};
 use crate::inside::{self, InsideKernels};
 use crate::losses::LostWork;
 use crate::metrics::{self, Metrics};
@@ -82,7 +82,7 @@ impl Analysis {
 
     /// The driver function that was called, which is the leaf of its stack.
     pub(crate) fn driver_function(&self, origin: &Origin) -> Option<Arc<str>> {
-        let leaf = self.stacks.get(&origin.stack?)?.frames().last()?;
+        let leaf = without_compiled(self.frames(origin)).last()?;
         Some(leaf.function.clone())
     }
 

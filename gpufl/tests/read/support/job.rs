@@ -220,7 +220,13 @@ impl Job<'_> {
 
     /// Launches a kernel whose row `edit` may change.
     pub fn launch_as(&mut self, line: u32, name: &str, ns: u64, edit: impl FnOnce(&mut Kernel)) {
-        let (stack, (launched, start)) = (self.stack(line, "cuLaunchKernel"), self.enqueue(ns));
+        let stack = self.stack(line, "cuLaunchKernel");
+        self.launch_in(stack, name, ns, edit);
+    }
+
+    /// The same from a stack that is given whole.
+    pub fn launch_in(&mut self, stack: Stack, name: &str, ns: u64, edit: impl FnOnce(&mut Kernel)) {
+        let (launched, start) = self.enqueue(ns);
         let mut kernel = Kernel {
             start,
             duration_ns: Some(ns),
