@@ -8,7 +8,6 @@ use super::context::Context;
 use super::delays::{Delay, first_steps, name_steps, of_loop};
 use super::evidence::{mentions, mostly};
 use super::finding::{Candidate, FindingKind};
-use crate::frames::SourceLine;
 use crate::math::sums::{group_by, heaviest, total};
 use crate::source::Origin;
 use crate::steps::{Activity, LoopKind, Phase};
@@ -157,11 +156,12 @@ fn candidate(context: &Context, compiler: Compiler, costs: &[(Origin, u64)]) -> 
     stacks.retain(|(frames, _)| {
         Activity::of(frames) == Some(Activity::Compiling) && Compiler::of(frames) == compiler
     });
-    let line: SourceLine = heaviest(
-        costs
-            .iter()
-            .map(|(origin, ns)| (analysis.line(origin), *ns)),
-    )?;
+    let lines = costs
+        .iter()
+        .map(|(origin, ns)| (analysis.line(origin), *ns));
+    // A compiler's own threads have no line of the program.
+    let line = heaviest(lines.clone().filter(|(line, _)| line.file.is_some()))
+        .or_else(|| heaviest(lines))?;
     let mut candidate = Candidate::new(
         FindingKind::Compiling,
         ns,

@@ -26,8 +26,8 @@ const MAX_WARM_UP_GAPS: u64 = 100;
 pub struct Context<'a> {
     pub analysis: &'a Analysis,
     pub delays: Vec<Delay<'a>>,
-    /// What the delays of each process went to.
-    activities: BTreeSet<(ProcessId, Activity)>,
+    /// The processes that a checkpoint delayed.
+    checkpointers: BTreeSet<ProcessId>,
     /// The processes that have CPU samples.
     pub sampled: BTreeMap<ProcessId, Sampled>,
     /// The part of each process's operations that the timeline has. Weights and aggregates give the rest.
@@ -124,9 +124,7 @@ impl<'a> Context<'a> {
             operations.insert((usage.process, Some(usage.device)), usage.operations);
         }
         let delays = delays::find(&analysis.steps);
-        let activities = delays
-            .iter()
-            .filter_map(|it| Some((it.process, it.cause.activity?)));
+        let checkpoints = delays.iter().filter(|it| it.is(Activity::Checkpointing));
         let steady = analysis
             .steps
             .phases
@@ -136,7 +134,7 @@ impl<'a> Context<'a> {
             sampled: sampled(analysis),
             observed: observed(analysis),
             analysis,
-            activities: activities.collect(),
+            checkpointers: checkpoints.map(|delay| delay.process).collect(),
             delays,
             steady_ns: sum_by(steady.map(|stretch| (stretch.process, stretch.span.ns()))),
             running_ns: HashMap::default(),
@@ -306,19 +304,16 @@ impl<'a> Context<'a> {
 
     /// Whether a call is a part of a checkpoint or of compiling, which have findings of their own.
     pub fn is_in_delay(&self, origin: &Origin) -> bool {
-        let has = |activity| self.activities.contains(&(origin.process, activity));
-        (has(Activity::Checkpointing) || has(Activity::Compiling))
-            && self.activity(origin).is_some_and(|activity| {
-                matches!(activity, Activity::Checkpointing | Activity::Compiling) && has(activity)
-            })
+        match self.activity(origin) {
+            Some(Activity::Compiling) => true,
+            // Saving in every step is no delay, and is left to the other rules.
+            Some(Activity::Checkpointing) => self.checkpointers.contains(&origin.process),
+            _ => false,
+        }
     }
 
     /// A key that the processes of one job share.
     pub fn job(&self, process: ProcessId) -> String {
-        let label = |key| self.analysis.source.catalog.process_label(process, key);
-        ["job_id", "service_name", "process"]
-            .into_iter()
-            .find_map(label)
-            .unwrap_or_default()
+        self.analysis.source.catalog.job(process)
     }
 }

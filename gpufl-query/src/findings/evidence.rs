@@ -24,6 +24,8 @@ const PLUMBING_FILES: &[&str] = &[
 ];
 const PLUMBING_PREFIXES: &[&str] = &[
     "c10::",
+    "absl::",
+    "tsl::",
     "at::_ops::",
     "torch::autograd::",
     "pybind11::",

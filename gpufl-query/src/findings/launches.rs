@@ -1,7 +1,7 @@
 //! Findings about short gaps: launches that come too late, and waits that empty the queue.
 
 use super::context::{Context, SiteGroup};
-use super::evidence::{model_call, mostly};
+use super::evidence::{mentions, model_call, mostly};
 use super::finding::{Candidate, FindingKind};
 use crate::math::sums::{heaviest, total};
 use crate::steps::{Loop, LoopKind};
@@ -44,12 +44,20 @@ fn late_launches(context: &Context, sites: &SiteGroup) -> Option<Candidate> {
         duration(work.value as f64 / work.count.max(1.0)),
         mostly("The late launches are chiefly from", &stacks, Some(&line)),
     );
+    let mut frames = stacks.iter().flat_map(|(frames, _)| *frames);
+    let is_compiled = frames.any(|frame| mentions(frame, &["torch/_inductor/"]));
     match context.main_loop(&candidate.processes) {
         Some(decode) if decode.kind == LoopKind::Decode => {
             candidate.title = "Launch-bound decode";
             candidate.evidence = format!("{} {gaps}", each_token(decode));
             candidate.advice = format!(
                 "Replay each token as one CUDA graph: at {call}, use a static KV cache and torch.compile(mode=\"reduce-overhead\"), or a serving engine that does. Batching requests also shares the launches."
+            );
+        }
+        _ if is_compiled => {
+            candidate.evidence = gaps;
+            candidate.advice = format!(
+                "Compile more of the step around {call}, with mode=\"reduce-overhead\" so that it replays CUDA graphs, or raise the batch size."
             );
         }
         _ => {

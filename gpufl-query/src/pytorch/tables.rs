@@ -222,6 +222,7 @@ fn modules(sites: &[Site]) -> Vec<ModuleTime> {
             }
             // The greatest, so that the order of the sites does not matter.
             let class = forward.and_then(|forward| forward.function.rsplit('.').nth(1));
+            let class = class.filter(|class| *class != "<locals>");
             if class > row.class.as_deref() {
                 row.class = class.map(Arc::from);
             }

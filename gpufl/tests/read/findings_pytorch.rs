@@ -455,3 +455,24 @@ fn names_in_findings_stay_text() {
         assert!(format != "html" || !output.contains("<img"));
     }
 }
+
+#[test]
+fn the_waits_and_gaps_of_an_autotuner_are_compiling() {
+    let found = findings(|job| {
+        busy(
+            job,
+            3,
+            &["backend_compile@jax/_src/compiler.py"],
+            2 * SECOND,
+        );
+        job.under(&frames(&["xla::Autotuner::GetTunedConfig"]), |job| {
+            for _ in 0..100 {
+                job.launch(3, "xla_fp_comparison", 5 * MS);
+                job.wait(3);
+                job.compute(3, 3 * MS);
+            }
+        });
+        (0..50).for_each(|_| job.launch(4, "fusion", MS));
+    });
+    assert_kinds(&found, &["compiling"]);
+}
