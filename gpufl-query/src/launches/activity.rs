@@ -81,6 +81,8 @@ const NATIVE: &[(&str, Activity)] = &[
     ("build_plans", Compiling),
     ("cudnn_frontend::time_sorted_plan", Compiling),
     ("xla::gpu::GpuCompiler", Compiling),
+    ("xla::Autotuner::", Compiling),
+    ("xla::gpu::GemmFusionAutotuner", Compiling),
     ("gc_collect_main", CollectingGarbage),
 ];
 
