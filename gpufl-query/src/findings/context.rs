@@ -221,7 +221,7 @@ impl<'a> Context<'a> {
         total(
             BTreeSet::from_iter(processes)
                 .iter()
-                .filter_map(|id| self.running_ns.get(id).copied()),
+                .filter_map(|id| self.running_ns.get(id).or(self.steady_ns.get(id)).copied()),
         )
     }
 

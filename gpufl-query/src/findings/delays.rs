@@ -50,7 +50,11 @@ pub fn of_loop(turns: &Loop) -> Vec<Delay<'_>> {
     let slow = turns.slow.iter();
     let slow = Vec::from_iter(slow.filter_map(|step| Some((step, step.causes.first()?))));
     let runs = slow.chunk_by(|(a, first), (b, second)| {
-        a.index + 1 == b.index && first.activity.is_some() && first.activity == second.activity
+        // Without samples, the writing after a checkpoint's last copy is a gap with no cause.
+        let is_tail =
+            first.activity == Some(Activity::Checkpointing) && second.is_idle && !second.is_sampled;
+        a.index + 1 == b.index
+            && (is_tail || first.activity.is_some() && first.activity == second.activity)
     });
     Vec::from_iter(runs.map(|run| {
         let (first, cause) = run[0];

@@ -124,6 +124,8 @@ fn candidate(
         );
     } else if would_be_sampled(context, sites) {
         evidence += " The thread was off the CPU for most of that time.";
+    } else {
+        evidence += " There are too few CPU samples to say why.";
     }
     Some(Candidate {
         source: Some(line),

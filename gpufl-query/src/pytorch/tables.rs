@@ -54,7 +54,7 @@ impl AddAssign for Passes {
         self.forward_ns = self.forward_ns.saturating_add(other.forward_ns);
         self.backward_ns = self.backward_ns.saturating_add(other.backward_ns);
         self.count = self.count.saturating_add(other.count);
-        self.estimated |= other.estimated;
+        self.estimated = self.estimated || other.estimated;
     }
 }
 

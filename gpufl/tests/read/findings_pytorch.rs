@@ -476,3 +476,14 @@ fn the_waits_and_gaps_of_an_autotuner_are_compiling() {
     });
     assert_kinds(&found, &["compiling"]);
 }
+
+#[test]
+fn a_checkpoint_that_no_sample_saw_is_still_one_stall() {
+    let found = train(|job, number| {
+        if number == 30 {
+            job.under(&frames(SAVE), |job| job.upload(16, 4 << 30, "pageable"));
+            job.sleep(500 * MS);
+        }
+    });
+    assert_kinds(&found, &["stall"]);
+}

@@ -35,7 +35,7 @@ def planted(context: Context, fault: str, kind: str, evidence: str, advice: str)
     """Expects only this finding, whose texts match the two patterns. Returns it."""
     found = findings_of(context, fault, "planted")
     context.result.equal("planted", [finding["kind"] for finding in found], [kind])
-    finding = next((finding for finding in found if finding["kind"] == kind), {})
+    finding: Any = next((it for it in found if it["kind"] == kind), {})
     line = re.escape(line_to_fix(fault))
     for field, pattern in [("evidence", evidence), ("advice", advice), ("advice", line)]:
         has_it = re.search(pattern, finding.get(field, "")) is not None
