@@ -34,6 +34,7 @@ mod sinks;
 mod stacks;
 mod stuck;
 mod support;
+mod tables;
 mod tensor_memory;
 mod untrusted;
 mod whole_host;

@@ -5,10 +5,10 @@ mod devices;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpufl_store::{ProfileType, Stack, StackId};
+use gpufl_store::{Frame, ProfileType, Stack, StackId};
 
 pub use self::devices::{Device, History, Series};
-use crate::frames::{SourceLine, not_stored};
+use crate::frames::{SourceLine, not_stored, without_compiled};
 use crate::inside::{self, InsideKernels};
 use crate::losses::LostWork;
 use crate::memory::{self, Memory};
@@ -16,6 +16,7 @@ use crate::metrics::{self, Metrics};
 use crate::scan::{Plan, Scan, scan};
 use crate::shapes::{self, Shape};
 use crate::source::{Name, Origin, Source};
+use crate::steps::Steps;
 use crate::timeline::Timeline;
 use crate::totals::Totals;
 use crate::{Error, Profile, View};
@@ -24,6 +25,9 @@ use crate::{Error, Profile, View};
 pub struct Analysis {
     pub(crate) source: Source,
     pub(crate) scanned: Scan,
+    pub(crate) steps: Steps,
+    /// The same sums for the steady state alone, if any process has one.
+    pub(crate) steady: Option<Scan>,
     pub(crate) group_by: Vec<String>,
     /// By device.
     pub(crate) metrics: HashMap<Name, Metrics>,
@@ -41,13 +45,19 @@ impl Analysis {
     /// Reads `source`. Reports will keep the values of the labels in `group_by` apart.
     pub fn new(mut source: Source, group_by: &[String]) -> Result<Self, Error> {
         let plan = Plan::everything().grouped_by(group_by);
-        let scanned = scan(&mut source, &plan)?;
-        let stacks = source.stacks(Some(&scanned.totals.stack_ids()))?;
+        let mut scanned = scan(&mut source, &plan)?;
+        let stacks = source.stacks(Some(&scanned.stack_ids()))?;
+        let steps = Steps::find(&source, &mut scanned, &stacks, None)?;
+        let steady = steps
+            .steady(&plan, &scanned.totals)
+            .map(|plan| scan(&mut source, &plan));
         let lines = stacks
             .iter()
             .map(|(id, stack)| (*id, SourceLine::of(stack.frames())));
         let metrics = metrics::read(&source, scanned.span)?;
         Ok(Self {
+            steady: steady.transpose()?,
+            steps,
             missing: scanned.missing(&mut source, &plan)?,
             memory: memory::read(&source, &scanned, &metrics)?,
             shapes: shapes::read(&source)?,
@@ -81,7 +91,7 @@ impl Analysis {
 
     /// The driver function that was called, which is the leaf of its stack.
     pub(crate) fn driver_function(&self, origin: &Origin) -> Option<Arc<str>> {
-        let leaf = self.stacks.get(&origin.stack?)?.frames().last()?;
+        let leaf = without_compiled(self.frames(origin)).last()?;
         Some(leaf.function.clone())
     }
 
@@ -91,6 +101,22 @@ impl Analysis {
 
     pub(crate) fn timeline(&self) -> &Timeline {
         &self.scanned.timeline
+    }
+
+    /// The sums of the steady state. A process that has none is in them whole.
+    pub(crate) fn steady_totals(&self) -> &Totals {
+        &self.steady.as_ref().unwrap_or(&self.scanned).totals
+    }
+
+    /// The busy time, idle time and gaps of the same.
+    pub(crate) fn steady_timeline(&self) -> &Timeline {
+        &self.steady.as_ref().unwrap_or(&self.scanned).timeline
+    }
+
+    /// The frames of a call or a sample, from root to leaf.
+    pub(crate) fn frames(&self, origin: &Origin) -> &[Frame] {
+        let stack = origin.stack.and_then(|id| self.stacks.get(&id));
+        stack.map_or(&[], Stack::frames)
     }
 
     /// The line that the user would change.

@@ -4,10 +4,12 @@ mod calls;
 mod kernels;
 mod model;
 mod recording;
+mod steps;
 
 use gpufl_store::ProfileType;
 
 pub use self::model::*;
+pub use self::steps::{Cause, Loop, PhaseTime, SlowStep, SteadyState};
 use crate::analysis::Analysis;
 pub use crate::analysis::Device;
 pub use crate::findings::{Finding, FindingKind};
@@ -16,8 +18,13 @@ pub use crate::math::occupancy::{Occupancy, Resource};
 pub use crate::math::sketch::Quantiles;
 pub use crate::memory::{Held, Memory, MemoryLine, MemoryModule, MemorySnapshot, OutOfMemory};
 pub use crate::metrics::Readings;
+pub use crate::pytorch::{
+    Breakdown, ClassTime, KernelClass, ModuleTime, OperatorTime, Passes, PyTorchTotals,
+    fold_repeated,
+};
 pub use crate::shapes::Shape;
 pub use crate::source::ProcessRef;
+pub use crate::steps::{Activity, LoopKind, Phase};
 use crate::time::rfc3339;
 use crate::{Error, View, findings};
 
@@ -54,10 +61,14 @@ impl Report {
             filters: analysis.source.filters(),
             findings: findings::find(analysis, &devices),
             notes: recording::notes(analysis, &totals),
+            steady_state: steps::steady_state(analysis),
+            steps: steps::loops(analysis),
+            phases: steps::phases(analysis),
             recordings: recording::recordings(analysis),
             processes: recording::processes(analysis),
             groups: recording::groups(analysis),
             lines: calls::gpu_time_by_line(analysis),
+            breakdown: Breakdown::new(analysis),
             stacks: calls::stacks(analysis, view, stacks),
             ranges: calls::ranges(analysis),
             idle: calls::by_line(analysis, ProfileType::GpuIdle, |origin| {

@@ -7,6 +7,7 @@ use gpufl_store::Labels;
 use gpufl_store::coverage_state::{EXPECTED_UNTRACED, TRACED, WINDOW};
 use serde::Serialize;
 
+use super::steps::{Loop, PhaseTime, SteadyState};
 use crate::analysis::Device;
 use crate::findings::Finding;
 use crate::frames::SourceLine;
@@ -14,6 +15,7 @@ use crate::inside::InsideKernels;
 use crate::math::occupancy::Occupancy;
 use crate::math::sketch::Quantiles;
 use crate::memory::Memory;
+use crate::pytorch::Breakdown;
 use crate::shapes::Shape;
 use crate::source::ProcessRef;
 
@@ -39,6 +41,12 @@ pub struct Report {
     pub notes: Vec<String>,
     /// The sums over everything that is selected.
     pub totals: Overall,
+    /// The sums over the steady state, if any process has one.
+    pub steady_state: Option<SteadyState>,
+    /// The loops, by the time of their steps.
+    pub steps: Vec<Loop>,
+    /// The time of each phase, from start-up to exit.
+    pub phases: Vec<PhaseTime>,
     /// The recordings that it draws on.
     pub recordings: Vec<Recording>,
     /// The selected processes.
@@ -51,6 +59,9 @@ pub struct Report {
     pub kernels: Vec<Kernel>,
     /// GPU time by source line.
     pub lines: Vec<Line>,
+    /// GPU time by module, operator and class of kernel.
+    #[serde(flatten)]
+    pub breakdown: Breakdown,
     /// GPU time by stack.
     pub stacks: Vec<Stack>,
     /// GPU time by NVTX range.

@@ -131,10 +131,11 @@ impl Decoder {
         let launches = column::<Option<Timestamp>>(batch, "launched");
         let streams = column::<u32>(batch, "stream");
         let tids = column::<Option<u32>>(batch, "tid");
+        let mut last_during = (None, None);
 
         for row in 0..batch.num_rows() {
             let start = rows.times.start(row);
-            let weight = weights.map_or(1.0, |weights| weights.get(row));
+            let mut weight = weights.map_or(1.0, |weights| weights.get(row));
             let interval = start.div_euclid(INTERVAL_NS);
             match self.decoded.counts.last_mut() {
                 Some((last, count)) if *last == interval => *count += weight.max(0.0),
@@ -144,6 +145,16 @@ impl Decoder {
             let summed = selected && time_range.contains(start);
             if !summed && !on_timeline || rows.is_duplicate(row) {
                 continue;
+            }
+            if let Some(during) = &plan.during {
+                if last_during.0 != Some(origin.process) {
+                    last_during = (Some(origin.process), during.get(&origin.process));
+                }
+                match last_during.1 {
+                    Some(spans) if !spans.touches(Span::lasting(start, 1)) => continue,
+                    Some(_) if table != Table::CpuSamples => weight = 1.0,
+                    _ => {}
+                }
             }
             let key = Key {
                 origin,

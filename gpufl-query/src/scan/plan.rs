@@ -1,7 +1,11 @@
 //! Which tables and columns a scan reads.
 
-use gpufl_store::{ProfileType, Table};
+use std::sync::Arc;
 
+use foldhash::HashMap;
+use gpufl_store::{ProcessId, ProfileType, Table};
+
+use crate::math::intervals::Spans;
 use crate::source::RANGE_KEY;
 
 /// The raw tables that a profile is made from.
@@ -30,6 +34,11 @@ pub struct Plan {
     pub details: bool,
     /// Whether profiles keep each range path apart.
     pub by_range: bool,
+    /// Whether the timeline logs each process's launches, for finding steps.
+    pub launches: bool,
+    /// The only time to read of these processes. Their events then stand for themselves, whatever
+    /// their weights. Other processes are read whole.
+    pub during: Option<Arc<HashMap<ProcessId, Spans>>>,
 }
 
 impl Plan {
@@ -41,6 +50,8 @@ impl Plan {
             timeline: profile_type == ProfileType::GpuIdle,
             details: false,
             by_range: false,
+            launches: false,
+            during: None,
         }
     }
 
@@ -55,6 +66,7 @@ impl Plan {
         ]);
         Self {
             details: true,
+            launches: true,
             ..plan
         }
     }
@@ -64,16 +76,6 @@ impl Plan {
         Self {
             by_range: keys.iter().any(|key| key == RANGE_KEY),
             ..self
-        }
-    }
-
-    /// One table alone.
-    pub fn of(table: Table) -> Self {
-        Self {
-            tables: vec![table],
-            timeline: false,
-            details: false,
-            by_range: false,
         }
     }
 }

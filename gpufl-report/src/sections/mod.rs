@@ -5,10 +5,12 @@ pub mod gpu;
 mod inside;
 mod memory;
 pub mod program;
+mod pytorch;
 pub mod recording;
 mod shapes;
+mod steps;
 
-use gpufl_query::report::{Finding, Report};
+use gpufl_query::report::{Finding, LoopKind, Report};
 use gpufl_query::units::{counted, duration, percent, share};
 
 use crate::document::{Block, Cell, Document};
@@ -29,9 +31,13 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     document.section(FINDINGS, findings);
     document.section("Notes", report.notes.iter().cloned().map(Block::Paragraph));
     memory::out_of_memory(&mut document, &report.memory, rows);
+    document.section("Steps", steps::loops(report, rows));
+    document.table("Slow steps", steps::slow(report, rows));
+    document.table("Phases", steps::phases(report));
     document.table("GPUs", gpu::devices(report, rows));
     document.table("Groups", recording::groups(report, rows));
     document.table("Source lines", program::lines(report, rows));
+    pytorch::sections(&mut document, report, rows);
     document.table("Idle time", program::idle(report, rows));
     document.table("Ranges", program::ranges(report, rows));
     let kernels = Block::Table(gpu::kernels(report, rows));
@@ -85,8 +91,27 @@ pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
     let rough = report.devices.iter().any(|device| device.estimated);
     let observed_ns = totals.busy_ns.saturating_add(totals.idle_ns);
     let busy = (totals.busy_ns > 0).then(|| share(totals.busy_ns, observed_ns));
-    let cells = [
-        ("GPU busy", Cell::maybe(busy, Cell::share).estimated(rough)),
+    let busy = Cell::maybe(busy, Cell::share).estimated(rough);
+    let mut cells = match &report.steady_state {
+        Some(steady) => vec![
+            ("GPU busy", Cell::share(steady.busy_share).estimated(rough)),
+            ("Busy in all phases", busy),
+        ],
+        None => vec![("GPU busy", busy)],
+    };
+    cells.extend(report.steps.first().map(|main| {
+        let median = Cell::duration(main.duration.median_ns).estimated(main.sampled);
+        let is_request = main.kind == LoopKind::Request;
+        (
+            if is_request {
+                "Median request"
+            } else {
+                "Median step"
+            },
+            median,
+        )
+    }));
+    cells.extend([
         (
             "GPU time",
             Cell::duration(totals.gpu_time_ns).estimated(totals.estimated),
@@ -102,16 +127,20 @@ pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
                 .estimated(totals.estimated),
         ),
         ("CPU waits", Cell::duration(totals.wait_ns)),
-    ];
-    cells.map(|(name, cell)| (name, cell.text)).into()
+    ]);
+    Vec::from_iter(cells.into_iter().map(|(name, cell)| (name, cell.text)))
 }
 
 fn stake(finding: &Finding) -> String {
-    format!(
-        "{} at stake ({})",
-        duration(finding.at_stake_ns as f64),
-        percent(finding.share)
-    )
+    let (all, share) = (duration(finding.at_stake_ns as f64), percent(finding.share));
+    match finding.per_step_ns {
+        Some(ns) => format!(
+            "{} a step at stake ({share}), {all} in all",
+            duration(ns as f64)
+        ),
+        None if finding.one_off => format!("{all} at stake ({share}), one-off"),
+        None => format!("{all} at stake ({share})"),
+    }
 }
 
 /// A finding in one line.
@@ -129,7 +158,7 @@ fn callout(finding: &Finding) -> Block {
     let line = finding.source.iter().map(|line| ("Line", line.full()));
     let facts = line.chain([
         ("Evidence", finding.evidence.clone()),
-        ("Fix", finding.advice.into()),
+        ("Fix", finding.advice.clone()),
     ]);
     Block::Callout {
         title: finding.title.into(),
@@ -148,7 +177,11 @@ pub fn summary(report: &Report, title: &str) -> Document {
         duration(totals.gpu_time_ns as f64)
     );
     if totals.busy_ns > 0 {
-        subtitle += &format!(", busy {} of the traced time", headlines(report)[0].1);
+        let time = match report.steady_state {
+            Some(_) => "steady state",
+            None => "traced time",
+        };
+        subtitle += &format!(", busy {} of the {time}", headlines(report)[0].1);
     }
     if totals.untimed_launches > 0 {
         subtitle += &format!(
@@ -159,6 +192,7 @@ pub fn summary(report: &Report, title: &str) -> Document {
     let mut document = Document::new(format!("gpufl recorded {title}"), subtitle);
     let findings = report.findings.iter().take(ROWS).map(finding_in_brief);
     document.section(FINDINGS, findings.map(Block::Message));
+    document.section("Steps", steps::loops(report, ROWS));
     document.table("Source lines", program::lines(report, ROWS));
     document.table("Kernels", gpu::kernels(report, ROWS));
     document.section("Memory", memory::in_brief(&report.memory));

@@ -1,0 +1,170 @@
+//! Reduces a launch's stack to what stays the same from one step to the next.
+
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::fast::FixedState;
+use gpufl_store::{Frame, FrameKind};
+
+use super::activity::Activity;
+
+/// Below these, the frames change when a function is compiled again.
+const COMPILED_PATHS: [&str; 3] = ["torch/_functorch/", "torch/_inductor/", "/torchinductor_"];
+/// A user's own optimizer is this near to the frame in which PyTorch wraps its `step`.
+const OPTIMIZER_DEPTH: usize = 3;
+/// Parts of the names of functions that generate tokens, in lower case.
+const GENERATING: [&str; 3] = ["generate", "prefill", "decode"];
+/// Parts of the names of optimizers' kernels, in lower case.
+const OPTIMIZER_KERNELS: [&str; 4] = ["adam", "sgd", "lamb_", "optimizer"];
+
+/// What a call asks of the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Kind {
+    /// A kernel, a memset, or a copy that stays on GPUs.
+    Kernel,
+    Graph,
+    /// A copy to or from the host.
+    HostCopy,
+    Wait,
+}
+
+/// The part of a step that a call belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Role {
+    Forward,
+    Backward,
+    Optimizer,
+    Other,
+}
+
+/// A path through the program to a call. Its kernels may change with the shapes of their inputs.
+#[derive(Debug)]
+pub struct Line {
+    /// The Python frames, or the native ones where there are none.
+    pub frames: Vec<Frame>,
+    pub is_python: bool,
+    pub kind: Kind,
+    pub role: Role,
+    /// How many of the frames lead up to the model's outermost module. All of them, without one.
+    pub outside_model: usize,
+    pub activity: Option<Activity>,
+    /// Whether its kernel, or a function above the model, is named for generating tokens.
+    pub generates: bool,
+    /// The same for equal lines.
+    pub key: u64,
+}
+
+fn hash(value: impl Hash) -> u64 {
+    FixedState::default().hash_one(value)
+}
+
+fn is_marker(frame: &Frame, name: &str) -> bool {
+    frame.kind == FrameKind::Marker && &*frame.function == name
+}
+
+fn is_in(frame: &Frame, path: &str) -> bool {
+    (frame.file.as_deref()).is_some_and(|file| file.contains(path))
+}
+
+/// A function's name without its class.
+fn method(frame: &Frame) -> &str {
+    frame.function.rsplit('.').next().unwrap_or_default()
+}
+
+/// Where the outermost module begins. A module that calls `generate` holds whole steps, so it does
+/// not count.
+fn model_start(frames: &[Frame]) -> Option<usize> {
+    let name = |at: &usize| method(&frames[*at]);
+    let from = (0..frames.len()).rfind(|at| name(at) == "generate");
+    (from.unwrap_or(0)..frames.len()).find(|at| match name(at) {
+        "_call_impl" | "_wrapped_call_impl" => at + 1 < frames.len(),
+        name => name == "forward",
+    })
+}
+
+/// The frames of the call itself. Modules, a gradient's forward frames and a graph's capture are
+/// added to them in only some recordings, and steps must not depend on that.
+fn own_frames(stack: &[Frame]) -> Vec<&Frame> {
+    let (mut own, mut backward) = (Vec::new(), None);
+    for frame in stack
+        .iter()
+        .take_while(|frame| !is_marker(frame, "[graph]"))
+    {
+        if is_marker(frame, "[gradient]") {
+            own.truncate(backward.take().unwrap_or(own.len()));
+        } else if frame.kind != FrameKind::Module {
+            own.push(frame);
+            backward = is_marker(frame, "[backward]")
+                .then_some(own.len())
+                .or(backward);
+        }
+    }
+    own
+}
+
+impl Line {
+    /// The line of a call, and a hash that tells the call from the others on that line.
+    pub fn of(stack: &[Frame], operation: &str, kind: Kind) -> (Self, u64) {
+        let is_graph = stack.iter().any(|frame| is_marker(frame, "[graph]"));
+        let kind = if is_graph { Kind::Graph } else { kind };
+        let own = Vec::from_iter(own_frames(stack).into_iter().cloned());
+        let is_python = own.iter().any(|frame| frame.kind == FrameKind::Python);
+        let frames = own.iter();
+        let frames = frames.filter(|frame| !is_python || frame.kind == FrameKind::Python);
+        let frames =
+            frames.take_while(|frame| !COMPILED_PATHS.iter().any(|path| is_in(frame, path)));
+        let frames = Vec::from_iter(frames.cloned());
+
+        let model = model_start(&frames);
+        let is_backward = |frame: &Frame| {
+            is_marker(frame, "[backward]")
+                || frame.function.starts_with("torch::autograd::Engine::")
+        };
+        // A closure runs the whole step under the optimizer, so only the innermost frames count.
+        let mut innermost = frames.iter().rev().take(OPTIMIZER_DEPTH);
+        let in_optimizer = innermost.any(|frame| is_in(frame, "torch/optim/"));
+        let name = operation.to_lowercase();
+        let role = if own.iter().any(is_backward) {
+            Role::Backward
+        } else if model.is_some() {
+            Role::Forward
+        } else if in_optimizer
+            || !is_graph && OPTIMIZER_KERNELS.iter().any(|part| name.contains(part))
+        {
+            Role::Optimizer
+        } else {
+            Role::Other
+        };
+        let activity = Activity::of(&own);
+        let callers = frames[..model.unwrap_or(frames.len())].iter();
+        let mut callers = callers.map(|frame| method(frame).to_lowercase());
+        // Kernels also generate random numbers and decode images.
+        let generates = role == Role::Other && !is_graph && name.contains("prefill")
+            || callers.any(|caller| GENERATING.iter().any(|part| caller.contains(part)));
+        let line = Self {
+            generates,
+            key: hash((&frames, kind, role, activity, generates)),
+            outside_model: model.unwrap_or(frames.len()),
+            activity,
+            frames,
+            is_python,
+            kind,
+            role,
+        };
+        // The kernels of a graph start in any order, so the first does not identify it.
+        (line, hash((own, (!is_graph).then_some(operation))))
+    }
+
+    /// The frames that called the model.
+    pub fn callers(&self) -> &[Frame] {
+        &self.frames[..self.outside_model]
+    }
+
+    /// Whether it can be a part of every step. Tuning and loading weights are loops too.
+    pub fn is_step_work(&self) -> bool {
+        use Activity::*;
+        !matches!(
+            self.activity,
+            Some(Compiling | Importing | Initializing | Checkpointing)
+        )
+    }
+}

@@ -1,0 +1,177 @@
+//! The tables about steps and phases.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use gpufl_query::report::{Cause, LoopKind, Phase, Report, SlowStep};
+use gpufl_query::units::duration;
+use gpufl_query::{group_by, shorten, total};
+
+use crate::document::{Block, Cell, Column, Table};
+
+/// What one turn of a loop is called.
+fn noun(kind: LoopKind) -> &'static str {
+    match kind {
+        LoopKind::Training => "training step",
+        LoopKind::Inference => "inference step",
+        LoopKind::Request => "request",
+        LoopKind::Prefill => "prefill",
+        LoopKind::Decode => "decode step",
+        LoopKind::Other => "step",
+    }
+}
+
+fn phase_name(phase: Phase) -> &'static str {
+    match phase {
+        Phase::StartUp => "start-up",
+        Phase::Compiling => "compiling",
+        Phase::Steady => "steady state",
+        Phase::Stall => "stall",
+        Phase::Other => "other",
+        Phase::Exit => "exit",
+    }
+}
+
+pub fn loops(report: &Report, rows: usize) -> impl Iterator<Item = Block> {
+    let columns = [
+        Column::word("Loop"),
+        Column::name("Line"),
+        Column::number("Processes").optional(),
+        Column::number("Count"),
+        Column::number("Median"),
+        Column::number("Min").optional(),
+        Column::number("p90").optional(),
+        Column::number("Max"),
+        Column::number("Busy"),
+    ];
+    let has_several = report.steps.iter().any(|it| it.processes > 1);
+    let table = Table::of(columns, &report.steps, rows, |found| {
+        let time = |ns| Cell::duration(ns).estimated(found.sampled);
+        [
+            Cell::text(noun(found.kind)),
+            Cell::line(&found.source),
+            Cell::maybe(has_several.then_some(found.processes as u64), Cell::count),
+            Cell::count(found.count),
+            time(found.duration.median_ns),
+            time(found.duration.min_ns),
+            time(found.duration.p90_ns),
+            time(found.duration.max_ns),
+            Cell::share(found.busy_share).estimated(found.sampled),
+        ]
+    });
+    let note = report.steps.iter().any(|it| it.sampled).then(|| {
+        "Where a process was traced in windows, only the steps that fitted in one are counted."
+            .into()
+    });
+    [Block::Table(table)]
+        .into_iter()
+        .chain(note.map(Block::Paragraph))
+}
+
+fn what(cause: &Cause) -> String {
+    match (cause.activity, &cause.operation) {
+        (Some(activity), _) => activity.phrase().into(),
+        (None, Some(operation)) => format!("on GPU: {}", shorten(operation)),
+        (None, None) if !cause.idle => "on GPU".into(),
+        (None, None) if cause.on_cpu => match &cause.frame {
+            Some(frame) if *frame != cause.source.to_string() => format!("on CPU: {frame}"),
+            _ => "on CPU".into(),
+        },
+        (None, None) => "idle before launch".into(),
+    }
+}
+
+/// As in "0-30, 62, 64".
+fn numbers(steps: &[&SlowStep]) -> String {
+    let numbers = Vec::from_iter(BTreeSet::from_iter(steps.iter().map(|slow| slow.step)));
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    Vec::from_iter(runs).join(", ")
+}
+
+/// A row for the steps of a loop that are slow for one reason.
+pub fn slow(report: &Report, rows: usize) -> Table {
+    let mut groups = Vec::new();
+    // A request's prefill and decode steps say more than it does.
+    for found in report
+        .steps
+        .iter()
+        .filter(|it| it.kind != LoopKind::Request)
+    {
+        let alike = group_by(found.slow.iter().map(|slow| {
+            let cause = slow
+                .causes
+                .first()
+                .map(|cause| (what(cause), &cause.source));
+            ((slow.phase, slow.recurs, cause), slow)
+        }));
+        groups.extend(alike.into_values().map(|steps| {
+            // Ranks that wait for one another lose the same time, so it counts once.
+            let by_step = group_by(steps.iter().map(|slow| (slow.step, slow.excess_ns)));
+            let excess_ns = total(by_step.values().filter_map(|all| all.iter().copied().max()));
+            (found.kind, excess_ns, steps)
+        }));
+    }
+    groups.sort_by_key(|(_, excess_ns, _)| Reverse(*excess_ns));
+    let columns = [
+        Column::word("Loop").optional(),
+        Column::name("Steps"),
+        Column::word("PID").optional(),
+        Column::number("Extra"),
+        Column::word("Phase"),
+        Column::name("Mostly"),
+        Column::name("Line"),
+    ];
+    let has_several = report.steps.iter().any(|it| it.processes > 1);
+    Table::of(columns, &groups, rows, |(kind, excess_ns, steps)| {
+        let (first, cause) = (steps[0], steps[0].causes.first());
+        let is_one = steps
+            .iter()
+            .all(|slow| slow.process_ref == first.process_ref);
+        let pid = if is_one {
+            first.process_ref.pid.to_string()
+        } else {
+            "several".into()
+        };
+        [
+            Cell::text(noun(*kind)),
+            Cell::text(numbers(steps)),
+            Cell::maybe(has_several.then_some(pid), Cell::text),
+            Cell::duration(*excess_ns),
+            Cell::text(if first.recurs {
+                "recurring"
+            } else {
+                phase_name(first.phase)
+            }),
+            Cell::maybe(cause.map(what), Cell::text),
+            Cell::maybe(cause, |cause| Cell::line(&cause.source)),
+        ]
+    })
+}
+
+pub fn phases(report: &Report) -> Table {
+    let columns = [
+        Column::word("Phase"),
+        Column::number("Share"),
+        Column::number("Time"),
+        Column::name("Mostly"),
+        Column::name("Line"),
+    ];
+    Table::of(columns, &report.phases, usize::MAX, |phase| {
+        let cause = phase
+            .causes
+            .first()
+            .filter(|it| it.total_ns >= phase.total_ns / 10);
+        [
+            Cell::text(phase_name(phase.phase)),
+            Cell::share(phase.share),
+            Cell::duration(phase.total_ns),
+            Cell::maybe(cause, |it| {
+                Cell::text(format!("{} {}", duration(it.total_ns as f64), what(it)))
+            }),
+            Cell::maybe(cause, |cause| Cell::line(&cause.source)),
+        ]
+    })
+}
