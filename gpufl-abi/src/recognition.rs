@@ -15,7 +15,7 @@ use crate::{mix, python};
 /// The element of [`crate::call::Call::args`] that holds the stack key, or zero.
 pub const KEY_ARGUMENT: usize = 1;
 /// A stack with more checks than this is not taught.
-pub const MAX_CHECKS: usize = 250;
+pub const MAX_CHECKS: usize = 500;
 /// How many patterns the inbox holds.
 pub const PATTERN_SLOTS: usize = 128;
 /// How many keys it holds.
@@ -35,7 +35,7 @@ record! {
 
 record! {
     /// Any stack with this instruction pointer that passes these checks has the same native frames.
-    pub struct Pattern: 4104 {
+    pub struct Pattern: 8104 {
         /// [`Pattern::digest`], which tells a whole pattern from one that is being written.
         pub checksum: u64,
         /// The [`crate::control::Requests::stack_epoch`] in which it holds.

@@ -14,6 +14,7 @@ use crate::output::{self, UNREADABLE};
 const SLOTS: u32 = 8;
 pub const CHUNK_BYTES: usize = 1024;
 pub const CODE_SLOTS: usize = 64;
+pub const NAME_SLOTS: usize = 256;
 
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(SLOTS, 0);
@@ -80,6 +81,8 @@ pub struct Scratch {
     /// The address of each frame's code object.
     pub code_addresses: [u64; MAX_FRAMES],
     pub modules: [Module; MAX_MODULES],
+    /// Code objects whose names were read, and whether each calls a module. It lasts from walk to walk.
+    pub named: [u64; NAME_SLOTS],
 }
 
 impl Scratch {

@@ -154,7 +154,7 @@ fn a_model_that_is_replaced_in_place_gets_its_new_names() {
         job.ask(request);
         wait_until(path, || {
             job.ask("");
-            let export = ["export", "--format", "folded", agent.store()];
+            let export = ["export", "--format", "folded", "-o", "-", agent.store()];
             run(&mut session.gpufl(&export)).stdout.contains(path)
         });
     }

@@ -8,7 +8,7 @@ use gpufl_abi::ring::{Content, MAX_BLOB};
 
 use crate::memory::{self, at_most, copy_user};
 use crate::output::{self, NO_ROOM, SENT_OK, UNREADABLE};
-use crate::scratch::Scratch;
+use crate::scratch::{NAME_SLOTS, Scratch};
 
 const MAX_STRING_BYTES: usize = 1024;
 
@@ -83,17 +83,36 @@ extern "C" fn digest_part(scratch: *mut Scratch, object: u64, content: u32) -> u
     tail.into_iter().fold(span.len as u64, mix)
 }
 
-/// The low bits of the key of a code object with this name.
+/// Completes a code object's hash with the low bits of its key, which its name decides.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn key_bits(scratch: *mut Scratch, name: u64) -> u64 {
-    let calls_module = |scratch: &mut Scratch| {
-        let len: usize = scratch.read(name + u64::from(scratch.walk.layout.string_length))?;
-        let expected = module_call_end(len)?;
-        let end = name + u64::from(scratch.walk.layout.string_ascii_data) + len as u64;
-        (scratch.read::<u128>(end - NAME_END_BYTES as u64)? == expected).then_some(CALLS_MODULE)
+extern "C" fn with_bits(scratch: *mut Scratch, hash: u64, name: u64) -> u64 {
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
     };
-    1 | (memory::checked_mut(scratch).and_then(calls_module)).unwrap_or(0)
+    let key = hash << 2 | 1;
+    // No process may choose the answer for another.
+    let tag = mix(hash, scratch.event.header.pid.into()) << 2 | 1;
+    let slot = (tag >> 32) as usize % NAME_SLOTS;
+    if scratch.named[slot] & !CALLS_MODULE == tag {
+        return key | scratch.named[slot] & CALLS_MODULE;
+    }
+    let Some(calls_module) = calls_module(scratch, name) else {
+        return key;
+    };
+    let bit = u64::from(calls_module) * CALLS_MODULE;
+    scratch.named[slot] = tag | bit;
+    key | bit
+}
+
+#[inline(always)]
+fn calls_module(scratch: &mut Scratch, name: u64) -> Option<bool> {
+    let len: usize = scratch.read(name + u64::from(scratch.walk.layout.string_length))?;
+    let Some(expected) = module_call_end(len) else {
+        return Some(false);
+    };
+    let end = name + u64::from(scratch.walk.layout.string_ascii_data) + len as u64;
+    Some(scratch.read::<u128>(end - NAME_END_BYTES as u64)? == expected)
 }
 
 /// The key of the code object at `address`, or zero if that is none.
@@ -124,13 +143,13 @@ pub extern "C" fn code_key(scratch: *mut Scratch, address: u64) -> u64 {
         scratch.word(layout.code_file),
         scratch.word(layout.code_lines),
     );
-    let bits = key_bits(scratch, name);
     if has_version {
-        return mix(key, version.into()) << 2 | bits;
+        return with_bits(scratch, mix(key, version.into()), name);
     }
     let key = mix(key, digest_part(scratch, name, Content::CodeName as u32));
     let key = mix(key, digest_part(scratch, file, Content::CodeFile as u32));
-    mix(key, digest_part(scratch, lines, Content::CodeLines as u32)) << 2 | bits
+    let key = mix(key, digest_part(scratch, lines, Content::CodeLines as u32));
+    with_bits(scratch, key, name)
 }
 
 #[unsafe(no_mangle)]

@@ -6,6 +6,8 @@ const BACKWARD: &str = "[backward]";
 const GRADIENT: &str = "[gradient]";
 /// It shows a backward pass whose caller is not known, and which so has no marker.
 const ENGINE: &str = "torch::autograd::Engine::evaluate_function";
+/// How many frames may lie between a module's call and its `forward`.
+const MAX_DECORATORS: usize = 2;
 
 fn has(frames: &[Frame], function: &str) -> bool {
     frames.iter().any(|frame| &*frame.function == function)
@@ -35,9 +37,13 @@ pub fn modules(frames: &[Frame]) -> impl Iterator<Item = (&Frame, Option<&Frame>
     let is_module = |frame: &Frame| frame.kind == FrameKind::Module;
     let calls = frames.chunk_by(move |_, next| !is_module(next) && next.kind != FrameKind::Marker);
     calls.filter(move |call| is_module(&call[0])).map(|call| {
-        let is_forward = |frame: &&Frame| {
-            frame.kind == FrameKind::Python && frame.function.rsplit('.').next() == Some("forward")
+        // A wrapper may stand in for it, and then call another module's directly.
+        let is_callee = |frame: &&Frame| {
+            let file = frame.file.as_deref().unwrap_or_default();
+            frame.kind == FrameKind::Python && !file.ends_with("torch/nn/modules/module.py")
         };
-        (&call[0], call.iter().find(is_forward))
+        let forward = |frame: &&Frame| frame.function.rsplit('.').next() == Some("forward");
+        let mut callees = call.iter().filter(is_callee).take(MAX_DECORATORS + 1);
+        (&call[0], callees.find(forward))
     })
 }

@@ -40,8 +40,13 @@ pub struct Output {
 impl Output {
     pub const STDOUT: Self = Self { output: None };
 
+    /// `-` stands for stdout, as in other tools.
+    fn path(&self) -> Option<&PathBuf> {
+        self.output.as_ref().filter(|path| path.as_os_str() != "-")
+    }
+
     pub fn screen(&self) -> Screen {
-        Screen::of(self.output.is_none().then(io::stdout))
+        Screen::of(self.path().is_none().then(io::stdout))
     }
 
     /// The format that was `asked` for, or else the one that the file's name stands for.
@@ -50,7 +55,7 @@ impl Output {
         asked: Option<F>,
         formats: Choices<F>,
     ) -> Result<Option<F>, gpufl_query::Error> {
-        let Some(path) = self.output.as_ref().filter(|_| asked.is_none()) else {
+        let Some(path) = self.path().filter(|_| asked.is_none()) else {
             return Ok(asked);
         };
         let name = path.to_string_lossy().to_lowercase();
@@ -67,7 +72,7 @@ impl Output {
 
     /// Refuses to send a binary `format` to a terminal.
     pub fn check_binary(&self, format: &str, example: &str) -> Result<(), gpufl_query::Error> {
-        if self.output.is_none() && io::stdout().is_terminal() {
+        if self.path().is_none() && io::stdout().is_terminal() {
             return Err(Usage(format!(
                 "{format} is a binary format: add `-o {example}`, or redirect stdout"
             )));
@@ -81,11 +86,11 @@ impl Output {
         write: impl FnOnce(&mut dyn Write) -> Result<(), Error>,
     ) -> anyhow::Result<()> {
         let mut out = BufWriter::new(LazyWriter {
-            path: self.output.as_ref(),
+            path: self.path(),
             open: None,
         });
         let result = write(&mut out).and_then(|()| Ok(out.flush()?));
-        match (result, &self.output) {
+        match (result, self.path()) {
             (Err(Error::Output(_)), _) if out.get_ref().is_closed() => Ok(()),
             (Err(Error::Output(cause)), Some(path)) => {
                 Err(anyhow!("cannot write {}: {cause}", path.display()))

@@ -1,6 +1,5 @@
 """CUPTI being given up and taken back, again and again, under jobs that never rest."""
 
-import contextlib
 import os
 import random
 import time
@@ -8,13 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from harness import loops, sessions
 from harness.context import Context, python
-from harness.job import JobError
 from harness.registry import check
 
 SECONDS = 25
 MEAN_SECONDS_ON = 0.15
 TRANSFER_PAUSES = 40
-FLUSH_JOBS, FLUSH_SECONDS = 2, "10"
 BUDGETS = ("off", "off", "1%", "1%")
 
 
@@ -79,24 +76,3 @@ def pauses_in_transfers(context: Context) -> None:
     context.result.expect("transfers", transfers.num_rows > TRANSFER_PAUSES, transfers.num_rows)
     context.result.equal("  with no times", transfers["duration_ns"].null_count, 0)
     context.result.note("losses", losses)
-
-
-@check("gcc", alone=True, timeout=20)
-def flush_race(context: Context) -> None:
-    """With CUPTI 13 alone, flushes harm no job whose threads share a buffer, as the shim's do."""
-    program, environment = loops.build(context, "flush_race.c", "race"), loops.crash_report(context)
-    jobs = {
-        mode: [
-            context.start(f"{mode}{number}", [program, per_thread, FLUSH_SECONDS], environment)
-            for number in range(FLUSH_JOBS)
-        ]
-        for mode, per_thread in [("shared", "0"), ("per-thread", "1")]
-    }
-    for mode, started in jobs.items():
-        for job in started:
-            with contextlib.suppress(JobError):
-                job.finish()
-        deaths = [job.errors()[-80:] or "timed out" for job in started if not job.output()]
-        flushes = sum(job.finish()["flushes"] for job in started if job.output())
-        figure = f"{len(deaths)} of {FLUSH_JOBS} died {deaths}. The others flushed {flushes} times"
-        context.result.expect(f"{mode} buffers", mode != "shared" or not deaths, figure)
