@@ -30,6 +30,11 @@ wire_enum! {
         NodeDestroyed = 10, "node_destroyed";
         /// Entered PyTorch's autograd engine. It comes from a function's entry, not from the shim.
         Backward = 11, "backward";
+        /// PyTorch's allocator gave out a block or took one back. This and the next also come from a
+        /// function's entry, and the call is a [`crate::torch::AllocatorCall`].
+        Block = 12, "block";
+        /// PyTorch's allocator found no memory.
+        OutOfMemory = 13, "out_of_memory";
     }
 }
 
@@ -40,6 +45,28 @@ impl Kind {
             self,
             Self::Launch | Self::GraphLaunch | Self::Copy | Self::Memset | Self::Wait
         )
+    }
+}
+
+/// The element of [`Call::args`] that holds the [`Autograd`] of a launch, a copy or a new graph node.
+pub const AUTOGRAD_ARGUMENT: usize = 2;
+
+record! {
+    /// Where a call stands in PyTorch's autograd graph. PyTorch numbers its threads, and each
+    /// thread's nodes in order. An id has 8 bits for the first number, then 24 for the second.
+    pub struct Autograd: 8 {
+        /// The id of the thread's newest node, if that was made since its last call. Otherwise zero.
+        /// An operator makes its node before it launches.
+        pub created: u32,
+        /// The id of the node that the thread is evaluating in a backward pass, or zero.
+        pub evaluating: u32,
+    }
+}
+
+impl Autograd {
+    /// The id of a node. It is never zero.
+    pub const fn id(thread: u64, sequence: u64) -> u32 {
+        ((thread % 255 + 1) << 24 | sequence & 0xff_ffff) as u32
     }
 }
 
@@ -110,6 +137,9 @@ record! {
 
 /// The most bytes of text in a [`RangePath`].
 pub const MAX_RANGE_PATH: usize = 2048;
+/// In a [`RangePath`], a name in this domain is no range, but the model's frames that XLA gave for the
+/// range before it.
+pub const FRAMES_DOMAIN: &str = "[frames]";
 
 record! {
     /// The NVTX ranges that are open on a thread. The shim keeps it current as ranges open and

@@ -8,6 +8,7 @@ mod kernel_names;
 mod keys;
 mod known;
 mod locks;
+mod modules;
 mod obstacle;
 mod pages;
 mod process;
@@ -23,6 +24,7 @@ use gpufl_abi::ring::{Blob, Content, Event, Header, Source};
 
 pub use self::attach::Attacher;
 use self::follow::Follower;
+use self::modules::{Memory, Modules};
 use self::pages::Pages;
 use self::process::Process;
 use self::process_table::ProcessTable;
@@ -104,6 +106,7 @@ impl Tracker {
                 Record::Blob(blob, bytes) => match Content::from_raw(blob.header.content) {
                     Some(Content::StackPage) => self.pages.add(&blob, bytes),
                     Some(Content::ReturnAddress) => _ = self.pages.restore(&blob, bytes),
+                    Some(Content::Operands) => self.operands(blob.header, bytes, round.now),
                     _ => self.blob(blob, bytes, round.now),
                 },
             }
@@ -167,6 +170,25 @@ impl Tracker {
         }
     }
 
+    /// Operators run on the CPU too, so they are no sign that a process uses a GPU.
+    fn operands(&mut self, header: Header, bytes: &[u8], now: u64) {
+        let (tid, time) = (header.tid, header.time_ns);
+        let process = self.processes.find(header.pid, time);
+        if let Some(process) = process.filter(|process| process.uses_gpu)
+            && let Ok(operands) = bytemuck::try_pod_read_unaligned(bytes)
+        {
+            if !process.announced && self.follower.announce(process) {
+                self.follower.report_probes(process, now);
+            }
+            let item = Item::Operands {
+                tid,
+                time,
+                operands,
+            };
+            self.follower.send(process, item);
+        }
+    }
+
     fn blob(&mut self, blob: Blob, bytes: &[u8], now: u64) {
         let is_batch = blob.header.content == Content::Batch as u32;
         let Some(process) = Self::source_process(
@@ -192,6 +214,16 @@ impl Tracker {
             }
             let (time, bytes) = (blob.header.time_ns, bytes.into());
             self.follower.send(process, Item::Batch { time, bytes });
+        } else if blob.header.content == Content::Modules as u32 {
+            let described =
+                modules_of(process).map(|(it, memory)| it.describe(memory, &blob, bytes, now));
+            for (content, text) in described.unwrap_or_default() {
+                let (mut blob, len) = (blob, text.len());
+                blob.header.content = content as u32;
+                self.follower
+                    .send(process, Item::Blob(blob, text.into_bytes().into()));
+                self.follower.charge(process, len);
+            }
         } else {
             self.follower.send(process, Item::Blob(blob, bytes.into()));
             self.follower.charge(process, bytes.len());
@@ -205,6 +237,15 @@ impl Tracker {
             match processes.find(pid, step.now).filter(|it| it.announced) {
                 Some(process) => self.follower.send(process, Item::Lost { reason, count }),
                 None => step.losses.push((reason, count)),
+            }
+        }
+    }
+
+    /// Stacks tell modules apart by address, and a new model can take the addresses of an old one.
+    fn forget_replaced_models(&mut self) {
+        for process in self.processes.live_mut() {
+            if modules_of(process).is_some_and(|(modules, memory)| modules.is_stale(memory)) {
+                self.follower.new_generation(process);
             }
         }
     }
@@ -231,10 +272,17 @@ impl Tracker {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_INTERVAL;
             self.processes.audit(&mut self.follower, now);
+            self.forget_replaced_models();
             status.map_entries = self.follower.sweep(self.processes.live_mut(), now);
         }
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
     }
+}
+
+fn modules_of(process: &mut Process) -> Option<(&mut Modules, Memory)> {
+    let (pid, task, followed) = (process.pid, process.task, process.followed.as_mut()?);
+    let python = followed.interpreter.clone()?;
+    Some((&mut followed.modules, Memory { pid, task, python }))
 }
 
 fn last_state(batch: &[u8]) -> Option<Tracing> {

@@ -4,7 +4,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use bytemuck::Pod;
 use gpufl_abi::maps::GROUP_BYTES;
-use gpufl_abi::python::{Frame, Layout, MAX_FRAMES};
+use gpufl_abi::python::{Frame, Layout, MAX_FRAMES, MAX_MODULES, Module};
 use gpufl_abi::ring::{Blob, Content, Event};
 
 use crate::memory::{self, at_most, atomic_add, volatile};
@@ -14,6 +14,7 @@ use crate::output::{self, UNREADABLE};
 const SLOTS: u32 = 8;
 pub const CHUNK_BYTES: usize = 1024;
 pub const CODE_SLOTS: usize = 64;
+pub const NAME_SLOTS: usize = 256;
 
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(SLOTS, 0);
@@ -40,6 +41,7 @@ pub struct Walk {
     pub interpreter: u64,
     pub hash: u64,
     pub count: u32,
+    pub module_count: u32,
     /// How much of a frame and of a code object holds the fields that are needed. Reading more
     /// could run into an unmapped page.
     pub frame_bytes: u16,
@@ -78,6 +80,9 @@ pub struct Scratch {
     pub frames: [Frame; MAX_FRAMES],
     /// The address of each frame's code object.
     pub code_addresses: [u64; MAX_FRAMES],
+    pub modules: [Module; MAX_MODULES],
+    /// Code objects whose names were read, and whether each calls a module. It lasts from walk to walk.
+    pub named: [u64; NAME_SLOTS],
 }
 
 impl Scratch {

@@ -18,11 +18,14 @@ mod key;
 mod launches;
 mod losses;
 mod math;
+mod memory;
 mod metrics;
 mod profile;
+mod pytorch;
 pub mod report;
 mod scan;
 mod selection;
+mod shapes;
 mod source;
 mod steps;
 #[cfg(test)]

@@ -4,6 +4,7 @@
 //! exact session collects records often, and also as a wait for the GPU returns.
 
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use cupti_sys::activity::FLUSH_FORCED;
@@ -15,11 +16,13 @@ use crate::batch::FLUSH_NS;
 use crate::clock::{self, MILLISECOND};
 use crate::{guard, guest, losses, nvtx, stacks, status};
 
-/// A record may need two flushes: one closes its buffer, and the next finds the buffer's work finished.
 pub const EXACT_FLUSH_NS: u64 = 25 * MILLISECOND;
 /// Flushes may delay a job's waits by this much at once, and after that by one part in [`WAIT_SHARE`].
 const WAIT_BURST_NS: u64 = 50 * MILLISECOND;
 const WAIT_SHARE: u64 = 1000;
+
+/// The time by which the job will have earned what flushes have cost its waits, in any session.
+static WAITS_PAID_UNTIL_NS: AtomicU64 = AtomicU64::new(0);
 
 impl Shared {
     /// A window's records are a sample anyway, and an engine must stop the job for each flush.
@@ -29,7 +32,7 @@ impl Shared {
 
     /// How long after one flush the next is due.
     pub fn flush_period_ns(&self) -> u64 {
-        // Each flush closes a buffer, and CUPTI withholds them all beside a long kernel.
+        // Beside a long kernel, each flush searches the withheld buffers in vain.
         let oldest_ns = self.buffers.oldest_ns().filter(|_| self.flushes_promptly());
         oldest_ns.map_or(FLUSH_NS, |lent_ns| {
             ((clock::monotonic() - lent_ns) / 8).clamp(EXACT_FLUSH_NS, FLUSH_NS)
@@ -45,7 +48,7 @@ impl Shared {
         }
         // An engine may start, or the session end, until this is held.
         let flusher = guard::wait_for(|| self.flushers.try_read().ok());
-        let paid_until_ns = self.waits_paid_until_ns.load(Relaxed).max(started_ns);
+        let paid_until_ns = WAITS_PAID_UNTIL_NS.load(Relaxed).max(started_ns);
         if paid_until_ns - started_ns > WAIT_BURST_NS * WAIT_SHARE
             || flusher.is_none()
             || !self.has_activity.load(SeqCst)
@@ -62,8 +65,8 @@ impl Shared {
             .as_deref_mut()
             .map(nvtx::Shared::flush);
         let cost_ns = clock::monotonic() - started_ns;
-        self.waits_paid_until_ns.fetch_max(started_ns, Relaxed);
-        (self.waits_paid_until_ns).fetch_add(cost_ns * WAIT_SHARE, Relaxed);
+        WAITS_PAID_UNTIL_NS.fetch_max(started_ns, Relaxed);
+        WAITS_PAID_UNTIL_NS.fetch_add(cost_ns * WAIT_SHARE, Relaxed);
     }
 
     /// Unfinished work comes with no times, and never comes again.

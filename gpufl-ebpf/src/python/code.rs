@@ -3,12 +3,12 @@
 
 use gpufl_abi::mix;
 use gpufl_abi::python::string_state::{self, ASCII, COMPACT};
-use gpufl_abi::python::{DIGEST_BYTES, MAX_FRAMES};
+use gpufl_abi::python::{CALLS_MODULE, DIGEST_BYTES, MAX_FRAMES, NAME_END_BYTES, module_call_end};
 use gpufl_abi::ring::{Content, MAX_BLOB};
 
 use crate::memory::{self, at_most, copy_user};
 use crate::output::{self, NO_ROOM, SENT_OK, UNREADABLE};
-use crate::scratch::Scratch;
+use crate::scratch::{NAME_SLOTS, Scratch};
 
 const MAX_STRING_BYTES: usize = 1024;
 
@@ -83,6 +83,38 @@ extern "C" fn digest_part(scratch: *mut Scratch, object: u64, content: u32) -> u
     tail.into_iter().fold(span.len as u64, mix)
 }
 
+/// Completes a code object's hash with the low bits of its key, which its name decides.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn with_bits(scratch: *mut Scratch, hash: u64, name: u64) -> u64 {
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    let key = hash << 2 | 1;
+    // No process may choose the answer for another.
+    let tag = mix(hash, scratch.event.header.pid.into()) << 2 | 1;
+    let slot = (tag >> 32) as usize % NAME_SLOTS;
+    if scratch.named[slot] & !CALLS_MODULE == tag {
+        return key | scratch.named[slot] & CALLS_MODULE;
+    }
+    let Some(calls_module) = calls_module(scratch, name) else {
+        return key;
+    };
+    let bit = u64::from(calls_module) * CALLS_MODULE;
+    scratch.named[slot] = tag | bit;
+    key | bit
+}
+
+#[inline(always)]
+fn calls_module(scratch: &mut Scratch, name: u64) -> Option<bool> {
+    let len: usize = scratch.read(name + u64::from(scratch.walk.layout.string_length))?;
+    let Some(expected) = module_call_end(len) else {
+        return Some(false);
+    };
+    let end = name + u64::from(scratch.walk.layout.string_ascii_data) + len as u64;
+    Some(scratch.read::<u128>(end - NAME_END_BYTES as u64)? == expected)
+}
+
 /// The key of the code object at `address`, or zero if that is none.
 ///
 /// A freed code object's address is soon reused, and those of its parts with it. `co_version` tells
@@ -105,17 +137,19 @@ pub extern "C" fn code_key(scratch: *mut Scratch, address: u64) -> u64 {
     }
     let key = mix(address, scratch.word(layout.code_first_line) << 32);
     let version = scratch.word(layout.code_version) as u32;
-    if layout.code_version != 0 && version != 0 {
-        return mix(key, version.into()) | 1;
-    }
+    let has_version = layout.code_version != 0 && version != 0;
     let (name, file, lines) = (
         scratch.word(layout.code_name),
         scratch.word(layout.code_file),
         scratch.word(layout.code_lines),
     );
+    if has_version {
+        return with_bits(scratch, mix(key, version.into()), name);
+    }
     let key = mix(key, digest_part(scratch, name, Content::CodeName as u32));
     let key = mix(key, digest_part(scratch, file, Content::CodeFile as u32));
-    mix(key, digest_part(scratch, lines, Content::CodeLines as u32)) | 1
+    let key = mix(key, digest_part(scratch, lines, Content::CodeLines as u32));
+    with_bits(scratch, key, name)
 }
 
 #[unsafe(no_mangle)]

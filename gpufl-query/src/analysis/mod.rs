@@ -8,11 +8,13 @@ use foldhash::HashMap;
 use gpufl_store::{Frame, ProfileType, Stack, StackId};
 
 pub use self::devices::{Device, History, Series};
-use crate::frames::{SourceLine, not_stored};
+use crate::frames::{SourceLine, not_stored, without_compiled};
 use crate::inside::{self, InsideKernels};
 use crate::losses::LostWork;
+use crate::memory::{self, Memory};
 use crate::metrics::{self, Metrics};
 use crate::scan::{Plan, Scan, scan};
+use crate::shapes::{self, Shape};
 use crate::source::{Name, Origin, Source};
 use crate::steps::Steps;
 use crate::timeline::Timeline;
@@ -31,6 +33,8 @@ pub struct Analysis {
     pub(crate) metrics: HashMap<Name, Metrics>,
     pub(crate) missing: LostWork,
     pub(crate) inside: InsideKernels,
+    pub(crate) memory: Memory,
+    pub(crate) shapes: Vec<Shape>,
     stacks: HashMap<StackId, Stack>,
     lines: HashMap<StackId, SourceLine>,
     /// For a stack that is not in the store.
@@ -50,11 +54,14 @@ impl Analysis {
         let lines = stacks
             .iter()
             .map(|(id, stack)| (*id, SourceLine::of(stack.frames())));
+        let metrics = metrics::read(&source, scanned.span)?;
         Ok(Self {
             steady: steady.transpose()?,
             steps,
             missing: scanned.missing(&mut source, &plan)?,
-            metrics: metrics::read(&source, scanned.span)?,
+            memory: memory::read(&source, &scanned, &metrics)?,
+            shapes: shapes::read(&source)?,
+            metrics,
             inside: inside::read(&source)?,
             lines: lines.collect(),
             no_line: SourceLine::of(not_stored().frames()),
@@ -84,7 +91,7 @@ impl Analysis {
 
     /// The driver function that was called, which is the leaf of its stack.
     pub(crate) fn driver_function(&self, origin: &Origin) -> Option<Arc<str>> {
-        let leaf = self.stacks.get(&origin.stack?)?.frames().last()?;
+        let leaf = without_compiled(self.frames(origin)).last()?;
         Some(leaf.function.clone())
     }
 

@@ -16,7 +16,13 @@ pub use crate::findings::{Finding, FindingKind};
 pub use crate::inside::{Counters, EngineFailure, InsideKernels, Instructions, Reason, Stalls};
 pub use crate::math::occupancy::{Occupancy, Resource};
 pub use crate::math::sketch::Quantiles;
+pub use crate::memory::{Held, Memory, MemoryLine, MemoryModule, MemorySnapshot, OutOfMemory};
 pub use crate::metrics::Readings;
+pub use crate::pytorch::{
+    Breakdown, ClassTime, KernelClass, ModuleTime, OperatorTime, Passes, PyTorchTotals,
+    fold_repeated,
+};
+pub use crate::shapes::Shape;
 pub use crate::source::ProcessRef;
 pub use crate::steps::{Activity, LoopKind, Phase};
 use crate::time::rfc3339;
@@ -62,6 +68,7 @@ impl Report {
             processes: recording::processes(analysis),
             groups: recording::groups(analysis),
             lines: calls::gpu_time_by_line(analysis),
+            breakdown: Breakdown::new(analysis),
             stacks: calls::stacks(analysis, view, stacks),
             ranges: calls::ranges(analysis),
             idle: calls::by_line(analysis, ProfileType::GpuIdle, |origin| {
@@ -72,6 +79,8 @@ impl Report {
                 analysis.driver_function(origin)
             }),
             allocations: calls::allocations(analysis),
+            memory: analysis.memory.clone(),
+            shapes: analysis.shapes.clone(),
             untimed_launches: if totals.untimed_launches > 0 {
                 calls::launches(analysis)
             } else {

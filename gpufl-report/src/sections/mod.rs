@@ -3,8 +3,11 @@
 pub mod diff;
 pub mod gpu;
 mod inside;
+mod memory;
 pub mod program;
+mod pytorch;
 pub mod recording;
+mod shapes;
 mod steps;
 
 use gpufl_query::report::{Finding, LoopKind, Report};
@@ -27,12 +30,14 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     }
     document.section(FINDINGS, findings);
     document.section("Notes", report.notes.iter().cloned().map(Block::Paragraph));
+    memory::out_of_memory(&mut document, &report.memory, rows);
     document.section("Steps", steps::loops(report, rows));
     document.table("Slow steps", steps::slow(report, rows));
     document.table("Phases", steps::phases(report));
     document.table("GPUs", gpu::devices(report, rows));
     document.table("Groups", recording::groups(report, rows));
     document.table("Source lines", program::lines(report, rows));
+    pytorch::sections(&mut document, report, rows);
     document.table("Idle time", program::idle(report, rows));
     document.table("Ranges", program::ranges(report, rows));
     let kernels = Block::Table(gpu::kernels(report, rows));
@@ -40,12 +45,14 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
         "Kernels",
         gpu::kernel_summary(report).into_iter().chain([kernels]),
     );
+    shapes::section(&mut document, report, rows);
     document.table("Occupancy", gpu::configurations(report, rows));
     inside::sections(&mut document, &report.inside_kernels, rows);
     document.section("Stacks", program::stacks(report, rows));
     document.table("Launches", program::launches(report, rows));
     document.table("Copies", program::transfers(report, rows));
     document.table("Waits", program::waits(report, rows));
+    memory::peak(&mut document, &report.memory, rows);
     document.table("Allocations", program::allocations(report, rows));
     document.table("Queue delay", gpu::queue_delay(report, rows));
     document.table("Ranks", gpu::ranks(report, rows));
@@ -125,11 +132,15 @@ pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
 }
 
 fn stake(finding: &Finding) -> String {
-    format!(
-        "{} at stake ({})",
-        duration(finding.at_stake_ns as f64),
-        percent(finding.share)
-    )
+    let (all, share) = (duration(finding.at_stake_ns as f64), percent(finding.share));
+    match finding.per_step_ns {
+        Some(ns) => format!(
+            "{} a step at stake ({share}), {all} in all",
+            duration(ns as f64)
+        ),
+        None if finding.one_off => format!("{all} at stake ({share}), one-off"),
+        None => format!("{all} at stake ({share})"),
+    }
 }
 
 /// A finding in one line.
@@ -147,7 +158,7 @@ fn callout(finding: &Finding) -> Block {
     let line = finding.source.iter().map(|line| ("Line", line.full()));
     let facts = line.chain([
         ("Evidence", finding.evidence.clone()),
-        ("Fix", finding.advice.into()),
+        ("Fix", finding.advice.clone()),
     ]);
     Block::Callout {
         title: finding.title.into(),
@@ -184,6 +195,7 @@ pub fn summary(report: &Report, title: &str) -> Document {
     document.section("Steps", steps::loops(report, ROWS));
     document.table("Source lines", program::lines(report, ROWS));
     document.table("Kernels", gpu::kernels(report, ROWS));
+    document.section("Memory", memory::in_brief(&report.memory));
     let untraced = recording::untraced(report, 2 * ROWS);
     document.section("Not traced", untraced.into_iter().map(Block::Message));
     document.section(

@@ -2,12 +2,15 @@
 
 mod diff;
 mod findings;
+mod findings_pytorch;
 mod fixture;
 mod idle;
 mod incomplete;
+mod modules;
 mod other_tools;
 mod output;
 mod selection;
 mod steps;
 mod support;
+mod tensors;
 mod top;
