@@ -16,6 +16,8 @@ use crate::units::duration;
 /// Compiling for the backward pass, for dynamic shapes and for CUDA graphs takes this many steps.
 const WARM_UP_STEPS: usize = 4;
 const MIN_RECOMPILE_NS: u64 = 100_000_000;
+/// A library also compiles for the first evaluation, and for an epoch's last, smaller batch.
+const MIN_LIBRARY_RECOMPILES: usize = 4;
 /// A job that compiles only as it starts is told so only if that is much of its time.
 const MIN_FIRST_COMPILE_NS: u64 = 2_000_000_000;
 const MIN_FIRST_COMPILE_SHARE: f64 = 0.25;
@@ -175,7 +177,11 @@ fn candidate(context: &Context, compiler: Compiler, costs: &[(Origin, u64)]) -> 
     let cache = compiler
         .cache()
         .map(|variable| format!("Keep {variable} on a disk that outlives the job."));
-    let steps = name_steps(&again).filter(|_| again_ns >= MIN_RECOMPILE_NS);
+    let runs = again.iter().filter_map(|delay| delay.steps.clone());
+    let is_often =
+        runs.flat_map(|(_, run)| run).count() >= MIN_LIBRARY_RECOMPILES * processes.len();
+    let is_fault = again_ns >= MIN_RECOMPILE_NS && (cache.is_some() || is_often);
+    let steps = name_steps(&again).filter(|_| is_fault);
     if let Some(steps) = steps {
         evidence +=
             &format!(". It compiled again at {steps}, which usually means that a shape changed.");

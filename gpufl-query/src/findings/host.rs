@@ -1,6 +1,8 @@
 //! Findings about long gaps that recur before one line.
 
-use gpufl_store::Frame;
+use std::collections::BTreeSet;
+
+use gpufl_store::{Frame, ProcessId};
 
 use super::context::{Context, SiteGroup};
 use super::evidence::{deepest, is_loader, mentions};
@@ -79,11 +81,12 @@ impl<'a> Samples<'a> {
     }
 }
 
-pub fn long_gaps(context: &Context) -> Vec<Candidate> {
+pub fn long_gaps(context: &Context, resting: &BTreeSet<ProcessId>) -> Vec<Candidate> {
     let mut candidates = Vec::new();
     for symptom in [Symptom::GapBeforeUpload, Symptom::LongGap] {
         for (line, sites) in context.sites_by(symptom, |origin| context.analysis.line(origin)) {
-            if context.is_in_loop(symptom, &sites) {
+            let is_rest = symptom == Symptom::LongGap && sites.processes().is_subset(resting);
+            if !is_rest && context.is_in_loop(symptom, &sites) {
                 candidates.extend(candidate(context, symptom, line, &sites));
             }
         }
@@ -234,6 +237,23 @@ fn explained_ns(context: &Context, sites: &SiteGroup, samples: &Samples) -> u64 
         }
     }
     ns
+}
+
+/// The processes that run a model, do not train it, and sleep again and again with no input on its way.
+/// They are servers that wait for requests.
+pub fn resting(context: &Context) -> BTreeSet<ProcessId> {
+    let runs = |process, kinds: &[LoopKind]| {
+        let mut loops = context.analysis.steps.loops.iter();
+        loops.any(|it| it.process == process && kinds.contains(&it.kind))
+    };
+    let mut processes = context.sites_by(Symptom::LongGap, |origin| origin.process);
+    processes.retain(|process, sites| {
+        runs(*process, &[LoopKind::Inference, LoopKind::Request])
+            && !runs(*process, &[LoopKind::Training])
+            && would_be_sampled(context, sites)
+            && !Samples::new(context, Symptom::LongGap, sites).is_busy()
+    });
+    processes.into_keys().collect()
 }
 
 /// A server that sleeps once for each request is waiting for it.

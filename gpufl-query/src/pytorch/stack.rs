@@ -6,6 +6,8 @@ const BACKWARD: &str = "[backward]";
 const GRADIENT: &str = "[gradient]";
 /// It shows a backward pass whose caller is not known, and which so has no marker.
 const ENGINE: &str = "torch::autograd::Engine::evaluate_function";
+/// Hooks and decorators come before a module's `forward`. A deeper one belongs to something else.
+const MAX_FORWARD_DEPTH: usize = 7;
 
 fn has(frames: &[Frame], function: &str) -> bool {
     frames.iter().any(|frame| &*frame.function == function)
@@ -35,9 +37,8 @@ pub fn modules(frames: &[Frame]) -> impl Iterator<Item = (&Frame, Option<&Frame>
     let is_module = |frame: &Frame| frame.kind == FrameKind::Module;
     let calls = frames.chunk_by(move |_, next| !is_module(next) && next.kind != FrameKind::Marker);
     calls.filter(move |call| is_module(&call[0])).map(|call| {
-        let is_forward = |frame: &&Frame| {
-            frame.kind == FrameKind::Python && frame.function.rsplit('.').next() == Some("forward")
-        };
-        (&call[0], call.iter().find(is_forward))
+        let python = call.iter().filter(|frame| frame.kind == FrameKind::Python);
+        let is_forward = |frame: &&Frame| frame.function.rsplit('.').next() == Some("forward");
+        (&call[0], python.take(MAX_FORWARD_DEPTH).find(is_forward))
     })
 }

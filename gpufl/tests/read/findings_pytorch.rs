@@ -1,5 +1,7 @@
 //! The findings of PyTorch jobs. Kernels and frames are named as in recordings from an H100.
 
+mod compiling;
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -274,74 +276,6 @@ fn a_long_stall_is_named_and_a_hiccup_is_not() {
     assert_kinds(&run(150 * MS), &[]);
 }
 
-#[test]
-fn a_recompile_is_named_with_its_step() {
-    let run = |first_ns, again_ns| {
-        train(|job, number| match number {
-            0 => busy(job, 12, DYNAMO, first_ns),
-            40 => busy(job, 12, DYNAMO, again_ns),
-            _ => {}
-        })
-    };
-    let found = run(3 * SECOND, 2 * SECOND);
-    assert_kinds(&found, &["compiling"]);
-    assert_says(
-        &found[0],
-        &["torch.compile", "5.00 s", "step 40"],
-        &["train.py:12", "dynamic=True"],
-    );
-    assert_eq!(found[0]["steps"], json!([40]));
-
-    let found = run(3 * SECOND, 0);
-    assert_kinds(&found, &["compiling"]);
-    assert_says(&found[0], &["3.00 s"], &["TORCHINDUCTOR_CACHE_DIR"]);
-    assert_eq!(found[0]["steps"], json!([]));
-    assert_kinds(&run(SECOND / 2, 0), &[]);
-}
-
-#[test]
-fn a_library_that_compiles_only_as_the_job_starts_is_no_fault() {
-    let found = train(|job, number| busy(job, 12, CUDNN, if number == 0 { 3 * SECOND } else { 0 }));
-    assert_kinds(&found, &[]);
-}
-
-#[test]
-fn compiling_that_never_ends_is_a_cost_of_each_step() {
-    for period in [1, 3] {
-        let found = train(|job, number| {
-            busy(
-                job,
-                12,
-                CUDNN,
-                if number % period == 0 { 50 * MS } else { 0 },
-            )
-        });
-        assert_kinds(&found, &["compiling"]);
-        assert_says(&found[0], &["cuDNN", "cudnn_attention"], &["sdpa_kernel"]);
-        assert_eq!(found[0]["one_off"], false);
-    }
-}
-
-#[test]
-fn compiling_is_found_in_a_job_without_steps() {
-    let found = findings(|job| {
-        job.launch(2, "fill", MS);
-        busy(
-            job,
-            3,
-            &["backend_compile@jax/_src/compiler.py"],
-            3 * SECOND,
-        );
-        job.launch(3, "fusion", 100 * MS);
-    });
-    assert_kinds(&found, &["compiling"]);
-    assert_says(
-        &found[0],
-        &["XLA"],
-        &["train.py:3", "JAX_COMPILATION_CACHE_DIR"],
-    );
-}
-
 /// Ten requests of 20 tokens, with a rest after each. The first and the third have new lengths.
 fn serve(kernel_ns: u64, compile_ns: u64) -> Vec<Value> {
     let generate = frames(&["generate@transformers/generation/utils.py"]);
@@ -389,6 +323,14 @@ fn decode_is_launch_bound_and_new_lengths_wait_for_cudnn() {
 #[test]
 fn a_server_that_rests_between_requests_is_healthy() {
     assert_kinds(&serve(200 * US, 0), &[]);
+    let without_tokens = findings(|job| {
+        for _ in 0..20 {
+            forward(job, LINEAR, BF16, 20 * MS);
+            job.wait(13);
+            job.sleep(50 * MS);
+        }
+    });
+    assert_kinds(&without_tokens, &[]);
 }
 
 #[test]
