@@ -44,7 +44,7 @@ pub const MINOR_SHARE: f64 = 0.05;
 /// The loops and phases of the selected processes.
 #[derive(Debug, Default)]
 pub struct Steps {
-    /// With the most time first.
+    /// The heaviest first.
     pub loops: Vec<Loop>,
     /// By process, in order of time. A process has none if it has no steady state.
     pub phases: Vec<Stretch>,
@@ -86,12 +86,12 @@ impl Steps {
                 is_sampled,
             };
             let loops = process.loops(marks, &source.names);
-            found
-                .phases
-                .extend(process.phases(&loops, marker.is_some()));
+            let mut phases = process.phases(&loops, marker.is_some());
+            phases::cut_by(&mut phases, source.time_range);
+            found.phases.extend(phases);
             found.loops.extend(loops);
         }
-        found.loops.sort_by_cached_key(|it| Reverse(it.total_ns()));
+        found.loops.sort_by_cached_key(|it| Reverse(it.weight_ns()));
         Ok(found)
     }
 
@@ -99,8 +99,8 @@ impl Steps {
         self.phases.iter().any(|it| it.process == process)
     }
 
-    /// The loops, with those that are the same in several processes of a job together. The most time
-    /// comes first.
+    /// The loops, with those that are the same in several processes of a job together. The heaviest
+    /// come first.
     pub fn alike(&self, source: &Source) -> Vec<Vec<&Loop>> {
         let mut seen = HashMap::<_, usize>::default();
         let groups = group_by(self.loops.iter().map(|it| {
@@ -112,7 +112,7 @@ impl Steps {
             ((key, *rank), it)
         }));
         ranked(groups.into_values(), |alike| {
-            total(alike.iter().map(|it| it.total_ns()))
+            total(alike.iter().map(|it| it.weight_ns()))
         })
     }
 
@@ -205,7 +205,14 @@ impl Process<'_> {
     fn phases(&self, loops: &[Loop], is_named: bool) -> Vec<Stretch> {
         let parts = loops.iter().filter(|it| it.kind != LoopKind::Request);
         let mut steps = parts.flat_map(|it| &it.steps);
-        let busy_ns = total(self.sequence.launches.iter().map(|launch| launch.busy_ns));
+        // Tuning and moving weights may take more of the GPU than a short loop does.
+        let Sequence {
+            launches, lines, ..
+        } = self.sequence;
+        let work = launches
+            .iter()
+            .filter(|it| lines[self.sequence.line_of(it)].is_step_work());
+        let busy_ns = total(work.map(|launch| launch.busy_ns));
         let is_main = is_named || total(steps.clone().map(|it| it.busy_ns)) >= busy_ns / 2;
         if !is_main || self.is_sampled || !steps.any(|step| step.phase == Phase::Steady) {
             return Vec::new();
