@@ -10,10 +10,10 @@ use super::evidence::is_loader;
 use super::finding::{Candidate, FindingKind};
 use crate::analysis::Analysis;
 use crate::frames::{SourceLine, without_capture};
-use crate::math::intervals::Span;
+use crate::math::intervals::{Span, Spans};
 use crate::math::sums::{heaviest, sum_by, total};
 use crate::source::{Name, Origin};
-use crate::steps::{Activity, Loop, LoopKind, Phase};
+use crate::steps::{Activity, Loop, LoopKind, Phase, Steps};
 use crate::timeline::{Occurrences, Symptom};
 use crate::totals::Tally;
 use crate::units::{count, duration};
@@ -37,6 +37,8 @@ pub struct Context<'a> {
     /// That length for each GPU of a process. Without a steady state, it is the GPU time plus the
     /// recurring gaps. Shares are of this, and not of wall time, which start-up would dilute.
     running_ns: HashMap<ProcessId, u64>,
+    /// The part of a server's running time that lies between its requests.
+    rest_ns: BTreeMap<ProcessId, u64>,
     /// The number of operations, by process and GPU.
     operations: HashMap<(ProcessId, Option<Name>), u64>,
 }
@@ -71,6 +73,22 @@ fn observed(analysis: &Analysis) -> BTreeMap<ProcessId, f64> {
         )
     };
     all.into_iter().map(part).collect()
+}
+
+/// The time in each server's steady state in which it ran no step.
+fn rests(steps: &Steps) -> BTreeMap<ProcessId, u64> {
+    let servers = steps.loops.iter().filter(|it| it.kind == LoopKind::Request);
+    let mut working = BTreeMap::from_iter(servers.map(|it| (it.process, Spans::default())));
+    for found in &steps.loops {
+        if let Some(spans) = working.get_mut(&found.process) {
+            found.steps.iter().for_each(|step| spans.insert(step.span));
+        }
+    }
+    let steady = steps.phases.iter().filter(|it| it.phase == Phase::Steady);
+    sum_by(steady.filter_map(|it| {
+        let rests = working.get(&it.process)?.outside(it.span);
+        Some((it.process, total(rests.into_iter().map(|rest| rest.ns()))))
+    }))
 }
 
 /// The sites that show one symptom, taken together.
@@ -130,6 +148,10 @@ impl<'a> Context<'a> {
             .phases
             .iter()
             .filter(|it| it.phase == Phase::Steady);
+        let (rests, usages) = (
+            rests(&analysis.steps),
+            analysis.steady_timeline().usages.iter(),
+        );
         let mut context = Self {
             sampled: sampled(analysis),
             observed: observed(analysis),
@@ -138,6 +160,7 @@ impl<'a> Context<'a> {
             delays,
             steady_ns: sum_by(steady.map(|stretch| (stretch.process, stretch.span.ns()))),
             running_ns: HashMap::default(),
+            rest_ns: sum_by(usages.filter_map(|it| Some((it.process, *rests.get(&it.process)?)))),
             operations,
         };
         let mut times = Vec::from_iter(analysis.steady_timeline().usages.iter().map(|usage| {
@@ -252,7 +275,16 @@ impl<'a> Context<'a> {
         ns: u64,
         processes: BTreeSet<ProcessId>,
     ) -> Candidate {
-        let whole_ns = self.running_ns(processes.iter().copied());
+        use FindingKind::*;
+        let mut whole_ns = self.running_ns(processes.iter().copied());
+        // A quiet server's rests would hide what its requests lose. Only these can lie in a rest.
+        if !matches!(
+            kind,
+            WaitInLoop | StarvedInput | SlowHostCode | LoaderRestarts
+        ) {
+            let rests = processes.iter().filter_map(|it| self.rest_ns.get(it));
+            whole_ns = whole_ns.saturating_sub(total(rests.copied()));
+        }
         Candidate {
             processes,
             ..Candidate::new(kind, ns, whole_ns)

@@ -88,25 +88,15 @@ pub fn first_steps(delays: &[&Delay]) -> Vec<usize> {
 pub fn name_steps(delays: &[&Delay]) -> Option<String> {
     let runs = of_main_loop(delays);
     let is_long = |run: &RangeInclusive<usize>| run.end() - run.start() > 2;
-    let noun = match runs.first()?.0.kind {
-        LoopKind::Request => "request",
-        LoopKind::Prefill => "prefill",
-        LoopKind::Decode => "decode step",
-        LoopKind::Training => "training step",
-        LoopKind::Inference => "inference step",
-        LoopKind::Other => "step",
-    };
-    let mut names =
-        Vec::from_iter(
-            runs.iter()
-                .take(MAX_LISTED)
-                .map(|(_, run)| match is_long(run) {
-                    true => format!("{} to {}", run.start(), run.end()),
-                    false => run.start().to_string(),
-                }),
-        );
-    if runs.len() > MAX_LISTED {
-        names.push(counted((runs.len() - MAX_LISTED) as u64, "other"));
+    let noun = runs.first()?.0.kind.noun();
+    // One more number is shorter than "1 other".
+    let listed = MAX_LISTED + usize::from(runs.len() == MAX_LISTED + 1);
+    let mut names = Vec::from_iter(runs.iter().take(listed).map(|(_, run)| match is_long(run) {
+        true => format!("{} to {}", run.start(), run.end()),
+        false => run.start().to_string(),
+    }));
+    if runs.len() > listed {
+        names.push(counted((runs.len() - listed) as u64, "other"));
     }
     Some(match names.split_last()? {
         (only, []) if is_long(&runs[0].1) => format!("{noun}s {only}"),

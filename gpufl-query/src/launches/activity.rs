@@ -77,6 +77,7 @@ const NATIVE: &[(&str, Activity)] = &[
     ("libnvidia-nvvm", Compiling),
     ("libnvidia-gpucomp", Compiling),
     ("cudnnBackendFinalize", Compiling),
+    ("cudnn::backend::Engine::finalize", Compiling),
     ("cudnnFind", Compiling),
     ("build_plans", Compiling),
     ("cudnn_frontend::time_sorted_plan", Compiling),

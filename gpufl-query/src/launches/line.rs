@@ -53,6 +53,14 @@ pub struct Line {
     pub key: u64,
 }
 
+/// What tells a call from the others on its line.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub key: u64,
+    /// A hash of its innermost module, in a forward pass whose stacks name it.
+    pub module: Option<u64>,
+}
+
 fn hash(value: impl Hash) -> u64 {
     FixedState::default().hash_one(value)
 }
@@ -82,7 +90,8 @@ fn model_start(frames: &[Frame]) -> Option<usize> {
 }
 
 /// The frames of the call itself. Modules, a gradient's forward frames and a graph's capture are
-/// added to them in only some recordings, and steps must not depend on that.
+/// added to them in only some recordings, and lines must not depend on that. The interpreter's own
+/// frames change as it specializes code, and between the first turns of a `sum`.
 fn own_frames(stack: &[Frame]) -> Vec<&Frame> {
     let (mut own, mut backward) = (Vec::new(), None);
     for frame in stack
@@ -91,7 +100,7 @@ fn own_frames(stack: &[Frame]) -> Vec<&Frame> {
     {
         if is_marker(frame, "[gradient]") {
             own.truncate(backward.take().unwrap_or(own.len()));
-        } else if frame.kind != FrameKind::Module {
+        } else if !matches!(frame.kind, FrameKind::Module | FrameKind::Interpreter) {
             own.push(frame);
             backward = is_marker(frame, "[backward]")
                 .then_some(own.len())
@@ -102,8 +111,8 @@ fn own_frames(stack: &[Frame]) -> Vec<&Frame> {
 }
 
 impl Line {
-    /// The line of a call, and a hash that tells the call from the others on that line.
-    pub fn of(stack: &[Frame], operation: &str, kind: Kind) -> (Self, u64) {
+    /// The line of a call, and the call itself.
+    pub fn of(stack: &[Frame], operation: &str, kind: Kind) -> (Self, Call) {
         let is_graph = stack.iter().any(|frame| is_marker(frame, "[graph]"));
         let kind = if is_graph { Kind::Graph } else { kind };
         let own = Vec::from_iter(own_frames(stack).into_iter().cloned());
@@ -155,6 +164,9 @@ impl Line {
         // Kernels also generate random numbers and decode images.
         let generates = role == Role::Other && !is_graph && name.contains("prefill")
             || callers.any(|caller| GENERATING.iter().any(|part| caller.contains(part)));
+        let module = stack.iter().rfind(|frame| frame.kind == FrameKind::Module);
+        let module = module.filter(|_| role == Role::Forward && !is_graph);
+        let module = module.map(|frame| hash(&frame.function));
         let line = Self {
             generates,
             key: hash((&frames, kind, role, activity, generates)),
@@ -166,7 +178,10 @@ impl Line {
             role,
         };
         // The kernels of a graph start in any order, so the first does not identify it.
-        (line, hash((own, (!is_graph).then_some(operation))))
+        let operation = (!is_graph).then_some(operation);
+        // Equal layers differ only in their module. With it, a call comes once in each pass.
+        let key = hash((own, module, operation));
+        (line, Call { key, module })
     }
 
     /// The frames that called its pass or its optimizer.

@@ -149,9 +149,9 @@ impl<'a> Log<'a> {
                 .and_then(|id| stacks.get(&id))
                 .map_or(&[][..], Stack::frames);
             let operation = operation.map(|name| self.source.text(name));
-            let (line, hash) = Line::of(frames, &operation.unwrap_or_default(), kind);
+            let (line, found) = Line::of(frames, &operation.unwrap_or_default(), kind);
             let line = lines.entry(line.key).or_insert_with(|| Arc::new(line));
-            self.calls.insert(call, (line.clone(), hash));
+            self.calls.insert(call, (line.clone(), found));
         }
         for process in &mut self.processes {
             process.sequence.resolve(&self.calls);

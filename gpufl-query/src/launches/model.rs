@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use gpufl_store::StackId;
 
-use super::line::{Kind, Line, Role};
+use super::line::{Call, Kind, Line, Role};
 use super::long_gaps::IdlePart;
 use crate::source::{Name, Origin};
 
@@ -61,8 +61,8 @@ impl Site {
     }
 }
 
-/// The line of each call, and its hash. The ranks of a job share them.
-pub type Calls = HashMap<(Option<StackId>, Option<Name>, Kind), (Arc<Line>, u64)>;
+/// Each call, with its line. The ranks of a job share them.
+pub type Calls = HashMap<(Option<StackId>, Option<Name>, Kind), (Arc<Line>, Call)>;
 
 #[derive(Debug, Default)]
 pub struct Sequence {
@@ -70,6 +70,8 @@ pub struct Sequence {
     pub launches: Vec<Launch>,
     pub sites: Vec<Site>,
     pub lines: Vec<Arc<Line>>,
+    /// The index of each line, with each module that runs it.
+    pub modules: HashSet<(u32, u64)>,
     /// What the process's long gaps were charged to, in order of time.
     pub idle: Vec<IdlePart>,
     /// Whether any launch stands for others.
@@ -127,11 +129,14 @@ impl Sequence {
         for index in self.resolved..self.sites.len() {
             let Site { origin, kind, .. } = self.sites[index];
             let (line, call) = &calls[&(origin.stack, origin.operation, kind)];
-            let same_as = *(self.site_index.entry((origin.device, *call))).or_insert(index as u32);
+            let same_as =
+                *(self.site_index.entry((origin.device, call.key))).or_insert(index as u32);
             let line = *self.line_index.entry(line.key).or_insert_with(|| {
                 self.lines.push(line.clone());
                 self.lines.len() as u32 - 1
             });
+            self.modules
+                .extend(call.module.map(|module| (line, module)));
             let muted_below_ns = self.sites[same_as as usize].muted_below_ns;
             self.sites[index] = Site {
                 origin,

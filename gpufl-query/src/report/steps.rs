@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::analysis::Analysis;
 use crate::frames::{SourceLine, short_label};
 use crate::math::sketch::Quantiles;
-use crate::math::sums::{group_by, ranked, total};
+use crate::math::sums::{group_by, median, ranked, total};
 use crate::source::ProcessRef;
 use crate::steps::{self, Activity, LoopKind, Phase};
 use crate::time::rfc3339;
@@ -36,6 +36,8 @@ pub struct Loop {
     /// The spread of the steady steps' times. It is exact.
     #[serde(flatten)]
     pub duration: Quantiles,
+    /// The median time in which a GPU ran the work of a steady step.
+    pub median_busy_ns: u64,
     /// The part of the steady steps in which a GPU ran their work.
     pub busy_share: f64,
     /// The mean number of kernels and copies in a steady step.
@@ -170,6 +172,7 @@ pub fn loops(analysis: &Analysis) -> Vec<Loop> {
                 p99_ns: at(0.99),
                 max_ns: at(1.0),
             },
+            median_busy_ns: median(usual.clone().map(|step| step.busy_ns)),
             busy_share: share(
                 total(usual.clone().map(|step| step.busy_ns)),
                 total(times.iter().copied()),

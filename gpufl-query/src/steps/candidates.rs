@@ -214,12 +214,17 @@ impl<'a> Program<'a> {
         });
         let (in_model, mut candidates): (Vec<_>, Vec<_>) =
             candidates.partition(|it| self.is_inside_model(it));
+        let modules = group_by(self.sequence.modules.iter().copied());
         for outer in &mut candidates {
-            outer.has_layers = in_model.iter().any(|inner| {
-                inner.turns.len() >= outer.turns.len() * MIN_LAYERS
-                    && inner.body.len() > 1
-                    && inner.body.iter().all(|line| outer.runs(*line))
-            });
+            let mut modules = modules
+                .iter()
+                .filter(|(line, _)| outer.runs(**line as usize));
+            outer.has_layers = modules.any(|(_, modules)| modules.len() >= MIN_LAYERS)
+                || in_model.iter().any(|inner| {
+                    inner.turns.len() >= outer.turns.len() * MIN_LAYERS
+                        && inner.body.len() > 1
+                        && inner.body.iter().all(|line| outer.runs(*line))
+                });
         }
         let layers = candidates.iter().filter(|it| !self.is_like_step(it));
         let around = layers.filter_map(|it| self.around(it));

@@ -55,7 +55,7 @@ impl Draft {
 }
 
 /// The innermost function that every line of `body` is under, at the heaviest one's line.
-fn holder(program: &Program, body: &[usize]) -> SourceLine {
+pub fn holder(program: &Program, body: &[usize]) -> SourceLine {
     let Some(main) = program.heaviest(body).map(|at| &program.sequence.lines[at]) else {
         return SourceLine::of(&[]);
     };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::candidates::{Candidate, MIN_STEPS, Program};
 use super::choose::choose;
 use super::cut::cut;
-use super::draft::{Draft, separate, time};
+use super::draft::{Draft, holder, separate, time};
 use super::marks::Marks;
 use super::model::LoopKind;
 use super::requests;
@@ -70,8 +70,12 @@ pub fn find(program: &Program, marks: Option<&Marks>, in_windows: bool) -> Vec<D
 
 fn as_requests(program: &Program, outer: &Candidate, inner: &Candidate) -> Option<Vec<Draft>> {
     let split = requests::split(program, outer, inner)?;
+    let mut prefill = Draft::new(program, LoopKind::Prefill, &outer.body, split.prefills);
+    if let Some(own) = split.prefill_lines {
+        prefill.line = holder(program, &own);
+    }
     Some(vec![
-        Draft::new(program, LoopKind::Prefill, &outer.body, split.prefills),
+        prefill,
         Draft::new(program, LoopKind::Decode, &inner.body, split.decodes),
         Draft::new(program, LoopKind::Request, &outer.body, split.requests),
     ])

@@ -38,6 +38,18 @@ pub enum LoopKind {
 }
 
 impl LoopKind {
+    /// What one turn of a loop is called.
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Training => "training step",
+            Self::Inference => "inference step",
+            Self::Request => "request",
+            Self::Prefill => "prefill",
+            Self::Decode => "decode step",
+            Self::Other => "step",
+        }
+    }
+
     /// Whether a turn begins with its first launch, since the time before it is a wait for a request.
     pub(crate) fn is_timed_alone(self) -> bool {
         matches!(self, Self::Request | Self::Prefill)

@@ -13,6 +13,8 @@ pub struct Requests {
     pub requests: Vec<Range<usize>>,
     pub prefills: Vec<Range<usize>>,
     pub decodes: Vec<Range<usize>>,
+    /// The lines of a prefill, if it does not share those of a decode step.
+    pub prefill_lines: Option<Vec<usize>>,
 }
 
 /// Splits the turns of `outer`, if they are requests and those of `inner` their tokens.
@@ -67,5 +69,6 @@ pub fn split(program: &Program, outer: &Candidate, inner: &Candidate) -> Option<
         line.role == Role::Forward && line.callers() != sequence.lines[main].callers()
     };
     let is_same_call = is_named && !program.lines(&own).any(is_other_model);
+    split.prefill_lines = has_own_line.then_some(own);
     (has_own_line || is_same_call || starts_heavy).then_some(split)
 }

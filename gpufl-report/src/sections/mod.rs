@@ -85,32 +85,36 @@ fn subtitle(report: &Report) -> String {
     text
 }
 
-/// The figures that matter most, each under its name.
-pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
+/// The share of the time in which GPUs were busy: in the steady state, and in all.
+fn busy(report: &Report) -> (Option<Cell>, Cell) {
     let totals = &report.totals;
     let rough = report.devices.iter().any(|device| device.estimated);
     let observed_ns = totals.busy_ns.saturating_add(totals.idle_ns);
-    let busy = (totals.busy_ns > 0).then(|| share(totals.busy_ns, observed_ns));
-    let busy = Cell::maybe(busy, Cell::share).estimated(rough);
-    let mut cells = match &report.steady_state {
-        Some(steady) => vec![
-            ("GPU busy", Cell::share(steady.busy_share).estimated(rough)),
-            ("Busy in all phases", busy),
-        ],
-        None => vec![("GPU busy", busy)],
-    };
-    cells.extend(report.steps.first().map(|main| {
-        let median = Cell::duration(main.duration.median_ns).estimated(main.sampled);
-        let is_request = main.kind == LoopKind::Request;
-        (
-            if is_request {
-                "Median request"
-            } else {
-                "Median step"
-            },
-            median,
-        )
-    }));
+    let all = (totals.busy_ns > 0).then(|| share(totals.busy_ns, observed_ns));
+    let steady = report.steady_state.as_ref();
+    (
+        steady.map(|it| Cell::share(it.busy_share).estimated(rough)),
+        Cell::maybe(all, Cell::share).estimated(rough),
+    )
+}
+
+/// The figures that matter most, each under its name. The step comes first, since a fix that
+/// shortens its kernels leaves the GPU less busy.
+pub fn headlines(report: &Report) -> Vec<(&'static str, String)> {
+    let totals = &report.totals;
+    let rough = report.devices.iter().any(|device| device.estimated);
+    let mut cells = Vec::new();
+    if let Some((main, median, gpu_time)) = steps::main_loop(report) {
+        let names = match main.kind {
+            LoopKind::Request => ["Median request", "GPU time a request"],
+            _ => ["Median step", "GPU time a step"],
+        };
+        cells.extend(names.into_iter().zip([median, gpu_time]));
+    }
+    match busy(report) {
+        (Some(steady), all) => cells.extend([("GPU busy", steady), ("Busy in all phases", all)]),
+        (None, all) => cells.push(("GPU busy", all)),
+    }
     cells.extend([
         (
             "GPU time",
@@ -171,17 +175,21 @@ fn callout(finding: &Finding) -> Block {
 pub fn summary(report: &Report, title: &str) -> Document {
     const ROWS: usize = 3;
     let totals = &report.totals;
+    let step = steps::main_loop(report).map(|(main, median, gpu_time)| {
+        let (noun, median, gpu_time) = (main.kind.noun(), median.text, gpu_time.text);
+        format!("Each {noun} takes {median}, with {gpu_time} of GPU time. In all, ")
+    });
     let mut subtitle = format!(
-        "{} in {} of GPU time",
+        "{}{} in {} of GPU time",
+        step.unwrap_or_default(),
         counted(totals.kernel_count, "kernel"),
         duration(totals.gpu_time_ns as f64)
     );
     if totals.busy_ns > 0 {
-        let time = match report.steady_state {
-            Some(_) => "steady state",
-            None => "traced time",
+        subtitle += &match busy(report) {
+            (Some(steady), _) => format!(", busy {} of the steady state", steady.text),
+            (None, all) => format!(", busy {} of the traced time", all.text),
         };
-        subtitle += &format!(", busy {} of the {time}", headlines(report)[0].1);
     }
     if totals.untimed_launches > 0 {
         subtitle += &format!(

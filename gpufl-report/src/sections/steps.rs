@@ -3,23 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use gpufl_query::report::{Cause, LoopKind, Phase, Report, SlowStep};
+use gpufl_query::report::{Cause, Loop, LoopKind, Phase, Report, SlowStep};
 use gpufl_query::units::duration;
 use gpufl_query::{group_by, shorten, total};
 
 use crate::document::{Block, Cell, Column, Table};
-
-/// What one turn of a loop is called.
-fn noun(kind: LoopKind) -> &'static str {
-    match kind {
-        LoopKind::Training => "training step",
-        LoopKind::Inference => "inference step",
-        LoopKind::Request => "request",
-        LoopKind::Prefill => "prefill",
-        LoopKind::Decode => "decode step",
-        LoopKind::Other => "step",
-    }
-}
 
 fn phase_name(phase: Phase) -> &'static str {
     match phase {
@@ -30,6 +18,18 @@ fn phase_name(phase: Phase) -> &'static str {
         Phase::Other => "other",
         Phase::Exit => "exit",
     }
+}
+
+/// The loop that can stand for the job, with a median step's time and GPU time.
+pub fn main_loop(report: &Report) -> Option<(&Loop, Cell, Cell)> {
+    let is_main = |it: &&Loop| report.steady_state.is_some() || it.sampled;
+    let main = report.steps.first().filter(is_main)?;
+    let time = |ns| Cell::duration(ns).estimated(main.sampled);
+    Some((
+        main,
+        time(main.duration.median_ns),
+        time(main.median_busy_ns),
+    ))
 }
 
 pub fn loops(report: &Report, rows: usize) -> impl Iterator<Item = Block> {
@@ -48,7 +48,7 @@ pub fn loops(report: &Report, rows: usize) -> impl Iterator<Item = Block> {
     let table = Table::of(columns, &report.steps, rows, |found| {
         let time = |ns| Cell::duration(ns).estimated(found.sampled);
         [
-            Cell::text(noun(found.kind)),
+            Cell::text(found.kind.noun()),
             Cell::line(&found.source),
             Cell::maybe(has_several.then_some(found.processes as u64), Cell::count),
             Cell::count(found.count),
@@ -81,9 +81,15 @@ fn what(cause: &Cause) -> String {
     }
 }
 
-/// As in "0-30, 62, 64".
+/// As in "0-30, 62, 64", or "10, 20, … 90".
 fn numbers(steps: &[&SlowStep]) -> String {
     let numbers = Vec::from_iter(BTreeSet::from_iter(steps.iter().map(|slow| slow.step)));
+    if let [first, second, _, _, .., last] = numbers[..]
+        && second > first + 1
+        && numbers.windows(2).all(|it| it[1] - it[0] == second - first)
+    {
+        return format!("{first}, {second}, … {last}");
+    }
     let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
@@ -101,10 +107,10 @@ pub fn slow(report: &Report, rows: usize) -> Table {
         .filter(|it| it.kind != LoopKind::Request)
     {
         let alike = group_by(found.slow.iter().map(|slow| {
-            let cause = slow
-                .causes
-                .first()
-                .map(|cause| (what(cause), &cause.source));
+            // The steps that warm up, or that follow a compilation, are slow for that reason.
+            let has_own_cause = !matches!(slow.phase, Phase::StartUp | Phase::Compiling);
+            let cause = slow.causes.first().filter(|_| has_own_cause);
+            let cause = cause.map(|cause| (what(cause), &cause.source));
             ((slow.phase, slow.recurs, cause), slow)
         }));
         groups.extend(alike.into_values().map(|steps| {
@@ -136,7 +142,7 @@ pub fn slow(report: &Report, rows: usize) -> Table {
             "several".into()
         };
         [
-            Cell::text(noun(*kind)),
+            Cell::text(kind.noun()),
             Cell::text(numbers(steps)),
             Cell::maybe(has_several.then_some(pid), Cell::text),
             Cell::duration(*excess_ns),
@@ -160,18 +166,25 @@ pub fn phases(report: &Report) -> Table {
         Column::name("Line"),
     ];
     Table::of(columns, &report.phases, usize::MAX, |phase| {
-        let cause = phase
-            .causes
-            .first()
-            .filter(|it| it.total_ns >= phase.total_ns / 10);
+        // One activity may be spread over several lines.
+        let alike = group_by(phase.causes.iter().map(|it| {
+            let line = it.activity.is_none().then_some(&it.source);
+            ((it.activity, line), it)
+        }));
+        let times = alike
+            .values()
+            .map(|all| (all[0], total(all.iter().map(|it| it.total_ns))));
+        let main = times
+            .max_by_key(|it| it.1)
+            .filter(|it| it.1 >= phase.total_ns / 10);
         [
             Cell::text(phase_name(phase.phase)),
             Cell::share(phase.share),
             Cell::duration(phase.total_ns),
-            Cell::maybe(cause, |it| {
-                Cell::text(format!("{} {}", duration(it.total_ns as f64), what(it)))
+            Cell::maybe(main, |(cause, ns)| {
+                Cell::text(format!("{} {}", duration(ns as f64), what(cause)))
             }),
-            Cell::maybe(cause, |cause| Cell::line(&cause.source)),
+            Cell::maybe(main, |(cause, _)| Cell::line(&cause.source)),
         ]
     })
 }

@@ -134,6 +134,46 @@ fn a_loop_that_only_calls_a_model_is_told_from_its_layers() {
 }
 
 #[test]
+fn modules_tell_a_pass_from_its_layers_where_nothing_else_does() {
+    for (trials, calls, expected) in [
+        (1, 1, &[][..]),
+        (1, 50, &[("inference", 50)]),
+        (5, 20, &[("inference", 100)]),
+    ] {
+        let store = script(trials, |job, _| {
+            (0..calls).for_each(|_| sequential(job, 31, 200 * US));
+            job.wait(32);
+        });
+        assert_eq!(loops(&store.json(&["report"])), expected);
+    }
+}
+
+#[test]
+fn a_change_in_the_interpreters_frames_does_not_hide_steps() {
+    let store = script(3, |job, epoch| {
+        (0..20).for_each(|_| MODEL.step(job));
+        for batch in 0..12 {
+            let path = format!(
+                "python+{}",
+                if batch < 2 { batch } else { 2 + epoch.min(1) }
+            );
+            let frames = [
+                Frame::new(FrameKind::Interpreter, path),
+                python("<genexpr>", "/app/train.py", 50),
+            ];
+            job.under(&frames, |job| {
+                job.upload(50, 1 << 20, "pinned");
+                MODEL.forward(job, 51);
+            });
+        }
+    });
+    assert_eq!(
+        loops(&store.json(&["report"])),
+        [("training", 60), ("inference", 36)]
+    );
+}
+
+#[test]
 fn layers_that_are_not_modules_are_told_by_never_meeting_the_host() {
     let store = script(30, |job, _| {
         job.upload(10, 1 << 20, "pinned");
@@ -196,7 +236,7 @@ fn a_replay_of_a_graph_is_one_step_in_whatever_order_its_kernels_start() {
                 Frame::new(FrameKind::Marker, "[graph]"),
                 python("Block.forward", "/app/model.py", node as u32 % 3),
             ];
-            under(job, &captured, &mut |job| {
+            job.under(&captured, |job| {
                 job.launch_as(60, "gemm", 100 * US, |it| it.launched = launched);
             });
         }

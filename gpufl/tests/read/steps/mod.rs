@@ -21,14 +21,6 @@ fn library(function: &str, file: &str) -> Frame {
     )
 }
 
-/// Runs `body` under all of `frames`.
-fn under(job: &mut Job, frames: &[Frame], body: &mut dyn FnMut(&mut Job)) {
-    match frames {
-        [] => body(job),
-        [first, rest @ ..] => job.call(first.clone(), |job| under(job, rest, body)),
-    }
-}
-
 /// A model of equal layers between an embedding and a head. A pass runs 18 kernels.
 #[derive(Clone, Copy)]
 struct Model {
@@ -73,7 +65,7 @@ impl Model {
     }
 
     fn launch(self, job: &mut Job, line: u32, frames: &[Frame], name: &str) {
-        under(job, frames, &mut |job| {
+        job.under(frames, |job| {
             job.launch_as(line, name, self.kernel_ns, |it| {
                 it.tid = self.tid.or(it.tid)
             });
@@ -121,6 +113,22 @@ fn optimize(job: &mut Job) {
         job.launch(34, "update", 300 * US)
     });
     job.wait(35);
+}
+
+/// A pass of an `nn.Sequential`, which has no launch besides those of its equal layers.
+fn sequential(job: &mut Job, line: u32, kernel_ns: u64) {
+    for layer in 0..2 * LAYERS {
+        let (class, name) =
+            [("Linear.forward", "gemm"), ("GELU.forward", "gelu")][layer as usize % 2];
+        let frames = [
+            Frame::new(FrameKind::Module, "Sequential"),
+            library("Sequential.forward", "torch/nn/modules/container.py"),
+            Frame::new(FrameKind::Module, format!("Sequential.{layer}")),
+            library(class, "torch/nn/modules/layers.py"),
+        ];
+        job.sleep(15 * US);
+        Model { kernel_ns, ..MODEL }.launch(job, line, &frames, name);
+    }
 }
 
 /// A second of imports, and a loop that moves 75 parameters to the GPU.

@@ -120,7 +120,7 @@ fn compiling_and_tuning_are_not_steps_and_not_the_steady_state() {
                 9,
             ),
         ];
-        under(job, &compiled, &mut |job| {
+        job.under(&compiled, |job| {
             job.compute(31, 2 * MS);
             (0..4).for_each(|_| job.launch(31, ["triton_a", "triton_b"][step as usize / 200], MS));
         });
@@ -331,4 +331,32 @@ fn a_native_autotuner_is_not_a_loop() {
     let report = store.json(&["report"]);
     assert_eq!(loops(&report), [("other", 50)]);
     assert_eq!(report["steady_state"]["gpu_time_ns"], 49 * 600 * US);
+}
+
+#[test]
+fn the_summary_leads_with_the_step_and_one_cause_has_one_row() {
+    let store = script(60, |job, step| {
+        match step {
+            20 => [28, 29]
+                .into_iter()
+                .for_each(|line| compile(job, line, SECOND)),
+            21 => job.sleep(50 * MS),
+            _ => job.compute(29, 2 * MS),
+        }
+        MODEL.step(job);
+    });
+    assert_near(
+        &store.json(&["report"])["steps"][0]["median_busy_ns"],
+        7584 * US,
+    );
+    let text = store.run(&["report"]);
+    assert_mentions(
+        &text,
+        &[
+            "Summary\n  Median step",
+            "GPU time a step",
+            "20-21",
+            "2.00 s compiling",
+        ],
+    );
 }

@@ -165,3 +165,21 @@ fn denoising_after_an_encoder_is_not_decoding() {
     });
     assert_eq!(loops(&store.json(&["report"])), [("inference", 100)]);
 }
+
+#[test]
+fn a_quiet_server_of_equal_layers_is_bound_by_its_launches() {
+    let store = script(12, |job, _| {
+        sequential(job, 41, 400 * US);
+        job.wait(42);
+        for _ in 0..40 {
+            sequential(job, 44, US);
+            job.launch(44, "copy", US);
+        }
+        job.sleep(SECOND);
+    });
+    let report = store.json(&["report"]);
+    let mut found = loops(&report);
+    found.sort_unstable();
+    assert_eq!(found, [("decode", 480), ("prefill", 12), ("request", 12)]);
+    assert_eq!(report["findings"][0]["title"], "Launch-bound decode");
+}
