@@ -282,7 +282,16 @@ impl Tracker {
 fn modules_of(process: &mut Process) -> Option<(&mut Modules, Memory)> {
     let (pid, task, followed) = (process.pid, process.task, process.followed.as_mut()?);
     let python = followed.interpreter.clone()?;
-    Some((&mut followed.modules, Memory { pid, task, python }))
+    let generation = followed.known.generation;
+    Some((
+        &mut followed.modules,
+        Memory {
+            pid,
+            task,
+            python,
+            generation,
+        },
+    ))
 }
 
 fn last_state(batch: &[u8]) -> Option<Tracing> {

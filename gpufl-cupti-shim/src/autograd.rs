@@ -1,5 +1,6 @@
 //! Asks PyTorch which autograd node a call belongs to, so that the agent can put backward work under
-//! its forward line. The three functions that it calls only read thread-local variables.
+//! its forward line. The functions that it calls read thread-local variables, and take no lock. One also
+//! adds a reference to the node, which is given back at once.
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
@@ -8,8 +9,6 @@ use std::sync::atomic::{AtomicU32, Ordering::AcqRel};
 
 use cupti_sys::Library;
 use gpufl_abi::call::Autograd;
-
-use crate::{loaded, transport};
 
 /// How a version of PyTorch lays out a `torch::autograd::Node`, in words.
 struct Layout {
@@ -53,14 +52,12 @@ struct Torch {
 /// It is `None` for a version that is not known.
 static TORCH: OnceLock<Option<Torch>> = OnceLock::new();
 
-/// Looks for PyTorch, until it has been loaded. It takes the loader's lock.
+/// Looks for PyTorch, unless it was found. That can search the file system, so it is for rare moments.
 pub fn find() {
-    if TORCH.get().is_some() || !transport::listening() {
-        return;
-    }
-    let mut paths = loaded::paths().into_iter();
-    let path = paths.find(|path| loaded::file_name(path) == "libtorch_cpu.so");
-    if let Some(library) = path.and_then(|path| Library::loaded(&path)) {
+    // Listing the loaded libraries would take a lock that a forked child never gets back.
+    if TORCH.get().is_none()
+        && let Some(library) = Library::loaded("libtorch_cpu.so".as_ref())
+    {
         let _ = TORCH.set(Torch::in_library(&library));
         library.keep();
     }

@@ -93,6 +93,7 @@ impl Session {
     pub fn open(client: &'static Client, window: Option<Window>) -> Result<Self, Failure> {
         let (started_ns, mut handle) = (clock::monotonic(), null_mut());
         crate::routes::prepare();
+        crate::autograd::find();
         // SAFETY: `handle` is writable, and the callback stays mapped.
         match unsafe { (client.api.subscribe)(&mut handle, Some(callbacks::callback), null_mut()) }
         {

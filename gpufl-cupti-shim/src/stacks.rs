@@ -19,7 +19,7 @@ pub use self::inbox::Inbox;
 use self::native::{Patterns, ThreadStack};
 use self::python::Interpreter;
 use crate::batch::Batch;
-use crate::{control, guard, nvtx, process, thread, transport, x86_64};
+use crate::{autograd, control, guard, nvtx, process, thread, transport, x86_64};
 
 /// What agents have taught. It outlives sessions, so that a window begins with its stacks known.
 struct Taught {
@@ -145,7 +145,12 @@ pub fn learn(inbox: &mut Inbox) {
         taught.patterns = Patterns::new();
     }
     let epoch = control::stack_epoch();
-    for pattern in inbox.take_new(epoch) {
+    let mut patterns = inbox.take_new(epoch).peekable();
+    // New stacks are the sign of a PyTorch that was imported during the session.
+    if patterns.peek().is_some() {
+        autograd::find();
+    }
+    for pattern in patterns {
         // This takes the loader's lock, so it comes before ours.
         let interpreter = Interpreter::find(&pattern.python);
         let Ok(mut taught) = TAUGHT.write() else {

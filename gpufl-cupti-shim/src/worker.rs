@@ -9,7 +9,7 @@ use std::time::Duration;
 use gpufl_abi::control::Tracing;
 
 use crate::tracer::{Hooks, POLL_NS, Tracer};
-use crate::{autograd, guard, guest, last_thread, nvtx, process, stacks, status};
+use crate::{guard, guest, last_thread, nvtx, process, stacks, status};
 
 static TRACER: Mutex<Option<Tracer>> = Mutex::new(None);
 static THREAD: OnceLock<Thread> = OnceLock::new();
@@ -30,7 +30,6 @@ pub fn start(on_load: fn()) {
             return status::lock().set(Tracing::Failed, &detail);
         }
     }
-    autograd::find();
     // Starting here, and not on the thread, is what catches the first launch.
     guest::bypass(|| tracer.start_in_cuinit());
     finish_at_exit();
@@ -59,7 +58,6 @@ fn run() {
     let mut survivors = Vec::new();
     while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut survivors)) != Some(true) {
         guard::catch(|| stacks::learn(&mut inbox));
-        guard::catch(autograd::find);
         stacks::flush();
         let rest_ns = guard::catch(|| guard::lock(&TRACER).as_mut().map(Tracer::poll));
         thread::park_timeout(Duration::from_nanos(rest_ns.flatten().unwrap_or(POLL_NS)));

@@ -131,7 +131,7 @@ impl Sites {
     pub fn under_forward(&self, site: &Site, stacks: &mut Stacks) -> Option<Site> {
         let forward = self.forward.around(site.autograd_node, site.window)?;
         Some(Site {
-            stack: stacks.with_forward(&site.stack, forward),
+            stack: stacks.with_forward(&site.stack, &forward),
             ..site.clone()
         })
     }

@@ -13,6 +13,7 @@ use quick_cache::Weighter;
 use quick_cache::unsync::Cache;
 
 use super::blobs::Blobs;
+use super::forward::Around;
 use crate::step::{NativeStack, ProcessKey};
 
 pub const TRUNCATED: &str = "[truncated]";
@@ -70,7 +71,7 @@ enum Key {
     },
     Joined(StackId, Separator, StackId),
     PythonOf(StackId),
-    Gradient(StackId, [StackId; 2]),
+    Gradient(StackId, Option<StackId>, StackId, bool),
 }
 
 #[derive(Clone)]
@@ -125,24 +126,6 @@ fn bytes_of(frames: &[Frame]) -> usize {
 
 fn is_python(frame: &Frame) -> bool {
     matches!(frame.kind, FrameKind::Python | FrameKind::Module)
-}
-
-/// The frames that were running at both calls, and so between them.
-fn shared_frames(earlier: &Stack, later: &Stack) -> Vec<Frame> {
-    let mut shared = Vec::new();
-    for (earlier, later) in earlier.frames().iter().zip(later.frames()) {
-        let line = later.line.filter(|_| earlier == later);
-        if (&earlier.function, &earlier.file) == (&later.function, &later.file) {
-            shared.push(Frame {
-                line,
-                ..later.clone()
-            });
-        }
-        if earlier != later {
-            break;
-        }
-    }
-    shared
 }
 
 fn marker(name: &str) -> Frame {
@@ -298,11 +281,10 @@ impl Stacks {
         })
     }
 
-    /// A backward call's stack, with the forward pass's Python frames put before the engine's. The node
-    /// was made between the two `forward` calls, which are one if its operator launched.
-    pub fn with_forward(&mut self, backward: &Stack, forward: [&Stack; 2]) -> Stack {
+    /// A backward call's stack, with the forward pass's Python frames put before the engine's.
+    pub fn with_forward(&mut self, backward: &Stack, forward: &Around) -> Stack {
         let frames = || {
-            let (frames, forward) = (backward.frames(), shared_frames(forward[0], forward[1]));
+            let (frames, forward) = (backward.frames(), forward.frames(backward.frames()));
             if forward.is_empty() {
                 return frames.to_vec();
             }
@@ -317,7 +299,12 @@ impl Stacks {
             };
             [caller, &markers.0, &forward, &markers.1, engine].concat()
         };
-        let key = Key::Gradient(backward.id(), forward.map(Stack::id));
+        let key = Key::Gradient(
+            backward.id(),
+            forward.earlier.map(Stack::id),
+            forward.later.id(),
+            forward.is_newest,
+        );
         self.derive(key, frames).0
     }
 

@@ -1,6 +1,7 @@
 //! Reads what a process's Python stacks say of its model, from its memory: the paths of PyTorch's
 //! modules, and the lines behind `torch.compile`'s code.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use foldhash::HashSet;
@@ -17,6 +18,10 @@ const LIFETIME: u64 = SECOND;
 /// The class of `torch.compile`'s code. It is no module.
 const COMPILED_GRAPH: &str = "CompiledFxGraph";
 const MAX_GRAPHS: usize = 4096;
+/// How many reads a process gets in each [`LIFETIME`], so that it cannot hold up the others for long. A
+/// long read counts once for each [`READ_BYTES`].
+const MAX_READS: usize = 250_000;
+const READ_BYTES: usize = 512;
 
 /// Where a process's objects can be read.
 #[derive(Clone)]
@@ -24,12 +29,14 @@ pub struct Memory {
     pub pid: u32,
     pub task: u32,
     pub python: Arc<Interpreter>,
+    pub generation: u32,
 }
 
 #[derive(Default)]
 pub struct Modules {
     names: ModuleNames,
     expires: u64,
+    reads: usize,
     /// The graphs whose lines were read, each by its generation and address.
     graphs: HashSet<(u32, u64)>,
 }
@@ -47,20 +54,22 @@ impl Modules {
         let modules = bytes.chunks_exact(size_of::<Module>()).rev();
         let modules: Vec<Module> = modules.map(bytemuck::pod_read_unaligned).collect();
         if now >= self.expires {
-            self.expires = now + LIFETIME;
+            (self.expires, self.reads) = (now + LIFETIME, 0);
             self.names.forget_children();
         }
         if self.graphs.len() > MAX_GRAPHS {
             self.graphs.clear();
         }
+        // Only the current generation's memory is bounded.
         let generation = blob.header.generation;
+        let is_current = generation == memory.generation;
         let describe = move |this: &mut Self, objects: &Objects| {
             let paths = this.names.paths(objects, &modules);
             let (mut blobs, mut text) = (Vec::new(), String::new());
             for (module, path) in modules.iter().zip(paths).rev() {
                 if path != COMPILED_GRAPH {
                     text += &path.replace('\0', " ");
-                } else if this.graphs.insert((generation, module.address)) {
+                } else if is_current && this.graphs.insert((generation, module.address)) {
                     blobs
                         .extend(line_map(objects, module.address).map(|it| (Content::LineMap, it)));
                 }
@@ -74,6 +83,7 @@ impl Modules {
 
     /// Whether a model that stacks have named is gone or has changed.
     pub fn is_stale(&mut self, memory: Memory) -> bool {
+        self.reads = 0;
         self.names.has_models()
             && self.read(memory, |this, it| this.names.is_stale(it)) == Some(true)
     }
@@ -86,9 +96,16 @@ impl Modules {
         let mut this = std::mem::take(self);
         let result;
         (result, *self) = watchdog::run(memory.pid, move || {
-            let read = |address, to: &mut [u8]| read_memory(memory.task, address, to);
-            (call(&mut this, &Objects::new(&memory.python, &read)), this)
+            let reads = Cell::new(this.reads);
+            let read = |address, to: &mut [u8]| {
+                reads.update(|reads| reads + 1 + to.len() / READ_BYTES);
+                (reads.get() <= MAX_READS).then(|| read_memory(memory.task, address, to))?
+            };
+            let result = call(&mut this, &Objects::new(&memory.python, &read));
+            this.reads = reads.get();
+            // What was read in part could give a wrong name.
+            ((this.reads <= MAX_READS).then_some(result), this)
         })?;
-        Some(result)
+        result
     }
 }
