@@ -77,6 +77,7 @@ impl<'a> Log<'a> {
                 kind,
                 same_as: site,
                 line: 0,
+                module: None,
                 muted_below_ns: 0,
             });
             (process, site)

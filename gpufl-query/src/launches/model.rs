@@ -51,6 +51,8 @@ pub struct Site {
     pub same_as: u32,
     /// An index into [`Sequence::lines`].
     pub line: u32,
+    /// See [`Call::module`].
+    pub module: Option<u64>,
     /// Thinning has taken its launches out of the log, except those that take this long or longer.
     pub muted_below_ns: u64,
 }
@@ -70,8 +72,6 @@ pub struct Sequence {
     pub launches: Vec<Launch>,
     pub sites: Vec<Site>,
     pub lines: Vec<Arc<Line>>,
-    /// The index of each line, with each module that runs it.
-    pub modules: HashSet<(u32, u64)>,
     /// What the process's long gaps were charged to, in order of time.
     pub idle: Vec<IdlePart>,
     /// Whether any launch stands for others.
@@ -135,14 +135,13 @@ impl Sequence {
                 self.lines.push(line.clone());
                 self.lines.len() as u32 - 1
             });
-            self.modules
-                .extend(call.module.map(|module| (line, module)));
             let muted_below_ns = self.sites[same_as as usize].muted_below_ns;
             self.sites[index] = Site {
                 origin,
                 kind,
                 same_as,
                 line,
+                module: call.module,
                 muted_below_ns,
             };
         }

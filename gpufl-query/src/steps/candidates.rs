@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use crate::launches::{Kind, Line, Role, Sequence};
 use crate::math::sums::{group_by, median, total};
@@ -208,23 +208,18 @@ impl<'a> Program<'a> {
         sets.truncate(MAX_CANDIDATES);
         let candidates = sets.into_iter().map(|(turns, sites)| Candidate {
             body: self.body(&turns),
+            has_layers: self.repeats_layers(&turns),
             turns,
             sites,
-            has_layers: false,
         });
         let (in_model, mut candidates): (Vec<_>, Vec<_>) =
             candidates.partition(|it| self.is_inside_model(it));
-        let modules = group_by(self.sequence.modules.iter().copied());
         for outer in &mut candidates {
-            let mut modules = modules
-                .iter()
-                .filter(|(line, _)| outer.runs(**line as usize));
-            outer.has_layers = modules.any(|(_, modules)| modules.len() >= MIN_LAYERS)
-                || in_model.iter().any(|inner| {
-                    inner.turns.len() >= outer.turns.len() * MIN_LAYERS
-                        && inner.body.len() > 1
-                        && inner.body.iter().all(|line| outer.runs(*line))
-                });
+            outer.has_layers |= in_model.iter().any(|inner| {
+                inner.turns.len() >= outer.turns.len() * MIN_LAYERS
+                    && inner.body.len() > 1
+                    && inner.body.iter().all(|line| outer.runs(*line))
+            });
         }
         let layers = candidates.iter().filter(|it| !self.is_like_step(it));
         let around = layers.filter_map(|it| self.around(it));
@@ -238,6 +233,19 @@ impl<'a> Program<'a> {
             around.filter(|it| is_new(it) && !self.is_inside_model(it)),
         ));
         candidates
+    }
+
+    /// Whether one turn after another runs the same layers, going by their modules.
+    fn repeats_layers(&self, turns: &[usize]) -> bool {
+        let modules = |turn: usize| {
+            let launches = self.sequence.launches[turns[turn]..turns[turn + 1]].iter();
+            let sites = launches.map(|launch| &self.sequence.sites[launch.site as usize]);
+            HashSet::from_iter(sites.filter_map(|site| Some((site.line, site.module?))))
+        };
+        let middle = turns.len() / 2;
+        let (first, second) = (modules(middle - 1), modules(middle));
+        let by_line = group_by(first.intersection(&second).copied());
+        by_line.values().any(|modules| modules.len() >= MIN_LAYERS)
     }
 
     /// The lines that run between most of these positions and the next.
@@ -269,6 +277,10 @@ impl<'a> Program<'a> {
             || body.clone().all(|line| line.role == Role::Optimizer)
         {
             return true;
+        }
+        // A module's `forward` may generate: it runs a whole model and reads the result, again and again.
+        if candidate.has_layers && body.clone().any(|line| line.kind != Kind::Kernel) {
+            return false;
         }
         let is_same_call =
             |line: &Line| line.role == Role::Forward && line.callers() == first.callers();

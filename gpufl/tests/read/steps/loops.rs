@@ -149,6 +149,35 @@ fn modules_tell_a_pass_from_its_layers_where_nothing_else_does() {
 }
 
 #[test]
+fn a_loop_in_a_forward_has_steps_if_it_repeats_a_model_and_meets_the_host() {
+    for (is_same_model, waits, expected) in [(true, true, 120), (true, false, 6), (false, true, 6)]
+    {
+        let module = |name: &str| Frame::new(FrameKind::Module, name);
+        let forward = |line| python("Outer.forward", "/app/model.py", line);
+        let store = script(6, |job, _| {
+            MODEL.launch(job, 31, &[module("Outer"), forward(10)], "zero");
+            for turn in 0..20 {
+                let block = if is_same_model { 0 } else { turn };
+                for layer in 0..LAYERS {
+                    let name = format!("Outer.{block}.{layer}");
+                    MODEL.launch(
+                        job,
+                        31,
+                        &[module("Outer"), forward(12), module(&name)],
+                        "gemm",
+                    );
+                }
+                job.under(&[module("Outer"), forward(13)], |job| {
+                    job.launch(31, "argmax", 10 * US);
+                    (0..u8::from(waits)).for_each(|_| job.wait(31));
+                });
+            }
+        });
+        assert_eq!(loops(&store.json(&["report"])), [("inference", expected)]);
+    }
+}
+
+#[test]
 fn a_change_in_the_interpreters_frames_does_not_hide_steps() {
     let store = script(3, |job, epoch| {
         (0..20).for_each(|_| MODEL.step(job));
