@@ -90,12 +90,12 @@ fn launches_from_malformed_files_do_no_harm() {
 
 #[test]
 fn an_older_or_newer_shim_is_refused_by_name_and_its_launches_are_still_seen() {
-    for version in [1, 3] {
+    for version in [2, 4] {
         let session = Session::new().with_installed_shim();
         let path = session.variable("CUDA_INJECTION64_PATH");
         let mut shim = std::fs::read(path).unwrap();
         // The control block starts with a magic word and the version, and has no settings yet.
-        let block = [&b"gpufl\0\x02"[..], &[0; 321]].concat();
+        let block = [&b"gpufl\0\x03"[..], &[0; 321]].concat();
         let at = shim.windows(block.len()).position(|bytes| bytes == block);
         shim[at.unwrap() + 6] = version;
         std::fs::write(path, shim).unwrap();
@@ -109,7 +109,7 @@ fn an_older_or_newer_shim_is_refused_by_name_and_its_launches_are_still_seen() {
         let named = [
             path,
             &format!("version {version}"),
-            "version 2",
+            "version 3",
             "gpufl env",
         ];
         assert_mentions(&why.concat(), &named);
