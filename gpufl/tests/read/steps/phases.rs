@@ -359,4 +359,27 @@ fn the_summary_leads_with_the_step_and_one_cause_has_one_row() {
             "2.00 s compiling",
         ],
     );
+    let recorded = gpufl_report::summary(&store.path()).unwrap();
+    assert_mentions(
+        &recorded,
+        &["\nEach training step takes 9.5", "of GPU time. In all,"],
+    );
+}
+
+#[test]
+fn cudnns_choice_of_an_engine_is_compiling() {
+    let store = script(20, |job, step| {
+        let cudnn = Frame::new(
+            FrameKind::Native,
+            "cudnn::backend::Engine::finalize_internal()",
+        );
+        if step == 9 {
+            job.call(cudnn, |job| job.compute(29, 100 * MS));
+        }
+        MODEL.step(job);
+    });
+    assert_eq!(
+        store.json(&["report"])["steps"][0]["slow"][0]["phase"],
+        "compiling"
+    );
 }

@@ -181,5 +181,9 @@ fn a_quiet_server_of_equal_layers_is_bound_by_its_launches() {
     let mut found = loops(&report);
     found.sort_unstable();
     assert_eq!(found, [("decode", 480), ("prefill", 12), ("request", 12)]);
+    let prefill = list(&report["steps"])
+        .iter()
+        .find(|it| it["kind"] == "prefill");
+    assert_eq!(prefill.unwrap()["source"]["line"], 41);
     assert_eq!(report["findings"][0]["title"], "Launch-bound decode");
 }
