@@ -78,8 +78,9 @@ impl Metadata {
         let in_kubernetes = variables.contains_key("KUBERNETES_SERVICE_HOST");
         let sources = Sources {
             kubernetes_namespace: in_kubernetes
-                .then(|| procfs::small_file_in_root(pid, NAMESPACE_FILE))
+                .then(|| procfs::small_file_in_root(pid, NAMESPACE_FILE, 256))
                 .flatten()
+                .map(|name| name.trim().to_owned())
                 .filter(|name| is_dns_label(name)),
             cgroups: procfs::text(pid, "cgroup")?,
             arguments: procfs::text(pid, "cmdline")?

@@ -194,25 +194,25 @@ pub(crate) fn read_memory(pid: u32, address: u64, to: &mut [u8]) -> Option<usize
 }
 
 /// A short regular file as the process sees it. No link leads out of its root.
-pub(crate) fn small_file_in_root(pid: u32, path: &str) -> Option<String> {
+pub(crate) fn small_file_in_root(pid: u32, path: &str, max_bytes: u64) -> Option<String> {
     use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
     let root = File::open(format!("/proc/{pid}/root")).ok()?;
     let how = OpenHow::new()
         .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
         .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
     let handle = File::from(openat2(&root, path, how).ok()?);
-    // We are root, so only what anyone may read is read.
+    // We are root, so only what anyone may read is read, or what the process's own user owns.
+    let user = status_field(pid, "Uid").and_then(|ids| ids.split_whitespace().next()?.parse().ok());
     handle.metadata().ok().filter(|file| {
-        file.is_file() && (1..256).contains(&file.len()) && file.mode() & 0o004 != 0
+        let may_read = file.mode() & 0o004 != 0 || Some(file.uid()) == user;
+        file.is_file() && (1..max_bytes).contains(&file.len()) && may_read
     })?;
     let file = File::options()
         .read(true)
         .custom_flags(libc::O_NONBLOCK)
         .open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
         .ok()?;
-    std::io::read_to_string(file.take(256))
-        .ok()
-        .map(|text| text.trim().to_owned())
+    std::io::read_to_string(file.take(max_bytes)).ok()
 }
 
 #[cfg(test)]

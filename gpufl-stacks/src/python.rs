@@ -15,7 +15,7 @@ mod trampoline;
 mod version;
 
 pub use self::detect::{detect, may_hold_interpreter};
-pub use self::inductor::line_map;
+pub use self::inductor::{ReadFile, line_map};
 pub use self::interleave::{Step, interleave};
 pub use self::interpreter::Interpreter;
 pub use self::lines::line_number;

@@ -29,7 +29,10 @@ fn modules_are_named_by_their_paths_in_every_python() {
 fn train(version: &str, step: &str) -> (Recording, u64) {
     let [a, b, c, d] = pytorch(version);
     let job = [&*a, &b, &c, &d, &script("torch_model.py"), step];
-    let (recording, rounds) = record_rounds(Session::new(), &job, "");
+    let session = Session::new();
+    let cache = session.path("inductor");
+    let (recording, rounds) =
+        record_rounds(session.with("TORCHINDUCTOR_CACHE_DIR", cache), &job, "");
     (recording, 10 * rounds)
 }
 

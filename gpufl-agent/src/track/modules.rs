@@ -7,10 +7,10 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use gpufl_abi::python::Module;
 use gpufl_abi::ring::{Blob, Content};
-use gpufl_stacks::python::{Interpreter, ModuleNames, Objects, line_map};
+use gpufl_stacks::python::{Interpreter, ModuleNames, Objects, ReadFile, line_map};
 
 use crate::clock::SECOND;
-use crate::procfs::read_memory;
+use crate::procfs::{read_memory, small_file_in_root};
 use crate::watchdog;
 
 /// A program can add modules at any time, so what was read is kept only this long.
@@ -18,6 +18,7 @@ const LIFETIME: u64 = SECOND;
 /// The class of `torch.compile`'s code. It is no module.
 const COMPILED_GRAPH: &str = "CompiledFxGraph";
 const MAX_GRAPHS: usize = 4096;
+const MAX_SOURCE_BYTES: usize = 512 << 10;
 /// How many reads a process gets in each [`LIFETIME`], so that it cannot hold up the others for long. A
 /// long read counts once for each [`READ_BYTES`].
 const MAX_READS: usize = 250_000;
@@ -63,15 +64,15 @@ impl Modules {
         // Only the current generation's memory is bounded.
         let generation = blob.header.generation;
         let is_current = generation == memory.generation;
-        let describe = move |this: &mut Self, objects: &Objects| {
+        let describe = move |this: &mut Self, objects: &Objects, read_file: ReadFile| {
             let paths = this.names.paths(objects, &modules);
             let (mut blobs, mut text) = (Vec::new(), String::new());
             for (module, path) in modules.iter().zip(paths).rev() {
                 if path != COMPILED_GRAPH {
                     text += &path.replace('\0', " ");
                 } else if is_current && this.graphs.insert((generation, module.address)) {
-                    blobs
-                        .extend(line_map(objects, module.address).map(|it| (Content::LineMap, it)));
+                    let map = line_map(objects, module.address, read_file);
+                    blobs.extend(map.map(|it| (Content::LineMap, it)));
                 }
                 text.push('\0');
             }
@@ -85,23 +86,30 @@ impl Modules {
     pub fn is_stale(&mut self, memory: Memory) -> bool {
         self.reads = 0;
         self.names.has_models()
-            && self.read(memory, |this, it| this.names.is_stale(it)) == Some(true)
+            && self.read(memory, |this, it, _| this.names.is_stale(it)) == Some(true)
     }
 
     fn read<T: Send + 'static>(
         &mut self,
         memory: Memory,
-        call: impl FnOnce(&mut Self, &Objects) -> T + Send + 'static,
+        call: impl FnOnce(&mut Self, &Objects, ReadFile) -> T + Send + 'static,
     ) -> Option<T> {
         let mut this = std::mem::take(self);
         let result;
         (result, *self) = watchdog::run(memory.pid, move || {
             let reads = Cell::new(this.reads);
-            let read = |address, to: &mut [u8]| {
-                reads.update(|reads| reads + 1 + to.len() / READ_BYTES);
-                (reads.get() <= MAX_READS).then(|| read_memory(memory.task, address, to))?
+            let may_read = |bytes: usize| {
+                reads.update(|reads| reads + 1 + bytes / READ_BYTES);
+                reads.get() <= MAX_READS
             };
-            let result = call(&mut this, &Objects::new(&memory.python, &read));
+            let read = |address, to: &mut [u8]| {
+                may_read(to.len()).then(|| read_memory(memory.task, address, to))?
+            };
+            let read_file = |path: &str| {
+                (path.ends_with(".py") && may_read(MAX_SOURCE_BYTES))
+                    .then(|| small_file_in_root(memory.task, path, MAX_SOURCE_BYTES as u64))?
+            };
+            let result = call(&mut this, &Objects::new(&memory.python, &read), &read_file);
             this.reads = reads.get();
             // What was read in part could give a wrong name.
             ((this.reads <= MAX_READS).then_some(result), this)

@@ -1,37 +1,228 @@
 //! Reads which of the model's lines each line of `torch.compile`'s generated code came from.
 //!
-//! Inductor keeps that in each `CompiledFxGraph`, as pairs of a line and a traceback.
+//! Inductor keeps that in each `CompiledFxGraph`, as pairs of a line and a traceback. It has none for the
+//! *partitions* that it puts in CUDA graphs, so their calls of libraries are matched to the graph's nodes.
 
-use std::fmt::Write;
+use std::collections::{BTreeMap, HashMap};
 
 use super::Objects;
 
 const MAX_BYTES: usize = 1 << 20;
 const MAX_TRACEBACK_BYTES: usize = 8192;
+const MAX_CODE_BYTES: usize = 8 << 20;
+const MAX_FILES: usize = 32;
 
 /// The name of the generated file, and then for each run of its lines: a NUL, the first line's number,
 /// and a line `FILE:LINE[FUNCTION]` for each frame.
-pub fn line_map(objects: &Objects, graph: u64) -> Option<String> {
+pub fn line_map(objects: &Objects, graph: u64, read_file: ReadFile) -> Option<String> {
     let attribute = |name| Some(objects.attribute(graph, name)?.1);
-    let mut text = objects.name(attribute("cache_key")?)? + ".py";
+    let (mut sources, mut runs) = (Sources::new(read_file), BTreeMap::new());
+    let mut bytes = 0;
+    let mut add = |line: usize, frames: String| {
+        bytes += frames.len();
+        runs.insert(line, frames);
+        (bytes <= MAX_BYTES).then_some(())
+    };
     for entry in objects.list(attribute("cache_linemap")?)? {
         let [line, traceback] = objects.pair(entry)?;
-        let _ = write!(text, "\0{}", objects.small_integer(line)?);
-        let traceback = objects.string(traceback, MAX_TRACEBACK_BYTES);
-        // A traceback also quotes the source, which must not leave the process.
-        for frame in traceback.unwrap_or_default().lines().filter_map(frame) {
-            text += &frame;
-        }
-        (text.len() <= MAX_BYTES).then_some(())?;
+        let traceback = objects
+            .string(traceback, MAX_TRACEBACK_BYTES)
+            .unwrap_or_default();
+        let frames = in_traceback(&traceback).filter_map(|place| sources.frame(&place));
+        add(objects.small_integer(line)? as usize, frames.collect())?;
     }
-    Some(text)
+    let text = |name| {
+        objects
+            .string(attribute(name)?, MAX_CODE_BYTES)
+            .filter(|it| it.len() < MAX_CODE_BYTES)
+    };
+    let code = text("source_code").filter(|code| code.contains(PARTITION));
+    if let Some((code, nodes)) =
+        code.and_then(|code| Some((code, text("inductor_post_grad_graph_str")?)))
+    {
+        for (line, place) in in_partitions(&code, &nodes) {
+            add(line, sources.frame(&place).unwrap_or_default())?;
+            add(line + 1, String::new())?;
+        }
+    }
+    let runs = runs
+        .iter()
+        .map(|(line, frames)| format!("\0{line}{frames}"));
+    Some(objects.name(attribute("cache_key")?)? + ".py" + &String::from_iter(runs))
 }
 
-fn frame(line: &str) -> Option<String> {
-    let (file, rest) = line
-        .trim_start()
-        .strip_prefix("File \"")?
-        .split_once("\", line ")?;
-    let (line, function) = rest.split_once(", in ")?;
-    Some(format!("\n{file}:{line}[{function}]").replace('\0', " "))
+/// A line of the model, as it was when the graph was compiled.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Place<'a> {
+    file: &'a str,
+    line: &'a str,
+    function: &'a str,
+    code: &'a str,
+}
+
+fn in_traceback(traceback: &str) -> impl Iterator<Item = Place<'_>> {
+    (traceback.lines().zip(traceback.lines().skip(1))).filter_map(|(head, code)| {
+        let (file, rest) = head
+            .trim_start()
+            .strip_prefix("File \"")?
+            .split_once("\", line ")?;
+        let (line, function) = rest.split_once(", in ")?;
+        Some(Place {
+            file,
+            line,
+            function,
+            code,
+        })
+    })
+}
+
+const PARTITION: &str = "def partition_";
+
+/// The lines of partitions that call a library, each with the place of its node. Buffers are numbered in the
+/// order of the graph's nodes, so the two match wherever each node of an operator became one call.
+fn in_partitions<'a>(code: &str, graph: &'a str) -> Vec<(usize, Place<'a>)> {
+    let word = |text: &'_ str, start| -> Option<String> {
+        let rest = text.split_once::<&str>(start)?.1;
+        Some(
+            rest.split(|it: char| !it.is_alphanumeric() && it != '_')
+                .next()?
+                .into(),
+        )
+    };
+    let (mut nodes, mut place) = (HashMap::<_, Vec<_>>::new(), None);
+    for line in graph.lines().map(str::trim_start) {
+        if line.starts_with('#') {
+            place = in_comment(line);
+        } else if let Some(operator) = word(line, " = torch.ops.aten.") {
+            nodes.entry(operator).or_default().push(place);
+        }
+    }
+    let (mut calls, mut is_inside) = (BTreeMap::<_, Vec<_>>::new(), false);
+    for (index, line) in code.lines().enumerate() {
+        is_inside = line.starts_with(PARTITION) || (is_inside && line.starts_with(' '));
+        let operator = word(line, " extern_kernels.").or_else(|| word(line, " = torch.ops.aten."));
+        let buffer = word(line, "out=buf").or_else(|| word(line, " buf"));
+        if let Some(operator) = operator.filter(|_| !line.trim_start().starts_with('#')) {
+            let buffer = buffer.and_then(|number| number.parse::<u32>().ok());
+            (calls.entry(operator).or_default()).push((buffer, index + 1, is_inside));
+        }
+    }
+    let mut matched = Vec::new();
+    for (operator, mut calls) in calls {
+        calls.sort();
+        let nodes = nodes.remove(&operator).unwrap_or_default();
+        if calls.len() == nodes.len() && calls[0].0.is_some() {
+            let inside = calls
+                .into_iter()
+                .zip(nodes)
+                .filter(|((_, _, is_inside), _)| *is_inside);
+            matched.extend(inside.filter_map(|((_, line, _), place)| Some((line, place?))));
+        }
+    }
+    matched.sort_by_key(|it| it.0);
+    matched
+}
+
+fn in_comment(comment: &str) -> Option<Place<'_>> {
+    let (head, code) = comment.split_once("File: ")?.1.split_once(", code: ")?;
+    let (head, function) = head.rsplit_once(" in ")?;
+    let (file, line) = head.rsplit_once(':')?;
+    Some(Place {
+        file,
+        line,
+        function,
+        code,
+    })
+}
+
+/// Gives the text of a source file of the job's.
+pub type ReadFile<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// Inductor's cache keeps a graph across edits of the model's file, with the old line numbers. So each line is
+/// looked for in the file as it is now. No source text goes any further.
+struct Sources<'a> {
+    read_file: ReadFile<'a>,
+    /// For each file, the numbers of the lines that have each text.
+    files: HashMap<String, HashMap<String, Vec<usize>>>,
+}
+
+impl<'a> Sources<'a> {
+    fn new(read_file: ReadFile<'a>) -> Self {
+        let files = HashMap::new();
+        Self { read_file, files }
+    }
+
+    /// The frame of a place, if its text is still there, or has moved and is unique.
+    fn frame(&mut self, place: &Place) -> Option<String> {
+        (self.files.len() < MAX_FILES || self.files.contains_key(place.file)).then_some(())?;
+        let lines = self.files.entry(place.file.into()).or_insert_with(|| {
+            let mut lines = HashMap::<_, Vec<_>>::new();
+            let text = (self.read_file)(place.file).unwrap_or_default();
+            for (index, line) in text.lines().enumerate() {
+                lines.entry(line.trim().into()).or_default().push(index + 1);
+            }
+            lines
+        });
+        let (old, found) = (place.line.parse().ok()?, lines.get(place.code.trim())?);
+        let line = match found[..] {
+            [only] => only,
+            _ => found.binary_search(&old).map(|_| old).ok()?,
+        };
+        Some(format!("\n{}:{line}[{}]", place.file, place.function).replace('\0', " "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cached_line_follows_an_edit_or_is_dropped() {
+        let read_file =
+            |path: &str| (path == "a.py").then(|| "\n  x = f(x)\ny = g(x)\ny = g(x)".into());
+        let mut sources = Sources::new(&read_file);
+        let mut frame = |file, line, code| {
+            sources.frame(&Place {
+                file,
+                line,
+                function: "f",
+                code,
+            })
+        };
+        assert_eq!(
+            frame("a.py", "1", "    x = f(x)").as_deref(),
+            Some("\na.py:2[f]")
+        );
+        assert_eq!(
+            frame("a.py", "4", "y = g(x)").as_deref(),
+            Some("\na.py:4[f]")
+        );
+        let lost = [
+            ("a.py", "2", "y = g(x)"),
+            ("a.py", "2", "z = 1"),
+            ("b.py", "2", "x = f(x)"),
+        ];
+        assert_eq!(lost.map(|it| frame(it.0, it.1, it.2)), [None, None, None]);
+    }
+
+    #[test]
+    fn a_partitions_calls_match_their_nodes_by_buffer_unless_one_was_fused() {
+        let graph = "# File: /m.py:12 in forward, code: h = up(x)
+            mm: \"f32[4]\" = torch.ops.aten.mm.default(x, w)
+            bmm: \"f32[4]\" = torch.ops.aten.bmm.default(x, w)
+            # File: /m.py:13 in forward, code: return down(h)
+            mm_1: \"f32[4]\" = torch.ops.aten.mm.default(h, w)
+            bmm_1: \"f32[4]\" = torch.ops.aten.bmm.default(h, w)
+            # No stacktrace found for following nodes
+            mm_2: \"f32[4]\" = torch.ops.aten.mm.default(h, w)";
+        let code = "#   %mm : [num_users=1] = torch.ops.aten.mm.default\ndef partition_0(args):
+            extern_kernels.mm(buf1, primals_2, out=buf10)
+            extern_kernels.mm(buf20, primals_1, out=buf9)
+            extern_kernels.bmm(buf1, primals_1, out=buf2)
+            extern_kernels.mm(buf1, primals_2, out=buf11)";
+        let matched = in_partitions(code, graph)
+            .into_iter()
+            .map(|(line, it)| (line, it.line));
+        assert_eq!(Vec::from_iter(matched), [(3, "13"), (4, "12")]);
+    }
 }
