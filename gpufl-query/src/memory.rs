@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use gpufl_store::{
-    ALLOCATION_NOT_SEEN, Frame, FrameKind, MemoryHolderColumns, MemorySnapshotColumns, ProcessId,
-    Stack, StackId, Table,
+    ALLOCATION_NOT_SEEN, Frame, MemoryHolderColumns, MemorySnapshotColumns, ProcessId, Stack,
+    StackId, Table, joins,
 };
 
 pub use self::model::{Held, Memory, MemoryLine, MemoryModule, MemorySnapshot, OutOfMemory};
 use crate::Error;
-use crate::frames::{SourceLine, not_stored};
+use crate::frames::{SourceLine, innermost_module, not_stored};
 use crate::math::sums::{ranked, total};
 use crate::metrics::Metrics;
 use crate::scan::Scan;
@@ -24,7 +24,6 @@ use crate::units::{bytes, percent, share};
 
 /// A GPU with this share of its memory in use is nearly full.
 const NEARLY_FULL: f64 = 0.9;
-const BACKWARD: &str = "[backward]";
 const HOW: &str = "record the job with `gpufl record --memory`";
 
 /// A process, and a GPU's number in it.
@@ -172,8 +171,7 @@ fn holders<'a>(
 }
 
 fn module_of(frames: &[Frame]) -> Option<Arc<str>> {
-    let innermost = frames.iter().rfind(|frame| frame.kind == FrameKind::Module);
-    innermost.map(|frame| frame.function.clone())
+    innermost_module(frames).map(|frame| frame.function.clone())
 }
 
 fn describe<'a>(
@@ -186,7 +184,9 @@ fn describe<'a>(
     let mut modules = BTreeMap::<Option<Arc<str>>, Held>::new();
     for holder in holders {
         let frames = stack(holder.stack).frames();
-        let is_backward = frames.iter().any(|frame| &*frame.function == BACKWARD);
+        let is_backward = frames
+            .iter()
+            .any(|frame| &*frame.function == joins::BACKWARD);
         for held in [
             lines.entry(SourceLine::of(frames)).or_default(),
             modules.entry(module_of(frames)).or_default(),

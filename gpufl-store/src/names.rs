@@ -127,3 +127,15 @@ pub fn transfer_operation(direction: &str) -> Cow<'static, str> {
         _ => format!("[copy {direction}]").into(),
     }
 }
+
+/// The markers at which stacks are joined. Each is named for the frames that follow it.
+pub mod joins {
+    /// The stack that captured a graph's node.
+    pub const GRAPH: &str = "[graph]";
+    /// The backward pass: its forward operator's frames if those are known, and else the engine's.
+    pub const BACKWARD: &str = "[backward]";
+    /// The autograd engine's frames, after those of the forward operator.
+    pub const GRADIENT: &str = "[gradient]";
+    /// The model's frames that a compiler made the kernel from.
+    pub const COMPILED: &str = "[compiled]";
+}

@@ -120,12 +120,16 @@ impl Launches {
     /// Drops the oldest eighth of the matched calls. Where more are waiting for a record, it also drops
     /// an eighth of those, and returns how many.
     pub fn evict(&mut self) -> u64 {
-        let (mut lost, is_backlog) = (0, self.pending.len() > self.matched.len());
+        let is_backlog = self.pending.len() > self.matched.len();
         for _ in 0..self.matched.len().div_ceil(8) {
             let oldest = self.matched.pop_first();
             self.release(oldest.map(|(_, launch)| launch));
         }
-        for _ in 0..self.pending.len().div_ceil(8) * usize::from(is_backlog) {
+        if !is_backlog {
+            return 0;
+        }
+        let mut lost = 0;
+        for _ in 0..self.pending.len().div_ceil(8) {
             let oldest = self.pending.pop_first();
             let oldest = self.release(oldest.map(|(_, launch)| launch));
             lost += u64::from(oldest.is_some_and(|launch| launch.site.is_some()));

@@ -93,7 +93,10 @@ impl Sites {
             attribution,
             ranges: ranges.map(|(path, _)| path.clone()),
             weight: event.call.weight.max(1),
-            window: u32::from(event.call.weight > 1) * event.call.args[0] as u32,
+            window: match event.call.weight {
+                0 | 1 => 0,
+                _ => event.call.args[0] as u32,
+            },
             autograd_node: autograd.evaluating,
         };
         if autograd.created != 0 && named.found {

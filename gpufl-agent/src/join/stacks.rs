@@ -8,7 +8,7 @@ use gpufl_abi::control::SECTION;
 use gpufl_abi::ring::{Event, Source, flags};
 use gpufl_stacks::python::{Step, interleave};
 use gpufl_stacks::{End, Location, Module, Symbolizer};
-use gpufl_store::{Frame, FrameKind, Stack, StackId};
+use gpufl_store::{Frame, FrameKind, Stack, StackId, joins};
 use quick_cache::Weighter;
 use quick_cache::unsync::Cache;
 
@@ -21,7 +21,6 @@ pub const UNWIND_FAILED: &str = "[unwind failed]";
 pub const STACK_LOST: &str = "[stack lost]";
 pub const LAUNCH_NOT_SEEN: &str = "[launch not seen]";
 pub const CAPTURE_NOT_SEEN: &str = "[capture not seen]";
-const GRADIENT: &str = "[gradient]";
 
 const AUTOGRAD_THREAD: &str = "torch::autograd::Engine::thread_init";
 const AUTOGRAD_CALL: &str = "torch::autograd::Engine::execute";
@@ -39,9 +38,9 @@ pub enum Separator {
 impl Separator {
     fn marker(self) -> Frame {
         marker(match self {
-            Self::Graph => "[graph]",
-            Self::Backward => "[backward]",
-            Self::Compiled => "[compiled]",
+            Self::Graph => joins::GRAPH,
+            Self::Backward => joins::BACKWARD,
+            Self::Compiled => joins::COMPILED,
         })
     }
 }
@@ -288,7 +287,7 @@ impl Stacks {
             if forward.is_empty() {
                 return frames.to_vec();
             }
-            let markers = ([Separator::Backward.marker()], [marker(GRADIENT)]);
+            let markers = ([Separator::Backward.marker()], [marker(joins::GRADIENT)]);
             let (caller, engine) = match frames.iter().position(|frame| *frame == markers.0[0]) {
                 Some(at) => (&frames[..at], &frames[at + 1..]),
                 // The engine runs on its caller's thread, or the caller is not known.

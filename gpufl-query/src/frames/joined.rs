@@ -1,18 +1,18 @@
 //! The parts of a stack that was joined from several.
 
-use gpufl_store::{Frame, FrameKind};
+use gpufl_store::{Frame, FrameKind, joins};
 
 /// A stack up to its call into CUDA, without the model's lines that a compiler added after that.
 pub fn without_compiled(frames: &[Frame]) -> &[Frame] {
     let marker = frames.iter().rposition(|it| it.kind == FrameKind::Marker);
     match marker {
-        Some(at) if &*frames[at].function == "[compiled]" => &frames[..at],
+        Some(at) if &*frames[at].function == joins::COMPILED => &frames[..at],
         _ => frames,
     }
 }
 
 /// A graph's replay without its capture, which was long before.
 pub fn without_capture(frames: &[Frame]) -> &[Frame] {
-    let graph = frames.iter().position(|it| &*it.function == "[graph]");
+    let graph = frames.iter().position(|it| &*it.function == joins::GRAPH);
     &frames[..graph.unwrap_or(frames.len())]
 }

@@ -57,3 +57,8 @@ pub fn short_path(path: &str) -> &str {
         None => path.rsplit('/').next().unwrap_or(path),
     }
 }
+
+/// The innermost PyTorch module that was being called. Its path names those around it.
+pub fn innermost_module(frames: &[Frame]) -> Option<&Frame> {
+    frames.iter().rfind(|frame| frame.kind == FrameKind::Module)
+}

@@ -7,7 +7,7 @@ mod user_code;
 mod view;
 
 pub(crate) use self::joined::{without_capture, without_compiled};
-pub use self::labels::{function_label, label, short_label};
+pub use self::labels::{function_label, innermost_module, label, short_label};
 pub use self::source_line::SourceLine;
 pub(crate) use self::source_line::is_api;
 pub(crate) use self::user_code::is_generated;

@@ -3,9 +3,10 @@
 use std::hash::{BuildHasher, Hash};
 
 use foldhash::fast::FixedState;
-use gpufl_store::{Frame, FrameKind};
+use gpufl_store::{Frame, FrameKind, joins};
 
 use super::activity::Activity;
+use crate::frames::innermost_module;
 
 /// Below these, the frames change when a function is compiled again.
 const COMPILED_PATHS: [&str; 3] = ["torch/_functorch/", "torch/_inductor/", "/torchinductor_"];
@@ -96,13 +97,13 @@ fn own_frames(stack: &[Frame]) -> Vec<&Frame> {
     let (mut own, mut backward) = (Vec::new(), None);
     for frame in stack
         .iter()
-        .take_while(|frame| !is_marker(frame, "[graph]"))
+        .take_while(|frame| !is_marker(frame, joins::GRAPH))
     {
-        if is_marker(frame, "[gradient]") {
+        if is_marker(frame, joins::GRADIENT) {
             own.truncate(backward.take().unwrap_or(own.len()));
         } else if !matches!(frame.kind, FrameKind::Module | FrameKind::Interpreter) {
             own.push(frame);
-            backward = is_marker(frame, "[backward]")
+            backward = is_marker(frame, joins::BACKWARD)
                 .then_some(own.len())
                 .or(backward);
         }
@@ -113,7 +114,7 @@ fn own_frames(stack: &[Frame]) -> Vec<&Frame> {
 impl Line {
     /// The line of a call, and the call itself.
     pub fn of(stack: &[Frame], operation: &str, kind: Kind) -> (Self, Call) {
-        let is_graph = stack.iter().any(|frame| is_marker(frame, "[graph]"));
+        let is_graph = stack.iter().any(|frame| is_marker(frame, joins::GRAPH));
         let kind = if is_graph { Kind::Graph } else { kind };
         let own = Vec::from_iter(own_frames(stack).into_iter().cloned());
         let is_python = own.iter().any(|frame| frame.kind == FrameKind::Python);
@@ -125,7 +126,7 @@ impl Line {
 
         let model = model_start(&frames);
         let is_backward = |frame: &Frame| {
-            is_marker(frame, "[backward]")
+            is_marker(frame, joins::BACKWARD)
                 || frame.function.starts_with("torch::autograd::Engine::")
         };
         // A closure runs the whole step under the optimizer, so only the innermost frames count.
@@ -148,7 +149,7 @@ impl Line {
             Role::Backward => {
                 let caller = own
                     .iter()
-                    .take_while(|frame| !is_marker(frame, "[backward]"));
+                    .take_while(|frame| !is_marker(frame, joins::BACKWARD));
                 Some(
                     caller
                         .filter(|frame| !is_python || frame.kind == FrameKind::Python)
@@ -164,8 +165,7 @@ impl Line {
         // Kernels also generate random numbers and decode images.
         let generates = role == Role::Other && !is_graph && name.contains("prefill")
             || callers.any(|caller| GENERATING.iter().any(|part| caller.contains(part)));
-        let module = stack.iter().rfind(|frame| frame.kind == FrameKind::Module);
-        let module = module.filter(|_| role == Role::Forward && !is_graph);
+        let module = innermost_module(stack).filter(|_| role == Role::Forward && !is_graph);
         let module = module.map(|frame| hash(&frame.function));
         let line = Self {
             generates,

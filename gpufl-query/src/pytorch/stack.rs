@@ -1,9 +1,8 @@
 //! Reads PyTorch's frames in a stack.
 
+use gpufl_store::joins::{BACKWARD, GRADIENT};
 use gpufl_store::{Frame, FrameKind};
 
-const BACKWARD: &str = "[backward]";
-const GRADIENT: &str = "[gradient]";
 /// It shows a backward pass whose caller is not known, and which so has no marker.
 const ENGINE: &str = "torch::autograd::Engine::evaluate_function";
 /// Hooks and decorators come before a module's `forward`. A deeper one belongs to something else.

@@ -1,6 +1,6 @@
 //! The tables about the program: its lines, ranges, stacks and calls.
 
-use gpufl_query::frames::{is_user_code, short_label};
+use gpufl_query::frames::{innermost_module, is_user_code, short_label};
 use gpufl_query::report::{Line, Report};
 use gpufl_query::units::{self, counted, duration, percent, share};
 use gpufl_query::{shorten, total};
@@ -107,8 +107,7 @@ pub fn stacks(report: &Report, rows: usize) -> Vec<Block> {
 /// The frames from leaf to root. Markers, the innermost module and the user's own code are named, and
 /// runs of other frames are only counted, since they would fill the screen.
 fn abridge(frames: &[Frame]) -> Vec<String> {
-    // Its path names the modules around it.
-    let module = frames.iter().rfind(|frame| frame.kind == FrameKind::Module);
+    let module = innermost_module(frames);
     let is_named = |frame: &Frame| {
         frame.kind == FrameKind::Marker || Some(frame) == module || is_user_code(frame, frames)
     };
