@@ -59,6 +59,26 @@ impl Library {
             .map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 
+    /// The address that it was loaded at, and the tags and values of its dynamic section.
+    pub fn dynamic_section(&self) -> Option<(u64, &[[u64; 2]])> {
+        // The start of a `struct link_map`.
+        let mut map = std::ptr::null::<[u64; 3]>();
+        // SAFETY: the handle is open, and the section ends with a tag of zero.
+        unsafe {
+            libc::dlinfo(
+                self.0.as_ptr(),
+                libc::RTLD_DI_LINKMAP,
+                (&raw mut map).cast(),
+            );
+            let &[base, _, start] = map.as_ref()?;
+            let start = std::ptr::with_exposed_provenance::<[u64; 2]>(start as usize);
+            let len = (0..)
+                .take_while(|&index| (*start.add(index))[0] != 0)
+                .count();
+            Some((base, std::slice::from_raw_parts(start, len)))
+        }
+    }
+
     /// Keeps the library loaded until the process ends.
     pub fn keep(self) {
         std::mem::forget(self);

@@ -21,7 +21,7 @@ pub mod flags {
 
 record! {
     /// What to trace. Zeroes are the defaults.
-    pub struct Settings: 2912 {
+    pub struct Settings: 3040 {
         /// Bits of [`flags`].
         pub flags: u32,
         /// Zero.
@@ -29,6 +29,8 @@ record! {
         /// Record only while an NVTX range is open, on any thread, that is called this: `name` in
         /// any domain, or `name@domain`.
         pub capture_range: [u8; 256],
+        /// The [`crate::channel::Address`] of a recorder that has no eBPF, or nothing.
+        pub channel: [u8; 128],
         /// What to see inside kernels.
         pub engine: crate::engine::EngineSettings,
     }
@@ -89,8 +91,8 @@ record! {
         pub flushed: u64,
         /// The address of its [`crate::recognition::Inbox`], once CUDA has started.
         pub inbox: u64,
-        /// Zero.
-        pub reserved: u64,
+        /// Whether it traces only in windows.
+        pub is_sampled: u64,
         /// For people: the CUPTI library and its version, and after a failure the cause and the fix.
         pub detail: [u8; 1024],
     }
@@ -98,7 +100,7 @@ record! {
 
 record! {
     /// The control block.
-    pub struct Control: 4016 {
+    pub struct Control: 4144 {
         /// [`MAGIC`].
         pub magic: [u8; 6],
         /// [`crate::VERSION`].

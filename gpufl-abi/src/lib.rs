@@ -7,6 +7,7 @@
 //! | [`recognition`] | the agent | the shim |
 //! | [`ring`], [`torch`] | eBPF | the agent |
 //! | [`maps`], [`python`] | the agent | eBPF |
+//! | [`channel`] | the shim, where there is no eBPF | the agent |
 //!
 //! The first four cross a release boundary, since a job keeps the shim that it started with. They
 //! carry [`VERSION`], and may only grow: new record tags, new enum values, new APIs at the end of
@@ -21,6 +22,8 @@ mod macros;
 pub mod api;
 pub mod batch;
 pub mod call;
+#[cfg(not(target_arch = "bpf"))]
+pub mod channel;
 pub mod control;
 pub mod cubin;
 pub mod engine;

@@ -1,5 +1,12 @@
-//! How eBPF and the shim walk a CPython thread's frames. The agent supplies the layout as data, so
-//! the same code serves every version.
+//! How eBPF and the shim walk a CPython thread's frames. The layout is data, so the same code serves
+//! every version.
+
+mod layouts;
+mod symbols;
+mod version;
+
+pub use self::symbols::{Symbols, describe};
+pub use self::version::{Unsupported, Version};
 
 /// The most Python frames in a stack. The innermost are kept.
 pub const MAX_FRAMES: usize = 256;
@@ -9,6 +16,9 @@ pub const OBJECT_BYTES: usize = 192;
 /// Where a code object has no version, this much of the end of its name, its file and its line table
 /// tells it from another.
 pub const DIGEST_BYTES: usize = 48;
+
+/// The most bytes that are sent of a code object's name or file.
+pub const MAX_STRING_BYTES: usize = 1024;
 
 /// How many bytes of a function's name [`module_call_end`] gives.
 pub const NAME_END_BYTES: usize = 16;

@@ -35,7 +35,7 @@ record! {
 
 record! {
     /// Any stack with this instruction pointer that passes these checks has the same native frames.
-    pub struct Pattern: 8104 {
+    pub struct Pattern: 8112 {
         /// [`Pattern::digest`], which tells a whole pattern from one that is being written.
         pub checksum: u64,
         /// The [`crate::control::Requests::stack_epoch`] in which it holds.
@@ -44,6 +44,9 @@ record! {
         pub ip: u64,
         /// How many checks there are.
         pub count: u64,
+        /// A recorder that has no eBPF gives the stack's generation and id, so that the shim need not
+        /// copy it again. Otherwise they are zero.
+        pub known: [u32; 2],
         /// The interpreter, or zeroes if no frame of the stack can be running Python.
         pub python: python::Layout,
         /// In the order in which unwinding read them, so each is on the stack if the earlier ones pass.

@@ -1,4 +1,4 @@
-//! What the eBPF programs send to the agent.
+//! What the eBPF programs send to the agent, or else the shim through its [channel](crate::channel).
 //!
 //! There are two rings, so that stacks cannot crowd out the GPU's records. The activity ring holds
 //! only [`Content::Batch`] blobs. The call ring holds the rest, and whatever an [`Event`] refers to
@@ -41,6 +41,8 @@ wire_enum! {
         Modules = 10, "modules";
         /// The model's lines behind a file that `torch.compile` generated. The agent itself reads it.
         LineMap = 11, "line_map";
+        /// A new line of `/proc/self/maps`. Only the shim sends it, in place of perf.
+        Mapping = 12, "mapping";
         /// The [`crate::torch::Operands`] of an operator that the thread has just entered.
         Operands = 16, "operands";
     }
@@ -63,7 +65,8 @@ wire_enum! {
 }
 
 record! {
-    /// The start of every record. It comes from the kernel, so it can be trusted.
+    /// The start of every record. It comes from the kernel, so it can be trusted. In a channel, only
+    /// the pid does.
     pub struct Header: 24 {
         /// A [`Content`].
         pub content: u32,
@@ -100,8 +103,8 @@ wire_enum! {
         /// A probe on a function's symbol. A launch's arguments are the function's handle, then
         /// its packed [`Shape`].
         Symbol = 2, "symbol";
-        /// The CPU clock. The call's first argument is the sampling period. Its `api` is set
-        /// when the thread is inside a probed wait.
+        /// The CPU clock. The call's arguments are the sampling period, and how many earlier samples
+        /// fell due in the same system call. Its `api` is set when the thread is inside a probed wait.
         Sample = 3, "sample";
     }
 }
@@ -172,7 +175,7 @@ record! {
 }
 
 wire_enum! {
-    /// Why eBPF dropped something.
+    /// Why eBPF or a channel dropped something.
     pub enum Loss: u32 {
         /// The call ring had no room, or the process had used its share.
         CallRingFull = 1, "call_ring_full";

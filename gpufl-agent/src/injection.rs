@@ -23,7 +23,9 @@ pub struct Injection {
 
 impl Injection {
     /// Copies the shim to a temporary folder, with these settings, and attaches to the copy.
-    pub fn new(prepared: &mut Prepared, settings: Settings) -> anyhow::Result<Self> {
+    pub fn new(prepared: &mut Prepared, mut settings: Settings) -> anyhow::Result<Self> {
+        let channel = prepared.channel().unwrap_or_default();
+        gpufl_abi::set_text_field(&mut settings.channel, channel.as_bytes());
         let shim = PrivateShim::install(settings)?;
         prepared
             .attacher
@@ -42,6 +44,9 @@ impl Injection {
         program: &Path,
         library_path: Option<&OsStr>,
     ) {
+        if prepared.channel().is_some() {
+            return;
+        }
         for path in driver::candidates(program, library_path) {
             let mut attach = || {
                 let copy = PrivateDriver::copy(&path, self.shim.folder())?;

@@ -1,9 +1,9 @@
 //! Records GPU work to a store.
 //!
-//! [`Prepared::new`] loads the eBPF programs for some [`Settings`], and [`Prepared::start`] turns
-//! them into a running [`Pipeline`]. That has three stages, each on its own thread:
+//! [`Prepared::new`] loads the eBPF programs for some [`Settings`], and [`Prepared::without_ebpf`] does
+//! without. [`Prepared::start`] turns either into a running [`Pipeline`]. That has three stages, each on its own thread:
 //!
-//! 1. `capture` drains eBPF's rings and the perf buffers.
+//! 1. `capture` drains eBPF's rings and the perf buffers, or else the shims' channels.
 //! 2. `track` follows processes, attaches probes and unwinds stacks.
 //! 3. `join` matches calls to the GPU's records, and writes rows.
 
@@ -16,13 +16,15 @@ pub mod doctor;
 mod driver;
 pub mod heap;
 mod injection;
+mod invited;
 mod join;
 pub mod labels;
+mod live;
 mod losses;
+mod memory;
 mod metrics;
 mod monitor;
 mod operators;
-mod pause;
 mod pipeline;
 mod priority;
 mod probes;
@@ -41,10 +43,10 @@ mod x86_64;
 pub use self::budget::Budget;
 pub use self::descriptors::raise_file_limit;
 pub use self::injection::Injection;
+pub use self::invited::Invited;
+pub use self::live::{offer_channel, pause, resume};
 pub use self::metrics::{Exposition, Kind as MetricKind};
 pub use self::monitor::Monitor;
-pub use self::pause::{pause, resume};
 pub use self::pipeline::{Pipeline, Prepared};
-pub use self::probes::requirements::check_requirements;
 pub use self::selection::Selection;
 pub use self::settings::{Mode, Settings};

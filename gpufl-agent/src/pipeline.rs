@@ -9,12 +9,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 use gpufl_store::Writer;
 
-use crate::capture::{Backlog, Capture, PerfEvents, Reservation, Round, Watch};
+use crate::capture::{
+    Backlog, Capture, Channels, KernelBuffers, PerfEvents, Reservation, Round, Transport, Watch,
+};
 use crate::clock::{self, Epoch, SECOND};
 use crate::join::{self, Joiner};
 use crate::metrics::{self, Totals, nvml::GpuSampler};
 use crate::monitor::Monitor;
-use crate::probes::{LossCounters, Probes, Rings, Sizes, Tables};
+use crate::probes::{LossCounters, Probes, Sizes, Tables, requirements};
 use crate::settings::{Mode, Settings};
 use crate::shim::{self, EngineLease, Requests, ShimWriter};
 use crate::step::{Item, Step};
@@ -55,13 +57,11 @@ const CONTINUOUS_SIZES: Sizes = Sizes {
     ..EXACT_SIZES
 };
 
-/// A recording whose eBPF programs are loaded, and which has not started.
+/// A recording that is ready for events, and has not started.
 pub struct Prepared {
     pub(crate) attacher: Attacher,
-    rings: Rings,
-    tables: Tables,
-    losses: LossCounters,
-    perf: PerfEvents,
+    transport: Transport,
+    maps: Option<(Tables, LossCounters)>,
     limits: join::Limits,
     settings: Settings,
 }
@@ -102,14 +102,38 @@ impl Prepared {
         } = Probes::load(sizes, ancestor, period.unwrap_or(0))?;
         let perf = PerfEvents::open(&watch, period.map(|period| (programs.cpu_sample(), period)))?;
         Ok(Self {
-            attacher: Attacher::new(programs),
-            rings,
-            tables,
-            losses,
-            perf,
+            attacher: Attacher::new(Some(programs)),
+            transport: Transport::Ebpf(Box::new(KernelBuffers::new(rings, perf)?)),
+            maps: Some((tables, losses)),
             limits,
             settings,
         })
+    }
+
+    /// Needs no privileges. It records the processes of this user whose shims are given its
+    /// [`Prepared::channel`], and ignores the selection.
+    pub fn without_ebpf(mut settings: Settings) -> anyhow::Result<Self> {
+        heap::share();
+        (settings.shapes, settings.memory) = (false, false);
+        if !requirements::has_quiet_cpu_timers() {
+            settings.cpu_frequency = 0;
+        }
+        let period = SECOND.checked_div(settings.cpu_frequency.into());
+        Ok(Self {
+            attacher: Attacher::new(None),
+            transport: Transport::Channels(Channels::listen(period.unwrap_or(0))?),
+            maps: None,
+            limits: EXACT_LIMITS,
+            settings,
+        })
+    }
+
+    /// The address that shims must connect to, if there is no eBPF.
+    pub fn channel(&self) -> Option<&str> {
+        match &self.transport {
+            Transport::Channels(channels) => Some(channels.address()),
+            Transport::Ebpf(_) => None,
+        }
     }
 
     /// The settings that it was made with.
@@ -148,7 +172,7 @@ impl Prepared {
         let (now, flags) = (clock::now(), Arc::new(StopFlags::default()));
         let (rounds, next_round) = mpsc::channel();
         let (steps, next_step) = mpsc::channel();
-        let capture = Capture::new(self.rings, self.perf, Backlog::new(BACKLOG_BYTES))?;
+        let capture = Capture::new(self.transport, Backlog::new(BACKLOG_BYTES));
         let lease = EngineLease::new(settings.engine);
         let follows_clock = !settings.is_own_command();
         let from = now.saturating_add(settings.delay.as_nanos() as u64);
@@ -165,9 +189,8 @@ impl Prepared {
         let tracker = Tracker::new(
             settings,
             self.attacher,
-            self.tables,
+            self.maps,
             ShimWriter::start()?,
-            self.losses,
             now,
         );
         let status = tracker.status();
@@ -212,9 +235,14 @@ impl Pipeline {
         self.threads.iter().any(JoinHandle::is_finished)
     }
 
+    /// Leaves out whatever is launched from now on.
+    pub(crate) fn record_no_more(&self) {
+        let _ = (self.flags.until).compare_exchange(0, clock::now(), SeqCst, SeqCst);
+    }
+
     /// Collects the records of what was launched until now, detaches, and finishes the files.
     pub fn stop(self) -> anyhow::Result<()> {
-        self.flags.until.store(clock::now(), SeqCst);
+        self.record_no_more();
         let timeout = 2 * (FLUSH_TIMEOUT + GPU_QUEUE_DELAY);
         Requests::default().send(self.monitor.shims(), timeout, |address| {
             let flush = || address.open().is_ok_and(|shim| shim.flush(FLUSH_TIMEOUT));
@@ -262,7 +290,10 @@ fn run_capture(mut capture: Capture, rounds: &mpsc::Sender<Round>, flags: &StopF
     while last_rounds > 0 {
         let stopping = flags.stop.load(SeqCst);
         let round = capture.drain();
-        let (done, took_some) = (stopping && !round.partial, !round.is_empty());
+        let (done, took_some) = (
+            stopping && !round.drained.partial,
+            !round.drained.is_empty(),
+        );
         if rounds.send(round).is_err() || done {
             return;
         }

@@ -2,14 +2,12 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{IoSliceMut, Read};
+use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 use anyhow::Context;
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
-use nix::unistd::Pid;
 
 use crate::clock::{self, SECOND};
 
@@ -177,20 +175,6 @@ pub fn environment(pid: u32) -> Option<Vec<(OsString, OsString)>> {
             .filter_map(variable)
             .collect(),
     )
-}
-
-/// Copies from the process's memory, and returns how many bytes could be read.
-pub(crate) fn read_memory(pid: u32, address: u64, to: &mut [u8]) -> Option<usize> {
-    let remote = [RemoteIoVec {
-        base: address as usize,
-        len: to.len(),
-    }];
-    process_vm_readv(
-        Pid::from_raw(pid as i32),
-        &mut [IoSliceMut::new(to)],
-        &remote,
-    )
-    .ok()
 }
 
 /// A short regular file as the process sees it. No link leads out of its root.

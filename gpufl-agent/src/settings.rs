@@ -21,6 +21,11 @@ pub enum Mode {
     },
     /// Records processes that are running already.
     Attach,
+    /// The same, for a process that is [waiting](crate::Invited) to be recorded.
+    Invited {
+        /// That process.
+        pid: u32,
+    },
     /// Profiles for as long as the host runs, and so with less memory.
     Continuous {
         /// The store's folder. Agents that share one split the processes between them.

@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use gpufl_abi::batch::{Reader, State, Tag};
 use gpufl_abi::control::Tracing;
-use gpufl_abi::ring::{Blob, Content, Event, Header, Source};
+use gpufl_abi::ring::{Blob, Content, Event, Header, Loss, Source};
 
 pub use self::attach::Attacher;
 use self::follow::Follower;
@@ -52,7 +52,8 @@ pub struct Tracker {
     processes: ProcessTable,
     follower: Follower,
     pages: Pages,
-    losses: LossCounters,
+    /// There are none without eBPF.
+    losses: Option<LossCounters>,
     status: Arc<Mutex<TrackerStatus>>,
     next_maintenance: u64,
     next_sweep: u64,
@@ -63,13 +64,14 @@ impl Tracker {
     pub fn new(
         settings: Settings,
         attacher: Attacher,
-        tables: Tables,
+        maps: Option<(Tables, LossCounters)>,
         shim_writer: ShimWriter,
-        losses: LossCounters,
         now: u64,
     ) -> Self {
-        let mut processes = ProcessTable::new();
-        processes.scan(&settings);
+        let (mut processes, (tables, losses)) = (ProcessTable::new(), maps.unzip());
+        if tables.is_some() {
+            processes.scan(&settings);
+        }
         let mut follower = Follower::new(settings, attacher, tables, shim_writer, now);
         processes.review(&mut follower, now);
         Self {
@@ -88,19 +90,20 @@ impl Tracker {
     }
 
     pub fn track(&mut self, round: &mut Round) -> Step {
+        let drained = &mut round.drained;
         let mut step = Step {
             now: round.now,
-            partial: round.partial,
+            partial: drained.partial,
             ..Step::default()
         };
-        for record in round.sideband.drain(..) {
+        for record in drained.sideband.drain(..) {
             if let Change::Lost { count } = record.change {
                 step.losses.push((losses::PROCESS_EVENTS_LOST, count));
             }
             self.processes.apply(record, &mut self.follower);
         }
         self.processes.review(&mut self.follower, round.now);
-        for record in round.calls.iter().chain(round.activity.iter()) {
+        for record in drained.calls.iter().chain(drained.activity.iter()) {
             match record {
                 Record::Event(event) => self.event(event, round.now),
                 Record::Blob(blob, bytes) => match Content::from_raw(blob.header.content) {
@@ -111,10 +114,14 @@ impl Tracker {
                 },
             }
         }
+        self.report_losses(&drained.losses, &mut step);
+        if drained.refused != 0 {
+            (step.losses).push((losses::PROCESS_NOT_FOLLOWED, drained.refused));
+        }
         if round.now >= self.next_maintenance {
             self.next_maintenance = round.now + MAINTENANCE_INTERVAL;
             self.collect_losses(&mut step);
-            self.maintain(round.now, round.partial);
+            self.maintain(round.now, drained.partial);
         }
         step.items = std::mem::take(&mut self.follower.items);
         step
@@ -231,10 +238,14 @@ impl Tracker {
     }
 
     fn collect_losses(&mut self, step: &mut Step) {
-        let processes = &mut self.processes;
-        for (pid, reason, count) in self.losses.collect(|pid| processes.knows(pid)) {
+        let lost = (self.losses.as_mut()).map(|it| it.collect(|pid| self.processes.knows(pid)));
+        self.report_losses(&lost.unwrap_or_default(), step);
+    }
+
+    fn report_losses(&mut self, lost: &[(u32, Loss, u64)], step: &mut Step) {
+        for &(pid, reason, count) in lost {
             let reason = reason.name();
-            match processes.find(pid, step.now).filter(|it| it.announced) {
+            match self.processes.find(pid, step.now).filter(|it| it.announced) {
                 Some(process) => self.follower.send(process, Item::Lost { reason, count }),
                 None => step.losses.push((reason, count)),
             }

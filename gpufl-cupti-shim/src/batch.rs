@@ -109,7 +109,7 @@ impl Batch {
                 monotonic_ns,
             };
             self.bytes[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&header));
-            transport::send_batch(&self.bytes);
+            transport::send_batch(&self.bytes, self.events);
         }
         self.clear();
     }

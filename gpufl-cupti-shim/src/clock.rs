@@ -30,6 +30,11 @@ pub fn wall() -> u64 {
     read(libc::CLOCK_REALTIME)
 }
 
+/// How long the calling thread has run.
+pub fn thread_cpu() -> u64 {
+    read(libc::CLOCK_THREAD_CPUTIME_ID)
+}
+
 /// The batch clock. It is `extern` because CUPTI may be given it as its timestamp callback.
 pub extern "C" fn now() -> u64 {
     from_monotonic(monotonic())

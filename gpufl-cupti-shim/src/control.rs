@@ -41,6 +41,22 @@ pub fn capture_range() -> [u8; 256] {
     read!(settings.capture_range)
 }
 
+#[inline]
+pub fn has_channel() -> bool {
+    read!(settings.channel[0]) != 0
+}
+
+pub fn channel() -> [u8; 128] {
+    read!(settings.channel)
+}
+
+pub fn set_channel(address: &[u8]) {
+    let mut field = [0; 128];
+    gpufl_abi::set_text_field(&mut field, address);
+    // SAFETY: no reference to the block is ever made.
+    unsafe { (&raw mut CONTROL.settings.channel).write_volatile(field) };
+}
+
 pub fn requests() -> Requests {
     read!(requests)
 }
@@ -48,6 +64,12 @@ pub fn requests() -> Requests {
 #[inline]
 pub fn stack_epoch() -> u64 {
     read!(requests.stack_epoch)
+}
+
+/// Makes the shim forget what it was taught.
+pub fn begin_stack_epoch() {
+    // SAFETY: no reference to the block is ever made.
+    unsafe { (&raw mut CONTROL.requests.stack_epoch).write_volatile(crate::clock::monotonic()) };
 }
 
 pub fn publish_inbox(address: u64) {
@@ -94,7 +116,9 @@ pub fn acknowledge_flush(request: u64) {
 }
 
 /// Publishes the status. The state goes last, so that whoever sees it also sees its detail.
-pub fn publish(tracing: Tracing, cupti_version: u32, text: &str) {
+pub fn publish(tracing: Tracing, is_sampled: bool, cupti_version: u32, text: &str) {
+    let is_sampled = is_sampled.into();
+    write_status!(is_sampled = is_sampled);
     let mut detail = [0; 1024];
     gpufl_abi::set_text_field(&mut detail, text.as_bytes());
     write_status!(detail = detail);

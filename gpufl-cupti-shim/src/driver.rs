@@ -33,6 +33,14 @@ pub fn connect() {
     });
 }
 
+/// Whether the program has started CUDA already, and so without the shim.
+pub fn has_started() -> bool {
+    Library::loaded(Path::new("libcuda.so.1")).is_some() && {
+        connect();
+        count_devices().is_some()
+    }
+}
+
 fn driver() -> Option<&'static Driver> {
     DRIVER.get()?.as_ref()
 }

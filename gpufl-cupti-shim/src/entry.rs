@@ -1,28 +1,99 @@
-//! Where the driver and NVTX start the shim, and where a fork meets it.
+//! Where the driver, NVTX or the Python package starts the shim, and where a fork meets it.
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cupti_sys::nvtx::GetExportTable;
 
-use crate::{driver, guard, losses, nvtx, process, status, thread, worker, wrappers};
+use crate::{
+    channel, control, driver, guard, losses, nvtx, process, status, thread, transport, worker,
+    wrappers,
+};
 
+static ENTERED: AtomicBool = AtomicBool::new(false);
 static HAS_STARTED_CUDA: AtomicBool = AtomicBool::new(false);
 
 /// Called by the driver inside `cuInit`, perhaps more than once. It always reports success.
 #[unsafe(no_mangle)]
 pub extern "C" fn InitializeInjection() -> i32 {
-    if !HAS_STARTED_CUDA.swap(true, SeqCst) {
-        guard::catch(|| {
-            enter();
-            driver::connect();
-            worker::start(wrappers::intercept_lookups);
-        });
-    }
+    guard::catch(|| start(true));
     1
+}
+
+fn start(is_in_cuinit: bool) {
+    if !HAS_STARTED_CUDA.swap(true, SeqCst) {
+        enter();
+        driver::connect();
+        worker::start(wrappers::intercept_lookups, is_in_cuinit);
+    }
+}
+
+/// Called by a program that has started `gpufl record --invited` for itself, with the line that it
+/// printed. It returns null, or why the process cannot be recorded.
+///
+/// # Safety
+/// `address` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpufl_invite(address: *const c_char) -> *const c_char {
+    // SAFETY: by the caller's promise.
+    let address = unsafe { CStr::from_ptr(address) }.to_bytes().trim_ascii();
+    let failed = Err(c"the shim failed. Set GPUFL_SHIM_DEBUG=1 to see why");
+    let outcome = guard::catch(|| invite(address)).unwrap_or(failed);
+    outcome.err().map_or(std::ptr::null(), CStr::as_ptr)
+}
+
+fn invite(address: &[u8]) -> Result<(), &'static CStr> {
+    if process::is_disowned() {
+        return Err(c"this process was forked after CUDA had started. Use the spawn start method");
+    }
+    if !enter() {
+        return Err(c"GPUFL_OPT_OUT is set. Unset it to record this process");
+    }
+    if !address.is_empty() {
+        if channel::is_open() {
+            return Err(c"this process is being recorded already. End that recording first");
+        }
+        control::set_channel(address);
+        channel::follow();
+    }
+    if driver::has_started() {
+        start(false);
+    }
+    worker::meet_recorder();
+    Ok(())
+}
+
+/// Whether ranges reach anybody.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpufl_is_heard() -> bool {
+    has_entered() && transport::listening()
+}
+
+/// As `nvtxRangePushA`.
+///
+/// # Safety
+/// `name` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpufl_range_push(name: *const c_char) {
+    if has_entered() {
+        // SAFETY: by the caller's promise.
+        unsafe { nvtx::push_text(name) };
+    }
+}
+
+/// As `nvtxRangePop`.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpufl_range_pop() {
+    if has_entered() {
+        nvtx::pop_text();
+    }
+}
+
+fn has_entered() -> bool {
+    (ENTERED.load(SeqCst) || guard::catch(enter).is_some()) && !process::opted_out()
 }
 
 /// Called by each library that uses NVTX, since each has its own tables. It always reports success:
@@ -57,7 +128,6 @@ pub extern "C" fn __asan_default_options() -> *const c_char {
 
 /// Prepares for work, and says whether the process may be traced.
 fn enter() -> bool {
-    static ENTERED: AtomicBool = AtomicBool::new(false);
     process::read_environment();
     if !ENTERED.swap(true, SeqCst) {
         // This library has its own copy of std, so the hook is not the program's.
@@ -68,6 +138,7 @@ fn enter() -> bool {
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         worker::finish_at_exit();
     }
+    channel::follow();
     !process::opted_out()
 }
 
@@ -100,6 +171,7 @@ extern "C" fn in_child() {
             process::disown();
         }
         thread::forget_id();
+        channel::forget();
         losses::forget();
         match HELD.take().map(ManuallyDrop::into_inner) {
             Some((mut nvtx, mut status)) => {

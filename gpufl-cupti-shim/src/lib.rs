@@ -1,4 +1,4 @@
-//! The library that CUDA injects: CUPTI and NVTX in, USDT probes out.
+//! The library that CUDA injects: CUPTI and NVTX in, USDT probes or a channel out.
 //!
 //! It runs inside other people's jobs, so loading it does nothing. Work starts at one of its
 //! exports:
@@ -8,13 +8,16 @@
 //! | `InitializeInjection` | the driver, in `cuInit` | `entry` |
 //! | `InitializeInjectionNvtx2`, `InitializeInjectionNvtxExtension` | each copy of NVTX | `entry` |
 //! | `__asan_default_options` | AddressSanitizer, as it starts | `entry` |
+//! | `gpufl_invite` and its kin | the Python package | `entry` |
 //! | `cuptiSubscribe` and its kin | another profiler in the program | `wrappers` |
 //!
 //! The `worker` thread drives the `tracer`, which opens and ends each `session` as the `governor` says.
 
 mod autograd;
+mod backward;
 mod batch;
 mod capture_range;
+mod channel;
 mod clock;
 mod control;
 mod cupti;

@@ -5,6 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use cupti_sys::Library;
+
 /// Their paths, in the order that they were loaded.
 pub fn paths() -> Vec<PathBuf> {
     unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
@@ -52,11 +54,42 @@ pub fn redirect_symbol(name: &str, address: usize, to: usize) -> Option<()> {
             .wrapping_add(to.wrapping_sub(address) as u64);
         ((&raw const symbol.st_value).addr() as u64, value)
     };
-    let memory = std::fs::File::options()
-        .write(true)
-        .open("/proc/self/mem")
-        .ok()?;
-    memory.write_all_at(&value.to_ne_bytes(), place).ok()
+    overwrite(place, value)
+}
+
+/// Changes each pointer to `address` that the loader has filled in for the library.
+pub fn redirect_references(library: &Library, address: usize, to: usize) -> Option<()> {
+    /// The tags that give the address and the size of each table of relocations.
+    const TABLES: [(u64, u64); 2] = [(7, 8), (23, 2)];
+    let (base, dynamic) = library.dynamic_section()?;
+    let entry = |tag| Some(dynamic.iter().find(|entry| entry[0] == tag)?[1]);
+    for (start, bytes) in TABLES
+        .into_iter()
+        .filter_map(|(at, len)| entry(at).zip(entry(len)))
+    {
+        // The loader adds the base to these addresses, where the section is writable.
+        let start = if start < base { start + base } else { start };
+        let start = std::ptr::with_exposed_provenance::<libc::Elf64_Rela>(start as usize);
+        // SAFETY: the loader has read this table, and has written a word at each place in it.
+        unsafe {
+            let table = std::slice::from_raw_parts(start, bytes as usize / size_of_val(&*start));
+            for by_symbol in table.iter().filter(|it| it.r_info >> 32 != 0) {
+                let place = base + by_symbol.r_offset;
+                if std::ptr::with_exposed_provenance::<usize>(place as usize).read_unaligned()
+                    == address
+                {
+                    overwrite(place, to as u64)?;
+                }
+            }
+        }
+    }
+    Some(())
+}
+
+/// Writes a word, even to a page that is read-only.
+fn overwrite(place: u64, value: u64) -> Option<()> {
+    let memory = std::fs::File::options().write(true).open("/proc/self/mem");
+    memory.ok()?.write_all_at(&value.to_ne_bytes(), place).ok()
 }
 
 /// The path that this program was started by, with its symbolic links intact.

@@ -15,6 +15,7 @@ use std::ffi::c_void;
 
 use cupti_sys::nvtx::{self as sys, CallbackTable, ExtensionModule, GetExportTable};
 
+pub use api::{pop_text, push_text};
 pub use shared::{Shared, abandon, finish, lock, lock_with_timeout};
 pub use stack::{forget_ranges, path_address, path_hash, refresh, with_path};
 

@@ -1,38 +1,49 @@
 //! Reports each call with its stack: by a key if an agent knows the stack, or else by the probe.
 //!
 //! The probe costs a PyTorch launch over 10 µs, mostly for eBPF's checked reads. Here the same values
-//! are read with plain loads. [`gpufl_abi::recognition`] describes how the shim learns which.
+//! are read with plain loads. [`gpufl_abi::recognition`] describes how the shim learns which. For the
+//! channel, `capture` takes the probe's place.
 
+mod capture;
 mod inbox;
+mod mappings;
+mod memory;
 mod native;
 mod python;
+mod sampler;
 
 use std::cell::Cell;
 use std::sync::{Mutex, Once, RwLock};
 
 use gpufl_abi::batch::KnownCall;
-use gpufl_abi::call::{Call, CallProbe, Kind, Registers};
+use gpufl_abi::call::{Call, CallProbe, Kind, Registers, flags::NO_STACK};
 use gpufl_abi::mix;
 use gpufl_abi::recognition::KEY_ARGUMENT;
+use gpufl_abi::ring::{Event, Source};
 
+use self::capture::{Capturer, Python};
 pub use self::inbox::Inbox;
-use self::native::{Patterns, ThreadStack};
-use self::python::Interpreter;
+pub use self::mappings::send_new as send_new_mappings;
+use self::native::{Found, Patterns, ThreadStack};
+use self::python::Walk;
+pub use self::python::find as find_python;
 use crate::batch::Batch;
+use crate::channel::{self, Channel};
 use crate::{autograd, control, guard, nvtx, process, thread, transport, x86_64};
+
+/// A thread that copies its stack spends at most one part in this many on looking at its mappings.
+const THRIFT: u64 = 20;
 
 /// What agents have taught. It outlives sessions, so that a window begins with its stacks known.
 struct Taught {
     /// The control block's `stack_epoch` for which this holds.
     epoch: u64,
     patterns: Patterns,
-    interpreter: Option<Interpreter>,
 }
 
 static TAUGHT: RwLock<Taught> = RwLock::new(Taught {
     epoch: 0,
     patterns: Patterns::new(),
-    interpreter: None,
 });
 
 /// The calls that wait for the next batch.
@@ -76,40 +87,111 @@ pub fn new_call(kind: Kind) -> Call {
 /// Reports a call by the probe. It is inlined, since every frame here is one more to unwind.
 #[inline(always)]
 pub fn report_by_probe(call: Call) {
-    let registers = x86_64::registers();
+    send(call, x86_64::registers());
+}
+
+#[inline(always)]
+fn send(call: Call, registers: Registers) {
     transport::send_call(&CallProbe { call, registers });
+    if let Some(channel) = channel::current() {
+        capture(channel, Source::Shim, call, registers);
+    }
+}
+
+/// Takes CPU samples of the calling thread, if a channel wants them.
+#[inline(always)]
+pub fn sample_this_thread() {
+    if let Some(channel) = channel::current() {
+        sampler::start(channel, || Thread::current().stack);
+    }
 }
 
 /// Reports a call that returned at `ended_ns`, by the monotonic clock. Its kind must have a stack key.
 #[inline(always)]
 pub fn report(mut call: Call, ended_ns: u64) {
+    sample_this_thread();
     let registers = x86_64::registers();
     let key = stack_key(&registers);
     call.args[KEY_ARGUMENT] = key.unwrap_or(0);
     match key.is_some_and(inbox::is_confirmed) {
         true => add_to_batch(call, ended_ns),
-        false => transport::send_call(&CallProbe { call, registers }),
+        false => send(call, registers),
     }
 }
 
 /// `registers` must be those of a frame that is still on this thread's stack.
-#[inline(never)]
-fn stack_key(registers: &Registers) -> Option<u64> {
+#[inline(always)]
+fn recognize(registers: &Registers, thread: Thread) -> Option<(Found, Python)> {
     let taught = TAUGHT.try_read().ok()?;
     if taught.patterns.is_empty() || taught.epoch != control::stack_epoch() {
         return None;
     }
-    let thread = Thread::current();
     let found = taught.patterns.find(registers, thread.stack)?;
-    let mut key = mix(found.id, thread.serial);
-    if found.has_python {
-        // When Python shuts down, it frees the frames of every thread but the main one, even while
-        // they run C code. So only eBPF, whose reads cannot fault, may follow theirs.
-        let interpreter = taught.interpreter.as_ref().filter(|_| thread.is_main)?;
-        // SAFETY: this is the main thread.
-        key = unsafe { interpreter.hash_frames(key) }?;
+    if !found.has_python {
+        return Some((found, Python::Absent));
     }
-    Some(key | 1)
+    let interpreter = python::interpreter().filter(|_| thread.is_main);
+    // SAFETY: this is the main thread, and its stack has the interpreter's frames.
+    Some(
+        match interpreter.and_then(|it| unsafe { it.main_thread() }) {
+            Some((memory, start)) => (found, Python::At(memory, start)),
+            None => (found, Python::Unknown),
+        },
+    )
+}
+
+#[inline(never)]
+fn stack_key(registers: &Registers) -> Option<u64> {
+    let thread = Thread::current();
+    let (found, python) = recognize(registers, thread)?;
+    let frames = match python {
+        Python::Absent => 0,
+        Python::At(mut memory, start) => {
+            let (layout, memory) = (&python::interpreter()?.layout, &mut memory);
+            let sp = registers.sp;
+            let (hash, is_whole) = Walk { layout, memory, sp }.run(start, None);
+            is_whole.then_some(hash)?
+        }
+        Python::Unknown => return None,
+    };
+    Some(mix(mix(found.id, thread.serial), frames) | 1)
+}
+
+/// Writes a call to the channel, with its stacks. `registers` are as for [`recognize`].
+#[inline(never)]
+pub fn capture(channel: Channel, source: Source, call: Call, registers: Registers) {
+    thread_local! {
+        static CAPTURER: Cell<Option<Box<Capturer>>> = const { Cell::new(None) };
+    }
+    let thread = Thread::current();
+    let mut event = Event {
+        header: channel.header(thread::id()),
+        call,
+        registers,
+        source: source as u8,
+        ..Event::default()
+    };
+    if call.flags & NO_STACK != 0 {
+        return channel.send_event(&mut event);
+    }
+    let (known, python) = recognize(&registers, thread)
+        .map_or(([0; 2], Python::Unknown), |(found, python)| {
+            (found.known, python)
+        });
+    if known[0] == event.header.generation {
+        event.known_stack = known[1];
+    }
+    if event.known_stack == 0 {
+        mappings::send_new(channel, THRIFT);
+        event.header = channel.header(event.header.tid);
+        // The recorder teaches each stack that it is sent, and the copying goes on until that is taken in.
+        inbox::wake_reader();
+    }
+    // A thread's own goes before the exit handlers run, and those may launch.
+    let own = CAPTURER.try_with(Cell::take).ok().flatten();
+    let mut capturer = own.unwrap_or_else(|| Capturer::new(thread.stack));
+    capturer.send(channel, &mut event, python);
+    let _ = CAPTURER.try_with(|own| own.set(Some(capturer)));
 }
 
 #[inline(never)]
@@ -152,14 +234,13 @@ pub fn learn(inbox: &mut Inbox) {
     }
     for pattern in patterns {
         // This takes the loader's lock, so it comes before ours.
-        let interpreter = Interpreter::find(&pattern.python);
+        python::adopt(&pattern.python);
         let Ok(mut taught) = TAUGHT.write() else {
             return;
         };
         if taught.epoch != epoch {
-            (taught.epoch, taught.patterns, taught.interpreter) = (epoch, Patterns::new(), None);
+            (taught.epoch, taught.patterns) = (epoch, Patterns::new());
         }
-        taught.interpreter = taught.interpreter.take().or(interpreter);
         taught.patterns.insert(&pattern);
     }
 }

@@ -99,7 +99,13 @@ impl Status {
         self.shown = self.effective();
         self.since_ns = clock::now();
         self.send();
-        control::publish(self.shown, cupti::version(), &self.full_detail());
+        let is_sampled = self.governed.mode == TracingMode::Windows as u8;
+        control::publish(
+            self.shown,
+            is_sampled,
+            cupti::version(),
+            &self.full_detail(),
+        );
     }
 
     /// Sends the state, with the losses so far.
@@ -120,7 +126,7 @@ impl Status {
     /// A forked child has not started CUDA, whatever its parent did.
     pub fn reset(&mut self) {
         *self = NOT_STARTED;
-        control::publish(Tracing::NotStarted, 0, "");
+        control::publish(Tracing::NotStarted, false, 0, "");
     }
 }
 

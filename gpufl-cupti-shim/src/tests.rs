@@ -93,7 +93,12 @@ fn it_exports_only_its_entry_points() {
         .filter_map(|line| line.split(' ').next_back())
         .collect();
     assert!(names.contains(&"InitializeInjection"));
-    let prefixes = ["InitializeInjection", "cupti", "__asan_default_options"];
+    let prefixes = [
+        "InitializeInjection",
+        "gpufl_",
+        "cupti",
+        "__asan_default_options",
+    ];
     let is_entry = |name: &&str| prefixes.iter().any(|prefix| name.starts_with(prefix));
     assert!(names.iter().all(is_entry), "{names:?}");
 }

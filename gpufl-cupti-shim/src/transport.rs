@@ -1,6 +1,8 @@
-//! All that leaves the process goes through here, as two USDT probes.
+//! All that leaves the process goes through here, as two USDT probes or by the channel.
 
 use gpufl_abi::call::CallProbe;
+
+use crate::channel;
 
 usdt::probe!(gpufl:call(address));
 usdt::probe!(gpufl:batch(address, len));
@@ -8,10 +10,10 @@ usdt::probe!(gpufl:batch(address, len));
 /// Whether an agent has selected this process.
 #[inline]
 pub fn listening() -> bool {
-    cfg!(test) || batch::enabled()
+    cfg!(test) || batch::enabled() || channel::is_open()
 }
 
-/// Reports a call, and has the calling thread's stack taken.
+/// Reports a call to eBPF, which takes the calling thread's stack.
 #[inline(always)]
 pub fn send_call(probe: &CallProbe) {
     #[cfg(test)]
@@ -21,11 +23,14 @@ pub fn send_call(probe: &CallProbe) {
     }
 }
 
-pub fn send_batch(bytes: &[u8]) {
+pub fn send_batch(bytes: &[u8], events: u32) {
     #[cfg(test)]
     let _ = sent::BATCHES.try_with(|batches| batches.borrow_mut().push(bytes.to_vec()));
     if batch::enabled() {
         batch::fire(bytes.as_ptr().expose_provenance(), bytes.len());
+    }
+    if let Some(channel) = channel::current() {
+        channel.send_batch(bytes, events);
     }
 }
 

@@ -9,15 +9,19 @@ use std::time::Duration;
 use gpufl_abi::control::Tracing;
 
 use crate::tracer::{Hooks, POLL_NS, Tracer};
-use crate::{guard, guest, last_thread, nvtx, process, stacks, status};
+use crate::{backward, channel, clock, guard, guest, last_thread, nvtx, process, stacks, status};
 
 static TRACER: Mutex<Option<Tracer>> = Mutex::new(None);
 static THREAD: OnceLock<Thread> = OnceLock::new();
 static EXITING: AtomicBool = AtomicBool::new(false);
 static FINISHED: AtomicBool = AtomicBool::new(false);
 
-/// Called once, inside `cuInit`. `on_load` is called now, and again once the shim has loaded CUPTI.
-pub fn start(on_load: fn()) {
+/// The thread spends at most one part in this many on looking at the process's mappings.
+const THRIFT: u64 = 500;
+
+/// Called once, inside `cuInit` or after it. `on_load` is called once the shim may have loaded CUPTI.
+pub fn start(on_load: fn(), is_in_cuinit: bool) {
+    meet_recorder();
     let mut slot = guard::lock(&TRACER);
     let tracer = slot.insert(Tracer::new(Hooks {
         on_load,
@@ -31,8 +35,29 @@ pub fn start(on_load: fn()) {
         }
     }
     // Starting here, and not on the thread, is what catches the first launch.
-    guest::bypass(|| tracer.start_in_cuinit());
+    match is_in_cuinit {
+        true => _ = guest::bypass(|| tracer.start_in_cuinit()),
+        false => {
+            status::lock().set(Tracing::Idle, "");
+            on_load();
+        }
+    }
     finish_at_exit();
+}
+
+/// Readies the calling thread for a channel that has just opened.
+pub fn meet_recorder() {
+    follow_libraries(&mut None);
+    stacks::sample_this_thread();
+}
+
+/// Does for the channel what an agent does as a process loads a library.
+fn follow_libraries(seen: &mut Option<u64>) {
+    let changes = channel::current().and_then(|it| stacks::send_new_mappings(it, THRIFT));
+    if changes.is_some() && std::mem::replace(seen, changes) != changes {
+        stacks::find_python();
+        backward::hook();
+    }
 }
 
 /// Starts the thread with signals blocked, so that none meant for the program lands on it. Faults stay
@@ -55,12 +80,22 @@ fn spawn() -> std::io::Result<Thread> {
 
 fn run() {
     let mut inbox = stacks::Inbox::open();
-    let mut survivors = Vec::new();
+    let (mut survivors, mut libraries) = (Vec::new(), None);
     while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut survivors)) != Some(true) {
-        guard::catch(|| stacks::learn(&mut inbox));
+        guard::catch(|| {
+            channel::follow();
+            follow_libraries(&mut libraries);
+        });
         stacks::flush();
         let rest_ns = guard::catch(|| guard::lock(&TRACER).as_mut().map(Tracer::poll));
-        thread::park_timeout(Duration::from_nanos(rest_ns.flatten().unwrap_or(POLL_NS)));
+        let due_ns = clock::monotonic() + rest_ns.flatten().unwrap_or(POLL_NS);
+        // A wake-up before then is only for new stacks.
+        while let Some(rest_ns) = due_ns.checked_sub(clock::monotonic())
+            && !EXITING.load(SeqCst)
+        {
+            thread::park_timeout(Duration::from_nanos(rest_ns));
+            guard::catch(|| stacks::learn(&mut inbox));
+        }
     }
     stacks::flush();
     guard::catch(|| guard::lock(&TRACER).take().map(Tracer::finish));

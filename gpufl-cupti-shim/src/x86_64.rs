@@ -24,6 +24,45 @@ pub fn registers() -> Registers {
     Registers { ip, sp, fp }
 }
 
+/// The registers of the code that a signal interrupted.
+pub fn interrupted(context: &libc::ucontext_t) -> Registers {
+    let register = |index: c_int| context.uc_mcontext.gregs[index as usize] as u64;
+    Registers {
+        ip: register(libc::REG_RIP),
+        sp: register(libc::REG_RSP),
+        fp: register(libc::REG_RBP),
+    }
+}
+
+/// Defines a stand-in for any function whose arguments are all integers. It calls `$on_entry` with its
+/// caller's [`Registers`], as if that were still in the call instruction, and jumps to the result.
+macro_rules! entry_stub {
+    ($name:ident, $on_entry:ident) => {
+        #[unsafe(naked)]
+        extern "C" fn $name() {
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                "endbr64",
+                "mov rax, [rsp]; dec rax",
+                "lea r11, [rsp + 8]",
+                ".irp register, rdi, rsi, rdx, rcx, r8, r9, rbp, r11, rax",
+                r"push \register; .cfi_adjust_cfa_offset 8",
+                ".endr",
+                "mov rdi, rsp",
+                "call {}",
+                "add rsp, 24; .cfi_adjust_cfa_offset -24",
+                ".irp register, r9, r8, rcx, rdx, rsi, rdi",
+                r"pop \register; .cfi_adjust_cfa_offset -8",
+                ".endr",
+                "jmp rax",
+                ".cfi_endproc",
+                sym $on_entry,
+            )
+        }
+    };
+}
+pub(crate) use entry_stub;
+
 /// Defines `__wrap_NAME`. A `no_mangle` function would be exported to the program.
 macro_rules! replace {
     ($($name:ident),*) => {$(

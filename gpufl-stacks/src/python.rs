@@ -1,18 +1,18 @@
 //! CPython 3.10 to 3.15: where an interpreter keeps its frames, and what they mean.
 //!
-//! The frames themselves are walked in eBPF, from the [`Interpreter::layout`] that [`detect`] gives.
+//! The frames themselves are walked in eBPF or the shim, by the [`Interpreter::layout`] that [`detect`] gives.
 
 mod detect;
 mod inductor;
 mod interleave;
 mod interpreter;
-mod layout;
 mod lines;
 mod modules;
 mod objects;
 mod strings;
 mod trampoline;
-mod version;
+
+pub use gpufl_abi::python::{Unsupported, Version};
 
 pub use self::detect::{detect, may_hold_interpreter};
 pub use self::inductor::{ReadFile, line_map};
@@ -22,4 +22,3 @@ pub use self::lines::line_number;
 pub use self::modules::ModuleNames;
 pub use self::objects::Objects;
 pub use self::strings::decode_string;
-pub use self::version::{Unsupported, Version};

@@ -1,4 +1,4 @@
-//! The subcommands that record. They need Linux and eBPF.
+//! The subcommands that record. They need Linux.
 
 mod agent;
 mod doctor;

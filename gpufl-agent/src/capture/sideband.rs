@@ -1,7 +1,8 @@
-//! The kernel's records of forks, execs, mappings and exits.
+//! Forks, execs, mappings and exits, and the kernel's records of them.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 
 use gpufl_abi::text_field;
 use gpufl_stacks::MapRecord;
@@ -9,6 +10,8 @@ use perf_event_open_sys::bindings::{
     PERF_RECORD_COMM, PERF_RECORD_EXIT, PERF_RECORD_FORK, PERF_RECORD_LOST,
     PERF_RECORD_MISC_COMM_EXEC, PERF_RECORD_MMAP2,
 };
+
+use super::shared_ring::SharedRing;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sideband {
@@ -33,6 +36,12 @@ pub enum Change {
         name: String,
     },
     Mapped(MapRecord),
+    /// Its shim has opened a channel.
+    Connected {
+        name: String,
+        ring: Arc<SharedRing>,
+    },
+    Disconnected,
     /// The buffer overflowed.
     Lost {
         count: u64,

@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow, ensure};
 use usdt::attach::Method;
 
 use super::finding::{Finding, Verdict, finding};
-use crate::capture::{PerfEvents, Watch};
+use crate::capture::{Channels, PerfEvents, Watch};
 use crate::driver;
 use crate::metrics::nvml::GpuSampler;
 use crate::probes::{Probes, Sizes, requirements};
@@ -35,6 +35,11 @@ pub fn examine_host() -> Vec<Finding> {
         .all(|finding| finding.verdict == Verdict::Ok)
     {
         findings.push(finding("eBPF", Verdict::Fail, ebpf()));
+    }
+    if findings.iter().any(|it| it.verdict != Verdict::Ok) {
+        let works =
+            Channels::listen(0).map(|_| "works without eBPF, which only the agent needs".into());
+        findings.push(finding("record", Verdict::Fail, works));
     }
     findings.extend([
         finding("driver", Verdict::Fail, cuda_driver()),

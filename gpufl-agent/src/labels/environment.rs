@@ -31,12 +31,12 @@ pub fn read(pid: u32, space: &AddressSpace) -> Option<HashMap<String, String>> {
 fn from_heap(pid: u32, space: &AddressSpace) -> Option<Vec<String>> {
     let pointer_at = |address| {
         let mut bytes = [0; size_of::<u64>()];
-        procfs::read_memory(pid, address, &mut bytes)?;
+        crate::memory::read(pid, address, &mut bytes)?;
         Some(u64::from_ne_bytes(bytes)).filter(|&pointer| pointer != 0)
     };
     let text_at = |address| {
         let mut bytes = [0; MAX_ENTRY_BYTES + 1];
-        procfs::read_memory(pid, address, &mut bytes[..MAX_ENTRY_BYTES])?;
+        crate::memory::read(pid, address, &mut bytes[..MAX_ENTRY_BYTES])?;
         Some(
             CStr::from_bytes_until_nul(&bytes)
                 .ok()?

@@ -38,6 +38,11 @@ pub fn check_requirements() -> anyhow::Result<()> {
     privileges()
 }
 
+/// Whether a timer on a thread's CPU time can signal it without cutting a system call short.
+pub fn has_quiet_cpu_timers() -> bool {
+    kernel_version() >= (5, 10, 0)
+}
+
 /// The running kernel's major, minor and patch number.
 pub fn kernel_version() -> (u32, u32, u32) {
     let name = nix::sys::utsname::uname();

@@ -4,14 +4,17 @@ use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use gpufl_abi::channel::Address;
 use gpufl_abi::control::{Control, MAGIC, SECTION, Tracing};
 use gpufl_abi::engine::EngineSettings;
 use gpufl_abi::recognition::{Inbox, Pattern, key_slot};
 use gpufl_stacks::{AddressSpace, FileCache, Mapping, ObjectFile};
 
-use crate::{procfs, watchdog};
+use crate::{memory, procfs, watchdog};
 
 /// Where a process has its control block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,10 +58,7 @@ impl ControlAddress {
     }
 
     fn open_through(self, task: u32) -> io::Result<LiveShim> {
-        let memory = File::options()
-            .read(true)
-            .write(true)
-            .open(format!("/proc/{task}/mem"))?;
+        let memory = memory::open(task)?;
         let shim = LiveShim {
             pid: self.pid,
             memory,
@@ -71,7 +71,7 @@ impl ControlAddress {
 
 pub struct LiveShim {
     pub pid: u32,
-    memory: File,
+    memory: Arc<File>,
     address: u64,
 }
 
@@ -143,6 +143,24 @@ impl LiveShim {
             offset_of!(Control, requests.stack_epoch),
             crate::clock::now(),
         )
+    }
+
+    /// Has the shim connect to us, unless it has a recorder. The first byte goes last, so that it never
+    /// sees a part of the address.
+    pub fn offer_channel(&self, channel: &str) -> io::Result<()> {
+        let taken = self.read()?.settings.channel;
+        let taken = Address::parse(gpufl_abi::text_field(&taken));
+        if let Some(taken) = taken.filter(|it| Path::new(it.socket).exists()) {
+            let is_ours = taken.to_string() == channel;
+            return is_ours
+                .then_some(())
+                .ok_or(io::Error::other("it is being recorded already"));
+        }
+        let address = self.address + offset_of!(Control, settings.channel) as u64;
+        let text = [channel.as_bytes(), b"\0"].concat();
+        let (first, rest) = text.split_at(1);
+        self.memory.write_all_at(rest, address + 1)?;
+        self.memory.write_all_at(first, address)
     }
 
     /// The engine itself goes last, so that the shim never starts it with other settings.

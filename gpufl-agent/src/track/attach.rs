@@ -166,7 +166,8 @@ impl ProcessProbes {
 }
 
 pub struct Attacher {
-    programs: Arc<Programs>,
+    /// Without them it only finds shims.
+    programs: Option<Arc<Programs>>,
     /// Probes that every process which maps their file gets, from its first instruction.
     shared: Vec<Target>,
     /// The inode and the path of each libcuda among them.
@@ -178,11 +179,11 @@ pub struct Attacher {
 }
 
 impl Attacher {
-    pub fn new(programs: Programs) -> Self {
+    pub fn new(programs: Option<Programs>) -> Self {
         let return_probes_trip_seccomp =
             crate::x86_64::return_probes_trip_seccomp(requirements::kernel_version());
         Self {
-            programs: Arc::new(programs),
+            programs: programs.map(Arc::new),
             shared: Vec::new(),
             shared_drivers: Vec::new(),
             launches_shared_since: 0,
@@ -216,8 +217,10 @@ impl Attacher {
     }
 
     fn share(&mut self, mut target: Target) -> anyhow::Result<()> {
-        if !self.shared.iter().any(|other| other.is_same_as(&target)) {
-            target.attach_everywhere(&self.programs)?;
+        if let Some(programs) = &self.programs
+            && !self.shared.iter().any(|other| other.is_same_as(&target))
+        {
+            target.attach_everywhere(programs)?;
             self.shared.push(target);
         }
         Ok(())
@@ -229,8 +232,11 @@ impl Attacher {
         object: &ObjectFile,
         settings: &Settings,
     ) -> Result<Vec<Plan>, String> {
+        let has_ebpf = self.programs.is_some();
         let make = || {
-            Ok::<_, ()>(if is_libcuda(path) {
+            Ok::<_, ()>(if !has_ebpf && (is_libcuda(path) || is_pytorch(path)) {
+                Ok(Vec::new())
+            } else if is_libcuda(path) {
                 Ok(vec![Plan::launches(object), Plan::waits(object)])
             } else if path.ends_with(LIBTORCH) {
                 let operators = settings.shapes.then(|| Plan::operators(object));
@@ -324,6 +330,9 @@ impl Attacher {
         settings: &Settings,
         now: u64,
     ) {
+        let Some(programs) = &self.programs else {
+            return;
+        };
         let needs_symbols = probes.needs_symbols(settings, now);
         let is_paused = matches!(probes.shim, Some((Tracing::Paused, _)));
         // Most forked processes only load data, and come and go with each epoch. They are spared
@@ -348,7 +357,7 @@ impl Attacher {
             if !wanted || covered {
                 target.detach();
             } else {
-                match target.attach(&self.programs, scope) {
+                match target.attach(programs, scope) {
                     Ok(None) => {}
                     Ok(obstacle) => {
                         if matches!(purpose, Purpose::Shim | Purpose::Launches) {
@@ -400,7 +409,11 @@ impl Attacher {
             }
             if is_stable {
                 target.detach();
-            } else if let Err(error) = target.attach_everywhere(&self.programs) {
+            } else if let Some(Err(error)) = self
+                .programs
+                .as_ref()
+                .map(|it| target.attach_everywhere(it))
+            {
                 tracing::warn!("cannot attach to libcuda again: {error:#}");
             }
         }

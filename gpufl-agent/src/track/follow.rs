@@ -6,6 +6,7 @@ mod recognition;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashSet;
 use gpufl_abi::control::Tracing;
@@ -23,7 +24,7 @@ use super::process::Process;
 use crate::clock::{self, SECOND};
 use crate::labels::Metadata;
 use crate::probes::Tables;
-use crate::settings::Settings;
+use crate::settings::{Mode, Settings};
 use crate::shim::{Message, ShimWriter};
 use crate::step::{Identity, Item, ProcessKey};
 use crate::{procfs, watchdog};
@@ -42,7 +43,8 @@ pub struct Follower {
     pub items: Vec<(ProcessKey, Item)>,
     pub attacher: Attacher,
     locks: Option<ProcessLocks>,
-    tables: Tables,
+    /// There are none without eBPF.
+    tables: Option<Tables>,
     shim_writer: ShimWriter,
     unwinder: Unwinder,
     boot_id: String,
@@ -58,7 +60,7 @@ impl Follower {
     pub fn new(
         settings: Settings,
         attacher: Attacher,
-        tables: Tables,
+        tables: Option<Tables>,
         shim_writer: ShimWriter,
         started: u64,
     ) -> Self {
@@ -126,8 +128,12 @@ impl Follower {
         if process.obstacle.take().is_some() && !process.complete {
             process.read_maps(0, now);
         }
-        let wanted =
-            process.uses_gpu || self.settings.is_own_command() || self.settings.all_processes;
+        process.uses_gpu |=
+            matches!(self.settings.mode, Mode::Invited { pid } if pid == process.pid);
+        let wanted = process.uses_gpu
+            || process.channel.is_some()
+            || self.settings.is_own_command()
+            || self.settings.all_processes;
         if !wanted {
             self.publish_for_forks(process);
         }
@@ -217,7 +223,9 @@ impl Follower {
         };
         if let Some(metadata) = metadata {
             followed.metadata_read = true;
-            followed.translated = metadata.namespaced.then(HashSet::default);
+            // A channel has the inner ids throughout.
+            let has_outer_ids = metadata.namespaced && process.channel.is_none();
+            followed.translated = has_outer_ids.then(HashSet::default);
             process.metadata = Arc::new(metadata);
         }
     }
@@ -256,7 +264,7 @@ impl Follower {
         followed.python_searched = true;
     }
 
-    /// Writes eBPF's entry for the process.
+    /// Writes eBPF's entry for the process, or tells its channel the generation.
     fn publish(&mut self, process: &Process) {
         if let Some(followed) = process
             .followed
@@ -274,7 +282,11 @@ impl Follower {
                 symbol_weight: followed.throttle.weight,
                 python,
             };
-            self.tables.set_process(process.pid, entry);
+            match (&mut self.tables, &process.channel) {
+                (Some(tables), _) => tables.set_process(process.pid, entry),
+                (_, Some(ring)) => ring.generation.store(entry.generation, Relaxed),
+                (None, None) => {}
+            }
         }
     }
 
@@ -392,7 +404,7 @@ impl Follower {
         };
         let mut old = std::mem::replace(&mut followed.known, self.next_generation());
         followed.known.valid_since = clock::now();
-        old.withdraw(&mut self.tables);
+        self.tables.iter_mut().for_each(|it| old.withdraw(it));
         if old.keys.bytes() > 0 {
             self.shim_writer
                 .send(followed.probes.shims(), &Message::Forget);
@@ -409,8 +421,10 @@ impl Follower {
     /// Removes the process's map entries, and detaches its probes.
     pub fn release(&mut self, process: &mut Process) {
         if let Some(followed) = &mut process.followed {
-            self.tables.remove_process(process.pid);
-            followed.known.withdraw(&mut self.tables);
+            if let Some(tables) = &mut self.tables {
+                tables.remove_process(process.pid);
+                followed.known.withdraw(tables);
+            }
             followed.probes.detach();
             self.needs_sweep = true;
         }
@@ -431,13 +445,16 @@ impl Follower {
         if let Some(locks) = &mut self.locks {
             locks.renew(|pid| pids.contains(&pid), now);
         }
+        let Some(tables) = &mut self.tables else {
+            return 0;
+        };
         let sweeps = std::mem::take(&mut self.needs_sweep);
         if sweeps {
-            self.tables.sweep(
+            tables.sweep(
                 |pid| pids.contains(&pid),
                 |generation| generations.contains(&generation),
             );
         }
-        self.tables.entries(sweeps)
+        tables.entries(sweeps)
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::clock::SECOND;
-use crate::procfs::read_memory;
+use crate::memory::read as read_memory;
 use crate::watchdog;
 
 /// Where both a `CUfunction` and a `CUkernel` point to their name, as seen in driver 580.

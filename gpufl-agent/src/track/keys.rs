@@ -39,6 +39,8 @@ pub struct Keys {
     stacks: HashMap<u64, (Option<KeyedStack>, u32)>,
     /// How often each native stack has come with no key.
     unrecognized: HashMap<u32, u32>,
+    /// How often each has come as a copy.
+    copies: HashMap<u32, u32>,
     /// The hashes of the range paths that `join` has been given.
     pub range_paths: HashSet<u64>,
 }
@@ -72,6 +74,13 @@ impl Keys {
         (stack.is_some() && is_due(count)).then_some(KeyAction::Confirm(key))
     }
 
+    /// Counts a copy of a stack from a channel, and says whether to teach it.
+    pub fn note_copy(&mut self, id: u32) -> bool {
+        let count = self.copies.entry(id).or_default();
+        *count = count.saturating_add(1);
+        count.is_power_of_two()
+    }
+
     /// The event that the probe would have sent for a call, if its key is one of these.
     pub fn event(&self, known: &KnownCall, header: Header) -> Option<Event> {
         let stack = self.stacks.get(&known.call.args[KEY_ARGUMENT])?.0?;
@@ -91,10 +100,12 @@ impl Keys {
     /// The shim has been told to forget its stacks.
     pub fn teach_again(&mut self) {
         self.unrecognized.clear();
+        self.copies.clear();
     }
 
     pub fn bytes(&self) -> usize {
-        (self.stacks.len() + self.unrecognized.len() + self.range_paths.len()) * ENTRY_BYTES
+        let counts = self.unrecognized.len() + self.copies.len();
+        (self.stacks.len() + counts + self.range_paths.len()) * ENTRY_BYTES
     }
 }
 

@@ -103,14 +103,15 @@ impl KnownStacks {
         Some(&self.leaves.get((id as usize).checked_sub(1)?)?.checks)
     }
 
-    /// Returns the same stack if it is known. Otherwise it adds this one, under `id`.
+    /// Returns the same stack if it is known. Otherwise it adds this one, under `id`. The number is what
+    /// eBPF calls it, or zero.
     pub fn learn(
         &mut self,
         id: u64,
         ip: u64,
         stack: Stack,
         store: Option<&mut impl TreeStore>,
-    ) -> Arc<NativeStack> {
+    ) -> (u32, Arc<NativeStack>) {
         let first = Check {
             slot: 0,
             expected: ip,
@@ -119,8 +120,8 @@ impl KnownStacks {
         let checks: Vec<_> = std::iter::once(first)
             .chain(stack.checks.iter().copied())
             .collect();
-        let mut position = 0;
-        if let Some(nearest) = self.leaves.get(self.nearest(&checks)) {
+        let (mut position, index) = (0, self.nearest(&checks));
+        if let Some(nearest) = self.leaves.get(index) {
             position = nearest
                 .checks
                 .iter()
@@ -128,11 +129,11 @@ impl KnownStacks {
                 .take_while(|(theirs, ours)| theirs == ours)
                 .count();
             match (nearest.checks.get(position), checks.get(position)) {
-                (None, None) => return nearest.stack.clone(),
+                (None, None) => return (index as u32 + 1, nearest.stack.clone()),
                 (Some(theirs), Some(ours))
                     if (theirs.slot, theirs.relative) == (ours.slot, ours.relative) => {}
                 // One stack is a truncated form of the other, and the tree cannot hold both.
-                _ => return NativeStack::uncached(stack.frames, stack.end),
+                _ => return (0, NativeStack::uncached(stack.frames, stack.end)),
             }
         }
         self.bytes += size_of_val(&checks[..]) + size_of_val(&stack.frames[..]) + 256;
@@ -152,7 +153,7 @@ impl KnownStacks {
         if let Some(store) = store {
             self.teach_last(&changed, depth, store);
         }
-        stack
+        (self.leaves.len() as u32, stack)
     }
 
     /// A leaf that shares the longest start with `checks`.
@@ -377,7 +378,7 @@ mod tests {
             for (next, entry @ (ip, calls)) in (1..).zip(&stacks) {
                 let found = kernel.find(*ip, &stack(calls).checks).map(|id| known.get(id).unwrap().id);
                 prop_assert_eq!(found, ids.get(entry).copied());
-                let learnt = known.learn(next, *ip, stack(calls), Some(&mut kernel)).id;
+                let learnt = known.learn(next, *ip, stack(calls), Some(&mut kernel)).1.id;
                 prop_assert_eq!(learnt, *ids.entry(entry).or_insert(next));
             }
         }

@@ -10,7 +10,8 @@ use gpufl_abi::ring::{Blob, Content};
 use gpufl_stacks::python::{Interpreter, ModuleNames, Objects, ReadFile, line_map};
 
 use crate::clock::SECOND;
-use crate::procfs::{read_memory, small_file_in_root};
+use crate::memory::read as read_memory;
+use crate::procfs::small_file_in_root;
 use crate::watchdog;
 
 /// A program can add modules at any time, so what was read is kept only this long.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpufl_abi::ring::{Blob, Event, PageCopy};
+use gpufl_abi::ring::{Blob, Event, MAX_STACK_PAGES, PageCopy};
 
 /// Pages wait only for the rest of their own capture, so few threads have any at one time.
 const MAX_WAITING_STACKS: usize = 256;
@@ -43,7 +43,10 @@ impl Pages {
             _ => Some(bytes.into()),
         };
         let pages = self.waiting.entry((header.tid, header.time_ns));
-        (pages.or_default()).extend(bytes.map(|bytes| Page { address, bytes }));
+        let pages = pages.or_default();
+        if pages.len() < MAX_STACK_PAGES {
+            pages.extend(bytes.map(|bytes| Page { address, bytes }));
+        }
     }
 
     fn keep(&mut self, blob: &Blob, bytes: Arc<[u8]>) -> Arc<[u8]> {

@@ -9,6 +9,7 @@ use gpufl_stacks::{AddressSpace, Mapping};
 use super::attach::{ProcessProbes, ProcessView};
 use super::followed::Followed;
 use super::obstacle::Obstacle;
+use crate::capture::SharedRing;
 use crate::labels::Metadata;
 use crate::procfs::{self, Stat, TICK};
 use crate::shim::ControlAddress;
@@ -53,6 +54,8 @@ pub struct Process {
     pub obstacle: Option<Obstacle>,
     /// Whether eBPF knows its interpreter by where its stack starts.
     pub published_for_forks: bool,
+    /// Its ring, if it has a channel and not eBPF.
+    pub channel: Option<Arc<SharedRing>>,
     /// Whether `join` knows it.
     pub announced: bool,
 }
@@ -82,6 +85,7 @@ impl Process {
             locked_elsewhere: false,
             obstacle: None,
             published_for_forks: false,
+            channel: None,
             announced: false,
         }
     }

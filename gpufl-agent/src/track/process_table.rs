@@ -1,11 +1,13 @@
 //! Which processes exist, from the kernel's records and from `/proc`.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
 use gpufl_stacks::{AddressSpace, FileCache};
 
 use super::follow::Follower;
 use super::process::Process;
-use crate::capture::{Change, Sideband};
+use crate::capture::{Change, SharedRing, Sideband};
 use crate::clock::SECOND;
 use crate::driver::is_libcuda;
 use crate::procfs::{self, Stat};
@@ -155,6 +157,8 @@ impl ProcessTable {
             _ if pid == 0 || pid == std::process::id() => {}
             Change::Forked { parent } => self.fork(parent, pid, time, follower),
             Change::Exec { name } => self.exec(pid, name, time, follower),
+            Change::Connected { name, ring } => self.connect(pid, name, ring, time, follower),
+            Change::Disconnected => self.end(pid, time, follower),
             Change::ThreadStarted { tid } => {
                 if let Some(process) = self.live(pid) {
                     process.threads.insert(tid);
@@ -225,6 +229,26 @@ impl ProcessTable {
         self.add(process);
     }
 
+    /// Its shim goes on to send its mappings.
+    fn connect(
+        &mut self,
+        pid: u32,
+        name: String,
+        ring: Arc<SharedRing>,
+        time: u64,
+        follower: &mut Follower,
+    ) {
+        self.end(pid, time, follower);
+        let mut process = self.new_process(pid, name, time);
+        if let Some(stat) = process.stat() {
+            (process.start, process.forked) = (stat.start(), stat.forked);
+        }
+        process.read_threads();
+        (process.complete, process.is_descendant) = (true, Some(true));
+        process.channel = Some(ring);
+        self.add(process);
+    }
+
     /// Looks at each process that has changed.
     pub fn review(&mut self, follower: &mut Follower, now: u64) {
         for pid in self.changed.drain() {
@@ -263,6 +287,7 @@ impl ProcessTable {
         let stale = std::mem::take(&mut self.stale);
         let suspects = self
             .live_mut()
+            .filter(|process| process.channel.is_none())
             .filter(|process| stale || process.followed.is_some() || process.since == 0);
         let gone: Vec<_> = suspects
             .filter(|process| process.stat().is_none_or(|stat| stat.dead))

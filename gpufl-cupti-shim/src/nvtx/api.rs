@@ -136,6 +136,15 @@ pub unsafe extern "C" fn domain_push<const FORM: i32>(domain: Handle, argument: 
     NO_PUSH_POP_TRACKING
 }
 
+pub unsafe fn push_text(name: *const std::ffi::c_char) {
+    // SAFETY: see the module's contract.
+    unsafe { domain_push::<A>(Handle::DEFAULT, name.cast()) };
+}
+
+pub fn pop_text() {
+    domain_pop(Handle::DEFAULT);
+}
+
 pub extern "C" fn domain_pop(domain: Handle) -> i32 {
     if is_usable() {
         catch(|| stack::pop(domain));

@@ -1,5 +1,8 @@
 //! The memory that agents write patterns and confirmed keys to. Every read of it is volatile.
 
+use std::sync::OnceLock;
+use std::thread::{self, Thread};
+
 use gpufl_abi::recognition::{self, PATTERN_SLOTS, Pattern, key_slot};
 
 use crate::control;
@@ -13,6 +16,12 @@ pub fn is_confirmed(key: u64) -> bool {
     key == unsafe { (&raw const INBOX.keys[key_slot(key)]).read_volatile() }
 }
 
+static READER: OnceLock<Thread> = OnceLock::new();
+
+pub fn wake_reader() {
+    READER.get().map(Thread::unpark);
+}
+
 /// The reader of the patterns.
 pub struct Inbox {
     /// The checksum of the last pattern that was taken from each slot.
@@ -22,6 +31,7 @@ pub struct Inbox {
 impl Inbox {
     /// Tells agents where to write.
     pub fn open() -> Self {
+        let _ = READER.set(thread::current());
         control::publish_inbox((&raw mut INBOX).expose_provenance() as u64);
         Self {
             taken: [0; PATTERN_SLOTS],

@@ -56,15 +56,22 @@ pub struct Found {
     /// Its checksum, which covers its epoch too.
     pub id: u64,
     pub has_python: bool,
+    /// [`Pattern::known`].
+    pub known: [u32; 2],
 }
 
 pub struct Patterns {
     nodes: Vec<Node>,
+    /// By the `slot` of the node that ends each pattern.
+    known: Vec<[u32; 2]>,
 }
 
 impl Patterns {
     pub const fn new() -> Self {
-        Self { nodes: Vec::new() }
+        Self {
+            nodes: Vec::new(),
+            known: Vec::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -78,15 +85,25 @@ impl Patterns {
             _ => Node::new(Test::StackAddress, check.slot, check.expected),
         });
         let has_python = pattern.python.style != 0;
+        let end = Node::new(
+            Test::End { has_python },
+            self.known.len() as u32,
+            pattern.checksum,
+        );
         let mut rest = std::iter::once(Node::new(Test::InstructionPointer, 0, pattern.ip))
             .chain(checks)
-            .chain([Node::new(Test::End { has_python }, 0, pattern.checksum)])
+            .chain([end])
             .peekable();
         if self.nodes.len() + pattern.checks.len() + 2 > MAX_NODES {
             return;
         }
         let (mut index, end) = (0, self.nodes.len());
         while let Some((node, new)) = self.nodes.get_mut(index).zip(rest.peek()) {
+            // Another agent may have taught the same stack, with no id.
+            if matches!(node.test, Test::End { .. }) && node.test == new.test {
+                let known = &mut self.known[node.slot as usize];
+                return *known = pattern.known.max(*known);
+            }
             // One is cut short where the other goes on, so neither could be told from the other.
             if (node.test, node.slot) != (new.test, new.slot) {
                 return;
@@ -102,6 +119,7 @@ impl Patterns {
             }
         }
         self.nodes.extend(rest);
+        self.known.push(pattern.known);
     }
 
     /// `registers` must be those of a frame that is still on the calling thread's `stack`.
@@ -124,8 +142,11 @@ impl Patterns {
                 Test::StackAddress => read(node.slot)?.wrapping_sub(registers.sp),
                 Test::InstructionPointer => registers.ip,
                 Test::End { has_python } => {
-                    let id = node.expected;
-                    return Some(Found { id, has_python });
+                    return Some(Found {
+                        id: node.expected,
+                        has_python,
+                        known: *self.known.get(node.slot as usize)?,
+                    });
                 }
             };
             index = match value == node.expected {
@@ -137,7 +158,7 @@ impl Patterns {
 }
 
 /// The addresses of a thread's own stack. A fiber's or a signal handler's stack lies elsewhere.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, bytemuck::Zeroable)]
 pub struct ThreadStack {
     low: u64,
     high: u64,
@@ -162,7 +183,7 @@ impl ThreadStack {
         }
     }
 
-    fn room_above(self, address: u64) -> Option<u64> {
+    pub fn room_above(self, address: u64) -> Option<u64> {
         (self.low..self.high)
             .contains(&address)
             .then(|| self.high - address)

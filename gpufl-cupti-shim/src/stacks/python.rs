@@ -1,191 +1,160 @@
-//! Hashes the main thread's Python frames, with plain loads and without the GIL.
-//!
-//! A thread's frames do not change while it is in a driver call, and each keeps its code object
-//! alive. The hash covers all that eBPF reads to tell one Python stack from another.
+//! Finds the process's interpreter, and a thread's innermost Python frame. None of it needs the GIL.
+
+mod walk;
 
 use std::ffi::c_int;
+use std::sync::OnceLock;
 
-use gpufl_abi::mix;
-use gpufl_abi::python::{DIGEST_BYTES, Layout, MAX_FRAMES, Style, module_call_end, string_state};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use cupti_sys::Library;
+use gpufl_abi::python::{self, Layout, Style, Symbols};
 
-/// CPython's layout, and three of its functions that need no GIL.
+pub use self::walk::{Frames, Start, Walk};
+use super::memory::{Memory, Plain};
+
+/// The most interpreters and thread states that are tried.
+const MAX_STATES: usize = 1024;
+
+static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
+
 pub struct Interpreter {
-    layout: Layout,
+    pub layout: Layout,
+    /// There are none unless its symbols are global.
+    functions: Option<Functions>,
+}
+
+struct Functions {
     is_initialized: unsafe extern "C" fn() -> c_int,
     main_interpreter: unsafe extern "C" fn() -> u64,
     thread_state: unsafe extern "C" fn() -> u64,
 }
 
-/// # Safety
-/// `object` must be alive, and have a `T` at `offset`.
 #[inline(always)]
-unsafe fn field<T>(object: u64, offset: u16) -> T {
-    // SAFETY: by the caller's promise.
-    unsafe { std::ptr::with_exposed_provenance::<T>(object as usize + usize::from(offset)).read() }
+pub fn interpreter() -> Option<&'static Interpreter> {
+    INTERPRETER.get()
 }
 
-impl Interpreter {
-    /// The interpreter that `layout` describes, if its symbols are global.
-    pub fn find(layout: &Layout) -> Option<Self> {
-        if layout.style == 0 {
-            return None;
-        }
-        let program = cupti_sys::Library::program()?;
-        let code_type = program.symbol("PyCode_Type")?.addr().get();
-        if code_type as u64 != layout.code_type_address {
+/// Takes the layout that an agent found. This and [`find`] take the loader's lock.
+pub fn adopt(layout: &Layout) {
+    if layout.style != 0 && interpreter().is_none() {
+        let _ = INTERPRETER.set(Interpreter {
+            layout: *layout,
+            functions: Functions::of(layout),
+        });
+    }
+}
+
+/// Looks for an interpreter without an agent's help, so that even the first launch has its frames.
+pub fn find() {
+    // Listing the loaded libraries would take a lock that a forked child never gets back.
+    let in_library = || {
+        let mut names = (10..=15)
+            .flat_map(|minor| ["", "t"].map(|abi| format!("libpython3.{minor}{abi}.so.1.0")));
+        names.find_map(|name| Library::loaded(name.as_ref()))
+    };
+    if interpreter().is_none()
+        && let Some(library) = Library::program()
+            .filter(|program| program.symbol("Py_GetVersion").is_some())
+            .or_else(in_library)
+        && let Ok((_, layout)) = python::describe(&Loaded(library))
+    {
+        adopt(&layout);
+    }
+}
+
+struct Loaded(Library);
+
+impl Symbols for Loaded {
+    fn address(&self, name: &str) -> Option<u64> {
+        Some(self.0.symbol(name)?.as_ptr().expose_provenance() as u64)
+    }
+
+    fn constant(&self, name: &str, bytes: &mut [u8]) -> Option<()> {
+        super::memory::checked_copy(crate::thread::id(), self.address(name)?, bytes)
+    }
+}
+
+impl Functions {
+    fn of(layout: &Layout) -> Option<Self> {
+        let program = Library::program()?;
+        if program.symbol("PyCode_Type")?.addr().get() as u64 != layout.code_type_address {
             return None;
         }
         // SAFETY: these are the signatures in CPython's headers. The functions are called only
         // under a frame of the interpreter, so its library is still loaded then.
         unsafe {
             Some(Self {
-                layout: *layout,
                 is_initialized: program.function("Py_IsInitialized")?,
                 main_interpreter: program.function("PyInterpreterState_Main")?,
                 thread_state: program.function("PyGILState_GetThisThreadState")?,
             })
         }
     }
+}
 
-    /// Folds the calling thread's frames into `hash`. It gives `None` for a stack that is too deep, and
-    /// where the frames are not certain: during shutdown, beside a subinterpreter, or in a thread-local
-    /// copy of the bytecode, whose address may later hold other instructions.
+impl Interpreter {
+    /// The main thread's start, and the means to follow it with plain loads. A thread's frames do not
+    /// change while it is in C code, and each keeps its code object alive. There is none during shutdown,
+    /// or beside a subinterpreter.
     ///
     /// # Safety
-    /// It must be called on the main thread, whose frames no other thread frees.
+    /// It must be called on the main thread, under a frame of the interpreter. When Python shuts down,
+    /// it frees the frames of every other thread, even while they run C code.
     #[inline(always)]
-    pub unsafe fn hash_frames(&self, mut hash: u64) -> Option<u64> {
-        let layout = &self.layout;
-        let style = Style::from_raw(layout.style)?;
-        // SAFETY: each pointer is one that the interpreter follows when this thread returns to it.
+    pub unsafe fn main_thread(&self) -> Option<(Plain, Start)> {
+        let functions = self.functions.as_ref()?;
+        // SAFETY: the functions take no arguments, and the state is this thread's own.
         unsafe {
-            let mut frame = self.innermost_frame(style)?;
-            for _ in 0..MAX_FRAMES {
-                if frame == 0 {
-                    return Some(hash);
-                }
-                // It says where each call of the evaluation loop begins.
-                let marker = match style {
-                    Style::CFramePerFrame => 0,
-                    _ => field::<u8>(frame, layout.frame_marker),
-                };
-                hash = mix(hash, marker.into());
-                if style < Style::EntryFrameViaCFrame || marker < layout.entry_marker {
-                    let tlbc_index = layout.frame_tlbc_index.into();
-                    if tlbc_index != 0 && field::<u32>(frame, tlbc_index) != 0 {
-                        return None;
-                    }
-                    let instruction = match style {
-                        Style::CFramePerFrame => {
-                            field::<u32>(frame, layout.frame_instruction).into()
-                        }
-                        _ => field(frame, layout.frame_instruction),
-                    };
-                    let code = field::<u64>(frame, layout.frame_code) & !3;
-                    hash = self.hash_code(mix(hash, instruction), code)?;
-                    if self.calls_module(code) {
-                        // The frames further in show its class.
-                        hash = mix(hash, field::<u64>(frame, layout.frame_locals) & !3);
-                    }
-                }
-                frame = field(frame, layout.frame_previous);
+            let mut memory = Plain::new();
+            // A new interpreter goes to the head of the list, and has thread states of its own.
+            let is_alone = (functions.is_initialized)() != 0
+                && memory.field(self.layout.interpreters_address, 0)
+                    == Some((functions.main_interpreter)());
+            let start = self.start(&mut memory, is_alone.then(|| (functions.thread_state)())?)?;
+            Some((memory, start))
+        }
+    }
+
+    /// The start of the thread whose `pthread_self()` is `id`, if it runs Python. `last` remembers its state.
+    pub fn search(&self, memory: &mut impl Memory, id: u64, last: &mut u64) -> Option<Start> {
+        let layout = &self.layout;
+        let (mut interpreter, mut state) = (memory.field(layout.interpreters_address, 0)?, *last);
+        for step in 0..MAX_STATES {
+            if memory.field(state, layout.thread_id) == Some(id)
+                && let Some(start) = self.start(memory, state).filter(|it| it.frame != 0)
+            {
+                *last = state;
+                return Some(start);
             }
+            state = match step == 0 || state == 0 {
+                true => {
+                    let first = memory.field(interpreter, layout.interpreter_threads)?;
+                    interpreter = memory.field(interpreter, layout.interpreter_next)?;
+                    first
+                }
+                false => memory.field(state, layout.thread_next)?,
+            };
         }
         None
     }
 
-    /// # Safety
-    /// As for [`Self::hash_frames`].
     #[inline(always)]
-    unsafe fn innermost_frame(&self, style: Style) -> Option<u64> {
+    fn start(&self, memory: &mut impl Memory, state: u64) -> Option<Start> {
         let layout = &self.layout;
-        // SAFETY: the functions take no arguments, and the state is this thread's own.
-        unsafe {
-            // A new interpreter goes to the head of the list, and has thread states of its own.
-            let is_alone =
-                || field::<u64>(layout.interpreters_address, 0) == (self.main_interpreter)();
-            let state = ((self.is_initialized)() != 0 && is_alone()).then(|| (self.thread_state)());
-            let state = state.filter(|&state| state != 0)?;
-            Some(match style {
-                Style::CFramePerFrame | Style::EntryFrame => field(state, layout.thread_frame),
-                _ => field(field(state, layout.thread_cframe), layout.cframe_frame),
-            })
-        }
-    }
-
-    /// A freed code object's address is soon reused. `co_version` tells the two apart, and where there
-    /// is none, their names and line tables do.
-    ///
-    /// # Safety
-    /// `code` must be zero, or what a live frame runs.
-    #[inline(always)]
-    unsafe fn hash_code(&self, hash: u64, code: u64) -> Option<u64> {
-        let layout = &self.layout;
-        // SAFETY: the frame keeps the object alive, and a code object keeps its parts alive.
-        unsafe {
-            if code == 0 || field::<u64>(code, layout.object_type) != layout.code_type_address {
-                return None;
+        let style = Style::from_raw(layout.style)?;
+        let cframe = match style {
+            Style::EntryFrame => 0,
+            _ => memory.field(state, layout.thread_cframe)?,
+        };
+        let mut frame = match style {
+            Style::CFramePerFrame | Style::EntryFrame => {
+                memory.field(state, layout.thread_frame)?
             }
-            let hash = mix(hash, code);
-            let first_line = u64::from(field::<u32>(code, layout.code_first_line)) << 32;
-            let version =
-                (layout.code_version != 0).then(|| field::<u32>(code, layout.code_version));
-            if let Some(version @ 1..) = version {
-                return Some(mix(hash, first_line | u64::from(version)));
-            }
-            let lines = field(code, layout.code_lines);
-            let parts = [
-                self.characters(field(code, layout.code_name))?,
-                self.characters(field(code, layout.code_file))?,
-                bytes(lines, layout.bytes_data, field(lines, layout.bytes_length)),
-            ];
-            Some(parts.iter().fold(mix(hash, first_line), |hash, part| {
-                let tail = &part[part.len().saturating_sub(DIGEST_BYTES)..];
-                xxh3_64_with_seed(tail, mix(hash, part.len() as u64))
-            }))
+            _ => memory.field(cframe, layout.cframe_frame)?,
+        };
+        // A Python frame always has an entry frame before it. An idle state has only its base frame.
+        if style == Style::EntryFrame && memory.field(frame, layout.frame_previous) == Some(0u64) {
+            frame = 0;
         }
+        Some(Start { frame, cframe })
     }
-
-    /// Whether it is a function through which PyTorch calls a module.
-    ///
-    /// # Safety
-    /// `code` must be a live code object.
-    #[inline(always)]
-    unsafe fn calls_module(&self, code: u64) -> bool {
-        let layout = &self.layout;
-        // SAFETY: a code object keeps its name alive.
-        unsafe {
-            let name = field(code, layout.code_name);
-            module_call_end(field(name, layout.string_length)).is_some_and(|end| {
-                (self.characters(name)).is_some_and(|name| name.ends_with(&end.to_le_bytes()))
-            })
-        }
-    }
-
-    /// # Safety
-    /// `string` must be a `str` that lasts for `'a`.
-    unsafe fn characters<'a>(&self, string: u64) -> Option<&'a [u8]> {
-        let layout = &self.layout;
-        // SAFETY: by the caller's promise. A compact string holds its characters.
-        unsafe {
-            let state = field::<u32>(string, layout.string_state);
-            let state = u64::from(state.checked_shr(layout.string_state_shift.into())?);
-            let data = match state & string_state::ASCII {
-                0 => layout.string_compact_data,
-                _ => layout.string_ascii_data,
-            };
-            let len =
-                field::<usize>(string, layout.string_length) * string_state::width(state) as usize;
-            (state & string_state::COMPACT != 0).then(|| bytes(string, data, len))
-        }
-    }
-}
-
-/// # Safety
-/// `object` must last for `'a`, and have `len` bytes at `offset`.
-unsafe fn bytes<'a>(object: u64, offset: u16, len: usize) -> &'a [u8] {
-    let start = std::ptr::with_exposed_provenance(object as usize + usize::from(offset));
-    // SAFETY: by the caller's promise.
-    unsafe { std::slice::from_raw_parts(start, len) }
 }

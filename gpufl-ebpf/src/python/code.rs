@@ -3,14 +3,14 @@
 
 use gpufl_abi::mix;
 use gpufl_abi::python::string_state::{self, ASCII, COMPACT};
-use gpufl_abi::python::{CALLS_MODULE, DIGEST_BYTES, MAX_FRAMES, NAME_END_BYTES, module_call_end};
+use gpufl_abi::python::{
+    CALLS_MODULE, DIGEST_BYTES, MAX_FRAMES, MAX_STRING_BYTES, NAME_END_BYTES, module_call_end,
+};
 use gpufl_abi::ring::{Content, MAX_BLOB};
 
 use crate::memory::{self, at_most, copy_user};
 use crate::output::{self, NO_ROOM, SENT_OK, UNREADABLE};
 use crate::scratch::{NAME_SLOTS, Scratch};
-
-const MAX_STRING_BYTES: usize = 1024;
 
 /// The content of a string or a bytes object.
 struct Span {

@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use gpufl_abi::python::{self, Symbols};
+
 use super::trampoline::Trampolines;
-use super::{Interpreter, Unsupported, Version, layout};
+use super::{Interpreter, Unsupported};
 use crate::{AddressSpace, ObjectFile, Symbol};
 
 const MAX_CANDIDATES: usize = 16;
-const FINAL_RELEASE: u8 = 0xf;
 
 /// Whether mapping the file at `path` can change what [`detect`] finds. It is true of `libpython`,
 /// and of any program, since a program of any name may have the interpreter linked in.
@@ -58,33 +59,28 @@ impl Image {
     }
 }
 
+/// The file that holds an interpreter, and the program if that is another.
+struct Images<'a>(&'a Image, Option<&'a Image>);
+
+impl Symbols for Images<'_> {
+    fn address(&self, name: &str) -> Option<u64> {
+        let Self(image, program) = self;
+        let own = image.address(&image.file.symbol(name)?);
+        // A program that links to libpython gets its own copy of each variable that it names, and the
+        // library then uses that copy too.
+        let copy = program.and_then(|it| Some(it.address(&it.file.dynamic_symbol(name)?)));
+        Some(copy.unwrap_or(own))
+    }
+
+    fn constant(&self, name: &str, bytes: &mut [u8]) -> Option<()> {
+        let file = &self.0.file;
+        file.read_at(file.symbol(name)?.offset?, bytes).ok()
+    }
+}
+
 fn describe(image: &Image, program: Option<&Image>) -> Result<Interpreter, Unsupported> {
     let file = &image.file;
-    let version = version(file)?;
-    let symbol = |name| file.symbol(name).ok_or(Unsupported::Unreadable(name));
-    // A program that links to libpython gets its own copy of each variable that it names, and the
-    // library then uses that copy too.
-    let address = |name| {
-        let copy =
-            program.and_then(|program| Some(program.address(&program.file.dynamic_symbol(name)?)));
-        copy.map_or_else(|| Ok(image.address(&symbol(name)?)), Ok)
-    };
-
-    let mut layout = match version.minor {
-        10..=12 => {
-            let markers = ["_Py_NegativeRefcount", "_Py_ForgetReference"];
-            if markers.iter().any(|name| file.symbol(name).is_some()) {
-                return Err(Unsupported::DebugBuild(version));
-            }
-            layout::from_table(version)?
-        }
-        _ => layout::from_debug_offsets(version, file, &symbol("_PyRuntime")?)?,
-    };
-    layout.interpreters_address = layout
-        .interpreters_address
-        .wrapping_add(address("_PyRuntime")?);
-    layout.code_type_address = address("PyCode_Type")?;
-
+    let (version, layout) = python::describe(&Images(image, program))?;
     let evaluation_loop = file
         .symbol("_PyEval_EvalFrameDefault")
         .and_then(|symbol| Some(symbol.offset?..symbol.offset?.checked_add(symbol.size)?));
@@ -96,40 +92,4 @@ fn describe(image: &Image, program: Option<&Image>) -> Result<Interpreter, Unsup
         evaluation_loop: evaluation_loop.unwrap_or_default(),
         trampolines: Trampolines::find(version, file),
     })
-}
-
-fn version(file: &ObjectFile) -> Result<Version, Unsupported> {
-    let three = |minor| Version {
-        major: 3,
-        minor,
-        micro: 0,
-    };
-    let Some(symbol) = file.symbol("Py_Version") else {
-        // `Py_Version` came late in 3.11. Before it, the stable ABI's additions tell the version.
-        return if file.symbol("PyType_GetName").is_some() {
-            Err(Unsupported::PreRelease(three(11)))
-        } else if file.symbol("PyErr_SetInterruptEx").is_some() {
-            Ok(three(10))
-        } else {
-            Err(Unsupported::TooOld)
-        };
-    };
-    let mut bytes = [0; 4];
-    symbol
-        .offset
-        .and_then(|offset| file.read_at(offset, &mut bytes).ok())
-        .ok_or(Unsupported::Unreadable("Py_Version"))?;
-    let [release, micro, minor, major] = bytes;
-    let version = Version {
-        major,
-        minor,
-        micro,
-    };
-    if major != 3 || !(11..=15).contains(&minor) {
-        Err(Unsupported::Version(version))
-    } else if release >> 4 != FINAL_RELEASE {
-        Err(Unsupported::PreRelease(version))
-    } else {
-        Ok(version)
-    }
 }

@@ -7,14 +7,16 @@ mod session;
 mod user;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use gpufl_abi::control::{Settings, flags};
 use gpufl_agent::labels::{self, LabelRules};
-use gpufl_agent::{Budget, Injection, Mode, Prepared, Selection, procfs};
+use gpufl_agent::{Budget, Injection, Invited, Mode, Prepared, Selection, procfs};
 use gpufl_sinks::Sinks;
 use gpufl_store::{Access, Recording, Timestamp, Writer, WriterOptions};
 
@@ -28,14 +30,16 @@ use crate::sending::flags::SinkArgs;
 use crate::values;
 
 const METRICS_INTERVAL: Duration = Duration::from_millis(250);
+const OFFER_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 #[command(before_help = "\
 Examples:
-  sudo gpufl record -- python train.py
-  sudo gpufl record -o run-%r --delay 30s --duration 10s -- python train.py
+  gpufl record -- python train.py
+  gpufl record -o run-%r --delay 30s --duration 10s -- python train.py
   sudo gpufl record --memory -- python train.py
-  sudo gpufl record --capture-range step -- ./server
+  gpufl record --capture-range step -- ./server
   sudo gpufl record --pid 4242 --duration 10s")]
 pub struct Record {
     /// A new folder for the recording; %h, %p and %r become host, pid and rank [default: gpufl-DATE-TIME-%h-%p]
@@ -44,6 +48,9 @@ pub struct Record {
     /// Profile this running process and its descendants, until it exits or Ctrl-C
     #[arg(long, value_name = "N", conflicts_with_all = ["command", "capture_range"])]
     pid: Option<u32>,
+    /// Start and stop in step with the process that runs this, as the Python package does
+    #[arg(long, hide = true, requires = "pid")]
+    invited: bool,
     /// Leave out what is launched before this much time has passed
     #[arg(long, value_name = "D", value_parser = values::duration)]
     delay: Option<Duration>,
@@ -90,11 +97,11 @@ pub struct Record {
 impl Record {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         self.engine_settings()?;
-        gpufl_agent::check_requirements()?;
         let user = User::find()?;
         let file_limit = gpufl_agent::raise_file_limit()?;
         match self.pid {
-            Some(pid) => self.attach(pid, &user),
+            Some(pid) if self.invited => self.accompany(pid, user),
+            Some(pid) => self.attach(pid, user),
             None => self.launch(user, file_limit),
         }
     }
@@ -109,7 +116,7 @@ impl Record {
         // Once the perf events are open, the command must be the next program that we start.
         let sentinel = SignalSentinel::start();
         let probe_driver = self.capture_range.is_none();
-        let mut prepared = self.prepare(Mode::Command { probe_driver })?;
+        let mut prepared = self.prepare(Mode::Command { probe_driver }, &mut user)?;
         let mut injection = Injection::new(&mut prepared, shim_settings)?;
         if probe_driver {
             injection.add_drivers(&mut prepared, &program, user.variable("LD_LIBRARY_PATH"));
@@ -148,22 +155,64 @@ impl Record {
             .map_or(ExitCode::FAILURE, child::exit_like))
     }
 
-    fn attach(self, pid: u32, user: &User) -> anyhow::Result<ExitCode> {
+    fn attach(self, pid: u32, mut user: User) -> anyhow::Result<ExitCode> {
         let started = procfs::running_process(pid)?.start_ticks;
         let signals = Signals::block_for_stopping()?;
-        let mut session = self.start(self.prepare(Mode::Attach)?, user)?;
+        let prepared = self.prepare(Mode::Attach, &mut user)?;
+        let channel = prepared.channel().map(String::from);
+        let offer = || {
+            channel
+                .as_ref()
+                .map_or(Ok(()), |it| gpufl_agent::offer_channel(pid, it))
+        };
+        offer()?;
+        let mut session = self.start(prepared, &user)?;
         tracing::info!("recording process {pid}; press Ctrl-C to stop");
         let is_running = || {
             procfs::Stat::read(pid).is_some_and(|stat| !stat.dead && stat.start_ticks == started)
         };
+        let mut offered = Instant::now();
         while is_running() && !session.is_over() && signals.next()?.is_none() {
             session.pipeline.renew_engine();
+            if offered.elapsed() > OFFER_INTERVAL {
+                // It is for new descendants, and the process may have ended.
+                (_, offered) = (offer(), Instant::now());
+            }
         }
-        Ok(if session.finish() {
-            ExitCode::SUCCESS
-        } else {
-            ExitCode::FAILURE
-        })
+        Ok(exit_code(session.finish()))
+    }
+
+    /// It prints the channel for the process to pass to its shim, waits for a line, prints `ready`, and
+    /// records until the next line.
+    fn accompany(self, pid: u32, mut user: User) -> anyhow::Result<ExitCode> {
+        let started = procfs::running_process(pid)?.start_ticks;
+        let signals = Signals::block_for_stopping()?;
+        let prepared = self.prepare(Mode::Invited { pid }, &mut user)?;
+        let channel = prepared.channel().unwrap_or_default().to_owned();
+        let mut session = self.start(prepared, &user)?;
+        let (line, lines) = mpsc::channel();
+        std::thread::spawn(move || std::io::stdin().lines().try_for_each(|_| line.send(())));
+        let mut invited = (|| {
+            writeln!(std::io::stdout(), "{channel}")?;
+            lines.recv().context("the process has withdrawn")?;
+            let invited = Invited::wait(&session.pipeline, pid)?;
+            writeln!(std::io::stdout(), "ready")?;
+            anyhow::Ok(invited)
+        })();
+        let Ok(shim) = &mut invited else {
+            session.pipeline.stop()?;
+            return invited.map(|_| ExitCode::FAILURE);
+        };
+        // Its forks keep the pipe open.
+        while procfs::Stat::read(pid).is_some_and(|it| !it.dead && it.start_ticks == started)
+            && lines.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout)
+            && !session.is_over()
+            && signals.next_within(Duration::ZERO)?.is_none()
+        {
+            session.pipeline.renew_engine();
+        }
+        shim.finish(&session.pipeline);
+        Ok(exit_code(session.finish()))
     }
 
     fn engine_settings(&self) -> anyhow::Result<gpufl_abi::engine::EngineSettings> {
@@ -192,8 +241,37 @@ impl Record {
         Ok(settings)
     }
 
-    fn prepare(&self, mode: Mode) -> anyhow::Result<Prepared> {
-        Prepared::new(gpufl_agent::Settings {
+    /// Uses eBPF where it may.
+    fn prepare(&self, mode: Mode, user: &mut User) -> anyhow::Result<Prepared> {
+        let settings = self.settings(mode)?;
+        let cause = match Prepared::new(settings.clone()) {
+            Ok(prepared) => return Ok(prepared),
+            Err(cause) => cause,
+        };
+        for (flag, is_given) in [
+            ("--memory", self.memory),
+            ("--all-processes", self.all_processes),
+        ] {
+            ensure!(
+                !is_given,
+                "{flag} needs eBPF, so leave it out or fix this: {cause:#}"
+            );
+        }
+        tracing::debug!("{cause:#}");
+        user.assume()?;
+        let prepared = Prepared::without_ebpf(settings)?;
+        let cpu_time = match prepared.settings().cpu_frequency {
+            0 => "CPU time",
+            _ => "the CPU time of threads that never call CUDA",
+        };
+        tracing::info!(
+            "recording without eBPF, so it cannot see shapes, out-of-memory errors or {cpu_time}"
+        );
+        Ok(prepared)
+    }
+
+    fn settings(&self, mode: Mode) -> anyhow::Result<gpufl_agent::Settings> {
+        Ok(gpufl_agent::Settings {
             mode,
             selection: Selection::new(&[self.pid.unwrap_or_else(std::process::id)], &[], &[])?,
             budget: Budget::Off,
@@ -227,6 +305,7 @@ impl Record {
                 .clone()
                 .map(|name| ("capture_range".into(), name)),
         );
+        (recording.settings).extend(prepared.channel().map(|_| ("ebpf".into(), "false".into())));
         let access = Access {
             owner: user.ids.as_ref().map(|ids| ids.uid.as_raw()),
             group: user.ids.as_ref().map(|ids| ids.gid.as_raw()),
@@ -257,4 +336,8 @@ impl Record {
             capture_range: self.capture_range.clone(),
         })
     }
+}
+
+fn exit_code(is_whole: bool) -> ExitCode {
+    ExitCode::from(u8::from(!is_whole))
 }

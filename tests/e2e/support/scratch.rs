@@ -32,6 +32,8 @@ pub struct Session {
     directory: TempDir,
     /// The whole environment of what it starts, so that the developer's own cannot matter.
     environment: BTreeMap<String, String>,
+    /// Whether `gpufl record` gets the privileges for eBPF.
+    pub has_ebpf: bool,
 }
 
 impl Session {
@@ -46,6 +48,7 @@ impl Session {
         let session = Self {
             directory,
             environment: BTreeMap::new(),
+            has_ebpf: std::env::var_os("GPUFL_TEST_WITHOUT_EBPF").is_none(),
         };
         session
             .with("PATH", "/usr/bin:/bin:/usr/sbin:/sbin")
@@ -126,7 +129,11 @@ impl Session {
     }
 
     pub fn gpufl(&self, arguments: &[&str]) -> Command {
-        let mut command = self.command(&[&text(gpufl_binary())]);
+        let gpufl = text(gpufl_binary());
+        let mut command = match arguments.first() == Some(&"record") && !self.has_ebpf {
+            true => self.command(&["setpriv", "--bounding-set=-all", "--inh-caps=-all", &gpufl]),
+            false => self.command(&[&gpufl]),
+        };
         command.args(arguments);
         command
     }
@@ -171,6 +178,8 @@ impl Session {
 
     /// Takes over what a finished `record` wrote, so that the session can record again.
     pub fn recording(&self, run: Finished) -> Recording {
+        let has_ebpf = !run.stderr.contains("recording without eBPF");
+        assert_eq!(has_ebpf, self.has_ebpf, "{}", run.stderr);
         Recording::take(&self.path("recording"), run)
     }
 }

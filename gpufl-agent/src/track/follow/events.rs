@@ -13,6 +13,7 @@ use crate::track::process::Process;
 use crate::track::unwind;
 
 const MAX_THREADS: usize = 16_384;
+const MAX_MISSED_SAMPLES: u64 = 4096;
 
 impl Follower {
     pub fn event(&mut self, process: &mut Process, event: Event, pages: &[Page], now: u64) {
@@ -54,6 +55,23 @@ impl Follower {
                         .get(process.pid, process.task, event.call.args[0], now);
             }
         }
+        if event.source == Source::Sample as u8 {
+            let [period, missed, _] = event.call.args;
+            for earlier in (1..=missed.min(MAX_MISSED_SAMPLES)).rev() {
+                let (mut event, native) = (event, native.clone());
+                event.header.time_ns =
+                    (event.header.time_ns).saturating_sub(period.saturating_mul(earlier));
+                let kernel_name = None;
+                self.send(
+                    process,
+                    Item::Event {
+                        event,
+                        native,
+                        kernel_name,
+                    },
+                );
+            }
+        }
         self.send(
             process,
             Item::Event {
@@ -66,7 +84,7 @@ impl Follower {
     }
 
     /// Looks the stack up if eBPF recognized it. Otherwise it unwinds the copied pages, and teaches
-    /// the result to eBPF.
+    /// the result to eBPF, or to a shim that has none.
     fn native_stack(
         &mut self,
         process: &mut Process,
@@ -103,7 +121,11 @@ impl Follower {
             return Some(NativeStack::uncached(stack.frames, stack.end));
         };
         self.last_stack += 1;
-        let tables = process.ended.is_none().then_some(&mut self.tables);
-        Some(known.learn(self.last_stack, event.registers.ip, stack, tables))
+        let tables = self.tables.as_mut().filter(|_| process.ended.is_none());
+        let (id, stack) = known.learn(self.last_stack, event.registers.ip, stack, tables);
+        if process.channel.is_some() && id != 0 && known.keys.note_copy(id) {
+            self.teach_pattern(process, id);
+        }
+        Some(stack)
     }
 }

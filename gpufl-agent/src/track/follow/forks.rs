@@ -11,9 +11,10 @@ use crate::track::process::Process;
 
 impl Follower {
     pub(super) fn publish_for_forks(&mut self, process: &mut Process) {
-        if process.published_for_forks || process.ended.is_some() {
+        let is_needed = !process.published_for_forks && process.ended.is_none();
+        let Some(tables) = self.tables.as_mut().filter(|_| is_needed) else {
             return;
-        }
+        };
         let layout = match &process.followed {
             Some(followed) => followed.interpreter.as_ref().map(|it| it.layout),
             // With a selection, a child is probed only once it has an entry of its own.
@@ -24,7 +25,7 @@ impl Follower {
         if let Some(layout) = layout
             && let Some((_, stack_start)) = process.stat().and_then(|stat| stat.image)
         {
-            self.tables.set_interpreter(stack_start, layout);
+            tables.set_interpreter(stack_start, layout);
             process.published_for_forks = true;
         }
     }

@@ -20,20 +20,26 @@ impl Follower {
         let Some(followed) = process.followed.as_deref_mut() else {
             return;
         };
-        let (known, id) = (&mut followed.known, event.known_stack);
+        let known = &mut followed.known;
         let is_current = known.generation == event.header.generation;
-        let message = match is_current.then(|| known.keys.note(event)).flatten() {
-            Some(KeyAction::Confirm(key)) => Some(Message::Confirm(key)),
-            Some(KeyAction::Teach) => (known.checks(id).zip(known.get(id)))
-                .and_then(|(checks, stack)| {
-                    keys::pattern(checks, &stack, followed.interpreter.as_deref())
-                })
-                .map(Message::Pattern),
-            None => None,
-        };
-        if let Some(message) = message {
-            self.shim_writer.send(followed.probes.shims(), &message);
+        match is_current.then(|| known.keys.note(event)).flatten() {
+            Some(KeyAction::Confirm(key)) => {
+                (self.shim_writer).send(followed.probes.shims(), &Message::Confirm(key));
+            }
+            Some(KeyAction::Teach) => _ = self.teach_pattern(process, event.known_stack),
+            None => {}
         }
+    }
+
+    pub(super) fn teach_pattern(&self, process: &Process, id: u32) -> Option<()> {
+        let followed = process.followed.as_deref()?;
+        let (known, interpreter) = (&followed.known, followed.interpreter.as_deref());
+        let mut pattern = keys::pattern(known.checks(id)?, &*known.get(id)?, interpreter)?;
+        if process.channel.is_some() {
+            pattern.known = [known.generation, id];
+        }
+        (self.shim_writer).send(followed.probes.shims(), &Message::Pattern(pattern));
+        Some(())
     }
 
     /// Makes events of the calls that a batch reports by their stack keys.

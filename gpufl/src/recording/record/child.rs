@@ -12,7 +12,7 @@ use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::unistd::{self, Pid};
 
 use super::sentinel::SignalSentinel;
-use super::user::User;
+use super::user::{Ids, User};
 use crate::recording::signals::Signals;
 
 pub struct Child {
@@ -35,11 +35,7 @@ impl Child {
         let restore = move || {
             mount_drivers();
             setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
-            if let Some(ids) = &ids {
-                unistd::setgroups(&ids.groups)?;
-                unistd::setgid(ids.gid)?;
-                unistd::setuid(ids.uid)?;
-            }
+            ids.iter().try_for_each(Ids::assume)?;
             Ok(mask.thread_set_mask()?)
         };
         let mut child = Command::new(program);

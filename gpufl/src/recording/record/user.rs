@@ -23,6 +23,15 @@ pub struct Ids {
     pub groups: Vec<Gid>,
 }
 
+impl Ids {
+    /// It only makes system calls, so it may be used between fork and exec.
+    pub fn assume(&self) -> nix::Result<()> {
+        unistd::setgroups(&self.groups)?;
+        unistd::setgid(self.gid)?;
+        unistd::setuid(self.uid)
+    }
+}
+
 pub struct User {
     /// It is `None` when the user is the one that we run as.
     pub ids: Option<Ids>,
@@ -90,6 +99,12 @@ impl User {
                 self.environment.insert(name, value);
             }
         }
+    }
+
+    /// Makes this process the user's too.
+    pub fn assume(&mut self) -> anyhow::Result<()> {
+        let ids = self.ids.take();
+        (ids.map_or(Ok(()), |it| it.assume())).context("cannot become the user who ran sudo")
     }
 
     pub fn variable(&self, name: &str) -> Option<&OsStr> {

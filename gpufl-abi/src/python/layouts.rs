@@ -3,10 +3,7 @@
 //!
 //! Here `interpreters_address` is still an offset from `_PyRuntime`.
 
-use gpufl_abi::python::{Layout, OBJECT_BYTES, Style, TLBC_BEFORE_INSTRUCTIONS};
-
-use super::{Unsupported, Version};
-use crate::{ObjectFile, Symbol};
+use super::{Layout, OBJECT_BYTES, Style, TLBC_BEFORE_INSTRUCTIONS, Unsupported, Version};
 
 /// The layout of a version that does not describe itself.
 pub(super) fn from_table(version: Version) -> Result<Layout, Unsupported> {
@@ -116,11 +113,10 @@ struct Groups {
     string: usize,
 }
 
-/// The layout that `_PyRuntime` starts with. It is constant, so the file holds it.
+/// The layout that `_PyRuntime` starts with.
 pub(super) fn from_debug_offsets(
     version: Version,
-    file: &ObjectFile,
-    runtime: &Symbol,
+    read: impl FnOnce(&mut [u8]) -> Option<()>,
 ) -> Result<Layout, Unsupported> {
     let groups = match version.minor {
         13 => Groups {
@@ -154,9 +150,7 @@ pub(super) fn from_debug_offsets(
     };
     let invalid = Unsupported::Unreadable("_Py_DebugOffsets");
     let mut bytes = [[0; 8]; WORDS];
-    let offset = runtime.offset.ok_or(invalid)?;
-    file.read_at(offset, bytes.as_flattened_mut())
-        .map_err(|_| invalid)?;
+    read(bytes.as_flattened_mut()).ok_or(invalid)?;
     let words = bytes.map(u64::from_le_bytes);
     if words[0] != COOKIE {
         return Err(invalid);

@@ -1,5 +1,5 @@
-//! Makes shims hand CUPTI to another profiler, and take it back. The request is written to the
-//! shims themselves, so it holds for every agent.
+//! Requests to the shims of running processes: to hand CUPTI to another profiler, to take it back, and
+//! to connect to a recorder. They are written to the shims themselves, so they hold for every agent.
 
 use std::time::Duration;
 
@@ -23,6 +23,26 @@ pub fn pause(root: Option<u32>, length: Option<Duration>) -> anyhow::Result<()> 
 /// Undoes [`pause`].
 pub fn resume(root: Option<u32>) -> anyhow::Result<()> {
     request(root, 0, "resumed", |state| state != Tracing::Paused)
+}
+
+/// Gives a [channel](crate::Prepared::channel) to the shims of process `root` and its descendants. It is
+/// an error if none takes it.
+pub fn offer_channel(root: u32, channel: &str) -> anyhow::Result<()> {
+    let (mut shims, mut unreached) = find_shims(Some(root))?;
+    shims.retain(|shim| {
+        let offered = shim.offer_channel(channel);
+        (offered.map_err(|error| unreached.push(format!("process {} ({error})", shim.pid)))).is_ok()
+    });
+    ensure!(
+        !shims.is_empty() || !unreached.is_empty(),
+        "process {root} has no shim, so only eBPF can see it. Use sudo, or start it under `gpufl record`"
+    );
+    ensure!(
+        !shims.is_empty(),
+        "cannot reach the shim of {}. Use sudo, or start it under `gpufl record`",
+        unreached.join(", ")
+    );
+    Ok(())
 }
 
 /// Returns the shims that could be opened, and a reason for each of the others.

@@ -1,0 +1,72 @@
+//! Drains eBPF's rings and perf's buffers.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use aya::maps::{MapData, RingBuf};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+
+use super::backlog::Backlog;
+use super::perf::PerfEvents;
+use super::round::{Drained, POLL_MS, ROUND_BYTES, Records};
+use crate::probes::Rings;
+
+pub struct KernelBuffers {
+    rings: Rings,
+    perf: PerfEvents,
+    wakeups: Epoll,
+}
+
+impl KernelBuffers {
+    pub fn new(rings: Rings, perf: PerfEvents) -> io::Result<Self> {
+        let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        // SAFETY: the rings own these descriptors, and outlive the loop.
+        let ring_descriptors = [&rings.calls, &rings.activity]
+            .map(|ring| unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) });
+        for descriptor in ring_descriptors.into_iter().chain(perf.descriptors()) {
+            // Edge-triggered, because the perf event of a thread that has exited stays ready for
+            // ever.
+            wakeups.add(
+                descriptor,
+                EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),
+            )?;
+        }
+        Ok(Self {
+            rings,
+            perf,
+            wakeups,
+        })
+    }
+
+    pub fn wait(&self) {
+        let _ = self.wakeups.wait(&mut [EpollEvent::empty(); 64], POLL_MS);
+    }
+
+    pub fn has_more_sideband(&self) -> bool {
+        self.perf.has_more()
+    }
+
+    /// The buffers are drained in the reverse order of their events: GPU records, calls, then mappings.
+    /// With `is_full` the rings are left alone, and eBPF counts what they cannot take.
+    pub fn drain(&mut self, is_full: bool, backlog: &Backlog) -> Drained {
+        let mut drained = Drained::default();
+        let more_activity = is_full || fill(&mut drained.activity, &mut self.rings.activity);
+        let more_calls = is_full || fill(&mut drained.calls, &mut self.rings.calls);
+        drained.partial = more_activity || more_calls;
+        if !backlog.is_overfull() {
+            drained.sideband = self.perf.drain();
+        }
+        drained
+    }
+}
+
+/// Returns whether the ring held more.
+fn fill(Records(bytes): &mut Records, ring: &mut RingBuf<MapData>) -> bool {
+    while bytes.len() < ROUND_BYTES {
+        let Some(item) = ring.next() else {
+            return false;
+        };
+        bytes.extend(&item[..Records::split(&item).map_or(0, |(_, len)| len)]);
+    }
+    true
+}

@@ -1,0 +1,78 @@
+//! What one round of capture holds.
+
+use gpufl_abi::ring::{Blob, Content, Event, Header, Loss};
+
+use super::backlog::Reservation;
+use super::sideband::Sideband;
+
+/// The longest that a record lies in a ring, unless the backlog is full.
+pub const POLL_MS: u16 = 50;
+/// About the most bytes that one round takes from a ring.
+pub const ROUND_BYTES: usize = 1 << 20;
+
+pub struct Round {
+    /// Everything that was complete by then is in this round or an earlier one, unless it is partial.
+    pub now: u64,
+    pub drained: Drained,
+    pub reservation: Reservation,
+}
+
+/// What was in the buffers at one time. A record's launch is usually in the same round or an earlier
+/// one, and a launch's mappings always are.
+#[derive(Default)]
+pub struct Drained {
+    /// Whether the rings held more.
+    pub partial: bool,
+    pub sideband: Vec<Sideband>,
+    pub calls: Records,
+    pub activity: Records,
+    /// What channels have dropped: pid, reason and count.
+    pub losses: Vec<(u32, Loss, u64)>,
+    /// How many processes could open no channel.
+    pub refused: u64,
+}
+
+impl Drained {
+    pub fn is_empty(&self) -> bool {
+        self.calls.0.is_empty() && self.activity.0.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        2 * size_of_val(&self.sideband[..]) + self.calls.0.capacity() + self.activity.0.capacity()
+    }
+}
+
+/// Records of one ring, without their padding.
+#[derive(Default)]
+pub struct Records(pub(super) Vec<u8>);
+
+pub enum Record<'a> {
+    Event(Event),
+    Blob(Blob, &'a [u8]),
+}
+
+impl Records {
+    /// The first record in `bytes`, and its length.
+    pub(super) fn split(bytes: &[u8]) -> Option<(Record<'_>, usize)> {
+        fn read<T: bytemuck::Pod>(bytes: &[u8]) -> Option<T> {
+            bytes
+                .get(..size_of::<T>())
+                .map(bytemuck::pod_read_unaligned)
+        }
+        if read::<Header>(bytes)?.content == Content::Event as u32 {
+            return Some((Record::Event(read(bytes)?), size_of::<Event>()));
+        }
+        let blob: Blob = read(bytes)?;
+        let end = size_of::<Blob>() + blob.len as usize;
+        Some((Record::Blob(blob, bytes.get(size_of::<Blob>()..end)?), end))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Record<'_>> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let (record, len) = Self::split(rest)?;
+            rest = &rest[len..];
+            Some(record)
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! A process that has started a recorder for itself, and waits for it as the recording begins and ends.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use gpufl_abi::control::Tracing;
+use gpufl_store::Timestamp;
+
+use crate::pipeline::Pipeline;
+use crate::shim::LiveShim;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// Another profiler that has just finished holds CUPTI for a moment more.
+const CONFLICT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a shim gets to start, and the GPU to finish its queue.
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// A pause ends by itself after this long, in case we are killed.
+const PAUSE_LEASE: Duration = Duration::from_secs(10);
+
+/// Its shim. Drop it after the pipeline has stopped.
+pub struct Invited {
+    shim: LiveShim,
+    has_paused: bool,
+}
+
+impl Invited {
+    /// Returns once the process's next launch will be recorded.
+    pub fn wait(pipeline: &Pipeline, pid: u32) -> anyhow::Result<Self> {
+        let start = Instant::now();
+        let shim = loop {
+            let mut shims = pipeline.monitor().shims().into_iter();
+            match shims.find(|shim| shim.pid == pid) {
+                Some(shim) => break shim.open()?,
+                None => ensure!(
+                    start.elapsed() < TIMEOUT,
+                    "process {pid} has loaded no shim"
+                ),
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        };
+        loop {
+            let (is_sampled, (state, detail)) =
+                (shim.read()?.status.is_sampled != 0, shim.status()?);
+            let patience = match state {
+                Some(Tracing::Traced | Tracing::NotStarted) if !is_sampled => break,
+                Some(Tracing::Traced | Tracing::Idle) => TIMEOUT,
+                Some(Tracing::Conflict | Tracing::Paused) => CONFLICT_TIMEOUT,
+                _ => Duration::ZERO,
+            };
+            if start.elapsed() > patience {
+                let state = state.map_or("unknown", Tracing::name);
+                bail!("process {pid} cannot be traced, and is in the state {state}. {detail}");
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        let has_paused = false;
+        Ok(Self { shim, has_paused })
+    }
+
+    /// Ends the recorded time now. It pauses the shim, which waits for the GPU, sends every record and
+    /// leaves CUPTI, all before the process goes on.
+    pub fn finish(&mut self, pipeline: &Pipeline) {
+        pipeline.record_no_more();
+        let start = Instant::now();
+        while self
+            .shim
+            .status()
+            .is_ok_and(|(state, _)| state == Some(Tracing::Traced))
+        {
+            if start.elapsed() > TIMEOUT {
+                return tracing::warn!("the GPU is still busy, so its last work has no times");
+            }
+            let until = Timestamp::now().after(PAUSE_LEASE).0 as u64;
+            self.has_paused |= self.shim.pause_until(until).is_ok();
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    }
+}
+
+impl Drop for Invited {
+    fn drop(&mut self) {
+        if self.has_paused {
+            // The process may have ended.
+            let _ = self.shim.pause_until(0);
+        }
+    }
+}

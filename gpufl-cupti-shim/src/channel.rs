@@ -1,0 +1,249 @@
+//! The connection to a recorder that has no eBPF. [`gpufl_abi::channel`] describes it.
+//!
+//! There are no locks here, since signal handlers and forked children use it too.
+
+use std::fs::File;
+use std::io::IoSlice;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64};
+
+use gpufl_abi::channel::{Address, RING_BYTES, Ring};
+use gpufl_abi::ring::{Blob, Content, Event, Header, Loss};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::socket::{
+    self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt,
+};
+
+use crate::{clock, control, process};
+
+/// Copied stacks leave the rest of the ring to events and batches, which are far smaller.
+const STACK_LIMIT: u64 = RING_BYTES / 4 * 3;
+const LENGTH: std::num::NonZeroUsize = std::num::NonZeroUsize::new(size_of::<Ring>()).unwrap();
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+
+static RING: AtomicPtr<Ring> = AtomicPtr::new(null_mut());
+static SERIAL: AtomicU64 = AtomicU64::new(0);
+static SAMPLE_PERIOD_NS: AtomicU64 = AtomicU64::new(0);
+static SOCKET: AtomicI32 = AtomicI32::new(-1);
+/// A program may close every descriptor, and then open another under the same number.
+static SOCKET_COOKIE: AtomicU64 = AtomicU64::new(0);
+static IS_CHANGING: AtomicBool = AtomicBool::new(false);
+static WAS_FORKED: AtomicBool = AtomicBool::new(false);
+
+/// An open channel.
+#[derive(Clone, Copy)]
+pub struct Channel {
+    ring: &'static Ring,
+    /// Tells it from the process's earlier channels. It is never zero.
+    pub serial: u64,
+}
+
+#[inline(always)]
+pub fn current() -> Option<Channel> {
+    // SAFETY: a ring's addresses stay mapped for good.
+    let ring = unsafe { RING.load(Acquire).as_ref() }?;
+    let serial = SERIAL.load(Relaxed);
+    (ring.is_closed.load(Relaxed) == 0).then_some(Channel { ring, serial })
+}
+
+/// Most forked children have nothing to say, so one connects only when this is first asked.
+#[inline]
+pub fn is_open() -> bool {
+    if WAS_FORKED.load(Relaxed) && WAS_FORKED.swap(false, Relaxed) {
+        follow();
+    }
+    current().is_some()
+}
+
+pub fn sample_period_ns() -> u64 {
+    SAMPLE_PERIOD_NS.load(Relaxed)
+}
+
+impl Channel {
+    /// For what the thread `tid` sends now.
+    pub fn header(self, tid: u32) -> Header {
+        Header {
+            tid,
+            generation: self.ring.generation.load(Relaxed),
+            time_ns: clock::monotonic(),
+            ..Header::default()
+        }
+    }
+
+    pub fn send_event(self, event: &mut Event) {
+        event.header.content = Content::Event as u32;
+        if !self.ring.write(bytemuck::bytes_of(event), b"", RING_BYTES) {
+            self.ring.count_loss(Loss::CallRingFull, 1);
+        }
+    }
+
+    /// Returns whether there was room.
+    pub fn send(
+        self,
+        header: Header,
+        content: Content,
+        key: u64,
+        detail: u32,
+        bytes: &[u8],
+    ) -> bool {
+        let mut blob = Blob {
+            header,
+            key,
+            len: bytes.len() as u32,
+            detail,
+        };
+        blob.header.content = content as u32;
+        let limit = match content {
+            Content::StackPage => STACK_LIMIT,
+            _ => RING_BYTES,
+        };
+        self.ring.write(bytemuck::bytes_of(&blob), bytes, limit)
+    }
+
+    pub fn send_batch(self, bytes: &[u8], events: u32) {
+        if !self.send(self.header(0), Content::Batch, 0, 0, bytes) {
+            self.ring.count_loss(Loss::ActivityRingFull, events.into());
+        }
+    }
+}
+
+/// Closes a channel whose recorder has gone, and opens the one that the control block names.
+pub fn follow() {
+    if IS_CHANGING.swap(true, Acquire) {
+        return;
+    }
+    let has_ended = || current().is_none() || own_socket().is_none_or(has_hung_up);
+    if !RING.load(Relaxed).is_null() && has_ended() {
+        close();
+    }
+    if RING.load(Relaxed).is_null()
+        && control::has_channel()
+        && let Some(address) = Address::parse(gpufl_abi::text_field(&control::channel()))
+    {
+        match open(address) {
+            // The recorder is behind, or the program is out of descriptors for now.
+            Ok(()) | Err(Errno::EAGAIN | Errno::EMFILE) => {}
+            Err(error) => {
+                process::debug(format_args!("no recorder at {}: {error}", address.socket));
+                control::set_channel(b"");
+            }
+        }
+    }
+    IS_CHANGING.store(false, Release);
+}
+
+/// Leaves the channel to the parent, after a fork.
+pub fn forget() {
+    // The child has no copy of the ring.
+    WAS_FORKED.store(!RING.swap(null_mut(), Relaxed).is_null(), Relaxed);
+    close();
+    IS_CHANGING.store(false, Relaxed);
+}
+
+fn open(address: Address) -> nix::Result<()> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let socket = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
+    socket::connect(socket.as_raw_fd(), &UnixAddr::new(address.socket)?)?;
+    // Once the recorder has gone, anybody could make a socket at its path.
+    if socket::getsockopt(&socket, sockopt::PeerCredentials)?.uid()
+        != nix::unistd::geteuid().as_raw()
+    {
+        return Err(Errno::EACCES);
+    }
+    let greet = |text: &str, files: &[i32]| {
+        let (text, files) = (
+            [IoSlice::new(text.as_bytes())],
+            [ControlMessage::ScmRights(files)],
+        );
+        socket::sendmsg::<()>(
+            socket.as_raw_fd(),
+            &text,
+            &files,
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        )
+    };
+    let (file, ring) = new_ring().inspect_err(|error| _ = greet(error.desc(), &[]))?;
+    let memory = File::options()
+        .read(true)
+        .write(true)
+        .open("/proc/self/mem");
+    let files = [Ok(file.as_raw_fd()), memory.as_ref().map(File::as_raw_fd)];
+    let name = std::fs::read_to_string("/proc/self/comm").unwrap_or("\n".into());
+    greet(&name, &Vec::from_iter(files.into_iter().flatten())).inspect_err(|_| release(ring))?;
+    SOCKET_COOKIE.store(cookie(socket.as_raw_fd()).unwrap_or(0), Relaxed);
+    SOCKET.store(socket.into_raw_fd(), Relaxed);
+    SAMPLE_PERIOD_NS.store(address.sample_period_ns, Relaxed);
+    // The ids of an earlier recorder would name the wrong stacks.
+    control::begin_stack_epoch();
+    SERIAL.fetch_add(1, Relaxed);
+    RING.store(ring.as_ptr(), Release);
+    Ok(())
+}
+
+fn new_ring() -> nix::Result<(OwnedFd, NonNull<Ring>)> {
+    // Linux would kill the program for a file past this limit.
+    if getrlimit(Resource::RLIMIT_FSIZE)?.0 < LENGTH.get() as u64 {
+        return Err(Errno::EFBIG);
+    }
+    let file = memfd_create("gpufl", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
+    nix::unistd::ftruncate(&file, LENGTH.get() as i64)?;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
+    // SAFETY: the mapping is new, and the file cannot shrink under it.
+    unsafe {
+        let ring = mman::mmap(None, LENGTH, READ_WRITE, MapFlags::MAP_SHARED, &file, 0)?;
+        for advice in [MmapAdvise::MADV_DONTFORK, MmapAdvise::MADV_DONTDUMP] {
+            let _ = mman::madvise(ring, LENGTH.get(), advice);
+        }
+        let ring = ring.cast::<Ring>();
+        ring.as_ref().since_ns.store(clock::monotonic(), Relaxed);
+        Ok((file, ring))
+    }
+}
+
+fn close() {
+    NonNull::new(RING.swap(null_mut(), Relaxed)).map(release);
+    if let Some(socket) = own_socket() {
+        // SAFETY: the descriptor is ours, and is forgotten below.
+        unsafe { libc::close(socket) };
+    }
+    SOCKET.store(-1, Relaxed);
+}
+
+/// Frees a ring's memory. A thread may still be writing to it, so an empty one takes its place.
+fn release(ring: NonNull<Ring>) {
+    let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
+    // SAFETY: it replaces only our own mapping, and zeroes are a valid ring.
+    let _ = unsafe { mman::mmap_anonymous(Some(ring.addr()), LENGTH, READ_WRITE, flags) };
+}
+
+fn own_socket() -> Option<i32> {
+    let socket = SOCKET.load(Relaxed);
+    (cookie(socket)? == SOCKET_COOKIE.load(Relaxed)).then_some(socket)
+}
+
+/// What tells an open file from any other that could take its number.
+fn cookie(descriptor: i32) -> Option<u64> {
+    // SAFETY: the struct is plain data, and the call only fills it.
+    unsafe {
+        let mut status: libc::stat64 = std::mem::zeroed();
+        (libc::fstat64(descriptor, &mut status) == 0)
+            .then(|| gpufl_abi::mix(status.st_dev, status.st_ino))
+    }
+}
+
+fn has_hung_up(socket: i32) -> bool {
+    // SAFETY: the descriptor was just found to be ours, and polling changes nothing.
+    let socket = unsafe { BorrowedFd::borrow_raw(socket) };
+    let mut watched = [nix::poll::PollFd::new(
+        socket,
+        nix::poll::PollFlags::empty(),
+    )];
+    nix::poll::poll(&mut watched, 0u8) == Ok(1)
+}

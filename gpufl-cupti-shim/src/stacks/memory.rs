@@ -1,0 +1,119 @@
+//! Two ways to read the process's own memory: with plain loads, and with reads that cannot fault.
+
+use bytemuck::Pod;
+
+const LINE_BYTES: usize = 1024;
+const LINES: usize = 32;
+
+pub trait Memory {
+    fn copy(&mut self, address: u64, to: &mut [u8]) -> Option<()>;
+
+    #[inline(always)]
+    fn field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T> {
+        let mut value = T::zeroed();
+        let address = (object != 0).then(|| object.wrapping_add(offset.into()))?;
+        self.copy(address, bytemuck::bytes_of_mut(&mut value))?;
+        Some(value)
+    }
+
+    /// As [`Memory::field`], of an object that may have been freed.
+    fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T>;
+}
+
+pub struct Plain(());
+
+impl Plain {
+    /// # Safety
+    /// It must be given only null, and objects that are alive.
+    pub unsafe fn new() -> Self {
+        Self(())
+    }
+}
+
+impl Memory for Plain {
+    #[inline(always)]
+    fn copy(&mut self, address: u64, to: &mut [u8]) -> Option<()> {
+        let from = std::ptr::with_exposed_provenance(address as usize);
+        // SAFETY: by the promise of whoever made `self`.
+        unsafe { to.as_mut_ptr().copy_from_nonoverlapping(from, to.len()) };
+        Some(())
+    }
+
+    #[cold]
+    fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T> {
+        let (mut value, address) = (T::zeroed(), object.wrapping_add(offset.into()));
+        checked_copy(
+            crate::thread::id(),
+            address,
+            bytemuck::bytes_of_mut(&mut value),
+        )?;
+        Some(value)
+    }
+}
+
+/// Has Linux copy the memory, which costs about a microsecond. `tid` is the calling thread's.
+pub fn checked_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<()> {
+    let piece = |start| libc::iovec {
+        iov_base: start,
+        iov_len: to.len(),
+    };
+    let from = piece(std::ptr::with_exposed_provenance_mut(address as usize));
+    let local = libc::iovec {
+        iov_base: to.as_mut_ptr().cast(),
+        ..from
+    };
+    // SAFETY: it writes only to `to`. A sanitizer would check the arguments of glibc's wrapper.
+    let copied = unsafe {
+        libc::syscall(
+            libc::SYS_process_vm_readv,
+            tid,
+            &local,
+            1usize,
+            &from,
+            1usize,
+            0usize,
+        )
+    };
+    (copied == to.len() as i64).then_some(())
+}
+
+/// Reads by [`checked_copy`], and keeps what lies around each address.
+#[derive(Clone, Copy, bytemuck::Zeroable)]
+pub struct Checked {
+    tid: u32,
+    /// The address of each line, or zero.
+    starts: [u64; LINES],
+    lines: [[u8; LINE_BYTES]; LINES],
+}
+
+impl Checked {
+    /// Forgets what was read.
+    pub fn fresh(&mut self, tid: u32) -> &mut Self {
+        (self.tid, self.starts) = (tid, [0; LINES]);
+        self
+    }
+}
+
+impl Memory for Checked {
+    fn copy(&mut self, address: u64, to: &mut [u8]) -> Option<()> {
+        let offset = address as usize % LINE_BYTES;
+        let (start, index) = (
+            address - offset as u64,
+            address as usize / LINE_BYTES % LINES,
+        );
+        if offset + to.len() > LINE_BYTES || start == 0 {
+            return checked_copy(self.tid, address, to);
+        }
+        if self.starts[index] != start {
+            self.starts[index] = 0;
+            checked_copy(self.tid, start, &mut self.lines[index])?;
+            self.starts[index] = start;
+        }
+        to.copy_from_slice(&self.lines[index][offset..][..to.len()]);
+        Some(())
+    }
+
+    fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T> {
+        self.field(object, offset)
+    }
+}
