@@ -145,6 +145,8 @@ pub mod flags {
     pub const PYTHON_TRUNCATED: u8 = 1 << 0;
     /// The thread has Python frames, but the ring had no room for them.
     pub const PYTHON_LOST: u8 = 1 << 1;
+    /// Its modules may not be those that were named for its stack. Only the agent sets this.
+    pub const MODULES_REPLACED: u8 = 1 << 7;
 }
 
 record! {

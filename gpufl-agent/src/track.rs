@@ -117,6 +117,7 @@ impl Tracker {
             self.maintain(round.now, round.partial);
         }
         step.items = std::mem::take(&mut self.follower.items);
+        self.check_modules(&mut step);
         step
     }
 
@@ -216,8 +217,10 @@ impl Tracker {
             self.follower.send(process, Item::Batch { time, bytes });
         } else if blob.header.content == Content::Modules as u32 {
             let described =
-                modules_of(process).map(|(it, memory)| it.describe(memory, &blob, bytes, now));
-            for (content, text) in described.unwrap_or_default() {
+                modules_of(process).and_then(|(it, memory)| it.describe(memory, &blob, bytes, now));
+            let (blobs, kept) = described.unwrap_or_default();
+            self.follower.charge(process, kept);
+            for (content, text) in blobs {
                 let (mut blob, len) = (blob, text.len());
                 blob.header.content = content as u32;
                 self.follower
@@ -241,10 +244,21 @@ impl Tracker {
         }
     }
 
-    /// Stacks tell modules apart by address, and a new model can take the addresses of an old one.
-    fn forget_replaced_models(&mut self) {
+    /// Keeps the names of a model that was replaced from the step's events.
+    fn check_modules(&mut self, step: &mut Step) {
+        let mut events = foldhash::HashMap::<_, Vec<_>>::default();
+        for (key, item) in &mut step.items {
+            if let Item::Event { event, .. } = item
+                && event.python != 0
+            {
+                events.entry(*key).or_default().push(event);
+            }
+        }
         for process in self.processes.live_mut() {
-            if modules_of(process).is_some_and(|(modules, memory)| modules.is_stale(memory)) {
+            if let Some(events) = events.remove(&process.key)
+                && modules_of(process)
+                    .is_some_and(|(it, memory)| it.check(memory, events, step.now))
+            {
                 self.follower.new_generation(process);
             }
         }
@@ -272,7 +286,6 @@ impl Tracker {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_INTERVAL;
             self.processes.audit(&mut self.follower, now);
-            self.forget_replaced_models();
             status.map_entries = self.follower.sweep(self.processes.live_mut(), now);
         }
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use gpufl_abi::call::FRAMES_DOMAIN;
 use gpufl_abi::python::{CALLS_MODULE, Frame as RawFrame};
-use gpufl_abi::ring::{Blob, Content, Event};
+use gpufl_abi::ring::{Blob, Content, Event, flags};
 use gpufl_stacks::python::{Interpreter, decode_string, line_number};
 use gpufl_store::{Frame, FrameKind, Stack};
 
@@ -167,6 +167,7 @@ impl Blobs {
             })
         };
         let paths = generation.modules.get(&event.python);
+        let paths = paths.filter(|_| event.flags & flags::MODULES_REPLACED == 0);
         let mut paths = paths.map_or("", |paths| paths).split('\0');
         let mut module = |raw: &RawFrame| {
             let path = (raw.code & CALLS_MODULE != 0).then(|| paths.next())??;
