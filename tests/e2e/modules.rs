@@ -7,6 +7,9 @@ use crate::support::{
     Agent, Recording, Session, line_of, program, python, pytorch, run, script, totals, wait_until,
 };
 
+/// A stack's modules, as `modules.py` names its kernels.
+const PATHS: &str = "array_to_string([f.function FOR f IN frames IF f.kind = 'module'], '/')";
+
 #[test]
 fn modules_are_named_by_their_paths_in_every_python() {
     for version in [
@@ -14,10 +17,9 @@ fn modules_are_named_by_their_paths_in_every_python() {
     ] {
         let job = [&*python(version), &script("modules.py")];
         let (recording, rounds) = record_rounds(Session::new(), &job, "");
-        let stored = recording.sql_totals(
-            "SELECT name || ' = ' || array_to_string([f.function FOR f IN frames IF f.kind = 'module'], '/'),
-                    count(*) FROM kernels JOIN stacks USING (stack_id) GROUP BY 1",
-        );
+        let stored = recording.sql_totals(&format!(
+            "SELECT name || ' = ' || {PATHS}, count(*) FROM kernels JOIN stacks USING (stack_id) GROUP BY 1"
+        ));
         let layers = [0, 2, 199].map(|n| format!("Net/Net.layers.{n}/Net.layers.{n}.größe"));
         let paths = layers.iter().map(String::as_str).chain(["Net", "Net/Loss"]);
         let expected = totals(paths.map(|path| (format!("{path} = {path}"), 2 * rounds)));
@@ -29,10 +31,7 @@ fn modules_are_named_by_their_paths_in_every_python() {
 fn train(version: &str, step: &str) -> (Recording, u64) {
     let [a, b, c, d] = pytorch(version);
     let job = [&*a, &b, &c, &d, &script("torch_model.py"), step];
-    let session = Session::new();
-    let cache = session.path("inductor");
-    let (recording, rounds) =
-        record_rounds(session.with("TORCHINDUCTOR_CACHE_DIR", cache), &job, "");
+    let (recording, rounds) = record_rounds(Session::new(), &job, "");
     (recording, 10 * rounds)
 }
 
@@ -110,12 +109,27 @@ fn launches_by_compiled_line(recording: &Recording) -> BTreeMap<String, u64> {
 }
 
 #[test]
-fn compiled_kernels_stand_under_the_models_lines() {
-    let (recording, steps) = train("2.10", "compiled");
-    let products = [("up", 6), ("down", 6), ("head", 3)];
-    let line = |name| format!("forward {}", line_of("torch_model.py", name));
-    let expected = totals(products.map(|(name, count)| (line(name), count * steps)));
-    assert_eq!(launches_by_compiled_line(&recording), expected);
+fn compiled_kernels_stand_under_the_lines_of_the_copy_that_runs() {
+    // The second run finds its graphs in the cache that the first has filled.
+    let (shared, own) = (Session::new(), script("torch_model.py"));
+    let copy = shared.path("second.py");
+    std::fs::write(
+        &copy,
+        format!("\n{}", std::fs::read_to_string(&own).unwrap()),
+    )
+    .unwrap();
+    for (file, shift) in [(own, 0), (copy, 1)] {
+        let [a, b, c, d] = pytorch("2.10");
+        let session = Session::new().with("TORCHINDUCTOR_CACHE_DIR", shared.path("inductor"));
+        let (recording, rounds) = record_rounds(session, &[&a, &b, &c, &d, &file, "compiled"], "");
+        let products = [("up", 60), ("down", 60), ("head", 30)];
+        let line = |name| format!("forward {}", line_of("torch_model.py", name) + shift);
+        let expected = totals(products.map(|(name, count)| (line(name), count * rounds)));
+        assert_eq!(launches_by_compiled_line(&recording), expected);
+        let files = "SELECT DISTINCT frames[-1].file FROM stacks
+                     WHERE list_contains([f.function FOR f IN frames], '[compiled]')";
+        assert_eq!(recording.sql(files), [file]);
+    }
 }
 
 #[test]
@@ -148,17 +162,26 @@ fn every_layer_of_a_deep_model_has_its_backward_work() {
 }
 
 #[test]
-fn a_model_that_is_replaced_in_place_gets_its_new_names() {
+fn a_model_that_is_replaced_in_place_never_has_its_old_names() {
     let session = Session::new().with_installed_shim();
     let mut job = session.serve(&[&python("3.12"), &script("modules.py")]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
-    for (request, path) in [("", "Net.layers.0;"), ("replace", "Net.stack.0;")] {
+    let export = ["export", "--format", "folded", "-o", "-", agent.store()];
+    for (request, path) in [("", "Net.layers.0"), ("rename", "Net.stack.0")] {
         job.ask(request);
         wait_until(path, || {
             job.ask("");
-            let export = ["export", "--format", "folded", "-o", "-", agent.store()];
-            run(&mut session.gpufl(&export)).stdout.contains(path)
+            run(&mut session.gpufl(&export))
+                .stdout
+                .contains(&format!(";{path};"))
         });
     }
+    job.ask("swap");
+    job.ask("");
+    let misnamed = agent.stop().sql(&format!(
+        "SELECT DISTINCT name, {PATHS} AS paths FROM kernels JOIN stacks USING (stack_id)
+         WHERE paths NOT IN (name, '')"
+    ));
+    assert_eq!(misnamed, [""; 0]);
 }

@@ -1,6 +1,7 @@
 """The outline of PyTorch's modules, for any Python: a round of calls for each line of input.
 
-Each kernel is named after the paths that its stack should hold, until the line `replace`.
+Each kernel is named after the paths that its stack should hold. The lines `rename` and `swap` give
+the same objects other paths, as when a new model's modules take the addresses of the old one's.
 """
 
 import collections
@@ -56,9 +57,14 @@ del layers._modules["1"]
 net = Net("Net", layers=layers)
 print("ready", flush=True)
 for line in sys.stdin:
-    if line == "replace\n":
-        # As when a new model's modules take the addresses of the old one's.
-        net._modules.update(layers=List(), stack=layers)
+    if line != "\n":
+        if line == "rename\n":
+            net._modules.update(layers=List(), stack=layers)
+        else:
+            layers._modules.update({"0": layers._modules["2"], "2": layers._modules["0"]})
+        for number in ["0", "2", "199"]:
+            path = f"Net.stack.{number}"
+            layers._modules[number]._modules["größe"].kernel = f"Net/{path}/{path}.größe"
     net()
     thread = threading.Thread(target=net)
     thread.start()

@@ -6,58 +6,71 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::Objects;
+use super::sources::{Place, ReadFile, Sources};
 
 const MAX_BYTES: usize = 1 << 20;
 const MAX_TRACEBACK_BYTES: usize = 8192;
 const MAX_CODE_BYTES: usize = 8 << 20;
-const MAX_FILES: usize = 32;
+const MAX_PATH_BYTES: usize = 1024;
 
 /// The name of the generated file, and then for each run of its lines: a NUL, the first line's number,
 /// and a line `FILE:LINE[FUNCTION]` for each frame.
 pub fn line_map(objects: &Objects, graph: u64, read_file: ReadFile) -> Option<String> {
     let attribute = |name| Some(objects.attribute(graph, name)?.1);
-    let (mut sources, mut runs) = (Sources::new(read_file), BTreeMap::new());
-    let mut bytes = 0;
-    let mut add = |line: usize, frames: String| {
-        bytes += frames.len();
-        runs.insert(line, frames);
-        (bytes <= MAX_BYTES).then_some(())
-    };
+    let (mut tracebacks, mut bytes) = (Vec::new(), 0);
     for entry in objects.list(attribute("cache_linemap")?)? {
         let [line, traceback] = objects.pair(entry)?;
         let traceback = objects
             .string(traceback, MAX_TRACEBACK_BYTES)
             .unwrap_or_default();
-        let frames = in_traceback(&traceback).filter_map(|place| sources.frame(&place));
-        add(objects.small_integer(line)? as usize, frames.collect())?;
+        bytes += traceback.len();
+        (bytes <= MAX_CODE_BYTES).then_some(())?;
+        tracebacks.push((objects.small_integer(line)? as usize, traceback));
     }
+    let runs = tracebacks
+        .iter()
+        .map(|(line, it)| (*line, Vec::from_iter(in_traceback(it))));
+    let mut runs = BTreeMap::from_iter(runs);
     let text = |name| {
         objects
             .string(attribute(name)?, MAX_CODE_BYTES)
             .filter(|it| it.len() < MAX_CODE_BYTES)
     };
     let code = text("source_code").filter(|code| code.contains(PARTITION));
-    if let Some((code, nodes)) =
-        code.and_then(|code| Some((code, text("inductor_post_grad_graph_str")?)))
-    {
-        for (line, place) in in_partitions(&code, &nodes) {
-            add(line, sources.frame(&place).unwrap_or_default())?;
-            add(line + 1, String::new())?;
-        }
-    }
-    let runs = runs
+    let texts = code.and_then(|code| Some((code, text("inductor_post_grad_graph_str")?)));
+    for (line, place) in texts
         .iter()
-        .map(|(line, frames)| format!("\0{line}{frames}"));
-    Some(objects.name(attribute("cache_key")?)? + ".py" + &String::from_iter(runs))
+        .flat_map(|(code, nodes)| in_partitions(code, nodes))
+    {
+        runs.extend([(line, vec![place]), (line + 1, Vec::new())]);
+    }
+
+    let sources = Sources::find(
+        runs.values().flatten(),
+        &traced_files(objects, graph)?,
+        read_file,
+    );
+    let mut map = objects.name(attribute("cache_key")?)? + ".py";
+    for (line, places) in runs {
+        map += &format!("\0{line}");
+        map.extend(places.iter().filter_map(|place| sources.frame(place)));
+        (map.len() <= MAX_BYTES).then_some(())?;
+    }
+    Some(map)
 }
 
-/// A line of the model, as it was when the graph was compiled.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Place<'a> {
-    file: &'a str,
-    line: &'a str,
-    function: &'a str,
-    code: &'a str,
+/// The files whose text this process has looked up. Dynamo traces a model even when Inductor's cache has
+/// its graph, and takes each line's text from `linecache`, so the model's files are among them.
+fn traced_files(objects: &Objects, graph: u64) -> Option<Vec<String>> {
+    let mut object = objects.global_of(graph, "__call__", "logging")?;
+    for name in ["traceback", "linecache", "cache"] {
+        object = objects.attribute(object, name)?.1;
+    }
+    let keys = objects.items(object)?.into_iter();
+    Some(
+        keys.filter_map(|(key, _)| objects.string(key, MAX_PATH_BYTES))
+            .collect(),
+    )
 }
 
 fn in_traceback(traceback: &str) -> impl Iterator<Item = Place<'_>> {
@@ -135,75 +148,9 @@ fn in_comment(comment: &str) -> Option<Place<'_>> {
     })
 }
 
-/// Gives the text of a source file of the job's.
-pub type ReadFile<'a> = &'a dyn Fn(&str) -> Option<String>;
-
-/// Inductor's cache keeps a graph across edits of the model's file, with the old line numbers. So each line is
-/// looked for in the file as it is now. No source text goes any further.
-struct Sources<'a> {
-    read_file: ReadFile<'a>,
-    /// For each file, the numbers of the lines that have each text.
-    files: HashMap<String, HashMap<String, Vec<usize>>>,
-}
-
-impl<'a> Sources<'a> {
-    fn new(read_file: ReadFile<'a>) -> Self {
-        let files = HashMap::new();
-        Self { read_file, files }
-    }
-
-    /// The frame of a place, if its text is still there, or has moved and is unique.
-    fn frame(&mut self, place: &Place) -> Option<String> {
-        (self.files.len() < MAX_FILES || self.files.contains_key(place.file)).then_some(())?;
-        let lines = self.files.entry(place.file.into()).or_insert_with(|| {
-            let mut lines = HashMap::<_, Vec<_>>::new();
-            let text = (self.read_file)(place.file).unwrap_or_default();
-            for (index, line) in text.lines().enumerate() {
-                lines.entry(line.trim().into()).or_default().push(index + 1);
-            }
-            lines
-        });
-        let (old, found) = (place.line.parse().ok()?, lines.get(place.code.trim())?);
-        let line = match found[..] {
-            [only] => only,
-            _ => found.binary_search(&old).map(|_| old).ok()?,
-        };
-        Some(format!("\n{}:{line}[{}]", place.file, place.function).replace('\0', " "))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_cached_line_follows_an_edit_or_is_dropped() {
-        let read_file =
-            |path: &str| (path == "a.py").then(|| "\n  x = f(x)\ny = g(x)\ny = g(x)".into());
-        let mut sources = Sources::new(&read_file);
-        let mut frame = |file, line, code| {
-            sources.frame(&Place {
-                file,
-                line,
-                function: "f",
-                code,
-            })
-        };
-        assert_eq!(
-            frame("a.py", "1", "    x = f(x)").as_deref(),
-            Some("\na.py:2[f]")
-        );
-        assert_eq!(
-            frame("a.py", "4", "y = g(x)").as_deref(),
-            Some("\na.py:4[f]")
-        );
-        let lost = [
-            ("a.py", "2", "y = g(x)"),
-            ("a.py", "2", "z = 1"),
-            ("b.py", "2", "x = f(x)"),
-        ];
-        assert_eq!(lost.map(|it| frame(it.0, it.1, it.2)), [None, None, None]);
-    }
 
     #[test]
     fn a_partitions_calls_match_their_nodes_by_buffer_unless_one_was_fused() {

@@ -3,43 +3,83 @@
 //!
 //! A module does not know its own name. Its parent has it, in the dict `_modules`.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
 use gpufl_abi::python::Module;
 
 use super::Objects;
+use super::objects::Footprint;
 
 /// Containers such as `ModuleList` are never called, so a module can lie this far below its caller.
 const MAX_DEPTH: usize = 6;
 /// How many modules one stack's searches may look into.
 const MAX_VISITS: usize = 2048;
 /// How many modules and names are remembered.
-const MAX_REMEMBERED: usize = 1 << 14;
-const MAX_MODELS: usize = 16;
+const MAX_REMEMBERED: usize = 1 << 15;
 const MAX_ANCESTORS: usize = 32;
 const MAX_PATH_BYTES: usize = 512;
 
 /// Each has its name and its address.
 type Children = Arc<[(Box<str>, u64)]>;
 
+/// What a module's `_modules` held.
+struct Contents {
+    /// It is `None` if the object is no module, or has been freed.
+    children: Option<Children>,
+    /// A hash of those.
+    hash: u64,
+    footprint: Footprint,
+    /// The last round in which this was found to be so.
+    round: u64,
+}
+
+/// How one stack's modules were named.
+#[derive(Clone)]
+pub struct Named {
+    /// Each module, outermost first, with a hash of its path.
+    modules: Vec<(Module, u64)>,
+    /// The modules whose children gave those paths, each with its [`Contents::hash`].
+    holders: Vec<(u64, u64)>,
+}
+
+impl Named {
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + size_of_val(&*self.modules) + size_of_val(&*self.holders)
+    }
+}
+
 /// What has been read of one process's modules, each by its address.
 #[derive(Default)]
 pub struct ModuleNames {
-    children: HashMap<u64, Children>,
+    contents: HashMap<u64, Contents>,
     child_count: usize,
     /// The module that each was last found under. A checkpoint later calls it with no other around it.
     parents: HashMap<u64, u64>,
-    /// The outermost modules, and the addresses of their children.
-    models: HashMap<u64, Vec<u64>>,
     /// The address of the string `_modules`, which is interned.
     key: u64,
+    round: u64,
+    /// These two are of the stack that is being named.
     visits: usize,
+    holders: Vec<(u64, u64)>,
+}
+
+fn hash(value: impl std::hash::Hash) -> u64 {
+    FixedState::default().hash_one(value)
 }
 
 impl ModuleNames {
+    /// Says that the program has run on. What was read is compared with its memory before its next use.
+    pub fn next_round(&mut self) {
+        self.round += 1;
+    }
+
     /// The paths of modules that are calling each other, outermost first. One that cannot be read is empty.
-    pub fn paths(&mut self, objects: &Objects, modules: &[Module]) -> Vec<String> {
+    pub fn paths(&mut self, objects: &Objects, modules: &[Module]) -> (Vec<String>, Named) {
         if self.parents.len() > MAX_REMEMBERED {
             self.parents.clear();
         }
@@ -47,7 +87,7 @@ impl ModuleNames {
         let mut paths: Vec<String> = Vec::new();
         for module in modules {
             // A module that was made for one call is gone by now, and another object may be in its place.
-            let is_alive = objects.class_of(module.address) == Some(module.class);
+            let is_alive = objects.is_alive(module.address, module.class);
             let mut callers = modules.iter().zip(&paths).rev().filter(|_| is_alive);
             let under_caller = callers.find_map(|(caller, path)| {
                 Some(format!(
@@ -64,45 +104,43 @@ impl ModuleNames {
             path.truncate(path.floor_char_boundary(MAX_PATH_BYTES));
             paths.push(path);
         }
-        paths
+        let named = Named {
+            modules: modules
+                .iter()
+                .copied()
+                .zip(paths.iter().map(hash))
+                .collect(),
+            holders: std::mem::take(&mut self.holders),
+        };
+        (paths, named)
     }
 
-    /// Makes the next searches see modules that were added meanwhile.
-    pub fn forget_children(&mut self) {
-        (self.children, self.child_count) = Default::default();
-    }
-
-    /// Whether there is anything that could go stale.
-    pub fn has_models(&self) -> bool {
-        !self.models.is_empty()
-    }
-
-    /// Whether a model has lost one of its children, as when it was freed. Everything is then forgotten.
-    pub fn is_stale(&mut self, objects: &Objects) -> bool {
-        self.forget_children();
-        let models = std::mem::take(&mut self.models);
-        let is_stale = (models.iter())
-            .any(|(&model, children)| !self.addresses(objects, model).starts_with(children));
-        match is_stale {
-            true => *self = Self::default(),
-            false => self.models = models,
+    /// Whether a stack's addresses now belong to modules with other paths. A model that was freed keeps its
+    /// names, since its last calls arrive after it has gone.
+    pub fn is_replaced(&mut self, objects: &Objects, named: &mut Named) -> bool {
+        let mut holders = named.holders.iter();
+        if holders.all(|&(holder, hash)| self.contents(objects, holder).hash == hash) {
+            return false;
         }
-        is_stale
+        let modules = Vec::from_iter(named.modules.iter().map(|it| it.0));
+        let (_, now) = self.paths(objects, &modules);
+        if (named.modules.iter().zip(&now.modules)).all(|(old, new)| old.1 == new.1) {
+            *named = now;
+            return false;
+        }
+        let is_alive = |module: &Module| objects.is_alive(module.address, module.class);
+        let mut pairs = named.modules.iter().zip(&now.modules);
+        modules.first().is_some_and(|model| {
+            is_alive(model) && self.contents(objects, model.address).children.is_some()
+        }) && pairs.any(|((module, old), new)| *old != new.1 && is_alive(module))
     }
 
-    /// The path of a module under its last parent. One that has none is remembered as a model.
+    /// The path of a module under its last parent.
     fn under_parent(&mut self, objects: &Objects, module: u64, ancestors: usize) -> Option<String> {
-        if let Some(&parent) = self.parents.get(&module).filter(|_| ancestors > 0)
-            && let Some(names) = self.find(objects, parent, module)
-        {
-            let outer = self.under_parent(objects, parent, ancestors - 1);
-            return Some(outer.or_else(|| objects.class_name(objects.class_of(parent)?))? + &names);
-        }
-        let children = self.addresses(objects, module);
-        if !children.is_empty() && self.models.len() < MAX_MODELS {
-            self.models.entry(module).or_insert(children);
-        }
-        None
+        let parent = *self.parents.get(&module).filter(|_| ancestors > 0)?;
+        let names = self.find(objects, parent, module)?;
+        let outer = self.under_parent(objects, parent, ancestors - 1);
+        Some(outer.or_else(|| objects.class_name(objects.class_of(parent)?))? + &names)
     }
 
     /// The shortest way from `outer` to `inner`, with a dot before each name.
@@ -110,47 +148,64 @@ impl ModuleNames {
         if outer == inner {
             return Some(String::new());
         }
-        let mut queue = VecDeque::from([(outer, String::new(), 1)]);
-        while let Some((module, way, depth)) = queue.pop_front() {
+        let mut queue = VecDeque::from([(outer, String::new(), Vec::new())]);
+        while let Some((module, way, mut holders)) = queue.pop_front() {
             self.visits += 1;
             (self.visits <= MAX_VISITS).then_some(())?;
-            let children = self.children(objects, module);
+            let contents = self.contents(objects, module);
+            holders.push((module, contents.hash));
+            let children = contents.children.clone().unwrap_or_default();
             if let Some((name, _)) = children.iter().find(|child| child.1 == inner) {
                 self.parents.insert(inner, outer);
+                self.holders.extend(holders);
                 return Some(format!("{way}.{name}"));
             }
-            let room = usize::from(depth < MAX_DEPTH) * MAX_VISITS.saturating_sub(queue.len());
+            let room =
+                usize::from(holders.len() < MAX_DEPTH) * MAX_VISITS.saturating_sub(queue.len());
             let deeper = children.iter().take(room);
-            queue.extend(deeper.map(|(name, child)| (*child, format!("{way}.{name}"), depth + 1)));
+            queue.extend(
+                deeper.map(|(name, child)| (*child, format!("{way}.{name}"), holders.clone())),
+            );
         }
         None
     }
 
-    fn addresses(&mut self, objects: &Objects, module: u64) -> Vec<u64> {
-        let children = self.children(objects, module);
-        children.iter().map(|child| child.1).collect()
+    fn contents(&mut self, objects: &Objects, module: u64) -> &Contents {
+        let round = self.round;
+        let known = self.contents.get_mut(&module);
+        match known.filter(|it| it.round == round || objects.still_has(&it.footprint)) {
+            Some(known) => known.round = round,
+            None => self.read(objects, module),
+        }
+        &self.contents[&module]
     }
 
-    fn children(&mut self, objects: &Objects, module: u64) -> Children {
-        if let Some(children) = self.children.get(&module) {
-            return children.clone();
-        }
+    fn read(&mut self, objects: &Objects, module: u64) {
         if self.child_count > MAX_REMEMBERED {
-            self.forget_children();
+            (self.contents, self.child_count) = Default::default();
         }
-        let children = self.read_children(objects, module).unwrap_or_default();
-        self.child_count += 1 + children.len();
-        self.children.insert(module, children.clone());
-        children
-    }
-
-    fn read_children(&mut self, objects: &Objects, module: u64) -> Option<Children> {
-        let attributes = objects.items(objects.attributes(module)?)?;
-        let known = attributes.into_iter().find(|it| it.0 == self.key);
-        let (key, children) = known.or_else(|| objects.attribute(module, "_modules"))?;
-        self.key = key;
-        let children = objects.items(children)?.into_iter();
-        let named = children.filter_map(|(key, child)| Some((objects.name(key)?.into(), child)));
-        Some(named.collect())
+        let (items, footprint) = objects.with_footprint(|| {
+            let attributes = objects.items(objects.attributes(module)?)?;
+            let known = attributes.into_iter().find(|it| it.0 == self.key);
+            let (key, children) = known.or_else(|| objects.attribute(module, "_modules"))?;
+            self.key = key;
+            objects.items(children)
+        });
+        let named = |(key, child)| Some((objects.name(key)?.into(), child));
+        let children = items.map(|items| Children::from_iter(items.into_iter().filter_map(named)));
+        let count = |it: &Contents| 1 + it.children.as_ref().map_or(0, |all| all.len());
+        let contents = Contents {
+            hash: hash(&children),
+            // What could not be read is tried again in each round.
+            footprint: children.as_ref().map(|_| footprint).unwrap_or_default(),
+            children,
+            round: self.round,
+        };
+        self.child_count += count(&contents);
+        self.child_count -= self
+            .contents
+            .insert(module, contents)
+            .as_ref()
+            .map_or(0, count);
     }
 }

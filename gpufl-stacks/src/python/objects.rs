@@ -2,12 +2,16 @@
 //!
 //! The program goes on meanwhile and is not trusted, so every length is bounded and any read may fail.
 
+use std::cell::RefCell;
+use std::hash::BuildHasher;
+
+use foldhash::fast::FixedState;
 use gpufl_abi::python::string_state;
 
 use super::{Interpreter, decode_string};
 
 const MAX_NAME_BYTES: usize = 128;
-const MAX_ENTRIES: u64 = 4096;
+const MAX_ENTRIES: u64 = 1 << 14;
 const MAX_LIST_ITEMS: u64 = 1 << 15;
 
 /// Bits of `tp_flags`.
@@ -21,24 +25,60 @@ const TYPE_SUBCLASS: u64 = 1 << 31;
 /// Offsets from the end of an object's header, which is longer in a free-threaded build.
 const TYPE_NAME: u64 = 8;
 const TYPE_FLAGS: u64 = 152;
+const TYPE_DICT: u64 = 248;
 const TYPE_DICT_OFFSET: u64 = 272;
+const FUNCTION_GLOBALS: u64 = 0;
+/// The address of its values follows.
 const DICT_KEYS: u64 = 16;
-const DICT_VALUES: u64 = 24;
 const USUAL_HEADER: u64 = 16;
 
 /// Copies from an address of the process, and gives how many bytes it could.
 type Memory<'a> = &'a dyn Fn(u64, &mut [u8]) -> Option<usize>;
 
+/// The memory that some dicts were read from: for each part its address, its number of words and a hash.
+/// Comparing that is much cheaper than reading the dicts again.
+#[derive(Default)]
+pub(super) struct Footprint(Vec<(u64, u64, u64)>);
+
 /// The objects of one process.
 pub struct Objects<'a> {
     python: &'a Interpreter,
     memory: Memory<'a>,
+    footprint: RefCell<Option<Footprint>>,
 }
 
 impl<'a> Objects<'a> {
     /// `memory` copies from an address of the process, and gives how many bytes it could.
     pub fn new(python: &'a Interpreter, memory: Memory<'a>) -> Self {
-        Self { python, memory }
+        Self {
+            python,
+            memory,
+            footprint: RefCell::default(),
+        }
+    }
+
+    /// What `read` gives, and the footprint of the dicts that it looked into.
+    pub(super) fn with_footprint<T>(&self, read: impl FnOnce() -> T) -> (T, Footprint) {
+        self.footprint.replace(Some(Footprint::default()));
+        (read(), self.footprint.take().unwrap_or_default())
+    }
+
+    /// Whether that memory is as it was.
+    pub(super) fn still_has(&self, footprint: &Footprint) -> bool {
+        let is_same = |&(address, count, hash): &(u64, u64, u64)| {
+            self.words(address, count)
+                .is_some_and(|words| FixedState::default().hash_one(words) == hash)
+        };
+        !footprint.0.is_empty() && footprint.0.iter().all(is_same)
+    }
+
+    /// Reads words, and adds them to the footprint.
+    fn noted_words(&self, address: u64, count: u64) -> Option<Vec<u64>> {
+        let words = self.words(address, count)?;
+        if let Some(Footprint(parts)) = &mut *self.footprint.borrow_mut() {
+            parts.push((address, count, FixedState::default().hash_one(&words)));
+        }
+        Some(words)
     }
 
     fn bytes(&self, address: u64, len: usize) -> Option<Vec<u8>> {
@@ -62,6 +102,18 @@ impl<'a> Objects<'a> {
 
     pub(super) fn class_of(&self, object: u64) -> Option<u64> {
         self.word(object, self.python.layout.object_type)
+    }
+
+    /// Whether there is an instance of `class` at this address. A freed one keeps its class, but no references.
+    pub(super) fn is_alive(&self, object: u64, class: u64) -> bool {
+        match self.words(object, self.header() / 8).as_deref() {
+            Some(&[references, own]) => own == class && references != 0,
+            // A free-threaded build counts its own thread's references and the others' apart.
+            Some(&[_, local, shared, own]) => {
+                own == class && (local >> 32 != 0 || shared >> 2 != 0)
+            }
+            _ => false,
+        }
     }
 
     fn has_flag(&self, class: u64, flag: u64) -> Option<bool> {
@@ -129,8 +181,22 @@ impl<'a> Objects<'a> {
 
     /// The key and the value of an instance's attribute.
     pub(super) fn attribute(&self, object: u64, name: &str) -> Option<(u64, u64)> {
-        let mut attributes = self.items(self.attributes(object)?)?.into_iter();
-        attributes.find(|&(key, _)| self.name(key).as_deref() == Some(name))
+        self.item(self.attributes(object)?, name)
+    }
+
+    fn item(&self, dict: u64, name: &str) -> Option<(u64, u64)> {
+        let mut items = self.items(dict)?.into_iter();
+        items.find(|&(key, _)| self.name(key).as_deref() == Some(name))
+    }
+
+    /// A global variable of the file that defines one of an object's methods.
+    pub(super) fn global_of(&self, object: u64, method: &str, name: &str) -> Option<u64> {
+        let methods = self.word(self.class_of(object)?, self.header() + TYPE_DICT)?;
+        let globals = self.word(
+            self.item(methods, method)?.1,
+            self.header() + FUNCTION_GLOBALS,
+        )?;
+        Some(self.item(globals, name)?.1)
     }
 
     /// An instance's `__dict__`, once the program has asked for that.
@@ -142,14 +208,17 @@ impl<'a> Objects<'a> {
             _ => 8u64.wrapping_neg(),
         };
         // In 3.12 an odd address stands for values that have no dict yet.
-        self.word(object, offset).filter(|dict| dict % 2 == 0)
+        self.noted_words(object.wrapping_add(offset), 1)?
+            .pop()
+            .filter(|dict| dict % 2 == 0)
     }
 
     /// The keys and values of a dict, in their order.
     pub(super) fn items(&self, dict: u64) -> Option<Vec<(u64, u64)>> {
         self.has_flag(self.class_of(dict)?, DICT_SUBCLASS)?
             .then_some(())?;
-        let table = self.word(dict, self.header() + DICT_KEYS)?;
+        let parts = self.noted_words(dict.wrapping_add(self.header() + DICT_KEYS), 2)?;
+        let (table, values) = (parts[0], parts[1]);
         let head = self.words(table, 5)?;
         // The entries follow the head and an array of indices. Each ends in its key and its value.
         let (start, count, words) = if self.python.version.minor == 10 {
@@ -169,18 +238,26 @@ impl<'a> Objects<'a> {
             )
         };
         (count <= MAX_ENTRIES).then_some(())?;
-        let entries = self.words(table.wrapping_add(start), count * words)?;
-        let entries = entries.chunks_exact(words as usize);
+        // With the next entry, so that the footprint changes when one is added. A full table moves then.
+        let has_room = head[if self.python.version.minor == 10 {
+            3
+        } else {
+            2
+        }] > 0;
+        let entries = self.noted_words(
+            table.wrapping_add(start),
+            (count + u64::from(has_room)) * words,
+        )?;
+        let entries = entries.chunks_exact(words as usize).take(count as usize);
         let mut items = Vec::from_iter(entries.map(|it| (it[it.len() - 2], it[it.len() - 1])));
         // Instances of a class share their keys, and keep their values apart.
-        let values = self.word(dict, self.header() + DICT_VALUES)?;
         if values != 0 {
             let start = if self.python.version.minor >= 13 {
                 8
             } else {
                 0
             };
-            let values = self.words(values.wrapping_add(start), count)?;
+            let values = self.noted_words(values.wrapping_add(start), count)?;
             (items.iter_mut().zip(values)).for_each(|(item, value)| item.1 = value);
         }
         items.retain(|&(key, value)| key != 0 && value != 0);
