@@ -78,6 +78,8 @@ def run(function):
     """Calls it CALLS times, and returns the nanoseconds that all but the first call took."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     function()
+    # All calls are queued behind this, so that the events time no wait for a launch.
+    torch.cuda._sleep(100_000_000)
     start.record()
     for _ in range(CALLS - 1):
         function()
