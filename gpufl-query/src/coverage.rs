@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
-use gpufl_store::coverage_state::{TRACED, WINDOW};
+use gpufl_store::coverage_state::{SAMPLED, TRACED, WINDOW};
 use gpufl_store::{CUT_SHORT, CoverageColumns, ProcessId, Table};
 
 use crate::Error;
@@ -23,12 +23,23 @@ pub struct Coverage {
 #[derive(Debug, Default)]
 pub struct ProcessCoverage {
     pub traced: Spans,
+    /// When it was traced in windows, with the time between them.
+    pub sampled: Spans,
+    /// When it could have used a GPU and was not traced at all.
+    pub untraced: Spans,
+    /// Whether `traced` was narrowed to its steady state.
+    pub is_narrowed: bool,
     /// When some of its GPU work was lost. A gap that touches this time may not have been idle.
     pub lossy: Spans,
     /// From its first row to its last, in any state.
     pub span: Span,
     /// Nanoseconds by state and detail.
     pub states: BTreeMap<(String, Option<String>), u64>,
+}
+
+/// Whether a process in this state can use a GPU with no record of it.
+pub fn may_hide_work(state: &str) -> bool {
+    ![TRACED, WINDOW, "not_started", "exited"].contains(&state)
 }
 
 impl Coverage {
@@ -62,8 +73,11 @@ impl Coverage {
                 }
                 for span in source.overlaps.own_parts(process, recording, span) {
                     let covered = coverage.processes.entry(process).or_default();
-                    if state == TRACED || state == WINDOW {
-                        covered.traced.insert(span);
+                    match state {
+                        TRACED | WINDOW => covered.traced.insert(span),
+                        SAMPLED => covered.sampled.insert(span),
+                        _ if may_hide_work(state) => covered.untraced.insert(span),
+                        _ => {}
                     }
                     if let Some(&since) = source.unreliable_since.get(&recording) {
                         covered

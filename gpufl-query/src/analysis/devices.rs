@@ -10,8 +10,7 @@ use crate::math::sketch::Quantiles;
 use crate::math::sums::total;
 use crate::metrics::{self, Gauge, Metrics, Readings};
 use crate::source::Name;
-use crate::timeline::DeviceTime;
-use crate::units::share;
+use crate::timeline::{DeviceTime, busy_share};
 
 /// One GPU's time. Work that is not selected still makes it busy.
 #[derive(Debug, Serialize)]
@@ -26,12 +25,12 @@ pub struct Device {
     pub host: String,
     /// The time in which some operation ran.
     pub busy_ns: u64,
-    /// The time in which none ran, while a process on it was traced.
+    /// The time in which none ran, while every process on it was traced.
     pub idle_ns: u64,
     /// The rest of the report's time.
     pub unobserved_ns: u64,
-    /// Busy time, as a share of busy and idle time.
-    pub busy_share: f64,
+    /// The busy share of the time in which every process on it was traced, if there is any.
+    pub busy_share: Option<f64>,
     /// The time in which some selected operation ran.
     pub selected_busy_ns: u64,
     /// The spread of the times from a launch to the start of its work.
@@ -84,6 +83,11 @@ impl Analysis {
             .collect()
     }
 
+    /// That of all the GPUs that ran selected work.
+    pub(crate) fn busy_share(&self) -> Option<f64> {
+        busy_share(self.device_times().into_iter().map(|(_, time)| time))
+    }
+
     pub(crate) fn devices(&self) -> Vec<Device> {
         let wall_ns = self.scanned.span.ns();
         let device = |(host, time): (String, &DeviceTime)| {
@@ -104,7 +108,7 @@ impl Analysis {
                 busy_ns,
                 idle_ns,
                 unobserved_ns: wall_ns.saturating_sub(observed_ns),
-                busy_share: share(busy_ns, observed_ns),
+                busy_share: busy_share([time]),
                 selected_busy_ns: time.selected.ns,
                 queue_delay: Quantiles::of(&time.queue_delay),
                 readings: self
@@ -137,11 +141,10 @@ impl Analysis {
                     .map(|metrics| gauge(metrics).series(&buckets))
                     .unwrap_or_default(),
             };
-            let times = time.busy.ns.iter().zip(&time.idle.ns);
             History {
                 busy: Series {
                     bucket_ns: time.busy.bucket_ns(),
-                    values: times.map(|(busy, idle)| (*busy, busy + idle)).collect(),
+                    values: time.watched().collect(),
                 },
                 memory_used_bytes: series(|metrics| &metrics.memory),
                 power_watts: series(|metrics| &metrics.power),

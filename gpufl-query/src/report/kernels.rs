@@ -105,6 +105,7 @@ pub fn overall(analysis: &Analysis, devices: &[Device]) -> Overall {
         busy_ns: total(devices.iter().map(|device| device.busy_ns)),
         idle_ns: total(devices.iter().map(|device| device.idle_ns)),
         unobserved_ns: total(devices.iter().map(|device| device.unobserved_ns)),
+        busy_share: analysis.busy_share(),
         wait_ns: totals.sum(ProfileType::SyncWait).value,
         unattributed_ns: totals.unattributed_ns,
         estimated_ns: totals.estimated_ns,

@@ -109,6 +109,8 @@ pub struct Overall {
     pub idle_ns: u64,
     /// The sum of [`Device::unobserved_ns`].
     pub unobserved_ns: u64,
+    /// As [`Device::busy_share`], over all GPUs.
+    pub busy_share: Option<f64>,
     /// The time that threads were blocked on a GPU.
     pub wait_ns: u64,
     /// GPU time that has no stack.

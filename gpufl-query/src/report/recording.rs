@@ -7,7 +7,7 @@ use gpufl_store::{ProcessId, ProfileType};
 use super::model::{Coverage, Group, Overall, Process, Rank, Recording};
 use crate::analysis::Analysis;
 use crate::math::intervals::Span;
-use crate::math::sums::{group_by, heaviest, ranked, sum_by};
+use crate::math::sums::{group_by, heaviest, ranked, sum_by, total};
 use crate::time::{readable, rfc3339};
 use crate::totals::Tally;
 use crate::units::{counted, duration, percent, share};
@@ -175,6 +175,19 @@ pub fn notes(analysis: &Analysis, overall: &Overall) -> Vec<String> {
         notes.push(format!(
             "{} was weighted or has an inferred stack. Such figures are estimates, marked ~.",
             of_gpu_time(overall.estimated_ns)
+        ));
+    }
+    let blind_ns = total(
+        analysis
+            .timeline()
+            .devices
+            .iter()
+            .map(|it| it.blind_gaps_ns),
+    );
+    if blind_ns > 0 {
+        notes.push(format!(
+            "A process that may share a GPU was not traced, so {} of gaps are unobserved and not idle. The GPU's busy share leaves out the time for which that lasted.",
+            duration(blind_ns as f64)
         ));
     }
     if analysis.steps.overflowed > 0 {

@@ -12,6 +12,7 @@ use crate::math::sums::{group_by, median, ranked, total};
 use crate::source::ProcessRef;
 use crate::steps::{self, Activity, LoopKind, Phase};
 use crate::time::rfc3339;
+use crate::timeline::busy_share;
 use crate::units::share;
 
 const MAX_CAUSES: usize = 5;
@@ -109,8 +110,8 @@ pub struct SteadyState {
     pub busy_ns: u64,
     /// The time in which none ran.
     pub idle_ns: u64,
-    /// Busy time, as a share of busy and idle time.
-    pub busy_share: f64,
+    /// The busy share of the time in which every process on a GPU was traced, if there is any.
+    pub busy_share: Option<f64>,
     /// The durations of the selected operations.
     pub gpu_time_ns: u64,
     /// The time that threads were blocked on a GPU.
@@ -220,7 +221,7 @@ pub fn steady_state(analysis: &Analysis) -> Option<SteadyState> {
     Some(SteadyState {
         busy_ns,
         idle_ns,
-        busy_share: share(busy_ns, busy_ns.saturating_add(idle_ns)),
+        busy_share: busy_share(&analysis.steady_timeline().devices),
         gpu_time_ns: sum(ProfileType::GpuTime),
         wait_ns: sum(ProfileType::SyncWait),
     })

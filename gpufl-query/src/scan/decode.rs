@@ -141,8 +141,8 @@ impl Decoder {
                 Some((last, count)) if *last == interval => *count += weight.max(0.0),
                 _ => self.decoded.counts.push((interval, weight.max(0.0))),
             }
-            let (origin, selected) = rows.origin(row);
-            let summed = selected && time_range.contains(start);
+            let (origin, mut selected) = rows.origin(row);
+            let mut summed = selected && time_range.contains(start);
             if !summed && !on_timeline || rows.is_duplicate(row) {
                 continue;
             }
@@ -151,7 +151,13 @@ impl Decoder {
                     last_during = (Some(origin.process), during.get(&origin.process));
                 }
                 match last_during.1 {
-                    Some(spans) if !spans.touches(Span::lasting(start, 1)) => continue,
+                    Some(spans) if !spans.touches(Span::lasting(start, 1)) => {
+                        // Its work still keeps the GPU from being idle for another process.
+                        if !on_timeline || !Table::GPU_WORK.contains(&table) {
+                            continue;
+                        }
+                        (selected, summed, weight) = (false, false, 1.0);
+                    }
                     Some(_) if table != Table::CpuSamples => weight = 1.0,
                     _ => {}
                 }

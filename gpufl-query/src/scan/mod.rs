@@ -17,7 +17,7 @@ use crate::launches::Sequence;
 use crate::losses::{Losses, LostWork};
 use crate::math::intervals::Span;
 use crate::source::{DEVICE_KEYS, Source};
-use crate::timeline::{Sweep, Timeline};
+use crate::timeline::{Sweep, Timeline, blind};
 use crate::totals::Totals;
 use crate::{Error, Selection};
 
@@ -99,10 +99,14 @@ fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Err
     let mut coverage = Coverage::read(source)?;
     source.cut_short_at = coverage.cut_short_at;
     let losses = Losses::read(source, &mut coverage)?;
+    let blind = match plan.timeline {
+        true => blind::find(source, &coverage)?,
+        false => Default::default(),
+    };
     for (process, spans) in plan.during.iter().flat_map(|during| during.iter()) {
         // The rest of its time becomes unobserved, and so is not idle.
         let covered = coverage.processes.entry(*process).or_default();
-        covered.traced = spans.clone();
+        (covered.traced, covered.is_narrowed) = (spans.clone(), true);
         covered.span = spans.inside(Span::ALL).fold(covered.span, Span::hull);
     }
     let tasks = schedule(source, plan)?;
@@ -117,7 +121,14 @@ fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Err
         let effective = task.span.intersect(source.time_range_of(&task.part));
         task.table == Table::Aggregates && !effective.is_empty()
     });
-    let mut sweep = Sweep::new(source, &coverage, span, has_aggregates, plan.by_range);
+    let mut sweep = Sweep::new(
+        source,
+        &coverage,
+        blind,
+        span,
+        has_aggregates,
+        plan.by_range,
+    );
     if plan.launches {
         sweep.log_launches();
     }

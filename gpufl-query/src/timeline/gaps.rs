@@ -98,7 +98,7 @@ impl IdleAccount {
             gap.ns()
         } else {
             let launched = known.then_some(event.launched);
-            let rest = self.explain(gap, launcher.origin, event.tid, launched);
+            let rest = self.explain(gap, launcher.origin, event.tid, launched, true);
             launcher.before_launch.add(rest);
             log(&mut self.log, gap, launcher.origin, Span::default(), rest);
             if known && operations > 0 {
@@ -111,9 +111,18 @@ impl IdleAccount {
         }
     }
 
+    /// Logs what a process did in a gap that `event` ended, and charges nothing.
+    pub fn log_before(&mut self, gap: Span, event: &Event, origin: Origin) {
+        let launched = (event.launched != Event::UNKNOWN).then_some(event.launched);
+        if launched.is_none_or(|time| time >= gap.start) {
+            let rest = self.explain(gap, origin, event.tid, launched, false);
+            log(&mut self.log, gap, origin, Span::default(), rest);
+        }
+    }
+
     /// Charges a gap after the last operation of a process, which the thread `tid` launched.
     pub fn charge_after(&mut self, gap: Span, last: Origin, tid: u32) {
-        let value = self.explain(gap, last, tid, None);
+        let value = self.explain(gap, last, tid, None, true);
         let origin = Origin {
             device: last.device,
             ..Origin::of_process(last.process)
@@ -123,9 +132,16 @@ impl IdleAccount {
     }
 
     /// Charges what the thread's waits and samples explain, and returns the rest. A wait that began
-    /// after the launch has delayed nothing.
+    /// after the launch has delayed nothing. Unless the GPU `is_idle`, they are only logged.
     #[inline]
-    fn explain(&mut self, gap: Span, feeder: Origin, tid: u32, launched: Option<i64>) -> u64 {
+    fn explain(
+        &mut self,
+        gap: Span,
+        feeder: Origin,
+        tid: u32,
+        launched: Option<i64>,
+        is_idle: bool,
+    ) -> u64 {
         let mut rest = gap.ns();
         let Some(thread) = self.threads.get(&(feeder.process, tid)) else {
             return rest;
@@ -137,6 +153,9 @@ impl IdleAccount {
                 Span::default()
             };
             log(&mut self.log, gap, activity.origin, sampled, value);
+            if !is_idle {
+                return value;
+            }
             if let Some(path) = activity.origin.range {
                 *self.idle_by_range.entry(path).or_default() += value;
             }
@@ -195,7 +214,13 @@ impl IdleAccount {
             self.symptom(Symptom::GapAfterWait, origin)
                 .merge(occurrences);
             if is_long {
-                self.symptom(Symptom::LongGapAfterWait, origin).add(ns);
+                self.long_gap(
+                    (Symptom::LongGapAfterWait, origin),
+                    gap,
+                    ns,
+                    event.tid,
+                    operations,
+                );
             }
         }
         if rest > 0 && is_long {
@@ -213,7 +238,9 @@ impl IdleAccount {
         let thread = self.threads.get(&(key.1.process, tid));
         for sample in thread.into_iter().flat_map(|thread| thread.samples_in(gap)) {
             let origin = sample.origin.without_range();
-            *gaps.sampled.entry(origin).or_default() += sample.span.ns() as f64 / gap.ns() as f64;
+            let share = sample.span.ns() as f64 / gap.ns() as f64;
+            *gaps.sampled.entry(origin).or_default() += share;
+            gaps.on_cpu_ns += share * ns as f64;
         }
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Events are swept once in order of start, so only those that are still out of order are held.
 
+pub mod blind;
 mod gaps;
 mod model;
 mod queue;
@@ -9,5 +10,7 @@ mod registry;
 mod sweep;
 mod threads;
 
-pub use self::model::{DeviceTime, Event, Occurrences, ProcessUsage, Symptom, Timeline};
+pub use self::model::{
+    DeviceTime, Event, Occurrences, ProcessUsage, Symptom, Timeline, busy_share,
+};
 pub use self::sweep::Sweep;

@@ -43,11 +43,38 @@ pub struct DeviceTime {
     pub uuid: Name,
     pub busy: Buckets,
     pub idle: Buckets,
+    /// The part of `busy` in which a process on it was not traced.
+    pub blind_busy: Buckets,
+    /// The traced processes' gaps in such time.
+    pub blind_gaps_ns: u64,
     /// The selected operations alone.
     pub selected: UnionLength,
     pub queue_delay: Sketch,
     /// Whether weighted events or aggregates went into it.
     pub estimated: bool,
+}
+
+impl DeviceTime {
+    /// For each bucket: the busy time and all the time in which every process on the GPU was traced.
+    pub fn watched(&self) -> impl Iterator<Item = (u64, u64)> {
+        let busy = self
+            .busy
+            .ns
+            .iter()
+            .zip(&self.blind_busy.ns)
+            .map(|(all, blind)| all - blind);
+        busy.zip(&self.idle.ns)
+            .map(|(busy, idle)| (busy, busy + idle))
+    }
+}
+
+/// The busy share of the time in which every process on a GPU was traced, if there is any.
+pub fn busy_share<'a>(devices: impl IntoIterator<Item = &'a DeviceTime>) -> Option<f64> {
+    let buckets = devices.into_iter().flat_map(DeviceTime::watched);
+    let (busy, all) = buckets.fold((0.0, 0.0), |sum, it| {
+        (sum.0 + it.0 as f64, sum.1 + it.1 as f64)
+    });
+    (all > 0.0).then(|| busy / all)
 }
 
 /// One process's selected work on one GPU.
@@ -93,6 +120,8 @@ pub struct LongGaps {
     /// The shares of each gap that CPU samples found in each stack, added up. Every gap weighs the
     /// same, so that one long start-up does not outweigh the loop.
     pub sampled: HashMap<Origin, f64>,
+    /// The time that those samples stand for.
+    pub on_cpu_ns: f64,
 }
 
 /// Something that happened a number of times.

@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use gpufl_store::{ProcessId, transfer_operation};
 
+use super::blind::Blind;
 use super::gaps::LaunchSite;
 use super::model::{DeviceTime, ProcessUsage};
 use crate::coverage::{Coverage, ProcessCoverage};
@@ -46,6 +47,7 @@ pub struct Gpu {
     pub solo: Option<(usize, u64)>,
     /// GPU time from aggregates, by bucket.
     pub aggregated: Vec<u64>,
+    pub blind: Blind,
 }
 
 /// A process that uses a GPU.
@@ -53,12 +55,24 @@ pub struct Client<'a> {
     pub usage: ProcessUsage,
     pub gpu: usize,
     pub covered: Option<&'a ProcessCoverage>,
+    pub has_run: bool,
     /// The site and thread of its latest operation.
     pub last: Option<(usize, u32)>,
     /// A live store's coverage lags. Work after its last row shows that tracing went on since then.
     pub traced_since: i64,
     /// The time for which it has raw events. Before that, aggregates stand in.
     pub raw: Span,
+}
+
+impl<'a> Client<'a> {
+    /// The parts of `span` for which it has raw events and was traced.
+    #[inline]
+    pub fn traced_in(&self, span: Span) -> impl Iterator<Item = Span> + Clone + use<'a> {
+        let raw = span.intersect(self.raw);
+        let traced = (self.covered.into_iter()).flat_map(move |covered| covered.traced.inside(raw));
+        let since = Span::new(self.traced_since, i64::MAX).intersect(raw);
+        traced.chain((!since.is_empty()).then_some(since))
+    }
 }
 
 pub struct Registry<'a> {
@@ -69,6 +83,7 @@ pub struct Registry<'a> {
     pub empty_buckets: Buckets,
     source: &'a Source,
     coverage: &'a Coverage,
+    blind: HashMap<Name, Blind>,
     by_range: bool,
     site_index: HashMap<Key, u32>,
     gpu_index: HashMap<Name, usize>,
@@ -79,6 +94,7 @@ impl<'a> Registry<'a> {
     pub fn new(
         source: &'a Source,
         coverage: &'a Coverage,
+        blind: HashMap<Name, Blind>,
         empty_buckets: Buckets,
         by_range: bool,
     ) -> Self {
@@ -89,6 +105,7 @@ impl<'a> Registry<'a> {
             empty_buckets,
             source,
             coverage,
+            blind,
             by_range,
             site_index: HashMap::default(),
             gpu_index: HashMap::default(),
@@ -177,6 +194,8 @@ impl<'a> Registry<'a> {
                 time: DeviceTime {
                     uuid: device,
                     busy: self.empty_buckets.clone(),
+                    blind_busy: self.empty_buckets.clone(),
+                    blind_gaps_ns: 0,
                     idle: self.empty_buckets.clone(),
                     selected: UnionLength::default(),
                     queue_delay: Default::default(),
@@ -187,6 +206,7 @@ impl<'a> Registry<'a> {
                 clients: Vec::new(),
                 solo: None,
                 aggregated: Vec::new(),
+                blind: self.blind.remove(&device).unwrap_or_default(),
             });
             self.gpus.len() - 1
         });
@@ -203,11 +223,13 @@ impl<'a> Registry<'a> {
                 operations: 0,
                 running_ns: 0,
             };
-            let traced_since = covered.map_or(i64::MAX, |covered| covered.span.end);
+            let lagging = covered.filter(|covered| !covered.is_narrowed);
+            let traced_since = lagging.map_or(i64::MAX, |covered| covered.span.end);
             self.clients.push(Client {
                 usage,
                 gpu,
                 covered,
+                has_run: false,
                 last: None,
                 traced_since,
                 raw: Span::new(i64::MAX, i64::MAX),

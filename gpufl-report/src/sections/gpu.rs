@@ -27,7 +27,7 @@ pub fn devices(report: &Report, rows: usize) -> Table {
             device_cell(device),
             Cell::text(&device.model),
             Cell::text(&device.host),
-            Cell::share(device.busy_share).estimated(device.estimated),
+            Cell::maybe(device.busy_share, Cell::share).estimated(device.estimated),
             Cell::duration(device.busy_ns).estimated(device.estimated),
             Cell::maybe(selected, Cell::duration).estimated(device.estimated),
             Cell::duration(device.idle_ns).estimated(device.estimated),

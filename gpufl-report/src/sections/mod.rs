@@ -11,7 +11,7 @@ mod shapes;
 mod steps;
 
 use gpufl_query::report::{Finding, LoopKind, Report};
-use gpufl_query::units::{counted, duration, percent, share};
+use gpufl_query::units::{counted, duration, percent};
 
 use crate::document::{Block, Cell, Document};
 
@@ -89,11 +89,10 @@ fn subtitle(report: &Report) -> String {
 fn busy(report: &Report) -> (Option<Cell>, Cell) {
     let totals = &report.totals;
     let rough = report.devices.iter().any(|device| device.estimated);
-    let observed_ns = totals.busy_ns.saturating_add(totals.idle_ns);
-    let all = (totals.busy_ns > 0).then(|| share(totals.busy_ns, observed_ns));
+    let all = totals.busy_share.filter(|_| totals.busy_ns > 0);
     let steady = report.steady_state.as_ref();
     (
-        steady.map(|it| Cell::share(it.busy_share).estimated(rough)),
+        steady.map(|it| Cell::maybe(it.busy_share, Cell::share).estimated(rough)),
         Cell::maybe(all, Cell::share).estimated(rough),
     )
 }
@@ -185,7 +184,7 @@ pub fn summary(report: &Report, title: &str) -> Document {
         counted(totals.kernel_count, "kernel"),
         duration(totals.gpu_time_ns as f64)
     );
-    if totals.busy_ns > 0 {
+    if totals.busy_ns > 0 && totals.busy_share.is_some() {
         subtitle += &match busy(report) {
             (Some(steady), _) => format!(", busy {} of the steady state", steady.text),
             (None, all) => format!(", busy {} of the traced time", all.text),

@@ -138,7 +138,7 @@ fn gpus(snapshot: &Snapshot, columns: usize, most: usize) -> Vec<Line<'static>> 
             format!(
                 "{}{}",
                 if device.estimated { "~" } else { "" },
-                percent(device.busy_share)
+                device.busy_share.map_or("-".into(), percent)
             )
         );
         text.extend(

@@ -7,6 +7,7 @@ mod fixture;
 mod idle;
 mod incomplete;
 mod modules;
+mod neighbours;
 mod other_tools;
 mod output;
 mod selection;

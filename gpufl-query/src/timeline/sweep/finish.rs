@@ -11,8 +11,8 @@ use crate::totals::Totals;
 
 impl Sweep<'_> {
     /// Aggregates do not say which operations overlapped, so each bucket's GPU time counts as busy, up
-    /// to the time for which a process on that GPU was traced. The rest of a bucket that lost work is
-    /// unobserved.
+    /// to the time for which a process on that GPU was traced, or its weights stand for. The rest of a
+    /// bucket that lost work, or in which another process was not traced, is unobserved.
     fn estimate_from_aggregates(&mut self) {
         let mut traced = vec![Spans::default(); self.seen.gpus.len()];
         let mut lossy = traced.clone();
@@ -23,6 +23,8 @@ impl Sweep<'_> {
             let Some(covered) = client.covered else {
                 continue;
             };
+            let sampled = covered.sampled.inside(own).filter(|_| !covered.is_narrowed);
+            sampled.for_each(|span| traced[client.gpu].insert(span));
             for (own_spans, all) in [(&covered.traced, &mut traced), (&covered.lossy, &mut lossy)] {
                 own_spans
                     .inside(own)
@@ -41,7 +43,10 @@ impl Sweep<'_> {
                 let busy = room.min(*ns);
                 gpu.time.busy.ns[bucket] += busy;
                 gpu.time.selected.ns += busy;
-                if !lossy[index].touches(span) {
+                if gpu.blind.aggregates.touches(span) {
+                    gpu.time.blind_busy.ns[bucket] += busy;
+                    gpu.time.blind_gaps_ns += traced[index].ns_inside(span).saturating_sub(busy);
+                } else if !lossy[index].touches(span) {
                     let traced_ns = traced[index].ns_inside(span).min(room);
                     gpu.time.idle.ns[bucket] += traced_ns.saturating_sub(busy);
                 }

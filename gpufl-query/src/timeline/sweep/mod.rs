@@ -4,16 +4,19 @@ mod finish;
 
 use std::rc::Rc;
 
+use foldhash::HashMap;
+
+use super::blind::Blind;
 use super::gaps::{IdleAccount, LONG_GAP_NS};
 use super::model::Event;
 use super::queue::Queue;
 use super::registry::{Gpu, Registry, Role, Site};
 use super::threads::Activity;
-use crate::coverage::Coverage;
+use crate::coverage::{Coverage, ProcessCoverage};
 use crate::key::Key;
 use crate::launches::{GapLog, Log};
 use crate::math::intervals::{Buckets, Span, Spans};
-use crate::source::{Origin, Source};
+use crate::source::{Name, Origin, Source};
 
 /// A shorter kernel is limited by launch latency, so a larger grid would not help it.
 const MIN_SOLO_NS: u64 = 20_000;
@@ -37,6 +40,7 @@ impl<'a> Sweep<'a> {
     pub fn new(
         source: &'a Source,
         coverage: &'a Coverage,
+        blind: HashMap<Name, Blind>,
         span: Span,
         has_aggregates: bool,
         by_range: bool,
@@ -52,7 +56,13 @@ impl<'a> Sweep<'a> {
             has_losses: (coverage.processes.values())
                 .any(|covered| covered.lossy.touches(Span::ALL)),
             pending: Queue::default(),
-            seen: Registry::new(source, coverage, Buckets::new(span, min_ns), by_range),
+            seen: Registry::new(
+                source,
+                coverage,
+                blind,
+                Buckets::new(span, min_ns),
+                by_range,
+            ),
             host_gpus: Vec::new(),
             idle: IdleAccount {
                 by_range,
@@ -105,7 +115,9 @@ impl<'a> Sweep<'a> {
                 self.end_solo(gpu, i64::MAX);
                 let Gpu { busy, .. } = &mut self.seen.gpus[gpu];
                 let tail = Span::new(busy.end, i64::MAX).intersect(self.time_range);
-                self.charge_tails(gpu, self.observed_parts(gpu, tail));
+                let parts = self.observed_parts(gpu, tail).into_iter();
+                let parts = parts.flat_map(|part| self.seen.gpus[gpu].blind.events.outside(part));
+                self.charge_tails(gpu, parts.collect());
             }
         }
         // No later gap can begin before the earliest time at which a GPU fell idle.
@@ -167,7 +179,7 @@ impl<'a> Sweep<'a> {
             client,
             ..
         } = self.seen.sites[index];
-        if self.seen.clients[client].last.is_none() {
+        if !self.seen.clients[client].has_run {
             self.add_client(client, event.span.start);
         }
         self.end_solo(gpu, event.span.start);
@@ -175,9 +187,12 @@ impl<'a> Sweep<'a> {
         let whole_gap = Span::new(self.seen.gpus[gpu].busy.end, event.span.start);
         let gap = whole_gap.intersect(self.time_range);
         if !gap.is_empty() {
-            if self.has_losses {
+            if self.has_losses || self.seen.gpus[gpu].blind.events.touches(gap) {
                 for part in self.observed_parts(gpu, whole_gap) {
-                    self.close_gap(part, event);
+                    self.close_blind_parts(part, event);
+                    for part in self.seen.gpus[gpu].blind.events.outside(part) {
+                        self.close_gap(part, event);
+                    }
                 }
             } else {
                 self.close_gap(gap, event);
@@ -188,7 +203,18 @@ impl<'a> Sweep<'a> {
         let time_range = self.time_range.intersect(client.raw);
         let span = event.span.intersect(time_range);
         let new = gpu.busy.add(event.span).intersect(time_range);
+        let is_left_out = |covered: &ProcessCoverage| {
+            covered.is_narrowed && !covered.traced.touches(Span::lasting(event.span.start, 1))
+        };
+        if !selected && client.covered.is_some_and(is_left_out) {
+            return;
+        }
         gpu.time.busy.add(new);
+        let mut is_alone = was_idle;
+        for part in gpu.blind.events.inside(new) {
+            gpu.time.blind_busy.add(part);
+            is_alone = false;
+        }
         client.last = Some((index, event.tid));
         if !selected || !time_range.contains(event.span.start) && span.is_empty() {
             return;
@@ -210,7 +236,7 @@ impl<'a> Sweep<'a> {
         } else if role == Role::Compute {
             usage.compute.add(span);
             usage.kernels.add(span);
-            if was_idle
+            if is_alone
                 && (1..=gpu.sm_count / 2).contains(&event.blocks)
                 && span.ns() >= MIN_SOLO_NS
             {
@@ -225,6 +251,7 @@ impl<'a> Sweep<'a> {
     #[cold]
     fn add_client(&mut self, index: usize, time: i64) {
         let client = &mut self.seen.clients[index];
+        client.has_run = true;
         if client.covered.is_none() {
             client.traced_since = time;
         }
@@ -259,19 +286,34 @@ impl<'a> Sweep<'a> {
         in_doubt.outside(gap.intersect(self.time_range))
     }
 
+    /// While another process was not traced, the GPU is not known to be idle. The gap still explains a slow step.
+    #[cold]
+    fn close_blind_parts(&mut self, gap: Span, event: &Event) {
+        let site = &self.seen.sites[event.site as usize];
+        let (gpu, client) = (
+            &mut self.seen.gpus[site.gpu],
+            &mut self.seen.clients[site.client],
+        );
+        for part in client
+            .traced_in(gap)
+            .flat_map(|own| gpu.blind.events.inside(own))
+        {
+            gpu.time.blind_gaps_ns += part.ns();
+            if site.selected && part.ns() < LONG_GAP_NS {
+                client.usage.running_ns += part.ns();
+            } else if site.selected {
+                self.idle.log_before(part, event, site.launcher.origin);
+            }
+        }
+    }
+
     /// The part of `gap` in which the process of `event` was traced is charged to it.
     #[inline]
     fn close_gap(&mut self, gap: Span, event: &Event) {
         let site = &mut self.seen.sites[event.site as usize];
         let gpu = &mut self.seen.gpus[site.gpu];
         let client = &mut self.seen.clients[site.client];
-        let raw = gap.intersect(client.raw);
-        let traced = client
-            .covered
-            .into_iter()
-            .flat_map(|covered| covered.traced.inside(raw));
-        let since = Span::new(client.traced_since, i64::MAX).intersect(raw);
-        let parts = traced.chain((!since.is_empty()).then_some(since));
+        let parts = client.traced_in(gap);
         let mut own_ns = 0;
         for part in parts.clone() {
             own_ns += part.ns();
