@@ -151,6 +151,12 @@ pub fn is_collective(name: &str) -> bool {
         .any(|prefix| name.starts_with(prefix))
 }
 
+/// Whether a matrix kernel multiplies with less precision than fp32, as it must to use tensor cores.
+pub(crate) fn rounds_fp32(name: &str) -> bool {
+    const PARTS: [&str; 7] = ["tf32", "tensorop", "s1688", "nvjet", "fp16", "bf16", "half"];
+    PARTS.iter().any(|part| name.contains(part))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

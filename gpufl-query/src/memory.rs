@@ -8,12 +8,12 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use gpufl_store::{
     ALLOCATION_NOT_SEEN, Frame, MemoryHolderColumns, MemorySnapshotColumns, ProcessId, Stack,
-    StackId, Table, joins,
+    StackId, Table,
 };
 
 pub use self::model::{Held, Memory, MemoryLine, MemoryModule, MemorySnapshot, OutOfMemory};
 use crate::Error;
-use crate::frames::{SourceLine, innermost_module, not_stored};
+use crate::frames::{SourceLine, innermost_module, is_backward, not_stored};
 use crate::math::sums::{ranked, total};
 use crate::metrics::Metrics;
 use crate::scan::Scan;
@@ -184,16 +184,13 @@ fn describe<'a>(
     let mut modules = BTreeMap::<Option<Arc<str>>, Held>::new();
     for holder in holders {
         let frames = stack(holder.stack).frames();
-        let is_backward = frames
-            .iter()
-            .any(|frame| &*frame.function == joins::BACKWARD);
         for held in [
             lines.entry(SourceLine::of(frames)).or_default(),
             modules.entry(module_of(frames)).or_default(),
         ] {
             held.bytes = total([held.bytes, holder.bytes]);
             held.estimated_bytes = total([held.estimated_bytes, holder.estimated]);
-            if is_backward {
+            if is_backward(frames) {
                 held.backward_bytes = total([held.backward_bytes, holder.bytes]);
             }
         }

@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::Error;
 use crate::frames::{SourceLine, not_stored};
+use crate::kernel_name::rounds_fp32;
 use crate::math::sums::{ranked, total};
 use crate::source::columns::CachedColumn;
 use crate::source::rows::Row;
@@ -145,7 +146,7 @@ fn by_stack(source: &Source) -> Result<HashMap<(Operands, StackId), Sums>, Error
                 calls: (flops > 0).into(),
                 ns: columns.duration_ns.get(row),
                 flops: flops as f64,
-                has_tf32_kernel: names.get(row, |name| name.is_some_and(peak::is_tf32_kernel)),
+                has_tf32_kernel: names.get(row, |name| name.is_some_and(rounds_fp32)),
             });
         }
         Ok::<_, Error>(())

@@ -1,16 +1,17 @@
-//! The time that goes to compilers and their tuning, at start-up and again for new shapes.
+//! Compilers that run again for new shapes. A first compilation is no fault, and shows in the phases.
 
 use std::collections::BTreeSet;
 
-use gpufl_store::{Frame, ProfileType};
+use gpufl_store::{Frame, ProcessId, ProfileType};
 
-use super::context::Context;
+use super::context::{Context, MIN_REPEATS};
 use super::delays::{Delay, first_steps, name_steps, of_loop};
 use super::evidence::{mentions, mostly};
 use super::finding::{Candidate, FindingKind};
 use crate::math::sums::{group_by, heaviest, total};
 use crate::source::Origin;
 use crate::steps::{Activity, LoopKind, Phase};
+use crate::timeline::Symptom;
 use crate::units::duration;
 
 /// Compiling for the backward pass, for dynamic shapes and for CUDA graphs takes this many steps.
@@ -18,9 +19,6 @@ const WARM_UP_STEPS: usize = 4;
 const MIN_RECOMPILE_NS: u64 = 100_000_000;
 /// A library also compiles for the first evaluation, and for an epoch's last, smaller batch.
 const MIN_LIBRARY_RECOMPILES: usize = 4;
-/// A job that compiles only as it starts is told so only if that is much of its time.
-const MIN_FIRST_COMPILE_NS: u64 = 2_000_000_000;
-const MIN_FIRST_COMPILE_SHARE: f64 = 0.25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Compiler {
@@ -55,6 +53,10 @@ impl Compiler {
         }
     }
 
+    fn runs_in(self, frames: &[Frame]) -> bool {
+        Activity::of(frames) == Some(Activity::Compiling) && Self::of(frames) == self
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::TorchCompile => "torch.compile",
@@ -83,14 +85,9 @@ impl Compiler {
         }
     }
 
-    /// How to keep its results for the next run. Libraries compile a little as any job starts.
-    fn cache(self) -> Option<&'static str> {
-        match self {
-            Self::TorchCompile => Some("TORCHINDUCTOR_CACHE_DIR"),
-            Self::Triton => Some("TRITON_CACHE_DIR"),
-            Self::Xla => Some("JAX_COMPILATION_CACHE_DIR"),
-            Self::CudnnAttention | Self::Cudnn | Self::Other => None,
-        }
+    /// Libraries compile a little in any job.
+    fn is_library(self) -> bool {
+        matches!(self, Self::CudnnAttention | Self::Cudnn | Self::Other)
     }
 }
 
@@ -151,68 +148,92 @@ fn candidate(context: &Context, compiler: Compiler, costs: &[(Origin, u64)]) -> 
             .is_some_and(|(_, run)| *run.end() >= WARM_UP_STEPS)
     };
     let again = Vec::from_iter(context.delays.iter().filter(is_own).filter(is_late));
-    let again_ns = total(again.iter().map(|delay| delay.ns));
 
     let ns = total(costs.iter().map(|(_, ns)| *ns));
     let mut stacks = context.samples(&processes);
-    stacks.retain(|(frames, _)| {
-        Activity::of(frames) == Some(Activity::Compiling) && Compiler::of(frames) == compiler
-    });
+    stacks.retain(|(frames, _)| compiler.runs_in(frames));
     let lines = costs
         .iter()
         .map(|(origin, ns)| (analysis.line(origin), *ns));
     // A compiler's own threads have no line of the program.
     let line = heaviest(lines.clone().filter(|(line, _)| line.file.is_some()))
         .or_else(|| heaviest(lines))?;
-    let mut candidate = Candidate::new(
-        FindingKind::Compiling,
-        ns,
-        context.working_ns(&processes).max(ns),
-    );
     let mut evidence = format!(
-        "{} compiled and tuned for {}",
+        "{} compiled and tuned for {} in all. ",
         compiler.name(),
         duration(ns as f64)
     );
-    let cache = compiler
-        .cache()
-        .map(|variable| format!("Keep {variable} on a disk that outlives the job."));
-    let runs = again.iter().filter_map(|delay| delay.steps.clone());
-    let is_often =
-        runs.flat_map(|(_, run)| run).count() >= MIN_LIBRARY_RECOMPILES * processes.len();
-    let is_fault = again_ns >= MIN_RECOMPILE_NS && (cache.is_some() || is_often);
-    let steps = name_steps(&again).filter(|_| is_fault);
-    if let Some(steps) = steps {
-        evidence +=
-            &format!(". It compiled again at {steps}, which usually means that a shape changed.");
-        let requests = analysis
-            .steps
-            .loops
-            .iter()
-            .filter(|it| it.kind == LoopKind::Request);
-        let requests = Vec::from_iter(requests.flat_map(of_loop));
-        let waiting = name_steps(&Vec::from_iter(requests.iter().filter(is_own)));
-        evidence.extend(waiting.map(|requests| format!(" That held up {requests}.")));
-        candidate.advice = format!(
-            "Pad the inputs of {line} to a few fixed shapes. {}",
-            compiler.for_new_shapes()
-        );
-        candidate.steps = first_steps(&again);
-    } else if ns >= MIN_FIRST_COMPILE_NS {
-        evidence += ".";
-        candidate.advice = format!(
-            "{} The next run of {line} then reuses what this one compiled.",
-            cache?
-        );
-        candidate.least_share = MIN_FIRST_COMPILE_SHARE;
-    } else {
-        return None;
-    }
+    let (stake_ns, one_off) = match name_steps(&again) {
+        Some(steps) => {
+            let runs = again.iter().filter_map(|delay| delay.steps.clone());
+            let times = runs.flat_map(|(_, run)| run).count();
+            (!compiler.is_library() || times >= MIN_LIBRARY_RECOMPILES * processes.len())
+                .then_some(())?;
+            evidence +=
+                &format!("It compiled again at {steps}, which usually means that a shape changed.");
+            let requests = analysis
+                .steps
+                .loops
+                .iter()
+                .filter(|it| it.kind == LoopKind::Request);
+            let requests = Vec::from_iter(requests.flat_map(of_loop));
+            let waiting = name_steps(&Vec::from_iter(requests.iter().filter(is_own)));
+            evidence.extend(waiting.map(|requests| format!(" That held up {requests}.")));
+            let ns = total(again.iter().map(|delay| delay.ns));
+            (ns, again.iter().all(|delay| delay.phase != Phase::Steady))
+        }
+        None => {
+            evidence += "It compiled again and again for the same call, which usually means that a shape changes.";
+            (recurring_ns(context, compiler, &processes), false)
+        }
+    };
+    (stake_ns >= MIN_RECOMPILE_NS).then_some(())?;
+    let whole_ns = context.working_ns(&processes).max(stake_ns);
     Some(Candidate {
         evidence: evidence + &mostly("The time is chiefly in", &stacks, Some(&line)),
-        one_off: again.iter().all(|delay| delay.phase != Phase::Steady),
+        advice: format!(
+            "Pad the inputs of {line} to a few fixed shapes. {}",
+            compiler.for_new_shapes()
+        ),
+        steps: first_steps(&again),
+        one_off,
         source: Some(line),
         processes,
-        ..candidate
+        ..Candidate::new(FindingKind::Compiling, stake_ns, whole_ns)
     })
+}
+
+/// In processes with no steady state: the compiling before calls that have to wait for it time after time.
+fn recurring_ns(context: &Context, compiler: Compiler, processes: &BTreeSet<ProcessId>) -> u64 {
+    let analysis = context.analysis;
+    let sites = analysis
+        .timeline()
+        .long_gaps
+        .iter()
+        .filter(|((symptom, origin), _)| {
+            *symptom != Symptom::LongGapAfterWait
+                && processes.contains(&origin.process)
+                && !context.has_steady_state(origin.process)
+                && !context.is_in_delay(origin)
+        });
+    let calls = group_by(sites.map(|(site, gaps)| {
+        let own = gaps
+            .sampled
+            .iter()
+            .filter(|(origin, _)| compiler.runs_in(analysis.frames(origin)));
+        let (times, all) = (
+            own.map(|(_, share)| share).sum::<f64>(),
+            analysis.timeline().symptoms[site],
+        );
+        (
+            (site.1.process, site.1.stack),
+            (times, all.ns as f64 * (times / all.count as f64).min(1.0)),
+        )
+    }));
+    total(calls.into_values().filter_map(|parts| {
+        let (times, ns) = parts
+            .iter()
+            .fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+        (times >= MIN_REPEATS as f64).then_some(ns as u64)
+    }))
 }

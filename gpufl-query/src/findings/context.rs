@@ -8,12 +8,13 @@ use gpufl_store::{Frame, ProcessId, ProfileType};
 use super::delays::{self, Delay};
 use super::evidence::is_loader;
 use super::finding::{Candidate, FindingKind};
+use super::rests::Rests;
 use crate::analysis::Analysis;
 use crate::frames::{SourceLine, without_capture};
-use crate::math::intervals::{Span, Spans};
+use crate::math::intervals::Span;
 use crate::math::sums::{heaviest, sum_by, total};
 use crate::source::{Name, Origin};
-use crate::steps::{Activity, Loop, LoopKind, Phase, Steps};
+use crate::steps::{Activity, Loop, LoopKind, Phase};
 use crate::timeline::{Occurrences, Symptom};
 use crate::totals::Tally;
 use crate::units::{count, duration};
@@ -37,8 +38,7 @@ pub struct Context<'a> {
     /// That length for each GPU of a process. Without a steady state, it is the GPU time plus the
     /// recurring gaps. Shares are of this, and not of wall time, which start-up would dilute.
     running_ns: HashMap<ProcessId, u64>,
-    /// The part of a server's running time that lies between its requests.
-    rest_ns: BTreeMap<ProcessId, u64>,
+    rests: Rests,
     /// The number of operations, by process and GPU.
     operations: HashMap<(ProcessId, Option<Name>), u64>,
 }
@@ -73,22 +73,6 @@ fn observed(analysis: &Analysis) -> BTreeMap<ProcessId, f64> {
         )
     };
     all.into_iter().map(part).collect()
-}
-
-/// The time in each server's steady state in which it ran no step.
-fn rests(steps: &Steps) -> BTreeMap<ProcessId, u64> {
-    let servers = steps.loops.iter().filter(|it| it.kind == LoopKind::Request);
-    let mut working = BTreeMap::from_iter(servers.map(|it| (it.process, Spans::default())));
-    for found in &steps.loops {
-        if let Some(spans) = working.get_mut(&found.process) {
-            found.steps.iter().for_each(|step| spans.insert(step.span));
-        }
-    }
-    let steady = steps.phases.iter().filter(|it| it.phase == Phase::Steady);
-    sum_by(steady.filter_map(|it| {
-        let rests = working.get(&it.process)?.outside(it.span);
-        Some((it.process, total(rests.into_iter().map(|rest| rest.ns()))))
-    }))
 }
 
 /// The sites that show one symptom, taken together.
@@ -148,19 +132,17 @@ impl<'a> Context<'a> {
             .phases
             .iter()
             .filter(|it| it.phase == Phase::Steady);
-        let (rests, usages) = (
-            rests(&analysis.steps),
-            analysis.steady_timeline().usages.iter(),
-        );
+        let sampled = sampled(analysis);
+        let has_loader = |process| sampled.get(&process).is_some_and(|it| it.has_loader);
         let mut context = Self {
-            sampled: sampled(analysis),
+            rests: Rests::find(analysis, has_loader),
+            sampled,
             observed: observed(analysis),
             analysis,
             checkpointers: checkpoints.map(|delay| delay.process).collect(),
             delays,
             steady_ns: sum_by(steady.map(|stretch| (stretch.process, stretch.span.ns()))),
             running_ns: HashMap::default(),
-            rest_ns: sum_by(usages.filter_map(|it| Some((it.process, *rests.get(&it.process)?)))),
             operations,
         };
         let mut times = Vec::from_iter(analysis.steady_timeline().usages.iter().map(|usage| {
@@ -196,13 +178,21 @@ impl<'a> Context<'a> {
         key: impl Fn(&Origin) -> K,
     ) -> BTreeMap<K, SiteGroup> {
         let mut groups = BTreeMap::<K, SiteGroup>::new();
-        for ((symptom, origin), occurrences) in &self.analysis.steady_timeline().symptoms {
-            if *symptom != wanted || self.is_in_delay(origin) {
+        let symptoms = &self.analysis.steady_timeline().symptoms;
+        for (site @ (symptom, origin), &(mut occurrences)) in symptoms {
+            if *symptom != wanted || self.is_in_delay(origin) || self.rests.sites.contains(site) {
                 continue;
             }
+            // A server has to wait for its answer, and the long gap after that is its rest.
+            let long = (Symptom::LongGapAfterWait, *origin);
+            if *symptom == Symptom::GapAfterWait && self.rests.sites.contains(&long) {
+                occurrences.ns -= symptoms[&long].ns;
+                occurrences.count = occurrences.count.saturating_sub(symptoms[&long].count);
+                occurrences.longest_ns = occurrences.longest_ns.min(occurrences.ns);
+            }
             let occurrences = match symptom {
-                Symptom::ShortGap | Symptom::UnusedSms => *occurrences,
-                _ if self.has_steady_state(origin.process) => *occurrences,
+                Symptom::ShortGap | Symptom::UnusedSms => occurrences,
+                _ if self.has_steady_state(origin.process) => occurrences,
                 _ => occurrences.without_outlier(),
             };
             if occurrences.count > 0 {
@@ -282,7 +272,7 @@ impl<'a> Context<'a> {
             kind,
             WaitInLoop | StarvedInput | SlowHostCode | LoaderRestarts
         ) {
-            let rests = processes.iter().filter_map(|it| self.rest_ns.get(it));
+            let rests = processes.iter().filter_map(|it| self.rests.ns.get(it));
             whole_ns = whole_ns.saturating_sub(total(rests.copied()));
         }
         Candidate {
@@ -319,7 +309,12 @@ impl<'a> Context<'a> {
         let steps = main
             .usual()
             .filter(|_| main.is_sampled || self.has_steady_state(main.process));
-        total(steps.clone().map(|step| step.span.ns())).checked_div(steps.count() as u64)
+        // A step includes the wait for its input, unless it is a part of a request.
+        let has_rests = matches!(main.kind, LoopKind::Inference | LoopKind::Other);
+        let rest_ns = self.rests.ns.get(&main.process).filter(|_| has_rests);
+        let ns = total(steps.clone().map(|step| step.span.ns()));
+        ns.saturating_sub(rest_ns.copied().unwrap_or(0))
+            .checked_div(steps.count() as u64)
     }
 
     /// The stacks of the CPU samples of `processes`, each with its time.

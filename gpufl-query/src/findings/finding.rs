@@ -33,7 +33,7 @@ pub enum FindingKind {
     LayoutTransposes,
     /// A data loader stops its workers and starts new ones.
     LoaderRestarts,
-    /// The GPU waits for a compiler, or runs its tuning.
+    /// A compiler runs again after the first steps.
     Compiling,
     /// Something, such as a checkpoint, holds up a few steps.
     Stall,

@@ -1,23 +1,20 @@
 //! Findings about long gaps that recur before one line.
 
-use std::collections::BTreeSet;
-
-use gpufl_store::{Frame, ProcessId};
+use gpufl_store::Frame;
 
 use super::context::{Context, SiteGroup};
 use super::evidence::{deepest, is_loader, mentions};
 use super::finding::{Candidate, FindingKind};
+use super::rests::MIN_BUSY_SHARE;
 use super::stalls::keep_workers;
 use crate::frames::SourceLine;
 use crate::math::sums::{heaviest, total};
-use crate::steps::{Activity, LoopKind, Phase};
+use crate::steps::{Activity, Phase};
 use crate::timeline::Symptom;
 use crate::totals::Tally;
 
 /// The weight of a sample that fills its gap.
 const WHOLE_GAP: f64 = 1e6;
-/// With less of its gaps on a CPU than this, a thread was waiting for something else.
-const MIN_BUSY_SHARE: f64 = 0.25;
 const MIN_SAMPLES: f64 = 8.0;
 /// A loader runs the dataset through this file.
 const FETCHER: &str = "torch/utils/data/_utils/fetch.py";
@@ -81,12 +78,11 @@ impl<'a> Samples<'a> {
     }
 }
 
-pub fn long_gaps(context: &Context, resting: &BTreeSet<ProcessId>) -> Vec<Candidate> {
+pub fn long_gaps(context: &Context) -> Vec<Candidate> {
     let mut candidates = Vec::new();
     for symptom in [Symptom::GapBeforeUpload, Symptom::LongGap] {
         for (line, sites) in context.sites_by(symptom, |origin| context.analysis.line(origin)) {
-            let is_rest = symptom == Symptom::LongGap && sites.processes().is_subset(resting);
-            if !is_rest && context.is_in_loop(symptom, &sites) {
+            if context.is_in_loop(symptom, &sites) {
                 candidates.extend(candidate(context, symptom, line, &sites));
             }
         }
@@ -103,7 +99,7 @@ fn candidate(
     let samples = Samples::new(context, symptom, sites);
     let explained_ns = explained_ns(context, sites, &samples);
     let ns = sites.occurrences.ns.saturating_sub(explained_ns);
-    if ns <= explained_ns || !samples.is_busy() && is_between_requests(context, sites) {
+    if ns <= explained_ns {
         return None;
     }
     let is_upload = symptom == Symptom::GapBeforeUpload;
@@ -237,30 +233,4 @@ fn explained_ns(context: &Context, sites: &SiteGroup, samples: &Samples) -> u64 
         }
     }
     ns
-}
-
-/// The processes that run a model, do not train it, and sleep again and again with no input on its way.
-/// They are servers that wait for requests.
-pub fn resting(context: &Context) -> BTreeSet<ProcessId> {
-    let runs = |process, kinds: &[LoopKind]| {
-        let mut loops = context.analysis.steps.loops.iter();
-        loops.any(|it| it.process == process && kinds.contains(&it.kind))
-    };
-    let mut processes = context.sites_by(Symptom::LongGap, |origin| origin.process);
-    processes.retain(|process, sites| {
-        runs(*process, &[LoopKind::Inference, LoopKind::Request])
-            && !runs(*process, &[LoopKind::Training])
-            && would_be_sampled(context, sites)
-            && !Samples::new(context, Symptom::LongGap, sites).is_busy()
-    });
-    processes.into_keys().collect()
-}
-
-/// A server that sleeps once for each request is waiting for it.
-fn is_between_requests(context: &Context, sites: &SiteGroup) -> bool {
-    let processes = sites.processes();
-    let loops = context.analysis.steps.loops.iter();
-    let servers =
-        loops.filter(|it| it.kind == LoopKind::Request && processes.contains(&it.process));
-    sites.occurrences.count <= total(servers.map(|it| it.steps.len() as u64))
 }

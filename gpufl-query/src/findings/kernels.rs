@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use super::context::Context;
 use super::evidence::{deepest, model_call};
 use super::finding::{Candidate, FindingKind};
-use crate::frames::SourceLine;
-use crate::kernel_name::shorten;
+use crate::frames::{SourceLine, is_backward};
+use crate::kernel_name::{rounds_fp32, shorten};
 use crate::math::sums::{group_by, heaviest, total};
-use crate::pytorch::{Call, KernelClass, is_backward, is_pytorch};
+use crate::pytorch::{Call, KernelClass, is_pytorch};
 use crate::source::Origin;
 use crate::totals::Tally;
 use crate::units::{count, duration, percent, share};
@@ -17,7 +17,10 @@ use crate::units::{count, duration, percent, share};
 const MIN_PRODUCT_NS: f64 = 50_000.0;
 /// How cuBLAS and CUTLASS name products that take and multiply fp32.
 const FP32: &[&str] = &["sgemm", "_f32f32_f32f32_"];
-const NOT_FP32: &[&str] = &["tensorop", "tf32", "fp16", "bf16", "half"];
+/// Words in the names of GPUs that have compute capability 7.5, and no tensor cores.
+const TURING_WITHOUT_CORES: &[&str] = &[
+    "GTX", "MX450", "MX550", "T400", "T500", "T550", "T600", "T1000", "T1200", "T2000",
+];
 const TRANSPOSES: &[&str] = &["nchwToNhwc", "nhwcToNchw"];
 /// cuDNN transposes a few tensors whatever their layout, such as images with three channels.
 const MIN_TRANSPOSED_SHARE: f64 = 0.04;
@@ -63,8 +66,8 @@ impl<'a> Kernels<'a> {
                 .map(|(origin, time)| (analysis.frames(origin), time.value)),
         );
         // The forward pass decides what the backward pass runs.
-        if !stacks.iter().all(|(frames, _)| is_backward(frames)) {
-            stacks.retain(|(frames, _)| !is_backward(frames));
+        if !stacks.iter().all(|(frames, _)| is_backward(*frames)) {
+            stacks.retain(|(frames, _)| !is_backward(*frames));
         }
         let lines = stacks
             .iter()
@@ -102,30 +105,36 @@ impl<'a> Kernels<'a> {
     }
 }
 
-/// About how many times faster than fp32 the tensor cores of a GPU multiply, if it has any.
-fn speed_up(context: &Context, origin: &Origin) -> Option<u64> {
+/// The compute capability of a GPU that has tensor cores.
+fn tensor_cores(context: &Context, origin: &Origin) -> Option<(u32, u32)> {
     let analysis = context.analysis;
     let device = analysis
         .source
         .catalog
         .devices
         .get(&*analysis.text(origin.device)?)?;
-    match (device.compute_major?, device.compute_minor.unwrap_or(0)) {
-        (..7, _) => None,
-        // Turing's GTX 16 and T-series workstation cards have the capability, and not the cores.
-        (7, 5) if device.model.contains("GTX") => None,
-        (7, _) | (8, 0) | (9 | 10, _) => Some(8),
-        _ => Some(3),
-    }
+    let capability = (device.compute_major?, device.compute_minor.unwrap_or(0));
+    let lacks_them = device
+        .model
+        .split(' ')
+        .any(|word| TURING_WITHOUT_CORES.contains(&word));
+    (capability.0 >= 7 && !lacks_them).then_some(capability)
+}
+
+/// About how many times faster than fp32 those multiply.
+fn speed_up(context: &Context, origin: &Origin) -> Option<u64> {
+    Some(match tensor_cores(context, origin)? {
+        (7, _) | (8, 0) | (9 | 10, _) => 8,
+        _ => 3,
+    })
 }
 
 pub fn no_tensor_cores(context: &Context) -> Vec<Candidate> {
     let jobs = Kernels::by_job(context, |origin, name, time| {
-        let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
         // cuDNN picks such kernels for some shapes even where it may use tensor cores.
         let class = || KernelClass::of(name, &Call::of(context.analysis.frames(origin)).aten);
-        has(FP32)
-            && !has(NOT_FP32)
+        FP32.iter().any(|part| name.contains(part))
+            && !rounds_fp32(name)
             && time.value as f64 >= MIN_PRODUCT_NS * time.count
             && speed_up(context, origin).is_some()
             && class() != KernelClass::Convolution
@@ -139,7 +148,19 @@ pub fn no_tensor_cores(context: &Context) -> Vec<Candidate> {
         let what = "Matrix kernels in fp32, which use no tensor cores,";
         let (mut candidate, line) =
             kernels.candidate(context, FindingKind::NoTensorCores, saved_ns, what)?;
+        // TF32 and bf16 came with compute capability 8.0.
+        let mut gpus = kernels
+            .0
+            .iter()
+            .filter_map(|(origin, _)| tensor_cores(context, origin));
+        let has_only_fp16 = gpus.any(|(major, _)| major < 8);
         candidate.advice = match kernels.is_pytorch(context) {
+            true if has_only_fp16 => format!(
+                "Run {line} under torch.autocast(\"cuda\", torch.float16), which rounds more coarsely. To train so, use torch.amp.GradScaler."
+            ),
+            false if has_only_fp16 => {
+                format!("Let the products at {line} use fp16, if its precision is enough.")
+            }
             true => format!(
                 "Run {line} under torch.autocast(\"cuda\", torch.bfloat16), or call torch.set_float32_matmul_precision(\"high\") before it. Both round more coarsely."
             ),

@@ -1,9 +1,5 @@
 //! Findings about short gaps: launches that come too late, and waits that empty the queue.
 
-use std::collections::BTreeSet;
-
-use gpufl_store::ProcessId;
-
 use super::context::{Context, SiteGroup};
 use super::evidence::{mentions, model_call, mostly};
 use super::finding::{Candidate, FindingKind};
@@ -87,7 +83,7 @@ fn each_token(decode: &Loop) -> String {
 
 /// Waits that empty the GPU's queue. The gaps after a wait count against it up to its own length,
 /// since the thread could have queued that much work in the meantime.
-pub fn waits(context: &Context, resting: &BTreeSet<ProcessId>) -> Vec<Candidate> {
+pub fn waits(context: &Context) -> Vec<Candidate> {
     let analysis = context.analysis;
     let lines = context.sites_by(Symptom::GapAfterWait, |origin| analysis.line(origin));
     let candidate = |(line, sites): (_, SiteGroup)| {
@@ -112,12 +108,6 @@ pub fn waits(context: &Context, resting: &BTreeSet<ProcessId>) -> Vec<Candidate>
             )
         }
     };
-    // A server has to wait for its answer, and the long gap after that is its rest.
-    let long = context.sites_by(Symptom::LongGapAfterWait, |origin| analysis.line(origin));
-    let recurring = lines.into_iter().filter(|(line, sites)| {
-        let long_ns = long.get(line).map_or(0, |long| long.occurrences.ns);
-        sites.recurs()
-            && !(long_ns > sites.occurrences.ns / 2 && sites.processes().is_subset(resting))
-    });
+    let recurring = lines.into_iter().filter(|(_, sites)| sites.recurs());
     recurring.map(candidate).collect()
 }

@@ -13,6 +13,7 @@ mod host;
 mod kernels;
 mod launches;
 mod rank;
+mod rests;
 mod stalls;
 mod straggler;
 mod throttling;
@@ -24,14 +25,13 @@ use crate::analysis::{Analysis, Device};
 /// The findings, with the largest saving in a step first, and one-off costs last.
 pub fn find(analysis: &Analysis, devices: &[Device]) -> Vec<Finding> {
     let context = Context::new(analysis);
-    let resting = host::resting(&context);
     let mut candidates = copies::pageable(&context);
     // A pageable copy blocks its thread, which is the same fault seen from the CPU.
-    let mut waits = launches::waits(&context, &resting);
+    let mut waits = launches::waits(&context);
     waits.retain(|wait| !candidates.iter().any(|copy| copy.explains(wait)));
     candidates.extend(waits);
     candidates.extend(launches::launch_bound(&context));
-    let gaps = host::long_gaps(&context, &resting);
+    let gaps = host::long_gaps(&context);
     candidates.extend(stalls::stalls(&context, &gaps));
     candidates.extend(gaps);
     candidates.extend(stalls::loader_restarts(&context));

@@ -38,6 +38,17 @@ pub fn stragglers(context: &Context) -> Vec<Candidate> {
 }
 
 fn straggler(context: &Context, mut ranks: Vec<&ProcessUsage>) -> Option<Candidate> {
+    // Two processes with one rank belong to two jobs that only share a name.
+    let catalog = &context.analysis.source.catalog;
+    let labels = ranks
+        .iter()
+        .filter_map(|it| Some((catalog.process_label(it.process, "rank")?, it.process)));
+    if group_by(labels)
+        .values()
+        .any(|all| all.iter().any(|it| *it != all[0]))
+    {
+        return None;
+    }
     // By the mean, since ranks may have been traced for different lengths of time.
     let mean_ns = |rank: &ProcessUsage| rank.collective.ns / rank.collectives;
     ranks.sort_by_key(|rank| (mean_ns(rank), rank.process));
@@ -51,11 +62,7 @@ fn straggler(context: &Context, mut ranks: Vec<&ProcessUsage>) -> Option<Candida
             .min(exposed_ns)
     };
     let process_ref = context.analysis.source.process_ref(last.process);
-    let rank = context
-        .analysis
-        .source
-        .catalog
-        .process_label(last.process, "rank");
+    let rank = catalog.process_label(last.process, "rank");
     let evidence = format!(
         "{} (pid {} on {}) spends {} in a collective, and the other {} {}: they wait for it.",
         rank.map_or(process_ref.process, |rank| format!("Rank {rank}")),

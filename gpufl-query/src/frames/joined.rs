@@ -16,3 +16,12 @@ pub fn without_capture(frames: &[Frame]) -> &[Frame] {
     let graph = frames.iter().position(|it| &*it.function == joins::GRAPH);
     &frames[..graph.unwrap_or(frames.len())]
 }
+
+/// Whether a stack is in PyTorch's backward pass. One whose caller is not known has no marker, and only
+/// the engine's frames show it.
+pub fn is_backward<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> bool {
+    frames.into_iter().any(|frame| {
+        &*frame.function == joins::BACKWARD
+            || frame.function.starts_with("torch::autograd::Engine::")
+    })
+}

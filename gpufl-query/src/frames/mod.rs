@@ -6,7 +6,7 @@ mod source_line;
 mod user_code;
 mod view;
 
-pub(crate) use self::joined::{without_capture, without_compiled};
+pub(crate) use self::joined::{is_backward, without_capture, without_compiled};
 pub use self::labels::{function_label, innermost_module, label, short_label};
 pub use self::source_line::SourceLine;
 pub(crate) use self::source_line::is_api;

@@ -6,7 +6,7 @@ use foldhash::fast::FixedState;
 use gpufl_store::{Frame, FrameKind, joins};
 
 use super::activity::Activity;
-use crate::frames::innermost_module;
+use crate::frames::{innermost_module, is_backward};
 
 /// Below these, the frames change when a function is compiled again.
 const COMPILED_PATHS: [&str; 3] = ["torch/_functorch/", "torch/_inductor/", "/torchinductor_"];
@@ -125,15 +125,12 @@ impl Line {
         let frames = Vec::from_iter(frames.cloned());
 
         let model = model_start(&frames);
-        let is_backward = |frame: &Frame| {
-            is_marker(frame, joins::BACKWARD)
-                || frame.function.starts_with("torch::autograd::Engine::")
-        };
         // A closure runs the whole step under the optimizer, so only the innermost frames count.
         let mut innermost = frames.iter().rev().take(OPTIMIZER_DEPTH);
         let in_optimizer = innermost.any(|frame| is_in(frame, "torch/optim/"));
-        let name = operation.to_lowercase();
-        let role = if own.iter().any(is_backward) {
+        // A Hadamard transform is no Adam.
+        let name = operation.to_lowercase().replace("hadamard", "");
+        let role = if is_backward(&own) {
             Role::Backward
         } else if model.is_some() {
             Role::Forward
@@ -187,6 +184,14 @@ impl Line {
     /// The frames that called its pass or its optimizer.
     pub fn callers(&self) -> &[Frame] {
         &self.frames[..self.outside_model]
+    }
+
+    /// The frames up to the outermost `forward`, if that has called another.
+    pub fn submodule_callers(&self) -> Option<&[Frame]> {
+        let places = self.outside_model..self.frames.len();
+        let mut forwards = places.filter(|at| method(&self.frames[*at]) == "forward");
+        let outermost = forwards.next()?;
+        forwards.next().map(|_| &self.frames[..=outermost])
     }
 
     /// Whether it can be a part of every step. Tuning and loading weights are loops too.

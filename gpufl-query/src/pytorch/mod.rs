@@ -9,5 +9,5 @@ mod tables;
 pub use self::class::KernelClass;
 pub use self::fold::fold_repeated;
 pub use self::operator::Call;
-pub use self::stack::{is_backward, is_pytorch};
+pub use self::stack::is_pytorch;
 pub use self::tables::{Breakdown, ClassTime, ModuleTime, OperatorTime, Passes, PyTorchTotals};

@@ -1,16 +1,10 @@
 //! Reads PyTorch's frames in a stack.
 
-use gpufl_store::joins::{BACKWARD, GRADIENT};
+use gpufl_store::joins::GRADIENT;
 use gpufl_store::{Frame, FrameKind};
 
-/// It shows a backward pass whose caller is not known, and which so has no marker.
-const ENGINE: &str = "torch::autograd::Engine::evaluate_function";
 /// Hooks and decorators come before a module's `forward`. A deeper one belongs to something else.
 const MAX_FORWARD_DEPTH: usize = 7;
-
-fn has(frames: &[Frame], function: &str) -> bool {
-    frames.iter().any(|frame| &*frame.function == function)
-}
 
 /// Whether the work went through PyTorch's libraries.
 pub fn is_pytorch(frames: &[Frame]) -> bool {
@@ -22,13 +16,9 @@ pub fn is_pytorch(frames: &[Frame]) -> bool {
     })
 }
 
-pub fn is_backward(frames: &[Frame]) -> bool {
-    has(frames, BACKWARD) || has(frames, ENGINE)
-}
-
 /// Whether a backward stack holds the frames of its forward operator.
 pub fn has_forward(frames: &[Frame]) -> bool {
-    has(frames, GRADIENT)
+    frames.iter().any(|frame| &*frame.function == GRADIENT)
 }
 
 /// The paths of the modules that were being called, outermost first, each with its `forward`.

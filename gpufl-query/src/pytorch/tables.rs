@@ -11,6 +11,7 @@ use super::class::KernelClass;
 use super::operator::Call;
 use super::stack;
 use crate::analysis::Analysis;
+use crate::frames::is_backward;
 use crate::math::sums::{group_by, heaviest, ranked};
 use crate::totals::Tally;
 
@@ -158,7 +159,7 @@ fn sites(analysis: &Analysis) -> Vec<Site<'_>> {
         Site {
             frames,
             kernel: analysis.text(origin.operation).unwrap_or_default(),
-            time: passes(tally, stack::is_backward(frames)),
+            time: passes(tally, is_backward(frames)),
         }
     }))
 }

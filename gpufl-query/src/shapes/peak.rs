@@ -16,12 +16,6 @@ const RATES: [((u32, u32), [u32; 6]); 7] = [
 ];
 /// Words in the names of models that are sold with lower rates than their capability has.
 const SLOWER_MODELS: [&str; 7] = ["GeForce", "CMP", "A10G", "L2", "L20", "L40", "H20"];
-/// Parts of the names of kernels that multiply `float32` on tensor cores.
-const TF32_KERNELS: [&str; 4] = ["tf32", "tensorop", "s1688", "nvjet"];
-
-pub fn is_tf32_kernel(name: &str) -> bool {
-    TF32_KERNELS.iter().any(|part| name.contains(part))
-}
 
 /// `precision` is a dtype or `tf32`. It is `None` unless the GPU and its rate for that are known.
 pub fn flops_per_second(device: &Device, clock_mhz: u32, precision: &str) -> Option<f64> {

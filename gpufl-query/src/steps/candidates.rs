@@ -232,7 +232,27 @@ impl<'a> Program<'a> {
         candidates.extend(Vec::from_iter(
             around.filter(|it| is_new(it) && !self.is_inside_model(it)),
         ));
+        candidates.retain(|it| !self.may_be_layer(it));
         candidates
+    }
+
+    /// Whether its turns may be the equal layers of a model that has nothing else. Each of them then runs
+    /// one submodule or several from one line, and only module frames would show where a pass ends.
+    fn may_be_layer(&self, candidate: &Candidate) -> bool {
+        let mut body = self.lines(&candidate.body);
+        let Some(first) = body.clone().next() else {
+            return false;
+        };
+        let mut sites = self.sequence.sites.iter();
+        let is_named =
+            sites.any(|site| site.module.is_some() && candidate.runs(site.line as usize));
+        let is_submodule = |line: &Line| {
+            (line.kind, line.role) == (Kind::Kernel, Role::Forward)
+                && line
+                    .submodule_callers()
+                    .is_some_and(|it| Some(it) == first.submodule_callers())
+        };
+        !candidate.has_layers && !is_named && body.all(is_submodule)
     }
 
     /// Whether one turn after another runs the same layers, going by their modules.

@@ -160,6 +160,21 @@ fn the_straggler_is_the_rank_that_waits_least() {
 }
 
 #[test]
+fn two_jobs_with_one_name_are_not_each_others_stragglers() {
+    let store = Store::of_host(|host| {
+        for gpu in 0..4 {
+            let mut job = host.job(100 + gpu, &[("rank", &(gpu % 2).to_string())], gpu);
+            for _ in 0..20 {
+                job.launch(10, "gemm", 20 * MS);
+                job.launch(12, ALL_REDUCE, if gpu < 2 { MS } else { 20 * MS });
+            }
+            job.exit();
+        }
+    });
+    assert_eq!(findings(&store), []);
+}
+
+#[test]
 fn findings_open_the_report_in_order_of_time_at_stake() {
     let store = Store::of(|job| {
         // Start-up has more samples than the loop, and must not be blamed.

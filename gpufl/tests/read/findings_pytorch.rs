@@ -1,6 +1,7 @@
 //! The findings of PyTorch jobs. Kernels and frames are named as in recordings from an H100.
 
 mod compiling;
+mod serving;
 
 use serde_json::{Value, json};
 
@@ -118,6 +119,7 @@ fn fp32_is_no_fault_where_tensor_cores_would_not_help() {
         })
     };
     assert_kinds(&run(9, LINEAR, 200 * US), &["no_tensor_cores"]);
+    assert_says(&run(7, LINEAR, 200 * US)[0], &[], &["torch.float16"]);
     assert_kinds(&run(6, LINEAR, 200 * US), &[]);
     assert_kinds(&run(9, LINEAR, 20 * US), &[]);
     assert_kinds(&run(9, CONVOLUTION, 200 * US), &[]);
@@ -276,63 +278,6 @@ fn a_long_stall_is_named_and_a_hiccup_is_not() {
     assert_kinds(&run(150 * MS), &[]);
 }
 
-/// Ten requests of 20 tokens, with a rest after each. The first and the third have new lengths.
-fn serve(kernel_ns: u64, compile_ns: u64) -> Vec<Value> {
-    let generate = frames(&["generate@transformers/generation/utils.py"]);
-    findings(|job| {
-        for request in 0..10 {
-            job.upload(11, 512, "pinned");
-            job.under(&generate, |job| {
-                for _ in 0..20 {
-                    busy(
-                        job,
-                        12,
-                        CUDNN,
-                        if request == 0 || request == 2 {
-                            compile_ns
-                        } else {
-                            0
-                        },
-                    );
-                    for _ in 0..30 {
-                        job.sleep(30 * US);
-                        forward(job, LINEAR, BF16, kernel_ns);
-                    }
-                    job.launch(12, "sample", kernel_ns);
-                }
-            });
-            job.wait(13);
-            job.sleep(80 * MS);
-        }
-    })
-}
-
-#[test]
-fn decode_is_launch_bound_and_new_lengths_wait_for_cudnn() {
-    let found = serve(3 * US, 40 * MS);
-    assert_kinds(&found, &["launch_bound", "compiling"]);
-    assert_eq!(found[0]["title"], "Launch-bound decode");
-    assert_says(
-        &found[0],
-        &["31 operations"],
-        &["train.py:12", "CUDA graph"],
-    );
-    assert_says(&found[1], &["cuDNN", "requests 0 and 2"], &["train.py:12"]);
-}
-
-#[test]
-fn a_server_that_rests_between_requests_is_healthy() {
-    assert_kinds(&serve(200 * US, 0), &[]);
-    let without_tokens = findings(|job| {
-        for _ in 0..20 {
-            forward(job, LINEAR, BF16, 20 * MS);
-            job.wait(13);
-            job.sleep(50 * MS);
-        }
-    });
-    assert_kinds(&without_tokens, &[]);
-}
-
 #[test]
 fn the_ranks_of_a_job_share_their_findings() {
     let store = Store::of_host(|host| {
@@ -399,7 +344,7 @@ fn names_in_findings_stay_text() {
 }
 
 #[test]
-fn the_waits_and_gaps_of_an_autotuner_are_compiling() {
+fn the_waits_and_gaps_of_an_autotuner_are_no_fault() {
     let found = findings(|job| {
         busy(
             job,
@@ -416,7 +361,7 @@ fn the_waits_and_gaps_of_an_autotuner_are_compiling() {
         });
         (0..50).for_each(|_| job.launch(4, "fusion", MS));
     });
-    assert_kinds(&found, &["compiling"]);
+    assert_kinds(&found, &[]);
 }
 
 #[test]

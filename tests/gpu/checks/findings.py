@@ -93,12 +93,10 @@ def finds_checkpoint(context: Context) -> None:
 
 @check("torch", "triton", alone=True, timeout=150)
 def finds_new_shape(context: Context) -> None:
-    """torch.compile compiles again at the step whose shape is new, and otherwise only once."""
+    """torch.compile compiles again at the step whose shape is new, and compiling once is no fault."""
     finding = planted(context, "new_shape", "compiling", "torch.compile", "dynamic")
     context.result.equal("  recompiles", finding.get("steps"), [ODD_STEP])
-    found = findings_of(context, "new_shape", "mended")
-    again = [it["kind"] for it in found if it["kind"] != "compiling" or it["steps"]]
-    context.result.equal("mended, beyond the first compilation", again, [])
+    mended(context, "new_shape")
 
 
 @check("torch", alone=True, timeout=60)

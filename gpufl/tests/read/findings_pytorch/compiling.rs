@@ -20,11 +20,8 @@ fn a_recompile_is_named_with_its_step() {
     );
     assert_eq!(found[0]["steps"], json!([40]));
 
-    let found = run(3 * SECOND, 0);
-    assert_kinds(&found, &["compiling"]);
-    assert_says(&found[0], &["3.00 s"], &["TORCHINDUCTOR_CACHE_DIR"]);
-    assert_eq!(found[0]["steps"], json!([]));
-    assert_kinds(&run(SECOND / 2, 0), &[]);
+    assert_eq!(number(&found[0]["at_stake_ns"]) / MS, 2000);
+    assert_kinds(&run(30 * SECOND, 0), &[]);
 }
 
 #[test]
@@ -58,21 +55,29 @@ fn compiling_that_never_ends_is_a_cost_of_each_step() {
 }
 
 #[test]
-fn compiling_is_found_in_a_job_without_steps() {
-    let found = findings(|job| {
-        job.launch(2, "fill", MS);
-        busy(
-            job,
-            3,
-            &["backend_compile@jax/_src/compiler.py"],
-            3 * SECOND,
-        );
-        job.launch(3, "fusion", 100 * MS);
-    });
+fn without_steps_only_a_call_that_keeps_compiling_is_a_fault() {
+    let run = |times| {
+        findings(|job| {
+            // The work lies outside the loop, so there is no steady state.
+            job.launch(2, "fill", SECOND);
+            job.wait(2);
+            for number in 0..times {
+                busy(
+                    job,
+                    3,
+                    &["backend_compile@jax/_src/compiler.py"],
+                    3 * SECOND,
+                );
+                job.launch(3, &format!("fusion_{number}"), MS);
+            }
+        })
+    };
+    assert_kinds(&run(1), &[]);
+    let found = run(12);
     assert_kinds(&found, &["compiling"]);
     assert_says(
         &found[0],
         &["XLA"],
-        &["train.py:3", "JAX_COMPILATION_CACHE_DIR"],
+        &["train.py:3", "JAX_EXPLAIN_CACHE_MISSES"],
     );
 }

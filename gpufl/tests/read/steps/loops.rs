@@ -149,6 +149,43 @@ fn modules_tell_a_pass_from_its_layers_where_nothing_else_does() {
 }
 
 #[test]
+fn without_modules_the_layers_of_a_bare_sequential_are_not_steps() {
+    let layer = |job: &mut Job, class| {
+        let sequential = library("Sequential.forward", "torch/nn/modules/container.py");
+        MODEL.launch(
+            job,
+            31,
+            &[sequential, library(class, "torch/nn/modules/layers.py")],
+            class,
+        );
+    };
+    for (calls, waits, expected) in [
+        (1, false, &[][..]),
+        (50, false, &[]),
+        (50, true, &[("inference", 50)]),
+    ] {
+        let store = script(calls, |job, _| {
+            (0..LAYERS).for_each(|_| {
+                ["Linear.forward", "GELU.forward"]
+                    .into_iter()
+                    .for_each(|it| layer(job, it))
+            });
+            (0..u8::from(waits)).for_each(|_| job.wait(32));
+        });
+        assert_eq!(loops(&store.json(&["report"])), expected, "{calls}");
+    }
+}
+
+#[test]
+fn a_kernel_that_only_spells_an_optimizers_name_does_not_train() {
+    let store = script(20, |job, _| {
+        job.launch(30, "fast_hadamard_transform", 100 * US);
+        MODEL.forward(job, 31);
+    });
+    assert_eq!(loops(&store.json(&["report"])), [("inference", 20)]);
+}
+
+#[test]
 fn a_loop_in_a_forward_has_steps_if_it_repeats_a_model_and_meets_the_host() {
     for (is_same_model, waits, expected) in [(true, true, 120), (true, false, 6), (false, true, 6)]
     {
