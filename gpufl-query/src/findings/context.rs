@@ -309,8 +309,8 @@ impl<'a> Context<'a> {
         let steps = main
             .usual()
             .filter(|_| main.is_sampled || self.has_steady_state(main.process));
-        // A step includes the wait for its input, unless it is a part of a request.
-        let has_rests = matches!(main.kind, LoopKind::Inference | LoopKind::Other);
+        // A step includes the wait for its input, unless it is known to be a part of a request.
+        let has_rests = !main.is_apart && main.kind != LoopKind::Decode;
         let rest_ns = self.rests.ns.get(&main.process).filter(|_| has_rests);
         let ns = total(steps.clone().map(|step| step.span.ns()));
         ns.saturating_sub(rest_ns.copied().unwrap_or(0))

@@ -79,9 +79,9 @@ fn servers(analysis: &Analysis) -> BTreeSet<ProcessId> {
     &models - &trainers
 }
 
-/// The time in the steady state in which a process that generates tokens ran no step.
+/// The time in the steady state in which a process whose steps are requests ran none.
 fn between_requests(steps: &Steps) -> BTreeMap<ProcessId, u64> {
-    let servers = steps.loops.iter().filter(|it| it.kind == LoopKind::Request);
+    let servers = steps.loops.iter().filter(|it| it.is_apart);
     let mut working = BTreeMap::from_iter(servers.map(|it| (it.process, Spans::default())));
     for found in &steps.loops {
         if let Some(spans) = working.get_mut(&found.process) {

@@ -133,6 +133,19 @@ impl<'a> Explainer<'a> {
         (ns, reach.intersect(span))
     }
 
+    /// The time of the long gaps in `span` that no CPU sample explains.
+    pub fn asleep_ns(&self, span: Span) -> u64 {
+        let parts = self.parts(span).filter(|at| !self.blamed[*at].1);
+        total(parts.map(|at| self.ns_inside(at, span)))
+    }
+
+    /// Whether a `DataLoader` ran in any long gap.
+    pub fn has_loader(&self) -> bool {
+        let activities = [Activity::LoadingData, Activity::StartingWorkers];
+        let mut stacks = self.blamed.iter().map(|part| part.0);
+        stacks.any(|stack| activities.iter().any(|it| self.stacks.is(stack, *it)))
+    }
+
     /// The time that `activity` has in the gap that `span` begins with.
     pub fn at_start(&self, span: Span, activity: Activity) -> u64 {
         let parts = self.parts(Span::lasting(span.start, 1));

@@ -164,3 +164,11 @@ pub fn time(program: &Program, drafts: &mut [Draft]) {
         draft.steps.push(step);
     }
 }
+
+/// Each step of a loop as if it began with its first launch.
+pub fn timed_alone(program: &Program, draft: &Draft) -> Vec<Step> {
+    let steps = draft.positions.iter();
+    steps
+        .map(|at| step(&program.sequence.launches, at.clone(), None))
+        .collect()
+}

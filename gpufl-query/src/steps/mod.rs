@@ -14,6 +14,7 @@ mod marks;
 pub mod model;
 mod phases;
 mod requests;
+mod rests;
 mod slow;
 mod whole;
 
@@ -171,6 +172,9 @@ impl Process<'_> {
         let program = Program::new(self.sequence);
         let mut loops = Vec::new();
         for mut draft in loops::find(&program, marks, self.is_sampled) {
+            let is_apart = draft.kind.is_timed_alone()
+                || self.sequence.is_by_thread
+                || rests::remove(&program, &mut draft, &self.explainer);
             whole::keep_whole(&program, &mut draft, &self.seen);
             let is_marked = draft.range.is_some() || marks.is_some_and(|marks| marks.is_named);
             if draft.steps.len() >= if is_marked { 1 } else { MIN_STEPS } {
@@ -184,6 +188,7 @@ impl Process<'_> {
                 }
                 loops.push(Loop {
                     slow,
+                    is_apart,
                     is_bare: !is_marked
                         && draft.body.len() == 1
                         && program.lines(&draft.body).all(is_plain),
@@ -221,13 +226,7 @@ impl Process<'_> {
             .seen
             .inside(Span::ALL)
             .fold(Span::default(), Span::hull);
-        phases::divide(
-            self.id,
-            loops,
-            life,
-            self.sequence.is_by_thread,
-            &self.explainer,
-        )
+        phases::divide(self.id, loops, life, &self.explainer)
     }
 }
 

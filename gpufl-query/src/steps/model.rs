@@ -129,6 +129,8 @@ pub struct Loop {
     pub slow: Vec<SlowStep>,
     /// Whether the process was traced in windows, so that these are only the steps that fitted in one.
     pub is_sampled: bool,
+    /// Whether each step begins with its first launch, since the time before that is a wait for a request.
+    pub is_apart: bool,
     /// Whether it only launches kernels from one line, which says little about what a unit of work is.
     pub is_bare: bool,
 }

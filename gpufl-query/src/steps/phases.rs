@@ -32,18 +32,16 @@ pub fn judge_requests(loops: &mut [Loop]) {
     }
 }
 
-/// The stretches of `life`, in order and with nothing between them. Where `steps_are_apart`, each
-/// step is timed from its first launch.
+/// The stretches of `life`, in order and with nothing between them.
 pub fn divide(
     process: ProcessId,
     loops: &[Loop],
     life: Span,
-    steps_are_apart: bool,
     explainer: &Explainer,
 ) -> Vec<Stretch> {
     let parts = loops.iter().filter(|it| it.kind != LoopKind::Request);
     let mut steps =
-        Vec::from_iter(parts.flat_map(|it| it.steps.iter().map(|step| (step, it.kind))));
+        Vec::from_iter(parts.flat_map(|it| it.steps.iter().map(|step| (step, it.is_apart))));
     steps.sort_by_key(|(step, _)| step.span);
     // So little time at an end is the rest of a step that the recording cut.
     let at_end = |span: Span, next_to: Span, phase| {
@@ -63,13 +61,13 @@ pub fn divide(
         _ => spans.push((phase, span)),
     };
     let (mut at, mut previous) = (life.start, None);
-    for (step, kind) in steps {
+    for (step, is_apart) in steps {
         let before = Span::new(at, step.span.start);
         let between = match previous {
             None if step.phase == Phase::Steady => at_end(before, step.span, Phase::StartUp),
             None => Phase::StartUp,
             // A server waits for requests in its steady state too.
-            Some(_) if kind.is_timed_alone() || steps_are_apart => Phase::Steady,
+            Some(_) if is_apart => Phase::Steady,
             Some(_) => Phase::Other,
         };
         let (ns, compiling) = explainer.compiling(before);

@@ -93,7 +93,7 @@ def finds_checkpoint(context: Context) -> None:
 
 @check("torch", "triton", alone=True, timeout=150)
 def finds_new_shape(context: Context) -> None:
-    """torch.compile compiles again at the step whose shape is new, and compiling once is no fault."""
+    """torch.compile compiles again at the step with a new shape. Compiling once is no fault."""
     finding = planted(context, "new_shape", "compiling", "torch.compile", "dynamic")
     context.result.equal("  recompiles", finding.get("steps"), [ODD_STEP])
     mended(context, "new_shape")

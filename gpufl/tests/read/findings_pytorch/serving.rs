@@ -97,7 +97,9 @@ fn inference_can_still_be_starved_by_a_loader_or_by_its_own_code() {
 
 #[test]
 fn a_quiet_servers_rests_do_not_hide_what_its_requests_lose() {
-    let found = answer(LINEAR, FP32, |job, _| copy_after(job, SECOND));
-    assert_kinds(&found, &["no_tensor_cores"]);
-    assert_eq!(number(&found[0]["per_step_ns"]) / MS, 17);
+    for layer in [LINEAR, &[&["[graph]"], LINEAR].concat()] {
+        let found = answer(layer, FP32, |job, _| copy_after(job, SECOND));
+        assert_kinds(&found, &["no_tensor_cores"]);
+        assert_eq!(number(&found[0]["per_step_ns"]) / MS, 17);
+    }
 }

@@ -187,3 +187,25 @@ fn a_quiet_server_of_equal_layers_is_bound_by_its_launches() {
     assert_eq!(prefill.unwrap()["source"]["line"], 41);
     assert_eq!(report["findings"][0]["title"], "Launch-bound decode");
 }
+
+#[test]
+fn the_steps_of_a_server_without_tokens_leave_out_its_rests() {
+    let run = |before: fn(&mut Job)| {
+        let store = script(40, |job, request| {
+            job.sleep(if request == 30 { 5 * SECOND } else { 50 * MS });
+            before(job);
+            job.upload(30, 4096, "pinned");
+            MODEL.forward(job, 31);
+            job.wait(32);
+        });
+        store.json(&["report"])["steps"][0].clone()
+    };
+    let served = run(|_| {});
+    assert_near(&served["max_ns"], 18 * 200 * US);
+    assert_eq!(list(&served["slow"]).len(), 0);
+    let loaded = run(|job| {
+        let next = library("_next_data", "torch/utils/data/dataloader.py");
+        job.call(next, |job| job.compute(29, MS));
+    });
+    assert_near(&loaded["median_ns"], 51 * MS + 18 * 200 * US);
+}
