@@ -9,16 +9,18 @@ mod interpreter;
 mod lines;
 mod modules;
 mod objects;
+mod sources;
 mod strings;
 mod trampoline;
 
 pub use gpufl_abi::python::{Unsupported, Version};
 
 pub use self::detect::{detect, may_hold_interpreter};
-pub use self::inductor::{ReadFile, line_map};
+pub use self::inductor::line_map;
 pub use self::interleave::{Step, interleave};
 pub use self::interpreter::Interpreter;
 pub use self::lines::line_number;
-pub use self::modules::ModuleNames;
+pub use self::modules::{ModuleNames, Named};
 pub use self::objects::Objects;
+pub use self::sources::ReadFile;
 pub use self::strings::decode_string;
