@@ -6,8 +6,13 @@
 //!
 //! Nothing here reads a clock or knows of CUPTI.
 
+mod pace;
 mod slowdown;
 
+use std::ops::Range;
+
+#[cfg(test)]
+pub use self::slowdown::COUNTING_NS;
 use self::slowdown::Slowdowns;
 pub use self::slowdown::{Calls, Factors};
 use crate::Map;
@@ -21,6 +26,9 @@ const RECORD_NS: u64 = 2_000;
 const PLANNED_SHARE: f64 = 0.75;
 /// A shorter window would say little of the job's pace.
 const SHORTEST_WINDOW_NS: f64 = (100 * MILLISECOND) as f64;
+/// A window may cost as much as starting and ending its session, up to this. So one that costs the job
+/// little is longer, and holds several steps.
+const WINDOW_COST_NS: f64 = (25 * MILLISECOND) as f64;
 /// A window and the count before it must fit in a cycle.
 const LONGEST_WINDOW_SHARE: f64 = 0.25;
 /// Behind a deep queue, the host's pace does not show at once what tracing costs the GPU.
@@ -71,12 +79,15 @@ pub struct WindowPlan {
     pub number: u32,
     /// When its session starts, by the wall clock.
     pub at_ns: u64,
-    /// How long to count calls for, and then to trace them.
+    /// How long to count calls for.
+    pub count_ns: u64,
+    /// How long to trace them for.
     pub length_ns: u64,
-    /// How much of the job's time it stands for.
-    pub stands_for_ns: u64,
-    /// By how much each thread's calls must be multiplied, because tracing slows it.
-    pub factors: Factors,
+    /// The part of the job's time that it stands for, by the wall clock.
+    pub stands_for: Range<u64>,
+    /// By how much each thread's calls must be multiplied, because tracing slows it. With none, the
+    /// session must measure them first.
+    pub factors: Option<Factors>,
     seed: u64,
 }
 
@@ -179,29 +190,34 @@ impl Governor {
     pub fn next_window(&mut self, now_ns: u64, budget: f64) -> WindowPlan {
         let (room, loss) = (budget * PLANNED_SHARE, self.loss());
         let fixed_ns = self.stall_ns + self.margin_ns * loss;
+        let window_ns = (SHORTEST_WINDOW_NS * loss).max(fixed_ns.min(WINDOW_COST_NS));
         let least_cycles = [
-            (fixed_ns + SHORTEST_WINDOW_NS * loss) / room,
+            (fixed_ns + window_ns) / room,
             SHORTEST_WINDOW_NS / LONGEST_WINDOW_SHARE,
             f64::from(self.windows >= EARLY_WINDOWS) * SPARSE_CYCLE_NS / budget,
         ];
         let cycle_ns = (least_cycles.into_iter().fold(0.0, f64::max) as u64).next_power_of_two();
-        let length_ns = ((room * cycle_ns as f64 - fixed_ns) / loss)
-            .min(LONGEST_WINDOW_SHARE * cycle_ns as f64);
+        let longest_ns = LONGEST_WINDOW_SHARE * cycle_ns as f64;
+        let length_ns = ((room * cycle_ns as f64 - fixed_ns) / loss).min(longest_ns);
+        // Counting is cheap, and its chance errors go into every later weight.
+        let count_ns = (2.0 * length_ns).min(longest_ns);
         self.overhead = (fixed_ns + length_ns * loss) / cycle_ns as f64;
 
         // A process that was stopped for long did no work in that time.
         let from_ns =
             (self.planned_until_ns.unwrap_or(now_ns)).max(now_ns.saturating_sub(cycle_ns));
         let at_ns = (from_ns.max(now_ns) + 1).next_multiple_of(cycle_ns);
-        let until_ns = at_ns + cycle_ns / 2;
+        // It lies in the middle of the time that it stands for, so a job's end is as often early as late.
+        let until_ns = at_ns + (count_ns + length_ns / 2.0) as u64 + cycle_ns / 2;
         self.planned_until_ns = Some(until_ns);
         self.windows += 1;
         WindowPlan {
             number: self.windows,
             at_ns,
+            count_ns: count_ns as u64,
             length_ns: length_ns as u64,
-            stands_for_ns: until_ns - from_ns,
-            factors: self.slowdowns.factors(),
+            stands_for: from_ns..until_ns,
+            factors: (self.slowdowns.high_estimate()).map(|_| self.slowdowns.factors()),
             seed: gpufl_abi::mix(self.seed, self.windows.into()),
         }
     }

@@ -144,6 +144,23 @@ fn a_thread_that_tracing_slows_is_corrected_and_those_that_keep_their_pace_are_n
 }
 
 #[test]
+fn a_jobs_first_window_is_corrected_too() {
+    // This leaves the eager thread a tenth of its launches.
+    let session = with_slow_tracing(Session::new(), 1_000_000);
+    let mut job = session.serve(&[&program("periodic.c"), "paces"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "4%"]);
+    agent.wait_for(1, "traced");
+    job.send("");
+    wait_for_sessions(&mut job, 2, |_| ());
+    job.finish().succeeded();
+    let store = agent.stop();
+
+    let mean = "SELECT name, avg(weight)::BIGINT FROM kernels WHERE weight > 2 GROUP BY 1";
+    let weights = store.sql_totals(mean);
+    assert!(weights["eager"] > 2 * weights["steady"], "{weights:?}");
+}
+
+#[test]
 fn every_cupti_has_windows_in_which_graphs_keep_their_times_and_capture_lines() {
     for version in [CUPTI_13, CUPTI_12_8, CUPTI_12_0] {
         let session = debugged(Session::new()).with_cupti(version);

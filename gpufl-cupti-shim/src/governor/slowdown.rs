@@ -1,4 +1,4 @@
-//! How much tracing slows each thread, from its calls in two equal times: before a window, and in it.
+//! How much tracing slows each thread, from its pace before a window and in it.
 //!
 //! A thread that launches as fast as it can is slowed, and one that keeps its own pace is not. So each
 //! has its own factor. Threads that no earlier window saw share one, since some live for only moments.
@@ -6,12 +6,16 @@
 // Those of std would load the system's libm into every process.
 use libm::{exp, log};
 
+use super::pace::Pace;
 use crate::{Map, new_map};
 
 /// How far a logarithm of a factor is expected to lie from its prior guess.
 const PRIOR_SPREAD: f64 = 0.3;
 /// The least spread that one window's reading is taken to have.
-const READING_SPREAD: f64 = 0.1;
+const READING_SPREAD: f64 = 0.03;
+/// What counting adds to a call. CUPTI's two callbacks take 240 ns of it on an H100's host, and the rest
+/// is allowed for the shim. Nothing can measure it in a job, where only callbacks show the calls.
+pub const COUNTING_NS: f64 = 400.0;
 /// How much of the past is kept at each reading.
 const KEPT: f64 = 0.95;
 /// A thread is forgotten after this many windows without it.
@@ -20,45 +24,56 @@ const MAX_ABSENCES: u32 = 8;
 /// One thread's calls.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Calls {
-    pub untraced: u32,
-    pub traced: u32,
+    pub counted: Pace,
+    pub traced: Pace,
 }
 
-impl std::iter::Sum for Calls {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |sum, calls| Self {
-            untraced: sum.untraced.saturating_add(calls.untraced),
-            traced: sum.traced.saturating_add(calls.traced),
-        })
+impl Calls {
+    fn has_both(&self) -> bool {
+        self.counted.tapered > 0.0 && self.traced.tapered > 0.0
     }
 }
 
-/// Readings of the logarithm of untraced calls over traced ones. In logarithms, a burst of calls before
-/// a window and a burst in one cancel out.
+/// Readings of the logarithm of the untraced pace over the traced one. In logarithms, a burst of calls
+/// before a window and a burst in one cancel out.
 #[derive(Clone, Copy, Default)]
 struct Readings {
     count: f64,
     sum: f64,
     squares: f64,
+    /// The sum of the readings' own variances.
+    variances: f64,
+    /// The sum of the shares of a thread's time that counting took.
+    counting: f64,
 }
 
 impl Readings {
-    fn add(&mut self, calls: Calls) {
-        if calls.untraced != 0 && calls.traced != 0 {
-            let reading = log(f64::from(calls.untraced) / f64::from(calls.traced));
+    /// Adds one reading for these threads together.
+    fn add<'a>(&mut self, threads: impl IntoIterator<Item = &'a Calls>) {
+        let (mut all, mut counting) = (Calls::default(), 0.0);
+        for thread in threads {
+            (all.counted, all.traced) = (all.counted + thread.counted, all.traced + thread.traced);
+            counting += thread.counted.tapered.powi(2) * COUNTING_NS;
+        }
+        if all.has_both() {
+            let reading = log(all.counted.tapered / all.traced.tapered);
             self.count = self.count * KEPT + 1.0;
             self.sum = self.sum * KEPT + reading;
             self.squares = self.squares * KEPT + reading * reading;
+            self.variances = self.variances * KEPT + all.counted.variance() + all.traced.variance();
+            self.counting = self.counting * KEPT + (counting / all.counted.tapered).min(0.5);
         }
     }
 
-    /// The mean, and its variance. A few readings that agree may still be chance, the more so if they
-    /// are large.
+    /// The mean, and its variance. A few readings that agree may still be chance, if their calls came
+    /// unevenly.
     fn mean(&self) -> Option<(f64, f64)> {
         let mean = (self.count > 0.0).then(|| self.sum / self.count)?;
-        let assumed = READING_SPREAD.powi(2) + (mean / 2.0).powi(2);
+        let assumed = READING_SPREAD.powi(2) + self.variances / self.count;
         let deviations = self.squares - self.sum * mean + assumed;
-        Some((mean, deviations / self.count.powi(2)))
+        // Counting costs less than tracing, so a thread that kept its pace under that lost none to this.
+        let counting = (-log(1.0 - self.counting / self.count)).min(mean.max(0.0));
+        Some((mean + counting, deviations / self.count.powi(2)))
     }
 
     /// Moves from `prior` towards the mean, as far as the readings can be trusted.
@@ -76,6 +91,13 @@ pub struct Factors {
 }
 
 impl Factors {
+    /// From one window alone.
+    pub fn from_calls(calls: &Map<u64, Calls>) -> Self {
+        let mut slowdowns = Slowdowns::default();
+        slowdowns.learn(calls);
+        slowdowns.factors()
+    }
+
     pub fn of(&self, thread: u64) -> f64 {
         *self.known_threads.get(&thread).unwrap_or(&self.new_threads)
     }
@@ -100,16 +122,20 @@ impl Default for Slowdowns {
 
 impl Slowdowns {
     pub fn learn(&mut self, calls: &Map<u64, Calls>) {
-        self.all.add(calls.values().copied().sum());
-        let new = (calls.iter()).filter(|(thread, _)| !self.known_threads.contains_key(thread));
-        self.new_threads.add(new.map(|(_, calls)| *calls).sum());
+        self.all.add(calls.values());
+        // At first every thread is unknown, but one that lasted through the session is not short-lived.
+        let is_new = |(thread, calls): &(&u64, &Calls)| match self.known_threads.is_empty() {
+            true => !calls.has_both(),
+            false => !self.known_threads.contains_key(thread),
+        };
+        (self.new_threads).add(calls.iter().filter(is_new).map(|(_, calls)| calls));
         self.known_threads.retain(|_, (_, absences)| {
             *absences += 1;
             *absences <= MAX_ABSENCES
         });
-        for (&thread, &calls) in calls {
+        for (&thread, calls) in calls {
             let (readings, absences) = self.known_threads.entry(thread).or_default();
-            readings.add(calls);
+            readings.add([calls]);
             *absences = 0;
         }
     }

@@ -2,6 +2,7 @@
 
 use gpufl_abi::mix;
 
+use super::pace::Pace;
 use super::*;
 use crate::new_map;
 
@@ -33,6 +34,10 @@ struct Outcome {
     plans: Vec<WindowPlan>,
 }
 
+fn stands_for_ns(plan: &WindowPlan) -> u64 {
+    plan.stands_for.end - plan.stands_for.start
+}
+
 /// Runs windows for some minutes, with up to 5% of noise in each count.
 fn run(workers: &[Worker], minutes: u64, budget: f64, start_ns: u64) -> Outcome {
     let mut governor = Governor {
@@ -44,20 +49,33 @@ fn run(workers: &[Worker], minutes: u64, budget: f64, start_ns: u64) -> Outcome 
     let (mut weighted, mut plans) = (vec![0.0; workers.len()], Vec::<WindowPlan>::new());
     while now_ns < start_ns + minutes * 60 * SECOND {
         let plan = governor.next_window(now_ns, budget);
-        let mut calls = new_map();
-        for (index, worker) in workers.iter().enumerate() {
-            let mut count = |slowdown: f64| {
+        let thread = |index: usize| {
+            index as u64 + u64::from(workers[index].is_short_lived) * 100 * u64::from(plan.number)
+        };
+        let mut measure = || {
+            let mut pace = |period_ns: f64| {
                 draws = mix(draws, 1);
-                let noise = 0.95 + (draws % 1001) as f64 / 1e4;
-                (worker.calls_a_second / slowdown * noise * plan.length_ns as f64 / 1e9) as u32
+                let tapered = (0.95 + (draws % 1001) as f64 / 1e4) / period_ns;
+                Pace {
+                    tapered,
+                    plain: tapered,
+                }
             };
-            let (untraced, traced) = (count(1.0), count(worker.slowdown));
-            let thread =
-                index as u64 + u64::from(worker.is_short_lived) * 100 * u64::from(plan.number);
-            let weight =
-                plan.stands_for_ns as f64 / plan.length_ns as f64 * plan.factors.of(thread);
-            weighted[index] += f64::from(traced) * weight;
-            calls.insert(thread, Calls { untraced, traced });
+            let mut calls = new_map();
+            for (index, worker) in workers.iter().enumerate() {
+                let period_ns = 1e9 / worker.calls_a_second;
+                let counted = pace(period_ns + COUNTING_NS * f64::from(worker.slowdown > 1.0));
+                let traced = pace(period_ns * worker.slowdown);
+                calls.insert(thread(index), Calls { counted, traced });
+            }
+            calls
+        };
+        let factors = (plan.factors.clone()).unwrap_or_else(|| Factors::from_calls(&measure()));
+        let calls = measure();
+        for (index, sum) in weighted.iter_mut().enumerate() {
+            let thread = thread(index);
+            *sum +=
+                calls[&thread].traced.tapered * factors.of(thread) * stands_for_ns(&plan) as f64;
         }
         let usage = Usage {
             elapsed_ns: plan.length_ns,
@@ -73,10 +91,10 @@ fn run(workers: &[Worker], minutes: u64, budget: f64, start_ns: u64) -> Outcome 
         governor.learn(&window, budget);
         let loss = 1.0 - 1.0 / workers[0].slowdown;
         cost_ns += STALL_NS as f64 + (plan.length_ns + MARGIN_NS) as f64 * loss;
-        now_ns = plan.at_ns + 2 * plan.length_ns + MARGIN_NS;
+        now_ns = plan.at_ns + plan.count_ns + plan.length_ns + MARGIN_NS;
         plans.push(plan);
     }
-    let covered_ns = plans.iter().map(|plan| plan.stands_for_ns).sum::<u64>();
+    let covered_ns = plans.iter().map(stands_for_ns).sum::<u64>();
     assert_eq!(governor.planned_until_ns, Some(start_ns + covered_ns));
     let truth = |worker: &Worker| worker.calls_a_second * covered_ns as f64 / 1e9;
     Outcome {
@@ -115,8 +133,7 @@ fn busy_paced_and_short_lived_threads_each_get_their_own_calls() {
             ..paced
         };
         let estimates = run(&[BUSY, paced, brief], 5, BUDGET, START_NS).estimates;
-        // The first window has no reading to go by, so it is as short of calls as tracing makes it.
-        let is_near = |estimate: &f64| (0.95..1.02).contains(estimate);
+        let is_near = |estimate: &f64| (0.97..1.03).contains(estimate);
         assert!(estimates.iter().all(is_near), "{estimates:?}");
     }
 }
@@ -144,7 +161,7 @@ fn a_window_does_not_stand_for_the_time_that_its_process_was_stopped() {
     let mut governor = Governor::new(1);
     governor.start_windows(START_NS);
     let plan = governor.next_window(START_NS + 3600 * SECOND, BUDGET);
-    assert!(plan.stands_for_ns < 20 * SECOND, "{plan:?}");
+    assert!(stands_for_ns(&plan) < 20 * SECOND, "{plan:?}");
 }
 
 fn usage(bound: f64) -> Usage {
@@ -172,7 +189,7 @@ fn a_job_that_has_become_cheap_is_exact_from_where_its_windows_end() {
     let mut until_ns = START_NS;
     for bound in [0.001, 0.001, 0.2, 0.001, 0.001, 0.001] {
         assert_eq!(governor.exact_from(), None);
-        until_ns += governor.next_window(until_ns, BUDGET).stands_for_ns;
+        until_ns = governor.next_window(until_ns, BUDGET).stands_for.end;
         let window = Measurement {
             usage: usage(bound),
             ..Measurement::default()

@@ -17,7 +17,6 @@ const LEAST_WEIGHT: u16 = 2;
 
 pub struct Window {
     pub number: u32,
-    factors: Factors,
     state: Mutex<State>,
 }
 
@@ -25,7 +24,10 @@ pub struct Window {
 struct State {
     counted: Range<u64>,
     traced: Range<u64>,
-    weight: f64,
+    /// The part of `traced` in which the pace is measured, and weights rise and fall.
+    measured: Range<u64>,
+    /// With none, every call has the least weight.
+    weights: Option<Weights>,
     /// From this time on, every call is traced with no weight.
     exact_from_ns: u64,
     /// Whether the latest record of a graph that named its launch was kept.
@@ -36,26 +38,31 @@ struct State {
     traced_ids: Vec<u64>,
 }
 
+/// What the calls of the measured span stand for, in lengths of that span.
+struct Weights {
+    /// Time in which the job is not traced, and so is faster by `factors`.
+    untraced: f64,
+    traced: f64,
+    factors: Factors,
+}
+
 fn bit_of(correlation: u32) -> (usize, u64) {
     (correlation as usize % ID_BITS / 64, 1 << (correlation % 64))
 }
 
 impl Window {
-    pub fn new(number: u32, factors: Factors) -> Self {
+    pub fn new(number: u32) -> Self {
         let state = Mutex::new(State {
             counted: 0..0,
             traced: 0..0,
-            weight: 0.0,
+            measured: 0..0,
+            weights: None,
             exact_from_ns: u64::MAX,
             keeps_graph: false,
             threads: new_map(),
             traced_ids: vec![0; ID_BITS / 64],
         });
-        Self {
-            number,
-            factors,
-            state,
-        }
+        Self { number, state }
     }
 
     /// Calls that begin in `span` are only counted.
@@ -63,11 +70,29 @@ impl Window {
         guard::lock(&self.state).counted = span;
     }
 
-    /// Calls that begin in `span` are traced, and together stand for `stands_for_ns` of the job.
-    pub fn trace_in(&self, span: Range<u64>, stands_for_ns: u64) {
+    /// Begins a trial: calls are traced from the start of `span` on, and their pace is measured in it.
+    /// They have the least weight, since how much tracing slows them is not known yet.
+    pub fn try_in(&self, span: Range<u64>) {
         let mut state = guard::lock(&self.state);
-        state.weight = stands_for_ns as f64 / (span.end - span.start) as f64;
-        state.traced = span;
+        (state.traced, state.measured) = (span.start..u64::MAX, span);
+    }
+
+    /// Calls that begin in `span` are traced. With those of a trial, they stand for `stands_for_ns`.
+    pub fn trace_in(&self, span: Range<u64>, stands_for_ns: u64, factors: Factors) {
+        let mut state = guard::lock(&self.state);
+        let from_ns = match state.traced.is_empty() {
+            true => span.start,
+            false => state.traced.start,
+        };
+        let lengths = |ns| ns as f64 / (span.end - span.start) as f64;
+        let trial = lengths(span.start - from_ns);
+        state.weights = Some(Weights {
+            untraced: lengths(stands_for_ns) - 1.0 - trial,
+            traced: 1.0 + trial - trial * f64::from(LEAST_WEIGHT),
+            factors,
+        });
+        (state.threads.values_mut()).for_each(|(calls, _)| calls.traced = Default::default());
+        (state.traced, state.measured) = (from_ns..span.end, span);
     }
 
     /// Traces every call from `now_ns` on, for a session that cannot end.
@@ -90,13 +115,19 @@ impl Window {
         let thread = if has_room { thread } else { 0 };
         let (calls, remainder) = (state.threads.entry(thread)).or_insert((Calls::default(), 0.5));
         if !is_traced {
-            calls.untraced += 1;
+            calls.counted.count(&state.counted, now_ns);
             return None;
         }
-        calls.traced += 1;
-        let weight = state.weight * self.factors.of(thread) + *remainder;
-        *remainder = weight.fract();
-        Some((weight as u16).max(LEAST_WEIGHT))
+        if !state.measured.contains(&now_ns) {
+            return Some(LEAST_WEIGHT);
+        }
+        let taper = calls.traced.count(&state.measured, now_ns);
+        let mean = |it: &Weights| it.untraced * it.factors.of(thread) + it.traced;
+        let least = f64::from(LEAST_WEIGHT);
+        let extra = (state.weights.as_ref()).map_or(0.0, |it| (mean(it) - least).max(0.0));
+        let weight = least + extra * taper + *remainder;
+        *remainder = weight - f64::from(weight as u16);
+        Some(weight as u16)
     }
 
     /// Whether a record's call was traced. The body of a conditional node names no call, so it goes with
@@ -120,32 +151,4 @@ impl Window {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::governor::Governor;
-
-    #[test]
-    fn calls_are_counted_then_traced_and_whole_weights_add_up_to_the_true_one() {
-        let window = Window::new(1, Governor::new(1).next_window(0, 0.01).factors);
-        window.count_in(100..250);
-        window.trace_in(300..400, 1025);
-        let weights = (0..500).filter_map(|time| window.admit(time, time.into()));
-        assert_eq!(weights.sum::<u16>(), 1025);
-        let keeps = |correlation| {
-            window.keeps(&Execution {
-                correlation,
-                graph: 1,
-                ..Execution::default()
-            })
-        };
-        assert!((1..600).all(|id| keeps(id) == (300..400).contains(&id) && keeps(0) == keeps(id)));
-        window.become_exact(700);
-        assert_eq!(
-            (window.admit(699, 699), window.admit(700, 700)),
-            (None, Some(0))
-        );
-        assert!(!keeps(699) && keeps(700));
-        let calls = window.calls()[&thread::serial()];
-        assert_eq!((calls.untraced, calls.traced), (150, 100));
-    }
-}
+mod tests;

@@ -1,12 +1,17 @@
-//! The course of one window's session: count calls with tracing off, then trace for as long.
+//! The course of one window's session: count calls with tracing off, then trace them.
+//!
+//! Weights go out with the calls, so they must be known beforehand. A job's first window therefore begins
+//! with a trial, which measures how much tracing slows each thread.
+
+use std::ops::Range;
 
 use gpufl_abi::call::MIN_WINDOW_GAP_NS;
 
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::cupti::Client;
-use crate::engines;
-use crate::governor::{Measurement, WindowPlan};
+use crate::governor::{Factors, Measurement, WindowPlan};
 use crate::session::{Failure, Session, Window};
+use crate::{engines, process};
 
 /// How long the job gets to find its pace again after a stall, beyond twice the stall.
 const SETTLE_NS: u64 = 10 * MILLISECOND;
@@ -18,6 +23,8 @@ enum Phase {
     Counting,
     /// CUPTI has made records since this time, and the window has not begun.
     Starting(u64),
+    /// The same time, during a trial.
+    Trying(u64),
     /// The same time, once the window has been placed.
     Tracing(u64),
 }
@@ -29,20 +36,22 @@ pub struct WindowRun {
     has_engine: bool,
     phase: Phase,
     counted_until_ns: u64,
+    /// When calls were first traced.
+    traced_from_ns: u64,
     /// When the next step is due.
     pub due_ns: u64,
 }
 
 impl WindowRun {
     pub fn open(client: &'static Client, mut plan: WindowPlan) -> Result<Self, Failure> {
-        let session = Session::open(client, Some(Window::new(plan.number, plan.factors.clone())))?;
+        let session = Session::open(client, Some(Window::new(plan.number)))?;
         let engine_ns = engines::due_window_ns();
         plan.length_ns = plan.length_ns.min(engine_ns.unwrap_or(u64::MAX));
         let from_ns =
             clock::monotonic() + SETTLE_NS + 2 * session.stall_ns() + plan.jitter(SETTLE_NS);
         let (counted, due_ns) = (
-            from_ns..from_ns + plan.length_ns,
-            from_ns + plan.length_ns.max(MIN_WINDOW_GAP_NS),
+            from_ns..from_ns + plan.count_ns,
+            from_ns + plan.count_ns.max(MIN_WINDOW_GAP_NS),
         );
         session.window().inspect(|window| window.count_in(counted));
         Ok(Self {
@@ -51,6 +60,7 @@ impl WindowRun {
             has_engine: engine_ns.is_some(),
             phase: Phase::Counting,
             counted_until_ns: due_ns,
+            traced_from_ns: 0,
             due_ns,
         })
     }
@@ -82,27 +92,45 @@ impl WindowRun {
                 }
                 self.due_ns = now_ns + RETRY_NS;
                 if !self.session.is_engine_starting() || now_ns - since_ns > ENGINE_START_NS {
-                    let from_ns =
+                    self.traced_from_ns =
                         clock::monotonic() + SETTLE_NS + self.plan.jitter(2 * *longest_wait_ns);
-                    (self.phase, self.due_ns) =
-                        (Phase::Tracing(since_ns), from_ns + self.plan.length_ns);
-                    let (span, stands_for_ns) = (from_ns..self.due_ns, self.plan.stands_for_ns);
-                    self.session
-                        .window()
-                        .inspect(|window| window.trace_in(span, stands_for_ns));
+                    // An engine runs for only so long.
+                    match self.plan.factors.is_some() || self.has_engine {
+                        true => self.trace(since_ns, self.traced_from_ns),
+                        false => self.start_trial(since_ns),
+                    }
                 }
             }
+            Phase::Trying(since_ns) => self.trace(since_ns, now_ns),
             Phase::Tracing(since_ns) => {
                 let mut usage = self.session.take_usage();
-                usage.elapsed_ns = self.plan.length_ns;
+                usage.elapsed_ns = self.due_ns - self.traced_from_ns;
+                let Range { start, end } = self.plan.stands_for;
+                process::debug(format_args!("the window stands for {start} to {end}"));
                 return Ok(Some(Measurement {
                     usage,
                     calls: self.session.window().map(Window::calls).unwrap_or_default(),
                     stall_ns: 0,
-                    margin_ns: (now_ns - since_ns).saturating_sub(self.plan.length_ns),
+                    margin_ns: (now_ns - since_ns).saturating_sub(usage.elapsed_ns),
                 }));
             }
         }
         Ok(None)
+    }
+
+    fn start_trial(&mut self, since_ns: u64) {
+        let span = self.traced_from_ns..self.traced_from_ns + self.plan.length_ns;
+        (self.phase, self.due_ns) = (Phase::Trying(since_ns), span.end);
+        self.session.window().inspect(|window| window.try_in(span));
+    }
+
+    fn trace(&mut self, since_ns: u64, from_ns: u64) {
+        (self.phase, self.due_ns) = (Phase::Tracing(since_ns), from_ns + self.plan.length_ns);
+        if let Some(window) = self.session.window() {
+            let measured = || Factors::from_calls(&window.calls());
+            let factors = self.plan.factors.take().unwrap_or_else(measured);
+            let Range { start, end } = self.plan.stands_for;
+            window.trace_in(from_ns..self.due_ns, end - start, factors);
+        }
     }
 }
