@@ -162,7 +162,8 @@ class Windows(unittest.TestCase):
         for ratio in windows.ratios(steps, spans):
             self.assertAlmostEqual(ratio, 10_000 / 9900)
         self.assertEqual(len(windows.ratios(steps, spans)), 3)
-        inner = windows.whole_cycles(steps, spans)
+        stood_for = [(at * millisecond, (at + 10_000) * millisecond) for at in (10_020, 30_020)]
+        inner = windows.whole_cycles(steps, stood_for)
         self.assertEqual((inner[0][0], inner[-1][1]), (10_020 * millisecond, 20_020 * millisecond))
 
 

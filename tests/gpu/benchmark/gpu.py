@@ -215,7 +215,7 @@ class Bench:
         """What an agent with its default budget saw of the whole run, and of its whole cycles."""
         seconds = self.options.agent_seconds[workload]
         self._run(job, workload)
-        opened = sessions.opened(job)
+        opened, earlier = sessions.opened(job), len(sessions.stood_for(job))
         agent = self.context.start_agent(job, name=f"steady-{workload}", budget=None)
         job.wait_until(lambda: sessions.opened(job) > opened, timeout=20)
         cpu = usage.cpu_seconds(agent.pid)
@@ -226,7 +226,8 @@ class Bench:
             {"agent beside": workload, "of a core": f"{share:.1%}", "memory, MB": memory}
         )
         [steps] = self._steps["agent", workload]
-        self._steps["cycles", workload].append(windows.whole_cycles(steps, spans))
+        stood_for = sessions.stood_for(job)[earlier:]
+        self._steps["cycles", workload].append(windows.whole_cycles(steps, stood_for))
         self._read(agent, ["agent", "cycles"], [workload])
         print(f"{len(spans)} windows in {seconds:.0f} s of {workload}", flush=True)
         self._note(summary.WINDOWS, workload, windows.ratios(steps, spans), stats.mean_ns(steps))

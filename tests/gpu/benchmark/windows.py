@@ -6,7 +6,6 @@ steps of each window's session are compared with those just before and after it.
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 from benchmark import stats
 from benchmark.stats import Span
@@ -32,7 +31,7 @@ def ratios(steps: Sequence[Span], sessions: Sequence[Span]) -> list[float]:
     return [ratio for ratio in found if not math.isnan(ratio)]
 
 
-def whole_cycles(steps: Sequence[Span], sessions: Sequence[Span]) -> list[Span]:
-    """The steps that the inner windows stand for. Each stands for the time around it."""
-    edges = [(earlier[0] + later[0]) // 2 for earlier, later in pairwise(sessions)]
-    return stats.inside(steps, (edges[0], edges[-1])) if edges else []
+def whole_cycles(steps: Sequence[Span], stood_for: Sequence[Span]) -> list[Span]:
+    """The steps that whole windows stand for. The last window may stand for time after the run."""
+    whole = [span for span in stood_for if span[1] <= steps[-1][1]]
+    return stats.inside(steps, (whole[0][0], whole[-1][1])) if whole else []
