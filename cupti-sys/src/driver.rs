@@ -53,6 +53,12 @@ mirror! {
         graph: *mut c_void as "hGraph",
     }
 
+    struct NodeParams as "cuGraphExecNodeSetParams_params" {
+        exec: usize as "hGraphExec",
+        node: *mut c_void as "hNode",
+        node_type: *const u32 as "nodeParams",
+    }
+
     struct ExecParams as "cuGraphExecDestroy_params" {
         exec: usize as "hGraphExec",
     }

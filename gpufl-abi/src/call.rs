@@ -23,7 +23,7 @@ wire_enum! {
         /// Made the graph node `args[0]`, by capture or explicitly. Nothing ran.
         NodeCreated = 8, "node_created";
         /// The node `args[0]` now stands for the node `args[1]`: it was cloned, instantiated or
-        /// updated from it.
+        /// updated from it. If it belongs to an executable graph, `args[2]` is that graph's handle.
         NodeCloned = 9, "node_cloned";
         /// The node `args[0]` is gone. Records of its last runs may still follow. A node that
         /// goes between two sessions of CUPTI is never reported.
@@ -35,6 +35,10 @@ wire_enum! {
         Block = 12, "block";
         /// PyTorch's allocator found no memory.
         OutOfMemory = 13, "out_of_memory";
+        /// Gave the executable graph `args[0]` the work of another graph. It comes from the function's
+        /// entry, which is probed also between sessions. In a session the shim then repeats it, and
+        /// `args[1]` is 1 if every node that has changed follows as [`Kind::NodeCloned`].
+        GraphUpdate = 14, "graph_update";
     }
 }
 

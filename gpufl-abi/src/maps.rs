@@ -72,6 +72,8 @@ wire_enum! {
         LaunchConfig = 2, "launch_config";
         /// As those of the functions by which PyTorch's allocator reports.
         Allocator = 3, "allocator";
+        /// As `cuGraphExecNodeSetParams`'s.
+        NodeParams = 4, "node_params";
     }
 }
 

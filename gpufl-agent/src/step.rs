@@ -63,6 +63,8 @@ pub enum Item {
         state: &'static str,
         detail: String,
     },
+    /// From now on, updates of its graphs are seen also while its shim does not trace.
+    GraphsWatched,
     Blob(Blob, Box<[u8]>),
     Event {
         event: Event,

@@ -12,6 +12,8 @@ use gpufl_abi::call::Kind;
 pub enum GraphCall {
     Instantiate,
     Update,
+    SetChild,
+    SetNode,
     DestroyExec,
     Other,
 }
@@ -110,6 +112,8 @@ fn role(api: api::Api) -> Role {
         (Kind::Free, _) => Role::Free(Memory::Device),
         (Kind::NodeCreated, _) => Role::AddNode,
         (_, "cuGraphExecUpdate") => Role::Graph(GraphCall::Update),
+        (_, "cuGraphExecChildGraphNodeSetParams") => Role::Graph(GraphCall::SetChild),
+        (_, "cuGraphExecNodeSetParams") => Role::Graph(GraphCall::SetNode),
         (_, "cuGraphExecDestroy") => Role::Graph(GraphCall::DestroyExec),
         (_, name) if name.contains("Instantiate") => Role::Graph(GraphCall::Instantiate),
         (Kind::NodeCloned, _) => Role::Graph(GraphCall::Other),

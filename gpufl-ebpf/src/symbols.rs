@@ -1,8 +1,8 @@
-//! Probes on functions' symbols: libcuda's launches and waits, and PyTorch's `backward` and allocator.
+//! Probes on functions' symbols: libcuda's launches, waits and updates of graphs, and PyTorch's `backward` and allocator.
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_prandom_u32};
-use gpufl_abi::call::{Kind, flags::BLOCKING};
+use gpufl_abi::call::{Kind, flags::BLOCKING, flags::NO_STACK};
 use gpufl_abi::maps::{Cookie, Signature};
 use gpufl_abi::ring::{Event, Shape, Source};
 
@@ -12,6 +12,8 @@ use crate::{allocator, capture, memory, task};
 
 /// Beside a wait this long a stack costs little, so it is never left out.
 const LONG_WAIT_NS: u64 = 400_000;
+/// `CU_GRAPH_NODE_TYPE_GRAPH`.
+const CHILD_GRAPH: u32 = 4;
 
 /// Draws whether a call is reported, and gives it its weight.
 #[inline(always)]
@@ -37,6 +39,16 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
     (task::identify(&mut event.header) != 0).then_some(())?;
     if cookie.signature == Signature::Allocator as u8 {
         allocator::read(probe, cookie.kind, &mut event)?;
+        capture::send::<SLEEPABLE>(&mut event);
+        return None;
+    }
+    if cookie.kind == Kind::NodeCloned as u8 {
+        // A node of any other type keeps its stack when its parameters are set.
+        let is_update = cookie.signature != Signature::NodeParams as u8
+            || memory::user::<u32>(probe.argument::<2>()).is_none_or(|it| it == CHILD_GRAPH);
+        is_update.then_some(())?;
+        (event.call.kind, event.call.flags) = (Kind::GraphUpdate as u8, NO_STACK);
+        event.call.args[0] = probe.argument::<0>();
         capture::send::<SLEEPABLE>(&mut event);
         return None;
     }

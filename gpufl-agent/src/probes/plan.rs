@@ -26,6 +26,11 @@ const WAITS: [(&str, Signature); 6] = [
     ("cuMemcpyDtoH", Signature::Opaque),
     ("cuMemcpyHtoD", Signature::Opaque),
 ];
+const GRAPH_UPDATES: [(&str, Signature); 3] = [
+    ("cuGraphExecUpdate", Signature::Opaque),
+    ("cuGraphExecChildGraphNodeSetParams", Signature::Opaque),
+    ("cuGraphExecNodeSetParams", Signature::NodeParams),
+];
 
 /// What a uprobe does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +50,8 @@ pub enum Purpose {
     Launches,
     /// libcuda's waits, likewise.
     Waits,
+    /// libcuda's updates of graphs, which a shim misses between its sessions.
+    GraphUpdates,
     /// The callers of PyTorch's `backward`.
     Backward,
     /// Each block that PyTorch's allocator gives out or takes back.
@@ -134,6 +141,13 @@ impl Plan {
                 (Hook::WaitReturn, sites.clone()),
                 (Hook::SymbolEntry, sites),
             ],
+        }
+    }
+
+    pub fn graph_updates(libcuda: &ObjectFile) -> Self {
+        Self {
+            purpose: Purpose::GraphUpdates,
+            hooks: vec![(Hook::SymbolEntry, driver_sites(libcuda, &GRAPH_UPDATES))],
         }
     }
 

@@ -63,6 +63,8 @@ pub struct ProcessProbes {
     /// Why it lacks the probes that would show its launches.
     obstacle: Option<Obstacle>,
     obstacle_counted: bool,
+    /// Whether `join` has been sent [`Item::GraphsWatched`].
+    graphs_watched: bool,
     pub symbol_fired: bool,
 }
 
@@ -131,6 +133,13 @@ impl ProcessProbes {
                 count: 1,
             };
             return vec![untraced, lost];
+        }
+        let watches = |(target, _): &(Target, _)| {
+            target.plan.purpose == Purpose::GraphUpdates && target.is_attached()
+        };
+        if !self.graphs_watched && self.targets.iter().any(watches) {
+            self.graphs_watched = true;
+            return vec![Item::GraphsWatched];
         }
         let (None, Some(since), Some(attached)) = (self.shim, driver_since, self.launches_since)
         else {
@@ -231,7 +240,11 @@ impl Attacher {
     ) -> Result<Vec<Plan>, String> {
         let make = || {
             Ok::<_, ()>(if is_libcuda(path) {
-                Ok(vec![Plan::launches(object), Plan::waits(object)])
+                Ok(vec![
+                    Plan::launches(object),
+                    Plan::waits(object),
+                    Plan::graph_updates(object),
+                ])
             } else if path.ends_with(LIBTORCH) {
                 let operators = settings.shapes.then(|| Plan::operators(object));
                 Ok([Plan::backward(object)]
@@ -342,6 +355,7 @@ impl Attacher {
                 && match purpose {
                     Purpose::Shim | Purpose::Backward => true,
                     Purpose::Launches | Purpose::Waits => needs_symbols,
+                    Purpose::GraphUpdates => probes.shim.is_some(),
                     Purpose::Blocks | Purpose::OutOfMemory => !is_paused,
                     Purpose::Operators => !is_paused && may_launch,
                 };

@@ -40,11 +40,11 @@ impl Follower {
             );
         }
         let mut kernel_name = None;
-        let is_from_pytorch = matches!(
+        let is_beside_shim = matches!(
             Kind::from_raw(event.call.kind),
-            Some(Kind::Backward | Kind::Block | Kind::OutOfMemory)
+            Some(Kind::Backward | Kind::Block | Kind::OutOfMemory | Kind::GraphUpdate)
         );
-        if event.source == Source::Symbol as u8 && !is_from_pytorch {
+        if event.source == Source::Symbol as u8 && !is_beside_shim {
             followed.probes.symbol_fired = true;
             followed.throttle.count(event.call.weight);
             if event.call.kind == Kind::Launch as u8 {
