@@ -33,8 +33,10 @@ impl Report {
     /// explains why nothing was traced.
     pub fn checked(analysis: &Analysis, view: View, stacks: usize) -> Result<Self, Error> {
         let report = Self::new(analysis, view, stacks);
-        let is_explained = report.filters.is_empty()
-            || report.coverage.iter().any(Coverage::explains_missing_work);
+        let explains = |row: &Coverage| {
+            row.explains_missing_work() && row.state != gpufl_store::coverage_state::ENDED_ABRUPTLY
+        };
+        let is_explained = report.filters.is_empty() || report.coverage.iter().any(explains);
         if analysis.totals().profiles.is_empty() && !is_explained {
             return Err(analysis.source.nothing_selected("events"));
         }

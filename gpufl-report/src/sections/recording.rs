@@ -117,9 +117,13 @@ pub fn coverage(report: &Report, rows: usize) -> Vec<Block> {
 pub fn losses(report: &Report) -> Block {
     if report.losses.is_empty() {
         let mut details = report.coverage.iter().map(|row| row.detail.as_deref());
+        let is_abrupt = |row: &Coverage| row.state == gpufl_store::coverage_state::ENDED_ABRUPTLY;
         return Block::Paragraph(
             match details.any(|detail| detail == Some(gpufl_store::CUT_SHORT)) {
                 true => "gpufl was killed, so it could not count what was lost at the end.".into(),
+                false if report.coverage.iter().any(is_abrupt) => {
+                    "A process ended abruptly, so what it lost at the end is not counted.".into()
+                }
                 false => "Nothing was lost.".into(),
             },
         );
