@@ -12,6 +12,7 @@ mod compiled;
 mod coverage;
 mod engines;
 mod forward;
+mod graph_updates;
 mod graphs;
 mod launches;
 mod ledger;

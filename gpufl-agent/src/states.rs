@@ -1,7 +1,7 @@
 //! The states of coverage that the agent adds to those of the shim's [`Tracing`].
 
 use gpufl_abi::control::Tracing;
-pub use gpufl_store::coverage_state::{SAMPLED, WINDOW};
+pub use gpufl_store::coverage_state::{ENDED_ABRUPTLY, SAMPLED, WINDOW};
 
 /// The process has no shim, so only the probes on libcuda see it.
 pub const NO_SHIM: &str = "no_shim";

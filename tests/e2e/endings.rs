@@ -1,5 +1,9 @@
 //! Jobs that end with no exit handlers, and jobs whose main thread ends first.
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::sessions::{debugged, wait_for_sessions};
 use crate::support::{
     Agent, Running, Session, assert_mentions, program, python, script, totals, wait_until,
 };
@@ -36,6 +40,39 @@ fn a_short_job_keeps_all_that_it_waited_for_however_it_ends() {
         );
         recording.assert_nothing_lost();
     }
+}
+
+#[test]
+fn the_calls_that_die_with_a_job_lie_in_unobserved_time() {
+    let session = Session::new();
+    let job = ["sh", "-c", r#""$0" dies_busy; true"#, &program("endings.c")];
+    let recording = session.record(&job);
+    let last_call_ns = recording.run.stdout.trim();
+    // The job and gpufl each read the wall clock for themselves.
+    let covering = format!(
+        "SELECT state FROM coverage WHERE epoch_ns(start) + duration_ns > {last_call_ns} - 100000 \
+         ORDER BY start DESC LIMIT 1"
+    );
+    assert_eq!(recording.sql(&covering), ["ended_abruptly"]);
+    let report = recording.read("report", &[]);
+    assert_mentions(&report, &["its last calls may be missing"]);
+    assert!(!report.contains("Nothing was lost"), "{report}");
+
+    let whole = session.record(&[&program("launches.c"), "burst", "10"]);
+    assert_mentions(&whole.read("report", &[]), &["Nothing was lost"]);
+}
+
+#[test]
+fn a_job_that_is_killed_between_windows_says_so() {
+    let session = debugged(Session::new()).with("CUDA_SIM_TRACING_NS", 20_000);
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "10%"]);
+    wait_for_sessions(&mut job, 2, |job| job.ask("busy 2000"));
+    kill(Pid::from_raw(job.pid() as i32), Signal::SIGKILL).unwrap();
+    job.wait();
+    agent.wait_for(0, "sampled");
+    let last = "SELECT state FROM coverage ORDER BY start DESC LIMIT 1";
+    assert_eq!(agent.stop().sql(last), ["ended_abruptly"]);
 }
 
 #[test]

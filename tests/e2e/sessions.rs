@@ -320,6 +320,43 @@ fn a_graph_keeps_its_capture_lines_across_pauses_and_lends_them_to_no_other() {
 }
 
 #[test]
+fn a_graph_that_is_updated_never_keeps_its_old_lines() {
+    let (old, new, unseen) = ("attention", "projection", "[capture not seen]");
+    // The request in a pause, the one after it, and then the lines of the three graphs.
+    let cases = [
+        (CUPTI_13, "update", "again", [unseen, old, old]),
+        (CUPTI_12_8, "child", "again", [old, old, unseen]),
+        (CUPTI_13, "again", "update", [new, old, old]),
+        (CUPTI_13, "again", "repeat", [unseen, old, old]),
+        (CUPTI_12_8, "again", "child", [old, old, unseen]),
+    ];
+    for (version, during, after, lines) in cases {
+        let session = Session::new().with_installed_shim().with_cupti(version);
+        let (mut job, agent) = traced(&session, "graphs.c", "updates");
+        job.ask("build");
+        tell(&session, &["pause"], &job);
+        agent.wait_for(1, "paused");
+        job.ask(during);
+        tell(&session, &["resume"], &job);
+        agent.wait_for(1, "traced");
+        job.ask(after);
+        job.finish().succeeded();
+        let stack = |(graph, line): (&str, &str)| {
+            let capture = match line == unseen {
+                true => line.into(),
+                false => format!("main;updates;capture;{line};cuLaunchKernel"),
+            };
+            let replay = format!("main;updates;{graph};replay;cuGraphLaunch");
+            (format!("{replay};[graph];{capture};gemm"), 1)
+        };
+        let replays = |lines| ["first", "second", "third"].into_iter().zip(lines);
+        let expected = totals(replays([old; 3]).chain(replays(lines)).map(stack));
+        let found = agent.stop().profile("launches");
+        assert_eq!(found, expected, "{version} {during} {after}");
+    }
+}
+
+#[test]
 fn correlation_ids_that_start_again_join_the_right_launches() {
     let session = Session::new().with_installed_shim();
     let (mut job, agent) = traced(&session, "sessions.c", "steps");

@@ -1,6 +1,7 @@
 /* Programs that end in other ways than by returning from `main`. */
 #include <pthread.h>
 #include <signal.h>
+#include <time.h>
 
 #include "gpu.h"
 
@@ -20,6 +21,21 @@ FRAME static void waits(char **arguments) {
     launch_named("awaited", 1000);
     CHECK(cuCtxSynchronize());
     vanish(arguments[0]);
+}
+
+/* Launches from one stack, and waits. It then prints the time, launches some more, and is killed. */
+FRAME static void dies_busy(char **arguments) {
+    for (volatile int round = 0;; round++) {
+        launch_named("busy", 10);
+        if (round == 500) raise(SIGKILL);
+        CHECK(cuCtxSynchronize());
+        usleep(1000);
+        if (round < 499) continue;
+        struct timespec now;
+        clock_gettime(CLOCK_REALTIME, &now);
+        printf("%ld%09ld\n", now.tv_sec, now.tv_nsec);
+        fflush(stdout);
+    }
 }
 
 /* Runs kernels at the first line of input, and never waits for them. It is killed at the next. */
@@ -66,4 +82,5 @@ FRAME static void relay(char **arguments) {
     pthread_exit(NULL);
 }
 
-SCENARIOS(SCENARIO(waits), SCENARIO(never_waits), SCENARIO(outlived), SCENARIO(relay))
+SCENARIOS(SCENARIO(waits), SCENARIO(dies_busy), SCENARIO(never_waits), SCENARIO(outlived),
+          SCENARIO(relay))

@@ -144,5 +144,35 @@ FRAME static void replaces(char **arguments) {
     }
 }
 
+/* It has two graphs of `attention`, and a third with such a graph as its child. For the line `update` it
+ * gives the first the work of `projection`, for `child` it gives that to the child, and for `repeat` it
+ * gives the first its own work from another line. For any line, it then replays all three. */
+FRAME static void first(CUgraphExec exec) { replay(exec, 1); }
+FRAME static void second(CUgraphExec exec) { replay(exec, 1); }
+FRAME static void third(CUgraphExec exec) { replay(exec, 1); }
+FRAME static void twin(void) { attention(); }
+
+FRAME static void updates(char **arguments) {
+    CUgraphExec execs[3] = {NULL};
+    CUgraphExecUpdateResultInfo info;
+    CUgraph parent;
+    CUgraphNode child;
+    say("ready");
+    for (char line[16]; scanf("%15s", line) == 1; say("ok")) {
+        if (!execs[0]) {
+            for (volatile int i = 0; i < 2; i++) execs[i] = finish(capture(attention));
+            CHECK(cuGraphCreate(&parent, 0));
+            CHECK(cuGraphAddChildGraphNode(&child, parent, NULL, 0, capture(attention)));
+            CHECK(cuGraphInstantiate(&execs[2], parent, 0));
+        }
+        if (!strcmp(line, "update")) CHECK(cuGraphExecUpdate(execs[0], capture(projection), &info));
+        if (!strcmp(line, "repeat")) CHECK(cuGraphExecUpdate(execs[0], capture(twin), &info));
+        if (!strcmp(line, "child"))
+            CHECK(cuGraphExecChildGraphNodeSetParams(execs[2], child, capture(projection)));
+        first(execs[0]), second(execs[1]), third(execs[2]);
+        CHECK(cuStreamSynchronize(stream));
+    }
+}
+
 SCENARIOS(SCENARIO(split), SCENARIO(rebuilt), SCENARIO(cloned), SCENARIO(updated), SCENARIO(nested),
-          SCENARIO(transfers), SCENARIO(serve), SCENARIO(replaces))
+          SCENARIO(transfers), SCENARIO(serve), SCENARIO(replaces), SCENARIO(updates))

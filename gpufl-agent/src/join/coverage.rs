@@ -6,12 +6,14 @@ use gpufl_abi::control::Tracing;
 
 use super::shared::Shared;
 use crate::clock::SECOND;
-use crate::states::{NOT_ATTACHED, SAMPLED};
+use crate::states::{ENDED_ABRUPTLY, NOT_ATTACHED, SAMPLED};
 
 /// An interval that goes on is stored in parts, so that a crash loses little of it.
 const PART: u64 = 10 * SECOND;
 const NOT_ATTACHED_DETAIL: &str =
     "gpufl had not found this process's libcuda yet, so launches in this time were not seen";
+const ENDED_ABRUPTLY_DETAIL: &str =
+    "it ended with no exit handlers, as by a signal, so its last calls may be missing";
 
 struct Interval {
     since: u64,
@@ -29,6 +31,8 @@ pub struct Coverage {
     gap: Option<Range<u64>>,
     /// Whether it has called libcuda. Many processes only load it, and get no rows here.
     used_driver: bool,
+    /// The time up to which the shim has sent its calls.
+    pub heard_until: u64,
 }
 
 impl Coverage {
@@ -103,6 +107,20 @@ impl Coverage {
             detail: detail.into(),
             from_shim: true,
         });
+    }
+
+    /// The process has ended. If its shim was tracing, what it had not sent yet is gone.
+    pub fn note_end(&mut self, process: &gpufl_store::Process, shared: &mut Shared) {
+        if self.is_traced_at(u64::MAX) {
+            let since = self.heard_until;
+            self.set_from_shim(
+                since,
+                ENDED_ABRUPTLY,
+                ENDED_ABRUPTLY_DETAIL,
+                process,
+                shared,
+            );
+        }
     }
 
     pub fn flush(&mut self, process: &gpufl_store::Process, shared: &mut Shared) {

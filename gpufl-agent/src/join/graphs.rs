@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use gpufl_store::Stack;
 
+use super::graph_updates::GraphUpdates;
 use super::shapes::Captured;
 use crate::clock::SECOND;
 
@@ -16,7 +17,7 @@ use crate::clock::SECOND;
 const RETENTION: u64 = 120 * SECOND;
 const MAX_VERSIONS: usize = 1024;
 const MAX_REPLAYS: usize = 16_384;
-const NODE_BYTES: usize = 112;
+const NODE_BYTES: usize = 120;
 const VERSION_BYTES: usize = size_of::<Version>();
 
 struct Version {
@@ -31,10 +32,13 @@ struct Node {
     versions: VecDeque<Version>,
     /// When it was last changed or launched.
     used: u64,
+    /// The handle of its executable graph, or zero.
+    exec: u64,
 }
 
 #[derive(Default)]
 pub struct Graphs {
+    pub updates: GraphUpdates,
     nodes: HashMap<u64, Node>,
     /// When each was destroyed, oldest first.
     destroyed: VecDeque<(u64, u64)>,
@@ -62,13 +66,18 @@ impl Graphs {
     ) {
         self.touch(node, time);
         let id = |stack: &Option<Stack>| stack.as_ref().map(Stack::id);
+        let is_same = match stack {
+            Some(_) => id(&stack) == self.at(node, u64::MAX).map(Stack::id),
+            None => !self.has_stack(node),
+        };
         // One stack can call an operator with other shapes.
-        if operator.is_none() && id(&stack) == self.at(node, u64::MAX).map(Stack::id) {
+        if operator.is_none() && is_same {
             return;
         }
         let Node { versions, .. } = self.nodes.entry(node).or_insert_with(|| Node {
             versions: VecDeque::with_capacity(1),
             used: time,
+            exec: 0,
         });
         versions.push_back(Version {
             since: time,
@@ -87,14 +96,23 @@ impl Graphs {
     }
 
     /// The original is often destroyed right away, so its stack is copied now.
-    pub fn clone_node(&mut self, node: u64, original: u64, time: u64) {
+    pub fn clone_node(&mut self, node: u64, original: u64, exec: u64, time: u64) {
         self.touch(original, time);
         let stack = self.at(original, u64::MAX).cloned();
         self.set(node, time, stack, self.operator(original, u64::MAX), 0);
+        if let Some(node) = self.nodes.get_mut(&node) {
+            node.exec = exec;
+        }
+    }
+
+    /// Whether its last version has a stack, even one that an update has outdated.
+    fn has_stack(&self, node: u64) -> bool {
+        let last = self.nodes.get(&node).and_then(|node| node.versions.back());
+        last.is_some_and(|last| last.stack.is_some())
     }
 
     pub fn destroy(&mut self, node: u64, time: u64) {
-        if self.at(node, u64::MAX).is_some() {
+        if self.has_stack(node) {
             self.set(node, time, None, None, 0);
         }
         if self.nodes.contains_key(&node) {
@@ -124,8 +142,9 @@ impl Graphs {
     }
 
     fn version(&self, node: u64, time: u64) -> Option<&Version> {
-        let versions = &self.nodes.get(&node)?.versions;
-        versions.iter().rfind(|version| version.since <= time)
+        let Node { versions, exec, .. } = self.nodes.get(&node)?;
+        let version = versions.iter().rfind(|version| version.since <= time)?;
+        (!self.updates.has_any(*exec, version.since, time)).then_some(version)
     }
 
     pub fn note_replay(&mut self, graph: u32, start: u64, launch: u64) {
@@ -179,12 +198,16 @@ impl Graphs {
     pub fn bytes(&self) -> usize {
         self.nodes.len() * NODE_BYTES
             + self.version_bytes
+            + self.updates.bytes()
             + self.destroyed.len() * size_of::<(u64, u64)>()
     }
 
     /// Forgets half of the destroyed nodes early, or else the least recently used quarter of the
     /// live ones. If one of those runs again, its kernel's stack ends in `[capture not seen]`.
     pub fn evict(&mut self) {
+        if self.updates.bytes() > self.bytes() / 2 {
+            return self.updates.evict();
+        }
         if !self.destroyed.is_empty() {
             return self.forget_oldest(self.destroyed.len().div_ceil(2));
         }

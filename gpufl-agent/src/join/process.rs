@@ -3,6 +3,8 @@
 //! A call arrives in [`Process::event`] and a record in [`Process::record`], in either order. The
 //! first to come waits in `launches` or `orphans`, and they meet in [`Process::store_operation`].
 
+mod eviction;
+
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -121,6 +123,7 @@ impl Process {
                 self.shapes.has_losses |= reason == Loss::CallRingFull.name();
                 self.rows.lose(reason, count);
             }
+            Item::GraphsWatched => self.graphs.updates.watch(shared.now),
             Item::Started(_) | Item::Ended { .. } => {}
         }
     }
@@ -164,7 +167,14 @@ impl Process {
                 let (node, operator) = (call.args[0], self.shapes.capture(call.args[0], &site));
                 (self.graphs).set(node, time, Some(site.stack), operator, bytes);
             }
-            Kind::NodeCloned => self.graphs.clone_node(call.args[0], call.args[1], time),
+            Kind::NodeCloned => {
+                let [node, original, exec] = call.args;
+                self.graphs.clone_node(node, original, exec, time)
+            }
+            Kind::GraphUpdate => match from_shim {
+                true => (self.graphs.updates).end(call.args[0], time, call.args[1] != 0),
+                false => self.graphs.updates.begin(call.args[0], time),
+            },
             Kind::NodeDestroyed => self.graphs.destroy(call.args[0], time),
             Kind::Backward => {
                 self.sites
@@ -254,6 +264,10 @@ impl Process {
         let Some(tag) = record.tag else {
             return Some(());
         };
+        // The shim sends the calls that it holds ahead of all but NVTX's records.
+        if !matches!(tag, Tag::Name | Tag::Range | Tag::ResourceName) {
+            self.coverage.heard_until = batch.sent;
+        }
         match tag {
             Tag::Name => batch.add_name(record)?,
             Tag::Device => {
@@ -295,6 +309,12 @@ impl Process {
             String::from_utf8_lossy(&record.text[..record.text.len().min(MAX_DETAIL_BYTES)]);
         let (since, process) = (batch.time(state.since_ns), self.rows.process());
         self.windows.set_governed(state.governed, process.pid);
+        let is_in_session = [Tracing::Traced, Tracing::OutsideCapture, Tracing::Exited]
+            .map(Tracing::name)
+            .contains(&name);
+        // Outside the capture range, the state does not say whether there are windows.
+        let has_windows = state.governed.mode == TracingMode::Windows as u8;
+        (self.graphs.updates).note_gap(!is_in_session || has_windows, batch.sent);
         self.allocations.note_state(name);
         self.shapes.note_state(name, since);
         self.coverage
@@ -441,41 +461,11 @@ impl Process {
         for launch in std::mem::take(&mut self.launches).into_pending() {
             self.store_unmatched(launch, !flushed, shared);
         }
+        if time.is_some() {
+            self.coverage.note_end(self.rows.process(), shared);
+        }
         let end = time.unwrap_or(shared.now);
         self.coverage.store_until(end, self.rows.process(), shared);
         self.rows.store_losses(shared);
-    }
-
-    pub fn waiting_bytes(&self) -> usize {
-        self.launches.bytes()
-            + self.orphans.bytes()
-            + self.graphs.bytes()
-            + self.engines.bytes()
-            + self.allocations.bytes()
-            + self.memory.bytes()
-            + self.shapes.bytes()
-    }
-
-    /// Frees some memory of the first part that holds a seventh of the total.
-    pub fn evict(&mut self, shared: &mut Shared) {
-        let part = self.waiting_bytes().div_ceil(7);
-        if self.launches.bytes() >= part {
-            self.rows.lose(losses::PENDING_LIMIT, self.launches.evict());
-        } else if self.orphans.bytes() >= part {
-            self.flush_orphans(u64::MAX, self.orphans.bytes() / 8 * 7, shared);
-        } else if self.graphs.bytes() >= part {
-            self.graphs.evict();
-        } else if self.engines.bytes() >= part {
-            let lost = self.engines.evict(self.rows.process(), shared);
-            self.rows.lose(losses::PENDING_LIMIT, lost);
-        } else if self.shapes.bytes() >= part {
-            let lost = self.shapes.evict(self.rows.process(), shared);
-            self.rows.lose(losses::PENDING_LIMIT, lost);
-        } else if self.memory.bytes() >= part {
-            let lost = self.memory.evict(&self.sites, self.rows.process(), shared);
-            self.rows.lose(losses::PENDING_LIMIT, lost);
-        } else {
-            self.allocations.forget();
-        }
     }
 }

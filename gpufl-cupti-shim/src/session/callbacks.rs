@@ -17,7 +17,7 @@ use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
 use super::graphs;
 use super::shared::{self, Shared};
 use crate::gate::Ticket;
-use crate::routes::{self, Blocks, Role, Route};
+use crate::routes::{self, Blocks, GraphCall, Role, Route};
 use crate::{autograd, capture_range, clock, control, driver, guard, guest, nvtx, process, stacks};
 
 /// A call that takes longer than this is waiting for the GPU, and not for tracing.
@@ -196,6 +196,7 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
         match (call.route.role, call.weight) {
             (Role::EndCapture, _) => end_capture(shared, data),
             (Role::BeginCapture, _) if !succeeded => shared.gate.end_capture(),
+            (Role::Graph(GraphCall::Update), _) if !succeeded => graphs::refused(data.params),
             _ if !succeeded || call.route.api != route.api => {}
             (Role::Graph(kind), _) => graphs::end(shared.client, &shared.execs, kind, data.params),
             // A graph launch runs, whatever nodes the driver makes for its own ends.

@@ -9,7 +9,7 @@ use std::ffi::c_void;
 use std::sync::Mutex;
 
 use cupti_sys::callback::{self as sys, GraphData};
-use cupti_sys::driver::{ExecParams, InstantiateParams, UpdateParams};
+use cupti_sys::driver::{ExecParams, InstantiateParams, NODE_TYPE_GRAPH, NodeParams, UpdateParams};
 use gpufl_abi::api::UNNAMED;
 use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
 
@@ -74,6 +74,11 @@ impl Event {
     }
 
     pub fn send(self, api: u16) {
+        self.send_in(0, api);
+    }
+
+    /// `exec` is the executable graph that the node belongs to, or zero.
+    fn send_in(self, exec: usize, api: u16) {
         let (kind, node, other) = match self {
             Self::Created(node) => (Kind::NodeCreated, node, NO_NODE),
             Self::Cloned { node, original, .. } => (Kind::NodeCloned, node, original),
@@ -82,7 +87,7 @@ impl Event {
         };
         let mut call = Call {
             api,
-            args: [node.0, other.0, 0],
+            args: [node.0, other.0, exec as u64],
             ..stacks::new_call(kind)
         };
         match kind {
@@ -134,6 +139,26 @@ pub fn defer(event: Event) {
     }
 }
 
+/// `is_complete` says that every node which the update has changed will be reported.
+fn report_update(exec: usize, is_complete: bool) {
+    stacks::report_by_probe(Call {
+        flags: flags::NO_STACK,
+        args: [exec as u64, is_complete.into(), 0],
+        ..stacks::new_call(Kind::GraphUpdate)
+    });
+}
+
+/// Reports that an update has changed nothing.
+///
+/// # Safety
+/// `params` must be null, or the parameters of a [`GraphCall::Update`].
+pub unsafe fn refused(params: *const c_void) {
+    // SAFETY: by the caller's promise.
+    if let Some(params) = unsafe { params.cast::<UpdateParams>().as_ref() } {
+        report_update(params.exec, true);
+    }
+}
+
 /// Reports what a [`GraphCall`] did.
 ///
 /// # Safety
@@ -151,16 +176,30 @@ pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params
                 if let Some(&exec) = (*params.cast::<InstantiateParams>()).exec.as_ref() {
                     let nodes = outcome.clones.iter().map(|&(node, _)| node).collect();
                     guard::lock(execs).replace(exec, nodes);
+                    outcome.exec = exec;
                 }
             }
             GraphCall::Update => {
                 let params = &*params.cast::<UpdateParams>();
-                let mut handles = Vec::new();
+                let (mut handles, mut is_paired) = (Vec::new(), false);
                 if driver::graph_nodes(params.graph, &mut handles).is_some() {
                     let sources: Vec<NodeId> = handles.into_iter().map(id_of).collect();
                     if let Some(nodes) = guard::lock(execs).nodes.get(&params.exec) {
-                        outcome.pair(nodes, &sources);
+                        is_paired = outcome.pair(nodes, &sources);
                     }
+                }
+                outcome.exec = params.exec;
+                report_update(outcome.exec, is_paired);
+            }
+            GraphCall::SetChild => {
+                outcome.exec = (*params.cast::<ExecParams>()).exec;
+                report_update(outcome.exec, false);
+            }
+            GraphCall::SetNode => {
+                let params = &*params.cast::<NodeParams>();
+                outcome.exec = params.exec;
+                if params.node_type.as_ref() == Some(&NODE_TYPE_GRAPH) {
+                    report_update(outcome.exec, false);
                 }
             }
             GraphCall::DestroyExec => {
@@ -175,6 +214,8 @@ pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params
 /// The net effect of a call.
 #[derive(Debug, Default)]
 struct Outcome {
+    /// The executable graph that it made or changed, or zero.
+    exec: usize,
     /// Each new node and its original. A clone that did not survive keeps its place as [`NO_NODE`].
     clones: Vec<(NodeId, NodeId)>,
     /// Each updated node and its source.
@@ -216,13 +257,16 @@ impl Outcome {
 
     /// Pairs an updated graph's nodes with their sources by position. CUPTI 13 names the pairs only
     /// of nodes whose parameters changed, and CUPTI 12 names none; where it does, it must agree.
-    fn pair(&mut self, nodes: &[NodeId], sources: &[NodeId]) {
+    /// It returns whether it could.
+    fn pair(&mut self, nodes: &[NodeId], sources: &[NodeId]) -> bool {
         let pairs = || nodes.iter().copied().zip(sources.iter().copied());
         let by_position: Map<NodeId, NodeId> = pairs().collect();
         let agrees = |(node, source): &(NodeId, NodeId)| by_position.get(node) == Some(source);
-        if nodes.len() == sources.len() && self.updates.iter().all(agrees) {
+        let fits = nodes.len() == sources.len() && self.updates.iter().all(agrees);
+        if fits {
             self.updates = pairs().collect();
         }
+        fits
     }
 
     fn send(self) {
@@ -230,7 +274,7 @@ impl Outcome {
             Event::Destroyed(std::ptr::null_mut(), node).send(UNNAMED);
         }
         for (node, source) in self.clones.into_iter().chain(self.updates) {
-            Event::Updated { node, source }.send(UNNAMED);
+            Event::Updated { node, source }.send_in(self.exec, UNNAMED);
         }
     }
 }

@@ -234,6 +234,15 @@ static CUresult set_exec_kernel(CUgraphExec exec, CUgraphNode original,
     return CUDA_ERROR_INVALID_VALUE;
 }
 
+static CUresult set_exec_child(CUgraphExec exec, CUgraphNode original, CUgraph graph) {
+    for (size_t i = 0; i < exec->graph->count; i++) {
+        CUgraphNode node = exec->graph->nodes[i];
+        if (node->original == original->handle.id && node->child && same_shape(node->child, graph))
+            return OK(copy_work(node->child, graph));
+    }
+    return CUDA_ERROR_INVALID_VALUE;
+}
+
 static void run_graph(struct sim_call *call, CUgraphExec exec, CUgraph graph, CUstream stream) {
     for (size_t i = 0; i < graph->count; i++) {
         CUgraphNode node = graph->nodes[i];
@@ -291,6 +300,8 @@ API(cuGraphInstantiateWithFlags, (CUgraphExec *out, CUgraph graph, unsigned long
 API(cuGraphExecDestroy, (CUgraphExec exec), (exec), OK(destroy_exec(exec)))
 API(cuGraphExecUpdate_v2, (CUgraphExec exec, CUgraph graph, CUgraphExecUpdateResultInfo *info),
     (exec, graph, info), update(exec, graph, info))
+API(cuGraphExecChildGraphNodeSetParams, (CUgraphExec exec, CUgraphNode node, CUgraph graph),
+    (exec, node, graph), set_exec_child(exec, node, graph))
 API(cuGraphExecKernelNodeSetParams_v2,
     (CUgraphExec exec, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *kernel),
     (exec, node, kernel), set_exec_kernel(exec, node, kernel))

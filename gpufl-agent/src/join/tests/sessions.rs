@@ -142,6 +142,25 @@ fn a_node_keeps_its_capture_through_windows_and_pauses() {
 }
 
 #[test]
+fn a_graph_loses_its_captures_in_a_gap_unless_updates_are_watched() {
+    for is_watched in [false, true] {
+        let watched = is_watched.then_some((ProcessKey(1), Item::GraphsWatched));
+        let items = [
+            node_created(500, 1),
+            call(501, Kind::NodeCloned, 0, 0, [2, 1, 0x1000]),
+            graph_launch(1000, 5, EXACT),
+            paused(1500),
+            node_record(1001, 5, 2),
+            exact(1900),
+            graph_launch(2000, 6, EXACT),
+            node_record(2001, 6, 2),
+        ];
+        let stored = run(ROOMY, watched.into_iter().chain(items));
+        assert_eq!(has_capture(&stored), [true, is_watched]);
+    }
+}
+
+#[test]
 fn nodes_whose_end_goes_unseen_give_way_to_one_that_still_runs() {
     let windows = (1..=20).flat_map(|window| {
         let ms = window * 1000;
