@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use gpufl_store::{Part, RecordingId, Table};
+use gpufl_store::{Part, RecordingId, Table, Tier};
 use serde::{Deserialize, Serialize};
 
 /// What has become of a store's rows at one sink.
@@ -102,6 +102,9 @@ fn sequence_of(part: &Part) -> (String, u64) {
 pub(crate) struct Cursor {
     pub counters: Counters,
     pub idle: Option<TimeSlice>,
+    /// The collector's [`gpufl_store::Replica::lookups_id`], when it last answered.
+    #[serde(default)]
+    pub lookups_id: Option<u64>,
     /// By table, then by the name that [`sequence_of`] gives.
     tables: BTreeMap<String, BTreeMap<String, Sequence>>,
 }
@@ -133,6 +136,13 @@ impl Cursor {
         sequence.seen = sequence.seen.max(number.saturating_add(1));
         sequence.positions.insert(number, position);
         sequence.advance();
+    }
+
+    /// Makes every lookup unsent.
+    pub fn forget_lookups(&mut self) {
+        let is_lookup =
+            |name: &str| Table::from_name(name).is_some_and(|it| it.tier() == Tier::Lookup);
+        self.tables.retain(|name, _| !is_lookup(name));
     }
 
     /// Counts the parts of `table` that are gone unsent, and forgets the sequences that have ended.

@@ -8,6 +8,8 @@ use arrow_flight::{FlightData, FlightDescriptor, PutResult};
 use futures_util::{TryStreamExt, stream};
 use gpufl_store::{Batches, FORMAT_VERSION, Part, RecordBatch, SegmentId};
 use http::uri::PathAndQuery;
+use tonic::Status;
+use tonic::metadata::MetadataMap;
 
 use crate::Error;
 use crate::cursor::Position;
@@ -23,6 +25,14 @@ const MESSAGE_BYTES: usize = 2 << 20;
 const MIN_MESSAGE_BYTES: usize = 4 << 10;
 /// Each reader holds a file open, and a collector's store can have thousands of open parts.
 const MAX_READERS: usize = 64;
+
+/// In an answer, the collector's [`gpufl_store::Replica::lookups_id`]. In a call, the last that the
+/// sender was told.
+pub(crate) const LOOKUPS_HEADER: &str = "gpufl-lookups";
+
+pub(crate) fn lookups_id(metadata: &MetadataMap) -> Option<u64> {
+    metadata.get(LOOKUPS_HEADER)?.to_str().ok()?.parse().ok()
+}
 
 /// Where a call's rows belong. Its path is `gpufl.v1`, table, date, file, offset, and `end` or `more`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,13 +102,14 @@ impl FlightSink {
         let mut reader = self
             .readers
             .remove(&key)
-            .unwrap_or_else(|| part.batches_from(row));
+            .unwrap_or_else(|| part.whole_batches_from(row));
         loop {
             let (batches, at_end) = read_some(&mut reader)?;
             let rows: u64 = batches.iter().map(|batch| batch.num_rows() as u64).sum();
             let end = at_end && part.is_finished();
             if rows > 0 || end && row > 0 {
                 let offset = part.first_row().unwrap_or(0) + row;
+                let known = progress.cursor.lookups_id;
                 let outcome = self
                     .put(
                         endpoint,
@@ -108,8 +119,17 @@ impl FlightSink {
                             end,
                         },
                         &batches,
+                        &mut progress.cursor.lookups_id,
                     )
                     .await;
+                if known.is_some() && known != progress.cursor.lookups_id {
+                    self.readers.clear();
+                    progress.cursor.forget_lookups();
+                    progress.save();
+                    return Err(Failure::transient(
+                        "the collector's store was emptied, so stacks and processes will be sent again",
+                    ));
+                }
                 row += rows;
                 let recorded = progress.record_outcome(endpoint, outcome, rows, |cursor| {
                     cursor.set(
@@ -142,12 +162,14 @@ impl FlightSink {
         endpoint: &Endpoint,
         to: Destination,
         batches: &[RecordBatch],
+        lookups: &mut Option<u64>,
     ) -> Result<(), Failure> {
+        let schema = (batches.first()).map_or(to.segment.table.schema(), RecordBatch::schema);
         loop {
             let encoder = FlightDataEncoderBuilder::new()
                 .with_dictionary_handling(DictionaryHandling::Resend)
                 .with_max_flight_data_size(self.message_bytes)
-                .with_schema(to.segment.table.schema())
+                .with_schema(schema.clone())
                 .with_flight_descriptor(Some(to.descriptor()))
                 .build(stream::iter(
                     batches.iter().cloned().map(Ok).collect::<Vec<_>>(),
@@ -156,11 +178,18 @@ impl FlightSink {
                 encoder.try_collect().await.map_err(Failure::blocked)?;
             let outcome = self.grpc.call(endpoint, async |mut client, request| {
                 let codec = tonic_prost::ProstCodec::<FlightData, PutResult>::default();
-                let request = request.map(|()| stream::iter(messages));
-                let mut answers = client
+                let mut request = request.map(|()| stream::iter(messages));
+                if let Some(id) = *lookups {
+                    request.metadata_mut().insert(LOOKUPS_HEADER, id.into());
+                }
+                let answer = client
                     .streaming(request, PathAndQuery::from_static(DO_PUT), codec)
-                    .await?
-                    .into_inner();
+                    .await;
+                let metadata = answer
+                    .as_ref()
+                    .map_or_else(Status::metadata, |it| it.metadata());
+                *lookups = lookups_id(metadata).or(*lookups);
+                let mut answers = answer?.into_inner();
                 while answers.message().await?.is_some() {}
                 Ok(())
             });

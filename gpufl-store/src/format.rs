@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use arrow_array::{RecordBatch, RecordBatchOptions, new_null_array};
-use arrow_schema::SchemaRef;
+use arrow_schema::{Field, Schema, SchemaRef};
 
 use crate::{Error, FORMAT_VERSION, Result, Table};
 
@@ -57,4 +57,15 @@ pub(crate) fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordB
     let options = RecordBatchOptions::new().with_row_count(Some(rows));
     RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &options)
         .map_err(|error| error.to_string())
+}
+
+/// The columns of `table`, and then the others that were `sent`.
+pub(crate) fn widened(table: Table, sent: &Schema) -> SchemaRef {
+    let mut fields = table.schema().fields().to_vec();
+    for field in sent.fields() {
+        if fields.iter().all(|known| known.name() != field.name()) {
+            fields.push(Field::new(field.name(), field.data_type().clone(), true).into());
+        }
+    }
+    Schema::new(fields).into()
 }

@@ -14,7 +14,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use gpufl_store::{FORMAT_VERSION, RecordBatch, Replica, Table, Timestamp};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::flight::Destination;
+use crate::flight::{Destination, LOOKUPS_HEADER, lookups_id};
 
 /// The store, until the collector has finished it.
 #[derive(Clone)]
@@ -30,13 +30,13 @@ impl SharedReplica {
     }
 
     /// Runs `work` off the threads that serve the network.
-    pub async fn with(
+    pub async fn with<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Replica) -> gpufl_store::Result<()> + Send + 'static,
-    ) -> Result<(), Status> {
+        work: impl FnOnce(&mut Replica) -> gpufl_store::Result<T> + Send + 'static,
+    ) -> Result<T, Status> {
         let shared = self.clone();
         match tokio::task::spawn_blocking(move || shared.lock().as_mut().map(work)).await {
-            Ok(Some(Ok(()))) => Ok(()),
+            Ok(Some(Ok(value))) => Ok(value),
             Ok(Some(Err(error @ gpufl_store::Error::Mismatch { .. }))) => {
                 Err(Status::invalid_argument(error.to_string()))
             }
@@ -83,6 +83,7 @@ impl FlightService for SharedReplica {
     type DoPutStream = Answers<PutResult>;
 
     async fn do_put(&self, request: Request<Streaming<FlightData>>) -> Answer<Self::DoPutStream> {
+        let mut lookups = lookups_id(request.metadata());
         let mut messages = request.into_inner();
         let first = messages.message().await?.unwrap_or_default();
         // Not `InvalidArgument`, which would have a newer agent drop its data.
@@ -106,12 +107,20 @@ impl FlightService for SharedReplica {
                 Err(error) => return Err(Status::invalid_argument(error.to_string())),
             };
             let rows = batch.num_rows() as u64;
-            self.with(move |store| {
-                store
-                    .append(segment, offset, &batch, Timestamp::now())
-                    .map(drop)
-            })
-            .await?;
+            let append = move |store: &mut Replica| {
+                let now = Timestamp::now();
+                let id = store.lookups_id(segment, now)?;
+                if lookups.is_none_or(|known| known == id) {
+                    store.append(segment, offset, &batch, now)?;
+                }
+                Ok(id)
+            };
+            let id = self.with(append).await?;
+            if *lookups.get_or_insert(id) != id {
+                let mut refusal = Status::failed_precondition("the store has lost its lookups");
+                refusal.metadata_mut().insert(LOOKUPS_HEADER, id.into());
+                return Err(refusal);
+            }
             offset += rows;
         }
         if to.end {
@@ -121,12 +130,16 @@ impl FlightService for SharedReplica {
             })
             .await?;
         }
-        Ok(Response::new(
+        let mut response = Response::new(
             stream::iter([Ok(PutResult {
                 app_metadata: offset.to_string().into(),
             })])
             .boxed(),
-        ))
+        );
+        if let Some(id) = lookups {
+            response.metadata_mut().insert(LOOKUPS_HEADER, id.into());
+        }
+        Ok(response)
     }
 
     type HandshakeStream = Answers<HandshakeResponse>;

@@ -78,8 +78,14 @@ impl ParquetFile {
         })
     }
 
-    /// Reads what `selection` may need, less its first `skip` rows.
-    pub fn read(self, selection: &Selection, skip: u64) -> Result<ParquetRecordBatchReader> {
+    /// Reads what `selection` may need, less its first `skip` rows. If `is_whole`, it also reads
+    /// all other columns.
+    pub fn read(
+        self,
+        selection: &Selection,
+        skip: u64,
+        is_whole: bool,
+    ) -> Result<ParquetRecordBatchReader> {
         let groups = self.footer.metadata().row_groups().iter().enumerate();
         let groups = groups
             .filter(|(_, group)| self.span(group).is_none_or(|span| selection.overlaps(span)))
@@ -95,6 +101,8 @@ impl ParquetFile {
                 if field.data_type().is_string() {
                     field.set_data_type(wanted.data_type().clone());
                 }
+            } else if is_whole {
+                columns.push(index);
             }
             fields.push(field);
         }

@@ -91,6 +91,15 @@ impl Part {
             part: self.clone(),
             source: Source::Unopened,
             skip,
+            is_whole: false,
+        }
+    }
+
+    /// The same, with any columns that this version does not know. Use it on a scan of all columns.
+    pub fn whole_batches_from(&self, skip: u64) -> Batches {
+        Batches {
+            is_whole: true,
+            ..self.batches_from(skip)
         }
     }
 
@@ -134,6 +143,8 @@ pub struct Batches {
     part: Part,
     source: Source,
     skip: u64,
+    /// Whether columns that this version does not know are kept.
+    is_whole: bool,
 }
 
 impl Batches {
@@ -151,9 +162,10 @@ impl Batches {
             return Ok(Source::Stream(stream.into(), path));
         }
         Ok(match part.open_parquet()? {
-            Some(file) => {
-                Source::Parquet(file.read(&part.selection, self.skip)?, part.parquet_path())
-            }
+            Some(file) => Source::Parquet(
+                file.read(&part.selection, self.skip, self.is_whole)?,
+                part.parquet_path(),
+            ),
             None => Source::Done,
         })
     }
@@ -178,7 +190,13 @@ impl Batches {
                 }
             }
         };
-        let conformed = batch.map(|batch| format::conform(&batch, &self.part.selection.schema));
+        let conformed = batch.map(|batch| match self.is_whole {
+            true => {
+                let table = self.part.id.segment.table;
+                format::conform(&batch, &format::widened(table, batch.schema_ref()))
+            }
+            false => format::conform(&batch, &self.part.selection.schema),
+        });
         conformed
             .transpose()
             .map_err(|reason| Error::unreadable(path, reason))

@@ -7,6 +7,7 @@ pub(crate) mod aggregate;
 mod buffer;
 pub(crate) mod coverage;
 mod disk;
+mod lookup_folders;
 mod lookups;
 mod maintenance;
 mod measure;

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use arrow_array::RecordBatch;
-use arrow_schema::{Field, Schema, SchemaRef};
 
+use super::lookup_folders::LookupFolders;
 use super::maintenance::Maintenance;
 use super::roll::{Roller, can_roll};
 use super::segment::OpenSegment;
@@ -16,7 +16,7 @@ use crate::directory::Directory;
 use crate::error::Context;
 use crate::layout::{FileId, Listing};
 use crate::read::{ParquetFile, StreamFile};
-use crate::{Error, Result, SegmentId, Table, Timestamp, WriterOptions, format};
+use crate::{Error, Result, SegmentId, Table, Tier, Timestamp, WriterOptions, format};
 
 /// Each holds two descriptors. Past this the oldest rolls early, which only makes files smaller.
 const MAX_OPEN: usize = 4096;
@@ -27,6 +27,7 @@ pub struct Replica {
     root: Directory,
     /// The directory whose lock keeps other replicas out, and that lock.
     lock: (Directory, std::fs::File),
+    lookups: LookupFolders,
     open: HashMap<SegmentId, OpenSegment>,
     roller: Roller,
     maintenance: Maintenance,
@@ -53,6 +54,7 @@ impl Replica {
         let max_open = descriptors.map_or(MAX_OPEN, |(soft, _)| MAX_OPEN.min(soft as usize / 8));
         let (open, roller, segment_age) = (HashMap::new(), Roller::default(), options.segment_age);
         Ok(Self {
+            lookups: LookupFolders::open(&root, now)?,
             root,
             lock,
             open,
@@ -61,6 +63,35 @@ impl Replica {
             segment_age,
             max_open,
         })
+    }
+
+    /// A number that changes when stored lookups are removed. Later rows need them, so a sender that
+    /// knew another number must send its lookups again, before anything else. `next` is the segment
+    /// that is about to be added to.
+    pub fn lookups_id(&mut self, next: SegmentId, now: Timestamp) -> Result<u64> {
+        self.restore()?;
+        if self.open.get(&next).is_some_and(OpenSegment::is_removed) {
+            self.seal_removed(now)?;
+        }
+        if self.lookups.are_gone() {
+            self.seal_removed(now)?;
+            self.lookups = LookupFolders::open(&self.root, now)?;
+        }
+        Ok(self.lookups.id())
+    }
+
+    fn seal_removed(&mut self, now: Timestamp) -> Result<()> {
+        let before = self.roller.len();
+        for (segment, open) in self.open.extract_if(|_, open| open.is_removed()) {
+            if segment.table.tier() == Tier::Lookup {
+                self.lookups.note_removal(now);
+            }
+            self.roller.push(open.seal());
+        }
+        match self.roller.len() > before {
+            true => self.roller.work(usize::MAX),
+            false => Ok(()),
+        }
     }
 
     /// Stores `batch` as the rows of `segment` from `offset` on, less those that are here already,
@@ -75,7 +106,7 @@ impl Replica {
     ) -> Result<u64> {
         let table = segment.table;
         let mismatch = |reason| Error::Mismatch { table, reason };
-        let schema = widened(table, batch.schema_ref());
+        let schema = format::widened(table, batch.schema_ref());
         let batch = format::conform(batch, &schema).map_err(mismatch)?;
         if schema.fields().len() > table.columns().len() && !can_roll(&batch) {
             return Err(mismatch("Parquet cannot hold one of its columns".into()));
@@ -83,8 +114,7 @@ impl Replica {
         self.restore()?;
         // Rows that went into a removed file would be acknowledged, and lost.
         if self.open.get(&segment).is_some_and(OpenSegment::is_removed) {
-            self.seal(segment);
-            self.roller.work(usize::MAX)?;
+            self.seal_removed(now)?;
         }
         let end = offset.checked_add(batch.num_rows() as u64);
         let end = end.ok_or_else(|| mismatch("its offset is out of range".into()))?;
@@ -135,6 +165,7 @@ impl Replica {
     /// Rolls what is due, and applies retention. Call it about once a second.
     pub fn tick(&mut self, now: Timestamp) -> Result<()> {
         self.restore()?;
+        self.seal_removed(now)?;
         // A sender seals its own segments. The age limit is for segments whose sender has gone
         // away.
         let stale = |open: &OpenSegment| open.opened.after(2 * self.segment_age) <= now;
@@ -234,15 +265,4 @@ fn lock(root: &Directory) -> Result<(Directory, std::fs::File)> {
     let directory = root.child(Table::Recordings.name())?;
     let lock = directory.try_lock()?.ok_or_else(busy);
     Ok((directory, lock.doing("lock", root.path())?))
-}
-
-/// The columns of `table`, and then the others that were `sent`.
-fn widened(table: Table, sent: &Schema) -> SchemaRef {
-    let mut fields = table.schema().fields().to_vec();
-    for field in sent.fields() {
-        if fields.iter().all(|known| known.name() != field.name()) {
-            fields.push(Field::new(field.name(), field.data_type().clone(), true).into());
-        }
-    }
-    Schema::new(fields).into()
 }
