@@ -35,8 +35,9 @@ mod step;
 #[cfg(test)]
 mod testing;
 mod track;
-mod watchdog;
 mod x86_64;
+
+use gpufl_stacks::watchdog;
 
 pub use self::budget::Budget;
 pub use self::descriptors::raise_file_limit;

@@ -19,7 +19,6 @@ mod unwind;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use gpufl_abi::batch::{Reader, State, Tag};
-use gpufl_abi::control::Tracing;
 use gpufl_abi::ring::{Blob, Content, Event, Header, Source};
 
 pub use self::attach::Attacher;
@@ -294,11 +293,11 @@ fn modules_of(process: &mut Process) -> Option<(&mut Modules, Memory)> {
     ))
 }
 
-fn last_state(batch: &[u8]) -> Option<Tracing> {
+fn last_state(batch: &[u8]) -> Option<State> {
     let record = Reader::new(batch)
         .ok()?
         .flatten()
         .filter(|record| record.tag == Some(Tag::State))
         .last()?;
-    Tracing::from_raw(record.body::<State>().ok()?.tracing)
+    record.body().ok()
 }

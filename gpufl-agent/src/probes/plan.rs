@@ -50,6 +50,8 @@ pub enum Purpose {
     Launches,
     /// libcuda's waits, likewise.
     Waits,
+    /// The wait that CUDA 13 added, for a process whose CUPTI is too old to know it.
+    NewWaits,
     /// libcuda's updates of graphs, which a shim misses between its sessions.
     GraphUpdates,
     /// The callers of PyTorch's `backward`.
@@ -142,6 +144,19 @@ impl Plan {
                 (Hook::SymbolEntry, sites),
             ],
         }
+    }
+
+    /// `cudaDeviceSynchronize` ends here from CUDA 13 on.
+    pub fn new_waits(libcuda: &ObjectFile) -> Self {
+        let offset = |name| libcuda.dynamic_symbol(name)?.offset;
+        let new =
+            offset("cuCtxSynchronize_v2").filter(|&it| Some(it) != offset("cuCtxSynchronize"));
+        let mut plan = Self::waits(libcuda);
+        for (_, sites) in &mut plan.hooks {
+            sites.retain(|site| Some(site.offset) == new);
+        }
+        plan.purpose = Purpose::NewWaits;
+        plan
     }
 
     pub fn graph_updates(libcuda: &ObjectFile) -> Self {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
+use gpufl_abi::batch::State;
 use gpufl_abi::control::Tracing;
 use gpufl_stacks::{AddressSpace, FileId, ObjectFile};
 use quick_cache::unsync::Cache;
@@ -27,6 +28,8 @@ const SHIM_GRACE: u64 = SECOND;
 /// How long a shim must have traced before the probes on libcuda in all processes are taken off.
 const SHIM_STABLE_AFTER: u64 = 2 * SECOND;
 const MAX_TARGETS: usize = 16;
+/// What `cuptiGetVersion` gives for CUDA 13.0.
+const CUPTI_13: u32 = 130_000;
 const LIBTORCH: &str = "libtorch_cpu.so";
 const LIBC10: &str = "libc10.so";
 
@@ -55,6 +58,7 @@ pub struct ProcessProbes {
     first_seen: u64,
     /// What its shim last said, and since when.
     shim: Option<(Tracing, u64)>,
+    cupti_version: u32,
     shim_problem: Option<String>,
     /// When its launches were first probed. Zero if they always were.
     launches_since: Option<u64>,
@@ -87,7 +91,11 @@ impl ProcessProbes {
     }
 
     /// Returns whether the state has changed.
-    pub fn set_shim_state(&mut self, state: Tracing, now: u64) -> bool {
+    pub fn set_shim_state(&mut self, state: State, now: u64) -> bool {
+        self.cupti_version = state.cupti_version;
+        let Some(state) = Tracing::from_raw(state.tracing) else {
+            return false;
+        };
         let changed = self.shim.is_none_or(|(before, _)| before != state);
         if changed {
             self.shim = Some((state, now));
@@ -243,6 +251,7 @@ impl Attacher {
                 Ok(vec![
                     Plan::launches(object),
                     Plan::waits(object),
+                    Plan::new_waits(object),
                     Plan::graph_updates(object),
                 ])
             } else if path.ends_with(LIBTORCH) {
@@ -264,7 +273,7 @@ impl Attacher {
             })
         };
         self.plans
-            .get_or_insert_with(&object.id(), make)
+            .get_or_insert_with(&object.cache_key(), make)
             .ok()
             .flatten()
             .cloned()
@@ -312,9 +321,10 @@ impl Attacher {
                         crate::procfs::status_field(process.task, "Seccomp")
                             .is_none_or(|mode| mode != "0")
                     };
-                    target.failed = target.plan.purpose == Purpose::Waits
-                        && self.return_probes_trip_seccomp
-                        && filtered();
+                    target.failed =
+                        matches!(target.plan.purpose, Purpose::Waits | Purpose::NewWaits)
+                            && self.return_probes_trip_seccomp
+                            && filtered();
                     let shared = self
                         .shared
                         .iter()
@@ -339,6 +349,9 @@ impl Attacher {
     ) {
         let needs_symbols = probes.needs_symbols(settings, now);
         let is_paused = matches!(probes.shim, Some((Tracing::Paused, _)));
+        let misses_waits = matches!(probes.shim, Some((Tracing::Traced, _)))
+            && probes.cupti_version < CUPTI_13
+            && settings.probes_driver();
         // Most forked processes only load data, and come and go with each epoch. They are spared
         // the many probes on operators until their shim has started.
         let may_launch = !process.forked || probes.shim.is_some();
@@ -355,6 +368,7 @@ impl Attacher {
                 && match purpose {
                     Purpose::Shim | Purpose::Backward => true,
                     Purpose::Launches | Purpose::Waits => needs_symbols,
+                    Purpose::NewWaits => misses_waits,
                     Purpose::GraphUpdates => probes.shim.is_some(),
                     Purpose::Blocks | Purpose::OutOfMemory => !is_paused,
                     Purpose::Operators => !is_paused && may_launch,

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::HashSet;
+use gpufl_abi::batch::State;
 use gpufl_abi::control::Tracing;
 use gpufl_abi::maps;
 use gpufl_stacks::Unwinder;
@@ -336,7 +337,7 @@ impl Follower {
         }
     }
 
-    pub fn set_shim_state(&mut self, process: &mut Process, state: Tracing, now: u64) {
+    pub fn set_shim_state(&mut self, process: &mut Process, state: State, now: u64) {
         if process
             .followed
             .as_mut()

@@ -1,12 +1,10 @@
 //! Some probes of one file, and their attachment.
 
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::mpsc::{self, TryRecvError};
 
 use gpufl_stacks::ObjectFile;
-use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 
 use crate::probes::{Attachment, Plan, Programs, Scope};
 use crate::shim::ControlAddress;
@@ -37,22 +35,7 @@ impl Target {
     }
 
     pub fn is_same_as(&self, other: &Self) -> bool {
-        // An overlay file system reports a device of its own for the file beneath it.
-        let identity = |target: &Self| {
-            let file = target.object.file()?;
-            let overlaid = fstatfs(file).ok()?.filesystem_type() == OVERLAYFS_SUPER_MAGIC;
-            let metadata = file.metadata().ok()?;
-            Some((
-                (metadata.ino(), metadata.len()),
-                (!overlaid).then(|| metadata.dev()),
-            ))
-        };
-        self.plan.purpose == other.plan.purpose
-            && identity(self).zip(identity(other)).is_some_and(
-                |((ours, our_device), (theirs, their_device))| {
-                    ours == theirs && our_device.zip(their_device).is_none_or(|(a, b)| a == b)
-                },
-            )
+        self.plan.purpose == other.plan.purpose && self.object.is_same_file(&other.object)
     }
 
     pub fn is_attached(&self) -> bool {
