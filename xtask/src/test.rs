@@ -12,13 +12,15 @@ use crate::shell::{Run, binary, cargo, command, is_root, privileged, root, tool}
 use crate::steps::{all_passed, run_each};
 use crate::{demo, package, setup};
 
-const SCRIPTS: [&str; 8] = [
+const SCRIPTS: [&str; 10] = [
     ".ci/run",
     "deploy/debian/postinst",
     "deploy/debian/postrm",
     "deploy/debian/prerm",
     "deploy/slurm/install.sh",
     "deploy/slurm/task-prolog.sh",
+    "tests/slurm/check.sh",
+    "tests/slurm/enroot.sh",
     "xtask/guest/init",
     "xtask/tools/portable-cc",
 ];
