@@ -21,6 +21,9 @@ pub enum Error {
     /// It is no longer what the process mapped.
     #[error("the file was replaced or rewritten after it was mapped")]
     Changed,
+    /// Its mount does not answer.
+    #[error("its file system does not answer")]
+    Stuck,
     /// The cache holds as many files as it may.
     #[error("too many mapped files are open")]
     TooManyFiles,

@@ -18,6 +18,7 @@ mod space;
 mod stack;
 mod symbolize;
 mod unwind;
+pub mod watchdog;
 mod x86_64;
 
 pub use cubin::{CubinLines, DeviceLine};

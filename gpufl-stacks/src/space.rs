@@ -206,8 +206,9 @@ impl AddressSpace {
     /// Reads the root anew each time, since a container's first process changes its root after it
     /// starts.
     fn root(&self) -> Option<Arc<Root>> {
+        let current = self.cache.root_of(self.pid);
         let mut last = self.root.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Ok(root) = self.cache.root_of(self.pid) {
+        if let Ok(root) = current {
             *last = Some(root);
         }
         last.clone()

@@ -54,6 +54,8 @@ pub enum Missing {
     Slot(u32),
     /// No known mapping holds this address.
     Mapping(u64),
+    /// A mapped file's mount does not answer.
+    File,
 }
 
 /// The result of unwinding.

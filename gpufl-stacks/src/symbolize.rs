@@ -15,7 +15,7 @@ pub use self::location::Location;
 use crate::cache::Cache;
 use crate::demangle::function_name;
 use crate::elf::SymbolTable;
-use crate::open::{Root, RootId};
+use crate::open::RootId;
 use crate::{FileId, Frame, Module, ObjectFile};
 
 const LOCATION_CACHE_BYTES: usize = 8 << 20;
@@ -64,7 +64,7 @@ impl Symbolizer {
                 ..Location::default()
             }]);
         };
-        let file_key = (file.id(), module.root().map(Root::id));
+        let file_key = (file.cache_key(), module.root().map(|root| root.id()));
         let key = (file_key, frame.offset, frame.is_return);
         if let Some(locations) = self.locations.get(&key) {
             return locations;
@@ -128,7 +128,7 @@ impl Symbolizer {
     fn symbol(&mut self, file: &ObjectFile, address: u64) -> Option<String> {
         let table =
             SymbolTable::new(file, SHT_SYMTAB).or_else(|| SymbolTable::new(file, SHT_DYNSYM))?;
-        let index = self.indexes.get_or_insert_with(file.id(), || {
+        let index = self.indexes.get_or_insert_with(file.cache_key(), || {
             let index = SymbolIndex::build(&table);
             let bytes = index.heap_bytes();
             (Arc::new(index), bytes)

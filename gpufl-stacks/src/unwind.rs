@@ -119,7 +119,7 @@ impl Unwinder {
                 }
             }
             let rule = mapping
-                .and_then(|mapping| self.rule(space, mapping, code))
+                .and_then(|mapping| self.rule(space, mapping, code, &mut inputs.missing))
                 .unwrap_or_else(|| self.frame_pointer.clone());
             let in_file = mapping.filter(|mapping| mapping.module.is_some());
             let frame = frames.push_mut(Frame {
@@ -152,10 +152,17 @@ impl Unwinder {
         Err(End::Truncated)
     }
 
-    fn rule(&mut self, space: &AddressSpace, mapping: &Mapping, address: u64) -> Option<Arc<Rule>> {
+    fn rule(
+        &mut self,
+        space: &AddressSpace,
+        mapping: &Mapping,
+        address: u64,
+        missing: &mut Option<Missing>,
+    ) -> Option<Arc<Rule>> {
         let file = space.open(mapping)?;
         let offset = mapping.offset_of(address);
-        Some(self.rules.get_or_insert_with((file.id(), offset), || {
+        let key = file.cache_key();
+        let rule = self.rules.get_or_insert_with((key, offset), || {
             match self.tables.rule(&file, offset) {
                 Some(rule) => {
                     let bytes = size_of_val(&rule) + rule.heap_bytes();
@@ -163,6 +170,12 @@ impl Unwinder {
                 }
                 None => (self.frame_pointer.clone(), 0),
             }
-        }))
+        });
+        // The file may have tables that could not be read, so a guess could name the wrong caller.
+        if file.cache_key() != key {
+            missing.get_or_insert(Missing::File);
+            return Some(Arc::new(Rule::Unsupported));
+        }
+        Some(rule)
     }
 }

@@ -1,7 +1,7 @@
-//! Runs the calls that a stuck job can block for ever on a helper thread.
+//! Runs the calls that a stuck job or a dead mount can block for ever on a helper thread.
 //!
 //! Reading a process's memory, mappings or arguments takes its memory lock and can fault its pages
-//! in. Opening its files asks their file system. None of these calls has a timeout of its own.
+//! in. Opening or reading its files asks their file system. None of these calls has a timeout of its own.
 
 use std::cell::Cell;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -9,17 +9,28 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crate::procfs;
+use nix::libc::{major, minor};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// A call is given up when this many checks have found it asleep. Waiting for a CPU does not count.
 const MAX_CHECKS_ASLEEP: u32 = 10;
+/// A large process holds its memory lock for seconds as it forks, which deserves no warning.
+const WARNING_DELAY: Duration = Duration::from_secs(4);
 
-/// The helpers that were left in a call, each with its process. They end when it returns.
-static BLOCKED: Mutex<Vec<(u32, JoinHandle<()>)>> = Mutex::new(Vec::new());
+/// What a call can be blocked by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Subject {
+    Process(u32),
+    /// The file system with this device number.
+    Mount(u64),
+}
+
+/// The helpers that were left in a call, each with its subject. They end when it returns.
+static BLOCKED: Mutex<Vec<(Subject, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
 thread_local! {
     static HELPER: Cell<Option<Helper>> = const { Cell::new(None) };
+    static IS_HELPER: Cell<bool> = const { Cell::new(false) };
 }
 
 struct Helper {
@@ -34,6 +45,7 @@ impl Helper {
         let (started, tid) = mpsc::channel();
         let run = move || {
             let _ = started.send(nix::unistd::gettid().as_raw() as u32);
+            IS_HELPER.set(true);
             queue.into_iter().for_each(|call| call());
         };
         let builder = thread::Builder::new().name("helper".into());
@@ -46,11 +58,12 @@ impl Helper {
     }
 
     fn is_runnable(&self) -> bool {
-        procfs::status_field(self.tid, "State").is_some_and(|state| state.starts_with('R'))
+        let status = std::fs::read_to_string(format!("/proc/self/task/{}/status", self.tid));
+        status.is_ok_and(|status| status.contains("State:\tR"))
     }
 }
 
-fn blocked() -> MutexGuard<'static, Vec<(u32, JoinHandle<()>)>> {
+fn blocked() -> MutexGuard<'static, Vec<(Subject, JoinHandle<()>)>> {
     let mut blocked = BLOCKED.lock().unwrap_or_else(PoisonError::into_inner);
     blocked.retain(|(_, thread)| !thread.is_finished());
     blocked
@@ -59,7 +72,18 @@ fn blocked() -> MutexGuard<'static, Vec<(u32, JoinHandle<()>)>> {
 /// Gives the result of a call that concerns process `pid`, or `None` if it blocks. Until that call
 /// returns, no other is made for the process. So a stuck job costs one wait and one thread.
 pub fn run<T: Send + 'static>(pid: u32, call: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-    if blocked().iter().any(|(stuck, _)| *stuck == pid) {
+    run_for(Subject::Process(pid), call)
+}
+
+pub(crate) fn run_for<T: Send + 'static>(
+    subject: Subject,
+    call: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    // A helper's own caller gives up on it.
+    if IS_HELPER.get() {
+        return Some(call());
+    }
+    if blocked().iter().any(|(stuck, _)| *stuck == subject) {
         return None;
     }
     let helper = HELPER.take().or_else(Helper::start)?;
@@ -77,8 +101,16 @@ pub fn run<T: Send + 'static>(pid: u32, call: impl FnOnce() -> T + Send + 'stati
             Err(RecvTimeoutError::Disconnected) => return None,
         }
     }
-    tracing::warn!("process {pid} seems stuck. gpufl goes on without waiting for it");
-    blocked().push((pid, helper.thread));
+    blocked().push((subject, helper.thread));
+    let _ = thread::Builder::new().spawn(move || {
+        if let Err(RecvTimeoutError::Timeout) = result.recv_timeout(WARNING_DELAY) {
+            let name = match subject {
+                Subject::Process(pid) => format!("process {pid}"),
+                Subject::Mount(it) => format!("the mount of device {}:{}", major(it), minor(it)),
+            };
+            tracing::warn!("{name} seems stuck. gpufl goes on without waiting for it");
+        }
+    });
     None
 }
 

@@ -357,6 +357,21 @@ fn a_graph_that_is_updated_never_keeps_its_old_lines() {
 }
 
 #[test]
+fn every_cupti_gives_each_wait_of_a_cuda_13_program_once() {
+    for version in [CUPTI_13, CUPTI_12_8] {
+        let session = Session::new().with_installed_shim().with_cupti(version);
+        let (mut job, agent) = traced(&session, "launches.c", "both_waits");
+        (0..5).for_each(|_| job.ask(""));
+        let store = agent.stop();
+        job.finish().succeeded();
+        let waits = store.sql("SELECT api, sum(weight) FROM syncs GROUP BY 1");
+        assert_eq!(waits, ["cuCtxSynchronize|10.0"], "{version}");
+        let stacks = Vec::from_iter(store.profile("sync-wait").into_keys());
+        assert_eq!(stacks, ["main;both_waits;cuCtxSynchronize"], "{version}");
+    }
+}
+
+#[test]
 fn correlation_ids_that_start_again_join_the_right_launches() {
     let session = Session::new().with_installed_shim();
     let (mut job, agent) = traced(&session, "sessions.c", "steps");

@@ -1,4 +1,4 @@
-//! A job whose memory cannot be read holds up no other.
+//! A job whose memory or files cannot be read holds up no other.
 
 use crate::support::{Agent, Running, Session, program, totals};
 
@@ -13,12 +13,12 @@ fn check_beside(scenario: &str, meanwhile: impl FnOnce(&Agent, &mut Running)) {
     let session = session.with_installed_shim();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let store = session.path("store");
-    let agent = Agent::adopt(Agent::spawn(&session, &store, &[&stuck, &job], &[]), &store);
+    let mut agent = Agent::adopt(Agent::spawn(&session, &store, &[&stuck, &job], &[]), &store);
     agent.wait_for(1, "traced");
     meanwhile(&agent, &mut stuck);
     job.ask("beside 100");
+    agent.wait_for_stderr("seems stuck");
     let store = agent.stop();
-    assert!(store.run.stderr.contains("seems stuck"));
     let kernels =
         store.sql_totals("SELECT name || ' ' || attribution, count(*) FROM kernels GROUP BY 1");
     assert_eq!(kernels, totals([("beside exact", 100)]));
@@ -35,4 +35,34 @@ fn a_kernels_name_that_cannot_be_read_holds_up_no_other_job() {
 #[test]
 fn variables_that_cannot_be_read_hold_up_no_other_job() {
     check_beside("variables", |agent, _| agent.wait_for(1, "not_attached"));
+}
+
+#[test]
+fn a_program_on_a_dead_mount_holds_up_no_other_job_and_gets_its_stacks_back() {
+    let session = Session::new().with_installed_shim();
+    let (folder, dead) = (session.path("mount"), session.path("dead"));
+    std::fs::create_dir(&folder).unwrap();
+    let serve = [&program("launches.c"), "serve"];
+    let mut stuck =
+        session.serve(&[&[&program("dead_mount.c"), &*folder, &dead], &serve[..]].concat());
+    let mut job = session.serve(&serve);
+    let store = session.path("store");
+    let agent = Agent::adopt(Agent::spawn(&session, &store, &[&stuck, &job], &[]), &store);
+    agent.wait_for(2, "traced");
+
+    std::fs::write(&dead, "").unwrap();
+    stuck.ask("during 10");
+    job.ask("beside 100");
+    session.wait_for_kernels(&store, "beside", 100);
+    session.wait_for_kernels(&store, "during", 10);
+    std::fs::remove_file(&dead).unwrap();
+    stuck.ask("after 5");
+    let launches = agent.stop().profile("launches");
+
+    let of = |kernel| Vec::from_iter(launches.keys().filter(|stack| stack.ends_with(kernel)));
+    assert!(of("during")[0].contains("[unwind failed]"), "{launches:?}");
+    for kernel in ["beside", "after"] {
+        let whole = format!("main;serve;launch_named;cuLaunchKernel;{kernel}");
+        assert!(of(kernel).contains(&&whole), "{launches:?}");
+    }
 }

@@ -61,6 +61,16 @@ FRAME static void serve(char **arguments) {
     }
 }
 
+CUresult cuCtxSynchronize_v2(CUcontext context);
+
+/* For each line, waits for the GPU as CUDA 13's runtime does, and then as CUDA 12's does. */
+FRAME static void both_waits(char **arguments) {
+    for (say("ready"); getchar() == '\n'; say("ok")) {
+        CHECK(cuCtxSynchronize_v2(NULL));
+        CHECK(cuCtxSynchronize());
+    }
+}
+
 /* ticks COUNT: a launch of `tick` every 10 ms or so. */
 FRAME static void ticks(char **arguments) {
     CUfunction tick = kernel("tick");
@@ -171,4 +181,4 @@ FRAME static void abandons(char **arguments) {
 
 SCENARIOS(SCENARIO(simple), SCENARIO(threads), SCENARIO(burst), SCENARIO(serve), SCENARIO(ticks),
           SCENARIO(variants), SCENARIO(devices), SCENARIO(long_beside_short), SCENARIO(forks),
-          SCENARIO(abandons), SCENARIO(loads))
+          SCENARIO(abandons), SCENARIO(loads), SCENARIO(both_waits))

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
+use nix::sys::statfs::OVERLAYFS_SUPER_MAGIC;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, NoteHeader64, ProgramHeader64, SectionHeader64};
 
@@ -138,7 +139,24 @@ impl ObjectFile {
 
     /// The open file, which the vDSO lacks. `/proc/self/fd/N` names it even once it is deleted.
     pub fn file(&self) -> Option<&File> {
-        self.source.file()
+        self.source.handle().map(|handle| &**handle.file())
+    }
+
+    /// The key for caches of what was read from it. It changes whenever a read is given up, so that
+    /// what was made of that failure is not used again.
+    pub fn cache_key(&self) -> FileId {
+        self.source.cache_key()
+    }
+
+    /// Whether both were opened from one file. It asks no file system.
+    pub fn is_same_file(&self, other: &Self) -> bool {
+        let Some((ours, theirs)) = self.source.handle().zip(other.source.handle()) else {
+            return false;
+        };
+        // An overlay file system reports a device of its own for the file beneath it.
+        (ours.stamp.inode, ours.stamp.size) == (theirs.stamp.inode, theirs.stamp.size)
+            && (ours.stamp.device == theirs.stamp.device
+                || [ours.kind, theirs.kind].contains(&OVERLAYFS_SUPER_MAGIC))
     }
 
     /// The GNU build id.

@@ -1,14 +1,14 @@
 //! A file's bytes, by `pread`. A mapping would kill the reader if the file shrank.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use object::Pod;
 use quick_cache::sync::Cache;
 
+use super::handle::Handle;
 use crate::Error;
 
 pub(crate) const PAGE_BYTES: u64 = 4096;
@@ -19,37 +19,26 @@ pub(crate) type Page = Arc<[u8]>;
 /// One cache for all files, so that its bound does not grow with their number.
 static PAGES: LazyLock<Cache<(FileId, u64), Page>> = LazyLock::new(|| Cache::new(CACHED_PAGES));
 
-/// Stands for one opening of a file. It is never reused, so it is a safe cache key.
+/// Stands for one opening of a file. It is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct FileId(u64);
 
-/// Tells a file from others, and from itself after a rewrite.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Stamp {
-    device: u64,
-    inode: u64,
-    size: u64,
-    modified: (i64, i64),
-}
-
-impl From<&Metadata> for Stamp {
-    fn from(metadata: &Metadata) -> Self {
-        Self {
-            device: metadata.dev(),
-            inode: metadata.ino(),
-            size: metadata.size(),
-            modified: (metadata.mtime(), metadata.mtime_nsec()),
-        }
+impl FileId {
+    fn new() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT_ID.fetch_add(1, Ordering::Relaxed))
     }
 }
 
 enum Backing {
-    File(File, Stamp),
+    File(Handle),
     Memory(Box<[u8]>),
 }
 
 pub(crate) struct Source {
     id: FileId,
+    /// See [`crate::ObjectFile::cache_key`].
+    cache_key: AtomicU64,
     backing: Backing,
     /// The build id and its offset.
     build_id: OnceLock<(u64, Box<[u8]>)>,
@@ -57,8 +46,7 @@ pub(crate) struct Source {
 
 impl Source {
     pub fn from_file(file: File) -> io::Result<Self> {
-        let stamp = Stamp::from(&file.metadata()?);
-        Ok(Self::new(Backing::File(file, stamp)))
+        Ok(Self::new(Backing::File(Handle::new(file)?)))
     }
 
     pub fn from_memory(bytes: Vec<u8>) -> Self {
@@ -66,9 +54,10 @@ impl Source {
     }
 
     fn new(backing: Backing) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let id = FileId::new();
         Self {
-            id: FileId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            id,
+            cache_key: AtomicU64::new(id.0),
             backing,
             build_id: OnceLock::new(),
         }
@@ -78,9 +67,13 @@ impl Source {
         self.id
     }
 
-    pub fn file(&self) -> Option<&File> {
+    pub fn cache_key(&self) -> FileId {
+        FileId(self.cache_key.load(Ordering::Relaxed))
+    }
+
+    pub fn handle(&self) -> Option<&Handle> {
         match &self.backing {
-            Backing::File(file, _) => Some(file),
+            Backing::File(handle) => Some(handle),
             Backing::Memory(_) => None,
         }
     }
@@ -88,7 +81,7 @@ impl Source {
     /// The size when it was opened.
     pub fn len(&self) -> u64 {
         match &self.backing {
-            Backing::File(_, stamp) => stamp.size,
+            Backing::File(handle) => handle.stamp.size,
             Backing::Memory(bytes) => bytes.len() as u64,
         }
     }
@@ -108,22 +101,29 @@ impl Source {
     /// Whether the contents are still those that it had when it was opened. A file that was only
     /// touched still has its build id.
     pub fn is_unchanged(&self) -> bool {
-        let Backing::File(file, stamp) = &self.backing else {
+        let Backing::File(handle) = &self.backing else {
             return true;
         };
-        file.metadata()
-            .is_ok_and(|metadata| Stamp::from(&metadata) == *stamp)
+        handle.has_same_stamp()
             || self.build_id.get().is_some_and(|(offset, id)| {
                 let mut now = vec![0; id.len()];
-                file.read_exact_at(&mut now, *offset).is_ok() && *now == **id
+                self.read_file(handle, *offset, &mut now).is_ok() && *now == **id
             })
+    }
+
+    fn read_file(&self, handle: &Handle, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
+        let result = handle.read(offset, buffer);
+        if matches!(result, Err(Error::Stuck)) {
+            self.cache_key.store(FileId::new().0, Ordering::Relaxed);
+        }
+        result
     }
 
     /// Bypasses the cache, for long scans that would only evict its useful pages.
     pub fn read_uncached(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
         self.check_range(offset, buffer.len())?;
         match &self.backing {
-            Backing::File(file, _) => file.read_exact_at(buffer, offset)?,
+            Backing::File(handle) => self.read_file(handle, offset, buffer)?,
             Backing::Memory(bytes) => {
                 buffer.copy_from_slice(&bytes[offset as usize..][..buffer.len()]);
             }

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::parse_maps;
 use crate::elf::Stamp;
 use crate::open::{Root, RootId};
-use crate::{Error, ObjectFile};
+use crate::{Error, ObjectFile, watchdog};
 
 const MAX_OPEN_FILES: usize = 16_384;
 pub(super) const VDSO_PATH: &str = "[vdso]";
@@ -37,7 +37,7 @@ impl FileCache {
     }
 
     pub(super) fn root_of(&self, pid: u32) -> Result<Arc<Root>, Error> {
-        let root = Root::of_process(pid)?;
+        let root = watchdog::run(pid, move || Root::of_process(pid)).ok_or(Error::Stuck)??;
         self.roots
             .get_or_insert_with(root.id(), || Ok(Arc::new(root)))
     }
@@ -58,7 +58,13 @@ impl<K: Hash + Eq, V> Shared<K, V> {
         key: K,
         make: impl FnOnce() -> Result<Arc<V>, Error>,
     ) -> Result<Arc<V>, Error> {
-        let mut map = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(value) = lock().get(&key).and_then(Weak::upgrade) {
+            return Ok(value);
+        }
+        // This reads a file, and may never return. So it holds no lock.
+        let value = make()?;
+        let mut map = lock();
         if let Some(value) = map.get(&key).and_then(Weak::upgrade) {
             return Ok(value);
         }
@@ -68,7 +74,6 @@ impl<K: Hash + Eq, V> Shared<K, V> {
         if map.len() >= MAX_OPEN_FILES {
             return Err(Error::TooManyFiles);
         }
-        let value = make()?;
         map.insert(key, Arc::downgrade(&value));
         Ok(value)
     }

@@ -16,7 +16,7 @@ use nix::sys::statfs::{self, BTRFS_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC};
 use super::MapRecord;
 use super::files::{self, FileCache, VDSO_PATH};
 use crate::open::{self, Root};
-use crate::{Error, ObjectFile};
+use crate::{Error, ObjectFile, watchdog};
 
 /// Paths are kept to this length. The file can still be opened while the process maps it.
 const MAX_PATH_BYTES: usize = 1024;
@@ -70,8 +70,8 @@ impl Module {
         self.opened.get().map(|(file, _)| file)
     }
 
-    pub(crate) fn root(&self) -> Option<&Root> {
-        self.opened.get()?.1.as_deref()
+    pub(crate) fn root(&self) -> Option<&Arc<Root>> {
+        self.opened.get()?.1.as_ref()
     }
 
     /// Whether `other`, which was just mapped, is the same file with the same contents.
@@ -85,7 +85,7 @@ impl Module {
 
     /// Opens the file that process `pid` maps at `addresses`, unless that was tried before.
     pub(super) fn open(
-        &self,
+        self: &Arc<Self>,
         pid: u32,
         addresses: Range<u64>,
         cache: &FileCache,
@@ -93,12 +93,12 @@ impl Module {
     ) -> Option<&Arc<ObjectFile>> {
         if self.opened.get().is_none() && self.failed_for.load(Ordering::Relaxed) != pid {
             let root = root();
-            let file = if self.inode == 0 {
-                files::vdso().ok_or(Error::NotElf)
-            } else {
-                self.find(pid, addresses, root.as_deref())
-                    .and_then(|file| cache.share(file))
+            let (this, cache, in_root) = (self.clone(), cache.clone(), root.clone());
+            let open = move || match this.inode {
+                0 => files::vdso().ok_or(Error::NotElf),
+                _ => cache.share(this.find(pid, addresses, in_root.as_deref())?),
             };
+            let file = watchdog::run(pid, open)?;
             match file {
                 Ok(file) => drop(self.opened.set((file, root))),
                 Err(error) => {

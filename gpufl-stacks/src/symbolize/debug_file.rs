@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::watchdog::{self, Subject};
 use crate::{Module, ObjectFile};
 
 const DEBUG_DIRECTORY: &str = "/usr/lib/debug";
@@ -28,19 +29,19 @@ pub(super) fn find(module: &Module, file: &ObjectFile) -> Option<Arc<ObjectFile>
             .as_ref()
             .is_some_and(|(_, expected)| checksum(debug) == Some(*expected)),
     };
-    let in_root =
-        |path: &PathBuf| ObjectFile::from_file(module.root()?.regular_file(path).ok()?).ok();
-    let on_host = |path: &PathBuf| ObjectFile::open(path).ok();
-    let candidates = paths
-        .iter()
-        .filter_map(in_root)
-        .chain(paths.iter().filter_map(on_host));
+    let (mount, root) = (file.source().handle()?.stamp.device, module.root().cloned());
+    let candidates = watchdog::run_for(Subject::Mount(mount), move || {
+        let in_root =
+            |path: &PathBuf| ObjectFile::from_file(root.as_ref()?.regular_file(path).ok()?).ok();
+        let on_host = paths.iter().filter_map(|path| ObjectFile::open(path).ok());
+        Vec::from_iter(paths.iter().filter_map(in_root).chain(on_host))
+    })?;
     // A link may have the stripped file's own name, and so lead back to it.
     let has_more = |debug: &Arc<ObjectFile>| {
         debug.section(".debug_info").is_some()
             || (debug.section(".symtab").is_some() && file.section(".symtab").is_none())
     };
-    candidates.filter(has_more).find(belongs)
+    candidates.into_iter().filter(has_more).find(belongs)
 }
 
 fn build_id_path(id: &[u8]) -> PathBuf {

@@ -45,11 +45,11 @@ impl DebugInfo {
     pub fn locations(&mut self, file: &ObjectFile, address: u64) -> Option<Vec<Location>> {
         let (sections, index) = &*self
             .files
-            .get_or_insert_with(file.id(), || index_file(file))?;
+            .get_or_insert_with(file.cache_key(), || index_file(file))?;
         let unit_offset = index.unit_at_address(address)?;
         let unit_index = self
             .units
-            .get_or_insert_with((file.id(), unit_offset), || {
+            .get_or_insert_with((file.cache_key(), unit_offset), || {
                 let bounded = sections.open(file, INDEX_READ_LIMIT);
                 let parser = Parser::new(&bounded);
                 let index = parser

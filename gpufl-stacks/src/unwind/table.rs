@@ -67,7 +67,7 @@ impl Tables {
     /// Statically linked programs often have no `.eh_frame_hdr`.
     fn search_index(&mut self, file: &ObjectFile, address: u64) -> Option<(Section, usize)> {
         let section = file.section(".eh_frame")?;
-        let index = self.indexes.get_or_insert_with(file.id(), || {
+        let index = self.indexes.get_or_insert_with(file.cache_key(), || {
             let index = build_index(file, section);
             let bytes = size_of_val(&*index);
             (index, bytes)

@@ -90,6 +90,10 @@ impl Agent {
         session.command(&[&nsenter, job].concat())
     }
 
+    pub fn wait_for_stderr(&mut self, words: &str) {
+        self.process.wait_for_stderr(words);
+    }
+
     pub fn address(&self) -> &str {
         &self.address
     }
