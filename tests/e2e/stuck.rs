@@ -1,6 +1,6 @@
 //! A job whose memory or files cannot be read holds up no other.
 
-use crate::support::{Agent, Running, Session, program, totals};
+use crate::support::{Agent, Running, Session, program, run, totals, wait_until};
 
 fn start_stuck(session: &Session, scenario: &str) -> Option<Running> {
     let mut job = Running::start(&mut session.command(&[&program("stuck.c"), scenario]));
@@ -56,13 +56,20 @@ fn a_program_on_a_dead_mount_holds_up_no_other_job_and_gets_its_stacks_back() {
     session.wait_for_kernels(&store, "beside", 100);
     session.wait_for_kernels(&store, "during", 10);
     std::fs::remove_file(&dead).unwrap();
-    stuck.ask("after 5");
+    let whole = |kernel| format!("main;serve;launch_named;cuLaunchKernel;{kernel}");
+    wait_until("its stacks are whole again", || {
+        stuck.ask("after 1");
+        let folded = run(&mut session.gpufl(&["export", &store, "--format", "folded"])).stdout;
+        let is_whole = |line: &str| line.contains(";main") && line.contains(";after ");
+        folded.lines().any(is_whole)
+    });
     let launches = agent.stop().profile("launches");
 
-    let of = |kernel| Vec::from_iter(launches.keys().filter(|stack| stack.ends_with(kernel)));
-    assert!(of("during")[0].contains("[unwind failed]"), "{launches:?}");
-    for kernel in ["beside", "after"] {
-        let whole = format!("main;serve;launch_named;cuLaunchKernel;{kernel}");
-        assert!(of(kernel).contains(&&whole), "{launches:?}");
-    }
+    assert_eq!(launches[&whole("beside")], 100);
+    assert!(launches.contains_key(&whole("after")), "{launches:?}");
+    let mut during = launches.keys().filter(|stack| stack.ends_with("during"));
+    assert!(
+        during.any(|it| it.starts_with("[unwind failed]")),
+        "{launches:?}"
+    );
 }
