@@ -1,6 +1,6 @@
-//! A job whose memory cannot be read holds up no other.
+//! A job whose memory or files cannot be read holds up no other.
 
-use crate::support::{Agent, Running, Session, program, totals};
+use crate::support::{Agent, Running, Session, program, run, totals, wait_until};
 
 fn start_stuck(session: &Session, scenario: &str) -> Option<Running> {
     let mut job = Running::start(&mut session.command(&[&program("stuck.c"), scenario]));
@@ -13,12 +13,12 @@ fn check_beside(scenario: &str, meanwhile: impl FnOnce(&Agent, &mut Running)) {
     let session = session.with_installed_shim();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let store = session.path("store");
-    let agent = Agent::adopt(Agent::spawn(&session, &store, &[&stuck, &job], &[]), &store);
+    let mut agent = Agent::adopt(Agent::spawn(&session, &store, &[&stuck, &job], &[]), &store);
     agent.wait_for(1, "traced");
     meanwhile(&agent, &mut stuck);
     job.ask("beside 100");
+    agent.wait_for_stderr("seems stuck");
     let store = agent.stop();
-    assert!(store.run.stderr.contains("seems stuck"));
     let kernels =
         store.sql_totals("SELECT name || ' ' || attribution, count(*) FROM kernels GROUP BY 1");
     assert_eq!(kernels, totals([("beside exact", 100)]));
@@ -35,4 +35,41 @@ fn a_kernels_name_that_cannot_be_read_holds_up_no_other_job() {
 #[test]
 fn variables_that_cannot_be_read_hold_up_no_other_job() {
     check_beside("variables", |agent, _| agent.wait_for(1, "not_attached"));
+}
+
+#[test]
+fn a_program_on_a_dead_mount_holds_up_no_other_job_and_gets_its_stacks_back() {
+    let session = Session::new().with_installed_shim();
+    let (folder, dead) = (session.path("mount"), session.path("dead"));
+    std::fs::create_dir(&folder).unwrap();
+    let serve = [&program("launches.c"), "serve"];
+    let mut stuck =
+        session.serve(&[&[&program("dead_mount.c"), &*folder, &dead], &serve[..]].concat());
+    let mut job = session.serve(&serve);
+    let store = session.path("store");
+    let agent = Agent::adopt(Agent::spawn(&session, &store, &[&stuck, &job], &[]), &store);
+    agent.wait_for(2, "traced");
+
+    std::fs::write(&dead, "").unwrap();
+    stuck.ask("during 10");
+    job.ask("beside 100");
+    session.wait_for_kernels(&store, "beside", 100);
+    session.wait_for_kernels(&store, "during", 10);
+    std::fs::remove_file(&dead).unwrap();
+    let whole = |kernel| format!("main;serve;launch_named;cuLaunchKernel;{kernel}");
+    wait_until("its stacks are whole again", || {
+        stuck.ask("after 1");
+        let folded = run(&mut session.gpufl(&["export", &store, "--format", "folded"])).stdout;
+        let is_whole = |line: &str| line.contains(";main") && line.contains(";after ");
+        folded.lines().any(is_whole)
+    });
+    let launches = agent.stop().profile("launches");
+
+    assert_eq!(launches[&whole("beside")], 100);
+    assert!(launches.contains_key(&whole("after")), "{launches:?}");
+    let mut during = launches.keys().filter(|stack| stack.ends_with("during"));
+    assert!(
+        during.any(|it| it.starts_with("[unwind failed]")),
+        "{launches:?}"
+    );
 }
