@@ -4,10 +4,15 @@ use gpufl_tests::workload::Workload;
 
 use crate::support::{Session, built, line_of, python, script, totals};
 
+/// A library with the outline of PyTorch's autograd engine.
+pub fn engine() -> String {
+    let library = Workload::library("torch_cpu.cpp", "libtorch_cpu.so");
+    built(library.flags("-Wl,-soname,libtorch_cpu.so -fno-devirtualize"))
+}
+
 #[test]
 fn backward_time_stands_under_the_line_that_asked_for_it() {
-    let torch = built(Workload::library("torch_cpu.cpp", "libtorch_cpu.so"));
-    let recording = Session::new().record(&[&python("3.12"), &script("backward.py"), &torch]);
+    let recording = Session::new().record(&[&python("3.12"), &script("backward.py"), &engine()]);
 
     let folded = recording.folded(&["--type", "launches"]);
     let backward = folded.iter().map(|(stack, &count)| {

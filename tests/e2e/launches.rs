@@ -148,7 +148,9 @@ fn a_record_may_arrive_before_its_launch() {
 
 #[test]
 fn a_reused_pid_is_another_process() {
-    let recording = Session::new().record(&[&program("same_pid.c"), &program("launches.c")]);
+    let recording = Session::new()
+        .with_ebpf(true)
+        .record(&[&program("same_pid.c"), &program("launches.c")]);
     let mut expected = step_stacks("main;simple", 1, |_| 1);
     expected.insert("main;burst;cuLaunchKernel;empty".into(), 3);
     assert_eq!(recording.profile("launches"), expected);

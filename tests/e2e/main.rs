@@ -18,6 +18,7 @@ mod launches;
 mod main_thread;
 mod memory;
 mod modules;
+mod no_root;
 mod no_shim;
 mod nvtx;
 mod operations;

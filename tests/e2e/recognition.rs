@@ -1,10 +1,8 @@
 //! Stacks that the shim recognizes by itself give the same profile as those that eBPF takes.
 
-use gpufl_tests::workload::Workload;
-
 use crate::python::{by_traceback, stored_frames};
 use crate::support::{
-    Agent, Recording, Running, Session, built, line_of, program, python, script, totals, wait_until,
+    Agent, Recording, Running, Session, line_of, program, python, script, totals, wait_until,
 };
 
 /// What the shim says when it first puts a call in a batch.
@@ -78,7 +76,7 @@ fn one_stack_in_several_ranges_has_each_launchs_own() {
 
 #[test]
 fn backward_work_that_comes_late_stands_under_its_own_caller() {
-    let torch = built(Workload::library("torch_cpu.cpp", "libtorch_cpu.so"));
+    let torch = crate::backward::engine();
     let job = [&*python("3.12"), &script("backward.py"), &torch, "serve"];
     let (recording, rounds) = record_rounds(Session::new(), &job, "");
     let folded = recording.folded(&["--type", "launches"]);

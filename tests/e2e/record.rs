@@ -129,7 +129,7 @@ fn the_job_outlives_a_killed_gpufl() {
 
 #[test]
 fn inside_a_container_it_records_as_the_first_process() {
-    let session = Session::new();
+    let session = Session::new().with_ebpf(true);
     let (gpufl, launches) = (text(gpufl_binary()), program("launches.c"));
     let container = ["unshare", "--pid", "--kill-child", "--mount-proc"];
     let record = [&gpufl, "record", "-o", "recording", "--"];
@@ -163,7 +163,7 @@ fn prepare_for_nobody(session: &Session) -> String {
 
 #[test]
 fn under_sudo_the_job_runs_as_the_user_in_their_environment() {
-    let session = Session::new();
+    let session = Session::new().with_ebpf(true);
     let gpufl = prepare_for_nobody(&session);
     let here = session.path("");
     let session = session
@@ -208,20 +208,6 @@ fn under_sudo_the_job_runs_as_the_user_in_their_environment() {
 fn as_nobody(session: &Session, words: &[&str]) -> std::process::Command {
     let ids = [format!("--reuid={NOBODY}"), format!("--regid={NOBODY}")];
     session.command(&[&["setpriv", &ids[0], &ids[1], "--clear-groups"], words].concat())
-}
-
-#[test]
-fn without_privileges_it_says_what_is_missing_before_the_job_starts() {
-    let session = Session::new();
-    let gpufl = prepare_for_nobody(&session);
-    let words = [&gpufl, "record", "-o", "recording", "--", "echo", "started"];
-    let refused = run(&mut as_nobody(&session, &words)).failed();
-    assert_eq!(refused.stdout, "");
-    assert_mentions(&refused.stderr, &["CAP_", "sudo"]);
-    assert!(!Path::new(&session.path("recording")).exists());
-
-    let doctor = run(&mut as_nobody(&session, &[&gpufl, "doctor"])).failed();
-    assert_mentions(&doctor.stdout, &["CAP_", "sudo"]);
 }
 
 #[test]

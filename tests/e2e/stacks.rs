@@ -69,7 +69,7 @@ fn a_stack_continues_through_a_signal_handler() {
 
 #[test]
 fn a_stack_continues_through_another_tools_return_probes() {
-    let session = Session::new();
+    let session = Session::new().with_ebpf(true);
     // No other process maps this copy, so the probes reach only the job.
     let job = session.copy_in(program("launches.c"));
     let script = format!(
@@ -146,7 +146,7 @@ fn a_library_that_takes_the_address_of_an_unloaded_one_has_its_own_names() {
 #[test]
 fn a_replaced_library_has_its_own_names_even_before_gpufl_notices() {
     let (one, two) = (built(plugin("site_one")), built(plugin("site_two")));
-    let session = Session::new();
+    let session = Session::new().with_ebpf(true);
     // The job stops gpufl once the first library's stack is known, and it goes on only at the end.
     let script = r#""$0" plugins "$1" "$1" "$2" | { read a; read b; kill -STOP $PPID; cat; }; kill -CONT $PPID"#;
     let job = ["sh", "-c", script, &program("stacks.cpp"), &one, &two];
@@ -178,6 +178,7 @@ fn a_recording_needs_none_of_the_files_that_it_names() {
     record.expect("ready");
     std::fs::remove_file(job).unwrap();
     record.ask("orphan 5");
+    session.wait_for_kernels(&session.path("recording"), "orphan", 5);
     let recording = session.recording(record.finish().succeeded());
     let stack = "main;serve;launch_named;cuLaunchKernel;orphan";
     assert_eq!(recording.profile("launches"), totals([(stack, 5)]));

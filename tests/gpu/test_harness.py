@@ -180,7 +180,7 @@ class Summary(unittest.TestCase):
             row["measure"]: row["decoder"] for row in summary.table(costs, {"decoder": 200}, [])
         }
         self.assertEqual(rows["agent"], "+0.80% ±0.50%")
-        self.assertEqual(rows["the same, µs a launch"], "2.00 ±0.00")
+        self.assertEqual(rows["record over floor, µs a launch"], "2.00 ±0.00")
 
 
 class Soaking(unittest.TestCase):

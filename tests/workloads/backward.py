@@ -20,9 +20,15 @@ BREAKPOINT = b"\xcc"
 torch = ctypes.CDLL(sys.argv[1])
 
 
+def is_hooked():
+    """Without eBPF, the first of the engine's virtual functions is replaced."""
+    table = (ctypes.c_void_p * 3).in_dll(torch, "_ZTVN5torch8autograd6EngineE")
+    return table[2] != ctypes.cast(torch[EXECUTE], ctypes.c_void_p).value
+
+
 def wait_for_breakpoint(library):
     for _ in range(1000):
-        if ctypes.string_at(library[EXECUTE], 1) == BREAKPOINT:
+        if ctypes.string_at(library[EXECUTE], 1) == BREAKPOINT or is_hooked():
             return
         time.sleep(0.01)
 

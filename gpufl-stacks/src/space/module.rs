@@ -124,6 +124,13 @@ impl Module {
         verified(open::regular_file(link.as_ref()), Some(&link))
             .or_else(|error| verified(root.ok_or(error)?.regular_file(&self.path), None))
             .or_else(|_| verified(open::regular_file(&self.path), None))
+            // Without privileges, this is the only way to a file that has been deleted.
+            .or_else(|_| {
+                verified(
+                    open::regular_file(format!("/proc/{pid}/exe").as_ref()),
+                    None,
+                )
+            })
     }
 
     /// Whether `file` is the one that was mapped. The process may have mapped another at the same

@@ -15,7 +15,7 @@ use gpufl_tests::workload::Workload;
 pub use agent::{Agent, Cgroup};
 pub use process::{Finished, Running, run};
 pub use recording::Recording;
-pub use scratch::{NOBODY, Session, gpufl_binary};
+pub use scratch::{NO_CAPABILITIES, NOBODY, Session, gpufl_binary};
 
 /// How long anything may take before it counts as hung. Nothing comes near it on a loaded machine.
 pub const TIMEOUT: Duration = Duration::from_secs(120);

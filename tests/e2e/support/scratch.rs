@@ -15,6 +15,9 @@ use super::{Finished, Recording, Running, run, text, wait_until};
 /// The uid and gid of an ordinary user that every system has.
 pub const NOBODY: u32 = 65534;
 
+/// Runs the rest of a command as root in name only.
+pub const NO_CAPABILITIES: [&str; 3] = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"];
+
 static DRIVER: LazyLock<PathBuf> = LazyLock::new(|| sim::build().unwrap());
 
 pub fn gpufl_binary() -> PathBuf {
@@ -33,7 +36,7 @@ pub struct Session {
     /// The whole environment of what it starts, so that the developer's own cannot matter.
     environment: BTreeMap<String, String>,
     /// Whether `gpufl record` gets the privileges for eBPF.
-    pub has_ebpf: bool,
+    has_ebpf: bool,
 }
 
 impl Session {
@@ -62,6 +65,11 @@ impl Session {
     pub fn with(mut self, variable: &str, value: impl ToString) -> Self {
         self.environment.insert(variable.into(), value.to_string());
         self
+    }
+
+    /// Chooses the transport, whichever pass of the tests this is.
+    pub fn with_ebpf(self, has_ebpf: bool) -> Self {
+        Self { has_ebpf, ..self }
     }
 
     pub fn without(mut self, variable: &str) -> Self {
@@ -131,7 +139,7 @@ impl Session {
     pub fn gpufl(&self, arguments: &[&str]) -> Command {
         let gpufl = text(gpufl_binary());
         let mut command = match arguments.first() == Some(&"record") && !self.has_ebpf {
-            true => self.command(&["setpriv", "--bounding-set=-all", "--inh-caps=-all", &gpufl]),
+            true => self.command(&[&NO_CAPABILITIES[..], &[&gpufl]].concat()),
             false => self.command(&[&gpufl]),
         };
         command.args(arguments);

@@ -17,7 +17,7 @@ from itertools import product
 from pathlib import Path
 
 from harness import loops, sessions
-from harness.context import Context, python
+from harness.context import NO_CAPABILITIES, Context, python
 from harness.job import Command, Facts, Job, JobError
 from harness.recording import Recording
 
@@ -27,7 +27,7 @@ from benchmark.stats import Overhead, Span
 from benchmark.turns import ask
 
 WORKLOADS = ("launch_loop", "gpu_bound", "launch_bound", "graph", "decoder")
-TOOLS = ("floor", "agent", "record", "shim", "torch.profiler")
+TOOLS = ("floor", "agent", "record", "no-ebpf", "shim", "torch.profiler")
 SLICE_SECONDS = 0.15
 LONG_SLICE_SECONDS = 0.3
 """For the workloads whose steps take 50 ms or more."""
@@ -75,8 +75,10 @@ class Bench:
             self.jobs[f"shim{number}"] = self._start_with_shim(f"shim{number}")
         if {"floor", "torch.profiler"} & set(options.tools):
             self.jobs["floor"] = context.start("floor", self._command)
-        for name in {"agent", "record"} & set(options.tools):
-            self.jobs[name] = self._start_with_shim(f"{name}-job")
+        if "agent" in options.tools:
+            self.jobs["agent"] = self._start_with_shim("agent-job")
+        if {"record", "no-ebpf"} & set(options.tools):
+            self.jobs["record"] = self._start_with_shim("record-job")
         self._peers = {
             name: peers.recognize(library, context.folder / f"{name}-logs", options.cores)
             for name, library in options.peers.items()
@@ -86,7 +88,7 @@ class Bench:
 
     def _start_with_shim(self, name: str) -> Job:
         environment = {**sessions.DEBUG, **loops.crash_report(self.context)}
-        return self.context.start_with_shim(name, self._command, environment)
+        return self.context.start_with_shim(name, [*NO_CAPABILITIES, *self._command], environment)
 
     def stages(self) -> Iterator[Callable[[], None]]:
         """They are apart so that one that fails does not take the others with it."""
@@ -95,8 +97,7 @@ class Bench:
         tools = self.options.tools
         if "floor" in tools:
             yield self._floor
-        if "record" in tools:
-            yield self._record
+        yield from (partial(self._record, tool) for tool in ("record", "no-ebpf") if tool in tools)
         if "shim" in tools:
             yield from (self._idle_shim, self._paused_and_left, self._between_windows)
         if "agent" in tools:
@@ -191,6 +192,8 @@ class Bench:
     def _start_record(self, job: Job, store: str) -> Job:
         # With --pid, since around a command a pause would bring back the probes on libcuda.
         command: Command = [self.context.gpufl, "record", "-o", self.context.store(store)]
+        if store == "no-ebpf":
+            command = [*NO_CAPABILITIES, *command]
         record = self.context.start(store, [*command, "--pid", str(job.pid)])
         record.wait_for_message("recording process")
         return record
@@ -233,17 +236,18 @@ class Bench:
         self._note(summary.WINDOWS, workload, windows.ratios(steps, spans), stats.mean_ns(steps))
         return self._seen["agent", workload], self._seen.pop(("cycles", workload), Seen())
 
-    def _record(self) -> None:
+    def _record(self, tool: str) -> None:
         job = self.jobs["record"]
-        record = self._start_record(job, "record")
+        record = self._start_record(job, tool)
         switch = partial(self.context.set_tracing, job)
         for workload in self.workloads:
             self._run(job, workload)
             switch(True)
             time.sleep(0.5)
             switch(False)
-            self._alternate(job, "record", workload, switch, self.options.pairs[workload])
-        self._read(record, ["record"], self.workloads)
+            self._alternate(job, tool, workload, switch, self.options.pairs[workload])
+        self._read(record, [tool], self.workloads)
+        switch(True)
 
     def _finish(self, gpufl: Job) -> Recording:
         gpufl.terminate()

@@ -32,15 +32,16 @@ def _sum(first: Overhead, second: Overhead, sign: int = 1) -> Overhead:
 def _cells(costs: Mapping[str, Cost], launches: float) -> Iterator[tuple[str, object]]:
     if WINDOWS in costs and BETWEEN in costs:
         yield "agent", _sum(costs[WINDOWS].overhead, costs[BETWEEN].overhead)
-    for tool in (WINDOWS, BETWEEN, PAUSED, LEFT, "floor", "record"):
+    for tool in (WINDOWS, BETWEEN, PAUSED, LEFT, "floor", "record", "no-ebpf"):
         if tool in costs:
             yield tool, costs[tool].overhead
-    if "floor" in costs and "record" in costs:
-        floor, record = costs["floor"], costs["record"]
-        yield "record over the floor", _sum(record.overhead, floor.overhead, -1)
-        if launches:
-            (own, error), (least, other) = (it.microseconds(launches) for it in (record, floor))
-            yield "the same, µs a launch", f"{own - least:.2f} ±{math.hypot(error, other):.2f}"
+    for tool, base in [("record", "floor"), ("no-ebpf", "record")]:
+        if tool in costs and base in costs:
+            yield f"{tool} over {base}", _sum(costs[tool].overhead, costs[base].overhead, -1)
+            if launches:
+                own, least = (costs[it].microseconds(launches) for it in (tool, base))
+                figure = f"{own[0] - least[0]:.2f} ±{math.hypot(own[1], least[1]):.2f}"
+                yield f"{tool} over {base}, µs a launch", figure
 
 
 def table(

@@ -16,6 +16,8 @@ from harness.recording import Recording
 from harness.result import Result
 
 WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
+NO_CAPABILITIES = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+"""Runs the rest of a command as root in name only, so that gpufl has no eBPF."""
 
 
 def find_nvcc() -> str | None:
