@@ -92,7 +92,7 @@ fn root_with_no_ebpf_records_for_the_user_who_ran_sudo() {
 
 #[test]
 fn both_transports_give_the_same_rows_and_frames() {
-    let plugin = Workload::library("plugin.c", "libplugin.so");
+    let plugin = Workload::library("plugin.c", "libplugin.so").flags("-DSITE=site_one");
     let jobs = [
         vec![python("3.12"), script("frames.py"), built(plugin)],
         vec![program("graphs.c"), "split".into()],

@@ -11,15 +11,13 @@ use gpufl_abi::recognition::Pattern;
 const MAX_NODES: usize = 1 << 18;
 
 /// What a node compares, unless it ends a pattern.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
 enum Test {
-    InstructionPointer,
-    Value,
+    Value = 0,
     /// A value less the stack pointer.
-    StackAddress,
-    End {
-        has_python: bool,
-    },
+    StackAddress = 1,
+    InstructionPointer,
+    End,
 }
 
 /// If its test passes, the next node in the array follows.
@@ -51,7 +49,7 @@ impl Node {
 }
 
 /// A pattern that a stack matches.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Found {
     /// Its checksum, which covers its epoch too.
     pub id: u64,
@@ -63,14 +61,14 @@ pub struct Found {
 pub struct Patterns {
     nodes: Vec<Node>,
     /// By the `slot` of the node that ends each pattern.
-    known: Vec<[u32; 2]>,
+    found: Vec<Found>,
 }
 
 impl Patterns {
     pub const fn new() -> Self {
         Self {
             nodes: Vec::new(),
-            known: Vec::new(),
+            found: Vec::new(),
         }
     }
 
@@ -84,12 +82,12 @@ impl Patterns {
             0 => Node::new(Test::Value, check.slot, check.expected),
             _ => Node::new(Test::StackAddress, check.slot, check.expected),
         });
-        let has_python = pattern.python.style != 0;
-        let end = Node::new(
-            Test::End { has_python },
-            self.known.len() as u32,
-            pattern.checksum,
-        );
+        let found = Found {
+            id: pattern.checksum,
+            has_python: pattern.python.style != 0,
+            known: pattern.known,
+        };
+        let end = Node::new(Test::End, self.found.len() as u32, 0);
         let mut rest = std::iter::once(Node::new(Test::InstructionPointer, 0, pattern.ip))
             .chain(checks)
             .chain([end])
@@ -100,8 +98,8 @@ impl Patterns {
         let (mut index, end) = (0, self.nodes.len());
         while let Some((node, new)) = self.nodes.get_mut(index).zip(rest.peek()) {
             // Another agent may have taught the same stack, with no id.
-            if matches!(node.test, Test::End { .. }) && node.test == new.test {
-                let known = &mut self.known[node.slot as usize];
+            if (node.test, new.test) == (Test::End, Test::End) {
+                let known = &mut self.found[node.slot as usize].known;
                 return *known = pattern.known.max(*known);
             }
             // One is cut short where the other goes on, so neither could be told from the other.
@@ -119,7 +117,7 @@ impl Patterns {
             }
         }
         self.nodes.extend(rest);
-        self.known.push(pattern.known);
+        self.found.push(found);
     }
 
     /// `registers` must be those of a frame that is still on the calling thread's `stack`.
@@ -137,17 +135,14 @@ impl Patterns {
         let mut index = 0;
         loop {
             let node = self.nodes.get(index)?;
-            let value = match node.test {
-                Test::Value => read(node.slot)?,
-                Test::StackAddress => read(node.slot)?.wrapping_sub(registers.sp),
-                Test::InstructionPointer => registers.ip,
-                Test::End { has_python } => {
-                    return Some(Found {
-                        id: node.expected,
-                        has_python,
-                        known: *self.known.get(node.slot as usize)?,
-                    });
-                }
+            // Other code runs between launches, so the processor could not predict a branch between
+            // the two common tests.
+            let value = if node.test <= Test::StackAddress {
+                read(node.slot)?.wrapping_sub(registers.sp * node.test as u64)
+            } else if node.test == Test::End {
+                return self.found.get(node.slot as usize).copied();
+            } else {
+                registers.ip
             };
             index = match value == node.expected {
                 true => index + 1,

@@ -1,5 +1,6 @@
 """`record` with no privileges sees what it sees with eBPF, and harms no job."""
 
+import re
 from collections import Counter
 
 from harness import expectations
@@ -45,11 +46,12 @@ def unharmed_without_ebpf(context: Context) -> None:
     for lane in lanes:
         for _ in range(JOBS_A_LANE):
             lane.send("1")
-    expected = plain.finish()["result"]
+    plain.finish()
+    (expected,) = re.findall('"result": .*', plain.output())
     for lane in lanes:
         run = context.finish(lane, lane.name)
         output = lane.output()
-        counts = [output.count(text) for text in ('"status": 0', f'"result": {expected}')]
+        counts = [output.count(text) for text in ('"status": 0', expected)]
         context.result.equal(f"{lane.name}: unharmed, and right", counts, [JOBS_A_LANE] * 2)
         context.result.expect("  CPU samples", bool(run.recording.rows("cpu_samples")), "")
         expectations.complete(context.result, run)

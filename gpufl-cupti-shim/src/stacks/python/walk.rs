@@ -1,5 +1,7 @@
 //! Walks a thread's Python frames, as eBPF does. The hash covers all that tells one stack from another.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use gpufl_abi::mix;
 use gpufl_abi::python::{
     CALLS_MODULE, DIGEST_BYTES, Frame, Layout, MAX_FRAMES, MAX_MODULES, MAX_STRING_BYTES, Module,
@@ -180,7 +182,15 @@ impl<M: Memory> Walk<'_, M> {
                 key = xxh3_64_with_seed(end, mix(key, part.len as u64));
             }
         }
-        Some(key << 2 | 1 | (u64::from(self.calls_module(code)?) * CALLS_MODULE))
+        // Reading the name would be a further miss in the cache, or a system call.
+        static RECENT: [AtomicU64; 512] = [const { AtomicU64::new(0) }; _];
+        let (key, slot) = (key << 2 | 1, &RECENT[(key >> 32) as usize % RECENT.len()]);
+        let mut whole = slot.load(Relaxed);
+        if whole & !CALLS_MODULE != key {
+            whole = key | (u64::from(self.calls_module(code)?) * CALLS_MODULE);
+            slot.store(whole, Relaxed);
+        }
+        Some(whole)
     }
 
     /// Whether it is a function through which PyTorch calls a module.
