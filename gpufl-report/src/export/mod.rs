@@ -1,5 +1,6 @@
 //! Writes a recording in other tools' formats.
 
+mod arrow;
 mod ndjson;
 mod perfetto;
 mod pprof;
@@ -26,6 +27,8 @@ pub enum Format {
     Perfetto,
     /// Every stored row, as a JSON object.
     Ndjson,
+    /// The stored rows of one table, as an Arrow IPC stream.
+    Arrow,
 }
 
 /// What to export, and how.
@@ -35,11 +38,11 @@ pub struct Settings {
     pub format: Format,
     /// The profile. Formats that hold single events use only its `group_by`.
     pub query: Query,
-    /// The tables that NDJSON holds. Without any, it holds them all.
+    /// The tables that NDJSON holds. Without any, it holds them all. Arrow needs exactly one.
     pub tables: Vec<Table>,
 }
 
-/// Writes what `source` selects to `out`. It is an error if that is nothing.
+/// Writes what `source` selects to `out`. It is an error if that is nothing, except for Arrow.
 pub fn write(source: &mut Source, settings: &Settings, out: &mut dyn Write) -> Result<(), Error> {
     let (query, kind) = (&settings.query, settings.query.profile_type);
     let group_by = &query.group_by;
@@ -53,6 +56,13 @@ pub fn write(source: &mut Source, settings: &Settings, out: &mut dyn Write) -> R
             return Ok(folded.write_svg(kind.name(), &source.describe(), kind.unit(), out)?);
         }
         Format::Pprof => return Ok(pprof::write(&Profile::read(source, query)?, out)?),
+        Format::Arrow => {
+            let [table] = settings.tables[..] else {
+                let message = "an Arrow stream holds one table: name it with --table";
+                return Err(gpufl_query::Error::Usage(message.into()).into());
+            };
+            return arrow::write(source, table, query.frames, out);
+        }
         Format::Perfetto => perfetto::write(source, group_by, out)?,
         Format::Ndjson => ndjson::write(source, &settings.tables, group_by, out)?,
     };

@@ -68,11 +68,11 @@ pub fn write(
         let mut written = HashSet::default();
         source.all_batches(table, |batch| -> Result<(), Error> {
             let columns = Columns::new(table, batch);
-            let Some(key) = columns.reader(key_column(table)) else {
-                return Ok(());
-            };
             for row in 0..batch.num_rows() {
-                if (events.is_empty() || referred.contains(&key(row))) && written.insert(key(row)) {
+                if let Some(key) = columns.key(row)
+                    && (events.is_empty() || referred.contains(&key))
+                    && written.insert(key)
+                {
                     columns.write(row, None, out)?;
                     lines += 1;
                 }
@@ -83,13 +83,13 @@ pub fn write(
     Ok(lines)
 }
 
-struct Columns<'a> {
+pub struct Columns<'a> {
     table: Table,
     readers: Vec<(&'static str, Reader<'a>)>,
 }
 
 impl<'a> Columns<'a> {
-    fn new(table: Table, batch: &'a RecordBatch) -> Self {
+    pub fn new(table: Table, batch: &'a RecordBatch) -> Self {
         let readers = table
             .columns()
             .iter()
@@ -98,6 +98,11 @@ impl<'a> Columns<'a> {
             table,
             readers: readers.collect(),
         }
+    }
+
+    /// The id of a lookup's row.
+    pub fn key(&self, row: usize) -> Option<Value> {
+        self.reader(key_column(self.table)).map(|key| key(row))
     }
 
     fn reader(&self, name: &str) -> Option<&Reader<'a>> {

@@ -43,6 +43,7 @@ const FORMATS: Choices<Format> = &[
         Format::Ndjson,
         "One JSON object for each stored row",
     ),
+    ("arrow", Format::Arrow, "One table, as an Arrow IPC stream"),
 ];
 
 /// Write a recording in another tool's format
@@ -60,7 +61,7 @@ pub struct Export {
     /// What a profile measures [default: gpu-time]
     #[arg(long = "type", value_name = "TYPE", value_parser = profile_types())]
     profile_type: Option<ProfileType>,
-    /// The tables that ndjson holds [default: all, with aggregates only where raw events are missing]
+    /// The table that arrow holds, or those of ndjson [default: all, with aggregates only where raw events are missing]
     #[arg(long = "table", value_name = "TABLE", value_delimiter = ',', value_parser = tables())]
     tables: Vec<Table>,
     /// Which frames stacks show
@@ -82,17 +83,22 @@ impl Export {
                 "the file's name stands for no format: add --format".into()
             ));
         };
-        if self.profile_type.is_some() && matches!(format, Format::Perfetto | Format::Ndjson) {
+        let has_tables = matches!(format, Format::Ndjson | Format::Arrow);
+        if self.profile_type.is_some() && (has_tables || format == Format::Perfetto) {
             bail!(Error::Usage(
-                "perfetto and ndjson hold every kind of event: leave out --type".into()
+                "perfetto, ndjson and arrow hold single events: leave out --type".into()
             ));
         }
-        if !self.tables.is_empty() && format != Format::Ndjson {
-            bail!(Error::Usage("--table goes with --format ndjson".into()));
+        if !self.tables.is_empty() && !has_tables {
+            bail!(Error::Usage(
+                "--table goes with --format ndjson or arrow".into()
+            ));
         }
         let mut source = self.scope.open(&self.dirs)?;
         if format == Format::Pprof {
             self.output.check_binary("pprof", "profile.pb.gz")?;
+        } else if format == Format::Arrow {
+            self.output.check_binary("arrow", "table.arrows")?;
         } else if format == Format::Perfetto {
             self.output.check_binary("perfetto", "trace.pftrace")?;
             if source.lacks_raw_events()? {

@@ -12,7 +12,7 @@ use super::flags::{Choices, choose};
 use crate::logging;
 
 /// The ends of file names, and the formats that they stand for.
-const SUFFIXES: [(&str, &str); 14] = [
+const SUFFIXES: [(&str, &str); 15] = [
     (".html", "html"),
     (".htm", "html"),
     (".md", "markdown"),
@@ -27,6 +27,7 @@ const SUFFIXES: [(&str, &str); 14] = [
     (".perfetto-trace", "perfetto"),
     (".ndjson", "ndjson"),
     (".jsonl", "ndjson"),
+    (".arrows", "arrow"),
 ];
 
 #[derive(clap::Args)]
