@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import pkgutil
 import shutil
 from collections.abc import Callable
@@ -27,6 +28,7 @@ class Check:
     def missing(self) -> list[str]:
         """What this machine lacks to run the check."""
         programs = {"nvcc": find_nvcc(), "gcc": shutil.which("gcc")}
+        programs |= {need: os.environ.get(need[1:]) for need in self.needs if need[0] == "$"}
         return [
             need
             for need in self.needs
@@ -38,7 +40,7 @@ _CHECKS: dict[str, Check] = {}
 
 
 def check(*needs: str, alone: bool = False, timeout: float = 90) -> Callable[[Body], Body]:
-    """Marks a function as a check, skipped without the Python modules or compilers it `needs`.
+    """Marks a check, which is skipped without the modules, compilers or $VARIABLES it `needs`.
 
     A check that measures time or load must run `alone`. The others share the GPU.
     """
