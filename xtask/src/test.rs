@@ -39,7 +39,7 @@ pub fn quick() -> Result<()> {
     }
     let unittest = ["-m", "unittest", "discover", "-s", "tests/gpu"];
     outcomes.push(with(command(tool("venv/bin/python")), &unittest).run());
-    outcomes.push(build().and_then(|()| rust.run()));
+    outcomes.push(build().and_then(|()| all_passed(vec![rust.run(), python_tests()])));
     all_passed(outcomes)
 }
 
@@ -82,6 +82,15 @@ fn rust_tests() -> Command {
         rust.args(["--config", &sudo_runner()]);
     }
     with(rust, &["--"])
+}
+
+/// The Python package's tests record as root, and as a user that only root can become.
+fn python_tests() -> Result<()> {
+    privileged("env")?
+        .arg(demo::assignment("GPUFL_TEST_BINARY", &binary("debug")?))
+        .arg(tool("venv/bin/python"))
+        .args(["-B", "-m", "pytest", "--quiet", "python"])
+        .run()
 }
 
 /// Without `record`, gpufl must compile, and must use no crate that needs the eBPF tools.
