@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 makes a draft release with the tarball and the .deb.
+# A tag such as v0.1.0 makes a draft release with the tarball, the .deb and the wheel.
 name: release
 
 on:
@@ -26,6 +26,8 @@ jobs:
         run: cargo xtask package
       - name: Check that the tag is the version
         run: test -f "target/package/gpufl_${GITHUB_REF_NAME#v}_amd64.deb"
+      - name: Check that the wheel is there, for glibc 2.28
+        run: ls target/package/gpufl_profiler-*-py3-none-manylinux_2_28_x86_64.whl
       - uses: actions/upload-artifact@v4
         with:
           name: packages

@@ -47,7 +47,7 @@ enum Task {
         #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
         seconds: u32,
     },
-    /// Build a release for glibc 2.28, and leave a tarball and a .deb in target/package
+    /// Build a release for glibc 2.28, and leave a tarball, a .deb and a wheel in target/package
     Package {
         /// Only try out packaging, with this binary, which may need any glibc
         #[arg(long, value_name = "GPUFL")]

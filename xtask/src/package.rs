@@ -1,6 +1,7 @@
-//! Makes the tarball and the `.deb`, in `target/package`.
+//! Makes the tarball, the `.deb` and the wheel, in `target/package`.
 
 mod check;
+mod wheel;
 
 use std::fs;
 use std::path::Path;
@@ -23,7 +24,7 @@ const FILES: [(&str, &str); 6] = [
     ("deploy/debian/copyright", "share/doc/gpufl/copyright"),
 ];
 
-/// Builds a release against an old glibc, packs it, and tries both packages.
+/// Builds a release against an old glibc, packs it, and tries each package.
 pub fn release() -> Result<()> {
     setup::for_building()?;
     let (compiler, target) = (
@@ -39,19 +40,23 @@ pub fn release() -> Result<()> {
         .run()?;
     let binary = target.join("release/gpufl");
     check::portable(&binary)?;
-    let packages = pack(&binary, &root().join("target/package"))?;
+    let platform = format!("manylinux_{}_x86_64", check::OLDEST_GLIBC.replace('.', "_"));
+    let packages = pack(&binary, &platform, &root().join("target/package"))?;
     check::installed(&packages)?;
-    println!("{}\n{}", packages.tarball.display(), packages.deb.display());
+    for package in [packages.tarball, packages.deb, packages.wheel] {
+        println!("{}", package.display());
+    }
     Ok(())
 }
 
 /// Packs and tries a binary that is already built, so that packaging cannot rot between releases.
 pub fn rehearse(binary: &Path) -> Result<()> {
     let binary = std::path::absolute(binary)?;
-    check::installed(&pack(&binary, &root().join("target/package-rehearsal"))?)
+    let folder = root().join("target/package-rehearsal");
+    check::installed(&pack(&binary, "auto", &folder)?)
 }
 
-fn pack(binary: &Path, folder: &Path) -> Result<Packages> {
+fn pack(binary: &Path, platform: &str, folder: &Path) -> Result<Packages> {
     setup::for_packaging()?;
     setup::remove_folder(folder)?;
     let name = format!("gpufl-{VERSION}-x86_64-linux");
@@ -65,6 +70,7 @@ fn pack(binary: &Path, folder: &Path) -> Result<Packages> {
         .args(["--strip-debug", "-o"])
         .args([&prefix.join("bin/gpufl"), binary])
         .run()?;
+    let wheel = wheel::build(&prefix.join("bin/gpufl"), platform, folder)?;
     command(binary)
         .arg("manual")
         .arg(prefix.join("share"))
@@ -98,7 +104,7 @@ fn pack(binary: &Path, folder: &Path) -> Result<Packages> {
         mv "$0" tree/usr
         dpkg-deb --root-owner-group -Zgzip -z6 --build tree "$2"
         rm -r tree
-        sha256sum "$1" "$2" > SHA256SUMS"#;
+        sha256sum "$1" "$2" *.whl > SHA256SUMS"#;
     command("sh")
         .current_dir(folder)
         .args(["-ec", script, &name, &tarball, &deb])
@@ -106,6 +112,7 @@ fn pack(binary: &Path, folder: &Path) -> Result<Packages> {
     Ok(Packages {
         tarball: folder.join(tarball),
         deb: folder.join(deb),
+        wheel,
     })
 }
 

@@ -43,7 +43,8 @@ pub fn for_fuzzing() -> Result<()> {
 
 /// Installs what packs a binary.
 pub fn for_packaging() -> Result<()> {
-    system::install(&[("dpkg-deb", "dpkg"), ("readelf", "binutils")])
+    system::install(&[("dpkg-deb", "dpkg"), ("readelf", "binutils")])?;
+    python::venv()
 }
 
 /// Installs the headers and libraries of a version of glibc, and gives their root.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
+use super::wheel;
 use crate::demo;
 use crate::shell::{Run, command, privileged, root};
 
@@ -15,6 +16,7 @@ pub const OLDEST_GLIBC: &str = "2.28";
 pub struct Packages {
     pub tarball: PathBuf,
     pub deb: PathBuf,
+    pub wheel: PathBuf,
 }
 
 /// Fails unless an ELF file loads wherever that glibc runs.
@@ -94,7 +96,7 @@ pub fn installed(packages: &Packages) -> Result<()> {
     privileged(&gpufl)?
         .current_dir(folder)
         .args(["record", "-o", "recording", "--", "env"])
-        .args([driver, workload.into()])
+        .args([&driver, workload.as_os_str()])
         .read()?;
     let folded = command(&gpufl)
         .args(["export", "--format=folded"])
@@ -104,7 +106,7 @@ pub fn installed(packages: &Packages) -> Result<()> {
         folded.contains(";main;") && folded.contains(";cuLaunchKernel;"),
         "the packaged gpufl recorded no launch with its stack:\n{folded}"
     );
-    Ok(())
+    wheel::try_out(&packages.wheel, &gpufl, &driver, folder)
 }
 
 #[cfg(test)]
