@@ -1,5 +1,7 @@
 """Measures what a scope costs when nothing records. The package must be installed."""
 
+import contextlib
+import importlib
 import sys
 import timeit
 
@@ -27,6 +29,9 @@ def measure(state: str) -> float:
 
 
 if __name__ == "__main__":
+    # With PyTorch imported, a scope also asks whether it is being compiled.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch")
     without = measure("With no shim")
     _shim.prepare()
     if max(without, measure("With the shim loaded")) >= TARGET_NS:

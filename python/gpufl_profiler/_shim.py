@@ -6,6 +6,7 @@ import ctypes
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 
@@ -16,12 +17,22 @@ _FILE_NAME = "libgpufl_cupti_shim.so"
 _CUDA_VARIABLE = "CUDA_INJECTION64_PATH"
 _NVTX_VARIABLE = "NVTX_INJECTION64_PATH"
 
-is_heard: Callable[[], bool] = bool
-"""Whether anything records this process. Until the shim is loaded it is `bool`, a quick False."""
+# Until the shim is loaded this is `bool`, which is a quick way to say False.
+_is_heard: Callable[[], bool] = bool
 push: Callable[[bytes], None]
 pop: Callable[[], None]
 _invite: Callable[[bytes], bytes | None]
 _path: str | None = None
+
+
+def is_heard() -> bool:
+    """Whether a range would be recorded now."""
+    # torch.compile cannot trace a call to the shim, so recording would change its graphs. This
+    # comes first, or else loading the shim would make it compile again.
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is not None and getattr(compiler, "is_dynamo_compiling", bool)():
+        return False
+    return _is_heard()
 
 
 def prepare() -> None:
@@ -70,7 +81,7 @@ def _remove(folder: str, owner: int) -> None:
 
 
 def _load(path: str) -> str:
-    global is_heard, push, pop, _invite, _path
+    global _is_heard, push, pop, _invite, _path
     try:
         # Short calls keep the GIL, which is cheaper, and gives no other thread a turn.
         quick, slow = ctypes.PyDLL(path), ctypes.CDLL(path)
@@ -84,7 +95,7 @@ def _load(path: str) -> str:
     heard.restype, invite.restype = ctypes.c_bool, ctypes.c_char_p
     range_push.restype = range_pop.restype = None
     push, pop, _invite, _path = range_push, range_pop, invite, path
-    is_heard = heard
+    _is_heard = heard
     return path
 
 

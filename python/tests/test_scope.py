@@ -7,7 +7,7 @@ import weakref
 from collections.abc import AsyncGenerator, Generator, Iterator
 
 import pytest
-from jobs import Jobs, line, tell
+from jobs import TOOLS, Jobs, line, tell
 
 from gpufl_profiler import scope
 
@@ -209,6 +209,32 @@ def test_threads_may_share_one_scope(jobs: Jobs) -> None:
         thread.join()
     """)
     assert launches == {("inside", "shared"): 1, ("outside", None): 1}
+
+
+@pytest.mark.parametrize("version", ["2.10", "2.13"])
+def test_recording_changes_no_graph_of_torch_compile(root: Jobs, version: str) -> None:
+    root.python = TOOLS / "torch" / version / "bin/python"
+    root.run("""
+        import driver, torch, warnings
+        warnings.simplefilter("default")
+        graphs = []
+
+        @scope("function")
+        def layer(x):
+            return x.sin()
+
+        @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        def model(x):
+            with scope("block"):
+                return layer(x) + 1
+
+        model(torch.ones(1))
+        with profile("run"), scope("around"):
+            model(torch.ones(1))
+            driver.launch("after")
+        assert len(graphs) == 1
+    """)
+    assert root.launches("run", "range_path") == {("after", "around"): 1}
 
 
 def test_a_decorated_generator_behaves_as_it_did() -> None:
