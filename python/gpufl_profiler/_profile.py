@@ -84,7 +84,7 @@ def _recorded(folder: Path, flags: Sequence[str], quiet: bool) -> Iterator[None]
         finish()
     finally:
         if os.getpid() == owner:
-            recorder.kill()
+            recorder.stop()
         recorder.close()
 
 

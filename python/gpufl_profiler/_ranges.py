@@ -5,6 +5,7 @@ can end in another order, or on another thread. So a range is first marked as cl
 thread then pops down to it, and pushes again the ranges that are still open.
 """
 
+import contextlib
 import os
 import threading
 
@@ -35,10 +36,11 @@ def push(*ranges: Range) -> None:
 def close(ranges: list[Range]) -> None:
     """Takes one range from the list and closes it: this thread's newest, or else the last."""
     own = [each for each in _thread.stack if each in ranges]
-    chosen = (own or ranges)[-1:]
-    for each in chosen:
-        ranges.remove(each)
-        each.is_closed = True
+    # Another thread may have taken it meanwhile.
+    with contextlib.suppress(IndexError, ValueError):
+        chosen = (own or ranges)[-1]
+        chosen.is_closed = True
+        ranges.remove(chosen)
     _pop_closed()
 
 

@@ -9,6 +9,9 @@ from pathlib import Path
 
 from . import _binary, _shim
 
+# How long gpufl gets to remove its temporary files after an interruption.
+_STOP_SECONDS = 3
+
 
 class Recorder:
     def __init__(self, folder: Path, flags: Sequence[str]) -> None:
@@ -53,10 +56,17 @@ class Recorder:
             raise self._failure()
         return self._said()
 
-    def kill(self) -> None:
-        """Ends gpufl if it still runs. What it has stored stays readable."""
-        self._process.kill()
-        self._process.wait()
+    def stop(self) -> None:
+        """Ends gpufl soon, if it still runs. What it has stored stays readable."""
+        assert self._process.stdin
+        try:
+            self._process.stdin.close()
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_SECONDS)
+        finally:
+            self._process.kill()
+            self._process.wait()
 
     def close(self) -> None:
         for file in (self._process.stdin, self._process.stdout, self._log):

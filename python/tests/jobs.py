@@ -27,6 +27,7 @@ class Jobs:
         self.environment = {
             "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
             "HOME": str(self.folder),
+            "TMPDIR": str(self.folder),
             "GPUFL_SHIM_DIR": str(self.folder / "shim"),
             "LD_LIBRARY_PATH": str(stage / "sim"),
             "PYTHONPATH": str(stage / "site-packages"),

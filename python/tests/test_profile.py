@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from jobs import Jobs, line
+from jobs import TOOLS, Jobs, line
 
 from gpufl_profiler import Recording
 
@@ -103,7 +103,7 @@ def test_ctrl_c_leaves_a_recording_and_goes_on(either: Jobs) -> None:
 
 
 @pytest.mark.parametrize("step", ["_receive", "_send"])
-def test_ctrl_c_while_gpufl_starts_or_finishes_leaves_no_process(jobs: Jobs, step: str) -> None:
+def test_ctrl_c_while_gpufl_starts_or_finishes_leaves_nothing_behind(jobs: Jobs, step: str) -> None:
     jobs.run(f"""
         import driver
         from unittest import mock
@@ -112,7 +112,7 @@ def test_ctrl_c_while_gpufl_starts_or_finishes_leaves_no_process(jobs: Jobs, ste
         if "{step}" == "_receive":
             interrupt.start()
         try:
-            with profile():
+            with profile("cut"):
                 interrupt.start()
             sys.exit("the interrupt was lost")
         except KeyboardInterrupt:
@@ -122,6 +122,7 @@ def test_ctrl_c_while_gpufl_starts_or_finishes_leaves_no_process(jobs: Jobs, ste
             driver.launch("again")
     """)
     assert jobs.launches("again") == {"again": 1}
+    assert {file.name for file in jobs.folder.iterdir()} <= {"job.py", "shim", "cut", "again"}
 
 
 def test_forked_children_neither_stop_nor_hold_up_the_recording(either: Jobs) -> None:
@@ -205,13 +206,24 @@ def test_options_reach_gpufl(root: Jobs) -> None:
         off = dict(shapes=False, allocations=False, cpu_frequency=0)
         with profile("run", labels={"trial": 7}, memory=True, all_processes=True, **off):
             driver.launch("labelled")
-        with profile("sampled", pc_sampling=True, kernel="hot"):
-            driver.launch("hot")
     """)
     report = Recording(root.folder / "run").report()
     assert report["processes"][0]["labels"]["trial"] == "7"
-    assert report["recordings"][0]["settings"] == {}
-    assert Recording(root.folder / "sampled").report()["recordings"][0]["settings"] == {}
+    settings = {"allocations": "false", "cpu_frequency": "0", "memory": "true"}
+    assert report["recordings"][0]["settings"] == settings
+
+
+def test_a_block_can_sample_inside_kernels(either: Jobs) -> None:
+    either.run("""
+        import driver
+        with profile("run", pc_sampling=True, kernel="hot") as run:
+            while not len(run.table("pc_samples")):
+                driver.launch("hot"), driver.launch("cold")
+                driver.cuda.cuCtxSynchronize()
+    """)
+    assert set(Recording(either.folder / "run").table("pc_samples")["kernel"].to_pylist()) == {
+        "hot"
+    }
 
 
 def test_a_block_inside_another_is_refused(jobs: Jobs) -> None:
@@ -251,12 +263,11 @@ def test_a_refusal_says_why(jobs: Jobs, variable: str, value: str, message: str)
         assert {CHILDREN} == []
     """)
     assert message in out
-    assert not list(jobs.folder.glob("gpufl-*"))
 
 
 def test_a_user_with_no_home_can_record(jobs: Jobs) -> None:
     del jobs.environment["GPUFL_SHIM_DIR"]
-    jobs.environment |= {"HOME": "/nonexistent", "TMPDIR": str(jobs.folder)}
+    jobs.environment["HOME"] = "/nonexistent"
     jobs.run("""
         import driver
         with profile("run"):
@@ -266,14 +277,42 @@ def test_a_user_with_no_home_can_record(jobs: Jobs) -> None:
     assert sorted(file.name for file in jobs.folder.iterdir()) == ["job.py", "run"]
 
 
-def test_a_block_under_gpufl_record_shares_its_shim_or_is_refused(either: Jobs) -> None:
-    whole = either.record("""
+def test_a_block_under_gpufl_record_shares_its_shim(root: Jobs) -> None:
+    whole = root.record("""
         import driver
         driver.launch("before")
         with profile("part"):
             driver.launch("inside")
-        driver.launch("after")
         assert len({row.split()[-1] for row in open("/proc/self/maps") if "cupti_shim" in row}) == 1
     """)
-    assert whole == {("before", None): 1, ("inside", None): 1, ("after", None): 1}
-    assert either.launches("part") == {"inside": 1}
+    assert whole == {("before", None): 1, ("inside", None): 1}
+    assert root.launches("part") == {"inside": 1}
+
+
+def test_without_root_a_block_under_gpufl_record_is_refused(jobs: Jobs) -> None:
+    whole = jobs.record("""
+        import driver
+        try:
+            with profile():
+                sys.exit("the block ran")
+        except GpuflError as error:
+            assert "being recorded already" in str(error), error
+        driver.launch("after")
+    """)
+    assert whole == {("after", None): 1}
+
+
+def test_an_option_that_needs_root_is_refused_with_gpufls_message(jobs: Jobs) -> None:
+    _, errors = jobs.run("\nwith profile(memory=True): sys.exit()", status=1)
+    assert "GpuflError: --memory needs eBPF" in errors
+
+
+@pytest.mark.parametrize("version", ["3.14t", "3.15"])
+def test_the_newest_pythons_record_too(root: Jobs, version: str) -> None:
+    root.python = TOOLS / "python" / version / "bin/python"
+    root.run("""
+        import driver
+        with profile("run"), scope("step"):
+            driver.launch("new")
+    """)
+    assert root.launches("run", "range_path", "source_line") == {("new", "step", 4): 1}

@@ -121,7 +121,7 @@ def test_a_diff_goes_from_its_argument_to_the_recording() -> None:
     before, after = (run.report()["totals"]["gpu_time_ns"] for run in (other, TRAINING))
     assert (diff.report["a"]["total"], diff.report["b"]["total"]) == (before, after)
     assert diff.change == pytest.approx(after / before - 1)
-    assert "every_table" in repr(diff) and "Kernels" in repr(diff)
+    assert repr(diff).startswith(f"B against A: {diff.change:+.1%}")
 
 
 def test_errors_have_the_binarys_message(tmp_path: Path) -> None:
