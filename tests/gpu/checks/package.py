@@ -117,7 +117,9 @@ def expect_script(users: Users, jobs: list[Job]) -> None:
 
 def expect_notebook(users: Users, jobs: list[Job]) -> None:
     result = users.context.result
-    facts = [job.finish() for job in jobs]
+    facts = {user: job.finish() for user, job in zip(("root", "nobody"), jobs, strict=True)}
+    for user, found in facts.items():
+        result.equal(f"errors in {user}'s notebook", found.pop("errors"), [])
     roots = users.lines(users.recording("root", "cell0"))
     for user, cell in [("root", "cell1"), ("nobody", "cell0"), ("nobody", "cell1")]:
         recording = users.recording(user, cell)
@@ -126,7 +128,7 @@ def expect_notebook(users: Users, jobs: list[Job]) -> None:
         expectations.share(result, "  time under `step`", kernels, lambda g: g.calls("step"), 0.99)
         result.equal("  losses", recording.losses(), {})
     expected = {"torch_profiler": roots.total(), "tables": [roots.total()] * 2, "reports": 2}
-    for user, found in zip(("root", "nobody"), facts, strict=True):
+    for user, found in facts.items():
         result.equal(f"what {user}'s notebook saw", found, expected)
 
 

@@ -1,6 +1,7 @@
 """Runs a notebook that starts CUDA, records one cell twice, and then uses torch.profiler."""
 
 import json
+import sys
 
 import nbformat
 from facts import tell
@@ -43,7 +44,14 @@ print(json.dumps({"torch_profiler": kernels.total(), "tables": tables}))
 """
 
 cells = [nbformat.v4.new_code_cell(code) for code in (START, RECORD, RECORD, COUNT)]
-_, *recorded, counted = NotebookClient(nbformat.v4.new_notebook(cells=cells)).execute().cells
-printed = "".join(output.text for output in counted.outputs if output.get("name") == "stdout")
-pages = [cell.outputs[-1].get("data", {}).get("text/html", "") for cell in recorded]
-tell(**json.loads(printed), reports=sum("<iframe" in page for page in pages))
+notebook = nbformat.v4.new_notebook(cells=cells)
+NotebookClient(notebook, allow_errors=True).execute()
+outputs = [output for cell in notebook.cells for output in cell.outputs]
+for output in outputs:
+    print(output.get("text", ""), *output.get("traceback", []), sep="\n", file=sys.stderr)
+printed = "".join(it.text for it in notebook.cells[-1].outputs if it.get("name") == "stdout")
+tell(
+    **json.loads(printed or "{}"),
+    reports=sum("<iframe" in it.get("data", {}).get("text/html", "") for it in outputs),
+    errors=[f"{it.ename}: {it.evalue}" for it in outputs if it.output_type == "error"],
+)
