@@ -162,7 +162,8 @@ class Windows(unittest.TestCase):
         for ratio in windows.ratios(steps, spans):
             self.assertAlmostEqual(ratio, 10_000 / 9900)
         self.assertEqual(len(windows.ratios(steps, spans)), 3)
-        inner = windows.whole_cycles(steps, spans)
+        stood_for = [(at * millisecond, (at + 10_000) * millisecond) for at in (10_020, 30_020)]
+        inner = windows.whole_cycles(steps, stood_for)
         self.assertEqual((inner[0][0], inner[-1][1]), (10_020 * millisecond, 20_020 * millisecond))
 
 
@@ -179,7 +180,7 @@ class Summary(unittest.TestCase):
             row["measure"]: row["decoder"] for row in summary.table(costs, {"decoder": 200}, [])
         }
         self.assertEqual(rows["agent"], "+0.80% ±0.50%")
-        self.assertEqual(rows["the same, µs a launch"], "2.00 ±0.00")
+        self.assertEqual(rows["record over floor, µs a launch"], "2.00 ±0.00")
 
 
 class Soaking(unittest.TestCase):

@@ -26,6 +26,11 @@ const WAITS: [(&str, Signature); 6] = [
     ("cuMemcpyDtoH", Signature::Opaque),
     ("cuMemcpyHtoD", Signature::Opaque),
 ];
+const GRAPH_UPDATES: [(&str, Signature); 3] = [
+    ("cuGraphExecUpdate", Signature::Opaque),
+    ("cuGraphExecChildGraphNodeSetParams", Signature::Opaque),
+    ("cuGraphExecNodeSetParams", Signature::NodeParams),
+];
 
 /// What a uprobe does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +50,10 @@ pub enum Purpose {
     Launches,
     /// libcuda's waits, likewise.
     Waits,
+    /// The wait that CUDA 13 added, for a process whose CUPTI is too old to know it.
+    NewWaits,
+    /// libcuda's updates of graphs, which a shim misses between its sessions.
+    GraphUpdates,
     /// The callers of PyTorch's `backward`.
     Backward,
     /// Each block that PyTorch's allocator gives out or takes back.
@@ -134,6 +143,26 @@ impl Plan {
                 (Hook::WaitReturn, sites.clone()),
                 (Hook::SymbolEntry, sites),
             ],
+        }
+    }
+
+    /// `cudaDeviceSynchronize` ends here from CUDA 13 on.
+    pub fn new_waits(libcuda: &ObjectFile) -> Self {
+        let offset = |name| libcuda.dynamic_symbol(name)?.offset;
+        let new =
+            offset("cuCtxSynchronize_v2").filter(|&it| Some(it) != offset("cuCtxSynchronize"));
+        let mut plan = Self::waits(libcuda);
+        for (_, sites) in &mut plan.hooks {
+            sites.retain(|site| Some(site.offset) == new);
+        }
+        plan.purpose = Purpose::NewWaits;
+        plan
+    }
+
+    pub fn graph_updates(libcuda: &ObjectFile) -> Self {
+        Self {
+            purpose: Purpose::GraphUpdates,
+            hooks: vec![(Hook::SymbolEntry, driver_sites(libcuda, &GRAPH_UPDATES))],
         }
     }
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashSet;
+use gpufl_abi::batch::State;
 use gpufl_abi::control::Tracing;
 use gpufl_abi::maps;
 use gpufl_stacks::Unwinder;
@@ -348,7 +349,7 @@ impl Follower {
         }
     }
 
-    pub fn set_shim_state(&mut self, process: &mut Process, state: Tracing, now: u64) {
+    pub fn set_shim_state(&mut self, process: &mut Process, state: State, now: u64) {
         if process
             .followed
             .as_mut()
