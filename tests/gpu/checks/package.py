@@ -132,7 +132,7 @@ def expect_notebook(users: Users, jobs: list[Job]) -> None:
         result.equal(f"what {user}'s notebook saw", found, expected)
 
 
-@check("$GPUFL_WHEEL", "torch", "pip", "pandas", alone=True)
+@check("$GPUFL_WHEEL", "torch", "pip", "pandas", alone=True, timeout=120)
 def wheel(context: Context) -> None:
     """From the wheel, nobody gets root's kernels and lines, for a script and a notebook's cell."""
     with tempfile.TemporaryDirectory(prefix="gpufl-wheel-", dir="/var/tmp") as folder:
