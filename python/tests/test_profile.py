@@ -126,7 +126,7 @@ def test_ctrl_c_while_gpufl_starts_or_finishes_leaves_nothing_behind(jobs: Jobs,
 
 
 def test_forked_children_neither_stop_nor_hold_up_the_recording(either: Jobs) -> None:
-    either.run("""
+    _, errors = either.run("""
         import driver, multiprocessing
         with profile("run"):
             driver.launch("before")
@@ -139,6 +139,7 @@ def test_forked_children_neither_stop_nor_hold_up_the_recording(either: Jobs) ->
         workers.terminate()
     """)
     assert either.launches("run") == {"before": 1, "after": 1}
+    assert errors.count("recording without eBPF") == (either.user.pw_uid != 0)
 
 
 def test_gpufl_ends_when_the_program_is_killed_beside_a_forked_child(either: Jobs) -> None:
