@@ -62,11 +62,7 @@ impl Invited {
     pub fn finish(&mut self, pipeline: &Pipeline) {
         pipeline.record_no_more();
         let start = Instant::now();
-        while self
-            .shim
-            .status()
-            .is_ok_and(|(state, _)| state == Some(Tracing::Traced))
-        {
+        while self.is(Tracing::Traced) {
             if start.elapsed() > TIMEOUT {
                 return tracing::warn!("the GPU is still busy, so its last work has no times");
             }
@@ -75,13 +71,21 @@ impl Invited {
             std::thread::sleep(POLL_INTERVAL);
         }
     }
+
+    fn is(&self, state: Tracing) -> bool {
+        self.shim.status().is_ok_and(|it| it.0 == Some(state))
+    }
 }
 
 impl Drop for Invited {
+    /// Another recorder may follow the process too, so this returns only once that has it back.
     fn drop(&mut self) {
-        if self.has_paused {
-            // The process may have ended.
-            let _ = self.shim.pause_until(0);
+        // The process may have ended.
+        if self.has_paused && self.shim.pause_until(0).is_ok() {
+            let start = Instant::now();
+            while self.is(Tracing::Paused) && start.elapsed() < CONFLICT_TIMEOUT {
+                std::thread::sleep(POLL_INTERVAL);
+            }
         }
     }
 }

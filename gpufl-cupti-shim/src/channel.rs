@@ -208,7 +208,9 @@ fn new_ring() -> nix::Result<(OwnedFd, NonNull<Ring>)> {
 }
 
 fn close() {
-    NonNull::new(RING.swap(null_mut(), Relaxed)).map(release);
+    if let Some(ring) = NonNull::new(RING.swap(null_mut(), Relaxed)) {
+        release(ring);
+    }
     if let Some(socket) = own_socket() {
         // SAFETY: the descriptor is ours, and is forgotten below.
         unsafe { libc::close(socket) };

@@ -284,9 +284,10 @@ def test_a_block_under_gpufl_record_shares_its_shim(root: Jobs) -> None:
         driver.launch("before")
         with profile("part"):
             driver.launch("inside")
+        driver.launch("after")
         assert len({row.split()[-1] for row in open("/proc/self/maps") if "cupti_shim" in row}) == 1
     """)
-    assert whole == {("before", None): 1, ("inside", None): 1}
+    assert whole == {("before", None): 1, ("inside", None): 1, ("after", None): 1}
     assert root.launches("part") == {"inside": 1}
 
 

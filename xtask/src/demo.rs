@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::setup;
-use crate::shell::{Run, build_release, command, privileged, root, tool};
+use crate::shell::{Run, build_release, command, root, tool};
 
 /// The driver that the workload will load.
 struct Driver {
@@ -28,10 +28,7 @@ pub fn run(gpu: Gpu) -> Result<()> {
     setup::for_building()?;
     let gpufl = build_release()?;
     record(&gpufl, gpu)?;
-    println!(
-        "\nTo keep it: sudo install {} /usr/local/bin",
-        gpufl.display()
-    );
+    println!("\nTo keep it: install -Dt ~/.local/bin {}", gpufl.display());
     Ok(())
 }
 
@@ -47,7 +44,7 @@ pub fn record(gpufl: &Path, gpu: Gpu) -> Result<()> {
     let driver = choose_driver(gpu, &workload)?;
 
     let recording = folder.join("recording");
-    privileged(gpufl)?
+    command(gpufl)
         .args(["record", "-o"])
         .arg(&recording)
         .args(["--", "env"])

@@ -55,6 +55,7 @@ pub fn slow() -> Result<()> {
         demo::record(&gpufl, demo::Gpu::Simulated).and_then(|()| rehearse_gpu_checks(&gpufl)),
         package::rehearse(&gpufl),
         run_slow_tests(),
+        run_without_ebpf(),
         Kernels::default().run(),
     ])
 }
@@ -75,6 +76,19 @@ fn run_slow_tests() -> Result<()> {
         ensure!(names.contains(test), "no test has `{test}` in its name");
     }
     rust_tests().args(tests).run()
+}
+
+/// Runs end-to-end tests over the shim's other transport.
+fn run_without_ebpf() -> Result<()> {
+    let modules = setup::list("no-ebpf-tests.txt")?.concat();
+    let names = rust_tests().arg("--list").read()?;
+    let tests = (names.lines().filter_map(|line| line.strip_suffix(": test")))
+        .filter(|test| (modules.iter()).any(|it| test.split("::").next() == Some(it)));
+    let tests: Vec<_> = tests.collect();
+    ensure!(!tests.is_empty(), "no-ebpf-tests.txt names no test");
+    let mut rust = rust_tests();
+    rust.env("GPUFL_TEST_WITHOUT_EBPF", "1");
+    rust.arg("--exact").args(tests).run()
 }
 
 /// Further arguments go to the test programs.

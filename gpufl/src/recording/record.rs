@@ -40,7 +40,7 @@ Examples:
   gpufl record -o run-%r --delay 30s --duration 10s -- python train.py
   sudo gpufl record --memory -- python train.py
   gpufl record --capture-range step -- ./server
-  sudo gpufl record --pid 4242 --duration 10s")]
+  gpufl record --pid 4242 --duration 10s")]
 pub struct Record {
     /// A new folder for the recording; %h, %p and %r become host, pid and rank [default: gpufl-DATE-TIME-%h-%p]
     #[arg(short, long, value_name = "DIR")]

@@ -18,7 +18,7 @@ def start(context: Context, name: str, command: Command) -> Job:
     return job
 
 
-def stacks(run: Run) -> Counter[str]:
+def stacks(run: Run) -> Counter[str | None]:
     kernels = run.recording.kernels(run.facts["steady"])
     return Counter(kernels.counts_by(lambda group: ";".join(map(str, group.frames))))
 
