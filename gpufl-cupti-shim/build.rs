@@ -14,7 +14,7 @@ const MOVED: &[(&str, &[(&str, &str)])] = &[
     (
         "libdl.so.2",
         &[
-            ("GLIBC_2.2.5", "dladdr dlclose dlerror dlopen dlsym"),
+            ("GLIBC_2.2.5", "dladdr dlerror dlopen dlsym"),
             ("GLIBC_2.3.3", "dladdr1 dlinfo"),
         ],
     ),

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use cupti_sys::nvtx::GetExportTable;
 
 use crate::{
-    channel, control, driver, guard, losses, nvtx, process, status, thread, transport, worker,
-    wrappers,
+    channel, control, driver, guard, losses, nvtx, process, stacks, status, thread, transport,
+    worker, wrappers,
 };
 
 static ENTERED: AtomicBool = AtomicBool::new(false);
@@ -124,6 +124,20 @@ pub unsafe extern "C" fn InitializeInjectionNvtxExtension(module: *const c_void)
 #[unsafe(no_mangle)]
 pub extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
+}
+
+/// Passes the call on. Without eBPF, nothing else tells of a library's end.
+///
+/// # Safety
+/// As for the C library's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dlclose(handle: *mut c_void) -> i32 {
+    // SAFETY: the next function of this name is the C library's, or another wrapper of it.
+    unsafe {
+        let next: Option<unsafe extern "C" fn(*mut c_void) -> i32> =
+            std::mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"dlclose".as_ptr()));
+        next.map_or(0, |next| stacks::while_unloading(|| next(handle)))
+    }
 }
 
 /// Prepares for work, and says whether the process may be traced.

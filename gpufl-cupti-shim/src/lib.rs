@@ -8,6 +8,7 @@
 //! | `InitializeInjection` | the driver, in `cuInit` | `entry` |
 //! | `InitializeInjectionNvtx2`, `InitializeInjectionNvtxExtension` | each copy of NVTX | `entry` |
 //! | `__asan_default_options` | AddressSanitizer, as it starts | `entry` |
+//! | `dlclose` | the program, if the shim is preloaded | `entry` |
 //! | `gpufl_invite` and its kin | the Python package | `entry` |
 //! | `cuptiSubscribe` and its kin | another profiler in the program | `wrappers` |
 //!

@@ -98,6 +98,7 @@ fn it_exports_only_its_entry_points() {
         "gpufl_",
         "cupti",
         "__asan_default_options",
+        "dlclose",
     ];
     let is_entry = |name: &&str| prefixes.iter().any(|prefix| name.starts_with(prefix));
     assert!(names.iter().all(is_entry), "{names:?}");

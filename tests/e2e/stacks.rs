@@ -146,7 +146,7 @@ fn a_library_that_takes_the_address_of_an_unloaded_one_has_its_own_names() {
 #[test]
 fn a_replaced_library_has_its_own_names_even_before_gpufl_notices() {
     let (one, two) = (built(plugin("site_one")), built(plugin("site_two")));
-    let session = Session::new().with_ebpf(true);
+    let session = Session::new();
     // The job stops gpufl once the first library's stack is known, and it goes on only at the end.
     let script = r#""$0" plugins "$1" "$1" "$2" | { read a; read b; kill -STOP $PPID; cat; }; kill -CONT $PPID"#;
     let job = ["sh", "-c", script, &program("stacks.cpp"), &one, &two];

@@ -28,6 +28,8 @@ const MAX_READS: usize = 400_000;
 const READ_BYTES: usize = 512;
 /// Events of one generation still come when the next has begun.
 const GENERATIONS: usize = 3;
+/// How much may be read for those, since only the current generation's memory is bounded.
+const MAX_LATE_BYTES: usize = 16 << 20;
 
 /// Where a process's objects can be read.
 #[derive(Clone)]
@@ -66,6 +68,7 @@ pub struct Modules {
     reads: [usize; 2],
     reads_end: u64,
     next_renewal: u64,
+    late_bytes: usize,
 }
 
 impl Modules {
@@ -83,16 +86,16 @@ impl Modules {
         if self.reader.graphs.len() > MAX_GRAPHS {
             self.reader.graphs.clear();
         }
-        // Only the current generation's memory is bounded.
         let generation = blob.header.generation;
-        let is_current = generation == memory.generation;
+        let is_late = generation != memory.generation;
+        let has_room = !is_late || self.late_bytes < MAX_LATE_BYTES;
         let describe = move |reader: &mut Reader, objects: &Objects, read_file: ReadFile| {
             let (paths, named) = reader.names.paths(objects, &modules);
             let (mut blobs, mut text) = (Vec::new(), String::new());
             for (module, path) in modules.iter().zip(paths).rev() {
                 if path != COMPILED_GRAPH {
                     text += &path.replace('\0', " ");
-                } else if is_current && reader.graphs.insert((generation, module.address)) {
+                } else if has_room && reader.graphs.insert((generation, module.address)) {
                     let map = line_map(objects, module.address, read_file);
                     blobs.extend(map.map(|it| (Content::LineMap, it)));
                 }
@@ -102,6 +105,9 @@ impl Modules {
             (blobs, named)
         };
         let (blobs, named) = self.read(memory, Purpose::Naming, now, describe)?;
+        if is_late {
+            self.late_bytes += blobs.iter().map(|(_, text)| text.len()).sum::<usize>();
+        }
         if self.stacks_of(generation).is_none() {
             self.stacks.truncate(GENERATIONS - 1);
             self.stacks.push_front((generation, Stacks::default()));

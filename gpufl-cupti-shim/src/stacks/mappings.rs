@@ -2,18 +2,19 @@
 //!
 //! Asking the loader could deadlock: a program may hold its lock while it waits for the GIL. And
 //! `/proc/self/maps` takes milliseconds in a large process. So that is read when the total size of the
-//! code has changed, and otherwise only as often as costs little.
+//! code has changed or a library was unloaded, and otherwise only as often as costs little.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use gpufl_abi::ring::Content;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::channel::Channel;
-use crate::{Map, clock, guard, new_map, thread};
+use crate::channel::{self, Channel};
+use crate::{Map, clock, control, guard, new_map, thread};
 
 struct Sent {
-    /// The channel, and the size of the code.
+    /// The channel, and a hash of [`UNLOADS`] and the size of the code.
     state: (u64, u64),
     /// The hash of each line.
     lines: Map<u64, ()>,
@@ -30,15 +31,31 @@ static SENT: Mutex<Sent> = Mutex::new(Sent {
     changes: 0,
 });
 
+static UNLOADS: AtomicU64 = AtomicU64::new(0);
+
+/// It changes with the size of the libraries' code.
+fn size_hash() -> Option<u64> {
+    // The process's own files are empty once its main thread has ended.
+    let status = std::fs::read("/proc/thread-self/status").ok()?;
+    let mut lines = status.split(|&byte| byte == b'\n');
+    Some(lines.find(|it| it.starts_with(b"VmLib")).map_or(0, xxh3_64))
+}
+
+/// Runs `dlclose`. A library that takes an unloaded one's place may have its size, and even its stacks.
+pub fn while_unloading<T>(close: impl FnOnce() -> T) -> T {
+    let size = || guard::catch(|| channel::current().and_then(|_| size_hash()));
+    let (before, result) = (size(), close());
+    if before != size() {
+        UNLOADS.fetch_add(1, SeqCst);
+        control::begin_stack_epoch();
+    }
+    result
+}
+
 /// Sends what is new, and gives a number that changes when anything was. Without a sign of change, it
 /// spends at most one part in `thrift` of the time.
 pub fn send_new(channel: Channel, thrift: u64) -> Option<u64> {
-    // The process's own files are empty once its main thread has ended.
-    let status = std::fs::read("/proc/thread-self/status").ok()?;
-    let size = status
-        .split(|&byte| byte == b'\n')
-        .find(|line| line.starts_with(b"VmLib"));
-    let state = (channel.serial, size.map_or(0, xxh3_64));
+    let state = (channel.serial, UNLOADS.load(SeqCst) ^ size_hash()?);
     let sent = &mut *guard::lock_with_timeout(&SENT)?;
     let header = channel.header(thread::id());
     if state == sent.state && header.time_ns < sent.read_ns + thrift * sent.cost_ns {
