@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use gpufl_query::Profile;
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap, StrokeColor};
-use inferno::flamegraph::{Options, TextTruncateDirection, from_lines};
+use inferno::flamegraph::{Direction, Options, TextTruncateDirection, from_lines};
 
 use super::path::{Naming, Role, path};
 use crate::escape::{folded, plain};
@@ -71,6 +71,8 @@ impl Folded {
             .collect();
         self.colours.insert("", colour(Role::Marker));
         let mut options = Options::default();
+        // A picture opens at its top, and a deep stack is taller than a window.
+        options.direction = Direction::Inverted;
         options.title = plain(title).into();
         options.subtitle = Some(plain(subtitle).into());
         options.count_name = unit.into();

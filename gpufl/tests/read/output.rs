@@ -226,6 +226,22 @@ fn a_closed_pipe_is_no_error() {
 }
 
 #[test]
+fn a_flame_graph_has_its_root_at_the_top_however_deep_it_is() {
+    let store = Store::of(|job| {
+        job.under(&frames(&["deeper"; 100]), |job| job.launch(10, "add", MS));
+    });
+    for command in [&["export"][..], &["diff", "run1"]] {
+        let svg = store.run(&[command, &["--format", "flamegraph"]].concat());
+        let top_of = |name| -> u32 {
+            let (_, frame) = svg.split_once(&format!("<title>{name} ")).unwrap();
+            let (_, y) = frame.split_once(" y=\"").unwrap();
+            y.split('"').next().unwrap().parse().unwrap()
+        };
+        assert!(top_of("all") < 150 && top_of("add") > 1500, "{command:?}");
+    }
+}
+
+#[test]
 fn a_failed_command_leaves_its_output_file_alone() {
     let store = Store::of(|job| job.launch(10, "add", MS));
     std::fs::write(store.beside("kept"), "earlier").unwrap();
