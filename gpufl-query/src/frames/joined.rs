@@ -25,3 +25,20 @@ pub fn is_backward<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> bool {
             || frame.function.starts_with("torch::autograd::Engine::")
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_marker_or_the_engine_shows_a_backward_pass() {
+        let is = |kind, function| is_backward(&[Frame::new(kind, function)]);
+        let native = |function| is(FrameKind::Native, function);
+        assert!(is(FrameKind::Marker, joins::BACKWARD));
+        assert!(native("torch::autograd::Engine::evaluate_function"));
+        // A forward operator passes through autograd too, and anything may be called `backward`.
+        assert!(!native("torch::autograd::VariableType::mm"));
+        assert!(!native("cudnn::backend::Engine::finalize"));
+        assert!(!is(FrameKind::Python, "backward"));
+    }
+}
