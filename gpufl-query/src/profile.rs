@@ -131,6 +131,10 @@ impl Profile {
         view: View,
         group_by: &[String],
     ) -> Self {
+        let apply = match profile_type {
+            ProfileType::GpuIdle | ProfileType::CpuTime => View::apply_to_sampled,
+            _ => View::apply,
+        };
         let mut viewed = HashMap::default();
         let mut sums = BTreeMap::new();
         for (origin, tally) in scanned
@@ -143,7 +147,7 @@ impl Profile {
                 .or_insert_with(|| match origin.stack {
                     Some(id) => stacks
                         .get(&id)
-                        .map_or_else(not_stored, |stack| view.apply(stack)),
+                        .map_or_else(not_stored, |stack| apply(view, stack)),
                     None => Stack::new([]),
                 });
             let key = (

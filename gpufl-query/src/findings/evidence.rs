@@ -6,57 +6,13 @@ use foldhash::HashMap;
 use gpufl_store::{Frame, FrameKind};
 
 use crate::frames::{
-    SourceLine, is_api, is_generated, is_user_code, short_label, without_compiled,
+    SourceLine, is_api, is_informative, is_user_code, short_label, without_compiled,
 };
 use crate::math::sums::{heaviest, sum_by, total};
 use crate::pytorch::Call;
 
-/// Files and functions that every call passes through.
-const PLUMBING_FILES: &[&str] = &[
-    "torch/nn/modules/module.py",
-    "torch/nn/modules/container.py",
-    "torch/utils/_contextlib.py",
-    "torch/utils/_device.py",
-    "torch/_ops.py",
-    "torch/_tensor.py",
-    "torch/autograd/__init__.py",
-    "torch/autograd/graph.py",
-];
-const PLUMBING_PREFIXES: &[&str] = &[
-    "c10::",
-    "absl::",
-    "tsl::",
-    "at::_ops::",
-    "torch::autograd::",
-    "pybind11::",
-    "std::",
-    "_",
-    "operator ",
-];
-
 /// Stacks, each with its weight.
 pub type Stacks<'a> = [(&'a [Frame], u64)];
-
-fn says_something(frame: &Frame, stack: &[Frame]) -> bool {
-    match frame.kind {
-        FrameKind::Python => {
-            let file = frame.file.as_deref().unwrap_or_default();
-            // A library's closures are nearly all decorators.
-            let is_wrapper = frame.function.contains(".<locals>.");
-            is_user_code(frame, stack)
-                || !is_wrapper
-                    && !is_generated(frame, stack)
-                    && !PLUMBING_FILES.iter().any(|name| file.ends_with(name))
-        }
-        FrameKind::Native => {
-            !frame.function.contains("+0x")
-                && !PLUMBING_PREFIXES
-                    .iter()
-                    .any(|it| frame.function.starts_with(it))
-        }
-        _ => false,
-    }
-}
 
 /// A function, whatever its line.
 fn function(frame: &Frame) -> (&str, Option<&str>) {
@@ -108,7 +64,7 @@ fn deepest_of<'a>(
             .last()
             .is_some_and(|leaf| is_api(&leaf.function));
         let is_wanted = |frame: &&Frame| {
-            is_heavy(frame) && says_something(frame, frames) && (is_python(frame) || !is_call)
+            is_heavy(frame) && is_informative(frame, frames) && (is_python(frame) || !is_call)
         };
         (Vec::from_iter(frames.iter().filter(is_wanted)), weight)
     });

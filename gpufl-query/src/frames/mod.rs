@@ -2,15 +2,17 @@
 
 mod joined;
 mod labels;
+mod meaning;
 mod source_line;
 mod user_code;
 mod view;
 
-pub(crate) use self::joined::{is_backward, without_capture, without_compiled};
+pub(crate) use self::joined::is_backward;
+pub use self::joined::{without_capture, without_compiled};
 pub use self::labels::{function_label, innermost_module, label, short_label};
+pub use self::meaning::is_informative;
 pub use self::source_line::SourceLine;
 pub(crate) use self::source_line::is_api;
-pub(crate) use self::user_code::is_generated;
 pub use self::user_code::is_user_code;
 pub use self::view::View;
 pub(crate) use self::view::not_stored;

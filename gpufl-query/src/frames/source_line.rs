@@ -7,6 +7,7 @@ use gpufl_store::{Frame, FrameKind};
 use serde::Serialize;
 
 use super::labels::{located, short_path};
+use super::meaning::{is_informative, is_runtime, without_offset};
 use super::user_code::{is_generated, is_user_code};
 use crate::kernel_name::bare_function;
 
@@ -30,7 +31,8 @@ pub struct SourceLine {
 
 impl SourceLine {
     /// The deepest Python frame of the user's, else the deepest that was not generated, else the
-    /// native frame that called into CUDA, else the marker that says why there is no stack.
+    /// deepest native frame outside CUDA that means something, else the marker that says why there is
+    /// no stack.
     pub fn of(frames: &[Frame]) -> Self {
         let mut python = frames
             .iter()
@@ -39,10 +41,11 @@ impl SourceLine {
         let mut segments = frames.rsplit(|frame| frame.kind == FrameKind::Marker);
         let chosen = (python.clone().rfind(|frame| is_user_code(frame, frames)))
             .or_else(|| python.rfind(|frame| !is_generated(frame, frames)))
-            .or_else(|| segments.find_map(native_caller))
-            .or_else(|| frames.first());
+            .cloned()
+            .or_else(|| segments.find_map(|part| native_caller(part, frames)))
+            .or_else(|| frames.first().cloned());
         match chosen {
-            Some(frame) => Self::at(frame),
+            Some(frame) => Self::at(&frame),
             None => Self {
                 function: "[no stack]".into(),
                 file: None,
@@ -111,7 +114,8 @@ fn is_generated_wrapper(caller: &Frame, launcher: &Frame) -> bool {
     })
 }
 
-fn native_caller(frames: &[Frame]) -> Option<&Frame> {
+/// The frame to name for `frames`, which are a part of `stack`.
+fn native_caller(frames: &[Frame], stack: &[Frame]) -> Option<Frame> {
     let mut end = frames
         .iter()
         .position(|frame| is_api(&frame.function))
@@ -124,10 +128,19 @@ fn native_caller(frames: &[Frame]) -> Option<&Frame> {
         end -= 1;
     }
     let callers = &frames[..end];
-    callers
-        .iter()
-        .rfind(|frame| is_user_code(frame, frames))
-        .or(callers.last())
+    let mut own = callers.iter().filter(|frame| !is_runtime(frame));
+    // An interpreter that was built with debug information has source files too.
+    let is_users = |frame: &&Frame| frame.kind == FrameKind::Native && is_user_code(frame, frames);
+    let named = (own.clone().rfind(is_users))
+        .or_else(|| own.clone().rfind(|frame| is_informative(frame, stack)));
+    let frame = named.or_else(|| own.next_back()).or(callers.last())?;
+    // An offset tells the calls of a stripped program apart. A sample's is only where it fell.
+    let is_call = end < frames.len();
+    Some(if is_call {
+        frame.clone()
+    } else {
+        without_offset(frame)
+    })
 }
 
 #[cfg(test)]
@@ -143,9 +156,12 @@ mod tests {
             let kind = match file {
                 Some(file) if file.ends_with(".py") || file.starts_with('<') => FrameKind::Python,
                 _ if function.starts_with('[') => FrameKind::Marker,
+                _ if function.to_lowercase().starts_with("py") => FrameKind::Interpreter,
                 _ => FrameKind::Native,
             };
+            let is_libc = function.starts_with("libc.") || ["free", "ioctl"].contains(&function);
             Frame {
+                module: is_libc.then(|| "libc.so.6".into()),
                 file: file.map(Arc::from),
                 line: Some(depth as u32),
                 ..Frame::new(kind, function)
@@ -202,6 +218,24 @@ mod tests {
         ] {
             assert!(pick(&[call, &format!("f@{cell}"), call, launcher]).starts_with("f "));
         }
+    }
+
+    #[test]
+    fn an_address_gives_way_to_the_nearest_frame_that_means_something() {
+        let (libc, unnamed) = ("libc.so.6+0x2a1ca", "python3.12+0x21cb5d");
+        let exit = [libc, "Py_RunMain", "Py_FinalizeEx", unnamed];
+        for leaf in [unnamed, "PyObject_Free", "pymalloc@obmalloc.c", "free"] {
+            assert_eq!(pick(&[&exit[..], &[leaf]].concat()), "Py_FinalizeEx");
+        }
+        assert_eq!(
+            pick(&[libc, "decode", "libz.so+0x10", "std::sort"]),
+            "decode"
+        );
+        let driver = [libc, "libcuda.so.1+0x10", "libcuda.so.1+0x20", "ioctl"];
+        assert_eq!(pick(&driver), "libcuda.so.1");
+        assert_eq!(pick(&[libc, libc]), "libc.so.6");
+        assert_eq!(pick(&[libc, "run", "app+0x10", "cuLaunchKernel"]), "run");
+        assert_eq!(pick(&[libc, "app+0x10", "cuLaunchKernel"]), "app+0x10");
     }
 
     #[test]

@@ -4,6 +4,8 @@ use std::str::FromStr;
 
 use gpufl_store::{Frame, FrameKind, Stack};
 
+use super::meaning::{is_informative, unnamed_library, without_offset};
+
 /// Which frames of a stack to show. Markers always stay.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum View {
@@ -38,6 +40,21 @@ impl View {
                 .cloned()
                 .collect::<Vec<_>>(),
         )
+    }
+
+    /// Like [`Self::apply`], for time that CPU samples explain. A sample can fall on any address, so
+    /// each run of frames without symbols becomes its library. One that finds no Python code running
+    /// keeps the interpreter's frames that say why.
+    pub fn apply_to_sampled(self, stack: &Stack) -> Stack {
+        if self == Self::All {
+            return stack.clone();
+        }
+        let all = stack.frames();
+        let explains =
+            |frame: &Frame| frame.kind == FrameKind::Interpreter && is_informative(frame, all);
+        let mut shown = Vec::from_iter(all.iter().filter(|it| self.shows(it) || explains(it)));
+        shown.dedup_by(|a, b| unnamed_library(a).is_some_and(|it| unnamed_library(b) == Some(it)));
+        Stack::new(Vec::from_iter(shown.into_iter().map(without_offset)))
     }
 }
 
