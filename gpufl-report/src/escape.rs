@@ -5,7 +5,6 @@ use std::fmt::Write;
 use std::io;
 
 use serde::Serialize;
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// Characters that move the cursor, break the line, reorder what follows or are not valid XML.
 fn is_unsafe_char(c: char) -> bool {
@@ -118,63 +117,8 @@ pub fn markdown(text: &str) -> String {
     out
 }
 
-/// The terminal columns that `text` takes.
-pub fn width(text: &str) -> usize {
-    UnicodeWidthStr::width(text)
-}
-
-/// `text` in at most `columns`. The middle goes, since names differ at either end.
-pub fn fit(text: &str, columns: usize) -> Cow<'_, str> {
-    if width(text) <= columns {
-        return Cow::Borrowed(text);
-    }
-    let Some(room) = columns.checked_sub(1) else {
-        return Cow::Borrowed("");
-    };
-    let head_room = room * 3 / 5;
-    let head = bytes_within(text.chars(), head_room);
-    let tail = bytes_within(text.chars().rev(), room - head_room);
-    Cow::Owned(format!("{}…{}", &text[..head], &text[text.len() - tail..]))
-}
-
-fn bytes_within(chars: impl Iterator<Item = char>, columns: usize) -> usize {
-    let mut used = 0;
-    chars
-        .take_while(|c| {
-            // A variation selector has no width of its own, but can widen what it follows.
-            used += c.width().unwrap_or(0).max(1);
-            used <= columns
-        })
-        .map(char::len_utf8)
-        .sum()
-}
-
-/// `text` broken at spaces into lines of at most `columns`. A longer word is split.
-pub fn wrap(text: &str, columns: usize) -> Vec<String> {
-    let mut lines = Vec::new();
-    let mut line = String::new();
-    for mut word in text.split(' ').filter(|word| !word.is_empty()) {
-        if !line.is_empty() && width(&line) + 1 + width(word) > columns {
-            lines.push(std::mem::take(&mut line));
-        }
-        while width(word) > columns.max(2) {
-            let (head, rest) = word.split_at(bytes_within(word.chars(), columns.max(3)));
-            lines.push(head.into());
-            word = rest;
-        }
-        if !line.is_empty() {
-            line.push(' ');
-        }
-        line.push_str(word);
-    }
-    lines.extend((!line.is_empty()).then_some(line));
-    lines
-}
-
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     #[test]
@@ -191,27 +135,5 @@ mod tests {
         );
         assert_eq!(folded("a;b\n"), "a；b\\n");
         assert_eq!(folded("# step 5"), "#\u{a0}step\u{a0}5");
-    }
-
-    #[test]
-    fn fitting_keeps_both_ends() {
-        assert_eq!(fit("forward (model.py:120)", 16), "forward (…y:120)");
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Default::default()
-        })]
-
-        #[test]
-        fn text_fits_its_columns(text in any::<String>(), columns in 3usize..40) {
-            let text = plain(&text);
-            prop_assert!(width(&fit(&text, columns)) <= columns);
-            let lines = wrap(&text, columns);
-            prop_assert!(lines.iter().all(|line| width(line) <= columns));
-            prop_assert_eq!(lines.concat().replace(' ', ""), text.replace(' ', ""));
-        }
     }
 }

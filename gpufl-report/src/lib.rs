@@ -9,6 +9,7 @@ mod document;
 mod error;
 mod escape;
 pub mod export;
+mod fit;
 mod flamegraph;
 mod html;
 mod markdown;

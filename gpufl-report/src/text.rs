@@ -3,7 +3,8 @@
 use std::fmt::Write;
 
 use crate::document::{Block, Document, Kind, Table};
-use crate::escape::{fit, plain, width, wrap};
+use crate::escape::plain;
+use crate::fit::{fit, fit_apart, width, wrap};
 use crate::terminal::Screen;
 
 const INDENT: &str = "  ";
@@ -127,24 +128,32 @@ fn layout(table: &Table, room: usize) -> Vec<usize> {
 /// A line of headings, then a line for each row.
 pub fn table(table: &Table, screen: Screen) -> Vec<String> {
     let widths = layout(table, screen.columns);
-    let line = |texts: Vec<&str>| {
-        let mut line = String::new();
-        let texts = texts.into_iter().enumerate();
-        for (at, text) in texts.filter(|(at, _)| widths[*at] > 0) {
-            let text = plain(text);
-            let text = fit(&text, widths[at]);
+    let mut lines = vec![String::new(); 1 + table.rows.len()];
+    for (at, column) in table
+        .columns
+        .iter()
+        .enumerate()
+        .filter(|(at, _)| widths[*at] > 0)
+    {
+        let cells = Vec::from_iter(table.rows.iter().map(|row| plain(&row[at].text)));
+        let texts = [column.title]
+            .into_iter()
+            .chain(cells.iter().map(|cell| &**cell));
+        for (line, text) in lines
+            .iter_mut()
+            .zip(fit_apart(&Vec::from_iter(texts), widths[at]))
+        {
             let padding = " ".repeat(widths[at].saturating_sub(width(&text)));
-            let _ = match table.columns[at].kind {
+            let _ = match column.kind {
                 Kind::Number => write!(line, "{padding}{text}{:GAP$}", ""),
                 _ => write!(line, "{text}{padding}{:GAP$}", ""),
             };
         }
-        line.trim_end().to_owned()
-    };
-    let mut lines = vec![screen.faint(&line(table.columns.iter().map(|c| c.title).collect()))];
-    for row in &table.rows {
-        lines.push(line(row.iter().map(|cell| &*cell.text).collect()));
     }
+    lines
+        .iter_mut()
+        .for_each(|line| line.truncate(line.trim_end().len()));
+    lines[0] = screen.faint(&lines[0]);
     lines.extend(table.omitted_note().map(|note| screen.faint(&note)));
     lines
 }

@@ -9,7 +9,8 @@ use ratatui::widgets::{Block, Borders, Paragraph, Tabs};
 
 use super::state::{Snapshot, State};
 use crate::document::Table;
-use crate::escape::{fit, plain, width, wrap};
+use crate::escape::plain;
+use crate::fit::{fit, width, wrap};
 use crate::sections::finding_in_brief;
 use crate::terminal::Screen;
 use crate::text;
