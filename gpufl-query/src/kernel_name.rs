@@ -42,10 +42,12 @@ const COMMON: &[&str] = &[
 ];
 
 /// A demangled name without its return type, parameters and namespaces, and with only the
-/// distinctive words of long template arguments.
+/// distinctive words of long template arguments. Several kernels can share the result, so what users
+/// see comes from `ShortNames`.
 pub fn shorten(name: &str) -> String {
     let name = name.replace("(anonymous namespace)::", "");
     let function = without_parameters(name.strip_prefix("void ").unwrap_or(&name));
+    let function = without_return_type(function);
     let (path, arguments) = match function.split_once('<') {
         Some((path, rest)) if is_path(path) && rest.ends_with('>') => {
             (path, Some(rest[..rest.len() - 1].trim_end()))
@@ -100,6 +102,12 @@ fn is_word(c: char) -> bool {
     c.is_alphanumeric() || c == '_'
 }
 
+/// The identifiers and numbers in a name. A lambda's number keeps its `#`.
+pub fn words(name: &str) -> impl Iterator<Item = &str> {
+    let words = name.split(|c| !is_word(c) && c != '#');
+    words.filter(|word| !word.is_empty())
+}
+
 fn is_path(text: &str) -> bool {
     !text.is_empty() && !text.ends_with(':') && text.chars().all(|c| is_word(c) || c == ':')
 }
@@ -118,6 +126,19 @@ fn without_parameters(name: &str) -> &str {
         }
     }
     name
+}
+
+/// Only a template's name holds its return type, which in cuBLAS is a `std::enable_if`.
+fn without_return_type(function: &str) -> &str {
+    let mut depth = 0;
+    let space = function.rfind(|c| {
+        depth += i32::from(c == '>') - i32::from(c == '<');
+        depth == 0 && c == ' '
+    });
+    match space {
+        Some(at) if function[..at].ends_with("::type") => &function[at + 1..],
+        _ => function,
+    }
 }
 
 fn distinctive_words(arguments: &str) -> String {
@@ -182,6 +203,10 @@ mod tests {
                 "cutlass::Kernel2<cutlass_80_tensorop_bf16_s16816gemm_relu_bf16_64x64_32x6_tn_align8>",
             ),
             ("void at::native::(anonymous namespace)::cat(int)", "cat"),
+            (
+                "std::enable_if<!(false), void>::type internal::gemvx::kernel<int, int, float, cublasGemvParamsEx<int, float> >(cublasGemvParamsEx<int, float>)",
+                "gemvx::kernel<float, cublasGemvParamsEx>",
+            ),
             ("triton_poi_fused_add_0", "triton_poi_fused_add_0"),
             ("<script>a(1)</script>", "<script>a(1)</script>"),
         ] {
@@ -196,6 +221,22 @@ mod tests {
             "at::run"
         );
         assert_eq!(bare_function("ns::operator<<(int)"), "ns::operator<<");
+    }
+
+    #[test]
+    fn only_products_on_tensor_cores_round_fp32() {
+        for (name, rounds) in [
+            ("sm90_xmma_gemm_f32f32_tf32f32_f32_tn_n", true),
+            ("cutlass_80_tensorop_s1688gemm_128x128_32x3_nn_align4", true),
+            ("ampere_s1688gemm_128x128_ldg8_nn", true),
+            ("volta_fp16_s884gemm_fp16_128x128_ldg8_f2f_nn", true),
+            ("nvjet_sm90_tst_128x128_64x6_2x1_v_bz_NNT", true),
+            ("sm80_xmma_gemm_f32f32_f32f32_f32_tn_n_ffma", false),
+            ("cutlass_80_simt_sgemm_256x128_8x4_nn_align1", false),
+            ("ampere_sgemm_128x64_nn", false),
+        ] {
+            assert_eq!(rounds_fp32(name), rounds, "{name}");
+        }
     }
 
     proptest::proptest! {

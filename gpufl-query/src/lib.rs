@@ -26,6 +26,7 @@ pub mod report;
 mod scan;
 mod selection;
 mod shapes;
+mod short_names;
 mod source;
 mod steps;
 #[cfg(test)]
@@ -42,5 +43,6 @@ pub use self::kernel_name::shorten;
 pub use self::math::sums::{group_by, total};
 pub use self::profile::{Profile, Query, Sample, profile};
 pub use self::selection::{Match, Selection};
+pub use self::short_names::ShortNames;
 pub use self::source::{RANGE_KEY, Source, StartProgress, rows};
 pub use self::time::{Moment, parse_length, rfc3339};

@@ -11,7 +11,7 @@ use crate::frames::not_stored;
 use crate::scan::{Plan, Scan, scan};
 use crate::source::Source;
 use crate::totals::Tally;
-use crate::{Error, Selection, View};
+use crate::{Error, Selection, ShortNames, View};
 
 /// What to ask of [`profile`].
 #[derive(Clone, Debug)]
@@ -63,6 +63,8 @@ pub struct Sample {
     pub stack: Stack,
     /// The kernel, copy or memset, or in `gpu-idle` the cause.
     pub operation: Option<Arc<str>>,
+    /// What to show for that operation, and for the kernel in a device frame.
+    pub short_names: Arc<ShortNames>,
     /// How many events.
     pub count: u64,
     /// Their sum.
@@ -161,12 +163,14 @@ impl Profile {
                 .or_insert_with(|| (stack.clone(), Tally::default()))
                 .1 += tally;
         }
+        let short_names = source.short_names();
         let samples = sums.into_iter().map(
             |((labels, process, _, operation, estimated), (stack, tally))| Sample {
                 labels,
                 process: process.into(),
                 stack,
                 operation,
+                short_names: short_names.clone(),
                 count: tally.events(),
                 value: tally.value,
                 estimated,

@@ -3,7 +3,7 @@
 //! Strings here are raw. Each renderer escapes them for its own medium.
 
 use gpufl_query::frames::SourceLine;
-use gpufl_query::{shorten, units};
+use gpufl_query::{ShortNames, units};
 use gpufl_store::Labels;
 
 /// A titled list of sections.
@@ -190,8 +190,8 @@ impl Cell {
         Self::shortened(&line.to_string(), &line.full())
     }
 
-    pub fn operation(name: &str) -> Self {
-        Self::shortened(&shorten(name), name)
+    pub fn operation(names: &ShortNames, name: &str) -> Self {
+        Self::shortened(&names.get(name), name)
     }
 
     pub fn labels(labels: &Labels) -> Self {

@@ -11,7 +11,7 @@ use crate::frames::SourceLine;
 use crate::math::sums::sum_by;
 use crate::report::FORMAT_VERSION;
 use crate::units::percent;
-use crate::{Error, Sample};
+use crate::{Error, Sample, ShortNames};
 
 /// The comparison. These are the JSON diff's fields, so their names are fixed.
 #[derive(Debug, Serialize)]
@@ -38,6 +38,9 @@ pub struct Comparison {
     pub kernels: Vec<Row>,
     /// By the function that launched it, in the same order.
     pub functions: Vec<Row>,
+    /// What to show for the operations of both sides.
+    #[serde(skip)]
+    pub short_names: Arc<ShortNames>,
 }
 
 /// One figure for the whole of each side.
@@ -214,7 +217,15 @@ pub fn measures([a, b]: [&Side; 2], per: Per) -> (Vec<Measure>, f64) {
 }
 
 impl Comparison {
-    pub(super) fn new(a: Side, b: Side, per: Per, notes: Vec<String>) -> Self {
+    pub(super) fn new(mut a: Side, mut b: Side, per: Per, notes: Vec<String>) -> Self {
+        // A kernel must have one name on both sides, and not that of the kernel that it replaced.
+        let samples = a.profile.samples.iter().chain(&b.profile.samples);
+        let short_names = Arc::new(ShortNames::of(
+            samples.filter_map(|it| it.operation.clone()),
+        ));
+        for sample in a.profile.samples.iter_mut().chain(&mut b.profile.samples) {
+            sample.short_names = short_names.clone();
+        }
         let (kind, sides) = (a.profile.profile_type, [&a, &b]);
         let (measures, change) = measures(sides, per);
         Self {
@@ -229,6 +240,7 @@ impl Comparison {
             functions: rows(sides, per, |sample| {
                 Some(SourceLine::of(sample.stack.frames()).function_only().into())
             }),
+            short_names,
             a,
             b,
         }

@@ -16,7 +16,7 @@ pub use self::side::{Per, Side};
 use self::steps::{Counted, Survey};
 use crate::steps::LoopKind;
 pub use crate::steps::Marker;
-use crate::{Error, Match, Moment, Query, Source, StartProgress, shorten};
+use crate::{Error, Match, Moment, Query, Source, StartProgress};
 
 /// What to compare.
 #[derive(Clone, Debug)]
@@ -186,7 +186,8 @@ fn notes(sources: &[Source; 2], surveys: &[Survey; 2], sides: [&Side; 2]) -> Vec
     );
     new.retain(|name| !in_a.contains(name) && !compared.contains(name));
     if profile.profile_type == ProfileType::GpuTime && sides[1].steady_state && !new.is_empty() {
-        let names = Vec::from_iter(new.iter().take(NAMED).map(|name| shorten(name)));
+        let short_names = sources[1].short_names();
+        let names = Vec::from_iter(new.iter().take(NAMED).map(|name| short_names.get(name)));
         let more = if new.len() > NAMED { ", and more" } else { "" };
         notes.push(format!(
             "Outside its steady steps, B runs new work: {}{more}.",

@@ -3,7 +3,6 @@
 use super::context::{Context, SiteGroup};
 use super::evidence::mostly;
 use super::finding::{Candidate, FindingKind};
-use crate::kernel_name::shorten;
 use crate::math::sums::heaviest;
 use crate::timeline::Symptom;
 use crate::units::counted;
@@ -28,7 +27,7 @@ pub fn too_small(context: &Context) -> Vec<Candidate> {
         let line = sites.main_line(analysis)?;
         let evidence = format!(
             "{} ran alone {}, with {} on a GPU that has {sm_count} SMs.{}",
-            shorten(&analysis.source.names.text(name)),
+            (analysis.source.short_names()).get(&analysis.source.text(name)),
             counted(sites.occurrences.count, "time"),
             counted(blocks, "block"),
             mostly("It is launched from", &sites.stacks(analysis), Some(&line)),

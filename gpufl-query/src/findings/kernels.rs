@@ -6,7 +6,7 @@ use super::context::Context;
 use super::evidence::{deepest, model_call};
 use super::finding::{Candidate, FindingKind};
 use crate::frames::{SourceLine, is_backward};
-use crate::kernel_name::{rounds_fp32, shorten};
+use crate::kernel_name::rounds_fp32;
 use crate::math::sums::{group_by, heaviest, total};
 use crate::pytorch::{Call, KernelClass, is_pytorch};
 use crate::source::Origin;
@@ -91,7 +91,7 @@ impl<'a> Kernels<'a> {
             .map(|place| format!(", and they are chiefly from {place}"));
         candidate.evidence = format!(
             "{what} take {amount}. The heaviest is {}{}.",
-            shorten(&kernel),
+            analysis.source.short_names().get(&kernel),
             place.unwrap_or_default()
         );
         candidate.source = Some(line.clone());

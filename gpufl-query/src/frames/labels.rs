@@ -2,7 +2,8 @@
 
 use gpufl_store::{Frame, FrameKind};
 
-use crate::kernel_name::{bare_function, shorten};
+use super::meaning::without_offset;
+use crate::kernel_name::bare_function;
 
 /// A frame in full: a native function's name, or `qualname (file:line)`.
 pub fn label(frame: &Frame) -> String {
@@ -13,16 +14,12 @@ pub fn label(frame: &Frame) -> String {
     located(&frame.function, file, frame.line)
 }
 
-/// A frame for reading, without template arguments, parameters and the start of its path.
+/// A frame for reading, without template arguments, parameters and the start of its path. The
+/// function of a device frame stays whole, since `ShortNames` names kernels.
 pub fn short_label(frame: &Frame) -> String {
     match frame.kind {
-        FrameKind::Python => located(
+        FrameKind::Python | FrameKind::Device => located(
             &frame.function,
-            frame.file.as_deref().map(short_path),
-            frame.line,
-        ),
-        FrameKind::Device => located(
-            &shorten(&frame.function),
             frame.file.as_deref().map(short_path),
             frame.line,
         ),
@@ -33,13 +30,10 @@ pub fn short_label(frame: &Frame) -> String {
 
 /// A frame without its line, directory and offset, which an edit or a rebuild would change.
 pub fn function_label(frame: &Frame) -> String {
-    match frame.function.split_once("+0x") {
-        Some((library, _)) => library.into(),
-        None => short_label(&Frame {
-            line: None,
-            ..frame.clone()
-        }),
-    }
+    short_label(&Frame {
+        line: None,
+        ..without_offset(frame)
+    })
 }
 
 pub fn located(function: &str, file: Option<&str>, line: Option<u32>) -> String {

@@ -4,7 +4,6 @@ use gpufl_store::ProfileType;
 
 use super::model::{Configuration, Kernel, Overall};
 use crate::analysis::{Analysis, Device};
-use crate::kernel_name::shorten;
 use crate::key::Shape;
 use crate::math::occupancy::{self, Demand, Limits, Occupancy};
 use crate::math::sketch::{Quantiles, Sketch};
@@ -18,11 +17,12 @@ fn mean_ns(time: Tally, untimed: f64) -> Option<u64> {
 }
 
 pub fn kernels(analysis: &Analysis) -> Vec<Kernel> {
+    let short_names = analysis.source.short_names();
     let instrumented = analysis.inside.instrumented();
     let mut kernels = Vec::from_iter(analysis.totals().kernels.iter().map(|(name, sums)| {
         let name = analysis.source.names.text(*name);
         Kernel {
-            short_name: shorten(&name),
+            short_name: short_names.get(&name),
             instrumented: instrumented.contains(&*name),
             name,
             count: sums.time.events(),

@@ -92,6 +92,7 @@ impl Report {
             inside_kernels: analysis.inside.clone(),
             coverage: recording::coverage(analysis),
             losses: analysis.scanned.losses.by_reason.clone(),
+            short_names: analysis.source.short_names(),
             totals,
             devices,
             kernels,

@@ -17,6 +17,7 @@ use crate::math::sketch::Quantiles;
 use crate::memory::Memory;
 use crate::pytorch::Breakdown;
 use crate::shapes::Shape;
+use crate::short_names::ShortNames;
 use crate::source::ProcessRef;
 
 /// It is raised when a field changes its meaning or is removed.
@@ -88,6 +89,9 @@ pub struct Report {
     pub coverage: Vec<Coverage>,
     /// Lost events, by reason.
     pub losses: BTreeMap<String, u64>,
+    /// What to show for each operation that the other fields name.
+    #[serde(skip)]
+    pub short_names: Arc<ShortNames>,
 }
 
 /// The sums over everything that is selected.

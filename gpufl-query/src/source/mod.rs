@@ -24,7 +24,7 @@ pub use self::names::{Name, Names, Origin};
 use self::overlap::{COVERAGE_LAG_NS, Claims, Overlaps};
 use crate::math::intervals::Span;
 use crate::time::readable;
-use crate::{Error, Selection};
+use crate::{Error, Selection, ShortNames};
 
 /// GPU work that is newer than this may not have reached the disk, and its time would show as idle.
 const WRITE_LAG: Duration = Duration::from_secs(2);
@@ -144,6 +144,12 @@ impl Source {
     /// The string that `name` stands for.
     pub fn text(&self, name: Name) -> Arc<str> {
         self.names.text(name)
+    }
+
+    /// The short names of the operations that have been read so far, whether or not the filters let
+    /// them pass.
+    pub fn short_names(&self) -> Arc<ShortNames> {
+        self.names.short_names()
     }
 
     /// The host, pid and name of a process.

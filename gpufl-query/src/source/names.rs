@@ -3,8 +3,10 @@
 use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gpufl_store::{ProcessId, StackId};
+
+use crate::short_names::ShortNames;
 
 /// Programs put step numbers into range names, so their number has no bound.
 const MAX_RANGES: usize = 200_000;
@@ -64,6 +66,9 @@ pub struct Names(Mutex<Table>);
 struct Table {
     by_text: HashMap<Arc<str>, Name>,
     texts: Vec<Arc<str>>,
+    operations: HashSet<Name>,
+    /// Those of `operations`, until it grows.
+    short_names: Option<Arc<ShortNames>>,
 }
 
 impl Names {
@@ -89,6 +94,24 @@ impl Names {
         let has_room = table.texts.len() < MAX_RANGES || table.by_text.contains_key(text);
         drop(table);
         self.intern(if has_room { text } else { OTHER_RANGES })
+    }
+
+    /// Like `intern`, for a name that needs a short name of its own.
+    pub fn intern_operation(&self, text: &str) -> Name {
+        let name = self.intern(text);
+        let mut table = self.table();
+        if table.operations.insert(name) {
+            table.short_names = None;
+        }
+        name
+    }
+
+    pub fn short_names(&self) -> Arc<ShortNames> {
+        let table = &mut *self.table();
+        let operations = table.operations.iter();
+        let texts = operations.map(|name| table.texts[name.index()].clone());
+        let make = || Arc::new(ShortNames::of(texts));
+        table.short_names.get_or_insert_with(make).clone()
     }
 
     pub fn text(&self, name: Name) -> Arc<str> {

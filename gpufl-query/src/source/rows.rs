@@ -142,7 +142,7 @@ impl<'a> Rows<'a> {
             };
             let applies = name.is_some() || table == Table::UntimedLaunches;
             let passes = !applies || selection.operation_matches(name.as_deref());
-            (name.map(|name| names.intern(&name)), passes)
+            (name.map(|name| names.intern_operation(&name)), passes)
         });
         let (range, range_passes) = self.range.get(row, |path| {
             (

@@ -1,7 +1,7 @@
 //! A sample as a path from root to leaf: groups, process, CPU frames, then the GPU operation.
 
-use gpufl_query::{RANGE_KEY, Sample, frames, shorten};
-use gpufl_store::{FrameKind, RANGE_SEPARATOR};
+use gpufl_query::{RANGE_KEY, Sample, frames};
+use gpufl_store::{Frame, FrameKind, RANGE_SEPARATOR};
 use serde::Serialize;
 
 /// What a node of the path is, which decides its colour.
@@ -48,10 +48,15 @@ pub fn path(sample: &Sample, group_by: &[String], naming: Naming) -> Vec<(Role, 
             FrameKind::Marker => Role::Marker,
             FrameKind::Device => Role::Gpu,
         };
+        let kernel = (role == Role::Gpu).then(|| Frame {
+            function: sample.short_names.get(&frame.function).into(),
+            ..frame.clone()
+        });
+        let short = kernel.as_ref().unwrap_or(frame);
         let name = match naming {
             Naming::Full => frames::label(frame),
-            Naming::Short => frames::short_label(frame),
-            Naming::Function => frames::function_label(frame),
+            Naming::Short => frames::short_label(short),
+            Naming::Function => frames::function_label(short),
         };
         (role, name)
     }));
@@ -71,7 +76,7 @@ pub fn path(sample: &Sample, group_by: &[String], naming: Naming) -> Vec<(Role, 
         };
         match naming {
             Naming::Full => (role, name.into()),
-            _ => (role, shorten(name)),
+            _ => (role, sample.short_names.get(name)),
         }
     }));
     nodes

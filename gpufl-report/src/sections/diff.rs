@@ -73,7 +73,7 @@ pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
         comparison.notes.iter().cloned().map(Block::Paragraph),
     );
 
-    let table = |title, list: &[Row], name: fn(&str) -> Cell| {
+    let table = |title, list: &[Row], name: &dyn Fn(&str) -> Cell| {
         let [a, b, growth, impact] = ["A", "B", "Change", "Impact"].map(Column::number);
         let [a_count, b_count] =
             ["Calls in A", "Calls in B"].map(|title| Column::number(title).optional());
@@ -102,9 +102,10 @@ pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
         })
     };
     let per = per.phrase();
-    let kernels = table("Kernel", &comparison.kernels, Cell::operation);
+    let kernel = |name: &str| Cell::operation(&comparison.short_names, name);
+    let kernels = table("Kernel", &comparison.kernels, &kernel);
     document.table(&format!("By kernel, {per}"), kernels);
-    let functions = table("Function", &comparison.functions, |name| Cell::text(name));
+    let functions = table("Function", &comparison.functions, &|name| Cell::text(name));
     document.table(&format!("By function, {per}"), functions);
     document
 }

@@ -3,32 +3,33 @@
 use std::cmp::Reverse;
 
 use gpufl_query::frames::SourceLine;
-use gpufl_query::report::{Counters, InsideKernels, Instructions, Stalls};
+use gpufl_query::report::{Counters, InsideKernels, Instructions, Report, Stalls};
 use gpufl_query::units::{self, percent, share};
-use gpufl_query::{shorten, total};
+use gpufl_query::{ShortNames, total};
 
 use crate::document::{Block, Cell, Column, Document, Table};
 
 /// The most sentences under a table.
 const MAX_SENTENCES: usize = 5;
 
-pub fn sections(document: &mut Document, inside: &InsideKernels, rows: usize) {
+pub fn sections(document: &mut Document, report: &Report, rows: usize) {
+    let (inside, names) = (&report.inside_kernels, &*report.short_names);
     let all = total(inside.stalls.iter().map(|row| row.samples));
-    document.section("Stalls", stalls(&inside.stalls, all, rows));
+    document.section("Stalls", stalls(names, &inside.stalls, all, rows));
     let no_lines = (all > 0 && inside.hot_lines.is_empty()).then(|| {
         Block::Paragraph("No sampled kernel has a line table. Compile with -lineinfo.".into())
     });
     document.section(
         "Hot GPU lines",
-        stalls(&inside.hot_lines, all, rows)
+        stalls(names, &inside.hot_lines, all, rows)
             .into_iter()
             .chain(no_lines),
     );
-    document.section("Divergence", divergence(inside, rows));
-    document.section("Coalescing", coalescing(inside, rows));
+    document.section("Divergence", divergence(names, inside, rows));
+    document.section("Coalescing", coalescing(names, inside, rows));
     document.section(
         "Counters",
-        counters("Kernel", &inside.counters, shorten, rows),
+        counters("Kernel", &inside.counters, |name| names.get(name), rows),
     );
     document.section(
         "Counters by range",
@@ -36,14 +37,14 @@ pub fn sections(document: &mut Document, inside: &InsideKernels, rows: usize) {
     );
 }
 
-fn sentence(kernel: &str, source: &Option<SourceLine>, text: &str) -> Block {
+fn sentence(names: &ShortNames, kernel: &str, source: &Option<SourceLine>, text: &str) -> Block {
     let subject = source
         .as_ref()
-        .map_or_else(|| shorten(kernel), SourceLine::to_string);
+        .map_or_else(|| names.get(kernel), SourceLine::to_string);
     Block::Paragraph(format!("{subject}: {text}"))
 }
 
-fn stalls(items: &[Stalls], all: u64, rows: usize) -> Vec<Block> {
+fn stalls(names: &ShortNames, items: &[Stalls], all: u64, rows: usize) -> Vec<Block> {
     let columns = [
         Column::name("Kernel"),
         Column::name("Line"),
@@ -63,7 +64,7 @@ fn stalls(items: &[Stalls], all: u64, rows: usize) -> Vec<Block> {
             })
         };
         [
-            Cell::operation(&row.kernel),
+            Cell::operation(names, &row.kernel),
             Cell::maybe(row.source.as_ref(), Cell::line),
             Cell::share(share(row.samples, all)),
             Cell::count(row.samples),
@@ -74,13 +75,14 @@ fn stalls(items: &[Stalls], all: u64, rows: usize) -> Vec<Block> {
     let sentences = items
         .iter()
         .take(rows.min(MAX_SENTENCES))
-        .map(|row| sentence(&row.kernel, &row.source, &row.suggestion));
+        .map(|row| sentence(names, &row.kernel, &row.source, &row.suggestion));
     [Block::Table(table)].into_iter().chain(sentences).collect()
 }
 
 /// A table of kernels and one of the lines that waste anything, each with the most waste first, and
 /// sentences on the kernels.
 fn waste(
+    names: &ShortNames,
     inside: &InsideKernels,
     wasted: impl Fn(&Instructions) -> u64,
     table: impl Fn(Vec<&Instructions>) -> Table,
@@ -95,7 +97,7 @@ fn waste(
     let mut sentences = Vec::from_iter(
         kernels
             .iter()
-            .filter_map(|row| Some(sentence(&row.kernel, &None, suggestion(row)?)))
+            .filter_map(|row| Some(sentence(names, &row.kernel, &None, suggestion(row)?)))
             .take(MAX_SENTENCES),
     );
     if sentences.is_empty() && !kernels.is_empty() {
@@ -105,7 +107,7 @@ fn waste(
     tables.into_iter().chain(sentences).collect()
 }
 
-fn divergence(inside: &InsideKernels, rows: usize) -> Vec<Block> {
+fn divergence(names: &ShortNames, inside: &InsideKernels, rows: usize) -> Vec<Block> {
     let columns = [
         Column::name("Kernel"),
         Column::name("Line"),
@@ -115,7 +117,7 @@ fn divergence(inside: &InsideKernels, rows: usize) -> Vec<Block> {
     ];
     let cells = |row: &Instructions| {
         [
-            Cell::operation(&row.kernel),
+            Cell::operation(names, &row.kernel),
             Cell::maybe(row.source.as_ref(), Cell::line),
             Cell::share(row.active_share),
             Cell::count(row.instructions),
@@ -123,6 +125,7 @@ fn divergence(inside: &InsideKernels, rows: usize) -> Vec<Block> {
         ]
     };
     waste(
+        names,
         inside,
         |row| (row.instructions as f64 * (1.0 - row.active_share)).ceil() as u64,
         |items| Table::of(columns, items, rows, cells),
@@ -131,7 +134,7 @@ fn divergence(inside: &InsideKernels, rows: usize) -> Vec<Block> {
     )
 }
 
-fn coalescing(inside: &InsideKernels, rows: usize) -> Vec<Block> {
+fn coalescing(names: &ShortNames, inside: &InsideKernels, rows: usize) -> Vec<Block> {
     let columns = [
         Column::name("Kernel"),
         Column::name("Line"),
@@ -141,7 +144,7 @@ fn coalescing(inside: &InsideKernels, rows: usize) -> Vec<Block> {
     ];
     let cells = |row: &Instructions| {
         [
-            Cell::operation(&row.kernel),
+            Cell::operation(names, &row.kernel),
             Cell::maybe(row.source.as_ref(), Cell::line),
             Cell::share(share(row.excess_sectors, row.sectors)),
             Cell::count(row.sectors),
@@ -149,6 +152,7 @@ fn coalescing(inside: &InsideKernels, rows: usize) -> Vec<Block> {
         ]
     };
     waste(
+        names,
         inside,
         |row| row.excess_sectors,
         |items| Table::of(columns, items, rows, cells),
@@ -160,7 +164,7 @@ fn coalescing(inside: &InsideKernels, rows: usize) -> Vec<Block> {
 fn counters(
     subject: &'static str,
     items: &[Counters],
-    short: fn(&str) -> String,
+    short: impl Fn(&str) -> String,
     rows: usize,
 ) -> Vec<Block> {
     let name = |row: &Counters| Cell::shortened(&short(&row.name), &row.name);

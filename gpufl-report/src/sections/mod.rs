@@ -47,7 +47,7 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     );
     shapes::section(&mut document, report, rows);
     document.table("Occupancy", gpu::configurations(report, rows));
-    inside::sections(&mut document, &report.inside_kernels, rows);
+    inside::sections(&mut document, report, rows);
     document.section("Stacks", program::stacks(report, rows));
     document.table("Launches", program::launches(report, rows));
     document.table("Copies", program::transfers(report, rows));

@@ -2,8 +2,8 @@
 
 use gpufl_query::frames::{innermost_module, is_user_code, short_label};
 use gpufl_query::report::{Line, Report};
+use gpufl_query::total;
 use gpufl_query::units::{self, counted, duration, percent, share};
-use gpufl_query::{shorten, total};
 use gpufl_store::{Frame, FrameKind};
 
 use crate::document::{Block, Cell, Column, Table};
@@ -16,7 +16,7 @@ fn by_line(
     lines: &[Line],
     [time, count, what]: [&'static str; 3],
     rows: usize,
-    what_cell: fn(&str) -> Cell,
+    what_cell: impl Fn(&str) -> Cell,
 ) -> Table {
     let whole = total(lines.iter().map(|line| line.total_ns));
     let columns = [
@@ -39,7 +39,9 @@ fn by_line(
 
 pub fn lines(report: &Report, rows: usize) -> Table {
     let titles = ["GPU time", "Count", "Mostly"];
-    by_line(&report.lines, titles, rows, Cell::operation)
+    by_line(&report.lines, titles, rows, |name| {
+        Cell::operation(&report.short_names, name)
+    })
 }
 
 pub fn idle(report: &Report, rows: usize) -> Table {
@@ -96,7 +98,9 @@ pub fn stacks(report: &Report, rows: usize) -> Vec<Block> {
             duration(stack.total_ns as f64),
             percent(share(stack.total_ns, report.totals.gpu_time_ns)),
             counted(stack.count, "call"),
-            shorten(stack.operation.as_deref().unwrap_or_default()),
+            report
+                .short_names
+                .get(stack.operation.as_deref().unwrap_or_default()),
         );
         let mut frames = abridge(stack.stack.frames());
         frames.push(stack.process.to_string());

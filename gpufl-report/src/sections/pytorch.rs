@@ -16,8 +16,8 @@ pub fn sections(document: &mut Document, report: &Report, rows: usize) {
     let table = Block::Table(modules(breakdown, whole_ns, rows));
     let notes = missing(breakdown, totals, whole_ns).map(Block::Paragraph);
     document.section("Modules", [table].into_iter().chain(notes));
-    document.table("Operators", operators(breakdown, whole_ns, rows));
-    document.table("Kernel classes", classes(breakdown, whole_ns, rows));
+    document.table("Operators", operators(report, rows));
+    document.table("Kernel classes", classes(report, rows));
 }
 
 /// The share, the total, and the two passes. Without a backward pass, the total says it all.
@@ -76,7 +76,8 @@ fn missing(breakdown: &Breakdown, totals: &PyTorchTotals, whole_ns: u64) -> Opti
     (!sentences.is_empty()).then(|| sentences.join(" "))
 }
 
-fn operators(breakdown: &Breakdown, whole_ns: u64, rows: usize) -> Table {
+fn operators(report: &Report, rows: usize) -> Table {
+    let (breakdown, whole_ns) = (&report.breakdown, report.totals.gpu_time_ns);
     let columns = [
         Column::name("Operator"),
         Column::number("Share"),
@@ -87,12 +88,13 @@ fn operators(breakdown: &Breakdown, whole_ns: u64, rows: usize) -> Table {
     Table::of(columns, &breakdown.operators, rows, |row| {
         let [share, total, ..] = time_cells(row.time, whole_ns);
         let count = Cell::count(row.time.count).estimated(row.time.estimated);
-        let kernel = Cell::operation(&row.operation);
+        let kernel = Cell::operation(&report.short_names, &row.operation);
         [Cell::text(&row.name), share, total, count, kernel]
     })
 }
 
-fn classes(breakdown: &Breakdown, whole_ns: u64, rows: usize) -> Table {
+fn classes(report: &Report, rows: usize) -> Table {
+    let (breakdown, whole_ns) = (&report.breakdown, report.totals.gpu_time_ns);
     let columns = [
         Column::word("Class"),
         Column::number("Share"),
@@ -105,7 +107,7 @@ fn classes(breakdown: &Breakdown, whole_ns: u64, rows: usize) -> Table {
         let [share, total, forward, backward] = time_cells(row.time, whole_ns);
         let (class, kernel) = (
             Cell::text(row.class.name()),
-            Cell::operation(&row.operation),
+            Cell::operation(&report.short_names, &row.operation),
         );
         [class, share, total, forward, backward, kernel]
     })

@@ -56,7 +56,9 @@ pub fn groups(report: &Report, rows: usize) -> Table {
             Cell::count(group.launches).estimated(group.estimated),
             Cell::duration(group.wait_ns),
             Cell::bytes(group.transfer_bytes),
-            Cell::maybe(group.top_operation.as_deref(), Cell::operation),
+            Cell::maybe(group.top_operation.as_deref(), |name| {
+                Cell::operation(&report.short_names, name)
+            }),
         ]
     })
 }

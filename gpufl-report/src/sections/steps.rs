@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use gpufl_query::report::{Cause, Loop, LoopKind, Phase, Report, SlowStep};
 use gpufl_query::units::duration;
-use gpufl_query::{group_by, shorten, total};
+use gpufl_query::{group_by, total};
 
 use crate::document::{Block, Cell, Column, Table};
 
@@ -68,10 +68,10 @@ pub fn loops(report: &Report, rows: usize) -> impl Iterator<Item = Block> {
         .chain(note.map(Block::Paragraph))
 }
 
-fn what(cause: &Cause) -> String {
+fn what(report: &Report, cause: &Cause) -> String {
     match (cause.activity, &cause.operation) {
         (Some(activity), _) => activity.phrase().into(),
-        (None, Some(operation)) => format!("on GPU: {}", shorten(operation)),
+        (None, Some(operation)) => format!("on GPU: {}", report.short_names.get(operation)),
         (None, None) if !cause.idle => "on GPU".into(),
         (None, None) if cause.on_cpu => match &cause.frame {
             Some(frame) if *frame != cause.source.to_string() => format!("on CPU: {frame}"),
@@ -110,7 +110,7 @@ pub fn slow(report: &Report, rows: usize) -> Table {
             // The steps that warm up, or that follow a compilation, are slow for that reason.
             let has_own_cause = !matches!(slow.phase, Phase::StartUp | Phase::Compiling);
             let cause = slow.causes.first().filter(|_| has_own_cause);
-            let cause = cause.map(|cause| (what(cause), &cause.source));
+            let cause = cause.map(|cause| (what(report, cause), &cause.source));
             ((slow.phase, slow.recurs, cause), slow)
         }));
         groups.extend(alike.into_values().map(|steps| {
@@ -151,7 +151,7 @@ pub fn slow(report: &Report, rows: usize) -> Table {
             } else {
                 phase_name(first.phase)
             }),
-            Cell::maybe(cause.map(what), Cell::text),
+            Cell::maybe(cause.map(|it| what(report, it)), Cell::text),
             Cell::maybe(cause, |cause| Cell::line(&cause.source)),
         ]
     })
@@ -182,7 +182,7 @@ pub fn phases(report: &Report) -> Table {
             Cell::share(phase.share),
             Cell::duration(phase.total_ns),
             Cell::maybe(main, |(cause, ns)| {
-                Cell::text(format!("{} {}", duration(ns as f64), what(cause)))
+                Cell::text(format!("{} {}", duration(ns as f64), what(report, cause)))
             }),
             Cell::maybe(main, |(cause, _)| Cell::line(&cause.source)),
         ]
