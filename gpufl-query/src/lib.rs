@@ -39,7 +39,6 @@ pub mod units;
 pub use self::analysis::{Analysis, History, Series};
 pub use self::error::Error;
 pub use self::frames::View;
-pub use self::kernel_name::shorten;
 pub use self::math::sums::{group_by, total};
 pub use self::profile::{Profile, Query, Sample, profile};
 pub use self::selection::{Match, Selection};

@@ -36,7 +36,7 @@ pub enum Format {
 pub struct Settings {
     /// What it is written as.
     pub format: Format,
-    /// The profile. Formats that hold single events use only its `group_by`.
+    /// The profile. Formats that hold single events use only its `group_by` and `frames`.
     pub query: Query,
     /// The tables that NDJSON holds. Without any, it holds them all. Arrow needs exactly one.
     pub tables: Vec<Table>,
@@ -63,7 +63,7 @@ pub fn write(source: &mut Source, settings: &Settings, out: &mut dyn Write) -> R
             };
             return arrow::write(source, table, query.frames, out);
         }
-        Format::Perfetto => perfetto::write(source, group_by, out)?,
+        Format::Perfetto => perfetto::write(source, query, out)?,
         Format::Ndjson => ndjson::write(source, &settings.tables, group_by, out)?,
     };
     match events {

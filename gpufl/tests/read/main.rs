@@ -7,6 +7,7 @@ mod fixture;
 mod idle;
 mod incomplete;
 mod modules;
+mod names;
 mod neighbours;
 mod other_tools;
 mod output;

@@ -65,6 +65,58 @@ fn perfettos_bindings_read_the_trace() {
 }
 
 #[test]
+fn a_trace_shows_what_a_thread_did_in_a_gap() {
+    let store = Store::of(|job| {
+        job.launch(10, "first", 4 * MS);
+        job.wait(11);
+        job.call(python("collate", "/app/data.py", 58), |job| {
+            job.compute(12, 30 * MS)
+        });
+        job.launch(13, "second", MS);
+        job.sleep(50 * MS);
+        job.call(python(HOSTILE, "/app/data.py", 1), |job| {
+            job.compute(14, MS)
+        });
+        job.sleep(50 * MS);
+        job.launch(13, "second", MS);
+        let import = |file| {
+            [
+                python("_find_and_load", "<frozen importlib._bootstrap>", 1),
+                python("<module>", file, 1),
+            ]
+        };
+        job.under(
+            &["/app/outer.py", "/app/inner.py"].map(import).concat(),
+            |job| job.launch(15, "third", MS),
+        );
+    });
+    let export = |frames| -> Value {
+        store.run(&["export", "--frames", frames, "-o", "run1.pftrace"]);
+        let printed = store.python("perfetto_trace.py", &["run1.pftrace"]);
+        serde_json::from_str(&printed).unwrap()
+    };
+    let trace = export("default");
+    let (frames, collate) = (&trace["frames"], "train (train.py:12);collate (data.py:58)");
+    let wait_ns = &store.json(&["report"])["totals"]["wait_ns"];
+    assert_eq!(frames["train (train.py:11)"], json!([wait_ns]));
+    // The first sample comes half a period late, and the launch cuts the last one short.
+    let sampled = json!([30 * MS - MS / 2]);
+    assert_eq!(frames[collate], sampled);
+    assert_eq!(frames[format!("{collate};memcpy")], sampled);
+    // No frame is drawn while the thread sleeps.
+    assert_eq!(frames["train (train.py:13)"], json!([20 * US, LAUNCH_NS]));
+    let mut paths = frames.as_object().unwrap().keys();
+    assert!(frames["train (train.py:15);<module> (outer.py:1)"].is_array());
+    assert!(!paths.any(|path| path.contains("inner.py")));
+    let below = "Module._call_impl (torch/nn/modules/module.py:1775);at::native::dispatch;memcpy";
+    assert_eq!(trace["samples"][format!("main;{collate};{below}")], 30);
+
+    let (native, path) = (export("native"), "main;at::native::dispatch;memcpy");
+    assert_eq!(native["samples"], json!({path: 31}));
+    assert_eq!(native["frames"][path], json!([sampled[0], MS]));
+}
+
+#[test]
 fn a_browser_loads_zooms_searches_and_sorts() {
     let chromium = installed("chromium");
     let store = Store::of_host(sample::training);

@@ -1,20 +1,25 @@
-//! A timeline for ui.perfetto.dev: threads, ranges, streams, counters, and flows from launches.
+//! A timeline for ui.perfetto.dev: threads with their stacks, samples and ranges, streams, counters,
+//! and flows from launches.
 
+mod samples;
+mod stack_chart;
 mod tracks;
-
 mod writer;
 
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use gpufl_query::frames::SourceLine;
-use gpufl_query::rows::{Name, Row, Span, column};
-use gpufl_query::{Source, shorten};
+use gpufl_query::rows::{Row, Span, column};
+use gpufl_query::{Query, ShortNames, Source};
 use gpufl_store::{
     DeviceMetricColumns, KernelColumns, ProcessId, RangeColumns, RecordBatch, ResourceNameColumns,
     StackId, Table, Timestamp,
 };
 
+use self::samples::Samples;
+use self::stack_chart::StackChart;
 use self::tracks::Tracks;
 use self::writer::{Argument, Slice, Writer};
 use crate::Error;
@@ -23,7 +28,15 @@ use crate::Error;
 const CALLS: &str = "CUDA calls";
 
 /// Writes the selected raw events, and returns their number.
-pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Result<u64, Error> {
+pub fn write(source: &Source, query: &Query, out: &mut dyn Write) -> Result<u64, Error> {
+    // This first pass also meets every kernel, which short names need.
+    let mut chart = StackChart::default();
+    for table in stack_chart::TABLES {
+        source.stored_rows(table, |batch, selected| -> Result<(), Error> {
+            chart.add(table, batch, &selected);
+            Ok(())
+        })?;
+    }
     let stacks = source.stacks(None)?;
     let callers = stacks.iter().map(|(id, stack)| {
         let api = stack
@@ -34,9 +47,9 @@ pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Resul
     });
     let mut export = Export {
         source,
-        tracks: Tracks::new(Writer::new(out), source, group_by),
+        tracks: Tracks::new(Writer::new(out), source, &query.group_by),
         callers: callers.collect(),
-        short_names: HashMap::default(),
+        short_names: source.short_names(),
         last_launch: HashMap::default(),
     };
     source.all_batches(Table::ResourceNames, |batch| -> Result<(), Error> {
@@ -64,6 +77,16 @@ pub fn write(source: &Source, group_by: &[String], out: &mut dyn Write) -> Resul
             }?)
         })?;
     }
+    let mut samples = Samples::default();
+    source.stored_rows(Table::CpuSamples, |batch, selected| -> Result<(), Error> {
+        Ok(samples.write(
+            &mut export.tracks,
+            (&stacks, query.frames),
+            batch,
+            &selected,
+        )?)
+    })?;
+    chart.write(&mut export.tracks, &stacks, query.frames)?;
     Ok(export.tracks.writer.events)
 }
 
@@ -72,7 +95,7 @@ struct Export<'a> {
     tracks: Tracks<'a>,
     /// The driver function and the source line of each stack.
     callers: HashMap<StackId, (String, String)>,
-    short_names: HashMap<Name, String>,
+    short_names: Arc<ShortNames>,
     /// When each thread last launched. All the work of one graph has one launch.
     last_launch: HashMap<(ProcessId, u32), Timestamp>,
 }
@@ -160,10 +183,7 @@ impl Export<'_> {
             let track = self.tracks.lane(gpu, title, span)?;
 
             let full_name = self.source.text(operation);
-            let name = &*self
-                .short_names
-                .entry(operation)
-                .or_insert_with(|| shorten(&full_name));
+            let name = &self.short_names.get(&full_name);
             let shape = kernels.map(|k| {
                 [
                     [k.grid_x, k.grid_y, k.grid_z],

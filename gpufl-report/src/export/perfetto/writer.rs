@@ -1,4 +1,4 @@
-//! Writes tracks, slices and counters as Perfetto packets, each string once.
+//! Writes tracks, slices, counters and samples as Perfetto packets, each string once.
 
 use std::io::{self, Write};
 
@@ -7,7 +7,8 @@ use gpufl_proto::Message;
 use gpufl_proto::perfetto::trace_packet::SequenceFlags;
 use gpufl_proto::perfetto::track_event::Type;
 use gpufl_proto::perfetto::{
-    DebugAnnotation, InternedData, InternedString, Trace, TracePacket, TrackDescriptor, TrackEvent,
+    DebugAnnotation, InternedData, InternedString, PerfSample, Trace, TracePacket, TrackDescriptor,
+    TrackEvent,
 };
 use gpufl_query::rows::Span;
 
@@ -15,6 +16,10 @@ use crate::escape::plain;
 
 /// Beyond this many strings, they are forgotten and sent again as they are needed.
 const MAX_STRINGS: usize = 100_000;
+
+/// Each sequence of packets has strings of its own, so samples keep theirs when events forget.
+const EVENT_SEQUENCE: u32 = 1;
+const SAMPLE_SEQUENCE: u32 = 2;
 
 /// A track's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,8 +57,9 @@ pub struct Writer<'a> {
     /// The strings that the next packet must bring.
     unsent: InternedData,
     is_cleared: bool,
+    has_samples: bool,
     last_id: u64,
-    /// How many slices and counter values there have been.
+    /// How many slices and samples there have been.
     pub events: u64,
 }
 
@@ -65,6 +71,7 @@ impl<'a> Writer<'a> {
             strings: Default::default(),
             unsent: InternedData::default(),
             is_cleared: true,
+            has_samples: false,
             last_id: 0,
             events: 0,
         }
@@ -92,6 +99,26 @@ impl<'a> Writer<'a> {
 
     /// A slice, or an instant where `span` is empty.
     pub fn slice(&mut self, track: Track, span: Span, slice: &Slice) -> io::Result<()> {
+        if span.is_empty() {
+            let event = self.describe(slice);
+            return self.event(track, span.start, Type::Instant, event);
+        }
+        self.begin(track, span.start, slice)?;
+        self.end(track, span.end)
+    }
+
+    /// Opens a slice inside those that are open on `track`.
+    pub fn begin(&mut self, track: Track, time: i64, slice: &Slice) -> io::Result<()> {
+        let event = self.describe(slice);
+        self.event(track, time, Type::SliceBegin, event)
+    }
+
+    /// Closes the innermost slice on `track`.
+    pub fn end(&mut self, track: Track, time: i64) -> io::Result<()> {
+        self.event(track, time, Type::SliceEnd, TrackEvent::default())
+    }
+
+    fn describe(&mut self, slice: &Slice) -> TrackEvent {
         if self.strings.iter().map(HashMap::len).sum::<usize>() > MAX_STRINGS {
             (self.strings, self.is_cleared) = (Default::default(), true);
         }
@@ -118,11 +145,29 @@ impl<'a> Writer<'a> {
             ..Default::default()
         };
         self.events += 1;
-        if span.is_empty() {
-            return self.event(track, span.start, Type::Instant, event);
+        event
+    }
+
+    /// A CPU sample, with what it refers to that no earlier one has sent.
+    pub fn sample(
+        &mut self,
+        time: i64,
+        sample: PerfSample,
+        unsent: InternedData,
+    ) -> io::Result<()> {
+        let mut sequence_flags = SequenceFlags::SeqNeedsIncrementalState as u32;
+        if !std::mem::replace(&mut self.has_samples, true) {
+            sequence_flags |= SequenceFlags::SeqIncrementalStateCleared as u32;
         }
-        self.event(track, span.start, Type::SliceBegin, event)?;
-        self.event(track, span.end, Type::SliceEnd, TrackEvent::default())
+        self.events += 1;
+        self.send(TracePacket {
+            timestamp: Some(time.max(0) as u64),
+            trusted_packet_sequence_id: SAMPLE_SEQUENCE,
+            perf_sample: Some(sample),
+            interned_data: (unsent != InternedData::default()).then_some(unsent),
+            sequence_flags,
+            ..Default::default()
+        })
     }
 
     pub fn counter(&mut self, track: Track, time: i64, value: f64) -> io::Result<()> {
@@ -149,10 +194,14 @@ impl<'a> Writer<'a> {
     }
 
     fn packet(&mut self, mut packet: TracePacket) -> io::Result<()> {
-        packet.trusted_packet_sequence_id = 1;
+        packet.trusted_packet_sequence_id = EVENT_SEQUENCE;
         if std::mem::take(&mut self.is_cleared) {
             packet.sequence_flags |= SequenceFlags::SeqIncrementalStateCleared as u32;
         }
+        self.send(packet)
+    }
+
+    fn send(&mut self, packet: TracePacket) -> io::Result<()> {
         self.buffer.clear();
         let packet = Some(packet);
         Trace { packet }.encode(&mut self.buffer)?;
