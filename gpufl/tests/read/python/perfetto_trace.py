@@ -24,7 +24,8 @@ for packet in trace.packet:
             interned[field.name][entry.iid] = entry
     if packet.HasField("perf_sample"):
         sample = packet.perf_sample
-        assert (sample.pid, sample.tid) in [(it.thread.pid, it.thread.tid) for it in tracks.values()]
+        threads = [(track.thread.pid, track.thread.tid) for track in tracks.values()]
+        assert (sample.pid, sample.tid) in threads
         names = []
         for iid in interned["callstacks"][sample.callstack_iid].frame_ids:
             frame = interned["frames"][iid]
