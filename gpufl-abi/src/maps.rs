@@ -9,13 +9,19 @@ use crate::python;
 
 record! {
     /// The offsets of kernel fields, from BTF.
-    pub struct KernelLayout: 56 {
+    pub struct KernelLayout: 72 {
         /// `task_struct.thread.fsbase`.
         pub task_thread_pointer: u32,
         /// `task_struct.mm`.
         pub task_mm: u32,
         /// `mm_struct.start_stack`.
         pub mm_start_stack: u32,
+        /// `mm_struct.arg_start`.
+        pub mm_arg_start: u32,
+        /// `mm_struct.env_start`.
+        pub mm_env_start: u32,
+        /// `mm_struct.env_end`.
+        pub mm_env_end: u32,
         /// `task_struct.group_leader`.
         pub task_group_leader: u32,
         /// `task_struct.thread_pid`.
@@ -38,12 +44,14 @@ record! {
         pub return_address: u32,
         /// `return_instance.next`.
         pub return_next: u32,
+        /// Zero.
+        pub reserved: u32,
     }
 }
 
 record! {
     /// What is fixed when the programs are loaded.
-    pub struct Config: 80 {
+    pub struct Config: 96 {
         /// Where the kernel keeps things.
         pub kernel: KernelLayout,
         /// The inode of the agent's PID namespace, or zero for the initial one.

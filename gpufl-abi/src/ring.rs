@@ -45,6 +45,9 @@ wire_enum! {
         Mapping = 12, "mapping";
         /// The [`crate::torch::Operands`] of an operator that the thread has just entered.
         Operands = 16, "operands";
+        /// The program's arguments and then its variables, before its first event or batch. The key is
+        /// where its stack starts, and the detail is the length of the arguments.
+        Invocation = 17, "invocation";
     }
 }
 

@@ -47,7 +47,7 @@ pub struct LabelRules {
     pub from_variables: Labels,
 }
 
-/// What is kept of all that `/proc` says about a process.
+/// What is kept of all that Linux says about a process.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Metadata {
     labels: Labels,
@@ -58,15 +58,24 @@ pub(crate) struct Metadata {
     pub opted_out: bool,
     /// Whether it numbers its threads differently from us.
     pub namespaced: bool,
+    /// Where the stack of the program that this describes starts, if its variables are known.
+    pub stack_start: Option<u64>,
+    place: Place,
+}
+
+/// Where a process runs, which an exec does not change.
+#[derive(Clone, Debug, Default)]
+struct Place {
+    cgroups: String,
+    kubernetes_namespace: Option<String>,
 }
 
 /// What labels are made from.
 #[derive(Default)]
 struct Sources {
     variables: HashMap<String, String>,
-    cgroups: String,
     arguments: Vec<String>,
-    kubernetes_namespace: Option<String>,
+    place: Place,
 }
 
 impl Metadata {
@@ -77,35 +86,39 @@ impl Metadata {
         let variables = environment::read(pid, space)?;
         let in_kubernetes = variables.contains_key("KUBERNETES_SERVICE_HOST");
         let sources = Sources {
-            kubernetes_namespace: in_kubernetes
-                .then(|| procfs::small_file_in_root(pid, NAMESPACE_FILE, 256))
-                .flatten()
-                .map(|name| name.trim().to_owned())
-                .filter(|name| is_dns_label(name)),
-            cgroups: procfs::text(pid, "cgroup")?,
-            arguments: procfs::text(pid, "cmdline")?
-                .split('\0')
-                .take(32)
-                .map(String::from)
-                .collect(),
+            place: Place {
+                cgroups: procfs::text(pid, "cgroup")?,
+                kubernetes_namespace: in_kubernetes
+                    .then(|| procfs::small_file_in_root(pid, NAMESPACE_FILE, 256))
+                    .flatten()
+                    .map(|name| name.trim().to_owned())
+                    .filter(|name| is_dns_label(name)),
+            },
+            arguments: split_arguments(&procfs::text(pid, "cmdline")?),
             variables,
         };
         if Stat::read(pid)?.image != Some(image) {
             return None;
         }
         Some(Self {
-            labels: sources.labels(rules),
-            role: sources.role(),
             executable: executable
                 .file_name()
                 .map(|name| name.to_string_lossy().into_owned()),
-            opted_out: sources
-                .variables
-                .get("GPUFL_OPT_OUT")
-                .is_some_and(|value| gpufl_abi::is_on(value.as_bytes())),
             namespaced: procfs::status_field(pid, "NSpid")
                 .is_some_and(|ids| ids.split_whitespace().count() > 1),
+            stack_start: Some(image.1),
+            ..sources.into_metadata(rules)
         })
+    }
+
+    /// That of another program in the same place, given its blocks of arguments and variables.
+    pub fn for_program(&self, arguments: &[u8], variables: &[u8], rules: &LabelRules) -> Self {
+        let sources = Sources {
+            variables: environment::parse(String::from_utf8_lossy(variables).split('\0')),
+            arguments: split_arguments(&String::from_utf8_lossy(arguments)),
+            place: self.place.clone(),
+        };
+        sources.into_metadata(rules)
     }
 
     /// The program's name, of which the kernel may have kept only the start.
@@ -180,7 +193,22 @@ pub fn parse_pair(text: &str) -> Result<(String, String), String> {
     check_key(key).map(|()| (key.into(), value.into()))
 }
 
+fn split_arguments(block: &str) -> Vec<String> {
+    block.split('\0').take(32).map(String::from).collect()
+}
+
 impl Sources {
+    fn into_metadata(self, rules: &LabelRules) -> Metadata {
+        let opt_out = self.variables.get("GPUFL_OPT_OUT");
+        Metadata {
+            labels: self.labels(rules),
+            role: self.role(),
+            opted_out: opt_out.is_some_and(|value| gpufl_abi::is_on(value.as_bytes())),
+            place: self.place,
+            ..Metadata::default()
+        }
+    }
+
     fn variable(&self, names: &[&str]) -> Option<&str> {
         // torchrun calls a job that has no id "none".
         names
@@ -191,14 +219,14 @@ impl Sources {
     }
 
     fn groups(&self) -> impl Iterator<Item = &str> {
-        self.cgroups
+        (self.place.cgroups)
             .lines()
             .filter_map(|line| line.splitn(3, ':').nth(2))
             .flat_map(|path| path.rsplit('/'))
     }
 
     fn labels(&self, rules: &LabelRules) -> Labels {
-        let in_pod = self.cgroups.contains("kubepods")
+        let in_pod = self.place.cgroups.contains("kubepods")
             || self.variables.contains_key("KUBERNETES_SERVICE_HOST");
         let pod = in_pod
             .then(|| self.variable(&["POD_NAME", "HOSTNAME"]))
@@ -206,7 +234,7 @@ impl Sources {
         let namespace = in_pod
             .then(|| {
                 self.variable(&["POD_NAMESPACE"])
-                    .or(self.kubernetes_namespace.as_deref())
+                    .or(self.place.kubernetes_namespace.as_deref())
             })
             .flatten();
         let slurm_job = self.groups().find_map(|group| {
@@ -328,15 +356,13 @@ mod tests {
                 .iter()
                 .map(|&(key, value)| (key.into(), value.into()))
                 .collect(),
-            cgroups: format!("0::{cgroup}\n"),
             arguments: command.split(' ').map(String::from).collect(),
-            kubernetes_namespace: Some("ml".into()),
+            place: Place {
+                cgroups: format!("0::{cgroup}\n"),
+                kubernetes_namespace: Some("ml".into()),
+            },
         };
-        let metadata = Metadata {
-            labels: sources.labels(rules),
-            ..Metadata::default()
-        };
-        metadata
+        (sources.into_metadata(rules))
             .labels("program", rules)
             .iter()
             .map(|(key, value)| format!("{key}={value}"))

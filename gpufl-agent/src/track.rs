@@ -109,6 +109,12 @@ impl Tracker {
                     Some(Content::StackPage) => self.pages.add(&blob, bytes),
                     Some(Content::ReturnAddress) => _ = self.pages.restore(&blob, bytes),
                     Some(Content::Operands) => self.operands(blob.header, bytes, round.now),
+                    Some(Content::Invocation) => {
+                        let Header { pid, time_ns, .. } = blob.header;
+                        if let Some(process) = self.processes.find(pid, time_ns) {
+                            self.follower.invocation(process, &blob, bytes);
+                        }
+                    }
                     _ => self.blob(blob, bytes, round.now),
                 },
             }
@@ -156,7 +162,7 @@ impl Tracker {
         }
         let is_first = !process.announced;
         let is_followed = follower.announce(process);
-        if is_first && uses_gpu {
+        if is_first {
             follower.report_probes(process, now);
         }
         is_followed.then_some(process)

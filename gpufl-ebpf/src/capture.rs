@@ -11,13 +11,14 @@ use gpufl_abi::ring::{Content, Event, MAX_BLOB, PAGE_BYTES, Source};
 
 use crate::output::{self, SENT_OK};
 use crate::scratch::{Fault, Scratch};
-use crate::{known, memory, python, raw_stack, x86_64};
+use crate::{invocation, known, memory, python, raw_stack, x86_64};
 
 const MAX_RETRIES: u32 = 32;
 
 /// Sends the event once, with as much as can be read.
 #[inline(always)]
 pub fn send<const SLEEPABLE: bool>(event: &mut Event) {
+    invocation::send_invocation(&event.header);
     event.header.content = Content::Event as u32;
     if event.call.flags & NO_STACK != 0 {
         output::send_event(event, 0);

@@ -13,6 +13,7 @@
 
 mod allocator;
 mod capture;
+mod invocation;
 mod known;
 mod maps;
 mod memory;

@@ -9,7 +9,7 @@ use gpufl_abi::ring::{Blob, Content, Event, Loss, Source};
 
 use crate::output::{self, NO_ROOM, SENT_OK, count_loss};
 use crate::x86_64::Probe;
-use crate::{capture, memory, task};
+use crate::{capture, invocation, memory, task};
 
 /// `call(address)`.
 #[inline(always)]
@@ -62,6 +62,7 @@ pub fn batch(context: *mut pt_regs) {
     if task::identify(&mut blob.header) == 0 {
         return;
     }
+    invocation::send_invocation(&blob.header);
     let header = memory::user::<batch::Header>(address).filter(|_| len <= MAX_BATCH as u64);
     let (reason, count) =
         match header.map(|header| (header.events, output::send_batch(&blob, address))) {

@@ -128,11 +128,14 @@ pub fn probed_return() -> u64 {
     }
 }
 
+/// The process's `mm_struct`.
+#[inline(always)]
+pub fn address_space() -> u64 {
+    kernel(current(), config!(kernel.task_mm))
+}
+
 /// Where the main thread's frames end, and its arguments and environment begin.
 #[inline(always)]
 pub fn main_stack_top() -> u64 {
-    kernel(
-        kernel(current(), config!(kernel.task_mm)),
-        config!(kernel.mm_start_stack),
-    )
+    kernel(address_space(), config!(kernel.mm_start_stack))
 }

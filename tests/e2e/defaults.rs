@@ -20,6 +20,22 @@ for rank in range(12):
     worker.communicate(b"work\n")
 "#;
 
+/// Launches a kernel itself, and on request runs two workers that have no `OTEL_SERVICE_NAME`.
+const RELAY: &str = r#"
+import os, subprocess, sys
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+import driver
+driver.launch("own")
+assert driver.cuda.cuCtxSynchronize() == 0
+input()
+del os.environ["OTEL_SERVICE_NAME"]
+for rank in "01":
+    subprocess.run([sys.executable, sys.argv[1]], env={**os.environ, "RANK": rank},
+                   input=b"work\n", stdout=subprocess.DEVNULL, check=True)
+print("ok", flush=True)
+input()
+"#;
+
 /// Does what `setproctitle` does: it moves the variables, and writes over their block.
 const TITLED: &str = r#"
 import ctypes, os, runpy, sys
@@ -42,6 +58,19 @@ fn every_worker_of_a_launcher_has_its_own_labels() {
     let recording = session.record(&[&python("3.12"), "launcher.py", &script("serve.py")]);
     let expected = Vec::from_iter((0..12).map(|rank| format!("serve.py|{rank}")));
     assert_eq!(recording.sql(WORKERS), expected);
+}
+
+#[test]
+fn workers_that_are_gone_before_the_agent_looks_have_their_own_labels() {
+    let session = Session::new().with_installed_shim();
+    let session = session.with("OTEL_SERVICE_NAME", "launcher");
+    let agent = Agent::of_new_host(&session, &[]);
+    let words = [&python("3.12"), "-c", RELAY, &script("serve.py")];
+    let mut launcher = Running::start(&mut agent.on_host(&session, &words));
+    agent.wait_for(1, "traced");
+    agent.frozen(|| launcher.ask(""));
+    let stored = agent.stop().sql(WORKERS);
+    assert_eq!(stored, ["serve.py|0", "serve.py|1", "launcher|null"]);
 }
 
 #[test]

@@ -19,13 +19,17 @@ pub fn read(pid: u32, space: &AddressSpace) -> Option<HashMap<String, String>> {
     let entries = || block.split_terminator('\0');
     let overwritten = entries().any(|entry| !entry.contains('='));
     let moved = overwritten.then(|| from_heap(pid, space)).flatten();
+    // What is left of the block comes last, so it wins over values that were set later.
+    let moved = moved.iter().flatten().map(String::as_str);
+    Some(parse(moved.chain(entries())))
+}
+
+pub fn parse<'a>(entries: impl Iterator<Item = &'a str>) -> HashMap<String, String> {
     let pair = |entry: &str| {
         let (name, value) = entry.split_once('=')?;
         Some((name.to_owned(), value.to_owned()))
     };
-    // What is left of the block comes last, so it wins over values that were set later.
-    let moved = moved.iter().flatten().map(String::as_str);
-    Some(moved.chain(entries()).filter_map(pair).collect())
+    entries.filter_map(pair).collect()
 }
 
 fn from_heap(pid: u32, space: &AddressSpace) -> Option<Vec<String>> {

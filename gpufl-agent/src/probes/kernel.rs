@@ -19,6 +19,9 @@ pub fn layout() -> anyhow::Result<KernelLayout> {
         task_thread_pointer: offset(crate::x86_64::THREAD_POINTER_FIELD)?,
         task_mm: offset("task_struct.mm")?,
         mm_start_stack: offset("mm_struct.start_stack")?,
+        mm_arg_start: offset("mm_struct.arg_start")?,
+        mm_env_start: offset("mm_struct.env_start")?,
+        mm_env_end: offset("mm_struct.env_end")?,
         task_group_leader: offset("task_struct.group_leader")?,
         task_thread_pid: offset("task_struct.thread_pid")?,
         pid_level: offset("pid.level")?,
@@ -30,6 +33,7 @@ pub fn layout() -> anyhow::Result<KernelLayout> {
         return_slot: offset("return_instance.stack")?,
         return_address: offset("return_instance.orig_ret_vaddr")?,
         return_next: offset("return_instance.next")?,
+        reserved: 0,
     })
 }
 

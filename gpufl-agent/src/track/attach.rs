@@ -103,6 +103,11 @@ impl ProcessProbes {
         changed
     }
 
+    /// Whether it lacks the probes that would show its launches.
+    pub fn is_blocked(&self) -> bool {
+        self.obstacle.is_some()
+    }
+
     fn has_shim(&self) -> bool {
         self.targets
             .iter()

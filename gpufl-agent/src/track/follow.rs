@@ -2,6 +2,7 @@
 
 mod events;
 mod forks;
+mod identity;
 mod recognition;
 
 use std::path::Path;
@@ -14,29 +15,26 @@ use gpufl_abi::control::Tracing;
 use gpufl_abi::maps;
 use gpufl_stacks::Unwinder;
 use gpufl_stacks::python;
-use gpufl_store::ProcessId;
 
 use super::attach::{Attacher, is_pytorch};
 use super::followed::Followed;
 use super::known::KnownStacks;
 use super::locks::ProcessLocks;
-use super::obstacle::Obstacle;
 use super::process::Process;
 use crate::clock::{self, SECOND};
-use crate::labels::Metadata;
 use crate::probes::Tables;
 use crate::settings::{Mode, Settings};
 use crate::shim::{Message, ShimWriter};
-use crate::step::{Identity, Item, ProcessKey};
-use crate::{procfs, watchdog};
+use crate::step::{Item, ProcessKey};
 
 /// The most memory for one process's stacks, code objects and ranges. Past it a new generation
 /// begins, in which all of them are sent and unwound again.
 const GENERATION_BYTES: usize = 12 << 20;
 /// What a remembered blob costs besides its bytes.
 const BLOB_OVERHEAD: usize = 96;
-/// Most forked children go on to exec. One that makes no GPU call is not reported for this long.
-const FORK_GRACE: u64 = SECOND;
+/// A new program is not reported for this long, unless it has an event. Most forked children go on to
+/// exec, and only an event brings labels that are sure to be this program's.
+const START_GRACE: u64 = SECOND;
 
 /// Follows processes. It holds the eBPF maps, the attacher and the unwinder that they all share.
 pub struct Follower {
@@ -205,32 +203,6 @@ impl Follower {
         (process.followed, process.ignored) = (None, true);
     }
 
-    fn read_metadata(&mut self, process: &mut Process) {
-        let is_live = process.ended.is_none();
-        let Some(followed) = process
-            .followed
-            .as_mut()
-            .filter(|followed| !followed.metadata_read && is_live)
-        else {
-            return;
-        };
-        let (task, rules) = (process.task, self.settings.labels.clone());
-        let space = process.space.fork(task);
-        let Some(metadata) =
-            watchdog::run(process.pid, move || Metadata::read(task, &space, &rules))
-        else {
-            process.obstacle = Some(Obstacle::Stuck);
-            return;
-        };
-        if let Some(metadata) = metadata {
-            followed.metadata_read = true;
-            // A channel has the inner ids throughout.
-            let has_outer_ids = metadata.namespaced && process.channel.is_none();
-            followed.translated = has_outer_ids.then(HashSet::default);
-            process.metadata = Arc::new(metadata);
-        }
-    }
-
     fn find_interpreter(&mut self, process: &mut Process) {
         let Some(followed) = process
             .followed
@@ -291,50 +263,11 @@ impl Follower {
         }
     }
 
-    /// Tells `join` about a process, once. Returns whether the process is followed.
-    pub fn announce(&mut self, process: &mut Process) -> bool {
-        if !process.announced && process.followed.is_some() {
-            self.read_metadata(process);
-            // A CPU sample can come during an exec, before there is an environment to read.
-            let in_exec = |stat: procfs::Stat| stat.image.is_none() && !stat.dead;
-            let has_metadata =
-                (process.followed.as_ref()).is_some_and(|followed| followed.metadata_read);
-            if !has_metadata && !process.uses_gpu && process.stat().is_some_and(in_exec) {
-                return false;
-            }
-        }
-        let Some(followed) = &process.followed else {
-            return false;
-        };
-        if !std::mem::replace(&mut process.announced, true) {
-            let birth = process
-                .stat()
-                .map_or(process.start, |stat| stat.start_ticks);
-            let name = process.metadata.full_name(&process.name);
-            // An exec keeps the pid and the start time, and Python's children keep the name too.
-            let program = format!(
-                "{}{name}/{}/{}",
-                self.boot_id, process.forked, process.metadata.role
-            );
-            let identity = Identity {
-                id: ProcessId::new(&program, process.pid, birth),
-                pid: process.pid,
-                start: process.start,
-                labels: process.metadata.labels(&name, &self.settings.labels),
-                name,
-            };
-            self.send(process, Item::Started(Box::new(identity)));
-            if let Some(interpreter) = &followed.interpreter {
-                self.send(process, Item::Python(interpreter.clone()));
-            }
-        }
-        true
-    }
-
     /// Sends `join` the changes in the process's coverage.
     pub fn report_probes(&mut self, process: &mut Process, now: u64) {
-        let may_exec = process.ended.is_some() || now < process.start + FORK_GRACE;
-        if process.forked && !process.announced && may_exec {
+        let is_new = process.ended.is_some() || now < process.start.max(process.since) + START_GRACE;
+        let is_blocked = (process.followed.as_ref()).is_some_and(|it| it.probes.is_blocked());
+        if is_new && !process.announced && (process.forked || !is_blocked) {
             return;
         }
         let since = process.driver_since.map(|since| since.max(self.started));

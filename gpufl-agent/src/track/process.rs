@@ -43,7 +43,7 @@ pub struct Process {
     pub driver_since: Option<u64>,
     /// Whether it has mapped libcuda or fired a probe.
     pub uses_gpu: bool,
-    /// What `/proc` said about it, or else about the program before it or its parent.
+    /// Its own, or else its parent's. After an exec only what does not depend on the program is kept.
     pub metadata: Arc<Metadata>,
     pub followed: Option<Box<Followed>>,
     /// Whether it was looked at, and is to be left alone.

@@ -220,8 +220,11 @@ impl ProcessTable {
         process.complete = true;
         match self.live(pid) {
             Some(before) => {
-                (process.start, process.is_descendant, process.metadata) =
-                    (before.start, before.is_descendant, before.metadata.clone())
+                (process.start, process.is_descendant) = (before.start, before.is_descendant);
+                let mut metadata = (before.metadata).for_program(b"", b"", &follower.settings.labels);
+                // Until its own variables are known.
+                metadata.opted_out = before.metadata.opted_out;
+                process.metadata = Arc::new(metadata);
             }
             None => process.start = process.stat().map_or(time, |stat| stat.start()),
         }
