@@ -10,6 +10,9 @@ use crate::Error;
 use crate::math::intervals::{Span, Spans};
 use crate::source::Source;
 
+/// How far a live store's coverage can be behind.
+pub const MAX_LAG_NS: i64 = 15_000_000_000;
+
 #[derive(Debug, Default)]
 pub struct Coverage {
     pub processes: HashMap<ProcessId, ProcessCoverage>,

@@ -5,6 +5,7 @@ use std::net::TcpStream;
 
 use nix::sys::signal::Signal;
 
+use crate::sessions::debugged;
 use crate::support::{
     Agent, Recording, Running, Session, program, python, script, totals, wait_until,
 };
@@ -119,4 +120,27 @@ fn two_agents_of_one_store_count_a_job_once_and_one_takes_over() {
     second.signal(Signal::SIGTERM);
     let store = Recording::take(&store, second.wait().succeeded());
     assert_eq!(store.kernel_counts(), totals([("both", 100), ("one", 20)]));
+}
+
+#[test]
+fn record_does_not_call_a_gpu_idle_that_another_job_is_on() {
+    let idle_beside = |others: &str| {
+        let session = debugged(Session::new());
+        let mut job = session.serve(&[&program("launches.c"), "serve"]);
+        let pid = job.pid().to_string();
+        let session = session.with("CUDA_SIM_NVML_PID", others.replace("JOB", &pid));
+        let store = session.path("recording");
+        let record =             Running::start(&mut session.gpufl(&["record", "-o", &store, "--pid", &pid]));
+        job.wait_for_stderr("traced: ");
+        for kernel in ["first", "second"] {
+            job.ask(&format!("{kernel} 1"));
+            session.wait_for_kernels(&store, kernel, 1);
+        }
+        record.signal(Signal::SIGINT);
+        let report = session.recording(record.wait().succeeded()).report();
+        report["totals"]["idle_ns"].as_u64().unwrap() > 0
+    };
+    // In a container, NVML may give the job's own process another pid.
+    let lists = ["JOB", "JOB 5000001", "5000000", "5000000 5000001"];
+    assert_eq!(lists.map(idle_beside), [true, false, true, false]);
 }

@@ -107,12 +107,12 @@ static void read_field(struct field *field) {
 QUERY(nvmlDeviceGetFieldValues, (Device device, int count, struct field *fields),
       while (count-- > 0) read_field(fields++))
 
-/* The process that CUDA_SIM_NVML_PID names holds a gibibyte on the first GPU. */
+/* Each process that CUDA_SIM_NVML_PID lists holds a gibibyte on the first GPU. */
 int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, struct process *out) {
     if (refused(__func__)) return NOT_SUPPORTED;
-    unsigned pid = INDEX ? 0 : sim_setting("CUDA_SIM_NVML_PID", 0), room = *count;
-    *count = pid != 0;
-    if (*count > room) return INSUFFICIENT_SIZE;
-    if (pid) *out = (struct process){pid, GIB, -1, -1};
-    return SUCCESS;
+    char *list = INDEX ? "" : getenv("CUDA_SIM_NVML_PID") ?: "";
+    unsigned room = *count, pid;
+    for (*count = 0; (pid = strtoul(list, &list, 10)); ++*count)
+        if (*count < room) out[*count] = (struct process){pid, GIB, -1, -1};
+    return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
 }

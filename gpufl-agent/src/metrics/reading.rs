@@ -75,6 +75,8 @@ impl Reading {
         for reading in &self.devices {
             let fuller = described(&reading.device);
             let device = fuller.as_deref().unwrap_or(&reading.device);
+            let others = reading.processes.iter();
+            let others = others.filter(|(pid, _)| process(*pid).is_none()).count();
             writer.push(&DeviceMetric {
                 time,
                 gpu_utilization_percent: reading.gpu_utilization_percent,
@@ -94,6 +96,7 @@ impl Reading {
                 pcie_tx_bytes_per_second: reading.pcie_tx_bytes_per_second,
                 nvlink_rx_bytes: reading.nvlink_rx_bytes,
                 nvlink_tx_bytes: reading.nvlink_tx_bytes,
+                other_processes: Some(others as u32),
                 device,
             });
             for &(pid, memory_used_bytes) in &reading.processes {

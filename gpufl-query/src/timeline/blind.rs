@@ -4,14 +4,12 @@ use foldhash::{HashMap, HashSet};
 use gpufl_store::coverage_state::WINDOW;
 use gpufl_store::{CoverageColumns, ProcessId, ProfileType, Table};
 
+use super::strangers::Strangers;
 use crate::Error;
-use crate::coverage::{Coverage, may_hide_work};
+use crate::coverage::{Coverage, MAX_LAG_NS, may_hide_work};
 use crate::math::intervals::{Span, Spans};
 use crate::source::columns::{CachedColumn, column};
 use crate::source::{Name, Source};
-
-/// How far a live store's coverage can be behind.
-const MAX_LAG_NS: i64 = 15_000_000_000;
 
 /// The times at which some process on one GPU was not traced.
 #[derive(Default)]
@@ -45,13 +43,28 @@ pub fn find(source: &Source, coverage: &Coverage) -> Result<HashMap<Name, Blind>
         }
     }
     let mut blind = HashMap::<Name, Blind>::default();
-    if hidden.is_empty() || source.catalog.processes.len() < 2 {
+    let strangers = Strangers::read(source)?;
+    if source.catalog.processes.len() < 2 {
+        hidden.clear();
+    }
+    if hidden.is_empty() && strangers.is_empty() {
         return Ok(blind);
     }
     let (worked, held) = (
         uses(source, Table::Aggregates)?,
         uses(source, Table::ProcessMetrics)?,
     );
+    let is_on = |id: &ProcessId, gpu| {
+        let mut both = [&worked, &held].into_iter().filter_map(|uses| uses.get(id));
+        both.any(|gpus| gpus.contains(&Some(gpu)))
+    };
+    for (gpu, spans) in strangers.times(source, coverage, is_on)? {
+        let all = blind.entry(gpu).or_default();
+        for span in spans.inside(Span::ALL) {
+            all.events.insert(span);
+            all.aggregates.insert(span);
+        }
+    }
     let known = |id: &ProcessId| {
         let gpus =
             |uses: &Uses| Vec::from_iter(uses.get(id).into_iter().flatten().flatten().copied());

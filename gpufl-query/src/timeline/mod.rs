@@ -7,6 +7,7 @@ mod gaps;
 mod model;
 mod queue;
 mod registry;
+mod strangers;
 mod sweep;
 mod threads;
 

@@ -70,6 +70,35 @@ fn gaps_beside_an_untraced_process_are_unobserved() {
     }
 }
 
+/// The starved job, and a count of strangers on its GPU every 200 ms.
+fn among(is_recognized: bool, strangers: impl Fn(u64) -> u32) -> Value {
+    let store = Store::of_host(|host| {
+        let mut meters = host.job(100, &[], 0);
+        for ms in (0..=2000).step_by(200) {
+            meters.now = START + (ms * MS) as i64 + 1;
+            meters.count_strangers(strangers(ms));
+            if is_recognized {
+                hold_memory(&mut meters);
+            }
+        }
+        starved(host);
+    });
+    outcome(&store.json(&["report"]))
+}
+
+#[test]
+fn gaps_beside_a_process_that_only_nvml_knows_are_unobserved() {
+    assert_eq!(among(true, |_| 0), json!([15, 25, 1]));
+    assert_eq!(among(true, |_| 1), json!([0, null, 0]));
+    assert_eq!(among(true, |ms| (ms < 1200).into()), json!([6, 25, 1]));
+}
+
+#[test]
+fn a_job_that_nvml_lists_under_another_pid_is_no_stranger_to_itself() {
+    assert_eq!(among(false, |_| 1), json!([15, 25, 1]));
+    assert_eq!(among(false, |_| 2), json!([0, null, 0]));
+}
+
 #[test]
 fn a_process_whose_gpu_is_not_known_may_be_on_any() {
     let report = beside(1, |job| spend(job, "no_shim", 2 * SECOND));

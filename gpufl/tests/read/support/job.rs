@@ -387,6 +387,15 @@ impl Job<'_> {
 
     /// A reading of the GPU. It runs at 60% of its clock if there is a reason.
     pub fn measure(&mut self, watts: f64, memory_bytes: u64, throttle_reasons: &str) {
+        self.read_meters(watts, memory_bytes, throttle_reasons, None);
+    }
+
+    /// A reading that lists this many processes which the recording does not know.
+    pub fn count_strangers(&mut self, count: u32) {
+        self.read_meters(100.0, 0, "", Some(count));
+    }
+
+    fn read_meters(&mut self, watts: f64, memory_bytes: u64, throttle_reasons: &str, other_processes: Option<u32>) {
         self.host.writer.push(&DeviceMetric {
             time: Timestamp(self.now),
             gpu_utilization_percent: Some(100),
@@ -410,6 +419,7 @@ impl Job<'_> {
             pcie_tx_bytes_per_second: None,
             nvlink_rx_bytes: None,
             nvlink_tx_bytes: None,
+            other_processes,
             device: &self.device,
         });
     }
