@@ -39,6 +39,8 @@ wire_enum! {
         /// entry, which is probed also between sessions. In a session the shim then repeats it, and
         /// `args[1]` is 1 if every node that has changed follows as [`Kind::NodeCloned`].
         GraphUpdate = 14, "graph_update";
+        /// The launch that a probe on libcuda saw begin at the time `args[0]` has returned an error.
+        LaunchFailed = 15, "launch_failed";
     }
 }
 

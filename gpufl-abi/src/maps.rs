@@ -82,6 +82,14 @@ wire_enum! {
         Allocator = 3, "allocator";
         /// As `cuGraphExecNodeSetParams`'s.
         NodeParams = 4, "node_params";
+        /// As `cuStreamBeginCapture`'s. This and the next three send no event, and have no kind.
+        BeginCapture = 5, "begin_capture";
+        /// As `cuStreamEndCapture`'s or `cuStreamDestroy`'s.
+        EndCapture = 6, "end_capture";
+        /// As `cuEventRecord`'s.
+        RecordEvent = 7, "record_event";
+        /// As `cuStreamWaitEvent`'s.
+        WaitEvent = 8, "wait_event";
     }
 }
 
@@ -94,8 +102,8 @@ record! {
         pub kind: u8,
         /// A [`Signature`].
         pub signature: u8,
-        /// Zero.
-        pub reserved: u32,
+        /// Whether a null stream is the thread's own, and not the legacy one.
+        pub per_thread: u32,
     }
 }
 
@@ -111,7 +119,7 @@ record! {
 
 record! {
     /// What eBPF remembers about a thread. The agent only deletes it.
-    pub struct Thread: 56 {
+    pub struct Thread: 64 {
         /// Its `PyThreadState`, when last found.
         pub python_state: u64,
         /// Its last [`crate::call::Call::ranges`].
@@ -121,7 +129,9 @@ record! {
         pub wait_caller: Registers,
         /// When that wait began.
         pub wait_start_ns: u64,
-        /// That wait's API.
+        /// When the probed launch that it is in began, if that was reported. Otherwise zero.
+        pub launch_start_ns: u64,
+        /// Its wait's API.
         pub wait_api: u16,
         /// Whether the shim has reported a call since the last probe on a symbol.
         pub shim_spoke: u16,

@@ -24,6 +24,7 @@ mod raw_stack;
 mod sample;
 mod scratch;
 mod shim;
+mod stream_capture;
 mod symbols;
 mod task;
 mod x86_64;
@@ -76,6 +77,12 @@ fn wait_return(_: RetProbeContext) -> u32 {
 #[uretprobe(sleepable)]
 fn wait_return_s(_: RetProbeContext) -> u32 {
     symbols::wait_return::<true>();
+    0
+}
+
+#[uretprobe]
+fn launch_return(context: RetProbeContext) -> u32 {
+    symbols::launch_return(context.regs);
     0
 }
 

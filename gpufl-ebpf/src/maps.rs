@@ -40,6 +40,9 @@ pub static SENT: LruHashMap<SentKey, u8> = LruHashMap::with_max_entries(32768, 0
 /// For a thread and an address: the hash of the page that the agent keeps, and when it was sent.
 #[map]
 pub static KEPT_PAGES: LruHashMap<[u64; 2], [u64; 2]> = LruHashMap::with_max_entries(8192, 0);
+/// For a stream or an event: the stream on which its graph capture began, and when.
+#[map]
+pub static CAPTURED: LruHashMap<u64, [u64; 2]> = LruHashMap::with_max_entries(8192, 0);
 #[map]
 pub static LOSSES: HashMap<LossKey, u64> = HashMap::with_max_entries(8192, 0);
 /// For a process and a ring, named by its loss, or zero for stack pages: the period, and the

@@ -8,12 +8,14 @@ use gpufl_abi::ring::{Event, Shape, Source};
 
 use crate::maps::PROCESSES;
 use crate::x86_64::Probe;
-use crate::{allocator, capture, memory, task};
+use crate::{allocator, capture, memory, stream_capture, task};
 
 /// Beside a wait this long a stack costs little, so it is never left out.
 const LONG_WAIT_NS: u64 = 400_000;
 /// `CU_GRAPH_NODE_TYPE_GRAPH`.
 const CHILD_GRAPH: u32 = 4;
+/// The offset of `CUlaunchConfig.hStream`.
+const CONFIG_STREAM: u64 = 32;
 
 /// Draws whether a call is reported, and gives it its weight.
 #[inline(always)]
@@ -24,6 +26,18 @@ fn is_drawn(event: &mut Event) -> bool {
     event.call.weight = weight;
     // SAFETY: the helper takes no arguments.
     weight <= 1 || unsafe { bpf_get_prandom_u32() } % u32::from(weight) == 0
+}
+
+/// The stream that a launch is for.
+#[inline(always)]
+fn stream(probe: Probe, cookie: Cookie) -> u64 {
+    if cookie.signature == Signature::Launch as u8 {
+        probe.argument::<8>()
+    } else if cookie.signature == Signature::LaunchConfig as u8 {
+        memory::user(probe.argument::<0>().wrapping_add(CONFIG_STREAM)).unwrap_or(0)
+    } else {
+        probe.argument::<1>()
+    }
 }
 
 /// A function's entry. Its [`Cookie`] says which.
@@ -37,6 +51,10 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
         ..Event::default()
     };
     (task::identify(&mut event.header) != 0).then_some(())?;
+    if cookie.signature >= Signature::BeginCapture as u8 {
+        stream_capture::follow(&event.header, cookie, probe);
+        return None;
+    }
     if cookie.signature == Signature::Allocator as u8 {
         allocator::read(probe, cookie.kind, &mut event)?;
         capture::send::<SLEEPABLE>(&mut event);
@@ -61,11 +79,16 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
         thread.wait_api = cookie.api;
         return None;
     }
+    thread.launch_start_ns = 0;
     // Where the shim reported the last launch, it will report this one too.
     if cookie.kind != Kind::Backward as u8 && core::mem::take(&mut thread.shim_spoke) != 0 {
         return None;
     }
-    (cookie.kind == Kind::Backward as u8 || is_drawn(&mut event)).then_some(())?;
+    if cookie.kind != Kind::Backward as u8 {
+        is_drawn(&mut event).then_some(())?;
+        (!stream_capture::is_captured(&event.header, cookie, stream(probe, cookie))).then_some(())?;
+        thread.launch_start_ns = event.header.time_ns;
+    }
     (event.call.kind, event.call.api, event.call.ranges) = (cookie.kind, cookie.api, thread.ranges);
     if cookie.signature == Signature::Launch as u8 {
         let shared_bytes = probe.argument::<7>() as u32;
@@ -98,6 +121,22 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
         }
     }
     capture::send::<SLEEPABLE>(&mut event);
+    None
+}
+
+/// A launch's return. One that failed is taken back.
+#[inline(always)]
+pub fn launch_return(context: *mut pt_regs) -> Option<()> {
+    (Probe::new(context).result() as u32 != 0).then_some(())?;
+    let mut event = Event {
+        source: Source::Symbol as u8,
+        ..Event::default()
+    };
+    (task::identify(&mut event.header) != 0).then_some(())?;
+    event.call.args[0] = core::mem::take(&mut task::thread(&event.header)?.launch_start_ns);
+    (event.call.args[0] != 0).then_some(())?;
+    (event.call.kind, event.call.flags) = (Kind::LaunchFailed as u8, NO_STACK);
+    capture::send::<false>(&mut event);
     None
 }
 

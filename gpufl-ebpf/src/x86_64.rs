@@ -53,6 +53,12 @@ impl Probe<'_> {
         }
     }
 
+    /// At a function's return: its integer result.
+    #[inline(always)]
+    pub fn result(self) -> u64 {
+        volatile(&self.0.rax)
+    }
+
     /// At a function's entry: the integer arguments in registers, and if asked those on the stack.
     /// Returns whether they could be read.
     #[inline(always)]

@@ -47,7 +47,7 @@ fn a_running_python_job_has_its_frames() {
 fn record_sees_every_variant_of_a_short_program_from_its_first_launch() {
     let launches = program("launches.c");
     let recording = Session::new().record(&[&WITHOUT_SHIM[..], &[&launches, "variants"]].concat());
-    // A probe at a function's entry also sees the launch that the driver refuses.
+    // The program may end before the probes that see its refused launch fail are attached.
     assert_eq!(
         recording.sql(
             "SELECT api, frames[-2].function, count(*), grid_x, grid_y, grid_z, block_x, block_y,
@@ -70,6 +70,20 @@ fn graph_launches_are_seen() {
     let recording = Session::new().record(&[&WITHOUT_SHIM[..], &[&graphs, "split"]].concat());
     let query = "SELECT count(*) FROM untimed_launches WHERE api = 'cuGraphLaunch'";
     assert_eq!(recording.sql(query), ["25"]);
+}
+
+#[test]
+fn a_launch_that_fails_or_is_only_captured_does_not_count() {
+    let session = Session::new();
+    let mut job = session.serve(&[&program("graphs.c"), "in_vain"]);
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "no_shim");
+    // The second capture is of the thread's default stream.
+    job.ask("");
+    job.ask("");
+    let query = "SELECT name, count(*) FROM untimed_launches GROUP BY 1";
+    let ran = [("[graph replay]", 2), ("before_joining", 2), ("apart", 2), ("after", 4)];
+    assert_eq!(agent.stop().sql_totals(query), totals(ran));
 }
 
 #[test]

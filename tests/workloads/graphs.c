@@ -174,5 +174,38 @@ FRAME static void updates(char **arguments) {
     }
 }
 
+static void wait_for(CUstream waiting, CUstream other) {
+    CUevent event;
+    CHECK(cuEventCreate(&event, 0));
+    CHECK(cuEventRecord(event, other));
+    CHECK(cuStreamWaitEvent(waiting, event, 0));
+}
+
+static CUstream side, apart;
+
+FRAME static void branches(void) {
+    LAUNCH_ON(stream, kernel("captured"), 1000);
+    LAUNCH_ON(side, kernel("before_joining"), 1000);
+    wait_for(side, stream);
+    wait_for(side, apart);
+    LAUNCH_ON(side, kernel("captured"), 1000);
+    CHECK(cuLaunchKernelEx(&(CUlaunchConfig){1, 1, 1, 1, 1, 1, 0, side}, kernel("captured"), NULL, NULL));
+    LAUNCH_ON(apart, kernel("apart"), 1000);
+    wait_for(stream, side);
+}
+
+/* For each line: launches that run, among some that are only captured and one that fails. */
+FRAME static void in_vain(char **arguments) {
+    side = new_stream(), apart = new_stream();
+    for (say("ready"); getchar() == '\n'; say("ok")) {
+        replay(finish(capture(branches)), 1);
+        LAUNCH_ON(side, kernel("after"), 1000);
+        LAUNCH_ON(stream, kernel("after"), 1000);
+        if (!cuLaunchKernel(kernel("refused"), 0, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL)) exit(1);
+        stream = CU_STREAM_PER_THREAD;
+    }
+}
+
 SCENARIOS(SCENARIO(split), SCENARIO(rebuilt), SCENARIO(cloned), SCENARIO(updated), SCENARIO(nested),
-          SCENARIO(transfers), SCENARIO(serve), SCENARIO(replaces), SCENARIO(updates))
+          SCENARIO(transfers), SCENARIO(serve), SCENARIO(replaces), SCENARIO(updates),
+          SCENARIO(in_vain))

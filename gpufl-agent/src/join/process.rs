@@ -38,7 +38,7 @@ const ORPHAN_TIMEOUT: u64 = 3 * SECOND;
 const MAX_DETAIL_BYTES: usize = 1024;
 
 /// A launch that a probe on libcuda saw. It is stored only once it is clear that the shim, whose
-/// probe fires later in the same call, does not report it too.
+/// probe fires later in the same call, does not report it too, and that it has not failed.
 struct HeldLaunch {
     call: Call,
     site: Site,
@@ -179,6 +179,9 @@ impl Process {
             Kind::Backward => {
                 self.sites
                     .enter_backward(event, native, &mut self.rows, &mut shared.stacks)
+            }
+            Kind::LaunchFailed => {
+                (self.held).retain(|thread, held| (*thread, held.site.time) != (tid, call.args[0]))
             }
             Kind::Launch | Kind::GraphLaunch if !from_shim => {
                 let launch = is_wanted.then(|| HeldLaunch {

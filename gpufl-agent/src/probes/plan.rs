@@ -11,12 +11,22 @@ use usdt::attach::Site;
 /// A file with more sites than this for one name is not what it claims to be.
 const MAX_SITES: usize = 8;
 const AUTOGRAD_EXECUTE: &str = "_ZN5torch8autograd6Engine7executeE";
-const SUFFIXES: [&str; 5] = ["", "_ptsz", "_ptds", "_v2", "_v2_ptds"];
+const SUFFIXES: [&str; 6] = ["", "_ptsz", "_ptds", "_v2", "_v2_ptsz", "_v2_ptds"];
 const LAUNCHES: [(&str, Signature); 4] = [
     ("cuLaunchKernel", Signature::Launch),
     ("cuLaunchCooperativeKernel", Signature::Launch),
     ("cuLaunchKernelEx", Signature::LaunchConfig),
     ("cuGraphLaunch", Signature::Opaque),
+];
+/// What tells whether a launch is only captured into a graph.
+const CAPTURES: [(&str, Signature); 7] = [
+    ("cuStreamBeginCapture", Signature::BeginCapture),
+    ("cuStreamBeginCaptureToGraph", Signature::BeginCapture),
+    ("cuStreamEndCapture", Signature::EndCapture),
+    ("cuStreamDestroy", Signature::EndCapture),
+    ("cuEventRecord", Signature::RecordEvent),
+    ("cuEventRecordWithFlags", Signature::RecordEvent),
+    ("cuStreamWaitEvent", Signature::WaitEvent),
 ];
 const WAITS: [(&str, Signature); 6] = [
     ("cuStreamSynchronize", Signature::Opaque),
@@ -40,6 +50,7 @@ pub enum Hook {
     WaitReturn,
     ShimBatch,
     OperatorEntry,
+    LaunchReturn,
 }
 
 /// What a set of probes is for.
@@ -48,7 +59,7 @@ pub enum Purpose {
     Shim,
     /// libcuda's launches, for a process whose shim does not trace.
     Launches,
-    /// libcuda's waits, likewise.
+    /// libcuda's waits and the results of its launches, likewise. They need return probes.
     Waits,
     /// The wait that CUDA 13 added, for a process whose CUPTI is too old to know it.
     NewWaits,
@@ -129,9 +140,10 @@ impl Plan {
     }
 
     pub fn launches(libcuda: &ObjectFile) -> Self {
+        let functions = [&CAPTURES[..], &LAUNCHES].concat();
         Self {
             purpose: Purpose::Launches,
-            hooks: vec![(Hook::SymbolEntry, driver_sites(libcuda, &LAUNCHES))],
+            hooks: vec![(Hook::SymbolEntry, driver_sites(libcuda, &functions))],
         }
     }
 
@@ -140,6 +152,7 @@ impl Plan {
         Self {
             purpose: Purpose::Waits,
             hooks: vec![
+                (Hook::LaunchReturn, driver_sites(libcuda, &LAUNCHES)),
                 (Hook::WaitReturn, sites.clone()),
                 (Hook::SymbolEntry, sites),
             ],
@@ -189,19 +202,19 @@ fn driver_sites(libcuda: &ObjectFile, functions: &[(&str, Signature)]) -> Vec<Si
         .iter()
         .flat_map(|function| SUFFIXES.map(|suffix| (function, suffix)));
     distinct(variants.filter_map(|(&(name, signature), suffix)| {
-        let api = api::index_of(name)?;
-        let kind = match api::APIS[usize::from(api)].kind {
-            Kind::Copy => Kind::Wait,
-            other => other,
-        } as u8;
+        let api = api::index_of(name);
+        let kind = api.map_or(0, |api| match api::APIS[usize::from(api)].kind {
+            Kind::Copy => Kind::Wait as u8,
+            other => other as u8,
+        });
         let offset = libcuda.dynamic_symbol(&format!("{name}{suffix}"))?.offset?;
         Some((
             offset,
             Cookie {
-                api,
+                api: api.unwrap_or(api::UNNAMED),
                 kind,
                 signature: signature as u8,
-                reserved: 0,
+                per_thread: suffix.contains("_pt").into(),
             },
         ))
     }))

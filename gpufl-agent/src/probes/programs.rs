@@ -15,12 +15,13 @@ use super::multi;
 use super::plan::{Hook, Plan};
 
 /// The program of each [`Hook`], and whether it has a sleepable variant.
-const UPROBES: [(&str, bool); 5] = [
+const UPROBES: [(&str, bool); 6] = [
     ("shim_call", true),
     ("symbol_entry", true),
     ("wait_return", true),
     ("shim_batch", false),
     ("operator_entry", false),
+    ("launch_return", false),
 ];
 
 pub struct Programs {
@@ -103,7 +104,7 @@ impl Programs {
                     path: &path,
                     pid,
                     sites,
-                    on_return: *hook == Hook::WaitReturn,
+                    on_return: matches!(hook, Hook::WaitReturn | Hook::LaunchReturn),
                 };
                 let program = self.uprobes[*hook as usize].as_fd();
                 let added = match with_program {

@@ -260,8 +260,9 @@ impl Attacher {
                 Ok(Vec::new())
             } else if is_libcuda(path) {
                 Ok(vec![
-                    Plan::launches(object),
+                    // A launch's result must be seen as soon as the launch is.
                     Plan::waits(object),
+                    Plan::launches(object),
                     Plan::new_waits(object),
                     Plan::graph_updates(object),
                 ])

@@ -3,8 +3,8 @@
 use crate::budget::Budget;
 use crate::clock::SECOND;
 
-/// What every probed call costs, reported or not.
-const TRAP_SECONDS: f64 = 0.8e-6;
+/// What every probed call costs, reported or not: a trap at its entry, and one at its return.
+const TRAP_SECONDS: f64 = 1.15e-6;
 /// What reporting it with its stack adds.
 const REPORT_SECONDS: f64 = 4e-6;
 /// Reports get this much of the budget even if the traps take it all.
@@ -76,7 +76,7 @@ mod tests {
     #[test]
     fn the_weight_rises_at_once_and_falls_by_halves() {
         let rates = [1000, 17_000, 0, 0];
-        assert_eq!(weights(Budget::Ppm(20_000), rates), [1, 11, 5, 2]);
+        assert_eq!(weights(Budget::Ppm(20_000), rates), [1, 14, 7, 3]);
         assert_eq!(weights(Budget::Off, rates), [1; 4]);
     }
 }

@@ -18,6 +18,9 @@ struct CUstream_st {
     CUgraph capture;
     /* Its context's count of invalidations when the capture began. */
     unsigned invalidations;
+    /* The stream whose capture it has joined through an event, and that capture's number. */
+    CUstream origin;
+    unsigned joined, captures;
 };
 
 struct CUctx_st {

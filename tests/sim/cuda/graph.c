@@ -107,6 +107,7 @@ static CUresult begin_capture(CUstream stream) {
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
     sim_captures++;
+    stream->captures++;
     stream->invalidations = stream->context->invalidations;
     stream->context->captures++;
     return OK(stream->capture = new_graph());

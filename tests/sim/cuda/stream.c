@@ -6,7 +6,16 @@ enum { LATENCY_NS = 2000 };
 
 struct CUevent_st {
     uint64_t at;
+    /* The stream on which the capture began that it was recorded in. */
+    CUstream origin;
 };
+
+/* The stream on which the capture began that this one is in, or NULL. */
+static CUstream origin_of(CUstream stream) {
+    if (stream->capture) return stream;
+    CUstream origin = stream->origin;
+    return origin && origin->capture && origin->captures == stream->joined ? origin : NULL;
+}
 
 static uint64_t later(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
@@ -51,7 +60,7 @@ bool sim_run(struct sim_call *call, CUstream stream, struct sim_work *work) {
 
 CUresult sim_submit(struct sim_call *call, CUstream stream, struct sim_work *work) {
     if (!stream) return CUDA_ERROR_INVALID_CONTEXT;
-    if (stream->capture) return OK(sim_add_node(stream->capture, work));
+    if (origin_of(stream)) return OK(sim_add_node(origin_of(stream)->capture, work));
     return OK(sim_run(call, stream, work));
 }
 
@@ -81,7 +90,9 @@ static CUresult synchronize(CUstream stream) {
 }
 
 static CUresult record(CUevent event, CUstream stream) {
-    return stream ? OK(event->at = later(sim_now(), stream->idle_at)) : CUDA_ERROR_INVALID_CONTEXT;
+    if (!stream) return CUDA_ERROR_INVALID_CONTEXT;
+    event->origin = origin_of(stream);
+    return OK(event->at = later(sim_now(), stream->idle_at));
 }
 
 static CUresult record_all(CUcontext context, CUevent event) {
@@ -94,6 +105,7 @@ static CUresult wait_for(CUstream stream, CUevent event) {
     if (!stream) return CUDA_ERROR_INVALID_CONTEXT;
     pthread_mutex_lock(&sim_lock);
     stream->idle_at = later(stream->idle_at, event->at);
+    if (event->origin) stream->origin = event->origin, stream->joined = event->origin->captures;
     return OK(pthread_mutex_unlock(&sim_lock));
 }
 
