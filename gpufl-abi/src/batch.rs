@@ -73,6 +73,8 @@ wire_enum! {
         Counter = 20, "counter";
         /// [`KnownCall`].
         KnownCall = 9, "known_call";
+        /// [`Window`].
+        Window = 10, "window";
     }
 }
 
@@ -386,6 +388,22 @@ record! {
 }
 
 record! {
+    /// A window that is about to be traced.
+    pub struct Window: 40 {
+        /// When its calls begin, with those of a trial.
+        pub start_ns: u64,
+        /// When those begin that carry its weight.
+        pub weighted_from_ns: u64,
+        /// When they end.
+        pub end_ns: u64,
+        /// The start of the time that they stand for.
+        pub stands_from_ns: u64,
+        /// Its end.
+        pub stands_until_ns: u64,
+    }
+}
+
+record! {
     /// A call whose stack key an agent has confirmed, in place of its `call` probe.
     pub struct KnownCall: 64 {
         /// The call. Its `ranges` is the index of the name that holds its range path's text.
@@ -410,7 +428,8 @@ bodies!(
     Range,
     ResourceName,
     Dropped,
-    State
+    State,
+    Window
 );
 
 mod codec;

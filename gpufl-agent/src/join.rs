@@ -14,6 +14,7 @@ mod engines;
 mod forward;
 mod graph_updates;
 mod graphs;
+mod last_windows;
 mod launches;
 mod ledger;
 mod memory;

@@ -8,6 +8,7 @@ use gpufl_store::{CUT_SHORT, CoverageColumns, ProcessId, Table};
 
 use crate::Error;
 use crate::math::intervals::{Span, Spans};
+use crate::math::sums::total;
 use crate::source::Source;
 
 /// How far a live store's coverage can be behind.
@@ -38,6 +39,14 @@ pub struct ProcessCoverage {
     pub span: Span,
     /// Nanoseconds by state and detail.
     pub states: BTreeMap<(String, Option<String>), u64>,
+}
+
+impl ProcessCoverage {
+    /// The time in which it was to be traced in windows, and none came.
+    pub fn ns_without_windows(&self) -> u64 {
+        let stretches = self.sampled.inside(Span::ALL);
+        total(stretches.filter(|it| !self.traced.touches(*it)).map(Span::ns))
+    }
 }
 
 /// Whether a process in this state can use a GPU with no record of it.

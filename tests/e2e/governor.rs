@@ -144,6 +144,33 @@ fn a_thread_that_tracing_slows_is_corrected_and_those_that_keep_their_pace_are_n
 }
 
 #[test]
+fn a_job_that_ends_just_after_a_window_is_not_counted_past_its_end() {
+    let session = with_slow_tracing(Session::new(), 20_000);
+    let mut job = session.serve(&[&program("periodic.c"), "paces"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "2%"]);
+    agent.wait_for(1, "traced");
+    job.send("");
+    wait_for_sessions(&mut job, 2, |_| ());
+    let said = job.finish().succeeded().stderr;
+    let store = agent.stop();
+
+    // One window's count depends on the machine's load. The time that it stands for does not.
+    let (_, span) = said.split_once("the window stands for ").unwrap();
+    let (from, until) = span.lines().next().unwrap().split_once(" to ").unwrap();
+    let planned = until.parse::<u64>().unwrap() - from.parse::<u64>().unwrap();
+    let lasted = store.sql_totals("SELECT state, sum(duration_ns) FROM coverage GROUP BY 1");
+    let share = lasted["sampled"] as f64 / planned as f64;
+    assert!(share < 0.95, "it did not end early: {share}");
+    let stored = store.sql_totals("SELECT weight > 1, sum(weight)::BIGINT FROM kernels GROUP BY 1");
+    let expected = stored["false"] as f64 + share * stored["true"] as f64;
+    let reported = || store.profile("launches").values().sum::<u64>() as f64 / expected;
+    let from_events = reported();
+    std::fs::remove_dir_all(format!("{}/kernels", store.path)).unwrap();
+    let ratios = [("events", from_events), ("aggregates", reported())];
+    assert_near_one(&ratios.into(), 0.02);
+}
+
+#[test]
 fn a_jobs_first_window_is_corrected_too() {
     // This leaves the eager thread a tenth of its launches.
     let session = with_slow_tracing(Session::new(), 1_000_000);

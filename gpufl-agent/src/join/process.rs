@@ -19,6 +19,7 @@ use super::batch::Batch;
 use super::coverage::Coverage;
 use super::engines::Engines;
 use super::graphs::Graphs;
+use super::last_windows::LastWindows;
 use super::launches::{Launch, Launches, Site};
 use super::memory::Memory;
 use super::operation::Operation;
@@ -53,6 +54,7 @@ pub struct Process {
     graphs: Graphs,
     coverage: Coverage,
     windows: Windows,
+    last_windows: LastWindows,
     engines: Engines,
     allocations: Allocations,
     memory: Memory,
@@ -79,6 +81,7 @@ impl Process {
             graphs: Graphs::default(),
             coverage: Coverage::default(),
             windows: Windows::default(),
+            last_windows: LastWindows::default(),
             engines: Engines::default(),
             allocations: Allocations::default(),
             memory: Memory::default(),
@@ -294,6 +297,7 @@ impl Process {
                 self.rows.lose(reason, dropped.count.min(u32::MAX.into()));
             }
             Tag::State => self.shim_state(record, batch, shared)?,
+            Tag::Window => self.last_windows.add(&record.body().ok()?, batch),
             Tag::EngineState | Tag::CubinPart | Tag::PcSample | Tag::SassCounts | Tag::Counter => {
                 self.engines
                     .add_record(record, batch, self.rows.process(), shared)?
@@ -312,6 +316,9 @@ impl Process {
             String::from_utf8_lossy(&record.text[..record.text.len().min(MAX_DETAIL_BYTES)]);
         let (since, process) = (batch.time(state.since_ns), self.rows.process());
         self.windows.set_governed(state.governed, process.pid);
+        if name != states::SAMPLED {
+            self.last_windows.end(since, process, shared);
+        }
         let is_in_session = [Tracing::Traced, Tracing::OutsideCapture, Tracing::Exited]
             .map(Tracing::name)
             .contains(&name);
@@ -464,6 +471,8 @@ impl Process {
         for launch in std::mem::take(&mut self.launches).into_pending() {
             self.store_unmatched(launch, !flushed, shared);
         }
+        let heard_until = time.map_or(shared.now, |_| self.coverage.heard_until);
+        (self.last_windows).end(heard_until, self.rows.process(), shared);
         if time.is_some() {
             self.coverage.note_end(self.rows.process(), shared);
         }

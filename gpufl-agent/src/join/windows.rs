@@ -1,7 +1,6 @@
 //! The windows in which a shim traced, while it could not afford to trace all the time.
 //!
-//! The shim numbers its windows but does not report their times. A window's time on the GPU is
-//! found from the operations that were launched in it.
+//! A window's time on the GPU is found from the operations that were launched in it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

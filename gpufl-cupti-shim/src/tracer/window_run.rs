@@ -5,8 +5,10 @@
 
 use std::ops::Range;
 
+use gpufl_abi::batch;
 use gpufl_abi::call::MIN_WINDOW_GAP_NS;
 
+use crate::batch::Batch;
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::cupti::Client;
 use crate::governor::{Factors, Measurement, WindowPlan};
@@ -131,6 +133,22 @@ impl WindowRun {
             let factors = self.plan.factors.take().unwrap_or_else(measured);
             let Range { start, end } = self.plan.stands_for;
             window.trace_in(from_ns..self.due_ns, end - start, factors);
+            self.report(from_ns);
         }
+    }
+
+    /// Tells the agent what the weights stand for, so that it can correct them if the job ends meanwhile.
+    fn report(&self, weighted_from_ns: u64) {
+        let shift = clock::now().wrapping_sub(clock::wall());
+        let window = batch::Window {
+            start_ns: clock::from_monotonic(self.traced_from_ns),
+            weighted_from_ns: clock::from_monotonic(weighted_from_ns),
+            end_ns: clock::from_monotonic(self.due_ns),
+            stands_from_ns: self.plan.stands_for.start.wrapping_add(shift),
+            stands_until_ns: self.plan.stands_for.end.wrapping_add(shift),
+        };
+        let mut batch = Batch::new();
+        batch.add(|batch| batch.event(&window, b""));
+        batch.send();
     }
 }

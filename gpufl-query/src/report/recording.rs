@@ -6,6 +6,7 @@ use gpufl_store::{ProcessId, ProfileType};
 
 use super::model::{Coverage, Group, Overall, Process, Rank, Recording};
 use crate::analysis::Analysis;
+use crate::coverage::ProcessCoverage;
 use crate::math::intervals::Span;
 use crate::math::sums::{group_by, heaviest, ranked, sum_by, total};
 use crate::time::{readable, rfc3339};
@@ -175,6 +176,15 @@ pub fn notes(analysis: &Analysis, overall: &Overall) -> Vec<String> {
         notes.push(format!(
             "{} was weighted or has an inferred stack. Such figures are estimates, marked ~.",
             of_gpu_time(overall.estimated_ns)
+        ));
+    }
+    let covered = process_ids(analysis).into_iter();
+    let covered = covered.filter_map(|id| analysis.scanned.coverage.processes.get(&id));
+    let unknown_ns = total(covered.map(ProcessCoverage::ns_without_windows));
+    if unknown_ns > 0 {
+        notes.push(format!(
+            "For {}, a process was over the overhead budget and no window saw any of its work. That work is unknown, and the totals leave it out.",
+            duration(unknown_ns as f64)
         ));
     }
     let blind_ns = total(

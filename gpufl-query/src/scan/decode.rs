@@ -162,11 +162,17 @@ impl Decoder {
                     _ => {}
                 }
             }
+            let is_estimate = weight != 1.0 || estimates.is_some_and(|it| it.get(row));
+            if is_estimate {
+                let ns = if table == Table::Aggregates { INTERVAL_NS } else { 1 };
+                let time = Span::lasting(start, ns as u64);
+                weight *= (source.corrections).factor(part.segment().recording, origin.process, time);
+            }
             let key = Key {
                 origin,
                 detail: details.get(row),
                 selected,
-                weighted: weight != 1.0 || estimates.is_some_and(|estimates| estimates.get(row)),
+                weighted: is_estimate,
                 attribution: attributions.get(row, |text| {
                     text.and_then(Attribution::from_name)
                         .unwrap_or(Attribution::Exact)
@@ -180,7 +186,7 @@ impl Decoder {
             let mut span = Span::lasting(start, duration.unwrap_or(0));
             if summed {
                 let sums = &mut self.decoded.entries[site].1;
-                sums.count += counts.map_or(weight, |counts| counts.get(row) as f64);
+                sums.count += weight * counts.map_or(1.0, |counts| counts.get(row) as f64);
                 sums.amount = sums.amount.saturating_add(weighted(amount, weight));
                 sums.starts = sums.starts.hull(Span::new(start, start));
                 sums.end = sums.end.max(Some(span.end));
@@ -198,7 +204,7 @@ impl Decoder {
             match key.detail {
                 _ if !on_timeline || duration.is_none() => continue,
                 Detail::Aggregate(Some(ProfileType::GpuTime)) if summed => {
-                    span = Span::lasting(start, amount)
+                    span = Span::lasting(start, weighted(amount, weight))
                 }
                 Detail::Aggregate(_) => continue,
                 Detail::CpuSample => span = Span::lasting(start, weighted(span.ns(), weight)),

@@ -2,6 +2,7 @@
 
 mod catalog;
 pub(crate) mod columns;
+mod corrections;
 mod messages;
 mod names;
 mod overlap;
@@ -20,6 +21,7 @@ use gpufl_store::{
 use self::catalog::Catalog;
 pub use self::catalog::{DEVICE_KEYS, ProcessRef, RANGE_KEY};
 use self::columns::Times;
+use self::corrections::Corrections;
 pub use self::names::{Name, Names, Origin};
 use self::overlap::{COVERAGE_LAG_NS, Claims, Overlaps};
 use crate::math::intervals::Span;
@@ -55,6 +57,7 @@ pub struct Source {
     /// When a writer was last killed in the selected time, once the coverage has been read.
     pub(crate) cut_short_at: Option<i64>,
     pub(crate) overlaps: Overlaps,
+    pub(crate) corrections: Corrections,
     start_progress: StartProgress,
 }
 
@@ -110,8 +113,10 @@ impl Source {
             damaged_until: None,
             unreliable_since: HashMap::default(),
             overlaps: Overlaps::default(),
+            corrections: Corrections::default(),
             start_progress: |_, _| Box::new(drop),
         };
+        source.corrections = Corrections::read(&source)?;
         if source.catalog.recordings.len() > 1 {
             let Span { start, end } = source.time_range;
             let mut claims = Claims::default();

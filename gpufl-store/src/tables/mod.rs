@@ -102,6 +102,7 @@ catalog! {
     ResourceNames = "resource_names", ResourceName, Summary;
     Aggregates = "aggregates", AggregateRow, Summary;
     Coverage = "coverage", Coverage, Summary;
+    Corrections = "corrections", Correction, Summary;
     Losses = "losses", Loss, Summary;
     DeviceMetrics = "device_metrics", DeviceMetric, Summary;
     ProcessMetrics = "process_metrics", ProcessMetric, Summary;

@@ -74,6 +74,19 @@ table! {
 }
 
 table! {
+    /// A correction to the weights of a process's last windows, which were given before its end was known.
+    Corrections: pub struct Correction<'a>, CorrectionColumns by start {
+        /// When the first of those windows began.
+        start: Timestamp,
+        /// How long the process was traced in windows from then on.
+        duration_ns: u64,
+        /// What to multiply each weight above 1 by in that time, and each estimated aggregate that overlaps it.
+        factor: f64,
+    }
+    process: &'a Process;
+}
+
+table! {
     /// Events that were lost.
     Losses: pub struct Loss<'a>, LossColumns by time {
         /// When they were counted.

@@ -159,6 +159,19 @@ fn a_neighbours_start_up_is_not_idle_time_of_the_steady_state() {
 }
 
 #[test]
+fn work_that_no_window_saw_is_said_to_be_unknown() {
+    let report = beside(1, |job| spend(job, "sampled", 2 * SECOND));
+    assert!(!report["notes"].to_string().contains("no window saw"));
+    let store = Store::of(|job| {
+        job.launch(10, "gemm", MS);
+        spend(job, "traced", SECOND);
+        spend(job, "sampled", 3 * SECOND);
+    });
+    let notes = store.json(&["report"])["notes"].to_string();
+    assert_mentions(&notes, &["For 3.00 s", "no window saw", "unknown"]);
+}
+
+#[test]
 fn the_aggregates_of_windows_stand_for_the_time_between_them() {
     let store = Store::of(|job| {
         job.weight = 10.0;
