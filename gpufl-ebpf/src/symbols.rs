@@ -86,7 +86,8 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
     }
     if cookie.kind != Kind::Backward as u8 {
         is_drawn(&mut event).then_some(())?;
-        (!stream_capture::is_captured(&event.header, cookie, stream(probe, cookie))).then_some(())?;
+        (!stream_capture::is_captured(&event.header, cookie, stream(probe, cookie)))
+            .then_some(())?;
         thread.launch_start_ns = event.header.time_ns;
     }
     (event.call.kind, event.call.api, event.call.ranges) = (cookie.kind, cookie.api, thread.ranges);

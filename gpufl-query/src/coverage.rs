@@ -45,7 +45,11 @@ impl ProcessCoverage {
     /// The time in which it was to be traced in windows, and none came.
     pub fn ns_without_windows(&self) -> u64 {
         let stretches = self.sampled.inside(Span::ALL);
-        total(stretches.filter(|it| !self.traced.touches(*it)).map(Span::ns))
+        total(
+            stretches
+                .filter(|it| !self.traced.touches(*it))
+                .map(Span::ns),
+        )
     }
 }
 

@@ -82,7 +82,12 @@ fn a_launch_that_fails_or_is_only_captured_does_not_count() {
     job.ask("");
     job.ask("");
     let query = "SELECT name, count(*) FROM untimed_launches GROUP BY 1";
-    let ran = [("[graph replay]", 2), ("before_joining", 2), ("apart", 2), ("after", 4)];
+    let ran = [
+        ("[graph replay]", 2),
+        ("before_joining", 2),
+        ("apart", 2),
+        ("after", 4),
+    ];
     assert_eq!(agent.stop().sql_totals(query), totals(ran));
 }
 

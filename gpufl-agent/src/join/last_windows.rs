@@ -28,7 +28,8 @@ impl Window {
     /// The share of its weight that has gone out by `time`. This integrates the shim's taper.
     fn progress(&self, time: u64) -> f64 {
         let Range { start, end } = self.weighted;
-        let x = (time.saturating_sub(start) as f64 / end.saturating_sub(start).max(1) as f64).min(1.0);
+        let x =
+            (time.saturating_sub(start) as f64 / end.saturating_sub(start).max(1) as f64).min(1.0);
         x.powi(3) * (10.0 - 15.0 * x + 6.0 * x * x)
     }
 }
@@ -51,7 +52,10 @@ impl LastWindows {
 
     /// The process has stopped being traced in windows at `time`.
     pub fn end(&mut self, time: u64, process: &Process, shared: &mut Shared) {
-        let (windows, end) = (Vec::from(std::mem::take(&mut self.0)), time.min(shared.recorded.end));
+        let (windows, end) = (
+            Vec::from(std::mem::take(&mut self.0)),
+            time.min(shared.recorded.end),
+        );
         // The last may have been cut short, so two share the correction. So do all others that an
         // aggregate cannot tell from them.
         let interval = |time| {
@@ -60,7 +64,10 @@ impl LastWindows {
         };
         let is_apart = |pair: &[Window]| interval(pair[0].weighted.end) != interval(pair[1].start);
         let earlier = &windows[..windows.len().saturating_sub(1)];
-        let last = &windows[earlier.windows(2).rposition(is_apart).map_or(0, |it| it + 1)..];
+        let last = &windows[earlier
+            .windows(2)
+            .rposition(is_apart)
+            .map_or(0, |it| it + 1)..];
         // The first calls of a window are too few to stand for all of its time.
         let Some(first) = last.first().filter(|it| it.progress(end) >= 0.25) else {
             return;

@@ -265,7 +265,8 @@ impl Follower {
 
     /// Sends `join` the changes in the process's coverage.
     pub fn report_probes(&mut self, process: &mut Process, now: u64) {
-        let is_new = process.ended.is_some() || now < process.start.max(process.since) + START_GRACE;
+        let is_new =
+            process.ended.is_some() || now < process.start.max(process.since) + START_GRACE;
         let is_blocked = (process.followed.as_ref()).is_some_and(|it| it.probes.is_blocked());
         if is_new && !process.announced && (process.forked || !is_blocked) {
             return;

@@ -221,7 +221,8 @@ impl ProcessTable {
         match self.live(pid) {
             Some(before) => {
                 (process.start, process.is_descendant) = (before.start, before.is_descendant);
-                let mut metadata = (before.metadata).for_program(b"", b"", &follower.settings.labels);
+                let mut metadata =
+                    (before.metadata).for_program(b"", b"", &follower.settings.labels);
                 // Until its own variables are known.
                 metadata.opted_out = before.metadata.opted_out;
                 process.metadata = Arc::new(metadata);

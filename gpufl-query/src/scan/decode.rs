@@ -164,9 +164,14 @@ impl Decoder {
             }
             let is_estimate = weight != 1.0 || estimates.is_some_and(|it| it.get(row));
             if is_estimate {
-                let ns = if table == Table::Aggregates { INTERVAL_NS } else { 1 };
+                let ns = if table == Table::Aggregates {
+                    INTERVAL_NS
+                } else {
+                    1
+                };
                 let time = Span::lasting(start, ns as u64);
-                weight *= (source.corrections).factor(part.segment().recording, origin.process, time);
+                weight *=
+                    (source.corrections).factor(part.segment().recording, origin.process, time);
             }
             let key = Key {
                 origin,

@@ -19,7 +19,8 @@ impl Corrections {
                 let columns = CorrectionColumns::new(&batch);
                 for row in 0..batch.num_rows() {
                     let key = (part.segment().recording, columns.process_id.get(row));
-                    let span = Span::lasting(columns.start.get(row).0, columns.duration_ns.get(row));
+                    let span =
+                        Span::lasting(columns.start.get(row).0, columns.duration_ns.get(row));
                     (all.0.entry(key).or_default()).push((span, columns.factor.get(row)));
                 }
             }

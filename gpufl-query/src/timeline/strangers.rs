@@ -30,7 +30,8 @@ impl Strangers {
                 let batch = batch?;
                 let columns = DeviceMetricColumns::new(&batch);
                 for row in 0..batch.num_rows() {
-                    let (time, others) = (columns.time.get(row).0, columns.other_processes.get(row));
+                    let (time, others) =
+                        (columns.time.get(row).0, columns.other_processes.get(row));
                     if let Some(others) = others.filter(|_| source.time_range.contains(time)) {
                         let gpu = source.names.intern(columns.device_uuid.get(row));
                         let series = all.entry((part.segment().recording, gpu)).or_default();

@@ -395,7 +395,13 @@ impl Job<'_> {
         self.read_meters(100.0, 0, "", Some(count));
     }
 
-    fn read_meters(&mut self, watts: f64, memory_bytes: u64, throttle_reasons: &str, other_processes: Option<u32>) {
+    fn read_meters(
+        &mut self,
+        watts: f64,
+        memory_bytes: u64,
+        throttle_reasons: &str,
+        other_processes: Option<u32>,
+    ) {
         self.host.writer.push(&DeviceMetric {
             time: Timestamp(self.now),
             gpu_utilization_percent: Some(100),
