@@ -21,6 +21,8 @@ const WARNING_DELAY: Duration = Duration::from_secs(4);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Subject {
     Process(u32),
+    /// The paths of a process, which can be followed while its memory is locked.
+    Paths(u32),
     /// The file system with this device number.
     Mount(u64),
 }
@@ -105,7 +107,7 @@ pub(crate) fn run_for<T: Send + 'static>(
     let _ = thread::Builder::new().spawn(move || {
         if let Err(RecvTimeoutError::Timeout) = result.recv_timeout(WARNING_DELAY) {
             let name = match subject {
-                Subject::Process(pid) => format!("process {pid}"),
+                Subject::Process(pid) | Subject::Paths(pid) => format!("process {pid}"),
                 Subject::Mount(it) => format!("the mount of device {}:{}", major(it), minor(it)),
             };
             tracing::warn!("{name} seems stuck. gpufl goes on without waiting for it");

@@ -1,6 +1,8 @@
 //! A job whose memory or files cannot be read holds up no other.
 
-use crate::support::{Agent, Running, Session, program, run, totals, wait_until};
+use gpufl_tests::workload::Workload;
+
+use crate::support::{Agent, Running, Session, built, program, run, totals, wait_until};
 
 fn start_stuck(session: &Session, scenario: &str) -> Option<Running> {
     let mut job = Running::start(&mut session.command(&[&program("stuck.c"), scenario]));
@@ -35,6 +37,22 @@ fn a_kernels_name_that_cannot_be_read_holds_up_no_other_job() {
 #[test]
 fn variables_that_cannot_be_read_hold_up_no_other_job() {
     check_beside("variables", |agent, _| agent.wait_for(1, "not_attached"));
+}
+
+#[test]
+fn a_job_whose_memory_cannot_be_read_keeps_its_stacks_even_in_a_new_library() {
+    let session = Session::new().with_installed_shim();
+    let plugin = built(Workload::library("plugin.c", "libplugin.so").flags("-DSITE=site"));
+    let mut agent = Agent::of_new_host(&session, &[]);
+    let mut command = agent.on_host(&session, &[&program("stuck.c"), "goes_on", &plugin]);
+    let mut job = None;
+    agent.frozen(|| job.insert(Running::start(&mut command)).expect("ready"));
+    agent.wait_for_stderr("seems stuck");
+    job.as_mut().unwrap().ask("");
+    agent.wait_for_launches(10);
+    job.unwrap().finish().succeeded();
+    let stack = "main;goes_on;plugin_run;site;cuLaunchKernel;late";
+    assert_eq!(agent.stop().profile("launches"), totals([(stack, 10)]));
 }
 
 #[test]

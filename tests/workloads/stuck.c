@@ -1,4 +1,5 @@
 /* A job with a page whose faults never end, as on a file system that does not answer. */
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
@@ -32,13 +33,31 @@ FRAME static void handle(char **arguments) {
 }
 
 /* Sets its title as `setproctitle` does, and has its variables in such a page. */
-FRAME static void variables(char **arguments) {
-    char *first = environ[0];
+static char **hide_variables(void) {
+    char **before = environ;
     environ = stuck_page();
-    *strchr(first, '=') = ' ';
+    *strchr(before[0], '=') = ' ';
+    return before;
+}
+
+FRAME static void variables(char **arguments) {
+    hide_variables();
     say("ready");
     getchar();
     _exit(0);
 }
 
-SCENARIOS(SCENARIO(handle), SCENARIO(variables))
+/* goes_on PLUGIN: the same, and after a line of input it loads a library and launches from that. */
+FRAME static void goes_on(char **arguments) {
+    char **before = hide_variables();
+    say("ready");
+    getchar();
+    environ = before;
+    void (*run)(CUfunction) = dlsym(dlopen(arguments[0], RTLD_NOW), "plugin_run");
+    for (int i = 0; i < 10; i++) run(kernel("late"));
+    CHECK(cuCtxSynchronize());
+    say("ok");
+    getchar();
+}
+
+SCENARIOS(SCENARIO(handle), SCENARIO(variables), SCENARIO(goes_on))

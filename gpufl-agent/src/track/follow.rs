@@ -20,6 +20,7 @@ use super::attach::{Attacher, is_pytorch};
 use super::followed::Followed;
 use super::known::KnownStacks;
 use super::locks::ProcessLocks;
+use super::obstacle::Obstacle;
 use super::process::Process;
 use crate::clock::{self, SECOND};
 use crate::probes::Tables;
@@ -156,7 +157,7 @@ impl Follower {
         let is_needed =
             |path: &Path| sampled || is_pytorch(path) || python::may_hold_interpreter(path);
         process.obstacle = process.obstacle.or(process.open_files(is_needed).err());
-        if process.obstacle.is_none() {
+        if process.obstacle != Some(Obstacle::FileLimit) {
             self.find_interpreter(process);
         }
         process

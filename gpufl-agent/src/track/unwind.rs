@@ -45,7 +45,7 @@ pub fn unwind(
     let whole = match stack.missing {
         None => true,
         Some(Missing::Slot(_)) => pages.len() == MAX_STACK_PAGES,
-        Some(Missing::Mapping(_)) => process.maps_read >= time,
+        Some(Missing::Mapping(_)) => process.complete && process.maps_read >= time,
         Some(Missing::File) => false,
     };
     Some((stack, whole && event.source != Source::Sample as u8))

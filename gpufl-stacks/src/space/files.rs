@@ -10,7 +10,8 @@ use foldhash::HashMap;
 use super::parse_maps;
 use crate::elf::Stamp;
 use crate::open::{Root, RootId};
-use crate::{Error, ObjectFile, watchdog};
+use crate::watchdog::{self, Subject};
+use crate::{Error, ObjectFile};
 
 const MAX_OPEN_FILES: usize = 16_384;
 pub(super) const VDSO_PATH: &str = "[vdso]";
@@ -37,7 +38,8 @@ impl FileCache {
     }
 
     pub(super) fn root_of(&self, pid: u32) -> Result<Arc<Root>, Error> {
-        let root = watchdog::run(pid, move || Root::of_process(pid)).ok_or(Error::Stuck)??;
+        let root = watchdog::run_for(Subject::Paths(pid), move || Root::of_process(pid))
+            .ok_or(Error::Stuck)??;
         self.roots
             .get_or_insert_with(root.id(), || Ok(Arc::new(root)))
     }

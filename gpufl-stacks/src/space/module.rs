@@ -16,7 +16,8 @@ use nix::sys::statfs::{self, BTRFS_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC};
 use super::MapRecord;
 use super::files::{self, FileCache, VDSO_PATH};
 use crate::open::{self, Root};
-use crate::{Error, ObjectFile, watchdog};
+use crate::watchdog::{self, Subject};
+use crate::{Error, ObjectFile};
 
 /// Paths are kept to this length. The file can still be opened while the process maps it.
 const MAX_PATH_BYTES: usize = 1024;
@@ -93,12 +94,17 @@ impl Module {
     ) -> Option<&Arc<ObjectFile>> {
         if self.opened.get().is_none() && self.failed_for.load(Ordering::Relaxed) != pid {
             let root = root();
-            let (this, cache, in_root) = (self.clone(), cache.clone(), root.clone());
-            let open = move || match this.inode {
-                0 => files::vdso().ok_or(Error::NotElf),
-                _ => cache.share(this.find(pid, addresses, in_root.as_deref())?),
+            let open = |addresses| {
+                let (this, cache, root) = (self.clone(), cache.clone(), root.clone());
+                move || match this.inode {
+                    0 => files::vdso().ok_or(Error::NotElf),
+                    _ => cache.share(this.find(pid, addresses, root.as_deref())?),
+                }
             };
-            let file = watchdog::run(pid, open)?;
+            let file = match watchdog::run(pid, open(Some(addresses))) {
+                Some(file) => file,
+                None => Ok(watchdog::run_for(Subject::Paths(pid), open(None))?.ok()?),
+            };
             match file {
                 Ok(file) => drop(self.opened.set((file, root))),
                 Err(error) => {
@@ -110,18 +116,22 @@ impl Module {
         self.file()
     }
 
-    fn find(&self, pid: u32, addresses: Range<u64>, root: Option<&Root>) -> Result<File, Error> {
-        let link = format!(
-            "/proc/{pid}/map_files/{:x}-{:x}",
-            addresses.start, addresses.end
-        );
+    /// To go by `addresses` takes the lock on the process's memory.
+    fn find(
+        &self,
+        pid: u32,
+        addresses: Option<Range<u64>>,
+        root: Option<&Root>,
+    ) -> Result<File, Error> {
+        let link = addresses.map(|it| format!("/proc/{pid}/map_files/{:x}-{:x}", it.start, it.end));
         let verified = |file: Result<File, Error>, link: Option<&str>| {
             let file = file?;
             self.verify(&file, link)?
                 .then_some(file)
                 .ok_or(Error::Changed)
         };
-        verified(open::regular_file(link.as_ref()), Some(&link))
+        link.ok_or(Error::Stuck)
+            .and_then(|link| verified(open::regular_file(link.as_ref()), Some(&link)))
             .or_else(|error| verified(root.ok_or(error)?.regular_file(&self.path), None))
             .or_else(|_| verified(open::regular_file(&self.path), None))
             // Without privileges, this is the only way to a file that has been deleted.

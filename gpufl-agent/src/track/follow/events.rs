@@ -8,6 +8,7 @@ use gpufl_abi::ring::{Event, Source};
 use super::Follower;
 use crate::procfs;
 use crate::step::{Item, NativeStack};
+use crate::track::obstacle::Obstacle;
 use crate::track::pages::Page;
 use crate::track::process::Process;
 use crate::track::unwind;
@@ -112,7 +113,7 @@ impl Follower {
             ));
         }
         // Unwinding would open the files that could not be opened.
-        if process.obstacle.is_some() {
+        if process.obstacle == Some(Obstacle::FileLimit) {
             return None;
         }
         let (stack, teachable) = unwind::unwind(&mut self.unwinder, process, event, pages, now)?;
