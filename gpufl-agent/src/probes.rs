@@ -2,6 +2,7 @@
 
 mod kernel;
 mod links;
+mod mappers;
 mod multi;
 mod plan;
 mod programs;

@@ -287,6 +287,7 @@ impl Tracker {
             self.pages.forget_before(now.saturating_sub(GRACE_PERIOD));
         }
         self.processes.retry();
+        self.processes.publish_mappers(&self.follower);
         self.follower
             .reconcile(self.processes.live_mut().collect(), now);
         let mut status = self

@@ -1,5 +1,7 @@
 //! A job whose memory or files cannot be read holds up no other.
 
+use std::time::Duration;
+
 use gpufl_tests::workload::Workload;
 
 use crate::support::{Agent, Running, Session, built, program, run, totals, wait_until};
@@ -90,4 +92,39 @@ fn a_program_on_a_dead_mount_holds_up_no_other_job_and_gets_its_stacks_back() {
         during.any(|it| it.starts_with("[unwind failed]")),
         "{launches:?}"
     );
+}
+
+#[test]
+fn forks_go_on_while_a_probe_waits_for_a_job_whose_memory_is_locked() {
+    // With a libcuda of its own, this holds up no other test's probes.
+    let session = Session::new().with_public_driver();
+    let (folder, dead) = (session.path("mount"), session.path("dead"));
+    std::fs::create_dir(&folder).unwrap();
+    let (mount, locks) = (program("dead_mount.c"), program("stuck.c"));
+    let mut stuck = session.serve(&[&mount, &folder, &dead, &locks, "locks"]);
+    let later = r#"echo ready; read line; exec "$0" serve"#;
+    let mut job = session.serve(&["sh", "-c", later, &program("launches.c")]);
+    let store = session.path("store");
+    let agent = Agent::adopt(Agent::spawn(&session, &store, &[&stuck, &job], &[]), &store);
+    agent.wait_for(1, "no_shim");
+
+    std::fs::write(&dead, "").unwrap();
+    let (done, is_done) = std::sync::mpsc::channel::<()>();
+    // If this test fails, no process on the machine can fork until the mount answers.
+    let reviver = std::thread::spawn(move || {
+        let outcome = is_done.recv_timeout(Duration::from_secs(10));
+        std::fs::remove_file(&dead).unwrap();
+        outcome
+    });
+    stuck.send("");
+    let status = format!("/proc/{}/status", stuck.pid());
+    wait_until("its memory is locked", || {
+        (std::fs::read_to_string(&status).unwrap()).contains("State:\tD")
+    });
+    job.send("");
+    agent.wait_for(1, "not_attached");
+    run(&mut session.command(&["true"])).succeeded();
+    let _ = done.send(());
+    assert_eq!(reviver.join().unwrap(), Ok(()), "the fork had to wait");
+    agent.wait_for(2, "no_shim");
 }

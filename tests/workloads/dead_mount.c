@@ -40,11 +40,13 @@ static void serve(const char *dead) {
     while (read(device, &request, sizeof request) > 0 || errno == ENOENT) {
         while (!access(dead, F_OK)) usleep(1000);
         struct fuse_read_in *wanted = (void *)(&request.header + 1);
+        /* A file that is opened with O_SYNC bypasses the cache. */
+        int direct = ((struct fuse_open_in *)wanted)->flags & O_SYNC ? FOPEN_DIRECT_IO : 0;
         switch (request.header.opcode) {
-        case FUSE_INIT: ANSWER(fuse_init_out, 7, 23, .flags = FUSE_AUTO_INVAL_DATA); break;
+        case FUSE_INIT: ANSWER(fuse_init_out, 7, 23, .flags = FUSE_AUTO_INVAL_DATA | FUSE_ASYNC_READ); break;
         case FUSE_LOOKUP: ANSWER(fuse_entry_out, .nodeid = 2, .attr = attributes(2)); break;
         case FUSE_GETATTR: ANSWER(fuse_attr_out, .attr = attributes(request.header.nodeid)); break;
-        case FUSE_OPEN: ANSWER(fuse_open_out, .open_flags = FOPEN_KEEP_CACHE); break;
+        case FUSE_OPEN: ANSWER(fuse_open_out, .open_flags = FOPEN_KEEP_CACHE | direct); break;
         case FUSE_STATFS: ANSWER(fuse_statfs_out, .st.bsize = 4096); break;
         case FUSE_READ: answer(0, data, pread(program, data, wanted->size, wanted->offset)); break;
         case FUSE_FLUSH: case FUSE_RELEASE: answer(0, NULL, 0); break;

@@ -60,4 +60,19 @@ FRAME static void goes_on(char **arguments) {
     getchar();
 }
 
-SCENARIOS(SCENARIO(handle), SCENARIO(variables), SCENARIO(goes_on))
+/* Pages of this program that it never maps. */
+__attribute__((used)) static const char padding[16 << 20] = {1};
+
+/* From a line of input on, its memory is locked until the `dead_mount` that it runs from answers. */
+FRAME static void locks(char **arguments) {
+    int cached = open("/proc/self/exe", O_RDONLY), direct = open("/proc/self/exe", O_RDONLY | O_SYNC);
+    say("ready");
+    getchar();
+    posix_fadvise(cached, 0, 0, POSIX_FADV_DONTNEED);
+    posix_fadvise(cached, sizeof padding / 2, 4096, POSIX_FADV_WILLNEED);
+    /* This takes the lock, and then waits for that page to be read. */
+    mmap(NULL, 4096, PROT_READ, MAP_PRIVATE, direct, 0);
+    getchar();
+}
+
+SCENARIOS(SCENARIO(handle), SCENARIO(variables), SCENARIO(goes_on), SCENARIO(locks))

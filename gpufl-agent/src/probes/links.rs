@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use foldhash::HashMap;
 use gpufl_stacks::FileId;
 
+use super::mappers::Mappers;
 use super::plan::Purpose;
 
 /// Closing a link waits for the kernel, but several can wait at once.
@@ -17,13 +18,16 @@ const CLOSERS: usize = 16;
 pub type Key = (Option<u32>, FileId, Purpose);
 /// Nothing is sent. The channel closes when the last link that holds a sender has closed.
 type Open = Sender<()>;
+/// A link to close, and the inode of its file.
+type Closing = (OwnedFd, u64, Open);
 
 /// Some links. Dropping it closes them.
 #[derive(Debug)]
 pub struct Links {
     pub descriptors: Vec<OwnedFd>,
+    inode: u64,
     open: Open,
-    closers: Sender<(OwnedFd, Open)>,
+    closers: Sender<Closing>,
 }
 
 impl Links {
@@ -31,6 +35,7 @@ impl Links {
     pub fn sibling(&self) -> Self {
         Self {
             descriptors: Vec::new(),
+            inode: self.inode,
             open: self.open.clone(),
             closers: self.closers.clone(),
         }
@@ -41,22 +46,27 @@ impl Drop for Links {
     fn drop(&mut self) {
         for link in self.descriptors.drain(..) {
             // With no closer left, the link closes here.
-            drop(self.closers.send((link, self.open.clone())));
+            drop(self.closers.send((link, self.inode, self.open.clone())));
         }
     }
 }
 
 pub struct Registry {
     open: Mutex<HashMap<Key, Receiver<()>>>,
-    closers: Sender<(OwnedFd, Open)>,
+    closers: Sender<Closing>,
 }
 
 impl Registry {
-    pub fn start() -> io::Result<Self> {
+    pub fn start(mappers: &Mappers) -> io::Result<Self> {
         let (closers, links) = mpsc::channel();
         let links = Arc::new(Mutex::new(links));
         for _ in 0..CLOSERS {
-            let links = links.clone();
+            let (links, mappers) = (links.clone(), mappers.clone());
+            let close = move |(link, inode, _open): Closing| {
+                mappers.wait(inode, None);
+                // The link must close first.
+                drop(link);
+            };
             let next = move || {
                 let links = links.lock().unwrap_or_else(PoisonError::into_inner);
                 links.recv().ok()
@@ -64,7 +74,7 @@ impl Registry {
             std::thread::Builder::new()
                 .name("detach".into())
                 .stack_size(64 << 10)
-                .spawn(move || std::iter::from_fn(next).for_each(drop))?;
+                .spawn(move || std::iter::from_fn(next).for_each(close))?;
         }
         Ok(Self {
             open: Mutex::default(),
@@ -74,7 +84,7 @@ impl Registry {
 
     /// Waits until the previous links with this key have closed, and returns an empty set. Links
     /// outlive an exec, and old and new ones together would report each call twice.
-    pub fn begin(&self, key: Key) -> Links {
+    pub fn begin(&self, key: Key, inode: u64) -> Links {
         let (open, closed) = mpsc::channel();
         let before = {
             let mut all = self.open.lock().unwrap_or_else(PoisonError::into_inner);
@@ -84,6 +94,7 @@ impl Registry {
         let _ = before.map(|closed| closed.recv());
         Links {
             descriptors: Vec::new(),
+            inode,
             open,
             closers: self.closers.clone(),
         }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -11,6 +12,7 @@ use gpufl_stacks::ObjectFile;
 use usdt::attach::{self, Method, Target};
 
 use super::links::{Links, Registry};
+use super::mappers::Mappers;
 use super::multi;
 use super::plan::{Hook, Plan};
 
@@ -29,6 +31,7 @@ pub struct Programs {
     cpu_sample: OwnedFd,
     pub method: Method,
     pub sleepable: bool,
+    pub mappers: Mappers,
     links: Registry,
 }
 
@@ -73,12 +76,14 @@ impl Programs {
             .map_err(shorten_verifier_log)
             .context("the kernel refused gpufl's CPU sampler")?;
         let cpu_sample = sample.fd()?.as_fd().try_clone_to_owned()?;
+        let mappers = Mappers::default();
         Ok(Self {
             uprobes,
             cpu_sample,
             method,
             sleepable,
-            links: Registry::start()?,
+            links: Registry::start(&mappers)?,
+            mappers,
         })
     }
 
@@ -98,7 +103,9 @@ impl Programs {
         let file = object.file().ok_or(io::ErrorKind::InvalidInput)?;
         let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         let (pid, task) = scope.map(|scope| (scope.pid, scope.task)).unzip();
+        let inode = file.metadata()?.ino();
         let add = |links: &mut Links, pid, with_program: bool| {
+            self.mappers.wait(inode, task);
             for (hook, sites) in &plan.hooks {
                 let target = Target {
                     path: &path,
@@ -120,7 +127,7 @@ impl Programs {
         let links = match &mut attachment.links {
             Some(links) => links,
             none => {
-                let mut links = self.links.begin((pid, object.id(), plan.purpose));
+                let mut links = self.links.begin((pid, object.id(), plan.purpose), inode);
                 if is_multi {
                     add(&mut links, pid, true)?;
                 }

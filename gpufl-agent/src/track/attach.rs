@@ -214,6 +214,13 @@ impl Attacher {
         }
     }
 
+    /// Gives the processes whose memory Linux may lock to attach a probe, each by a live thread.
+    pub fn set_mappers(&self, processes: impl Iterator<Item = (u32, AddressSpace)>) {
+        if let Some(programs) = &self.programs {
+            programs.mappers.set(processes);
+        }
+    }
+
     /// Switches on the shim at `path` in every process that loads it.
     pub fn share_shim(&mut self, path: &Path) -> anyhow::Result<()> {
         let object = ObjectFile::open(path)?;

@@ -253,8 +253,16 @@ impl ProcessTable {
         self.add(process);
     }
 
+    pub fn publish_mappers(&mut self, follower: &Follower) {
+        let users = self.live_mut().filter(|process| process.uses_gpu);
+        (follower.attacher).set_mappers(users.map(|it| (it.task, it.space.fork(it.task))));
+    }
+
     /// Looks at each process that has changed.
     pub fn review(&mut self, follower: &mut Follower, now: u64) {
+        if !self.changed.is_empty() {
+            self.publish_mappers(follower);
+        }
         for pid in self.changed.drain() {
             // A program that has ended since the last review may still have events in the ring.
             let history = self.processes.get_mut(&pid).into_iter().flatten();

@@ -66,6 +66,11 @@ impl Module {
         &self.name
     }
 
+    /// The inode that the mapping names.
+    pub fn inode(&self) -> u64 {
+        self.inode
+    }
+
     /// The file, once it is open.
     pub fn file(&self) -> Option<&Arc<ObjectFile>> {
         self.opened.get().map(|(file, _)| file)
