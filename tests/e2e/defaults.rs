@@ -130,9 +130,8 @@ fn record_does_not_call_a_gpu_idle_that_another_job_is_on() {
         let pid = job.pid().to_string();
         let session = session.with("CUDA_SIM_NVML_PID", others.replace("JOB", &pid));
         let store = session.path("recording");
-        let mut record =
-            Running::start(&mut session.gpufl(&["record", "-o", &store, "--pid", &pid]));
-        record.wait_for_stderr("recording process");
+        let record = Running::start(&mut session.gpufl(&["record", "-o", &store, "--pid", &pid]));
+        job.wait_for_stderr("traced: ");
         for kernel in ["first", "second"] {
             job.ask(&format!("{kernel} 1"));
             session.wait_for_kernels(&store, kernel, 1);
