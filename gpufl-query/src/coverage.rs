@@ -11,6 +11,7 @@ use crate::math::intervals::{Span, Spans};
 use crate::math::sums::total;
 use crate::source::Source;
 
+const ENOUGH_WINDOWS: usize = 10;
 /// How far a live store's coverage can be behind.
 pub const MAX_LAG_NS: i64 = 15_000_000_000;
 
@@ -42,6 +43,15 @@ pub struct ProcessCoverage {
 }
 
 impl ProcessCoverage {
+    /// Whether `selected` cuts out so few of its windows that one more or less changes its totals much.
+    pub fn has_few_windows_in(&self, selected: Span) -> bool {
+        let mut stretches = self.sampled.inside(Span::ALL);
+        stretches.any(|it| {
+            let is_cut = it.start == selected.start || it.end == selected.end;
+            is_cut && (1..ENOUGH_WINDOWS).contains(&self.traced.inside(it).count())
+        })
+    }
+
     /// The time in which it was to be traced in windows, and none came.
     pub fn ns_without_windows(&self) -> u64 {
         let stretches = self.sampled.inside(Span::ALL);

@@ -178,8 +178,13 @@ pub fn notes(analysis: &Analysis, overall: &Overall) -> Vec<String> {
             of_gpu_time(overall.estimated_ns)
         ));
     }
-    let covered = process_ids(analysis).into_iter();
-    let covered = covered.filter_map(|id| analysis.scanned.coverage.processes.get(&id));
+    let ids = process_ids(analysis);
+    let covered = ids
+        .iter()
+        .filter_map(|id| analysis.scanned.coverage.processes.get(id));
+    if (covered.clone()).any(|it| it.has_few_windows_in(analysis.source.time_range)) {
+        notes.push("The selected time holds only a few of a process's windows, and they may stand for much more or less time than was selected. Its shares are estimates, but its totals are unknown. Select a longer time.".into());
+    }
     let unknown_ns = total(covered.map(ProcessCoverage::ns_without_windows));
     if unknown_ns > 0 {
         notes.push(format!(

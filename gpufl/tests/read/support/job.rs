@@ -119,7 +119,7 @@ pub struct Job<'a> {
     pub weight: f64,
     callers: Vec<Frame>,
     free_at: [i64; 2],
-    covered_until: i64,
+    pub covered_until: i64,
     flushed: i64,
     ranges: Vec<String>,
     path: Option<String>,
