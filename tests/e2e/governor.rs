@@ -154,17 +154,17 @@ fn a_job_that_ends_just_after_a_window_is_not_counted_past_its_end() {
     let said = job.finish().succeeded().stderr;
     let store = agent.stop();
 
-    let launched: f64 = counts.split(' ').nth(1).unwrap().parse().unwrap();
-    let reported = |store: &Recording| {
-        let steady = store.folded(&["--type", "launches", "--kernel", "steady"]);
-        steady.values().sum::<u64>() as f64 / launched
-    };
-    let from_events = reported(&store);
-    eprintln!(
-        "XX {from_events} {:?} {launched} {:?}",
-        store.sql("SELECT sum(weight) FROM kernels WHERE name = 'steady'"),
-        store.sql("FROM corrections")
-    );
+    // One window's count depends on the machine's load. The time that it stands for does not.
+    let (_, span) = said.split_once("the window stands for ").unwrap();
+    let (from, until) = span.lines().next().unwrap().split_once(" to ").unwrap();
+    let planned = until.parse::<u64>().unwrap() - from.parse::<u64>().unwrap();
+    let lasted = store.sql_totals("SELECT state, sum(duration_ns) FROM coverage GROUP BY 1");
+    let share = lasted["sampled"] as f64 / planned as f64;
+    assert!(share < 0.95, "it did not end early: {share}");
+    let stored = store.sql_totals("SELECT weight > 1, sum(weight)::BIGINT FROM kernels GROUP BY 1");
+    let expected = stored["false"] as f64 + share * stored["true"] as f64;
+    let reported = || store.profile("launches").values().sum::<u64>() as f64 / expected;
+    let from_events = reported();
     std::fs::remove_dir_all(format!("{}/kernels", store.path)).unwrap();
     let ratios = [("events", from_events), ("aggregates", reported())];
     assert_near_one(&ratios.into(), 0.02);
