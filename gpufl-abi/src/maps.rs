@@ -9,13 +9,19 @@ use crate::python;
 
 record! {
     /// The offsets of kernel fields, from BTF.
-    pub struct KernelLayout: 56 {
+    pub struct KernelLayout: 72 {
         /// `task_struct.thread.fsbase`.
         pub task_thread_pointer: u32,
         /// `task_struct.mm`.
         pub task_mm: u32,
         /// `mm_struct.start_stack`.
         pub mm_start_stack: u32,
+        /// `mm_struct.arg_start`.
+        pub mm_arg_start: u32,
+        /// `mm_struct.env_start`.
+        pub mm_env_start: u32,
+        /// `mm_struct.env_end`.
+        pub mm_env_end: u32,
         /// `task_struct.group_leader`.
         pub task_group_leader: u32,
         /// `task_struct.thread_pid`.
@@ -38,12 +44,14 @@ record! {
         pub return_address: u32,
         /// `return_instance.next`.
         pub return_next: u32,
+        /// Zero.
+        pub reserved: u32,
     }
 }
 
 record! {
     /// What is fixed when the programs are loaded.
-    pub struct Config: 80 {
+    pub struct Config: 96 {
         /// Where the kernel keeps things.
         pub kernel: KernelLayout,
         /// The inode of the agent's PID namespace, or zero for the initial one.
@@ -74,6 +82,14 @@ wire_enum! {
         Allocator = 3, "allocator";
         /// As `cuGraphExecNodeSetParams`'s.
         NodeParams = 4, "node_params";
+        /// As `cuStreamBeginCapture`'s. This and the next three send no event, and have no kind.
+        BeginCapture = 5, "begin_capture";
+        /// As `cuStreamEndCapture`'s or `cuStreamDestroy`'s.
+        EndCapture = 6, "end_capture";
+        /// As `cuEventRecord`'s.
+        RecordEvent = 7, "record_event";
+        /// As `cuStreamWaitEvent`'s.
+        WaitEvent = 8, "wait_event";
     }
 }
 
@@ -86,8 +102,8 @@ record! {
         pub kind: u8,
         /// A [`Signature`].
         pub signature: u8,
-        /// Zero.
-        pub reserved: u32,
+        /// Whether a null stream is the thread's own, and not the legacy one.
+        pub per_thread: u32,
     }
 }
 
@@ -103,7 +119,7 @@ record! {
 
 record! {
     /// What eBPF remembers about a thread. The agent only deletes it.
-    pub struct Thread: 56 {
+    pub struct Thread: 64 {
         /// Its `PyThreadState`, when last found.
         pub python_state: u64,
         /// Its last [`crate::call::Call::ranges`].
@@ -113,7 +129,9 @@ record! {
         pub wait_caller: Registers,
         /// When that wait began.
         pub wait_start_ns: u64,
-        /// That wait's API.
+        /// When the probed launch that it is in began, if that was reported. Otherwise zero.
+        pub launch_start_ns: u64,
+        /// Its wait's API.
         pub wait_api: u16,
         /// Whether the shim has reported a call since the last probe on a symbol.
         pub shim_spoke: u16,

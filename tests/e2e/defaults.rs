@@ -5,6 +5,7 @@ use std::net::TcpStream;
 
 use nix::sys::signal::Signal;
 
+use crate::sessions::debugged;
 use crate::support::{
     Agent, Recording, Running, Session, program, python, script, totals, wait_until,
 };
@@ -18,6 +19,22 @@ for rank in range(12):
         [sys.executable, sys.argv[1]], env={**os.environ, "RANK": str(rank)},
         stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, preexec_fn=lambda: sum(range(10**7)))
     worker.communicate(b"work\n")
+"#;
+
+/// Launches a kernel itself, and on request runs two workers that have no `OTEL_SERVICE_NAME`.
+const RELAY: &str = r#"
+import os, subprocess, sys
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+import driver
+driver.launch("own")
+assert driver.cuda.cuCtxSynchronize() == 0
+input()
+del os.environ["OTEL_SERVICE_NAME"]
+for rank in "01":
+    subprocess.run([sys.executable, sys.argv[1]], env={**os.environ, "RANK": rank},
+                   input=b"work\n", stdout=subprocess.DEVNULL, check=True)
+print("ok", flush=True)
+input()
 "#;
 
 /// Does what `setproctitle` does: it moves the variables, and writes over their block.
@@ -42,6 +59,19 @@ fn every_worker_of_a_launcher_has_its_own_labels() {
     let recording = session.record(&[&python("3.12"), "launcher.py", &script("serve.py")]);
     let expected = Vec::from_iter((0..12).map(|rank| format!("serve.py|{rank}")));
     assert_eq!(recording.sql(WORKERS), expected);
+}
+
+#[test]
+fn workers_that_are_gone_before_the_agent_looks_have_their_own_labels() {
+    let session = Session::new().with_installed_shim();
+    let session = session.with("OTEL_SERVICE_NAME", "launcher");
+    let agent = Agent::of_new_host(&session, &[]);
+    let words = [&python("3.12"), "-c", RELAY, &script("serve.py")];
+    let mut launcher = Running::start(&mut agent.on_host(&session, &words));
+    agent.wait_for(1, "traced");
+    agent.frozen(|| launcher.ask(""));
+    let stored = agent.stop().sql(WORKERS);
+    assert_eq!(stored, ["serve.py|0", "serve.py|1", "launcher|null"]);
 }
 
 #[test]
@@ -90,4 +120,27 @@ fn two_agents_of_one_store_count_a_job_once_and_one_takes_over() {
     second.signal(Signal::SIGTERM);
     let store = Recording::take(&store, second.wait().succeeded());
     assert_eq!(store.kernel_counts(), totals([("both", 100), ("one", 20)]));
+}
+
+#[test]
+fn record_does_not_call_a_gpu_idle_that_another_job_is_on() {
+    let idle_beside = |others: &str| {
+        let session = debugged(Session::new());
+        let mut job = session.serve(&[&program("launches.c"), "serve"]);
+        let pid = job.pid().to_string();
+        let session = session.with("CUDA_SIM_NVML_PID", others.replace("JOB", &pid));
+        let store = session.path("recording");
+        let record = Running::start(&mut session.gpufl(&["record", "-o", &store, "--pid", &pid]));
+        job.wait_for_stderr("traced: ");
+        for kernel in ["first", "second"] {
+            job.ask(&format!("{kernel} 1"));
+            session.wait_for_kernels(&store, kernel, 1);
+        }
+        record.signal(Signal::SIGINT);
+        let report = session.recording(record.wait().succeeded()).report();
+        report["totals"]["idle_ns"].as_u64().unwrap() > 0
+    };
+    // In a container, NVML may give the job's own process another pid.
+    let lists = ["JOB", "JOB 5000001", "5000000", "5000000 5000001"];
+    assert_eq!(lists.map(idle_beside), [true, false, true, false]);
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -11,16 +12,18 @@ use gpufl_stacks::ObjectFile;
 use usdt::attach::{self, Method, Target};
 
 use super::links::{Links, Registry};
+use super::mappers::Mappers;
 use super::multi;
 use super::plan::{Hook, Plan};
 
 /// The program of each [`Hook`], and whether it has a sleepable variant.
-const UPROBES: [(&str, bool); 5] = [
+const UPROBES: [(&str, bool); 6] = [
     ("shim_call", true),
     ("symbol_entry", true),
     ("wait_return", true),
     ("shim_batch", false),
     ("operator_entry", false),
+    ("launch_return", false),
 ];
 
 pub struct Programs {
@@ -28,6 +31,7 @@ pub struct Programs {
     cpu_sample: OwnedFd,
     pub method: Method,
     pub sleepable: bool,
+    pub mappers: Mappers,
     links: Registry,
 }
 
@@ -72,12 +76,14 @@ impl Programs {
             .map_err(shorten_verifier_log)
             .context("the kernel refused gpufl's CPU sampler")?;
         let cpu_sample = sample.fd()?.as_fd().try_clone_to_owned()?;
+        let mappers = Mappers::default();
         Ok(Self {
             uprobes,
             cpu_sample,
             method,
             sleepable,
-            links: Registry::start()?,
+            links: Registry::start(&mappers)?,
+            mappers,
         })
     }
 
@@ -97,13 +103,15 @@ impl Programs {
         let file = object.file().ok_or(io::ErrorKind::InvalidInput)?;
         let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         let (pid, task) = scope.map(|scope| (scope.pid, scope.task)).unzip();
+        let inode = file.metadata()?.ino();
         let add = |links: &mut Links, pid, with_program: bool| {
+            self.mappers.wait(inode, task);
             for (hook, sites) in &plan.hooks {
                 let target = Target {
                     path: &path,
                     pid,
                     sites,
-                    on_return: *hook == Hook::WaitReturn,
+                    on_return: matches!(hook, Hook::WaitReturn | Hook::LaunchReturn),
                 };
                 let program = self.uprobes[*hook as usize].as_fd();
                 let added = match with_program {
@@ -119,7 +127,7 @@ impl Programs {
         let links = match &mut attachment.links {
             Some(links) => links,
             none => {
-                let mut links = self.links.begin((pid, object.id(), plan.purpose));
+                let mut links = self.links.begin((pid, object.id(), plan.purpose), inode);
                 if is_multi {
                     add(&mut links, pid, true)?;
                 }

@@ -103,6 +103,11 @@ impl ProcessProbes {
         changed
     }
 
+    /// Whether it lacks the probes that would show its launches.
+    pub fn is_blocked(&self) -> bool {
+        self.obstacle.is_some()
+    }
+
     fn has_shim(&self) -> bool {
         self.targets
             .iter()
@@ -209,6 +214,13 @@ impl Attacher {
         }
     }
 
+    /// Gives the processes whose memory Linux may lock to attach a probe, each by a live thread.
+    pub fn set_mappers(&self, processes: impl Iterator<Item = (u32, AddressSpace)>) {
+        if let Some(programs) = &self.programs {
+            programs.mappers.set(processes);
+        }
+    }
+
     /// Switches on the shim at `path` in every process that loads it.
     pub fn share_shim(&mut self, path: &Path) -> anyhow::Result<()> {
         let object = ObjectFile::open(path)?;
@@ -255,8 +267,9 @@ impl Attacher {
                 Ok(Vec::new())
             } else if is_libcuda(path) {
                 Ok(vec![
-                    Plan::launches(object),
+                    // A launch's result must be seen as soon as the launch is.
                     Plan::waits(object),
+                    Plan::launches(object),
                     Plan::new_waits(object),
                     Plan::graph_updates(object),
                 ])

@@ -6,6 +6,7 @@ use gpufl_store::{ProcessId, ProfileType};
 
 use super::model::{Coverage, Group, Overall, Process, Rank, Recording};
 use crate::analysis::Analysis;
+use crate::coverage::ProcessCoverage;
 use crate::math::intervals::Span;
 use crate::math::sums::{group_by, heaviest, ranked, sum_by, total};
 use crate::time::{readable, rfc3339};
@@ -175,6 +176,20 @@ pub fn notes(analysis: &Analysis, overall: &Overall) -> Vec<String> {
         notes.push(format!(
             "{} was weighted or has an inferred stack. Such figures are estimates, marked ~.",
             of_gpu_time(overall.estimated_ns)
+        ));
+    }
+    let ids = process_ids(analysis);
+    let covered = ids
+        .iter()
+        .filter_map(|id| analysis.scanned.coverage.processes.get(id));
+    if (covered.clone()).any(|it| it.has_few_windows_in(analysis.source.time_range)) {
+        notes.push("The selected time holds only a few of a process's windows, and they may stand for much more or less time than was selected. Its shares are estimates, but its totals are unknown. Select a longer time.".into());
+    }
+    let unknown_ns = total(covered.map(ProcessCoverage::ns_without_windows));
+    if unknown_ns > 0 {
+        notes.push(format!(
+            "For {}, a process was over the overhead budget and no window saw any of its work. That work is unknown, and the totals leave it out.",
+            duration(unknown_ns as f64)
         ));
     }
     let blind_ns = total(
