@@ -128,7 +128,8 @@ fn record_does_not_call_a_gpu_idle_that_another_job_is_on() {
         let session = debugged(Session::new());
         let mut job = session.serve(&[&program("launches.c"), "serve"]);
         let pid = job.pid().to_string();
-        let session = session.with("CUDA_SIM_NVML_PID", others.replace("JOB", &pid));
+        let session = (session.with("CUDA_SIM_NVML_PID", others.replace("JOB", &pid)))
+            .with("CUDA_SIM_NVML_IDLE_PID", 5_000_002);
         let store = session.path("recording");
         let record = Running::start(&mut session.gpufl(&["record", "-o", &store, "--pid", &pid]));
         job.wait_for_stderr("traced: ");
@@ -143,4 +144,5 @@ fn record_does_not_call_a_gpu_idle_that_another_job_is_on() {
     // In a container, NVML may give the job's own process another pid.
     let lists = ["JOB", "JOB 5000001", "5000000", "5000000 5000001"];
     assert_eq!(lists.map(idle_beside), [true, false, true, false]);
+    assert!(idle_beside("JOB 5000002"), "it only holds a context");
 }

@@ -6,7 +6,8 @@
 
 #include "bridge.h"
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, NO_DRIVER = 9 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
+enum { INSUFFICIENT_SIZE = 7, NO_DRIVER = 9 };
 enum { CLOCK_MEMORY = 2, THROTTLE_POWER_CAP = 4, VALUE_U64 = 3 };
 enum { FIELD_NVLINK_TX_KIB = 138, FIELD_NVLINK_RX_KIB = 139 };
 
@@ -29,6 +30,11 @@ struct process {
     unsigned pid;
     uint64_t used;
     unsigned gpu_instance, compute_instance;
+};
+struct sample {
+    unsigned pid;
+    uint64_t time;
+    unsigned sm, memory, encoder, decoder;
 };
 struct field {
     unsigned id, scope;
@@ -106,6 +112,16 @@ static void read_field(struct field *field) {
 
 QUERY(nvmlDeviceGetFieldValues, (Device device, int count, struct field *fields),
       while (count-- > 0) read_field(fields++))
+
+/* Each process that CUDA_SIM_NVML_PID lists is busy, but for CUDA_SIM_NVML_IDLE_PID. */
+int nvmlDeviceGetProcessUtilization(Device device, struct sample *out, unsigned *count, uint64_t since) {
+    if (refused(__func__)) return NOT_SUPPORTED;
+    char *list = INDEX ? "" : getenv("CUDA_SIM_NVML_PID") ?: "";
+    unsigned room = *count, idle = atoi(getenv("CUDA_SIM_NVML_IDLE_PID") ?: "0"), pid;
+    for (*count = 0; (pid = strtoul(list, &list, 10)); ++*count)
+        if (*count < room) out[*count] = (struct sample){pid, sim_now() / 1000, pid == idle ? 0 : 35};
+    return !*count ? NOT_FOUND : *count > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
 
 /* Each process that CUDA_SIM_NVML_PID lists holds a gibibyte on the first GPU. */
 int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, struct process *out) {

@@ -1,5 +1,6 @@
 //! The GPUs' meters. NVML refuses many queries under MIG and in containers, so each may be missing.
 
+use foldhash::HashSet;
 use gpufl_store::Device;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
@@ -7,6 +8,7 @@ use nvml_wrapper::enum_wrappers::device::{
     Clock, EccCounter, MemoryError, PcieUtilCounter, TemperatureSensor,
 };
 use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::sys_exports::field_id;
 use nvml_wrapper_sys::bindings::nvmlFieldValue_t;
 
@@ -55,12 +57,38 @@ pub struct DeviceReading {
     pub nvlink_tx_bytes: Option<u64>,
     /// The memory that each pid uses.
     pub processes: Vec<(u32, Option<u64>)>,
+    /// Those of them that may have run something since we began to look.
+    pub workers: HashSet<u32>,
+}
+
+/// Tells the processes that use a GPU from those that only hold a context, such as an idle notebook.
+#[derive(Default)]
+struct Activity {
+    last_sample: u64,
+    has_worked: HashSet<u32>,
+}
+
+impl Activity {
+    fn workers(&mut self, gpu: &nvml_wrapper::Device<'_>, listed: HashSet<u32>) -> HashSet<u32> {
+        let samples = match gpu.process_utilization_stats(self.last_sample) {
+            Ok(samples) => samples,
+            Err(NvmlError::NotFound) => Vec::new(),
+            Err(_) => return listed,
+        };
+        for sample in samples {
+            self.last_sample = self.last_sample.max(sample.timestamp);
+            self.has_worked
+                .extend((sample.sm_util > 0).then_some(sample.pid));
+        }
+        self.has_worked.retain(|pid| listed.contains(pid));
+        self.has_worked.clone()
+    }
 }
 
 pub struct GpuSampler {
     nvml: Nvml,
     /// Each with its index.
-    devices: Vec<(u32, Device)>,
+    devices: Vec<(u32, Device, Activity)>,
 }
 
 impl GpuSampler {
@@ -87,7 +115,7 @@ impl GpuSampler {
                     .map(|version| version as u32),
                 ..Device::default()
             };
-            Some((index, device))
+            Some((index, device, Activity::default()))
         };
         let devices = (0..nvml.device_count().unwrap_or(0))
             .filter_map(describe)
@@ -100,20 +128,21 @@ impl GpuSampler {
     }
 
     pub fn devices(&self) -> impl Iterator<Item = &Device> {
-        self.devices.iter().map(|(_, device)| device)
+        self.devices.iter().map(|(_, device, _)| device)
     }
 
-    pub fn read(&self) -> Vec<DeviceReading> {
-        self.devices
-            .iter()
-            .filter_map(|(index, device)| {
-                Some(read(&self.nvml.device_by_index(*index).ok()?, device))
-            })
-            .collect()
+    pub fn read(&mut self) -> Vec<DeviceReading> {
+        let devices = self.devices.iter_mut();
+        let readings = devices.filter_map(|(index, device, activity)| {
+            let gpu = self.nvml.device_by_index(*index).ok()?;
+            Some(read(&gpu, device, activity))
+        });
+        readings.collect()
     }
 }
 
-fn read(gpu: &nvml_wrapper::Device<'_>, device: &Device) -> DeviceReading {
+fn read(gpu: &nvml_wrapper::Device<'_>, device: &Device, activity: &mut Activity) -> DeviceReading {
+    let processes = gpu.running_compute_processes().unwrap_or_default();
     let utilization = gpu.utilization_rates().ok();
     let ecc = |kind| gpu.total_ecc_errors(kind, EccCounter::Volatile).ok();
     let pcie = |counter| {
@@ -156,10 +185,8 @@ fn read(gpu: &nvml_wrapper::Device<'_>, device: &Device) -> DeviceReading {
         pcie_tx_bytes_per_second: pcie(PcieUtilCounter::Send),
         nvlink_rx_bytes: nvlink_bytes(gpu, field_id::NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX),
         nvlink_tx_bytes: nvlink_bytes(gpu, field_id::NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX),
-        processes: gpu
-            .running_compute_processes()
-            .into_iter()
-            .flatten()
+        workers: activity.workers(gpu, processes.iter().map(|it| it.pid).collect()),
+        processes: (processes.into_iter())
             .map(|process| (process.pid, used(process.used_gpu_memory)))
             .collect(),
     }

@@ -26,7 +26,7 @@ pub fn start_sampler(interval: Option<Duration>) -> std::io::Result<mpsc::Receiv
         std::thread::Builder::new()
             .name("metrics".into())
             .spawn(move || {
-                let gpus = GpuSampler::new()
+                let mut gpus = GpuSampler::new()
                     .inspect_err(|reason| tracing::debug!("{reason}"))
                     .ok();
                 let mut host = HostSampler::default();
@@ -35,7 +35,7 @@ pub fn start_sampler(interval: Option<Duration>) -> std::io::Result<mpsc::Receiv
                     let reading = Reading {
                         time: clock::now(),
                         host: host.read(),
-                        devices: gpus.iter().flat_map(GpuSampler::read).collect(),
+                        devices: gpus.iter_mut().flat_map(GpuSampler::read).collect(),
                     };
                     if readings.send(reading).is_err() {
                         return;
@@ -75,8 +75,8 @@ impl Reading {
         for reading in &self.devices {
             let fuller = described(&reading.device);
             let device = fuller.as_deref().unwrap_or(&reading.device);
-            let others = reading.processes.iter();
-            let others = others.filter(|(pid, _)| process(*pid).is_none()).count();
+            let others = reading.workers.iter();
+            let others = others.filter(|pid| process(**pid).is_none()).count();
             writer.push(&DeviceMetric {
                 time,
                 gpu_utilization_percent: reading.gpu_utilization_percent,

@@ -41,7 +41,7 @@ table! {
         nvlink_rx_bytes: Option<u64>,
         /// The running total of NVLink traffic from the GPU.
         nvlink_tx_bytes: Option<u64>,
-        /// How many of its processes this recording did not follow, or did not know by their pids.
+        /// How many of the processes that have worked on it this recording did not follow, or did not know by their pids.
         other_processes: Option<u32>,
     }
     device: &'a Device;
