@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from harness import loops
 from harness.context import Context, Run
 from harness.registry import check
 
@@ -45,6 +46,22 @@ def findings(context: Context) -> None:
             context.result.equal(kind, first, f"{kind} at faults.cu:{run.facts['line']}")
             for finding in found:
                 context.result.note(f"  {finding['share']:.0%} at stake", finding["evidence"])
+
+
+@check("gcc", alone=True, timeout=30)
+def neighbours(context: Context) -> None:
+    """A job's gaps are idle beside a process that only holds a context, and not a busy one."""
+    job = ["sh", "-c", 'echo | "$@"', "sh", *loops.command(context, "l", 20_000, 10_000)]
+    neighbour = context.start("neighbour", [loops.build(context, "on_request.c", "on_request")])
+    neighbour.next_facts()
+    neighbour.keep_running(1.5)
+    for name, is_idle in [("resting", True), ("spin", False)]:
+        neighbour.ask(name)
+        totals = report_of(context, name, context.record(job, name=name))["totals"]
+        seconds = totals["idle_ns"] / 1e9
+        context.result.expect(f"idle seconds, {name}", (seconds > 1) == is_idle, seconds)
+    neighbour.ask("release")
+    neighbour.finish()
 
 
 @check("nvcc", timeout=60)
