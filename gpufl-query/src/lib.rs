@@ -4,7 +4,7 @@
 //! them by call site, while `timeline` sweeps them for busy and idle time. A [`Profile`], an
 //! [`Analysis`] with its [`report`] and findings, and a [`diff`] are all made from those sums.
 //! `steps` finds loops in the `launches` that the sweep logs, and a second scan sums their steady state.
-//! Exports that need single events read [`rows`].
+//! A [`trace`] has the single events of chosen steps. Exports that need them all read [`rows`].
 
 mod analysis;
 mod coverage;
@@ -33,6 +33,7 @@ mod testing;
 mod time;
 mod timeline;
 mod totals;
+pub mod trace;
 pub mod units;
 
 pub use self::analysis::{Analysis, History, Series};
@@ -41,6 +42,8 @@ pub use self::frames::View;
 pub use self::kernel_name::shorten;
 pub use self::math::sums::{group_by, total};
 pub use self::profile::{Profile, Query, Sample, profile};
+pub use self::pytorch::operator_name;
 pub use self::selection::{Match, Selection};
 pub use self::source::{RANGE_KEY, Source, StartProgress, rows};
 pub use self::time::{Moment, parse_length, rfc3339};
+pub use self::timeline::IDLE_CAUSES;

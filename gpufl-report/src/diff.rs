@@ -2,10 +2,12 @@
 
 use std::io::{self, Write};
 
+use gpufl_query::View;
 use gpufl_query::diff::Comparison;
 
+use crate::html::PageData;
 use crate::terminal::Screen;
-use crate::{escape, flamegraph, markdown, sections, text};
+use crate::{escape, flamegraph, html, markdown, sections, text};
 
 /// What a comparison is written as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +20,8 @@ pub enum Format {
     Json,
     /// An SVG of B's stacks, coloured by their change.
     Flamegraph,
+    /// One file, with the tables, that flame graph and details, that needs no network.
+    Html,
 }
 
 /// What is shown of a comparison, and how.
@@ -27,6 +31,8 @@ pub struct Settings {
     pub format: Format,
     /// The most rows in each table.
     pub rows: usize,
+    /// Which frames it was made with.
+    pub frames: View,
     /// The labels that it was grouped by, which become the roots of the flame graph.
     pub group_by: Vec<String>,
     /// What text must fit.
@@ -35,11 +41,19 @@ pub struct Settings {
 
 /// Writes `comparison` to `out`.
 pub fn write(comparison: &Comparison, settings: &Settings, out: &mut dyn Write) -> io::Result<()> {
-    let document = sections::diff::comparison(comparison, settings.rows);
+    let rows = match settings.format {
+        Format::Html => html::rows_to_hold(settings.rows),
+        _ => settings.rows,
+    };
+    let document = sections::diff::comparison(comparison, rows);
     let text = match settings.format {
         Format::Text => text::render(&document, settings.screen),
         Format::Markdown => markdown::render(&document),
         Format::Json => escape::pretty_json(comparison)?,
+        Format::Html => {
+            let data = || PageData::of_comparison(comparison, settings.frames, &settings.group_by);
+            html::render(&document, &[], settings.rows, html::HAS_SCRIPT.then(data))?
+        }
         Format::Flamegraph => {
             let subtitle = format!(
                 "A: {}. B: {}. Widths are B's. Red grew, and blue shrank.",

@@ -2,7 +2,10 @@
 //!
 //! Strings here are raw. Each renderer escapes them for its own medium.
 
+use std::sync::Arc;
+
 use gpufl_query::frames::SourceLine;
+use gpufl_query::report::{LoopKind, ProcessRef, SlowStep};
 use gpufl_query::{shorten, units};
 use gpufl_store::Labels;
 
@@ -157,6 +160,32 @@ impl Table {
     }
 }
 
+/// What a cell names. In HTML, the cell links to its detail.
+#[derive(Clone, Debug)]
+pub enum Subject {
+    Line(SourceLine),
+    /// A function in a comparison.
+    Function(String),
+    /// A kernel, a copy, or a cause of idle time.
+    Operation(String),
+    Operator(String),
+    Range(String),
+    Modules {
+        title: String,
+        paths: Vec<Arc<str>>,
+    },
+    /// By its place in the report's steps.
+    Loop(usize),
+    /// By its loop's kind, its process and its number.
+    Step(LoopKind, ProcessRef, usize),
+}
+
+impl Subject {
+    pub fn step(kind: LoopKind, slow: &SlowStep) -> Self {
+        Self::Step(kind, slow.process_ref.clone(), slow.step)
+    }
+}
+
 /// One value in a table.
 #[derive(Clone, Debug, Default)]
 pub struct Cell {
@@ -167,6 +196,7 @@ pub struct Cell {
     pub full: Option<String>,
     /// Whether the value is a share of one, which can be drawn as a bar.
     pub is_share: bool,
+    pub subject: Option<Subject>,
 }
 
 impl Cell {
@@ -187,11 +217,11 @@ impl Cell {
     }
 
     pub fn line(line: &SourceLine) -> Self {
-        Self::shortened(&line.to_string(), &line.full())
+        Self::shortened(&line.to_string(), &line.full()).about(Subject::Line(line.clone()))
     }
 
     pub fn operation(name: &str) -> Self {
-        Self::shortened(&shorten(name), name)
+        Self::shortened(&shorten(name), name).about(Subject::Operation(name.into()))
     }
 
     pub fn labels(labels: &Labels) -> Self {
@@ -232,6 +262,13 @@ impl Cell {
     /// The cell of a value that may not be known.
     pub fn maybe<T>(value: Option<T>, cell: impl FnOnce(T) -> Self) -> Self {
         value.map_or_else(|| Self::text(Self::NONE), cell)
+    }
+
+    pub fn about(self, subject: Subject) -> Self {
+        Self {
+            subject: Some(subject),
+            ..self
+        }
     }
 
     /// Marks it with `~` if it is an estimate.

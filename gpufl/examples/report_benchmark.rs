@@ -108,6 +108,7 @@ fn measure(store: &Path, kernels: u64) -> Result<(), Box<dyn Error>> {
         rows: None,
         frames: View::Default,
         group_by: Vec::new(),
+        source: None,
         screen: Screen::of(Some(std::io::stdout())),
     };
     let began = Instant::now();

@@ -5,6 +5,7 @@
 mod conda;
 mod files;
 mod kernel;
+mod page;
 mod peers;
 mod python;
 mod rust;
@@ -16,11 +17,12 @@ use anyhow::Result;
 
 pub use self::files::{list, remove_folder};
 pub use self::kernel::kernel;
+pub use self::page::npm;
 pub use self::python::{cupti, headers};
 
 /// Installs what `cargo build` needs.
 pub fn for_building() -> Result<()> {
-    system::install(&[system::COMPILER])?;
+    system::install(&[system::COMPILER, ("npm", "npm")])?;
     rust::source()?;
     rust::bpf_linker()
 }
@@ -32,6 +34,7 @@ pub fn for_testing() -> Result<()> {
     rust::linters()?;
     conda::environments()?;
     python::venv()?;
+    page::linters()?;
     peers::install()?;
     headers()
 }

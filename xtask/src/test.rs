@@ -159,6 +159,7 @@ fn linters() -> Vec<Command> {
         with(python_tool("ruff"), &["format", "--check"]),
         with(python_tool("ruff"), &["check"]),
         python_tool("mypy"),
+        with(setup::npm(), &["run", "--silent", "lint"]),
         with(
             cargo(),
             &["clippy", "--workspace", "--all-targets", "--", "-Dwarnings"],

@@ -11,6 +11,7 @@ use crate::math::sums::total;
 use crate::metrics::{self, Gauge, Metrics, Readings};
 use crate::source::Name;
 use crate::timeline::{DeviceTime, busy_share};
+use crate::units::share;
 
 /// One GPU's time. Work that is not selected still makes it busy.
 #[derive(Debug, Serialize)]
@@ -51,6 +52,14 @@ pub struct History {
     pub memory_used_bytes: Series<Option<f64>>,
     /// The mean of the readings, where there are any.
     pub power_watts: Series<Option<f64>>,
+}
+
+impl History {
+    /// The busy share of each bucket that was observed.
+    pub fn busy_shares(&self) -> impl Iterator<Item = Option<f64>> {
+        let buckets = self.busy.values.iter();
+        buckets.map(|&(busy, observed)| (observed > 0).then(|| share(busy, observed)))
+    }
 }
 
 /// A value for each of the equal buckets that the selected time is cut into.

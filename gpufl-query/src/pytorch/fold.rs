@@ -1,13 +1,15 @@
 //! Folds the repeated layers of a model into one row each.
 
+use std::sync::Arc;
+
 use super::tables::ModuleTime;
 use crate::math::sums::{group_by, ranked};
 
 const ANY: &str = "*";
 
 /// Sums the modules of one class whose paths differ only in their numbers, which become `*`. Each row
-/// comes with the number of modules in it.
-pub fn fold_repeated(modules: &[ModuleTime]) -> Vec<(ModuleTime, usize)> {
+/// comes with the paths of the modules in it.
+pub fn fold_repeated(modules: &[ModuleTime]) -> Vec<(ModuleTime, Vec<Arc<str>>)> {
     let is_number = |part: &str| part.bytes().all(|c| c.is_ascii_digit());
     let groups = group_by(modules.iter().map(|module| {
         let parts = module.path.split('.');
@@ -25,7 +27,7 @@ pub fn fold_repeated(modules: &[ModuleTime]) -> Vec<(ModuleTime, usize)> {
             }
         }
         sum.path = path.join(".").into();
-        (sum, group.len())
+        (sum, group.iter().map(|it| it.path.clone()).collect())
     });
     ranked(rows, |(sum, _)| sum.time.total_ns())
 }

@@ -8,6 +8,6 @@ mod tables;
 
 pub use self::class::KernelClass;
 pub use self::fold::fold_repeated;
-pub use self::operator::Call;
+pub use self::operator::{Call, operator_name};
 pub use self::stack::is_pytorch;
 pub use self::tables::{Breakdown, ClassTime, ModuleTime, OperatorTime, Passes, PyTorchTotals};

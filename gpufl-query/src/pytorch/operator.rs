@@ -110,6 +110,11 @@ impl<'a> Call<'a> {
     }
 }
 
+/// The PyTorch operator that launched `kernel` from these frames.
+pub fn operator_name(frames: &[Frame], kernel: &str) -> Option<String> {
+    Call::of(frames).name(kernel)
+}
+
 fn autograd_node(function: &str) -> Option<&str> {
     let path = function.strip_prefix("torch::autograd::")?;
     let node = path.strip_suffix("::apply")?;

@@ -8,7 +8,7 @@ use gpufl_store::{Frame, ProfileType};
 use serde::Serialize;
 
 use super::class::KernelClass;
-use super::operator::Call;
+use super::operator::{Call, operator_name};
 use super::stack;
 use crate::analysis::Analysis;
 use crate::frames::is_backward;
@@ -122,7 +122,7 @@ impl Breakdown {
         if sites.is_empty() {
             return Self::default();
         }
-        let operators = sum_sites(&sites, |site| Call::of(site.frames).name(&site.kernel));
+        let operators = sum_sites(&sites, |site| operator_name(site.frames, &site.kernel));
         let operators = operators.map(|(name, time, operation)| OperatorTime {
             name: name.unwrap_or(NO_OPERATOR.into()),
             time,

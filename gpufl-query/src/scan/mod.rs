@@ -132,6 +132,7 @@ fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Err
     if plan.launches {
         sweep.log_launches();
     }
+    sweep.record(plan.recorder.clone());
     let mut progress = source.progress("Reading events", tasks.iter().map(|task| &task.part));
     let decode = |task: &Task| decode::decode(source, &task.part, plan);
     parallel::in_order(&tasks, Task::load, decode, |index, decoded| {

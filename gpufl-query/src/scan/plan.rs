@@ -7,6 +7,7 @@ use gpufl_store::{ProcessId, ProfileType, Table};
 
 use crate::math::intervals::Spans;
 use crate::source::RANGE_KEY;
+use crate::timeline::Recorder;
 
 /// The raw tables that a profile is made from.
 pub fn raw_tables(profile_type: ProfileType) -> Vec<Table> {
@@ -39,6 +40,8 @@ pub struct Plan {
     /// The only time to read of these processes. Their events then stand for themselves, whatever
     /// their weights. Other processes are read whole.
     pub during: Option<Arc<HashMap<ProcessId, Spans>>>,
+    /// Which single gaps the timeline keeps.
+    pub recorder: Option<Recorder>,
 }
 
 impl Plan {
@@ -52,6 +55,7 @@ impl Plan {
             by_range: false,
             launches: false,
             during: None,
+            recorder: None,
         }
     }
 

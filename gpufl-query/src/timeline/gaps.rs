@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use gpufl_store::ProcessId;
 
 use super::model::{Event, LongGaps, Occurrences, Symptom};
+use super::recorder::{GapPart, Recorder};
 use super::threads::{Activity, Thread};
 use crate::launches::{GapLog, IdlePart};
 use crate::math::intervals::Span;
@@ -32,7 +33,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub fn label(self) -> &'static str {
+    pub const fn label(self) -> &'static str {
         match self {
             Self::Waiting => "[idle: in a wait]",
             Self::OnCpu => "[idle: on CPU]",
@@ -42,6 +43,30 @@ impl Cause {
         }
     }
 }
+
+/// Each cause of idle time as profiles name it, with what it means.
+pub const IDLE_CAUSES: [(&str, &str); 5] = [
+    (
+        Cause::OnCpu.label(),
+        "The thread that feeds the GPU was running this code on a CPU, and had queued no more work. Make the code faster, or move it to another thread or process.",
+    ),
+    (
+        Cause::Waiting.label(),
+        "The GPU had finished, but the thread that feeds it was still blocked in a wait, and so could not launch. Wait less often.",
+    ),
+    (
+        Cause::BeforeLaunch.label(),
+        "The next work came too late, from this line. No CPU sample says why: the thread slept, waited for input or for a lock, or ran only briefly. Many short gaps are the cost of launching, which larger kernels or a CUDA graph would save.",
+    ),
+    (
+        Cause::Queued.label(),
+        "The next work had been launched in time, and the GPU had not begun it. A microsecond or two between operations is usual. A longer gap is a wait for another stream or GPU, or for another program on this GPU.",
+    ),
+    (
+        Cause::NoLaterLaunch.label(),
+        "No more work came before the process or the selected time ended.",
+    ),
+];
 
 /// A call site of GPU work. It holds the sums that nearly every operation adds to, which saves a
 /// hash lookup for each.
@@ -62,6 +87,7 @@ pub struct IdleAccount {
     pub threads: HashMap<(ProcessId, u32), Thread>,
     pub by_range: bool,
     pub log: Option<GapLog>,
+    pub recorder: Option<Recorder>,
     pub charges: HashMap<(Origin, Cause), Tally>,
     pub idle_by_range: HashMap<Name, u64>,
     pub long_gaps: HashMap<(Symptom, Origin), LongGaps>,
@@ -81,6 +107,18 @@ fn log(log: &mut Option<GapLog>, gap: Span, origin: Origin, sampled: Span, ns: u
     }
 }
 
+#[inline]
+fn record(recorder: &mut Option<Recorder>, gap: Span, origin: Origin, cause: Cause, ns: u64) {
+    if let Some(recorder) = recorder {
+        recorder.add_part(GapPart {
+            gap,
+            origin,
+            cause: cause.label(),
+            ns,
+        });
+    }
+}
+
 impl IdleAccount {
     /// Charges a gap that `event` ended. Its process has run `operations` others before it. A gap
     /// before the first one is start-up, so it does not count as a symptom.
@@ -93,9 +131,9 @@ impl IdleAccount {
         operations: u64,
     ) {
         let known = event.launched != Event::UNKNOWN;
-        let rest = if known && event.launched < gap.start.saturating_sub(IN_TIME_NS) {
+        let (cause, rest) = if known && event.launched < gap.start.saturating_sub(IN_TIME_NS) {
             launcher.queued.add(gap.ns());
-            gap.ns()
+            (Cause::Queued, gap.ns())
         } else {
             let launched = known.then_some(event.launched);
             let rest = self.explain(gap, launcher.origin, event.tid, launched, true);
@@ -104,8 +142,9 @@ impl IdleAccount {
             if known && operations > 0 {
                 self.diagnose(gap, event, launcher, operations);
             }
-            rest
+            (Cause::BeforeLaunch, rest)
         };
+        record(&mut self.recorder, gap, launcher.origin, cause, rest);
         if let Some(path) = event.range {
             *self.idle_by_range.entry(path).or_default() += rest;
         }
@@ -127,6 +166,7 @@ impl IdleAccount {
             device: last.device,
             ..Origin::of_process(last.process)
         };
+        record(&mut self.recorder, gap, origin, Cause::NoLaterLaunch, value);
         let key = (origin, Cause::NoLaterLaunch);
         *self.charges.entry(key).or_default() += Tally::new(1, value, false);
     }
@@ -165,6 +205,7 @@ impl IdleAccount {
                 range,
                 ..activity.origin
             };
+            record(&mut self.recorder, gap, origin, cause, value);
             let tally = Tally::new(1, value, activity.estimated);
             *self.charges.entry((origin, cause)).or_default() += tally;
             value

@@ -6,11 +6,14 @@ pub mod blind;
 mod gaps;
 mod model;
 mod queue;
+mod recorder;
 mod registry;
 mod sweep;
 mod threads;
 
+pub use self::gaps::IDLE_CAUSES;
 pub use self::model::{
     DeviceTime, Event, Occurrences, ProcessUsage, Symptom, Timeline, busy_share,
 };
+pub use self::recorder::{GapPart, Recorder};
 pub use self::sweep::Sweep;

@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use gpufl_store::ProcessId;
 
+use super::recorder::Recorder;
 use crate::math::intervals::{Buckets, Span, UnionLength};
 use crate::math::sketch::Sketch;
 use crate::source::{Name, Origin};
@@ -35,6 +36,8 @@ pub struct Timeline {
     pub long_gaps: HashMap<(Symptom, Origin), LongGaps>,
     /// Idle nanoseconds, by the range path that they are charged to.
     pub idle_by_range: HashMap<Name, u64>,
+    /// The recorder of the plan, with what it has kept.
+    pub recorder: Option<Recorder>,
 }
 
 /// One GPU's time. All its work counts, whether it is selected or not.

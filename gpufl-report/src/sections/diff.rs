@@ -3,7 +3,7 @@
 use gpufl_query::diff::{Comparison, Row, Side};
 use gpufl_query::units::{self, change, counted, duration};
 
-use crate::document::{Block, Cell, Column, Document, Table};
+use crate::document::{Block, Cell, Column, Document, Subject, Table};
 
 fn amount(unit: &str) -> fn(f64) -> String {
     match unit {
@@ -104,7 +104,9 @@ pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
     let per = per.phrase();
     let kernels = table("Kernel", &comparison.kernels, Cell::operation);
     document.table(&format!("By kernel, {per}"), kernels);
-    let functions = table("Function", &comparison.functions, |name| Cell::text(name));
+    let functions = table("Function", &comparison.functions, |name| {
+        Cell::text(name).about(Subject::Function(name.into()))
+    });
     document.table(&format!("By function, {per}"), functions);
     document
 }

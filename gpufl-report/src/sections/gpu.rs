@@ -3,7 +3,7 @@
 use gpufl_query::report::{Configuration, Device, Quantiles, Report, Resource};
 use gpufl_query::units::{self, counted, duration, share};
 
-use crate::document::{Block, Cell, Column, Table};
+use crate::document::{Block, Cell, Column, Subject, Table};
 
 fn device_cell(device: &Device) -> Cell {
     Cell::shortened(&device.name, &device.device_uuid)
@@ -84,7 +84,8 @@ pub fn kernels(report: &Report, rows: usize) -> Table {
             ""
         };
         [
-            Cell::shortened(&format!("{mark}{}", kernel.short_name), &kernel.name),
+            Cell::shortened(&format!("{mark}{}", kernel.short_name), &kernel.name)
+                .about(Subject::Operation(kernel.name.to_string())),
             Cell::share(share(kernel.total_ns, report.totals.gpu_time_ns))
                 .estimated(kernel.estimated),
             Cell::duration(kernel.total_ns).estimated(kernel.estimated),
@@ -133,7 +134,8 @@ pub fn configurations(report: &Report, rows: usize) -> Table {
             Resource::Blocks => "blocks",
         });
         [
-            Cell::shortened(&kernel.short_name, &kernel.name),
+            Cell::shortened(&kernel.short_name, &kernel.name)
+                .about(Subject::Operation(kernel.name.to_string())),
             dimensions(usual.grid),
             dimensions(usual.block),
             Cell::maybe(*occupancy, |occupancy| Cell::share(occupancy.theoretical)),

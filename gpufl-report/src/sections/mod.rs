@@ -8,7 +8,7 @@ pub mod program;
 mod pytorch;
 pub mod recording;
 mod shapes;
-mod steps;
+pub mod steps;
 
 use gpufl_query::report::{Finding, LoopKind, Report};
 use gpufl_query::units::{counted, duration, percent};
@@ -16,6 +16,7 @@ use gpufl_query::units::{counted, duration, percent};
 use crate::document::{Block, Cell, Document};
 
 pub const FINDINGS: &str = "Findings";
+pub const IDLE_TIME: &str = "Idle time";
 
 /// The document of a report on `title`, with at most `rows` rows in each table.
 pub fn report(report: &Report, title: &str, rows: usize) -> Document {
@@ -38,7 +39,7 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     document.table("Groups", recording::groups(report, rows));
     document.table("Source lines", program::lines(report, rows));
     pytorch::sections(&mut document, report, rows);
-    document.table("Idle time", program::idle(report, rows));
+    document.table(IDLE_TIME, program::idle(report, rows));
     document.table("Ranges", program::ranges(report, rows));
     let kernels = Block::Table(gpu::kernels(report, rows));
     document.section(

@@ -3,10 +3,10 @@
 use gpufl_query::frames::{innermost_module, is_user_code, short_label};
 use gpufl_query::report::{Line, Report};
 use gpufl_query::units::{self, counted, duration, percent, share};
-use gpufl_query::{shorten, total};
+use gpufl_query::{IDLE_CAUSES, shorten, total};
 use gpufl_store::{Frame, FrameKind};
 
-use crate::document::{Block, Cell, Column, Table};
+use crate::document::{Block, Cell, Column, Subject, Table};
 
 /// A stack takes many lines, so there are fewer of them than rows.
 const ROWS_PER_STACK: usize = 3;
@@ -42,9 +42,22 @@ pub fn lines(report: &Report, rows: usize) -> Table {
     by_line(&report.lines, titles, rows, Cell::operation)
 }
 
+fn cause_name(label: &str) -> &str {
+    label.trim_start_matches("[idle: ").trim_end_matches(']')
+}
+
 pub fn idle(report: &Report, rows: usize) -> Table {
-    let cause = |what: &str| Cell::text(what.trim_start_matches("[idle: ").trim_end_matches(']'));
+    let cause = |label: &str| Cell::text(cause_name(label)).about(Subject::Operation(label.into()));
     by_line(&report.idle, ["Idle", "Gaps", "Cause"], rows, cause)
+}
+
+/// What each cause in the table of idle time means.
+pub fn idle_causes(report: &Report) -> Block {
+    let is_seen = |label: &str| report.idle.iter().any(|line| *line.operation == *label);
+    let seen = IDLE_CAUSES.into_iter().filter(|(label, _)| is_seen(label));
+    Block::Facts(Vec::from_iter(
+        seen.map(|(label, about)| (cause_name(label), about.into())),
+    ))
 }
 
 pub fn waits(report: &Report, rows: usize) -> Table {
@@ -74,7 +87,7 @@ pub fn ranges(report: &Report, rows: usize) -> Table {
     ];
     Table::of(columns, &report.ranges, rows, |range| {
         [
-            Cell::text(&range.name),
+            Cell::text(&range.name).about(Subject::Range(range.name.clone())),
             Cell::share(share(range.total_ns, report.totals.gpu_time_ns))
                 .estimated(range.estimated),
             Cell::duration(range.total_ns).estimated(range.estimated),

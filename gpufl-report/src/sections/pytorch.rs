@@ -3,7 +3,7 @@
 use gpufl_query::report::{Breakdown, Passes, PyTorchTotals, Report, fold_repeated};
 use gpufl_query::units::{duration, percent, share};
 
-use crate::document::{Block, Cell, Column, Document, Table};
+use crate::document::{Block, Cell, Column, Document, Subject, Table};
 
 /// Adding gradients to parameters has no forward operator, so a little is always unlinked.
 const MIN_UNLINKED_SHARE: f64 = 0.01;
@@ -43,13 +43,14 @@ fn modules(breakdown: &Breakdown, whole_ns: u64, rows: usize) -> Table {
         Column::name("Class").optional(),
     ];
     let folded = fold_repeated(&breakdown.modules);
-    Table::of(columns, folded, rows, |(module, copies)| {
+    Table::of(columns, folded, rows, |(module, paths)| {
         let [share, total, forward, backward] = time_cells(module.time, whole_ns);
         let own = Cell::duration(module.self_ns).estimated(module.time.estimated);
-        let path = match copies {
-            1 => Cell::text(&*module.path),
-            _ => Cell::text(format!("{} ×{copies}", module.path)),
+        let title = match paths.len() {
+            1 => module.path.to_string(),
+            copies => format!("{} ×{copies}", module.path),
         };
+        let path = Cell::text(&title).about(Subject::Modules { title, paths });
         let class = Cell::maybe(module.class.as_deref(), Cell::text);
         [path, share, total, forward, backward, own, class]
     })
@@ -88,7 +89,8 @@ fn operators(breakdown: &Breakdown, whole_ns: u64, rows: usize) -> Table {
         let [share, total, ..] = time_cells(row.time, whole_ns);
         let count = Cell::count(row.time.count).estimated(row.time.estimated);
         let kernel = Cell::operation(&row.operation);
-        [Cell::text(&row.name), share, total, count, kernel]
+        let name = Cell::text(&row.name).about(Subject::Operator(row.name.clone()));
+        [name, share, total, count, kernel]
     })
 }
 

@@ -7,9 +7,9 @@ use gpufl_query::report::{Cause, Loop, LoopKind, Phase, Report, SlowStep};
 use gpufl_query::units::duration;
 use gpufl_query::{group_by, shorten, total};
 
-use crate::document::{Block, Cell, Column, Table};
+use crate::document::{Block, Cell, Column, Subject, Table};
 
-fn phase_name(phase: Phase) -> &'static str {
+pub fn phase_name(phase: Phase) -> &'static str {
     match phase {
         Phase::StartUp => "start-up",
         Phase::Compiling => "compiling",
@@ -45,20 +45,25 @@ pub fn loops(report: &Report, rows: usize) -> impl Iterator<Item = Block> {
         Column::number("Busy"),
     ];
     let has_several = report.steps.iter().any(|it| it.processes > 1);
-    let table = Table::of(columns, &report.steps, rows, |found| {
-        let time = |ns| Cell::duration(ns).estimated(found.sampled);
-        [
-            Cell::text(found.kind.noun()),
-            Cell::line(&found.source),
-            Cell::maybe(has_several.then_some(found.processes as u64), Cell::count),
-            Cell::count(found.count),
-            time(found.duration.median_ns),
-            time(found.duration.min_ns),
-            time(found.duration.p90_ns),
-            time(found.duration.max_ns),
-            Cell::share(found.busy_share).estimated(found.sampled),
-        ]
-    });
+    let table = Table::of(
+        columns,
+        report.steps.iter().zip(0..),
+        rows,
+        |(found, at)| {
+            let time = |ns| Cell::duration(ns).estimated(found.sampled);
+            [
+                Cell::text(found.kind.noun()).about(Subject::Loop(at)),
+                Cell::line(&found.source),
+                Cell::maybe(has_several.then_some(found.processes as u64), Cell::count),
+                Cell::count(found.count),
+                time(found.duration.median_ns),
+                time(found.duration.min_ns),
+                time(found.duration.p90_ns),
+                time(found.duration.max_ns),
+                Cell::share(found.busy_share).estimated(found.sampled),
+            ]
+        },
+    );
     let note = report.steps.iter().any(|it| it.sampled).then(|| {
         "Where a process was traced in windows, only the steps that fitted in one are counted."
             .into()
@@ -143,7 +148,7 @@ pub fn slow(report: &Report, rows: usize) -> Table {
         };
         [
             Cell::text(kind.noun()),
-            Cell::text(numbers(steps)),
+            Cell::text(numbers(steps)).about(Subject::step(*kind, first)),
             Cell::maybe(has_several.then_some(pid), Cell::text),
             Cell::duration(*excess_ns),
             Cell::text(if first.recurs {

@@ -20,6 +20,7 @@ const EXAMPLES: &str = "\
 Examples:
   gpufl diff before after
   gpufl diff before after --step-range step --threshold 5
+  gpufl diff before after -o diff.html
   gpufl diff before after --format flamegraph -o diff.svg
   gpufl diff /var/lib/gpufl --since 2h --split 14:30
   gpufl diff run1 --a-match 'rank!=3' --b-match rank=3";
@@ -28,6 +29,7 @@ const FORMATS: Choices<Format> = &[
     ("text", Format::Text, ""),
     ("markdown", Format::Markdown, ""),
     ("json", Format::Json, ""),
+    ("html", Format::Html, ""),
     ("flamegraph", Format::Flamegraph, ""),
 ];
 
@@ -168,6 +170,7 @@ impl Diff {
         let settings = Settings {
             format: format.unwrap_or(Format::Text),
             rows: self.top as usize,
+            frames: self.frames,
             group_by: self.scope.group_by,
             screen: self.output.screen(),
         };

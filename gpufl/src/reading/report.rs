@@ -12,7 +12,7 @@ use super::output::{Output, flatten};
 const EXAMPLES: &str = "\
 Examples:
   gpufl report run1
-  gpufl report run1 -o report.html
+  gpufl report run1 -o report.html --source .
   gpufl report run1 --since +30s --range forward
   gpufl report /var/lib/gpufl --since 10m --group-by rank";
 
@@ -35,12 +35,15 @@ pub struct Report {
     format: Option<Format>,
     #[command(flatten)]
     output: Output,
-    /// Rows in each table, and stacks in JSON [default: 10, or 100 in HTML and JSON]
+    /// Rows in each table, and stacks in JSON [default: 10, or 100 in JSON]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     top: Option<u32>,
     /// Which frames stacks show
     #[arg(long, value_parser = one_of(VIEWS), default_value = "default", value_name = "VIEW")]
     frames: View,
+    /// Show the program's source files from this folder in the HTML. Whoever gets the page can read them
+    #[arg(long, value_name = "DIR")]
+    source: Option<PathBuf>,
     #[command(flatten)]
     scope: Scope,
 }
@@ -54,6 +57,7 @@ impl Report {
             rows: self.top.map(|rows| rows as usize),
             frames: self.frames,
             group_by: self.scope.group_by,
+            source: self.source,
             screen: self.output.screen(),
         };
         let text = report::render(source, &settings).map_err(flatten)?;

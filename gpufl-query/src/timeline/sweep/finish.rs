@@ -86,6 +86,7 @@ impl Sweep<'_> {
             symptoms: self.idle.symptoms,
             long_gaps: self.idle.long_gaps,
             idle_by_range: self.idle.idle_by_range,
+            recorder: self.idle.recorder,
         }
     }
 }

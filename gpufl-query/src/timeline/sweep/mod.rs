@@ -10,6 +10,7 @@ use super::blind::Blind;
 use super::gaps::{IdleAccount, LONG_GAP_NS};
 use super::model::Event;
 use super::queue::Queue;
+use super::recorder::Recorder;
 use super::registry::{Gpu, Registry, Role, Site};
 use super::threads::Activity;
 use crate::coverage::{Coverage, ProcessCoverage};
@@ -76,6 +77,11 @@ impl<'a> Sweep<'a> {
     pub fn log_launches(&mut self) {
         self.log = Some(Log::new(self.source));
         self.idle.log = Some(GapLog::default());
+    }
+
+    /// Makes it tell `recorder` of each gap and each collective.
+    pub fn record(&mut self, recorder: Option<Recorder>) {
+        self.idle.recorder = recorder;
     }
 
     /// Takes a file's sorted runs of events, whose sites are indices into `keys`. Its recording has
@@ -230,7 +236,10 @@ impl<'a> Sweep<'a> {
         usage.running_ns += new.ns();
         usage.operations += 1;
         if role == Role::Collective {
-            usage.collective.add(span);
+            let new = usage.collective.add(span);
+            if let Some(recorder) = &mut self.idle.recorder {
+                recorder.add_collective(usage.process, new);
+            }
             usage.kernels.add(span);
             usage.collectives += 1;
         } else if role == Role::Compute {
