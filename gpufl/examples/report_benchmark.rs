@@ -33,6 +33,9 @@ struct Arguments {
     /// Keep the stores here, and use those that are here already
     #[arg(long, value_name = "DIR")]
     keep: Option<PathBuf>,
+    /// Time the HTML report instead, and leave it beside each store
+    #[arg(long, requires = "keep")]
+    html: bool,
     /// Measure one store in this process, whose peak memory is then the report's
     #[arg(long, hide = true)]
     measure: Option<PathBuf>,
@@ -41,7 +44,8 @@ struct Arguments {
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments = Arguments::parse();
     if let Some(store) = arguments.measure {
-        return measure(&store, arguments.millions[0] * 1_000_000);
+        let kernels = arguments.millions[0] * 1_000_000;
+        return measure(&store, kernels, arguments.html);
     }
     let scratch = tempfile::tempdir()?;
     println!("{} cores", std::thread::available_parallelism()?);
@@ -56,6 +60,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             write(&store, millions * 1_000_000);
         }
         let mut child = Command::new(env::current_exe()?);
+        if arguments.html {
+            child.arg("--html").arg("--keep").arg(&store);
+        }
         if !child
             .arg(millions.to_string())
             .arg("--measure")
@@ -102,9 +109,9 @@ fn write(store: &Path, kernels: u64) {
     host.finish();
 }
 
-fn measure(store: &Path, kernels: u64) -> Result<(), Box<dyn Error>> {
+fn measure(store: &Path, kernels: u64, html: bool) -> Result<(), Box<dyn Error>> {
     let settings = Settings {
-        format: Format::Json,
+        format: if html { Format::Html } else { Format::Json },
         rows: None,
         frames: View::Default,
         group_by: Vec::new(),
@@ -113,7 +120,7 @@ fn measure(store: &Path, kernels: u64) -> Result<(), Box<dyn Error>> {
     };
     let began = Instant::now();
     let source = Source::open(&[store.into()], &Selection::default())?;
-    let json = report::render(source, &settings)?;
+    let text = report::render(source, &settings)?;
     let seconds = began.elapsed().as_secs_f64();
 
     let status = fs::read_to_string("/proc/self/status")?;
@@ -122,10 +129,14 @@ fn measure(store: &Path, kernels: u64) -> Result<(), Box<dyn Error>> {
         .find_map(|line| line.strip_prefix("VmHWM:"))
         .ok_or("no VmHWM")?;
     let peak_mb = peak.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0 / 1e6;
-    let report: serde_json::Value = serde_json::from_str(&json)?;
-    let counted = &report["totals"]["kernel_count"];
-    if *counted != kernels {
-        return Err(format!("the report counts {counted} of {kernels} kernels").into());
+    if html {
+        fs::write(store.with_extension("html"), text)?;
+    } else {
+        let report: serde_json::Value = serde_json::from_str(&text)?;
+        let counted = &report["totals"]["kernel_count"];
+        if *counted != kernels {
+            return Err(format!("the report counts {counted} of {kernels} kernels").into());
+        }
     }
     let each_ns = seconds * 1e9 / kernels as f64;
     println!(

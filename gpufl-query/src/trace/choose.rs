@@ -118,7 +118,7 @@ pub fn excerpts(
         excerpts.push(of_all(Span::new(from, whole.end)));
     } else {
         let period = whole.ns() / PARTS;
-        let part = (max_events as f64 / 2.0 / events as f64).min(1.0);
+        let part = (max_events as f64 / 3.0 / events as f64).min(1.0);
         excerpts.extend((0..PARTS).map(|at| {
             let start = whole.start.saturating_add_unsigned(at * period);
             of_all(Span::lasting(start, (period as f64 * part) as u64))

@@ -1,6 +1,6 @@
 //! Reads the single events of some excerpts, in bounded memory.
 
-use gpufl_store::{RecordBatch, Table, Timestamp};
+use gpufl_store::{ProcessId, RecordBatch, Table, Timestamp};
 
 use super::choose::Excerpt;
 use super::model::EventKind;
@@ -84,23 +84,26 @@ impl Reader<'_> {
         let sizes = column::<Option<u64>>(batch, "bytes");
         let names = column::<&str>(batch, "name").filter(|_| table == Table::Ranges);
         let sides = SHAPE.map(|names| names.map(|name| column::<Option<u32>>(batch, name)));
+        let mut last_launch = None;
         for row in 0..batch.num_rows() {
             let mut span = rows.times.span(row);
             if let Some(periods) = periods {
                 span = Span::lasting(span.start, periods.get(row));
             }
             let launched = launches.and_then(|all| all.get(row)).map(|time| time.0);
-            let from = launched.map_or(span.start, |time| time.min(span.start));
-            let extent = Span::new(from, span.end.max(span.start.saturating_add(1)));
-            if !self.wanted.touches(extent) || !rows.selects(row, time_range) {
+            // A thread's lane needs each launch, even if its work ran later. One of a graph's
+            // kernels is enough for that.
+            let is_new = std::mem::replace(&mut last_launch, launched) != launched;
+            let launch = launched.filter(|_| is_new).map(|it| Span::lasting(it, 1));
+            let times = [
+                launch.unwrap_or_default(),
+                span.hull(Span::lasting(span.start, 1)),
+            ];
+            if !times.iter().any(|it| self.wanted.touches(*it)) || !rows.selects(row, time_range) {
                 continue;
             }
             let mut origin = rows.origin(row).0.without_range();
-            let wants = |it: &Excerpt| {
-                it.process.is_none_or(|id| id == origin.process)
-                    && !it.span.intersect(extent).is_empty()
-            };
-            let Some(excerpt) = self.excerpts.iter().position(wants) else {
+            let Some(rank) = self.rank(origin.process, times) else {
                 continue;
             };
             if let Some(names) = names {
@@ -125,9 +128,18 @@ impl Reader<'_> {
                 span,
                 tid: tids.and_then(|all| all.get(row)),
                 kind,
-                rank: (excerpt, from),
+                rank,
             });
         }
+    }
+
+    fn rank(&self, process: ProcessId, times: [Span; 2]) -> Option<(usize, i64)> {
+        let mut excerpts = self.excerpts.iter().enumerate();
+        excerpts.find_map(|(index, excerpt)| {
+            let inside = (times.iter()).filter(|it| !excerpt.span.intersect(**it).is_empty());
+            let first = inside.map(|it| it.start).min()?;
+            (excerpt.process.is_none_or(|id| id == process)).then_some((index, first))
+        })
     }
 
     /// Drops the events that are least wanted, and the time that they were in.

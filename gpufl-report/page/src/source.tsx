@@ -81,6 +81,11 @@ function Listing({
     const whole = [...costs().values()].reduce((sum, it) => sum + ownSum(it, measure), 0);
     return { title, unit, measure, whole };
   }).filter(({ whole }) => whole > 0);
+  const texts = file.lines.slice(from - 1, to);
+  const indent = texts.reduce(
+    (least, text) => (text.trim() ? Math.min(least, text.search(/\S/)) : least),
+    Infinity,
+  );
   return (
     <table class="listing">
       <thead>
@@ -93,13 +98,13 @@ function Listing({
         </tr>
       </thead>
       <tbody>
-        {file.lines.slice(from - 1, to).map((text, index) => (
+        {texts.map((text, index) => (
           <tr key={from + index} class={from + index === marked ? "marked" : undefined}>
             {measures.map((it) => (
               <Cost key={it.title} of={lines?.get(from + index)} {...it} />
             ))}
             <td>{from + index}</td>
-            <td>{text}</td>
+            <td>{text.slice(indent)}</td>
           </tr>
         ))}
       </tbody>

@@ -35,9 +35,10 @@ export const FRAMES: [Frames, string][] = [
 export const framesIn = (text: string | undefined) =>
   FRAMES.find(([key]) => key === text)?.[0] ?? data.frames;
 
-/** Says which names of `stack` show. */
-export function frameFilter(frames: Frames, stack: number[]): (id: number) => boolean {
-  const hasPython = stack.some((id) => nameOf(id).kind === "python");
+export const isPython = (site: number) => stackOf(site).some((id) => nameOf(id).kind === "python");
+
+/** Says which names show. Without Python, any native code may be the user's. */
+export function frameFilter(frames: Frames, hasPython: boolean): (id: number) => boolean {
   return (id) => {
     const { kind, own = false } = nameOf(id);
     switch (kind) {

@@ -10,6 +10,7 @@ mod modules;
 mod neighbours;
 mod other_tools;
 mod output;
+mod page;
 mod selection;
 mod steps;
 mod support;

@@ -18,7 +18,7 @@ fn layer(number: u32) -> Vec<Frame> {
 }
 
 /// Three layers, of which each takes 1 ms forward and 2 ms backward.
-fn training() -> Store {
+pub fn training() -> Store {
     Store::of(|job| {
         let mut launch = |parts: &[Vec<Frame>], kernel, ns| {
             job.under(&parts.concat(), |job| job.launch(10, kernel, ns));

@@ -2,7 +2,6 @@
 
 use serde_json::{Value, json};
 
-use crate::output::hostile;
 use crate::support::*;
 
 #[test]
@@ -62,31 +61,4 @@ fn perfettos_bindings_read_the_trace() {
     assert_eq!(trace["arrows"], number(&totals["kernel_count"]) + steps);
     assert_eq!(trace["counter_values"], 5 * steps);
     assert_eq!(trace["pids"], json!([100, 101, 300]));
-}
-
-#[test]
-fn a_browser_loads_zooms_searches_and_sorts() {
-    let chromium = installed("chromium");
-    let store = Store::of_host(sample::training);
-    store.run(&["report", "--format", "html", "-o", "report.html"]);
-    let other = Store::of_host(hostile);
-    let beside = |name| store.beside(name).to_str().unwrap().to_owned();
-    other.run(&[
-        "report",
-        "--format",
-        "html",
-        "--group-by",
-        "rank",
-        "-o",
-        &beside("hostile.html"),
-    ]);
-    other.run(&[
-        "export",
-        "--format",
-        "flamegraph",
-        "-o",
-        &beside("hostile.svg"),
-    ]);
-    let printed = store.python("browser.py", &[chromium.to_str().unwrap()]);
-    assert_mentions(&printed, &["the pages work"]);
 }

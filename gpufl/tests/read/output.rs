@@ -36,6 +36,7 @@ fn names_stay_text() {
         &["report", "--format", "html"],
         &["export", "--format", "flamegraph"],
         &["diff", "run1", "--format", "markdown"],
+        &["diff", "run1", "--format", "html"],
         &["diff", "run1", "--format", "flamegraph"],
     ];
     for words in outputs {

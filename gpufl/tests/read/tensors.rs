@@ -18,7 +18,7 @@ fn stack(line: u32, module: Option<&str>) -> Stack {
 }
 
 /// A peak that is held by these lines and modules, with their GiB.
-fn peak(job: &mut Job, holders: &[(u32, Option<&str>, u64)]) {
+pub fn peak(job: &mut Job, holders: &[(u32, Option<&str>, u64)]) {
     let (time, process) = (Timestamp(job.now), &job.process);
     for &(line, module, size) in holders {
         job.host.writer.push(&MemoryHolder {

@@ -49,7 +49,7 @@ function when(it: Event | Gap): Fact[] {
     (step) => step.process === it.process && step.start <= it.start && it.start < step.end,
   );
   return [
-    ["Duration", duration(length(it))],
+    ["Duration", length(it) > 0 && duration(length(it))],
     ["Start", instant(it.start, 1e3)],
     [
       "In",

@@ -57,7 +57,7 @@ function StackEntry({ site, amount, isFirst }: { site: number; amount: string; i
   return (
     <details open={isOpen} onToggle={(event) => setOpen(event.currentTarget.open)}>
       <summary>
-        {amount}: {nameOf(leafOf(site)).short}
+        {amount}: {nameOf(lineOf(site)).short} → {nameOf(leafOf(site)).short}
       </summary>
       {isOpen && <Stack site={site} />}
     </details>

@@ -6,7 +6,7 @@ import { Link } from "../address";
 import { colourOf } from "../colours";
 import type { Unit } from "../data";
 import { counted, format } from "../format";
-import { frameFilter, fullName, nameOf, ranked, stackOf } from "../stacks";
+import { frameFilter, fullName, isPython, nameOf, ranked, stackOf } from "../stacks";
 
 const ROWS = 6;
 
@@ -111,7 +111,7 @@ function Frame({ name }: { name: number }) {
 /** From leaf to root. Each run of frames that are not the user's is folded. */
 export function Stack({ site }: { site: number }) {
   const stack = stackOf(site).reverse();
-  const shows = frameFilter("own", stack);
+  const shows = frameFilter("own", isPython(site));
   const runs: number[][] = [];
   stack.forEach((name, index) => {
     const before = stack[index - 1];

@@ -1,7 +1,7 @@
 // A profile as a tree, and the boxes that show it.
 
 import { data, type Frames, NONE, type Profile } from "../data";
-import { frameFilter, isOperation, stackOf } from "../stacks";
+import { frameFilter, isOperation, isPython, stackOf } from "../stacks";
 
 export interface Node {
   name: number;
@@ -28,9 +28,8 @@ export function grow(profiles: Profile[], frames: Frames, revealed: Set<number>)
     return { name, address, depth, parent, children: new Map(), totals: profiles.map(() => 0) };
   };
   const visible = (site: number) => {
-    const stack = stackOf(site);
-    const shows = frameFilter(frames, stack);
-    return [...stack.entries()].filter(([, name]) => shows(name) || revealed.has(name));
+    const shows = frameFilter(frames, isPython(site));
+    return [...stackOf(site).entries()].filter(([, name]) => shows(name) || revealed.has(name));
   };
   const root = make(NONE, "");
   let depth = 0;

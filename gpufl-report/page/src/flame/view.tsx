@@ -99,7 +99,7 @@ export function FlameGraph() {
           })
         }
       >
-        {box.width * width > 28 && textOf(node) + (data.compared ? ` ${change(before, after)}` : "")}
+        {box.width * width > 28 && textOf(node) + (data.compared ? ` [${change(before, after)}]` : "")}
       </button>
     );
   };

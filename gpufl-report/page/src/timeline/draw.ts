@@ -101,7 +101,7 @@ function drawMissing(pen: Pen, scene: Scene, lane: Lane, stripes: CanvasPattern 
 }
 
 function drawBusy(pen: Pen, scene: Scene, { top, height }: Lane, { busy, step_ns }: Device) {
-  const [back, front] = [themed("--bar"), themed("--accent")];
+  const [back, front] = [themed("--line"), themed("--accent")];
   busy.forEach((share, index) => {
     if (share === null) return;
     const [left, width] = extent(scene, { start: index * step_ns, end: (index + 1) * step_ns });

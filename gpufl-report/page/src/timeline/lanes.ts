@@ -25,6 +25,8 @@ import { onThread, type Slice, stackRows } from "./threads";
 interface Style<T> {
   text(item: T): string;
   colour(item: T): string;
+  /** Whether its length is only a guess. */
+  isUntimed?(item: T): boolean;
   /** More lines for its tooltip. */
   about?(item: T): string[];
   /** What `show` is in the address of its detail. */
@@ -70,7 +72,8 @@ const EVENT: Style<Event> = {
   matches: matchesEvent,
 };
 const GAP: Style<Gap> = {
-  text: (gap) => `${nameOf(causeName(gap)).short} ${lineText(at(gap.causes, 0)[0])}`,
+  text: (gap) =>
+    `${nameOf(causeName(gap)).short.slice("[idle: ".length, -1)}: ${lineText(at(gap.causes, 0)[0])}`,
   colour: (gap) => colourOf(causeName(gap)),
   show: (gap) => `gap:${gap.index}`,
   matches: matchesGap,
@@ -85,6 +88,7 @@ const SLICE: Style<Slice> = {
 const CALL: Style<Span & { event: Event }> = {
   text: ({ event }) => (event.kind === "work" ? `launch ${EVENT.text(event)}` : EVENT.text(event)),
   colour: ({ event }) => (event.kind === "wait" ? WAIT : EVENT.colour(event)),
+  isUntimed: ({ event }) => event.kind === "work" || length(event) === 0,
   about: ({ event }) => [`Called by ${lineText(event.site)}`],
   show: ({ event }) => `event:${event.index}`,
   matches: (match, { event }) => match.has(event.site),
@@ -206,5 +210,6 @@ export function spotOf(lanes: Lane[], item: Span | undefined): Spot | undefined 
 }
 
 export function describe({ lane: { style }, item }: Spot): string[] {
-  return [style.text(item), duration(length(item)), ...(style.about?.(item) ?? [])];
+  const time = style.isUntimed?.(item) ? [] : [duration(length(item))];
+  return [style.text(item), ...time, ...(style.about?.(item) ?? [])];
 }

@@ -1,7 +1,7 @@
 // Works out a thread's stacks over time, from the moments at which gpufl saw it: launches, calls and CPU samples.
 
 import type { Frames } from "../data";
-import { frameFilter, isOperation, nameOf, stackOf } from "../stacks";
+import { frameFilter, isOperation, isPython, nameOf, stackOf } from "../stacks";
 import { type Event, launchOf, type Span } from "./model";
 
 /** A launch's length is not recorded. It takes about this long. */
@@ -15,10 +15,10 @@ export interface Slice extends Span {
   name: number;
 }
 
-function runningFrames(site: number, frames: Frames): number[] {
+function runningFrames(site: number): number[] {
   const stack = stackOf(site).filter((id) => nameOf(id).kind !== "process" && !isOperation(id));
   const end = stack.findIndex((id) => NOT_RUNNING.includes(nameOf(id).short));
-  return (end < 0 ? stack : stack.slice(0, end)).filter(frameFilter(frames, stack));
+  return end < 0 ? stack : stack.slice(0, end);
 }
 
 /** When a thread was in the call or the sample that `event` stands for. */
@@ -33,7 +33,9 @@ export function stackRows(events: Event[], frames: Frames): Slice[][] {
   const seen = events
     .map((event) => ({ event, span: onThread(event) }))
     .sort((a, b) => a.span.start - b.span.start);
-  const stacks = new Map<number, number[]>();
+  const sites = [...new Set(events.map((event) => event.site))];
+  const shows = frameFilter(frames, sites.some(isPython));
+  const stacks = new Map(sites.map((site) => [site, runningFrames(site).filter(shows)]));
   const rows: Slice[][] = [];
   let open: Slice[] = [];
   let [lastEnd, blockedUntil] = [0, 0];
@@ -41,8 +43,7 @@ export function stackRows(events: Event[], frames: Frames): Slice[][] {
     // A thread that spins in a wait is sampled too.
     if (event.kind === "sample" && span.start < blockedUntil) continue;
     if (event.kind === "wait") blockedUntil = span.end;
-    const stack = stacks.get(event.site) ?? runningFrames(event.site, frames);
-    stacks.set(event.site, stack);
+    const stack = stacks.get(event.site) ?? [];
 
     let same = 0;
     while (span.start - lastEnd <= MAX_UNSEEN_NS && same < stack.length && open[same]?.name === stack[same])
