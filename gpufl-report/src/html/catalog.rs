@@ -14,6 +14,9 @@ use crate::flamegraph::path::{Naming, Role, path};
 /// The parent of a root, and the operator of a site that has none.
 pub const NONE: i64 = -1;
 
+/// A page grows large and slow with more in a profile or in the timeline, and each further one is too
+/// thin to see.
+const MAX_STACKS: usize = 10_000;
 /// The one marker in a path that is not a frame of its stack.
 const ESTIMATED: &str = "[estimated]";
 
@@ -170,6 +173,14 @@ impl Catalog {
         at
     }
 
+    /// The site of the sample that is number `rank` by weight, from zero.
+    pub fn ranked_site(&mut self, sample: &Sample, rank: usize) -> usize {
+        match rank < MAX_STACKS {
+            true => self.site(sample),
+            false => self.abridged_site(sample),
+        }
+    }
+
     /// The site of a sample, whose stack has all its frames.
     pub fn site(&mut self, sample: &Sample) -> usize {
         // The page hides Python or native frames by itself.
@@ -182,7 +193,7 @@ impl Catalog {
 
     /// The same with fewer frames, for a stack that is too light to be worth its size. Sums by line,
     /// module, operator and kernel stay whole.
-    pub fn abridged_site(&mut self, sample: &Sample) -> usize {
+    fn abridged_site(&mut self, sample: &Sample) -> usize {
         let frames = sample.stack.frames().iter();
         let modules = frames.filter(|it| it.kind == FrameKind::Module).cloned();
         let marker = Frame::new(FrameKind::Marker, "[smaller stacks]");

@@ -17,8 +17,6 @@ use super::timeline::Timeline;
 use crate::document::Subject;
 use crate::escape::plain;
 
-/// A browser slows down with more in a profile, and each further one is too thin to see.
-const MAX_STACKS: usize = 10_000;
 const MAX_SERIES: usize = 16;
 /// These keep a page under 10 MB.
 const TRACE_LIMITS: Limits = Limits {
@@ -207,10 +205,7 @@ fn profile(
     samples.sort_by_key(|sample| Reverse(sample.value));
     let mut sums = BTreeMap::<usize, [u64; 2]>::new();
     for (rank, sample) in samples.iter().enumerate() {
-        let site = match rank < MAX_STACKS {
-            true => catalog.site(sample),
-            false => catalog.abridged_site(sample),
-        };
+        let site = catalog.ranked_site(sample, rank);
         let [value, count] = sums.entry(site).or_default();
         *value = value.saturating_add(sample.value);
         *count = count.saturating_add(sample.count);

@@ -2,6 +2,7 @@
 //!
 //! Times are nanoseconds from the trace's start. In the column `start`, each is counted from the one before.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -89,8 +90,8 @@ struct Encoder<'a> {
     trace: &'a Trace,
     catalog: &'a mut Catalog,
     devices: HashMap<&'a str, i64>,
-    /// The catalog's number for each site of the trace, once it has one.
-    sites: Vec<Option<i64>>,
+    /// For each site of the trace: its rank by number of events, and the catalog's number once it has one.
+    sites: Vec<(usize, Option<i64>)>,
     texts: HashMap<String, i64>,
 }
 
@@ -103,11 +104,17 @@ impl Timeline {
         catalog: &mut Catalog,
     ) -> Self {
         let uuids = report.devices.iter().map(|device| &*device.device_uuid);
+        let mut by_count = Vec::from_iter(0..trace.sites.len());
+        by_count.sort_by_key(|site| Reverse(trace.sites[*site].count));
+        let mut sites = vec![(0, None); by_count.len()];
+        for (rank, site) in by_count.into_iter().enumerate() {
+            sites[site].0 = rank;
+        }
         let mut encoder = Encoder {
             trace,
             catalog,
             devices: uuids.zip(0..).collect(),
-            sites: vec![None; trace.sites.len()],
+            sites,
             texts: HashMap::default(),
         };
         let devices = report.devices.iter().zip(histories);
@@ -160,7 +167,8 @@ impl Encoder<'_> {
 
     fn site(&mut self, index: usize) -> i64 {
         let sample = &self.trace.sites[index];
-        *self.sites[index].get_or_insert_with(|| self.catalog.site(sample) as i64)
+        let (rank, site) = &mut self.sites[index];
+        *site.get_or_insert_with(|| self.catalog.ranked_site(sample, *rank) as i64)
     }
 
     fn device(&self, uuid: Option<&Arc<str>>) -> i64 {

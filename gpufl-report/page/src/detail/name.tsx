@@ -132,7 +132,7 @@ function About({ name, finding }: { name: number; finding?: Finding }) {
       )}
       {main && (
         <section aria-label="Stacks">
-          <h3>Stacks, by {profileTitle(main.type)}</h3>
+          <h3>Stacks ({profileTitle(main.type)})</h3>
           <Some
             items={stacks.map(([site, value], index) => (
               <StackEntry key={site} site={site} amount={format(value, main.unit)} isFirst={index === 0} />

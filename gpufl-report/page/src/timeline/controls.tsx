@@ -118,8 +118,8 @@ export function Notes({ span }: { span: Span }) {
     <p class="hint">
       {processes.some((_, process) => !isDetailed(process, span)) && (
         <span id="missing">
-          The page has no single events where the lanes are striped. If the store has them, run the report
-          with <code>{selecting(span)}</code>.{" "}
+          The page has no single events where the lanes are striped. For those, zoom in on them, and run the
+          report with <code>{selecting(span)}</code>.{" "}
         </span>
       )}
       {stride > 1 && `Only the longest of every ${stride} steps is drawn. `}

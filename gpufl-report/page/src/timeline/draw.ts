@@ -3,7 +3,7 @@
 import type { ScaleLinear } from "d3-scale";
 import { INK, themed } from "../colours";
 import { at, type Device } from "../data";
-import { duration, instant } from "../format";
+import { duration, instant, percent } from "../format";
 import type { Match } from "../stacks";
 import { label, type Size } from "../surface";
 import { firstAfter, type Lane, type Spot } from "./lanes";
@@ -106,6 +106,13 @@ function drawBusy(pen: Pen, scene: Scene, { top, height }: Lane, { busy, step_ns
     if (share === null) return;
     const [left, width] = extent(scene, { start: index * step_ns, end: (index + 1) * step_ns });
     const [from, to, full] = [Math.round(left), Math.round(left + width), height - 2];
+    // From close up, a bar would pass for the busy time of what is in sight.
+    if (scene.x(step_ns) - scene.x(0) > scene.size.width / 3) {
+      pen.fillStyle = themed("--soft");
+      const text = `${percent(share)} in ${duration(step_ns)}`;
+      label(pen, text, from + 5, top + height / 2, to - from - 7);
+      return;
+    }
     pen.fillStyle = back;
     pen.fillRect(from, top + 1, to - from, full);
     pen.fillStyle = front;
@@ -128,10 +135,13 @@ function drawItems(pen: Pen, scene: Scene, lane: Lane) {
   };
 
   let shared: { pixel: number; cover: number; item: Span; rank: number } | undefined;
+  let lastPixel = -Infinity;
   const flush = () => {
-    // What is searched for must show, however short it is.
-    const least = match && shared && shared.rank > 1 ? 1 : 0.2;
-    if (shared) fill(shared.item, shared.pixel, 1, Math.min(1, least + shared.cover));
+    if (!shared) return;
+    // What is searched for, or stands alone, must show however short it is.
+    const mustShow = shared.rank > 1 || shared.pixel > lastPixel + 8;
+    fill(shared.item, shared.pixel, 1, mustShow ? 1 : Math.min(1, 0.2 + shared.cover));
+    lastPixel = shared.pixel;
   };
   for (let index = firstAfter(lane, from); index < items.length; index++) {
     const item = at(items, index);

@@ -25,8 +25,8 @@ import { onThread, type Slice, stackRows } from "./threads";
 interface Style<T> {
   text(item: T): string;
   colour(item: T): string;
-  /** Whether its length is only a guess. */
-  isUntimed?(item: T): boolean;
+  /** Whether to leave out its length, which its text has or which is a guess. */
+  omitsLength?(item: T): boolean;
   /** More lines for its tooltip. */
   about?(item: T): string[];
   /** What `show` is in the address of its detail. */
@@ -61,6 +61,7 @@ const PHASE: Style<Process["phases"][number]> = {
 const STEP: Style<Step> = {
   text: (step) => `${step.number}: ${duration(length(step))}`,
   colour: (step) => phaseColour(step.phase),
+  omitsLength: () => true,
   about: (step) => [`${stepTitle(step)}, ${step.phase}`],
   show: stepAddress,
 };
@@ -88,7 +89,7 @@ const SLICE: Style<Slice> = {
 const CALL: Style<Span & { event: Event }> = {
   text: ({ event }) => (event.kind === "work" ? `launch ${EVENT.text(event)}` : EVENT.text(event)),
   colour: ({ event }) => (event.kind === "wait" ? WAIT : EVENT.colour(event)),
-  isUntimed: ({ event }) => event.kind === "work" || length(event) === 0,
+  omitsLength: ({ event }) => event.kind === "work" || length(event) === 0,
   about: ({ event }) => [`Called by ${lineText(event.site)}`],
   show: ({ event }) => `event:${event.index}`,
   matches: (match, { event }) => match.has(event.site),
@@ -210,6 +211,6 @@ export function spotOf(lanes: Lane[], item: Span | undefined): Spot | undefined 
 }
 
 export function describe({ lane: { style }, item }: Spot): string[] {
-  const time = style.isUntimed?.(item) ? [] : [duration(length(item))];
+  const time = style.omitsLength?.(item) ? [] : [duration(length(item))];
   return [style.text(item), ...time, ...(style.about?.(item) ?? [])];
 }

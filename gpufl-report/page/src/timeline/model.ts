@@ -160,6 +160,16 @@ export function isDetailed(process: number, span: Span): boolean {
   return at(model().processes, process).detailed.some((it) => it.start <= span.start && it.end >= span.end);
 }
 
+/** The steady state. Of a long one, it is the part around the typical step that has single events. */
+export function opening(): Span {
+  const { steady, whole, loops, processes } = model();
+  const typical = loops[0]?.typical;
+  const kept = typical && at(processes, typical.process).detailed.find((it) => overlap(it, typical) > 0);
+  const usual = steady ?? whole;
+  if (!kept || !overlap(kept, usual)) return usual;
+  return { start: Math.max(kept.start, usual.start), end: Math.min(kept.end, usual.end) };
+}
+
 /** The options of `gpufl report` that select `span`. */
 export function selecting({ start, end }: Span): string {
   const seconds = (ns: number) => Math.max(0, ns + (data.timeline?.offset_ns ?? 0)) / 1e9;

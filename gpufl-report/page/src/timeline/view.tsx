@@ -4,7 +4,7 @@ import { scaleLinear } from "d3-scale";
 import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { amend, go, useAddress } from "../address";
 import type { Frames } from "../data";
-import { percent } from "../format";
+import { duration, percent } from "../format";
 import { framesIn, Match } from "../stacks";
 import { subjectName } from "../subject";
 import { blank, hideTip, onKey, showTip, useSize } from "../surface";
@@ -12,7 +12,7 @@ import { Controls, Notes, Overview } from "./controls";
 import { AXIS, draw } from "./draw";
 import { confined, listen, scaled, shifted } from "./gestures";
 import { arrange, describe, type Lane, nearest, type Spot, spotOf } from "./lanes";
-import { length, model, type Span, showing, subjectEvent, subjectGap, subjectStep } from "./model";
+import { length, opening, type Span, showing, subjectEvent, subjectGap, subjectStep } from "./model";
 
 /** How far a click may miss, in pixels. */
 const REACH = 4;
@@ -31,9 +31,7 @@ function lanesFor(frames: Frames): Lane[] {
 function useSpan(from: string | undefined, to: string | undefined) {
   const asked = useMemo(() => {
     const span = { start: Number(from), end: Number(to) };
-    return confined(
-      Number.isFinite(length(span)) && length(span) > 0 ? span : (model().steady ?? model().whole),
-    );
+    return confined(Number.isFinite(length(span)) && length(span) > 0 ? span : opening());
   }, [from, to]);
   const [moved, setMoved] = useState<{ asked: Span; span: Span }>();
   const span = moved?.asked === asked ? moved.span : asked;
@@ -110,7 +108,9 @@ export function Timeline() {
   const hover = (pointer: PointerEvent) => {
     const [spot, device] = [spotAt(pointer), laneAt(pointer)?.device];
     const share = device?.busy[Math.floor(x.invert(pointer.offsetX) / device.step_ns)] ?? null;
-    const busy = device ? [share === null ? "Not observed" : `${percent(share)} busy`] : [];
+    const busy = device
+      ? [share === null ? "Not observed" : `${percent(share)} busy in ${duration(device.step_ns)}`]
+      : [];
     showTip(pointer, spot ? describe(spot) : busy);
   };
   const open = (spot?: Spot) => {

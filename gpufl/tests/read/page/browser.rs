@@ -1,7 +1,7 @@
 //! Writes pages, which the functions in `python/browser.py` then use in Chromium.
 
 use super::sources::write_old;
-use super::straggling;
+use super::{long_run, straggling};
 use crate::output::hostile;
 use crate::support::*;
 use crate::{modules, tensors};
@@ -33,6 +33,11 @@ fn a_training_run_can_be_explored() {
         &["--top", "3"],
         &functions,
     );
+}
+
+#[test]
+fn a_long_run_says_which_times_it_has() {
+    browse(&long_run(200, 1500, 150), &[], &["long_run"]);
 }
 
 #[test]

@@ -36,3 +36,16 @@ fn straggling() -> Store {
         }
     })
 }
+
+/// A loop whose step number `slow` saves a checkpoint.
+fn long_run(steps: u64, kernels: u32, slow: u64) -> Store {
+    Store::of(|job| {
+        for step in 0..steps {
+            job.range("step", |job| {
+                job.compute(9, if step == slow { 200 * MS } else { MS });
+                (0..kernels).for_each(|at| job.launch(100 + at, "gemm", 100 * US + step % 7));
+                job.wait(99);
+            });
+        }
+    })
+}

@@ -1,12 +1,13 @@
 //! Which events the timeline holds, and that they agree with the tables.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpufl_query::rows::Span;
 use gpufl_query::trace::{EventKind, Limits, Trace};
 use gpufl_query::{Analysis, Selection, Source};
+use serde_json::Value;
 
-use super::{data, straggling};
+use super::{data, long_run, straggling};
 use crate::support::*;
 
 const KERNELS: usize = 50;
@@ -30,19 +31,6 @@ fn touching(trace: &Trace, span: Span) -> [Vec<Span>; 2] {
     ];
     let touches = |it: &Span| it.start < span.end && it.end > span.start;
     spans.map(|spans| spans.into_iter().filter(touches).collect())
-}
-
-/// 300 steps, of which number 250 saves a checkpoint.
-fn long_run() -> Store {
-    Store::of(|job| {
-        for step in 0..300 {
-            job.range("step", |job| {
-                job.compute(9, if step == 250 { 200 * MS } else { MS });
-                (0..KERNELS).for_each(|at| job.launch(20 + at as u32, "gemm", 100 * US + step % 7));
-                job.wait(99);
-            });
-        }
-    })
 }
 
 #[test]
@@ -69,7 +57,7 @@ fn gaps_have_the_causes_that_the_report_sums() {
 
 #[test]
 fn a_long_run_keeps_its_typical_and_slowest_steps_whole() {
-    let store = long_run();
+    let store = long_run(300, KERNELS as u32, 250);
     let limits = Limits {
         events: 1000,
         steps: 40,
@@ -120,7 +108,7 @@ fn steps_of_ranks_know_their_time_in_collectives() {
 
 #[test]
 fn filters_narrow_the_timeline() {
-    let store = long_run();
+    let store = long_run(300, KERNELS as u32, 250);
     let kernels = |options: &[&str]| {
         let page = data(&store, options);
         let kinds = list(&page["timeline"]["events"]["kind"]).iter();
@@ -135,4 +123,15 @@ fn filters_narrow_the_timeline() {
         shown == counted && (500..1000).contains(&shown),
         "{shown} of {counted}"
     );
+}
+
+#[test]
+fn stacks_past_the_limit_keep_their_lines() {
+    let store = Store::of(|job| (0..10_050).for_each(|line| job.launch(line, "gemm", US)));
+    let page = data(&store, &[]);
+    let names = list(&page["names"]);
+    assert!(names.iter().any(|name| name["short"] == "[smaller stacks]"));
+    let line = |sum: &Value| number(&page["sites"]["line"][number(&sum[0]) as usize]);
+    let lines = BTreeSet::from_iter(list(&page["profiles"][0]["sums"]).iter().map(line));
+    assert_eq!(lines.len(), 10_050);
 }

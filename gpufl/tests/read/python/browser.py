@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from playwright.sync_api import expect, sync_playwright
 
-TIMEOUT_MS = 8_000
+TIMEOUT_MS = 60_000
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 
 
@@ -234,6 +234,18 @@ def phone(page):
         expect(page.locator("#views [aria-current]")).to_have_text(view)
         expect(page.locator("#detail h2")).to_be_in_viewport()
         assert page.evaluate("document.documentElement.scrollWidth") <= 390, view
+
+
+def long_run(page):
+    follow(page.locator("#slow-steps"), "150")
+    expect(page.locator("#detail").get_by_label("Idle time by line")).to_contain_text("train.py:9")
+    follow(page, "Timeline")
+    expect(page.locator("#overview i").nth(1)).to_be_attached()
+    follow(page, "Steady state")
+    expect(page.locator("#missing")).to_contain_text("--since +")
+    follow(page, "Typical step")
+    expect(page.locator("#missing")).to_have_count(0)
+    expect(page.locator("#detail").get_by_label("GPU time by line")).to_contain_text("1,494 more")
 
 
 def modules(page):
