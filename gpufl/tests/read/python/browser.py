@@ -249,12 +249,13 @@ def long_run(page):
 
 
 def modules(page):
-    follow(page.locator("#modules"), "Net.layers.*.mlp.0 ×3")
+    folded = "Net.layers.*.mlp.0 \N{MULTIPLICATION SIGN}3"
+    follow(page.locator("#modules"), folded)
     expect(fact(page, "GPU time")).to_contain_text("9.00 ms (45.0%)")
     follow(page.locator("#detail"), "AddmmBackward0")
     expect(fact(page, "GPU time")).to_contain_text("6.00 ms")
     follow(page, "Flame graph")
-    for name, time in [("Net.layers.*.mlp.0 ×3", "9.00 ms"), ("fused: add, mul", "1.00 ms")]:
+    for name, time in [(folded, "9.00 ms"), ("fused: add, mul", "1.00 ms")]:
         page.get_by_label("Search frames").fill(name)
         expect(page.locator("#matched")).to_contain_text(time)
 
