@@ -11,7 +11,7 @@ use crate::frames::not_stored;
 use crate::scan::{Plan, Scan, scan};
 use crate::source::Source;
 use crate::totals::Tally;
-use crate::{Error, Selection, View};
+use crate::{Error, Selection, ShortNames, View};
 
 /// What to ask of [`profile`].
 #[derive(Clone, Debug)]
@@ -63,6 +63,8 @@ pub struct Sample {
     pub stack: Stack,
     /// The kernel, copy or memset, or in `gpu-idle` the cause.
     pub operation: Option<Arc<str>>,
+    /// What to show for that operation, and for the kernel in a device frame.
+    pub short_names: Arc<ShortNames>,
     /// How many events.
     pub count: u64,
     /// Their sum.
@@ -131,6 +133,10 @@ impl Profile {
         view: View,
         group_by: &[String],
     ) -> Self {
+        let apply = match profile_type {
+            ProfileType::GpuIdle | ProfileType::CpuTime => View::apply_to_sampled,
+            _ => View::apply,
+        };
         let mut viewed = HashMap::default();
         let mut sums = BTreeMap::new();
         for (origin, tally) in scanned
@@ -143,7 +149,7 @@ impl Profile {
                 .or_insert_with(|| match origin.stack {
                     Some(id) => stacks
                         .get(&id)
-                        .map_or_else(not_stored, |stack| view.apply(stack)),
+                        .map_or_else(not_stored, |stack| apply(view, stack)),
                     None => Stack::new([]),
                 });
             let key = (
@@ -157,12 +163,14 @@ impl Profile {
                 .or_insert_with(|| (stack.clone(), Tally::default()))
                 .1 += tally;
         }
+        let short_names = source.short_names();
         let samples = sums.into_iter().map(
             |((labels, process, _, operation, estimated), (stack, tally))| Sample {
                 labels,
                 process: process.into(),
                 stack,
                 operation,
+                short_names: short_names.clone(),
                 count: tally.events(),
                 value: tally.value,
                 estimated,

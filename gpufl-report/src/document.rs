@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use gpufl_query::frames::SourceLine;
 use gpufl_query::report::{LoopKind, ProcessRef, SlowStep};
-use gpufl_query::{shorten, units};
+use gpufl_query::{ShortNames, units};
 use gpufl_store::Labels;
 
 /// A titled list of sections.
@@ -220,8 +220,8 @@ impl Cell {
         Self::shortened(&line.to_string(), &line.full()).about(Subject::Line(line.clone()))
     }
 
-    pub fn operation(name: &str) -> Self {
-        Self::shortened(&shorten(name), name).about(Subject::Operation(name.into()))
+    pub fn operation(names: &ShortNames, name: &str) -> Self {
+        Self::shortened(&names.get(name), name).about(Subject::Operation(name.into()))
     }
 
     pub fn labels(labels: &Labels) -> Self {

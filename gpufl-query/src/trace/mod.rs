@@ -176,6 +176,7 @@ impl Sites<'_> {
                 process: source.catalog.process_name(origin.process).into(),
                 stack: origin.stack.map_or_else(|| Stack::new([]), stack),
                 operation: self.analysis.text(origin.operation),
+                short_names: source.short_names(),
                 count: 0,
                 value: 0,
                 estimated: false,

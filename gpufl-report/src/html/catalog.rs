@@ -188,7 +188,12 @@ impl Catalog {
             View::All => View::All,
             _ => View::Default,
         };
-        self.site_with(sample, view.apply(&sample.stack))
+        let is_cause = |name: &str| IDLE_CAUSES.iter().any(|(label, _)| *label == name);
+        let stack = match sample.operation.as_deref().is_none_or(is_cause) {
+            true => view.apply_to_sampled(&sample.stack),
+            false => view.apply(&sample.stack),
+        };
+        self.site_with(sample, stack)
     }
 
     /// The same with fewer frames, for a stack that is too light to be worth its size. Sums by line,

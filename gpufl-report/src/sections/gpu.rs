@@ -134,8 +134,7 @@ pub fn configurations(report: &Report, rows: usize) -> Table {
             Resource::Blocks => "blocks",
         });
         [
-            Cell::shortened(&kernel.short_name, &kernel.name)
-                .about(Subject::Operation(kernel.name.to_string())),
+            Cell::operation(&report.short_names, &kernel.name),
             dimensions(usual.grid),
             dimensions(usual.block),
             Cell::maybe(*occupancy, |occupancy| Cell::share(occupancy.theoretical)),
