@@ -1,5 +1,6 @@
 // Source files, with the GPU time, idle time and memory of each line.
 
+import "./source.css";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { Choice, Link, useAddress } from "./address";
 import { data, type SourceFile, type Unit } from "./data";

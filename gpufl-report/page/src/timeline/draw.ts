@@ -1,5 +1,6 @@
 // Draws the lanes that are in sight.
 
+import { tickStep } from "d3-array";
 import type { ScaleLinear } from "d3-scale";
 import { INK, themed } from "../colours";
 import { at, type Device } from "../data";
@@ -30,7 +31,8 @@ export function draw(pen: Pen, scene: Scene) {
   const { size, x, scrollTop, lanes } = scene;
   const gutter = at(x.range(), 0);
   const visible = lanes.filter((it) => it.top + it.height > scrollTop && it.top < scrollTop + size.height);
-  const ticks = x.ticks(Math.max(2, (size.width - gutter) / 130));
+  const count = Math.max(2, (size.width - gutter) / 130);
+  const ticks = x.ticks(count);
 
   pen.save();
   pen.beginPath();
@@ -59,7 +61,7 @@ export function draw(pen: Pen, scene: Scene) {
   pen.fillStyle = themed("--card");
   pen.fillRect(0, 0, size.width, AXIS);
   pen.fillStyle = themed("--soft");
-  const step = (ticks[1] ?? 1e9) - (ticks[0] ?? 0);
+  const step = tickStep(x.invert(gutter), x.invert(size.width), count);
   for (const tick of ticks) pen.fillText(instant(tick, step), x(tick) + 3, AXIS / 2);
   label(pen, `↔ ${duration(x.invert(size.width) - x.invert(gutter))}`, 6, AXIS / 2, gutter - 6);
 }

@@ -178,6 +178,8 @@ export function Timeline() {
             onPointerMove={hover}
             onPointerLeave={hideTip}
             onClick={(pointer) => {
+              // The first click of two has opened the panel, which moved what is under the pointer.
+              if (pointer.detail > 1) return;
               canvas.current?.focus({ preventScroll: true });
               setCursor(undefined);
               open(spotAt(pointer));
