@@ -156,7 +156,9 @@ fn fits(place: &SourceLine, lines: &[String]) -> bool {
     let name = place.function.rsplit('.').next().unwrap_or_default();
     let starts = ["def", "class"].map(|word| format!("{word} {name}"));
     let mut before = lines.iter().take(at + MAX_DECORATOR_LINES);
+    // `torch.compile` makes such functions from the rest of one of the user's.
+    let is_unwritten = name.starts_with('<') || name.starts_with("torch_dynamo_resume_in_");
     let is_defined =
-        name.starts_with('<') || before.any(|line| starts.iter().any(|start| line.contains(start)));
+        is_unwritten || before.any(|line| starts.iter().any(|start| line.contains(start)));
     is_defined && !code.is_empty() && !code.starts_with('#')
 }
