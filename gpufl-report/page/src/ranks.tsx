@@ -1,6 +1,6 @@
 // A map of the steps of a loop that several processes run, with a row for each rank.
 
-import { group, median, quantile } from "d3-array";
+import { median, quantile } from "d3-array";
 import { scaleLinear } from "d3-scale";
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { Choice, go, useAddress } from "./address";
@@ -34,7 +34,7 @@ function rankTitle(process: number): string {
 function chart(loop: Loop, value: (step: Step) => number, maxColumns: number) {
   const count = loop.steps.reduce((most, step) => Math.max(most, step.number + 1), 0);
   const perColumn = Math.ceil(count / maxColumns / loop.stride) * loop.stride;
-  const rows = [...group(loop.steps, (step) => step.process)].map(([process, steps]) => {
+  const rows = [...Map.groupBy(loop.steps, (step) => step.process)].map(([process, steps]) => {
     const cells: (Step | undefined)[] = [];
     for (const step of steps) {
       const column = Math.floor(step.number / perColumn);

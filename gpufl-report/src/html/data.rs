@@ -20,7 +20,7 @@ use crate::escape::plain;
 const MAX_SERIES: usize = 16;
 /// These keep a page under 10 MB.
 const TRACE_LIMITS: Limits = Limits {
-    events: 200_000,
+    events: 150_000,
     steps: 100_000,
 };
 

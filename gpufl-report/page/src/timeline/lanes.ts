@@ -1,6 +1,6 @@
 // Arranges the timeline into lanes. Each process has its steps, then its GPUs, then its threads.
 
-import { bisector, group } from "d3-array";
+import { bisector } from "d3-array";
 import { colourOf, phaseColour, WAIT } from "../colours";
 import { at, type Device, type Frames, NONE } from "../data";
 import { duration } from "../format";
@@ -122,7 +122,7 @@ function calls(events: Event[]): (Span & { event: Event })[] {
 
 export function arrange(frames: Frames): Lane[] {
   const { processes, devices, loops, events, gaps } = model();
-  const byProcess = <T extends { process: number }>(list: T[]) => group(list, (it) => it.process);
+  const byProcess = <T extends { process: number }>(list: T[]) => Map.groupBy(list, (it) => it.process);
   const [eventsOf, gapsOf, stepsOf] = [
     byProcess(events),
     byProcess(gaps),
@@ -157,7 +157,7 @@ export function arrange(frames: Frames): Lane[] {
       heading(device.name, 22);
       add("Busy share", [], PHASE, { role: "summary", device });
       const work = own.filter((event) => event.kind === "work" && event.device === id);
-      const streams = [...group(work, (event) => event.stream)].sort(([a], [b]) => a - b);
+      const streams = [...Map.groupBy(work, (event) => event.stream)].sort(([a], [b]) => a - b);
       for (const [stream, list] of streams) addRows(`Stream ${stream}`, pack(list), EVENT);
       add("Idle", gapsOf.get(index)?.filter((gap) => gap.device === id) ?? [], GAP);
     }
@@ -166,7 +166,7 @@ export function arrange(frames: Frames): Lane[] {
     );
     // The threads that use the GPU most come first.
     const weight = (list: Event[]) => list.filter((event) => event.kind !== "sample").length;
-    const threads = [...group(seen, (event) => event.tid)].map(([tid, list]) => ({
+    const threads = [...Map.groupBy(seen, (event) => event.tid)].map(([tid, list]) => ({
       tid,
       list,
       calls: weight(list),

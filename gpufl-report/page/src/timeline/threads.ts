@@ -37,7 +37,7 @@ export function stackRows(events: Event[], frames: Frames): Slice[][] {
   const shows = frameFilter(frames, sites.some(isPython));
   const stacks = new Map(sites.map((site) => [site, runningFrames(site).filter(shows)]));
   const rows: Slice[][] = [];
-  let open: Slice[] = [];
+  const open: Slice[] = [];
   let [lastEnd, blockedUntil] = [0, 0];
   for (const { event, span } of seen) {
     // A thread that spins in a wait is sampled too.
@@ -48,10 +48,11 @@ export function stackRows(events: Event[], frames: Frames): Slice[][] {
     let same = 0;
     while (span.start - lastEnd <= MAX_UNSEEN_NS && same < stack.length && open[same]?.name === stack[same])
       same++;
-    for (const slice of open.slice(same)) slice.end = Math.min(slice.end, span.start);
-    open = open.slice(0, same);
     lastEnd = Math.max(span.end, blockedUntil);
-    for (const slice of open) slice.end = lastEnd;
+    open.forEach((slice, depth) => {
+      slice.end = depth < same ? lastEnd : Math.min(slice.end, span.start);
+    });
+    open.length = same;
     for (const name of stack.slice(same)) {
       const slice = { start: span.start, end: lastEnd, name };
       rows[open.length] ??= [];
