@@ -3,7 +3,7 @@
 use gpufl_query::diff::{Comparison, Row, Side};
 use gpufl_query::units::{self, change, counted, duration};
 
-use crate::document::{Block, Cell, Column, Document, Table};
+use crate::document::{Block, Cell, Column, Document, Subject, Table};
 
 fn amount(unit: &str) -> fn(f64) -> String {
     match unit {
@@ -105,7 +105,9 @@ pub fn comparison(comparison: &Comparison, rows: usize) -> Document {
     let kernel = |name: &str| Cell::operation(&comparison.short_names, name);
     let kernels = table("Kernel", &comparison.kernels, &kernel);
     document.table(&format!("By kernel, {per}"), kernels);
-    let functions = table("Function", &comparison.functions, &|name| Cell::text(name));
+    let functions = table("Function", &comparison.functions, &|name| {
+        Cell::text(name).about(Subject::Function(name.into()))
+    });
     document.table(&format!("By function, {per}"), functions);
     document
 }

@@ -11,6 +11,7 @@ mod names;
 mod neighbours;
 mod other_tools;
 mod output;
+mod page;
 mod selection;
 mod steps;
 mod support;

@@ -2,7 +2,6 @@
 
 use serde_json::{Value, json};
 
-use crate::output::hostile;
 use crate::support::*;
 
 #[test]
@@ -114,31 +113,4 @@ fn a_trace_shows_what_a_thread_did_in_a_gap() {
     let (native, path) = (export("native"), "main;at::native::dispatch;memcpy");
     assert_eq!(native["samples"], json!({path: 31}));
     assert_eq!(native["frames"][path], json!([sampled[0], MS]));
-}
-
-#[test]
-fn a_browser_loads_zooms_searches_and_sorts() {
-    let chromium = installed("chromium");
-    let store = Store::of_host(sample::training);
-    store.run(&["report", "--format", "html", "-o", "report.html"]);
-    let other = Store::of_host(hostile);
-    let beside = |name| store.beside(name).to_str().unwrap().to_owned();
-    other.run(&[
-        "report",
-        "--format",
-        "html",
-        "--group-by",
-        "rank",
-        "-o",
-        &beside("hostile.html"),
-    ]);
-    other.run(&[
-        "export",
-        "--format",
-        "flamegraph",
-        "-o",
-        &beside("hostile.svg"),
-    ]);
-    let printed = store.python("browser.py", &[chromium.to_str().unwrap()]);
-    assert_mentions(&printed, &["the pages work"]);
 }
