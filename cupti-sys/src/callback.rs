@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 
-pub use crate::driver_ids::{CAPTURE_CALLBACKS, DRIVER_CALLBACKS};
+pub use crate::driver_ids::{CAPTURE_CALLBACKS, DRIVER_CALLBACKS, LIFECYCLE_CALLBACKS};
 
 mirror! {
     const DOMAIN_DRIVER: u32 = 1 as "CUPTI_CB_DOMAIN_DRIVER_API";

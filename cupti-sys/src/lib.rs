@@ -21,7 +21,12 @@ pub use library::Library;
 /// Every declaration's claims about NVIDIA's headers, as a C expression and its value.
 #[doc(hidden)]
 pub fn header_claims() -> Vec<(String, u64)> {
-    let ids = [callback::DRIVER_CALLBACKS, callback::CAPTURE_CALLBACKS].concat();
+    let ids = [
+        callback::DRIVER_CALLBACKS,
+        callback::CAPTURE_CALLBACKS,
+        callback::LIFECYCLE_CALLBACKS,
+    ]
+    .concat();
     let ids = ids
         .iter()
         .map(|(name, id)| (format!("CUPTI_DRIVER_TRACE_CBID_{name}"), u64::from(*id)));

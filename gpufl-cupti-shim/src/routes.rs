@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use cupti_sys::callback::{CAPTURE_CALLBACKS, DRIVER_CALLBACKS};
+use cupti_sys::callback::{CAPTURE_CALLBACKS, DRIVER_CALLBACKS, LIFECYCLE_CALLBACKS};
 use gpufl_abi::api::{self, APIS, UNNAMED};
 use gpufl_abi::batch::Memory;
 use gpufl_abi::call::Kind;
@@ -47,6 +47,8 @@ pub enum Role {
     Graph(GraphCall),
     BeginCapture,
     EndCapture,
+    /// It makes or destroys a context, a stream or a module, and is followed only so that no session ends in it.
+    Lifecycle,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +71,11 @@ impl Role {
     pub fn is_reported(self) -> bool {
         !matches!(
             self,
-            Self::AddNode | Self::Graph(_) | Self::BeginCapture | Self::EndCapture
+            Self::AddNode
+                | Self::Graph(_)
+                | Self::BeginCapture
+                | Self::EndCapture
+                | Self::Lifecycle
         )
     }
 }
@@ -80,11 +86,12 @@ static ROUTES: OnceLock<Vec<Option<Route>>> = OnceLock::new();
 pub fn prepare() {
     ROUTES.get_or_init(|| {
         let mut routes = Vec::new();
-        for &(symbol, id) in DRIVER_CALLBACKS.iter().chain(CAPTURE_CALLBACKS) {
+        for &(symbol, id) in &[DRIVER_CALLBACKS, CAPTURE_CALLBACKS, LIFECYCLE_CALLBACKS].concat() {
             let api = api::index_of(symbol).unwrap_or(UNNAMED);
             let role = match api {
                 UNNAMED if symbol.starts_with("cuStreamBegin") => Role::BeginCapture,
-                UNNAMED => Role::EndCapture,
+                UNNAMED if symbol.starts_with("cuStreamEnd") => Role::EndCapture,
+                UNNAMED => Role::Lifecycle,
                 _ => role(APIS[usize::from(api)]),
             };
             let kind = APIS[usize::from(api)].kind;

@@ -143,7 +143,9 @@ impl Session {
         let function = |&(name, id)| (callback::DOMAIN_DRIVER, id, name);
         // The end of a capture must be seen once any of its launches can be.
         let captures = callback::CAPTURE_CALLBACKS.iter().map(function);
-        let functions = callback::DRIVER_CALLBACKS.iter().map(function);
+        let functions = (callback::DRIVER_CALLBACKS.iter())
+            .chain(callback::LIFECYCLE_CALLBACKS)
+            .map(function);
         let idle_call = (callback::DOMAIN_DRIVER, callback::DEVICE_GET_COUNT, "");
         for (domain, id, name) in captures
             .chain(resources)

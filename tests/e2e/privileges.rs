@@ -98,10 +98,18 @@ fn each_missing_capability_is_named() {
 }
 
 #[test]
-fn an_old_kernel_is_named_before_the_job_starts() {
+fn an_old_kernel_is_named_before_a_job_that_needs_ebpf_starts() {
     let session = Session::new();
     let gpufl = text(gpufl_binary());
-    let old = ["setarch", "--uname-2.6", &gpufl, "record", "--", "echo"];
+    let old = [
+        "setarch",
+        "--uname-2.6",
+        &gpufl,
+        "record",
+        "--memory",
+        "--",
+        "echo",
+    ];
     let refused = run(&mut session.command(&old)).failed();
     assert_mentions(&refused.stderr, &["Linux 2.6 is too old", "5.15"]);
     assert_eq!(refused.stdout, "");

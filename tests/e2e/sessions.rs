@@ -90,6 +90,22 @@ fn a_pause_waits_for_the_copy_that_is_under_way() {
 }
 
 #[test]
+fn a_pause_waits_for_the_module_that_is_being_loaded() {
+    let (session, log) = logged(Session::new().with("CUDA_SIM_MODULE_NS", 1_500_000_000));
+    let (mut job, agent) = traced(&session, "launches.c", "serve");
+    job.ask("first 1");
+    job.send("second 1");
+    wait_until("the second load begins", || {
+        job.stderr().matches("preparing a module").count() == 2
+    });
+    tell(&session, &["pause"], &job);
+    job.expect("ok");
+    agent.wait_for(1, "paused");
+    assert!(count_calls(&log, "cuptiFinalize") > 0);
+    job.finish().succeeded();
+}
+
+#[test]
 fn the_shim_outstays_its_agent_until_a_copy_has_returned() {
     let (session, log) = logged(Session::new());
     let (mut job, agent) = traced(&session, "periodic.c", "copies");

@@ -113,13 +113,14 @@ static void read_field(struct field *field) {
 QUERY(nvmlDeviceGetFieldValues, (Device device, int count, struct field *fields),
       while (count-- > 0) read_field(fields++))
 
-/* Each process that CUDA_SIM_NVML_PID lists is busy, but for CUDA_SIM_NVML_IDLE_PID. */
+/* Each process that CUDA_SIM_NVML_PID lists is busy, but CUDA_SIM_NVML_IDLE_PID only in the past. */
 int nvmlDeviceGetProcessUtilization(Device device, struct sample *out, unsigned *count, uint64_t since) {
     if (refused(__func__)) return NOT_SUPPORTED;
     char *list = INDEX ? "" : getenv("CUDA_SIM_NVML_PID") ?: "";
     unsigned room = *count, idle = atoi(getenv("CUDA_SIM_NVML_IDLE_PID") ?: "0"), pid;
     for (*count = 0; (pid = strtoul(list, &list, 10)); ++*count)
-        if (*count < room) out[*count] = (struct sample){pid, sim_now() / 1000, pid == idle ? 0 : 35};
+        if (*count < room)
+            out[*count] = (struct sample){pid, sim_now() / 1000, pid == idle && since ? 0 : 35};
     return !*count ? NOT_FOUND : *count > room ? INSUFFICIENT_SIZE : SUCCESS;
 }
 

@@ -1,7 +1,7 @@
 //! The GPUs' meters. NVML refuses many queries under MIG and in containers, so each may be missing.
 
 use foldhash::HashSet;
-use gpufl_store::Device;
+use gpufl_store::{Device, Timestamp};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{
@@ -62,13 +62,21 @@ pub struct DeviceReading {
 }
 
 /// Tells the processes that use a GPU from those that only hold a context, such as an idle notebook.
-#[derive(Default)]
 struct Activity {
+    /// In microseconds, by the wall clock.
     last_sample: u64,
     has_worked: HashSet<u32>,
 }
 
 impl Activity {
+    /// NVML would otherwise also tell of what a process did long ago.
+    fn from_now() -> Self {
+        Self {
+            last_sample: Timestamp::now().0 as u64 / 1000,
+            has_worked: HashSet::default(),
+        }
+    }
+
     fn workers(&mut self, gpu: &nvml_wrapper::Device<'_>, listed: HashSet<u32>) -> HashSet<u32> {
         let samples = match gpu.process_utilization_stats(self.last_sample) {
             Ok(samples) => samples,
@@ -115,7 +123,7 @@ impl GpuSampler {
                     .map(|version| version as u32),
                 ..Device::default()
             };
-            Some((index, device, Activity::default()))
+            Some((index, device, Activity::from_now()))
         };
         let devices = (0..nvml.device_count().unwrap_or(0))
             .filter_map(describe)

@@ -84,6 +84,8 @@ unsafe fn on_api(shared: &Shared, id: u32, data: &ApiData) {
             data.site == sys::API_ENTER,
             active(shared),
         ) {
+            // The shim itself retains contexts, as it looks for a moment to end.
+            (Some(route), ..) if route.role == Role::Lifecycle && guest::is_bypassed() => {}
             (Some(route), true, None) => on_entry(shared, route, id, data),
             (Some(_), true, Some(outer)) => nest(outer, outer.nested + 1),
             (Some(_), false, Some(outer)) if outer.nested != 0 => nest(outer, outer.nested - 1),

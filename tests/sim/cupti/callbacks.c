@@ -60,11 +60,23 @@ static void api_callback(struct sim_call *call, struct sim_handle *context,
     in_exit_callback = false;
 }
 
+static atomic_int loading;
+
+static void prepare_module(uint64_t ns) {
+    if (!ns) return;
+    loading++;
+    fputs("CUPTI is preparing a module\n", stderr);
+    sim_wait_until(sim_now() + ns);
+    loading--;
+}
+
 static void enter(struct sim_call *call, struct sim_handle *context) {
     if (stopped_until) sim_wait_until(stopped_until);
     call->generation = sim_generation;
     call->correlation = next_correlation++;
     api_callback(call, context, CUPTI_API_ENTER);
+    if (call->cbid == CUPTI_DRIVER_TRACE_CBID_cuModuleLoadData)
+        prepare_module(sim_setting("CUDA_SIM_MODULE_NS", 0));
     sim_launching += !!call->symbol;
     sim_begin_records(call);
 }
@@ -116,6 +128,7 @@ CUptiResult sim_attach(void) {
 }
 
 static void detach(void) {
+    if (loading) sim_misuse("cuptiFinalize while a module is being loaded");
     if (sim_driver->is_capturing()) sim_misuse("cuptiFinalize during a stream capture");
     sim_wait_until(stopped_until = sim_driver->idle_at());
     stopped_until = 0;
