@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64};
 
 use gpufl_abi::channel::{Address, RING_BYTES, Ring};
-use gpufl_abi::ring::{Blob, Content, Event, Header, Loss};
+use gpufl_abi::ring::{Blob, Content, Event, Header, Loss, MAX_BLOB};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -182,9 +182,26 @@ fn open(address: Address) -> nix::Result<()> {
     SAMPLE_PERIOD_NS.store(address.sample_period_ns, Relaxed);
     // The ids of an earlier recorder would name the wrong stacks.
     control::begin_stack_epoch();
-    SERIAL.fetch_add(1, Relaxed);
+    let serial = SERIAL.fetch_add(1, Relaxed) + 1;
+    // SAFETY: a ring's addresses stay mapped for good.
+    send_invocation(Channel {
+        ring: unsafe { ring.as_ref() },
+        serial,
+    });
     RING.store(ring.as_ptr(), Release);
     Ok(())
+}
+
+/// Labels come from the arguments and variables, and a short program is gone before the recorder looks.
+fn send_invocation(channel: Channel) -> Option<()> {
+    let read = |name| std::fs::read(format!("/proc/thread-self/{name}")).ok();
+    let stat = String::from_utf8_lossy(&read("stat")?).into_owned();
+    let stack_start = stat.rsplit_once(") ")?.1.split(' ').nth(25)?.parse().ok()?;
+    let (mut bytes, variables) = (read("cmdline")?, read("environ")?);
+    bytes.truncate(MAX_BLOB.checked_sub(variables.len())?);
+    let (header, arguments) = (channel.header(0), bytes.len() as u32);
+    bytes.extend(variables);
+    (channel.send(header, Content::Invocation, stack_start, arguments, &bytes)).then_some(())
 }
 
 fn new_ring() -> nix::Result<(OwnedFd, NonNull<Ring>)> {

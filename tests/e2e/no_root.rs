@@ -175,6 +175,16 @@ fn the_job_never_waits_for_a_stopped_recorder_and_every_loss_is_counted() {
 }
 
 #[test]
+fn workers_that_are_gone_before_the_recorder_looks_have_their_labels() {
+    let script_of_shell = r#"kill -STOP $PPID; for rank in 0 1; do echo work | RANK=$rank "$@"; done; kill -CONT $PPID"#;
+    let (python, worker) = (python("3.12"), script("serve.py"));
+    let recording = session().record(&["sh", "-c", script_of_shell, "sh", &python, &worker]);
+    let labels = "SELECT DISTINCT service_name, rank::INT
+                  FROM kernels JOIN processes USING (process_id) ORDER BY 2";
+    assert_eq!(recording.sql(labels), ["serve.py|0", "serve.py|1"]);
+}
+
+#[test]
 fn a_job_whose_recorder_is_killed_leaves_cupti_and_frees_the_ring() {
     let session = with_own_tmpdir(session());
     let script = r#"echo $$; exec "$0" serve"#;
