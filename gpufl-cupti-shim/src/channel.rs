@@ -184,11 +184,9 @@ fn open(address: Address) -> nix::Result<()> {
     control::begin_stack_epoch();
     let serial = SERIAL.fetch_add(1, Relaxed) + 1;
     // SAFETY: a ring's addresses stay mapped for good.
-    send_invocation(Channel {
-        ring: unsafe { ring.as_ref() },
-        serial,
-    });
-    RING.store(ring.as_ptr(), Release);
+    let ring = unsafe { ring.as_ref() };
+    send_invocation(Channel { ring, serial });
+    RING.store(std::ptr::from_ref(ring).cast_mut(), Release);
     Ok(())
 }
 

@@ -11,7 +11,7 @@ import { blank, hideTip, onKey, showTip, useSize } from "../surface";
 import { Controls, Notes, Overview } from "./controls";
 import { AXIS, draw } from "./draw";
 import { confined, listen, scaled, shifted } from "./gestures";
-import { arrange, describe, type Lane, nearest, type Spot, spotOf } from "./lanes";
+import { arrange, describe, firstAfter, type Lane, nearest, type Spot, spotOf } from "./lanes";
 import { length, opening, type Span, showing, subjectEvent, subjectGap, subjectStep } from "./model";
 
 /** How far a click may miss, in pixels. */
@@ -74,6 +74,10 @@ export function Timeline() {
       lane.top >= area.scrollTop && lane.top + lane.height + AXIS <= area.scrollTop + area.clientHeight;
     if (!isInSight) area.scrollTop = lane.top - Math.min(area.clientHeight / 3, 100);
   };
+  // In a store of many jobs, the first ones may have ended before this time.
+  const hasItemInSight = (lane: Lane) =>
+    (lane.items[firstAfter(lane, span.start)]?.start ?? Infinity) <= span.end;
+  useLayoutEffect(() => reveal(lanes.find(hasItemInSight)), []);
   useLayoutEffect(() => reveal((selected ?? (match && pointed))?.lane), [selected, pointed, match]);
   useLayoutEffect(() => {
     const pen = blank(canvas.current, size);
