@@ -120,6 +120,9 @@ fn declarations_match_cuda_12() {
         "BatchAsync",
         "CaptureToGraph",
         "cuCtxSynchronize_v2",
+        "cuCtxCreate_v4",
+        "cuFuncLoad",
+        "cuGreenCtx",
     ];
     check("cuda12", &[], &[&newer[..], &AFTER_13_0].concat());
 }

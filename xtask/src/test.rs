@@ -81,19 +81,25 @@ fn run_slow_tests() -> Result<()> {
 /// Runs end-to-end tests over the shim's other transport.
 fn run_without_ebpf() -> Result<()> {
     let modules = setup::list("no-ebpf-tests.txt")?.concat();
-    let names = rust_tests().arg("--list").read()?;
+    let end_to_end = || rust_tests_of(&["--test", "e2e"]);
+    let names = end_to_end().arg("--list").read()?;
     let tests = (names.lines().filter_map(|line| line.strip_suffix(": test")))
         .filter(|test| (modules.iter()).any(|it| test.split("::").next() == Some(it)));
     let tests: Vec<_> = tests.collect();
     ensure!(!tests.is_empty(), "no-ebpf-tests.txt names no test");
-    let mut rust = rust_tests();
+    let mut rust = end_to_end();
     rust.env("GPUFL_TEST_WITHOUT_EBPF", "1");
     rust.arg("--exact").args(tests).run()
 }
 
 /// Further arguments go to the test programs.
 fn rust_tests() -> Command {
+    rust_tests_of(&[])
+}
+
+fn rust_tests_of(targets: &[&str]) -> Command {
     let mut rust = with(cargo(), &["test", "--workspace", "--no-fail-fast"]);
+    rust.args(targets);
     if !is_root() {
         rust.args(["--config", &sudo_runner()]);
     }

@@ -57,7 +57,7 @@ impl IdleSource<'_> {
             sender
                 .send(
                     endpoint,
-                    (&samples, &stacks),
+                    (&samples, [&stacks; 2]),
                     &origin,
                     done,
                     progress,

@@ -15,6 +15,8 @@ pub(super) struct Lookups {
     recording: Option<RecordingId>,
     /// With only the frames that are shown.
     pub stacks: HashMap<StackId, Stack>,
+    /// Those of CPU samples, which show other frames.
+    pub sampled_stacks: HashMap<StackId, Stack>,
     pub processes: HashMap<ProcessId, Process>,
     /// The model, by UUID.
     pub devices: HashMap<String, String>,
@@ -33,29 +35,31 @@ impl Lookups {
         if self.recording.replace(segment.recording) != Some(segment.recording) {
             self.processes.clear();
         }
-        let (mut stacks, mut processes, mut devices) =
-            (HashSet::new(), HashSet::new(), HashSet::new());
+        let (mut stacks, mut sampled) = (HashSet::new(), HashSet::new());
+        let (mut processes, mut devices) = (HashSet::new(), HashSet::new());
         for batch in batches {
             let columns = AggregateColumns::new(batch);
             for row in 0..batch.num_rows() {
-                stacks.insert(columns.stack_id.get(row));
+                match ProfileType::from_name(columns.profile_type.get(row)) {
+                    Some(ProfileType::CpuTime) => sampled.insert(columns.stack_id.get(row)),
+                    _ => stacks.insert(columns.stack_id.get(row)),
+                };
                 processes.insert(columns.process_id.get(row));
                 devices.extend(columns.device_uuid.get(row));
             }
         }
         let devices = devices.into_iter().map(String::from).collect();
         let of = |table| (store, SegmentId { table, ..segment });
-        fill(
-            &mut self.stacks,
-            stacks,
-            of(Table::Stacks),
-            |batch, row, wanted| {
+        let load = |cache, wanted, apply: fn(View, &Stack) -> Stack| {
+            fill(cache, wanted, of(Table::Stacks), |batch, row, wanted| {
                 let columns = StackColumns::new(batch);
                 wanted
                     .take(&columns.stack_id.get(row))
-                    .map(|id| (id, view.apply(&columns.get(row))))
-            },
-        )?;
+                    .map(|id| (id, apply(view, &columns.get(row))))
+            })
+        };
+        load(&mut self.stacks, stacks, View::apply)?;
+        load(&mut self.sampled_stacks, sampled, View::apply_to_sampled)?;
         fill(
             &mut self.processes,
             processes,

@@ -137,7 +137,10 @@ impl ProfileSink {
         self.sender
             .send(
                 endpoint,
-                (&samples, &self.lookups.stacks),
+                (
+                    &samples,
+                    [&self.lookups.stacks, &self.lookups.sampled_stacks],
+                ),
                 &origin,
                 run.samples_done,
                 progress,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use gpufl_proto::pprof_encoder::{Encoder, type_name};
-use gpufl_store::{Frame, FrameKind, Labels, Stack, StackId, Timestamp};
+use gpufl_store::{Frame, FrameKind, Labels, ProfileType, Stack, StackId, Timestamp};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::client::{Client, ProfileRequest};
@@ -26,7 +26,8 @@ const MAX_SERIES: usize = 1000;
 /// interval of `aggregates`.
 const TIME_SPREAD_MS: u64 = 7919;
 
-type Stacks = HashMap<StackId, Stack>;
+/// Those of the other types of profile, and those of CPU time.
+type Stacks<'a> = [&'a HashMap<StackId, Stack>; 2];
 
 pub(super) struct Sender {
     client: Client,
@@ -52,7 +53,7 @@ impl Sender {
     pub async fn send(
         &mut self,
         endpoint: &Endpoint,
-        (samples, stacks): (&[(Sample<'_>, Total)], &Stacks),
+        (samples, stacks): (&[(Sample<'_>, Total)], Stacks<'_>),
         origin: &str,
         mut done: usize,
         progress: &mut Progress,
@@ -96,13 +97,14 @@ impl Sender {
     fn encode(
         &self,
         samples: &[(Sample<'_>, Total)],
-        stacks: &Stacks,
+        stacks: Stacks<'_>,
         start: Timestamp,
     ) -> (Encoder, usize) {
         let series = &samples[0].0.series;
         let end = start.after(Duration::from_nanos(series.duration_ns));
         let mut encoder = Encoder::new(series.profile_type, start, end);
         let missing = [Frame::new(FrameKind::Marker, "[stack not stored]")];
+        let stacks = stacks[usize::from(series.profile_type == ProfileType::CpuTime)];
         let mut count = 0;
         for (sample, total) in samples
             .iter()

@@ -1,5 +1,6 @@
 /* Attaching to the driver and leaving it, the one subscriber, and its callbacks. */
 #include <dlfcn.h>
+#include <stdio.h>
 
 #include "profiler.h"
 
