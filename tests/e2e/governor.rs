@@ -208,13 +208,16 @@ fn every_cupti_has_windows_in_which_graphs_keep_their_times_and_capture_lines() 
         assert_eq!(store.sql(rows), ["8000|false", "8000|true"], "{version}");
         let launches = store.profile("launches").into_iter();
         let launches = totals(launches.map(|(stack, n)| (stack.replace(";[estimated]", ""), n)));
-        let replays = launches.values().sum::<u64>() / 40;
         let site = |name| {
             let graph = "main;replays;replay;cuGraphLaunch;[graph];main;replays;capture";
             format!("{graph};{name};cuLaunchKernel;shared")
         };
-        let expected = [(site("wide"), 30 * replays), (site("narrow"), 10 * replays)];
-        assert_eq!(launches, totals(expected), "{version}");
+        let sites = [site("narrow"), site("wide")];
+        assert!(launches.keys().eq(&sites), "{version}: {launches:?}");
+        // The last windows' weights are corrected by a fraction, so each sum is rounded.
+        let error = launches[&sites[1]].abs_diff(3 * launches[&sites[0]]);
+        assert!(error <= 4, "{version}: {launches:?}");
+        assert_eq!(store.sql("SELECT count(*) % 40 FROM kernels"), ["0"]);
     }
 }
 
