@@ -1,9 +1,8 @@
 //! The factors that fit a process's last windows to the time for which it really went on.
 
 use foldhash::HashMap;
-use gpufl_store::{CorrectionColumns, ProcessId, RecordingId, Table};
+use gpufl_store::{CorrectionColumns, Part, ProcessId, RecordingId};
 
-use super::Source;
 use crate::Error;
 use crate::math::intervals::Span;
 
@@ -11,9 +10,9 @@ use crate::math::intervals::Span;
 pub struct Corrections(HashMap<(RecordingId, ProcessId), Vec<(Span, f64)>>);
 
 impl Corrections {
-    pub fn read(source: &Source) -> Result<Self, Error> {
+    pub fn read(parts: &[Part]) -> Result<Self, Error> {
         let mut all = Self::default();
-        for part in source.parts(Table::Corrections, source.time_range, &[])? {
+        for part in parts {
             for batch in part.batches() {
                 let batch = batch?;
                 let columns = CorrectionColumns::new(&batch);

@@ -116,7 +116,8 @@ impl Source {
             corrections: Corrections::default(),
             start_progress: |_, _| Box::new(drop),
         };
-        source.corrections = Corrections::read(&source)?;
+        let corrections = source.parts(Table::Corrections, source.time_range, &[])?;
+        source.corrections = Corrections::read(&corrections)?;
         if source.catalog.recordings.len() > 1 {
             let Span { start, end } = source.time_range;
             let mut claims = Claims::default();
