@@ -5,7 +5,6 @@
 //! code has changed or a library was unloaded, and otherwise only as often as costs little.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use gpufl_abi::ring::Content;
 use xxhash_rust::xxh3::xxh3_64;
@@ -14,7 +13,7 @@ use crate::channel::{self, Channel};
 use crate::{Map, clock, control, guard, new_map, thread};
 
 struct Sent {
-    /// The channel, and a hash of [`UNLOADS`] and the size of the code.
+    /// The channel, and a hash of the stack epoch and the size of the code.
     state: (u64, u64),
     /// The hash of each line.
     lines: Map<u64, ()>,
@@ -31,8 +30,6 @@ static SENT: Mutex<Sent> = Mutex::new(Sent {
     changes: 0,
 });
 
-static UNLOADS: AtomicU64 = AtomicU64::new(0);
-
 /// It changes with the size of the libraries' code.
 fn size_hash() -> Option<u64> {
     // The process's own files are empty once its main thread has ended.
@@ -42,11 +39,11 @@ fn size_hash() -> Option<u64> {
 }
 
 /// Runs `dlclose`. A library that takes an unloaded one's place may have its size, and even its stacks.
+/// A new epoch drops those, and makes [`send_new`] look again.
 pub fn while_unloading<T>(close: impl FnOnce() -> T) -> T {
     let size = || guard::catch(|| channel::current().and_then(|_| size_hash()));
     let (before, result) = (size(), close());
     if before != size() {
-        UNLOADS.fetch_add(1, SeqCst);
         control::begin_stack_epoch();
     }
     result
@@ -55,7 +52,7 @@ pub fn while_unloading<T>(close: impl FnOnce() -> T) -> T {
 /// Sends what is new, and gives a number that changes when anything was. Without a sign of change, it
 /// spends at most one part in `thrift` of the time.
 pub fn send_new(channel: Channel, thrift: u64) -> Option<u64> {
-    let state = (channel.serial, UNLOADS.load(SeqCst) ^ size_hash()?);
+    let state = (channel.serial, control::stack_epoch() ^ size_hash()?);
     let sent = &mut *guard::lock_with_timeout(&SENT)?;
     let header = channel.header(thread::id());
     if state == sent.state && header.time_ns < sent.read_ns + thrift * sent.cost_ns {

@@ -4,6 +4,9 @@ use gpufl_query::{RANGE_KEY, Sample, frames};
 use gpufl_store::{Frame, FrameKind, RANGE_SEPARATOR};
 use serde::Serialize;
 
+/// The one marker in a path that is not a frame of its stack.
+pub const ESTIMATED: &str = "[estimated]";
+
 /// What a node of the path is, which decides its colour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -62,7 +65,7 @@ pub fn path(sample: &Sample, group_by: &[String], naming: Naming) -> Vec<(Role, 
     }));
     if sample.estimated && naming != Naming::Function {
         let gpu = nodes.partition_point(|(role, _)| *role != Role::Gpu);
-        nodes.insert(gpu, (Role::Marker, "[estimated]".into()));
+        nodes.insert(gpu, (Role::Marker, ESTIMATED.into()));
     }
     // A stack that ends in device frames already names its kernel.
     if nodes.last().is_some_and(|(role, _)| *role == Role::Gpu) {

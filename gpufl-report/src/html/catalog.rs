@@ -9,7 +9,7 @@ use gpufl_store::{Frame, FrameKind, Stack};
 use serde::{Serialize, Serializer};
 
 use crate::escape::plain;
-use crate::flamegraph::path::{Naming, Role, path};
+use crate::flamegraph::path::{ESTIMATED, Naming, Role, path};
 
 /// The parent of a root, and the operator of a site that has none.
 pub const NONE: i64 = -1;
@@ -17,8 +17,6 @@ pub const NONE: i64 = -1;
 /// A page grows large and slow with more in a profile or in the timeline, and each further one is too
 /// thin to see.
 const MAX_STACKS: usize = 10_000;
-/// The one marker in a path that is not a frame of its stack.
-const ESTIMATED: &str = "[estimated]";
 
 /// What a name stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]

@@ -112,12 +112,12 @@ impl PageData {
         let profiles = kinds.map(|kind| profile(analysis, *kind, group_by, &mut catalog));
         let profiles = profiles.filter(|it| !it.sums.is_empty()).collect();
         let mut data = Self::new(catalog, view, profiles);
-        data.charts = charts(analysis, report);
+        let histories = analysis.histories();
+        data.charts = charts(&histories, report);
 
         let trace = Trace::read(analysis, TRACE_LIMITS)?;
         if !trace.span.is_empty() && !trace.processes.is_empty() {
-            let busy = analysis.histories();
-            data.timeline = Some(Timeline::new(&trace, report, &busy, &mut data.catalog));
+            data.timeline = Some(Timeline::new(&trace, report, &histories, &mut data.catalog));
         }
         data.findings = Vec::from_iter(report.findings.iter().map(|it| data.finding(it, report)));
         for line in report.memory.peaks.iter().take(1).flat_map(|it| &it.lines) {
@@ -219,8 +219,7 @@ fn profile(
     }
 }
 
-fn charts(analysis: &Analysis, report: &Report) -> Vec<Chart> {
-    let histories = analysis.histories();
+fn charts(histories: &[History], report: &Report) -> Vec<Chart> {
     let chart = |title, unit, points: fn(&History) -> (u64, Vec<Option<f64>>)| {
         let mut chart = Chart {
             title,

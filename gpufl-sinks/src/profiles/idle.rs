@@ -57,7 +57,7 @@ impl IdleSource<'_> {
             sender
                 .send(
                     endpoint,
-                    (&samples, [&stacks; 2]),
+                    (&samples, &|_| &stacks),
                     &origin,
                     done,
                     progress,

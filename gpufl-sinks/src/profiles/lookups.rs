@@ -14,15 +14,22 @@ const MAX_CACHED: usize = 4096;
 pub(super) struct Lookups {
     recording: Option<RecordingId>,
     /// With only the frames that are shown.
-    pub stacks: HashMap<StackId, Stack>,
+    stacks: HashMap<StackId, Stack>,
     /// Those of CPU samples, which show other frames.
-    pub sampled_stacks: HashMap<StackId, Stack>,
+    sampled_stacks: HashMap<StackId, Stack>,
     pub processes: HashMap<ProcessId, Process>,
     /// The model, by UUID.
     pub devices: HashMap<String, String>,
 }
 
 impl Lookups {
+    pub fn stacks(&self, profile_type: ProfileType) -> &HashMap<StackId, Stack> {
+        match profile_type {
+            ProfileType::CpuTime => &self.sampled_stacks,
+            _ => &self.stacks,
+        }
+    }
+
     /// Loads what `batches` of `segment` refer to, as far as the store has it.
     pub fn load(
         &mut self,

@@ -137,10 +137,7 @@ impl ProfileSink {
         self.sender
             .send(
                 endpoint,
-                (
-                    &samples,
-                    [&self.lookups.stacks, &self.lookups.sampled_stacks],
-                ),
+                (&samples, &|kind| self.lookups.stacks(kind)),
                 &origin,
                 run.samples_done,
                 progress,

@@ -26,8 +26,8 @@ const MAX_SERIES: usize = 1000;
 /// interval of `aggregates`.
 const TIME_SPREAD_MS: u64 = 7919;
 
-/// Those of the other types of profile, and those of CPU time.
-type Stacks<'a> = [&'a HashMap<StackId, Stack>; 2];
+/// The stacks, with the frames that a type of profile shows.
+type Stacks<'a> = &'a dyn Fn(ProfileType) -> &'a HashMap<StackId, Stack>;
 
 pub(super) struct Sender {
     client: Client,
@@ -104,7 +104,7 @@ impl Sender {
         let end = start.after(Duration::from_nanos(series.duration_ns));
         let mut encoder = Encoder::new(series.profile_type, start, end);
         let missing = [Frame::new(FrameKind::Marker, "[stack not stored]")];
-        let stacks = stacks[usize::from(series.profile_type == ProfileType::CpuTime)];
+        let stacks = stacks(series.profile_type);
         let mut count = 0;
         for (sample, total) in samples
             .iter()
