@@ -159,7 +159,8 @@ pub const CAPTURE_CALLBACKS: &[(&str, u32)] = &[
     ("cuStreamBeginRecaptureToGraph_ptsz", 847),
 ];
 
-/// The driver functions that make or destroy a context, a stream or a module. CUPTI does work of its own in them.
+/// The driver functions that make or destroy a context, a stream or a module, and those that load a module's
+/// code if that was put off. CUPTI does work of its own in them.
 pub const LIFECYCLE_CALLBACKS: &[(&str, u32)] = &[
     ("cuCtxCreate", 10),
     ("cuCtxCreate_v2", 235),
@@ -194,4 +195,27 @@ pub const LIFECYCLE_CALLBACKS: &[(&str, u32)] = &[
     ("cuLibraryGetGlobal", 684),
     ("cuKernelGetFunction", 683),
     ("cuFuncLoad", 742),
+    ("cuModuleGetTexRef", 26),
+    ("cuModuleGetSurfRef", 190),
+    ("cuModuleEnumerateFunctions", 738),
+    ("cuLibraryGetManaged", 685),
+    ("cuLibraryGetUnifiedFunction", 700),
+    ("cuFuncGetAttribute", 85),
+    ("cuFuncSetAttribute", 481),
+    ("cuFuncSetCacheConfig", 86),
+    ("cuFuncSetSharedMemConfig", 338),
+    ("cuFuncGetParamInfo", 733),
+    ("cuFuncGetParamCount", 835),
+    ("cuKernelGetAttribute", 686),
+    ("cuKernelSetAttribute", 687),
+    ("cuKernelSetCacheConfig", 688),
+    ("cuKernelGetParamInfo", 734),
+    ("cuKernelGetParamCount", 836),
+    ("cuOccupancyMaxActiveBlocksPerMultiprocessor", 374),
+    ("cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags", 451),
+    ("cuOccupancyMaxPotentialBlockSize", 384),
+    ("cuOccupancyMaxPotentialBlockSizeWithFlags", 452),
+    ("cuOccupancyAvailableDynamicSMemPerBlock", 543),
+    ("cuOccupancyMaxPotentialClusterSize", 675),
+    ("cuOccupancyMaxActiveClusters", 676),
 ];

@@ -47,7 +47,7 @@ pub enum Role {
     Graph(GraphCall),
     BeginCapture,
     EndCapture,
-    /// It makes or destroys a context, a stream or a module, and is followed only so that no session ends in it.
+    /// It may make or destroy a context, a stream or a module, and is followed only so that no session ends in it.
     Lifecycle,
 }
 

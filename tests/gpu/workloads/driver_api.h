@@ -13,7 +13,7 @@ int cuInit(unsigned), cuDevicePrimaryCtxRetain(Handle *, int), cuCtxSetCurrent(H
 int cuModuleLoadData(Handle *, const void *), cuModuleGetFunction(Handle *, Handle, const char *);
 int cuStreamCreate(Handle *, unsigned), cuStreamSynchronize(Handle);
 int cuStreamBeginCapture_v2(Handle, int), cuStreamEndCapture(Handle, Handle *);
-int cuGraphDestroy(Handle), cuGraphExecDestroy(Handle);
+int cuGraphDestroy(Handle), cuGraphExecDestroy(Handle), cuModuleUnload(Handle), cuStreamDestroy_v2(Handle);
 int cuGraphInstantiateWithFlags(Handle *, Handle, uint64_t), cuGraphLaunch(Handle, Handle);
 int cuMemAlloc_v2(uint64_t *, size_t), cuMemsetD8Async(uint64_t, unsigned char, size_t, Handle);
 int cuMemcpyDtoDAsync_v2(uint64_t, uint64_t, size_t, Handle);

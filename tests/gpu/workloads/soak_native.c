@@ -1,13 +1,16 @@
 /* Launches, copies, and builds and replays graphs, each on a thread of its own: soak_native SECONDS
  *
- * It repeats that for some seconds, or until its folder has a file called `stop`. A wrong result ends
- * it with an error, and a round that hangs ends in SIGALRM. It loads no CUPTI of its own. */
+ * It repeats that for some seconds, or until its folder has a file called `stop`. Early on, it also loads
+ * modules between rounds, as a job does when it starts. A wrong result ends it with an error, and a round
+ * that hangs ends in SIGALRM. It loads no CUPTI of its own. */
 #include <string.h>
 
 #include "driver_api.h"
 
 enum { LAUNCHES = 50, NODES = 20, REPLAYS = 10, BURSTS = 10, WORDS = 4096 };
 enum { THREADS = 3, HANG_SECONDS = 60, REST_MICROSECONDS = 2000, BLOCKING_SYNC = 4 };
+
+static const double LOADING_SECONDS = 15, LOAD_SECONDS = 0.1;
 
 static const char PTX[] = PTX_HEADER COUNT_KERNEL;
 
@@ -79,6 +82,18 @@ static void *work(void *argument) {
     return NULL;
 }
 
+/* Meanwhile the job launches nothing, so it can seem idle. */
+static void load_modules(void) {
+    for (double end = now() + LOAD_SECONDS; now() < end;) {
+        Handle module, function, stream;
+        CHECK(cuModuleLoadData(&module, PTX));
+        CHECK(cuModuleGetFunction(&function, module, "count"));
+        CHECK(cuStreamCreate(&stream, NON_BLOCKING));
+        CHECK(cuStreamDestroy_v2(stream));
+        CHECK(cuModuleUnload(module));
+    }
+}
+
 int main(int argc, char **argv) {
     if (argc != 2) return fprintf(stderr, "usage: %s SECONDS\n", argv[0]), 64;
     alarm(HANG_SECONDS);
@@ -95,11 +110,12 @@ int main(int argc, char **argv) {
         memset(lane->host, 0, 4 * WORDS);
         take_count(lane);
     }
-    double end = now() + atof(argv[1]);
+    double start = now(), end = start + atof(argv[1]);
     do {
         pthread_t threads[THREADS];
         for (int i = 0; i < THREADS; i++) pthread_create(&threads[i], NULL, work, &lanes[i]);
         for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+        if (now() < start + LOADING_SECONDS) load_modules();
         alarm(HANG_SECONDS);
     } while (now() < end && access("stop", F_OK));
     puts("{\"result\": 1}");
