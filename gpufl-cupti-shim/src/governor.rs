@@ -22,8 +22,9 @@ use crate::clock::{MILLISECOND, SECOND};
 const BURST_NS: f64 = (10 * SECOND) as f64;
 /// The most that timing adds to one operation on the GPU. The host cannot measure this part.
 const RECORD_NS: u64 = 2_000;
-/// The part of the budget that plans spend. The rest is for counting calls, and for the agent's samples.
-const PLANNED_SHARE: f64 = 0.75;
+/// The part of the budget that plans spend. The rest is for counting calls, for the agent's samples, and for
+/// what the shim cannot time: a launch-bound job loses about 1.4 times what is planned.
+const PLANNED_SHARE: f64 = 0.55;
 /// A shorter window would say little of the job's pace.
 const SHORTEST_WINDOW_NS: f64 = (100 * MILLISECOND) as f64;
 /// A window may cost as much as starting and ending its session, up to this. So one that costs the job
