@@ -389,11 +389,9 @@ record! {
 
 record! {
     /// A window that is about to be traced.
-    pub struct Window: 40 {
-        /// When its calls begin, with those of a trial.
+    pub struct Window: 32 {
+        /// When the calls begin that carry its weight, after those of any trial.
         pub start_ns: u64,
-        /// When those begin that carry its weight.
-        pub weighted_from_ns: u64,
         /// When they end.
         pub end_ns: u64,
         /// The start of the time that they stand for.

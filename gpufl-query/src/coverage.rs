@@ -11,7 +11,6 @@ use crate::math::intervals::{Span, Spans};
 use crate::math::sums::total;
 use crate::source::Source;
 
-const ENOUGH_WINDOWS: usize = 10;
 /// How far a live store's coverage can be behind.
 pub const MAX_LAG_NS: i64 = 15_000_000_000;
 
@@ -30,6 +29,8 @@ pub struct ProcessCoverage {
     pub traced: Spans,
     /// When it was traced in windows, with the time between them.
     pub sampled: Spans,
+    /// What its windows stand for.
+    pub estimated: Spans,
     /// When it could have used a GPU and was not traced at all.
     pub untraced: Spans,
     /// Whether `traced` was narrowed to its steady state.
@@ -43,21 +44,12 @@ pub struct ProcessCoverage {
 }
 
 impl ProcessCoverage {
-    /// Whether `selected` cuts out so few of its windows that one more or less changes its totals much.
-    pub fn has_few_windows_in(&self, selected: Span) -> bool {
-        let mut stretches = self.sampled.inside(Span::ALL);
-        stretches.any(|it| {
-            let is_cut = it.start == selected.start || it.end == selected.end;
-            is_cut && (1..ENOUGH_WINDOWS).contains(&self.traced.inside(it).count())
-        })
-    }
-
     /// The time in which it was to be traced in windows, and none came.
     pub fn ns_without_windows(&self) -> u64 {
         let stretches = self.sampled.inside(Span::ALL);
         total(
             stretches
-                .filter(|it| !self.traced.touches(*it))
+                .filter(|it| !self.traced.touches(*it) && !self.estimated.touches(*it))
                 .map(Span::ns),
         )
     }

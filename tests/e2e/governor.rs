@@ -92,10 +92,14 @@ fn windows_give_each_site_of_a_periodic_job_its_time() {
     }
     assert!(agent.metric("gpu_time_estimated_seconds_total") > 0.0);
     assert!(agent.metric("overhead_ratio") > 0.0);
+    let counted_ns = agent.metric("gpu_time_seconds_total") * 1e9;
     let store = agent.stop();
 
-    let ratios = job.ratios(&store);
+    let mut ratios = job.ratios(&store);
+    let true_ns = STEP.iter().map(|(_, ns)| ns * job.steps).sum::<u64>();
+    ratios.insert("/metrics", counted_ns / true_ns as f64);
     assert_near_one(&ratios, 0.35);
+    ratios.remove("/metrics");
     // The machine's load moves all sites alike, so their shares are much closer.
     let mean = ratios.values().sum::<f64>() / ratios.len() as f64;
     let shares = ratios.iter().map(|(&site, ratio)| (site, ratio / mean));
@@ -166,7 +170,14 @@ fn a_job_that_ends_just_after_a_window_is_not_counted_past_its_end() {
     let reported = || store.profile("launches").values().sum::<u64>() as f64 / expected;
     let from_events = reported();
     std::fs::remove_dir_all(format!("{}/kernels", store.path)).unwrap();
-    let ratios = [("events", from_events), ("aggregates", reported())];
+    // Back ends get the aggregates as they are.
+    let sent = "SELECT 'all', sum(value)::BIGINT FROM aggregates WHERE profile_type = 'launches'";
+    let sent = store.sql_totals(sent)["all"] as f64 / expected;
+    let ratios = [
+        ("events", from_events),
+        ("aggregates", reported()),
+        ("sent", sent),
+    ];
     assert_near_one(&ratios.into(), 0.02);
 }
 

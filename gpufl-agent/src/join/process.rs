@@ -18,8 +18,8 @@ use super::allocations::Allocations;
 use super::batch::Batch;
 use super::coverage::Coverage;
 use super::engines::Engines;
+use super::extrapolation::Extrapolator;
 use super::graphs::Graphs;
-use super::last_windows::LastWindows;
 use super::launches::{Launch, Launches, Site};
 use super::memory::Memory;
 use super::operation::Operation;
@@ -54,7 +54,7 @@ pub struct Process {
     graphs: Graphs,
     coverage: Coverage,
     windows: Windows,
-    last_windows: LastWindows,
+    extrapolator: Extrapolator,
     engines: Engines,
     allocations: Allocations,
     memory: Memory,
@@ -81,7 +81,7 @@ impl Process {
             graphs: Graphs::default(),
             coverage: Coverage::default(),
             windows: Windows::default(),
-            last_windows: LastWindows::default(),
+            extrapolator: Extrapolator::default(),
             engines: Engines::default(),
             allocations: Allocations::default(),
             memory: Memory::default(),
@@ -96,8 +96,8 @@ impl Process {
     }
 
     pub fn totals(&self) -> ProcessTotals {
-        self.rows
-            .totals(self.coverage.state(), self.windows.governed())
+        let (state, governed) = (self.coverage.state(), self.windows.governed());
+        self.rows.totals(state, governed, self.extrapolator.total())
     }
 
     pub fn handle(&mut self, item: Item, shared: &mut Shared) {
@@ -297,7 +297,12 @@ impl Process {
                 self.rows.lose(reason, dropped.count.min(u32::MAX.into()));
             }
             Tag::State => self.shim_state(record, batch, shared)?,
-            Tag::Window => self.last_windows.add(&record.body().ok()?, batch),
+            Tag::Window => (self.extrapolator).add_window(
+                &record.body().ok()?,
+                batch,
+                self.rows.process(),
+                shared,
+            )?,
             Tag::EngineState | Tag::CubinPart | Tag::PcSample | Tag::SassCounts | Tag::Counter => {
                 self.engines
                     .add_record(record, batch, self.rows.process(), shared)?
@@ -317,7 +322,7 @@ impl Process {
         let (since, process) = (batch.time(state.since_ns), self.rows.process());
         self.windows.set_governed(state.governed, process.pid);
         if name != states::SAMPLED {
-            self.last_windows.end(since, process, shared);
+            self.extrapolator.end(since, process, shared);
         }
         let is_in_session = [Tracing::Traced, Tracing::OutsideCapture, Tracing::Exited]
             .map(Tracing::name)
@@ -371,9 +376,12 @@ impl Process {
         };
         let linked = site.and_then(|site| self.sites.under_forward(site, &mut shared.stacks));
         let site = linked.as_ref().or(site);
-        if let Some((site, (start, duration))) = site.filter(|site| site.weight > 1).zip(span) {
-            self.windows
-                .extend(site.window, start..start + duration, shared.now);
+        if let Some(site) = site.filter(|site| site.weight > 1) {
+            let duration = span.map_or(0, |(_, duration)| duration);
+            (self.extrapolator).count(site, duration, operation.is_kernel());
+            if span.is_some() {
+                (self.windows).extend(site.window, start..start + duration, shared.now);
+            }
         }
         let owned;
         let stack = match (operation.execution().graph_node, site) {
@@ -456,6 +464,7 @@ impl Process {
     pub fn flush(&mut self, partial: bool, shared: &mut Shared) {
         if !partial {
             self.expire(shared.now, shared);
+            (self.extrapolator).flush(self.coverage.heard_until, self.rows.process(), shared);
         }
         self.graphs.forget_destroyed(shared.now);
         self.coverage.flush(self.rows.process(), shared);
@@ -472,7 +481,7 @@ impl Process {
             self.store_unmatched(launch, !flushed, shared);
         }
         let heard_until = time.map_or(shared.now, |_| self.coverage.heard_until);
-        (self.last_windows).end(heard_until, self.rows.process(), shared);
+        (self.extrapolator).end(heard_until, self.rows.process(), shared);
         if time.is_some() {
             self.coverage.note_end(self.rows.process(), shared);
         }

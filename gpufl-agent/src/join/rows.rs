@@ -13,6 +13,7 @@ use gpufl_store::{
 };
 
 use super::batch::Batch;
+use super::extrapolation::Estimate;
 use super::launches::Site;
 use super::operation::{Operation, Work};
 use super::shared::Shared;
@@ -27,9 +28,8 @@ pub struct Rows {
     process: Process,
     /// Each thread's id in our PID namespace, by its id in the process's own.
     outer_threads: HashMap<u32, u32>,
+    /// These two leave out the operations of windows.
     gpu_ns: u64,
-    /// The part of `gpu_ns` that was scaled up from windows.
-    estimated_ns: u64,
     launch_count: u64,
     /// The counts that have not been stored yet.
     losses: BTreeMap<&'static str, u64>,
@@ -45,7 +45,6 @@ impl Rows {
             process,
             outer_threads: HashMap::default(),
             gpu_ns: 0,
-            estimated_ns: 0,
             launch_count: 0,
             losses: BTreeMap::new(),
         }
@@ -55,13 +54,18 @@ impl Rows {
         &self.process
     }
 
-    pub fn totals(&self, state: Option<&'static str>, governed: Governed) -> ProcessTotals {
+    pub fn totals(
+        &self,
+        state: Option<&'static str>,
+        governed: Governed,
+        estimate: Estimate,
+    ) -> ProcessTotals {
         ProcessTotals {
             process: self.process.clone(),
             state,
-            gpu_ns: self.gpu_ns,
-            launches: self.launch_count,
-            estimated_ns: self.estimated_ns,
+            gpu_ns: self.gpu_ns.saturating_add(estimate.gpu_ns as u64),
+            launches: self.launch_count.saturating_add(estimate.launches as u64),
+            estimated_ns: estimate.gpu_ns as u64,
             governed,
         }
     }
@@ -115,10 +119,9 @@ impl Rows {
         let start = shared.epoch.timestamp(start);
         let duration_ns = span.map(|(_, duration)| duration);
         let weight = site.map_or(1, |site| site.weight);
-        let weighted_ns = duration_ns.unwrap_or(0).saturating_mul(weight.into());
-        self.gpu_ns = self.gpu_ns.saturating_add(weighted_ns);
-        if weight > 1 {
-            self.estimated_ns = self.estimated_ns.saturating_add(weighted_ns);
+        if weight == 1 {
+            self.gpu_ns = self.gpu_ns.saturating_add(duration_ns.unwrap_or(0));
+            self.launch_count += u64::from(operation.is_kernel());
         }
         let graph_id = Some(execution.graph).filter(|&id| id != 0);
         let graph_node_id = Some(execution.graph_node).filter(|&id| id != 0);
@@ -144,7 +147,6 @@ impl Rows {
         }
         match &operation.work {
             Work::Kernel(kernel, name) => {
-                self.launch_count += u64::from(weight);
                 store!(Kernel {
                     name: &name.readable,
                     mangled_name: &name.mangled,

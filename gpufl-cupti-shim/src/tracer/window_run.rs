@@ -137,12 +137,11 @@ impl WindowRun {
         }
     }
 
-    /// Tells the agent what the weights stand for, so that it can correct them if the job ends meanwhile.
+    /// Tells the agent what the weights stand for, so that it can spread them over that time.
     fn report(&self, weighted_from_ns: u64) {
         let shift = clock::now().wrapping_sub(clock::wall());
         let window = batch::Window {
-            start_ns: clock::from_monotonic(self.traced_from_ns),
-            weighted_from_ns: clock::from_monotonic(weighted_from_ns),
+            start_ns: clock::from_monotonic(weighted_from_ns),
             end_ns: clock::from_monotonic(self.due_ns),
             stands_from_ns: self.plan.stands_for.start.wrapping_add(shift),
             stands_until_ns: self.plan.stands_for.end.wrapping_add(shift),

@@ -9,7 +9,6 @@ mod steps;
 use gpufl_store::ProfileType;
 
 pub use self::model::*;
-pub use self::recording::FEW_WINDOWS;
 pub use self::steps::{Cause, Loop, PhaseTime, SlowStep, SteadyState};
 use crate::analysis::Analysis;
 pub use crate::analysis::Device;

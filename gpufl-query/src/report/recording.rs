@@ -13,9 +13,6 @@ use crate::time::{readable, rfc3339};
 use crate::totals::Tally;
 use crate::units::{counted, duration, percent, share};
 
-/// The note on a time that is too short for the agent's estimates.
-pub const FEW_WINDOWS: &str = "The selected time holds only a few of a process's windows, and they may stand for much more or less time than was selected. Its shares are estimates, but its totals are unknown. Select a longer time.";
-
 /// The processes that have selected events, or whose coverage says why they have none.
 fn process_ids(analysis: &Analysis) -> BTreeSet<ProcessId> {
     let active = analysis
@@ -185,9 +182,6 @@ pub fn notes(analysis: &Analysis, overall: &Overall) -> Vec<String> {
     let covered = ids
         .iter()
         .filter_map(|id| analysis.scanned.coverage.processes.get(id));
-    if (covered.clone()).any(|it| it.has_few_windows_in(analysis.source.time_range)) {
-        notes.push(FEW_WINDOWS.into());
-    }
     let unknown_ns = total(covered.map(ProcessCoverage::ns_without_windows));
     if unknown_ns > 0 {
         notes.push(format!(

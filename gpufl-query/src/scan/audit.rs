@@ -4,11 +4,20 @@ use foldhash::HashMap;
 use gpufl_store::{AggregateColumns, ProfileType, RecordingId, Table};
 
 use super::plan::{Plan, raw_tables};
+use super::windows::Windows;
 use crate::Error;
+use crate::math::intervals::Span;
 use crate::source::{INTERVAL_NS, Source};
 
 /// An interval of the aggregates, counted from the epoch.
-pub type Interval = i64;
+type Interval = i64;
+
+/// More than a window stands for, unless its rows are damaged.
+const MAX_INTERVALS: usize = 10_000;
+
+pub fn span_of(interval: Interval) -> Span {
+    Span::lasting(interval.saturating_mul(INTERVAL_NS), INTERVAL_NS as u64)
+}
 
 #[derive(Default)]
 pub struct Audit {
@@ -17,7 +26,7 @@ pub struct Audit {
 }
 
 impl Audit {
-    /// Reads the aggregates. Call it before listing the raw files: a live writer stores raw events
+    /// Reads the aggregates. Call it before reading windows or listing the raw files: a live writer stores those
     /// before their aggregates, so every event that is counted here is then in those files.
     pub fn new(source: &Source, plan: &Plan) -> Result<Self, Error> {
         let mut audit = Self::default();
@@ -59,22 +68,33 @@ impl Audit {
         Ok(audit)
     }
 
-    /// Takes the weighted counts of a file's rows.
-    pub fn add(&mut self, recording: RecordingId, table: Table, counts: &[(Interval, f64)]) {
-        for (interval, count) in counts {
-            *self.raw.entry((recording, table, *interval)).or_default() += count;
+    /// Takes the weighted counts of a file's rows, each with the time that it is spread over.
+    pub fn add(&mut self, recording: RecordingId, table: Table, counts: &[(Span, f64)]) {
+        for (time, count) in counts.iter().filter(|(time, _)| !time.is_empty()) {
+            let [first, last] = [time.start, time.end - 1].map(|it| it.div_euclid(INTERVAL_NS));
+            for interval in (first..=last).take(MAX_INTERVALS) {
+                let share = time.intersect(span_of(interval)).ns() as f64 / time.ns() as f64;
+                *self.raw.entry((recording, table, interval)).or_default() += count * share;
+            }
         }
     }
 
     /// Tells `source` what is missing, and says whether any of that was new to it.
-    pub fn conclude(self, source: &mut Source) -> bool {
-        let end = |interval: Interval| (interval + 1).saturating_mul(INTERVAL_NS);
+    pub fn conclude(self, source: &mut Source, windows: &Windows) -> bool {
+        let end = |interval| span_of(interval).end;
+        let expired = windows.expired_until();
         let mut changed = false;
         for (&(recording, kind, interval), &expected) in &self.aggregated {
             let tables = raw_tables(kind).into_iter();
             let found = tables.filter_map(|table| self.raw.get(&(recording, table, interval)));
             if found.sum::<f64>() + 0.5 < expected as f64 {
                 source.use_aggregates(recording, end(interval));
+                if expired
+                    .get(&recording)
+                    .is_none_or(|&it| it <= span_of(interval).start)
+                {
+                    source.damaged_until = source.damaged_until.max(Some(end(interval)));
+                }
                 changed = true;
             }
         }

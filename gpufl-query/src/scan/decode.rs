@@ -3,8 +3,9 @@
 use foldhash::HashMap;
 use gpufl_store::{Attribution, Part, ProfileType, RecordBatch, Table, Timestamp};
 
-use super::audit::Interval;
+use super::audit::span_of;
 use super::plan::Plan;
+use super::windows::Windows;
 use crate::Error;
 use crate::key::{Detail, Details, Key, SHAPE_COLUMNS};
 use crate::math::intervals::Span;
@@ -25,8 +26,8 @@ pub struct Decoded {
     pub entries: Vec<(Key, Sums)>,
     /// Each is in order of start. Their sites are indices into `entries`.
     pub runs: Vec<Vec<Event>>,
-    /// The weights of all rows, selected or not. An interval may come more than once.
-    pub counts: Vec<(Interval, f64)>,
+    /// The weights of all rows, selected or not, by the time that they count in. A time may come more than once.
+    pub counts: Vec<(Span, f64)>,
 }
 
 /// A file that is partly read.
@@ -44,12 +45,19 @@ struct Decoder {
 pub fn columns(source: &Source, table: Table, plan: &Plan) -> Vec<&'static str> {
     let mut names = Vec::from(Rows::COLUMNS);
     names.extend(["weight", "attribution", "bytes", "freed", "period_ns"]);
-    names.extend(["profile_type", "count", "value", "estimated", "samples"]);
+    names.extend([
+        "profile_type",
+        "count",
+        "value",
+        "estimated",
+        "samples",
+        "launched",
+    ]);
     if !source.overlaps.is_empty() {
         names.push("recording_id");
     }
     if plan.timeline {
-        names.extend(["launched", "tid", "stream"]);
+        names.extend(["tid", "stream"]);
     }
     match table {
         Table::Kernels if plan.details => names.extend(SHAPE_COLUMNS),
@@ -67,7 +75,12 @@ fn weighted(value: u64, weight: f64) -> u64 {
     }
 }
 
-pub fn decode(source: &Source, part: &Part, plan: &Plan) -> Result<Decoded, Error> {
+pub fn decode(
+    source: &Source,
+    part: &Part,
+    plan: &Plan,
+    windows: &Windows,
+) -> Result<Decoded, Error> {
     let mut decoder = Decoder {
         decoded: Decoded::default(),
         sites: HashMap::default(),
@@ -76,7 +89,7 @@ pub fn decode(source: &Source, part: &Part, plan: &Plan) -> Result<Decoded, Erro
         open_runs: vec![Vec::new(); RUNS],
     };
     for batch in part.batches() {
-        decoder.add(source, part, &batch?, plan);
+        decoder.add(source, part, &batch?, plan, windows);
     }
     (0..RUNS).for_each(|run| decoder.close_run(run, 0));
     Ok(decoder.decoded)
@@ -112,7 +125,14 @@ impl Decoder {
         }
     }
 
-    fn add(&mut self, source: &Source, part: &Part, batch: &RecordBatch, plan: &Plan) {
+    fn add(
+        &mut self,
+        source: &Source,
+        part: &Part,
+        batch: &RecordBatch,
+        plan: &Plan,
+        windows: &Windows,
+    ) {
         let (table, time_range) = (part.segment().table, source.time_range_of(part));
         let on_timeline = plan.timeline
             && !matches!(
@@ -136,14 +156,22 @@ impl Decoder {
         for row in 0..batch.num_rows() {
             let start = rows.times.start(row);
             let mut weight = weights.map_or(1.0, |weights| weights.get(row));
-            let interval = start.div_euclid(INTERVAL_NS);
-            match self.decoded.counts.last_mut() {
-                Some((last, count)) if *last == interval => *count += weight.max(0.0),
-                _ => self.decoded.counts.push((interval, weight.max(0.0))),
-            }
+            let launched = launches.and_then(|times| times.get(row)).map(|time| time.0);
             let (origin, mut selected) = rows.origin(row);
+            let recording = part.segment().recording;
+            let window = (weight != 1.0 && table.is_extrapolated())
+                .then(|| windows.at(recording, origin.process, launched.unwrap_or(start)))
+                .flatten();
+            let (time, factor) = window
+                .map_or((span_of(start.div_euclid(INTERVAL_NS)), 1.0), |it| {
+                    (it.stands_for, it.factor)
+                });
+            match self.decoded.counts.last_mut() {
+                Some((last, count)) if *last == time => *count += weight.max(0.0) * factor,
+                _ => self.decoded.counts.push((time, weight.max(0.0) * factor)),
+            }
             let mut summed = selected && time_range.contains(start);
-            if !summed && !on_timeline || rows.is_duplicate(row) {
+            if !summed && !on_timeline && window.is_none() || rows.is_duplicate(row) {
                 continue;
             }
             if let Some(during) = &plan.during {
@@ -163,15 +191,12 @@ impl Decoder {
                 }
             }
             let is_estimate = weight != 1.0 || estimates.is_some_and(|it| it.get(row));
-            if is_estimate {
-                let ns = if table == Table::Aggregates {
-                    INTERVAL_NS
-                } else {
-                    1
-                };
-                let time = Span::lasting(start, ns as u64);
-                weight *=
-                    (source.corrections).factor(part.segment().recording, origin.process, time);
+            if let Some(window) = window.filter(|_| is_estimate) {
+                weight *= window.factor_in(time_range);
+                summed = selected && weight > 0.0;
+            }
+            if !summed && !on_timeline {
+                continue;
             }
             let key = Key {
                 origin,
@@ -223,9 +248,7 @@ impl Decoder {
             }
             self.open_runs[run].push(Event {
                 span,
-                launched: launches
-                    .and_then(|times| times.get(row))
-                    .map_or(Event::UNKNOWN, |time| time.0),
+                launched: launched.unwrap_or(Event::UNKNOWN),
                 site: site as u32,
                 tid: tids.and_then(|tids| tids.get(row)).unwrap_or(0),
                 blocks: match key.detail {

@@ -5,6 +5,7 @@ mod decode;
 mod parallel;
 mod plan;
 mod schedule;
+mod windows;
 
 use foldhash::HashSet;
 use gpufl_store::{ProcessId, ProfileType, StackId, Table};
@@ -12,6 +13,7 @@ use gpufl_store::{ProcessId, ProfileType, StackId, Table};
 use self::audit::Audit;
 pub use self::plan::Plan;
 use self::schedule::{Task, schedule};
+use self::windows::Windows;
 use crate::coverage::Coverage;
 use crate::launches::Sequence;
 use crate::losses::{Losses, LostWork};
@@ -37,9 +39,10 @@ pub struct Scan {
 /// aggregates in the place of those.
 pub fn scan(source: &mut Source, plan: &Plan) -> Result<Scan, Error> {
     let mut audit = Audit::new(source, plan)?;
-    let scanned = pass(source, plan, &mut audit)?;
-    if audit.conclude(source) {
-        return pass(source, plan, &mut Audit::default());
+    let windows = Windows::read(source)?;
+    let scanned = pass(source, plan, &windows, &mut audit)?;
+    if audit.conclude(source, &windows) {
+        return pass(source, plan, &windows, &mut Audit::default());
     }
     Ok(scanned)
 }
@@ -95,9 +98,18 @@ impl Scan {
     }
 }
 
-fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Error> {
+fn pass(
+    source: &mut Source,
+    plan: &Plan,
+    windows: &Windows,
+    audit: &mut Audit,
+) -> Result<Scan, Error> {
     let mut coverage = Coverage::read(source)?;
     source.cut_short_at = coverage.cut_short_at;
+    for (process, time) in windows.times() {
+        let covered = coverage.processes.get_mut(&process);
+        covered.into_iter().for_each(|it| it.estimated.insert(time));
+    }
     let losses = Losses::read(source, &mut coverage)?;
     let blind = match plan.timeline {
         true => blind::find(source, &coverage)?,
@@ -109,7 +121,7 @@ fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Err
         (covered.traced, covered.is_narrowed) = (spans.clone(), true);
         covered.span = spans.inside(Span::ALL).fold(covered.span, Span::hull);
     }
-    let tasks = schedule(source, plan)?;
+    let tasks = schedule(source, plan, windows.widen(source.time_range))?;
     let span = tasks
         .iter()
         .map(|task| task.span)
@@ -134,7 +146,7 @@ fn pass(source: &mut Source, plan: &Plan, audit: &mut Audit) -> Result<Scan, Err
     }
     sweep.record(plan.recorder.clone());
     let mut progress = source.progress("Reading events", tasks.iter().map(|task| &task.part));
-    let decode = |task: &Task| decode::decode(source, &task.part, plan);
+    let decode = |task: &Task| decode::decode(source, &task.part, plan, windows);
     parallel::in_order(&tasks, Task::load, decode, |index, decoded| {
         let segment = tasks[index].part.segment();
         audit.add(segment.recording, segment.table, &decoded.counts);

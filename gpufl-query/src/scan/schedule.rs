@@ -37,12 +37,18 @@ impl Task {
 }
 
 /// For a timeline, files come host by host in order of their first event. Everything before the next
-/// file's first event is then complete, however late a long kernel was written.
-pub fn schedule(source: &Source, plan: &Plan) -> Result<Vec<Task>, Error> {
+/// file's first event is then complete, however late a long kernel was written. `with_windows` is the selected time
+/// with the windows that stand for it.
+pub fn schedule(source: &Source, plan: &Plan, with_windows: Span) -> Result<Vec<Task>, Error> {
     let list = |columns: &dyn Fn(Table) -> Vec<&'static str>| -> Result<Vec<Task>, Error> {
         let mut tasks = Vec::new();
         for &table in &plan.tables {
-            let parts = source.effective_parts(table, &columns(table))?;
+            let time = match table.is_extrapolated() {
+                true => with_windows,
+                false => source.time_range,
+            };
+            let mut parts = source.parts(table, time, &columns(table))?;
+            parts.retain(|part| !source.time_range_of(part).is_empty());
             let task = |part| Task {
                 table,
                 part,

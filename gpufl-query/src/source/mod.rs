@@ -2,7 +2,6 @@
 
 mod catalog;
 pub(crate) mod columns;
-mod corrections;
 mod messages;
 mod names;
 mod overlap;
@@ -21,7 +20,6 @@ use gpufl_store::{
 use self::catalog::Catalog;
 pub use self::catalog::{DEVICE_KEYS, ProcessRef, RANGE_KEY};
 use self::columns::Times;
-use self::corrections::Corrections;
 pub use self::names::{Name, Names, Origin};
 use self::overlap::{COVERAGE_LAG_NS, Claims, Overlaps};
 use crate::math::intervals::Span;
@@ -57,7 +55,6 @@ pub struct Source {
     /// When a writer was last killed in the selected time, once the coverage has been read.
     pub(crate) cut_short_at: Option<i64>,
     pub(crate) overlaps: Overlaps,
-    pub(crate) corrections: Corrections,
     start_progress: StartProgress,
 }
 
@@ -113,11 +110,8 @@ impl Source {
             damaged_until: None,
             unreliable_since: HashMap::default(),
             overlaps: Overlaps::default(),
-            corrections: Corrections::default(),
             start_progress: |_, _| Box::new(drop),
         };
-        let corrections = source.parts(Table::Corrections, source.time_range, &[])?;
-        source.corrections = Corrections::read(&corrections)?;
         if source.catalog.recordings.len() > 1 {
             let Span { start, end } = source.time_range;
             let mut claims = Claims::default();
@@ -218,7 +212,6 @@ impl Source {
     pub(crate) fn use_aggregates(&mut self, recording: RecordingId, time: i64) {
         let since = self.raw_since.entry(recording).or_insert(Timestamp(time));
         since.0 = since.0.max(time);
-        self.damaged_until = self.damaged_until.max(Some(time));
     }
 
     /// The time for which the recording that `part` belongs to has its raw events.

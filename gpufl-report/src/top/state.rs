@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use gpufl_query::report::{FEW_WINDOWS, Report};
+use gpufl_query::report::Report;
 use gpufl_query::units::share;
 use gpufl_query::{Analysis, Error, History, View};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
@@ -66,16 +66,9 @@ impl Snapshot {
         (0..count).map(part).collect()
     }
 
-    /// Why there may be nothing to show, or no true totals.
+    /// Why there may be nothing to show.
     pub fn hints(&self) -> Vec<String> {
         let mut hints = recording::untraced(&self.report, 3);
-        hints.extend(
-            self.report
-                .notes
-                .iter()
-                .find(|it| *it == FEW_WINDOWS)
-                .cloned(),
-        );
         if self.report.devices.is_empty() {
             hints.insert(0, "No GPU work in this time. Is an agent writing here? For a finished recording, use `gpufl report`.".into());
         }

@@ -102,7 +102,7 @@ catalog! {
     ResourceNames = "resource_names", ResourceName, Summary;
     Aggregates = "aggregates", AggregateRow, Summary;
     Coverage = "coverage", Coverage, Summary;
-    Corrections = "corrections", Correction, Summary;
+    Extrapolations = "extrapolations", Extrapolation, Summary;
     Losses = "losses", Loss, Summary;
     DeviceMetrics = "device_metrics", DeviceMetric, Summary;
     ProcessMetrics = "process_metrics", ProcessMetric, Summary;
@@ -112,6 +112,15 @@ catalog! {
 impl Table {
     /// The tables that hold what a GPU ran.
     pub const GPU_WORK: [Self; 3] = [Self::Kernels, Self::Transfers, Self::GraphReplays];
+
+    /// Whether a row in a window counts in the time that `extrapolations` gives, and not in its own. A launch
+    /// is known to be untimed only long after its window.
+    pub fn is_extrapolated(self) -> bool {
+        matches!(
+            self,
+            Self::Kernels | Self::Transfers | Self::Syncs | Self::Allocations
+        )
+    }
 
     fn definition(self) -> &'static Definition {
         &DEFINITIONS[self as usize]

@@ -6,7 +6,7 @@ table! {
     /// A part of one profile's total, for one interval. Several rows may share every key, so always
     /// sum.
     Aggregates: pub(crate) struct AggregateRow<'a>, AggregateColumns {
-        /// The start of the interval in which the events began.
+        /// The start of the interval in which the events began, or that they stand for.
         start: Timestamp,
         /// The interval's length.
         duration_ns: u64,
@@ -74,14 +74,21 @@ table! {
 }
 
 table! {
-    /// A correction to the weights of a process's last windows, which were given before its end was known.
-    Corrections: pub struct Correction<'a>, CorrectionColumns by start {
-        /// When the first of those windows began.
+    /// A part of the time that a window's events stand for. A window has several, and one that lasts no time
+    /// announces it.
+    Extrapolations: pub struct Extrapolation<'a>, ExtrapolationColumns by start {
+        /// When that time began. It lies within one interval of `aggregates`.
         start: Timestamp,
-        /// How long the process was traced in windows from then on.
+        /// How long it lasted.
         duration_ns: u64,
-        /// What to multiply each weight above 1 by in that time, and each estimated aggregate that overlaps it.
+        /// When the window began. Its events are those with a weight above 1 that were launched in it.
+        window_start: Timestamp,
+        /// How long the window lasted.
+        window_duration_ns: u64,
+        /// What to multiply their weights by, for an estimate of that time.
         factor: f64,
+        /// Whether the process then ended, or was no longer traced in windows.
+        is_last: bool,
     }
     process: &'a Process;
 }

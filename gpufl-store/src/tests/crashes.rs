@@ -236,6 +236,42 @@ fn a_long_outage_fills_the_backlog_and_still_adds_up() {
 }
 
 #[test]
+fn a_killed_writer_s_windows_count_once_in_the_time_that_they_stand_for() {
+    let _lock = fork_lock();
+    let (directory, fixture) = (scratch(), Fixture::new());
+    let mut killed = writer(directory.path(), at(0));
+    for start in [0, 10, 20] {
+        killed.push(&Extrapolation {
+            start: at(start),
+            duration_ns: 10 * SECOND as u64,
+            window_start: at(15),
+            window_duration_ns: SECOND as u64,
+            factor: 0.25,
+            is_last: false,
+            process: &fixture.process,
+        });
+    }
+    killed.push(&Kernel {
+        weight: 400.0,
+        ..fixture.kernel(0, at(16))
+    });
+    killed.flush(at(17)).unwrap();
+    drop(killed);
+    writer(directory.path(), at(60)).finish(at(61)).unwrap();
+
+    let mut launches = each(
+        open(directory.path()).scan(Table::Aggregates),
+        |batch, row| {
+            let c = AggregateColumns::new(batch);
+            (c.profile_type.get(row) == "launches").then(|| (c.start.get(row), c.count.get(row)))
+        },
+    );
+    launches.retain(Option::is_some);
+    launches.sort();
+    assert_eq!(launches, [0, 10, 20].map(|start| Some((at(start), 100))));
+}
+
+#[test]
 fn a_live_writer_is_left_alone_and_a_dead_one_is_recovered_later() {
     let _lock = fork_lock();
     let (directory, fixture) = (scratch(), Fixture::new());

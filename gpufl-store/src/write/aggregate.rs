@@ -1,5 +1,8 @@
 //! Sums raw rows by interval, until they become rows of `aggregates`.
 
+mod sum;
+mod windows;
+
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,120 +10,23 @@ use std::time::Duration;
 use arrow_array::RecordBatch;
 use foldhash::HashMap;
 
+pub use self::sum::AGGREGATE_INTERVAL;
+pub(crate) use self::sum::interval_start;
+use self::sum::{Key, Sum};
+use self::windows::Windows;
 use super::measure::{Common, Measures, measure};
-use crate::{AggregateColumns, AggregateRow, Attribution, Contribution, ProcessId, ProfileType};
-use crate::{StackId, Table, Timestamp};
+use crate::{AggregateColumns, Attribution, Contribution, ExtrapolationColumns, ProfileType};
+use crate::{Table, Timestamp};
 
-/// The length of an interval of `aggregates`. Intervals start at its multiples.
-pub const AGGREGATE_INTERVAL: Duration = Duration::from_secs(10);
-const INTERVAL_NS: i64 = AGGREGATE_INTERVAL.as_nanos() as i64;
 /// How long an interval waits for rows that are on their way. Later ones get rows of their own.
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_BYTES: usize = 16 << 20;
-
-/// The start of the interval that holds `time`.
-pub(crate) fn interval_start(time: Timestamp) -> Timestamp {
-    // Near `i64::MIN` the interval's start would overflow, so such a time goes to the next
-    // interval.
-    let start = time.0.checked_sub(time.0.rem_euclid(INTERVAL_NS));
-    Timestamp(start.unwrap_or(time.0 / INTERVAL_NS * INTERVAL_NS))
-}
-
-/// Its fields are in the sort order in which rows compress best.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct Key {
-    pub start: Timestamp,
-    profile_type: ProfileType,
-    process: (ProcessId, u32),
-    device: Option<Arc<str>>,
-    stack: StackId,
-    operation: Option<Arc<str>>,
-    range_path: Option<Arc<str>>,
-    estimated: bool,
-}
-
-impl Key {
-    fn bytes(&self) -> usize {
-        let texts = [&self.device, &self.operation, &self.range_path];
-        size_of::<(Key, Sum)>()
-            + texts
-                .into_iter()
-                .flatten()
-                .map(|text| text.len())
-                .sum::<usize>()
-    }
-
-    pub fn row(&self, sum: Sum) -> AggregateRow<'_> {
-        AggregateRow {
-            start: self.start,
-            duration_ns: INTERVAL_NS as u64,
-            profile_type: self.profile_type,
-            operation: self.operation.as_deref(),
-            range_path: self.range_path.as_deref(),
-            count: sum.count.total(),
-            value: sum.value.total(),
-            estimated: self.estimated,
-            process_id: self.process.0,
-            pid: self.process.1,
-            stack_id: self.stack,
-            device_uuid: self.device.as_deref(),
-        }
-    }
-}
-
-/// A sum that keeps exact terms apart from weighted ones, so that it is rounded only once.
-#[derive(Clone, Copy, Debug, Default)]
-struct Amount {
-    exact: u64,
-    weighted: f64,
-}
-
-impl Amount {
-    #[inline]
-    fn new(value: u64, weight: f64) -> Self {
-        match weight {
-            1.0 => Self {
-                exact: value,
-                weighted: 0.0,
-            },
-            // `max` also turns NaN into 0.
-            _ => Self {
-                exact: 0,
-                weighted: (value as f64 * weight).max(0.0),
-            },
-        }
-    }
-
-    #[inline]
-    fn add(&mut self, other: Self) {
-        self.exact = self.exact.saturating_add(other.exact);
-        self.weighted += other.weighted;
-    }
-
-    fn total(self) -> u64 {
-        self.exact.saturating_add(self.weighted.round() as u64)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Sum {
-    count: Amount,
-    value: Amount,
-}
-
-impl Sum {
-    fn exact(count: u64, value: u64) -> Self {
-        Self {
-            count: Amount::new(count, 1.0),
-            value: Amount::new(value, 1.0),
-        }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Aggregator {
     sums: HashMap<Key, Sum>,
     bytes: usize,
+    windows: Windows,
 }
 
 impl Aggregator {
@@ -129,20 +35,45 @@ impl Aggregator {
             self.bytes += key.bytes();
             Sum::default()
         });
-        total.count.add(sum.count);
-        total.value.add(sum.value);
+        total.add(sum);
     }
 
-    /// Adds the rows of `batch`, if its table counts in some profile.
+    /// With `is_in_window`, the key's start is that of a window.
+    fn add(&mut self, key: Key, sum: Sum, is_in_window: bool) {
+        if !is_in_window {
+            return self.merge(key, sum);
+        }
+        for (key, sum) in self.windows.add_sum(key, sum) {
+            self.merge(key, sum);
+        }
+    }
+
+    /// Adds the rows of `batch`, if its table counts in some profile. A window's first row of `extrapolations`
+    /// must come before its events.
     pub fn accumulate(&mut self, table: Table, batch: &RecordBatch) {
+        let rows = batch.num_rows();
+        if table == Table::Extrapolations {
+            let columns = ExtrapolationColumns::new(batch);
+            for row in 0..rows {
+                for (key, sum) in self.windows.add_extrapolation(&columns, row) {
+                    self.merge(key, sum);
+                }
+            }
+        }
+        let aggregator = self;
         measure(
             table,
             batch,
             &mut Accumulator {
-                aggregator: self,
-                rows: batch.num_rows(),
+                aggregator,
+                table,
+                rows,
             },
         );
+    }
+
+    pub fn forget_old_windows(&mut self, now: Timestamp) {
+        self.windows.forget_old(now);
     }
 
     pub fn contribute(&mut self, part: &Contribution<'_>) {
@@ -214,6 +145,7 @@ pub(super) fn is_done(start: Timestamp, now: Timestamp) -> bool {
 
 struct Accumulator<'a> {
     aggregator: &'a mut Aggregator,
+    table: Table,
     rows: usize,
 }
 
@@ -227,7 +159,7 @@ impl Measures for Accumulator<'_> {
         operation: impl Fn(usize) -> Option<Cow<'a, str>>,
     ) {
         // Group by the batch's dictionary keys first, so strings are touched once for each group.
-        let mut groups = HashMap::<[u64; 5], (usize, bool, Sum)>::default();
+        let mut groups = HashMap::<[u64; 5], (usize, bool, bool, Sum)>::default();
         let number = |key: Option<usize>| key.map_or(0, |key| key as u64 + 1);
         for row in 0..self.rows {
             let Some((operation, value)) = measure(row) else {
@@ -238,22 +170,30 @@ impl Measures for Accumulator<'_> {
                 .gpu
                 .is_some_and(|gpu| gpu.1.get(row) == Attribution::Inferred.name());
             let estimated = inferred || weight != 1.0;
+            let window = (weight != 1.0 && self.table.is_extrapolated()).then(|| {
+                let launched = c.gpu.and_then(|gpu| gpu.2.get(row));
+                let windows = &self.aggregator.windows;
+                windows.start_of(c.process_id.get(row), launched.unwrap_or(c.time.get(row)))
+            });
+            let window = window.flatten();
             let group = [
-                interval_start(c.time.get(row)).0 as u64,
+                window.unwrap_or(interval_start(c.time.get(row))).0 as u64,
                 c.process_id.get(row).0 as u64,
                 c.stack_id.get(row).0 as u64,
                 number(operation) << 32 | number(c.range_path.key(row)),
-                number(c.gpu.map(|gpu| gpu.0.key(row))) << 1 | u64::from(estimated),
+                number(c.gpu.map(|gpu| gpu.0.key(row))) << 2
+                    | u64::from(window.is_some()) << 1
+                    | u64::from(estimated),
             ];
-            let (.., sum) = groups
-                .entry(group)
-                .or_insert((row, estimated, Sum::default()));
-            sum.count.add(Amount::new(1, weight));
-            sum.value.add(Amount::new(value, weight));
+            let (.., sum) =
+                groups
+                    .entry(group)
+                    .or_insert((row, estimated, window.is_some(), Sum::default()));
+            sum.add(Sum::of_row(value, weight));
         }
-        for (row, estimated, sum) in groups.into_values() {
+        for ([start, ..], (row, estimated, is_in_window, sum)) in groups {
             let key = Key {
-                start: interval_start(c.time.get(row)),
+                start: Timestamp(start as i64),
                 profile_type,
                 process: (c.process_id.get(row), c.pid.get(row)),
                 device: c.gpu.map(|gpu| gpu.0.get(row).into()),
@@ -267,15 +207,10 @@ impl Measures for Accumulator<'_> {
                     profile_type: ProfileType::Launches,
                     ..key.clone()
                 };
-                self.aggregator.merge(
-                    key,
-                    Sum {
-                        count: sum.count,
-                        value: sum.count,
-                    },
-                );
+                let value = sum.count;
+                (self.aggregator).add(key, Sum { value, ..sum }, is_in_window);
             }
-            self.aggregator.merge(key, sum);
+            self.aggregator.add(key, sum, is_in_window);
         }
     }
 }

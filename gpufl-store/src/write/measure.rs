@@ -26,8 +26,8 @@ pub(super) struct Common<'a> {
     pub pid: Values<'a, u32>,
     pub stack_id: Values<'a, StackId>,
     pub range_path: Nullable<'a, Texts<'a>>,
-    /// `device_uuid` and `attribution`, in the tables of GPU work.
-    pub gpu: Option<(Texts<'a>, Texts<'a>)>,
+    /// `device_uuid`, `attribution` and `launched`, in the tables of GPU work.
+    pub gpu: Option<(Texts<'a>, Texts<'a>, Nullable<'a, Values<'a, Timestamp>>)>,
 }
 
 /// Takes the profiles of one batch.
@@ -63,7 +63,7 @@ pub(super) fn measure(table: Table, batch: &RecordBatch, out: &mut impl Measures
     match table {
         Table::Kernels => {
             let c = KernelColumns::new(batch);
-            let common = common!(c.start, Some((c.device_uuid, c.attribution)));
+            let common = common!(c.start, Some((c.device_uuid, c.attribution, c.launched)));
             let time = |row| Some((Some(c.name.key(row)), c.duration_ns.get(row).unwrap_or(0)));
             out.add(common, GpuTime, true, time, |row| {
                 Some(c.name.get(row).into())
@@ -71,7 +71,7 @@ pub(super) fn measure(table: Table, batch: &RecordBatch, out: &mut impl Measures
         }
         Table::Transfers => {
             let c = TransferColumns::new(batch);
-            let common = common!(c.start, Some((c.device_uuid, c.attribution)));
+            let common = common!(c.start, Some((c.device_uuid, c.attribution, c.launched)));
             let key = |row| Some(c.direction.key(row));
             let operation = |row| Some(transfer_operation(c.direction.get(row)));
             let time = |row| Some((key(row), c.duration_ns.get(row).unwrap_or(0)));
@@ -82,7 +82,7 @@ pub(super) fn measure(table: Table, batch: &RecordBatch, out: &mut impl Measures
         }
         Table::GraphReplays => {
             let c = GraphReplayColumns::new(batch);
-            let common = common!(c.start, Some((c.device_uuid, c.attribution)));
+            let common = common!(c.start, Some((c.device_uuid, c.attribution, c.launched)));
             let time = |row| Some((None, c.duration_ns.get(row).unwrap_or(0)));
             out.add(common, GpuTime, true, time, |_| Some(GRAPH_REPLAY.into()));
         }

@@ -226,6 +226,7 @@ impl Writer {
             self.spill_table(table);
         }
         self.emit_aggregates(|start| every_interval || aggregate::is_done(start, now));
+        self.aggregator.forget_old_windows(now);
     }
 
     #[inline]
@@ -300,6 +301,9 @@ impl Writer {
             for &lookup in Table::ALL.iter().filter(|&&table| is_lookup(table)) {
                 self.spill_table(lookup);
             }
+        }
+        if table.is_extrapolated() {
+            self.spill_table(Table::Extrapolations);
         }
         self.aggregator.accumulate(table, &batch);
         if !self.disk.write(table, buffer.date, batch) && is_lookup(table) {

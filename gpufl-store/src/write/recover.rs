@@ -101,6 +101,11 @@ fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
     let parts = |table| store.parts_of(recording, table, since);
     let mut missing = Aggregator::default();
     let mut host = String::new();
+    let earlier = since.before(crate::AGGREGATE_INTERVAL);
+    let extrapolations = store.parts_of(recording, Table::Extrapolations, earlier)?;
+    for batch in extrapolations.iter().flat_map(Part::batches) {
+        missing.accumulate(Table::Extrapolations, &batch?);
+    }
     for table in MEASURED {
         for batch in parts(table)?.iter().flat_map(Part::batches) {
             let batch = batch?;

@@ -17,3 +17,4 @@ mod steps;
 mod support;
 mod tensors;
 mod top;
+mod windows;

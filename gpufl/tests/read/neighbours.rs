@@ -172,27 +172,6 @@ fn work_that_no_window_saw_is_said_to_be_unknown() {
 }
 
 #[test]
-fn totals_are_said_to_be_unknown_in_a_time_that_cuts_out_a_few_windows() {
-    let store = Store::of(|job| {
-        job.weight = 100.0;
-        for _ in 0..12 {
-            job.launch(10, "gemm", MS);
-            spend(job, "window", 100 * MS);
-            job.sleep(10 * SECOND);
-            job.covered_until = job.now;
-        }
-        job.covered_until = START;
-        job.cover("sampled", None);
-    });
-    let is_noted = |flags: &[&str]| {
-        let report = store.json(&[&["report"], flags].concat());
-        report["notes"].to_string().contains("totals are unknown")
-    };
-    let selections: [&[&str]; 3] = [&[], &["--since", "+5s"], &["--since", "+100s"]];
-    assert_eq!(selections.map(is_noted), [false, false, true]);
-}
-
-#[test]
 fn the_aggregates_of_windows_stand_for_the_time_between_them() {
     let store = Store::of(|job| {
         job.weight = 10.0;

@@ -2,7 +2,7 @@
 
 use gpufl_abi::batch::{Governed, State, TracingMode};
 use gpufl_abi::control::Tracing;
-use gpufl_store::AllocationColumns;
+use gpufl_store::{AggregateColumns, AllocationColumns};
 
 use super::*;
 use crate::clock::MILLISECOND;
@@ -180,5 +180,74 @@ fn nodes_whose_end_goes_unseen_give_way_to_one_that_still_runs() {
     assert_eq!(
         has_capture(&stored),
         [[true; 20].as_slice(), &[false]].concat()
+    );
+}
+
+/// A window of 100 ms at `second`, whose `launches` are planned to stand for the 30 s around it.
+fn window(second: u64, launches: u32) -> Vec<Keyed> {
+    let (start_ns, ms) = (second * SECOND, second as u32 * 1000);
+    let window = batch::Window {
+        start_ns,
+        end_ns: start_ns + 100 * MILLISECOND,
+        stands_from_ns: start_ns - 15 * SECOND,
+        stands_until_ns: start_ns + 15 * SECOND,
+    };
+    let mut bytes = batch_header(start_ns);
+    batch::encode(&window, b"", |piece| bytes.extend(piece));
+    let kernel = |ms| {
+        [
+            call(ms, Kind::Launch, ms, 300, [1, 0, 0]),
+            node_record(ms.into(), ms, 0),
+        ]
+    };
+    let kernels = (ms..ms + launches).flat_map(kernel);
+    [sent_at(start_ns, bytes)]
+        .into_iter()
+        .chain(kernels)
+        .collect()
+}
+
+#[test]
+fn windows_stand_for_the_time_around_them_up_to_the_end_of_their_stretch() {
+    let launches_by_interval = |end_ms, last_launches| {
+        let windows = [window(15, 1), window(45, last_launches)]
+            .into_iter()
+            .flatten();
+        let stored = run(
+            ROOMY,
+            [in_windows(0)]
+                .into_iter()
+                .chain(windows)
+                .chain([paused(end_ms)]),
+        );
+        let mut counts = [0; 8];
+        for (start, count) in rows(&stored.folder, Table::Aggregates, |batch, row| {
+            let c = AggregateColumns::new(batch);
+            let is_launch = c.profile_type.get(row) == "launches";
+            (
+                c.start.get(row).0 as u64,
+                c.count.get(row) * u64::from(is_launch),
+            )
+        }) {
+            counts[(start / (10 * SECOND)) as usize] += count;
+        }
+        counts
+    };
+    assert_eq!(
+        launches_by_interval(55_000, 2),
+        [100, 100, 100, 200, 200, 100, 0, 0]
+    );
+    assert_eq!(
+        launches_by_interval(70_000, 2),
+        [100, 100, 100, 200, 200, 200, 200, 0]
+    );
+    // Half of the last window went by, or too little of it to tell.
+    assert_eq!(
+        launches_by_interval(45_050, 1),
+        [100, 100, 100, 200, 101, 0, 0, 0]
+    );
+    assert_eq!(
+        launches_by_interval(45_010, 9),
+        [100, 100, 100, 100, 50, 0, 0, 0]
     );
 }

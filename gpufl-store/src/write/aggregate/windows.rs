@@ -1,0 +1,98 @@
+//! Spreads the sums of each window over the intervals that it stands for.
+//!
+//! A window's events and its rows of `extrapolations` both come over time. Each sum is multiplied by each
+//! row, whichever of them came first.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::sum::{Key, Sum, interval_start};
+use crate::{ExtrapolationColumns, ProcessId, Timestamp};
+
+/// How long a window that stands for no more time is kept, for events that are on their way.
+const LINGER: Duration = Duration::from_secs(30);
+/// Beyond it, new sums are not kept for the time to come.
+const MAX_BYTES: usize = 64 << 20;
+
+#[derive(Default)]
+struct Window {
+    end: Timestamp,
+    /// The intervals that it stands for so far, with their factors.
+    intervals: Vec<(Timestamp, f64)>,
+    sums: HashMap<Key, Sum>,
+    /// Whether it stands for no more time, since another window has taken over or the process has ended.
+    is_done: bool,
+    done_since: Option<Timestamp>,
+}
+
+#[derive(Default)]
+pub struct Windows {
+    by_start: BTreeMap<(ProcessId, Timestamp), Window>,
+    bytes: usize,
+}
+
+fn share(key: &Key, sum: Sum, (start, factor): (Timestamp, f64)) -> (Key, Sum) {
+    (
+        Key {
+            start,
+            ..key.clone()
+        },
+        sum.times(factor),
+    )
+}
+
+impl Windows {
+    /// The start of the process's window that holds `time`.
+    pub fn start_of(&self, process: ProcessId, time: Timestamp) -> Option<Timestamp> {
+        let (&(owner, start), window) = self.by_start.range(..=(process, time)).next_back()?;
+        (owner == process && time < window.end).then_some(start)
+    }
+
+    /// Gives what the row adds to the aggregates.
+    pub fn add_extrapolation(
+        &mut self,
+        rows: &ExtrapolationColumns,
+        row: usize,
+    ) -> Vec<(Key, Sum)> {
+        let (process, start) = (rows.process_id.get(row), rows.window_start.get(row));
+        let (factor, is_last) = (rows.factor.get(row), rows.is_last.get(row));
+        let window = self.by_start.entry((process, start)).or_default();
+        window.end = start.after(Duration::from_nanos(rows.window_duration_ns.get(row)));
+        let mut shares = Vec::new();
+        if factor > 0.0 {
+            let interval = (interval_start(rows.start.get(row)), factor);
+            window.intervals.push(interval);
+            shares.extend((window.sums.iter()).map(|(key, sum)| share(key, *sum, interval)));
+        }
+        let own = (process, Timestamp(i64::MIN))..=(process, Timestamp(i64::MAX));
+        for ((_, other), window) in self.by_start.range_mut(own) {
+            window.is_done |= is_last || (factor > 0.0 && *other < start);
+        }
+        shares
+    }
+
+    /// Gives what a sum adds to the aggregates. The key's start is from [`Self::start_of`].
+    pub fn add_sum(&mut self, key: Key, sum: Sum) -> Vec<(Key, Sum)> {
+        let window = self.by_start.entry((key.process.0, key.start)).or_default();
+        let shares = Vec::from_iter(window.intervals.iter().map(|it| share(&key, sum, *it)));
+        if let Some(total) = window.sums.get_mut(&key) {
+            total.add(sum);
+        } else if !window.is_done && self.bytes < MAX_BYTES {
+            self.bytes += key.bytes();
+            window.sums.insert(key, sum);
+        }
+        shares
+    }
+
+    pub fn forget_old(&mut self, now: Timestamp) {
+        self.by_start.retain(|_, window| {
+            if window.is_done {
+                let sums = std::mem::take(&mut window.sums);
+                self.bytes -= sums.keys().map(Key::bytes).sum::<usize>();
+            }
+            !window.is_done || now < window.done_since.get_or_insert(now).after(LINGER)
+        });
+    }
+}
