@@ -13,11 +13,12 @@ from . import _shim
 
 
 class Range:
-    __slots__ = ("is_closed", "name")
+    __slots__ = ("is_closed", "name", "task")
 
     def __init__(self, name: str) -> None:
         self.name = name.encode(errors="backslashreplace")
         self.is_closed = False
+        self.task: int | None = None
 
 
 class _Thread(threading.local):
@@ -42,6 +43,10 @@ def close(ranges: list[Range]) -> None:
         chosen.is_closed = True
         ranges.remove(chosen)
     _pop_closed()
+
+
+def oldest_of(task: int) -> Range | None:
+    return next((each for each in _thread.stack if each.task == task), None)
 
 
 def pop_from(first: Range) -> list[Range]:

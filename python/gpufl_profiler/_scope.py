@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from . import _ranges, _resumable, _shim
+from . import _ranges, _resumable, _shim, _tasks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,6 +30,7 @@ class scope:
             opened = _ranges.Range(self._name)
             self._open.append(opened)
             _ranges.push(opened)
+            _tasks.follow(opened)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._open:

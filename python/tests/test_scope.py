@@ -157,6 +157,43 @@ def test_decorated_coroutines_keep_their_ranges_apart(jobs: Jobs) -> None:
     }
 
 
+@pytest.mark.parametrize("version", ["3.12", "3.14"])
+def test_a_block_in_a_task_covers_no_other_tasks_work(root: Jobs, version: str) -> None:
+    root.python = TOOLS / "python" / version / "bin/python"
+    launches = root.record("""
+        import asyncio, driver
+
+        @scope("decorated")
+        async def layer(name):
+            await asyncio.sleep(0)
+            driver.launch(name)
+
+        async def request(name):
+            with scope(name):
+                for _ in range(2):
+                    await asyncio.sleep(0)
+                    driver.launch(name)
+                await layer(name)
+            driver.launch("after")
+
+        async def main():
+            cancelled = asyncio.create_task(request("c"))
+            await asyncio.sleep(0)
+            driver.launch("between")
+            cancelled.cancel()
+            await asyncio.gather(request("a"), request("b"))
+
+        with scope("loop"):
+            asyncio.run(main())
+    """)
+    assert launches == {
+        ("between", "loop"): 1,
+        ("after", "loop"): 2,
+        **{(name, f"loop > {name}"): 2 for name in "ab"},
+        **{(name, f"loop > {name} > decorated"): 1 for name in "ab"},
+    }
+
+
 def test_blocks_may_end_out_of_order_or_on_another_thread(jobs: Jobs) -> None:
     launches = jobs.record("""
         import driver, threading
