@@ -23,6 +23,10 @@ use crate::clock;
 /// The least time between rounds, which bounds the cost of many wake-ups.
 const PAUSE: Duration = Duration::from_micros(200);
 
+/// The same while the later stages are behind. eBPF sends only the changed pages of a stack once its ring has
+/// begun to fill, so the backlog then holds several times as many stacks.
+const PAUSE_WHEN_BEHIND: Duration = Duration::from_millis(3);
+
 /// How events reach us.
 pub enum Transport {
     Ebpf(Box<KernelBuffers>),
@@ -47,7 +51,10 @@ impl Capture {
     /// Waits until there is reason to drain.
     pub fn wait(&mut self) {
         if !self.behind {
-            std::thread::sleep(PAUSE);
+            std::thread::sleep(match self.backlog.is_deep() {
+                true => PAUSE_WHEN_BEHIND,
+                false => PAUSE,
+            });
             match &mut self.transport {
                 Transport::Ebpf(buffers) => buffers.wait(),
                 Transport::Channels(channels) => channels.wait(),

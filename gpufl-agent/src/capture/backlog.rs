@@ -23,6 +23,11 @@ impl Backlog {
         }
     }
 
+    /// Whether it holds more than a steady flow needs.
+    pub fn is_deep(&self) -> bool {
+        self.bytes.load(Relaxed) >= self.limit / 8
+    }
+
     pub fn is_full(&self) -> bool {
         self.bytes.load(Relaxed) >= self.limit
     }
@@ -43,9 +48,8 @@ impl Backlog {
 }
 
 impl Reservation {
-    /// Whether the backlog holds more than a steady flow needs.
     pub fn is_backlog_deep(&self) -> bool {
-        self.backlog.bytes.load(Relaxed) >= self.backlog.limit / 8
+        self.backlog.is_deep()
     }
 
     pub fn resize(&mut self, bytes: usize) {
