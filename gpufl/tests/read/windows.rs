@@ -9,6 +9,7 @@ use crate::support::*;
 
 const MINUTE: u64 = 60 * SECOND;
 const INTERVAL: u64 = 10 * SECOND;
+const DAMAGED: &str = "are missing or damaged";
 
 /// The minute from now has a window in its middle, which says that the GPU is busy for `percent` of it.
 /// The window stands for `stood_ns`.
@@ -96,14 +97,18 @@ fn a_selected_time_gets_its_share_of_the_windows_that_stand_for_it() {
 }
 
 #[test]
-fn aggregates_give_the_same_shares_where_raw_events_are_missing() {
-    let store = three_windows(WriterOptions::default());
-    fs::remove_dir_all(store.path().join("kernels")).unwrap();
+fn aggregates_give_the_same_shares_where_a_windows_file_is_missing() {
+    let store = three_windows(WriterOptions {
+        segment_age: Duration::from_secs(10),
+        ..WriterOptions::default()
+    });
+    let date = fs::read_dir(store.path().join("kernels")).unwrap().next();
+    let files = fs::read_dir(date.unwrap().unwrap().path()).unwrap();
+    let mut files = Vec::from_iter(files.map(|file| file.unwrap().path()));
+    files.sort();
+    fs::remove_file(&files[1]).unwrap();
     assert_totals(&store);
-    assert_mentions(
-        &store.refusal(&["diff", &store.text_path(), "--threshold", "5"]),
-        &["damaged"],
-    );
+    assert_mentions(&store.json(&["report"])["notes"].to_string(), &[DAMAGED]);
 }
 
 #[test]
@@ -120,7 +125,11 @@ fn a_window_whose_events_have_expired_still_counts() {
         segment_age: Duration::from_secs(10),
         ..WriterOptions::default()
     });
-    assert_mentions(&store.json(&["report"])["notes"].to_string(), &["expired"]);
+    let notes = store.json(&["report"])["notes"].to_string();
+    assert!(
+        notes.contains("expired") && !notes.contains(DAMAGED),
+        "{notes}"
+    );
     assert_totals(&store);
 }
 
@@ -136,14 +145,14 @@ fn the_latest_window_stands_in_until_the_next_has_come() {
 }
 
 #[test]
-fn top_shows_a_running_job_between_its_windows_and_one_that_has_ended_no_longer() {
-    let gpu_time = |is_last| {
+fn it_stands_in_until_now_for_a_job_that_is_running_and_not_for_one_that_has_ended() {
+    let gpu_ms = |is_last| {
         let store = Store::empty();
-        let start = Timestamp::now().0 - (MINUTE + 5 * SECOND) as i64;
+        let start = Timestamp::now().0 - (MINUTE + SECOND) as i64;
         let mut host = Host::with(&store.path(), "node1", WriterOptions::default(), start);
         minute(&mut host.job(100, &[], 0), 20, MINUTE, is_last);
         host.finish();
-        store.sum(&["--since", "+62s", "--until", "+64s"], &["gemm"]) / MS
+        selected(&store, "+59s", "+61s")
     };
-    assert_eq!([false, true].map(gpu_time), [400, 0]);
+    assert_eq!([false, true].map(gpu_ms), [400, 200]);
 }
