@@ -1,4 +1,4 @@
-"""Closes an asyncio task's ranges while it waits, so that they do not cover the work of other tasks.
+"""Closes the ranges of an asyncio task while it waits, so that they cover no other task.
 
 Only from Python 3.12 on can a coroutine be watched without slowing all other code.
 """
