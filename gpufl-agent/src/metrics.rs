@@ -1,9 +1,11 @@
 //! Measurements of the GPUs, the host and the agent itself.
 
+mod gpm;
 mod host;
 pub mod nvml;
 mod prometheus;
 mod reading;
+mod tenants;
 mod totals;
 
 pub use self::prometheus::{Exposition, Kind};

@@ -14,7 +14,7 @@ use crate::capture::{
 };
 use crate::clock::{self, Epoch, SECOND};
 use crate::join::{self, Joiner};
-use crate::metrics::{self, Totals, nvml::GpuSampler};
+use crate::metrics::{self, Totals, nvml};
 use crate::monitor::Monitor;
 use crate::probes::{LossCounters, Probes, Sizes, Tables, requirements};
 use crate::settings::{Mode, Settings};
@@ -165,7 +165,7 @@ impl Prepared {
             settings, limits, ..
         } = self;
         if matches!(settings.mode, Mode::Continuous { .. })
-            && let Some(Err(reason)) = settings.metrics_interval.map(|_| GpuSampler::new())
+            && let Some(Err(reason)) = settings.metrics_interval.map(|_| nvml::open())
         {
             tracing::warn!("device metrics are off: {reason}");
         }
@@ -178,7 +178,9 @@ impl Prepared {
         let from = now.saturating_add(settings.delay.as_nanos() as u64);
         let totals = Arc::<Mutex<Totals>>::default();
         let published = totals.clone();
-        let readings = metrics::start_sampler(settings.metrics_interval)?;
+        // An engine takes the GPU's counters for itself.
+        let reads_activity = gpufl_abi::engine::Engine::from_raw(settings.engine.engine).is_none();
+        let readings = metrics::start_sampler(settings.metrics_interval, reads_activity)?;
 
         let capturing = spawn("capture", &flags, move |flags| {
             priority::raise();

@@ -12,6 +12,7 @@ pub mod diff;
 mod error;
 mod findings;
 pub mod frames;
+mod gpu_activity;
 mod inside;
 mod kernel_name;
 mod key;

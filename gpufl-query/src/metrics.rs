@@ -7,6 +7,7 @@ use gpufl_store::{DeviceMetricColumns, Table};
 use serde::Serialize;
 
 use crate::Error;
+use crate::gpu_activity::ActivitySums;
 use crate::math::intervals::{Buckets, Span};
 use crate::source::rows::Rows;
 use crate::source::{Name, Source};
@@ -33,6 +34,8 @@ pub struct Readings {
     pub throttled_ns: Option<u64>,
     /// Nanoseconds by reason.
     pub throttle_reasons: BTreeMap<String, u64>,
+    /// For a MIG device, the GPU whose power, temperature and throttling these are.
+    pub parent_uuid: Option<String>,
 }
 
 /// The sum and the number of the readings in each bucket.
@@ -76,6 +79,7 @@ pub struct Metrics {
     sums: Readings,
     pub power: Gauge,
     pub memory: Gauge,
+    pub activity: ActivitySums,
     /// The time that readings account for.
     pub measured_ns: u64,
     /// The busy time that full clocks would have saved.
@@ -116,6 +120,19 @@ impl Metrics {
         // Two recordings of one GPU at one time must not count that time twice.
         if self.previous.is_some_and(|(before, _)| time <= before) {
             return;
+        }
+        if sums.parent_uuid.is_none() {
+            sums.parent_uuid = columns.parent_uuid.get(row).map(String::from);
+        }
+        let percents = [
+            &columns.sm_active_percent,
+            &columns.sm_occupancy_percent,
+            &columns.tensor_active_percent,
+            &columns.memory_bandwidth_percent,
+        ];
+        if let Some(ns) = columns.activity_ns.get(row) {
+            self.activity
+                .add(ns, percents.map(|column| column.get(row)));
         }
         let Some((before, counted)) = self.previous.replace((time, counter)) else {
             return;

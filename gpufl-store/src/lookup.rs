@@ -100,6 +100,17 @@ pub struct Process {
     pub labels: Labels,
 }
 
+impl Process {
+    /// The job that it is a part of: its `job_id`, or else its pod as `namespace/pod`.
+    pub fn job(&self) -> Option<String> {
+        let label = |key| self.labels.get(key);
+        label("job_id").cloned().or_else(|| {
+            let pod = label("pod")?;
+            Some(label("namespace").map_or(pod.clone(), |namespace| format!("{namespace}/{pod}")))
+        })
+    }
+}
+
 /// A GPU. What the driver did not tell is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Device {

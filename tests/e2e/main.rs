@@ -8,6 +8,7 @@ mod commands;
 mod crashes;
 mod crowds;
 mod defaults;
+mod devices;
 mod endings;
 mod faults;
 mod governor;

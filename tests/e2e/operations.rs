@@ -58,7 +58,7 @@ fn device_process_and_host_metrics_are_stored() {
 
 #[test]
 fn a_query_that_nvml_refuses_is_null_and_tracing_goes_on() {
-    let refusals = "Utilization,Power,Ecc,Throttle,Pcie,Field,Processes";
+    let refusals = "Utilization,Power,Ecc,Reasons,Pcie,Field,Processes";
     let session = Session::new()
         .with("CUDA_SIM_NVML_REFUSE", refusals)
         .with("CUDA_SIM_DEVICES", 1);

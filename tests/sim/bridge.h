@@ -88,6 +88,9 @@ enum { SIM_REGISTERS = 40, SIM_STATIC_SHARED = 512, SIM_LOCAL = 16 };
 /* The UUID of the GPU at `index`, ending in that index. */
 #define SIM_UUID(index) {0x51, 0x51, 0, 0, 0, 0, 0x40, 0, 0x80, 0, 0, 0, 0, 0, 0, (index)}
 #define SIM_MODEL "Simulated GPU"
+/* With CUDA_SIM_MIG, the first GPU is split. CUDA sees the first of its MIG devices in its place. */
+#define SIM_MIG_MODEL SIM_MODEL " MIG 3g.8gb"
+enum { SIM_FIRST_MIG_INDEX = 0xa0 };
 #define SIM_MEMORY_BYTES (16ull << 30)
 
 static inline uint64_t sim_now(void) {

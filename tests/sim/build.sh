@@ -1,8 +1,8 @@
 #!/bin/sh
 # Builds the simulated driver: build.sh TOOLS OUT
 #
-# TOOLS holds NVIDIA's headers, in cuda12/include and cuda13/include. OUT gets libcuda, NVML and
-# CUPTI 13, and OUT/cupti12 gets CUPTI 12.
+# TOOLS holds NVIDIA's headers, in the include folders of cuda12, cuda13 and newest. OUT gets libcuda,
+# NVML and CUPTI 13, and OUT/cupti12 gets CUPTI 12.
 set -eu
 tools=$1
 out=$2
@@ -23,6 +23,6 @@ library() {
 library cuda13 libcuda.so.1 "$sim"/cuda/*.c
 library cuda13 libcupti.so.13 "$sim"/cupti/*.c
 library cuda12 cupti12/libcupti.so.12 "$sim"/cupti/*.c
-library cuda13 libnvidia-ml.so.1 "$sim/nvml.c"
+library newest libnvidia-ml.so.1 "$sim/nvml.c"
 ln -sf libnvidia-ml.so.1 "$out/libnvidia-ml.so"
 ln -sf libcuda.so.1 "$out/libcuda.so"

@@ -15,6 +15,7 @@ pub fn build() -> Result<PathBuf> {
         paths::source("sim"),
         paths::tool("cuda12/include/cupti_version.h")?,
         paths::tool("cuda13/include/cupti_version.h")?,
+        paths::tool("newest/include/nvml.h")?,
     ];
     cache::directory("driver", &inputs, (), |out| {
         cache::run(

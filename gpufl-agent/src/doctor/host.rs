@@ -9,7 +9,7 @@ use usdt::attach::Method;
 use super::finding::{Finding, Verdict, finding};
 use crate::capture::{Channels, PerfEvents, Watch};
 use crate::driver;
-use crate::metrics::nvml::GpuSampler;
+use crate::metrics::nvml;
 use crate::probes::{Probes, Sizes, requirements};
 
 const DRIVER_PARAMETERS: &str = "/proc/driver/nvidia/params";
@@ -197,15 +197,23 @@ fn cupti() -> anyhow::Result<String> {
 }
 
 fn nvml() -> anyhow::Result<String> {
-    let gpus = GpuSampler::new().map_err(|reason| anyhow!("device metrics are off: {reason}"))?;
-    let models: Vec<_> = gpus.devices().map(|device| device.model.as_str()).collect();
+    let nvml = nvml::open().map_err(|reason| anyhow!("device metrics are off: {reason}"))?;
+    let describe = |gpu: nvml_wrapper::Device<'_>| {
+        let model = gpu.name().unwrap_or_default();
+        match gpu.gpm_support() {
+            Ok(true) => model,
+            Ok(false) => format!("{model} (no activity counters, which need Hopper or later)"),
+            Err(error) => format!("{model} (no activity counters: {error})"),
+        }
+    };
+    let models: Vec<_> = nvml::gpus(&nvml).map(describe).collect();
     ensure!(
         !models.is_empty(),
         "NVML sees no GPU. In a container, pass the GPUs through"
     );
     Ok(format!(
         "driver {}, {}",
-        gpus.driver_version().unwrap_or_default(),
+        nvml.sys_driver_version().unwrap_or_default(),
         models.join(", ")
     ))
 }

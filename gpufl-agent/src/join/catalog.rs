@@ -61,9 +61,16 @@ impl Catalog {
                 .collect::<String>()
         };
         let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex(&device.uuid[group]));
+        let model = String::from_utf8_lossy(&model[..model.len().min(256)]);
+        // CUDA gives a UUID's bytes alone, and tells of MIG only in a name such as `NVIDIA H100 MIG 1g.10gb`.
+        let prefix = if model.contains(" MIG ") {
+            "MIG"
+        } else {
+            "GPU"
+        };
         let device = Rc::new(Device {
-            uuid: format!("GPU-{}", groups.join("-")),
-            model: String::from_utf8_lossy(&model[..model.len().min(256)]).into(),
+            uuid: format!("{prefix}-{}", groups.join("-")),
+            model: model.into(),
             compute_major: given(device.compute_major.into()),
             compute_minor: given(device.compute_major.into()).map(|_| device.compute_minor.into()),
             memory_bytes: Some(device.memory_bytes).filter(|&bytes| bytes != 0),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use super::gpm::Activity;
 use super::host;
 use super::nvml::DeviceReading;
 use super::totals::{ProcessTotals, Totals};
@@ -10,6 +11,7 @@ use crate::clock::SECOND;
 
 type Labels = Vec<(String, String)>;
 type Meter = fn(&DeviceReading) -> Option<f64>;
+type Percent = fn(&Activity) -> Option<f64>;
 type Total = fn(&ProcessTotals) -> f64;
 
 /// The type of a Prometheus metric.
@@ -41,6 +43,17 @@ const METERS: [(&str, Kind, &str, Meter); 16] = [
     ("nvlink_transmit_bytes_total", Kind::Counter, "NVLink data sent.", |r| Some(r.nvlink_tx_bytes? as f64)),
 ];
 
+/// The other meters of a MIG device are its parent's, and would be summed twice.
+const MIG_METERS: [&str; 2] = ["memory_used_bytes", "memory_total_bytes"];
+
+#[rustfmt::skip]
+const ACTIVITY: [(&str, &str, Percent); 4] = [
+    ("sm_active_ratio", "Share of SMs that were busy", |a| a.sm_active_percent),
+    ("sm_occupancy_ratio", "Share of the most warps that were resident", |a| a.sm_occupancy_percent),
+    ("tensor_active_ratio", "Share of time in which tensor cores worked", |a| a.tensor_active_percent),
+    ("memory_bandwidth_ratio", "Share of the memory's peak bandwidth in use", |a| a.memory_bandwidth_percent),
+];
+
 #[rustfmt::skip]
 const PER_PROCESS: [(&str, Kind, &str, Total); 5] = [
     ("gpu_time_seconds_total", Kind::Counter, "Time in kernels, copies and memsets.", |t| t.gpu_ns as f64 / SECOND as f64),
@@ -56,6 +69,15 @@ pub struct Exposition(pub(crate) String);
 
 fn labels<const N: usize>(pairs: [(&str, &str); N]) -> Labels {
     pairs.map(|(key, value)| (key.into(), value.into())).into()
+}
+
+fn device_labels(reading: &DeviceReading) -> Labels {
+    let mut all = labels([
+        ("gpu_uuid", &reading.device.uuid),
+        ("gpu_model", &reading.device.model),
+    ]);
+    all.extend((reading.parent_uuid.clone()).map(|uuid| ("gpu_parent_uuid".into(), uuid)));
+    all
 }
 
 fn process_labels(totals: &ProcessTotals) -> Labels {
@@ -160,6 +182,7 @@ impl Exposition {
 
         if let Some(reading) = &totals.reading {
             self.add_devices(&reading.devices);
+            self.add_activity(&reading.devices, &latest);
             self.add_one(
                 "host_cpu_utilization_ratio",
                 Kind::Gauge,
@@ -179,12 +202,7 @@ impl Exposition {
     }
 
     fn add_devices(&mut self, readings: &[DeviceReading]) {
-        let of = |reading: &DeviceReading| {
-            labels([
-                ("gpu_uuid", &reading.device.uuid),
-                ("gpu_model", &reading.device.model),
-            ])
-        };
+        let of = device_labels;
         for (name, kind, help, meter) in METERS {
             self.add(
                 &format!("device_{name}"),
@@ -192,10 +210,12 @@ impl Exposition {
                 help,
                 readings
                     .iter()
+                    .filter(|reading| reading.parent_uuid.is_none() || MIG_METERS.contains(&name))
                     .filter_map(|reading| Some((of(reading), meter(reading)?))),
             );
         }
-        let throttled = readings.iter().flat_map(|reading| {
+        let whole_gpus = readings.iter().filter(|it| it.parent_uuid.is_none());
+        let throttled = whole_gpus.flat_map(|reading| {
             let reasons = reading
                 .throttle_reasons
                 .iter()
@@ -209,8 +229,8 @@ impl Exposition {
             throttled,
         );
         let used = readings.iter().flat_map(|reading| {
-            let by_pid: BTreeMap<_, _> = reading.processes.iter().copied().collect();
-            by_pid.into_iter().filter_map(move |(pid, bytes)| {
+            let by_pid = reading.tenants.memory.iter();
+            by_pid.filter_map(move |(pid, &bytes)| {
                 Some((
                     [of(reading), labels([("pid", &pid.to_string())])].concat(),
                     bytes? as f64,
@@ -222,6 +242,44 @@ impl Exposition {
             Kind::Gauge,
             "Memory that a process uses on a GPU.",
             used,
+        );
+    }
+
+    /// The activity of each GPU, and of each process whose job has a GPU to itself.
+    fn add_activity(&mut self, readings: &[DeviceReading], by_pid: &BTreeMap<u32, &ProcessTotals>) {
+        let known = |pid| by_pid.get(&pid).map(|totals| &totals.process);
+        let mut tenants = Vec::new();
+        for reading in readings {
+            for totals in (reading.tenants.memory.keys()).filter_map(|pid| by_pid.get(pid)) {
+                // A process's own label can be spelt like these once it is made valid.
+                let (mut labels, device) = (process_labels(totals), device_labels(reading));
+                labels.retain(|(key, _)| device.iter().all(|(taken, _)| taken != key));
+                let is_shared = reading.is_shared(&totals.process, known);
+                tenants.push(([labels, device].concat(), is_shared, reading.activity));
+            }
+        }
+        for (name, help, percent) in ACTIVITY {
+            let ratio = |activity: &Activity| Some(percent(activity)? / 100.0);
+            let gpus = readings.iter();
+            let gpus = gpus.filter_map(|it| Some((device_labels(it), ratio(&it.activity)?)));
+            self.add(
+                &format!("device_{name}"),
+                Kind::Gauge,
+                &format!("{help}."),
+                gpus,
+            );
+            let alone = tenants.iter().filter(|(_, is_shared, _)| !is_shared);
+            let alone =
+                alone.filter_map(|(labels, _, activity)| Some((labels.clone(), ratio(activity)?)));
+            let help = format!("{help}, on a GPU that the job has to itself.");
+            self.add(&format!("job_{name}"), Kind::Gauge, &help, alone);
+        }
+        let shared = tenants.into_iter();
+        self.add(
+            "job_gpu_shared",
+            Kind::Gauge,
+            "1 if another job works on the process's GPU, so that activity cannot be split.",
+            shared.map(|(labels, is_shared, _)| (labels, u8::from(is_shared).into())),
         );
     }
 

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use gpufl_store::{Device, DeviceMetric, HostMetric, Process, ProcessMetric, Writer};
 
+use super::gpm::Activity;
 use super::host::{HostReading, HostSampler};
-use super::nvml::{DeviceReading, GpuSampler};
+use super::nvml::{self, DeviceReading, GpuSampler};
 use crate::clock::{self, Epoch};
 
 /// The GPUs and the host at one time.
@@ -19,16 +20,21 @@ pub struct Reading {
 }
 
 /// Reads the meters on a thread of its own, since the driver can take long to answer.
-pub fn start_sampler(interval: Option<Duration>) -> std::io::Result<mpsc::Receiver<Reading>> {
+pub fn start_sampler(
+    interval: Option<Duration>,
+    reads_activity: bool,
+) -> std::io::Result<mpsc::Receiver<Reading>> {
     // Readings that nobody takes are not worth keeping.
     let (readings, receiver) = mpsc::sync_channel(64);
     if let Some(interval) = interval {
         std::thread::Builder::new()
             .name("metrics".into())
             .spawn(move || {
-                let mut gpus = GpuSampler::new()
-                    .inspect_err(|reason| tracing::debug!("{reason}"))
-                    .ok();
+                let nvml = nvml::open().inspect_err(|reason| tracing::debug!("{reason}"));
+                let mut gpus = nvml
+                    .as_ref()
+                    .ok()
+                    .map(|nvml| GpuSampler::new(nvml, reads_activity));
                 let mut host = HostSampler::default();
                 loop {
                     let started = Instant::now();
@@ -75,7 +81,7 @@ impl Reading {
         for reading in &self.devices {
             let fuller = described(&reading.device);
             let device = fuller.as_deref().unwrap_or(&reading.device);
-            let others = reading.workers.iter();
+            let others = reading.tenants.workers.iter();
             let others = others.filter(|pid| process(**pid).is_none()).count();
             writer.push(&DeviceMetric {
                 time,
@@ -97,17 +103,35 @@ impl Reading {
                 nvlink_rx_bytes: reading.nvlink_rx_bytes,
                 nvlink_tx_bytes: reading.nvlink_tx_bytes,
                 other_processes: Some(others as u32),
+                activity_ns: reading.activity.activity_ns,
+                sm_active_percent: reading.activity.sm_active_percent,
+                sm_occupancy_percent: reading.activity.sm_occupancy_percent,
+                tensor_active_percent: reading.activity.tensor_active_percent,
+                memory_bandwidth_percent: reading.activity.memory_bandwidth_percent,
+                parent_uuid: reading.parent_uuid.as_deref(),
                 device,
             });
-            for &(pid, memory_used_bytes) in &reading.processes {
-                if let Some(process) = process(pid) {
-                    writer.push(&ProcessMetric {
-                        time,
-                        memory_used_bytes,
-                        process,
-                        device,
-                    });
-                }
+            for (&pid, &memory_used_bytes) in &reading.tenants.memory {
+                let Some(tenant) = process(pid) else {
+                    continue;
+                };
+                let is_shared = reading.is_shared(tenant, &process);
+                let own = match is_shared {
+                    true => Activity::default(),
+                    false => reading.activity,
+                };
+                writer.push(&ProcessMetric {
+                    time,
+                    memory_used_bytes,
+                    gpu_shared: Some(is_shared),
+                    activity_ns: reading.activity.activity_ns,
+                    sm_active_percent: own.sm_active_percent,
+                    sm_occupancy_percent: own.sm_occupancy_percent,
+                    tensor_active_percent: own.tensor_active_percent,
+                    memory_bandwidth_percent: own.memory_bandwidth_percent,
+                    process: tenant,
+                    device,
+                });
             }
         }
     }

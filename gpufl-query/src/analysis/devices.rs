@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::Analysis;
+use crate::gpu_activity::GpuActivity;
 use crate::math::sketch::Quantiles;
 use crate::math::sums::total;
 use crate::metrics::{self, Gauge, Metrics, Readings};
@@ -39,6 +40,8 @@ pub struct Device {
     /// Its power, memory and throttling.
     #[serde(flatten)]
     pub readings: Readings,
+    /// What its counters say of all the work on it, if it has them.
+    pub activity: Option<GpuActivity>,
     /// Whether weighted events or aggregates went into it.
     pub estimated: bool,
 }
@@ -125,6 +128,7 @@ impl Analysis {
                     .get(&time.uuid)
                     .map(|metrics| metrics.readings())
                     .unwrap_or_default(),
+                activity: (self.metrics.get(&time.uuid)).and_then(|it| it.activity.means()),
                 estimated: time.estimated,
             }
         };

@@ -9,6 +9,7 @@ use gpufl_store::{Frame, ProfileType, Stack, StackId};
 
 pub use self::devices::{Device, History, Series};
 use crate::frames::{SourceLine, not_stored, without_compiled};
+use crate::gpu_activity::{self, JobActivity};
 use crate::inside::{self, InsideKernels};
 use crate::losses::LostWork;
 use crate::memory::{self, Memory};
@@ -31,6 +32,7 @@ pub struct Analysis {
     pub(crate) group_by: Vec<String>,
     /// By device.
     pub(crate) metrics: HashMap<Name, Metrics>,
+    pub(crate) job_activity: Vec<JobActivity>,
     pub(crate) missing: LostWork,
     pub(crate) inside: InsideKernels,
     pub(crate) memory: Memory,
@@ -62,6 +64,7 @@ impl Analysis {
             memory: memory::read(&source, &scanned, &metrics)?,
             shapes: shapes::read(&source)?,
             metrics,
+            job_activity: gpu_activity::by_job(&source, scanned.span)?,
             inside: inside::read(&source)?,
             lines: lines.collect(),
             no_line: SourceLine::of(not_stored().frames()),

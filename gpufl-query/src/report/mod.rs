@@ -13,6 +13,7 @@ pub use self::steps::{Cause, Loop, PhaseTime, SlowStep, SteadyState};
 use crate::analysis::Analysis;
 pub use crate::analysis::Device;
 pub use crate::findings::{Finding, FindingKind};
+pub use crate::gpu_activity::{GpuActivity, JobActivity};
 pub use crate::inside::{Counters, EngineFailure, InsideKernels, Instructions, Reason, Stalls};
 pub use crate::math::occupancy::{Occupancy, Resource};
 pub use crate::math::sketch::Quantiles;
@@ -82,6 +83,7 @@ impl Report {
             }),
             allocations: calls::allocations(analysis),
             memory: analysis.memory.clone(),
+            job_activity: analysis.job_activity.clone(),
             shapes: analysis.shapes.clone(),
             untimed_launches: if totals.untimed_launches > 0 {
                 calls::launches(analysis)

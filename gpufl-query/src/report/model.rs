@@ -11,6 +11,7 @@ use super::steps::{Loop, PhaseTime, SteadyState};
 use crate::analysis::Device;
 use crate::findings::Finding;
 use crate::frames::SourceLine;
+use crate::gpu_activity::JobActivity;
 use crate::inside::InsideKernels;
 use crate::math::occupancy::Occupancy;
 use crate::math::sketch::Quantiles;
@@ -54,6 +55,8 @@ pub struct Report {
     pub processes: Vec<Process>,
     /// The GPUs that ran selected work, in order of host and UUID.
     pub devices: Vec<Device>,
+    /// SM, tensor-core and memory activity by job, by the time for which each held GPUs.
+    pub job_activity: Vec<JobActivity>,
     /// The sums for each combination of the labels that it is grouped by.
     pub groups: Vec<Group>,
     /// GPU time by kernel.

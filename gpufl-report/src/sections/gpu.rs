@@ -5,7 +5,7 @@ use gpufl_query::units::{self, counted, duration, share};
 
 use crate::document::{Block, Cell, Column, Subject, Table};
 
-fn device_cell(device: &Device) -> Cell {
+pub(super) fn device_cell(device: &Device) -> Cell {
     Cell::shortened(&device.name, &device.device_uuid)
 }
 
@@ -191,6 +191,7 @@ pub fn ranks(report: &Report, rows: usize) -> Table {
 pub fn power(report: &Report, rows: usize) -> Table {
     let columns = [
         Column::word("GPU"),
+        Column::name("Measured on"),
         Column::number("Mean"),
         Column::number("Peak"),
         Column::number("Energy"),
@@ -211,6 +212,7 @@ pub fn power(report: &Report, rows: usize) -> Table {
             .reduce(|all, reason| format!("{all}, {reason}"));
         [
             device_cell(device),
+            Cell::maybe(readings.parent_uuid.as_ref(), Cell::text),
             Cell::maybe(readings.mean_power_watts, watts),
             Cell::maybe(readings.max_power_watts, watts),
             Cell::maybe(readings.energy_joules, |joules| {

@@ -1,5 +1,6 @@
 //! Arranges a report into a document: which sections, in what order, with what columns.
 
+mod activity;
 pub mod diff;
 pub mod gpu;
 mod inside;
@@ -36,6 +37,7 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     document.table("Slow steps", steps::slow(report, rows));
     document.table("Phases", steps::phases(report));
     document.table("GPUs", gpu::devices(report, rows));
+    activity::section(&mut document, report, rows);
     document.table("Groups", recording::groups(report, rows));
     document.table("Source lines", program::lines(report, rows));
     pytorch::sections(&mut document, report, rows);

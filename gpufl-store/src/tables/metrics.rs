@@ -3,7 +3,7 @@
 use crate::{Device, Process, Timestamp};
 
 table! {
-    /// One reading of a GPU.
+    /// One reading of a GPU or a MIG device.
     DeviceMetrics: pub struct DeviceMetric<'a>, DeviceMetricColumns by time {
         /// When it was taken.
         time: Timestamp,
@@ -43,6 +43,18 @@ table! {
         nvlink_tx_bytes: Option<u64>,
         /// How many of the processes that have worked on it this recording did not follow, or did not know by their pids.
         other_processes: Option<u32>,
+        /// The time before the reading over which the next four columns are means.
+        activity_ns: Option<u64>,
+        /// The share of SMs that were busy.
+        sm_active_percent: Option<f64>,
+        /// Resident warps, as a share of the most that fit.
+        sm_occupancy_percent: Option<f64>,
+        /// The share of time in which the SMs' tensor cores worked.
+        tensor_active_percent: Option<f64>,
+        /// The share of the memory's peak bandwidth that was used.
+        memory_bandwidth_percent: Option<f64>,
+        /// For a MIG device, its GPU, whose power, energy, temperature, clocks, errors and traffic this row repeats.
+        parent_uuid: Option<&'a str>,
     }
     device: &'a Device;
 }
@@ -54,6 +66,18 @@ table! {
         time: Timestamp,
         /// GPU memory in use.
         memory_used_bytes: Option<u64>,
+        /// Whether another job may have worked on the GPU since the reading before. The percentages are then null.
+        gpu_shared: Option<bool>,
+        /// The time before the reading over which the GPU's activity was measured.
+        activity_ns: Option<u64>,
+        /// As in `device_metrics`. This and the next three are the job's, and repeat for its processes on one GPU.
+        sm_active_percent: Option<f64>,
+        /// As in `device_metrics`.
+        sm_occupancy_percent: Option<f64>,
+        /// As in `device_metrics`.
+        tensor_active_percent: Option<f64>,
+        /// As in `device_metrics`.
+        memory_bandwidth_percent: Option<f64>,
     }
     process: &'a Process; device: &'a Device;
 }

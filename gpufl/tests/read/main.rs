@@ -1,5 +1,6 @@
 //! The read side's commands, run on recordings whose right answers are known.
 
+mod activity;
 mod diff;
 mod findings;
 mod findings_pytorch;

@@ -36,6 +36,12 @@ fn hold_memory(job: &mut Job) {
     job.host.writer.push(&ProcessMetric {
         time: Timestamp(job.now),
         memory_used_bytes: Some(1 << 30),
+        gpu_shared: None,
+        activity_ns: None,
+        sm_active_percent: None,
+        sm_occupancy_percent: None,
+        tensor_active_percent: None,
+        memory_bandwidth_percent: None,
         process: &job.process,
         device: &job.device,
     });

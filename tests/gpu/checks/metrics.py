@@ -70,3 +70,55 @@ def nvml(context: Context) -> None:
         result.note("the job's memory, which nvidia-smi does not list", held[:1])
     hosts = recording.rows("host_metrics")
     result.expect("readings of the host", bool(hosts), len(hosts))
+
+
+# The percentages between which each phase's median must lie.
+EXPECTED_ACTIVITY = {
+    "matmul": {"sm_active": (80, 100), "tensor_active": (50, 100)},
+    "elementwise": {"sm_active": (80, 100), "tensor_active": (0, 2), "memory_bandwidth": (50, 100)},
+    "idle": {"sm_active": (0, 2), "tensor_active": (0, 2), "memory_bandwidth": (0, 2)},
+}
+COUNTERS = ["sm_active", "sm_occupancy", "tensor_active", "memory_bandwidth"]
+
+
+@check("torch", alone=True, timeout=40)
+def activity(context: Context) -> None:
+    """GPM's counters tell a bf16 product from an elementwise loop, while CUPTI traces both."""
+    result = context.result
+    job = context.start_with_shim("job", python("activity.py"))
+    result.note("NVML's own answers", context.start("gpm", python("gpm_facts.py")).finish())
+    job.next_facts()
+    agent = context.start_agent(job, "--metrics-interval=250ms")
+    phases = job.ask()
+    agent.terminate()
+    recording = context.finish(agent, "agent").recording
+    job.finish()
+
+    readings = recording.rows("device_metrics")
+    measured = [row for row in readings if row["activity_ns"]]
+    result.expect("readings with activity", bool(measured), f"{len(measured)} of {len(readings)}")
+    if not measured:
+        return
+    busiest = max(measured, key=lambda row: row["sm_active_percent"] or 0)["device_uuid"]
+    for phase, expected in EXPECTED_ACTIVITY.items():
+        start, end = phases[phase]["start_ns"], phases[phase]["end_ns"]
+        inside = [
+            row
+            for row in measured
+            if row["device_uuid"] == busiest and start + row["activity_ns"] < row["time"] < end
+        ]
+        for counter in COUNTERS:
+            values = [it for row in inside if (it := row[f"{counter}_percent"]) is not None]
+            low, high = expected.get(counter, (0, 100))
+            ok = bool(values) and low <= median(values) <= high
+            result.expect(f"{phase}: {counter}", ok, [round(value, 1) for value in values])
+
+    own = [row for row in recording.rows("process_metrics") if row["activity_ns"]]
+    if own:
+        peak = max(row["tensor_active_percent"] or 0 for row in own)
+        shared = sum(row["gpu_shared"] for row in own)
+        figure = f"{peak:.1f}% at most, and {shared} of {len(own)} readings are shared"
+        result.expect("the job's own tensor activity", peak >= 50 and not shared, figure)
+    else:
+        others = max(row["other_processes"] for row in readings)
+        result.note("NVML does not list the job by its pid. Processes that it lists", others)

@@ -11,8 +11,13 @@ static _Thread_local unsigned pushed_count;
 #define ON(device, body)                                                                           \
     ((device) >= 0 && (device) < sim_visible_count ? (body) : CUDA_ERROR_INVALID_DEVICE)
 
+static bool is_mig(CUdevice device) {
+    return sim_setting("CUDA_SIM_MIG", 0) && sim_physical_device(device) == 0;
+}
+
 static CUresult uuid_of(CUuuid *uuid, CUdevice device) {
-    const unsigned char bytes[16] = SIM_UUID(sim_physical_device(device));
+    const unsigned char bytes[16] =
+        SIM_UUID(is_mig(device) ? SIM_FIRST_MIG_INDEX : sim_physical_device(device));
     return OK(memcpy(uuid->bytes, bytes, sizeof bytes));
 }
 
@@ -35,7 +40,7 @@ static int attribute_of(CUdevice_attribute attribute) {
 API(cuDeviceGetCount, (int *count), (count), OK(*count = sim_visible_count))
 API(cuDeviceGet, (CUdevice *out, int ordinal), (out, ordinal), ON(ordinal, OK(*out = ordinal)))
 API(cuDeviceGetName, (char *name, int size, CUdevice device), (name, size, device),
-    ON(device, OK(snprintf(name, size, SIM_MODEL))))
+    ON(device, OK(snprintf(name, size, is_mig(device) ? SIM_MIG_MODEL : SIM_MODEL))))
 API(cuDeviceGetUuid_v2, (CUuuid *uuid, CUdevice device), (uuid, device),
     ON(device, uuid_of(uuid, device)))
 API(cuDeviceTotalMem_v2, (size_t *bytes, CUdevice device), (bytes, device),

@@ -426,6 +426,12 @@ impl Job<'_> {
             nvlink_rx_bytes: None,
             nvlink_tx_bytes: None,
             other_processes,
+            activity_ns: None,
+            sm_active_percent: None,
+            sm_occupancy_percent: None,
+            tensor_active_percent: None,
+            memory_bandwidth_percent: None,
+            parent_uuid: None,
             device: &self.device,
         });
     }
