@@ -75,6 +75,14 @@ wire_enum! {
         KnownCall = 9, "known_call";
         /// [`Window`].
         Window = 10, "window";
+        /// [`crate::nccl::Collective`].
+        Collective = 24, "collective";
+        /// [`crate::nccl::Communicator`].
+        Communicator = 25, "communicator";
+        /// [`crate::nccl::SnapshotPart`].
+        SnapshotPart = 26, "snapshot_part";
+        /// [`crate::nccl::Snapshot`].
+        Snapshot = 27, "snapshot";
     }
 }
 

@@ -28,6 +28,7 @@ pub mod control;
 pub mod cubin;
 pub mod engine;
 pub mod maps;
+pub mod nccl;
 pub mod python;
 pub mod recognition;
 pub mod ring;

@@ -8,6 +8,8 @@ mod batch;
 mod blobs;
 mod blocks;
 mod catalog;
+mod collectives;
+mod communicators;
 mod compiled;
 mod coverage;
 mod engines;
@@ -184,7 +186,8 @@ impl Joiner {
         let dropped = shared.writer.dropped_rows();
         shared.totals.losses.insert(STORE_WRITE_FAILED, dropped);
         shared.totals.updated = shared.now;
-        shared.totals.processes = self.processes.values().map(Process::totals).collect();
+        shared.totals.processes =
+            Vec::from_iter(self.processes.values().map(|it| it.totals(shared.now)));
         *self
             .published
             .lock()

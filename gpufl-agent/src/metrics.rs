@@ -2,6 +2,7 @@
 
 mod gpm;
 mod host;
+mod nccl;
 pub mod nvml;
 mod prometheus;
 mod reading;
@@ -10,4 +11,4 @@ mod totals;
 
 pub use self::prometheus::{Exposition, Kind};
 pub use self::reading::{Reading, start_sampler};
-pub use self::totals::{ProcessTotals, Totals};
+pub use self::totals::{ProcessTotals, Progress, Totals};

@@ -53,6 +53,7 @@ impl Monitor {
         let map_entries = lock(&self.tracker).map_entries;
         let mut page = Exposition::default();
         page.add_totals(&totals);
+        page.add_communicators(&totals.processes);
         add_more(&mut page);
         page.add_own_use(map_entries);
         page.0

@@ -71,6 +71,11 @@ pub enum Item {
         native: Option<Arc<NativeStack>>,
         kernel_name: Option<Arc<str>>,
     },
+    /// Where a thread stands that has stopped calling NCCL. It has no native stack if it was running.
+    Snapshot {
+        event: Box<Event>,
+        native: Option<Arc<NativeStack>>,
+    },
     /// A thread has entered one of PyTorch's matrix operators.
     Operands {
         tid: u32,
@@ -98,6 +103,10 @@ impl Item {
             + match self {
                 Self::Blob(_, bytes) | Self::Batch { bytes, .. } => bytes.len(),
                 Self::Event {
+                    native: Some(native),
+                    ..
+                }
+                | Self::Snapshot {
                     native: Some(native),
                     ..
                 } if native.id == 0 => size_of_val(&native.frames[..]),

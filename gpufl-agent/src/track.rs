@@ -215,6 +215,7 @@ impl Tracker {
         };
         if is_batch {
             self.follower.known_calls(process, blob.header, bytes, now);
+            self.follower.snapshot(process, blob.header, bytes);
             if let Some(state) = last_state(bytes) {
                 self.follower.set_shim_state(process, state, now);
                 // Publish the shim now, so that a stop flushes it even before the next maintenance.

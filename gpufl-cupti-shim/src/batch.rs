@@ -42,6 +42,7 @@ impl Batch {
         // The state is said again at each flush. A count of losses stands for all of them.
         let lost_with_it = match B::TAG {
             batch::Tag::State | batch::Tag::Window => 0,
+            batch::Tag::Communicator | batch::Tag::SnapshotPart => 0,
             batch::Tag::Dropped => {
                 let dropped: batch::Dropped =
                     bytemuck::pod_read_unaligned(bytemuck::bytes_of(body));

@@ -35,6 +35,11 @@ pub fn thread_cpu() -> u64 {
     read(libc::CLOCK_THREAD_CPUTIME_ID)
 }
 
+/// How long all the process's threads have run.
+pub fn process_cpu() -> u64 {
+    read(libc::CLOCK_PROCESS_CPUTIME_ID)
+}
+
 /// The batch clock. It is `extern` because CUPTI may be given it as its timestamp callback.
 pub extern "C" fn now() -> u64 {
     from_monotonic(monotonic())

@@ -128,6 +128,10 @@ pub fn set_attached(is_attached: bool) {
     *IS_ATTACHED.write().unwrap_or_else(PoisonError::into_inner) = is_attached;
 }
 
+pub fn is_attached() -> bool {
+    IS_ATTACHED.try_read().is_ok_and(|is_attached| *is_attached)
+}
+
 /// The id under which records name a stream, while tracing.
 ///
 /// # Safety

@@ -5,6 +5,7 @@
 mod api;
 mod event;
 mod names;
+mod nccl;
 mod shared;
 mod stack;
 #[cfg(test)]

@@ -11,6 +11,7 @@ mod memory;
 mod native;
 mod python;
 mod sampler;
+mod snapshot;
 
 use std::cell::Cell;
 use std::sync::{Mutex, Once, RwLock};
@@ -27,6 +28,7 @@ pub use self::mappings::{send_new as send_new_mappings, while_unloading};
 use self::native::{Found, Patterns, ThreadStack};
 use self::python::Walk;
 pub use self::python::find as find_python;
+pub use self::snapshot::send as send_snapshot;
 use crate::batch::Batch;
 use crate::channel::{self, Channel};
 use crate::{autograd, control, guard, nvtx, process, thread, transport, x86_64};

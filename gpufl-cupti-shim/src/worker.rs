@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use gpufl_abi::control::Tracing;
 
+use crate::heartbeat::Heartbeat;
 use crate::tracer::{Hooks, POLL_NS, Tracer};
 use crate::{backward, channel, clock, guard, guest, last_thread, nvtx, process, stacks, status};
 
@@ -81,10 +82,12 @@ fn spawn() -> std::io::Result<Thread> {
 fn run() {
     let mut inbox = stacks::Inbox::open();
     let (mut survivors, mut libraries) = (Vec::new(), None);
+    let mut heartbeat = Heartbeat::new();
     while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut survivors)) != Some(true) {
         guard::catch(|| {
             channel::follow();
             follow_libraries(&mut libraries);
+            heartbeat.poll();
         });
         stacks::flush();
         let rest_ns = guard::catch(|| guard::lock(&TRACER).as_mut().map(Tracer::poll));
@@ -98,6 +101,7 @@ fn run() {
         }
     }
     stacks::flush();
+    guard::catch(|| heartbeat.beat());
     guard::catch(|| guard::lock(&TRACER).take().map(Tracer::finish));
     FINISHED.store(true, SeqCst);
     if !EXITING.load(SeqCst) {

@@ -164,14 +164,6 @@ fn distinctive_words(arguments: &str) -> String {
     }
 }
 
-/// Whether a kernel is one of NCCL's collectives or point-to-point transfers.
-pub fn is_collective(name: &str) -> bool {
-    let name = name.strip_prefix("void ").unwrap_or(name);
-    ["ncclKernel", "ncclDevKernel", "ncclSym"]
-        .iter()
-        .any(|prefix| name.starts_with(prefix))
-}
-
 /// Whether a matrix kernel multiplies with less precision than fp32, as it must to use tensor cores.
 pub(crate) fn rounds_fp32(name: &str) -> bool {
     const PARTS: [&str; 7] = ["tf32", "tensorop", "s1688", "nvjet", "fp16", "bf16", "half"];

@@ -21,6 +21,7 @@ mod losses;
 mod math;
 mod memory;
 mod metrics;
+mod nccl;
 mod profile;
 mod pytorch;
 pub mod report;

@@ -4,6 +4,7 @@
 mod agent;
 mod backward;
 mod building;
+mod collectives;
 mod commands;
 mod crashes;
 mod crowds;

@@ -4,6 +4,7 @@
 //! first to come waits in `launches` or `orphans`, and they meet in [`Process::store_operation`].
 
 mod eviction;
+mod nccl;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -16,6 +17,8 @@ use gpufl_abi::ring::{Event, Loss, Source};
 
 use super::allocations::Allocations;
 use super::batch::Batch;
+use super::collectives::Collectives;
+use super::communicators::Communicators;
 use super::coverage::Coverage;
 use super::engines::Engines;
 use super::extrapolation::Extrapolator;
@@ -59,6 +62,8 @@ pub struct Process {
     allocations: Allocations,
     memory: Memory,
     shapes: Shapes,
+    collectives: Collectives,
+    communicators: Communicators,
     /// By thread.
     held: BTreeMap<u32, HeldLaunch>,
     /// That of the last batch.
@@ -86,6 +91,8 @@ impl Process {
             allocations: Allocations::default(),
             memory: Memory::default(),
             shapes: Shapes::default(),
+            collectives: Collectives::default(),
+            communicators: Communicators::default(),
             held: BTreeMap::new(),
             clock_offset: None,
         }
@@ -95,9 +102,12 @@ impl Process {
         self.rows.process()
     }
 
-    pub fn totals(&self) -> ProcessTotals {
+    pub fn totals(&self, now: u64) -> ProcessTotals {
         let (state, governed) = (self.coverage.state(), self.windows.governed());
-        self.rows.totals(state, governed, self.extrapolator.total())
+        ProcessTotals {
+            communicators: self.communicators.totals(now),
+            ..self.rows.totals(state, governed, self.extrapolator.total())
+        }
     }
 
     pub fn handle(&mut self, item: Item, shared: &mut Shared) {
@@ -107,6 +117,7 @@ impl Process {
                 native,
                 kernel_name,
             } => self.event(&event, native.as_deref(), kernel_name, shared),
+            Item::Snapshot { event, native } => self.snapshot(&event, native.as_deref(), shared),
             Item::Operands {
                 tid,
                 time,
@@ -151,6 +162,7 @@ impl Process {
             if shared.recorded.contains(&time) {
                 let (site, _) = resolve();
                 self.rows.store_cpu_sample(&site, call.args[0], shared);
+                self.communicators.add_sample(&site);
             }
             return;
         }
@@ -168,10 +180,12 @@ impl Process {
                 let linked = self.sites.under_forward(&site, &mut shared.stacks);
                 let site = linked.unwrap_or(site);
                 let (node, operator) = (call.args[0], self.shapes.capture(call.args[0], &site));
+                self.collectives.capture(node, &site);
                 (self.graphs).set(node, time, Some(site.stack), operator, bytes);
             }
             Kind::NodeCloned => {
                 let [node, original, exec] = call.args;
+                self.collectives.clone_node(node, original);
                 self.graphs.clone_node(node, original, exec, time)
             }
             Kind::GraphUpdate => match from_shim {
@@ -271,7 +285,8 @@ impl Process {
             return Some(());
         };
         // The shim sends the calls that it holds ahead of all but NVTX's records.
-        if !matches!(tag, Tag::Name | Tag::Range | Tag::ResourceName) {
+        let is_of_nccl = (Tag::Collective..=Tag::Snapshot).contains(&tag);
+        if !matches!(tag, Tag::Name | Tag::Range | Tag::ResourceName) && !is_of_nccl {
             self.coverage.heard_until = batch.sent;
         }
         match tag {
@@ -283,7 +298,14 @@ impl Process {
             Tag::Kernel => self.operation(batch.kernel(record, &mut shared.catalog)?, shared),
             Tag::Transfer => self.operation(batch.transfer(record)?, shared),
             // Tracking has turned these into events.
-            Tag::KnownCall => {}
+            Tag::KnownCall | Tag::SnapshotPart | Tag::Snapshot => {}
+            Tag::Collective => self.collective(record, batch)?,
+            Tag::Communicator => (self.communicators).add(
+                record.body().ok()?,
+                batch.sent,
+                self.rows.process(),
+                shared,
+            )?,
             Tag::Range => self.rows.store_range(&record.body().ok()?, batch, shared)?,
             Tag::ResourceName => {
                 self.rows
@@ -383,6 +405,7 @@ impl Process {
                 (self.windows).extend(site.window, start..start + duration, shared.now);
             }
         }
+        let mut is_captured = false;
         let owned;
         let stack = match (operation.execution().graph_node, site) {
             (0, Some(site)) => &site.stack,
@@ -392,6 +415,7 @@ impl Process {
             }
             (node, _) => {
                 let captured = self.graphs.note_run(node, site.map_or(start, |it| it.time));
+                is_captured = captured.is_some();
                 owned = shared.stacks.of_node(site.map(|it| &it.stack), captured);
                 &owned
             }
@@ -401,6 +425,11 @@ impl Process {
         if let Some((site, span)) = site.zip(span).filter(|_| self.shapes.is_in_use()) {
             let captured = (self.graphs).operator(operation.execution().graph_node, site.time);
             self.shapes.add(operation, span, site, stack, captured);
+        }
+        if let Some((site, span)) = site.zip(span)
+            && (self.collectives).add(operation, span, (site, stack), is_captured, shared.now)
+        {
+            self.communicators.in_graphs |= operation.execution().graph_node != 0;
         }
         self.rows
             .store_operation(operation, span, site, stack, shared);
@@ -457,6 +486,7 @@ impl Process {
         self.windows.flush(now, self.rows.process(), shared);
         self.engines.flush(now, self.rows.process(), shared);
         self.shapes.flush(now, self.rows.process(), shared);
+        self.collectives.flush(now, self.rows.process(), shared);
         (self.memory).flush(now, &self.sites, self.rows.process(), shared);
     }
 
@@ -465,6 +495,7 @@ impl Process {
         if !partial {
             self.expire(shared.now, shared);
             (self.extrapolator).flush(self.coverage.heard_until, self.rows.process(), shared);
+            self.communicators.flush(self.rows.process(), shared);
         }
         self.graphs.forget_destroyed(shared.now);
         self.coverage.flush(self.rows.process(), shared);
@@ -474,6 +505,7 @@ impl Process {
     /// The process has exited at `time`, or else the recording is over.
     pub fn finish(mut self, time: Option<u64>, shared: &mut Shared) {
         self.expire(u64::MAX, shared);
+        (self.communicators).finish(time, self.rows.process(), shared);
         // A copy of zero bytes has no record. If the shim sent everything at its exit, that is the
         // reason for a copy without one, and it is no loss.
         let flushed = self.coverage.state() == Some(Tracing::Exited.name());

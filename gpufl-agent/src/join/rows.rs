@@ -67,6 +67,7 @@ impl Rows {
             launches: self.launch_count.saturating_add(estimate.launches as u64),
             estimated_ns: estimate.gpu_ns as u64,
             governed,
+            communicators: Vec::new(),
         }
     }
 
@@ -74,7 +75,7 @@ impl Rows {
         self.outer_threads.insert(inner, outer);
     }
 
-    fn outer_thread(&self, inner: u32) -> u32 {
+    pub fn outer_thread(&self, inner: u32) -> u32 {
         self.outer_threads.get(&inner).copied().unwrap_or(inner)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Autograd, Kind};
 use gpufl_abi::ring::{Blob, Event, Source};
 use gpufl_stacks::python::Interpreter;
-use gpufl_store::Attribution;
+use gpufl_store::{Attribution, Stack};
 
 use super::backward::Backward;
 use super::blobs::Blobs;
@@ -127,6 +127,13 @@ impl Sites {
         }
         let path_bytes = site.ranges.as_deref().map_or(0, str::len) as u32;
         (site, bytes + path_bytes)
+    }
+
+    /// The stack alone, of an event that is no call.
+    pub fn stack_of(&self, event: &Event, native: &NativeStack, stacks: &mut Stacks) -> Stack {
+        stacks
+            .of_event(self.key, event, Some(native), &self.blobs)
+            .stack
     }
 
     /// A backward call's site, under the forward line that caused it, if that is known. Ask only once

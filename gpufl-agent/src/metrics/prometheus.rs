@@ -80,7 +80,7 @@ fn device_labels(reading: &DeviceReading) -> Labels {
     all
 }
 
-fn process_labels(totals: &ProcessTotals) -> Labels {
+pub(super) fn process_labels(totals: &ProcessTotals) -> Labels {
     let mut all = labels([
         ("pid", &totals.process.pid.to_string()),
         ("process", &totals.process.name),
@@ -348,6 +348,7 @@ mod tests {
             launches: 3,
             estimated_ns: 0,
             governed: Default::default(),
+            communicators: Vec::new(),
         }];
         page.add_totals(&Totals {
             processes,

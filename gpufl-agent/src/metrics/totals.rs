@@ -15,6 +15,20 @@ pub struct ProcessTotals {
     /// The part of `gpu_ns` that was scaled up from windows.
     pub estimated_ns: u64,
     pub governed: gpufl_abi::batch::Governed,
+    pub communicators: Vec<Progress>,
+}
+
+/// How far a process has come in one of NCCL's communicators.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    pub id: u64,
+    pub rank: Option<u32>,
+    /// Those of each of its ranks.
+    pub collectives: u64,
+    pub quiet_ns: u64,
+    pub asleep_ns: u64,
+    /// Whether its shim has stopped speaking.
+    pub is_silent: bool,
 }
 
 /// What has been stored so far.

@@ -4,6 +4,7 @@ mod events;
 mod forks;
 mod identity;
 mod recognition;
+mod snapshots;
 
 use std::path::Path;
 use std::sync::Arc;

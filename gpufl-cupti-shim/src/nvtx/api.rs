@@ -5,13 +5,15 @@
 
 use std::ffi::{CStr, c_void};
 
-use cupti_sys::nvtx::{self as sys, NO_PUSH_POP_TRACKING, ResourceAttributes, SchemaAttributes};
+use cupti_sys::nvtx::{
+    self as sys, NO_PUSH_POP_TRACKING, PayloadData, ResourceAttributes, SchemaAttributes,
+};
 use gpufl_abi::batch::{RangeKind, Resource};
 
 use super::event::{self, ATTRIBUTES as EX, PAYLOAD_DATA};
 use super::names::Handle;
 use super::shared::{self, Opened, is_usable};
-use super::{stack, xla};
+use super::{nccl, stack, xla};
 use crate::guard::catch;
 use crate::{cupti, transport};
 
@@ -93,7 +95,7 @@ pub fn payload_extension() -> Slots {
         EXT_SCHEMA_REGISTER => register_schema,
         EXT_MARK_PAYLOAD => domain_mark::<PAYLOAD_DATA>,
         EXT_RANGE_PUSH_PAYLOAD => domain_push::<PAYLOAD_DATA>,
-        EXT_RANGE_POP_PAYLOAD => domain_pop,
+        EXT_RANGE_POP_PAYLOAD => pop_payload,
         EXT_RANGE_START_PAYLOAD => domain_start::<PAYLOAD_DATA>,
         EXT_RANGE_END_PAYLOAD => domain_end,
     }
@@ -131,7 +133,13 @@ pub extern "C" fn end(id: u64) {
 pub unsafe extern "C" fn domain_push<const FORM: i32>(domain: Handle, argument: Pointer) -> i32 {
     if is_usable() {
         // SAFETY: see the module's contract.
-        catch(|| stack::push(domain, &unsafe { event::read(FORM, argument) }));
+        catch(|| unsafe {
+            let event = event::read(FORM, argument);
+            stack::push(domain, &event);
+            if domain.text() == nccl::DOMAIN {
+                nccl::push(&event.name, event.data);
+            }
+        });
     }
     NO_PUSH_POP_TRACKING
 }
@@ -146,8 +154,23 @@ pub fn pop_text() {
 }
 
 pub extern "C" fn domain_pop(domain: Handle) -> i32 {
+    // SAFETY: there is no payload.
+    unsafe { pop_payload(domain, std::ptr::null(), 0) }
+}
+
+pub unsafe extern "C" fn pop_payload(
+    domain: Handle,
+    data: *const PayloadData,
+    count: usize,
+) -> i32 {
     if is_usable() {
-        catch(|| stack::pop(domain));
+        catch(|| {
+            if domain.text() == nccl::DOMAIN {
+                // SAFETY: see the module's contract.
+                unsafe { nccl::pop(if count == 0 { std::ptr::null() } else { data }) };
+            }
+            stack::pop(domain);
+        });
     }
     NO_PUSH_POP_TRACKING
 }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ffi::c_void;
 
-use cupti_sys::nvtx::{self as sys, EventAttributes};
+use cupti_sys::nvtx::{self as sys, EventAttributes, PayloadData};
 use gpufl_abi::batch::{Payload, Range};
 
 use super::names::Handle;
@@ -22,6 +22,8 @@ pub struct Event<'a> {
     pub looks: Range,
     /// The model's frames, in a range of XLA's.
     pub frames: &'static [u8],
+    /// Its payload of the extension's kind, or null.
+    pub data: *const PayloadData,
 }
 
 impl<'a> From<Text<'a>> for Event<'a> {
@@ -31,6 +33,7 @@ impl<'a> From<Text<'a>> for Event<'a> {
             name,
             looks,
             frames: b"",
+            data: std::ptr::null(),
         }
     }
 }
@@ -95,10 +98,16 @@ pub unsafe fn read<'a>(form: i32, argument: *const c_void) -> Event<'a> {
         match form {
             ATTRIBUTES => {
                 let attributes: EventAttributes = read_sized(argument);
+                let data = match (attributes.payload_type, attributes.reserved0) {
+                    (sys::PAYLOAD_EXTENDED, 1..) => attributes.payload as usize,
+                    _ => 0,
+                };
+                let data = std::ptr::with_exposed_provenance(data);
                 Event {
                     name: text(attributes.message_type, attributes.message),
                     looks: looks(&attributes),
-                    frames: xla::frames(&attributes).unwrap_or_default(),
+                    frames: xla::frames(data).unwrap_or_default(),
+                    data,
                 }
             }
             PAYLOAD_DATA => Text::from(b"[payload]").into(),

@@ -5,7 +5,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
-use gpufl_abi::batch::{DropReason, Range, RangeKind, Resource, ResourceName};
+use gpufl_abi::batch::{Body, DropReason, Range, RangeKind, Resource, ResourceName};
 
 use super::event::Event;
 use super::names::{Handle, Names};
@@ -78,6 +78,11 @@ pub fn finish() {
         shared.is_exiting = true;
         shared.flush();
     }
+}
+
+/// Adds a record to the next batch. The range that it came from is about to close, and sees to the flush.
+pub fn add_record(record: &impl Body) {
+    lock().batch.add(|batch| batch.event(record, b""));
 }
 
 /// A range that has opened.

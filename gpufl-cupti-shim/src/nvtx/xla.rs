@@ -5,7 +5,7 @@
 
 use std::ffi::CStr;
 
-use cupti_sys::nvtx::{self as sys, EventAttributes, PayloadData, SchemaAttributes};
+use cupti_sys::nvtx::{self as sys, PayloadData, SchemaAttributes};
 
 use super::names::Handle;
 
@@ -39,12 +39,10 @@ pub unsafe fn schema_id(attributes: *const SchemaAttributes) -> Option<u64> {
 /// The frames in an event's payload, or nothing.
 ///
 /// # Safety
-/// The payload must be what its type says.
-pub unsafe fn frames(attributes: &EventAttributes) -> Option<&'static [u8]> {
-    (attributes.payload_type == sys::PAYLOAD_EXTENDED && attributes.reserved0 > 0).then_some(())?;
+/// `data` must be null, or what NVTX's header asks of the program.
+pub unsafe fn frames(data: *const PayloadData) -> Option<&'static [u8]> {
     // SAFETY: by the caller's promise, and the payload is read only within its size.
     unsafe {
-        let data = std::ptr::with_exposed_provenance::<PayloadData>(attributes.payload as usize);
         let data = data.as_ref().filter(|data| !data.payload.is_null())?;
         let offset = u16::try_from(data.schema.checked_sub(FIRST_SCHEMA)?)
             .ok()?

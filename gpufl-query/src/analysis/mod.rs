@@ -14,6 +14,7 @@ use crate::inside::{self, InsideKernels};
 use crate::losses::LostWork;
 use crate::memory::{self, Memory};
 use crate::metrics::{self, Metrics};
+use crate::nccl::{self, Nccl};
 use crate::scan::{Plan, Scan, scan};
 use crate::shapes::{self, Shape};
 use crate::source::{Name, Origin, Source};
@@ -37,6 +38,7 @@ pub struct Analysis {
     pub(crate) inside: InsideKernels,
     pub(crate) memory: Memory,
     pub(crate) shapes: Vec<Shape>,
+    pub(crate) nccl: Nccl,
     stacks: HashMap<StackId, Stack>,
     lines: HashMap<StackId, SourceLine>,
     /// For a stack that is not in the store.
@@ -59,6 +61,7 @@ impl Analysis {
         let metrics = metrics::read(&source, scanned.span)?;
         Ok(Self {
             steady: steady.transpose()?,
+            nccl: nccl::read(&source, &scanned, &steps)?,
             steps,
             missing: scanned.missing(&mut source, &plan)?,
             memory: memory::read(&source, &scanned, &metrics)?,

@@ -1,107 +1,180 @@
-//! The rank that the others wait for. It comes last to each collective, so it spends least in them.
+//! The rank that the others wait for. It comes last to each collective, so it spends least in them, and
+//! the hosts' clocks need not agree.
 
-use gpufl_store::ProfileType;
+use foldhash::{HashMap, HashSet};
+use gpufl_store::{ProcessId, ProfileType, is_collective};
 
 use super::context::{Context, MIN_REPEATS};
 use super::finding::{Candidate, FindingKind};
 use crate::frames::SourceLine;
-use crate::kernel_name::is_collective;
 use crate::math::intervals::Span;
 use crate::math::sums::{group_by, sum_by, total};
+use crate::nccl::Timing;
+use crate::source::Name;
 use crate::timeline::ProcessUsage;
 use crate::units::{counted, duration};
 
-pub fn stragglers(context: &Context) -> Vec<Candidate> {
-    let usages = context
-        .analysis
-        .steady_timeline()
-        .usages
-        .iter()
-        .filter(|usage| usage.collectives >= MIN_REPEATS);
-    let mut findings = Vec::new();
-    for mut ranks in group_by(usages.map(|usage| (context.job(usage.process), usage))).into_values()
-    {
-        // Runs of one job at different times are not each other's peers.
-        ranks.sort_by_key(|rank| rank.span);
-        let mut run = ranks.first().map_or(Span::default(), |rank| rank.span);
-        let mut peers = Vec::new();
-        for rank in ranks {
-            if rank.span.start >= run.end {
-                findings.extend(straggler(context, std::mem::take(&mut peers)));
-            }
-            run = run.hull(rank.span);
-            peers.push(rank);
-        }
-        findings.extend(straggler(context, peers));
-    }
-    findings
+/// A process, and its GPU.
+type Rank = (ProcessId, Name);
+/// Each rank's kernels of one sort, which would take equally long if all ranks came together.
+type Peers = HashMap<Rank, Timing>;
+
+/// What the others lose to one rank.
+#[derive(Default)]
+struct Delay {
+    /// By each of them, in the time that it was traced.
+    waits: HashMap<Rank, f64>,
+    /// How much later it came, over all its own traced collectives.
+    late_ns: f64,
+    /// For the collectives that lose most: that loss, the communicator, its own mean, and the usual one.
+    worst: (f64, Option<Name>, f64, f64),
 }
 
-fn straggler(context: &Context, mut ranks: Vec<&ProcessUsage>) -> Option<Candidate> {
+pub fn stragglers(context: &Context) -> Vec<Candidate> {
+    let usages = context.analysis.steady_timeline().usages.iter();
+    let usages = HashMap::from_iter(usages.map(|it| ((it.process, it.device), it)));
+    let timings = &context.analysis.nccl.timings;
+    let decoded = HashSet::from_iter(timings.values().flat_map(|peers| peers.keys()));
+    let others = usages.iter().filter(|(rank, _)| !decoded.contains(rank));
+    let jobs = by_job(context, others.map(|(_, usage)| *usage));
+    let classes = timings
+        .iter()
+        .map(|(class, peers)| (Some(class.communicator), peers));
+
+    let mut delays = HashMap::<Rank, Delay>::default();
+    for (communicator, peers) in classes.chain(jobs.iter().map(|peers| (None, peers))) {
+        let mut ranks = Vec::from_iter(peers.iter().filter(|(_, it)| it.kernels >= MIN_REPEATS));
+        // By the mean, since ranks may have been traced for different lengths of time.
+        ranks.sort_by(|a, b| {
+            a.1.mean_ns()
+                .total_cmp(&b.1.mean_ns())
+                .then(a.0.0.cmp(&b.0.0))
+        });
+        if let [(last, own), others @ ..] = &ranks[..]
+            && let Some((_, usual)) = others.get(others.len() / 2)
+        {
+            let delay = delays.entry(**last).or_default();
+            for (rank, timing) in others {
+                *delay.waits.entry(**rank).or_default() +=
+                    (timing.mean_ns() - own.mean_ns()) * timing.kernels as f64;
+            }
+            let late_ns = (usual.mean_ns() - own.mean_ns()) * own.kernels as f64;
+            delay.late_ns += late_ns;
+            if late_ns > delay.worst.0 {
+                delay.worst = (late_ns, communicator, own.mean_ns(), usual.mean_ns());
+            }
+        }
+    }
+    // A rank that waits in one communicator comes late to the next, and is not the cause.
+    let waited_ns = |rank| {
+        delays
+            .values()
+            .filter_map(|it| it.waits.get(rank))
+            .sum::<f64>()
+    };
+    let mut causes = Vec::from_iter(
+        delays
+            .iter()
+            .filter(|it| waited_ns(it.0) < it.1.late_ns / 2.0),
+    );
+    causes.sort_by_key(|(rank, _)| rank.0);
+    (causes.into_iter())
+        .filter_map(|(rank, delay)| straggler(context, &usages, *rank, delay))
+        .collect()
+}
+
+/// Without NCCL's payloads, the peers are the processes of one job that ran at the same time.
+fn by_job<'a>(context: &Context, usages: impl Iterator<Item = &'a ProcessUsage>) -> Vec<Peers> {
+    let usages = usages.filter(|usage| usage.collectives >= MIN_REPEATS);
+    let mut runs = Vec::<Peers>::new();
+    for mut job in group_by(usages.map(|usage| (context.job(usage.process), usage))).into_values() {
+        job.sort_by_key(|usage| usage.span);
+        let mut run = Span::default();
+        for usage in job {
+            if usage.span.start >= run.end {
+                runs.push(Peers::default());
+            }
+            run = run.hull(usage.span);
+            let (kernels, ns) = (usage.collectives, usage.collective.ns);
+            let rank = (usage.process, usage.device);
+            runs.last_mut()
+                .map(|peers| peers.insert(rank, Timing { kernels, ns }));
+        }
+    }
     // Two processes with one rank belong to two jobs that only share a name.
     let catalog = &context.analysis.source.catalog;
-    let labels = ranks
+    runs.retain(|peers| {
+        let labels = peers
+            .keys()
+            .filter_map(|it| Some((catalog.process_label(it.0, "rank")?, it.0)));
+        (group_by(labels).values()).all(|all| all.iter().all(|it| *it == all[0]))
+    });
+    runs
+}
+
+fn straggler(
+    context: &Context,
+    usages: &HashMap<Rank, &ProcessUsage>,
+    rank: Rank,
+    delay: &Delay,
+) -> Option<Candidate> {
+    let (source, last) = (&context.analysis.source, usages.get(&rank)?);
+    let others = delay
+        .waits
         .iter()
-        .filter_map(|it| Some((catalog.process_label(it.process, "rank")?, it.process)));
-    if group_by(labels)
-        .values()
-        .any(|all| all.iter().any(|it| *it != all[0]))
-    {
-        return None;
-    }
-    // By the mean, since ranks may have been traced for different lengths of time.
-    let mean_ns = |rank: &ProcessUsage| rank.collective.ns / rank.collectives;
-    ranks.sort_by_key(|rank| (mean_ns(rank), rank.process));
-    let (last, others) = ranks.split_first()?;
-    let usual_ns = mean_ns(others.get(others.len() / 2)?);
+        .filter_map(|(rank, ns)| Some((*usages.get(rank)?, ns.round() as u64)));
     // Time in which a rank still computed is not lost.
-    let lost = |rank: &&ProcessUsage| {
-        let exposed_ns = rank.kernels.ns.saturating_sub(rank.compute.ns);
-        (mean_ns(rank) - mean_ns(last))
-            .saturating_mul(rank.collectives)
-            .min(exposed_ns)
-    };
-    let process_ref = context.analysis.source.process_ref(last.process);
-    let rank = catalog.process_label(last.process, "rank");
+    let lost = (others.clone()).map(|(it, ns)| ns.min(it.kernels.ns.saturating_sub(it.compute.ns)));
+    let others = Vec::from_iter(others.map(|(usage, _)| usage));
+    let (process_ref, (_, communicator, own_ns, usual_ns)) =
+        (source.process_ref(rank.0), delay.worst);
+    let label = context.analysis.nccl.members.rank(source, rank.0);
     let evidence = format!(
-        "{} (pid {} on {}) spends {} in a collective, and the other {} {}: they wait for it.",
-        rank.map_or(process_ref.process, |rank| format!("Rank {rank}")),
+        "{} (pid {} on {}) spends {} in a collective{}, and the other {} {}: they wait for it.",
+        label.map_or(process_ref.process, |rank| format!("Rank {rank}")),
         process_ref.pid,
         process_ref.host,
-        duration(mean_ns(last) as f64),
+        duration(own_ns),
+        communicator.map_or(String::new(), |id| format!(
+            " of communicator {}",
+            source.text(id)
+        )),
         counted(others.len() as u64, "rank"),
-        duration(usual_ns as f64),
+        duration(usual_ns),
     );
+    // A GPU that other ranks share is never idle, and then only CPU samples show where the time went.
+    let on_gpu = [ProfileType::GpuTime, ProfileType::GpuIdle];
+    let line = |types: &[_]| slowest_line(context, last, &others, types, delay.late_ns / 4.0);
     let waiting = others.iter().map(|rank| rank.process).collect();
     Some(Candidate {
-        source: slowest_line(context, last, others),
+        source: line(&on_gpu).or_else(|| line(&[ProfileType::CpuTime])),
         evidence,
         advice: "Even out the work at this line, or check this rank's GPU, CPU and input. `gpufl diff` with --a-match and --b-match compares it with the rest.".into(),
-        ..context.candidate(FindingKind::Straggler, total(others.iter().map(lost)), waiting)
+        ..context.candidate(FindingKind::Straggler, total(lost), waiting)
     })
 }
 
-/// The line at which `last` spends most beyond what the others do, running or leaving its GPU idle.
+/// The line at which `last` spends most beyond what the others do, if that is `least_ns` or more.
 fn slowest_line(
     context: &Context,
     last: &ProcessUsage,
     others: &[&ProcessUsage],
+    types: &[ProfileType],
+    least_ns: f64,
 ) -> Option<SourceLine> {
     let analysis = context.analysis;
-    let weight = |rank: &ProcessUsage, weight: f64| {
-        (
-            (rank.process, Some(rank.device)),
-            weight / rank.collectives as f64,
-        )
-    };
     let peers = others
         .iter()
-        .map(|rank| weight(rank, -1.0 / others.len() as f64));
-    let weights = foldhash::HashMap::from_iter(peers.chain([weight(last, 1.0)]));
-    let totals = analysis.steady_totals();
-    let sites = totals
-        .profile(ProfileType::GpuTime)
-        .chain(totals.profile(ProfileType::GpuIdle));
+        .map(|rank| (*rank, -1.0 / others.len() as f64));
+    let mut weights = HashMap::default();
+    for (rank, weight) in peers.chain([(last, 1.0)]) {
+        let weight = weight * last.collectives as f64 / rank.collectives.max(1) as f64;
+        weights.extend([Some(rank.device), None].map(|device| ((rank.process, device), weight)));
+    }
+    let sites = types.iter().flat_map(|&it| match it {
+        ProfileType::CpuTime => analysis.totals().profile(it),
+        _ => analysis.steady_totals().profile(it),
+    });
     let excess = sum_by(sites.filter_map(|(origin, tally)| {
         let weight = weights.get(&(origin.process, origin.device))?;
         let is_waiting = analysis
@@ -110,8 +183,8 @@ fn slowest_line(
         (origin.stack.is_some() && !is_waiting)
             .then(|| (analysis.line(origin), tally.value as f64 * weight))
     }));
-    excess
-        .into_iter()
-        .max_by(|a, b| a.1.total_cmp(&b.1))
+    let slowest = excess.into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
+    slowest
+        .filter(|(_, ns)| *ns >= least_ns)
         .map(|(line, _)| line)
 }

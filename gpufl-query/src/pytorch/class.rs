@@ -1,9 +1,10 @@
 //! Sorts kernels into classes, by their names and their operators.
 
+use gpufl_store::is_collective;
 use serde::Serialize;
 
 use super::operator::{fused, without_overload};
-use crate::kernel_name::{is_collective, shorten};
+use crate::kernel_name::shorten;
 
 /// What kind of work a GPU operation does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

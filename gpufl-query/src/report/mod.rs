@@ -19,6 +19,7 @@ pub use crate::math::occupancy::{Occupancy, Resource};
 pub use crate::math::sketch::Quantiles;
 pub use crate::memory::{Held, Memory, MemoryLine, MemoryModule, MemorySnapshot, OutOfMemory};
 pub use crate::metrics::Readings;
+pub use crate::nccl::{Collective, Hang, HangRank, Standing};
 pub use crate::pytorch::{
     Breakdown, ClassTime, KernelClass, ModuleTime, OperatorTime, Passes, PyTorchTotals,
     fold_repeated,
@@ -38,7 +39,7 @@ impl Report {
             row.explains_missing_work() && row.state != gpufl_store::coverage_state::ENDED_ABRUPTLY
         };
         let is_explained = report.filters.is_empty() || report.coverage.iter().any(explains);
-        if analysis.totals().profiles.is_empty() && !is_explained {
+        if analysis.totals().profiles.is_empty() && !is_explained && report.hangs.is_empty() {
             return Err(analysis.source.nothing_selected("events"));
         }
         Ok(report)
@@ -91,6 +92,8 @@ impl Report {
                 Vec::new()
             },
             ranks: recording::ranks(analysis),
+            collectives: analysis.nccl.collectives.clone(),
+            hangs: analysis.nccl.hangs.clone(),
             inside_kernels: analysis.inside.clone(),
             coverage: recording::coverage(analysis),
             losses: analysis.scanned.losses.by_reason.clone(),

@@ -16,6 +16,7 @@ use crate::inside::InsideKernels;
 use crate::math::occupancy::Occupancy;
 use crate::math::sketch::Quantiles;
 use crate::memory::Memory;
+use crate::nccl::{Collective, Hang};
 use crate::pytorch::Breakdown;
 use crate::shapes::Shape;
 use crate::short_names::ShortNames;
@@ -86,6 +87,10 @@ pub struct Report {
     pub untimed_launches: Vec<Launches>,
     /// The processes that ran collectives, in order of job and rank.
     pub ranks: Vec<Rank>,
+    /// NCCL's time by collective, communicator and line.
+    pub collectives: Vec<Collective>,
+    /// The jobs whose ranks wait for some that have not come, with the hung ones first.
+    pub hangs: Vec<Hang>,
     /// Stalls, instruction counts and hardware counters.
     pub inside_kernels: InsideKernels,
     /// How long each process was in each state of tracing, in order of process.
@@ -354,7 +359,7 @@ pub struct Allocation {
 pub struct Rank {
     /// Its `job_id` label.
     pub job_id: Option<String>,
-    /// Its `rank` label.
+    /// Its `rank` label, or else its rank in its largest communicator.
     pub rank: Option<String>,
     /// Which process.
     #[serde(flatten)]

@@ -131,7 +131,7 @@ pub fn ranks(analysis: &Analysis) -> Vec<Rank> {
                 .source
                 .catalog
                 .process_label(usage.process, "job_id"),
-            rank: analysis.source.catalog.process_label(usage.process, "rank"),
+            rank: analysis.nccl.members.rank(&analysis.source, usage.process),
             process_ref: analysis.source.process_ref(usage.process),
             device_uuid: analysis.source.names.text(usage.device),
             compute_ns: usage.compute.ns,

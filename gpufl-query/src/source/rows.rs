@@ -91,7 +91,7 @@ impl<'a> Rows<'a> {
 
     pub fn new(source: &'a Source, table: Table, batch: &'a RecordBatch) -> Self {
         let operation = match table {
-            Table::Kernels | Table::UntimedLaunches => "name",
+            Table::Kernels | Table::UntimedLaunches | Table::Collectives => "name",
             Table::Transfers => "direction",
             Table::PcSamples | Table::Stalls | Table::SassMetrics | Table::Counters => "kernel",
             _ => "operation",

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use gpufl_store::is_collective;
+
 use super::causes::{Explainer, beyond};
 use super::draft::Draft;
 use super::model::{LoopKind, Phase, SlowStep};
-use crate::kernel_name::is_collective;
 use crate::launches::Activity;
 use crate::math::sums::{group_by, median, ranked};
 use crate::source::Names;

@@ -3,6 +3,7 @@
 //! Events are swept once in order of start, so only those that are still out of order are held.
 
 pub mod blind;
+mod exposure;
 mod gaps;
 mod model;
 mod queue;

@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use gpufl_store::ProcessId;
 
+use super::exposure::Exposure;
 use super::recorder::Recorder;
 use crate::math::intervals::{Buckets, Span, UnionLength};
 use crate::math::sketch::Sketch;
@@ -93,6 +94,7 @@ pub struct ProcessUsage {
     /// Both of those together.
     pub kernels: UnionLength,
     pub collectives: u64,
+    pub exposure: Exposure,
     pub operations: u64,
     /// Its operations, and the gaps between them that are not long.
     pub running_ns: u64,

@@ -1,13 +1,12 @@
 //! Numbers each call site, GPU and process at first sight, so that an event needs no lookup.
 
 use foldhash::HashMap;
-use gpufl_store::{ProcessId, transfer_operation};
+use gpufl_store::{ProcessId, is_collective, transfer_operation};
 
 use super::blind::Blind;
 use super::gaps::LaunchSite;
 use super::model::{DeviceTime, ProcessUsage};
 use crate::coverage::{Coverage, ProcessCoverage};
-use crate::kernel_name::is_collective;
 use crate::key::{Detail, Key};
 use crate::launches::Kind;
 use crate::math::intervals::{Buckets, Span, UnionLength};
@@ -220,6 +219,7 @@ impl<'a> Registry<'a> {
                 collective: UnionLength::default(),
                 kernels: UnionLength::default(),
                 collectives: 0,
+                exposure: Default::default(),
                 operations: 0,
                 running_ns: 0,
             };

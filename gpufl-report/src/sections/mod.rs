@@ -5,6 +5,7 @@ pub mod diff;
 pub mod gpu;
 mod inside;
 mod memory;
+pub mod nccl;
 pub mod program;
 mod pytorch;
 pub mod recording;
@@ -22,8 +23,9 @@ pub const IDLE_TIME: &str = "Idle time";
 /// The document of a report on `title`, with at most `rows` rows in each table.
 pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     let mut document = Document::new(title.into(), subtitle(report));
+    nccl::hangs(&mut document, report, rows);
     let mut findings: Vec<_> = report.findings.iter().map(callout).collect();
-    if findings.is_empty() {
+    if findings.is_empty() && report.hangs.is_empty() {
         findings.push(Block::Paragraph(match report.totals.gpu_time_ns {
             0 => "No GPU time was recorded. Coverage, below, says whether each process was traced."
                 .into(),
@@ -58,6 +60,7 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     memory::peak(&mut document, &report.memory, rows);
     document.table("Allocations", program::allocations(report, rows));
     document.table("Queue delay", gpu::queue_delay(report, rows));
+    document.table("Collectives", nccl::collectives(report, rows));
     document.table("Ranks", gpu::ranks(report, rows));
     document.table("Power", gpu::power(report, rows));
     document.table("Processes", recording::processes(report, rows));
@@ -200,8 +203,9 @@ pub fn summary(report: &Report, title: &str) -> Document {
         );
     }
     let mut document = Document::new(format!("gpufl recorded {title}"), subtitle);
+    let hangs = report.hangs.iter().take(ROWS).map(nccl::in_brief);
     let findings = report.findings.iter().take(ROWS).map(finding_in_brief);
-    document.section(FINDINGS, findings.map(Block::Message));
+    document.section(FINDINGS, hangs.chain(findings).map(Block::Message));
     document.section("Steps", steps::loops(report, ROWS));
     document.table("Source lines", program::lines(report, ROWS));
     document.table("Kernels", gpu::kernels(report, ROWS));

@@ -123,7 +123,7 @@ pub fn stacks(report: &Report, rows: usize) -> Vec<Block> {
 
 /// The frames from leaf to root. Markers, the innermost module and the user's own code are named, and
 /// runs of other frames are only counted, since they would fill the screen.
-fn abridge(frames: &[Frame]) -> Vec<String> {
+pub fn abridge(frames: &[Frame]) -> Vec<String> {
     let module = innermost_module(frames);
     let is_named = |frame: &Frame| {
         frame.kind == FrameKind::Marker || Some(frame) == module || is_user_code(frame, frames)

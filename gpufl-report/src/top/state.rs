@@ -8,7 +8,7 @@ use gpufl_query::{Analysis, Error, History, View};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::document::{Document, Table};
-use crate::sections::{gpu, program, recording};
+use crate::sections::{gpu, nccl, program, recording};
 
 const MAX_ROWS: usize = 500;
 const PAGE: usize = 10;
@@ -35,7 +35,13 @@ impl Snapshot {
         if is_grouped {
             tables.insert(0, ("Groups", recording::groups(&report, MAX_ROWS)));
         }
+        if !report.hangs.is_empty() {
+            tables.insert(0, ("Hang", nccl::stacks(&report, MAX_ROWS)));
+        }
         let tables_in_overview = tables.len();
+        if !report.collectives.is_empty() {
+            tables.push(("NCCL", nccl::collectives(&report, MAX_ROWS)));
+        }
         tables.extend([
             ("Idle", program::idle(&report, MAX_ROWS)),
             ("Ranges", program::ranges(&report, MAX_ROWS)),
@@ -66,10 +72,11 @@ impl Snapshot {
         (0..count).map(part).collect()
     }
 
-    /// Why there may be nothing to show.
+    /// Hangs, and why there may be nothing to show.
     pub fn hints(&self) -> Vec<String> {
-        let mut hints = recording::untraced(&self.report, 3);
-        if self.report.devices.is_empty() {
+        let mut hints = Vec::from_iter(self.report.hangs.iter().take(2).map(nccl::in_brief));
+        hints.extend(recording::untraced(&self.report, 3));
+        if self.report.devices.is_empty() && self.report.hangs.is_empty() {
             hints.insert(0, "No GPU work in this time. Is an agent writing here? For a finished recording, use `gpufl report`.".into());
         }
         hints
@@ -114,7 +121,13 @@ impl State {
     pub fn update(&mut self, snapshot: Result<Snapshot, Error>) {
         match snapshot {
             _ if self.paused => {}
-            Ok(snapshot) => (self.snapshot, self.failure) = (snapshot, None),
+            Ok(snapshot) => {
+                // Some tables come and go, and the view stays on the one that it shows.
+                let title = (self.view.checked_sub(1)).map(|at| self.snapshot.tables[at].0);
+                let at = snapshot.tables.iter().position(|it| Some(it.0) == title);
+                self.view = at.map_or(0, |at| at + 1);
+                (self.snapshot, self.failure) = (snapshot, None);
+            }
             Err(error) => self.failure = Some(error.to_string()),
         }
     }

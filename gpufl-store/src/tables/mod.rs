@@ -8,6 +8,7 @@ mod gpu;
 mod inside;
 mod lookups;
 mod metrics;
+mod nccl;
 mod summary;
 mod torch;
 
@@ -22,6 +23,7 @@ pub use self::gpu::*;
 pub use self::inside::*;
 pub use self::lookups::*;
 pub use self::metrics::*;
+pub use self::nccl::*;
 pub use self::summary::*;
 pub use self::torch::*;
 use crate::column::ColumnSpec;
@@ -96,6 +98,8 @@ catalog! {
     SassMetrics = "sass_metrics", SassMetric, Raw;
     Counters = "counters", Counter, Raw;
     OperatorKernels = "operator_kernels", OperatorKernel, Raw;
+    Collectives = "collectives", Collective, Raw;
+    Communicators = "communicators", Communicator, Summary;
     MemorySnapshots = "memory_snapshots", MemorySnapshot, Summary;
     MemoryHolders = "memory_holders", MemoryHolder, Summary;
     EngineStates = "engine_states", EngineState, Summary;

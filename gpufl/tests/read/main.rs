@@ -13,6 +13,7 @@ mod neighbours;
 mod other_tools;
 mod output;
 mod page;
+mod ranks;
 mod selection;
 mod steps;
 mod support;

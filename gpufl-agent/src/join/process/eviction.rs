@@ -13,11 +13,12 @@ impl Process {
             + self.allocations.bytes()
             + self.memory.bytes()
             + self.shapes.bytes()
+            + self.collectives.bytes()
     }
 
-    /// Frees some memory of the first part that holds a seventh of the total.
+    /// Frees some memory of the first part that holds an eighth of the total.
     pub fn evict(&mut self, shared: &mut Shared) {
-        let part = self.waiting_bytes().div_ceil(7);
+        let part = self.waiting_bytes().div_ceil(8);
         if self.launches.bytes() >= part {
             self.rows.lose(losses::PENDING_LIMIT, self.launches.evict());
         } else if self.orphans.bytes() >= part {
@@ -30,6 +31,8 @@ impl Process {
         } else if self.shapes.bytes() >= part {
             let lost = self.shapes.evict(self.rows.process(), shared);
             self.rows.lose(losses::PENDING_LIMIT, lost);
+        } else if self.collectives.bytes() >= part {
+            self.collectives.evict(self.rows.process(), shared);
         } else if self.memory.bytes() >= part {
             let lost = self.memory.evict(&self.sites, self.rows.process(), shared);
             self.rows.lose(losses::PENDING_LIMIT, lost);

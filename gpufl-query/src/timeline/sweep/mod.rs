@@ -240,10 +240,12 @@ impl<'a> Sweep<'a> {
             if let Some(recorder) = &mut self.idle.recorder {
                 recorder.add_collective(usage.process, new);
             }
+            let origin = self.seen.sites[index].launcher.origin;
+            (usage.exposure).add_collective(origin, span.start, new, usage.compute.end);
             usage.kernels.add(span);
             usage.collectives += 1;
         } else if role == Role::Compute {
-            usage.compute.add(span);
+            usage.exposure.add_compute(usage.compute.add(span));
             usage.kernels.add(span);
             if is_alone
                 && (1..=gpu.sm_count / 2).contains(&event.blocks)

@@ -1,0 +1,121 @@
+//! Takes the stack of one of the program's threads from the shim's own.
+//!
+//! The thread is neither stopped nor signalled, since either could cut its system call short. Linux shows
+//! where a blocked thread stands, and all its memory is read with copies that cannot fault. A thread that
+//! is running gives only its Python frames.
+
+use std::collections::BTreeSet;
+
+use gpufl_abi::batch::MAX_TEXT;
+use gpufl_abi::nccl::{MAX_SNAPSHOT_BYTES, Snapshot, SnapshotPart};
+use gpufl_abi::ring::{Content, PAGE_BYTES, flags};
+
+use super::memory::{Checked, Memory, checked_copy};
+use super::python::{self, Frames, Walk};
+use crate::batch::Batch;
+use crate::communicators::Caller;
+use crate::thread;
+
+/// Sends the stack of the first of `threads` that is alive and runs Python, or else is alive. So it
+/// passes over PyTorch's autograd thread, which calls most collectives and then waits for more work.
+pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
+    // SAFETY: both are `Zeroable`.
+    let (mut checked, mut frames) = unsafe {
+        (
+            Box::<Checked>::new_zeroed().assume_init(),
+            Box::<Frames>::new_zeroed().assume_init(),
+        )
+    };
+    let (memory, interpreter) = (checked.fresh(thread::id()), python::interpreter());
+    let alive = threads.filter(|it| std::fs::exists(path(it.tid)).unwrap_or(true));
+    let starts = alive.map(|it| {
+        (
+            it.tid,
+            interpreter.and_then(|python| python.search(memory, it.pthread, &mut 0)),
+        )
+    });
+    let (tid, start) = starts.min_by_key(|(_, start)| start.is_none())?;
+
+    let blocked = blocked_at(tid);
+    let (sp, ip) = blocked.unwrap_or_default();
+    let mut snapshot = Snapshot {
+        thread: tid,
+        ..Snapshot::default()
+    };
+    let mut batch = Batch::new();
+    if let Some((interpreter, start)) = interpreter.zip(start) {
+        let layout = &interpreter.layout;
+        let mut walk = Walk { layout, memory, sp };
+        let (hash, is_whole) = walk.run(start, Some(&mut frames));
+        // The frames of a running thread may change during the walk. The next snapshot tries again.
+        (is_whole || blocked.is_some()).then_some(())?;
+        snapshot.python = hash;
+        snapshot.flags = if is_whole { 0 } else { flags::PYTHON_TRUNCATED };
+        add_frames(&mut batch, hash, &frames, walk)?;
+        batch.send();
+    }
+    if blocked.is_some() {
+        add_pages(&mut batch, sp);
+        // A thread that has moved meanwhile may have changed those pages.
+        (blocked_at(tid) == blocked).then_some(())?;
+        (snapshot.sp, snapshot.ip) = (sp, ip);
+    }
+    batch.add(|batch| batch.event(&snapshot, b""));
+    batch.send();
+    Some(())
+}
+
+fn path(tid: u32) -> String {
+    format!("/proc/self/task/{tid}/syscall")
+}
+
+/// The stack and instruction pointers of a thread that is not running.
+fn blocked_at(tid: u32) -> Option<(u64, u64)> {
+    let line = std::fs::read_to_string(path(tid)).ok()?;
+    let mut words = line.split_whitespace().rev();
+    let mut address = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
+    let (ip, sp) = (address()?, address()?);
+    Some((sp, ip))
+}
+
+fn add_part(batch: &mut Batch, content: Content, key: u64, detail: u32, bytes: &[u8]) {
+    let part = SnapshotPart {
+        key,
+        content: content as u32,
+        detail,
+    };
+    batch.add(|batch| batch.event(&part, bytes));
+}
+
+fn add_frames(batch: &mut Batch, key: u64, found: &Frames, mut walk: Walk<Checked>) -> Option<()> {
+    let (frames, mut sent) = (&found.frames[..found.count], BTreeSet::new());
+    for (frame, &code) in frames.iter().zip(&found.code) {
+        if sent.insert(frame.code) {
+            // A line table that is too long for a record is left out, since a cut one names wrong lines.
+            for part in walk.parts(code)?.iter().filter(|it| it.len <= MAX_TEXT) {
+                let mut bytes = vec![0; part.len];
+                walk.memory.copy(part.address, &mut bytes)?;
+                add_part(batch, part.content, frame.code, part.detail, &bytes);
+            }
+        }
+    }
+    add_part(
+        batch,
+        Content::PythonStack,
+        key,
+        0,
+        bytemuck::cast_slice(frames),
+    );
+    Some(())
+}
+
+/// The stack's top is not known, so it takes what can be read.
+fn add_pages(batch: &mut Batch, sp: u64) {
+    let (first, mut page) = (sp & !(PAGE_BYTES as u64 - 1), [0; PAGE_BYTES]);
+    for address in (first..first.saturating_add(MAX_SNAPSHOT_BYTES as u64)).step_by(PAGE_BYTES) {
+        if checked_copy(thread::id(), address, &mut page).is_none() {
+            break;
+        }
+        add_part(batch, Content::StackPage, address, 0, &page);
+    }
+}

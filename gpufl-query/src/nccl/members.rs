@@ -1,0 +1,172 @@
+//! Which processes are in which communicator, and how far each has come. Hashes join them across hosts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use gpufl_store::communicator_state::{CLOSED, ENDED, SILENT};
+use gpufl_store::{CommunicatorColumns, ProcessId, Stack, StackId, Table};
+
+use crate::Error;
+use crate::math::intervals::Span;
+use crate::source::Source;
+
+/// A rank that ended this long before the selected time is still known.
+const LOOK_BACK_NS: i64 = 3_600_000_000_000;
+/// How many of a member's last stacks are kept. Rows come every 5 s.
+const MAX_STACKS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum State {
+    Open,
+    Silent,
+    Ended,
+    Closed,
+}
+
+/// One process in one communicator, as of its last row.
+#[derive(Debug)]
+pub struct Member {
+    pub time: i64,
+    pub state: State,
+    /// Its rank, and the communicator's size.
+    pub place: Option<(u32, u32)>,
+    pub local_ranks: u32,
+    pub collectives: u64,
+    pub sends: u64,
+    pub receives: u64,
+    pub last_call: Option<(Arc<str>, u64)>,
+    pub quiet_ns: u64,
+    pub asleep_ns: u64,
+    pub in_graphs: bool,
+    /// Its stacks since its last call, by time.
+    pub stacks: BTreeMap<i64, StackId>,
+}
+
+impl Member {
+    pub fn is_gone(&self) -> bool {
+        self.state >= State::Ended
+    }
+
+    /// Takes in another row. Rows come in no order.
+    fn merge(&mut self, mut other: Self) {
+        if (other.state >= State::Ended, other.time) > (self.is_gone(), self.time) {
+            std::mem::swap(self, &mut other);
+        }
+        self.place = self.place.or(other.place);
+        self.in_graphs |= other.in_graphs;
+        let calls = |it: &Self| (it.collectives, it.sends, it.receives);
+        if calls(self) == calls(&other) {
+            self.quiet_ns = self.quiet_ns.max(other.quiet_ns);
+            // A rank that is told to end wakes up to do so.
+            if self.is_gone() {
+                self.asleep_ns = self.asleep_ns.max(other.asleep_ns);
+            }
+            self.stacks.append(&mut other.stacks);
+            while self.stacks.len() > MAX_STACKS {
+                self.stacks.pop_first();
+            }
+        }
+    }
+}
+
+pub type Communicator = BTreeMap<ProcessId, Member>;
+
+/// Every process counts, whether it is selected or not.
+#[derive(Default)]
+pub struct Members {
+    pub communicators: BTreeMap<Arc<str>, Communicator>,
+    /// For each process: its largest communicator of known size, with that size and its rank there.
+    worlds: HashMap<ProcessId, (u32, u32, Arc<str>)>,
+}
+
+impl Members {
+    pub fn read(source: &Source) -> Result<Self, Error> {
+        let (mut all, no_stack) = (Self::default(), Stack::new([]).id());
+        let Span { start, end } = source.time_range;
+        let time_range = Span::new(start.saturating_sub(LOOK_BACK_NS), end);
+        source.each_batch(Table::Communicators, time_range, |batch| {
+            let columns = CommunicatorColumns::new(batch);
+            for row in (0..batch.num_rows()).filter(|&row| columns.time.get(row).0 < end) {
+                let (time, stack) = (columns.time.get(row).0, columns.stack_id.get(row));
+                let last_call = columns.last_call.get(row);
+                let member = Member {
+                    time,
+                    state: match columns.state.get(row) {
+                        CLOSED => State::Closed,
+                        ENDED => State::Ended,
+                        SILENT => State::Silent,
+                        _ => State::Open,
+                    },
+                    place: columns.rank.get(row).zip(columns.ranks.get(row)),
+                    local_ranks: columns.local_ranks.get(row),
+                    collectives: columns.collectives.get(row),
+                    sends: columns.sends.get(row),
+                    receives: columns.receives.get(row),
+                    last_call: last_call.map(|call| (call.into(), columns.last_bytes.get(row))),
+                    quiet_ns: columns.quiet_ns.get(row),
+                    asleep_ns: columns.asleep_ns.get(row),
+                    in_graphs: columns.in_graphs.get(row),
+                    stacks: BTreeMap::from_iter((stack != no_stack).then_some((time, stack))),
+                };
+                let id = columns.communicator.get(row).into();
+                all.add(id, columns.process_id.get(row), member);
+            }
+            Ok::<_, Error>(())
+        })?;
+        Ok(all)
+    }
+
+    fn add(&mut self, id: Arc<str>, process: ProcessId, member: Member) {
+        if let Some((rank, size)) = member.place {
+            let world = self
+                .worlds
+                .entry(process)
+                .or_insert((size, rank, id.clone()));
+            if size > world.0 {
+                *world = (size, rank, id.clone());
+            }
+        }
+        let members = self.communicators.entry(id).or_default();
+        match members.get_mut(&process) {
+            Some(known) => known.merge(member),
+            None => _ = members.insert(process, member),
+        }
+    }
+
+    /// A process's `rank` label, or else its rank in its largest communicator.
+    pub fn rank(&self, source: &Source, process: ProcessId) -> Option<String> {
+        (source.catalog.process_label(process, "rank"))
+            .or_else(|| Some(self.worlds.get(&process)?.1.to_string()))
+    }
+
+    /// How many of a communicator's ranks the stores have.
+    pub fn seen(&self, id: &str) -> u32 {
+        let members = self.communicators.get(id).into_iter().flatten();
+        members.fold(0, |sum: u32, (_, it)| sum.saturating_add(it.local_ranks))
+    }
+
+    /// How many ranks of a process's job the stores lack, if that is known.
+    pub fn unseen(&self, process: ProcessId) -> Option<u32> {
+        let (size, _, world) = self.worlds.get(&process)?;
+        Some(size.saturating_sub(self.seen(world)))
+    }
+
+    /// NCCL does not tell the size of a split. Its members can be counted if the whole job is there.
+    pub fn size(&self, id: &str) -> Option<u32> {
+        let members = self.communicators.get(id)?;
+        let told = members.values().find_map(|it| Some(it.place?.1));
+        let is_whole = || members.keys().all(|&it| self.unseen(it) == Some(0));
+        told.or_else(|| is_whole().then(|| self.seen(id)))
+    }
+
+    /// The processes that communicators link to `process`, and so its job.
+    pub fn job_of(&self, process: ProcessId) -> BTreeSet<ProcessId> {
+        let mut job = BTreeSet::from([process]);
+        let mut apart = Vec::from_iter(self.communicators.values());
+        while let Some(at) = (apart.iter()).position(|it| it.keys().any(|it| job.contains(it))) {
+            job.extend(apart.swap_remove(at).keys());
+        }
+        job
+    }
+}

@@ -1,0 +1,331 @@
+//! Distributed jobs: collectives, late ranks and hangs.
+
+use gpufl_store::{Collective, Communicator, Stack, Timestamp};
+use serde_json::{Value, json};
+
+use crate::support::sample::ALL_REDUCE;
+use crate::support::*;
+
+fn all_reduce(job: &mut Job, line: u32, communicator: &str, ns: u64) {
+    let mut launched = None;
+    job.launch_as(line, ALL_REDUCE, ns, |it| {
+        launched = Some((it.start, it.stack.clone()))
+    });
+    let (start, stack) = launched.unwrap();
+    job.host.writer.push(&Collective {
+        start,
+        duration_ns: ns,
+        name: ALL_REDUCE,
+        collective: Some("AllReduce"),
+        communicator: Some(communicator),
+        sequence: None,
+        calls: Some(1),
+        bytes: Some(100_000_000),
+        weight: job.weight,
+        correlation_id: 0,
+        range_path: None,
+        process: &job.process,
+        stack: &stack,
+        device: &job.device,
+    });
+}
+
+/// A rank that made its last call as the recording began, and has stood still since.
+#[derive(Clone, Copy)]
+struct Rank {
+    /// Each communicator, with the count of its collectives.
+    counts: &'static [(&'static str, u64)],
+    leaf: &'static str,
+    is_asleep: bool,
+    seconds: u64,
+    last_state: &'static str,
+    last_call: &'static str,
+    sends: u64,
+    in_graphs: bool,
+}
+
+const WAITING: Rank = Rank {
+    counts: &[("world", 8)],
+    leaf: "cuStreamSynchronize",
+    is_asleep: false,
+    seconds: 40,
+    last_state: "open",
+    last_call: "AllReduce",
+    sends: 0,
+    in_graphs: false,
+};
+const IDLE: Rank = Rank {
+    leaf: "read",
+    is_asleep: true,
+    ..WAITING
+};
+const STUCK: Rank = Rank {
+    counts: &[("world", 7)],
+    ..IDLE
+};
+
+fn stand(job: &mut Job, (number, size): (u32, u32), rank: Rank) {
+    let line = python(HOSTILE, "/app/train.py", 10 + number);
+    let stack = Stack::new([vec![line], frames(&[rank.leaf])].concat());
+    for (second, &(communicator, collectives)) in (0..=rank.seconds)
+        .step_by(5)
+        .flat_map(|it| rank.counts.iter().map(move |count| (it, count)))
+    {
+        let is_world = communicator == "world";
+        job.host.writer.push(&Communicator {
+            time: Timestamp(START + (second * SECOND) as i64),
+            communicator,
+            state: if second == rank.seconds {
+                rank.last_state
+            } else {
+                "open"
+            },
+            rank: is_world.then_some(number),
+            ranks: is_world.then_some(size),
+            local_ranks: 1,
+            collectives,
+            sends: rank.sends,
+            receives: 0,
+            last_call: Some(rank.last_call),
+            last_bytes: 4,
+            quiet_ns: second * SECOND,
+            asleep_ns: if rank.is_asleep { second * SECOND } else { 0 },
+            in_graphs: rank.in_graphs,
+            process: &job.process,
+            stack: &stack,
+        });
+    }
+}
+
+fn standing(ranks: &[Rank]) -> Store {
+    Store::of_host(|host| {
+        for (number, rank) in (0..).zip(ranks) {
+            let mut job = host.job(100 + number, &[], number);
+            stand(&mut job, (number, ranks.len() as u32), *rank);
+            job.sleep(rank.seconds * SECOND);
+            job.exit();
+        }
+    })
+}
+
+/// For each hang: whether it is hung, and what each missing rank does.
+fn verdicts(ranks: &[Rank]) -> Vec<String> {
+    let report = standing(ranks).json(&["report"]);
+    Vec::from_iter(list(&report["hangs"]).iter().map(|hang| {
+        let missing = list(&hang["ranks"])
+            .iter()
+            .filter(|it| it["missing"] == true);
+        let missing = missing.map(|it| format!(", {} {}", it["rank"], it["state"]));
+        let verdict = if hang["hung"] == true { "hung" } else { "wait" };
+        format!("{verdict}{}", String::from_iter(missing)).replace('"', "")
+    }))
+}
+
+#[test]
+fn a_rank_that_never_arrived_is_named_with_what_it_does() {
+    let ended = |rank, seconds| Rank {
+        last_state: "ended",
+        seconds,
+        ..rank
+    };
+    let other_call = Rank {
+        last_call: "AllGather",
+        ..WAITING
+    };
+    let in_graphs = |rank| Rank {
+        in_graphs: true,
+        ..rank
+    };
+    let cases = [
+        ([WAITING, STUCK, WAITING], "hung, 1 asleep"),
+        ([WAITING, STUCK, STUCK], "hung, 1 asleep, 2 asleep"),
+        ([WAITING, ended(STUCK, 0), WAITING], "hung, 1 gone"),
+        // As after a watchdog has killed them all.
+        (
+            [WAITING, STUCK, WAITING].map(|it| ended(it, 40)),
+            "hung, 1 asleep",
+        ),
+        ([WAITING, WAITING, other_call], "hung, 2 mismatched"),
+        ([WAITING, IDLE, WAITING].map(in_graphs), "hung, 1 asleep"),
+    ];
+    for (ranks, verdict) in cases {
+        assert_eq!(verdicts(&ranks), [verdict]);
+    }
+}
+
+#[test]
+fn a_finished_idle_or_slow_job_is_not_hung() {
+    let until = |rank, seconds| Rank { seconds, ..rank };
+    let killed = Rank {
+        last_state: "ended",
+        seconds: 0,
+        ..STUCK
+    };
+    // Idle, in a long kernel, in a short wait, on a host whose store stops, and beside an untold last call.
+    for ranks in [
+        [IDLE; 2],
+        [WAITING, IDLE],
+        [WAITING, STUCK].map(|it| until(it, 5)),
+        [WAITING, until(STUCK, 5)],
+        [IDLE, killed],
+    ] {
+        assert_eq!(verdicts(&ranks), [""; 0]);
+    }
+    let cases = [
+        (
+            [
+                WAITING,
+                Rank {
+                    is_asleep: false,
+                    ..STUCK
+                },
+            ],
+            "wait, 1 running",
+        ),
+        ([WAITING, STUCK].map(|it| until(it, 20)), "wait, 1 asleep"),
+        // Servers that wait for their next request.
+        (
+            [
+                Rank {
+                    last_call: "Broadcast",
+                    ..WAITING
+                },
+                STUCK,
+            ],
+            "wait, 1 asleep",
+        ),
+        (
+            [
+                Rank {
+                    sends: 1,
+                    ..WAITING
+                },
+                IDLE,
+            ],
+            "wait, 1 asleep",
+        ),
+    ];
+    for (ranks, verdict) in cases {
+        assert_eq!(verdicts(&ranks), [verdict]);
+    }
+}
+
+#[test]
+fn a_rank_that_is_held_up_in_another_communicator_is_not_blamed() {
+    let waits = |counts| Rank { counts, ..WAITING };
+    let stuck = Rank {
+        counts: &[("world", 7), ("pair", 3)],
+        ..STUCK
+    };
+    let chain = [WAITING, waits(&[("world", 7), ("pair", 4)]), stuck];
+    assert_eq!(verdicts(&chain), ["hung, 2 asleep"]);
+    let cycle = [
+        waits(&[("world", 8), ("pair", 3)]),
+        waits(&[("world", 7), ("pair", 4)]),
+    ];
+    assert_eq!(verdicts(&cycle), ["hung, 0 deadlocked, 1 deadlocked"]);
+}
+
+#[test]
+fn a_hang_opens_the_report_and_shows_each_ranks_stack_as_text() {
+    let store = standing(&[WAITING, STUCK]);
+    let text = store.run(&["report", "--pid", "100"]);
+    assert_mentions(
+        &text,
+        &[
+            "Hang: rank 1 (pid 101 on node1) did not arrive at AllReduce",
+            "train.py:10",
+            "train.py:11",
+        ],
+    );
+    let top = store.run(&["top", "--once", "--since", "+30s"]);
+    assert_mentions(&top, &["rank 1 (pid 101", "asleep", "waiting"]);
+    assert!(!text.contains('\x1b') && !top.contains('\x1b'));
+    assert!(
+        !store
+            .run(&["report", "--format", "html"])
+            .contains("<img src=x")
+    );
+    assert_eq!(
+        store.json(&["report", "--until", "+8s"])["hangs"],
+        json!([])
+    );
+}
+
+/// Four ranks, in two pairs that each reduce before all four do.
+fn two_pairs(step: impl Fn(&mut Job, u32)) -> Value {
+    let store = Store::of_host(|host| {
+        for rank in 0..4 {
+            let mut job = host.job(100 + rank, &[], rank);
+            let counts: &[_] = if rank < 2 {
+                &[("world", 0), ("low", 0)]
+            } else {
+                &[("world", 0), ("high", 0)]
+            };
+            stand(
+                &mut job,
+                (rank, 4),
+                Rank {
+                    counts,
+                    seconds: 0,
+                    ..IDLE
+                },
+            );
+            (0..20).for_each(|_| step(&mut job, rank));
+            job.exit();
+        }
+    });
+    store.json(&["report"])
+}
+
+#[test]
+fn the_late_rank_is_the_cause_and_not_its_peer_who_comes_late_to_the_next_collective() {
+    let report = two_pairs(|job, rank| {
+        job.launch(10, "gemm", 20 * MS);
+        job.launch(11, "embedding", if rank == 3 { 11 * MS } else { MS });
+        all_reduce(
+            job,
+            12,
+            ["low", "high"][rank as usize / 2],
+            if rank == 2 { 11 * MS } else { MS },
+        );
+        all_reduce(job, 13, "world", if rank < 2 { 12 * MS } else { 2 * MS });
+    });
+    let [finding] = list(&report["findings"]) else {
+        panic!("{}", report["findings"])
+    };
+    assert_eq!(finding["source"]["line"], 11);
+    assert_mentions(finding["evidence"].as_str().unwrap(), &["Rank 3 (pid 103"]);
+    let rows = list(&report["collectives"]).iter();
+    let rows = rows.map(|it| {
+        json!([
+            it["communicator"],
+            it["ranks"],
+            it["waiting_ns"],
+            it["bus_bytes_per_second"].as_f64().unwrap().round()
+        ])
+    });
+    let expected = json!([
+        ["world", 4, 400 * MS, 75e9],
+        ["high", 2, 200 * MS, 100e9],
+        ["low", 2, 0, 100e9]
+    ]);
+    assert_eq!(Value::from_iter(rows), expected);
+}
+
+#[test]
+fn only_the_time_that_no_kernel_hides_is_exposed() {
+    let report = two_pairs(|job, _| {
+        job.stream = 1;
+        all_reduce(job, 12, "world", 10 * MS);
+        job.stream = 0;
+        job.launch(10, "gemm", 3 * MS);
+        job.wait(11);
+        all_reduce(job, 13, "world", 2 * MS);
+        job.wait(14);
+    });
+    let rows = list(&report["collectives"]).iter();
+    let exposed =
+        Vec::from_iter(rows.map(|it| (number(&it["source"]["line"]), number(&it["exposed_ns"]))));
+    assert_eq!(exposed, [(12, 80 * 7 * MS), (13, 80 * 2 * MS)]);
+}

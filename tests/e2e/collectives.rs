@@ -1,0 +1,225 @@
+//! Distributed jobs, with a fake NCCL that gives a profiler what the real one does.
+
+use gpufl_tests::workload::Workload;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::support::{
+    Agent, Running, Session, assert_mentions, built, line_of, python, run, script, wait_until,
+};
+
+fn nccl() -> String {
+    built(Workload::library("fake_nccl.c", "libnccl.so.2"))
+}
+
+fn native_rank() -> String {
+    built(Workload::program("ranks.c").link(nccl().as_ref()))
+}
+
+/// The fields of each of a list's rows.
+fn columns(rows: &Value, fields: &[&str]) -> Value {
+    let rows = rows.as_array().unwrap().iter();
+    Value::from_iter(
+        rows.map(|row| Value::from_iter(fields.iter().map(|it| row.pointer(it).cloned()))),
+    )
+}
+
+fn hangs(session: &Session, stores: &[&str]) -> Value {
+    let report = run(session.gpufl(&["report", "--format=json"]).args(stores)).stdout;
+    serde_json::from_str(&report).map_or(Value::Null, |report: Value| report["hangs"].clone())
+}
+
+/// A rank's value of one of the metrics, if the agent has it.
+fn metric(agent: &Agent, name: &str, rank: &Running) -> f64 {
+    agent.metric(&format!("nccl_{name}{{pid=\"{}\"", rank.pid()))
+}
+
+#[test]
+fn calls_groups_and_replays_have_their_communicator_and_bytes() {
+    let recording = Session::new().record(&[&native_rank(), "forms"]);
+    assert_eq!(
+        recording.sql(
+            "SELECT collective, ltrim(communicator, '0'), sequence, calls, bytes, duration_ns
+             FROM collectives ORDER BY start"
+        ),
+        [
+            &["AllGather|a1|1|1|4000|4000", "AllGather|a1|2|1|4000|4000"][..],
+            &["AllGather|a1|3|1|4000|4000", "AllReduce|a|3|3|6000|6000"],
+            // What a rank sends to itself is left out.
+            &["SendRecv|a|null|8|300|800"],
+            &["AllReduce|a|null|1|7000|7000"; 5],
+            &["AllGather|c|1|1|900|900", "AllGather|c|2|1|900|900"],
+        ]
+        .concat()
+    );
+    assert_eq!(
+        recording.sql(
+            "SELECT ltrim(communicator, '0'), state, rank, ranks, collectives, sends, receives
+             FROM communicators WHERE state != 'open' ORDER BY 1"
+        ),
+        [
+            "a|ended|1|4|4|4|4",
+            "a1|closed|0|2|3|0|0",
+            "c|ended|5|8|2|0|0"
+        ]
+    );
+    let report = recording.report();
+    let fields = ["/name", "/count", "/exposed_ns", "/bus_bytes_per_second"];
+    assert_eq!(
+        columns(&report["collectives"], &fields),
+        json!([
+            ["AllReduce", 5, 35_000, 1.5e9],
+            ["AllGather", 3, 12_000, 1e9],
+            ["AllReduce", 3, 6000, 1.5e9],
+            ["AllGather", 2, 1800, 7e9],
+            ["SendRecv", 8, 800, 0.375e9],
+        ])
+    );
+    assert_eq!(report["collectives"][2]["source"]["function"], "gradients");
+    recording.assert_nothing_lost();
+}
+
+#[test]
+fn no_payload_harms_the_job_or_its_other_communicators() {
+    let recording = Session::new().record(&[&native_rank(), "bad_payloads"]);
+    let rows = recording.sql("SELECT ltrim(communicator, '0'), sequence, bytes FROM collectives");
+    assert_eq!(rows, ["a|1|5000"]);
+    assert_eq!(
+        Vec::from_iter(recording.losses().into_keys()),
+        ["nvtx_buffer_full"]
+    );
+}
+
+#[test]
+fn the_late_rank_is_named_with_the_line_where_it_lost_the_time() {
+    let ranks = r#"for rank in 0 1 2; do CUDA_VISIBLE_DEVICES=$rank "$@" $rank late & done; wait"#;
+    let job = [
+        "sh",
+        "-c",
+        ranks,
+        "sh",
+        &python("3.12"),
+        &script("ranks.py"),
+        &nccl(),
+    ];
+    let report = Session::new()
+        .with("CUDA_SIM_DEVICES", 3)
+        .record(&job)
+        .report();
+    let mut findings = report["findings"].as_array().unwrap().iter();
+    let finding = findings.find(|it| it["kind"] == "straggler").unwrap();
+    assert_eq!(finding["source"]["line"], line_of("ranks.py", "delay"));
+    let evidence = finding["evidence"].as_str().unwrap();
+    assert_mentions(
+        evidence,
+        &[
+            "Rank 1 (",
+            "communicator 0000000000000abc",
+            "2 ranks 11.0 ms",
+        ],
+    );
+    let fields = ["/ranks", "/count", "/total_ns", "/waiting_ns"];
+    let expected = json!([[3, 60, 460_000_000, 400_000_000]]);
+    assert_eq!(columns(&report["collectives"], &fields), expected);
+    assert_eq!(report["hangs"], json!([]));
+}
+
+#[test]
+fn a_blocked_ranks_stack_is_taken_without_disturbing_its_system_call() {
+    let session = Session::new();
+    let mut job = session.start_record(&[], &[&native_rank(), "serves", "0"]);
+    job.expect("ready");
+    let export = [
+        "export",
+        &session.path("recording"),
+        "--format=ndjson",
+        "--table=communicators",
+    ];
+    wait_until("its stack is stored", || {
+        run(&mut session.gpufl(&export))
+            .stdout
+            .contains("load_batch")
+    });
+    job.ask("");
+    job.send("");
+    let recording = session.recording(job.finish().succeeded());
+    let stacks = recording.sql(
+        "SELECT DISTINCT frames[1].function, frames[-3].function, frames[-2].function, frames[-1].function
+         FROM communicators JOIN stacks USING (stack_id) WHERE len(frames) > 0",
+    );
+    assert_eq!(stacks, ["_start|main|serves|load_batch"]);
+    assert_eq!(recording.report()["hangs"], json!([]));
+}
+
+#[test]
+fn a_hang_out_of_cupti_is_named_across_hosts_by_agents_that_came_late() {
+    let session = Session::new().with_installed_shim().without_cupti();
+    let (python, ranks, nccl) = (python("3.12"), script("ranks.py"), nccl());
+    let ranks = ["0", "1", "2"].map(|rank| session.serve(&[&python, &ranks, &nccl, rank, "hangs"]));
+    let near = Agent::of(&session, &ranks[0], &["--pid", &ranks[1].pid().to_string()]);
+    let far = Agent::of(&session, &ranks[2], &[]);
+    let agents = [&near, &near, &far];
+    let each = |name| [0, 1, 2].map(|rank| metric(agents[rank], name, &ranks[rank]));
+    wait_until("the rank is missed", || each("missing_seconds")[1] > 0.0);
+    wait_until("the counts are there", || {
+        each("collectives_total") == [6.0, 5.0, 6.0]
+    });
+    assert_eq!(
+        each("missing_seconds").map(|it| it > 0.0),
+        [false, true, false]
+    );
+    assert_mentions(
+        &far.get("/metrics"),
+        &[r#"communicator="0000000000000abc",rank="2"} 6"#],
+    );
+
+    let stores = [near.store(), far.store()];
+    wait_until("it is a hang", || {
+        hangs(&session, &stores)[0]["hung"] == true
+    });
+    let hang = &hangs(&session, &stores)[0];
+    let (stuck, waits) = (line_of("ranks.py", "stuck"), line_of("ranks.py", "waits"));
+    assert_eq!(
+        columns(&hang["ranks"], &["/rank", "/state", "/source/line"]),
+        json!([
+            ["1", "asleep", stuck],
+            ["0", "waiting", waits],
+            ["2", "waiting", waits]
+        ])
+    );
+    assert_mentions(
+        &hang["ranks"][1]["frames"].to_string(),
+        &["_start", "hangs (", "cuCtxSynchronize"],
+    );
+    assert_eq!(hangs(&session, &stores[..1])[0]["unseen_ranks"], 1);
+    let top = run(session.gpufl(&["top", "--once"]).args(stores))
+        .succeeded()
+        .stdout;
+    assert_mentions(&top, &["rank 1 (pid", "read_batch", "all_reduce"]);
+}
+
+#[test]
+fn a_stopped_rank_is_missed_though_its_shim_is_stopped_too() {
+    let session = Session::new().with_installed_shim();
+    let [mut ahead, stopped] =
+        ["0", "1"].map(|rank| session.serve(&[&native_rank(), "serves", rank]));
+    let agent = Agent::of(&session, &ahead, &["--pid", &stopped.pid().to_string()]);
+    wait_until("both have spoken", || {
+        agent.metric("nccl_collectives_total") == 20.0
+    });
+    stopped.signal(Signal::SIGSTOP);
+    ahead.ask("");
+    let states = || {
+        columns(
+            &hangs(&session, &[agent.store()])[0]
+                .get("ranks")
+                .cloned()
+                .unwrap_or(json!([])),
+            &["/rank", "/state"],
+        )
+    };
+    wait_until("it is named", || {
+        states() == json!([["1", "stopped"], ["0", "waiting"]])
+    });
+    assert!(metric(&agent, "missing_seconds", &stopped) >= 10.0);
+}
