@@ -81,9 +81,9 @@ record! {
         pub receives: u64,
         /// The message size of the last of all those calls.
         pub bytes: u64,
-        /// The time since that call.
+        /// The time since the process last called any communicator.
         pub quiet_ns: u64,
-        /// For how long the process has called no communicator, and used next to no CPU time.
+        /// The last part of that time, in which it has used next to no CPU time.
         pub asleep_ns: u64,
         /// The process's lowest rank, if `ranks` is known.
         pub rank: u32,

@@ -34,6 +34,8 @@ impl Caller {
 
 pub struct Communicators {
     pub open: Map<u64, Communicator>,
+    /// On all of them, the closed ones too.
+    pub calls: u64,
     pub last_caller: Option<Caller>,
     pub main_thread: Option<Caller>,
     /// How many were made whose hash NCCL did not give, and their place if they all have the same.
@@ -57,6 +59,7 @@ impl Communicators {
     const fn new() -> Self {
         Self {
             open: new_map(),
+            calls: 0,
             last_caller: None,
             main_thread: None,
             unnamed: (0, None),
@@ -107,7 +110,7 @@ impl Communicators {
             self.unnamed.0 = count.saturating_sub(1);
             self.insert(id, place.filter(|_| count != 0), 1);
         }
-        self.last_caller = Some(Caller::current());
+        (self.calls, self.last_caller) = (self.calls + 1, Some(Caller::current()));
         let communicator = self.open.get_mut(&id)?;
         *match operation {
             Operation::Send => &mut communicator.sends,

@@ -5,7 +5,7 @@ use gpufl_abi::nccl::Communicator;
 
 use crate::batch::Batch;
 use crate::clock::{self, MILLISECOND, SECOND};
-use crate::{Map, communicators, new_map, stacks, transport};
+use crate::{communicators, stacks, transport};
 
 const PERIOD_NS: u64 = SECOND;
 /// After this long with no beat, the whole process was stopped, and that is not time spent waiting.
@@ -15,12 +15,14 @@ const ASLEEP_SHARE: u64 = 20;
 const ASLEEP_BURST_NS: u64 = 100 * MILLISECOND;
 /// The first stack is taken after this long with no call. Later ones come more and more seldom.
 const FIRST_SNAPSHOT_NS: u64 = 2 * SECOND;
-const LONGEST_SNAPSHOT_GAP_NS: u64 = 30 * SECOND;
+const LONGEST_SNAPSHOT_GAP_NS: u64 = 10 * SECOND;
 
+#[derive(Default)]
 pub struct Heartbeat {
     last_ns: u64,
-    /// For each communicator: its calls at the last beat, and when they last changed.
-    seen: Map<u64, (u64, u64)>,
+    /// The count of calls at the last beat, and when that last changed.
+    calls: Option<u64>,
+    called_ns: u64,
     cpu_ns: u64,
     /// The CPU time that the program has used beyond its share as a sleeper.
     excess_cpu_ns: u64,
@@ -29,17 +31,6 @@ pub struct Heartbeat {
 }
 
 impl Heartbeat {
-    pub const fn new() -> Self {
-        Self {
-            last_ns: 0,
-            seen: new_map(),
-            cpu_ns: 0,
-            excess_cpu_ns: 0,
-            awake_ns: 0,
-            next_snapshot_ns: 0,
-        }
-    }
-
     pub fn poll(&mut self) {
         if clock::monotonic() >= self.last_ns + PERIOD_NS {
             self.beat();
@@ -49,28 +40,19 @@ impl Heartbeat {
     pub fn beat(&mut self) -> Option<()> {
         let now_ns = clock::monotonic();
         let elapsed_ns = now_ns - std::mem::replace(&mut self.last_ns, now_ns);
-        let (mut open, threads) = {
+        let (open, calls, threads) = {
             let all = communicators::lock_with_timeout().filter(|it| !it.open.is_empty())?;
             let open = Vec::from_iter(all.open.values().copied());
-            (open, [all.last_caller, all.main_thread])
+            (open, all.calls, [all.last_caller, all.main_thread])
         };
-        if self.seen.is_empty() {
+        if self.calls.is_none() {
             // This takes the loader's lock, which a rank may hold by the time that it is stuck.
             stacks::find_python();
         }
-        let mut before = std::mem::replace(&mut self.seen, new_map());
-        if elapsed_ns >= SUSPENDED_NS {
-            before.clear();
+        if self.calls.replace(calls) != Some(calls) || elapsed_ns >= SUSPENDED_NS {
+            self.called_ns = now_ns;
         }
-        let mut quiet_ns = u64::MAX;
-        for communicator in &mut open {
-            let calls = communicator.collectives + communicator.sends + communicator.receives;
-            let unchanged = before.get(&communicator.id).filter(|it| it.0 == calls);
-            let since_ns = unchanged.map_or(now_ns, |it| it.1);
-            self.seen.insert(communicator.id, (calls, since_ns));
-            communicator.quiet_ns = now_ns - since_ns;
-            quiet_ns = quiet_ns.min(communicator.quiet_ns);
-        }
+        let quiet_ns = now_ns - self.called_ns;
         let asleep_ns = self.asleep_ns(now_ns, elapsed_ns).min(quiet_ns);
         let is_heard = transport::listening();
         if quiet_ns < FIRST_SNAPSHOT_NS || !is_heard {
@@ -82,7 +64,16 @@ impl Heartbeat {
         if is_heard {
             let mut batch = Batch::new();
             for it in open {
-                batch.add(|batch| batch.event(&Communicator { asleep_ns, ..it }, b""));
+                batch.add(|batch| {
+                    batch.event(
+                        &Communicator {
+                            quiet_ns,
+                            asleep_ns,
+                            ..it
+                        },
+                        b"",
+                    )
+                });
             }
             batch.send();
         }

@@ -82,7 +82,7 @@ fn spawn() -> std::io::Result<Thread> {
 fn run() {
     let mut inbox = stacks::Inbox::open();
     let (mut survivors, mut libraries) = (Vec::new(), None);
-    let mut heartbeat = Heartbeat::new();
+    let mut heartbeat = Heartbeat::default();
     while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut survivors)) != Some(true) {
         guard::catch(|| {
             channel::follow();

@@ -1,37 +1,24 @@
 //! Distributed jobs, with a fake NCCL that gives a profiler what the real one does.
 
 use gpufl_tests::workload::Workload;
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{
-    Agent, Running, Session, assert_mentions, built, line_of, python, run, script, wait_until,
-};
+use crate::support::{Session, assert_mentions, built, line_of, python, run, script, wait_until};
 
-fn nccl() -> String {
+pub fn nccl() -> String {
     built(Workload::library("fake_nccl.c", "libnccl.so.2"))
 }
 
-fn native_rank() -> String {
+pub fn native_rank() -> String {
     built(Workload::program("ranks.c").link(nccl().as_ref()))
 }
 
 /// The fields of each of a list's rows.
-fn columns(rows: &Value, fields: &[&str]) -> Value {
+pub fn columns(rows: &Value, fields: &[&str]) -> Value {
     let rows = rows.as_array().unwrap().iter();
     Value::from_iter(
         rows.map(|row| Value::from_iter(fields.iter().map(|it| row.pointer(it).cloned()))),
     )
-}
-
-fn hangs(session: &Session, stores: &[&str]) -> Value {
-    let report = run(session.gpufl(&["report", "--format=json"]).args(stores)).stdout;
-    serde_json::from_str(&report).map_or(Value::Null, |report: Value| report["hangs"].clone())
-}
-
-/// A rank's value of one of the metrics, if the agent has it.
-fn metric(agent: &Agent, name: &str, rank: &Running) -> f64 {
-    agent.metric(&format!("nccl_{name}{{pid=\"{}\"", rank.pid()))
 }
 
 #[test]
@@ -149,77 +136,4 @@ fn a_blocked_ranks_stack_is_taken_without_disturbing_its_system_call() {
     );
     assert_eq!(stacks, ["_start|main|serves|load_batch"]);
     assert_eq!(recording.report()["hangs"], json!([]));
-}
-
-#[test]
-fn a_hang_out_of_cupti_is_named_across_hosts_by_agents_that_came_late() {
-    let session = Session::new().with_installed_shim().without_cupti();
-    let (python, ranks, nccl) = (python("3.12"), script("ranks.py"), nccl());
-    let ranks = ["0", "1", "2"].map(|rank| session.serve(&[&python, &ranks, &nccl, rank, "hangs"]));
-    let near = Agent::of(&session, &ranks[0], &["--pid", &ranks[1].pid().to_string()]);
-    let far = Agent::of(&session, &ranks[2], &[]);
-    let agents = [&near, &near, &far];
-    let each = |name| [0, 1, 2].map(|rank| metric(agents[rank], name, &ranks[rank]));
-    wait_until("the rank is missed", || each("missing_seconds")[1] > 0.0);
-    wait_until("the counts are there", || {
-        each("collectives_total") == [6.0, 5.0, 6.0]
-    });
-    assert_eq!(
-        each("missing_seconds").map(|it| it > 0.0),
-        [false, true, false]
-    );
-    assert_mentions(
-        &far.get("/metrics"),
-        &[r#"communicator="0000000000000abc",rank="2"} 6"#],
-    );
-
-    let stores = [near.store(), far.store()];
-    wait_until("it is a hang", || {
-        hangs(&session, &stores)[0]["hung"] == true
-    });
-    let hang = &hangs(&session, &stores)[0];
-    let (stuck, waits) = (line_of("ranks.py", "stuck"), line_of("ranks.py", "waits"));
-    assert_eq!(
-        columns(&hang["ranks"], &["/rank", "/state", "/source/line"]),
-        json!([
-            ["1", "asleep", stuck],
-            ["0", "waiting", waits],
-            ["2", "waiting", waits]
-        ])
-    );
-    assert_mentions(
-        &hang["ranks"][1]["frames"].to_string(),
-        &["_start", "hangs (", "cuCtxSynchronize"],
-    );
-    assert_eq!(hangs(&session, &stores[..1])[0]["unseen_ranks"], 1);
-    let top = run(session.gpufl(&["top", "--once"]).args(stores))
-        .succeeded()
-        .stdout;
-    assert_mentions(&top, &["rank 1 (pid", "read_batch", "all_reduce"]);
-}
-
-#[test]
-fn a_stopped_rank_is_missed_though_its_shim_is_stopped_too() {
-    let session = Session::new().with_installed_shim();
-    let [mut ahead, stopped] =
-        ["0", "1"].map(|rank| session.serve(&[&native_rank(), "serves", rank]));
-    let agent = Agent::of(&session, &ahead, &["--pid", &stopped.pid().to_string()]);
-    wait_until("both have spoken", || {
-        agent.metric("nccl_collectives_total") == 20.0
-    });
-    stopped.signal(Signal::SIGSTOP);
-    ahead.ask("");
-    let states = || {
-        columns(
-            &hangs(&session, &[agent.store()])[0]
-                .get("ranks")
-                .cloned()
-                .unwrap_or(json!([])),
-            &["/rank", "/state"],
-        )
-    };
-    wait_until("it is named", || {
-        states() == json!([["1", "stopped"], ["0", "waiting"]])
-    });
-    assert!(metric(&agent, "missing_seconds", &stopped) >= 10.0);
 }

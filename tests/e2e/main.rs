@@ -15,6 +15,7 @@ mod faults;
 mod governor;
 mod graphs;
 mod handover;
+mod hangs;
 mod inside;
 mod launches;
 mod main_thread;

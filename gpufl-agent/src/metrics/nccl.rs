@@ -56,7 +56,7 @@ impl Exposition {
         add(
             "nccl_quiet_seconds",
             Kind::Gauge,
-            "Time since a rank last called a communicator.",
+            "Time since a rank last called any communicator.",
             &|it| seconds(it.quiet_ns),
         );
         add(

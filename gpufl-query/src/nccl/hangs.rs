@@ -201,13 +201,15 @@ impl<'a> Finder<'a> {
             return;
         };
         let is_broadcast = (leader.last_call.as_ref()).is_some_and(|it| &*it.0 == "Broadcast");
+        let first_stack = leader.stacks.keys().next();
+        let is_leader_stuck = first_stack
+            .is_some_and(|&since| self.in_cuda_ns(leader) == Some(leader.time.abs_diff(since)));
         let before = self.waits.len();
         for (&process, member) in all {
             let is_asleep_elsewhere = self.in_cuda_ns(member).is_none() && !member.is_gone();
             // A rank that was killed may have made calls that it never told of.
-            let is_count_sure = member.state != State::Ended
-                || member.quiet_ns >= WAIT_NS
-                || self.in_cuda_ns(leader).is_some();
+            let is_count_sure =
+                member.state != State::Ended || member.quiet_ns >= WAIT_NS || is_leader_stuck;
             let ns = lead_ns(leader, member).min(match () {
                 () if member.collectives < most && is_count_sure => u64::MAX,
                 () if by_calls && Some(&member.last_call) != usual_call => u64::MAX,

@@ -55,17 +55,13 @@ impl Member {
         }
         self.place = self.place.or(other.place);
         self.in_graphs |= other.in_graphs;
-        let calls = |it: &Self| (it.collectives, it.sends, it.receives);
-        if calls(self) == calls(&other) {
-            self.quiet_ns = self.quiet_ns.max(other.quiet_ns);
-            // A rank that is told to end wakes up to do so.
-            if self.is_gone() {
-                self.asleep_ns = self.asleep_ns.max(other.asleep_ns);
-            }
-            self.stacks.append(&mut other.stacks);
-            while self.stacks.len() > MAX_STACKS {
-                self.stacks.pop_first();
-            }
+        // A rank that is told to end wakes up to do so.
+        if self.is_gone() && other.time >= self.time.saturating_sub_unsigned(self.quiet_ns) {
+            self.asleep_ns = self.asleep_ns.max(other.asleep_ns);
+        }
+        self.stacks.append(&mut other.stacks);
+        while self.stacks.len() > MAX_STACKS {
+            self.stacks.pop_first();
         }
     }
 }
@@ -114,6 +110,14 @@ impl Members {
             }
             Ok::<_, Error>(())
         })?;
+        for member in all
+            .communicators
+            .values_mut()
+            .flat_map(|it| it.values_mut())
+        {
+            let called = member.time.saturating_sub_unsigned(member.quiet_ns);
+            member.stacks = member.stacks.split_off(&called);
+        }
         Ok(all)
     }
 

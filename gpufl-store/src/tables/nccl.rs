@@ -77,9 +77,9 @@ table! {
         last_call: Option<&'a str>,
         /// That call's message size.
         last_bytes: u64,
-        /// The time since that call.
+        /// The time since the process last called any communicator.
         quiet_ns: u64,
-        /// For how long the process has called no communicator, and used under 5% of a core.
+        /// The last part of that time, in which it has used under 5% of a core.
         asleep_ns: u64,
         /// Whether the process was seen to run NCCL's kernels from graphs. Those calls are not counted.
         in_graphs: bool,

@@ -12,6 +12,7 @@ from harness.registry import check
 SECONDS = 25
 MEAN_SECONDS_ON = 0.15
 TRANSFER_PAUSES = 40
+RANKS = 3
 BUDGETS = ("off", "off", "1%", "1%")
 
 
@@ -76,3 +77,38 @@ def pauses_in_transfers(context: Context) -> None:
     context.result.expect("transfers", transfers.num_rows > TRANSFER_PAUSES, transfers.num_rows)
     context.result.equal("  with no times", transfers["duration_ns"].null_count, 0)
     context.result.note("losses", losses)
+
+
+@check("torch", "gcc", alone=True, timeout=SECONDS + 45)
+def pauses_in_collectives(context: Context) -> None:
+    """Three ranks give right sums and do not hang, while their sessions end again and again."""
+    result = context.result
+    command = python("ranks.py", "pauses", str(RANKS), str(SECONDS + 40))
+    job = context.start_with_shim("job", command, {**sessions.DEBUG, **loops.crash_report(context)})
+    pids = [rank["pid"] for rank in job.next_facts()["ranks"]]
+    agent = context.start_agent(job)
+    job.send(f"sums {SECONDS}")
+    end = time.monotonic() + SECONDS - 1
+
+    def pause_until_end(pid: int) -> None:
+        draws = random.Random(pids.index(pid))
+        with context.part(f"pausing {pid}"):
+            while time.monotonic() < end:
+                context.set_tracing(job, False, pid)
+                context.set_tracing(job, True, pid)
+                job.keep_running(draws.expovariate(2 / MEAN_SECONDS_ON))
+
+    with ThreadPoolExecutor(RANKS) as pool:
+        list(pool.map(pause_until_end, pids))
+    ended = [job.errors().count(f"[{pid}]{sessions.ENDED}") for pid in pids]
+    result.expect("sessions ended in each rank", min(ended) >= SECONDS, ended)
+    ranks = job.next_facts()["ranks"]
+    result.expect("sums", all(rank["right"] and rank["rounds"] > SECONDS for rank in ranks), ranks)
+    job.finish()
+    agent.terminate()
+    recording = context.finish(agent, "agent").recording
+    last = [row for row in recording.rows("communicators") if row["state"] != "open"]
+    counts = [row["collectives"] for row in last]
+    is_level = len(counts) == RANKS and len(set(counts)) == 1
+    result.expect("counts of collectives", is_level and counts[0] >= 4 * ranks[0]["rounds"], counts)
+    result.note("losses", recording.losses())

@@ -102,9 +102,9 @@ class Context:
         started.wait_for_message("profiling into")
         return started
 
-    def set_tracing(self, job: Job, on: bool) -> None:
-        """Resumes or pauses a job's shim."""
-        command = [str(self.gpufl), "resume" if on else "pause", "--pid", str(job.pid)]
+    def set_tracing(self, job: Job, on: bool, pid: int | None = None) -> None:
+        """Resumes or pauses the shim of a job, or of one of its processes."""
+        command = [str(self.gpufl), "resume" if on else "pause", "--pid", str(pid or job.pid)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=30)
         if done.returncode != 0:
             # A job that has crashed takes a moment to end, and then says more.
