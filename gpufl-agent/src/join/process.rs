@@ -5,6 +5,7 @@
 
 mod eviction;
 mod nccl;
+mod unmatched;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -433,47 +434,6 @@ impl Process {
         }
         self.rows
             .store_operation(operation, span, site, stack, shared);
-    }
-
-    /// Stores the orphans that arrived before `time`, until only `keep` bytes of them are left.
-    fn flush_orphans(&mut self, time: u64, keep: usize, shared: &mut Shared) {
-        while self.orphans.bytes() > keep
-            && let Some(operation) = self.orphans.pop_before(time)
-        {
-            let span = operation
-                .span(shared.now)
-                .filter(|_| operation.is_conditional());
-            let launch = span.and_then(|(start, _)| {
-                let replay = self.graphs.replay_at(operation.execution().graph, start);
-                let launch = replay.and_then(|id| self.launches.find(id, false));
-                launch.or_else(|| self.launches.infer_graph_launch(start))
-            });
-            self.store_operation(&operation, launch, shared);
-        }
-    }
-
-    /// Counts a call whose record will never come. A launch is still stored, without a duration.
-    fn store_unmatched(&mut self, launch: Launch, counts_copies: bool, shared: &mut Shared) {
-        let Some(site) = launch.site else { return };
-        let is_launch = matches!(launch.kind, Kind::Launch | Kind::GraphLaunch);
-        let is_loss = is_launch || counts_copies;
-        self.rows
-            .lose(losses::LAUNCH_WITHOUT_RECORD, is_loss.into());
-        if is_launch {
-            let call = Call {
-                kind: launch.kind as u8,
-                api: launch.api,
-                ..Call::default()
-            };
-            self.rows.store_untimed(&call, &site, None, shared);
-        }
-    }
-
-    fn store_held(&mut self, held: HeldLaunch, shared: &mut Shared) {
-        if self.coverage.note_driver_call(held.site.time) {
-            self.rows
-                .store_untimed(&held.call, &held.site, held.name, shared);
-        }
     }
 
     /// Stores everything that has timed out by `now`.
