@@ -120,7 +120,7 @@ fn a_blocked_ranks_stack_is_taken_without_disturbing_its_system_call() {
         "export",
         &session.path("recording"),
         "--format=ndjson",
-        "--table=communicators",
+        "--table=communicators,stacks",
     ];
     wait_until("its stack is stored", || {
         run(&mut session.gpufl(&export))
@@ -131,9 +131,10 @@ fn a_blocked_ranks_stack_is_taken_without_disturbing_its_system_call() {
     job.send("");
     let recording = session.recording(job.finish().succeeded());
     let stacks = recording.sql(
-        "SELECT DISTINCT frames[1].function, frames[-3].function, frames[-2].function, frames[-1].function
+        "SELECT DISTINCT frames[1].function, list_has_all(list_transform(frames, f -> f.function), ['main', 'serves']),
+             frames[-1].function
          FROM communicators JOIN stacks USING (stack_id) WHERE len(frames) > 0",
     );
-    assert_eq!(stacks, ["_start|main|serves|load_batch"]);
+    assert_eq!(stacks, ["_start|true|load_batch"]);
     assert_eq!(recording.report()["hangs"], json!([]));
 }

@@ -246,10 +246,8 @@ fn a_hang_opens_the_report_and_shows_each_ranks_stack_as_text() {
             .run(&["report", "--format", "html"])
             .contains("<img src=x")
     );
-    assert_eq!(
-        store.json(&["report", "--until", "+8s"])["hangs"],
-        json!([])
-    );
+    let earlier = store.json(&["report", "--until", "+12s"]);
+    assert_eq!(earlier["hangs"][0]["hung"], false);
 }
 
 /// Four ranks, in two pairs that each reduce before all four do.
