@@ -1,7 +1,7 @@
 //! The rank that the others wait for. It comes last to each collective, so it spends least in them, and
 //! the hosts' clocks need not agree.
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use gpufl_store::{ProcessId, ProfileType, is_collective};
 
 use super::context::{Context, MIN_REPEATS};
@@ -34,11 +34,27 @@ pub fn stragglers(context: &Context) -> Vec<Candidate> {
     let usages = context.analysis.steady_timeline().usages.iter();
     let usages = HashMap::from_iter(usages.map(|it| ((it.process, it.device), it)));
     let timings = &context.analysis.nccl.timings;
-    let decoded = HashSet::from_iter(timings.values().flat_map(|peers| peers.keys()));
-    let others = usages.iter().filter(|(rank, _)| !decoded.contains(rank));
-    let jobs = by_job(context, others.map(|(_, usage)| *usage));
-    let classes = timings
-        .iter()
+    // A job is compared by communicator if those hold at least half of its time in NCCL.
+    let in_classes = timings.values().flatten();
+    let in_classes = in_classes.map(|(rank, timing)| (rank.0, 2.0 * timing.ns as f64));
+    let in_all = usages
+        .values()
+        .map(|it| (it.process, -(it.collective.ns as f64)));
+    let balances = sum_by(
+        in_classes
+            .chain(in_all)
+            .map(|(it, ns)| (context.job(it), ns)),
+    );
+    let is_decoded = |process| balances[&context.job(process)] >= 0.0;
+    let jobs = by_job(
+        context,
+        usages
+            .values()
+            .copied()
+            .filter(|it| !is_decoded(it.process)),
+    );
+    let classes = (timings.iter())
+        .filter(|(_, peers)| peers.keys().all(|rank| is_decoded(rank.0)))
         .map(|(class, peers)| (Some(class.communicator), peers));
 
     let mut delays = HashMap::<Rank, Delay>::default();

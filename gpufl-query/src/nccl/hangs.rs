@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use super::members::{Communicator, Member, Members, State};
 use crate::frames::{SourceLine, is_api, label};
+use crate::math::sums::sum_by;
 use crate::source::{ProcessRef, Source};
 use crate::time::rfc3339;
 use crate::{Error, View};
@@ -54,7 +55,7 @@ pub enum Standing {
     Gone,
     /// It is missing, because it waits in another communicator for a rank that waits for it.
     Deadlocked,
-    /// It has called another collective than most ranks have.
+    /// Its last collective is not one that most ranks have called.
     Mismatched,
     /// It is missing, and still uses the CPU.
     Running,
@@ -185,16 +186,19 @@ impl<'a> Finder<'a> {
         let in_graphs = all.values().any(|it| it.in_graphs);
         // Sends and graphs are not counted as collectives, so there the stacks tell who waits.
         let by_stacks = is_level && (in_graphs || has_open_transfer);
-        let mut calls = BTreeMap::<_, usize>::new();
-        all.values()
-            .for_each(|it| *calls.entry(&it.last_call).or_default() += 1);
-        let usual_call = calls.iter().max_by_key(|it| it.1).map(|it| *it.0);
+        let calls = sum_by(all.values().map(|it| (&it.last_call, 1)));
+        let usual_call = calls
+            .iter()
+            .find(|it| *it.1 > all.len() / 2)
+            .map(|it| *it.0);
         let by_calls = is_level && !by_stacks && !has_transfers && calls.len() > 1;
 
         let can_lead = |it: &Member| {
             (is_quiet(it) && it.state != State::Silent && it.collectives == most)
                 && (!by_stacks || self.in_cuda_ns(it).is_some())
-                && (!by_calls || Some(&it.last_call) == usual_call && self.in_cuda_ns(it).is_some())
+                && (!by_calls
+                    || usual_call.is_none_or(|call| *call == it.last_call)
+                        && self.in_cuda_ns(it).is_some())
         };
         let leaders = Vec::from_iter(all.iter().filter(|(_, it)| can_lead(it)));
         let Some(&(_, leader)) = leaders.iter().max_by_key(|(_, it)| it.quiet_ns) else {

@@ -25,8 +25,9 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     let mut document = Document::new(title.into(), subtitle(report));
     nccl::hangs(&mut document, report, rows);
     let mut findings: Vec<_> = report.findings.iter().map(callout).collect();
-    if findings.is_empty() && report.hangs.is_empty() {
+    if findings.is_empty() {
         findings.push(Block::Paragraph(match report.totals.gpu_time_ns {
+            _ if !report.hangs.is_empty() => "Nothing else stands out.".into(),
             0 => "No GPU time was recorded. Coverage, below, says whether each process was traced."
                 .into(),
             _ => "Nothing stands out.".into(),

@@ -57,15 +57,20 @@ pub fn in_brief(hang: &Hang) -> String {
             place.unwrap_or_default()
         )
     });
-    format!(
-        "{}: {} did not arrive at {}, where {} waited for {}.{}",
-        if hang.hung { "Hang" } else { "Long wait" },
-        names(&missing),
-        hang.collective.as_deref().unwrap_or("a graph's collective"),
-        counted(waiting.count() as u64, "rank"),
-        duration(hang.waited_ns as f64),
-        cause.unwrap_or_default(),
-    )
+    let (names, waited) = (names(&missing), duration(hang.waited_ns as f64));
+    let wait = match waiting.count() as u64 {
+        0 => format!("{names} waited for each other for {waited}"),
+        count => format!(
+            "{names} did not arrive at {}, where {} waited for {waited}",
+            hang.collective.as_deref().unwrap_or("a graph's collective"),
+            counted(count, "rank"),
+        ),
+    };
+    format!("{}: {wait}.{}", verdict(hang), cause.unwrap_or_default())
+}
+
+fn verdict(hang: &Hang) -> &'static str {
+    if hang.hung { "Hang" } else { "Long wait" }
 }
 
 fn frames(rank: &HangRank) -> Vec<String> {
@@ -77,6 +82,7 @@ fn frames(rank: &HangRank) -> Vec<String> {
 
 /// Each hang, with every rank's last stack. Ranks that stand at the same place share one.
 pub fn hangs(document: &mut Document, report: &Report, rows: usize) {
+    let mut blocks = Vec::new();
     for hang in report.hangs.iter().take(rows) {
         let mut facts = vec![
             ("Since", to_second(&hang.since).to_string()),
@@ -109,12 +115,15 @@ pub fn hangs(document: &mut Document, report: &Report, rows: usize) {
                 );
                 Block::Stack { heading, frames }
             });
-        let blocks = [Block::Paragraph(in_brief(hang)), Block::Facts(facts)];
-        document.section(
-            if hang.hung { "Hang" } else { "Long wait" },
-            blocks.into_iter().chain(stacks),
-        );
+        blocks.extend([Block::Paragraph(in_brief(hang)), Block::Facts(facts)]);
+        blocks.extend(stacks);
     }
+    document.section(title(report), blocks);
+}
+
+/// What to call the worst of the report's hangs.
+pub fn title(report: &Report) -> &'static str {
+    report.hangs.first().map_or("", verdict)
 }
 
 /// The ranks of all hangs, each with its stack in one line.

@@ -36,7 +36,7 @@ impl Snapshot {
             tables.insert(0, ("Groups", recording::groups(&report, MAX_ROWS)));
         }
         if !report.hangs.is_empty() {
-            tables.insert(0, ("Hang", nccl::stacks(&report, MAX_ROWS)));
+            tables.insert(0, (nccl::title(&report), nccl::stacks(&report, MAX_ROWS)));
         }
         let tables_in_overview = tables.len();
         if !report.collectives.is_empty() {

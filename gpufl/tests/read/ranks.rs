@@ -151,6 +151,9 @@ fn a_rank_that_never_arrived_is_named_with_what_it_does() {
     for (ranks, verdict) in cases {
         assert_eq!(verdicts(&ranks), [verdict]);
     }
+    // Of two ranks that disagree, neither is known to be right.
+    let both = "hung, 0 mismatched, 1 mismatched";
+    assert_eq!(verdicts(&[WAITING, other_call]), [both]);
 }
 
 #[test]
@@ -309,6 +312,17 @@ fn the_late_rank_is_the_cause_and_not_its_peer_who_comes_late_to_the_next_collec
         ["low", 2, 0, 100e9]
     ]);
     assert_eq!(Value::from_iter(rows), expected);
+}
+
+#[test]
+fn a_few_calls_that_were_seen_do_not_hide_a_late_rank_in_the_rest() {
+    let report = two_pairs(|job, rank| {
+        job.launch(11, "embedding", if rank == 3 { 11 * MS } else { MS });
+        job.launch(12, ALL_REDUCE, if rank == 3 { MS } else { 11 * MS });
+        all_reduce(job, 13, "world", MS);
+    });
+    let evidence = report["findings"][0]["evidence"].as_str().unwrap();
+    assert_mentions(evidence, &["Rank 3 (pid 103"]);
 }
 
 #[test]
