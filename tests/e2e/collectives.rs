@@ -111,30 +111,42 @@ fn the_late_rank_is_named_with_the_line_where_it_lost_the_time() {
     assert_eq!(report["hangs"], json!([]));
 }
 
-#[test]
-fn a_blocked_ranks_stack_is_taken_without_disturbing_its_system_call() {
+/// Lets a rank go quiet until its stack is stored with `function` in it. That stack must reach its root.
+fn go_quiet(arguments: &[&str], function: &str) {
     let session = Session::new();
-    let mut job = session.start_record(&[], &[&native_rank(), "serves", "0"]);
+    let mut job = session.start_record(
+        &[],
+        &[&[&*native_rank(), "serves", "0"], arguments].concat(),
+    );
     job.expect("ready");
+    let store = session.path("recording");
     let export = [
         "export",
-        &session.path("recording"),
+        &store,
         "--format=ndjson",
         "--table=communicators,stacks",
     ];
     wait_until("its stack is stored", || {
-        run(&mut session.gpufl(&export))
-            .stdout
-            .contains("load_batch")
+        run(&mut session.gpufl(&export)).stdout.contains(function)
     });
     job.ask("");
     job.send("");
     let recording = session.recording(job.finish().succeeded());
-    let stacks = recording.sql(
-        "SELECT DISTINCT frames[1].function, list_has_all(list_transform(frames, f -> f.function), ['main', 'serves']),
-             frames[-1].function
-         FROM communicators JOIN stacks USING (stack_id) WHERE len(frames) > 0",
-    );
-    assert_eq!(stacks, ["_start|true|load_batch"]);
+    let stacks = recording.sql(&format!(
+        "SELECT DISTINCT frames[1].function,
+             list_has_all([it.function FOR it IN frames], ['main', 'serves', '{function}'])
+         FROM communicators JOIN stacks USING (stack_id) WHERE len(frames) > 0"
+    ));
+    assert_eq!(stacks, ["_start|true"]);
     assert_eq!(recording.report()["hangs"], json!([]));
+}
+
+#[test]
+fn a_blocked_ranks_stack_is_taken_without_disturbing_its_system_call() {
+    go_quiet(&[], "load_batch");
+}
+
+#[test]
+fn a_spinning_rank_has_the_stack_of_its_last_cpu_sample() {
+    go_quiet(&["spinning"], "spin");
 }

@@ -91,7 +91,14 @@ __attribute__((noipa, optimize("no-omit-frame-pointer"))) static void load_batch
     if (result != 1 || getchar() != '\n') _exit(71);
 }
 
-/* serves RANK: calls ten collectives and waits for a line, again and again. */
+/* It stays on its CPU, as a wait for the GPU does. */
+FRAME static void spin(int poller) {
+    struct epoll_event event;
+    while (epoll_wait(poller, &event, 1, 0) != 1) {}
+    getchar();
+}
+
+/* serves RANK [spinning]: twice, it calls ten collectives and waits for a line. */
 FRAME static void serves(char **arguments) {
     Comm world = ncclCommInitRankConfig(2, 0xa, atoi(arguments[0]), 1);
     int poller = epoll_create1(0);
@@ -99,7 +106,7 @@ FRAME static void serves(char **arguments) {
     for (int round = 0; round < 2; round++) {
         for (int i = 0; i < 10; i++) ncclAllReduce(1000, 0, world, NULL);
         say(round ? "ok" : "ready");
-        load_batch(poller);
+        (arguments[1] ? spin : load_batch)(poller);
     }
 }
 
