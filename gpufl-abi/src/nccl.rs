@@ -83,7 +83,7 @@ record! {
         pub bytes: u64,
         /// The time since the process last called any communicator.
         pub quiet_ns: u64,
-        /// The last part of that time, in which it has used next to no CPU time.
+        /// The last part of that time, in which it and its children have done next to nothing.
         pub asleep_ns: u64,
         /// The process's lowest rank, if `ranks` is known.
         pub rank: u32,

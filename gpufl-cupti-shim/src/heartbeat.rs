@@ -5,7 +5,7 @@ use gpufl_abi::nccl::Communicator;
 
 use crate::batch::Batch;
 use crate::clock::{self, MILLISECOND, SECOND};
-use crate::{communicators, stacks, transport};
+use crate::{communicators, effort, stacks, transport};
 
 const PERIOD_NS: u64 = SECOND;
 /// After this long with no beat, the whole process was stopped, and that is not time spent waiting.
@@ -23,9 +23,10 @@ pub struct Heartbeat {
     /// The count of calls at the last beat, and when that last changed.
     calls: Option<u64>,
     called_ns: u64,
-    cpu_ns: u64,
-    /// The CPU time that the program has used beyond its share as a sleeper.
-    excess_cpu_ns: u64,
+    /// It is measured only while the process is quiet and an agent listens.
+    effort_ns: Option<u64>,
+    /// The effort that has gone beyond a sleeper's share.
+    excess_ns: u64,
     awake_ns: u64,
     next_snapshot_ns: u64,
 }
@@ -50,44 +51,49 @@ impl Heartbeat {
             stacks::find_python();
         }
         if self.calls.replace(calls) != Some(calls) || elapsed_ns >= SUSPENDED_NS {
-            self.called_ns = now_ns;
+            (self.called_ns, self.effort_ns) = (now_ns, None);
         }
         let quiet_ns = now_ns - self.called_ns;
-        let asleep_ns = self.asleep_ns(now_ns, elapsed_ns).min(quiet_ns);
-        let is_heard = transport::listening();
-        if quiet_ns < FIRST_SNAPSHOT_NS || !is_heard {
+        if !transport::listening() {
+            (self.effort_ns, self.next_snapshot_ns) = (None, 0);
+            return None;
+        }
+        let asleep_ns = match quiet_ns {
+            0 => 0,
+            _ => self.asleep_ns(now_ns, elapsed_ns),
+        };
+        if quiet_ns < FIRST_SNAPSHOT_NS {
             self.next_snapshot_ns = 0;
         } else if now_ns >= self.next_snapshot_ns {
             self.next_snapshot_ns = now_ns + (quiet_ns / 2).min(LONGEST_SNAPSHOT_GAP_NS);
             stacks::send_snapshot(threads.into_iter().flatten());
         }
-        if is_heard {
-            let mut batch = Batch::new();
-            for it in open {
-                batch.add(|batch| {
-                    batch.event(
-                        &Communicator {
-                            quiet_ns,
-                            asleep_ns,
-                            ..it
-                        },
-                        b"",
-                    )
-                });
-            }
-            batch.send();
+        let mut batch = Batch::new();
+        for it in open {
+            batch.add(|batch| {
+                batch.event(
+                    &Communicator {
+                        quiet_ns,
+                        asleep_ns,
+                        ..it
+                    },
+                    b"",
+                )
+            });
         }
+        batch.send();
         Some(())
     }
 
-    /// For how long the program has used next to no CPU time. This thread's own is left out.
+    /// For how long the program has been seen to do next to nothing.
     fn asleep_ns(&mut self, now_ns: u64, elapsed_ns: u64) -> u64 {
-        let cpu_ns = clock::process_cpu().saturating_sub(clock::thread_cpu());
-        let used_ns = cpu_ns.saturating_sub(std::mem::replace(&mut self.cpu_ns, cpu_ns));
-        self.excess_cpu_ns =
-            (self.excess_cpu_ns + used_ns).saturating_sub(elapsed_ns / ASLEEP_SHARE);
-        if self.excess_cpu_ns > ASLEEP_BURST_NS {
-            (self.excess_cpu_ns, self.awake_ns) = (0, now_ns);
+        let effort_ns = effort::total_ns();
+        let before_ns = self.effort_ns.replace(effort_ns);
+        let new_ns = effort_ns.saturating_sub(before_ns.unwrap_or(0));
+        self.excess_ns =
+            (self.excess_ns.saturating_add(new_ns)).saturating_sub(elapsed_ns / ASLEEP_SHARE);
+        if before_ns.is_none() || self.excess_ns > ASLEEP_BURST_NS {
+            (self.excess_ns, self.awake_ns) = (0, now_ns);
         }
         now_ns - self.awake_ns
     }

@@ -24,6 +24,7 @@ mod communicators;
 mod control;
 mod cupti;
 mod driver;
+mod effort;
 mod engines;
 mod entry;
 mod gate;

@@ -90,3 +90,21 @@ fn a_stopped_rank_is_missed_though_its_shim_is_stopped_too() {
     });
     assert!(metric(&agent, "missing_seconds", &stopped) >= 10.0);
 }
+
+#[test]
+fn a_rank_that_writes_or_whose_child_computes_is_not_asleep() {
+    let session = Session::new().with_installed_shim();
+    let jobs = [["slow", "writes"], ["slow", "computes"], ["serves", "0"]];
+    let ranks = jobs.map(|[scenario, how]| session.serve(&[&native_rank(), scenario, how]));
+    let [_, second, third] = ranks.each_ref().map(|rank| rank.pid().to_string());
+    let agent = Agent::of(&session, &ranks[0], &["--pid", &second, "--pid", &third]);
+    let each = |name| ranks.each_ref().map(|rank| metric(&agent, name, rank));
+    wait_until("the idle rank has slept", || {
+        each("asleep_seconds")[2] >= 8.0
+    });
+    assert_eq!(each("quiet_seconds").map(|it| it >= 5.0), [true; 3]);
+    assert_eq!(
+        each("asleep_seconds").map(|it| it >= 5.0),
+        [false, false, true]
+    );
+}

@@ -1,7 +1,7 @@
 /* NCCL as a profiler sees it: the ranges, payloads and launches of release 2.28, and no traffic.
  *
  * A simulated kernel's length is fixed at its launch, so ranks cannot really wait for each other. A
- * kernel takes 1 ns for each byte, and as long again as fake_nccl_wait says. A unique id is its hash. */
+ * kernel takes 1 ns for each byte, and then as long as fake_nccl_wait says. A unique id is its hash. */
 #include <nvtx3/nvToolsExt.h>
 #include <nvtx3/nvToolsExtPayload.h>
 #include <pthread.h>
@@ -81,11 +81,12 @@ static int end_call(void) {
     return 0;
 }
 
-#define CALL(function, schema, size, kernel_name)                                                  \
+#define CALL(function, schema, size, kernel)                                                       \
     FRAME int function(size_t bytes, int op_or_peer, struct comm *comm, CUstream stream) {         \
         struct call_payload payload = {comm ? comm->hash : 0, bytes, op_or_peer};                  \
         PUSH(DATA(schema, payload, size));                                                         \
-        if (comm) pending = (struct pending){kernel_name, pending.ns + bytes, stream, NULL, comm->blocking}; \
+        if (comm)                                                                                  \
+            pending = (struct pending){kernel, pending.ns + bytes, stream, NULL, comm->blocking};  \
         return end_call();                                                                         \
     }
 
@@ -106,7 +107,9 @@ FRAME int ncclGroupEnd(void) {
     return end_call();
 }
 
-static struct comm *new_comm(struct comm comm) { return memcpy(malloc(sizeof comm), &comm, sizeof comm); }
+static struct comm *new_comm(struct comm comm) {
+    return memcpy(malloc(sizeof comm), &comm, sizeof comm);
+}
 
 /* Without blocking, it returns before the hash is known. */
 struct comm *ncclCommInitRankConfig(int ranks, uint64_t id, int rank, int blocking) {

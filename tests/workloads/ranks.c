@@ -1,4 +1,5 @@
 /* One rank of a job that uses fake_nccl.c. */
+#include <fcntl.h>
 #include <nvtx3/nvToolsExtPayload.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
@@ -110,6 +111,16 @@ FRAME static void serves(char **arguments) {
     }
 }
 
+/* slow HOW: calls one collective, and then mostly sleeps while it `writes`, or while its child `computes`. */
+FRAME static void slow(char **arguments) {
+    static char megabyte[1 << 20];
+    ncclAllReduce(1000, 0, ncclCommInitRankConfig(2, 0xa, 0, 1), NULL);
+    say("ready");
+    if (!strcmp(arguments[0], "computes")) _exit(system("while :; do :; done"));
+    for (int null = open("/dev/null", O_WRONLY); write(null, megabyte, sizeof megabyte) > 0;)
+        usleep(100000);
+}
+
 /* Prints the nanoseconds of a call that launches nothing, at best. */
 FRAME static void cost(char **arguments) {
     Comm world = ncclCommInitRankConfig(2, 0xa, 0, 1);
@@ -125,4 +136,5 @@ FRAME static void cost(char **arguments) {
     printf("%.0f ns\n", best);
 }
 
-SCENARIOS(SCENARIO(forms), SCENARIO(bad_payloads), SCENARIO(serves), SCENARIO(cost))
+SCENARIOS(SCENARIO(forms), SCENARIO(bad_payloads), SCENARIO(serves), SCENARIO(slow),
+          SCENARIO(cost))

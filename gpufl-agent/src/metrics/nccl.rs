@@ -62,7 +62,7 @@ impl Exposition {
         add(
             "nccl_asleep_seconds",
             Kind::Gauge,
-            "Time for which a rank has called no communicator, and used under 5% of a core.",
+            "Time for which a rank has called no communicator, and done next to nothing else.",
             &|it| seconds(it.asleep_ns),
         );
         add(

@@ -47,7 +47,7 @@ pub struct Hang {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
-    /// It is missing, and uses next to no CPU time.
+    /// It is missing, and does next to nothing.
     Asleep,
     /// It is missing, and its process is stopped.
     Stopped,
@@ -57,7 +57,7 @@ pub enum Standing {
     Deadlocked,
     /// Its last collective is not one that most ranks have called.
     Mismatched,
-    /// It is missing, and still uses the CPU.
+    /// It is missing, and still at work.
     Running,
     /// It waits for a missing rank.
     Waiting,

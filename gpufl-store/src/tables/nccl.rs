@@ -79,7 +79,7 @@ table! {
         last_bytes: u64,
         /// The time since the process last called any communicator.
         quiet_ns: u64,
-        /// The last part of that time, in which it has used under 5% of a core.
+        /// The last part of that time, in which it and its children have done next to nothing.
         asleep_ns: u64,
         /// Whether the process was seen to run NCCL's kernels from graphs. Those calls are not counted.
         in_graphs: bool,
