@@ -3,6 +3,7 @@
 #include <nvtx3/nvToolsExtPayload.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
 
@@ -116,7 +117,13 @@ FRAME static void slow(char **arguments) {
     static char megabyte[1 << 20];
     ncclAllReduce(1000, 0, ncclCommInitRankConfig(2, 0xa, 0, 1), NULL);
     say("ready");
-    if (!strcmp(arguments[0], "computes")) _exit(system("while :; do :; done"));
+    if (!strcmp(arguments[0], "computes")) {
+        if (fork()) pause();
+        /* It must get its quarter of a core on a loaded machine too. */
+        setpriority(PRIO_PROCESS, 0, -20);
+        for (;; usleep(75000))
+            for (clock_t end = clock() + CLOCKS_PER_SEC / 40; clock() < end;) {}
+    }
     for (int null = open("/dev/null", O_WRONLY); write(null, megabyte, sizeof megabyte) > 0;)
         usleep(100000);
 }
