@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU8;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -58,7 +59,7 @@ impl SinkKind {
     fn takes(self, option: &str) -> bool {
         let profiles = matches!(self, Self::Parca | Self::Pyroscope | Self::Otlp);
         match option {
-            "labels" | "max_series" | "frames" | "idle" => profiles,
+            "concurrency" | "labels" | "max_series" | "frames" | "idle" => profiles,
             "raw" => !profiles,
             "bearer_token_file" | "compression" | "max_request_bytes" => self != Self::Upload,
             "endpoint" | "region" => self == Self::Upload,
@@ -99,6 +100,7 @@ from_text! {
     String => str::parse::<String>;
     PathBuf => str::parse::<PathBuf>;
     usize => str::parse::<usize>;
+    NonZeroU8 => |text: &str| text.parse().map_err(|_| "expected a number from 1 to 255");
     bool => str::parse::<bool>;
     Compression => |text| match text {
         "gzip" => Ok(Compression::Gzip),
@@ -165,6 +167,7 @@ options! {
     timeout: Period,
     compression: Compression,
     max_request_bytes: usize,
+    concurrency: NonZeroU8,
     ca_file: PathBuf,
     cert_file: PathBuf,
     key_file: PathBuf,

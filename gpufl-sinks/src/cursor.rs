@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use gpufl_store::{Part, RecordingId, Table, Tier};
 use serde::{Deserialize, Serialize};
 
+use crate::sent::Sent;
+
 /// What has become of a store's rows at one sink.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -37,7 +39,7 @@ impl Counters {
 }
 
 /// How far one part has been sent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Position {
     /// The rows before this were sent or dropped.
@@ -49,21 +51,23 @@ pub(crate) struct Position {
 
 /// A fixed range of rows. It always gives the same list of samples, so a request that is retried,
 /// even after a restart, is identical to the first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Run {
     pub rows: u64,
     /// A hash of the label settings, which the list depends on.
     pub shape: u64,
-    pub samples_done: usize,
+    #[serde(flatten)]
+    pub sent: Sent,
 }
 
 /// The slice of time whose `gpu-idle` profile is being sent, in nanoseconds. All earlier time is
 /// done.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct TimeSlice {
     pub start: i64,
     pub end: i64,
-    pub samples_done: usize,
+    #[serde(flatten)]
+    pub sent: Sent,
 }
 
 impl TimeSlice {
@@ -71,7 +75,7 @@ impl TimeSlice {
         Self {
             start: time,
             end: time,
-            samples_done: 0,
+            sent: Sent::default(),
         }
     }
 }
@@ -121,7 +125,7 @@ impl Cursor {
                 done: true,
                 ..Position::default()
             },
-            Some(sequence) => sequence.positions.get(&number).copied().unwrap_or_default(),
+            Some(sequence) => sequence.positions.get(&number).cloned().unwrap_or_default(),
             None => Position::default(),
         }
     }

@@ -62,6 +62,14 @@ impl Failure {
         }
     }
 
+    /// The least time before a retry.
+    pub fn wait(&self) -> Duration {
+        match self.kind {
+            FailureKind::Transient(wait) | FailureKind::Unexplained(wait) => wait,
+            _ => Duration::ZERO,
+        }
+    }
+
     pub fn from_http(sink: SinkKind, status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
         let kind = match status.as_u16() {
             413 => FailureKind::TooLarge,

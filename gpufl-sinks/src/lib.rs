@@ -15,6 +15,7 @@ mod profiles;
 mod progress;
 mod push;
 mod secret;
+mod sent;
 mod sink;
 mod status;
 mod upload;

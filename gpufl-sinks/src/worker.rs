@@ -88,18 +88,15 @@ impl Worker {
                 before = std::mem::replace(&mut status.error, message.clone());
                 status.finished = is_last && failure.is_none();
             });
-            let (at_least, pause) = match (failure.map(|failure| failure.kind), message) {
-                (Some(kind), Some(message)) => {
+            let (at_least, pause) = match (failure, message) {
+                (Some(failure), Some(message)) => {
                     self.progress.cursor.counters.failures += 1;
                     self.progress.publish();
                     self.last_full_listing = None;
-                    if is_last && kind == FailureKind::Blocked {
+                    if is_last && failure.kind == FailureKind::Blocked {
                         return;
                     }
-                    let wait = match kind {
-                        FailureKind::Transient(wait) | FailureKind::Unexplained(wait) => wait,
-                        _ => Duration::ZERO,
-                    };
+                    let wait = failure.wait();
                     let limit = self.mode.retry_for.unwrap_or(Duration::MAX);
                     let left = limit.saturating_sub(self.progress.last_advance.elapsed());
                     if wait >= left {

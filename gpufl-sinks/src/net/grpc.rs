@@ -1,5 +1,7 @@
 //! A gRPC connection, which is made anew after each failure.
 
+use std::cell::{Cell, RefCell};
+
 use gpufl_proto::Message;
 use http::uri::PathAndQuery;
 use tonic::codec::CompressionEncoding;
@@ -12,8 +14,8 @@ use crate::Error;
 use crate::failure::Failure;
 
 pub(crate) struct Grpc {
-    channel: Option<Channel>,
-    gzip: bool,
+    channel: RefCell<Option<Channel>>,
+    gzip: Cell<bool>,
 }
 
 impl Grpc {
@@ -23,14 +25,14 @@ impl Grpc {
         }
         settings(endpoint)?;
         Ok(Self {
-            channel: None,
-            gzip,
+            channel: RefCell::default(),
+            gzip: gzip.into(),
         })
     }
 
     /// Runs `call` with a client, and a request that has only its headers.
     pub async fn call<T>(
-        &mut self,
+        &self,
         endpoint: &Endpoint,
         call: impl AsyncFnOnce(tonic::client::Grpc<Channel>, Request<()>) -> Result<T, Status>,
     ) -> Result<T, Failure> {
@@ -39,37 +41,36 @@ impl Grpc {
             Some(channel) => channel,
             None => settings(endpoint)?.connect_lazy(),
         };
+        self.channel.replace(Some(channel.clone()));
         let mut client =
-            tonic::client::Grpc::new(channel.clone()).accept_compressed(CompressionEncoding::Gzip);
-        if self.gzip {
+            tonic::client::Grpc::new(channel).accept_compressed(CompressionEncoding::Gzip);
+        let gzip = self.gzip.get();
+        if gzip {
             client = client.send_compressed(CompressionEncoding::Gzip);
         }
         let metadata = MetadataMap::from_headers(endpoint.headers()?);
         let request = Request::from_parts(metadata, Default::default(), ());
-        let gzip = &mut self.gzip;
         let answer = endpoint.with_timeout(async {
             client
                 .ready()
                 .await
                 .map_err(|error| Failure::transient(crate::error::chain(&error)))?;
             call(client, request).await.map_err(|status| {
-                if *gzip
+                if gzip
                     && status.code() == Code::Unimplemented
                     && status.message().contains("gzip")
                 {
-                    *gzip = false;
+                    self.gzip.set(false);
                     return Failure::transient("the server takes no gzip, so it is now off");
                 }
                 Failure::from_grpc(endpoint.kind, &status)
             })
         });
-        let answer = answer.await?;
-        self.channel = Some(channel);
-        Ok(answer)
+        answer.await.inspect_err(|_| drop(self.channel.take()))
     }
 
     pub async fn unary<Answer: Message + Default + 'static>(
-        &mut self,
+        &self,
         endpoint: &Endpoint,
         method: &'static str,
         message: impl Message + 'static,

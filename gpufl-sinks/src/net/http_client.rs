@@ -1,5 +1,7 @@
 //! An HTTP client, which is made anew after each failure.
 
+use std::cell::RefCell;
+
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use reqwest::{Certificate, Client, Identity, Url};
 
@@ -12,13 +14,13 @@ const MAX_ANSWER_BYTES: usize = 64 * 1024;
 
 pub(crate) struct Http {
     url: Url,
-    client: Option<Client>,
+    client: RefCell<Option<Client>>,
 }
 
 impl Http {
     pub fn new(endpoint: &Endpoint, url: Url) -> Result<Self, Error> {
         Ok(Self {
-            client: Some(Self::client(endpoint, &url)?),
+            client: Some(Self::client(endpoint, &url)?).into(),
             url,
         })
     }
@@ -50,7 +52,7 @@ impl Http {
 
     /// Posts `body`, and returns the start of the response's body.
     pub async fn post(
-        &mut self,
+        &self,
         endpoint: &Endpoint,
         content_type: &str,
         gzipped: bool,
@@ -60,6 +62,7 @@ impl Http {
             .client
             .take()
             .map_or_else(|| Self::client(endpoint, &self.url), Ok)?;
+        self.client.replace(Some(client.clone()));
         let mut request = client
             .post(self.url.clone())
             .header(CONTENT_TYPE, content_type);
@@ -97,8 +100,6 @@ impl Http {
                 )),
             }
         });
-        let answer = answer.await?;
-        self.client = Some(client);
-        Ok(answer)
+        answer.await.inspect_err(|_| drop(self.client.take()))
     }
 }

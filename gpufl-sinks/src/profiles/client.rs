@@ -54,7 +54,7 @@ impl Client {
     }
 
     pub async fn send(
-        &mut self,
+        &self,
         endpoint: &Endpoint,
         outgoing: ProfileRequest,
     ) -> Result<(), Failure> {

@@ -46,23 +46,25 @@ impl IdleSource<'_> {
             true => end_of_aggregates(store)?.unwrap_or(Timestamp(0)),
             false => Timestamp::now().before(INGEST_DELAY),
         };
-        while let Some(slice) = next(progress.cursor.idle, store, end, is_last)? {
-            progress.cursor.idle = Some(slice);
-            let profile = self.read(endpoint, slice)?;
+        while let Some(slice) = next(progress.cursor.idle.clone(), store, end, is_last)? {
+            progress.cursor.idle = Some(slice.clone());
+            let profile = self.read(endpoint, &slice)?;
             let wanted = endpoint.config.labels.as_deref();
-            let samples = samples(&profile, slice, wanted);
+            let samples = samples(&profile, &slice, wanted);
             let stacks = profile.samples.iter().map(|sample| &sample.stack);
             let stacks = stacks.map(|stack| (stack.id(), stack.clone())).collect();
-            let (origin, done) = (format!("idle/{}", slice.start), slice.samples_done);
+            let (origin, sent) = (format!("idle/{}", slice.start), slice.sent);
             sender
                 .send(
                     endpoint,
                     (&samples, &|_| &stacks),
                     &origin,
-                    done,
+                    sent,
                     progress,
-                    |cursor, done| {
-                        cursor.idle.iter_mut().for_each(|it| it.samples_done = done);
+                    |cursor, sent| {
+                        if let Some(slice) = &mut cursor.idle {
+                            slice.sent = sent;
+                        }
                     },
                 )
                 .await?;
@@ -72,7 +74,7 @@ impl IdleSource<'_> {
         Ok(())
     }
 
-    fn read(&self, endpoint: &Endpoint, slice: TimeSlice) -> Result<Profile, Failure> {
+    fn read(&self, endpoint: &Endpoint, slice: &TimeSlice) -> Result<Profile, Failure> {
         let Self {
             store, directory, ..
         } = *self;
@@ -130,7 +132,7 @@ fn next(
 
 fn samples<'a>(
     profile: &'a Profile,
-    slice: TimeSlice,
+    slice: &TimeSlice,
     wanted: Option<&[String]>,
 ) -> Vec<(Sample<'a>, Total)> {
     let mut totals = BTreeMap::<_, Total>::new();

@@ -61,7 +61,7 @@ impl ProfileSink {
             rest: None,
         };
         loop {
-            let batches = reader.take(position.run.map_or(RUN_ROWS, |run| run.rows))?;
+            let batches = reader.take(position.run.as_ref().map_or(RUN_ROWS, |run| run.rows))?;
             let rows = batches.iter().map(|batch| batch.num_rows() as u64).sum();
             if rows == 0 {
                 return Ok(());
@@ -71,23 +71,24 @@ impl ProfileSink {
             let run = position
                 .run
                 .filter(|run| run.shape == shape && run.rows == rows);
+            let is_new = run.is_none();
             position.run = Some(run.unwrap_or(Run {
                 rows,
                 shape,
-                samples_done: 0,
+                sent: Default::default(),
             }));
-            if run.is_none() {
-                progress.set(part, position);
+            if is_new {
+                progress.set(part, position.clone());
             }
             self.lookups
                 .load(store, part.segment(), &batches, self.view)?;
-            self.send_run(endpoint, part, &batches, position, progress)
+            self.send_run(endpoint, part, &batches, &position, progress)
                 .await?;
             position = Position {
                 row: position.row + rows,
                 ..Position::default()
             };
-            progress.set(part, position);
+            progress.set(part, position.clone());
         }
     }
 
@@ -115,10 +116,10 @@ impl ProfileSink {
         endpoint: &Endpoint,
         part: &Part,
         batches: &[RecordBatch],
-        position: Position,
+        position: &Position,
         progress: &mut Progress,
     ) -> Result<(), Failure> {
-        let Some(run) = position.run else {
+        let Some(run) = &position.run else {
             return Ok(());
         };
         let samples = samples(batches, &self.lookups, endpoint.config.labels.as_deref());
@@ -127,19 +128,16 @@ impl ProfileSink {
             part.segment(),
             part.first_row().unwrap_or(0) + position.row
         );
-        let note = |cursor: &mut Cursor, samples_done| {
-            let run = Some(Run {
-                samples_done,
-                ..run
-            });
-            cursor.set(part, Position { run, ..position });
+        let note = |cursor: &mut Cursor, sent| {
+            let run = Some(Run { sent, ..*run });
+            cursor.set(part, Position { run, ..*position });
         };
         self.sender
             .send(
                 endpoint,
                 (&samples, &|kind| self.lookups.stacks(kind)),
                 &origin,
-                run.samples_done,
+                run.sent.clone(),
                 progress,
                 note,
             )

@@ -7,19 +7,9 @@ use std::time::Duration;
 use gpufl_store::{Limits, Retention, Store, Table, WriterOptions};
 use tonic::Code;
 
-use crate::support::mock::{Mock, PROTOCOLS, Reply, totals};
+use crate::support::mock::{Mock, PROTOCOLS, Reply, for_each_protocol, totals};
 use crate::support::recording::{Job, expected, finished};
 use crate::support::*;
-
-/// Runs `test` for every protocol at once, since each spends its time waiting.
-fn for_each_protocol(test: impl Fn((&'static str, &'static str)) + Sync) {
-    std::thread::scope(|scope| {
-        for protocol in PROTOCOLS {
-            let test = &test;
-            scope.spawn(move || test(protocol));
-        }
-    });
-}
 
 #[test]
 fn a_server_that_is_down_then_killed_in_mid_request_gets_everything() {
@@ -27,7 +17,7 @@ fn a_server_that_is_down_then_killed_in_mid_request_gets_everything() {
         let (store, port) = (finished(2, 3), free_port());
         let sinks = start(
             store.path(),
-            &format!("--{sink} http://127.0.0.1:{port}{path}"),
+            &format!("--{sink} http://127.0.0.1:{port}{path} --sink-option {sink}.concurrency=1"),
         );
         wait_until(|| sinks.status()[0].counters.failures > 0);
         let first = Mock::start_on(
@@ -59,7 +49,7 @@ fn a_server_that_is_slow_failing_and_limiting_gets_everything() {
         });
         let flags = format!(
             "{} --sink-option {}.timeout=5s",
-            mock.flags(protocol),
+            mock.serial_flags(protocol),
             protocol.0
         );
         let status = start(store.path(), &flags).finish(TIMEOUT).remove(0);
@@ -83,7 +73,7 @@ fn a_sender_that_is_killed_in_mid_send_resumes() {
                 Reply::Accept
             }
         });
-        let push = || gpufl(store.path(), &format!("push . {}", mock.flags(protocol)));
+        let push = || gpufl(store.path(), &format!("push . {}", mock.serial_flags(protocol)));
         for kills in 1..=3 {
             let _killed = Process::spawn(&mut push());
             wait_until(|| mock.requests().len() == 7 * kills);
@@ -108,7 +98,7 @@ fn a_lost_answer_repeats_just_that_request_unchanged() {
     let push = || {
         gpufl(
             store.path(),
-            &format!("push . {}", mock.flags(PROTOCOLS[1])),
+            &format!("push . {}", mock.serial_flags(PROTOCOLS[1])),
         )
     };
     let killed = Process::spawn(&mut push());

@@ -72,8 +72,8 @@ fn idle_time_is_sent_on_request_and_once_even_after_a_failure() {
         assert_eq!(mock.totals(), all);
         let labels = |name| {
             let requests = mock.requests();
-            let of_type = requests.iter().rfind(|it| it.labels["__name__"] == name);
-            let mut labels = of_type.unwrap().labels.clone();
+            let of_type = requests.iter().filter(|it| it.labels["__name__"] == name);
+            let mut labels = of_type.map(|it| it.labels.clone()).max().unwrap();
             labels.remove("__name__");
             labels
         };
@@ -92,7 +92,7 @@ fn each_sink_has_its_own_labels() {
     let flags = format!(
         "{} {} {options}",
         few.flags(PROTOCOLS[0]),
-        many.flags(PROTOCOLS[1])
+        many.serial_flags(PROTOCOLS[1])
     );
     assert!(
         start(store.path(), &flags)

@@ -168,6 +168,10 @@ fn wrong_settings_are_explained_before_anything_is_sent() {
             "expected a time such as 10s",
         ),
         (
+            "--sink-option otlp.concurrency=0",
+            "expected a number from 1 to 255",
+        ),
+        (
             "--otlp http://localhost:1 --sink-option otlp.raw=true",
             "otlp has no setting `raw`",
         ),

@@ -10,6 +10,7 @@ use axum::body::{Body, Bytes};
 use gpufl_proto::{Message, otlp, parca, pprof, pyroscope};
 use http::{HeaderMap, Response};
 use http_body_util::{BodyExt, Full};
+use tokio::sync::watch;
 use tonic::Code;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
@@ -24,6 +25,16 @@ pub const PROTOCOLS: [(&str, &str); 4] = [
     ("otlp", otlp::HTTP_PATH),
 ];
 
+/// Runs `test` for every protocol at once, since each spends its time waiting.
+pub fn for_each_protocol(test: impl Fn((&'static str, &'static str)) + Sync) {
+    std::thread::scope(|scope| {
+        for protocol in PROTOCOLS {
+            let test = &test;
+            scope.spawn(move || test(protocol));
+        }
+    });
+}
+
 #[derive(Clone, Debug)]
 pub enum Reply {
     Accept,
@@ -35,6 +46,8 @@ pub enum Reply {
     Hang,
     /// Store the profile, and never answer.
     AcceptAndHang,
+    /// Store the profile, and answer at the next [`Mock::flush`], as Pyroscope 2 does every 500 ms.
+    AcceptAtFlush,
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +68,7 @@ pub struct Mock {
     pub port: u16,
     scheme: &'static str,
     requests: Arc<Mutex<Vec<Request>>>,
+    flushes: watch::Sender<()>,
     _runtime: tokio::runtime::Runtime,
 }
 
@@ -90,7 +104,9 @@ impl Mock {
         }
         let requests = Arc::<Mutex<Vec<Request>>>::default();
         let (log, behaviour) = (requests.clone(), Arc::new(behaviour));
-        let router = axum::Router::new().fallback(move |request| answer(request, log, behaviour));
+        let (flushes, flushed) = watch::channel(());
+        let router =
+            axum::Router::new().fallback(move |request| answer(request, log, behaviour, flushed));
         runtime.spawn(
             server
                 .add_routes(router.into())
@@ -104,12 +120,22 @@ impl Mock {
                 "http"
             },
             requests,
+            flushes,
             _runtime: runtime,
         }
     }
 
     pub fn flags(&self, (sink, path): (&str, &str)) -> String {
         format!("--{sink} {}://127.0.0.1:{}{path}", self.scheme, self.port)
+    }
+
+    /// The same, for a test that depends on the order of requests.
+    pub fn serial_flags(&self, protocol @ (sink, _): (&str, &str)) -> String {
+        format!("{} --sink-option {sink}.concurrency=1", self.flags(protocol))
+    }
+
+    pub fn flush(&self) {
+        self.flushes.send_replace(());
     }
 
     pub fn requests(&self) -> MutexGuard<'_, Vec<Request>> {
@@ -134,6 +160,7 @@ async fn answer(
     request: axum::extract::Request,
     log: Arc<Mutex<Vec<Request>>>,
     behaviour: Arc<Behaviour>,
+    mut flushed: watch::Receiver<()>,
 ) -> Response<Body> {
     let (head, body) = request.into_parts();
     let is_grpc = head.headers["content-type"] == "application/grpc";
@@ -154,12 +181,16 @@ async fn answer(
     let reply = {
         let mut log = log.lock().unwrap();
         let reply = behaviour(log.len(), &request);
-        request.accepted = matches!(reply, Reply::Accept | Reply::AcceptAndHang);
+        request.accepted = matches!(reply, Reply::Accept | Reply::AcceptAndHang | Reply::AcceptAtFlush);
+        flushed.mark_unchanged();
         log.push(request);
         reply
     };
+    if let Reply::AcceptAtFlush = reply {
+        let _ = flushed.changed().await;
+    }
     let (status, code, message) = match &reply {
-        Reply::Accept if is_grpc => {
+        Reply::Accept | Reply::AcceptAtFlush if is_grpc => {
             let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
             let body =
                 Full::new(Bytes::from_static(&[0; 5])).with_trailers(async { Some(Ok(trailers)) });
@@ -168,7 +199,7 @@ async fn answer(
                 .body(Body::new(body))
                 .unwrap();
         }
-        Reply::Accept => return Response::default(),
+        Reply::Accept | Reply::AcceptAtFlush => return Response::default(),
         Reply::Hang | Reply::AcceptAndHang => std::future::pending().await,
         Reply::Limit(_) => (429, Code::ResourceExhausted, "slow down".into()),
         Reply::Fail(status, code, message) => (*status, *code, message.clone()),

@@ -132,6 +132,21 @@ pub fn rows(store: &Path, table: Table) -> Vec<String> {
     rows
 }
 
+fn process(rank: u32, start: Timestamp) -> Process {
+    let labels = [
+        ("service_name", "train"),
+        ("rank", &rank.to_string()),
+        ("app.kubernetes.io/part-of", "llm"),
+    ];
+    Process {
+        id: ProcessId::new("boot", 100 + rank, 0),
+        pid: 100 + rank,
+        name: "python".into(),
+        start,
+        labels: labels.map(|(key, value)| (key.into(), value.into())).into(),
+    }
+}
+
 /// A job of two ranks, with a clock of its own that starts half an hour ago.
 pub struct Job {
     pub writer: Writer,
@@ -158,30 +173,21 @@ impl Job {
             time.before(minutes)
         };
         let now = Timestamp(time.0 - time.0 % AGGREGATE_INTERVAL.as_nanos() as i64);
-        let process = |rank: u32| {
-            let labels = [
-                ("service_name", "train"),
-                ("rank", &rank.to_string()),
-                ("app.kubernetes.io/part-of", "llm"),
-            ];
-            Process {
-                id: ProcessId::new("boot", 100 + rank, 0),
-                pid: 100 + rank,
-                name: "python".into(),
-                start: now,
-                labels: labels.map(|(key, value)| (key.into(), value.into())).into(),
-            }
-        };
         Self {
             writer: Writer::open(store, Recording::new("node-1", "agent", now), options).unwrap(),
             now,
-            processes: vec![process(0), process(1)],
+            processes: vec![process(0, now), process(1, now)],
             device: Device {
                 uuid: "GPU-1".into(),
                 model: "NVIDIA H200".into(),
                 ..Device::default()
             },
         }
+    }
+
+    pub fn with_ranks(mut self, ranks: u32) -> Self {
+        self.processes = Vec::from_iter((0..ranks).map(|rank| process(rank, self.now)));
+        self
     }
 
     /// Records an interval: in each rank, `kernels` distinct kernels and one event of each other kind.
@@ -305,8 +311,13 @@ impl Job {
 
 /// A finished recording of `steps` intervals, each of which makes twelve profiles.
 pub fn finished(steps: u32, kernels: u32) -> tempfile::TempDir {
+    finished_with_ranks(2, steps, kernels)
+}
+
+/// The same with six profiles for each of `ranks`.
+pub fn finished_with_ranks(ranks: u32, steps: u32, kernels: u32) -> tempfile::TempDir {
     let store = super::scratch();
-    let mut job = Job::start(store.path(), WriterOptions::default());
+    let mut job = Job::start(store.path(), WriterOptions::default()).with_ranks(ranks);
     for _ in 0..steps {
         job.step(kernels);
     }
