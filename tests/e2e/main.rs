@@ -21,6 +21,7 @@ mod launches;
 mod main_thread;
 mod memory;
 mod modules;
+mod monitoring;
 mod no_root;
 mod no_shim;
 mod nvtx;

@@ -17,7 +17,7 @@ const READINGS: &str = "
     FROM device_metrics ORDER BY 1";
 
 /// An agent that has traced five launches of a job, and read its meters since.
-fn agent_after_five_launches(session: Session, flags: &[&str]) -> (Agent, Running, Session) {
+pub fn agent_after_five_launches(session: Session, flags: &[&str]) -> (Agent, Running, Session) {
     let session = session.with_installed_shim();
     let mut job = session.serve(&[&program("launches.c"), "serve"]);
     let session = session.with("CUDA_SIM_NVML_PID", job.pid());

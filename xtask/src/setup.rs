@@ -7,6 +7,7 @@ mod files;
 mod kernel;
 mod page;
 mod peers;
+mod prometheus;
 mod python;
 mod rust;
 mod system;
@@ -36,6 +37,7 @@ pub fn for_testing() -> Result<()> {
     python::venv()?;
     page::linters()?;
     peers::install()?;
+    prometheus::promtool()?;
     headers()
 }
 

@@ -176,6 +176,10 @@ fn linters() -> Vec<Command> {
                 "deploy/kubernetes/pod.yaml",
             ],
         ),
+        with(
+            command(tool("prometheus/promtool")),
+            &["test", "rules", "deploy/monitoring/alerts.test.yaml"],
+        ),
         with(python_tool("ruff"), &["format", "--check"]),
         with(python_tool("ruff"), &["check"]),
         python_tool("mypy"),
