@@ -13,7 +13,7 @@ use crate::error::chain;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// Messages which show that an `Unknown` or `Internal` status is really an outage. tonic gives the
 /// first four for a response that broke off or came from a proxy. Pyroscope's OTLP service gives
-/// the rest.
+/// the rest, and by HTTP gives them with 500.
 const OUTAGE_MESSAGES: [&str; 7] = [
     "protocol error",
     "grpc-status header missing",
@@ -78,6 +78,7 @@ impl Failure {
             400 if body.contains("HTTPS") => FailureKind::Blocked,
             400 | 422 => FailureKind::Refused,
             429 | 502..=504 => FailureKind::Transient(retry_after(headers)),
+            500 if is_outage(body) => FailureKind::Transient(retry_after(headers)),
             408 | 409 | 425 | 500 | 505.. => match sink {
                 SinkKind::Otlp => FailureKind::Refused,
                 _ => FailureKind::Unexplained(retry_after(headers)),
@@ -95,10 +96,7 @@ impl Failure {
         let wait = asked.unwrap_or_default().min(MAX_RETRY_AFTER);
         let wait = wait.max(retry_after(status.metadata().as_ref()));
         let cause = std::error::Error::source(status).map(chain);
-        let is_outage = cause.is_some()
-            || OUTAGE_MESSAGES
-                .iter()
-                .any(|pattern| status.message().contains(pattern));
+        let is_outage = cause.is_some() || is_outage(status.message());
         let kind = match (status.code(), sink) {
             (Code::InvalidArgument, _) => FailureKind::Refused,
             (Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented, _) => {
@@ -139,6 +137,10 @@ impl From<crate::Error> for Failure {
     fn from(error: crate::Error) -> Self {
         Self::blocked(error)
     }
+}
+
+fn is_outage(message: &str) -> bool {
+    OUTAGE_MESSAGES.iter().any(|words| message.contains(words))
 }
 
 /// Classifies by the server's message. Status codes do not tell data that is too old from data that

@@ -11,7 +11,10 @@ use crate::support::recording::{expected, finished, finished_with_ranks};
 use crate::support::*;
 
 fn concurrent(mock: &Mock, protocol @ (sink, _): (&str, &str)) -> String {
-    format!("{} --sink-option {sink}.concurrency=32", mock.flags(protocol))
+    format!(
+        "{} --sink-option {sink}.concurrency=32",
+        mock.flags(protocol)
+    )
 }
 
 /// Pyroscope flushes twenty times in those ten seconds.
@@ -83,4 +86,31 @@ fn a_failing_server_gets_one_request_at_a_time() {
     sinks.finish(Duration::ZERO);
     let retries = &mock.requests()[12..];
     assert!(retries.iter().all(|it| it.labels == retries[0].labels));
+}
+
+/// These are Pyroscope 2.0's answers. It names no wait, and by OTLP gives codes that forbid a retry.
+#[test]
+fn pyroscopes_rate_limit_loses_nothing() {
+    const LIMIT: &str = "push rate limit (4.0 MiB) exceeded while adding 170 KiB";
+    for protocol in PROTOCOLS.into_iter().filter(|(sink, _)| *sink != "parca") {
+        let (status, message) = match protocol.0 {
+            "pyroscope" => (
+                429,
+                format!(r#"{{"code":"resource_exhausted","message":"{LIMIT}"}}"#),
+            ),
+            _ => (
+                500,
+                format!(
+                    "failed to make a GRPC request: push series with index 0 and id 1 failed: resource_exhausted: {LIMIT}"
+                ),
+            ),
+        };
+        let store = finished(2, 3);
+        let mock = Mock::start(move |n, _| match n {
+            10..20 => Reply::Fail(status, Code::Unknown, message.clone()),
+            _ => Reply::Accept,
+        });
+        assert!(start(store.path(), &mock.flags(protocol)).finish(TIMEOUT)[0].is_complete());
+        assert_eq!(mock.totals(), expected(store.path()));
+    }
 }
