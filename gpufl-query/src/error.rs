@@ -12,6 +12,9 @@ pub enum Error {
     /// The filters left nothing.
     #[error("{0}")]
     EmptySelection(String),
+    /// DuckDB is missing, or failed.
+    #[error("{0}")]
+    Engine(String),
     /// Too much of the input is missing for a verdict.
     #[error("cannot test the threshold: {0}")]
     Incomplete(String),

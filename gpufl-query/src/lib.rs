@@ -11,6 +11,7 @@ mod coverage;
 pub mod diff;
 mod error;
 mod findings;
+pub mod fleet;
 pub mod frames;
 mod gpu_activity;
 mod inside;

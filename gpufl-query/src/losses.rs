@@ -16,7 +16,7 @@ use crate::units::{count, percent, share};
 /// A dropped record is counted within this time, unless the agent is stopped.
 const COUNTING_DELAY_NS: i64 = 2_000_000_000;
 /// Losses that were counted this long after the selected time may still explain a gap in it.
-const LOOKAHEAD_NS: i64 = 60_000_000_000;
+pub const LOOKAHEAD_NS: i64 = 60_000_000_000;
 
 /// What a reason says about GPU work.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -56,6 +56,11 @@ impl Kind {
         };
         Span::new(time.saturating_sub(delay), time)
     }
+}
+
+/// Whether GPU work may be missing from a traced process because of this loss.
+pub fn hides_gpu_work(reason: &str, detail: Option<&str>) -> bool {
+    Kind::of(reason, detail).is_some_and(|kind| kind != Kind::Launch)
 }
 
 /// The losses of the selected time and processes. One that belongs to no process may have hit any.

@@ -12,6 +12,7 @@ use serde::Serialize;
 use crate::Error;
 use crate::frames::{SourceLine, not_stored};
 use crate::kernel_name::rounds_fp32;
+use crate::math::intervals::Span;
 use crate::math::sums::{ranked, total};
 use crate::source::columns::CachedColumn;
 use crate::source::rows::Row;
@@ -156,8 +157,14 @@ fn by_stack(source: &Source) -> Result<HashMap<(Operands, StackId), Sums>, Error
 
 /// The highest SM clock that each GPU has, by UUID. The selected time may be too short for a reading.
 fn highest_clocks(source: &Source) -> Result<HashMap<String, u32>, Error> {
+    const NEARBY_NS: i64 = 600_000_000_000;
     let mut clocks = HashMap::default();
-    source.all_batches(Table::DeviceMetrics, |batch| {
+    let Span { start, end } = source.time_range;
+    let around = Span::new(
+        start.saturating_sub(NEARBY_NS),
+        end.saturating_add(NEARBY_NS),
+    );
+    source.each_batch(Table::DeviceMetrics, around, |batch| {
         let columns = DeviceMetricColumns::new(batch);
         for row in 0..batch.num_rows() {
             let uuid = columns.device_uuid.get(row);

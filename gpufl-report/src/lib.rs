@@ -11,6 +11,7 @@ mod escape;
 pub mod export;
 mod fit;
 mod flamegraph;
+pub mod fleet;
 mod html;
 mod markdown;
 pub mod report;

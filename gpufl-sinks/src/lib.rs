@@ -1,4 +1,5 @@
-//! Sends a store to Parca, Pyroscope, OTLP, Arrow Flight and object storage, and receives Flight.
+//! Sends a store to Parca, Pyroscope, OTLP, Arrow Flight and object storage, receives Flight, and
+//! reads object storage back.
 //!
 //! A sink never sees capture. It follows the store's files on a thread of its own, and keeps its
 //! place in them, so the store is its queue.
@@ -6,6 +7,7 @@
 mod collect;
 mod config;
 mod cursor;
+mod download;
 mod error;
 mod failure;
 mod flight;
@@ -24,6 +26,7 @@ mod worker;
 pub use crate::collect::{Collector, CollectorConfig};
 pub use crate::config::{SinkConfig, SinkKind, SinksConfig};
 pub use crate::cursor::Counters;
+pub use crate::download::open_bucket;
 pub use crate::error::Error;
 pub use crate::handle::Sinks;
 pub use crate::push::{PushOptions, push};

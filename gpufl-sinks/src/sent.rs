@@ -56,6 +56,9 @@ mod tests {
         assert_eq!(after(5..7), [(2, 4), (8, 10)]);
         assert_eq!(after(2..4), [(8, 10)]);
         assert_eq!(after(8..10), []);
-        assert_eq!(serde_json::to_string(&sent).unwrap(), r#"{"samples_done":10}"#);
+        assert_eq!(
+            serde_json::to_string(&sent).unwrap(),
+            r#"{"samples_done":10}"#
+        );
     }
 }

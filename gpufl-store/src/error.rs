@@ -31,6 +31,9 @@ pub enum Error {
         .0.display()
     )]
     NotAStore(PathBuf),
+    /// A bucket has no table under the prefix.
+    #[error("{} holds no gpufl data; give the URL that `--upload` was given, with its whole prefix", .0.display())]
+    NotUploaded(PathBuf),
     /// A new recording would mix with what is there.
     #[error("{} already exists and is not empty; gpufl never overwrites a recording, so choose another directory", .0.display())]
     Exists(PathBuf),

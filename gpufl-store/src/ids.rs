@@ -119,6 +119,11 @@ impl RecordingId {
             rest,
         )))
     }
+
+    /// When it began, in milliseconds since 1970.
+    pub(crate) fn millisecond(self) -> u64 {
+        (self.0.as_u128() >> 80) as u64
+    }
 }
 
 impl fmt::Display for RecordingId {

@@ -3,6 +3,7 @@
 //! An unfinished file's name starts with `_`, which Spark, Trino and pyarrow take as "not data".
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
@@ -96,6 +97,11 @@ impl FileId {
         format!("{}.parquet", self.stem())
     }
 
+    /// Within its store.
+    pub fn parquet_path(&self) -> PathBuf {
+        self.directory(Path::new("")).join(self.parquet_name())
+    }
+
     pub fn stream_name(&self) -> String {
         format!("_{}.arrows", self.stem())
     }
@@ -114,7 +120,7 @@ pub(crate) fn date_name(date: Date) -> String {
     format!("date={date}")
 }
 
-fn parse_date(name: &str) -> Option<Date> {
+pub(crate) fn parse_date(name: &str) -> Option<Date> {
     Date::parse(name.strip_prefix("date=")?)
 }
 
@@ -141,24 +147,36 @@ pub(crate) struct Listing {
 impl Listing {
     /// Lists the partitions of `table` that are `wanted`.
     pub fn of(root: &Path, table: Table, wanted: impl Fn(Date) -> bool) -> Result<Self> {
+        Self::by(root, table, wanted, &|folder| names(&root.join(folder)))
+    }
+
+    /// The same, where `names` lists a folder within the store.
+    pub fn by(
+        root: &Path,
+        table: Table,
+        wanted: impl Fn(Date) -> bool,
+        names: &dyn Fn(&Path) -> Result<Vec<OsString>>,
+    ) -> Result<Self> {
         let mut listing = Self::default();
-        let directory = root.join(table.name());
-        for name in names(&directory)? {
+        let directory = Path::new(table.name());
+        for name in names(directory)? {
             match name.to_str().and_then(parse_date) {
-                Some(date) if wanted(date) => listing.add(&directory.join(name), table, date)?,
+                Some(date) if wanted(date) => {
+                    // List twice. If a stream is rolled into Parquet during one pass, that pass can
+                    // miss both files. The Parquet file then exists before the second pass begins.
+                    let folder = directory.join(name);
+                    let both = [names(&folder)?, names(&folder)?].concat();
+                    listing.add(&root.join(folder), table, date, both);
+                }
                 Some(_) => {}
-                None => listing.foreign.push(directory.join(name)),
+                None => listing.foreign.push(root.join(directory).join(name)),
             }
         }
         Ok(listing)
     }
 
-    fn add(&mut self, directory: &Path, table: Table, date: Date) -> Result<()> {
+    fn add(&mut self, directory: &Path, table: Table, date: Date, mut both: Vec<OsString>) {
         self.dates.push(date);
-        // List twice. If a stream is rolled into Parquet during one pass, that pass can miss both
-        // files. The Parquet file then exists before the second pass begins.
-        let mut both = names(directory)?;
-        both.extend(names(directory)?);
         both.sort_unstable();
         both.dedup();
         for name in both {
@@ -174,11 +192,10 @@ impl Listing {
                 self.foreign.push(directory.join(name));
             }
         }
-        Ok(())
     }
 }
 
-fn names(directory: &Path) -> Result<Vec<std::ffi::OsString>> {
+pub(crate) fn names(directory: &Path) -> Result<Vec<OsString>> {
     let list = || -> std::io::Result<Vec<_>> {
         fs::read_dir(directory)?
             .map(|entry| Ok(entry?.file_name()))

@@ -45,7 +45,7 @@ pub use crate::ids::{Bits, Date, ProcessId, RecordingId, StackId, Timestamp};
 pub use crate::layout::SegmentId;
 pub use crate::lookup::{Device, Frame, Labels, Process, Recording, Stack};
 pub use crate::names::*;
-pub use crate::read::{Batches, Part, Scan, Skipped, Store};
+pub use crate::read::{Batches, Bucket, Part, Scan, Skipped, Store};
 pub use crate::state::StateFile;
 pub use crate::tables::*;
 pub use crate::write::aggregate::AGGREGATE_INTERVAL;

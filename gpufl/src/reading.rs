@@ -3,8 +3,10 @@
 mod diff;
 mod export;
 mod flags;
+mod fleet;
 mod output;
 mod report;
+mod stores;
 mod top;
 
 use std::process::ExitCode;
@@ -26,6 +28,8 @@ pub enum Command {
     Diff(diff::Diff),
     /// Watch a running agent or recording, by GPU, process, kernel and source line
     Top(top::Top),
+    /// Rank the jobs and source lines of many hosts by GPU-hours used and wasted
+    Fleet(fleet::Fleet),
 }
 
 impl Command {
@@ -35,6 +39,7 @@ impl Command {
             Self::Export(command) => command.run(),
             Self::Diff(command) => command.run(),
             Self::Top(command) => command.run(),
+            Self::Fleet(command) => command.run(),
         };
         result.or_else(|error| {
             let (message, status) = match error.downcast_ref() {

@@ -5,10 +5,8 @@ mod side;
 mod steps;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
-use std::slice;
 
-use gpufl_store::ProfileType;
+use gpufl_store::{ProfileType, Store};
 
 use self::comparison::measures;
 pub use self::comparison::{Comparison, Measure, Pair, Row};
@@ -22,7 +20,7 @@ use crate::{Error, Match, Moment, Query, Source, StartProgress};
 #[derive(Clone, Debug)]
 pub struct Diff {
     /// The recording or store of A, and that of B.
-    pub dirs: [PathBuf; 2],
+    pub stores: [Store; 2],
     /// The filters of A alone, and those of B alone.
     pub filters: [SideFilters; 2],
     /// The profile to compare, and the filters of both sides.
@@ -105,8 +103,7 @@ impl Diff {
         selection.since = own.since.or(selection.since);
         selection.until = own.until.or(selection.until);
         selection.matches.extend(own.matches.iter().cloned());
-        let source =
-            Source::open(slice::from_ref(&self.dirs[index]), &selection)?.with_progress(progress);
+        let source = Source::new(&self.stores[index], &selection)?.with_progress(progress);
         source.check_labels(&self.query.group_by)?;
         Ok(source)
     }

@@ -9,10 +9,8 @@ use gpufl_store::{CommunicatorColumns, ProcessId, Stack, StackId, Table};
 
 use crate::Error;
 use crate::math::intervals::Span;
-use crate::source::Source;
+use crate::source::{LOOK_BACK_NS, Source};
 
-/// A rank that ended this long before the selected time is still known.
-const LOOK_BACK_NS: i64 = 3_600_000_000_000;
 /// How many of a member's last stacks are kept. Rows come every 5 s.
 const MAX_STACKS: usize = 16;
 

@@ -51,14 +51,6 @@ impl Catalog {
         })
     }
 
-    /// When the first recording began.
-    pub fn start(&self) -> Option<i64> {
-        self.recordings
-            .iter()
-            .map(|recording| recording.start.0)
-            .min()
-    }
-
     pub fn process_name(&self, id: ProcessId) -> &str {
         self.processes
             .get(&id)

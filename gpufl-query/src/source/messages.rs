@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Source;
-use super::catalog::RANGE_KEY;
+use super::catalog::{Catalog, RANGE_KEY};
 use crate::Error;
 use crate::math::intervals::Span;
 use crate::time::readable;
@@ -11,7 +11,13 @@ use crate::time::readable;
 impl Source {
     /// Refuses a label key, in the selection or in `group_by`, that nothing has. It is probably a typo.
     pub fn check_labels(&self, group_by: &[String]) -> Result<(), Error> {
-        let known = self.catalog.keys();
+        // The selected time may lack a label that is no typo.
+        (self.check_labels_in(&self.catalog, group_by))
+            .or_else(|_| self.check_labels_in(&Catalog::load(&self.store.whole())?, group_by))
+    }
+
+    fn check_labels_in(&self, catalog: &Catalog, group_by: &[String]) -> Result<(), Error> {
+        let known = catalog.keys();
         let matched = self.selection.label_keys();
         let mut keys = matched.chain(
             group_by
@@ -94,10 +100,13 @@ impl Source {
             text += &format!(" with {}. Widen the filters", filters.join(" "));
         }
 
-        if let Some(began) = self
-            .catalog
-            .start()
-            .filter(|_| self.time_range != Span::ALL)
+        let then = if self.time_range == Span::ALL {
+            ""
+        } else {
+            " in that time"
+        };
+        if self.time_range != Span::ALL
+            && let Ok(Some(began)) = self.start()
         {
             text += &format!(". The recording began at {}", readable(began));
         }
@@ -109,8 +118,8 @@ impl Source {
                 values.splice(SHOWN.., ["…".into()]);
             }
             text += &match values.as_slice() {
-                [] => format!(". Nothing has a {key}"),
-                _ => format!(". Values of {key}: {}", values.join(", ")),
+                [] => format!(". Nothing has a {key}{then}"),
+                _ => format!(". Values of {key}{then}: {}", values.join(", ")),
             };
         }
         Error::EmptySelection(text)

@@ -24,10 +24,17 @@ pub use self::names::{Name, Names, Origin};
 use self::overlap::{COVERAGE_LAG_NS, Claims, Overlaps};
 use crate::math::intervals::Span;
 use crate::time::readable;
-use crate::{Error, Selection, ShortNames};
+use crate::{Error, Moment, Selection, ShortNames};
 
 /// GPU work that is newer than this may not have reached the disk, and its time would show as idle.
 const WRITE_LAG: Duration = Duration::from_secs(2);
+/// A recording that has no row this near to the selected time is left out. Losses and coverage are
+/// stored up to a minute from the work that they explain.
+const MARGIN: Duration = Duration::from_secs(60);
+/// A rank that ended this long before the selected time is still known.
+pub const LOOK_BACK_NS: i64 = 3_600_000_000_000;
+/// Enough to hide a bucket's latency, and few enough to stop soon after the last stack is found.
+const STACK_FILES_AT_ONCE: usize = 8;
 /// The length of an interval of the aggregates.
 pub const INTERVAL_NS: i64 = gpufl_store::AGGREGATE_INTERVAL.as_nanos() as i64;
 
@@ -37,7 +44,10 @@ pub type StartProgress = fn(&'static str, u64) -> Box<dyn FnMut(u64)>;
 
 /// One or more stores, read as one and seen through a selection.
 pub struct Source {
+    /// Narrowed to the selected time, and to the hosts of the selected processes.
     store: Store,
+    /// With the other hosts too, whose labels messages name, and whose ranks a job may wait for.
+    wider_store: Store,
     title: String,
     pub(crate) selection: Selection,
     pub(crate) catalog: Catalog,
@@ -61,34 +71,46 @@ pub struct Source {
 impl Source {
     /// Opens the stores in `dirs`.
     pub fn open(dirs: &[PathBuf], selection: &Selection) -> Result<Self, Error> {
-        Self::open_narrowed(dirs, selection, |time_range| time_range)
+        Self::new(&Store::open(dirs)?, selection)
+    }
+
+    /// Reads `store`.
+    pub fn new(store: &Store, selection: &Selection) -> Result<Self, Error> {
+        Self::open_narrowed(store, selection, |time_range| time_range)?.with_events()
     }
 
     /// Opens the last `length` of the selected time that a live writer has had time to store. A
     /// selection that has a start of its own is kept whole.
     pub fn open_latest(
-        dirs: &[PathBuf],
+        store: &Store,
         selection: &Selection,
         length: Duration,
     ) -> Result<Self, Error> {
-        Self::open_narrowed(dirs, selection, |time_range| {
+        Self::open_narrowed(&store.reopen()?, selection, |time_range| {
             if selection.since.is_some() {
                 return time_range;
             }
             let end = Timestamp(time_range.end).min(Timestamp::now().before(WRITE_LAG));
             Span::new(end.before(length).0, end.0)
-        })
+        })?
+        .with_events()
     }
 
-    fn open_narrowed(
-        dirs: &[PathBuf],
+    /// Knows the selected files and their labels, and nothing yet of their events.
+    pub(crate) fn open_narrowed(
+        store: &Store,
         selection: &Selection,
         narrow: impl FnOnce(Span) -> Span,
     ) -> Result<Self, Error> {
-        let store = Store::open(dirs)?;
-        let catalog = Catalog::load(&store)?;
-        let start = catalog.start().unwrap_or(0);
-        let [since, until] = [selection.since, selection.until].map(|at| Some(at?.resolve(start)));
+        let moments = [selection.since, selection.until];
+        let start = match moments
+            .iter()
+            .any(|at| matches!(at, Some(Moment::AfterStart(_))))
+        {
+            true => store.start()?.map_or(0, |start| start.0),
+            false => 0,
+        };
+        let [since, until] = moments.map(|at| Some(at?.resolve(start)));
         let time_range = Span::new(since.unwrap_or(i64::MIN), until.unwrap_or(i64::MAX));
         if time_range.is_empty() {
             let (since, until) = (readable(time_range.start), readable(time_range.end));
@@ -96,26 +118,55 @@ impl Source {
                 "--since ({since}) must come before --until ({until})"
             )));
         }
-        let title: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
+        let time_range = narrow(time_range);
+        let title = Vec::from_iter(store.locations().map(|it| it.to_string_lossy()));
+        let store = match time_range == Span::ALL {
+            true => store.clone(),
+            false => store.narrow_to_time(
+                Timestamp(time_range.start).before(MARGIN),
+                Timestamp(time_range.end).after(MARGIN),
+            )?,
+        };
         let mut source = Self {
-            raw_since: store.raw_since_by_recording()?.into_iter().collect(),
-            unstored_coverage: store.unstored_coverage()?,
+            raw_since: HashMap::default(),
+            unstored_coverage: Vec::new(),
             cut_short_at: None,
+            catalog: Catalog::load(&store)?,
+            wider_store: store.clone(),
             store,
             title: title.join(", "),
             selection: selection.clone(),
-            catalog,
             names: Names::default(),
-            time_range: narrow(time_range),
+            time_range,
             damaged_until: None,
             unreliable_since: HashMap::default(),
             overlaps: Overlaps::default(),
             start_progress: |_, _| Box::new(drop),
         };
-        if source.catalog.recordings.len() > 1 {
-            let Span { start, end } = source.time_range;
+        // Conditions that a process with no labels would meet, such as `rank!=0`, rule out no host.
+        if !source.selects_process(ProcessId(0)) {
+            source.store = (source.store).narrow_to_hosts(|id| source.selects_process(id))?;
+        }
+        Ok(source)
+    }
+
+    /// Finds which events have expired, were cut short or were recorded twice.
+    fn with_events(mut self) -> Result<Self, Error> {
+        let (since, until) = (
+            Timestamp(self.time_range.start),
+            Timestamp(self.time_range.end),
+        );
+        if since.0 > i64::MIN && !self.store.scan(Table::Communicators).parts()?.is_empty() {
+            let since = Timestamp(since.0.saturating_sub(LOOK_BACK_NS));
+            self.wider_store = (self.store.whole()).narrow_to_time(since, until.after(MARGIN))?;
+            self.refresh()?;
+        }
+        self.raw_since = self.store.raw_since_by_recording()?.into_iter().collect();
+        self.unstored_coverage = self.store.unstored_coverage()?;
+        if self.catalog.recordings.len() > 1 {
+            let Span { start, end } = self.time_range;
             let mut claims = Claims::default();
-            source.each_batch(
+            self.each_batch(
                 Table::Coverage,
                 Span::new(start.saturating_sub(COVERAGE_LAG_NS), end),
                 |batch| {
@@ -123,9 +174,9 @@ impl Source {
                     Ok::<_, Error>(())
                 },
             )?;
-            source.overlaps = Overlaps::resolve(claims, &source.names);
+            self.overlaps = Overlaps::resolve(claims, &self.names);
         }
-        Ok(source)
+        Ok(self)
     }
 
     /// Reports the progress of later reads.
@@ -139,6 +190,11 @@ impl Source {
     /// The directories, for headings and messages.
     pub fn title(&self) -> &str {
         &self.title
+    }
+
+    /// When the store's first recording began, from which `--since +60s` counts.
+    pub(crate) fn start(&self) -> Result<Option<i64>, Error> {
+        Ok(self.store.start()?.map(|start| start.0))
     }
 
     /// The string that `name` stands for.
@@ -164,7 +220,7 @@ impl Source {
 
     /// Reloads the catalog, since a live store gains processes and devices while it is read.
     pub(crate) fn refresh(&mut self) -> Result<(), Error> {
-        self.catalog = Catalog::load(&self.store)?;
+        self.catalog = Catalog::load(&self.wider_store)?;
         Ok(())
     }
 
@@ -182,7 +238,7 @@ impl Source {
             )
     }
 
-    fn selects_device(&self, uuid: &str) -> bool {
+    pub(crate) fn selects_device(&self, uuid: &str) -> bool {
         let label = |key: &str| self.catalog.device_label(uuid, key);
         self.selection
             .labels_match(|key| DEVICE_KEYS.contains(&key), label)
@@ -250,7 +306,13 @@ impl Source {
         let names: Vec<_> = names
             .filter(|name| columns.is_empty() || columns.contains(name))
             .collect();
-        let mut scan = self.store.scan(table).columns(&names);
+        let store = match table {
+            Table::Communicators if !self.store.scan(table).parts()?.is_empty() => {
+                &self.wider_store
+            }
+            _ => &self.store,
+        };
+        let mut scan = store.scan(table).columns(&names);
         // Whole intervals are read, so that their rows can be counted against the aggregates.
         let round_down = |time: i64| time.saturating_sub(time.rem_euclid(INTERVAL_NS));
         if time_range.start > i64::MIN {
@@ -260,7 +322,7 @@ impl Source {
             let end = round_down(time_range.end - 1).saturating_add(INTERVAL_NS);
             scan = scan.until(Timestamp(end));
         }
-        Ok(scan.parts()?)
+        Ok(scan.fetch()?)
     }
 
     /// The files of `table` whose rows count for some of the selected time.
@@ -303,13 +365,20 @@ impl Source {
         self.read(table, &parts, |batch, _| visit(batch))
     }
 
-    /// Calls `visit` with every batch of `table`, whatever is selected. It is meant for lookup tables.
+    /// Calls `visit` with every batch of `table` that the selected rows may refer to. It is meant for
+    /// lookups and names.
     pub fn all_batches<E: From<Error>>(
         &self,
         table: Table,
-        visit: impl FnMut(&RecordBatch) -> Result<(), E>,
+        mut visit: impl FnMut(&RecordBatch) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.each_batch(table, Span::ALL, visit)
+        // Only lookups are stored again on each date.
+        let scan = match table.tier() {
+            Tier::Lookup => self.store.scan(table),
+            _ => self.store.scan(table).on_all_dates(),
+        };
+        let parts = scan.fetch().map_err(Error::from)?;
+        self.read(table, &parts, |batch, _| visit(batch))
     }
 
     fn read<E: From<Error>>(
@@ -342,16 +411,32 @@ impl Source {
         wanted: Option<&HashSet<StackId>>,
     ) -> Result<HashMap<StackId, Stack>, Error> {
         let mut stacks = HashMap::default();
-        self.all_batches(Table::Stacks, |batch| {
-            let columns = StackColumns::new(batch);
-            for row in 0..batch.num_rows() {
-                let id = columns.stack_id.get(row);
-                if wanted.is_none_or(|wanted| wanted.contains(&id)) {
-                    stacks.entry(id).or_insert_with(|| columns.get(row));
+        let mut read = HashSet::default();
+        // Only the stacks of ranks on other hosts need the second.
+        for store in [&self.store, &self.wider_store]
+            .into_iter()
+            .take(1 + usize::from(wanted.is_some()))
+        {
+            let mut parts = store.scan(Table::Stacks).parts()?;
+            parts.retain(|part| read.insert((part.segment(), part.first_row())));
+            // The hosts of a job have the same stacks, so the first few files often have them all.
+            for parts in parts.chunks(STACK_FILES_AT_ONCE) {
+                if wanted.is_some_and(|wanted| stacks.len() == wanted.len()) {
+                    return Ok(stacks);
                 }
+                Part::fetch(parts)?;
+                self.read(Table::Stacks, parts, |batch, _| {
+                    let columns = StackColumns::new(batch);
+                    for row in 0..batch.num_rows() {
+                        let id = columns.stack_id.get(row);
+                        if wanted.is_none_or(|wanted| wanted.contains(&id)) {
+                            stacks.entry(id).or_insert_with(|| columns.get(row));
+                        }
+                    }
+                    Ok::<_, Error>(())
+                })?;
             }
-            Ok::<_, Error>(())
-        })?;
+        }
         Ok(stacks)
     }
 

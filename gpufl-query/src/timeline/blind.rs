@@ -131,8 +131,12 @@ fn uses(source: &Source, table: Table) -> Result<Uses, Error> {
 
 /// In a store that is being written, a process that was last seen untraced may still be so.
 fn not_yet_stored(source: &Source) -> Result<Vec<(ProcessId, Span)>, Error> {
-    let since = Span::new(source.time_range.start.saturating_sub(MAX_LAG_NS), i64::MAX);
-    let parts = source.parts(Table::Coverage, since, &[])?;
+    let Span { start, end } = source.time_range;
+    let around = Span::new(
+        start.saturating_sub(MAX_LAG_NS),
+        end.saturating_add(MAX_LAG_NS),
+    );
+    let parts = source.parts(Table::Coverage, around, &[])?;
     let live = parts.iter().filter(|part| !part.is_finished());
     let live = HashSet::from_iter(live.map(|part| part.segment().recording));
     let mut last = HashMap::<ProcessId, (i64, bool)>::default();

@@ -83,7 +83,7 @@ impl Trace {
         let process = |id: &ProcessId| process(analysis, *id, &recorder.wanted[id]);
         Ok(Self {
             span,
-            recording_start: source.catalog.start().unwrap_or(span.start),
+            recording_start: source.start()?.unwrap_or(span.start),
             processes: ids.iter().map(process).collect(),
             loops,
             events,

@@ -4,13 +4,13 @@ mod draw;
 mod state;
 
 use std::io;
-use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
 use gpufl_query::units::duration;
 use gpufl_query::{Analysis, Selection, Source};
+use gpufl_store::Store;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyEventKind};
 
@@ -26,7 +26,7 @@ const ROWS_IN_TEXT: usize = 10;
 #[derive(Clone, Debug)]
 pub struct Top {
     /// The stores.
-    pub dirs: Vec<PathBuf>,
+    pub store: Store,
     /// Which events.
     pub selection: Selection,
     /// How much of the latest time, unless the selection has a start.
@@ -63,7 +63,7 @@ impl Top {
 
     fn snapshot(&self) -> Result<Snapshot, gpufl_query::Error> {
         // Labels are not checked, since the process that has one may be yet to start.
-        let source = Source::open_latest(&self.dirs, &self.selection, self.last)?;
+        let source = Source::open_latest(&self.store, &self.selection, self.last)?;
         let mut title = format!("gpufl top {}", source.describe());
         if self.selection.since.is_none() {
             title += &format!(": the last {}", duration(self.last.as_nanos() as f64));

@@ -190,18 +190,23 @@ impl Endpoint {
             .collect()
     }
 
-    /// Runs one request within the time-out.
-    pub async fn with_timeout<T>(
-        &self,
-        request: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
+    /// The limit for one request.
+    pub fn timeout(&self) -> Duration {
         // An upload sends a whole file in one request, so it gets longer.
         let default = Duration::from_secs(if self.kind == SinkKind::Upload {
             120
         } else {
             30
         });
-        let timeout = self.config.timeout.map_or(default, |period| period.0);
+        self.config.timeout.map_or(default, |period| period.0)
+    }
+
+    /// Runs one request within the time-out.
+    pub async fn with_timeout<T>(
+        &self,
+        request: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let timeout = self.timeout();
         let late = |_| Err(Failure::transient(format!("no answer in {timeout:?}")));
         tokio::time::timeout(timeout, request)
             .await

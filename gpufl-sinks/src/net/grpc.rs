@@ -56,9 +56,7 @@ impl Grpc {
                 .await
                 .map_err(|error| Failure::transient(crate::error::chain(&error)))?;
             call(client, request).await.map_err(|status| {
-                if gzip
-                    && status.code() == Code::Unimplemented
-                    && status.message().contains("gzip")
+                if gzip && status.code() == Code::Unimplemented && status.message().contains("gzip")
                 {
                     self.gzip.set(false);
                     return Failure::transient("the server takes no gzip, so it is now off");

@@ -3,7 +3,8 @@
 mod endpoint;
 mod grpc;
 mod http_client;
+pub(crate) mod s3;
 
-pub(crate) use self::endpoint::{Endpoint, install_crypto_provider, parse_url, read_pem};
+pub(crate) use self::endpoint::{Endpoint, install_crypto_provider, read_pem};
 pub(crate) use self::grpc::Grpc;
 pub(crate) use self::http_client::Http;

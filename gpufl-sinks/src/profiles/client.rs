@@ -53,11 +53,7 @@ impl Client {
         })
     }
 
-    pub async fn send(
-        &self,
-        endpoint: &Endpoint,
-        outgoing: ProfileRequest,
-    ) -> Result<(), Failure> {
+    pub async fn send(&self, endpoint: &Endpoint, outgoing: ProfileRequest) -> Result<(), Failure> {
         let pack = |bytes: Vec<u8>| if endpoint.gzip() { gzip(&bytes) } else { bytes };
         let labels = |extra: &[(&str, &str)]| {
             let mut labels = outgoing.labels.clone();

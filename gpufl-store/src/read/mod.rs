@@ -1,67 +1,106 @@
 //! Reads stores, finished or live.
 
 mod damage;
+mod footer;
+mod narrow;
 mod parquet_file;
 mod part;
+mod remote;
+mod root;
 mod scan;
 mod selection;
 mod stream;
+mod trim;
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 
 pub use self::damage::Skipped;
 use self::damage::SkippedFiles;
+pub(crate) use self::footer::previous;
 pub(crate) use self::parquet_file::ParquetFile;
 pub use self::part::{Batches, Part};
+pub use self::remote::Bucket;
+use self::remote::Remote;
+use self::root::Root;
 pub use self::scan::Scan;
+use self::scan::Subset;
 pub(crate) use self::stream::StreamFile;
-use crate::error::Context;
-use crate::layout::Listing;
-use crate::{Device, DeviceColumns, Error, Process, ProcessColumns, ProcessId, Recording};
+use crate::{Device, DeviceColumns, Process, ProcessColumns, ProcessId, Recording};
 use crate::{RecordingColumns, RecordingId, Result, Stack, StackColumns, StackId};
-use crate::{Table, Tier, Timestamp, raw_since};
+use crate::{Table, Tier, Timestamp};
 
-/// One or more directories, read as one.
+/// One or more directories and buckets, read as one.
 ///
 /// Each scan sees the files as they are then. Lookups reach the disk before the rows that use them,
 /// so on a live store, read the lookups last.
 #[derive(Clone, Debug)]
 pub struct Store {
-    roots: Arc<[Arc<Path>]>,
+    roots: Arc<[Arc<Root>]>,
+    /// The only files that scans see, if it has been narrowed.
+    subset: Option<Arc<Subset>>,
     skipped: SkippedFiles,
 }
 
 impl Store {
     /// Checks that each directory is a store.
     pub fn open(directories: &[impl AsRef<Path>]) -> Result<Self> {
-        for directory in directories {
-            check(directory.as_ref())?;
-        }
-        Ok(Self::unchecked(directories))
+        Self::unchecked(directories).reopen()
     }
 
     /// Opens without checking. A directory that does not exist yet reads as empty.
     pub fn unchecked(directories: &[impl AsRef<Path>]) -> Self {
-        let mut roots: Vec<Arc<Path>> = Vec::new();
-        for directory in directories {
-            if !roots.iter().any(|root| **root == *directory.as_ref()) {
-                roots.push(directory.as_ref().into());
+        let root = |path: &Path| Arc::new(Root::new(path.into(), None));
+        Self::of(directories.iter().map(|it| root(it.as_ref())))
+    }
+
+    /// Opens what was uploaded to `url`. The files that are read are copied into `cache`, unless it
+    /// has them already.
+    pub fn open_bucket(url: &str, bucket: Arc<dyn Bucket>, cache: PathBuf) -> Result<Self> {
+        let remote = Remote::new(url.into(), bucket, cache);
+        let root = Root::new(url.into(), Some(remote));
+        root.check()?;
+        Ok(Self::of([root.into()]))
+    }
+
+    /// Reads several stores as one.
+    pub fn join(stores: &[Self]) -> Self {
+        Self::of(stores.iter().flat_map(|store| store.roots.iter().cloned()))
+    }
+
+    /// Checks it again, and forgets what was listed, narrowed and skipped.
+    pub fn reopen(&self) -> Result<Self> {
+        let store = Self::of(self.roots.iter().map(|root| root.reopen().into()));
+        store.roots.iter().try_for_each(|root| root.check())?;
+        Ok(store)
+    }
+
+    fn of(all: impl IntoIterator<Item = Arc<Root>>) -> Self {
+        let mut roots: Vec<Arc<Root>> = Vec::new();
+        for root in all {
+            if roots.iter().all(|known| known.path != root.path) {
+                roots.push(root);
             }
         }
         Self {
             roots: roots.into(),
+            subset: None,
             skipped: SkippedFiles::default(),
         }
     }
 
+    /// Its directories and URLs.
+    pub fn locations(&self) -> impl Iterator<Item = &Path> {
+        self.roots.iter().map(|root| &*root.path)
+    }
+
     /// A scan of all of `table`.
     pub fn scan(&self, table: Table) -> Scan {
-        Scan::new(self.roots.clone(), self.skipped.clone(), table)
+        let (roots, subset) = (self.roots.clone(), self.subset.clone());
+        Scan::new(roots, subset, self.skipped.clone(), table)
     }
 
     /// The damaged and foreign files that scans have met so far.
@@ -74,7 +113,7 @@ impl Store {
     pub fn raw_since(&self) -> Result<Option<Timestamp>> {
         let mut latest = None;
         for root in self.roots.iter() {
-            latest = latest.max(raw_since::read(root)?);
+            latest = latest.max(root.raw_since()?);
         }
         Ok(latest)
     }
@@ -86,7 +125,7 @@ impl Store {
         let mut earliest = HashMap::<_, Timestamp>::new();
         for root in self.roots.iter() {
             let mut note = |table, since: Timestamp| -> Result<()> {
-                for (id, _) in Listing::of(root, table, |_| true)?.files {
+                for (id, _) in self.scan(table).list(root)?.files {
                     let known = earliest.entry(id.segment.recording).or_insert(since);
                     *known = since.min(*known);
                 }
@@ -94,7 +133,7 @@ impl Store {
             };
             // A live writer stores its raw events before their aggregates, so these are listed first.
             note(Table::Aggregates, Timestamp(i64::MAX))?;
-            let since = raw_since::read(root)?.unwrap_or(Timestamp(i64::MIN));
+            let since = root.raw_since()?.unwrap_or(Timestamp(i64::MIN));
             for &table in Table::ALL.iter().filter(|table| table.tier() == Tier::Raw) {
                 note(table, since)?;
             }
@@ -160,21 +199,5 @@ impl Store {
             }
         })?;
         Ok(found.into_values().collect())
-    }
-}
-
-fn check(directory: &Path) -> Result<()> {
-    match std::fs::read_dir(directory) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::NotFound(directory.into())),
-        Err(error) if error.kind() != ErrorKind::NotADirectory => {
-            Err(error).doing("read", directory)
-        }
-        _ if Table::ALL
-            .iter()
-            .any(|table| directory.join(table.name()).is_dir()) =>
-        {
-            Ok(())
-        }
-        _ => Err(Error::NotAStore(directory.into())),
     }
 }

@@ -4,16 +4,20 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow_schema::{Field, Schema};
+use arrow_schema::{Field, Schema, SchemaRef};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
-use parquet::file::metadata::RowGroupMetaData;
-use parquet::file::statistics::Statistics;
+use parquet::arrow::arrow_reader::{RowSelection, RowSelectionPolicy};
+use parquet::file::metadata::KeyValue;
 
 use super::damage::catch_damage;
-use super::selection::{Selection, Span};
-use crate::{Result, Table, Timestamp, format};
+use super::footer::{self, group_span};
+use super::selection::Selection;
+use super::trim::{self, Trimmer};
+use crate::error::Context;
+use crate::layout::FileId;
+use crate::{Error, Result, Table, Timestamp, format};
 
 const BATCH_ROWS: usize = 8192;
 /// A row with a list of frames is hundreds of times as large as any other.
@@ -52,30 +56,14 @@ impl ParquetFile {
     pub fn last_start(&self) -> Option<Timestamp> {
         let groups = self.footer.metadata().row_groups().iter();
         groups
-            .filter_map(|group| self.span(group))
+            .filter_map(|group| group_span(group, self.table))
             .map(|span| span.last_start)
             .max()
     }
 
-    fn span(&self, group: &RowGroupMetaData) -> Option<Span> {
-        let bounds = |name: &str| {
-            let column = group
-                .columns()
-                .iter()
-                .find(|column| column.column_descr().name() == name);
-            match column?.statistics()? {
-                Statistics::Int64(values) => Some((*values.min_opt()?, *values.max_opt()?)),
-                _ => None,
-            }
-        };
-        let (first, last) = bounds(self.table.time_column()?)?;
-        let longest = bounds("duration_ns").map_or(0, |(_, longest)| longest);
-        let end = Timestamp(last.saturating_add(longest));
-        Some(Span {
-            first_start: Timestamp(first),
-            last_start: Timestamp(last),
-            end,
-        })
+    /// What the footer of the next file says of this one, which is `id`, and of those before.
+    pub fn list_for_next(&self, id: FileId) -> KeyValue {
+        footer::list_for_next(id, self.footer.metadata())
     }
 
     /// Reads what `selection` may need, less its first `skip` rows. If `is_whole`, it also reads
@@ -86,17 +74,59 @@ impl ParquetFile {
         skip: u64,
         is_whole: bool,
     ) -> Result<ParquetRecordBatchReader> {
-        let groups = self.footer.metadata().row_groups().iter().enumerate();
-        let groups = groups
-            .filter(|(_, group)| self.span(group).is_none_or(|span| selection.overlaps(span)))
-            .map(|(index, _)| index)
-            .collect();
+        let (mut groups, mut rows_in_doubt) = (Vec::new(), 0);
+        for (index, group) in self.footer.metadata().row_groups().iter().enumerate() {
+            let span = group_span(group, self.table);
+            if span.is_none_or(|span| selection.overlaps(span)) {
+                groups.push(index);
+                if span.is_some_and(|span| !selection.contains(span)) {
+                    rows_in_doubt += group.num_rows().max(0) as usize;
+                }
+            }
+        }
+        let mut builder = self.builder(&selection.schema, &groups, is_whole)?;
+        if rows_in_doubt > BATCH_ROWS {
+            builder = builder
+                .with_row_selection(self.trim(selection, &groups)?)
+                // The other policy decodes every row, and then drops some.
+                .with_row_selection_policy(RowSelectionPolicy::Selectors);
+        }
+        if skip > 0 {
+            builder = builder.with_offset(skip as usize);
+        }
+        catch_damage(&self.path, || builder.build())
+    }
+
+    fn trim(&self, selection: &Selection, groups: &[usize]) -> Result<RowSelection> {
+        let all = self.table.schema();
+        let fields = all.fields().iter().filter(|field| {
+            let name = field.name().as_str();
+            self.table.time_column() == Some(name) || trim::COLUMNS.contains(&name)
+        });
+        let schema = Arc::new(Schema::new(Vec::from_iter(fields.cloned())));
+        let builder = self.builder(&schema, groups, false)?;
+        let mut reader = catch_damage(&self.path, || builder.build())?;
+        let mut trimmer = Trimmer::default();
+        while let Some(batch) = catch_damage(&self.path, || reader.next().transpose())? {
+            let batch = format::conform(&batch, &schema);
+            let batch = batch.map_err(|reason| Error::unreadable(&self.path, reason))?;
+            trimmer.add(&batch, (selection.since, selection.until));
+        }
+        Ok(trimmer.finish())
+    }
+
+    fn builder(
+        &self,
+        schema: &SchemaRef,
+        groups: &[usize],
+        is_whole: bool,
+    ) -> Result<ParquetRecordBatchReaderBuilder<File>> {
         // Files hold plain strings, for other tools' sake. Ask for them as dictionaries.
         let mut columns = Vec::new();
         let mut fields = Vec::new();
         for (index, stored) in self.footer.schema().fields().iter().enumerate() {
             let mut field = Field::clone(stored);
-            if let Ok(wanted) = selection.schema.field_with_name(field.name()) {
+            if let Ok(wanted) = schema.field_with_name(field.name()) {
                 columns.push(index);
                 if field.data_type().is_string() {
                     field.set_data_type(wanted.data_type().clone());
@@ -106,26 +136,21 @@ impl ParquetFile {
             }
             fields.push(field);
         }
-        let has_frames = selection.schema.field_with_name("frames").is_ok();
-        let rows = if has_frames {
-            STACK_BATCH_ROWS
-        } else {
-            BATCH_ROWS
+        let rows = match schema.field_with_name("frames") {
+            Ok(_) => STACK_BATCH_ROWS,
+            Err(_) => BATCH_ROWS,
         };
         let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
-        catch_damage(&self.path, || {
-            let footer = ArrowReaderMetadata::try_new(self.footer.metadata().clone(), options)?;
-            let mask = ProjectionMask::roots(footer.parquet_schema(), columns);
-            let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file, footer)
+        let footer = catch_damage(&self.path, || {
+            ArrowReaderMetadata::try_new(self.footer.metadata().clone(), options)
+        })?;
+        let mask = ProjectionMask::roots(footer.parquet_schema(), columns);
+        let file = self.file.try_clone().doing("read", &self.path)?;
+        Ok(
+            ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer)
                 .with_projection(mask)
-                .with_row_groups(groups)
-                .with_batch_size(rows);
-            if skip > 0 {
-                reader.with_offset(skip as usize)
-            } else {
-                reader
-            }
-            .build()
-        })
+                .with_row_groups(groups.into())
+                .with_batch_size(rows),
+        )
     }
 }

@@ -1,20 +1,19 @@
 //! One file of a scan, in whichever form it has by the time that it is read.
 
-use std::fs::{File, OpenOptions};
-use std::io::ErrorKind;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use nix::fcntl::OFlag;
+use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
 use super::damage::catch_damage;
 use super::parquet_file::ParquetFile;
+use super::root::Root;
 use super::selection::Selection;
 use super::stream::StreamFile;
-use crate::directory::require_regular_file;
 use crate::error::Context;
 use crate::layout::FileId;
 use crate::{Error, Result, SegmentId, format};
@@ -23,7 +22,7 @@ use crate::{Error, Result, SegmentId, format};
 #[derive(Clone, Debug)]
 pub struct Part {
     pub(super) selection: Arc<Selection>,
-    pub(super) root: Arc<Path>,
+    pub(super) root: Arc<Root>,
     pub(crate) id: FileId,
     pub(super) finished: bool,
 }
@@ -57,21 +56,47 @@ impl Part {
         };
         !self.finished
             && self.id.first_row.is_none()
-            && open(&self.stream_path()).is_ok_and(|file| file.is_some_and(is_free))
+            && self
+                .open_stream()
+                .is_ok_and(|file| file.is_some_and(is_free))
     }
 
     /// The path, within the store, that it has once it is finished.
     pub fn relative_path(&self) -> PathBuf {
-        self.id
-            .directory(Path::new(""))
-            .join(self.id.parquet_name())
+        self.id.parquet_path()
     }
 
-    /// Its file's size, or 0 if it is gone.
+    /// The directory that this path is within: its store, or the cache of its bucket.
+    pub fn local_root(&self) -> &Path {
+        self.root.local()
+    }
+
+    /// Copies those of `parts` that are in a bucket into its cache, many at a time.
+    pub fn fetch(parts: &[Self]) -> Result<()> {
+        let mut parts = Vec::from_iter(parts);
+        parts.sort_by_key(|part| Arc::as_ptr(&part.root));
+        for parts in parts.chunk_by(|a, b| Arc::ptr_eq(&a.root, &b.root)) {
+            (parts[0].root).fetch(&Vec::from_iter(parts.iter().map(|part| part.id)))?;
+        }
+        Ok(())
+    }
+
+    /// Writes the rows that it has now to a Parquet file, for a tool that cannot read a stream.
+    pub fn copy_as_parquet(&self, path: &Path) -> Result<()> {
+        let file = File::create(path).doing("write", path)?;
+        let writer = ArrowWriter::try_new(file, self.selection.schema.clone(), None);
+        let mut writer = writer.doing("write", path)?;
+        for batch in self.batches() {
+            writer.write(&batch?).doing("write", path)?;
+        }
+        writer.close().map(drop).doing("write", path)
+    }
+
+    /// Its file's size, or 0 if it is gone or not yet fetched.
     pub fn bytes(&self) -> u64 {
-        let size = |path: PathBuf| path.metadata().map(|metadata| metadata.len());
-        size(self.parquet_path())
-            .or_else(|_| size(self.stream_path()))
+        let size = |file| self.local_root().join(file).metadata().map(|it| it.len());
+        size(self.relative_path())
+            .or_else(|_| size(self.relative_stream_path()))
             .unwrap_or(0)
     }
 
@@ -103,30 +128,23 @@ impl Part {
         }
     }
 
+    /// As messages name it.
     fn parquet_path(&self) -> PathBuf {
-        self.id.directory(&self.root).join(self.id.parquet_name())
+        self.root.path.join(self.relative_path())
     }
 
-    fn stream_path(&self) -> PathBuf {
-        self.id.directory(&self.root).join(self.id.stream_name())
+    fn relative_stream_path(&self) -> PathBuf {
+        self.relative_path().with_file_name(self.id.stream_name())
+    }
+
+    fn open_stream(&self) -> Result<Option<File>> {
+        self.root.open(&self.relative_stream_path())
     }
 
     fn open_parquet(&self) -> Result<Option<ParquetFile>> {
-        let path = self.parquet_path();
-        open(&path)?
-            .map(|file| ParquetFile::new(file, &path, self.id.segment.table))
+        (self.root.open(&self.relative_path())?)
+            .map(|file| ParquetFile::new(file, &self.parquet_path(), self.id.segment.table))
             .transpose()
-    }
-}
-
-fn open(path: &Path) -> Result<Option<File>> {
-    match OpenOptions::new()
-        .read(true)
-        .custom_flags(OFlag::O_NONBLOCK.bits())
-        .open(path)
-    {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        opened => require_regular_file(opened.doing("read", path)?, path).map(Some),
     }
 }
 
@@ -154,10 +172,10 @@ impl Batches {
         let stream = if part.finished {
             None
         } else {
-            open(&part.stream_path())?
+            part.open_stream()?
         };
         if let Some(file) = stream {
-            let path = part.stream_path();
+            let path = part.root.path.join(part.relative_stream_path());
             let stream = StreamFile::new(file, &path, part.id.segment.table);
             return Ok(Source::Stream(stream.into(), path));
         }

@@ -3,7 +3,7 @@
 use arrow_schema::SchemaRef;
 
 use super::damage::SkippedFiles;
-use crate::{Date, Timestamp};
+use crate::Timestamp;
 
 /// The times that some rows touch.
 #[derive(Clone, Copy, Debug)]
@@ -28,8 +28,12 @@ impl Selection {
         span.first_start <= self.until && span.end >= self.since
     }
 
-    /// A row may last into the next day, and needs its own date's lookups.
-    pub fn touches(&self, date: Date) -> bool {
-        date <= self.until.date() && date.next() >= self.since.date()
+    /// Whether all of those rows begin in its time.
+    pub fn contains(&self, span: Span) -> bool {
+        span.first_start >= self.since && span.last_start <= self.until
+    }
+
+    pub fn has_limits(&self) -> bool {
+        self.since > Timestamp(i64::MIN) || self.until < Timestamp(i64::MAX)
     }
 }

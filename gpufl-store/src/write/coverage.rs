@@ -34,10 +34,10 @@ impl Store {
                     .map(|part| part.segment().recording),
             );
         }
-        let mut batches = Vec::new();
+        let (mut batches, whole) = (Vec::new(), self.whole());
         for recording in killed {
-            let since = self.repair_start(recording)?;
-            batches.extend(derive_coverage(self, recording, since)?.into_values());
+            let since = whole.repair_start(recording)?;
+            batches.extend(derive_coverage(&whole, recording, since)?.into_values());
         }
         Ok(batches)
     }

@@ -16,7 +16,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
 use super::segment::Sealed;
 use crate::error::Context;
-use crate::read::StreamFile;
+use crate::read::{ParquetFile, StreamFile, previous};
 use crate::{Error, Result, Table, Tier, fault, format};
 
 /// Longer pages give zstd more repeats to find, and cost memory in every column.
@@ -157,6 +157,9 @@ impl Roller {
             return Ok(Some(batch.num_rows()));
         }
         if let Some(mut target) = roll.target {
+            if let Some(list) = earlier_files(stream) {
+                target.append_key_value_metadata(list);
+            }
             // `into_inner` would turn a full disk's error into plain text.
             target.finish().map_err(cause).doing("write", &draft_path)?;
             directory.publish(target.inner(), &draft, &id.parquet_name())?;
@@ -164,6 +167,16 @@ impl Roller {
         directory.remove(&id.stream_name())?;
         Ok(None)
     }
+}
+
+/// The times of the files before this one, if the last of them can be read. Without them, a reader
+/// only has more footers to open.
+fn earlier_files(Sealed { id, directory, .. }: &Sealed) -> Option<KeyValue> {
+    let (table, id) = (id.segment.table, previous(*id)?);
+    table.time_column()?;
+    let file = directory.open_file(&id.parquet_name(), false).ok()?;
+    let file = ParquetFile::new(file, directory.path(), table).ok()?;
+    Some(file.list_for_next(id))
 }
 
 /// Whether Parquet can hold the columns of `batch`. Its writer panics on some types.

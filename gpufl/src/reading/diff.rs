@@ -57,7 +57,7 @@ const BASES: Choices<Per> = &[
 #[derive(clap::Args)]
 #[command(before_help = EXAMPLES)]
 pub struct Diff {
-    /// The recording or store to compare with
+    /// The recording, store or s3:// URL to compare with
     a: PathBuf,
     /// The one to judge [default: A, under other filters]
     b: Option<PathBuf>,
@@ -159,8 +159,9 @@ impl Diff {
             ));
         }
         let format = self.output.format(self.format, FORMATS)?;
+        let open = |location| self.scope.stores.open(std::slice::from_ref(location));
         let sides = gpufl_query::diff::Diff {
-            dirs: [self.a.clone(), self.b.unwrap_or(self.a)],
+            stores: [open(&self.a)?, open(self.b.as_ref().unwrap_or(&self.a))?],
             filters,
             query: self.scope.query(self.profile_type, self.frames),
             per: self.per,

@@ -50,7 +50,7 @@ const FORMATS: Choices<Format> = &[
 #[derive(clap::Args)]
 #[command(before_help = EXAMPLES)]
 pub struct Export {
-    /// Recordings or stores, read as one
+    /// Recordings, stores or s3:// URLs, read as one
     #[arg(required = true, value_name = "DIR")]
     dirs: Vec<PathBuf>,
     /// What to write [default: by the name after -o]

@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use gpufl_query::{Error, Match, Moment, Query, Selection, Source, View};
+use gpufl_query::{Match, Moment, Query, Selection, Source, View};
 use gpufl_store::ProfileType;
 use regex::Regex;
+
+use super::stores::Stores;
 
 /// The values that a flag takes: each one's name, its meaning, and its help, which may be empty.
 pub type Choices<T> = &'static [(&'static str, T, &'static str)];
@@ -52,6 +54,8 @@ pub struct Scope {
     pub group_by: Vec<String>,
     #[command(flatten)]
     filters: Filters,
+    #[command(flatten)]
+    pub stores: Stores,
 }
 
 #[derive(Clone, clap::Args)]
@@ -107,8 +111,8 @@ impl Scope {
         }
     }
 
-    pub fn open(&self, dirs: &[PathBuf]) -> Result<Source, Error> {
-        let source = Source::open(dirs, &self.selection())?;
+    pub fn open(&self, dirs: &[PathBuf]) -> anyhow::Result<Source> {
+        let source = Source::new(&self.stores.open(dirs)?, &self.selection())?;
         source.check_labels(&self.group_by)?;
         Ok(source.with_progress(gpufl_report::show_progress))
     }

@@ -27,7 +27,7 @@ const FORMATS: Choices<Format> = &[
 #[derive(clap::Args)]
 #[command(before_help = EXAMPLES)]
 pub struct Report {
-    /// Recordings or stores, read as one
+    /// Recordings, stores or s3:// URLs, read as one
     #[arg(required = true, value_name = "DIR")]
     dirs: Vec<PathBuf>,
     /// What to write. The HTML is one file that needs no network [default: by the name after -o, else text]

@@ -44,7 +44,7 @@ fn positive(text: &str) -> Result<Duration, String> {
 impl Top {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let top = gpufl_report::top::Top {
-            dirs: self.dirs,
+            store: self.scope.stores.open(&self.dirs)?,
             selection: self.scope.selection(),
             last: self.window,
             group_by: self.scope.group_by,

@@ -32,7 +32,7 @@ fn spend(job: &mut Job, state: &str, ns: u64) {
     job.cover(state, None);
 }
 
-fn hold_memory(job: &mut Job) {
+pub fn hold_memory(job: &mut Job) {
     job.host.writer.push(&ProcessMetric {
         time: Timestamp(job.now),
         memory_used_bytes: Some(1 << 30),

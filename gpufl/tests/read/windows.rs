@@ -49,7 +49,7 @@ fn minute(job: &mut Job, percent: u64, stood_ns: u64, is_last: bool) {
 }
 
 /// Busy for 20% of a minute, 50% of the next, and 80% of the 45 s until it ends.
-fn three_windows(options: WriterOptions) -> Store {
+pub fn three_windows(options: WriterOptions) -> Store {
     let store = Store::empty();
     let mut host = Host::with(&store.path(), "node1", options, START);
     let mut job = host.job(100, &[], 0);

@@ -73,7 +73,12 @@ fn a_sender_that_is_killed_in_mid_send_resumes() {
                 Reply::Accept
             }
         });
-        let push = || gpufl(store.path(), &format!("push . {}", mock.serial_flags(protocol)));
+        let push = || {
+            gpufl(
+                store.path(),
+                &format!("push . {}", mock.serial_flags(protocol)),
+            )
+        };
         for kills in 1..=3 {
             let _killed = Process::spawn(&mut push());
             wait_until(|| mock.requests().len() == 7 * kills);

@@ -1,33 +1,9 @@
 //! Programs that we did not write read what we send.
 
-use std::path::Path;
-use std::process::Command;
-
-use gpufl_store::{Table, WriterOptions};
+use gpufl_store::Table;
 
 use crate::support::recording::*;
 use crate::support::*;
-
-fn stdout(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    String::from_utf8(output.stdout).unwrap()
-}
-
-fn python(directory: &Path, arguments: &[&str]) -> Command {
-    let mut python = tool("venv/bin/python");
-    python
-        .arg("-uB")
-        .arg(source("tests/sinks/peers.py"))
-        .args(arguments)
-        .current_dir(directory);
-    python.env("AWS_EC2_METADATA_DISABLED", "true");
-    python
-}
 
 #[test]
 fn go_pprof_reads_every_type() {
@@ -97,11 +73,16 @@ fn the_opentelemetry_collectors_packages_read_our_otlp() {
             &format!("push . --otlp http://{}", server.address()),
         ),
     );
+    assert_eq!(otlp_server_totals(&server), expected(store.path()));
+}
+
+/// The sum of the samples that `peers/otlp-server` has printed.
+pub fn otlp_server_totals(server: &Process) -> Folded {
     let mut folded = Folded::new();
     for line in server.output().lines().skip(1) {
         let sample: serde_json::Value = serde_json::from_str(line).unwrap();
         let text = |value: &serde_json::Value| value.as_str().unwrap().to_owned();
-        assert_eq!(sample["labels"]["service.name"], "train");
+        assert!(text(&sample["labels"]["service.name"]).starts_with("train"));
         assert_eq!(
             sample["unit"] == "bytes",
             text(&sample["type"]).ends_with("bytes")
@@ -114,7 +95,7 @@ fn the_opentelemetry_collectors_packages_read_our_otlp() {
             sample["value"].as_u64().unwrap(),
         );
     }
-    assert_eq!(folded, expected(store.path()));
+    folded
 }
 
 #[test]
@@ -164,64 +145,4 @@ fn pyarrows_flight_client_fills_our_collector() {
     assert_eq!(std::fs::read_dir(&fleet).unwrap().count(), 1);
     let mut check = python(&fleet.path().join("in"), &["check-added"]);
     assert_eq!(stdout(&mut check).trim(), "10");
-}
-
-#[test]
-fn seaweedfs_takes_the_upload_and_duckdb_queries_it() {
-    let mut weed = tool("seaweedfs/bin/weed");
-    let (data, store, port) = (tempfile::tempdir().unwrap(), scratch(), free_port());
-    let users = r#"{"identities": [{"name": "ann", "credentials": [{"accessKey": "ann", "secretKey": "hunter2"}], "actions": ["Admin", "Read", "Write", "List"]}]}"#;
-    std::fs::write(data.path().join("users.json"), users).unwrap();
-    let settings = "server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=16 \
-        -volume.max=50 -volume.minFreeSpace=0 -filer -filer.localSocket=filer.sock -s3 -s3.config=users.json \
-        -s3.localSocket=s3.sock -s3.port.iceberg=0";
-    weed.args(settings.split(' '))
-        .arg(format!("-s3.port={port}"))
-        .arg(format!("-s3.port.grpc={}", free_port()));
-    for service in ["master", "volume", "filer"] {
-        weed.args(["port", "port.grpc"].map(|flag| format!("-{service}.{flag}={}", free_port())));
-    }
-    let mut job = Job::start(store.path(), WriterOptions::default());
-    job.step(3).step(3);
-    job.finish();
-    let push = |secret, extra| {
-        let mut push = gpufl(
-            store.path(),
-            &format!(
-                "push . --upload s3://fleet/gpufl --sink-option upload.endpoint=http://127.0.0.1:{port}{extra}"
-            ),
-        );
-        push.env("AWS_ACCESS_KEY_ID", "ann")
-            .env("AWS_SECRET_ACCESS_KEY", secret);
-        push
-    };
-    // The server is down at first.
-    expect(false, &mut push("hunter2", " --retry-for 0s"));
-    let _server = Process::spawn(weed.env("HOME", data.path()).current_dir(&data));
-    wait_until(|| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
-    let peer = |arguments: &[&str]| {
-        stdout(&mut python(
-            store.path(),
-            &[arguments, &[&format!("127.0.0.1:{port}")]].concat(),
-        ))
-    };
-    peer(&["make-bucket"]);
-    assert!(expect(false, &mut push("wrong", "")).contains("403"));
-
-    let docs = source("../docs/backends.md");
-    let check = || peer(&["check-bucket", docs.to_str().unwrap()]);
-    let stderr = expect(
-        true,
-        &mut push(
-            "hunter2",
-            " --retry-for 60s --sink-option upload.headers.x-amz-meta-by=gpufl",
-        ),
-    );
-    assert!(!stderr.contains("hunter2"));
-    assert_eq!(check(), "aggregates devices processes recordings stacks\n");
-    expect(true, &mut push("hunter2", " --sink-option upload.raw=true"));
-    assert_eq!(
-        check(),
-        "aggregates allocations cpu_samples devices kernels processes recordings stacks syncs transfers\n"
-    );
 }

@@ -131,7 +131,10 @@ impl Mock {
 
     /// The same, for a test that depends on the order of requests.
     pub fn serial_flags(&self, protocol @ (sink, _): (&str, &str)) -> String {
-        format!("{} --sink-option {sink}.concurrency=1", self.flags(protocol))
+        format!(
+            "{} --sink-option {sink}.concurrency=1",
+            self.flags(protocol)
+        )
     }
 
     pub fn flush(&self) {
@@ -181,7 +184,10 @@ async fn answer(
     let reply = {
         let mut log = log.lock().unwrap();
         let reply = behaviour(log.len(), &request);
-        request.accepted = matches!(reply, Reply::Accept | Reply::AcceptAndHang | Reply::AcceptAtFlush);
+        request.accepted = matches!(
+            reply,
+            Reply::Accept | Reply::AcceptAndHang | Reply::AcceptAtFlush
+        );
         flushed.mark_unchanged();
         log.push(request);
         reply

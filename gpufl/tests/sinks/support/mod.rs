@@ -2,6 +2,7 @@
 
 pub mod mock;
 pub mod recording;
+pub mod seaweed;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -160,6 +161,29 @@ pub fn tool(relative: &str) -> Command {
     let mut command = Command::new(path);
     command.env_clear();
     command
+}
+
+#[track_caller]
+pub fn stdout(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// A command of `peers.py`.
+pub fn python(directory: &Path, arguments: &[&str]) -> Command {
+    let mut python = tool("venv/bin/python");
+    python
+        .arg("-uB")
+        .arg(source("tests/sinks/peers.py"))
+        .args(arguments)
+        .current_dir(directory);
+    python.env("AWS_EC2_METADATA_DISABLED", "true");
+    python
 }
 
 /// Makes `ca.pem`, and `server` and `client` as `.pem` and `.key`, in `directory`.
