@@ -1,4 +1,4 @@
-//! Real Parca and Pyroscope servers, which CI does not have. `docs/backends.md` says how to run this.
+//! A real Parca, Pyroscope and OpenTelemetry Collector, which CI does not have. `docs/backends.md` says how to run this.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use base64::Engine;
 use gpufl_proto::{Message, otlp, pprof};
 use gpufl_store::{ProfileType, Store, Timestamp};
+use serde_json::json;
 
+use crate::peers::otlp_server_totals;
 use crate::support::mock::inflate;
 use crate::support::recording::*;
 use crate::support::*;
@@ -102,12 +104,18 @@ fn query_pyroscope(server: &str, profile_type: ProfileType, selector: &str) -> p
     pprof::Profile::decode(&*body).unwrap()
 }
 
-/// A copy of the recording from a real GPU, and one whose profiles must be split.
-fn recordings() -> [tempfile::TempDir; 2] {
-    [copy_of_fixture(), finished(2, 12_000)]
+/// A copy of the recording from a real GPU, one whose profiles must be split and pass Pyroscope's
+/// rate limit, and two minutes of sixteen ranks.
+fn recordings() -> [tempfile::TempDir; 3] {
+    [
+        copy_of_fixture(),
+        finished(2, 12_000),
+        finished_with_ranks(16, 12, 100),
+    ]
 }
 
-/// Everything, and then what each of some labels selects: as `--match` conditions, and as a selector.
+/// What each of some labels selects: as `--match` conditions, and as a selector. Each also names the
+/// service, without which Pyroscope finds only what it has compacted.
 fn selections(store: &Path) -> Vec<(Vec<String>, String)> {
     let store = Store::open(&[store]).unwrap();
     let (process, host) = store
@@ -116,6 +124,7 @@ fn selections(store: &Path) -> Vec<(Vec<String>, String)> {
         .into_values()
         .max_by_key(|(process, _)| process.pid)
         .unwrap();
+    let service = process.labels["service_name"].clone();
     let labels = process
         .labels
         .into_iter()
@@ -123,12 +132,20 @@ fn selections(store: &Path) -> Vec<(Vec<String>, String)> {
         .chain([("host".into(), host)]);
     let selections = labels.map(|(key, value)| {
         let name = key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        (vec![format!("{key}={value}")], format!("{name}={value:?}"))
+        (
+            vec![format!("service_name={service}"), format!("{key}={value}")],
+            format!("service_name={service:?},{name}={value:?}"),
+        )
     });
-    [(Vec::new(), String::new())]
-        .into_iter()
-        .chain(selections)
-        .collect()
+    selections.collect()
+}
+
+/// Prints how long it took, for `--nocapture`.
+fn push(store: &Path, flags: &str) {
+    let mut push = gpufl(store, &format!("push . --as-now --retry-for 60s {flags}"));
+    let start = Instant::now();
+    let said = expect(true, push.env_remove("GPUFL_LOG"));
+    eprintln!("{flags} took {:.1?}: {said}", start.elapsed());
 }
 
 /// Pushes by each of `flags`, and checks that the server's profiles grow by exactly the recording's.
@@ -156,13 +173,7 @@ fn check(variable: &str, query: Query, flags: &[(&str, &str)]) {
             .iter()
             .map(|(_, selector)| read(selector))
             .collect();
-        expect(
-            true,
-            &mut gpufl(
-                store.path(),
-                &format!("push . --as-now --retry-for 60s --{sink} {server}{path}"),
-            ),
-        );
+        push(store.path(), &format!("--{sink} {server}{path}"));
         for ((matches, selector), mut wanted) in selections.iter().zip(before) {
             for (stack, value) in expected_of(store.path(), &TYPES, matches) {
                 *wanted.entry(stack).or_default() += value;
@@ -207,4 +218,43 @@ fn pyroscope_gives_back_what_was_pushed() {
         query_pyroscope,
         &[("pyroscope", ""), ("otlp", ""), ("otlp", otlp::HTTP_PATH)],
     );
+}
+
+/// The Collector passes the profiles on to a server that prints them. Its batching merges the
+/// dictionaries of many requests, in which we have each function twice.
+#[test]
+#[ignore = "needs the Collector's binary at GPUFL_TEST_OTELCOL"]
+fn the_opentelemetry_collector_passes_on_what_was_pushed() {
+    let binary = std::env::var("GPUFL_TEST_OTELCOL").expect("set GPUFL_TEST_OTELCOL");
+    let batching = json!({"batch": {"min_size": 2000, "max_size": 5000, "flush_timeout": "200ms"}});
+    for (queue, path) in [(json!({"enabled": false}), ""), (batching, otlp::HTTP_PATH)] {
+        for store in recordings() {
+            let mut printer = Process::spawn(&mut tool("peers/otlp-server"));
+            let address = format!("127.0.0.1:{}", free_port());
+            let protocol = if path.is_empty() { "grpc" } else { "http" };
+            let exporter = json!({"endpoint": printer.address(), "tls": {"insecure": true}, "sending_queue": queue});
+            let settings = json!({
+                "receivers": {"otlp": {"protocols": {protocol: {"endpoint": address}}}},
+                "exporters": {"otlp_grpc": exporter},
+                "service": {
+                    "telemetry": {"metrics": {"level": "none"}},
+                    "pipelines": {"profiles": {"receivers": ["otlp"], "exporters": ["otlp_grpc"]}},
+                },
+            });
+            std::fs::write(store.path().join("otelcol.yaml"), settings.to_string()).unwrap();
+            let mut command = std::process::Command::new(&binary);
+            command.args([
+                "--config=otelcol.yaml",
+                "--feature-gates=service.profilesSupport",
+            ]);
+            let collector = Process::spawn(command.env_clear().current_dir(&store));
+            push(store.path(), &format!("--otlp http://{address}{path}"));
+            // It empties its queue before it ends.
+            collector.terminate();
+            assert!(
+                otlp_server_totals(&printer) == expected(store.path()),
+                "{protocol}"
+            );
+        }
+    }
 }
