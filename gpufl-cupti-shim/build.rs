@@ -44,6 +44,9 @@ fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
     // CUPTI and NVTX keep pointers into the library, and its thread never ends.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
+    // The wrappers have CUPTI's names. Without this, a shim that is loaded after CUPTI would get CUPTI's
+    // functions when it takes their addresses.
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-Bsymbolic-functions");
     // lld packs segments into shared file pages, and the kernel then raises the wrong copy of a
     // semaphore. GNU ld does not, and ignores the flag.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,separate-loadable-segments");

@@ -29,7 +29,7 @@ pub fn hook() -> Option<()> {
         let library = Library::loaded(CALLERS.get(index)?.as_ref())?;
         let original = library.symbol(EXECUTE)?.addr().get();
         ORIGINAL.store(original, SeqCst);
-        loaded::redirect_references(&library, original, stub as *const () as usize);
+        loaded::redirect_references(&library, &[(original, stub as *const () as usize)]);
         HOOKED.store(index + 1, SeqCst);
         library.keep();
     }

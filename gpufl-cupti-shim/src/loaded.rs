@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use cupti_sys::Library;
 
+use crate::x86_64::POINTER_RELOCATIONS;
+
 /// Their paths, in the order that they were loaded.
 pub fn paths() -> Vec<PathBuf> {
     unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
@@ -57,27 +59,68 @@ pub fn redirect_symbol(name: &str, address: usize, to: usize) -> Option<()> {
     overwrite(place, value)
 }
 
-/// Changes each pointer to `address` that the loader has filled in for the library.
-pub fn redirect_references(library: &Library, address: usize, to: usize) -> Option<()> {
+/// Changes each pointer that the loader has filled in for the library, from the first address of a pair to the second.
+pub fn redirect_references(library: &Library, pairs: &[(usize, usize)]) -> Option<()> {
+    let (base, dynamic) = library.dynamic_section()?;
+    redirect_pointers(base, dynamic, pairs)
+}
+
+/// Does the same for the program, and for each library whose file name does not start with `except`.
+///
+/// It opens none of them. If a constructor is what starts CUDA, that would run the others too early.
+pub fn redirect_everywhere(except: &str, pairs: &[(usize, usize)]) {
+    type Request<'a> = (&'a str, &'a [(usize, usize)]);
+    unsafe extern "C" fn visit(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        data: *mut c_void,
+    ) -> c_int {
+        // SAFETY: `data` is the request below. The loader passes a valid `info`, and keeps its object mapped.
+        unsafe {
+            let ((except, pairs), info) = (*data.cast::<Request>(), &*info);
+            let path = path_from(info.dlpi_name).unwrap_or_default();
+            let headers = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            if let Some(header) = headers.iter().find(|it| it.p_type == libc::PT_DYNAMIC)
+                && !file_name(&path).starts_with(except)
+            {
+                let start = info.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+                let start = std::ptr::with_exposed_provenance::<[u64; 2]>(start);
+                let all = std::slice::from_raw_parts(start, header.p_memsz as usize / 16);
+                let used = all.iter().take_while(|[tag, _]| *tag != 0).count();
+                redirect_pointers(info.dlpi_addr, &all[..used], pairs);
+            }
+        }
+        0
+    }
+    let mut request: Request = (except, pairs);
+    // SAFETY: `visit` expects this request, which outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut request).cast()) };
+}
+
+/// `dynamic` is the dynamic section of the object at `base`, which must stay loaded.
+fn redirect_pointers(base: u64, dynamic: &[[u64; 2]], pairs: &[(usize, usize)]) -> Option<()> {
     /// The tags that give the address and the size of each table of relocations.
     const TABLES: [(u64, u64); 2] = [(7, 8), (23, 2)];
-    let (base, dynamic) = library.dynamic_section()?;
     let entry = |tag| Some(dynamic.iter().find(|entry| entry[0] == tag)?[1]);
     for (start, bytes) in TABLES
         .into_iter()
         .filter_map(|(at, len)| entry(at).zip(entry(len)))
+        .filter(|&(_, bytes)| bytes > 0)
     {
         // The loader adds the base to these addresses, where the section is writable.
         let start = if start < base { start + base } else { start };
         let start = std::ptr::with_exposed_provenance::<libc::Elf64_Rela>(start as usize);
-        // SAFETY: the loader has read this table, and has written a word at each place in it.
+        // SAFETY: the loader has read this table, and has written a word at the place of each pointer.
         unsafe {
             let table = std::slice::from_raw_parts(start, bytes as usize / size_of_val(&*start));
-            for by_symbol in table.iter().filter(|it| it.r_info >> 32 != 0) {
-                let place = base + by_symbol.r_offset;
-                if std::ptr::with_exposed_provenance::<usize>(place as usize).read_unaligned()
-                    == address
-                {
+            for pointer in table
+                .iter()
+                .filter(|it| POINTER_RELOCATIONS.contains(&(it.r_info as u32)))
+            {
+                let place = base + pointer.r_offset;
+                let found =
+                    std::ptr::with_exposed_provenance::<usize>(place as usize).read_unaligned();
+                if let Some(&(_, to)) = pairs.iter().find(|(from, _)| *from == found) {
                     overwrite(place, to as u64)?;
                 }
             }

@@ -42,7 +42,7 @@ macro_rules! wrappers {
         )*
 
         /// Has `dlsym` give the wrappers for each CUPTI that is loaded. XLA looks CUPTI's functions up on
-        /// its own handle, which no preloaded library comes before.
+        /// its own handle, which no preloaded library comes before. It also rebinds what is linked to CUPTI.
         pub fn intercept_lookups() {
             let addresses = [$($name as *const () as usize),*];
             let mut paths = loaded::paths();
@@ -51,6 +51,7 @@ macro_rules! wrappers {
                 (WRAPPED.iter().zip(addresses)).for_each(|(it, wrapper)| _ = it.intercept(&library, wrapper));
                 library.keep();
             }
+            rebind_callers(&addresses);
         }
     };
 }
@@ -119,6 +120,23 @@ wrappers! {
     }
     fn cuptiFinalize() {
         then(real(), Guest::note_finalized)
+    }
+}
+
+/// Points the calls that the loader has already bound to CUPTI at the `wrappers`. A shim that is not
+/// preloaded comes after PyTorch, whose profiler would otherwise go around them.
+fn rebind_callers(wrappers: &[usize]) {
+    let mut pairs = Vec::new();
+    for (function, &wrapper) in WRAPPED.iter().zip(wrappers) {
+        let real = [&function.programs, &function.ours].map(|slot| slot.load(SeqCst));
+        pairs.extend(
+            real.into_iter()
+                .filter(|&it| it != 0)
+                .map(|it| (it, wrapper)),
+        );
+    }
+    if !pairs.is_empty() {
+        loaded::redirect_everywhere("libcupti", &pairs);
     }
 }
 

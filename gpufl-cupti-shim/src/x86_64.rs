@@ -5,6 +5,9 @@ use std::ffi::{c_char, c_int, c_void};
 
 use gpufl_abi::call::Registers;
 
+/// `R_X86_64_64`, `R_X86_64_GLOB_DAT` and `R_X86_64_JUMP_SLOT`, which each store a symbol's address.
+pub const POINTER_RELOCATIONS: [u32; 3] = [1, 6, 7];
+
 /// The calling function's registers. They serve for unwinding until it returns.
 #[inline(always)]
 pub fn registers() -> Registers {

@@ -45,7 +45,6 @@ fn under_an_agent_the_programs_own_profiler_gets_every_kernel() {
 
 /// The guest profiles three times. It must see all it asked for, and gpufl all that lies between.
 fn check_taking_turns(session: Session, guest_flags: &str) {
-    let session = debugged(session);
     let guest = built(Workload::program("guest.c").flags(guest_flags));
     let mut job = session.serve(&[&guest, "serve"]);
     let agent = Agent::of(&session, &job, &[]);
@@ -84,20 +83,25 @@ fn check_taking_turns(session: Session, guest_flags: &str) {
 
 #[test]
 fn a_guest_that_keeps_its_subscription_takes_turns_and_finds_its_settings_again() {
-    check_taking_turns(Session::new(), "-l:libcupti.so.13");
+    check_taking_turns(debugged(Session::new()), "-l:libcupti.so.13");
+}
+
+#[test]
+fn a_guest_that_was_bound_to_cupti_before_the_shim_came_takes_turns() {
+    let session = debugged(Session::new()).without("LD_PRELOAD");
+    check_taking_turns(session, "-l:libcupti.so.13 -Wl,-z,now,-z,relro");
 }
 
 #[test]
 fn a_guest_that_looks_cupti_up_and_finalizes_it_takes_turns() {
-    check_taking_turns(Session::new(), "-DLIKE_XLA");
+    check_taking_turns(debugged(Session::new()), "-DLIKE_XLA");
 }
 
 #[test]
 fn a_pause_hands_cupti_to_a_profiler_that_the_shim_cannot_see() {
     let session = Session::new().with_installed_shim().without("LD_PRELOAD");
-    // Its calls are bound to CUPTI itself before the shim is loaded.
-    let session = session.with("LD_BIND_NOW", 1);
-    let mut job = session.serve(&[&own_profiler(), "asked"]);
+    let hidden = Workload::program("own_profiler.c").flags("-DHIDDEN -l:libcupti.so.13");
+    let mut job = session.serve(&[&built(hidden), "asked"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
     tell(&session, &["pause"], &job);

@@ -7,6 +7,22 @@
 
 #include "gpu.h"
 
+#ifdef HIDDEN
+/* It copies the functions' addresses before the shim is loaded, so no wrapper sees its calls. */
+#define CUPTI(function) copy_of_##function
+#define COPY(function)                                                                             \
+    static __typeof__(function) *volatile CUPTI(function);                                         \
+    __attribute__((constructor)) static void copy_##function(void) { CUPTI(function) = function; }
+COPY(cuptiSubscribe)
+COPY(cuptiActivityRegisterTimestampCallback)
+COPY(cuptiActivityRegisterCallbacks)
+COPY(cuptiActivityEnable)
+COPY(cuptiActivityDisable)
+COPY(cuptiActivityFlushAll)
+#else
+#define CUPTI(function) function
+#endif
+
 static _Atomic int seen;
 
 static void on_request(uint8_t **buffer, size_t *size, size_t *max_records) {
@@ -37,15 +53,15 @@ static uint64_t other_clock(void) {
 }
 
 FRAME static void profile(void) {
-    cuptiActivityRegisterTimestampCallback(other_clock);
-    cuptiActivityRegisterCallbacks(on_request, on_complete);
-    cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+    CUPTI(cuptiActivityRegisterTimestampCallback)(other_clock);
+    CUPTI(cuptiActivityRegisterCallbacks)(on_request, on_complete);
+    CUPTI(cuptiActivityEnable)(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
     launch("profiled", 50);
     /* Long enough for another client's periodic work to interfere. */
     usleep(300000);
     launch("profiled", 50);
-    cuptiActivityDisable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
-    cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+    CUPTI(cuptiActivityDisable)(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+    CUPTI(cuptiActivityFlushAll)(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
 }
 
 int main(int argc, char **argv) {
@@ -56,7 +72,7 @@ int main(int argc, char **argv) {
         getchar();
     }
     /* PyTorch gives up on the GPU when it cannot subscribe, and never unsubscribes. */
-    if (!cuptiSubscribe(&subscriber, on_call, NULL)) profile();
+    if (!CUPTI(cuptiSubscribe)(&subscriber, on_call, NULL)) profile();
     printf("%d\n", seen);
     fflush(stdout);
     for (char line[16]; !strcmp(argv[1], "asked") && fgets(line, sizeof line, stdin); say("ok"))
