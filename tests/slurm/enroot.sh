@@ -1,9 +1,7 @@
 #!/bin/sh
-# enroot.sh IMAGE: a stand-in for enroot. It gives IMAGE the host's programs, and the mounts in mounts.d.
+# enroot.sh IMAGE: a stand-in for enroot. It gives IMAGE the mounts in mounts.d.
 set -eu
 PATH=/usr/bin
-mount --bind /usr "$1/usr"
-mount -t tmpfs none "$1/usr/local"
 mount --rbind /dev "$1/dev"
 mount --rbind /proc "$1/proc"
 cat /etc/enroot/mounts.d/*.fstab 2>/dev/null | grep -v '^#' | while read -r from to _ options; do
