@@ -1,4 +1,4 @@
-# A job that loads the shim. Copy `env`, `volumeMounts` and `volumes` into your own.
+# A job that loads the shim on a node without NRI. Copy `env`, `volumeMounts` and `volumes` into your own.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -14,7 +14,6 @@ spec:
       env:
         - { name: CUDA_INJECTION64_PATH, value: &shim /var/lib/gpufl-shim/libgpufl_cupti_shim.so }
         - { name: NVTX_INJECTION64_PATH, value: *shim }
-        - { name: LD_PRELOAD, value: *shim }
       volumeMounts:
         - { name: gpufl-shim, mountPath: /var/lib/gpufl-shim, readOnly: true }
   volumes:

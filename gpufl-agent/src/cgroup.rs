@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use nix::sched::{CloneFlags, setns};
 
 pub struct Cgroup {
     pub folder: PathBuf,
@@ -10,8 +11,29 @@ pub struct Cgroup {
     pub name: PathBuf,
 }
 
-pub fn resolve(given: &Path) -> anyhow::Result<Cgroup> {
-    let mounts = crate::procfs::text(std::process::id(), "mountinfo").unwrap_or_default();
+/// Whose view of control groups to take: the pid of a process that sees all of the host's.
+///
+/// A container may have the host's PID namespace, but a cgroup namespace in which only its own group
+/// shows. This thread, and those that it starts later, then join the namespace of the host's first process.
+pub fn enter_host_namespace() -> anyhow::Result<u32> {
+    const HOSTS: &str = "/proc/1/ns/cgroup";
+    let ours = std::fs::read_link("/proc/self/ns/cgroup").ok();
+    if std::fs::read_link(HOSTS)
+        .ok()
+        .is_none_or(|hosts| Some(hosts) == ours)
+    {
+        return Ok(std::process::id());
+    }
+    setns(std::fs::File::open(HOSTS)?, CloneFlags::CLONE_NEWCGROUP).context(
+        "--cgroup cannot see the host's control groups; give this container CAP_SYS_ADMIN or the host's cgroup namespace",
+    )?;
+    Ok(1)
+}
+
+/// Finds a group among the mounts of the process `viewer`.
+pub fn resolve(given: &Path, viewer: u32) -> anyhow::Result<Cgroup> {
+    let mounts = crate::procfs::text(viewer, "mountinfo").unwrap_or_default();
+    let viewers_root = PathBuf::from(format!("/proc/{viewer}/root"));
     let unified = mounts
         .lines()
         .filter(|line| line.contains(" - cgroup2 "))
@@ -34,7 +56,9 @@ pub fn resolve(given: &Path) -> anyhow::Result<Cgroup> {
         .iter()
         .filter_map(|(root, mount)| Some((root, mount, absolute.strip_prefix(root).ok()?)));
     let mut candidates = by_folder.chain(by_name).map(|(root, mount, below)| Cgroup {
-        folder: mount.join(below),
+        folder: viewers_root
+            .join(mount.strip_prefix("/").unwrap_or(mount))
+            .join(below),
         name: root.join(below),
     });
     candidates

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use gpufl_stacks::AddressSpace;
 use gpufl_store::Labels;
 
+use crate::pods::{Pod, Pods};
 use crate::procfs::{self, Stat};
 
 const MAX_VALUE_CHARS: usize = 256;
@@ -38,13 +39,15 @@ const OWN_KEYS: [&str; 6] = [
 ];
 const NAMESPACE_FILE: &str = "var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
-/// The user's own labels. They replace those that gpufl finds.
+/// Labels from outside a process. They replace those that gpufl finds in it.
 #[derive(Clone, Debug, Default)]
 pub struct LabelRules {
     /// The labels that every process gets.
     pub fixed: Labels,
     /// For each key, the variable of the process that holds its value.
     pub from_variables: Labels,
+    /// What the container runtime has told of pods.
+    pub pods: Pods,
 }
 
 /// What is kept of all that Linux says about a process.
@@ -178,6 +181,13 @@ pub fn parse_variable(text: &str) -> Result<(String, String), String> {
     check_key_of_variable(&key).map(|()| (key, variable))
 }
 
+/// Checks the name of a Kubernetes namespace. One that no namespace can have would opt nothing out.
+pub fn parse_namespace(name: &str) -> Result<String, String> {
+    let problem =
+        "not a namespace's name; give each by itself, in lower-case letters, digits and -";
+    (is_dns_label(name).then(|| name.into())).ok_or(problem.into())
+}
+
 /// The host's name, unless the user's `labels` give another.
 pub fn host(labels: &[(String, String)]) -> String {
     let given = labels.iter().rfind(|(key, _)| key == HOST_KEY);
@@ -203,7 +213,8 @@ impl Sources {
         Metadata {
             labels: self.labels(rules),
             role: self.role(),
-            opted_out: opt_out.is_some_and(|value| gpufl_abi::is_on(value.as_bytes())),
+            opted_out: opt_out.is_some_and(|value| gpufl_abi::is_on(value.as_bytes()))
+                || self.pod(rules).is_some_and(|pod| pod.opted_out),
             place: self.place,
             ..Metadata::default()
         }
@@ -225,6 +236,15 @@ impl Sources {
             .flat_map(|path| path.rsplit('/'))
     }
 
+    /// The innermost container that the runtime knows decides, since a pod may run containers of its own.
+    fn pod(&self, rules: &LabelRules) -> Option<Pod> {
+        let (pods, mut ids) = (
+            rules.pods.by_container(),
+            self.groups().filter_map(container_id),
+        );
+        ids.find_map(|id| pods.get(id)).cloned()
+    }
+
     fn labels(&self, rules: &LabelRules) -> Labels {
         let in_pod = self.place.cgroups.contains("kubepods")
             || self.variables.contains_key("KUBERNETES_SERVICE_HOST");
@@ -237,6 +257,9 @@ impl Sources {
                     .or(self.place.kubernetes_namespace.as_deref())
             })
             .flatten();
+        let told = self.pod(rules);
+        let pod = told.as_ref().map(|it| &*it.name).or(pod);
+        let namespace = told.as_ref().map(|it| &*it.namespace).or(namespace);
         let slurm_job = self.groups().find_map(|group| {
             group
                 .strip_prefix("job_")
@@ -443,6 +466,7 @@ mod tests {
         let rules = LabelRules {
             fixed: pair("service_name", "mine"),
             from_variables: pair("run", "RUN"),
+            ..LabelRules::default()
         };
         assert_eq!(
             labels("/", &[("RUN", "7")], "python a.py", &rules),

@@ -179,12 +179,7 @@ pub fn environment(pid: u32) -> Option<Vec<(OsString, OsString)>> {
 
 /// A short regular file as the process sees it. No link leads out of its root.
 pub(crate) fn small_file_in_root(pid: u32, path: &str, max_bytes: u64) -> Option<String> {
-    use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-    let root = File::open(format!("/proc/{pid}/root")).ok()?;
-    let how = OpenHow::new()
-        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
-        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-    let handle = File::from(openat2(&root, path, how).ok()?);
+    let handle = find_in_root(pid, path.as_ref())?;
     // We are root, so only what anyone may read is read, or what the process's own user owns.
     let user = status_field(pid, "Uid").and_then(|ids| ids.split_whitespace().next()?.parse().ok());
     handle.metadata().ok().filter(|file| {
@@ -197,6 +192,16 @@ pub(crate) fn small_file_in_root(pid: u32, path: &str, max_bytes: u64) -> Option
         .open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
         .ok()?;
     std::io::read_to_string(file.take(max_bytes)).ok()
+}
+
+/// An `O_PATH` handle to what a process finds at `path`. Links are followed inside its root.
+pub(crate) fn find_in_root(pid: u32, path: &std::path::Path) -> Option<File> {
+    use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+    let root = File::open(format!("/proc/{pid}/root")).ok()?;
+    let how = OpenHow::new()
+        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+    Some(openat2(&root, path, how).ok()?.into())
 }
 
 #[cfg(test)]

@@ -23,11 +23,18 @@ pub struct Selection {
 impl Selection {
     /// Selects `pids` with their descendants, the processes in or below `cgroups`, and those with
     /// matching `names`. It is an error if one of the pids or control groups does not exist.
+    ///
+    /// With `cgroups`, call it before any thread is started: it may move this one to the host's cgroup namespace.
     pub fn new(pids: &[u32], cgroups: &[PathBuf], names: &[regex::Regex]) -> anyhow::Result<Self> {
         for &pid in pids {
             procfs::running_process(pid)?;
         }
-        let resolve = |given: &PathBuf| cgroup::resolve(given).map(|it| (it.name, it.folder));
+        let viewer = match cgroups {
+            [] => std::process::id(),
+            _ => cgroup::enter_host_namespace()?,
+        };
+        let resolve =
+            |given: &PathBuf| cgroup::resolve(given, viewer).map(|it| (it.name, it.folder));
         let (cgroups, cgroup_folders) = cgroups.iter().map(resolve).collect::<Result<_, _>>()?;
         Ok(Self {
             pids: pids.into(),

@@ -22,7 +22,10 @@ pub(crate) use self::requests::Requests;
 pub(crate) use self::writer::{Message, ShimWriter};
 
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
-const FILE_NAME: &str = "libgpufl_cupti_shim.so";
+pub(crate) const FILE_NAME: &str = "libgpufl_cupti_shim.so";
+/// The variables by which the driver and NVTX load it.
+pub(crate) const INJECTION_VARIABLES: [&str; 2] =
+    ["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"];
 /// Where root installs the shim, and where the agent looks for it.
 pub const SYSTEM_FOLDER: &str = "/var/lib/gpufl-shim";
 
@@ -88,11 +91,8 @@ pub fn variables(path: &Path, preloaded: Option<&OsStr>) -> [(&'static str, OsSt
         preload.push(":");
     }
     preload.push(path);
-    [
-        ("CUDA_INJECTION64_PATH", path.into()),
-        ("NVTX_INJECTION64_PATH", path.into()),
-        ("LD_PRELOAD", preload),
-    ]
+    let [cuda, nvtx] = INJECTION_VARIABLES.map(|name| (name, path.into()));
+    [cuda, nvtx, ("LD_PRELOAD", preload)]
 }
 
 #[cfg(test)]

@@ -106,7 +106,6 @@ impl Kernels {
             let found = command(&suite).args(["--list", test]).read()?;
             ensure!(found.contains(": test"), "no test has `{test}` in its name");
         }
-        let quoted = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
         let tests = Vec::from_iter(tests.iter().map(|test| quoted(test))).join(" ");
         let [suite, gpufl] = [suite, gpufl()?].map(|path| quoted(&path.to_string_lossy()));
         // The tests that take the whole host would disturb any other, so they run last and alone.
@@ -120,7 +119,18 @@ impl Kernels {
     }
 }
 
-fn gpufl() -> Result<PathBuf> {
+/// Runs a command as root in a guest of its own, with the newer kernel.
+pub fn run_in_guest(words: &[PathBuf]) -> Result<()> {
+    let line = Vec::from_iter(words.iter().map(|word| quoted(&word.to_string_lossy()))).join(" ");
+    let script = format!("export PATH=/usr/bin:/bin:/usr/sbin:/sbin\n{line}\n");
+    Guest::prepare(SERIES[1], &script)?.boot(QUICK)
+}
+
+fn quoted(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+pub fn gpufl() -> Result<PathBuf> {
     match env::var_os("GPUFL_TEST_BINARY") {
         Some(path) => Ok(std::path::absolute(path)?),
         None => binary("debug"),

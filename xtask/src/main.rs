@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod fuzz;
 mod kernels;
+mod kubernetes;
 mod package;
 mod setup;
 mod shell;
@@ -39,6 +40,8 @@ enum Task {
     Ci,
     /// Run end-to-end tests on Debian's kernels, under QEMU
     Kernels(kernels::Kernels),
+    /// Run the Helm chart's agent and some pods under a real containerd, in QEMU
+    Kubernetes,
     /// Measure the agent's throughput, and on a GPU what each profiler costs
     Bench(bench::Bench),
     /// Fuzz the parsers of untrusted input, all at once
@@ -65,6 +68,7 @@ fn main() -> ExitCode {
         Task::Test => test::quick(),
         Task::Ci => test::slow(),
         Task::Kernels(kernels) => kernels.run(),
+        Task::Kubernetes => kubernetes::run(),
         Task::Bench(bench) => bench.run(),
         Task::Fuzz { seconds } => fuzz::run(seconds),
         Task::Package { rehearse: None } => package::release(),

@@ -3,6 +3,7 @@
 //! The lists are the text files in `xtask/tools`.
 
 mod conda;
+mod containerd;
 mod files;
 mod kernel;
 mod page;
@@ -33,12 +34,21 @@ pub fn for_testing() -> Result<()> {
     system::install_listed()?;
     for_building()?;
     rust::linters()?;
-    conda::environments()?;
+    conda::environments("conda.txt")?;
     python::venv()?;
     page::linters()?;
     peers::install()?;
     prometheus::promtool()?;
     headers()
+}
+
+/// Installs what the test with containerd needs besides.
+pub fn for_kubernetes() -> Result<()> {
+    for_testing()?;
+    let busybox = ("/usr/share/doc/busybox-static", "busybox-static");
+    system::install(&[("musl-gcc", "musl-tools"), busybox])?;
+    conda::environments("kubernetes.txt")?;
+    containerd::install()
 }
 
 /// Installs the compiler that builds libFuzzer.

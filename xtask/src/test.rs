@@ -12,13 +12,16 @@ use crate::shell::{Run, binary, cargo, command, is_root, privileged, root, tool}
 use crate::steps::{all_passed, run_each};
 use crate::{demo, package, setup};
 
-const SCRIPTS: [&str; 10] = [
+const SCRIPTS: [&str; 13] = [
     ".ci/run",
     "deploy/debian/postinst",
     "deploy/debian/postrm",
     "deploy/debian/prerm",
+    "deploy/helm/render.sh",
+    "deploy/slurm/enroot-hook.sh",
     "deploy/slurm/install.sh",
     "deploy/slurm/task-prolog.sh",
+    "tests/kubernetes/lint.sh",
     "tests/slurm/check.sh",
     "tests/slurm/enroot.sh",
     "xtask/guest/init",
@@ -169,17 +172,10 @@ fn linters() -> Vec<Command> {
             &["--file=deploy/compose.yaml", "config", "--quiet"],
         ),
         with(
-            python_tool("kubernetes-validate"),
-            &[
-                "--strict",
-                "deploy/kubernetes/daemonset.yaml",
-                "deploy/kubernetes/pod.yaml",
-            ],
-        ),
-        with(
             command(tool("prometheus/promtool")),
             &["test", "rules", "deploy/monitoring/alerts.test.yaml"],
         ),
+        command(root().join("tests/kubernetes/lint.sh")),
         with(python_tool("ruff"), &["format", "--check"]),
         with(python_tool("ruff"), &["check"]),
         python_tool("mypy"),

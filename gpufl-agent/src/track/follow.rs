@@ -190,7 +190,7 @@ impl Follower {
 
     fn opt_out(&mut self, process: &mut Process, now: u64) {
         if process.uses_gpu && self.announce(process) {
-            let detail = "its environment has GPUFL_OPT_OUT".into();
+            let detail = "its environment has GPUFL_OPT_OUT, or its pod has opted out".into();
             let (since, state) = (now, Tracing::OptedOut.name());
             self.send(
                 process,

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use gpufl_agent::labels::{self, LabelRules};
-use gpufl_agent::{Mode, Prepared, Selection, shim};
+use gpufl_agent::{Mode, Prepared, Selection, nri, shim};
 use gpufl_sinks::Sinks;
 use gpufl_store::{Access, Labels, Limits, Recording, Retention, Timestamp, Writer, WriterOptions};
 
@@ -65,6 +65,10 @@ impl Agent {
         let sinks = self.sinks.resolve(settings.sinks.clone())?;
         let engine =
             engines::periodic_sampling(settings.pc_sampling, settings.pc_sampling_interval)?;
+        anyhow::ensure!(
+            settings.opt_out_namespace.is_empty() || settings.nri_socket.is_some(),
+            "--opt-out-namespace needs --nri-socket, by which the agent learns each pod's namespace"
+        );
         if self.check {
             tracing::info!("the settings are valid");
             return Ok(ExitCode::SUCCESS);
@@ -82,6 +86,7 @@ impl Agent {
         let metrics_interval = settings
             .metrics_interval
             .unwrap_or(DEFAULT_METRICS_INTERVAL);
+        let pods = nri::Pods::default();
         let mut prepared = Prepared::new(gpufl_agent::Settings {
             mode: Mode::Continuous {
                 store: store.into(),
@@ -99,18 +104,23 @@ impl Agent {
             labels: LabelRules {
                 fixed: Labels::from_iter(settings.label),
                 from_variables: Labels::from_iter(settings.label_from_env),
+                pods: pods.clone(),
             },
         })?;
         let mut recording = Recording::new(host, "agent", Timestamp::now());
         recording.settings = prepared.settings().describe();
         let writer = Writer::open(store, recording, options)?;
         let sinks = Arc::new(Mutex::new(Some(Sinks::start(store, &sinks)?)));
-        prepared.provide_shim(
-            settings
-                .shim_dir
-                .as_deref()
-                .unwrap_or(shim::SYSTEM_FOLDER.as_ref()),
-        );
+        let shim_folder = settings.shim_dir.unwrap_or(shim::SYSTEM_FOLDER.into());
+        prepared.provide_shim(&shim_folder);
+        if let Some(socket) = settings.nri_socket {
+            let plugin = nri::Settings {
+                socket,
+                shim_folder,
+                opted_out_namespaces: settings.opt_out_namespace,
+            };
+            nri::start(plugin, pods)?;
+        }
         let mut pipeline = prepared.start(writer)?;
         if let Some(listener) = listener {
             let address = listener.local_addr()?;

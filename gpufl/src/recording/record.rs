@@ -286,6 +286,7 @@ impl Record {
             labels: LabelRules {
                 fixed: self.labels.iter().cloned().collect(),
                 from_variables: self.labels_from_env.iter().cloned().collect(),
+                ..LabelRules::default()
             },
         })
     }

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use super::files::{list_path, read_list, remove_folder, unless_current};
 use crate::shell::{Run, command, installed, tool};
 
-pub fn environments() -> Result<()> {
-    for line in read_list(&list_path("conda.txt"))? {
+pub fn environments(list: &str) -> Result<()> {
+    for line in read_list(&list_path(list))? {
         let (folder, packages) = (tool(&line[0]), &line[1..]);
         unless_current(&folder, packages, || create(&folder, packages))?;
     }

@@ -63,6 +63,15 @@ pub struct Settings {
     #[serde(deserialize_with = "patterns")]
     pub name: Vec<Regex>,
 
+    /// Give new GPU containers the shim, through the container runtime's NRI socket, such as /var/run/nri/nri.sock
+    #[arg(long, value_name = "PATH", env = "GPUFL_NRI_SOCKET", value_parser = folder, help_heading = "Kubernetes")]
+    #[serde(deserialize_with = "path")]
+    pub nri_socket: Option<PathBuf>,
+    /// Leave the pods of this namespace alone; one pod opts out by the annotation gpufl/trace: "false"
+    #[arg(long, value_name = "NAME", env = "GPUFL_OPT_OUT_NAMESPACE", value_delimiter = ',', value_parser = labels::parse_namespace, help_heading = "Kubernetes")]
+    #[serde(deserialize_with = "namespaces")]
+    pub opt_out_namespace: Vec<String>,
+
     /// How much tracing may slow a job down before it is traced only in windows; off keeps it exact [default: 1%]
     #[arg(long, value_name = "PERCENT", env = "GPUFL_MAX_OVERHEAD", value_parser = str::parse::<Budget>, help_heading = "What to record")]
     #[serde(deserialize_with = "budget")]
@@ -133,7 +142,11 @@ impl Settings {
             .map_err(|_| anyhow!("{} is not UTF-8; save it as UTF-8", path.display()))?;
         let mut settings =
             Self::parse(&text).map_err(|error| anyhow!("{}, {error}", path.display()))?;
-        let folders = [&mut settings.store, &mut settings.shim_dir];
+        let folders = [
+            &mut settings.store,
+            &mut settings.shim_dir,
+            &mut settings.nri_socket,
+        ];
         for named in folders
             .into_iter()
             .flatten()
@@ -149,7 +162,7 @@ impl Settings {
         toml::from_str(text).map_err(|error| errors::describe(text, &error))
     }
 
-    /// These settings, with those of the file where they have none. Labels are merged by key.
+    /// These settings, with those of the file where they have none. Labels and opt-outs are merged.
     pub fn over(self, file: Self) -> Self {
         let selects = !(self.pid.is_empty() && self.cgroup.is_empty() && self.name.is_empty());
         let (pid, cgroup, name) = if selects {
@@ -165,6 +178,8 @@ impl Settings {
             pid,
             cgroup,
             name,
+            nri_socket: self.nri_socket.or(file.nri_socket),
+            opt_out_namespace: [file.opt_out_namespace, self.opt_out_namespace].concat(),
             max_overhead: self.max_overhead.or(file.max_overhead),
             cpu_frequency: self.cpu_frequency.or(file.cpu_frequency),
             all_processes: self.all_processes.or(file.all_processes),
@@ -267,6 +282,12 @@ fn patterns<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Regex>, D::Error> 
         .collect()
 }
 
+fn namespaces<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let names = Vec::<String>::deserialize(from)?;
+    let parsed = names.iter().map(|name| labels::parse_namespace(name));
+    parsed.collect::<Result<_, _>>().map_err(D::Error::custom)
+}
+
 fn pairs<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(String, String)>, D::Error> {
     let table = std::collections::BTreeMap::<String, Scalar>::deserialize(from)?;
     table
@@ -329,6 +350,10 @@ mod tests {
                 "\nname = [\n'(']",
                 "line 2: name: not a regular expression: unclosed group",
             ),
+            (
+                "opt_out_namespace = ['a, b']",
+                "line 1: opt_out_namespace: not a namespace's name",
+            ),
             ("store = ''", "line 1: store: a path is empty"),
             ("store = '$HOME/x'", "line 1: store: a path starts with $"),
             (
@@ -355,7 +380,8 @@ mod tests {
     #[test]
     fn no_error_repeats_a_value() {
         let agent = "duration listen pid cgroup name max_overhead cpu_frequency all_processes \
-                     metrics_interval label raw_max_size raw_max_age sinks sinks.otlp unknown";
+                     metrics_interval label raw_max_size raw_max_age sinks sinks.otlp unknown \
+                     nri_socket opt_out_namespace";
         let sink = "headers headers.a interval compression max_request_bytes frames labels raw url";
         let sink = sink.split(' ').map(|key| format!("sinks.otlp.{key}"));
         let mut errors = 0;
