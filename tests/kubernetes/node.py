@@ -88,7 +88,7 @@ class Containerd:
 
     def start(self) -> None:
         with self.log.open("w") as log:
-            command = ["containerd", f"--config={STATE}/config.toml"]
+            command = ["containerd", "--log-level=debug", f"--config={STATE}/config.toml"]
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
         wait_until("containerd is up", lambda: "Start streaming server" in self.log.read_text())
 
