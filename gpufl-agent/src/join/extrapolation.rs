@@ -19,6 +19,8 @@ use crate::clock::SECOND;
 const INTERVAL: u64 = AGGREGATE_INTERVAL.as_nanos() as u64;
 /// How long after its end a window has its records.
 const RECORD_DELAY: u64 = 2 * SECOND;
+/// A shim that says nothing of its state for this long is stopped or blocked, and has no windows meanwhile.
+const LONGEST_SILENCE: u64 = 10 * SECOND;
 /// The first calls of a window that was cut short are too few to stand for all of its time.
 const LEAST_PROGRESS: f64 = 0.25;
 /// How many windows may be still to come, or waiting for their records.
@@ -91,6 +93,8 @@ impl Window {
 pub struct Extrapolator {
     /// The first stands for the present, if it has its records.
     windows: VecDeque<Window>,
+    /// When the shim last said that it traces in windows.
+    heard_at: u64,
     /// Where the latest window ended.
     called_until: u64,
     /// The time up to which rows have been stored.
@@ -114,7 +118,8 @@ impl Extrapolator {
         process: &Process,
         shared: &mut Shared,
     ) -> Option<()> {
-        self.flush(batch.sent, process, shared);
+        self.heard_at = batch.sent;
+        self.store_past(process, shared);
         let time = |time: u64| time.saturating_add_signed(batch.clock_offset);
         let calls = time(window.start_ns)..time(window.end_ns);
         let planned = time(window.stands_from_ns)..time(window.stands_until_ns);
@@ -155,9 +160,20 @@ impl Extrapolator {
         self.total
     }
 
-    /// The process is known to have been traced in windows until `time`.
-    pub fn flush(&mut self, time: u64, process: &Process, shared: &mut Shared) {
-        let time = time.min(shared.recorded.end);
+    /// The shim's state at `time` is that it traces in windows.
+    pub fn note_state(&mut self, time: u64) {
+        self.heard_at = time;
+    }
+
+    pub fn flush(&mut self, process: &Process, shared: &mut Shared) {
+        match shared.now < self.heard_at + LONGEST_SILENCE {
+            true => self.store_past(process, shared),
+            false => self.end(self.heard_at, process, shared),
+        }
+    }
+
+    fn store_past(&mut self, process: &Process, shared: &mut Shared) {
+        let time = self.heard_at.min(shared.recorded.end);
         while self
             .windows
             .get(1)

@@ -344,8 +344,9 @@ impl Process {
             String::from_utf8_lossy(&record.text[..record.text.len().min(MAX_DETAIL_BYTES)]);
         let (since, process) = (batch.time(state.since_ns), self.rows.process());
         self.windows.set_governed(state.governed, process.pid);
-        if name != states::SAMPLED {
-            self.extrapolator.end(since, process, shared);
+        match name {
+            states::SAMPLED => self.extrapolator.note_state(batch.sent),
+            _ => self.extrapolator.end(since, process, shared),
         }
         let is_in_session = [Tracing::Traced, Tracing::OutsideCapture, Tracing::Exited]
             .map(Tracing::name)
@@ -454,7 +455,7 @@ impl Process {
     pub fn flush(&mut self, partial: bool, shared: &mut Shared) {
         if !partial {
             self.expire(shared.now, shared);
-            (self.extrapolator).flush(self.coverage.heard_until, self.rows.process(), shared);
+            (self.extrapolator).flush(self.rows.process(), shared);
             self.communicators.flush(self.rows.process(), shared);
         }
         self.graphs.forget_destroyed(shared.now);
@@ -473,6 +474,7 @@ impl Process {
             self.store_unmatched(launch, !flushed, shared);
         }
         let heard_until = time.map_or(shared.now, |_| self.coverage.heard_until);
+        self.extrapolator.flush(self.rows.process(), shared);
         (self.extrapolator).end(heard_until, self.rows.process(), shared);
         if time.is_some() {
             self.coverage.note_end(self.rows.process(), shared);

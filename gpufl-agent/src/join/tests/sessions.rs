@@ -209,7 +209,7 @@ fn window(second: u64, launches: u32) -> Vec<Keyed> {
 
 #[test]
 fn windows_stand_for_the_time_around_them_up_to_the_end_of_their_stretch() {
-    let launches_by_interval = |end_ms, last_launches| {
+    let launches_by_interval = |last_state, last_launches| {
         let windows = [window(15, 1), window(45, last_launches)]
             .into_iter()
             .flatten();
@@ -218,7 +218,7 @@ fn windows_stand_for_the_time_around_them_up_to_the_end_of_their_stretch() {
             [in_windows(0)]
                 .into_iter()
                 .chain(windows)
-                .chain([paused(end_ms)]),
+                .chain([last_state]),
         );
         let mut counts = [0; 8];
         for (start, count) in rows(&stored.folder, Table::Aggregates, |batch, row| {
@@ -234,20 +234,25 @@ fn windows_stand_for_the_time_around_them_up_to_the_end_of_their_stretch() {
         counts
     };
     assert_eq!(
-        launches_by_interval(55_000, 2),
+        launches_by_interval(paused(55_000), 2),
         [100, 100, 100, 200, 200, 100, 0, 0]
     );
     assert_eq!(
-        launches_by_interval(70_000, 2),
+        launches_by_interval(paused(70_000), 2),
         [100, 100, 100, 200, 200, 200, 200, 0]
+    );
+    // The shim falls silent, as in a job that hangs with a lock of the driver's.
+    assert_eq!(
+        launches_by_interval(in_windows(55_000), 2),
+        [100, 100, 100, 200, 200, 100, 0, 0]
     );
     // Half of the last window went by, or too little of it to tell.
     assert_eq!(
-        launches_by_interval(45_050, 1),
+        launches_by_interval(paused(45_050), 1),
         [100, 100, 100, 200, 101, 0, 0, 0]
     );
     assert_eq!(
-        launches_by_interval(45_010, 9),
+        launches_by_interval(paused(45_010), 9),
         [100, 100, 100, 100, 50, 0, 0, 0]
     );
 }
