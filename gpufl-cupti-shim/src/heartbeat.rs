@@ -1,11 +1,19 @@
 //! Tells the agent each second how far the process has come in its communicators, and where it stands
-//! once it stops calling them. It needs no CUPTI, so a hang shows between windows too.
+//! once it stops calling them.
+//!
+//! It has a thread of its own, which never calls CUDA. A rank that loads a kernel behind a stuck collective
+//! holds a lock of the driver's, and the thread that drives CUPTI then waits for that too.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
 
 use gpufl_abi::nccl::Communicator;
 
 use crate::batch::Batch;
 use crate::clock::{self, MILLISECOND, SECOND};
-use crate::{communicators, effort, stacks, transport};
+use crate::{communicators, effort, guard, last_thread, stacks, transport};
 
 const PERIOD_NS: u64 = SECOND;
 /// After this long with no beat, the whole process was stopped, and that is not time spent waiting.
@@ -17,8 +25,43 @@ const ASLEEP_BURST_NS: u64 = 100 * MILLISECOND;
 const FIRST_SNAPSHOT_NS: u64 = 2 * SECOND;
 const LONGEST_SNAPSHOT_GAP_NS: u64 = 10 * SECOND;
 
+static IS_STARTED: AtomicBool = AtomicBool::new(false);
+/// It is `None` before the first communicator, and after the last beat.
+static HEARTBEAT: Mutex<Option<Heartbeat>> = Mutex::new(None);
+
+/// Starts the thread once there is a communicator. It inherits the caller's mask of signals.
+pub fn start_if_needed() {
+    let is_needed = || communicators::lock_with_timeout().is_some_and(|it| !it.open.is_empty());
+    if !IS_STARTED.load(SeqCst) && is_needed() {
+        *guard::lock(&HEARTBEAT) = Some(Heartbeat::default());
+        let builder = thread::Builder::new().name("gpufl-heartbeat".into());
+        IS_STARTED.store(builder.stack_size(4 << 20).spawn(run).is_ok(), SeqCst);
+    }
+}
+
+fn run() {
+    // It must not keep a process alive whose own threads have ended.
+    let beat = || {
+        last_thread::helper_threads().is_none()
+            && guard::lock(&HEARTBEAT)
+                .as_mut()
+                .map(Heartbeat::beat)
+                .is_some()
+    };
+    while guard::catch(beat) == Some(true) {
+        thread::sleep(Duration::from_nanos(PERIOD_NS));
+    }
+}
+
+/// Sends the last counts, as the process exits.
+pub fn finish() {
+    if let Some(mut heartbeat) = guard::lock_with_timeout(&HEARTBEAT) {
+        heartbeat.take().unwrap_or_default().beat();
+    }
+}
+
 #[derive(Default)]
-pub struct Heartbeat {
+struct Heartbeat {
     last_ns: u64,
     /// The count of calls at the last beat, and when that last changed.
     calls: Option<u64>,
@@ -32,13 +75,7 @@ pub struct Heartbeat {
 }
 
 impl Heartbeat {
-    pub fn poll(&mut self) {
-        if clock::monotonic() >= self.last_ns + PERIOD_NS {
-            self.beat();
-        }
-    }
-
-    pub fn beat(&mut self) -> Option<()> {
+    fn beat(&mut self) -> Option<()> {
         let now_ns = clock::monotonic();
         let elapsed_ns = now_ns - std::mem::replace(&mut self.last_ns, now_ns);
         let (open, calls, threads) = {

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use gpufl_abi::control::Tracing;
 
-use crate::heartbeat::Heartbeat;
 use crate::tracer::{Hooks, POLL_NS, Tracer};
-use crate::{backward, channel, clock, guard, guest, last_thread, nvtx, process, stacks, status};
+use crate::{
+    backward, channel, clock, guard, guest, heartbeat, last_thread, nvtx, process, stacks, status,
+};
 
 static TRACER: Mutex<Option<Tracer>> = Mutex::new(None);
 static THREAD: OnceLock<Thread> = OnceLock::new();
@@ -82,12 +83,11 @@ fn spawn() -> std::io::Result<Thread> {
 fn run() {
     let mut inbox = stacks::Inbox::open();
     let (mut survivors, mut libraries) = (Vec::new(), None);
-    let mut heartbeat = Heartbeat::default();
     while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut survivors)) != Some(true) {
         guard::catch(|| {
             channel::follow();
             follow_libraries(&mut libraries);
-            heartbeat.poll();
+            heartbeat::start_if_needed();
         });
         stacks::flush();
         let rest_ns = guard::catch(|| guard::lock(&TRACER).as_mut().map(Tracer::poll));
@@ -101,7 +101,7 @@ fn run() {
         }
     }
     stacks::flush();
-    guard::catch(|| heartbeat.beat());
+    guard::catch(heartbeat::finish);
     guard::catch(|| guard::lock(&TRACER).take().map(Tracer::finish));
     FINISHED.store(true, SeqCst);
     if !EXITING.load(SeqCst) {

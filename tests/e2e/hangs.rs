@@ -19,8 +19,10 @@ fn metric(agent: &Agent, name: &str, rank: &Running) -> f64 {
 }
 
 #[test]
-fn a_hang_out_of_cupti_is_named_across_hosts_by_agents_that_came_late() {
-    let session = Session::new().with_installed_shim().without_cupti();
+fn a_hang_that_blocks_cupti_too_is_named_across_hosts_by_agents_that_came_late() {
+    let session = Session::new()
+        .with_installed_shim()
+        .with("CUDA_SIM_STUCK", "cuptiSubscribe");
     let (python, ranks, nccl) = (python("3.12"), script("ranks.py"), nccl());
     let ranks = ["0", "1", "2"].map(|rank| session.serve(&[&python, &ranks, &nccl, rank, "hangs"]));
     let near = Agent::of(&session, &ranks[0], &["--pid", &ranks[1].pid().to_string()]);

@@ -14,7 +14,7 @@ from harness.job import Command, Job
 from harness.recording import Recording
 from harness.registry import check
 
-TIMEOUT = 70
+TIMEOUT = 85
 RANKS = 3
 # For each function of the workload: its collective, and the calls and bytes of all ranks.
 FORMS = {
@@ -142,7 +142,9 @@ def under_windows(context: Context) -> None:
     job.keep_running(2.5)
     agent.terminate()
     recording = context.finish(agent, name).recording
-    job.kill()
+    # The shim may have been waiting for the driver meanwhile.
+    ask(context, job, "go on")
+    job.finish()
     result.expect("agent: coverage", "sampled" in recording.states(), recording.states())
     note_rows(context, name, recording)
     expect_missing(context, name, is_hung=True)

@@ -7,7 +7,7 @@
 
 struct sim_faults sim_faults;
 
-static const char *log_path;
+static const char *log_path, *stuck;
 static char failing[128];
 static long fail_from = 1;
 
@@ -35,6 +35,7 @@ __attribute__((constructor)) static void read_settings(void) {
         .drop = text_setting("CUDA_SIM_DROP"),
     };
     log_path = text_setting("CUDA_SIM_LOG");
+    stuck = text_setting("CUDA_SIM_STUCK");
     const char *fail = getenv("CUDA_SIM_FAIL");
     if (fail) sscanf(fail, "%127[^:]:%ld", failing, &fail_from);
     log_line("loaded");
@@ -48,6 +49,7 @@ void sim_misuse(const char *what) {
 CUptiResult sim_called(const char *function, bool log) {
     static atomic_long calls;
     if (log) log_line(function);
+    while (stuck && !strcmp(function, stuck)) pause();
     if (sim_driver && sim_driver->initializing_elsewhere())
         sim_misuse("called while another thread runs cuInit");
     bool fails = *failing && !strcmp(function, failing) && ++calls >= fail_from;
