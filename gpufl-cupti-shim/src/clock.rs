@@ -35,6 +35,23 @@ pub fn thread_cpu() -> u64 {
     read(libc::CLOCK_THREAD_CPUTIME_ID)
 }
 
+/// A thread's CPU time, for other threads to read.
+#[derive(Clone, Copy)]
+pub struct ThreadClock(libc::clockid_t);
+
+impl ThreadClock {
+    pub fn current() -> Self {
+        let mut id = libc::CLOCK_THREAD_CPUTIME_ID;
+        // SAFETY: the thread is alive, and `id` is writable.
+        unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut id) };
+        Self(id)
+    }
+
+    pub fn read(self) -> u64 {
+        read(self.0)
+    }
+}
+
 /// How long all the process's threads have run.
 pub fn process_cpu() -> u64 {
     read(libc::CLOCK_PROCESS_CPUTIME_ID)

@@ -1,8 +1,8 @@
 //! Tells the agent each second how far the process has come in its communicators, and where it stands
 //! once it stops calling them.
 //!
-//! It has a thread of its own, which never calls CUDA. A rank that loads a kernel behind a stuck collective
-//! holds a lock of the driver's, and the thread that drives CUPTI then waits for that too.
+//! It has a thread of its own, which never calls CUDA. While a rank waits for a stuck collective,
+//! `cuptiSubscribe` spins until that wait is over, and so does the worker that opens a window.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -29,11 +29,14 @@ static IS_STARTED: AtomicBool = AtomicBool::new(false);
 /// It is `None` before the first communicator, and after the last beat.
 static HEARTBEAT: Mutex<Option<Heartbeat>> = Mutex::new(None);
 
-/// Starts the thread once there is a communicator. It inherits the caller's mask of signals.
+/// The worker calls this, to start the thread once there is a communicator. It inherits the worker's mask of signals.
 pub fn start_if_needed() {
     let is_needed = || communicators::lock_with_timeout().is_some_and(|it| !it.open.is_empty());
     if !IS_STARTED.load(SeqCst) && is_needed() {
-        *guard::lock(&HEARTBEAT) = Some(Heartbeat::default());
+        *guard::lock(&HEARTBEAT) = Some(Heartbeat {
+            worker: Some(clock::ThreadClock::current()),
+            ..Heartbeat::default()
+        });
         let builder = thread::Builder::new().name("gpufl-heartbeat".into());
         IS_STARTED.store(builder.stack_size(4 << 20).spawn(run).is_ok(), SeqCst);
     }
@@ -62,6 +65,8 @@ pub fn finish() {
 
 #[derive(Default)]
 struct Heartbeat {
+    /// The worker's CPU time is not the program's.
+    worker: Option<clock::ThreadClock>,
     last_ns: u64,
     /// The count of calls at the last beat, and when that last changed.
     calls: Option<u64>,
@@ -124,7 +129,7 @@ impl Heartbeat {
 
     /// For how long the program has been seen to do next to nothing.
     fn asleep_ns(&mut self, now_ns: u64, elapsed_ns: u64) -> u64 {
-        let effort_ns = effort::total_ns();
+        let effort_ns = effort::total_ns().saturating_sub(self.worker.map_or(0, |it| it.read()));
         let before_ns = self.effort_ns.replace(effort_ns);
         let new_ns = effort_ns.saturating_sub(before_ns.unwrap_or(0));
         self.excess_ns =

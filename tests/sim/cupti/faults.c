@@ -1,5 +1,6 @@
 /* The call log, injected failures, and the functions that only answer a question. */
 #include <fcntl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -49,7 +50,7 @@ void sim_misuse(const char *what) {
 CUptiResult sim_called(const char *function, bool log) {
     static atomic_long calls;
     if (log) log_line(function);
-    while (stuck && !strcmp(function, stuck)) pause();
+    while (stuck && !strcmp(function, stuck)) sched_yield();
     if (sim_driver && sim_driver->initializing_elsewhere())
         sim_misuse("called while another thread runs cuInit");
     bool fails = *failing && !strcmp(function, failing) && ++calls >= fail_from;

@@ -241,7 +241,7 @@ fn windows_stand_for_the_time_around_them_up_to_the_end_of_their_stretch() {
         launches_by_interval(paused(70_000), 2),
         [100, 100, 100, 200, 200, 200, 200, 0]
     );
-    // The shim falls silent, as in a job that hangs with a lock of the driver's.
+    // The shim falls silent, as in a job that hangs in a wait for the GPU.
     assert_eq!(
         launches_by_interval(in_windows(55_000), 2),
         [100, 100, 100, 200, 200, 100, 0, 0]
