@@ -25,7 +25,7 @@ use gpufl_abi::control::Tracing;
 
 pub use self::flushing::EXACT_FLUSH_NS;
 use self::shared::Shared;
-pub use self::window::Window;
+pub use self::window::{LEAST_WEIGHT, Window};
 use crate::clock::{self, MILLISECOND};
 use crate::cupti::{self, Client};
 use crate::gate::ENTRY_HOLD_NS;

@@ -161,11 +161,17 @@ fn a_job_that_ends_just_after_a_window_is_not_counted_past_its_end() {
     // One window's count depends on the machine's load. The time that it stands for does not.
     let (_, span) = said.split_once("the window stands for ").unwrap();
     let (from, until) = span.lines().next().unwrap().split_once(" to ").unwrap();
-    let planned = until.parse::<u64>().unwrap() - from.parse::<u64>().unwrap();
+    let [from, until] = [from, until].map(|ns| ns.parse::<u64>().unwrap());
+    // The trial before the window counts as it is, for the start of that time.
+    let first = "SELECT 'start', epoch_ns(min(start)) FROM extrapolations WHERE duration_ns > 0";
+    let trial = store.sql_totals(first)["start"] - from;
     let lasted = store.sql_totals("SELECT state, sum(duration_ns) FROM coverage GROUP BY 1");
-    let share = lasted["sampled"] as f64 / planned as f64;
+    let share = (lasted["sampled"] - trial) as f64 / (until - from - trial) as f64;
     assert!(share < 0.95, "it did not end early: {share}");
-    let stored = store.sql_totals("SELECT weight > 1, sum(weight)::BIGINT FROM kernels GROUP BY 1");
+    let stored = store.sql_totals(
+        "SELECT launched >= (SELECT min(window_start) FROM extrapolations), sum(weight)::BIGINT
+         FROM kernels GROUP BY 1",
+    );
     let expected = stored["false"] as f64 + share * stored["true"] as f64;
     let reported = || store.profile("launches").values().sum::<u64>() as f64 / expected;
     let from_events = reported();

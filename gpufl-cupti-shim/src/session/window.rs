@@ -13,7 +13,7 @@ const ID_BITS: usize = 1 << 21;
 /// Further threads are counted as one.
 const MAX_THREADS: usize = 1024;
 /// A weight of one would say that the call lies in no window.
-const LEAST_WEIGHT: u16 = 2;
+pub const LEAST_WEIGHT: u16 = 2;
 
 pub struct Window {
     pub number: u32,

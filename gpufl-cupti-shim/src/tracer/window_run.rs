@@ -12,7 +12,7 @@ use crate::batch::Batch;
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::cupti::Client;
 use crate::governor::{Factors, Measurement, WindowPlan};
-use crate::session::{Failure, Session, Window};
+use crate::session::{Failure, LEAST_WEIGHT, Session, Window};
 use crate::{engines, process};
 
 /// How long the job gets to find its pace again after a stall, beyond twice the stall.
@@ -140,10 +140,13 @@ impl WindowRun {
     /// Tells the agent what the weights stand for, so that it can spread them over that time.
     fn report(&self, weighted_from_ns: u64) {
         let shift = clock::now().wrapping_sub(clock::wall());
+        // A trial's calls stand for some of that time by themselves.
+        let trial_ns = (weighted_from_ns - self.traced_from_ns) * u64::from(LEAST_WEIGHT);
+        let from_ns = (self.plan.stands_for.start + trial_ns).min(clock::wall());
         let window = batch::Window {
             start_ns: clock::from_monotonic(weighted_from_ns),
             end_ns: clock::from_monotonic(self.due_ns),
-            stands_from_ns: self.plan.stands_for.start.wrapping_add(shift),
+            stands_from_ns: from_ns.wrapping_add(shift),
             stands_until_ns: self.plan.stands_for.end.wrapping_add(shift),
         };
         let mut batch = Batch::new();
