@@ -26,7 +26,7 @@ const MOVED: &[(&str, &[(&str, &str)])] = &[
                 "pthread_attr_getguardsize pthread_attr_getstack pthread_attr_setstacksize \
                  pthread_create pthread_detach pthread_getattr_np pthread_getspecific pthread_join \
                  pthread_key_create pthread_key_delete pthread_once pthread_setspecific \
-                 pthread_sigmask __pthread_key_create",
+                 pthread_getcpuclockid pthread_sigmask __pthread_key_create",
             ),
             ("GLIBC_2.12", "pthread_setname_np"),
         ],

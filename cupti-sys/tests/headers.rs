@@ -41,7 +41,8 @@ const SAME_LAYOUT: &[(&str, usize, &str)] = &[
     ("cuGraphExecUpdate", 8, "hGraph"),
 ];
 
-const AFTER_13_0: [&str; 4] = [
+const AFTER_13_0: [&str; 5] = [
+    "GetParamCount",
     "WithAttributesAsync",
     "cuGraphAddNode_v3",
     "ToCig",
@@ -122,6 +123,8 @@ fn declarations_match_cuda_12() {
         "cuCtxSynchronize_v2",
         "cuCtxCreate_v4",
         "cuFuncLoad",
+        "GetParamInfo",
+        "cuModuleEnumerateFunctions",
         "cuGreenCtx",
     ];
     check("cuda12", &[], &[&newer[..], &AFTER_13_0].concat());

@@ -57,9 +57,9 @@ fn bpftrace_switches_the_shim_on_and_reads_its_probes() {
         job.ask("seen 200");
     }
     tracer.expect("batch");
-    tracer.signal(Signal::SIGINT);
-    assert_mentions(&tracer.finish().succeeded().stdout, &["@launches: 600\n"]);
+    // bpftrace ends with the job. It can miss a signal that comes while it prints.
     assert_eq!(job.finish().succeeded().stderr, "");
+    assert_mentions(&tracer.finish().succeeded().stdout, &["@launches: 600\n"]);
 }
 
 #[test]
