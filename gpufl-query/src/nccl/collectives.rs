@@ -220,7 +220,7 @@ fn without_range(origin: Origin) -> Origin {
     }
 }
 
-/// Each site is scaled to the GPU time that the rest of the report gives it, with corrections and aggregates.
+/// Each site is scaled to the GPU time that the rest of the report gives it, which allows for windows and aggregates.
 fn by_line(
     source: &Source,
     scanned: &Scan,

@@ -15,6 +15,7 @@ type Interval = i64;
 /// More than a window stands for, unless its rows are damaged.
 const MAX_INTERVALS: usize = 10_000;
 
+/// The time that an interval covers.
 pub fn span_of(interval: Interval) -> Span {
     Span::lasting(interval.saturating_mul(INTERVAL_NS), INTERVAL_NS as u64)
 }

@@ -47,8 +47,7 @@ pub fn schedule(source: &Source, plan: &Plan, with_windows: Span) -> Result<Vec<
                 true => with_windows,
                 false => source.time_range,
             };
-            let mut parts = source.parts(table, time, &columns(table))?;
-            parts.retain(|part| !source.time_range_of(part).is_empty());
+            let parts = source.effective_parts_in(table, time, &columns(table))?;
             let task = |part| Task {
                 table,
                 part,

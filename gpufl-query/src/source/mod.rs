@@ -331,7 +331,17 @@ impl Source {
         table: Table,
         columns: &[&str],
     ) -> Result<Vec<Part>, Error> {
-        let mut parts = self.parts(table, self.time_range, columns)?;
+        self.effective_parts_in(table, self.time_range, columns)
+    }
+
+    /// The same, among the files of a `time_range` that is wider than the selected time.
+    pub(crate) fn effective_parts_in(
+        &self,
+        table: Table,
+        time_range: Span,
+        columns: &[&str],
+    ) -> Result<Vec<Part>, Error> {
+        let mut parts = self.parts(table, time_range, columns)?;
         parts.retain(|part| !self.time_range_of(part).is_empty());
         Ok(parts)
     }
