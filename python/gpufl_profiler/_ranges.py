@@ -8,6 +8,8 @@ thread then pops down to it, and pushes again the ranges that are still open.
 import contextlib
 import os
 import threading
+import weakref
+from typing import Any
 
 from . import _shim
 
@@ -18,7 +20,7 @@ class Range:
     def __init__(self, name: str) -> None:
         self.name = name.encode(errors="backslashreplace")
         self.is_closed = False
-        self.task: int | None = None
+        self.task: weakref.ref[Any] | None = None
 
 
 class _Thread(threading.local):
@@ -45,8 +47,13 @@ def close(ranges: list[Range]) -> None:
     _pop_closed()
 
 
-def oldest_of(task: int) -> Range | None:
-    return next((each for each in _thread.stack if each.task == task), None)
+def tasks() -> list[Any]:
+    """The asyncio tasks whose ranges are on this thread's stack."""
+    return [task for each in _thread.stack if each.task and (task := each.task())]
+
+
+def oldest_of(task: object) -> Range | None:
+    return next((each for each in _thread.stack if each.task and each.task() is task), None)
 
 
 def pop_from(first: Range) -> list[Range]:

@@ -1,11 +1,14 @@
 """Closes the ranges of an asyncio task while it waits, so that they cover no other task.
 
-Only from Python 3.12 on can a coroutine be watched without slowing all other code.
+From Python 3.12 on, the task's coroutine is watched. Before, that would slow all other code, so the
+loop's callbacks are wrapped.
 """
 
+import contextlib
 import functools
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from . import _ranges
@@ -21,10 +24,16 @@ def follow(opened: _ranges.Range) -> None:
     """Gives the range to the task that is running, if one is."""
     task = _current_task()
     code = getattr(task and task.get_coro(), "cr_code", None)
-    if code is not None and (tool := _tool()) is not None:
-        opened.task = id(task)
+    if code is None:
+        return
+    opened.task = weakref.ref(task)
+    if (tool := _tool()) is not None:
         events = _monitoring.events
         _monitoring.set_local_events(tool, code, events.PY_YIELD | events.PY_RESUME)
+    elif isinstance(task.get_loop(), sys.modules["asyncio"].BaseEventLoop):
+        _wrap_handles()
+    else:
+        _wrap_calls(task.get_loop())
 
 
 def _current_task() -> Any:
@@ -36,19 +45,59 @@ def _current_task() -> Any:
 def _tool() -> int | None:
     for tool in _FREE_TOOLS if _monitoring else ():
         if _monitoring.get_tool(tool) is None:
+            events = _monitoring.events
             _monitoring.use_tool_id(tool, "gpufl")
-            _monitoring.register_callback(tool, _monitoring.events.PY_YIELD, _suspend)
-            _monitoring.register_callback(tool, _monitoring.events.PY_RESUME, _resume)
+            _monitoring.register_callback(
+                tool, events.PY_YIELD, lambda *_: _suspend(_current_task())
+            )
+            _monitoring.register_callback(
+                tool, events.PY_RESUME, lambda *_: _resume(_current_task())
+            )
             return tool
     return None
 
 
-def _suspend(*event: object) -> None:
-    task = _current_task()
-    if first := _ranges.oldest_of(id(task)):
+@functools.cache
+def _wrap_handles() -> None:
+    handle = sys.modules["asyncio"].Handle
+    run = handle._run
+    handle._run = lambda self: _run_step(self._callback, run, self)
+
+
+def _wrap_calls(loop: Any) -> None:
+    """For a loop such as uvloop's. It misses the callbacks that are queued already."""
+    if not isinstance(loop.call_soon, functools.partial):
+        with contextlib.suppress(AttributeError):
+            loop.call_soon = functools.partial(_call_soon, loop.call_soon)
+
+
+def _call_soon(call_soon: Any, callback: Any, *args: Any, context: Any = None) -> Any:
+    return call_soon(_run_step, callback, callback, *args, context=context)
+
+
+def _run_step(callback: object, run: Callable[..., Any], *args: Any) -> Any:
+    # The step that opened the first range was not wrapped.
+    _suspend_stopped()
+    task = getattr(callback, "__self__", None)
+    if isinstance(task, sys.modules["asyncio"].Task):
+        _resume(task)
+    try:
+        return run(*args)
+    finally:
+        _suspend_stopped()
+
+
+def _suspend_stopped() -> None:
+    for task in _ranges.tasks():
+        if not task.get_coro().cr_running:
+            _suspend(task)
+
+
+def _suspend(task: Any) -> None:
+    if task and (first := _ranges.oldest_of(task)):
         _waiting.setdefault(task, []).extend(_ranges.pop_from(first))
 
 
-def _resume(*event: object) -> None:
-    if task := _current_task():
-        _ranges.push(*_waiting.pop(task, ()))
+def _resume(task: Any) -> None:
+    if task and task in _waiting:
+        _ranges.push(*_waiting.pop(task))

@@ -157,9 +157,10 @@ def test_decorated_coroutines_keep_their_ranges_apart(jobs: Jobs) -> None:
     }
 
 
-@pytest.mark.parametrize("version", ["3.12", "3.14"])
-def test_a_block_in_a_task_covers_no_other_tasks_work(root: Jobs, version: str) -> None:
-    root.python = TOOLS / "python" / version / "bin/python"
+@pytest.mark.parametrize("python", ["3.10", "3.11", "3.12", "3.14", "uvloop"])
+def test_a_block_in_a_task_covers_no_other_tasks_work(root: Jobs, python: str) -> None:
+    root.python = TOOLS / ("uvloop" if python == "uvloop" else f"python/{python}") / "bin/python"
+    root.environment["LOOP"] = "uvloop" if python == "uvloop" else "asyncio"
     launches = root.record("""
         import asyncio, driver
 
@@ -170,13 +171,16 @@ def test_a_block_in_a_task_covers_no_other_tasks_work(root: Jobs, version: str) 
 
         async def request(name):
             with scope(name):
-                for _ in range(2):
-                    await asyncio.sleep(0)
+                for pause in (0.001, 0):
+                    await asyncio.sleep(pause)
                     driver.launch(name)
                 await layer(name)
             driver.launch("after")
 
         async def main():
+            if os.environ["LOOP"] == "uvloop":
+                with scope("first"):
+                    pass
             cancelled = asyncio.create_task(request("c"))
             await asyncio.sleep(0)
             driver.launch("between")
@@ -184,7 +188,7 @@ def test_a_block_in_a_task_covers_no_other_tasks_work(root: Jobs, version: str) 
             await asyncio.gather(request("a"), request("b"))
 
         with scope("loop"):
-            asyncio.run(main())
+            __import__(os.environ["LOOP"]).run(main())
     """)
     assert launches == {
         ("between", "loop"): 1,
