@@ -22,9 +22,15 @@ use crate::clock::{MILLISECOND, SECOND};
 const BURST_NS: f64 = (10 * SECOND) as f64;
 /// The most that timing adds to one operation on the GPU. The host cannot measure this part.
 const RECORD_NS: u64 = 2_000;
-/// The part of the budget that plans spend. The rest is for counting calls, for the agent's samples, and for
-/// what the shim cannot time: a launch-bound job loses about 1.4 times what is planned.
-const PLANNED_SHARE: f64 = 0.55;
+/// The part of the budget that plans spend. The rest is for the agent's samples, and for what the shim
+/// cannot time.
+const PLANNED_SHARE: f64 = 0.7;
+/// Calls are counted for this many times as long as they are traced, since chance errors in the count go
+/// into every later weight.
+const COUNT_LENGTHS: f64 = 2.0;
+/// What a job loses while it is counted, over what it loses while it is traced. A loop of launches and
+/// launch-bound training both lose about this on an H200's host.
+const COUNTING_SHARE: f64 = 0.35;
 /// A shorter window would say little of the job's pace.
 const SHORTEST_WINDOW_NS: f64 = (100 * MILLISECOND) as f64;
 /// A window may cost as much as starting and ending its session, up to this. So one that costs the job
@@ -191,7 +197,9 @@ impl Governor {
     pub fn next_window(&mut self, now_ns: u64, budget: f64) -> WindowPlan {
         let (room, loss) = (budget * PLANNED_SHARE, self.loss());
         let fixed_ns = self.stall_ns + self.margin_ns * loss;
-        let window_ns = (SHORTEST_WINDOW_NS * loss).max(fixed_ns.min(WINDOW_COST_NS));
+        // For each nanosecond of a window, with the count before it.
+        let cost = loss * (1.0 + COUNT_LENGTHS * COUNTING_SHARE);
+        let window_ns = (SHORTEST_WINDOW_NS * cost).max(fixed_ns.min(WINDOW_COST_NS));
         let least_cycles = [
             (fixed_ns + window_ns) / room,
             SHORTEST_WINDOW_NS / LONGEST_WINDOW_SHARE,
@@ -199,10 +207,9 @@ impl Governor {
         ];
         let cycle_ns = (least_cycles.into_iter().fold(0.0, f64::max) as u64).next_power_of_two();
         let longest_ns = LONGEST_WINDOW_SHARE * cycle_ns as f64;
-        let length_ns = ((room * cycle_ns as f64 - fixed_ns) / loss).min(longest_ns);
-        // Counting is cheap, and its chance errors go into every later weight.
-        let count_ns = (2.0 * length_ns).min(longest_ns);
-        self.overhead = (fixed_ns + length_ns * loss) / cycle_ns as f64;
+        let length_ns = ((room * cycle_ns as f64 - fixed_ns) / cost).min(longest_ns);
+        let count_ns = (COUNT_LENGTHS * length_ns).min(longest_ns);
+        self.overhead = (fixed_ns + length_ns * cost) / cycle_ns as f64;
 
         // A process that was stopped for long did no work in that time.
         let from_ns =

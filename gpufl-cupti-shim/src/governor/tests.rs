@@ -90,7 +90,7 @@ fn run(workers: &[Worker], minutes: u64, budget: f64, start_ns: u64) -> Outcome 
         };
         governor.learn(&window, budget);
         let loss = 1.0 - 1.0 / workers[0].slowdown;
-        cost_ns += STALL_NS as f64 + (plan.length_ns + MARGIN_NS) as f64 * loss;
+        cost_ns += STALL_NS as f64 + (plan.count_ns / 3 + plan.length_ns + MARGIN_NS) as f64 * loss;
         now_ns = plan.at_ns + plan.count_ns + plan.length_ns + MARGIN_NS;
         plans.push(plan);
     }
@@ -109,11 +109,11 @@ fn run(workers: &[Worker], minutes: u64, budget: f64, start_ns: u64) -> Outcome 
 }
 
 #[test]
-fn windows_spend_most_of_the_budget_and_no_more() {
+fn windows_and_their_counts_leave_a_quarter_of_the_budget() {
     for budget in [0.001, BUDGET, 0.05] {
         for slowdown in [1.1, 1.25, 2.0, 4.0] {
             let overhead = run(&[Worker { slowdown, ..BUSY }], 30, budget, START_NS).overhead;
-            let is_right = (0.25 * budget..budget).contains(&overhead);
+            let is_right = (0.25 * budget..0.75 * budget).contains(&overhead);
             assert!(is_right, "{overhead} for {budget} and {slowdown}");
         }
     }
