@@ -21,6 +21,8 @@ pub struct Client {
     pub path: PathBuf,
     /// The path and the version, for people.
     pub title: String,
+    /// Whether the program may be of CUDA 13, whose `cudaDeviceSynchronize` this CUPTI does not report.
+    pub may_miss_waits: bool,
     /// Whether the shim brought it into the process.
     pub is_ours: bool,
 }
@@ -109,6 +111,9 @@ fn open(path: &Path, driver_major: Option<u32>) -> Result<Client, String> {
         version,
         path: path.into(),
         title: format!("{} ({version})", full_path(path).display()),
+        may_miss_waits: version.major() < 13
+            && driver_major >= Some(13)
+            && search::runtime_major(&loaded::paths()) != Some(12),
         is_ours,
     })
 }

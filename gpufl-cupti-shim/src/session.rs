@@ -31,7 +31,7 @@ use crate::cupti::{self, Client};
 use crate::gate::ENTRY_HOLD_NS;
 use crate::governor::Usage;
 use crate::guest::{self, Setting};
-use crate::{control, driver, process};
+use crate::{channel, control, driver, process};
 
 const RESOURCE_CALLBACKS: [u32; 6] = [
     callback::CONTEXT_CREATED,
@@ -192,6 +192,11 @@ impl Session {
         let (api, mut detail) = (&client.api, client.title.clone());
         if !client.align_clock() {
             detail += "; CUPTI's clock is not the wall clock, so times may be wrong";
+        }
+        // With eBPF, the agent probes that call.
+        if client.may_miss_waits && channel::current().is_some() {
+            detail += "; if the program is built with CUDA 13, its waits in cudaDeviceSynchronize are \
+                       missing. Run `pip install nvidia-cuda-cupti` in its environment";
         }
         share_buffers(client)?;
         // SAFETY: the callbacks stay mapped.

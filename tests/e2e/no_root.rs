@@ -8,6 +8,7 @@ use gpufl_tests::workload::Workload;
 use nix::sys::signal::Signal;
 
 use crate::agent::SERVED;
+use crate::sessions::{CUPTI_12_8, CUPTI_13};
 use crate::support::{
     NO_CAPABILITIES, NOBODY, Running, Session, assert_mentions, built, gpufl_binary, program,
     python, run, script, text, totals, wait_until,
@@ -88,6 +89,20 @@ fn root_with_no_ebpf_records_for_the_user_who_ran_sudo() {
     let finished = run(&mut session.command(&[&sandbox[..], &record].concat()));
     let recording = session.recording(finished.succeeded());
     assert_eq!(recording.profile("launches"), totals([(BURST, 7)]));
+}
+
+#[test]
+fn a_cupti_that_may_miss_waits_is_named_in_the_report() {
+    for (version, may_miss) in [(CUPTI_13, false), (CUPTI_12_8, true)] {
+        let recording =
+            (session().with_cupti(version)).record(&[&program("launches.c"), "burst", "1"]);
+        let report = recording.read("report", &[]);
+        assert_eq!(
+            report.contains("cudaDeviceSynchronize"),
+            may_miss,
+            "{report}"
+        );
+    }
 }
 
 #[test]

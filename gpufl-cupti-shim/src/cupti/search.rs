@@ -69,14 +69,17 @@ pub struct Plan {
     pub is_binding: bool,
 }
 
+fn runtime(loaded: &[PathBuf]) -> Option<&PathBuf> {
+    (loaded.iter()).find(|path| file_name(path).starts_with("libcudart.so"))
+}
+
+/// It is unknown if the program has the CUDA runtime linked in.
+pub fn runtime_major(loaded: &[PathBuf]) -> Option<u32> {
+    major_in_name(runtime(loaded)?)
+}
+
 pub fn plan(environment: &Environment, loaded: &[PathBuf], driver_major: Option<u32>) -> Plan {
-    let named = |start| {
-        loaded
-            .iter()
-            .filter(move |path| file_name(path).starts_with(start))
-    };
-    let runtime = named("libcudart.so").next();
-    let runtime_major = runtime.and_then(|path| major_in_name(path));
+    let (runtime, runtime_major) = (runtime(loaded), runtime_major(loaded));
     // One that is too new stays last in the list, so that the failure can name it.
     let mut majors = MAJORS;
     majors.sort_by_key(|&major| {
@@ -89,7 +92,8 @@ pub fn plan(environment: &Environment, loaded: &[PathBuf], driver_major: Option<
         paths.filter(|path| path.is_file()).collect()
     };
 
-    let mut chosen: Vec<PathBuf> = named("libcupti").cloned().collect();
+    let mut chosen = loaded.to_vec();
+    chosen.retain(|path| file_name(path).starts_with("libcupti"));
     if let Some(setting) = &environment.setting {
         chosen = files_in(vec![setting.clone()]);
         if chosen.is_empty() {

@@ -24,6 +24,7 @@ fn client() -> Client {
         version: Version::V13_1,
         path: "".into(),
         title: "".into(),
+        may_miss_waits: false,
         is_ours: true,
     }
 }
