@@ -346,7 +346,7 @@ pub struct Allocation {
     pub freed: bool,
     /// How many calls.
     pub count: u64,
-    /// Their total size.
+    /// Their total size. A free has one only if its allocation was seen.
     pub bytes: u64,
     /// The CPU time that they took.
     pub total_ns: u64,

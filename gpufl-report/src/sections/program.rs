@@ -184,11 +184,13 @@ pub fn allocations(report: &Report, rows: usize) -> Table {
         Column::number("CPU time"),
     ];
     Table::of(columns, &report.allocations, rows, |row| {
+        // A window seldom sees the allocation that gives a free its size.
+        let bytes = (!(row.freed && row.estimated)).then_some(row.bytes);
         [
             Cell::line(&row.source),
             Cell::text(if row.freed { "free" } else { "allocate" }),
             Cell::maybe(row.memory.as_deref(), Cell::text),
-            Cell::bytes(row.bytes).estimated(row.estimated),
+            Cell::maybe(bytes, |it| Cell::bytes(it).estimated(row.estimated)),
             Cell::count(row.count).estimated(row.estimated),
             Cell::duration(row.total_ns).estimated(row.estimated),
         ]

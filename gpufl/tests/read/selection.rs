@@ -120,7 +120,12 @@ fn allocations_in_windows_are_scaled_and_not_taken_for_memory_in_use() {
         job.launch(10, "exact", MS);
         job.weight = 8.0;
         job.allocate(11, 512);
+        job.memory_call(12, "cuMemFree", 64);
     });
+    let text = store.run(&["report"]);
+    let free = text.lines().find(|line| line.contains(" free  ")).unwrap();
+    let cells = Vec::from_iter(free.split_whitespace().skip_while(|&it| it != "free"));
+    assert_eq!(cells[..4], ["free", "device", "-", "~8"]);
     let row = &store.json(&["report"])["allocations"][0];
     assert_eq!(
         json!([row["count"], row["bytes"], row["estimated"]]),

@@ -312,12 +312,16 @@ impl Job<'_> {
     }
 
     pub fn allocate(&mut self, line: u32, bytes: u64) {
-        let stack = self.stack(line, "cuMemAlloc");
+        self.memory_call(line, "cuMemAlloc", bytes);
+    }
+
+    pub fn memory_call(&mut self, line: u32, api: &'static str, bytes: u64) {
+        let stack = self.stack(line, api);
         self.host.writer.push(&Allocation {
             start: Timestamp(self.now),
             duration_ns: 20 * US,
-            api: "cuMemAlloc",
-            freed: false,
+            api,
+            freed: api == "cuMemFree",
             address: Bits(0x7f00_0000_0000),
             bytes: Some(bytes),
             memory: "device",
