@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--gpufl", required=True, metavar="PATH", help="the binary to measure")
     add("--out", type=Path, metavar="DIR", help="keep the figures and logs in DIR")
     add("--seconds", type=float, default=3, help="cpu: the length of each load (default: 3)")
-    add("--workloads", nargs="+", choices=gpu.WORKLOADS, default=gpu.WORKLOADS)
+    add("--workloads", nargs="+", choices=gpu.WORKLOADS, default=gpu.USUAL_WORKLOADS)
     add("--tools", nargs="+", choices=gpu.TOOLS, default=gpu.TOOLS)
     add("--pairs", type=int, default=30, help="gpu: slices with each tool (default: 30)")
     add("--pairs-for", nargs="+", type=pair, default=[], metavar="WORKLOAD=PAIRS")
@@ -47,6 +47,7 @@ def parse_arguments() -> argparse.Namespace:
         default=8,
         help="gpu: how many take turns with the idle shim, and as many with none (default: 8)",
     )
+    add("--cores", type=int, default=4, help="gpu: how many the jobs share (default: 4)")
     add(
         "--agent-seconds",
         type=int,
@@ -61,8 +62,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{arguments.gpufl} is not a program; build it with `cargo build --release`")
     if os.geteuid() != 0:
         parser.error(f"eBPF needs root: run `sudo {sys.executable} {' '.join(sys.argv)}`")
-    if arguments.processes < 1:
-        parser.error("--processes must be at least 1")
+    if min(arguments.processes, arguments.cores) < 1:
+        parser.error("--processes and --cores must be at least 1")
     for workload, number in [*arguments.pairs_for, *arguments.agent_seconds_for]:
         if workload not in gpu.WORKLOADS or not number.isdigit():
             parser.error(f"{workload}={number} is not one of {gpu.WORKLOADS} and a whole number")
@@ -92,16 +93,16 @@ def attempt(stage: Callable[[], object]) -> bool:
 
 
 def run_gpu(context: Context, arguments: argparse.Namespace) -> tuple[list[list[Facts]], bool]:
-    # Jobs get the last four cores, and the tools' own processes the rest.
+    # Jobs get the last cores, and the tools' own processes the rest.
     cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[:-4] or cores)
+    os.sched_setaffinity(0, cores[: -arguments.cores] or cores)
     options = gpu.Options(
         arguments.workloads,
         arguments.tools,
         dict.fromkeys(gpu.WORKLOADS, arguments.pairs)
         | {workload: int(pairs) for workload, pairs in arguments.pairs_for},
         arguments.processes,
-        cores[-4:],
+        cores[-arguments.cores :],
         {name: Path(library).resolve() for name, library in arguments.peer},
         dict.fromkeys(gpu.WORKLOADS, arguments.agent_seconds)
         | {workload: int(seconds) for workload, seconds in arguments.agent_seconds_for},

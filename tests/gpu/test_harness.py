@@ -7,7 +7,6 @@ import sys
 import tarfile
 import tempfile
 import unittest
-from collections import Counter
 from pathlib import Path
 
 import soak
@@ -132,22 +131,17 @@ class Turns(unittest.TestCase):
 
 
 class Accuracy(unittest.TestCase):
-    def seen(self, steps: int, **step_ns: int) -> accuracy.Seen:
-        ns = Counter({name: steps * ns for name, ns in step_ns.items()})
-        by_stack: Counter[tuple[object, str]] = Counter({(1, name): ns[name] for name in ns})
-        return accuracy.Seen(steps, steps * len(ns), ns.total(), by_stack)
-
     def test_a_job_that_drifts_is_no_error_of_the_estimate(self) -> None:
-        before, after = self.seen(30, a=600, b=300), self.seen(10, a=600, b=500)
-        row = accuracy.compare(self.seen(500, a=600, b=400), before, after)
+        before, after = {"f;a": 600, "f;b": 300}, {"f;a": 600, "f;b": 500}
+        row = accuracy.compare({"f;a": 600, "f;b": 400}, before, after)
         self.assertEqual(list(row.values())[:3], ["+0.0%", "0.0%", "+22.2%"])
 
     def test_the_kernel_that_is_furthest_off_is_named(self) -> None:
-        exact = self.seen(10, a=600, b=300, c=100)
-        row = accuracy.compare(self.seen(500, a=610, b=300), exact, exact)
+        exact = {"f;a": 600, "f;b": 300, "f;c": 50, "g;c": 50}
+        row = accuracy.compare({"f;a": 610, "f;b": 300}, exact, exact)
         self.assertEqual(row["against record"], "-9.0%")
         self.assertEqual(row["furthest kernel"], "-10.0% of the total: c")
-        self.assertRaises(JobError, accuracy.compare, accuracy.Seen(), exact, exact)
+        self.assertRaises(JobError, accuracy.compare, {}, exact, exact)
 
 
 class Windows(unittest.TestCase):
@@ -162,9 +156,6 @@ class Windows(unittest.TestCase):
         for ratio in windows.ratios(steps, spans):
             self.assertAlmostEqual(ratio, 10_000 / 9900)
         self.assertEqual(len(windows.ratios(steps, spans)), 3)
-        stood_for = [(at * millisecond, (at + 10_000) * millisecond) for at in (10_020, 30_020)]
-        inner = windows.whole_cycles(steps, stood_for)
-        self.assertEqual((inner[0][0], inner[-1][1]), (10_020 * millisecond, 20_020 * millisecond))
 
 
 class Summary(unittest.TestCase):

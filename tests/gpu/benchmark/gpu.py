@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 from harness import loops, sessions
@@ -22,11 +21,12 @@ from harness.job import Command, Facts, Job, JobError
 from harness.recording import Recording
 
 from benchmark import accuracy, peers, stats, summary, turns, usage, windows
-from benchmark.accuracy import Seen
+from benchmark.accuracy import Profile, Seen
 from benchmark.stats import Overhead, Span
 from benchmark.turns import ask
 
-WORKLOADS = ("launch_loop", "gpu_bound", "launch_bound", "graph", "decoder")
+USUAL_WORKLOADS = ("launch_loop", "gpu_bound", "launch_bound", "graph", "decoder")
+WORKLOADS = (*USUAL_WORKLOADS, "short_loop")
 TOOLS = ("floor", "agent", "record", "no-ebpf", "shim", "torch.profiler")
 SLICE_SECONDS = 0.15
 LONG_SLICE_SECONDS = 0.3
@@ -61,7 +61,6 @@ class Bench:
         self.usage: list[Facts] = []
         self.accuracy: list[Facts] = []
         self._costs: dict[tuple[str, str], summary.Cost] = {}
-        self._idle_ratios: dict[str, list[float]] = {}
         self._seen: dict[tuple[str, str], Seen] = defaultdict(Seen)
         self._steps: dict[tuple[str, str], list[list[Span]]] = defaultdict(list)
         loops.build(context, "bench_loops.c", "loops.so")
@@ -182,12 +181,9 @@ class Bench:
         # One process serves for all three, since a kernel's time can differ between two.
         before = self._exact(job, "before", workload)
         time.sleep(LEASE_SECONDS)
-        estimate, in_cycles = self._steady(job, workload)
+        estimate = self._steady(job, workload)
         after = self._exact(job, "after", workload)
-        row = {"workload": workload, **accuracy.compare(estimate, before, after)}
-        if in_cycles.ns:
-            row["over whole cycles"] = accuracy.compare(in_cycles, before, after)["against record"]
-        self.accuracy.append(row)
+        self.accuracy.append({"workload": workload, **accuracy.compare(estimate, before, after)})
 
     def _start_record(self, job: Job, store: str) -> Job:
         # With --pid, since around a command a pause would bring back the probes on libcuda.
@@ -198,43 +194,36 @@ class Bench:
         record.wait_for_message("recording process")
         return record
 
-    def _unbroken(self, job: Job, tool: str, workload: str, seconds: float) -> list[Span]:
-        """The job must be running, and is left stopped. Returns the sessions of that time."""
+    def _unbroken(self, job: Job, seconds: float) -> tuple[list[Span], list[Span]]:
+        """The job must be running, and is left stopped. Returns its steps and its sessions."""
         start = time.time_ns()
         spans = sessions.watch(job, seconds)
-        steps = stats.inside(ask(job, "stop")["steps"], (start, time.time_ns()))
-        self._steps[tool, workload].append(steps)
-        return spans
+        return stats.inside(ask(job, "stop")["steps"], (start, time.time_ns())), spans
 
-    def _exact(self, job: Job, when: str, workload: str) -> Seen:
+    def _exact(self, job: Job, when: str, workload: str) -> Profile:
         self._run(job, workload)
         record = self._start_record(job, f"{when}-{workload}")
         job.keep_running(1)
-        self._unbroken(job, when, workload, EXACT_SECONDS)
-        self._read(record, [when], [workload])
-        return self._seen.pop((when, workload), Seen())
+        steps, _ = self._unbroken(job, EXACT_SECONDS)
+        return accuracy.read(self.context, self._finish(record), steps)
 
-    def _steady(self, job: Job, workload: str) -> tuple[Seen, Seen]:
-        """What an agent with its default budget saw of the whole run, and of its whole cycles."""
+    def _steady(self, job: Job, workload: str) -> Profile:
+        """What an agent with its default budget makes of the whole run."""
         seconds = self.options.agent_seconds[workload]
         self._run(job, workload)
-        opened, earlier = sessions.opened(job), len(sessions.stood_for(job))
+        opened = sessions.opened(job)
         agent = self.context.start_agent(job, name=f"steady-{workload}", budget=None)
         job.wait_until(lambda: sessions.opened(job) > opened, timeout=20)
         cpu = usage.cpu_seconds(agent.pid)
-        spans = self._unbroken(job, "agent", workload, seconds)
+        steps, spans = self._unbroken(job, seconds)
         share = (usage.cpu_seconds(agent.pid) - cpu) / seconds
         memory = round(usage.memory_bytes(agent.pid) / 1e6)
         self.usage.append(
             {"agent beside": workload, "of a core": f"{share:.1%}", "memory, MB": memory}
         )
-        [steps] = self._steps["agent", workload]
-        stood_for = sessions.stood_for(job)[earlier:]
-        self._steps["cycles", workload].append(windows.whole_cycles(steps, stood_for))
-        self._read(agent, ["agent", "cycles"], [workload])
         print(f"{len(spans)} windows in {seconds:.0f} s of {workload}", flush=True)
         self._note(summary.WINDOWS, workload, windows.ratios(steps, spans), stats.mean_ns(steps))
-        return self._seen["agent", workload], self._seen.pop(("cycles", workload), Seen())
+        return accuracy.read(self.context, self._finish(agent), steps)
 
     def _record(self, tool: str) -> None:
         job = self.jobs["record"]
@@ -246,7 +235,7 @@ class Bench:
             time.sleep(0.5)
             switch(False)
             self._alternate(job, tool, workload, switch, self.options.pairs[workload])
-        self._read(record, [tool], self.workloads)
+        self._read(record, tool)
         switch(True)
 
     def _finish(self, gpufl: Job) -> Recording:
@@ -259,10 +248,9 @@ class Bench:
         self.usage.append({**row, "NVTX events": len(recording.rows("ranges"))})
         return recording
 
-    def _read(self, gpufl: Job, tools: Sequence[str], workloads: Sequence[str]) -> None:
-        recording = self._finish(gpufl)
-        kernels = recording.table("kernels", ["start", "duration_ns", "weight", "stack_id", "name"])
-        for tool, workload in product(tools, workloads if kernels else []):
+    def _read(self, record: Job, tool: str) -> None:
+        kernels = self._finish(record).table("kernels", ["start", "duration_ns"])
+        for workload in self.workloads if kernels else []:
             for steps in filter(None, self._steps[tool, workload]):
                 self._seen[tool, workload].add(kernels, steps)
 
@@ -282,15 +270,6 @@ class Bench:
             self._steps[tool, workload] += [steps for pair in pairs for steps in pair.tool]
             plain = [steps for pair in pairs for steps in pair.plain]
             self._note(tool, workload, turns.ratios(pairs), turns.step_ns(plain))
-            if tool not in self._peers:
-                self._note_change(workload, turns.fastest_ratios(pairs))
-
-    def _note_change(self, workload: str, ratios: list[float]) -> None:
-        """Processes differ by more than a shim at rest costs, so each is compared with itself."""
-        idle = self._idle_ratios.setdefault(workload, ratios)
-        if idle is not ratios:
-            change = Overhead.of([now / then for now, then in zip(ratios, idle, strict=True)])
-            self.rows[-1]["fastest step, over the idle shim's"] = str(change)
 
     def _twins(self) -> list[tuple[Job, Job]]:
         numbers = range(self.options.processes)

@@ -1,6 +1,8 @@
 """Compares processes that cannot be switched, by letting them take turns on the GPU."""
 
-import random
+import math
+import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,6 +10,9 @@ from harness.job import Facts, Job
 
 from benchmark import stats
 from benchmark.stats import Span
+
+VISIT_ROUNDS = 16
+"""Two processes differ by a percent or so for a second at a time, so each pair has many visits."""
 
 
 def ask(job: Job, line: str) -> Facts:
@@ -29,27 +34,33 @@ class Pair:
 
 
 def run(jobs: Sequence[tuple[Job, Job]], workload: str, rounds: int) -> list[Pair]:
-    """Each of `jobs` is a plain job and one with the tool. They go together, in a random order."""
-    pairs, draws = [Pair() for _ in jobs], random.Random(0)
-    for _ in range(rounds):
+    """Each of `jobs` is a plain job and one with the tool."""
+    pairs, visits = [Pair() for _ in jobs], math.ceil(rounds / VISIT_ROUNDS)
+    for _ in range(visits):
         for (plain, tool), pair in zip(jobs, pairs, strict=True):
-            for job, turns in draws.sample([(plain, pair.plain), (tool, pair.tool)], 2):
-                turns.append(take(job, workload))
+            visit = _visit(plain, tool, workload, math.ceil(rounds / visits))
+            pair.plain += visit.plain
+            pair.tool += visit.tool
     return pairs
+
+
+def _visit(plain: Job, tool: Job, workload: str, rounds: int) -> Pair:
+    """The two hand over to each other, so that their turns meet the same state of the machine."""
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = f"{folder}/first", f"{folder}/second"
+        os.mkfifo(first)
+        os.mkfifo(second)
+        plain.send(f"alternate {workload} {rounds} {first} {second}")
+        tool.send(f"alternate {workload} {rounds} {second} {first}")
+        # A FIFO that nobody has open forgets its byte.
+        with open(first, "r+b", buffering=0) as start, open(second, "r+b", buffering=0):
+            start.write(b".")
+            return Pair(*(job.next_facts(timeout=20 + rounds)["turns"] for job in (plain, tool)))
 
 
 def step_ns(turns: Sequence[Sequence[Span]]) -> float:
     """The first step of a turn pays for the change of process, and is left out."""
     return sum(stats.mean_ns(steps[1:]) for steps in turns) / len(turns)
-
-
-def fastest_ratios(pairs: Sequence[Pair]) -> list[float]:
-    """One a pair, of each process's fastest step. A cost on every launch shows in that one too."""
-
-    def fastest_ns(turns: Sequence[Sequence[Span]]) -> int:
-        return min(end - start for steps in turns for start, end in steps[1:])
-
-    return [fastest_ns(pair.tool) / fastest_ns(pair.plain) for pair in pairs]
 
 
 def ratios(pairs: Sequence[Pair]) -> list[float]:

@@ -29,9 +29,3 @@ def ratios(steps: Sequence[Span], sessions: Sequence[Span]) -> list[float]:
         lost_ns = len(during) * (stats.mean_ns(during) - plain_ns)
         found.append(cycle_ns / (cycle_ns - lost_ns))
     return [ratio for ratio in found if not math.isnan(ratio)]
-
-
-def whole_cycles(steps: Sequence[Span], stood_for: Sequence[Span]) -> list[Span]:
-    """The steps that whole windows stand for. The last window may stand for time after the run."""
-    whole = [span for span in stood_for if span[1] <= steps[-1][1]]
-    return stats.inside(steps, (whole[0][0], whole[-1][1])) if whole else []

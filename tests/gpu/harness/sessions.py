@@ -1,6 +1,5 @@
 """Follows a shim's sessions with CUPTI, by the lines that it prints when asked to."""
 
-import re
 import time
 
 from harness.job import Job
@@ -16,12 +15,6 @@ def opened(job: Job) -> int:
 
 def ended(job: Job) -> int:
     return job.errors().count(ENDED)
-
-
-def stood_for(job: Job) -> list[tuple[int, int]]:
-    """The wall-clock span that each window so far stands for."""
-    found = re.findall(r": the window stands for (\d+) to (\d+)", job.errors())
-    return [(int(start), int(end)) for start, end in found]
 
 
 def is_open(job: Job) -> bool:

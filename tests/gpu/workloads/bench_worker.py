@@ -1,8 +1,9 @@
 """Runs the benchmark's workloads on request: bench_worker.py FOLDER CORES WORKLOAD...
 
 It answers each line of input between two steps. `run WORKLOAD` takes steps until `stop`, which
-gives their times, and `take WORKLOAD` does both for one short turn. `set TOOL` switches on a tool
-in the process, and `set off` gives what it saw.
+gives their times, and `take WORKLOAD` does both for one short turn. `alternate WORKLOAD TURNS OWN
+OTHER` takes turns with another worker: it waits for a byte from one FIFO, and passes it to the
+other. `set TOOL` switches on a tool in the process, and `set off` gives what it saw.
 """
 
 import ctypes
@@ -16,21 +17,22 @@ import time
 from facts import tell
 
 FLOOR_LEVELS = {"off": 0, "callbacks": 1, "floor": 2}
+LOOP_LAUNCHES = {"launch_loop": 4000, "short_loop": 250}
 TURN_NS = 80_000_000
 # Its steps need gigabytes, which many workers cannot all hold at once.
 HUNGRY = "gpu_bound"
 folder, cores, *names = sys.argv[1:]
 
 
-def launch_loop():
+def launch_loop(launches):
     loops = ctypes.CDLL(f"{folder}/loops.so")
     loops.prepare()
-    return lambda: loops.launch_loop(4000)
+    return lambda: loops.launch_loop(launches)
 
 
 def build(name):
-    if name == "launch_loop":
-        return launch_loop()
+    if name in LOOP_LAUNCHES:
+        return launch_loop(LOOP_LAUNCHES[name])
     import bench_models
 
     return getattr(bench_models, name)()
@@ -58,11 +60,20 @@ def warm_up(name):
     return step
 
 
-def take_turn(step):
+def take_turn(name, step):
     steps = [timed(step), timed(step)]
-    while steps[-1][1] - steps[1][0] < TURN_NS:
+    while name != "short_loop" and steps[-1][1] - steps[1][0] < TURN_NS:
         steps.append(timed(step))
+    release(name)
     return steps
+
+
+def alternate(name, step, count, own, other):
+    with open(own, "r+b", buffering=0) as before, open(other, "r+b", buffering=0) as after:
+        for _ in range(count):
+            baton = before.read(1)
+            yield take_turn(name, step)
+            after.write(baton)
 
 
 def start_floor(level):
@@ -117,7 +128,7 @@ def main():
         if step and not select.select([0], [], [], 0)[0]:
             steps.append(timed(step))
             continue
-        match os.read(0, 100).decode().split():
+        match os.read(0, 1000).decode().split():
             case ["run", name]:
                 step, steps = workloads[name], []
                 tell(running=name)
@@ -126,9 +137,9 @@ def main():
                 release(name)
                 tell(steps=steps)
             case ["take", name]:
-                steps = take_turn(workloads[name])
-                release(name)
-                tell(steps=steps)
+                tell(steps=take_turn(name, workloads[name]))
+            case ["alternate", name, count, own, other]:
+                tell(turns=list(alternate(name, workloads[name], int(count), own, other)))
             case ["set", "off"]:
                 kernels, ns = stop_tool()
                 tell(kernels=kernels, ns=ns, steps=len(steps) - first)
