@@ -45,6 +45,10 @@ impl Status {
     pub fn set(&mut self, tracing: Tracing, detail: &str) {
         if (self.tracer, self.detail.as_str()) != (tracing, detail) {
             self.tracer = tracing;
+            if tracing != Tracing::Traced {
+                // The next agent must not warn of an earlier session.
+                self.governed.over_budget = 0;
+            }
             detail.clone_into(&mut self.detail);
             self.change();
             process::debug(format_args!("{}: {detail}", tracing.name()));
@@ -146,5 +150,20 @@ fn describe(governed: Governed) -> &'static str {
              as CUPTI cannot be detached from this job safely. With graphs, that needs the CUPTI of \
              CUDA 12.6 or later"
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_budget_that_was_not_held_is_forgotten_once_tracing_stops() {
+        let mut status = NOT_STARTED;
+        status.governed.over_budget = 1;
+        status.set(Tracing::Traced, "");
+        assert_eq!(status.governed.over_budget, 1);
+        status.set(Tracing::Idle, "");
+        assert_eq!(status.governed.over_budget, 0);
     }
 }
