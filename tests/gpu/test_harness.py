@@ -122,7 +122,7 @@ class Turns(unittest.TestCase):
         return turns.Pair([turn(100) for _ in tool_ns], [turn(ns) for ns in tool_ns])
 
     def test_more_turns_do_not_hide_how_processes_differ(self) -> None:
-        ratios = turns.ratios([self.pair(*[ns] * 50) for ns in (90, 100, 120)])
+        ratios = turns.ratios([self.pair(*[ns] * 50, 9000) for ns in (90, 100, 120)])
         self.assertEqual(ratios, [0.9, 1.0, 1.2])
         self.assertGreater(Overhead.of(ratios).error, 0.2)
 

@@ -34,7 +34,7 @@ LONG_SLICE_SECONDS = 0.3
 SWITCH_SECONDS = 0.04
 """Left out after each switch, while CUPTI sets up its buffers."""
 RARE_WINDOWS = "0.01%"
-"""A budget at which many minutes pass between two windows."""
+"""A budget at which minutes pass between two windows."""
 LEASE_SECONDS = 5
 """A job stays exact for this long after `record` has ended."""
 PROFILER_PAIRS = 3
@@ -311,7 +311,10 @@ class Bench:
             if time.monotonic() > end:
                 raise JobError(f"{busy[0].name} is still in CUPTI {state}")
             turns.take(busy[0], self.workloads[0])
+        opened = [sessions.opened(shim) for _, shim in self._twins()]
         self._take_turns(state, self._twins())
+        if opened != [sessions.opened(shim) for _, shim in self._twins()]:
+            raise JobError(f"a session opened {state}, so that figure is not of a shim at rest")
 
     def _paused_and_left(self) -> None:
         with self._agent_on_twins("visit", "off") as shims:

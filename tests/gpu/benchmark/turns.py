@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -64,8 +65,12 @@ def step_ns(turns: Sequence[Sequence[Span]]) -> float:
 
 
 def ratios(pairs: Sequence[Pair]) -> list[float]:
-    """One a pair, so that an interval covers how processes differ. A lone pair has one a turn."""
-    if len(pairs) == 1:
-        turns = zip(pairs[0].plain, pairs[0].tool, strict=True)
-        pairs = [Pair([plain], [tool]) for plain, tool in turns]
-    return [step_ns(pair.tool) / step_ns(pair.plain) for pair in pairs]
+    """A lone pair has one a round. Several have one each, to cover how processes differ.
+
+    That is the median round's. A cost on every launch shows in it, and the machine's stalls do not.
+    """
+    by_pair = [
+        [step_ns([tool]) / step_ns([plain]) for plain, tool in zip(it.plain, it.tool, strict=True)]
+        for it in pairs
+    ]
+    return by_pair[0] if len(pairs) == 1 else [statistics.median(own) for own in by_pair]
