@@ -33,7 +33,15 @@ tests:
       - {series: 'gpufl_nccl_quiet_seconds{instance="good",communicator="c"}', values: 0+60x90}
       - {series: 'gpufl_nccl_asleep_seconds{instance="bad",communicator="c"}', values: 0+60x90}
       - {series: 'gpufl_nccl_asleep_seconds{instance="good",communicator="c"}', values: 0+60x90}
+      - {series: 'gpufl_nccl_collectives_total{instance="bad",communicator="d",pid="2"}', values: 8x90}
+      - {series: 'gpufl_nccl_collectives_total{instance="good",communicator="e",pid="1"}', values: 8x90}
+      - {series: 'gpufl_nccl_quiet_seconds{instance="bad",communicator="d",pid="2"}', values: 0+60x90}
+      - {series: 'gpufl_nccl_quiet_seconds{instance="good",communicator="e",pid="1"}', values: 0+60x90}
+      - {series: 'gpufl_device_process_memory_bytes{instance="bad",gpu_uuid="b",pid="2"}', values: 9x90}
+      - {series: 'gpufl_device_utilization_ratio{instance="bad",gpu_uuid="b"}', values: 1x90}
+      - {series: 'gpufl_device_memory_utilization_ratio{instance="bad",gpu_uuid="b"}', values: 0x90}
+      - {series: 'gpufl_device_memory_utilization_ratio{instance="good",gpu_uuid="b"}', values: 0.4x90}
     promql_expr_test:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 80m
-        exp_samples: [{labels: '{instance="bad"}', value: 10}]
+        exp_samples: [{labels: '{instance="bad"}', value: 11}]

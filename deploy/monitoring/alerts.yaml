@@ -59,12 +59,22 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.gpu_uuid }} on {{ $labels.instance }} had a memory error that was not corrected."
-      # A rank that is behind and still uses its CPU may only be writing a checkpoint.
-      - alert: GpuflRankNeverArrived
+      # A rank that is stuck looks like one that waits for its storage, so these say only what was seen.
+      - alert: GpuflRankHasNotArrived
         expr: >-
           gpufl_nccl_collectives_total < on (communicator) group_left () max by (communicator) (gpufl_nccl_collectives_total)
           and on (communicator) min by (communicator) (gpufl_nccl_quiet_seconds) > 30
           and gpufl_nccl_asleep_seconds > 30
-        labels: {severity: critical}
+        labels: {severity: warning}
         annotations:
-          summary: "A job waits for rank {{ $labels.rank }}, pid {{ $labels.pid }} on {{ $labels.instance }}. gpufl top there shows its stack."
+          summary: "A job has waited 30 s for rank {{ $labels.rank }}, pid {{ $labels.pid }} on {{ $labels.instance }}, which does next to nothing. gpufl top there shows its stack."
+      - alert: GpuflRanksSpin
+        expr: >-
+          gpufl_nccl_quiet_seconds > 30
+          and on (communicator) max by (communicator) (gpufl_nccl_collectives_total) == min by (communicator) (gpufl_nccl_collectives_total)
+          and on (instance, pid) (gpufl_device_process_memory_bytes
+            and on (instance, gpu_uuid) min_over_time(gpufl_device_utilization_ratio[30s]) >= 0.9
+            and on (instance, gpu_uuid) max_over_time(gpufl_device_memory_utilization_ratio[30s]) == 0)
+        labels: {severity: warning}
+        annotations:
+          summary: "No rank is behind, but the GPU of pid {{ $labels.pid }} on {{ $labels.instance }} has spun for 30 s, as in a collective that waits for the network."

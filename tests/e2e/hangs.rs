@@ -43,10 +43,13 @@ fn a_hang_that_blocks_cupti_too_is_named_across_hosts_by_agents_that_came_late()
     );
 
     let stores = [near.store(), far.store()];
-    wait_until("it is a hang", || {
-        hangs(&session, &stores)[0]["hung"] == true
+    wait_until("it has waited long", || {
+        hangs(&session, &stores)[0]["waited_ns"].as_u64() >= Some(15_000_000_000)
+            && hangs(&session, &stores)[0]["ranks"][0]["state"] == "asleep"
     });
     let hang = &hangs(&session, &stores)[0];
+    // Nothing shows that the read will never return.
+    assert_eq!(hang["hung"], false);
     let (stuck, waits) = (line_of("ranks.py", "stuck"), line_of("ranks.py", "waits"));
     assert_eq!(
         columns(&hang["ranks"], &["/rank", "/state", "/source/line"]),

@@ -1,7 +1,7 @@
 //! Finds the ranks that others wait for, and that have not come by the end of the selected time.
 //!
-//! A wait is a fact: one rank has called a collective, and another has not. It is a hang only if nothing
-//! shows that the missing rank is on its way.
+//! A wait is a fact: one rank has called a collective, and another has not. A rank that sleeps for ever looks
+//! like one that waits for its storage, so a wait is a hang only once something shows that it cannot end.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,25 +10,31 @@ use foldhash::{HashMap, HashSet};
 use gpufl_store::{Frame, FrameKind, ProcessId, Stack, StackId};
 use serde::Serialize;
 
-use super::members::{Communicator, Member, Members, State};
+use super::members::{Communicator, Member, Members, State, WAIT_NS};
+use super::spinning::Readings;
 use crate::frames::{SourceLine, is_api, label};
+use crate::math::intervals::Span;
 use crate::math::sums::sum_by;
 use crate::source::{ProcessRef, Source};
 use crate::time::rfc3339;
 use crate::{Error, View};
 
 const SECOND: u64 = 1_000_000_000;
-/// A shorter wait is not reported.
-const WAIT_NS: u64 = 10 * SECOND;
 const HANG_NS: u64 = 30 * SECOND;
+/// PyTorch ends a job after ten minutes in one collective. One that ends sooner may have been preempted.
+const TIMEOUT_NS: u64 = 570 * SECOND;
 /// The longest time between two rows of a live rank.
 const ROW_GAP_NS: i64 = 7 * SECOND as i64;
 
-/// A job whose ranks wait for some that have not come.
+/// A job whose ranks wait for some that have not come, or in a collective that does not finish.
 #[derive(Clone, Debug, Serialize)]
 pub struct Hang {
-    /// Whether it counts as hung. If not, the missing ranks may yet come.
+    /// Whether the wait is known never to finish. If not, that cannot be told.
     pub hung: bool,
+    /// Whether the waiting ranks have ended, or given up their communicator.
+    pub ended: bool,
+    /// Whether every rank has made the same calls, so that the wait is inside a collective.
+    pub all_called: bool,
     /// When the wait began, in RFC 3339.
     pub since: String,
     /// How long it was seen to last.
@@ -59,7 +65,7 @@ pub enum Standing {
     Mismatched,
     /// It is missing, and still at work.
     Running,
-    /// It waits for a missing rank.
+    /// It waits for a missing rank, or for its GPU if none is missing.
     Waiting,
     /// It is in the job, and neither of those.
     Other,
@@ -127,23 +133,48 @@ pub fn find(source: &Source, members: &Members) -> Result<Vec<Hang>, Error> {
         waits: Vec::new(),
         waiters: BTreeSet::new(),
     };
-    for (id, communicator) in quiet {
+    for (id, communicator) in quiet.clone() {
         finder.add_waits(id, communicator, is_quiet);
     }
-    let mut hangs = Vec::new();
-    while let Some(first) = finder.waits.first() {
-        let job = members.job_of(first.missing.0);
+    let (mut hangs, mut seen) = (Vec::new(), BTreeSet::new());
+    for &process in quiet.flat_map(|(_, all)| all.keys()) {
+        if seen.contains(&process) {
+            continue;
+        }
+        let job = members.job_of(process);
         let waits = Vec::from_iter(
             finder
                 .waits
                 .extract_if(.., |it| job.contains(&it.missing.0)),
         );
         if job.iter().any(|&process| source.selects_process(process)) {
-            hangs.extend(finder.hang(&job, &waits));
+            hangs.extend(match waits.is_empty() {
+                true => finder.unfinished(&job, is_quiet)?,
+                false => finder.hang(&job, &waits),
+            });
         }
+        seen.extend(job);
     }
     hangs.sort_by(|a, b| (b.hung, &b.since).cmp(&(a.hung, &a.since)));
     Ok(hangs)
+}
+
+/// The longest wait of the selected time and processes at whose end the missing ranks came.
+pub fn longest_past(source: &Source, members: &Members) -> Result<Option<Hang>, Error> {
+    let waits = members.past_waits().filter(|(id, time)| {
+        (time.ns() >= WAIT_NS && time.end >= source.time_range.start)
+            && (members.communicators[*id].keys()).any(|&it| source.selects_process(it))
+    });
+    let Some((id, time)) = waits.max_by_key(|(_, time)| time.ns()) else {
+        return Ok(None);
+    };
+    let then = Members::read(source, time.end.saturating_add(1))?;
+    let processes = members.communicators[id].keys();
+    let processes = BTreeSet::from_iter(processes.map(|&it| source.process_ref(it)));
+    let is_late = |it: &HangRank| it.missing && processes.contains(&it.process_ref);
+    let is_its = |it: &Hang| it.communicator == *id || it.ranks.iter().any(is_late);
+    let found = find(source, &then)?.into_iter().find(is_its);
+    Ok(found.map(|it| Hang { hung: false, ..it }))
 }
 
 /// For how long `leader` is known to have been ahead of `other`.
@@ -159,6 +190,10 @@ fn lead_ns(leader: &Member, other: &Member) -> u64 {
             .saturating_sub(unseen_ns)
             .min(other.quiet_ns),
     }
+}
+
+fn has_timed_out(waiter: &Member, waited_ns: u64) -> bool {
+    waiter.is_gone() && waited_ns >= TIMEOUT_NS
 }
 
 impl<'a> Finder<'a> {
@@ -204,7 +239,6 @@ impl<'a> Finder<'a> {
         let Some(&(_, leader)) = leaders.iter().max_by_key(|(_, it)| it.quiet_ns) else {
             return;
         };
-        let is_broadcast = (leader.last_call.as_ref()).is_some_and(|it| &*it.0 == "Broadcast");
         let first_stack = leader.stacks.keys().next();
         let is_leader_stuck = first_stack
             .is_some_and(|&since| self.in_cuda_ns(leader) == Some(leader.time.abs_diff(since)));
@@ -230,7 +264,7 @@ impl<'a> Finder<'a> {
                     ns,
                     is_mismatch: by_calls,
                     may_be_idle: by_stacks && has_open_transfer
-                        || is_broadcast && member.collectives + 1 == most,
+                        || leader.is_in_broadcast() && member.collectives + 1 == most,
                 });
             }
         }
@@ -259,17 +293,83 @@ impl<'a> Finder<'a> {
             it if it.asleep_ns >= WAIT_NS => Standing::Asleep,
             _ => Standing::Running,
         };
-        let is_hung = |wait: &Wait| {
-            wait.ns >= HANG_NS
-                && match standing(wait) {
-                    Standing::Running => false,
-                    Standing::Asleep => wait.missing.1.asleep_ns >= HANG_NS && !wait.may_be_idle,
-                    _ => true,
-                }
+        let is_hung = |wait: &Wait| match standing(wait) {
+            Standing::Gone | Standing::Deadlocked | Standing::Mismatched => wait.ns >= HANG_NS,
+            _ => has_timed_out(wait.leader, wait.ns) && !wait.may_be_idle,
         };
         let main = *causes.iter().max_by_key(|it| (is_hung(it), it.ns))?;
-        let standings = HashMap::from_iter(causes.iter().map(|it| (it.missing.0, standing(it))));
-        let communicator = &self.members.communicators[main.communicator];
+        let waiting = self.waiters.iter().map(|&it| (it, Standing::Waiting));
+        let missing = causes.iter().map(|it| (it.missing.0, standing(it)));
+        let standings = HashMap::from_iter(waiting.chain(missing));
+        let mut hang = self.describe(job, &standings, (main.communicator, main.leader), main.ns);
+        hang.hung = is_hung(main);
+        if main.missing.1.collectives < main.leader.collectives {
+            hang.collective = main.leader.last_call.clone().map(|it| it.0);
+        }
+        Some(hang)
+    }
+
+    /// A job in which no rank is behind, and each that still runs waits for a GPU that only spins.
+    fn unfinished(
+        &self,
+        job: &BTreeSet<ProcessId>,
+        is_quiet: impl Fn(&Member) -> bool,
+    ) -> Result<Option<Hang>, Error> {
+        let waited_ns = |it: &Member| self.in_cuda_ns(it).filter(|_| is_quiet(it));
+        let standings = |all: &Communicator| {
+            let last = all.values().map(|it| it.time).max()?;
+            let standing = |it: &Member| match it.state {
+                State::Silent => Some(Standing::Stopped),
+                _ if it.is_gone() && last.abs_diff(it.time) >= WAIT_NS => Some(Standing::Gone),
+                _ => (it.last_call.is_some() && waited_ns(it) >= Some(WAIT_NS))
+                    .then_some(Standing::Waiting),
+            };
+            let each = all
+                .iter()
+                .map(|(&process, it)| Some((process, standing(it)?)));
+            each.collect::<Option<HashMap<_, _>>>()
+        };
+        let stuck = (self.members.communicators.iter())
+            .filter(|(id, all)| {
+                all.keys().any(|it| job.contains(it)) && self.members.size(id) != Some(1)
+            })
+            .filter_map(|(id, all)| Some((id, all, standings(all)?)));
+        let Some((id, all, standings)) = stuck.max_by_key(|(_, all, _)| all.len()) else {
+            return Ok(None);
+        };
+        let waiting = || (all.iter()).filter(|(it, _)| standings[*it] == Standing::Waiting);
+        let Some((_, first)) = waiting().min_by_key(|(_, it)| it.time) else {
+            return Ok(None);
+        };
+        // A job's GPUs fall idle a little before its end is known.
+        let end = (first.time).saturating_sub(if first.is_gone() { ROW_GAP_NS } else { 0 });
+        let time = Span::new(end.saturating_sub_unsigned(WAIT_NS), end);
+        let readings = Readings::read(self.source, time)?;
+        let spins = |(&it, _)| readings.spins(it, &self.source.process_ref(it).host);
+        if waiting().filter_map(spins).min() != Some(true) {
+            return Ok(None);
+        }
+        let ns = waiting()
+            .filter_map(|(_, it)| waited_ns(it))
+            .min()
+            .unwrap_or(0);
+        let is_server = |it: &Member| it.is_in_broadcast() || it.sends > 0 || it.receives > 0;
+        Ok(Some(Hang {
+            hung: has_timed_out(first, ns) && !all.values().any(is_server),
+            all_called: true,
+            ..self.describe(job, &standings, (id, first), ns)
+        }))
+    }
+
+    /// A wait of `leader` in the communicator `id`, with no verdict.
+    fn describe(
+        &self,
+        job: &BTreeSet<ProcessId>,
+        standings: &HashMap<ProcessId, Standing>,
+        (id, leader): (&Arc<str>, &Member),
+        ns: u64,
+    ) -> Hang {
+        let communicator = &self.members.communicators[id];
         let mut last_stacks = BTreeMap::new();
         for (process, member) in self.members.communicators.values().flatten() {
             let last = last_stacks.entry(process).or_default();
@@ -278,16 +378,12 @@ impl<'a> Finder<'a> {
         let mut ranks = Vec::from_iter(job.iter().map(|process| {
             let stack = last_stacks[process].and_then(|(_, id)| self.stacks.get(id));
             let shown = stack.map_or(Stack::new([]), |it| View::Default.apply(it));
-            let other = if self.waiters.contains(process) {
-                Standing::Waiting
-            } else {
-                Standing::Other
-            };
+            let state = standings.get(process).copied().unwrap_or(Standing::Other);
             HangRank {
                 rank: self.members.rank(self.source, *process),
                 process_ref: self.source.process_ref(*process),
-                missing: standings.contains_key(process),
-                state: standings.get(process).copied().unwrap_or(other),
+                missing: state < Standing::Waiting,
+                state,
                 collectives: communicator.get(process).map(|it| it.collectives),
                 source: stack.map(|it| SourceLine::of(it.frames())),
                 frames: shown.frames().iter().map(label).collect(),
@@ -302,16 +398,17 @@ impl<'a> Finder<'a> {
                 it.process_ref.clone(),
             )
         });
-        let is_counted =
-            main.missing.1.collectives < main.leader.collectives || !main.leader.in_graphs;
-        Some(Hang {
-            hung: is_hung(main),
-            since: rfc3339(main.leader.time.saturating_sub_unsigned(main.ns)),
-            waited_ns: main.ns,
-            communicator: main.communicator.clone(),
-            collective: (main.leader.last_call.clone().filter(|_| is_counted)).map(|it| it.0),
+        let unseen = job.iter().find_map(|&it| self.members.unseen(it));
+        Hang {
+            hung: false,
+            ended: leader.is_gone(),
+            all_called: false,
+            since: rfc3339(leader.time.saturating_sub_unsigned(ns)),
+            waited_ns: ns,
+            communicator: id.clone(),
+            collective: (leader.last_call.clone().filter(|_| !leader.in_graphs)).map(|it| it.0),
             ranks,
-            unseen_ranks: self.members.unseen(main.missing.0).unwrap_or(0),
-        })
+            unseen_ranks: unseen.unwrap_or(0),
+        }
     }
 }

@@ -12,7 +12,9 @@ use crate::math::intervals::Span;
 use crate::source::{LOOK_BACK_NS, Source};
 
 /// How many of a member's last stacks are kept. Rows come every 5 s.
-const MAX_STACKS: usize = 16;
+const MAX_STACKS: usize = 256;
+/// A shorter wait is not reported.
+pub const WAIT_NS: u64 = 10_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
@@ -46,6 +48,11 @@ impl Member {
         self.state >= State::Ended
     }
 
+    /// A server waits for its next request in a broadcast.
+    pub fn is_in_broadcast(&self) -> bool {
+        (self.last_call.as_ref()).is_some_and(|it| &*it.0 == "Broadcast")
+    }
+
     /// Takes in another row. Rows come in no order.
     fn merge(&mut self, mut other: Self) {
         if (other.state >= State::Ended, other.time) > (self.is_gone(), self.time) {
@@ -72,12 +79,15 @@ pub struct Members {
     pub communicators: BTreeMap<Arc<str>, Communicator>,
     /// For each process: its largest communicator of known size, with that size and its rank there.
     worlds: HashMap<ProcessId, (u32, u32, Arc<str>)>,
+    /// By communicator and count of collectives: the longest time for which a member stood there.
+    pauses: BTreeMap<(Arc<str>, u64), Span>,
 }
 
 impl Members {
-    pub fn read(source: &Source) -> Result<Self, Error> {
+    /// As they were at `end`.
+    pub fn read(source: &Source, end: i64) -> Result<Self, Error> {
         let (mut all, no_stack) = (Self::default(), Stack::new([]).id());
-        let Span { start, end } = source.time_range;
+        let start = source.time_range.start;
         let time_range = Span::new(start.saturating_sub(LOOK_BACK_NS), end);
         source.each_batch(Table::Communicators, time_range, |batch| {
             let columns = CommunicatorColumns::new(batch);
@@ -120,6 +130,14 @@ impl Members {
     }
 
     fn add(&mut self, id: Arc<str>, process: ProcessId, member: Member) {
+        if member.quiet_ns >= WAIT_NS && !member.is_in_broadcast() {
+            let called = member.time.saturating_sub_unsigned(member.quiet_ns);
+            let longest = self.pauses.entry((id.clone(), member.collectives));
+            let longest = longest.or_default();
+            if member.quiet_ns > longest.ns() {
+                *longest = Span::new(called, member.time);
+            }
+        }
         if let Some((rank, size)) = member.place {
             let world = self
                 .worlds
@@ -134,6 +152,16 @@ impl Members {
             Some(known) => known.merge(member),
             None => _ = members.insert(process, member),
         }
+    }
+
+    /// The times in which some members stood still behind others, and caught up later.
+    pub fn past_waits(&self) -> impl Iterator<Item = (&Arc<str>, Span)> {
+        let pairs = self.pauses.iter().zip(self.pauses.iter().skip(1));
+        pairs.filter_map(|(((id, _), behind), ((same, count), ahead))| {
+            let mut members = self.communicators[id].values();
+            (id == same && members.all(|it| it.collectives >= *count))
+                .then(|| (id, behind.intersect(*ahead)))
+        })
     }
 
     /// A process's `rank` label, or else its rank in its largest communicator.

@@ -3,6 +3,7 @@
 mod collectives;
 mod hangs;
 mod members;
+mod spinning;
 
 pub use self::collectives::{Collective, Timing, Timings};
 pub use self::hangs::{Hang, HangRank, Standing};
@@ -18,16 +19,18 @@ pub struct Nccl {
     /// Those of the steady state.
     pub timings: Timings,
     pub hangs: Vec<Hang>,
+    pub late_rank: Option<Hang>,
     pub members: Members,
 }
 
 pub fn read(source: &Source, scanned: &Scan, steps: &Steps) -> Result<Nccl, Error> {
-    let members = Members::read(source)?;
+    let members = Members::read(source, source.time_range.end)?;
     let (collectives, timings) = collectives::read(source, scanned, steps, &members)?;
     Ok(Nccl {
         collectives,
         timings,
         hangs: hangs::find(source, &members)?,
+        late_rank: hangs::longest_past(source, &members)?,
         members,
     })
 }

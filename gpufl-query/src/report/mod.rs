@@ -94,6 +94,7 @@ impl Report {
             ranks: recording::ranks(analysis),
             collectives: analysis.nccl.collectives.clone(),
             hangs: analysis.nccl.hangs.clone(),
+            late_rank: analysis.nccl.late_rank.clone(),
             inside_kernels: analysis.inside.clone(),
             coverage: recording::coverage(analysis),
             losses: analysis.scanned.losses.by_reason.clone(),

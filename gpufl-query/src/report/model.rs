@@ -89,8 +89,10 @@ pub struct Report {
     pub ranks: Vec<Rank>,
     /// NCCL's time by collective, communicator and line.
     pub collectives: Vec<Collective>,
-    /// The jobs whose ranks wait for some that have not come, with the hung ones first.
+    /// The jobs whose ranks wait at the end of the selected time, with the hung ones first.
     pub hangs: Vec<Hang>,
+    /// The longest wait that ended because the missing ranks came, as it was last seen.
+    pub late_rank: Option<Hang>,
     /// Stalls, instruction counts and hardware counters.
     pub inside_kernels: InsideKernels,
     /// How long each process was in each state of tracing, in order of process.

@@ -27,7 +27,9 @@ pub fn report(report: &Report, title: &str, rows: usize) -> Document {
     let mut findings: Vec<_> = report.findings.iter().map(callout).collect();
     if findings.is_empty() {
         findings.push(Block::Paragraph(match report.totals.gpu_time_ns {
-            _ if !report.hangs.is_empty() => "Nothing else stands out.".into(),
+            _ if !report.hangs.is_empty() || report.late_rank.is_some() => {
+                "Nothing else stands out.".into()
+            }
             0 => "No GPU time was recorded. Coverage, below, says whether each process was traced."
                 .into(),
             _ => "Nothing stands out.".into(),
@@ -205,6 +207,7 @@ pub fn summary(report: &Report, title: &str) -> Document {
     }
     let mut document = Document::new(format!("gpufl recorded {title}"), subtitle);
     let hangs = report.hangs.iter().take(ROWS).map(nccl::in_brief);
+    let hangs = hangs.chain(report.late_rank.iter().map(nccl::late_rank));
     let findings = report.findings.iter().take(ROWS).map(finding_in_brief);
     document.section(FINDINGS, hangs.chain(findings).map(Block::Message));
     document.section("Steps", steps::loops(report, ROWS));

@@ -37,36 +37,74 @@ fn names(ranks: &[&HangRank]) -> String {
     text
 }
 
-/// A hang in two sentences.
+/// A wait that goes on, or that the job ended in.
 pub fn in_brief(hang: &Hang) -> String {
-    let missing = Vec::from_iter(hang.ranks.iter().filter(|it| it.missing));
-    let waiting = hang.ranks.iter().filter(|it| it.state == Standing::Waiting);
-    let cause = missing.first().map(|first| {
-        let place = first
-            .source
-            .as_ref()
-            .map(|line| format!(", last seen in {line}"));
-        let subject = if missing.len() == 1 {
-            "It"
-        } else {
-            "The first"
-        };
-        format!(
-            " {subject} is {}{}.",
-            state(first.state),
-            place.unwrap_or_default()
-        )
-    });
+    let (missing, waiting) = sides(hang);
     let (names, waited) = (names(&missing), duration(hang.waited_ns as f64));
-    let wait = match waiting.count() as u64 {
-        0 => format!("{names} waited for each other for {waited}"),
-        count => format!(
-            "{names} did not arrive at {}, where {} waited for {waited}",
-            hang.collective.as_deref().unwrap_or("a graph's collective"),
-            counted(count, "rank"),
+    let ranks = counted(waiting, "rank");
+    let (verb, end) = match hang.ended {
+        true => ("was", ", until the job ended"),
+        false => ("is", ""),
+    };
+    let wait = match (missing.len(), waiting) {
+        (count, _) if hang.all_called => format!(
+            "after the same calls, {ranks} waited for {waited} for GPUs that were busy and moved no memory{end}. {}",
+            match count {
+                0 => "A collective does that while it waits for the network, or for a rank that gpufl does not see".into(),
+                _ => format!("They lack {names}"),
+            },
+        ),
+        (_, 0) => format!("{names} waited for each other for {waited}{end}"),
+        _ => format!(
+            "{names} {} at {}, where {ranks} waited for {waited}{end}",
+            match (hang.hung || hang.ended, missing.len()) {
+                (true, _) => "never arrived",
+                (false, 1) => "has not arrived",
+                (false, _) => "have not arrived",
+            },
+            collective(hang),
         ),
     };
-    format!("{}: {wait}.{}", verdict(hang), cause.unwrap_or_default())
+    format!("{}: {wait}.{}", verdict(hang), cause(&missing, verb))
+}
+
+/// A wait at whose end the missing ranks came.
+pub fn late_rank(wait: &Hang) -> String {
+    let (missing, waiting) = sides(wait);
+    format!(
+        "Late rank: {} kept {} waiting at {} for at least {}, from {}.{}",
+        names(&missing),
+        counted(waiting, "rank"),
+        collective(wait),
+        duration(wait.waited_ns as f64),
+        to_second(&wait.since),
+        cause(&missing, "was"),
+    )
+}
+
+/// The missing ranks, and how many wait.
+fn sides(hang: &Hang) -> (Vec<&HangRank>, u64) {
+    let missing = hang.ranks.iter().filter(|it| it.missing);
+    let waiting = hang.ranks.iter().filter(|it| it.state == Standing::Waiting);
+    (missing.collect(), waiting.count() as u64)
+}
+
+fn collective(hang: &Hang) -> &str {
+    hang.collective.as_deref().unwrap_or("a graph's collective")
+}
+
+fn cause(missing: &[&HangRank], verb: &str) -> String {
+    let Some(first) = missing.first() else {
+        return String::new();
+    };
+    let place = (first.source.as_ref()).map(|line| format!(", last seen in {line}"));
+    let subject = if missing.len() == 1 {
+        "It"
+    } else {
+        "The first"
+    };
+    let (state, place) = (state(first.state), place.unwrap_or_default());
+    format!(" {subject} {verb} {state}{place}.")
 }
 
 fn verdict(hang: &Hang) -> &'static str {
@@ -119,6 +157,8 @@ pub fn hangs(document: &mut Document, report: &Report, rows: usize) {
         blocks.extend(stacks);
     }
     document.section(title(report), blocks);
+    let late = report.late_rank.iter().map(late_rank);
+    document.section("Late rank", late.map(Block::Paragraph));
 }
 
 /// What to call the worst of the report's hangs.

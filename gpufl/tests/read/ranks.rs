@@ -42,6 +42,8 @@ struct Rank {
     last_call: &'static str,
     sends: u64,
     in_graphs: bool,
+    /// How much its GPU's memory is used, in percent.
+    traffic: u32,
 }
 
 const WAITING: Rank = Rank {
@@ -53,6 +55,11 @@ const WAITING: Rank = Rank {
     last_call: "AllReduce",
     sends: 0,
     in_graphs: false,
+    traffic: 40,
+};
+const SPINNING: Rank = Rank {
+    traffic: 0,
+    ..WAITING
 };
 const IDLE: Rank = Rank {
     leaf: "read",
@@ -67,13 +74,16 @@ const STUCK: Rank = Rank {
 fn stand(job: &mut Job, (number, size): (u32, u32), rank: Rank) {
     let line = python(HOSTILE, "/app/train.py", 10 + number);
     let stack = Stack::new([vec![line], frames(&[rank.leaf])].concat());
+    let start = job.now;
     for (second, &(communicator, collectives)) in (0..=rank.seconds)
         .step_by(5)
         .flat_map(|it| rank.counts.iter().map(move |count| (it, count)))
     {
         let is_world = communicator == "world";
+        job.now = start + (second * SECOND) as i64;
+        job.measure_traffic(rank.traffic);
         job.host.writer.push(&Communicator {
-            time: Timestamp(START + (second * SECOND) as i64),
+            time: Timestamp(job.now),
             communicator,
             state: if second == rank.seconds {
                 rank.last_state
@@ -102,7 +112,6 @@ fn standing(ranks: &[Rank]) -> Store {
         for (number, rank) in (0..).zip(ranks) {
             let mut job = host.job(100 + number, &[], number);
             stand(&mut job, (number, ranks.len() as u32), *rank);
-            job.sleep(rank.seconds * SECOND);
             job.exit();
         }
     })
@@ -122,7 +131,7 @@ fn verdicts(ranks: &[Rank]) -> Vec<String> {
 }
 
 #[test]
-fn a_rank_that_never_arrived_is_named_with_what_it_does() {
+fn a_missing_rank_is_named_and_is_hung_only_on_evidence() {
     let ended = |rank, seconds| Rank {
         last_state: "ended",
         seconds,
@@ -137,16 +146,24 @@ fn a_rank_that_never_arrived_is_named_with_what_it_does() {
         ..rank
     };
     let cases = [
-        ([WAITING, STUCK, WAITING], "hung, 1 asleep"),
-        ([WAITING, STUCK, STUCK], "hung, 1 asleep, 2 asleep"),
         ([WAITING, ended(STUCK, 0), WAITING], "hung, 1 gone"),
-        // As after a watchdog has killed them all.
+        // As after PyTorch's watchdog has killed them all.
         (
-            [WAITING, STUCK, WAITING].map(|it| ended(it, 40)),
+            [WAITING, STUCK, WAITING].map(|it| ended(it, 600)),
             "hung, 1 asleep",
         ),
+        ([ended(SPINNING, 600); 3], "hung"),
         ([WAITING, WAITING, other_call], "hung, 2 mismatched"),
-        ([WAITING, IDLE, WAITING].map(in_graphs), "hung, 1 asleep"),
+        // These may yet go on, or were preempted.
+        ([WAITING, STUCK, WAITING], "wait, 1 asleep"),
+        ([WAITING, STUCK, STUCK], "wait, 1 asleep, 2 asleep"),
+        ([WAITING, IDLE, WAITING].map(in_graphs), "wait, 1 asleep"),
+        (
+            [WAITING, STUCK, WAITING].map(|it| ended(it, 40)),
+            "wait, 1 asleep",
+        ),
+        ([SPINNING; 3], "wait"),
+        ([SPINNING, ended(IDLE, 0), SPINNING], "wait, 1 gone"),
     ];
     for (ranks, verdict) in cases {
         assert_eq!(verdicts(&ranks), [verdict]);
@@ -159,15 +176,22 @@ fn a_rank_that_never_arrived_is_named_with_what_it_does() {
 #[test]
 fn a_finished_idle_or_slow_job_is_not_hung() {
     let until = |rank, seconds| Rank { seconds, ..rank };
+    let shut_down = |rank| Rank {
+        last_state: "ended",
+        ..until(rank, 900)
+    };
     let killed = Rank {
         last_state: "ended",
         seconds: 0,
         ..STUCK
     };
-    // Idle, in a long kernel, in a short wait, on a host whose store stops, and beside an untold last call.
+    // Idle, in long kernels, in a short wait, on a host whose store stops, and beside an untold last call.
     for ranks in [
         [IDLE; 2],
         [WAITING, IDLE],
+        [WAITING; 2],
+        [SPINNING, WAITING],
+        [Rank { traffic: 0, ..IDLE }; 2],
         [WAITING, STUCK].map(|it| until(it, 5)),
         [WAITING, until(STUCK, 5)],
         [IDLE, killed],
@@ -185,8 +209,8 @@ fn a_finished_idle_or_slow_job_is_not_hung() {
             ],
             "wait, 1 running",
         ),
-        ([WAITING, STUCK].map(|it| until(it, 20)), "wait, 1 asleep"),
-        // Servers that wait for their next request.
+        ([WAITING, STUCK].map(|it| until(it, 900)), "wait, 1 asleep"),
+        // Servers that wait for their next request, also as they are shut down.
         (
             [
                 Rank {
@@ -194,7 +218,8 @@ fn a_finished_idle_or_slow_job_is_not_hung() {
                     ..WAITING
                 },
                 STUCK,
-            ],
+            ]
+            .map(shut_down),
             "wait, 1 asleep",
         ),
         (
@@ -221,7 +246,7 @@ fn a_rank_that_is_held_up_in_another_communicator_is_not_blamed() {
         ..STUCK
     };
     let chain = [WAITING, waits(&[("world", 7), ("pair", 4)]), stuck];
-    assert_eq!(verdicts(&chain), ["hung, 2 asleep"]);
+    assert_eq!(verdicts(&chain), ["wait, 2 asleep"]);
     let cycle = [
         waits(&[("world", 8), ("pair", 3)]),
         waits(&[("world", 7), ("pair", 4)]),
@@ -236,7 +261,7 @@ fn a_hang_opens_the_report_and_shows_each_ranks_stack_as_text() {
     assert_mentions(
         &text,
         &[
-            "Hang: rank 1 (pid 101 on node1) did not arrive at AllReduce",
+            "Long wait: rank 1 (pid 101 on node1) has not arrived at AllReduce",
             "train.py:10",
             "train.py:11",
         ],
@@ -250,7 +275,71 @@ fn a_hang_opens_the_report_and_shows_each_ranks_stack_as_text() {
             .contains("<img src=x")
     );
     let earlier = store.json(&["report", "--until", "+12s"]);
-    assert_eq!(earlier["hangs"][0]["hung"], false);
+    assert_eq!(earlier["hangs"][0]["waited_ns"], 10 * SECOND);
+    assert_mentions(
+        &standing(&[SPINNING; 2]).run(&["top", "--once", "--since", "+30s"]),
+        &[
+            "Long wait: after the same calls, 2 ranks waited",
+            "train.py:11",
+        ],
+    );
+}
+
+#[test]
+fn a_rank_that_slept_on_a_checkpoint_and_then_came_was_late_and_never_hung() {
+    let store = Store::of_host(|host| {
+        for (number, rank) in [(0, STUCK), (1, WAITING)] {
+            let mut job = host.job(100 + number, &[], number);
+            stand(&mut job, (number, 2), rank);
+            job.sleep(5 * SECOND);
+            let caught_up = Rank {
+                counts: &[("world", 9)],
+                seconds: 0,
+                ..WAITING
+            };
+            stand(&mut job, (number, 2), caught_up);
+            job.launch(10, "gemm", MS);
+            job.exit();
+        }
+    });
+    let during = store.json(&["report", "--until", "+42s"]);
+    assert_eq!(
+        json!([during["hangs"][0]["hung"], during["late_rank"]]),
+        json!([false, null])
+    );
+    let after = store.json(&["report"]);
+    let (late, rank) = (&after["late_rank"], &after["late_rank"]["ranks"][0]);
+    assert_eq!(
+        json!([after["hangs"], late["waited_ns"], rank["source"]["line"]]),
+        json!([[], 40 * SECOND, 10])
+    );
+    assert_mentions(
+        &store.run(&["report"]),
+        &["Late rank: rank 0 (pid 100 on node1) kept 1 rank waiting"],
+    );
+    let later = store.json(&["report", "--since", "+42s"]);
+    assert_eq!(later["late_rank"], Value::Null);
+}
+
+#[test]
+fn a_neighbours_gpu_neither_hides_nor_feigns_a_collective_that_does_not_finish() {
+    let waits = |own, neighbours| {
+        let store = Store::of_host(|host| {
+            for number in 0..3 {
+                let mut job = host.job(100 + number, &[], number);
+                let traffic = if number < 2 { own } else { neighbours };
+                job.sleep(35 * SECOND);
+                crate::neighbours::hold_memory(&mut job);
+                job.measure_traffic(traffic);
+                job.now = START;
+                if number < 2 {
+                    stand(&mut job, (number, 2), Rank { traffic, ..WAITING });
+                }
+            }
+        });
+        list(&store.json(&["report"])["hangs"]).len()
+    };
+    assert_eq!([waits(0, 40), waits(40, 0)], [1, 0]);
 }
 
 /// Four ranks, in two pairs that each reduce before all four do.

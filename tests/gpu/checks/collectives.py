@@ -48,10 +48,10 @@ def function(row: Any) -> str | None:
     return str(row["source"]["function"]) if row["source"] else None
 
 
-def expect_missing(context: Context, name: str, is_hung: bool) -> None:
+def expect_missing(context: Context, name: str) -> None:
     """Expects the report and `top` to say that the others wait for rank 1."""
     result, hangs = context.result, report(context, name, "hang")["hangs"]
-    result.equal(f"{name}: verdicts", [hang["hung"] for hang in hangs], [is_hung])
+    result.equal(f"{name}: verdicts", [hang["hung"] for hang in hangs], [False])
     ranks = [rank for hang in hangs for rank in hang["ranks"]]
     result.equal(
         f"{name}: ranks",
@@ -89,13 +89,16 @@ def under_record(context: Context) -> None:
     job.send("hang")
     job.keep_running(18)
     with context.part("record: the wait"):
-        expect_missing(context, name, is_hung=False)
+        expect_missing(context, name)
     ask(context, job, "go on")
     ask(context, job, "replayed", timeout=10)
     recording = context.finish(job, name).recording
     note_rows(context, name, recording)
     final = report(context, name, "end")
     result.equal("record: hangs once it has finished", final["hangs"], [])
+    came = (final["late_rank"] or {}).get("ranks", [])
+    late = [(rank["rank"], function(rank)) for rank in came if rank["missing"]]
+    result.equal("record: the rank that came in the end", late, [("1", "read_batch")])
     rows = {function(row): row for row in final["collectives"]}
     for form, expected in FORMS.items():
         found = [rows.get(form, {}).get(key) for key in ("name", "count", "bytes")]
@@ -147,7 +150,7 @@ def under_windows(context: Context) -> None:
     job.finish()
     result.expect("agent: coverage", "sampled" in recording.states(), recording.states())
     note_rows(context, name, recording)
-    expect_missing(context, name, is_hung=True)
+    expect_missing(context, name)
 
 
 @check("torch", alone=True, timeout=TIMEOUT)

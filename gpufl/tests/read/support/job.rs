@@ -391,12 +391,17 @@ impl Job<'_> {
 
     /// A reading of the GPU. It runs at 60% of its clock if there is a reason.
     pub fn measure(&mut self, watts: f64, memory_bytes: u64, throttle_reasons: &str) {
-        self.read_meters(watts, memory_bytes, throttle_reasons, None);
+        self.read_meters(watts, memory_bytes, throttle_reasons, None, None);
     }
 
     /// A reading that lists this many processes which the recording does not know.
     pub fn count_strangers(&mut self, count: u32) {
-        self.read_meters(100.0, 0, "", Some(count));
+        self.read_meters(100.0, 0, "", Some(count), None);
+    }
+
+    /// A reading in which the GPU's memory was in use for this share of the time.
+    pub fn measure_traffic(&mut self, percent: u32) {
+        self.read_meters(100.0, 0, "", None, Some(percent));
     }
 
     fn read_meters(
@@ -405,11 +410,12 @@ impl Job<'_> {
         memory_bytes: u64,
         throttle_reasons: &str,
         other_processes: Option<u32>,
+        memory_utilization_percent: Option<u32>,
     ) {
         self.host.writer.push(&DeviceMetric {
             time: Timestamp(self.now),
             gpu_utilization_percent: Some(100),
-            memory_utilization_percent: None,
+            memory_utilization_percent,
             memory_used_bytes: Some(memory_bytes),
             power_watts: Some(watts),
             power_limit_watts: Some(700.0),
