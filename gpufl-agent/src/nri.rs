@@ -15,7 +15,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use prost::Message;
 
@@ -27,6 +27,8 @@ use crate::{procfs, shim};
 
 /// Plugins run in the order of their indices. The last one sees what the others have claimed.
 const INDEX: &str = "99";
+/// A container that is never created again stays among the unconfirmed ones, so their number is bounded.
+const MAX_UNCONFIRMED: usize = 1024;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the agent's start waits for the runtime's list of containers.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
@@ -51,6 +53,7 @@ pub fn start(settings: Settings, pods: Pods) -> Result<()> {
         pods,
         runtime_pid: 0,
         listed: SynchronizeRequest::default(),
+        unconfirmed: HashSet::default(),
         problem: None,
         attempted: Some(attempted),
     };
@@ -77,6 +80,8 @@ struct Plugin {
     runtime_pid: u32,
     /// The parts of the runtime's list that have come.
     listed: SynchronizeRequest,
+    /// The pod's id and the name of each container that was given the shim, until the runtime has created it.
+    unconfirmed: HashSet<(String, String)>,
     /// The last warning, which is not repeated.
     problem: Option<String>,
     /// Dropping it ends the wait in [`start`].
@@ -95,6 +100,7 @@ impl Plugin {
         let socket = UnixStream::connect(&self.settings.socket)?;
         self.runtime_pid = getsockopt(&socket, PeerCredentials)?.pid() as u32;
         self.listed.clear();
+        self.unconfirmed.clear();
         let mut connection = Connection::new(socket);
         let registration = RegisterPluginRequest {
             plugin_name: "gpufl".into(),
@@ -121,9 +127,11 @@ impl Plugin {
     /// An empty answer changes nothing, whatever the method.
     fn answer(&mut self, request: &Request) -> Result<Vec<u8>> {
         let payload = &*request.payload;
-        let removed = match &*request.method {
+        let container = || ContainerRequest::decode(payload).map(|it| it.container);
+        let (event, container) = match &*request.method {
             "Configure" => {
-                let events = 1 << (CREATE_CONTAINER - 1) | 1 << (REMOVE_CONTAINER - 1);
+                let events = [CREATE_CONTAINER, POST_CREATE_CONTAINER, REMOVE_CONTAINER];
+                let events = events.iter().map(|event| 1 << (event - 1)).sum();
                 return Ok(ConfigureResponse { events }.encode_to_vec());
             }
             "Synchronize" => {
@@ -133,15 +141,20 @@ impl Plugin {
                 let adjust = self.create(Message::decode(payload)?)?;
                 return Ok(CreateContainerResponse { adjust }.encode_to_vec());
             }
-            "RemoveContainer" => Some(ContainerRequest::decode(payload)?.container),
+            "PostCreateContainer" => (POST_CREATE_CONTAINER, container()?),
+            "RemoveContainer" => (REMOVE_CONTAINER, container()?),
             "StateChange" => {
                 let change = StateChangeEvent::decode(payload)?;
-                (change.event == REMOVE_CONTAINER).then_some(change.container)
+                (change.event, change.container)
             }
-            _ => None,
+            _ => return Ok(Vec::new()),
         };
-        if let Some(container) = removed {
-            self.pods.by_container().remove(&container.id);
+        match event {
+            POST_CREATE_CONTAINER => {
+                (self.unconfirmed).remove(&(container.pod_sandbox_id, container.name));
+            }
+            REMOVE_CONTAINER => drop(self.pods.by_container().remove(&container.id)),
+            _ => {}
         }
         Ok(Vec::new())
     }
@@ -177,6 +190,15 @@ impl Plugin {
         let opted_out = known.opted_out;
         self.pods.by_container().insert(container.id.clone(), known);
 
+        // A later plugin may claim the same variable, which fails the container. The kubelet then tries again.
+        let key = (pod.id.clone(), container.name.clone());
+        ensure!(
+            !self.unconfirmed.contains(&key),
+            "the container {:?} of {:?} gets no shim, since the runtime could not create it with one. If another \
+             NRI plugin sets CUDA_INJECTION64_PATH or NVTX_INJECTION64_PATH, give that an index below {INDEX}",
+            container.name,
+            format!("{}/{}", pod.namespace, pod.name),
+        );
         let folder = std::path::absolute(&self.settings.shim_folder)?;
         let source = folder.to_str().context("--shim-dir is not UTF-8")?;
         let adjustment = match opted_out {
@@ -184,7 +206,14 @@ impl Plugin {
             false => adjustment::adjust(&pod, &container, source),
         };
         match adjustment {
-            Ok(adjustment) => check_shim(&folder, self.runtime_pid).map(|()| Some(adjustment)),
+            Ok(adjustment) => {
+                check_shim(&folder, self.runtime_pid)?;
+                if self.unconfirmed.len() >= MAX_UNCONFIRMED {
+                    self.unconfirmed.clear();
+                }
+                self.unconfirmed.insert(key);
+                Ok(Some(adjustment))
+            }
             Err(reason) => {
                 let name = format!("{}/{}", pod.namespace, pod.name);
                 tracing::debug!("a container of {name:?} gets no shim: {reason}");

@@ -157,20 +157,24 @@ class Pod:
         mounts: Sequence[Json] = (),
         security: Json | None = None,
         cdi_devices: Sequence[str] = (),
+        name: str = "",
+        before_start: Callable[[], object] = lambda: None,
     ) -> Container:
         """By default it has no privileges, and cannot write to its root."""
-        name = f"container-{next(self._numbers)}"
+        attempt = next(self._numbers)
+        log = f"container-{attempt}"
         security = security or {"user": {"id": 1000}, "capabilities": {"drop": ["ALL"]}}
         container = {
-            "metadata": {"name": name},
+            "metadata": {"name": name or log, "attempt": attempt},
             "image": {"name": f"localhost/{image}:latest"},
             "command": ["/bin/sh", "-c", f'{script}; echo "exited with $?"'],
             "variables": [{"name": key, "value": value} for key, value in variables.items()],
             "mounts": list(mounts),
-            "log_path": name,
+            "log_path": log,
             "linux": {"security": {"read_only": True, "namespaces": self.namespaces, **security}},
             "cdi_devices": [{"name": device} for device in cdi_devices],
         }
         created = call("CreateContainer", pod_id=self.id, container=container, pod=self.config)
+        before_start()
         call("StartContainer", id=created["id"])
-        return Container(created["id"], STATE / "logs" / name)
+        return Container(created["id"], STATE / "logs" / log)

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from node import CDI_DEVICE, STATE, Container, Containerd, Json, Pod, wait_until
+from rival import Rival
 
 PREPARED = Path(sys.argv[1])
 SHIM = "/.gpufl-shim/libgpufl_cupti_shim.so"
@@ -115,6 +116,27 @@ def check_images(pod: Pod) -> None:
     expect("a GPU by CDI, and a read-only /var", by_cdi.result(), LOADED)
 
 
+def attempt(pod: Pod, name: str, before_start: Callable[[], object] = lambda: None) -> str:
+    """What a GPU container prints, or why the runtime refuses it."""
+    try:
+        return pod.run("/bin/injects", variables=GPU, name=name, before_start=before_start).result()
+    except AssertionError as error:
+        return str(error)
+
+
+def check_rival(containerd: Containerd, agent: Agent, pod: Pod) -> None:
+    restarts = [attempt(pod, "restarts") for _ in range(2)]
+    expect("a restarted container gets the shim again", restarts, [LOADED] * 2)
+    rival = Rival()
+    wait_until("the rival is synchronized", rival.is_ready.is_set)
+    wait_until("it is in the list", lambda: "99-rival" in containerd.log.read_text())
+    refusal = attempt(pod, "disputed")
+    expect("the runtime refuses two claims", "both tried to set" in refusal or refusal, True)
+    expect("so the retry is left alone", attempt(pod, "disputed"), "/rival.so is not loaded")
+    agent.container.wait_for("could not create it with one")
+    rival.stop()
+
+
 def check_faults(containerd: Containerd, agent: Agent, pod: Pod) -> None:
     containerd.restart()
     agent.container.wait_for(CONNECTED, 2)
@@ -126,8 +148,11 @@ def check_faults(containerd: Containerd, agent: Agent, pod: Pod) -> None:
     agent.container.wait_for(CONNECTED, 3)
     expect("once it has thawed", injects(pod), LOADED)
 
-    shutil.rmtree("/var/lib/gpufl-shim")
-    expect("with no folder for the shim", injects(pod), ABSENT)
+    check_rival(containerd, agent, pod)
+
+    refusal = attempt(pod, "robbed", lambda: shutil.rmtree("/var/lib/gpufl-shim"))
+    expect("runc refuses a mount whose source has gone", "gpufl-shim" in refusal, True)
+    expect("so the retry has no shim", attempt(pod, "robbed"), ABSENT)
     agent.container.wait_for("does not find the agent's")
 
     # containerd logs this just before it asks its plugins. The agent dies with the question unread.

@@ -7,6 +7,7 @@ use prost::Message;
 pub const RUNTIME_SERVICE: &str = "nri.pkg.api.v1alpha1.Runtime";
 /// Values of NRI's `Event`.
 pub const CREATE_CONTAINER: i32 = 4;
+pub const POST_CREATE_CONTAINER: i32 = 5;
 pub const REMOVE_CONTAINER: i32 = 11;
 
 #[derive(Message)]
@@ -68,7 +69,7 @@ pub struct SynchronizeResponse {
     pub more: bool,
 }
 
-/// The request of both `CreateContainer` and `RemoveContainer`.
+/// The request of `CreateContainer`, `PostCreateContainer` and `RemoveContainer`.
 #[derive(Message)]
 pub struct ContainerRequest {
     #[prost(message, required, tag = "1")]
@@ -77,7 +78,7 @@ pub struct ContainerRequest {
     pub container: Container,
 }
 
-/// How older runtimes tell of a removal.
+/// How older runtimes tell of the last two.
 #[derive(Message)]
 pub struct StateChangeEvent {
     #[prost(int32, tag = "1")]
@@ -114,6 +115,8 @@ pub struct Container {
     pub id: String,
     #[prost(string, tag = "2")]
     pub pod_sandbox_id: String,
+    #[prost(string, tag = "3")]
+    pub name: String,
     #[prost(btree_map = "string, string", tag = "6")]
     pub annotations: BTreeMap<String, String>,
     /// Each is `NAME=VALUE`.
