@@ -27,3 +27,5 @@ if [ ! -e $prolog ]; then
 elif ! cmp -s "$here/task-prolog.sh" $prolog; then
     echo "Kept $prolog, which differs from $here/task-prolog.sh" >&2
 fi
+# slurm.conf names this link, which a pyxis job cannot hide with a mount of a folder.
+ln -sf $prolog /.gpufl-task-prolog

@@ -1,5 +1,5 @@
 #!/bin/sh
-# For slurm.conf: TaskProlog=/etc/slurm/task-prolog.sh
+# For slurm.conf: TaskProlog=/.gpufl-task-prolog
 # Slurm adds the `export` lines that this prints to the task's environment. A prolog that fails cancels
 # the task, and for a pyxis job it runs in the container. So this starts no program, and always succeeds.
 #

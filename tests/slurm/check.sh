@@ -25,6 +25,19 @@ if [ $$ != 1 ]; then
 fi
 
 work=$PWD
+# install.sh makes a link in /, so that is a folder of this namespace too.
+mkdir top
+mount -t tmpfs -o mode=755 none top
+for entry in /*; do
+    if [ -L "$entry" ]; then
+        cp -P "$entry" top
+    elif [ -d "$entry" ]; then
+        mkdir "top$entry"
+        mount --rbind "$entry" "top$entry"
+    fi
+done
+pivot_root top top/mnt
+cd "$work"
 mount -t tmpfs none /run
 mount -t tmpfs none /sys/fs/cgroup
 mount -t tmpfs -o mode=755 none /var/lib
@@ -49,10 +62,12 @@ if [ -e /usr/lib/slurm/spank_pyxis.so ]; then
     mkdir -m 1777 /run/enroot
     ln -s "$work/apptainer/bin/unsquashfs" /usr/bin/
     pyxis=--container-image=$work/image.sqsh
+    hiding="$pyxis --container-mounts=$work/image/tmp:/etc/slurm"
 else
     cc -shared -fPIC -o pyxis.so "$here/pyxis.c"
     echo "required $work/pyxis.so $here/enroot.sh" >/etc/slurm/plugstack.conf
     pyxis=--export=ALL,IMAGE=$work/unpacked
+    hiding=$pyxis,HIDDEN=/etc/slurm
 fi
 echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
 cat >/etc/slurm/slurm.conf <<EOF
@@ -63,7 +78,7 @@ CredType=cred/none
 ProctrackType=proctrack/pgid
 StateSaveLocation=/run/slurm/state
 SlurmdSpoolDir=/run/slurm/spool
-TaskProlog=/etc/slurm/task-prolog.sh
+TaskProlog=/.gpufl-task-prolog
 NodeName=localhost NodeAddr=127.0.0.1
 PartitionName=all Nodes=localhost Default=YES
 EOF
@@ -131,6 +146,7 @@ apptainer="--uid nobody env PATH=$work/apptainer/bin:/usr/bin:/usr/sbin HOME=/tm
     expect "another tool" untraced "/tool.so none none" --export=ALL,CUDA_INJECTION64_PATH=/tool.so "$run"
     expect "opted out" untraced "$untouched" --export=ALL,GPUFL_OPT_OUT=1 "$run"
     expect pyxis traced "$given" "$pyxis" /job/run
+    expect "pyxis, with its own /etc/slurm" traced "$given" $hiding /job/run
     expect Apptainer traced "$given" $apptainer --nv "$work/image" /job/run
     # A clean environment lacks the job's name.
     expect contained traced "$given" $apptainer --nv --containall --env OTEL_SERVICE_NAME=contained "$work/image" /job/run

@@ -1,5 +1,5 @@
 #!/bin/sh
-# enroot.sh IMAGE: a stand-in for enroot. It gives IMAGE the mounts in mounts.d.
+# enroot.sh IMAGE [FOLDER]: a stand-in for enroot. It gives IMAGE the mounts in mounts.d, and then an empty FOLDER.
 set -eu
 PATH=/usr/bin
 mount --rbind /dev "$1/dev"
@@ -12,3 +12,4 @@ cat /etc/enroot/mounts.d/*.fstab 2>/dev/null | grep -v '^#' | while read -r from
     [ -e "$from" ] || case ,$options, in *,nofail,*) continue ;; esac
     mount -o "$options" "$from" "$1$to"
 done
+[ $# = 1 ] || mount -t tmpfs none "$1$2"
