@@ -30,6 +30,7 @@ mod sites;
 mod stacks;
 #[cfg(test)]
 mod tests;
+mod waiting;
 mod windows;
 
 use std::collections::BTreeMap;

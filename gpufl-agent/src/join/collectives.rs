@@ -3,18 +3,18 @@
 //! The shim reports each call, or group of calls, with its thread and the time in which it launched. A
 //! kernel belongs to the call in which its launch was made, or in which its graph node was captured.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
 use foldhash::HashMap;
 use gpufl_abi::nccl::{self, Operation as Collective};
-use gpufl_store::{Device, Process, Stack};
+use gpufl_store::{Process, Stack};
 
-use super::catalog::KernelName;
 use super::launches::Site;
 use super::operation::{Operation, Work};
 use super::shared::Shared;
+use super::waiting::{Carrier, Kernel};
 use crate::clock::SECOND;
 
 /// By this long after a kernel's record, its call has been reported.
@@ -31,8 +31,7 @@ const NODE_BYTES: usize = 2 * size_of::<(u64, Rc<Launch>)>() + size_of::<Launch>
 struct Call {
     /// Its thread and times are by our numbering and our clock.
     record: nccl::Collective,
-    /// The launch or graph node whose kernel carries its bytes, so that they count once.
-    carrier: Cell<Option<u64>>,
+    carrier: Carrier,
 }
 
 /// A launch, which may have been captured in a graph.
@@ -46,15 +45,11 @@ struct Launch {
     call: OnceCell<Rc<Call>>,
 }
 
-struct Kernel {
+struct Waiting {
     launch: Option<Rc<Launch>>,
     is_replayed: bool,
     arrived: u64,
-    site: Site,
-    span: (u64, u64),
-    correlation: u32,
-    name: Rc<KernelName>,
-    device: Rc<Device>,
+    kernel: Kernel,
 }
 
 #[derive(Default)]
@@ -64,7 +59,7 @@ pub struct Collectives {
     nodes: HashMap<u64, Rc<Launch>>,
     /// The captured launches whose call has not come yet.
     captures: Vec<Rc<Launch>>,
-    waiting: Vec<Kernel>,
+    waiting: Vec<Waiting>,
 }
 
 impl Launch {
@@ -90,7 +85,7 @@ impl Launch {
                     .get(returned)
                     .filter(|it| it.record.start_ns <= self.time))
                 .or_else(|| calls.get(returned.checked_sub(1)?))
-                .filter(|it| it.carrier.get().is_none()),
+                .filter(|it| it.carrier.is_free()),
             };
             if let Some(call) = call {
                 let _ = self.call.set(call.clone());
@@ -102,7 +97,7 @@ impl Launch {
 
 impl Collectives {
     pub fn add_call(&mut self, record: nccl::Collective) {
-        let carrier = Cell::new(None);
+        let carrier = Carrier::default();
         // Threads can overtake each other between reading the clock and reporting.
         let later = self.calls.iter().rev().take(SEARCH_DEPTH);
         let later = later.take_while(|it| it.record.end_ns > record.end_ns);
@@ -153,18 +148,11 @@ impl Collectives {
             0 => Some(Launch::new(correlation.into(), site)),
             _ => self.nodes.get(&node).filter(|_| is_captured).cloned(),
         };
-        self.waiting.push(Kernel {
+        self.waiting.push(Waiting {
             launch,
             is_replayed: node != 0,
             arrived: now,
-            site: Site {
-                stack: stack.clone(),
-                ..site.clone()
-            },
-            span,
-            correlation,
-            name: name.clone(),
-            device: operation.device.clone(),
+            kernel: Kernel::new(operation, name, span, (site, stack)),
         });
         true
     }
@@ -173,17 +161,17 @@ impl Collectives {
     pub fn flush(&mut self, now: u64, process: &Process, shared: &mut Shared) {
         let (calls, overdue) = (&self.calls, now.saturating_sub(DELAY));
         (self.captures).retain(|it| !it.resolve(calls) && it.time + LONGEST_CALL >= overdue);
-        let is_due = |kernel: &mut Kernel| {
-            kernel.arrived < overdue
-                || (kernel.launch.as_ref()).is_none_or(|it| it.is_in_range && it.resolve(calls))
+        let is_due = |waiting: &mut Waiting| {
+            waiting.arrived < overdue
+                || (waiting.launch.as_ref()).is_none_or(|it| it.is_in_range && it.resolve(calls))
         };
         let mut due = Vec::from_iter(self.waiting.extract_if(.., is_due));
-        due.sort_by_key(|kernel| kernel.span);
-        for kernel in due {
-            if let Some(launch) = &kernel.launch {
+        due.sort_by_key(|it| it.kernel.span);
+        for waiting in due {
+            if let Some(launch) = &waiting.launch {
                 launch.resolve(&self.calls);
             }
-            store(&kernel, process, shared);
+            store(&waiting, process, shared);
         }
         let old = calls.partition_point(|call| call.record.end_ns + DELAY < overdue);
         self.calls
@@ -193,7 +181,7 @@ impl Collectives {
     pub fn bytes(&self) -> usize {
         self.calls.len() * CALL_BYTES
             + (self.nodes.len() + self.captures.len()) * NODE_BYTES
-            + self.waiting.len() * (size_of::<Kernel>() + NODE_BYTES)
+            + self.waiting.len() * (size_of::<Waiting>() + NODE_BYTES)
     }
 
     /// Stores the waiting kernels as they are, and forgets every call.
@@ -203,12 +191,10 @@ impl Collectives {
     }
 }
 
-fn store(kernel: &Kernel, process: &Process, shared: &mut Shared) {
-    let found = (kernel.launch.as_ref()).and_then(|it| Some((it.id, it.call.get()?)));
-    let is_carrier = found.is_some_and(|(id, call)| {
-        call.carrier.update(|carrier| carrier.or(Some(id)));
-        call.carrier.get() == Some(id)
-    });
+fn store(waiting: &Waiting, process: &Process, shared: &mut Shared) {
+    let kernel = &waiting.kernel;
+    let found = (waiting.launch.as_ref()).and_then(|it| Some((it.id, it.call.get()?)));
+    let is_carrier = found.is_some_and(|(id, call)| call.carrier.claim(id));
     let call = found.map(|(_, call)| &call.record);
     let own = call.filter(|it| it.communicator != 0);
     shared.writer.push(&gpufl_store::Collective {
@@ -219,7 +205,7 @@ fn store(kernel: &Kernel, process: &Process, shared: &mut Shared) {
         communicator: own.map(|it| format!("{:016x}", it.communicator)).as_deref(),
         sequence: own
             .map(|it| it.sequence)
-            .filter(|&it| it != 0 && !kernel.is_replayed),
+            .filter(|&it| it != 0 && !waiting.is_replayed),
         calls: call.map(|it| if is_carrier { it.calls } else { 0 }),
         bytes: call.map(|it| if is_carrier { it.bytes } else { 0 }),
         weight: kernel.site.weight.into(),

@@ -14,13 +14,13 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use gpufl_abi::control::Tracing;
 use gpufl_abi::torch::Operands;
-use gpufl_store::{Device, Frame, FrameKind, OperatorKernel, Process, Stack, StackId};
+use gpufl_store::{Frame, FrameKind, OperatorKernel, Process, Stack, StackId};
 use quick_cache::unsync::Cache;
 
-use super::catalog::KernelName;
 use super::launches::Site;
 use super::operation::{self, Operation};
 use super::shared::Shared;
+use super::waiting::{Carrier, Kernel};
 use crate::clock::SECOND;
 use crate::operators::{OPERATORS, Operator, Work};
 
@@ -48,8 +48,7 @@ pub struct OperatorCall {
     refused: u32,
     /// Once the thread's next call has come: whether none can have been lost between the two.
     is_followed: Cell<Option<bool>>,
-    /// The launch or graph node whose kernel carries the call's FLOPs, so that they count once.
-    carrier: Cell<Option<u64>>,
+    carrier: Carrier,
 }
 
 impl OperatorCall {
@@ -71,14 +70,10 @@ impl Captured {
     pub const BYTES: u32 = (size_of::<Self>() + CALL_BYTES + WORK_BYTES) as u32;
 }
 
-struct Kernel {
+struct Waiting {
     operator: &'static Operator,
     captured: Option<Captured>,
-    site: Site,
-    span: (u64, u64),
-    correlation: u32,
-    name: Rc<KernelName>,
-    device: Rc<Device>,
+    kernel: Kernel,
 }
 
 #[derive(Default)]
@@ -86,7 +81,7 @@ pub struct Shapes {
     /// By thread, oldest first.
     calls: HashMap<u32, VecDeque<Rc<OperatorCall>>>,
     call_bytes: usize,
-    waiting: Vec<Kernel>,
+    waiting: Vec<Waiting>,
     /// It is made at the first call, which most processes never have.
     caches: Option<Box<Caches>>,
     /// Whether the call ring has refused any record of the process.
@@ -150,7 +145,7 @@ impl Shapes {
             owns_work,
             refused: operands.refused,
             is_followed: Cell::new(None),
-            carrier: Cell::new(None),
+            carrier: Carrier::default(),
         };
         self.call_bytes += call.bytes();
         calls.push_back(Rc::new(call));
@@ -214,26 +209,19 @@ impl Shapes {
         else {
             return;
         };
-        self.waiting.push(Kernel {
+        self.waiting.push(Waiting {
             operator,
             captured,
-            site: Site {
-                stack: stack.clone(),
-                ..site.clone()
-            },
-            span,
-            correlation: operation.execution().correlation,
-            name: name.clone(),
-            device: operation.device.clone(),
+            kernel: Kernel::new(operation, name, span, (site, stack)),
         });
     }
 
     /// Stores the kernels that have waited long enough, given that all events up to `now` have come.
     pub fn flush(&mut self, now: u64, process: &Process, shared: &mut Shared) {
-        let is_due = |kernel: &mut Kernel| kernel.site.time < now.saturating_sub(DELAY);
+        let is_due = |it: &mut Waiting| it.kernel.site.time < now.saturating_sub(DELAY);
         let mut waiting = std::mem::take(&mut self.waiting);
-        for kernel in waiting.extract_if(.., is_due) {
-            self.store(&kernel, process, shared);
+        for due in waiting.extract_if(.., is_due) {
+            self.store(&due, process, shared);
         }
         self.waiting = waiting;
         self.calls.retain(|_, calls| {
@@ -247,25 +235,23 @@ impl Shapes {
         });
     }
 
-    fn store(&self, kernel: &Kernel, process: &Process, shared: &mut Shared) {
-        let (call, id) = match &kernel.captured {
+    fn store(&self, waiting: &Waiting, process: &Process, shared: &mut Shared) {
+        let kernel = &waiting.kernel;
+        let (call, id) = match &waiting.captured {
             Some(captured) => (captured.call.as_ref(), captured.node),
             None => (
-                self.call_at(&kernel.site, kernel.operator),
+                self.call_at(&kernel.site, waiting.operator),
                 kernel.correlation.into(),
             ),
         };
         let call = call.filter(|call| call.is_followed.get().unwrap_or(!self.has_losses));
         let work = call.and_then(|call| call.work.as_deref());
-        let is_carrier = call.is_some_and(|call| {
-            call.carrier.update(|carrier| carrier.or(Some(id)));
-            call.carrier.get() == Some(id)
-        });
+        let is_carrier = call.is_some_and(|call| call.carrier.claim(id));
         shared.writer.push(&OperatorKernel {
             start: shared.epoch.timestamp(kernel.span.0),
             duration_ns: kernel.span.1,
             name: &kernel.name.readable,
-            operator: kernel.operator.name(),
+            operator: waiting.operator.name(),
             shapes: work.map(|work| work.shapes.as_str()),
             dtype: work.map(|work| work.dtype),
             flops: work.map(|work| if is_carrier { work.flops } else { 0 }),
