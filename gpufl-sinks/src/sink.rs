@@ -45,6 +45,8 @@ impl Sink {
         let tiers = [Tier::Lookup, Tier::Summary, Tier::Raw]
             .into_iter()
             .take(2 + usize::from(raw));
+        // A collector makes its own rollups.
+        let is_upload = matches!(self.protocol, Protocol::Upload(_));
         tiers
             .flat_map(|tier| {
                 Table::ALL
@@ -52,6 +54,7 @@ impl Sink {
                     .copied()
                     .filter(move |table| table.tier() == tier)
             })
+            .filter(|table| is_upload || !table.is_derived())
             .collect()
     }
 

@@ -9,6 +9,8 @@ use crate::{Error, FORMAT_VERSION, Result, Table};
 
 const VERSION_KEY: &str = "gpufl.format_version";
 const TABLE_KEY: &str = "gpufl.table";
+/// The names of the files that a rollup sums, with commas between them.
+pub(crate) const SOURCES_KEY: &str = "gpufl.sources";
 
 /// The metadata of a file of `table`.
 pub(crate) fn metadata(table: Table) -> [(String, String); 2] {

@@ -61,7 +61,7 @@ impl From<SegmentId> for FileId {
 }
 
 impl FileId {
-    fn stem(&self) -> String {
+    pub fn stem(&self) -> String {
         let SegmentId {
             recording,
             sequence,
@@ -106,7 +106,7 @@ impl FileId {
         format!("_{}.arrows", self.stem())
     }
 
-    /// The Parquet file, while it is written. It never exists without the stream.
+    /// The Parquet file, while it is written. Only that of a rollup exists without the stream.
     pub fn draft_name(&self) -> String {
         format!("_{}.tmp", self.stem())
     }

@@ -5,6 +5,7 @@ mod manual;
 mod reading;
 #[cfg(feature = "record")]
 mod recording;
+mod rollups;
 mod sending;
 mod values;
 

@@ -72,6 +72,8 @@ fn an_agent_sends_while_it_runs_and_the_rest_as_it_stops() {
     ]);
     assert_eq!(fleet.profile("launches"), expected);
     assert_eq!(fleet.profile("gpu-time"), own.profile("gpu-time"));
+    let by_line = "SELECT source_function, sum(value) FROM aggregates WHERE profile_type = 'launches' GROUP BY 1";
+    assert_eq!(fleet.sql_totals(by_line), totals([("launch_named", 1020)]));
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Ranks the jobs and source lines of many hosts by the GPU time that they used and wasted.
 //!
-//! DuckDB sums the aggregates by process and stack, in `usage.sql`. What needs labels or frames is
-//! done here, as a report does it.
+//! `sums` reduces the aggregates to rows by five minutes and line, which `rollups` keeps. DuckDB balances those
+//! in `usage.sql`. What needs labels or frames is done here, as a report does it.
 
 mod duckdb;
+mod rollups;
+mod sums;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +15,7 @@ use foldhash::{HashMap, HashSet};
 use gpufl_store::{Frame, FrameKind, Labels, ProcessId, StackId, Store};
 use serde::Serialize;
 
+pub use self::rollups::{next_roll_up, roll_up};
 use self::usage::{Row, Usage};
 use crate::frames::{SourceLine, not_stored};
 use crate::source::{Origin, RANGE_KEY};
@@ -133,9 +136,14 @@ impl Fleet {
                 "idle time has no kernel or range: select and group by labels here, or use `gpufl report`".into(),
             ));
         }
-        let source = &Source::open_narrowed(store, selection, |time_range| time_range)?;
+        let mut source = Source::open_narrowed(store, selection, |time_range| time_range)?;
         source.check_labels(group_by)?;
-        let Usage { processes, stacks } = Usage::read(source, duckdb)?;
+        let Usage { processes, places } = Usage::read(&source, duckdb)?;
+        // Stacks are large, so only the hosts whose aggregates lack a line have theirs read.
+        let unnamed = places.iter().filter(|row| row.stack.is_some());
+        let unnamed = HashSet::from_iter(unnamed.map(|row| ProcessId(row.process)));
+        source.store = source.store.narrow_to_hosts(|it| unnamed.contains(&it))?;
+        let source = &source;
         let mut jobs = BTreeMap::<_, Vec<_>>::new();
         for row in &processes {
             if source.selects_process(ProcessId(row.process)) && source.selects_device(&row.gpu) {
@@ -148,7 +156,7 @@ impl Fleet {
             return Err(source.nothing_selected("GPU time"));
         }
         let totals = gpu_time(source, &Vec::from_iter(jobs.values().flatten().copied()));
-        let mut lines = lines(source, &jobs, &stacks, order)?;
+        let mut lines = lines(source, &jobs, &places, order)?;
         let mut jobs = Vec::from_iter(jobs.into_iter().map(|(labels, rows)| Job {
             labels,
             time: gpu_time(source, &rows),
@@ -164,6 +172,12 @@ impl Fleet {
             lines,
         })
     }
+}
+
+/// For [`gpufl_store::WriterOptions::line_of`].
+pub fn line_of(frames: &[Frame]) -> gpufl_store::Line {
+    let place = SourceLine::of(frames);
+    (place.function, place.file, place.line)
 }
 
 fn labels(source: &Source, row: &Row, group_by: &[String]) -> Labels {
@@ -212,15 +226,24 @@ fn lines(
     }
     let selected =
         || (rows.iter()).filter_map(|row| Some((*job_of.get(&(row.process, &*row.gpu))?, row)));
-    let ids = HashSet::from_iter(selected().map(|(_, row)| StackId(row.stack)));
+    let ids = HashSet::from_iter(selected().filter_map(|(_, row)| row.stack.map(StackId)));
     let stacks = source.stacks(Some(&ids))?.into_iter();
-    let line_of = HashMap::from_iter(stacks.map(|(id, it)| (id.0, SourceLine::of(it.frames()))));
+    let by_stack = HashMap::from_iter(stacks.map(|(id, it)| (id.0, SourceLine::of(it.frames()))));
     let unknown = SourceLine::of(not_stored().frames());
     let off_cpu = SourceLine::at(&Frame::new(FrameKind::Marker, OFF_CPU));
 
-    let mut by_job = vec![HashMap::<&SourceLine, Sums>::default(); jobs.len()];
+    let mut by_job = vec![HashMap::<SourceLine, Sums>::default(); jobs.len()];
     for (job, row) in selected() {
-        let line = line_of.get(&row.stack).unwrap_or(&unknown);
+        let line = match row.function.clone() {
+            Some(function) => SourceLine {
+                function,
+                file: row.file.clone(),
+                line: row.line,
+            },
+            None => (row.stack.and_then(|id| by_stack.get(&id)))
+                .unwrap_or(&unknown)
+                .clone(),
+        };
         by_job[job].entry(line).or_default().add(row);
     }
     let mut by_line = BTreeMap::<_, Vec<_>>::new();
@@ -229,7 +252,7 @@ fn lines(
         let idle: f64 = rows.iter().map(|row| row.wasted).sum();
         let blamed: f64 = lines.values().map(|sums| sums.wasted.max(0.0)).sum();
         let scale = if blamed > idle { idle / blamed } else { 1.0 };
-        lines.entry(&off_cpu).or_default().wasted = idle - blamed;
+        lines.entry(off_cpu.clone()).or_default().wasted = idle - blamed;
         for (line, sums) in lines {
             let [used, wasted] = [sums.used, sums.wasted * scale].map(|ns| ns.round() as u64);
             if used > 0 || wasted > 0 {
@@ -240,7 +263,7 @@ fn lines(
     Ok(Vec::from_iter(by_line.into_iter().map(|(line, jobs)| {
         let top = jobs.iter().max_by_key(|job| order.key(job.1, job.2));
         Line {
-            line: line.clone(),
+            line,
             used_ns: crate::total(jobs.iter().map(|job| job.1)),
             wasted_ns: crate::total(jobs.iter().map(|job| job.2)),
             estimated: jobs.iter().any(|job| job.3),

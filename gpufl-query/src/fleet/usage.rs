@@ -1,45 +1,45 @@
-//! Gives `usage.sql` the files of a source, and reads its results.
+//! Gives `usage.sql` the rollups of a source, and reads its results.
 
 use std::fmt::Write;
 use std::io::{self, BufReader};
 use std::path::Path;
+use std::sync::Arc;
 use std::{fs, os};
 
-use gpufl_store::{LossColumns, Table};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::duckdb::Engine;
+use super::rollups::{Cover, check_whole};
+use super::sums;
 use crate::Error;
-use crate::losses::{LOOKAHEAD_NS, hides_gpu_work};
+use crate::losses::LOOKAHEAD_NS;
 use crate::math::intervals::Span;
+use crate::scan::in_order;
 use crate::source::{INTERVAL_NS, Source};
 
-const TABLES: [Table; 4] = [
-    Table::Aggregates,
-    Table::Coverage,
-    Table::DeviceMetrics,
-    Table::ProcessMetrics,
-];
-
-/// The nanoseconds of one process on one GPU, in all or under one stack.
+/// The nanoseconds of one process on one GPU, in all or at one place.
 #[derive(Deserialize)]
 pub struct Row {
     pub process: i64,
     pub gpu: String,
-    #[serde(default)]
-    pub stack: i64,
+    pub function: Option<Arc<str>>,
+    pub file: Option<Arc<str>>,
+    pub line: Option<u32>,
+    /// It stands in for a line that the aggregates do not name.
+    pub stack: Option<i64>,
     pub used: f64,
-    /// Negative under the stack of a wait.
+    /// Negative at a wait.
     pub wasted: f64,
     #[serde(default)]
     pub unobserved: f64,
     pub estimated: bool,
 }
 
+#[derive(Default)]
 pub struct Usage {
     pub processes: Vec<Row>,
-    pub stacks: Vec<Row>,
+    pub places: Vec<Row>,
 }
 
 impl Usage {
@@ -47,24 +47,25 @@ impl Usage {
         let scratch = tempfile::TempDir::with_prefix("gpufl-").map_err(failed)?;
         let folder = scratch.path();
         let engine = Engine::find(duckdb, folder)?;
-        list_files(source, folder)?;
-        list_losses(source, folder)?;
         // An interval is selected by its start, and the coverage must span the same time.
         let Span { start, end } = source.time_range;
         let round_up = |time: i64| {
             let time = time.clamp(0, i64::MAX / 2) + INTERVAL_NS - 1;
             time - time % INTERVAL_NS
         };
+        let time = Span::new(round_up(start), round_up(end));
+        if list_files(source, time, folder)? == 0 {
+            return Ok(Self::default());
+        }
         let sql = format!(
-            "SET VARIABLE since = {}::BIGINT; SET VARIABLE until = {}::BIGINT;\n{}",
-            round_up(start),
-            round_up(end),
+            "SET VARIABLE until = {}::BIGINT; SET VARIABLE lookahead = {LOOKAHEAD_NS};\n{}",
+            time.end,
             include_str!("usage.sql")
         );
         engine.run(folder, &sql)?;
         Ok(Self {
             processes: rows(&folder.join("processes.json")).map_err(failed)?,
-            stacks: rows(&folder.join("stacks.json")).map_err(failed)?,
+            places: rows(&folder.join("places.json")).map_err(failed)?,
         })
     }
 }
@@ -75,55 +76,40 @@ fn failed(error: io::Error) -> Error {
     ))
 }
 
-/// DuckDB takes a path as a pattern, so it gets each store through a link with a plain name.
-fn list_files(source: &Source, folder: &Path) -> Result<(), Error> {
+/// Lists the rollups that cover `time`, makes those that the stores lack, and says how many there are.
+fn list_files(source: &Source, time: Span, folder: &Path) -> Result<usize, Error> {
+    let cover = Cover::of(time, |table, time, columns| {
+        // Only a limit that the user gave is worth opening footers for.
+        let given = source.time_range;
+        let start = time.start.min(given.start);
+        source.list(table, Span::new(start, time.end.max(given.end)), columns)
+    })?;
     let (mut list, mut roots) = (String::new(), Vec::new());
-    for table in TABLES {
-        let parts = source.parts(table, source.time_range, &[])?;
-        for (number, part) in parts.iter().enumerate() {
-            let path = if part.is_finished() {
-                let root = part.local_root().to_owned();
-                let index = roots.iter().position(|known| *known == root);
-                let link = format!("store{}", index.unwrap_or(roots.len()));
-                if index.is_none() {
-                    let target = std::path::absolute(&root).map_err(failed)?;
-                    os::unix::fs::symlink(target, folder.join(&link)).map_err(failed)?;
-                    roots.push(root);
-                }
-                format!("{link}/{}", part.relative_path().display())
-            } else {
-                let name = format!("{table}-{number}.parquet");
-                part.copy_as_parquet(&folder.join(&name))?;
-                name
-            };
-            let _ = writeln!(list, "{table},{},{path}", part.segment().recording);
+    // DuckDB takes a path as a pattern, so it gets each store through a link with a plain name.
+    for part in &cover.rollups {
+        let root = part.local_root();
+        let index = roots.iter().position(|known| *known == root);
+        let link = format!("store{}", index.unwrap_or(roots.len()));
+        if index.is_none() {
+            let target = std::path::absolute(root).map_err(failed)?;
+            os::unix::fs::symlink(target, folder.join(&link)).map_err(failed)?;
+            roots.push(root);
         }
+        let _ = writeln!(list, "{link}/{}", part.relative_path().display());
     }
-    fs::write(folder.join("files.csv"), list).map_err(failed)
-}
-
-/// A loss is counted some time after the work that it stands for.
-fn list_losses(source: &Source, folder: &Path) -> Result<(), Error> {
-    let (mut list, Span { start, end }) = (String::new(), source.time_range);
-    let time_range = Span::new(start, end.saturating_add(LOOKAHEAD_NS));
-    for part in source.parts(Table::Losses, time_range, &[])? {
-        for batch in part.batches() {
-            let batch = batch?;
-            let columns = LossColumns::new(&batch);
-            for row in (0..batch.num_rows()).filter(|&row| columns.count.get(row) > 0) {
-                if hides_gpu_work(columns.reason.get(row), columns.detail.get(row)) {
-                    let (recording, time) = (part.segment().recording, columns.time.get(row).0);
-                    let process = columns.process_id.get(row).map(|id| id.0.to_string());
-                    let (process, from) = (
-                        process.unwrap_or_default(),
-                        time.saturating_sub(LOOKAHEAD_NS),
-                    );
-                    let _ = writeln!(list, "{recording},{process},{from},{time}");
-                }
-            }
-        }
-    }
-    fs::write(folder.join("losses.csv"), list).map_err(failed)
+    let groups = Vec::from_iter(cover.rest.iter().enumerate());
+    in_order(
+        &groups,
+        |_| 1.0,
+        |(number, (_, parts))| {
+            let name = format!("{number}.parquet");
+            sums::of(parts, time)?.save(&folder.join(&name))?;
+            check_whole(&source.store, parts).map(|()| name + "\n")
+        },
+        |_, line| list += &line,
+    )?;
+    fs::write(folder.join("files.csv"), list).map_err(failed)?;
+    Ok(cover.rollups.len() + groups.len())
 }
 
 fn rows<T: DeserializeOwned>(path: &Path) -> io::Result<Vec<T>> {

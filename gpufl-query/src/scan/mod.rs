@@ -11,6 +11,7 @@ use foldhash::HashSet;
 use gpufl_store::{ProcessId, ProfileType, StackId, Table};
 
 use self::audit::Audit;
+pub use self::parallel::in_order;
 pub use self::plan::Plan;
 use self::schedule::{Task, schedule};
 use self::windows::Windows;

@@ -6,16 +6,13 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use gpufl_store::coverage_state::SAMPLED;
 use gpufl_store::{
-    CoverageColumns, ExtrapolationColumns, ProcessId, RecordingId, Table, Timestamp,
+    CoverageColumns, ExtrapolationColumns, LONGEST_REST, ProcessId, RecordingId, Table, Timestamp,
 };
 
 use crate::Error;
 use crate::coverage::MAX_LAG_NS;
 use crate::math::intervals::Span;
 use crate::source::{INTERVAL_NS, Source};
-
-/// How long before a selected time its window may have been. That suits budgets down to 0.02%.
-const LONGEST_REST_NS: i64 = 3600 * 1_000_000_000;
 
 #[derive(Clone, Copy, Default)]
 pub struct Window {
@@ -47,7 +44,7 @@ impl Windows {
         let mut windows = BTreeMap::<_, Window>::new();
         // A window can be announced a little before its start, and a row ends with its interval.
         let time = Span::new(
-            start.saturating_sub(LONGEST_REST_NS),
+            Timestamp(start).before(LONGEST_REST).0,
             end.saturating_add(INTERVAL_NS),
         );
         for part in source.parts(Table::Extrapolations, time, &[])? {

@@ -45,7 +45,7 @@ pub type StartProgress = fn(&'static str, u64) -> Box<dyn FnMut(u64)>;
 /// One or more stores, read as one and seen through a selection.
 pub struct Source {
     /// Narrowed to the selected time, and to the hosts of the selected processes.
-    store: Store,
+    pub(crate) store: Store,
     /// With the other hosts too, whose labels messages name, and whose ranks a job may wait for.
     wider_store: Store,
     title: String,
@@ -299,6 +299,18 @@ impl Source {
         time_range: Span,
         columns: &[&str],
     ) -> Result<Vec<Part>, Error> {
+        let parts = self.list(table, time_range, columns)?;
+        Part::fetch(&parts)?;
+        Ok(parts)
+    }
+
+    /// The same, without copying them from a bucket.
+    pub(crate) fn list(
+        &self,
+        table: Table,
+        time_range: Span,
+        columns: &[&str],
+    ) -> Result<Vec<Part>, Error> {
         if time_range.is_empty() {
             return Ok(Vec::new());
         }
@@ -322,7 +334,7 @@ impl Source {
             let end = round_down(time_range.end - 1).saturating_add(INTERVAL_NS);
             scan = scan.until(Timestamp(end));
         }
-        Ok(scan.fetch()?)
+        Ok(scan.parts()?)
     }
 
     /// The files of `table` whose rows count for some of the selected time.

@@ -65,6 +65,11 @@ impl Extender<'_> {
         let mut fields = batch.schema().fields().to_vec();
         let mut arrays = batch.columns().to_vec();
         let mut add = |name: &str, array: ArrayRef| {
+            // Only some writers store these.
+            if let Some(stored) = fields.iter().position(|field| field.name() == name) {
+                fields.remove(stored);
+                arrays.remove(stored);
+            }
             fields.push(Field::new(name, array.data_type().clone(), true).into());
             arrays.push(array);
         };

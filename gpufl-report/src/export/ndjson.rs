@@ -24,7 +24,7 @@ fn key_column(lookup: Table) -> &'static str {
 }
 
 /// Writes the selected rows of `tables`, then the rows of lookups that they refer to. If `tables` is
-/// empty it writes every table, with aggregates only where raw events are missing. It returns the
+/// empty it writes every table but the rollups, with aggregates only where raw events are missing. It returns the
 /// number of lines.
 pub fn write(
     source: &Source,
@@ -32,7 +32,7 @@ pub fn write(
     group_by: &[String],
     out: &mut dyn Write,
 ) -> Result<u64, Error> {
-    let wanted = |table: &Table| tables.is_empty() || tables.contains(table);
+    let wanted = |table: &Table| tables.is_empty() && !table.is_derived() || tables.contains(table);
     let (lookups, events): (Vec<Table>, Vec<Table>) = Table::ALL
         .iter()
         .copied()

@@ -48,13 +48,18 @@ pub(crate) fn previous(id: FileId) -> Option<FileId> {
     matches!(id.first_row, None | Some(0)).then_some(FileId { segment, ..id })
 }
 
+pub(super) fn own_bounds(footer: &ParquetMetaData, table: Table) -> Option<Bounds> {
+    let spans = footer.row_groups().iter();
+    let spans: Vec<_> = spans
+        .map(|it| group_span(it, table))
+        .collect::<Option<_>>()?;
+    let bounds = spans.into_iter().map(|span| (span.first_start, span.end));
+    bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+}
+
 /// The bounds of the file `id`, and then those that its `footer` lists.
 pub(super) fn bounds(id: FileId, footer: &ParquetMetaData) -> Vec<(FileId, Bounds)> {
-    let spans = footer.row_groups().iter();
-    let spans: Option<Vec<_>> = spans.map(|it| group_span(it, id.segment.table)).collect();
-    let own = spans.into_iter().flatten();
-    let own = own.map(|span| (span.first_start, span.end));
-    let Some(own) = own.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))) else {
+    let Some(own) = own_bounds(footer, id.segment.table) else {
         return Vec::new();
     };
     let midnight = id.segment.date.start().0;

@@ -21,6 +21,7 @@ use arrow_array::RecordBatch;
 pub use self::damage::Skipped;
 use self::damage::SkippedFiles;
 pub(crate) use self::footer::previous;
+pub use self::parquet_file::Outline;
 pub(crate) use self::parquet_file::ParquetFile;
 pub use self::part::{Batches, Part};
 pub use self::remote::Bucket;

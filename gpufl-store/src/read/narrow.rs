@@ -9,10 +9,7 @@ use std::time::Duration;
 use super::Store;
 use super::scan::Subset;
 use crate::column::Cell;
-use crate::{Date, ProcessId, RecordingColumns, Result, Table, Tier, Timestamp};
-
-/// A window may stand for a time this far from it, across midnight too.
-const REACH: Duration = Duration::from_secs(3600);
+use crate::{Date, LONGEST_REST, ProcessId, RecordingColumns, Result, Table, Tier, Timestamp};
 
 impl Store {
     /// The same, with all its files.
@@ -33,7 +30,10 @@ impl Store {
     /// Only the recordings and dates that may have a row from `since` to `until`.
     pub fn narrow_to_time(&self, since: Timestamp, until: Timestamp) -> Result<Self> {
         let mut subset = Subset::new();
-        for &table in Table::ALL.iter().filter(|it| it.tier() != Tier::Lookup) {
+        for &table in Table::ALL
+            .iter()
+            .filter(|it| it.tier() != Tier::Lookup && !it.is_derived())
+        {
             let scan = self.scan(table).since(since).until(until);
             for part in scan.parts_except(&subset)? {
                 let segment = part.segment();
@@ -41,8 +41,9 @@ impl Store {
             }
         }
         let recordings = HashSet::<_>::from_iter(subset.values().flatten().copied());
-        for date in [since.before(REACH).date(), until.after(REACH).date()] {
-            subset.entry(date).or_default().extend(&recordings);
+        // A window may lie across midnight from the time that it stands for.
+        for time in [since.before(LONGEST_REST), until.after(LONGEST_REST)] {
+            subset.entry(time.date()).or_default().extend(&recordings);
         }
         Ok(self.with(subset))
     }

@@ -23,6 +23,15 @@ const BATCH_ROWS: usize = 8192;
 /// A row with a list of frames is hundreds of times as large as any other.
 const STACK_BATCH_ROWS: usize = 256;
 
+/// What a finished file's footer says.
+#[derive(Clone, Debug)]
+pub struct Outline {
+    /// No row begins before the first time, or ends after the second.
+    pub time: Option<(Timestamp, Timestamp)>,
+    /// For a rollup, the [`crate::Part::name`] of each file that it sums.
+    pub sources: Vec<String>,
+}
+
 pub(crate) struct ParquetFile {
     file: File,
     path: PathBuf,
@@ -59,6 +68,19 @@ impl ParquetFile {
             .filter_map(|group| group_span(group, self.table))
             .map(|span| span.last_start)
             .max()
+    }
+
+    pub fn outline(&self) -> Outline {
+        let footer = self.footer.metadata();
+        let pairs = footer.file_metadata().key_value_metadata().into_iter();
+        let lists = pairs
+            .flatten()
+            .filter(|pair| pair.key == format::SOURCES_KEY);
+        let lists = lists.filter_map(|pair| pair.value.as_deref());
+        Outline {
+            time: footer::own_bounds(footer, self.table),
+            sources: Vec::from_iter(lists.flat_map(|it| it.split(',')).map(String::from)),
+        }
     }
 
     /// What the footer of the next file says of this one, which is `id`, and of those before.

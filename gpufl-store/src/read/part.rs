@@ -6,15 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
 use super::damage::catch_damage;
-use super::parquet_file::ParquetFile;
+use super::parquet_file::{Outline, ParquetFile};
 use super::root::Root;
 use super::selection::Selection;
 use super::stream::StreamFile;
-use crate::error::Context;
 use crate::layout::FileId;
 use crate::{Error, Result, SegmentId, format};
 
@@ -81,15 +79,17 @@ impl Part {
         Ok(())
     }
 
-    /// Writes the rows that it has now to a Parquet file, for a tool that cannot read a stream.
-    pub fn copy_as_parquet(&self, path: &Path) -> Result<()> {
-        let file = File::create(path).doing("write", path)?;
-        let writer = ArrowWriter::try_new(file, self.selection.schema.clone(), None);
-        let mut writer = writer.doing("write", path)?;
-        for batch in self.batches() {
-            writer.write(&batch?).doing("write", path)?;
+    /// Its table and its file's stem, which no other part has.
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.id.segment.table, self.id.stem())
+    }
+
+    /// `None` if it is unfinished, gone or damaged.
+    pub fn outline(&self) -> Result<Option<Outline>> {
+        match self.finished.then(|| self.open_parquet()) {
+            None | Some(Err(Error::Unreadable { .. })) => Ok(None),
+            Some(file) => Ok(file?.map(|it| it.outline())),
         }
-        writer.close().map(drop).doing("write", path)
     }
 
     /// Its file's size, or 0 if it is gone or not yet fetched.

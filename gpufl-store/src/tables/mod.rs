@@ -111,11 +111,17 @@ catalog! {
     DeviceMetrics = "device_metrics", DeviceMetric, Summary;
     ProcessMetrics = "process_metrics", ProcessMetric, Summary;
     HostMetrics = "host_metrics", HostMetric, Summary;
+    Rollups = "rollups", Rollup, Summary;
 }
 
 impl Table {
     /// The tables that hold what a GPU ran.
     pub const GPU_WORK: [Self; 3] = [Self::Kernels, Self::Transfers, Self::GraphReplays];
+
+    /// Whether it only repeats other tables, so that whoever has those can make it.
+    pub fn is_derived(self) -> bool {
+        self == Self::Rollups
+    }
 
     /// Whether a row in a window counts in the time that `extrapolations` gives, and not in its own. A launch
     /// is known to be untimed only long after its window.

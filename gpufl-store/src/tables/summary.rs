@@ -22,12 +22,46 @@ table! {
         value: u64,
         /// Whether the events were weighted, or their stack was inferred.
         estimated: bool,
+        /// The function of the stack's source line, as a report picks it. Only the agent stores this and the next two.
+        source_function: Option<&'a str>,
+        /// Its file.
+        source_file: Option<&'a str>,
+        /// Its line.
+        source_line: Option<u32>,
         /// The process, in `processes`.
         process_id: ProcessId,
         /// Its pid.
         pid: u32,
         /// The CPU stack, in `stacks`.
         stack_id: StackId,
+        /// The GPU, in `devices`.
+        device_uuid: Option<&'a str>,
+    }
+}
+
+table! {
+    /// A sum of other tables' rows within five minutes, for `gpufl fleet`. Files may overlap, and the newest rows are in none.
+    Rollups: pub struct Rollup<'a>, RollupColumns {
+        /// When the first of those rows began.
+        start: Timestamp,
+        /// The time from then to the end of the last.
+        duration_ns: u64,
+        /// What is summed: a profile type, `traced`, `sampled`, `window` or `untraced` time, `lost` GPU work, the readings that `listed` the process, or the most `strangers` on the GPU.
+        measure: &'a str,
+        /// The sum.
+        value: u64,
+        /// As in `aggregates`.
+        estimated: bool,
+        /// As in `aggregates`.
+        source_function: Option<&'a str>,
+        /// As in `aggregates`.
+        source_file: Option<&'a str>,
+        /// As in `aggregates`.
+        source_line: Option<u32>,
+        /// The process, in `processes`.
+        process_id: Option<ProcessId>,
+        /// One of the line's stacks, in `stacks`. Where the line is null, the only one.
+        stack_id: Option<StackId>,
         /// The GPU, in `devices`.
         device_uuid: Option<&'a str>,
     }

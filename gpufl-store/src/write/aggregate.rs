@@ -13,10 +13,11 @@ use foldhash::HashMap;
 pub use self::sum::AGGREGATE_INTERVAL;
 pub(crate) use self::sum::interval_start;
 use self::sum::{Key, Sum};
+pub use self::windows::LONGEST_REST;
 use self::windows::Windows;
 use super::measure::{Common, Measures, measure};
 use crate::{AggregateColumns, Attribution, Contribution, ExtrapolationColumns, ProfileType};
-use crate::{Table, Timestamp};
+use crate::{StackId, Table, Timestamp};
 
 /// How long an interval waits for rows that are on their way. Later ones get rows of their own.
 const GRACE: Duration = Duration::from_secs(2);
@@ -123,6 +124,12 @@ impl Aggregator {
                 }
             }
         }
+    }
+
+    /// Those of the rows that it may yet give.
+    pub fn stacks(&self) -> impl Iterator<Item = StackId> {
+        let keys = self.sums.keys().chain(self.windows.keys());
+        keys.map(|key| key.stack)
     }
 
     pub fn is_full(&self) -> bool {

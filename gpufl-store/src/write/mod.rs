@@ -7,6 +7,7 @@ pub(crate) mod aggregate;
 mod buffer;
 pub(crate) mod coverage;
 mod disk;
+mod lines;
 mod lookup_folders;
 mod lookups;
 mod maintenance;
@@ -16,6 +17,7 @@ mod recover;
 mod replica;
 mod retention;
 mod roll;
+mod rollups;
 mod segment;
 
 use std::io::ErrorKind;
@@ -24,11 +26,14 @@ use std::path::Path;
 use self::aggregate::Aggregator;
 use self::buffer::{Origin, RowBuffer};
 use self::disk::{Disk, OPEN_DATES};
+pub use self::lines::Line;
+use self::lines::Lines;
 use self::lookups::{Lookup, StoredLookups};
 use self::maintenance::Maintenance;
 pub use self::options::WriterOptions;
 pub use self::replica::Replica;
 pub use self::retention::{Limits, Retention};
+pub use self::rollups::{RollupFile, Rollups};
 use crate::directory::Directory;
 use crate::tables::declare::References;
 use crate::*;
@@ -48,6 +53,7 @@ pub struct Writer {
     buffers: Vec<Vec<RowBuffer>>,
     stored: StoredLookups,
     aggregator: Aggregator,
+    lines: Lines,
     disk: Disk,
     maintenance: Option<Maintenance>,
 }
@@ -82,6 +88,7 @@ impl Writer {
             buffers: Table::ALL.iter().map(|_| Vec::new()).collect(),
             stored: StoredLookups::default(),
             aggregator: Aggregator::default(),
+            lines: Lines::new(options.line_of),
             disk: Disk::new(root, recording.id, now, limits),
             maintenance: (!is_sole_writer).then(|| Maintenance::new(options.retention)),
             recording,
@@ -227,6 +234,7 @@ impl Writer {
         }
         self.emit_aggregates(|start| every_interval || aggregate::is_done(start, now));
         self.aggregator.forget_old_windows(now);
+        self.lines.forget_all_but(self.aggregator.stacks());
     }
 
     #[inline]
@@ -246,6 +254,9 @@ impl Writer {
                 })
         {
             self.buffer(date, &ProcessRow::from(process));
+        }
+        if let Some(stack) = references.stack {
+            self.lines.add(stack);
         }
         if let Some(stack) = references.stack
             && self.stored.is_new((date, Table::Stacks, stack.id().0), || {
@@ -320,7 +331,8 @@ impl Writer {
 
     fn emit_aggregates(&mut self, done: impl Fn(Timestamp) -> bool) {
         for (key, sum) in self.aggregator.take(done) {
-            self.buffer(key.start.date(), &key.row(sum));
+            let line = self.lines.get(key.stack).cloned();
+            self.buffer(key.start.date(), &key.row(sum, line.as_ref()));
         }
         self.spill_table(Table::Aggregates);
     }

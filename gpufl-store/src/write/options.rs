@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::{Access, Retention};
+use super::lines::Line;
+use crate::{Access, Frame, Retention};
 
 /// How a [`crate::Writer`] or a [`crate::Replica`] keeps its files.
 #[derive(Clone, Debug)]
@@ -17,6 +18,8 @@ pub struct WriterOptions {
     pub segment_bytes: u64,
     /// The age at which open segments roll.
     pub segment_age: Duration,
+    /// Picks the source line of a stack, for a writer's aggregates.
+    pub line_of: Option<fn(&[Frame]) -> Line>,
 }
 
 impl Default for WriterOptions {
@@ -27,6 +30,7 @@ impl Default for WriterOptions {
             retention: None,
             segment_bytes: 128 << 20,
             segment_age: Duration::from_secs(600),
+            line_of: None,
         }
     }
 }

@@ -130,7 +130,7 @@ fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
         let date = sums[0].0.start.date();
         let mut buffer = RowBuffer::new(Table::Aggregates, date);
         sums.iter()
-            .for_each(|(key, sum)| buffer.push(&key.row(*sum)));
+            .for_each(|(key, sum)| buffer.push(&key.row(*sum, None)));
         Some((date, buffer.take(&origin)?))
     });
     append(root, recording, Table::Aggregates, aggregates)?;

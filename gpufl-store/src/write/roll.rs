@@ -15,7 +15,9 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
 use super::segment::Sealed;
+use crate::directory::Directory;
 use crate::error::Context;
+use crate::layout::FileId;
 use crate::read::{ParquetFile, StreamFile, previous};
 use crate::{Error, Result, Table, Tier, fault, format};
 
@@ -157,7 +159,7 @@ impl Roller {
             return Ok(Some(batch.num_rows()));
         }
         if let Some(mut target) = roll.target {
-            if let Some(list) = earlier_files(stream) {
+            if let Some(list) = earlier_files(*id, directory) {
                 target.append_key_value_metadata(list);
             }
             // `into_inner` would turn a full disk's error into plain text.
@@ -171,8 +173,8 @@ impl Roller {
 
 /// The times of the files before this one, if the last of them can be read. Without them, a reader
 /// only has more footers to open.
-fn earlier_files(Sealed { id, directory, .. }: &Sealed) -> Option<KeyValue> {
-    let (table, id) = (id.segment.table, previous(*id)?);
+pub(super) fn earlier_files(id: FileId, directory: &Directory) -> Option<KeyValue> {
+    let (table, id) = (id.segment.table, previous(id)?);
     table.time_column()?;
     let file = directory.open_file(&id.parquet_name(), false).ok()?;
     let file = ParquetFile::new(file, directory.path(), table).ok()?;
@@ -188,7 +190,7 @@ pub(super) fn can_roll(batch: &RecordBatch) -> bool {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(write)).is_ok_and(|done| done.is_ok())
 }
 
-fn cause(error: ParquetError) -> io::Error {
+pub(super) fn cause(error: ParquetError) -> io::Error {
     match error {
         ParquetError::External(error) => match error.downcast() {
             Ok(error) => *error,
@@ -199,7 +201,7 @@ fn cause(error: ParquetError) -> io::Error {
 }
 
 /// Takes the batch's own schema, so a later version's columns survive our recovering its files.
-fn writer(
+pub(super) fn writer(
     file: File,
     table: Table,
     first: &RecordBatch,

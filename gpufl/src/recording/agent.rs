@@ -109,7 +109,9 @@ impl Agent {
         })?;
         let mut recording = Recording::new(host, "agent", Timestamp::now());
         recording.settings = prepared.settings().describe();
+        let access = options.access;
         let writer = Writer::open(store, recording, options)?;
+        crate::rollups::start(store, access)?;
         let sinks = Arc::new(Mutex::new(Some(Sinks::start(store, &sinks)?)));
         let shim_folder = settings.shim_dir.unwrap_or(shim::SYSTEM_FOLDER.into());
         prepared.provide_shim(&shim_folder);
@@ -172,6 +174,7 @@ fn writer_options(settings: &Settings) -> anyhow::Result<WriterOptions> {
     Ok(WriterOptions {
         access,
         retention: Some(retention),
+        line_of: Some(gpufl_query::fleet::line_of),
         ..WriterOptions::default()
     })
 }

@@ -94,7 +94,10 @@ impl Collect {
                 password_file: self.password_file.as_deref(),
             },
         })?;
-        let replica = Replica::open(&self.store, self.options()?, Timestamp::now())?;
+        let options = self.options()?;
+        let access = options.access;
+        let replica = Replica::open(&self.store, options, Timestamp::now())?;
+        crate::rollups::start(&self.store, access)?;
         collector.serve(replica, |address| eprintln!("Listening on {address}"))?;
         Ok(ExitCode::SUCCESS)
     }

@@ -1,5 +1,7 @@
 //! `gpufl fleet`, which has only aggregates, beside `gpufl report`, which has the events.
 
+mod rollups;
+
 use std::path::Path;
 
 use gpufl_store::{Loss, Timestamp, WriterOptions};

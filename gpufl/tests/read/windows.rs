@@ -13,7 +13,7 @@ const DAMAGED: &str = "are missing or damaged";
 
 /// The minute from now has a window in its middle, which says that the GPU is busy for `percent` of it.
 /// The window stands for `stood_ns`.
-fn minute(job: &mut Job, percent: u64, stood_ns: u64, is_last: bool) {
+pub fn minute(job: &mut Job, percent: u64, stood_ns: u64, is_last: bool) {
     let (from, window_start) = (job.now, job.now + 31 * SECOND as i64);
     let process = job.process.clone();
     let part = |start, duration_ns| Extrapolation {

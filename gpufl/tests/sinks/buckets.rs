@@ -16,6 +16,7 @@ fn seaweedfs_takes_uploads_and_gives_them_back() {
     other_tools_read_the_upload(&server);
     readers_give_what_they_give_for_the_directory(&server);
     a_filter_fetches_few_files(&server);
+    a_ranking_fetches_a_collectors_rollups_and_not_what_they_sum(&server);
     errors_name_the_fix(&server);
 }
 
@@ -132,6 +133,31 @@ fn a_filter_fetches_few_files(server: &Seaweed) {
         .for_each(|file| std::fs::write(file, "junk").unwrap());
     assert_eq!(run(&cached), run(&format!("export . {window}")));
     assert_eq!(modified(), before);
+}
+
+fn a_ranking_fetches_a_collectors_rollups_and_not_what_they_sum(server: &Seaweed) {
+    let (store, cache) = (scratch(), scratch());
+    let mut job = Job::start(store.path(), WriterOptions::default());
+    job.step(3).step(3);
+    job.finish();
+    let run = |arguments: &str| {
+        let mut gpufl = server.gpufl(store.path(), arguments);
+        stdout(gpufl.env("GPUFL_DUCKDB", tool("venv/bin/python").get_program()))
+    };
+    let expected = run("fleet . --format json");
+    let collect = "collect --listen 127.0.0.1:0 --store .";
+    let mut collector = Process::spawn(&mut gpufl(store.path(), collect));
+    let count = |root: &Path, table| Store::unchecked(&[root]).scan(table).parts().unwrap().len();
+    wait_until(|| count(store.path(), Table::Rollups) > 0);
+    collector.address();
+    collector.terminate();
+    run("push . --upload s3://fleet/rolled");
+    let cache = cache.path();
+    let remote = "fleet s3://fleet/rolled --format json --cache";
+    assert_eq!(run(&format!("{remote} {}", cache.display())), expected);
+    let copy = std::fs::read_dir(cache).unwrap().next().unwrap().unwrap();
+    let fetched = [Table::Rollups, Table::Aggregates].map(|table| count(&copy.path(), table));
+    assert_eq!(fetched, [1, 0]);
 }
 
 fn errors_name_the_fix(server: &Seaweed) {

@@ -8,7 +8,7 @@ use crate::support::recording::{Job, finished, rows};
 use crate::support::*;
 
 fn assert_holds(fleet: &Path, sources: &[&Path]) {
-    for &table in Table::ALL {
+    for &table in Table::ALL.iter().filter(|table| !table.is_derived()) {
         let mut sent: Vec<_> = sources
             .iter()
             .flat_map(|source| rows(source, table))

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::write::lines::Line;
 use crate::{AggregateRow, ProcessId, ProfileType, StackId, Timestamp};
 
 /// The length of an interval of `aggregates`. Intervals start at its multiples.
@@ -41,7 +42,7 @@ impl Key {
                 .sum::<usize>()
     }
 
-    pub fn row(&self, sum: Sum) -> AggregateRow<'_> {
+    pub fn row<'a>(&'a self, sum: Sum, line: Option<&'a Line>) -> AggregateRow<'a> {
         AggregateRow {
             start: self.start,
             duration_ns: INTERVAL_NS as u64,
@@ -51,6 +52,9 @@ impl Key {
             count: sum.count.total(),
             value: sum.value.total(),
             estimated: self.estimated,
+            source_function: line.map(|it| &*it.0),
+            source_file: line.and_then(|it| it.1.as_deref()),
+            source_line: line.and_then(|it| it.2),
             process_id: self.process.0,
             pid: self.process.1,
             stack_id: self.stack,

@@ -11,6 +11,8 @@ use foldhash::HashMap;
 use super::sum::{Key, Sum, interval_start};
 use crate::{ExtrapolationColumns, ProcessId, Timestamp};
 
+/// How far a window may lie from a time that it stands for. That suits budgets down to 0.02%.
+pub const LONGEST_REST: Duration = Duration::from_secs(3600);
 /// How long a window that stands for no more time is kept, for events that are on their way.
 const LINGER: Duration = Duration::from_secs(30);
 /// Beyond it, new sums are not kept for the time to come.
@@ -84,6 +86,10 @@ impl Windows {
             window.sums.insert(key, sum);
         }
         shares
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.by_start.values().flat_map(|window| window.sums.keys())
     }
 
     pub fn forget_old(&mut self, now: Timestamp) {
