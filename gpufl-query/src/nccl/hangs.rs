@@ -174,7 +174,13 @@ pub fn longest_past(source: &Source, members: &Members) -> Result<Option<Hang>, 
     let is_late = |it: &HangRank| it.missing && processes.contains(&it.process_ref);
     let is_its = |it: &Hang| it.communicator == *id || it.ranks.iter().any(is_late);
     let found = find(source, &then)?.into_iter().find(is_its);
-    Ok(found.map(|it| Hang { hung: false, ..it }))
+    // Each rank's rows come at times of their own, so the last ones before that end show less.
+    Ok(found.map(|it| Hang {
+        hung: false,
+        since: rfc3339(time.start),
+        waited_ns: time.ns(),
+        ..it
+    }))
 }
 
 /// For how long `leader` is known to have been ahead of `other`.
@@ -303,6 +309,10 @@ impl<'a> Finder<'a> {
         let standings = HashMap::from_iter(waiting.chain(missing));
         let mut hang = self.describe(job, &standings, (main.communicator, main.leader), main.ns);
         hang.hung = is_hung(main);
+        if !main.missing.1.is_gone() {
+            let seen = main.leader.time.min(main.missing.1.time);
+            hang.since = rfc3339(seen.saturating_sub_unsigned(main.ns));
+        }
         if main.missing.1.collectives < main.leader.collectives {
             hang.collective = main.leader.last_call.clone().map(|it| it.0);
         }

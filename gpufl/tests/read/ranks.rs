@@ -290,6 +290,7 @@ fn a_rank_that_slept_on_a_checkpoint_and_then_came_was_late_and_never_hung() {
     let store = Store::of_host(|host| {
         for (number, rank) in [(0, STUCK), (1, WAITING)] {
             let mut job = host.job(100 + number, &[], number);
+            job.sleep(u64::from(number) * SECOND);
             stand(&mut job, (number, 2), rank);
             job.sleep(5 * SECOND);
             let caught_up = Rank {
@@ -311,8 +312,9 @@ fn a_rank_that_slept_on_a_checkpoint_and_then_came_was_late_and_never_hung() {
     let (late, rank) = (&after["late_rank"], &after["late_rank"]["ranks"][0]);
     assert_eq!(
         json!([after["hangs"], late["waited_ns"], rank["source"]["line"]]),
-        json!([[], 40 * SECOND, 10])
+        json!([[], 39 * SECOND, 10])
     );
+    assert_eq!(late["since"], during["hangs"][0]["since"]);
     assert_mentions(
         &store.run(&["report"]),
         &["Late rank: rank 0 (pid 100 on node1) kept 1 rank waiting"],
