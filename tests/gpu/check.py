@@ -19,7 +19,7 @@ from harness import artifacts, registry, runner
 def parse_arguments(checks: dict[str, registry.Check]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="checks:\n" + "\n".join(f"  {c.name:20}{c.summary}" for c in checks.values()),
+        epilog="checks:\n" + "\n".join(f"  {c.name:23} {c.summary}" for c in checks.values()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--only", metavar="NAME,...", help="run only these checks or topics")

@@ -3,7 +3,7 @@
 
   jobs     many short jobs, under the agent's default settings
   pauses   long jobs that are traced exactly, and are paused and resumed without a break
-  windows  long jobs under a wide budget, so that windows come as often as they can
+  windows  long jobs under a wider budget, so that windows come every few seconds
 
 The jobs train, copy on other threads, and build and replay graphs. Each checks its own results.
 Run it as root, with a Python that has pyarrow. The agent sees only the soak's own processes.
@@ -31,7 +31,7 @@ from harness.job import Command, Facts, Job, JobError
 from harness.recording import Recording
 from harness.registry import Check
 
-BUDGETS = {"jobs": None, "pauses": "off", "windows": "30%"}
+BUDGETS = {"jobs": None, "pauses": "off", "windows": "3%"}
 IN_NAMESPACE = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 NAMESPACE_MARK = "SOAK_HAS_PID_NAMESPACE"
 MEAN_SECONDS_ON = 0.05

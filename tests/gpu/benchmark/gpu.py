@@ -31,8 +31,8 @@ TOOLS = ("floor", "agent", "record", "no-ebpf", "shim", "torch.profiler")
 SLICE_SECONDS = 0.15
 LONG_SLICE_SECONDS = 0.3
 """For the workloads whose steps take 50 ms or more."""
-SWITCH_SECONDS = 0.04
-"""Left out after each switch, while CUPTI sets up its buffers."""
+SWITCH_SECONDS = 0.12
+"""Left out after each switch, since CUPTI sets up its buffers in the next step."""
 RARE_WINDOWS = "0.01%"
 """A budget at which minutes pass between two windows."""
 LEASE_SECONDS = 5

@@ -163,3 +163,24 @@ def late_and_missing_ranks(context: Context) -> None:
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(attempt, (under_record, under_windows)))
+
+
+@check("torch", alone=True, timeout=TIMEOUT)
+def unfinished_collective(context: Context) -> None:
+    """Every rank calls a collective, which cannot finish while rank 1's stream is held up."""
+    result, name = context.result, "record"
+    record: Command = [context.gpufl, "record", "-o", context.store(name), "--"]
+    job = context.start(name, [*record, *job_of(name)], sessions.DEBUG)
+    job.next_facts()
+    ask(context, job, "steps 2 0 0")
+    job.send("held_up 30")
+    job.keep_running(24)
+    hangs = report(context, name, "wait")["hangs"]
+    states = [[rank["state"] for rank in hang["ranks"]] for hang in hangs]
+    result.equal("all ranks wait", states, [["waiting"] * RANKS])
+    right = [rank["right"] for rank in job.next_facts(timeout=40)["ranks"]]
+    result.expect("sums", all(right), right)
+    readings = context.finish(job, name).recording.rows("device_metrics")
+    keys = ("gpu_utilization_percent", "memory_utilization_percent")
+    result.note("utilization", Counter(str([row[key] for key in keys]) for row in readings))
+    result.equal("hangs once it has finished", report(context, name, "end")["hangs"], [])

@@ -161,6 +161,14 @@ def hang():
     return {"right": right}
 
 
+def held_up(seconds):
+    """Every rank calls the collective at once, but rank 1's GPU first counts cycles of 2 GHz."""
+    is_right(plain())
+    if RANK == 1:
+        torch.cuda._sleep(int(seconds * 2e9))
+    return {"right": is_right(plain())}
+
+
 def sums(seconds):
     """Collectives of many sizes, several at a time, until rank 0 says that the time is up."""
     rounds, wrong, longest, end = 0, 0, 0, time.monotonic() + seconds
@@ -178,7 +186,7 @@ def sums(seconds):
             return {"right": wrong == 0, "rounds": rounds, "longest": round(longest, 2)}
 
 
-REQUESTS = {request.__name__: request for request in (forms, replayed, steps, hang, sums)}
+REQUESTS = {it.__name__: it for it in (forms, replayed, steps, hang, held_up, sums)}
 rendezvous = f"file://{os.getcwd()}/{NAME}.rendezvous"
 device = torch.device("cuda:0")
 dist.init_process_group("nccl", rendezvous, rank=RANK, world_size=SIZE, device_id=device)
