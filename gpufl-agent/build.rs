@@ -32,22 +32,29 @@ fn build(root: &Path) -> Result<(), String> {
     let target = out.ancestors().nth(4).unwrap_or(&out).join("embedded");
 
     let mut ebpf = cargo(&root.join("gpufl-ebpf"), &target);
+    let variable = |name| env::var(name).unwrap_or_default();
+    ebpf.env("AYA_BPF_TARGET_ARCH", variable("CARGO_CFG_TARGET_ARCH"));
     // This lets the stable toolchain build `core` for the BPF target.
     run(
         ebpf.arg("--release").env("RUSTC_BOOTSTRAP", "1"),
         "the eBPF programs",
     )?;
+    let (mut shim, mut built) = (cargo(root, &target), PathBuf::new());
+    if variable("TARGET") != variable("HOST") {
+        shim.args(["--target", &variable("TARGET")]);
+        built.push(variable("TARGET"));
+    }
     run(
-        cargo(root, &target).args(["--profile", "shim", "-p", "gpufl-cupti-shim"]),
+        shim.args(["--profile", "shim", "-p", "gpufl-cupti-shim"]),
         "the shim",
     )?;
 
     for (from, to) in [
-        ("bpfel-unknown-none/release/gpufl-ebpf", "ebpf.o"),
-        ("shim/libgpufl_cupti_shim.so", "shim.so"),
+        ("bpfel-unknown-none/release/gpufl-ebpf".into(), "ebpf.o"),
+        (built.join("shim/libgpufl_cupti_shim.so"), "shim.so"),
     ] {
-        std::fs::copy(target.join(from), out.join(to))
-            .map_err(|error| format!("cannot copy {from}: {error}"))?;
+        std::fs::copy(target.join(&from), out.join(to))
+            .map_err(|error| format!("cannot copy {}: {error}", from.display()))?;
     }
     Ok(())
 }

@@ -33,7 +33,10 @@ const MOVED: &[(&str, &[(&str, &str)])] = &[
     ),
 ];
 
-/// Functions that glibc 2.28 lacks. `src/x86_64.rs` has our own.
+/// glibc came to arm64 with this version, which stands there for all before it.
+const FIRST_ON_ARM64: &str = "GLIBC_2.17";
+
+/// Functions that glibc 2.28 lacks. `src/old_glibc.rs` has our own.
 const REPLACED: [&str; 4] = ["stat64", "fstat64", "gettid", "_dl_find_object"];
 
 fn variable(name: &str) -> String {
@@ -50,7 +53,7 @@ fn main() -> io::Result<()> {
     // lld packs segments into shared file pages, and the kernel then raises the wrong copy of a
     // semaphore. GNU ld does not, and ignores the flag.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,separate-loadable-segments");
-    if variable("TARGET") == "x86_64-unknown-linux-gnu" {
+    if variable("TARGET").ends_with("-linux-gnu") {
         link_portably(&Path::new(&variable("OUT_DIR")).join("stand-ins"))?;
     }
     Ok(())
@@ -60,7 +63,12 @@ fn main() -> io::Result<()> {
 fn link_portably(folder: &Path) -> io::Result<()> {
     std::fs::create_dir_all(folder)?;
     for (soname, versions) in MOVED {
-        stand_in(folder, soname, versions)?;
+        if variable("CARGO_CFG_TARGET_ARCH") == "aarch64" {
+            let all = Vec::from_iter(versions.iter().map(|(_, functions)| *functions));
+            stand_in(folder, soname, &[(FIRST_ON_ARM64, &all.join(" "))])?;
+        } else {
+            stand_in(folder, soname, versions)?;
+        }
     }
     // A preloaded library that needed the system's libgcc_s would force it on every program, in
     // place of the newer one that a conda environment brings. So the unwinder is linked in.

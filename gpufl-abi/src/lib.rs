@@ -51,6 +51,24 @@ pub fn is_on(value: &[u8]) -> bool {
     !OFF.iter().any(|off| value.eq_ignore_ascii_case(off))
 }
 
+/// The bits that every value from a stack is cut to, before it is used or compared.
+///
+/// On arm64 the others may hold a return address's signature, which differs from thread to thread.
+/// The machine's kernel decides how many they are. eBPF gets this in [`maps::Config`].
+#[cfg(not(target_arch = "bpf"))]
+#[inline(always)]
+pub fn address_mask() -> u64 {
+    #[cfg(target_arch = "aarch64")]
+    {
+        let mut mask = u64::MAX >> 9;
+        // SAFETY: `xpaclri` clears a signature in x30. Where there are none, it does nothing.
+        unsafe { core::arch::asm!("xpaclri", inout("x30") mask, options(pure, nomem, nostack)) };
+        mask
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    u64::MAX
+}
+
 /// Folds a value into a hash.
 #[inline(always)]
 pub const fn mix(hash: u64, value: u64) -> u64 {

@@ -9,8 +9,8 @@ use crate::python;
 
 record! {
     /// The offsets of kernel fields, from BTF.
-    pub struct KernelLayout: 72 {
-        /// `task_struct.thread.fsbase`.
+    pub struct KernelLayout: 80 {
+        /// The thread pointer, in `task_struct.thread`.
         pub task_thread_pointer: u32,
         /// `task_struct.mm`.
         pub task_mm: u32,
@@ -44,6 +44,10 @@ record! {
         pub return_address: u32,
         /// `return_instance.next`.
         pub return_next: u32,
+        /// `mm_struct.uprobes_state.xol_area`. Only arm64 has this and the next.
+        pub mm_uprobes_area: u32,
+        /// `xol_area.vaddr`.
+        pub area_address: u32,
         /// Zero.
         pub reserved: u32,
     }
@@ -51,7 +55,7 @@ record! {
 
 record! {
     /// What is fixed when the programs are loaded.
-    pub struct Config: 96 {
+    pub struct Config: 112 {
         /// Where the kernel keeps things.
         pub kernel: KernelLayout,
         /// The inode of the agent's PID namespace, or zero for the initial one.
@@ -63,6 +67,8 @@ record! {
         pub budget_bytes: u64,
         /// The CPU time that one sample stands for.
         pub sample_period_ns: u64,
+        /// `address_mask()`.
+        pub address_mask: u64,
     }
 }
 

@@ -6,7 +6,7 @@
 
 use crate::call::{Call, Registers};
 
-/// The size of a [`Content::StackPage`].
+/// The size of a [`Content::StackPage`]. The machine's own pages may be any multiple of it.
 pub const PAGE_BYTES: usize = 4096;
 /// The most pages copied from one stack.
 pub const MAX_STACK_PAGES: usize = 64;
@@ -34,7 +34,8 @@ wire_enum! {
         /// The text of a [`crate::call::RangePath`]. The key is its hash.
         RangePath = 8, "range_path";
         /// A return address that a return probe took out of a [`Content::StackPage`], after that
-        /// page. The key is where it stood.
+        /// page. The key is where it stood. On arm64 that is not known: the key is the stack pointer
+        /// at the call, and the detail is the [`trampoline_tag`] of what stands somewhere below it.
         ReturnAddress = 9, "return_address";
         /// The [`crate::python::Module`]s, innermost first, of the Python stack with this key. They come
         /// before that stack.
@@ -49,6 +50,12 @@ wire_enum! {
         /// where its stack starts, and the detail is the length of the arguments.
         Invocation = 17, "invocation";
     }
+}
+
+/// Stands for the address of the kernel's return trampoline, which starts a page. It is never zero.
+#[inline(always)]
+pub const fn trampoline_tag(address: u64) -> u32 {
+    (address / PAGE_BYTES as u64) as u32 | 1 << 31
 }
 
 /// For how long a [`PageCopy::Kept`] page can be referred to.
@@ -106,11 +113,15 @@ wire_enum! {
         /// A probe on a function's symbol. A launch's arguments are the function's handle, then
         /// its packed [`Shape`].
         Symbol = 2, "symbol";
-        /// The CPU clock. The call's arguments are the sampling period, and how many earlier samples
-        /// fell due in the same system call. Its `api` is set when the thread is inside a probed wait.
+        /// The CPU clock. The call's arguments are the sampling period, how many earlier samples
+        /// fell due in the same system call, and arm64's link register. Its `api` is set when the thread
+        /// is inside a probed wait.
         Sample = 3, "sample";
     }
 }
+
+/// The element of a sample's [`Call::args`] that holds the link register, or zero.
+pub const LINK_ARGUMENT: usize = 2;
 
 /// The size of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -47,7 +47,8 @@ pub const MAX_ARGUMENTS: usize = 18;
 pub const ABSENT: u8 = u8::MAX;
 
 record! {
-    /// The cookie of a probe on an operator. Positions count the words of its integer arguments.
+    /// The cookie of a probe on an operator. Positions count the registers for integer arguments, and then
+    /// the words on the stack.
     pub struct OperatorCookie: 8 {
         /// The agent's number for the operator.
         pub operator: u8,
@@ -55,12 +56,10 @@ record! {
         pub first_tensor: u8,
         /// How many tensors follow each other from there, at most three.
         pub tensors: u8,
-        /// The position of a convolution's stride, which padding and dilation follow.
-        pub lists: u8,
+        /// The positions of a convolution's stride, padding and dilation.
+        pub lists: [u8; 3],
         /// The positions of arguments that are one `bool` or several.
         pub flags: [u8; 2],
-        /// Zero.
-        pub reserved: u16,
     }
 }
 

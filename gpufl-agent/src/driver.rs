@@ -22,7 +22,7 @@ pub fn candidates(program: &Path, library_path: Option<&OsStr>) -> Vec<PathBuf> 
         .into_iter()
         .flat_map(std::env::split_paths)
         .chain(run_paths(program).unwrap_or_default());
-    let defaults = crate::x86_64::LIBRARY_FOLDERS
+    let defaults = crate::arch::LIBRARY_FOLDERS
         .into_iter()
         .chain(["/usr/lib"])
         .map(PathBuf::from);

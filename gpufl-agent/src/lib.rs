@@ -7,6 +7,9 @@
 //! 2. `track` follows processes, attaches probes and unwinds stacks.
 //! 3. `join` matches calls to the GPU's records, and writes rows.
 
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
 mod budget;
 mod capture;
 mod cgroup;
@@ -39,7 +42,6 @@ mod step;
 #[cfg(test)]
 mod testing;
 mod track;
-mod x86_64;
 
 use gpufl_stacks::watchdog;
 

@@ -2,7 +2,10 @@
 
 use gpufl_abi::torch::{ABSENT, Operands, OperatorCookie, Tensor};
 
-/// How an operator's arguments give its work. Numbers are positions, as in [`OperatorCookie`].
+use crate::arch;
+
+/// How an operator's arguments give its work. Numbers are positions, as in [`OperatorCookie`], but
+/// from its own first argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Form {
     /// Two matrices or batches of them, from this position on.
@@ -28,8 +31,6 @@ pub struct Operator {
 
 macro_rules! operators {
     ($($overload:ident, $form:expr, $parameters:literal;)*) => {
-        /// A function that returns a new tensor takes the place for it first, so its own arguments
-        /// start at 1.
         pub const OPERATORS: &[Operator] = {
             use Form::*;
             &[$(Operator { overload: stringify!($overload), parameters: $parameters, form: $form }),*]
@@ -38,32 +39,32 @@ macro_rules! operators {
 }
 
 operators! {
-    addmm, Product(2), "RKNS_6TensorES4_S4_RKN3c106ScalarES8_";
+    addmm, Product(1), "RKNS_6TensorES4_S4_RKN3c106ScalarES8_";
     addmm_, Product(1), "RNS_6TensorERKS2_S5_RKN3c106ScalarES9_";
-    _addmm_activation, Product(2), "RKNS_6TensorES4_S4_RKN3c106ScalarES8_b";
+    _addmm_activation, Product(1), "RKNS_6TensorES4_S4_RKN3c106ScalarES8_b";
     _addmm_activation_out, Product(1), "RKNS_6TensorES4_S4_RKN3c106ScalarES8_bRS2_";
-    addmm_dtype, Product(2), "RKNS_6TensorES4_S4_N3c1010ScalarTypeERKNS5_6ScalarES9_";
+    addmm_dtype, Product(1), "RKNS_6TensorES4_S4_N3c1010ScalarTypeERKNS5_6ScalarES9_";
     addmm_dtype_out, Product(1), "RKNS_6TensorES4_S4_N3c1010ScalarTypeERKNS5_6ScalarES9_RS2_";
     addmm_out, Product(1), "RKNS_6TensorES4_S4_RKN3c106ScalarES8_RS2_";
-    baddbmm, Product(2), "RKNS_6TensorES4_S4_RKN3c106ScalarES8_";
+    baddbmm, Product(1), "RKNS_6TensorES4_S4_RKN3c106ScalarES8_";
     baddbmm_, Product(1), "RNS_6TensorERKS2_S5_RKN3c106ScalarES9_";
-    baddbmm_dtype, Product(2), "RKNS_6TensorES4_S4_N3c1010ScalarTypeERKNS5_6ScalarES9_";
+    baddbmm_dtype, Product(1), "RKNS_6TensorES4_S4_N3c1010ScalarTypeERKNS5_6ScalarES9_";
     baddbmm_dtype_out, Product(1), "RKNS_6TensorES4_S4_N3c1010ScalarTypeERKNS5_6ScalarES9_RS2_";
     baddbmm_out, Product(1), "RKNS_6TensorES4_S4_RKN3c106ScalarES8_RS2_";
-    bmm, Product(1), "RKNS_6TensorES4_";
-    bmm_dtype, Product(1), "RKNS_6TensorES4_N3c1010ScalarTypeE";
+    bmm, Product(0), "RKNS_6TensorES4_";
+    bmm_dtype, Product(0), "RKNS_6TensorES4_N3c1010ScalarTypeE";
     bmm_dtype_out, Product(0), "RKNS_6TensorES4_N3c1010ScalarTypeERS2_";
     bmm_out, Product(0), "RKNS_6TensorES4_RS2_";
-    _int_mm, Product(1), "RKNS_6TensorES4_";
+    _int_mm, Product(0), "RKNS_6TensorES4_";
     _int_mm_out, Product(0), "RKNS_6TensorES4_RS2_";
-    mm, Product(1), "RKNS_6TensorES4_";
-    mm_dtype, Product(1), "RKNS_6TensorES4_N3c1010ScalarTypeE";
+    mm, Product(0), "RKNS_6TensorES4_";
+    mm_dtype, Product(0), "RKNS_6TensorES4_N3c1010ScalarTypeE";
     mm_dtype_out, Product(0), "RKNS_6TensorES4_N3c1010ScalarTypeERS2_";
     mm_out, Product(0), "RKNS_6TensorES4_RS2_";
-    _scaled_mm, Product(1), "RKNS_6TensorES4_S4_S4_RKSt8optionalIS2_ES8_S5_IN3c1010ScalarTypeEEb";
+    _scaled_mm, Product(0), "RKNS_6TensorES4_S4_S4_RKSt8optionalIS2_ES8_S5_IN3c1010ScalarTypeEEb";
     _scaled_mm_out, Product(0),
         "RKNS_6TensorES4_S4_S4_RKSt8optionalIS2_ES8_S5_IN3c1010ScalarTypeEEbRS2_";
-    _scaled_mm_v2, Product(1),
+    _scaled_mm_v2, Product(0),
         "RKNS_6TensorES4_N3c108ArrayRefIS2_EENS6_IlEES8_S7_S8_S8_RKSt8optionalIS2_ES9_INS5_10ScalarTypeEES8_b";
     _scaled_mm_v2_out, Product(0),
         "RKNS_6TensorES4_N3c108ArrayRefIS2_EENS6_IlEES8_S7_S8_S8_RKSt8optionalIS2_ES9_INS5_10ScalarTypeEES8_bRS2_";
@@ -71,16 +72,16 @@ operators! {
         "RKNS_6TensorES4_RKSt8optionalIS2_EN3c108ArrayRefINS9_6SymIntEEESC_SC_bSC_SB_";
     convolution_backward, ConvolutionBackward,
         "RKNS_6TensorES4_S4_N3c1016OptionalArrayRefINS5_6SymIntEEENS5_8ArrayRefIS7_EESA_SA_bSA_S7_St5arrayIbLm3EE";
-    _scaled_dot_product_cudnn_attention, Attention(6),
+    _scaled_dot_product_cudnn_attention, Attention(5),
         "RKNS_6TensorES4_S4_RKSt8optionalIS2_EbdbbS5_IdE";
-    _scaled_dot_product_cudnn_attention_backward, AttentionBackward(14),
+    _scaled_dot_product_cudnn_attention_backward, AttentionBackward(13),
         "RKNS_6TensorES4_S4_S4_S4_S4_S4_S4_S4_S4_S4_N3c106SymIntES6_dbSt8optionalIdE";
-    _scaled_dot_product_efficient_attention, Attention(6),
+    _scaled_dot_product_efficient_attention, Attention(5),
         "RKNS_6TensorES4_S4_RKSt8optionalIS2_EbdbS5_IdE";
-    _scaled_dot_product_efficient_attention_backward, AttentionBackward(11),
+    _scaled_dot_product_efficient_attention_backward, AttentionBackward(10),
         "RKNS_6TensorES4_S4_S4_S4_S4_S4_S4_S4_dSt5arrayIbLm4EEbSt8optionalIdE";
-    _scaled_dot_product_flash_attention, Attention(4), "RKNS_6TensorES4_S4_dbbSt8optionalIdE";
-    _scaled_dot_product_flash_attention_backward, AttentionBackward(11),
+    _scaled_dot_product_flash_attention, Attention(3), "RKNS_6TensorES4_S4_dbbSt8optionalIdE";
+    _scaled_dot_product_flash_attention_backward, AttentionBackward(10),
         "RKNS_6TensorES4_S4_S4_S4_S4_S4_S4_N3c106SymIntES6_dbS4_S4_St8optionalIdE";
 }
 
@@ -118,13 +119,17 @@ impl Operator {
 
     /// `operator` is its index in [`OPERATORS`].
     pub fn cookie(&self, operator: u8) -> OperatorCookie {
+        // The others return a tensor that they were given.
+        let returns_new = !(self.overload.ends_with("_out") || self.overload.ends_with('_'));
+        let start = u8::from(returns_new) * arch::RESULT_POSITIONS;
+        let (no_lists, (lists, transposed)) = ([ABSENT; 3], arch::CONVOLUTION_POSITIONS);
         // A convolution's flags are `transposed`, and which gradients are wanted.
         let (first_tensor, tensors, lists, flags) = match self.form {
-            Form::Product(first) => (first, 2, ABSENT, [ABSENT; 2]),
-            Form::Attention(causal) => (1, 3, ABSENT, [causal, ABSENT]),
-            Form::AttentionBackward(causal) => (2, 3, ABSENT, [causal, ABSENT]),
-            Form::Convolution => (1, 2, 4, [10, ABSENT]),
-            Form::ConvolutionBackward => (1, 3, ABSENT, [13, 17]),
+            Form::Product(first) => (start + first, 2, no_lists, [ABSENT; 2]),
+            Form::Attention(causal) => (start, 3, no_lists, [start + causal, ABSENT]),
+            Form::AttentionBackward(causal) => (start + 1, 3, no_lists, [start + causal, ABSENT]),
+            Form::Convolution => (start, 2, lists, [transposed, ABSENT]),
+            Form::ConvolutionBackward => (start, 3, no_lists, arch::CONVOLUTION_BACKWARD_POSITIONS),
         };
         OperatorCookie {
             operator,
@@ -132,7 +137,6 @@ impl Operator {
             tensors,
             lists,
             flags,
-            reserved: 0,
         }
     }
 

@@ -63,6 +63,7 @@ impl Probes {
             ancestor: ancestor.unwrap_or(0),
             budget_bytes: sizes.budget_bytes,
             sample_period_ns,
+            address_mask: gpufl_abi::address_mask(),
         });
         let mut ebpf = EbpfLoader::new()
             .btf(None)

@@ -2,8 +2,19 @@
 
 /// Where the kernel keeps a thread's thread pointer.
 pub const THREAD_POINTER_FIELD: &str = "task_struct.thread.fsbase";
+/// The kernel's fields that lead to its return trampoline. Here the stack alone shows that.
+pub const TRAMPOLINE_FIELDS: Option<[&str; 2]> = None;
+/// From this Linux on, a timer on a thread's CPU time signals it only on its way to user space.
+pub const KERNEL_WITH_QUIET_TIMERS: (u32, u32, u32) = (5, 10, 0);
 /// Where distributions keep libraries, besides the plain `lib` folders.
 pub const LIBRARY_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];
+
+/// How many argument positions a function gives to the place for an object that it returns.
+pub const RESULT_POSITIONS: u8 = 1;
+/// The positions of `convolution`'s stride, padding and dilation, and of `transposed`.
+pub const CONVOLUTION_POSITIONS: ([u8; 3], u8) = ([4, 6, 8], 10);
+/// Those of `convolution_backward`'s `transposed` and `output_mask`.
+pub const CONVOLUTION_BACKWARD_POSITIONS: [u8; 2] = [13, 17];
 
 /// Whether a return probe kills a process that has a seccomp filter, as containers do.
 ///

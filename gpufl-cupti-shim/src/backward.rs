@@ -3,13 +3,13 @@
 //! PyTorch reaches `Engine::execute` only through pointers that the loader fills in. They are pointed
 //! at a stub, which reports the call and then jumps on. It leaves no frame on the stack.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::Acquire, Ordering::SeqCst, fence};
 
 use cupti_sys::Library;
 use gpufl_abi::call::{Call, Kind, Registers};
 use gpufl_abi::ring::Source;
 
-use crate::{channel, guard, loaded, nvtx, process, stacks, x86_64};
+use crate::{arch, channel, guard, loaded, nvtx, process, stacks};
 
 const EXECUTE: &str = "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at\
                        6TensorESaIS9_EEbbbS7_";
@@ -20,7 +20,7 @@ static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
 /// How many of the [`CALLERS`] are done.
 static HOOKED: AtomicUsize = AtomicUsize::new(0);
 
-x86_64::entry_stub!(stub, on_entry);
+arch::entry_stub!(stub, on_entry);
 
 /// Hooks whichever of PyTorch's libraries have come. It takes the loader's lock.
 pub fn hook() -> Option<()> {
@@ -46,5 +46,7 @@ extern "C" fn on_entry(caller: &Registers) -> usize {
             stacks::capture(channel, Source::Symbol, call, *caller);
         });
     }
+    // The caller came here by a plain load of a pointer, which was written after this.
+    fence(Acquire);
     ORIGINAL.load(SeqCst)
 }

@@ -46,7 +46,9 @@ pub fn has_channel() -> bool {
     read!(settings.channel[0]) != 0
 }
 
+/// Its first byte is written last, so it is whole once [`has_channel`] has seen that.
 pub fn channel() -> [u8; 128] {
+    fence(Ordering::Acquire);
     read!(settings.channel)
 }
 
@@ -101,12 +103,16 @@ pub fn patches_kernels() -> bool {
 /// The engine that is to run now.
 pub fn engine() -> Option<Engine> {
     let engine = Engine::from_raw(read!(settings.engine.engine))?;
+    // An agent writes the engine after its times.
+    fence(Ordering::Acquire);
     let now = crate::clock::wall();
     let has_expired = (1..now).contains(&read!(settings.engine.expires_ns));
     (read!(settings.engine.starts_ns) <= now && !has_expired).then_some(engine)
 }
 
+/// They are at least as new as the last result of [`engine`].
 pub fn engine_settings() -> EngineSettings {
+    fence(Ordering::Acquire);
     read!(settings.engine)
 }
 

@@ -14,6 +14,9 @@
 //!
 //! The `worker` thread drives the `tracer`, which opens and ends each `session` as the `governor` says.
 
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
 mod autograd;
 mod backward;
 mod batch;
@@ -36,6 +39,7 @@ mod last_thread;
 mod loaded;
 mod losses;
 mod nvtx;
+mod old_glibc;
 mod process;
 mod routes;
 mod session;
@@ -48,7 +52,6 @@ mod tracer;
 mod transport;
 mod worker;
 mod wrappers;
-mod x86_64;
 
 /// A map that can be built in a `static`, and that asks the kernel for no randomness.
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use cupti_sys::Library;
 
-use crate::x86_64::POINTER_RELOCATIONS;
+use crate::arch::POINTER_RELOCATIONS;
 
 /// Their paths, in the order that they were loaded.
 pub fn paths() -> Vec<PathBuf> {

@@ -31,7 +31,7 @@ pub use self::python::find as find_python;
 pub use self::snapshot::send as send_snapshot;
 use crate::batch::Batch;
 use crate::channel::{self, Channel};
-use crate::{autograd, control, guard, nvtx, process, thread, transport, x86_64};
+use crate::{arch, autograd, control, guard, nvtx, process, thread, transport};
 
 /// A thread that copies its stack spends at most one part in this many on looking at its mappings.
 const THRIFT: u64 = 20;
@@ -89,7 +89,7 @@ pub fn new_call(kind: Kind) -> Call {
 /// Reports a call by the probe. It is inlined, since every frame here is one more to unwind.
 #[inline(always)]
 pub fn report_by_probe(call: Call) {
-    send(call, x86_64::registers());
+    send(call, arch::registers());
 }
 
 #[inline(always)]
@@ -112,7 +112,7 @@ pub fn sample_this_thread() {
 #[inline(always)]
 pub fn report(mut call: Call, ended_ns: u64) {
     sample_this_thread();
-    let registers = x86_64::registers();
+    let registers = arch::registers();
     let key = stack_key(&registers);
     call.args[KEY_ARGUMENT] = key.unwrap_or(0);
     match key.is_some_and(inbox::is_confirmed) {

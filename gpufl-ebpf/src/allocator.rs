@@ -5,7 +5,7 @@ use gpufl_abi::call::{Kind, flags::NO_STACK};
 use gpufl_abi::ring::Event;
 use gpufl_abi::torch::AllocatorCall;
 
-use crate::x86_64::Probe;
+use crate::arch::Probe;
 
 /// `c10::DeviceType::CUDA`.
 const CUDA: u8 = 1;

@@ -11,7 +11,7 @@ use gpufl_abi::ring::{Content, Event, MAX_BLOB, PAGE_BYTES, Source};
 
 use crate::output::{self, SENT_OK};
 use crate::scratch::{Fault, Scratch};
-use crate::{invocation, known, memory, python, raw_stack, x86_64};
+use crate::{arch, invocation, known, memory, python, raw_stack};
 
 const MAX_RETRIES: u32 = 32;
 
@@ -43,7 +43,7 @@ pub fn send<const SLEEPABLE: bool>(event: &mut Event) {
 pub fn leave_wait(event: &mut Event, thread: &Thread) -> bool {
     // A return probe that was detached in mid-call leaves its wait behind.
     let inside =
-        thread.wait_caller.sp > event.registers.sp && x86_64::returns_to_probe(&thread.wait_caller);
+        thread.wait_caller.sp > event.registers.sp && arch::returns_to_probe(&thread.wait_caller);
     if inside {
         event.registers = thread.wait_caller;
     }

@@ -5,8 +5,8 @@ use gpufl_abi::maps::{
 };
 
 use crate::maps::{CHECK_GROUPS, EDGES};
-use crate::memory;
 use crate::scratch::Scratch;
+use crate::{arch, memory};
 
 const MISMATCH: u32 = u32::MAX;
 
@@ -52,7 +52,8 @@ fn descend(scratch: &Scratch) -> Option<(u32, u32)> {
             slot => memory::user(registers.sp + u64::from(slot))?,
         };
         key.node = edge.target;
-        key.value = value.wrapping_sub(registers.sp * u64::from(edge.relative));
+        key.value =
+            arch::without_signature(value).wrapping_sub(registers.sp * u64::from(edge.relative));
     }
     None
 }
@@ -82,7 +83,7 @@ extern "C" fn check_group(scratch: *mut Scratch, index: u32) -> u32 {
     let sp = scratch.event.registers.sp;
     let differs = |check: usize, value: u64| {
         let base = sp * u64::from(group.relative >> check & 1);
-        value.wrapping_sub(base) != group.expected[check]
+        arch::without_signature(value).wrapping_sub(base) != group.expected[check]
     };
     if group.offset == SLOT_FRAME_POINTER {
         return if differs(0, scratch.event.registers.fp) {

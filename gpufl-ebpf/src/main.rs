@@ -1,7 +1,7 @@
 //! gpufl's eBPF programs. This file lists the entry points.
 //!
-//! They load on Linux 5.15, which has no `bpf_loop`. The body of each long loop is therefore a
-//! global function (`no_mangle`), which the verifier checks once and not once per turn. Such a
+//! They use nothing newer than Linux 5.15, which has no `bpf_loop`. The body of each long loop is
+//! therefore a global function (`no_mangle`), which the verifier checks once and not once per turn. Such a
 //! function takes scalars and nullable pointers to plain structs, and returns a scalar. Calls
 //! nest at most eight deep, and their frames, each rounded up to 32 bytes, must fit in 512.
 //!
@@ -12,6 +12,9 @@
 #![feature(asm_experimental_arch)]
 
 mod allocator;
+#[cfg_attr(bpf_target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(bpf_target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
 mod capture;
 mod invocation;
 mod known;
@@ -27,7 +30,6 @@ mod shim;
 mod stream_capture;
 mod symbols;
 mod task;
-mod x86_64;
 
 use aya_ebpf::macros::{perf_event, uprobe, uretprobe};
 use aya_ebpf::programs::{PerfEventContext, ProbeContext, RetProbeContext};

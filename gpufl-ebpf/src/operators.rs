@@ -7,8 +7,8 @@ use gpufl_abi::torch::{
     ABSENT, MAX_ARGUMENTS, MAX_RANK, Operands, OperandsBlob, OperatorCookie, Tensor,
 };
 
+use crate::arch::Probe;
 use crate::memory::{self, at_most};
-use crate::x86_64::Probe;
 use crate::{output, task};
 
 /// Where `c10::TensorImpl` has its storage, which a sparse tensor lacks.
@@ -44,8 +44,8 @@ pub fn entry(context: *mut pt_regs) -> Option<()> {
             let tensor = &mut operands.tensors[usize::from(index)];
             read_tensor(argument(cookie.first_tensor.wrapping_add(index)), tensor);
         }
-        if cookie.lists != ABSENT {
-            let position = cookie.lists.wrapping_add(2 * index);
+        let position = cookie.lists[usize::from(index)];
+        if position != ABSENT {
             let list = &mut operands.lists[usize::from(index)];
             read_list(argument(position), argument(position.wrapping_add(1)), list);
         }

@@ -6,12 +6,10 @@ use gpufl_abi::ring::{Content, MAX_STACK_PAGES, PAGE_BYTES, PAGE_KEPT_NS, PageCo
 use crate::maps::{KEPT_PAGES, config};
 use crate::output::{self, NO_ROOM, SENT_OK};
 use crate::scratch::Scratch;
-use crate::{memory, task, x86_64};
+use crate::{arch, memory, task};
 
 const PAGE: u64 = PAGE_BYTES as u64;
 const MAX_BYTES: u64 = MAX_STACK_PAGES as u64 * PAGE;
-/// The kernel's own limit on nested return probes.
-const MAX_PROBED_RETURNS: u32 = 64;
 
 /// The first page of the stack, and the stack's top if that is within reach.
 #[inline(always)]
@@ -66,7 +64,7 @@ pub extern "C" fn send_stack_pages(scratch: *mut Scratch) -> u32 {
         }
     }
     let mut probed = task::probed_return();
-    for _ in 0..MAX_PROBED_RETURNS {
+    for _ in 0..task::MAX_PROBED_RETURNS {
         if probed == 0 {
             break;
         }
@@ -82,13 +80,12 @@ pub extern "C" fn send_stack_pages(scratch: *mut Scratch) -> u32 {
 #[inline(never)]
 extern "C" fn send_return_address(scratch: *mut Scratch, probed: u64) -> u32 {
     let slot = memory::kernel(probed, config!(kernel.return_slot));
-    // The record of a call that `longjmp` left outlives its frame.
-    let Some(scratch) = memory::checked_mut(scratch).filter(|_| x86_64::holds_trampoline(slot))
+    let Some((scratch, detail)) = memory::checked_mut(scratch).zip(arch::return_detail(slot))
     else {
         return 0;
     };
     let from = probed + u64::from(config!(kernel.return_address));
-    scratch.send(Content::ReturnAddress, slot, 0, from, size_of::<u64>())
+    scratch.send(Content::ReturnAddress, slot, detail, from, size_of::<u64>())
 }
 
 #[unsafe(no_mangle)]

@@ -1,10 +1,10 @@
 //! CPU samples.
 
 use gpufl_abi::maps::ThreadKey;
-use gpufl_abi::ring::{Event, Source};
+use gpufl_abi::ring::{Event, LINK_ARGUMENT, Source};
 
 use crate::maps::{PROCESSES, THREADS, config};
-use crate::{capture, memory, task, x86_64};
+use crate::{arch, capture, memory, task};
 
 /// Samples the current thread, if the agent asked for its process.
 #[inline(always)]
@@ -26,7 +26,8 @@ pub fn take() -> Option<()> {
         return None;
     }
     event.call.args[0] = config!(sample_period_ns);
-    event.registers = x86_64::user_registers();
+    event.registers = arch::user_registers();
+    event.call.args[LINK_ARGUMENT] = arch::user_link_register();
     // A process that is in the middle of an exec or an exit has no stack.
     memory::user::<u8>(event.registers.sp)?;
     if let Some(thread) = thread {

@@ -7,8 +7,8 @@ use gpufl_abi::batch::{self, MAX_BATCH};
 use gpufl_abi::call::CallProbe;
 use gpufl_abi::ring::{Blob, Content, Event, Loss, Source};
 
+use crate::arch::Probe;
 use crate::output::{self, NO_ROOM, SENT_OK, count_loss};
-use crate::x86_64::Probe;
 use crate::{capture, invocation, memory, task};
 
 /// `call(address)`.

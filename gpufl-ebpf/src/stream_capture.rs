@@ -7,9 +7,9 @@ use gpufl_abi::maps::{Cookie, Signature};
 use gpufl_abi::mix;
 use gpufl_abi::ring::Header;
 
+use crate::arch::Probe;
 use crate::maps::CAPTURED;
 use crate::task;
-use crate::x86_64::Probe;
 
 /// `CU_STREAM_LEGACY`, which cannot be captured.
 const LEGACY: u64 = 1;

@@ -6,8 +6,8 @@ use gpufl_abi::call::{Kind, flags::BLOCKING, flags::NO_STACK};
 use gpufl_abi::maps::{Cookie, Signature};
 use gpufl_abi::ring::{Event, Shape, Source};
 
+use crate::arch::Probe;
 use crate::maps::PROCESSES;
-use crate::x86_64::Probe;
 use crate::{allocator, capture, memory, stream_capture, task};
 
 /// Beside a wait this long a stack costs little, so it is never left out.

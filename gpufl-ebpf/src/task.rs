@@ -12,6 +12,8 @@ use crate::memory::{self, kernel};
 /// The kernel's own limit on nested PID namespaces.
 const MAX_NAMESPACES: u32 = 32;
 const MAX_ANCESTORS: u32 = 64;
+/// The kernel's own limit on nested return probes.
+pub const MAX_PROBED_RETURNS: u32 = 64;
 /// The size of the kernel's `struct upid`: a number, then a pointer to its namespace.
 const UPID_BYTES: u32 = 16;
 
@@ -113,7 +115,7 @@ pub fn thread(header: &Header) -> Option<&'static mut Thread> {
     Some(unsafe { &mut *thread })
 }
 
-/// The thread pointer, which is also `pthread_self()`. A thread's stack ends just below it.
+/// The thread pointer. A thread's stack ends just below it.
 #[inline(always)]
 pub fn thread_pointer() -> u64 {
     kernel(current(), config!(kernel.task_thread_pointer))

@@ -79,11 +79,36 @@ pub fn returns_to_probe(caller: &Registers) -> bool {
     holds_trampoline(caller.sp - 8)
 }
 
+/// The detail of a [`gpufl_abi::ring::Content::ReturnAddress`] with this key, if it is to be sent.
+#[inline(always)]
+pub fn return_detail(slot: u64) -> Option<u32> {
+    // The record of a call that `longjmp` left outlives its frame.
+    holds_trampoline(slot).then_some(0)
+}
+
 /// Whether a stack slot holds the address of the kernel's trampoline, which starts a page.
 #[inline(always)]
-pub fn holds_trampoline(slot: u64) -> bool {
+fn holds_trampoline(slot: u64) -> bool {
     memory::user::<u64>(slot)
         .is_some_and(|address| address != 0 && address % PAGE_BYTES as u64 == 0)
+}
+
+/// A value from the stack, as it is compared.
+#[inline(always)]
+pub fn without_signature(value: u64) -> u64 {
+    value
+}
+
+/// Whether `pthread_self()` gives `id` on the thread that has this thread pointer.
+#[inline(always)]
+pub fn is_pthread(id: u64, thread_pointer: u64) -> bool {
+    id == thread_pointer
+}
+
+/// There is none.
+#[inline(always)]
+pub fn user_link_register() -> u64 {
+    0
 }
 
 /// The registers with which the current thread last left user space.

@@ -7,6 +7,9 @@
 //! Every file and every byte of a process is untrusted. Files are read with `pread`, a page at a
 //! time, and every cache has a fixed size.
 
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
 mod cache;
 mod cubin;
 mod demangle;
@@ -16,17 +19,16 @@ mod open;
 pub mod python;
 mod space;
 mod stack;
+mod stub;
 mod symbolize;
 mod unwind;
 pub mod watchdog;
-mod x86_64;
 
 pub use cubin::{CubinLines, DeviceLine};
 pub use demangle::demangle;
 pub use elf::{FileId, ObjectFile, Section, Symbol};
 pub use error::Error;
 pub use space::{AddressSpace, FileCache, MAX_MAPPINGS, MapRecord, Mapping, Module, parse_maps};
-pub use stack::{Check, End, Frame, MAX_FRAMES, Missing, Stack};
+pub use stack::{Check, End, Frame, MAX_FRAMES, Missing, Registers, Stack};
 pub use symbolize::{Location, Symbolizer};
 pub use unwind::Unwinder;
-pub use x86_64::Registers;

@@ -41,7 +41,7 @@ pub struct Check {
     /// The offset of eight bytes from the initial stack pointer, or
     /// [`SLOT_FRAME_POINTER`](gpufl_abi::maps::SLOT_FRAME_POINTER) for that register.
     pub slot: u32,
-    /// Their value, less the initial stack pointer if `relative`.
+    /// Their value within [`gpufl_abi::address_mask`], less the initial stack pointer if `relative`.
     pub expected: u64,
     /// Whether the value is an address on the stack.
     pub relative: bool,
@@ -73,4 +73,18 @@ pub struct Stack {
     pub checks: Vec<Check>,
     /// The first input that was not there. With it, the same checks may lead to more frames.
     pub missing: Option<Missing>,
+}
+
+/// The registers that unwinding starts from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Registers {
+    /// The instruction pointer.
+    pub ip: u64,
+    /// The stack pointer.
+    pub sp: u64,
+    /// The frame pointer register, whatever it holds.
+    pub bp: u64,
+    /// arm64's link register, if it is known. A function that has made no call keeps its return address
+    /// there. No [`Check`] covers it, so give it only for a stack that need not be recognized.
+    pub link: Option<u64>,
 }

@@ -22,6 +22,7 @@ use std::sync::Arc;
 use self::rule::{Rule, State, Step, StepKind};
 use self::table::Tables;
 use self::value::Inputs;
+use crate::arch::LINK_REGISTER;
 use crate::cache::Cache;
 use crate::python::Interpreter;
 use crate::{AddressSpace, End, FileId, Frame, MAX_FRAMES, Mapping, Missing, Registers, Stack};
@@ -88,7 +89,7 @@ impl Unwinder {
         frames: &mut Vec<Frame>,
     ) -> Result<End, End> {
         let mut address = inputs.registers.ip;
-        let mut state = State::initial(address);
+        let mut state = State::initial(&inputs.registers);
         let mut is_return = false;
         let mut sp = 0;
         while frames.len() < MAX_FRAMES {
@@ -118,9 +119,10 @@ impl Unwinder {
                     continue;
                 }
             }
-            let rule = mapping
-                .and_then(|mapping| self.rule(space, mapping, code, &mut inputs.missing))
-                .unwrap_or_else(|| self.frame_pointer.clone());
+            let mut rule = self.rule_or_guess(space, mapping, code, &mut inputs.missing);
+            if !is_return {
+                rule = self.for_interrupted(rule, space, time, &state, inputs);
+            }
             let in_file = mapping.filter(|mapping| mapping.module.is_some());
             let frame = frames.push_mut(Frame {
                 address,
@@ -135,8 +137,9 @@ impl Unwinder {
                 Rule::Step(step) => step,
             };
             let cfa = state.cfa(step, inputs)?;
-            // Only an interrupted function can have nothing on the stack, as `vfork` does.
-            if cfa < sp || (cfa == sp && is_return) {
+            // Only an interrupted function can have nothing on the stack, as `vfork` does. With a link
+            // register, one may also borrow room in its caller's frame, as libffi does.
+            if cfa < sp || (cfa == sp && is_return && LINK_REGISTER.is_none()) {
                 return Err(End::Failed);
             }
             frame.stack.end = cfa;
@@ -150,6 +153,47 @@ impl Unwinder {
             }
         }
         Err(End::Truncated)
+    }
+
+    /// With a link register, a function that was interrupted may have nothing on the stack.
+    fn for_interrupted(
+        &mut self,
+        rule: Arc<Rule>,
+        space: &AddressSpace,
+        time: u64,
+        state: &State,
+        inputs: &mut Inputs<'_>,
+    ) -> Arc<Rule> {
+        if !(rule.needs_link() || rule.is_guess()) {
+            return rule;
+        }
+        match state.link(inputs) {
+            // Its caller is lost, but the frame pointer leads on from there.
+            None => self.frame_pointer.clone(),
+            // Code with no table, as in the PLT and the vDSO, has no frame unless it has made a record, or
+            // a call. After a call, the link register leads back into such code.
+            Some(link) if rule.is_guess() && state.recorded_return(inputs) != Some(link) => {
+                let call = link.saturating_sub(1);
+                let caller =
+                    self.rule_or_guess(space, space.find(time, call), call, &mut inputs.missing);
+                match caller.is_guess() {
+                    true => rule,
+                    false => Arc::new(Rule::frameless()),
+                }
+            }
+            Some(_) => rule,
+        }
+    }
+
+    fn rule_or_guess(
+        &mut self,
+        space: &AddressSpace,
+        mapping: Option<&Mapping>,
+        address: u64,
+        missing: &mut Option<Missing>,
+    ) -> Arc<Rule> {
+        let rule = mapping.and_then(|mapping| self.rule(space, mapping, address, missing));
+        rule.unwrap_or_else(|| self.frame_pointer.clone())
     }
 
     fn rule(

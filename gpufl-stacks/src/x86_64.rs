@@ -1,15 +1,22 @@
 //! Everything that is specific to x86-64.
 
-use gimli::{Register, X86_64};
+use gimli::{Register, Vendor, X86_64};
+
+use crate::stub::{SignalReturn, Stub, StubFrame};
 
 /// The ELF machine whose code can be unwound.
 pub(crate) const MACHINE: object::elf::Machine = object::elf::EM_X86_64;
+
+/// Whose extensions unwind tables may use.
+pub(crate) const VENDOR: Vendor = Vendor::Default;
 
 /// How many DWARF registers are tracked: the general ones, then the return address.
 pub(crate) const REGISTER_COUNT: usize = 17;
 pub(crate) const STACK_POINTER: Register = X86_64::RSP;
 pub(crate) const FRAME_POINTER: Register = X86_64::RBP;
 pub(crate) const INSTRUCTION_POINTER: Register = X86_64::RA;
+/// The register in which a call leaves its return address. Here that goes on the stack.
+pub(crate) const LINK_REGISTER: Option<Register> = None;
 /// The registers that keep their value across a call.
 pub(crate) const CALLEE_SAVED: [Register; 6] = [
     X86_64::RBX,
@@ -20,37 +27,18 @@ pub(crate) const CALLEE_SAVED: [Register; 6] = [
     X86_64::R15,
 ];
 
-/// After `push rbp; mov rbp, rsp`: the CFA's offset from the frame pointer.
-pub(crate) const FRAME_RECORD_BYTES: i64 = 16;
-/// The saved frame pointer's offset from the CFA.
-pub(crate) const SAVED_FRAME_POINTER: i64 = -16;
-/// The return address's offset from the CFA.
-pub(crate) const SAVED_RETURN_ADDRESS: i64 = -8;
+/// Whether a saved frame pointer and return address are always the top of their frame.
+pub(crate) const RECORD_ENDS_FRAME: bool = true;
 /// The alignment of every CFA.
 pub(crate) const STACK_ALIGNMENT: u32 = 8;
 /// How far the code at a file's entry point may reach, where it has no unwind table.
 pub(crate) const ENTRY_CODE_BYTES: u64 = 96;
 
+/// The code that a signal handler returns to, where that has no unwind table. Here it has one.
+pub(crate) const SIGNAL_RETURN: Option<SignalReturn> = None;
+
 /// `endbr64`, which starts a function in a build with control-flow protection.
 pub(crate) const BRANCH_TARGET: &[u8] = b"\xf3\x0f\x1e\xfa";
-
-/// A function that makes one call, and is known by its bytes.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Stub {
-    pub code: &'static [u8],
-    /// The offset of each instruction, and the frame before it runs.
-    pub instructions: &'static [(u64, StubFrame)],
-    /// The offset that the call returns to.
-    pub after_call: u64,
-}
-
-/// What a [`Stub`] has on the stack, below its return address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum StubFrame {
-    Empty,
-    Padding,
-    FramePointer,
-}
 
 /// The forms of CPython's `_Py_trampoline_func_start`.
 pub(crate) static PYTHON_TRAMPOLINES: [Stub; 2] = {
@@ -76,14 +64,3 @@ pub(crate) static PYTHON_TRAMPOLINES: [Stub; 2] = {
         },
     ]
 };
-
-/// The registers that unwinding starts from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Registers {
-    /// The instruction pointer.
-    pub ip: u64,
-    /// The stack pointer.
-    pub sp: u64,
-    /// The frame pointer register, whatever it holds.
-    pub bp: u64,
-}

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::recognition::record_rounds;
 use crate::support::{
-    Agent, Recording, Session, line_of, program, python, pytorch, run, script, totals, wait_until,
+    Agent, Recording, Session, line_of, program, python, python_versions, pytorch, run, script,
+    totals, wait_until,
 };
 
 /// A stack's modules, as `modules.py` names its kernels.
@@ -12,9 +13,7 @@ const PATHS: &str = "array_to_string([f.function FOR f IN frames IF f.kind = 'mo
 
 #[test]
 fn modules_are_named_by_their_paths_in_every_python() {
-    for version in [
-        "3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t",
-    ] {
+    for version in python_versions() {
         let job = [&*python(version), &script("modules.py")];
         let (recording, rounds) = record_rounds(Session::new(), &job, "");
         let stored = recording.sql_totals(&format!(

@@ -6,8 +6,8 @@ use gpufl_tests::paths;
 use gpufl_tests::workload::Workload;
 
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, built, program, python, run, script, text,
-    totals,
+    Agent, Recording, Running, Session, assert_mentions, built, program, python, python_versions,
+    run, script, text, totals,
 };
 
 fn record_frames(session: &Session, interpreter: &str) -> Recording {
@@ -115,6 +115,7 @@ versions!(
 
 /// conda-forge's 3.15 comes with no shared library.
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn v3_15_static_build() {
     check_against_traceback(&Session::new(), &python("3.15"));
 }
@@ -149,7 +150,7 @@ fn perf_trampolines_leave_the_stacks_as_they_are() {
         stacks(session.with("PYTHONPERFSUPPORT", 1), "3.12", "-B"),
         (true, plain)
     );
-    for version in ["3.13", "3.14t", "3.15"] {
+    for version in python_versions().filter(|it| ["3.13", "3.14t", "3.15"].contains(it)) {
         let (_, plain) = stacks(Session::new(), version, "-B");
         for option in ["-Xperf", "-Xperf_jit"] {
             assert_eq!(

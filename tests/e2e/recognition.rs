@@ -2,7 +2,8 @@
 
 use crate::python::{by_traceback, stored_frames};
 use crate::support::{
-    Agent, Recording, Running, Session, line_of, program, python, script, totals, wait_until,
+    Agent, Recording, Running, Session, line_of, program, python, python_versions, script, totals,
+    wait_until,
 };
 
 /// What the shim says when it first puts a call in a batch.
@@ -33,9 +34,7 @@ pub fn record_rounds(session: Session, job: &[&str], request: &str) -> (Recordin
 
 #[test]
 fn python_frames_are_those_of_the_traceback_in_every_version() {
-    for version in [
-        "3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t",
-    ] {
+    for version in python_versions() {
         let job = [&*python(version), &script("recurring.py")];
         let (recording, _) = record_rounds(Session::new(), &job, "");
         let expected = by_traceback(&recording.run.stdout);

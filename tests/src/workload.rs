@@ -68,6 +68,7 @@ impl Workload {
             cache::run(
                 Command::new(if is_cpp { "g++" } else { "gcc" })
                     .args(FLAGS.split(' '))
+                    .args(cfg!(target_arch = "aarch64").then_some("-mbranch-protection=standard"))
                     .arg("-isystem")
                     .arg(paths::tool("cuda13/include")?)
                     .arg(&source)

@@ -10,12 +10,12 @@ import tempfile
 import time
 
 import driver
+import probed
 
 EXECUTE = (
     "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EE"
     "bbbS7_"
 )
-BREAKPOINT = b"\xcc"
 
 torch = ctypes.CDLL(sys.argv[1])
 
@@ -28,7 +28,7 @@ def is_hooked():
 
 def wait_for_breakpoint(library):
     for _ in range(1000):
-        if ctypes.string_at(library[EXECUTE], 1) == BREAKPOINT or is_hooked():
+        if ctypes.string_at(library[EXECUTE], 4).startswith(probed.BREAKPOINT) or is_hooked():
             return
         time.sleep(0.01)
 

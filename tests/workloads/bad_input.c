@@ -24,12 +24,29 @@ static const uint16_t FIXED_BYTES[TAGS] = {8, 8, 72, 88, 56, 64, 16, 16, 24, 64}
 static volatile uint16_t call_semaphore __attribute__((section(".probes"), used));
 static volatile uint16_t batch_semaphore __attribute__((section(".probes"), used));
 
+#ifdef __aarch64__
+#define ARGUMENTS "8@x0 8@x1"
+#define FIRST "x0"
+#define SECOND "x1"
+#define READ_REGISTERS(call)                                                                       \
+    __asm__ volatile("mov %2, x29\n mov %1, sp\n adr %0, ."                                        \
+                     : "=r"(call.ip), "=r"(call.sp), "=r"(call.fp) : : "x30")
+#else
+#define ARGUMENTS "8@%%rdi 8@%%rsi"
+#define FIRST "rdi"
+#define SECOND "rsi"
+#define READ_REGISTERS(call)                                                                       \
+    __asm__ volatile("mov %%rbp, %2\n mov %%rsp, %1\n lea 0(%%rip), %0\n nop"                      \
+                     : "=a"(call.ip), "=d"(call.sp), "=c"(call.fp))
+#endif
+
 #define PROBE(name, first, second)                                                                 \
+    register uint64_t a __asm__(FIRST) = (uint64_t)first, b __asm__(SECOND) = second;              \
     __asm__ volatile("1: nop\n .pushsection .note.stapsdt, \"\", @note\n .balign 4\n"              \
                      ".4byte 8, 3f - 2f, 3\n .asciz \"stapsdt\"\n"                                 \
                      "2: .8byte 1b, 0, " name "_semaphore\n"                                       \
-                     ".asciz \"gpufl\", \"" name "\", \"8@%%rdi 8@%%rsi\"\n"                       \
-                     "3: .balign 4\n .popsection" ::"D"(first), "S"(second) : "memory")
+                     ".asciz \"gpufl\", \"" name "\", \"" ARGUMENTS "\"\n"                         \
+                     "3: .balign 4\n .popsection" ::"r"(a), "r"(b) : "memory")
 
 FRAME static void send_call(const void *call) { PROBE("call", call, 0); }
 FRAME static void send_batch(const void *batch, uint64_t len) { PROBE("batch", batch, len); }
@@ -81,8 +98,7 @@ static void send(void) { send_batch(batch, (end - batch) * 8); }
 FRAME static void launch(void) {
     static uint32_t correlation;
     struct call call = {.version = VERSION, .kind = LAUNCH_CALL, .correlation = ++correlation};
-    __asm__ volatile("mov %%rbp, %2\n mov %%rsp, %1\n lea 0(%%rip), %0\n nop"
-                     : "=a"(call.ip), "=d"(call.sp), "=c"(call.fp));
+    READ_REGISTERS(call);
     send_call(&call);
 }
 
@@ -107,13 +123,14 @@ static void lengths(void) {
 
 /* Nine. */
 static void pointers(void) {
-    char *pages = mmap(NULL, 8192, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    mprotect(pages + 4096, 4096, PROT_NONE);
+    size_t page = getpagesize();
+    char *pages = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(pages + page, page, PROT_NONE);
     /* Null, forbidden, not canonical, and the kernel's. */
-    void *wrong[] = {NULL, pages + 4096, (void *)(1ull << 62), (void *)0xffffffff81000000};
+    void *wrong[] = {NULL, pages + page, (void *)(1ull << 62), (void *)0xffffffff81000000};
     for (int i = 0; i < 4; i++) send_call(wrong[i]), send_batch(wrong[i], 64);
-    memcpy(pages + 4072, batch, 24);
-    send_batch(pages + 4072, 1024);
+    memcpy(pages + page - 24, batch, 24);
+    send_batch(pages + page - 24, 1024);
 }
 
 /* Records that are framed well, and hold anything. */

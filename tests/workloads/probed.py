@@ -1,9 +1,10 @@
 """Tells whether a function has a uprobe, so that a workload can wait for gpufl to attach."""
 
 import ctypes
+import os
 import time
 
-BREAKPOINT = 0xCC
+BREAKPOINT = {"x86_64": b"\xcc", "aarch64": b"\xa0\x00\x20\xd4"}[os.uname().machine]
 
 
 def is_probed(library, symbol):

@@ -65,14 +65,15 @@ FRAME static void forms(char **arguments) {
 
 /* Payloads of every schema and size that end at an unmapped page, and one call that must still count. */
 FRAME static void bad_payloads(char **arguments) {
-    char *page = mmap(NULL, 8192, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    mprotect(page + 4096, 4096, PROT_NONE);
+    size_t bytes = getpagesize();
+    char *page = mmap(NULL, 2 * bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(page + bytes, bytes, PROT_NONE);
     Comm world = ncclCommInitRankConfig(2, 0xa, 0, 1);
     for (int fill = 0; fill < 256; fill += 255)
         for (uint64_t schema = (1 << 24) - 1; schema < (1 << 24) + 26; schema++)
             for (size_t size = 0; size <= 41; size++) {
-                memset(page, fill, 4096);
-                fake_nccl_range(&(nvtxPayloadData_t){schema, size, page + 4096 - size});
+                memset(page, fill, bytes);
+                fake_nccl_range(&(nvtxPayloadData_t){schema, size, page + bytes - size});
                 fake_nccl_range(&(nvtxPayloadData_t){schema, size, NULL});
             }
     fake_nccl_range(NULL);
@@ -84,12 +85,22 @@ FRAME static void bad_payloads(char **arguments) {
 /* Any signal or stop would end this wait with EINTR. Its frame pointer is in no place that Linux shows. */
 __attribute__((noipa, optimize("no-omit-frame-pointer"))) static void load_batch(int poller) {
     struct epoll_event *event = __builtin_alloca(sizeof *event * poller);
+#ifdef __aarch64__
+    register long result __asm__("x0") = poller, place __asm__("x1") = (long)event,
+                  count __asm__("x2") = 1, timeout __asm__("x3") = -1, mask __asm__("x4") = 0,
+                  number __asm__("x8") = SYS_epoll_pwait;
+    __asm__ volatile("svc 0"
+                     : "+r"(result)
+                     : "r"(place), "r"(count), "r"(timeout), "r"(mask), "r"(number)
+                     : "memory");
+#else
     long result = SYS_epoll_wait;
     register long timeout __asm__("r10") = -1;
     __asm__ volatile("syscall"
                      : "+a"(result)
                      : "D"(poller), "S"(event), "d"(1), "r"(timeout)
                      : "rcx", "r11", "memory");
+#endif
     if (result != 1 || getchar() != '\n') _exit(71);
 }
 

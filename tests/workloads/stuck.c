@@ -11,10 +11,10 @@
 extern char **environ;
 
 static void *stuck_page(void) {
-    void *page = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *page = mmap(NULL, getpagesize(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     int faults = syscall(SYS_userfaultfd, O_CLOEXEC);
     struct uffdio_api api = {.api = UFFD_API};
-    struct uffdio_register range = {{(uintptr_t)page, 4096}, UFFDIO_REGISTER_MODE_MISSING};
+    struct uffdio_register range = {{(uintptr_t)page, getpagesize()}, UFFDIO_REGISTER_MODE_MISSING};
     if (ioctl(faults, UFFDIO_API, &api) || ioctl(faults, UFFDIO_REGISTER, &range)) {
         say("no userfaultfd");
         exit(0);

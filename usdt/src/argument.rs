@@ -1,6 +1,7 @@
-//! A probe's argument specs, such as `-4@%edi 8@-16(%rbp)`.
+//! A probe's argument specs, such as `-4@%edi 8@-16(%rbp)` or `-4@x0 8@[sp, 16]`.
 
-use crate::x86_64;
+use crate::arch::operand;
+use crate::location::{Base, Location, Register};
 
 /// A spec that this crate cannot read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -8,44 +9,6 @@ use crate::x86_64;
 pub struct ArgumentError {
     spec: String,
     problem: &'static str,
-}
-
-/// A register, or a part of one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Register {
-    /// Its DWARF number.
-    pub number: u16,
-    /// How many bits above the lowest the part starts.
-    pub shift: u8,
-}
-
-/// What an address counts from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Base {
-    /// Nothing.
-    Zero,
-    /// A register.
-    Register(Register),
-    /// A symbol of the probe's file, and perhaps a register too.
-    Symbol(String, Option<Register>),
-}
-
-/// Where an argument is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Location {
-    /// In the spec itself.
-    Constant(i64),
-    /// In a register.
-    Register(Register),
-    /// In memory, at `base + offset + index × scale`.
-    Memory {
-        /// The base.
-        base: Base,
-        /// The offset.
-        offset: i64,
-        /// The index and its scale.
-        index: Option<(Register, u8)>,
-    },
 }
 
 /// One argument of a probe.
@@ -64,7 +27,7 @@ pub struct Argument {
 impl Argument {
     /// Whether it is a whole register, and the one in which a function takes argument `position`.
     pub fn is_in_call_register(&self, position: usize) -> bool {
-        x86_64::ARGUMENT_REGISTERS
+        operand::ARGUMENT_REGISTERS
             .get(position)
             .is_some_and(|&number| {
                 self.size == 8 && self.location == Location::Register(Register { number, shift: 0 })
@@ -141,94 +104,11 @@ fn argument(spec: &str) -> Result<Argument, &'static str> {
     let Ok(size @ (1 | 2 | 4 | 8)) = size.parse() else {
         return Err("has a size other than 1, 2, 4 or 8");
     };
-    let location = if let Some(constant) = operand.strip_prefix('$') {
-        Location::Constant(number(constant).ok_or("has a constant that is not a number")?)
-    } else if operand.starts_with('%') {
-        Location::Register(register(operand)?)
-    } else {
-        address(operand)?
-    };
+    let location = operand::parse(operand)?;
     Ok(Argument {
         size,
         signed,
         float,
         location,
     })
-}
-
-fn register(text: &str) -> Result<Register, &'static str> {
-    let (number, shift) = text
-        .strip_prefix('%')
-        .and_then(x86_64::register)
-        .ok_or("names an unknown register")?;
-    Ok(Register { number, shift })
-}
-
-fn number(text: &str) -> Option<i64> {
-    let (negative, digits) = text
-        .strip_prefix('-')
-        .map_or((false, text), |digits| (true, digits));
-    let magnitude = digits
-        .strip_prefix("0x")
-        .map_or_else(|| digits.parse(), |hex| u64::from_str_radix(hex, 16));
-    magnitude.ok().map(|value| if negative { value.wrapping_neg() } else { value } as i64)
-}
-
-/// Parses `displacement(base,index,scale)`, where any part may be missing.
-fn address(operand: &str) -> Result<Location, &'static str> {
-    let (displacement, inner) = match operand.split_once('(') {
-        Some((before, rest)) => (
-            before,
-            rest.strip_suffix(')')
-                .ok_or("has an unclosed parenthesis")?,
-        ),
-        None => (operand, ""),
-    };
-    let optional = |text: &str| (!text.is_empty()).then(|| register(text)).transpose();
-    let (base, index) = match inner.split(',').collect::<Vec<_>>()[..] {
-        [""] if displacement.is_empty() => return Err("has no operand"),
-        [base] => (optional(base)?, None),
-        [base, index] => (optional(base)?, Some((register(index)?, 1))),
-        [base, index, scale @ ("1" | "2" | "4" | "8")] => (
-            optional(base)?,
-            Some((register(index)?, scale.as_bytes()[0] - b'0')),
-        ),
-        _ => return Err("has a scale other than 1, 2, 4 or 8"),
-    };
-    let (symbol, offset) =
-        split_displacement(displacement).ok_or("has an offset that is not a number or a symbol")?;
-    let base = match symbol {
-        // The assembler makes `symbol(%rip)` mean the symbol itself.
-        Some(name) => Base::Symbol(
-            name.into(),
-            base.filter(|part| part.number != x86_64::INSTRUCTION_POINTER),
-        ),
-        None => base.map_or(Base::Zero, Base::Register),
-    };
-    Ok(Location::Memory {
-        base,
-        offset,
-        index,
-    })
-}
-
-/// Splits a sum of numbers and at most one symbol.
-fn split_displacement(text: &str) -> Option<(Option<&str>, i64)> {
-    let (mut symbol, mut offset, mut rest) = (None, 0i64, text);
-    while !rest.is_empty() {
-        let end = rest
-            .match_indices(['+', '-'])
-            .find(|(at, _)| *at > 0)
-            .map_or(rest.len(), |(at, _)| at);
-        let term = rest[..end].trim_start_matches('+');
-        rest = &rest[end..];
-        if let Some(value) = number(term) {
-            offset = offset.wrapping_add(value);
-        } else if !term.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_' || c == '.')
-            || symbol.replace(term).is_some()
-        {
-            return None;
-        }
-    }
-    Some((symbol, offset))
 }

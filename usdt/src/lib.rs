@@ -5,9 +5,10 @@
 
 #![cfg_attr(not(feature = "trace"), no_std)]
 
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
 mod emit;
-#[doc(hidden)]
-pub mod x86_64;
 
 pub use emit::Semaphore;
 
@@ -16,9 +17,13 @@ mod argument;
 #[cfg(feature = "trace")]
 pub mod attach;
 #[cfg(feature = "trace")]
+mod location;
+#[cfg(feature = "trace")]
 mod note;
 
 #[cfg(feature = "trace")]
-pub use argument::{Argument, ArgumentError, Base, Location, Register, parse_arguments};
+pub use argument::{Argument, ArgumentError, parse_arguments};
+#[cfg(feature = "trace")]
+pub use location::{Base, Location, Register};
 #[cfg(feature = "trace")]
 pub use note::{NoteError, Probe, parse_note, probes, probes_in_file};

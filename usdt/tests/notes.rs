@@ -6,6 +6,11 @@ use std::process::Command;
 
 usdt::probe!(demo:request(id, bytes));
 
+#[cfg(target_arch = "x86_64")]
+const NOP: &[u8] = &[0x90];
+#[cfg(target_arch = "aarch64")]
+const NOP: &[u8] = &0xd503_201f_u32.to_le_bytes();
+
 /// The provider, name and arguments of each probe, by `readelf`.
 fn readelf(path: &Path) -> Vec<[String; 3]> {
     let output = Command::new("readelf")
@@ -34,10 +39,8 @@ fn checked_probes(path: &Path) -> Vec<usdt::Probe> {
         .collect();
     assert_eq!(ours, readelf(path));
     for probe in &probes {
-        assert_eq!(
-            bytes[probe.offset as usize], 0x90,
-            "{probe:?} is not at a nop"
-        );
+        let code = &bytes[probe.offset as usize..];
+        assert!(code.starts_with(NOP), "{probe:?} is not at a nop");
         usdt::parse_arguments(&probe.arguments).unwrap();
     }
     probes

@@ -8,7 +8,6 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Context;
-use gpufl_abi::ring::PAGE_BYTES;
 use nix::errno::Errno;
 use nix::sys::mman::{self, MapFlags, ProtFlags};
 use perf_event_open_sys::bindings::{
@@ -84,7 +83,8 @@ impl PerfEvents {
 
         let bytes = (TOTAL_BYTES / cpus.len())
             .next_power_of_two()
-            .max(MIN_BUFFER_BYTES);
+            .max(MIN_BUFFER_BYTES)
+            .max(page_bytes());
         let mut events = Self {
             buffers: Vec::new(),
             others: Vec::new(),
@@ -202,6 +202,12 @@ fn open_event(
     }
 }
 
+/// It is 4, 16 or 64 KiB.
+fn page_bytes() -> usize {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// An event, with its control page and the ring that follows.
 struct Buffer {
     event: OwnedFd,
@@ -214,7 +220,7 @@ unsafe impl Send for Buffer {}
 
 impl Buffer {
     fn map(event: OwnedFd, bytes: usize) -> Result<Self, Errno> {
-        let len = NonZeroUsize::new(PAGE_BYTES + bytes).ok_or(Errno::EINVAL)?;
+        let len = NonZeroUsize::new(page_bytes() + bytes).ok_or(Errno::EINVAL)?;
         // SAFETY: a new mapping overlaps nothing.
         let control = unsafe {
             mman::mmap(
@@ -254,7 +260,7 @@ impl Buffer {
             // SAFETY: the range is inside the ring, and the kernel leaves it alone until the tail moves.
             to.extend(unsafe {
                 std::slice::from_raw_parts(
-                    self.control.cast::<u8>().as_ptr().add(PAGE_BYTES + from),
+                    self.control.cast::<u8>().as_ptr().add(page_bytes() + from),
                     len,
                 )
             });
@@ -285,6 +291,6 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `map` made, and nothing refers to it any more.
-        let _ = unsafe { mman::munmap(self.control.cast(), PAGE_BYTES + self.bytes) };
+        let _ = unsafe { mman::munmap(self.control.cast(), page_bytes() + self.bytes) };
     }
 }

@@ -166,7 +166,7 @@ fn cupti_folders() -> Vec<PathBuf> {
         toolkits
             .flat_map(|toolkit| ["lib64", "extras/CUPTI/lib64"].map(|folder| toolkit.join(folder))),
     )
-    .chain(crate::x86_64::LIBRARY_FOLDERS.map(PathBuf::from))
+    .chain(crate::arch::LIBRARY_FOLDERS.map(PathBuf::from))
     .collect()
 }
 

@@ -6,6 +6,8 @@ use anyhow::{Context, bail};
 use btf_rs::{Btf, Type};
 use gpufl_abi::maps::KernelLayout;
 
+use crate::arch;
+
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 /// The fixed inode of the initial PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -15,8 +17,9 @@ pub fn layout() -> anyhow::Result<KernelLayout> {
     let offset = |path: &str| {
         offset_of(&btf, path).with_context(|| format!("this kernel's BTF has no {path}"))
     };
+    let [area, address] = arch::TRAMPOLINE_FIELDS.map_or([Ok(0), Ok(0)], |it| it.map(offset));
     Ok(KernelLayout {
-        task_thread_pointer: offset(crate::x86_64::THREAD_POINTER_FIELD)?,
+        task_thread_pointer: offset(arch::THREAD_POINTER_FIELD)?,
         task_mm: offset("task_struct.mm")?,
         mm_start_stack: offset("mm_struct.start_stack")?,
         mm_arg_start: offset("mm_struct.arg_start")?,
@@ -33,6 +36,8 @@ pub fn layout() -> anyhow::Result<KernelLayout> {
         return_slot: offset("return_instance.stack")?,
         return_address: offset("return_instance.orig_ret_vaddr")?,
         return_next: offset("return_instance.next")?,
+        mm_uprobes_area: area?,
+        area_address: address?,
         reserved: 0,
     })
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{bail, ensure};
 
 use super::kernel::BTF_PATH;
-use crate::procfs;
+use crate::{arch, procfs};
 
 /// Cookies and `bpf_task_pt_regs` came with it.
 const OLDEST_KERNEL: (u32, u32, u32) = (5, 15, 0);
@@ -40,7 +40,7 @@ pub fn check_requirements() -> anyhow::Result<()> {
 
 /// Whether a timer on a thread's CPU time can signal it without cutting a system call short.
 pub fn has_quiet_cpu_timers() -> bool {
-    kernel_version() >= (5, 10, 0)
+    kernel_version() >= arch::KERNEL_WITH_QUIET_TIMERS
 }
 
 /// The running kernel's major, minor and patch number.
@@ -83,7 +83,7 @@ fn check_version(version @ (major, minor, _): (u32, u32, u32)) -> anyhow::Result
     // Enterprise kernels call themselves 5.14, and have what came later.
     ensure!(
         version >= OLDEST_KERNEL || (major, minor) == (5, 14),
-        "Linux {major}.{minor} is too old. Upgrade to 5.15 or later"
+        "Linux {major}.{minor} is too old. Upgrade to 6.1 or later"
     );
     Ok(())
 }
@@ -129,7 +129,7 @@ mod tests {
         let error = check_version(parse_release("5.4.0-150-generic"))
             .unwrap_err()
             .to_string();
-        assert_eq!(error, "Linux 5.4 is too old. Upgrade to 5.15 or later");
+        assert_eq!(error, "Linux 5.4 is too old. Upgrade to 6.1 or later");
         assert_eq!(parse_release("6.12.48+deb13-cloud-amd64"), (6, 12, 48));
         assert!(check_version(parse_release("5.15.0-1")).is_ok());
     }

@@ -6,8 +6,8 @@ use gpufl_stacks::ObjectFile;
 use usdt::attach::Site;
 
 use super::plan::{Hook, Plan, Purpose};
+use crate::arch;
 use crate::operators::OPERATORS;
-use crate::x86_64;
 
 const REPORT_BLOCK: &str = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
 const REPORT_OUT_OF_MEMORY: &str = "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE";
@@ -52,7 +52,7 @@ fn entry(library: &ObjectFile, symbol: &str, cookie: u64) -> Option<Site> {
     let mut code = [0; 16];
     library.read_at(offset, &mut code).ok()?;
     Some(Site {
-        offset: offset + x86_64::cheapest_entry(&code) as u64,
+        offset: offset + arch::cheapest_entry(&code) as u64,
         semaphore_offset: None,
         cookie,
     })

@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use gpufl_abi::channel::Address;
@@ -80,6 +81,8 @@ impl LiveShim {
         let mut control = Control::default();
         self.memory
             .read_exact_at(bytemuck::bytes_of_mut(&mut control), self.address)?;
+        // What the shim did before it wrote this is then seen too.
+        fence(Ordering::Acquire);
         if control.magic != MAGIC || control.version != gpufl_abi::VERSION {
             return Err(io::Error::other(
                 "its shim is of another version. Restart it with the one from `gpufl env`",
@@ -90,9 +93,10 @@ impl LiveShim {
 
     /// The state, and the shim's explanation of it.
     pub fn status(&self) -> io::Result<(Option<Tracing>, String)> {
-        let status = self.read()?.status;
+        // One read may take the words in any order, and the detail must not be older than the state.
+        let (tracing, status) = (self.read()?.status.tracing, self.read()?.status);
         Ok((
-            Tracing::from_raw(status.tracing),
+            Tracing::from_raw(tracing),
             String::from_utf8_lossy(gpufl_abi::text_field(&status.detail)).into_owned(),
         ))
     }
@@ -160,6 +164,7 @@ impl LiveShim {
         let text = [channel.as_bytes(), b"\0"].concat();
         let (first, rest) = text.split_at(1);
         self.memory.write_all_at(rest, address + 1)?;
+        fence(Ordering::Release);
         self.memory.write_all_at(first, address)
     }
 
@@ -168,6 +173,7 @@ impl LiveShim {
         let address = self.address + offset_of!(Control, settings.engine) as u64;
         let (engine, rest) = bytemuck::bytes_of(settings).split_at(size_of::<u32>());
         (self.memory).write_all_at(rest, address + engine.len() as u64)?;
+        fence(Ordering::Release);
         self.memory.write_all_at(engine, address)
     }
 

@@ -203,7 +203,7 @@ pub struct Attacher {
 impl Attacher {
     pub fn new(programs: Option<Programs>) -> Self {
         let return_probes_trip_seccomp =
-            crate::x86_64::return_probes_trip_seccomp(requirements::kernel_version());
+            crate::arch::return_probes_trip_seccomp(requirements::kernel_version());
         Self {
             programs: programs.map(Arc::new),
             shared: Vec::new(),

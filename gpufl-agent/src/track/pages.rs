@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpufl_abi::ring::{Blob, Event, MAX_STACK_PAGES, PageCopy};
+use gpufl_abi::ring::{Blob, Event, MAX_STACK_PAGES, PAGE_BYTES, PageCopy, trampoline_tag};
 
 /// Pages wait only for the rest of their own capture, so few threads have any at one time.
 const MAX_WAITING_STACKS: usize = 256;
@@ -65,6 +65,9 @@ impl Pages {
     /// Puts a return address back where it stood, if that page came.
     pub fn restore(&mut self, blob: &Blob, bytes: &[u8]) -> Option<()> {
         let pages = (self.waiting).get_mut(&(blob.header.tid, blob.header.time_ns))?;
+        if blob.detail != 0 {
+            return replace_trampolines(pages, blob, bytes.try_into().ok()?);
+        }
         let page = pages.iter_mut().rfind(|page| page.address <= blob.key)?;
         let at = usize::try_from(blob.key - page.address).ok()?;
         let rest = Arc::make_mut(&mut page.bytes).get_mut(at..)?;
@@ -92,6 +95,22 @@ impl Pages {
     }
 }
 
+/// Puts a return address in the place of each trampoline below its call's stack pointer. Inner calls
+/// come first, so those that are left are its own, or dead.
+fn replace_trampolines(pages: &mut [Page], blob: &Blob, address: [u8; 8]) -> Option<()> {
+    for page in pages {
+        let below = blob.key.checked_sub(page.address)? / 8;
+        let (words, _) = Arc::make_mut(&mut page.bytes).as_chunks_mut();
+        for word in words.iter_mut().take(below as usize) {
+            let value = u64::from_ne_bytes(*word) & gpufl_abi::address_mask();
+            if value.is_multiple_of(PAGE_BYTES as u64) && trampoline_tag(value) == blob.detail {
+                *word = address;
+            }
+        }
+    }
+    Some(())
+}
+
 /// The word at `address`.
 pub fn read(pages: &[Page], address: u64) -> Option<u64> {
     let page = &pages[pages
@@ -114,6 +133,24 @@ mod tests {
         (event.header, event.pages) = (blob.header, 1);
         pages.add(&blob, &word.to_ne_bytes());
         read(&pages.take(&event), 0)
+    }
+
+    #[test]
+    fn each_trampoline_becomes_the_return_address_of_the_nearest_call_above_it() {
+        const TRAMPOLINE: u64 = 0xffff_ffff_f000;
+        let (mut pages, mut blob) = (Pages::default(), Blob::default());
+        let words = [TRAMPOLINE, 0x1000, TRAMPOLINE + 8, TRAMPOLINE, TRAMPOLINE];
+        pages.add(&blob, bytemuck::cast_slice(&words));
+        for (sp, caller) in [(16, 1u64), (32, 2)] {
+            (blob.key, blob.detail) = (sp, trampoline_tag(TRAMPOLINE));
+            pages.restore(&blob, &caller.to_ne_bytes());
+        }
+        let stack = pages.take(&Event {
+            pages: 1,
+            ..Event::default()
+        });
+        let found = [0, 8, 16, 24, 32].map(|address| read(&stack, address).unwrap());
+        assert_eq!(found, [1, 0x1000, TRAMPOLINE + 8, 2, TRAMPOLINE]);
     }
 
     #[test]

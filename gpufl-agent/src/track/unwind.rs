@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpufl_abi::ring::{Event, MAX_STACK_PAGES, Source};
+use gpufl_abi::ring::{Event, LINK_ARGUMENT, MAX_STACK_PAGES, Source};
 use gpufl_stacks::{AddressSpace, Frame, Missing, Registers, Stack, Unwinder};
 
 use super::pages::{Page, read};
@@ -21,10 +21,12 @@ pub fn unwind(
     if pages.is_empty() {
         return None;
     }
+    let is_sample = event.source == Source::Sample as u8;
     let registers = Registers {
         ip: event.registers.ip,
         sp: event.registers.sp,
         bp: event.registers.fp,
+        link: Some(event.call.args[LINK_ARGUMENT]).filter(|_| is_sample),
     };
     let time = event.header.time_ns;
     let mut run = |process: &Process| {
@@ -48,7 +50,7 @@ pub fn unwind(
         Some(Missing::Mapping(_)) => process.complete && process.maps_read >= time,
         Some(Missing::File) => false,
     };
-    Some((stack, whole && event.source != Source::Sample as u8))
+    Some((stack, whole && !is_sample))
 }
 
 /// A known stack, with the files that were at its addresses at `time`. eBPF goes on recognizing it for

@@ -132,13 +132,13 @@ impl Patterns {
                     .read_unaligned()
             }),
         };
-        let mut index = 0;
+        let (mut index, mask) = (0, gpufl_abi::address_mask());
         loop {
             let node = self.nodes.get(index)?;
             // Other code runs between launches, so the processor could not predict a branch between
             // the two common tests.
             let value = if node.test <= Test::StackAddress {
-                read(node.slot)?.wrapping_sub(registers.sp * node.test as u64)
+                (read(node.slot)? & mask).wrapping_sub(registers.sp * node.test as u64)
             } else if node.test == Test::End {
                 return self.found.get(node.slot as usize).copied();
             } else {

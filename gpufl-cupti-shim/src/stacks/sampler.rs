@@ -20,7 +20,7 @@ use nix::sys::signal::{SigSet, Signal};
 use super::capture::{Capturer, Python};
 use super::native::ThreadStack;
 use crate::channel::{self, Channel};
-use crate::{clock, guard, nvtx, x86_64};
+use crate::{arch, clock, guard, nvtx};
 
 /// Once its timer is set, only the signal handler touches it.
 struct Sampler {
@@ -123,11 +123,12 @@ impl Sampler {
             .checked_div(period_ns)?;
         let mut event = Event {
             header: channel.header(self.capturer.tid),
-            registers: x86_64::interrupted(context),
+            registers: arch::interrupted(context),
             source: Source::Sample as u8,
             ..Event::default()
         };
-        (event.call.ranges, event.call.args) = (self.ranges, [period_ns, missed, 0]);
+        event.call.ranges = self.ranges;
+        event.call.args = [period_ns, missed, arch::link_register(context)];
         self.capturer.send(channel, &mut event, Python::Unknown);
         self.advance(missed + 1);
         Some(())

@@ -4,7 +4,7 @@
 use gpufl_abi::python::Style;
 
 use crate::scratch::Scratch;
-use crate::{memory, task};
+use crate::{arch, memory, task};
 
 /// The most interpreters and thread states that are tried.
 const MAX_STEPS: usize = 1024;
@@ -23,23 +23,23 @@ pub extern "C" fn find_first_frame(scratch: *mut Scratch) -> u32 {
     let Some(thread) = task::thread(&scratch.event.header) else {
         return 0;
     };
-    let id = task::thread_pointer();
+    let thread_pointer = task::thread_pointer();
     if thread.python_state != 0 {
         // The state may have been freed since, so a failure is no fault: search again.
         let fault = scratch.fault;
-        if enter_state(scratch, thread.python_state, id) != 0 {
+        if enter_state(scratch, thread.python_state, thread_pointer) != 0 {
             return 1;
         }
         scratch.fault = fault;
     }
-    thread.python_state = search_states(scratch, id);
+    thread.python_state = search_states(scratch, thread_pointer);
     (thread.python_state != 0).into()
 }
 
 /// The thread's state that has a frame, or zero.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn search_states(scratch: *mut Scratch, id: u64) -> u64 {
+extern "C" fn search_states(scratch: *mut Scratch, thread_pointer: u64) -> u64 {
     let Some(scratch) = memory::checked_mut(scratch) else {
         return 0;
     };
@@ -48,7 +48,7 @@ extern "C" fn search_states(scratch: *mut Scratch, id: u64) -> u64 {
     };
     (scratch.walk.interpreter, scratch.walk.thread_state) = (interpreter, 0);
     for _ in 0..MAX_STEPS {
-        match try_next_state(scratch, id) {
+        match try_next_state(scratch, thread_pointer) {
             CONTINUE => {}
             FOUND => return scratch.walk.thread_state,
             _ => break,
@@ -59,17 +59,17 @@ extern "C" fn search_states(scratch: *mut Scratch, id: u64) -> u64 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn try_next_state(scratch: *mut Scratch, id: u64) -> u32 {
+extern "C" fn try_next_state(scratch: *mut Scratch, thread_pointer: u64) -> u32 {
     memory::checked_mut(scratch)
-        .and_then(|scratch| advance(scratch, id))
+        .and_then(|scratch| advance(scratch, thread_pointer))
         .unwrap_or(END)
 }
 
 #[inline(always)]
-fn advance(scratch: &mut Scratch, id: u64) -> Option<u32> {
+fn advance(scratch: &mut Scratch, thread_pointer: u64) -> Option<u32> {
     let (state, interpreter) = (scratch.walk.thread_state, scratch.walk.interpreter);
     if state != 0 {
-        if enter_state(scratch, state, id) != 0 {
+        if enter_state(scratch, state, thread_pointer) != 0 {
             return Some(FOUND);
         }
         scratch.walk.thread_state =
@@ -88,16 +88,17 @@ fn advance(scratch: &mut Scratch, id: u64) -> Option<u32> {
 /// Points the walk at a state's innermost frame, if the state is the thread's and has one.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn enter_state(scratch: *mut Scratch, state: u64, id: u64) -> u32 {
+extern "C" fn enter_state(scratch: *mut Scratch, state: u64, thread_pointer: u64) -> u32 {
     memory::checked_mut(scratch)
-        .and_then(|scratch| enter(scratch, state, id))
+        .and_then(|scratch| enter(scratch, state, thread_pointer))
         .unwrap_or(false)
         .into()
 }
 
 #[inline(always)]
-fn enter(scratch: &mut Scratch, state: u64, id: u64) -> Option<bool> {
-    if scratch.read::<u64>(state + u64::from(scratch.walk.layout.thread_id))? != id {
+fn enter(scratch: &mut Scratch, state: u64, thread_pointer: u64) -> Option<bool> {
+    let owner = scratch.read(state + u64::from(scratch.walk.layout.thread_id))?;
+    if !arch::is_pthread(owner, thread_pointer) {
         return None;
     }
     let style = scratch.walk.layout.style;

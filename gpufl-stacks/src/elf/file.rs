@@ -10,7 +10,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, NoteHeader64, ProgramHeader64, SectionHeader64};
 
 use super::source::{FileId, Source};
-use crate::{Error, open, x86_64};
+use crate::{Error, arch, open};
 
 const MAX_PROGRAM_HEADERS: u16 = 256;
 const MAX_SEGMENTS: usize = 32;
@@ -65,7 +65,7 @@ impl ObjectFile {
         let header: FileHeader64<LE> = source.element(0, 0)?;
         if header.e_ident.magic != elf::ELFMAG
             || header.e_ident.class != elf::ELFCLASS64
-            || header.e_machine.get(LE) != x86_64::MACHINE
+            || header.e_machine.get(LE) != arch::MACHINE
         {
             return Err(Error::NotElf);
         }

@@ -6,7 +6,8 @@
 //! instruction of a copy it is. So the process's memory need not be read.
 
 use super::Version;
-use crate::x86_64::{BRANCH_TARGET, PYTHON_TRAMPOLINES, Stub, StubFrame};
+use crate::arch::{BRANCH_TARGET, PYTHON_TRAMPOLINES};
+use crate::stub::{Stub, StubFrame};
 use crate::{Mapping, ObjectFile};
 
 /// Copies are made in mappings of this size. The kernel merges those that touch.
@@ -30,14 +31,15 @@ impl Trampolines {
             return None;
         }
         let start = file.symbol("_Py_trampoline_func_start")?.offset?;
-        let mut bytes = [0; ALIGNMENT as usize];
+        let mut bytes = [0; 2 * ALIGNMENT as usize];
         file.read_at(start, &mut bytes).ok()?;
         let code = bytes.strip_prefix(BRANCH_TARGET).unwrap_or(&bytes);
         let stub = (PYTHON_TRAMPOLINES.iter()).find(|stub| code.starts_with(stub.code))?;
         let prefix = (bytes.len() - code.len()) as u64;
+        let len = prefix + stub.code.len() as u64;
         let stride = match version.minor {
-            12 => prefix + stub.code.len() as u64,
-            _ => ALIGNMENT,
+            12 => len,
+            _ => len.next_multiple_of(ALIGNMENT),
         };
         Some(Self {
             stub,

@@ -70,6 +70,16 @@ impl Program {
         Some(Self(program.into()))
     }
 
+    /// A register plus an offset.
+    pub fn address(register: Register, offset: i64) -> Self {
+        Self([Op::Register(register, offset)].into())
+    }
+
+    /// What is stored at that address.
+    pub fn load(register: Register, offset: i64) -> Self {
+        Self([Op::Register(register, offset), Op::Load].into())
+    }
+
     pub fn heap_bytes(&self) -> usize {
         size_of_val(&*self.0)
     }

@@ -9,9 +9,9 @@ use gimli::{
 
 use super::expression::Program;
 use super::rule::{Cfa, Rule, Saved, Step, StepKind};
+use crate::arch::{ENTRY_CODE_BYTES, REGISTER_COUNT, SIGNAL_RETURN, VENDOR};
 use crate::cache::Cache;
 use crate::elf::{BoundedSection, Reader};
-use crate::x86_64::{ENTRY_CODE_BYTES, INSTRUCTION_POINTER, REGISTER_COUNT};
 use crate::{FileId, ObjectFile, Section};
 
 const ADDRESS_BYTES: u8 = 8;
@@ -41,7 +41,8 @@ impl Tables {
     /// The rule for the code at `offset`, if the file has one.
     pub fn rule(&mut self, file: &ObjectFile, offset: u64) -> Option<Rule> {
         let address = file.address_of(offset)?;
-        self.described_rule(file, address).or_else(|| {
+        let described = self.described_rule(file, address);
+        described.or_else(|| signal_rule(file, offset)).or_else(|| {
             // The `_start` of musl, and of glibc's loader, has no table.
             let entry = file.entry_point();
             (entry != 0 && address.wrapping_sub(entry) < ENTRY_CODE_BYTES).then_some(Rule::Root)
@@ -54,7 +55,8 @@ impl Tables {
             None => self.search_index(file, address)?,
         };
         let bounded = BoundedSection::new(file.source(), section, LOOKUP_READ_LIMIT);
-        let eh_frame = EhFrame::from(bounded.reader());
+        let mut eh_frame = EhFrame::from(bounded.reader());
+        eh_frame.set_vendor(VENDOR);
         let bases = BaseAddresses::default().set_eh_frame(section.address);
         let entry = eh_frame
             .fde_from_offset(&bases, EhFrameOffset(entry), EhFrame::cie_from_offset)
@@ -77,6 +79,13 @@ impl Tables {
     }
 }
 
+/// The rule for the code that a signal handler returns to, if that is at `offset` or just after it.
+fn signal_rule(file: &ObjectFile, offset: u64) -> Option<Rule> {
+    let (frame, mut code) = (SIGNAL_RETURN?, [0; 8]);
+    file.read_at(offset.next_multiple_of(4), &mut code).ok()?;
+    (code == frame.code).then(|| Rule::out_of_signal(&frame))
+}
+
 fn translate<'a>(
     context: &mut UnwindContext<usize>,
     eh_frame: &EhFrame<Reader<'a>>,
@@ -87,10 +96,8 @@ fn translate<'a>(
     let row = entry
         .unwind_info_for_address(eh_frame, bases, context, address)
         .ok()?;
-    if matches!(
-        row.register(INSTRUCTION_POINTER),
-        Some(RegisterRule::Undefined)
-    ) {
+    let return_address = entry.cie().return_address_register();
+    if matches!(row.register(return_address), Some(RegisterRule::Undefined)) {
         return Some(Rule::Root);
     }
     let compile = |expression: &UnwindExpression<usize>| {
@@ -118,6 +125,7 @@ fn translate<'a>(
     Some(Rule::Step(Step {
         cfa,
         saved: saved.collect(),
+        return_address,
         kind: if entry.is_signal_trampoline() {
             StepKind::Signal
         } else {

@@ -89,6 +89,7 @@ impl Inputs<'_> {
         if self.checks.len() >= MAX_CHECKS {
             return Err(End::Truncated);
         }
+        let value = value & gpufl_abi::address_mask();
         let expected = value.wrapping_sub(if relative { self.registers.sp } else { 0 });
         self.checks.push(Check {
             slot,

@@ -117,7 +117,7 @@ proptest! {
         prop_assert_eq!(python::detect(&space, 0), Ok(None));
         let (mut unwinder, mut symbolizer) = (Unwinder::new(), Symbolizer::new());
         for &ip in &stack {
-            let registers = Registers { ip, sp: 0x1000, bp: 0x1040 };
+            let registers = Registers { ip, sp: 0x1000, bp: 0x1040, link: Some(stack[0]) };
             let frames = unwinder.unwind(&space, None, 0, registers, |slot| stack.get(slot as usize / 8).copied()).frames;
             prop_assert!((1..=MAX_FRAMES).contains(&frames.len()));
             let locations = symbolizer.symbolize(&frames[0]);

@@ -29,7 +29,7 @@ pub fn run(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Compiles `name` with no frame pointers, once for each set of flags.
+/// Compiles `name` with no frame pointers, and on arm64 with signed return addresses, once for each set of flags.
 pub fn build(name: &str, flags: &[&str]) -> PathBuf {
     let key = format!("{name}{}", flags.concat()).replace('/', "_");
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR"))
@@ -60,6 +60,7 @@ pub fn build(name: &str, flags: &[&str]) -> PathBuf {
                     "-o",
                 ])
                 .args([&output, &source(name)])
+                .args(cfg!(target_arch = "aarch64").then_some("-mbranch-protection=standard"))
                 .args(flags),
         );
     }
@@ -111,20 +112,25 @@ impl Program {
         if std::mem::replace(&mut self.is_stopped, true) {
             self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
         }
-        let mut message = [[0; 8]; 4];
+        let mut message = [[0; 8]; 5];
         self.child
             .stdout
             .as_mut()
             .unwrap()
             .read_exact(message.as_flattened_mut())
             .ok()?;
-        let [ip, sp, bp, thread_pointer] = message.map(u64::from_le_bytes);
+        let [ip, sp, bp, link, thread_pointer] = message.map(u64::from_le_bytes);
         let mut bytes = vec![0; 256 << 10];
         let len = self.memory().read_at(&mut bytes, sp).unwrap();
         bytes.truncate(len);
         bytes.shrink_to_fit();
         Some(Snapshot {
-            registers: Registers { ip, sp, bp },
+            registers: Registers {
+                ip,
+                sp,
+                bp,
+                link: (link != 0).then_some(link),
+            },
             thread_pointer,
             bytes,
         })

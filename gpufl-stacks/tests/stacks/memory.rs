@@ -76,6 +76,7 @@ fn large_libraries_are_named_in_little_memory() {
                 ip,
                 sp: 0,
                 bp: 1024,
+                link: Some(4096),
             };
             let stack = unwinder.unwind(&space, None, 0, registers, |_| reads.next());
             let locations = symbolizer.symbolize(&stack.frames[0]);

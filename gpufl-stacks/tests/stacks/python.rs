@@ -14,7 +14,23 @@ use crate::harness::{Program, build, names, run, scratch, source};
 use crate::python_walker::Walker;
 use crate::unwinding::addresses;
 
-const POP_FRAME_POINTER: u8 = 0x5d;
+/// The arm64 guest has no 3.15.
+const NEWEST_MINOR: u8 = if cfg!(target_arch = "aarch64") {
+    14
+} else {
+    15
+};
+
+/// Each instruction's distance from the one after a trampoline's call, which starts with this byte, and
+/// how much more than there the stack pointer is.
+fn trampoline_instructions(after_call: u8) -> &'static [(i64, u32)] {
+    match after_call {
+        // `ldp`, `pop rbp`, or else `add rsp, 8`.
+        0xfd => &[(-12, 16), (-8, 0), (-4, 0), (0, 0), (4, 16)],
+        0x5d => &[(-6, 8), (-5, 0), (-2, 0), (0, 0), (1, 8)],
+        _ => &[(-6, 8), (-2, 0), (0, 0), (4, 8)],
+    }
+}
 
 pub struct Python {
     pub program: PathBuf,
@@ -38,7 +54,7 @@ pub fn pythons() -> &'static [Python] {
             .chain(["/usr".into()]);
         let pythons =
             Vec::from_iter(prefixes.filter_map(|prefix| probe(prefix.join("bin/python3"))));
-        let default_builds = (10..=15).map(|minor| (minor, false));
+        let default_builds = (10..=NEWEST_MINOR).map(|minor| (minor, false));
         for build @ (minor, free_threaded) in default_builds.chain([(13, true), (14, true)]) {
             let flags = if free_threaded { "t" } else { "" };
             assert!(
@@ -67,7 +83,7 @@ fn probe(program: PathBuf) -> Option<Python> {
         return None;
     };
     let (minor, micro) = (minor.parse().ok()?, micro.parse().ok()?);
-    (10..=15).contains(&minor).then(|| Python {
+    (10..=NEWEST_MINOR).contains(&minor).then(|| Python {
         program,
         version: Version {
             major: 3,
@@ -236,16 +252,17 @@ fn a_perf_trampoline_is_crossed_from_each_of_its_instructions() {
         let space = program.space(&FileCache::new());
         let interpreter = python::detect(&space, 0).unwrap();
         // As if the stack had been taken with its pointer `above` bytes higher.
-        let unwind = |ip, above: u32, bp| {
+        let unwind = |ip, above: u32, bp, link| {
             let registers = Registers {
                 ip,
                 sp: snapshot.registers.sp + u64::from(above),
                 bp,
+                link,
             };
             let memory = |slot| snapshot.slot(above + slot);
             Unwinder::new().unwind(&space, interpreter.as_ref(), 0, registers, memory)
         };
-        let whole = unwind(snapshot.registers.ip, 0, snapshot.registers.bp);
+        let whole = unwind(snapshot.registers.ip, 0, snapshot.registers.bp, None);
         assert_eq!(whole.end, End::Root, "{:?}", python.program);
         assert!(whole.frames.iter().all(|frame| frame.module.is_some()));
 
@@ -253,21 +270,21 @@ fn a_perf_trampoline_is_crossed_from_each_of_its_instructions() {
         let is_apart = |pair: &[Frame]| pair[0].stack.end != pair[1].stack.start;
         let callee = whole.frames.windows(2).position(is_apart).unwrap();
         let inside = whole.frames[callee].stack.end;
-        let after_call = snapshot.slot(inside - 8).unwrap();
+        // The callee's return address is the last value that was read below the trampoline.
+        let check = whole
+            .checks
+            .iter()
+            .rfind(|it| it.slot < inside && !it.relative);
+        let after_call = check.unwrap().expected;
         let saved = snapshot.slot(inside).unwrap();
         let mut code = [0];
         program
             .memory()
             .read_exact_at(&mut code, after_call)
             .unwrap();
-        // Each instruction's distance from the one after the call, and whether it has a frame.
-        let instructions: &[(i64, bool)] = match code {
-            [POP_FRAME_POINTER] => &[(-6, false), (-5, true), (-2, true), (0, true), (1, false)],
-            _ => &[(-6, false), (-2, true), (0, true), (4, false)],
-        };
-        for &(distance, has_frame) in instructions {
-            let above = if has_frame { inside } else { inside + 8 };
-            let stack = unwind(after_call.wrapping_add_signed(distance), above, saved);
+        for &(distance, more) in trampoline_instructions(code[0]) {
+            let ip = after_call.wrapping_add_signed(distance);
+            let stack = unwind(ip, inside + more, saved, snapshot.slot(inside + 8));
             // Later callers may need a register that only the dropped frames had saved.
             assert_eq!(addresses(&stack)[..2], addresses(&whole)[callee + 1..][..2]);
         }

@@ -7,6 +7,10 @@ use gpufl_stacks::{Check, End, FileCache, MAX_FRAMES, Missing, Stack, Unwinder};
 
 use crate::harness::{Program, Snapshot, build, first_snapshot, first_stack, names};
 
+const IS_ARM64: bool = cfg!(target_arch = "aarch64");
+/// How many addresses on the stack it takes to leave a function that has realigned it.
+const REALIGNED_CHECKS: usize = if IS_ARM64 { 1 } else { 2 };
+
 fn shape(arguments: &[&str]) -> Stack {
     first_stack(&build("shapes.c", &["-g"]), arguments)
 }
@@ -29,7 +33,8 @@ pub fn passes(snapshot: &Snapshot, checks: &[Check]) -> bool {
         } else {
             0
         };
-        value == Some(check.expected.wrapping_add(base))
+        value.map(|value| value & gpufl_abi::address_mask())
+            == Some(check.expected.wrapping_add(base))
     })
 }
 
@@ -59,6 +64,35 @@ fn deep_recursion_reaches_the_root_however_the_program_is_linked() {
                 .all(|pair| pair[0].stack.end == pair[1].stack.start)
         );
     }
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn a_check_leaves_out_the_signature_of_a_return_address() {
+    let (snapshot, space) = first_snapshot(&build("shapes.c", &["-g"]), &["recurse", "20"]);
+    let stack = snapshot.unwind(&space);
+    assert_whole(&stack, &["snapshot", "recurse"]);
+    let is_signed = |check: &Check| snapshot.slot(check.slot) != Some(check.expected);
+    assert!(
+        stack.checks.iter().any(is_signed),
+        "this test needs pointer authentication"
+    );
+    assert!(passes(&snapshot, &stack.checks));
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn an_unknown_link_register_costs_only_the_caller() {
+    let program = build("shapes.c", &["-g", "-fno-omit-frame-pointer"]);
+    let (mut snapshot, space) = first_snapshot(&program, &["recurse", "3"]);
+    // As if `snapshot` had just called a function, and that had blocked.
+    let code = space.find(0, snapshot.registers.ip).unwrap();
+    let leaf = space.open(code).unwrap().symbol("use").unwrap();
+    snapshot.registers.ip = code.start - code.offset + leaf.offset.unwrap();
+    assert_whole(
+        &snapshot.unwind(&space),
+        &["use", "recurse", "recurse", "recurse", "main"],
+    );
 }
 
 #[test]
@@ -135,8 +169,15 @@ fn checks_recognise_each_call_site_in_any_thread_and_no_other() {
             stack,
             &[&["snapshot"], sites[index % 5], &["thread_main"]].concat(),
         );
-        let relative = stack.checks.iter().filter(|check| check.relative).count();
-        assert_eq!(relative, [0, 0, 1, 1, 2][index % 5], "{:x?}", stack.checks);
+        // The C library's own frames may add some.
+        let count = |stack: &Stack| stack.checks.iter().filter(|check| check.relative).count();
+        let relative = count(stack) - count(&seen[0].1);
+        assert_eq!(
+            relative,
+            [0, 0, 1, 1, REALIGNED_CHECKS][index % 5],
+            "{:x?}",
+            stack.checks
+        );
         for (other, (snapshot, _)) in seen.iter().enumerate() {
             assert_eq!(passes(snapshot, &stack.checks), index % 5 == other % 5);
         }
@@ -150,17 +191,21 @@ fn every_instruction_unwinds_through_the_plt_the_binder_and_the_vdso() {
     let space = program.space(&FileCache::new());
     let mut unwinder = Unwinder::new();
     let mut leaves = BTreeSet::new();
-    let mut steps = 0;
+    let (mut steps, mut lost) = (0, Vec::new());
     while let Some(snapshot) = next {
         let stack = unwinder.unwind(&space, None, 0, snapshot.registers, |offset| {
             snapshot.slot(offset)
         });
         let names = names(&stack);
         let leaf = stack.frames[0].module.as_ref().unwrap().name().to_owned();
-        // The binder keeps its CFA in rbx, which is known only once a callee has saved it.
+        // On x86-64 the binder keeps its CFA in rbx, which is known only once a callee has saved it. On
+        // arm64 its table leaves out what the PLT has pushed, so unwinding ends in its caller.
         if stack.end == End::Failed {
-            let last = stack.frames.last().unwrap().module.as_ref().unwrap();
-            assert!(last.name().starts_with("ld-"), "{names:?}");
+            let last = stack.frames.iter().rev().take(if IS_ARM64 { 2 } else { 1 });
+            let mut modules = last.filter_map(|frame| frame.module.as_ref());
+            if !modules.any(|module| module.name().starts_with("ld-")) {
+                lost.push(names);
+            }
         } else {
             assert_eq!(stack.end, End::Root, "{names:?}");
             let callers: Vec<_> = names
@@ -181,5 +226,9 @@ fn every_instruction_unwinds_through_the_plt_the_binder_and_the_vdso() {
         next = program.snapshot();
     }
     assert_eq!(Vec::from_iter(leaves), ["[vdso]", "ld", "libc", "shapes"]);
-    assert!(steps > 500, "{steps}");
+    assert!(steps > if IS_ARM64 { 100 } else { 500 }, "{steps}");
+    // On arm64 the PLT has no table, and the four instructions that enter the binder have moved the stack.
+    let in_plt = |names: &Vec<String>| names[0].starts_with("shapes+");
+    let most = if IS_ARM64 { 4 } else { 0 };
+    assert!(lost.len() <= most && lost.iter().all(in_plt), "{lost:?}");
 }

@@ -37,6 +37,12 @@ pub fn script(name: &str) -> String {
     text(paths::source("workloads").join(name))
 }
 
+/// The Pythons that `cargo xtask` installs. The arm64 guest has no 3.15.
+pub fn python_versions() -> impl Iterator<Item = &'static str> {
+    let all = "3.10 3.11 3.12 3.13 3.14 3.15 3.13t 3.14t".split(' ');
+    all.filter(|&version| cfg!(target_arch = "x86_64") || version != "3.15")
+}
+
 pub fn python(version: &str) -> String {
     text(paths::tool(&format!("python/{version}/bin/python3")).unwrap())
 }

@@ -116,7 +116,12 @@ impl Follower {
                 &process.space,
                 interpreter,
                 time,
-                Registers { ip, sp, bp },
+                Registers {
+                    ip,
+                    sp,
+                    bp,
+                    link: None,
+                },
                 read,
             )
         };
@@ -125,7 +130,7 @@ impl Follower {
             let frame = stack.frames.last().map_or(0, |frame| frame.stack.start);
             let addresses = (sp.saturating_add(frame.into())..u64::MAX - 8).step_by(8);
             let guesses = addresses
-                .map_while(|bp| Some((bp, memory.word(bp + 8)?)))
+                .map_while(|bp| Some((bp, memory.word(bp + 8)? & gpufl_abi::address_mask())))
                 .filter(|&(_, caller)| process.space.find(time, caller).is_some());
             let mut stacks = guesses.take(MAX_GUESSES).map(|(bp, _)| unwind(bp));
             stack = stacks.find(|it| it.end == End::Root).unwrap_or(stack);
