@@ -22,4 +22,5 @@ class Binary(BuildHookInterface[Any]):
             for licence in Path(self.root).parent.glob("LICENSE-*")
         }
         # auditwheel replaces the platform by the oldest manylinux that the binary runs on.
-        build_data.update(tag="py3-none-linux_x86_64", pure_python=False)
+        tag = f"py3-none-linux_{os.environ['GPUFL_PROCESSOR']}"
+        build_data.update(tag=tag, pure_python=False)

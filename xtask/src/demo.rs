@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::processor::Processor;
 use crate::setup;
 use crate::shell::{Run, build_release, command, root, tool};
 
@@ -121,7 +122,7 @@ fn real_driver(device: &str) -> Result<Driver> {
 }
 
 fn simulated_driver(folder: &Path) -> Result<Driver> {
-    setup::headers()?;
+    setup::headers(Processor::X86_64)?;
     command("sh")
         .arg("tests/sim/build.sh")
         .args([&tool(""), folder])

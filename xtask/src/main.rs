@@ -1,11 +1,14 @@
 //! Development commands. Each installs the tools that it needs.
 
+mod arm64;
 mod bench;
 mod demo;
 mod fuzz;
+mod guest;
 mod kernels;
 mod kubernetes;
 mod package;
+mod processor;
 mod setup;
 mod shell;
 mod steps;
@@ -15,6 +18,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use self::processor::Processor;
 
 /// Development commands. Each installs the tools that it needs.
 #[derive(Parser)]
@@ -40,6 +45,8 @@ enum Task {
     Ci,
     /// Run end-to-end tests on Debian's kernels, under QEMU
     Kernels(kernels::Kernels),
+    /// Build a release for arm64, and run tests on Debian's arm64 kernels, under QEMU
+    Arm64(arm64::Arm64),
     /// Run the Helm chart's agent and some pods under a real containerd, in QEMU
     Kubernetes,
     /// Measure the agent's throughput, and on a GPU what each profiler costs
@@ -50,8 +57,11 @@ enum Task {
         #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
         seconds: u32,
     },
-    /// Build a release for glibc 2.28, and leave a tarball, a .deb and a wheel in target/package
+    /// Build releases for glibc 2.28, and leave a tarball, a .deb and a wheel of each in target/package
     Package {
+        /// A processor to build for
+        #[arg(long, value_enum, default_values = ["x86-64", "arm64"], conflicts_with = "rehearse")]
+        processor: Vec<Processor>,
         /// Only try out packaging, with this binary, which may need any glibc
         #[arg(long, value_name = "GPUFL")]
         rehearse: Option<PathBuf>,
@@ -68,12 +78,17 @@ fn main() -> ExitCode {
         Task::Test => test::quick(),
         Task::Ci => test::slow(),
         Task::Kernels(kernels) => kernels.run(),
+        Task::Arm64(arm64) => arm64.run(),
         Task::Kubernetes => kubernetes::run(),
         Task::Bench(bench) => bench.run(),
         Task::Fuzz { seconds } => fuzz::run(seconds),
-        Task::Package { rehearse: None } => package::release(),
+        Task::Package {
+            rehearse: None,
+            processor,
+        } => package::release(&processor),
         Task::Package {
             rehearse: Some(binary),
+            ..
         } => package::rehearse(&binary),
     };
     match outcome {

@@ -4,13 +4,14 @@ mod check;
 mod wheel;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use self::check::Packages;
+use crate::processor::Processor;
 use crate::setup;
-use crate::shell::{Run, cargo, command, root};
+use crate::shell::{Run, command, root};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -24,54 +25,71 @@ const FILES: [(&str, &str); 6] = [
     ("deploy/debian/copyright", "share/doc/gpufl/copyright"),
 ];
 
-/// Builds a release against an old glibc, packs it, and tries each package.
-pub fn release() -> Result<()> {
-    setup::for_building()?;
-    let (compiler, target) = (
-        root().join("xtask/tools/portable-cc"),
-        root().join("target/portable"),
-    );
-    cargo()
-        .args(["build", "--release", "--locked"])
-        .env("CARGO_TARGET_DIR", &target)
-        .env("GPUFL_SYSROOT", setup::sysroot(check::OLDEST_GLIBC)?)
-        .env("CC", &compiler)
-        .env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER", &compiler)
-        .run()?;
-    let binary = target.join("release/gpufl");
-    check::portable(&binary)?;
-    let platform = format!("manylinux_{}_x86_64", check::OLDEST_GLIBC.replace('.', "_"));
-    let packages = pack(&binary, &platform, &root().join("target/package"))?;
-    check::installed(&packages)?;
-    for package in [packages.tarball, packages.deb, packages.wheel] {
-        println!("{}", package.display());
+/// Builds a release for each processor, packs it, and tries each package.
+pub fn release(processors: &[Processor]) -> Result<()> {
+    let all = root().join("target/package");
+    setup::remove_folder(&all)?;
+    for &processor in processors {
+        let binary = build(processor)?;
+        let tag = format!("manylinux_{}_x86_64", check::OLDEST_GLIBC.replace('.', "_"));
+        // With a folder each, a pattern such as `*.whl` names one file. auditwheel takes no tag of
+        // another processor's, but finds it.
+        let (folder, platform) = match processor {
+            Processor::X86_64 => (all.clone(), &*tag),
+            Processor::Arm64 => (all.join("arm64"), "auto"),
+        };
+        let packages = pack(processor, &binary, platform, &folder)?;
+        check::installed(processor, &packages)?;
+        for package in [packages.tarball, packages.deb, packages.wheel] {
+            println!("{}", package.display());
+        }
     }
     Ok(())
 }
 
-/// Packs and tries a binary that is already built, so that packaging cannot rot between releases.
-pub fn rehearse(binary: &Path) -> Result<()> {
-    let binary = std::path::absolute(binary)?;
-    let folder = root().join("target/package-rehearsal");
-    check::installed(&pack(&binary, "auto", &folder)?)
+/// Builds a release against an old glibc, and gives its path.
+pub fn build(processor: Processor) -> Result<PathBuf> {
+    setup::for_building_for(processor)?;
+    // The linker for x86-64 also links build scripts, so the two builds could share nothing.
+    let target = root().join("target/portable").join(processor.name());
+    processor
+        .cargo("build", root().join("xtask/tools/portable-cc"))
+        .args(["--release", "--locked"])
+        .env("CARGO_TARGET_DIR", &target)
+        .env("GPUFL_CC", processor.gnu_tool("gcc"))
+        .env(
+            "GPUFL_SYSROOT",
+            setup::sysroot(processor, check::OLDEST_GLIBC)?,
+        )
+        .run()?;
+    let binary = target.join(processor.triple()).join("release/gpufl");
+    check::portable(&binary)?;
+    Ok(binary)
 }
 
-fn pack(binary: &Path, platform: &str, folder: &Path) -> Result<Packages> {
+/// Packs and tries a binary that is already built, so that packaging cannot rot between releases.
+pub fn rehearse(binary: &Path) -> Result<()> {
+    let (binary, processor) = (std::path::absolute(binary)?, Processor::X86_64);
+    let folder = root().join("target/package-rehearsal");
+    setup::remove_folder(&folder)?;
+    check::installed(processor, &pack(processor, &binary, "auto", &folder)?)
+}
+
+fn pack(processor: Processor, binary: &Path, platform: &str, folder: &Path) -> Result<Packages> {
     setup::for_packaging()?;
-    setup::remove_folder(folder)?;
-    let name = format!("gpufl-{VERSION}-x86_64-linux");
+    let name = format!("gpufl-{VERSION}-{}-linux", processor.name());
     let (tree, prefix) = (folder.join("tree"), folder.join(&name));
     for (from, to) in FILES {
         place(&root().join(from), &prefix.join(to))?;
     }
     fs::create_dir(prefix.join("bin"))?;
     // The symbol table stays, so that a backtrace has names.
-    command("strip")
+    command(processor.gnu_tool("strip"))
         .args(["--strip-debug", "-o"])
         .args([&prefix.join("bin/gpufl"), binary])
         .run()?;
-    let wheel = wheel::build(&prefix.join("bin/gpufl"), platform, folder)?;
-    command(binary)
+    let wheel = wheel::build(processor, &prefix.join("bin/gpufl"), platform, folder)?;
+    check::runner(processor, binary)?
         .arg("manual")
         .arg(prefix.join("share"))
         .run()?;
@@ -89,12 +107,14 @@ fn pack(binary: &Path, platform: &str, folder: &Path) -> Result<Packages> {
     let control = fs::read_to_string(root().join("deploy/debian/control"))?;
     fs::write(
         tree.join("DEBIAN/control"),
-        control.replace("@VERSION@", VERSION),
+        control
+            .replace("@VERSION@", VERSION)
+            .replace("@ARCHITECTURE@", processor.debian_name()),
     )?;
 
     let (tarball, deb) = (
         format!("{name}.tar.gz"),
-        format!("gpufl_{VERSION}_amd64.deb"),
+        format!("gpufl_{VERSION}_{}.deb", processor.debian_name()),
     );
     // Debian 10's dpkg reads gzip, and not zstd.
     let script = r#"

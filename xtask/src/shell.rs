@@ -57,6 +57,19 @@ pub fn cargo() -> Command {
     command(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
 }
 
+/// Builds the test programs that a `cargo test` would run, and gives their paths.
+pub fn test_programs(cargo_test: &mut Command) -> Result<Vec<PathBuf>> {
+    let messages = cargo_test
+        .args(["--no-run", "--message-format=json-render-diagnostics"])
+        .read()?;
+    let executables = messages.split("\"executable\":\"").skip(1);
+    let paths = executables.filter_map(|rest| rest.split('"').next());
+    Ok(paths
+        .filter(|path| path.contains("/deps/"))
+        .map(PathBuf::from)
+        .collect())
+}
+
 /// Whether this process has root's privileges.
 pub fn is_root() -> bool {
     fs::metadata("/proc/self").is_ok_and(|process| process.uid() == 0)

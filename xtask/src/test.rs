@@ -8,9 +8,10 @@ use anyhow::{Result, ensure};
 
 use crate::fuzz::fuzz_cargo;
 use crate::kernels::Kernels;
+use crate::processor::Processor;
 use crate::shell::{Run, binary, cargo, command, is_root, privileged, root, tool};
 use crate::steps::{all_passed, run_each};
-use crate::{demo, package, setup};
+use crate::{arm64, demo, package, setup};
 
 const SCRIPTS: [&str; 13] = [
     ".ci/run",
@@ -60,6 +61,7 @@ pub fn slow() -> Result<()> {
         run_slow_tests(),
         run_without_ebpf(),
         Kernels::default().run(),
+        arm64::quick(),
     ])
 }
 
@@ -184,9 +186,26 @@ fn linters() -> Vec<Command> {
             cargo(),
             &["clippy", "--workspace", "--all-targets", "--", "-Dwarnings"],
         ),
-        with(ebpf_cargo(), &["clippy", "--release", "--", "-Dwarnings"]),
+        ebpf_clippy(Processor::X86_64),
+        ebpf_clippy(Processor::Arm64),
         with(fuzz_cargo(), &["clippy", "--", "-Dwarnings"]),
     ]
+}
+
+fn ebpf_clippy(processor: Processor) -> Command {
+    let mut clippy = with(ebpf_cargo(), &["clippy", "--release", "--", "-Dwarnings"]);
+    clippy.env("AYA_BPF_TARGET_ARCH", processor.name());
+    // Each processor has a folder of its own, so that neither makes the other start again.
+    if processor == Processor::Arm64 {
+        clippy.env(
+            "CARGO_TARGET_DIR",
+            root()
+                .join("target")
+                .join(processor.triple())
+                .join("embedded"),
+        );
+    }
+    clippy
 }
 
 /// The eBPF package is outside the workspace, and its folder's configuration names the BPF target.

@@ -42,6 +42,7 @@ extraVolumes: []
 extraVolumeMounts: []
 
 nodeSelector:
+  # The processor that the image was built for. With an image for both, set it to null.
   kubernetes.io/arch: amd64
   nvidia.com/gpu.present: "true"
 tolerations:

@@ -3,12 +3,14 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 
 use super::wheel;
-use crate::demo;
+use crate::processor::Processor;
 use crate::shell::{Run, command, privileged, root};
+use crate::{demo, setup};
 
 /// That of RHEL 8, on which CUDA's oldest supported images are built.
 pub const OLDEST_GLIBC: &str = "2.28";
@@ -48,7 +50,19 @@ fn obstacles(listing: &str) -> Vec<&str> {
     listing.split_whitespace().filter(is_obstacle).collect()
 }
 
-pub fn installed(packages: &Packages) -> Result<()> {
+/// A command that runs a program for this processor. One for arm64 is emulated, on the oldest glibc.
+pub fn runner(processor: Processor, program: &Path) -> Result<Command> {
+    if processor == Processor::X86_64 {
+        return Ok(command(program));
+    }
+    let mut qemu = command("qemu-aarch64-static");
+    qemu.arg("-L").arg(setup::sysroot(processor, OLDEST_GLIBC)?);
+    let libraries = demo::assignment("LD_LIBRARY_PATH", &setup::arm64_libgcc()?);
+    qemu.arg("-E").arg(libraries).arg(program);
+    Ok(qemu)
+}
+
+pub fn installed(processor: Processor, packages: &Packages) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let folder = scratch.path();
     fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
@@ -79,26 +93,37 @@ pub fn installed(packages: &Packages) -> Result<()> {
     }
 
     let gpufl = deb.join("usr/bin/gpufl");
-    command(&gpufl)
+    runner(processor, &gpufl)?
         .args(["agent", "--check", "--config"])
         .arg(deb.join("etc/gpufl/gpufl.toml"))
         // The package makes its group only when it is really installed.
         .arg("--group=0")
         .run()?;
-    command(&gpufl)
+    runner(processor, &gpufl)?
         .args(["env", "--shim-dir"])
         .arg(folder)
         .read()?;
     portable(&folder.join("libgpufl_cupti_shim.so"))?;
 
+    runner(processor, &gpufl)?
+        .args(["report", "tests/fixtures/training"])
+        .read()?;
+    match processor {
+        Processor::X86_64 => record(&gpufl, &packages.wheel, folder),
+        // Recording takes a kernel, so `cargo xtask arm64` tries that with the same binary.
+        Processor::Arm64 => wheel::compare(processor, &packages.wheel, &gpufl, folder),
+    }
+}
+
+fn record(gpufl: &Path, wheel: &Path, folder: &Path) -> Result<()> {
     let (workload, driver) = demo::simulated_workload(&root().join("target/package-workload"))?;
     let recording = folder.join("recording");
-    privileged(&gpufl)?
+    privileged(gpufl)?
         .current_dir(folder)
         .args(["record", "-o", "recording", "--", "env"])
         .args([&driver, workload.as_os_str()])
         .read()?;
-    let folded = command(&gpufl)
+    let folded = command(gpufl)
         .args(["export", "--format=folded"])
         .arg(recording)
         .read()?;
@@ -106,7 +131,7 @@ pub fn installed(packages: &Packages) -> Result<()> {
         folded.contains(";main;") && folded.contains(";cuLaunchKernel;"),
         "the packaged gpufl recorded no launch with its stack:\n{folded}"
     );
-    wheel::try_out(&packages.wheel, &gpufl, &driver, folder)
+    wheel::try_out(wheel, gpufl, &driver, folder)
 }
 
 #[cfg(test)]

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::files::{remove_folder, unless_current};
-use super::system;
-use crate::shell::{Run, command, tool};
+use super::{debian, system};
+use crate::processor::Processor;
+use crate::shell::Run;
 
 /// What the guest's first process loads, by where it is in the package.
 const MODULES: [&str; 6] = [
@@ -19,29 +20,33 @@ const MODULES: [&str; 6] = [
     "net/9p",
 ];
 
-/// Gives a folder with the `vmlinuz` and `modules` of a series such as `6.1`.
-pub fn kernel(series: &str) -> Result<PathBuf> {
-    system::install(&[
-        ("qemu-system-x86_64", "qemu-system-x86"),
-        ("/usr/share/doc/busybox-static", "busybox-static"),
-    ])?;
-    let folder = tool("kernels").join(series);
+/// Gives a folder with the `vmlinuz` and `modules` of a series such as `6.1`, or of one of its
+/// flavours, such as `6.12-16k`.
+pub fn kernel(processor: Processor, series: &str) -> Result<PathBuf> {
+    let qemu = match processor {
+        Processor::X86_64 => ("qemu-system-x86_64", "qemu-system-x86"),
+        Processor::Arm64 => ("qemu-system-aarch64", "qemu-system-arm"),
+    };
+    system::install(&[qemu, ("/usr/share/doc/busybox-static", "busybox-static")])?;
+    let folder = processor.tool("kernels").join(series);
     if folder.join(".installed").exists() {
         return Ok(folder);
     }
-    system::update();
-    let prefix = format!("linux-image-{series}.");
-    let names = command("apt-cache").args(["pkgnames", &prefix]).read()?;
-    let package =
-        newest(&names).context("this system's packages have no such kernel; Debian 12's do")?;
-    unless_current(&folder, &[package.into()], || unpack(package, &folder))?;
+    let (version, flavour) = series.split_at(series.find('-').unwrap_or(series.len()));
+    let names = debian::with_lists(processor, "apt-cache")?
+        .args(["pkgnames", &format!("linux-image-{version}.")])
+        .read()?;
+    let package = newest(&names, &format!("-{}{flavour}", processor.debian_name()))
+        .context("this system's packages have no such kernel; Debian 12's do")?;
+    let install = || unpack(processor, package, &folder);
+    unless_current(&folder, &[package.into()], install)?;
     Ok(folder)
 }
 
 /// The cloud flavour is smaller, but cannot mount the host's files.
-fn newest(packages: &str) -> Option<&str> {
+fn newest<'a>(packages: &'a str, suffix: &str) -> Option<&'a str> {
     let generic = |name: &&str| {
-        let version = name.strip_suffix("-amd64");
+        let version = name.strip_suffix(suffix);
         version.is_some_and(|version| version.ends_with(|c: char| c.is_ascii_digit()))
     };
     let numbers = |name: &&str| -> Vec<u32> {
@@ -51,7 +56,7 @@ fn newest(packages: &str) -> Option<&str> {
     packages.lines().filter(generic).max_by_key(numbers)
 }
 
-fn unpack(package: &str, folder: &Path) -> Result<()> {
+fn unpack(processor: Processor, package: &str, folder: &Path) -> Result<()> {
     remove_folder(folder)?;
     let download = folder.join("download");
     fs::create_dir_all(&download)?;
@@ -63,7 +68,7 @@ fn unpack(package: &str, folder: &Path) -> Result<()> {
         to="$PWD/../modules/$1"; shift; mkdir -p "$to"
         for part; do find . -path "*/kernel/$part/*.ko*" -exec mv -t "$to" {} +; done
         find "$to" -name '*.xz' -exec busybox unxz {} +"#;
-    command("sh")
+    debian::with_lists(processor, "sh")?
         .current_dir(&download)
         .args(["-ec", script, package, release])
         .args(MODULES)
@@ -78,7 +83,10 @@ mod tests {
     fn the_newest_generic_kernel_is_chosen_by_number() {
         let packages = "linux-image-6.1.0-9-amd64\nlinux-image-6.1.0-59-amd64\n\
             linux-image-6.1.0-60-cloud-amd64\nlinux-image-6.1.0-60-amd64-dbg";
-        assert_eq!(super::newest(packages), Some("linux-image-6.1.0-59-amd64"));
-        assert_eq!(super::newest(""), None);
+        assert_eq!(
+            super::newest(packages, "-amd64"),
+            Some("linux-image-6.1.0-59-amd64")
+        );
+        assert_eq!(super::newest(packages, "-arm64"), None);
     }
 }

@@ -3,14 +3,15 @@
 use anyhow::Result;
 
 use super::conda;
+use crate::processor::Processor::X86_64;
 use crate::shell::{Run, command, installed, root, tool};
 
 /// Installs SeaweedFS, and builds `pprof` and an OTLP server on the Collector's own packages.
 pub fn install() -> Result<()> {
-    conda::environment("seaweedfs", "seaweedfs=4.18")?;
+    conda::environment(X86_64, "seaweedfs", "seaweedfs=4.18")?;
     let go = match installed("go") {
         true => "go".into(),
-        false => conda::environment("go", "go-nocgo=1.26")?.join("bin/go"),
+        false => conda::environment(X86_64, "go", "go-nocgo=1.26")?.join("bin/go"),
     };
     // Go's own cache makes this quick when nothing has changed.
     for (name, package) in [("pprof", "cmd/pprof"), ("otlp-server", ".")] {

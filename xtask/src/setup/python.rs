@@ -8,7 +8,11 @@ use anyhow::{Result, bail};
 
 use super::files::{list_path, merge_folder, read_list, remove_folder, unless_current};
 use super::system;
+use crate::processor::Processor;
 use crate::shell::{Run, command, tool};
+
+/// That of `venv` in `arm64/conda.txt`.
+const ARM64_PYTHON: &str = "3.12";
 
 pub fn venv() -> Result<()> {
     let packages = read_list(&list_path("venv.txt"))?.concat();
@@ -18,20 +22,24 @@ pub fn venv() -> Result<()> {
 }
 
 /// Installs NVIDIA's headers.
-pub fn headers() -> Result<()> {
+pub fn headers(processor: Processor) -> Result<()> {
     for list in fs::read_dir(list_path("headers"))? {
         let list = list?.path();
-        let folder = tool(list.file_stem().unwrap_or_default());
-        let wheels = read_list(&list)?.concat();
-        unless_current(&folder, &wheels, || unpack_headers(&wheels, &folder))?;
+        let folder = processor.tool(&list.file_stem().unwrap_or_default().to_string_lossy());
+        let for_arm64 = list_path("arm64").join(list.file_name().unwrap_or_default());
+        let has_own = processor == Processor::Arm64 && for_arm64.exists();
+        let wheels = read_list(if has_own { &for_arm64 } else { &list })?.concat();
+        unless_current(&folder, &wheels, || {
+            unpack_headers(processor, &wheels, &folder)
+        })?;
     }
     Ok(())
 }
 
-fn unpack_headers(wheels: &[String], folder: &Path) -> Result<()> {
+fn unpack_headers(processor: Processor, wheels: &[String], folder: &Path) -> Result<()> {
     remove_folder(folder)?;
     let unpacked = folder.join("wheels");
-    unpack(wheels, &unpacked)?;
+    unpack(processor, wheels, &unpacked)?;
     for part in fs::read_dir(unpacked.join("nvidia"))? {
         let include = part?.path().join("include");
         if include.is_dir() {
@@ -49,14 +57,32 @@ pub fn cupti(cuda_major: u32) -> Result<PathBuf> {
         13.. => ("nvidia-cuda-cupti==13.0.85", "nvidia/cu13/lib"),
     };
     let (folder, wheels) = (tool("cupti"), [wheel.to_owned()]);
-    unless_current(&folder, &wheels, || unpack(&wheels, &folder))?;
+    unless_current(&folder, &wheels, || {
+        unpack(Processor::X86_64, &wheels, &folder)
+    })?;
     Ok(folder.join(library))
 }
 
-fn unpack(wheels: &[String], folder: &Path) -> Result<()> {
+/// Adds DuckDB, as in `venv.txt`, to the Python that stands for the virtual environment in an arm64 guest.
+pub fn arm64_duckdb() -> Result<()> {
+    let mut wheels = read_list(&list_path("venv.txt"))?.concat();
+    wheels.retain(|wheel| wheel.starts_with("duckdb=="));
+    let folder = Processor::Arm64.tool(&format!("venv/lib/python{ARM64_PYTHON}/site-packages"));
+    unless_current(&folder, &wheels, || {
+        unpack(Processor::Arm64, &wheels, &folder)
+    })
+}
+
+fn unpack(processor: Processor, wheels: &[String], folder: &Path) -> Result<()> {
     remove_folder(folder)?;
-    pip_install()?
-        .args(["--no-deps", "--target"])
+    let mut pip = pip_install()?;
+    if processor == Processor::Arm64 {
+        // pip takes no older tag for granted.
+        let tags = ["2014", "_2_25", "_2_26", "_2_28"];
+        pip.args(tags.map(|tag| format!("--platform=manylinux{tag}_aarch64")));
+        pip.args(["--python-version", ARM64_PYTHON]);
+    }
+    pip.args(["--no-deps", "--target"])
         .arg(folder)
         .args(wheels)
         .run()
