@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::guest::{Emulation, Guest, quoted};
 use crate::processor::Processor;
-use crate::shell::{Run, command, root, test_programs, tool};
+use crate::shell::{Run, command, privileged, root, test_programs, tool};
 use crate::{package, setup, steps};
 
 const ARM64: Processor = Processor::Arm64;
@@ -134,8 +134,10 @@ fn boot(series: &str, script: &str) -> Result<()> {
     );
     let guest = Guest::prepare(ARM64, series, &script)?;
     let outcome = guest.boot(EMULATION);
-    let keep = r#"find "$0" -mindepth 1 -maxdepth 1 -type d -exec cp -Rn -t "$1" {} +"#;
-    command("sh")
+    // QEMU has written them as root.
+    let keep =
+        r#"find "$0" -mindepth 1 -maxdepth 1 -type d -exec cp -Rn -t "$1" {} +; rm -rf "$0""#;
+    privileged("sh")?
         .args(["-ec", keep])
         .args([guest.out(), kept])
         .read()?;
