@@ -172,13 +172,21 @@ struct nvmlGpmSample_st {
 
 QUERY(nvmlGpmQueryDeviceSupport, (nvmlDevice_t device, nvmlGpmSupport_t *out),
       out->isSupportedDevice = 1)
+
+/* A test may step the wall clock between two samples. */
+static uint64_t steady_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
 QUERY(nvmlGpmSampleAlloc, (nvmlGpmSample_t *out), *out = calloc(1, sizeof **out))
 QUERY(nvmlGpmSampleFree, (nvmlGpmSample_t sample), free(sample))
 METER(nvmlGpmSampleGet, (nvmlDevice_t device, nvmlGpmSample_t out),
-      *out = (struct nvmlGpmSample_st){INDEX, 0, sim_now()})
+      *out = (struct nvmlGpmSample_st){INDEX, 0, steady_now()})
 METER(nvmlGpmMigSampleGet, (nvmlDevice_t device, unsigned instance, nvmlGpmSample_t out),
       if (!IS_SPLIT || instance < 1 || instance > 2) return NVML_ERROR_INVALID_ARGUMENT;
-      *out = (struct nvmlGpmSample_st){INDEX, instance, sim_now()})
+      *out = (struct nvmlGpmSample_st){INDEX, instance, steady_now()})
 
 static double activity(unsigned metric, nvmlGpmSample_t sample) {
     switch (metric) {
