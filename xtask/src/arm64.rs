@@ -119,6 +119,7 @@ fn boot(series: &str, script: &str) -> Result<()> {
     let workloads = quoted([root().join("target/sim")]);
     let script = format!(
         r#"echo "$(uname -srm), with pages of $(getconf PAGESIZE) bytes"
+        export TMPDIR=/run/tmp
         ln -s . {own_tools}/arm64
         mount --bind {own_tools} {tools}
         mkdir -p {workloads}

@@ -36,7 +36,7 @@ impl Guest {
         for name in "bin dev host layers lib merged proc system".split(' ') {
             fs::create_dir_all(folder.join("root").join(name))?;
         }
-        let path = "export PATH=/usr/bin:/bin:/usr/sbin:/sbin TMPDIR=/run/tmp";
+        let path = "export PATH=/usr/bin:/bin:/usr/sbin:/sbin";
         fs::write(folder.join("root/tests"), format!("{path}\n{script}"))?;
         let pack = r#"cp "$0" .; cp -r "$1" lib; cp "$2" bin
             find . | busybox cpio -o -H newc > ../initrd"#;
