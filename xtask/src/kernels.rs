@@ -101,7 +101,7 @@ impl Kernels {
         // The tests that take the whole host would disturb any other, so they run last and alone.
         Ok(format!(
             "uname -sr
-            export GPUFL_TEST_BINARY={gpufl}
+            export TMPDIR=/run/tmp GPUFL_TEST_BINARY={gpufl}
             {suite} --color=never {tests} || failed=1
             {suite} --color=never --ignored --test-threads=1 whole_host::
             test -z \"$failed\"\n"
