@@ -111,6 +111,6 @@ fn an_old_kernel_is_named_before_a_job_that_needs_ebpf_starts() {
         "echo",
     ];
     let refused = run(&mut session.command(&old)).failed();
-    assert_mentions(&refused.stderr, &["Linux 2.6 is too old", "5.15"]);
+    assert_mentions(&refused.stderr, &["Linux 2.6 is too old", "6.1"]);
     assert_eq!(refused.stdout, "");
 }
