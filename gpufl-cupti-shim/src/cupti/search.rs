@@ -73,7 +73,7 @@ fn runtime(loaded: &[PathBuf]) -> Option<&PathBuf> {
     (loaded.iter()).find(|path| file_name(path).starts_with("libcudart.so"))
 }
 
-/// It is unknown if the program has the CUDA runtime linked in.
+/// The CUDA runtime's major version. A runtime that is linked statically gives `None`.
 pub fn runtime_major(loaded: &[PathBuf]) -> Option<u32> {
     major_in_name(runtime(loaded)?)
 }
