@@ -47,11 +47,6 @@ def close(ranges: list[Range]) -> None:
     _pop_closed()
 
 
-def tasks() -> list[Any]:
-    """The asyncio tasks whose ranges are on this thread's stack."""
-    return [task for each in _thread.stack if each.task and (task := each.task())]
-
-
 def oldest_of(task: object) -> Range | None:
     return next((each for each in _thread.stack if each.task and each.task() is task), None)
 

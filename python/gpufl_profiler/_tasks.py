@@ -14,10 +14,36 @@ from typing import Any
 from . import _ranges
 
 _monitoring: Any = getattr(sys, "monitoring", None)
-# The other ids are meant for debuggers, coverage, profilers and optimizers.
-_FREE_TOOLS = (4, 3)
+# The other ids are meant for debuggers, coverage and profilers.
+_FREE_TOOLS = (4, 3, 5)
 
 _waiting: weakref.WeakKeyDictionary[Any, list[_ranges.Range]] = weakref.WeakKeyDictionary()
+
+
+class _StepEnd:
+    """Closes a task's ranges as its running step ends, since that step may not be a wrapped one.
+
+    It takes the place of the loop as a key in asyncio's table of running tasks, so it is freed when
+    asyncio removes the task from there.
+    """
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+
+    @classmethod
+    def watch(cls, task: Any) -> None:
+        running, loop = sys.modules["asyncio"].tasks._current_tasks, task.get_loop()
+        if any(key is loop for key in list(running)):
+            running[cls(task)] = running.pop(loop)
+
+    def __hash__(self) -> int:
+        return hash(self._task.get_loop())
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._task.get_loop()
+
+    def __del__(self) -> None:
+        _suspend(self._task)
 
 
 def follow(opened: _ranges.Range) -> None:
@@ -30,7 +56,9 @@ def follow(opened: _ranges.Range) -> None:
     if (tool := _tool()) is not None:
         events = _monitoring.events
         _monitoring.set_local_events(tool, code, events.PY_YIELD | events.PY_RESUME)
-    elif isinstance(task.get_loop(), sys.modules["asyncio"].BaseEventLoop):
+        return
+    _StepEnd.watch(task)
+    if isinstance(task.get_loop(), sys.modules["asyncio"].BaseEventLoop):
         _wrap_handles()
     else:
         _wrap_calls(task.get_loop())
@@ -65,7 +93,7 @@ def _wrap_handles() -> None:
 
 
 def _wrap_calls(loop: Any) -> None:
-    """For a loop such as uvloop's. It misses the callbacks that are queued already."""
+    """For a loop such as uvloop's."""
     if not isinstance(loop.call_soon, functools.partial):
         with contextlib.suppress(AttributeError):
             loop.call_soon = functools.partial(_call_soon, loop.call_soon)
@@ -76,21 +104,14 @@ def _call_soon(call_soon: Any, callback: Any, *args: Any, context: Any = None) -
 
 
 def _run_step(callback: object, run: Callable[..., Any], *args: Any) -> Any:
-    # The step that opened the first range was not wrapped.
-    _suspend_stopped()
     task = getattr(callback, "__self__", None)
-    if isinstance(task, sys.modules["asyncio"].Task):
-        _resume(task)
+    if not isinstance(task, sys.modules["asyncio"].Task):
+        return run(*args)
+    _resume(task)
     try:
         return run(*args)
     finally:
-        _suspend_stopped()
-
-
-def _suspend_stopped() -> None:
-    for task in _ranges.tasks():
-        if not task.get_coro().cr_running:
-            _suspend(task)
+        _suspend(task)
 
 
 def _suspend(task: Any) -> None:

@@ -178,9 +178,6 @@ def test_a_block_in_a_task_covers_no_other_tasks_work(root: Jobs, python: str) -
             driver.launch("after")
 
         async def main():
-            if os.environ["LOOP"] == "uvloop":
-                with scope("first"):
-                    pass
             cancelled = asyncio.create_task(request("c"))
             await asyncio.sleep(0)
             driver.launch("between")
