@@ -59,6 +59,23 @@ fn the_tiers_expire_by_age_and_lookups_go_last() {
 }
 
 #[test]
+fn a_rollup_with_no_rows_expires_too() {
+    let directory = scratch();
+    let (path, store) = (directory.path(), open(directory.path()));
+    record(path, day(0), 0..2);
+    let sources = store.scan(Table::Aggregates).parts().unwrap();
+    let empty = RollupFile::new(&sources, "host", std::iter::empty());
+    let mut rollups = Rollups::lock(path, Access::default()).unwrap().unwrap();
+    rollups.add(&empty).unwrap();
+    let kept = || ["rollups", "stacks"].map(|it| path.join(it).join("date=2026-01-01").exists());
+
+    expire(path, day(5), days(1), days(5));
+    assert_eq!(kept(), [true; 2]);
+    expire(path, day(10), days(1), days(5));
+    assert_eq!(kept(), [false; 2]);
+}
+
+#[test]
 fn the_oldest_go_until_the_rest_fit() {
     let directory = scratch();
     let (path, store) = (directory.path(), open(directory.path()));

@@ -142,8 +142,10 @@ fn expire(
         if excess == 0 && (segment.date.start() >= cutoff || young.contains(&series)) {
             continue;
         }
+        // A file with no rows, such as the rollup of an idle time, is as old as its date.
+        let end_of_date = segment.date.next().start();
         match verify(root, file.id).map(|file| file.last_start()) {
-            Some(last) if excess == 0 && last.is_none_or(|last| last >= cutoff) => {
+            Some(last) if excess == 0 && last.unwrap_or(end_of_date) >= cutoff => {
                 young.insert(series);
                 continue;
             }
