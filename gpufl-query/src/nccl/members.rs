@@ -1,5 +1,6 @@
 //! Which processes are in which communicator, and how far each has come. Hashes join them across hosts.
 
+use std::cmp::max_by_key;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use crate::Error;
 use crate::math::intervals::Span;
 use crate::source::{LOOK_BACK_NS, Source};
 
-/// How many of a member's last stacks are kept. Rows come every 5 s.
+/// How many of a member's stacks are kept. Rows come every 5 s.
 const MAX_STACKS: usize = 256;
 /// A shorter wait is not reported.
 pub const WAIT_NS: u64 = 10_000_000_000;
@@ -39,7 +40,7 @@ pub struct Member {
     pub quiet_ns: u64,
     pub asleep_ns: u64,
     pub in_graphs: bool,
-    /// Its stacks since its last call, by time.
+    /// The first and the last of its stacks since its last call, by time.
     pub stacks: BTreeMap<i64, StackId>,
 }
 
@@ -53,6 +54,11 @@ impl Member {
         (self.last_call.as_ref()).is_some_and(|it| &*it.0 == "Broadcast")
     }
 
+    /// The time from its last call to its last row.
+    fn quiet_time(&self) -> Span {
+        Span::new(self.time.saturating_sub_unsigned(self.quiet_ns), self.time)
+    }
+
     /// Takes in another row. Rows come in no order.
     fn merge(&mut self, mut other: Self) {
         if (other.state >= State::Ended, other.time) > (self.is_gone(), self.time) {
@@ -61,17 +67,29 @@ impl Member {
         self.place = self.place.or(other.place);
         self.in_graphs |= other.in_graphs;
         // A rank that is told to end wakes up to do so.
-        if self.is_gone() && other.time >= self.time.saturating_sub_unsigned(self.quiet_ns) {
+        let called = self.quiet_time().start;
+        if self.is_gone() && other.time >= called {
             self.asleep_ns = self.asleep_ns.max(other.asleep_ns);
         }
-        self.stacks.append(&mut other.stacks);
-        while self.stacks.len() > MAX_STACKS {
-            self.stacks.pop_first();
+        self.stacks.extend(other.stacks);
+        self.stacks = self.stacks.split_off(&called);
+        while self.stacks.len() > MAX_STACKS
+            && let Some(&middle) = self.stacks.keys().nth(MAX_STACKS / 2)
+        {
+            self.stacks.remove(&middle);
         }
     }
 }
 
 pub type Communicator = BTreeMap<ProcessId, Member>;
+
+/// The longest times for which members stood at one count of collectives.
+#[derive(Default)]
+struct Pause {
+    of_any: Span,
+    /// Of one that may have waited for others: it was neither stopped nor an idle server.
+    of_waiter: Span,
+}
 
 /// Every process counts, whether it is selected or not.
 #[derive(Default)]
@@ -79,8 +97,8 @@ pub struct Members {
     pub communicators: BTreeMap<Arc<str>, Communicator>,
     /// For each process: its largest communicator of known size, with that size and its rank there.
     worlds: HashMap<ProcessId, (u32, u32, Arc<str>)>,
-    /// By communicator and count of collectives: the longest time for which a member stood there.
-    pauses: BTreeMap<(Arc<str>, u64), Span>,
+    /// By communicator and count of collectives.
+    pauses: BTreeMap<(Arc<str>, u64), Pause>,
 }
 
 impl Members {
@@ -118,24 +136,17 @@ impl Members {
             }
             Ok::<_, Error>(())
         })?;
-        for member in all
-            .communicators
-            .values_mut()
-            .flat_map(|it| it.values_mut())
-        {
-            let called = member.time.saturating_sub_unsigned(member.quiet_ns);
-            member.stacks = member.stacks.split_off(&called);
-        }
         Ok(all)
     }
 
     fn add(&mut self, id: Arc<str>, process: ProcessId, member: Member) {
-        if member.quiet_ns >= WAIT_NS && !member.is_in_broadcast() {
-            let called = member.time.saturating_sub_unsigned(member.quiet_ns);
-            let longest = self.pauses.entry((id.clone(), member.collectives));
-            let longest = longest.or_default();
-            if member.quiet_ns > longest.ns() {
-                *longest = Span::new(called, member.time);
+        if member.quiet_ns >= WAIT_NS {
+            let pause = self.pauses.entry((id.clone(), member.collectives));
+            let pause = pause.or_default();
+            let longer = |known: Span| max_by_key(member.quiet_time(), known, |it| it.ns());
+            pause.of_any = longer(pause.of_any);
+            if member.state != State::Silent && !member.is_in_broadcast() {
+                pause.of_waiter = longer(pause.of_waiter);
             }
         }
         if let Some((rank, size)) = member.place {
@@ -160,7 +171,7 @@ impl Members {
         pairs.filter_map(|(((id, _), behind), ((same, count), ahead))| {
             let mut members = self.communicators[id].values();
             (id == same && members.all(|it| it.collectives >= *count))
-                .then(|| (id, behind.intersect(*ahead)))
+                .then(|| (id, behind.of_any.intersect(ahead.of_waiter)))
         })
     }
 

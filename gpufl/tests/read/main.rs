@@ -6,6 +6,7 @@ mod findings;
 mod findings_pytorch;
 mod fixture;
 mod fleet;
+mod hangs;
 mod idle;
 mod incomplete;
 mod modules;
