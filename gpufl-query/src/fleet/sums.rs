@@ -12,8 +12,7 @@ use crate::math::intervals::Span;
 use crate::source::columns::{CachedColumn, column};
 use crate::source::{INTERVAL_NS, Name, Names};
 
-/// As in `usage.sql`.
-const BUCKET_NS: i64 = 300_000_000_000;
+pub const BUCKET_NS: i64 = 300_000_000_000;
 /// No row lasts beyond the day after its own.
 const LONGEST_ROW_NS: u64 = 2 * 86_400_000_000_000;
 

@@ -58,8 +58,10 @@ impl Usage {
             return Ok(Self::default());
         }
         let sql = format!(
-            "SET VARIABLE until = {}::BIGINT; SET VARIABLE lookahead = {LOOKAHEAD_NS};\n{}",
+            "SET VARIABLE until = {}::BIGINT; SET VARIABLE lookahead = {LOOKAHEAD_NS};
+            CREATE MACRO bucket_ns() AS {};\n{}",
             time.end,
+            sums::BUCKET_NS,
             include_str!("usage.sql")
         );
         engine.run(folder, &sql)?;

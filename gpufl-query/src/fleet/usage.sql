@@ -1,11 +1,10 @@
 -- GPU time used and wasted, by process, GPU and line. DuckDB runs this in a folder whose files.csv names
 -- files of `rollups`, which hold the selected time once.
 --
--- The variables `until` and `lookahead` are set before. All times are nanoseconds. Time is balanced in
--- buckets of five minutes: what was observed of a bucket, less the GPU's work in it, was idle.
+-- The variables `until` and `lookahead` and the macro `bucket_ns` are set before. All times are
+-- nanoseconds. Time is balanced in buckets: what was observed of one, less the GPU's work in it, was idle.
 
 SET preserve_insertion_order = false;
-CREATE MACRO bucket_ns() AS 300_000_000_000;
 CREATE MACRO bucket_of(ns) AS ns // bucket_ns();
 CREATE MACRO share(part, whole) AS CASE WHEN whole > 0 THEN part / whole ELSE 0 END;
 
