@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use gpufl_store::column::Flags;
+use gpufl_store::column::{Flags, Nullable, Values};
 use gpufl_store::{Attribution, KernelColumns, ProfileType, RecordBatch, Table};
 
 use crate::source::columns::{CachedColumn, column};
@@ -69,6 +69,15 @@ impl Shape {
     }
 }
 
+/// A kind of allocation or free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MemoryCall {
+    pub memory: Option<Name>,
+    pub freed: bool,
+    /// A free has a size only if its allocation was seen.
+    pub size_known: bool,
+}
+
 /// What an event is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Detail {
@@ -80,10 +89,7 @@ pub enum Detail {
     GraphReplay,
     UntimedLaunch,
     Wait,
-    Allocation {
-        memory: Option<Name>,
-        freed: bool,
-    },
+    Allocation(MemoryCall),
     CpuSample,
     Stall,
     Range {
@@ -139,6 +145,7 @@ pub struct Details<'a> {
     table: Table,
     kernels: Option<KernelColumns<'a>>,
     freed: Option<Flags<'a>>,
+    bytes: Option<Nullable<'a, Values<'a, u64>>>,
     names: [CachedColumn<'a, Option<Name>>; 2],
     profile_types: CachedColumn<'a, Option<ProfileType>>,
 }
@@ -160,6 +167,7 @@ impl<'a> Details<'a> {
             table,
             kernels: (table == Table::Kernels && with_shapes).then(|| KernelColumns::new(batch)),
             freed: column::<bool>(batch, "freed"),
+            bytes: column::<Option<u64>>(batch, "bytes"),
             names: names.map(|name| CachedColumn::new(batch, name)),
             profile_types: CachedColumn::new(batch, "profile_type"),
         }
@@ -189,10 +197,11 @@ impl<'a> Details<'a> {
             Table::GraphReplays => Detail::GraphReplay,
             Table::UntimedLaunches => Detail::UntimedLaunch,
             Table::Syncs => Detail::Wait,
-            Table::Allocations => Detail::Allocation {
+            Table::Allocations => Detail::Allocation(MemoryCall {
                 memory: name(0),
                 freed: self.freed.is_some_and(|freed| freed.get(row)),
-            },
+                size_known: self.bytes.and_then(|bytes| bytes.get(row)).is_some(),
+            }),
             Table::CpuSamples => Detail::CpuSample,
             Table::Stalls => Detail::Stall,
             Table::Ranges => Detail::Range {

@@ -8,7 +8,7 @@ use gpufl_store::{
     Attribution, GRAPH_REPLAY, MEMSET, ProcessId, ProfileType, StackId, transfer_operation,
 };
 
-use crate::key::{Detail, Key, Shape};
+use crate::key::{Detail, Key, MemoryCall, Shape};
 use crate::math::intervals::Span;
 use crate::math::sketch::Sketch;
 use crate::source::{Name, Names, Origin};
@@ -110,8 +110,7 @@ pub struct Totals {
     pub profiles: HashMap<(ProfileType, Origin), Tally>,
     pub kernels: HashMap<Name, KernelTotals>,
     pub transfers: HashMap<Route, Traffic>,
-    /// By origin, kind of memory, and whether the calls freed.
-    pub allocations: HashMap<(Origin, Option<Name>, bool), Traffic>,
+    pub allocations: HashMap<(Origin, MemoryCall), Traffic>,
     /// GPU time by range path.
     pub range_paths: HashMap<Name, Tally>,
     /// The ranges themselves, by name and domain.
@@ -195,9 +194,9 @@ impl Totals {
             Detail::Wait => self.charge(ProfileType::SyncWait, origin, time),
             Detail::CpuSample => self.charge(ProfileType::CpuTime, origin, time),
             Detail::Stall => self.charge(ProfileType::Stalls, origin, launches),
-            Detail::Allocation { memory, freed } => {
-                *self.allocations.entry((origin, memory, freed)).or_default() += traffic;
-                if !freed {
+            Detail::Allocation(call) => {
+                *self.allocations.entry((origin, call)).or_default() += traffic;
+                if !call.freed {
                     self.charge(ProfileType::AllocBytes, origin, tally(sums.amount));
                 }
             }
@@ -234,8 +233,12 @@ impl Totals {
                             bytes(Tally::default());
                     }
                     ProfileType::AllocBytes => {
-                        *self.allocations.entry((origin, None, false)).or_default() +=
-                            bytes(tally(0));
+                        let call = MemoryCall {
+                            memory: None,
+                            freed: false,
+                            size_known: true,
+                        };
+                        *self.allocations.entry((origin, call)).or_default() += bytes(tally(0));
                     }
                     _ => {}
                 }

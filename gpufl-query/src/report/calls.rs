@@ -169,23 +169,21 @@ pub fn transfers(analysis: &Analysis) -> Vec<Transfer> {
 
 pub fn allocations(analysis: &Analysis) -> Vec<Allocation> {
     let sites = analysis.totals().allocations.iter();
-    let sums = sum_by(sites.map(|((origin, memory, freed), traffic)| {
-        (
-            (analysis.line(origin), analysis.text(*memory), *freed),
-            *traffic,
-        )
+    let sums = sum_by(sites.map(|((origin, call), traffic)| {
+        let (source, memory) = (analysis.line(origin), analysis.text(call.memory));
+        ((source, memory, call.freed, call.size_known), *traffic)
     }));
-    let rows =
-        sums.into_iter().map(
-            |((source, memory, freed), Traffic { time, bytes })| Allocation {
-                source,
-                memory,
-                freed,
-                count: time.events(),
-                bytes,
-                total_ns: time.value,
-                estimated: time.estimated,
-            },
-        );
+    let rows = sums.into_iter().map(
+        |((source, memory, freed, size_known), Traffic { time, bytes })| Allocation {
+            source,
+            memory,
+            freed,
+            size_known,
+            count: time.events(),
+            bytes,
+            total_ns: time.value,
+            estimated: time.estimated,
+        },
+    );
     ranked(rows, |allocation| allocation.bytes)
 }

@@ -346,9 +346,11 @@ pub struct Allocation {
     pub memory: Option<Arc<str>>,
     /// Whether the calls freed it.
     pub freed: bool,
+    /// False for frees whose allocations were not seen. They have a row of their own, with 0 `bytes`.
+    pub size_known: bool,
     /// How many calls.
     pub count: u64,
-    /// Their total size. A free has one only if its allocation was seen.
+    /// Their total size.
     pub bytes: u64,
     /// The CPU time that they took.
     pub total_ns: u64,

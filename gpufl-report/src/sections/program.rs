@@ -184,8 +184,7 @@ pub fn allocations(report: &Report, rows: usize) -> Table {
         Column::number("CPU time"),
     ];
     Table::of(columns, &report.allocations, rows, |row| {
-        // A window seldom sees the allocation that gives a free its size.
-        let bytes = (!(row.freed && row.estimated)).then_some(row.bytes);
+        let bytes = row.size_known.then_some(row.bytes);
         [
             Cell::line(&row.source),
             Cell::text(if row.freed { "free" } else { "allocate" }),

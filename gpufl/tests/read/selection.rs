@@ -120,12 +120,7 @@ fn allocations_in_windows_are_scaled_and_not_taken_for_memory_in_use() {
         job.launch(10, "exact", MS);
         job.weight = 8.0;
         job.allocate(11, 512);
-        job.memory_call(12, "cuMemFree", 64);
     });
-    let text = store.run(&["report"]);
-    let free = text.lines().find(|line| line.contains(" free  ")).unwrap();
-    let cells = Vec::from_iter(free.split_whitespace().skip_while(|&it| it != "free"));
-    assert_eq!(cells[..4], ["free", "device", "-", "~8"]);
     let row = &store.json(&["report"])["allocations"][0];
     assert_eq!(
         json!([row["count"], row["bytes"], row["estimated"]]),
@@ -134,6 +129,29 @@ fn allocations_in_windows_are_scaled_and_not_taken_for_memory_in_use() {
     assert_mentions(
         &store.json(&["report"])["notes"].to_string(),
         &["not the memory in use"],
+    );
+}
+
+#[test]
+fn frees_with_no_size_are_kept_apart_from_those_with_one() {
+    let store = Store::of(|job| {
+        job.launch(10, "exact", MS);
+        for bytes in [None, Some(64), None] {
+            job.memory_call(12, "cuMemFree", bytes);
+        }
+    });
+    let text = store.run(&["report"]);
+    let frees = text.lines().filter(|line| line.contains(" free  "));
+    let cells = frees.map(|line| {
+        let cells = line.split("  ").map(str::trim).filter(|it| !it.is_empty());
+        Vec::from_iter(cells.skip(3).take(2))
+    });
+    assert_eq!(Vec::from_iter(cells), [["64 B", "1"], ["-", "2"]]);
+    let report = store.json(&["report"]);
+    let rows = report["allocations"].as_array().unwrap().iter();
+    assert_eq!(
+        Vec::from_iter(rows.map(|it| json!([it["size_known"], it["bytes"], it["count"]]))),
+        [json!([true, 64, 1]), json!([false, 0, 2])]
     );
 }
 

@@ -312,10 +312,10 @@ impl Job<'_> {
     }
 
     pub fn allocate(&mut self, line: u32, bytes: u64) {
-        self.memory_call(line, "cuMemAlloc", bytes);
+        self.memory_call(line, "cuMemAlloc", Some(bytes));
     }
 
-    pub fn memory_call(&mut self, line: u32, api: &'static str, bytes: u64) {
+    pub fn memory_call(&mut self, line: u32, api: &'static str, bytes: Option<u64>) {
         let stack = self.stack(line, api);
         self.host.writer.push(&Allocation {
             start: Timestamp(self.now),
@@ -323,7 +323,7 @@ impl Job<'_> {
             api,
             freed: api == "cuMemFree",
             address: Bits(0x7f00_0000_0000),
-            bytes: Some(bytes),
+            bytes,
             memory: "device",
             tid: self.process.pid,
             range_path: self.path.as_deref(),
