@@ -39,8 +39,9 @@ impl Invited {
             std::thread::sleep(POLL_INTERVAL);
         };
         loop {
-            let (is_sampled, (state, detail)) =
-                (shim.read()?.status.is_sampled != 0, shim.status()?);
+            // The shim writes its state last, so that is read first.
+            let (state, detail) = shim.status()?;
+            let is_sampled = shim.read()?.status.is_sampled != 0;
             let patience = match state {
                 Some(Tracing::Traced | Tracing::NotStarted) if !is_sampled => break,
                 Some(Tracing::Traced | Tracing::Idle) => TIMEOUT,

@@ -34,6 +34,8 @@ pub fn take() -> Option<()> {
         event.call.ranges = thread.ranges;
         if capture::leave_wait(&mut event, thread) {
             event.call.api = thread.wait_api;
+            // The registers are now those of the wait's caller.
+            event.call.args[LINK_ARGUMENT] = 0;
         }
     }
     capture::send::<false>(&mut event);

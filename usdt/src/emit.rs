@@ -20,8 +20,10 @@ impl Semaphore {
         // LLVM folds an atomic load from a static that nothing in the program stores to.
         // SAFETY: the pointer comes from a live reference, and aligned 16-bit reads do not tear.
         let count = unsafe { self.0.as_ptr().read_volatile() };
-        // A tracer may have written settings before it attached.
-        core::sync::atomic::fence(Ordering::Acquire);
+        if count != 0 {
+            // A tracer may have written settings before it attached.
+            core::sync::atomic::fence(Ordering::Acquire);
+        }
         count != 0
     }
 }

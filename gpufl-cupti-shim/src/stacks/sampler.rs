@@ -6,8 +6,8 @@
 //!   the program has no handler of its own.
 //! - The timer fires once, and only our handler sets it again. A handler that replaces ours gets at most
 //!   one signal for each thread.
-//! - From Linux 5.10, such a timer signals a thread only as that returns to user space. So it never cuts
-//!   a system call short.
+//! - From Linux 5.10, or 5.16 on arm64, such a timer signals a thread only as that returns to user space.
+//!   So it never cuts a system call short.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
