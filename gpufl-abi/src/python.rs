@@ -142,6 +142,44 @@ record! {
     }
 }
 
+/// `tp_flags` and `tp_dictoffset`, from the end of a class's [`Layout::header`].
+pub const TYPE_FLAGS: u64 = 152;
+const TYPE_DICT_OFFSET: u64 = 272;
+/// The bit of `tp_flags` that puts the pointer to an instance's dict before its header.
+const MANAGED_DICT: u64 = 1 << 4;
+
+impl Layout {
+    /// Where an instance of `class` points to its `__dict__`, if it does. `word` reads from the process.
+    #[inline(always)]
+    pub fn dict_pointer(
+        &self,
+        object: u64,
+        class: u64,
+        mut word: impl FnMut(u64) -> Option<u64>,
+    ) -> Option<u64> {
+        let (class, is_free_threaded) = (class.wrapping_add(self.header()), self.object_type != 8);
+        let offset = match word(class.wrapping_add(TYPE_FLAGS))? & MANAGED_DICT {
+            0 => Some(word(class.wrapping_add(TYPE_DICT_OFFSET))? as i64).filter(|&it| it > 0)?,
+            _ if is_free_threaded => -8,
+            _ => -24,
+        };
+        Some(object.wrapping_add_signed(offset))
+    }
+
+    /// The size of an object's header, which is longer in a free-threaded build.
+    #[inline(always)]
+    pub fn header(&self) -> u64 {
+        u64::from(self.object_type) + 8
+    }
+
+    /// `co_argcount`, of 32 bits.
+    #[inline(always)]
+    pub const fn code_arguments(&self) -> u16 {
+        let is_oldest = self.style == Style::CFramePerFrame as u8;
+        (self.code_first_line).saturating_sub(if is_oldest { 24 } else { 16 })
+    }
+}
+
 /// How far before `co_code_adaptive` lies `co_tlbc`, which points to the array of copies.
 pub const TLBC_BEFORE_INSTRUCTIONS: u16 = 8;
 /// The offset of the first pointer in that array.
@@ -168,10 +206,14 @@ pub const MAX_MODULES: usize = 32;
 
 record! {
     /// The PyTorch module, or the compiled graph, that a frame calls.
-    pub struct Module: 16 {
+    #[derive(Hash)]
+    pub struct Module: 24 {
         /// Its address, or zero if that could not be read.
         pub address: u64,
         /// The address of its class, which outlives a module that is made for one call.
         pub class: u64,
+        /// The word at its [`Layout::dict_pointer`], or zero. It tells the module from an earlier one at
+        /// its address: a new model often takes the addresses of an old one's modules, but not with the same dicts.
+        pub dict: u64,
     }
 }

@@ -197,10 +197,17 @@ extern "C" fn add_module(scratch: *mut Scratch, frame: u64) -> u32 {
     }
     let local = scratch.read::<u64>(frame + u64::from(scratch.walk.layout.frame_locals));
     let address = local.unwrap_or(0) & !3;
-    let class = memory::user(address + u64::from(scratch.walk.layout.object_type)).unwrap_or(0);
-    scratch.modules[at_most::<{ MAX_MODULES - 1 }>(index)] = Module { address, class };
+    let layout = &scratch.walk.layout;
+    let class = memory::user(address + u64::from(layout.object_type)).unwrap_or(0);
+    let dict = layout.dict_pointer(address, class, memory::user);
+    let dict = dict.and_then(memory::user).unwrap_or(0);
+    scratch.modules[at_most::<{ MAX_MODULES - 1 }>(index)] = Module {
+        address,
+        class,
+        dict,
+    };
     scratch.walk.module_count += 1;
-    scratch.walk.hash = mix(mix(scratch.walk.hash, address), class);
+    scratch.walk.hash = mix(mix(mix(scratch.walk.hash, address), class), dict);
     0
 }
 

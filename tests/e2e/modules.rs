@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::recognition::record_rounds;
+use nix::sys::signal::Signal;
+
+use crate::recognition::{record_rounds, take_rounds};
 use crate::support::{
     Agent, Recording, Session, line_of, program, python, python_versions, pytorch, run, script,
     totals, wait_until,
@@ -183,4 +185,41 @@ fn a_model_that_is_replaced_in_place_never_has_its_old_names() {
          WHERE paths NOT IN (name, '')"
     ));
     assert_eq!(misnamed, [""; 0]);
+}
+
+#[test]
+fn a_model_that_has_gone_before_it_is_read_never_has_the_names_of_another() {
+    // Each keeps an instance's dict in another place.
+    for version in ["3.10", "3.12", "3.14t"] {
+        let session = Session::new().with("GPUFL_SHIM_DEBUG", 1);
+        let mut record = session.start_record(&[], &[&python(version), &script("modules.py")]);
+        record.expect("ready");
+        let mut rounds = take_rounds(&mut record, "");
+        // The first model of each pair has gone when gpufl goes on.
+        for requests in [
+            &[][..],
+            &["swap renew", "swap renew"],
+            &[""],
+            &["swap revert", "renew"],
+        ] {
+            record.signal(Signal::SIGSTOP);
+            requests.iter().for_each(|it| record.ask(it));
+            record.signal(Signal::SIGCONT);
+            rounds += requests.len() as u64;
+            // Each round has three such kernels on each of two threads.
+            session.wait_for_kernels(&session.path("recording"), "größe", 6 * rounds);
+        }
+        let stored = session
+            .recording(record.finish().succeeded())
+            .sql_totals(&format!(
+                "SELECT if({PATHS} = name, 'right', 'as ' || {PATHS}), count(*)
+             FROM kernels JOIN stacks USING (stack_id) WHERE name LIKE '%größe' GROUP BY 1"
+            ));
+        let expected = [
+            ("right", 6 * (rounds - 2)),
+            ("as Net/Module/Module", 6),
+            ("as ", 6),
+        ];
+        assert_eq!(stored, totals(expected), "{version}");
+    }
 }

@@ -11,7 +11,7 @@ const RECOGNIZED: &str = "calls from known stacks now skip the probe";
 const LATER_ROUNDS: u64 = 20;
 
 /// Asks for rounds until well after the shim knows stacks, and returns how many.
-fn take_rounds(job: &mut Running, request: &str) -> u64 {
+pub fn take_rounds(job: &mut Running, request: &str) -> u64 {
     let mut rounds = LATER_ROUNDS;
     wait_until("the shim recognizes a stack", || {
         job.ask(request);

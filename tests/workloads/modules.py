@@ -1,7 +1,8 @@
 """The outline of PyTorch's modules, for any Python: a round of calls for each line of input.
 
-Each kernel is named after the paths that its stack should hold. The lines `rename` and `swap` give
-the same objects other paths, as when a new model's modules take the addresses of the old one's.
+Each kernel is named after the paths that its stack should hold. The words `rename` and `swap` give
+the same objects other paths. `renew` gives each a new dict, as when a new model's modules take the
+addresses of the old one's, and `revert` gives each its first dict again.
 """
 
 import collections
@@ -49,22 +50,35 @@ def layer(number):
     return Module(**{"größe": Module(f"Net/{path}/{path}.größe"), "absent": None})
 
 
+def walk(module):
+    yield module
+    for child in filter(None, module._modules.values()):
+        yield from walk(child)
+
+
 layers = List()
 layers._modules = collections.OrderedDict((str(number), layer(number)) for number in range(200))
 for number in range(3, 199):
     layers._modules[str(number)] = Module()
 del layers._modules["1"]
 net = Net("Net", layers=layers)
+holder, dicts = "layers", [(module, module.__dict__) for module in walk(net)]
+count = len(dicts)
 print("ready", flush=True)
 for line in sys.stdin:
-    if line != "\n":
-        if line == "rename\n":
-            net._modules.update(layers=List(), stack=layers)
-        else:
-            layers._modules.update({"0": layers._modules["2"], "2": layers._modules["0"]})
-        for number in ["0", "2", "199"]:
-            path = f"Net.stack.{number}"
-            layers._modules[number]._modules["größe"].kernel = f"Net/{path}/{path}.größe"
+    if "rename" in line:
+        holder = "stack"
+        net._modules.update(layers=List(), stack=layers)
+    if "swap" in line:
+        layers._modules.update({"0": layers._modules["2"], "2": layers._modules["0"]})
+    for module, first in dicts[:count]:
+        if "renew" in line or "revert" in line:
+            module.__dict__ = first if "revert" in line else dict(first)
+            # It is kept, so that no later one has its address.
+            dicts.append((module, module.__dict__))
+    for number in ["0", "2", "199"]:
+        path = f"Net.{holder}.{number}"
+        layers._modules[number]._modules["größe"].kernel = f"Net/{path}/{path}.größe"
     net()
     thread = threading.Thread(target=net)
     thread.start()

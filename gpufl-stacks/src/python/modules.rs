@@ -44,6 +44,8 @@ pub struct Named {
     modules: Vec<(Module, u64)>,
     /// The modules whose children gave those paths, each with its [`Contents::hash`].
     holders: Vec<(u64, u64)>,
+    /// The last round in which those held the same.
+    round: u64,
 }
 
 impl Named {
@@ -63,6 +65,8 @@ pub struct ModuleNames {
     /// The address of the string `_modules`, which is interned.
     key: u64,
     round: u64,
+    /// What this round has found out about modules.
+    alive: HashMap<Module, bool>,
     /// These two are of the stack that is being named.
     visits: usize,
     holders: Vec<(u64, u64)>,
@@ -76,28 +80,43 @@ impl ModuleNames {
     /// Says that the program has run on. What was read is compared with its memory before its next use.
     pub fn next_round(&mut self) {
         self.round += 1;
+        self.alive = HashMap::default();
     }
 
     /// The paths of modules that are calling each other, outermost first. One that cannot be read is empty.
     pub fn paths(&mut self, objects: &Objects, modules: &[Module]) -> (Vec<String>, Named) {
+        let found = self.search(objects, modules);
+        // The program runs on, so it may have replaced the model during the search.
+        let innermost = modules.iter().rfind(|it| self.is_alive(objects, it));
+        if innermost.is_none_or(|it| objects.is_alive(it)) {
+            return found;
+        }
+        self.alive.clear();
+        self.search(objects, modules)
+    }
+
+    /// A module that was made for one call is gone by now, and another object may be in its place.
+    fn is_alive(&mut self, objects: &Objects, module: &Module) -> bool {
+        *(self.alive.entry(*module)).or_insert_with(|| objects.is_alive(module))
+    }
+
+    fn search(&mut self, objects: &Objects, modules: &[Module]) -> (Vec<String>, Named) {
         if self.parents.len() > MAX_REMEMBERED {
             self.parents.clear();
         }
+        let alive = Vec::from_iter(modules.iter().map(|it| self.is_alive(objects, it)));
         self.visits = 0;
         let mut paths: Vec<String> = Vec::new();
-        for module in modules {
-            // A module that was made for one call is gone by now, and another object may be in its place.
-            let is_alive = objects.is_alive(module.address, module.class);
-            let mut callers = modules.iter().zip(&paths).rev().filter(|_| is_alive);
-            let under_caller = callers.find_map(|(caller, path)| {
-                Some(format!(
-                    "{path}{}",
-                    self.find(objects, caller.address, module.address)?
-                ))
+        for (depth, module) in modules.iter().enumerate() {
+            let mut callers = (0..depth).rev().filter(|&it| alive[it] && alive[depth]);
+            let under_caller = callers.find_map(|caller| {
+                let names = self.find(objects, modules[caller].address, module.address)?;
+                Some(format!("{}{names}", paths[caller]))
             });
             let path = under_caller
                 .or_else(|| {
-                    is_alive.then(|| self.under_parent(objects, module.address, MAX_ANCESTORS))?
+                    let all_alive = !alive[..=depth].contains(&false);
+                    all_alive.then(|| self.under_parent(objects, module.address, MAX_ANCESTORS))?
                 })
                 .or_else(|| objects.class_name(module.class));
             let mut path = path.unwrap_or_default();
@@ -111,16 +130,24 @@ impl ModuleNames {
                 .zip(paths.iter().map(hash))
                 .collect(),
             holders: std::mem::take(&mut self.holders),
+            round: self.round,
         };
         (paths, named)
     }
 
-    /// Whether a stack's addresses now belong to modules with other paths. A model that was freed keeps its
-    /// names, since its last calls arrive after it has gone.
+    /// Whether a stack's modules may now have other paths. A model that was freed keeps its names, since
+    /// its last calls arrive after it has gone.
     pub fn is_replaced(&mut self, objects: &Objects, named: &mut Named) -> bool {
         let mut holders = named.holders.iter();
         if holders.all(|&(holder, hash)| self.contents(objects, holder).hash == hash) {
+            named.round = self.round;
             return false;
+        }
+        // Where models follow each other, one that was never read may have had the same memory too.
+        let has_successor =
+            |(it, _): &(Module, u64)| objects.is_instance(it) && !objects.is_alive(it);
+        if named.round + 1 < self.round && named.modules.iter().any(has_successor) {
+            return true;
         }
         let modules = Vec::from_iter(named.modules.iter().map(|it| it.0));
         let (_, now) = self.paths(objects, &modules);
@@ -128,11 +155,11 @@ impl ModuleNames {
             *named = now;
             return false;
         }
-        let is_alive = |module: &Module| objects.is_alive(module.address, module.class);
         let mut pairs = named.modules.iter().zip(&now.modules);
         modules.first().is_some_and(|model| {
-            is_alive(model) && self.contents(objects, model.address).children.is_some()
-        }) && pairs.any(|((module, old), new)| *old != new.1 && is_alive(module))
+            self.is_alive(objects, model)
+                && self.contents(objects, model.address).children.is_some()
+        }) && pairs.any(|((module, old), new)| *old != new.1 && self.is_alive(objects, module))
     }
 
     /// The path of a module under its last parent.

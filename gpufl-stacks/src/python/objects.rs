@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
-use gpufl_abi::python::string_state;
+use gpufl_abi::python::{Module, TYPE_FLAGS, string_state};
 
 use super::{Interpreter, decode_string};
 
@@ -15,22 +15,18 @@ const MAX_ENTRIES: u64 = 1 << 14;
 const MAX_LIST_ITEMS: u64 = 1 << 15;
 
 /// Bits of `tp_flags`.
-const MANAGED_DICT: u64 = 1 << 4;
 const HEAP_TYPE: u64 = 1 << 9;
 const LIST_SUBCLASS: u64 = 1 << 25;
 const STRING_SUBCLASS: u64 = 1 << 28;
 const DICT_SUBCLASS: u64 = 1 << 29;
 const TYPE_SUBCLASS: u64 = 1 << 31;
 
-/// Offsets from the end of an object's header, which is longer in a free-threaded build.
+/// Offsets from the end of an object's header.
 const TYPE_NAME: u64 = 8;
-const TYPE_FLAGS: u64 = 152;
 const TYPE_DICT: u64 = 248;
-const TYPE_DICT_OFFSET: u64 = 272;
 const FUNCTION_GLOBALS: u64 = 0;
 /// The address of its values follows.
 const DICT_KEYS: u64 = 16;
-const USUAL_HEADER: u64 = 16;
 
 /// Copies from an address of the process, and gives how many bytes it could.
 type Memory<'a> = &'a dyn Fn(u64, &mut [u8]) -> Option<usize>;
@@ -97,23 +93,34 @@ impl<'a> Objects<'a> {
     }
 
     fn header(&self) -> u64 {
-        u64::from(self.python.layout.object_type) + 8
+        self.python.layout.header()
     }
 
     pub(super) fn class_of(&self, object: u64) -> Option<u64> {
         self.word(object, self.python.layout.object_type)
     }
 
-    /// Whether there is an instance of `class` at this address. A freed one keeps its class, but no references.
-    pub(super) fn is_alive(&self, object: u64, class: u64) -> bool {
-        match self.words(object, self.header() / 8).as_deref() {
-            Some(&[references, own]) => own == class && references != 0,
+    /// Whether an instance of the module's class is at its address. A freed one keeps its class, but no references.
+    pub(super) fn is_instance(&self, module: &Module) -> bool {
+        match self.words(module.address, self.header() / 8).as_deref() {
+            Some(&[references, class]) => class == module.class && references != 0,
             // A free-threaded build counts its own thread's references and the others' apart.
-            Some(&[_, local, shared, own]) => {
-                own == class && (local >> 32 != 0 || shared >> 2 != 0)
+            Some(&[_, local, shared, class]) => {
+                class == module.class && (local >> 32 != 0 || shared >> 2 != 0)
             }
             _ => false,
         }
+    }
+
+    /// Whether that instance is the module itself.
+    pub(super) fn is_alive(&self, module: &Module) -> bool {
+        self.is_instance(module)
+            && (self.dict_pointer(module.address, module.class))
+                .is_some_and(|at| self.word(at, 0u64) == Some(module.dict))
+    }
+
+    fn dict_pointer(&self, object: u64, class: u64) -> Option<u64> {
+        (self.python.layout).dict_pointer(object, class, |at| self.word(at, 0u64))
     }
 
     fn has_flag(&self, class: u64, flag: u64) -> Option<bool> {
@@ -201,14 +208,9 @@ impl<'a> Objects<'a> {
 
     /// An instance's `__dict__`, once the program has asked for that.
     pub(super) fn attributes(&self, object: u64) -> Option<u64> {
-        let class = self.class_of(object)?;
-        let offset = match (self.has_flag(class, MANAGED_DICT)?, self.header()) {
-            (false, header) => self.word(class, header + TYPE_DICT_OFFSET)?,
-            (_, USUAL_HEADER) => 24u64.wrapping_neg(),
-            _ => 8u64.wrapping_neg(),
-        };
+        let pointer = self.dict_pointer(object, self.class_of(object)?)?;
         // In 3.12 an odd address stands for values that have no dict yet.
-        self.noted_words(object.wrapping_add(offset), 1)?
+        self.noted_words(pointer, 1)?
             .pop()
             .filter(|dict| dict % 2 == 0)
     }

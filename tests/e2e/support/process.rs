@@ -8,6 +8,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 
 use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 use super::{TIMEOUT, wait_until};
@@ -64,8 +65,14 @@ impl Running {
         self.child.id()
     }
 
+    /// After `SIGSTOP`, it waits until every thread has stopped.
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+        let pid = Pid::from_raw(self.pid() as i32);
+        kill(pid, signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+            waitid(Id::Pid(pid), flags).unwrap();
+        }
     }
 
     pub fn send(&mut self, line: &str) {
