@@ -18,10 +18,11 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 _FREE_TOOLS = (4, 3, 5)
 
 _waiting: weakref.WeakKeyDictionary[Any, list[_ranges.Range]] = weakref.WeakKeyDictionary()
+_in_wrapped_step: set[object] = set()
 
 
 class _StepEnd:
-    """Closes a task's ranges as its running step ends, since that step may not be a wrapped one.
+    """Closes a task's ranges at the end of a step that is not wrapped.
 
     It takes the place of the loop as a key in asyncio's table of running tasks, so it is freed when
     asyncio removes the task from there.
@@ -43,7 +44,9 @@ class _StepEnd:
         return other is self._task.get_loop()
 
     def __del__(self) -> None:
-        _suspend(self._task)
+        # nest_asyncio also removes a task that runs a loop of its own.
+        if not self._task.get_coro().cr_running:
+            _suspend(self._task)
 
 
 def follow(opened: _ranges.Range) -> None:
@@ -57,7 +60,8 @@ def follow(opened: _ranges.Range) -> None:
         events = _monitoring.events
         _monitoring.set_local_events(tool, code, events.PY_YIELD | events.PY_RESUME)
         return
-    _StepEnd.watch(task)
+    if task not in _in_wrapped_step:
+        _StepEnd.watch(task)
     if isinstance(task.get_loop(), sys.modules["asyncio"].BaseEventLoop):
         _wrap_handles()
     else:
@@ -108,9 +112,11 @@ def _run_step(callback: object, run: Callable[..., Any], *args: Any) -> Any:
     if not isinstance(task, sys.modules["asyncio"].Task):
         return run(*args)
     _resume(task)
+    _in_wrapped_step.add(task)
     try:
         return run(*args)
     finally:
+        _in_wrapped_step.discard(task)
         _suspend(task)
 
 

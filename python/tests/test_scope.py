@@ -195,6 +195,22 @@ def test_a_block_in_a_task_covers_no_other_tasks_work(root: Jobs, python: str) -
     }
 
 
+def test_a_block_stays_open_around_a_nested_loop(jobs: Jobs) -> None:
+    launches = jobs.record("""
+        import asyncio, driver
+
+        async def main():
+            with scope("outer"):
+                # As nest_asyncio does while it runs other tasks.
+                running, loop = asyncio.tasks._current_tasks, asyncio.get_running_loop()
+                running[loop] = running.pop(loop)
+                driver.launch("after")
+
+        asyncio.run(main())
+    """)
+    assert launches == {("after", "outer"): 1}
+
+
 def test_blocks_may_end_out_of_order_or_on_another_thread(jobs: Jobs) -> None:
     launches = jobs.record("""
         import driver, threading
