@@ -171,13 +171,6 @@ impl Layout {
     pub fn header(&self) -> u64 {
         u64::from(self.object_type) + 8
     }
-
-    /// `co_argcount`, of 32 bits.
-    #[inline(always)]
-    pub const fn code_arguments(&self) -> u16 {
-        let is_oldest = self.style == Style::CFramePerFrame as u8;
-        (self.code_first_line).saturating_sub(if is_oldest { 24 } else { 16 })
-    }
 }
 
 /// How far before `co_code_adaptive` lies `co_tlbc`, which points to the array of copies.
@@ -212,8 +205,9 @@ record! {
         pub address: u64,
         /// The address of its class, which outlives a module that is made for one call.
         pub class: u64,
-        /// The word at its [`Layout::dict_pointer`], or zero. It tells the module from an earlier one at
-        /// its address: a new model often takes the addresses of an old one's modules, but not with the same dicts.
+        /// The word at its [`Layout::dict_pointer`], or zero. A new model often takes the addresses of an old
+        /// one's modules, but not with the same dicts. It is no part of a stack's key, since a module that
+        /// is made for one call would then give a new stack each time.
         pub dict: u64,
     }
 }

@@ -197,17 +197,26 @@ extern "C" fn add_module(scratch: *mut Scratch, frame: u64) -> u32 {
     }
     let local = scratch.read::<u64>(frame + u64::from(scratch.walk.layout.frame_locals));
     let address = local.unwrap_or(0) & !3;
-    let layout = &scratch.walk.layout;
-    let class = memory::user(address + u64::from(layout.object_type)).unwrap_or(0);
-    let dict = layout.dict_pointer(address, class, memory::user);
-    let dict = dict.and_then(memory::user).unwrap_or(0);
+    let class = memory::user(address + u64::from(scratch.walk.layout.object_type)).unwrap_or(0);
     scratch.modules[at_most::<{ MAX_MODULES - 1 }>(index)] = Module {
         address,
         class,
-        dict,
+        dict: 0,
     };
     scratch.walk.module_count += 1;
-    scratch.walk.hash = mix(mix(mix(scratch.walk.hash, address), class), dict);
+    scratch.walk.hash = mix(mix(scratch.walk.hash, address), class);
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_module_dict(scratch: *mut Scratch, index: u32) -> u32 {
+    let Some(scratch) = memory::checked_mut(scratch) else {
+        return 0;
+    };
+    let module = &mut scratch.modules[at_most::<{ MAX_MODULES - 1 }>(index as usize)];
+    let dict = (scratch.walk.layout).dict_pointer(module.address, module.class, memory::user);
+    module.dict = dict.and_then(memory::user).unwrap_or(0);
     0
 }
 
@@ -257,6 +266,12 @@ extern "C" fn send_frames(scratch: *mut Scratch) -> u32 {
         if code::send_code(scratch, index) == 0 {
             return 0;
         }
+    }
+    for index in 0..MAX_MODULES as u32 {
+        if index >= crate::memory::volatile(&scratch.walk.module_count) {
+            break;
+        }
+        add_module_dict(scratch, index);
     }
     let key = scratch.event.python;
     let modules = memory::address_of(&scratch.modules);

@@ -194,32 +194,20 @@ fn a_model_that_has_gone_before_it_is_read_never_has_the_names_of_another() {
         let session = Session::new().with("GPUFL_SHIM_DEBUG", 1);
         let mut record = session.start_record(&[], &[&python(version), &script("modules.py")]);
         record.expect("ready");
-        let mut rounds = take_rounds(&mut record, "");
-        // The first model of each pair has gone when gpufl goes on.
-        for requests in [
-            &[][..],
-            &["swap renew", "swap renew"],
-            &[""],
-            &["swap revert", "renew"],
-        ] {
-            record.signal(Signal::SIGSTOP);
-            requests.iter().for_each(|it| record.ask(it));
-            record.signal(Signal::SIGCONT);
-            rounds += requests.len() as u64;
-            // Each round has three such kernels on each of two threads.
-            session.wait_for_kernels(&session.path("recording"), "größe", 6 * rounds);
-        }
-        let stored = session
-            .recording(record.finish().succeeded())
-            .sql_totals(&format!(
-                "SELECT if({PATHS} = name, 'right', 'as ' || {PATHS}), count(*)
-             FROM kernels JOIN stacks USING (stack_id) WHERE name LIKE '%größe' GROUP BY 1"
-            ));
-        let expected = [
-            ("right", 6 * (rounds - 2)),
-            ("as Net/Module/Module", 6),
-            ("as ", 6),
-        ];
-        assert_eq!(stored, totals(expected), "{version}");
+        let rounds = take_rounds(&mut record, "");
+        // Each round has three such kernels on each of two threads.
+        let wait_for =
+            |rounds| session.wait_for_kernels(&session.path("recording"), "größe", 6 * rounds);
+        wait_for(rounds);
+        record.signal(Signal::SIGSTOP);
+        record.ask("swap renew elsewhere");
+        record.ask("swap renew");
+        record.signal(Signal::SIGCONT);
+        wait_for(rounds + 2);
+        let stored = session.recording(record.finish().succeeded()).sql(&format!(
+            "SELECT DISTINCT if({PATHS} = name, 'right', coalesce(nullif({PATHS}, ''), 'none'))
+             FROM kernels JOIN stacks USING (stack_id) WHERE name LIKE '%größe' ORDER BY 1"
+        ));
+        assert_eq!(stored, ["Net/Module/Module", "none", "right"], "{version}");
     }
 }

@@ -2,7 +2,7 @@
 
 Each kernel is named after the paths that its stack should hold. The words `rename` and `swap` give
 the same objects other paths. `renew` gives each a new dict, as when a new model's modules take the
-addresses of the old one's, and `revert` gives each its first dict again.
+addresses of the old one's. `elsewhere` calls the model from another line.
 """
 
 import collections
@@ -62,8 +62,7 @@ for number in range(3, 199):
     layers._modules[str(number)] = Module()
 del layers._modules["1"]
 net = Net("Net", layers=layers)
-holder, dicts = "layers", [(module, module.__dict__) for module in walk(net)]
-count = len(dicts)
+holder, old_dicts = "layers", []
 print("ready", flush=True)
 for line in sys.stdin:
     if "rename" in line:
@@ -71,15 +70,16 @@ for line in sys.stdin:
         net._modules.update(layers=List(), stack=layers)
     if "swap" in line:
         layers._modules.update({"0": layers._modules["2"], "2": layers._modules["0"]})
-    for module, first in dicts[:count]:
-        if "renew" in line or "revert" in line:
-            module.__dict__ = first if "revert" in line else dict(first)
-            # It is kept, so that no later one has its address.
-            dicts.append((module, module.__dict__))
+    for module in walk(net) if "renew" in line else []:
+        old_dicts.append(module.__dict__)
+        module.__dict__ = dict(module.__dict__)
     for number in ["0", "2", "199"]:
         path = f"Net.{holder}.{number}"
         layers._modules[number]._modules["größe"].kernel = f"Net/{path}/{path}.größe"
-    net()
+    if "elsewhere" in line:
+        Net.__call__(net)
+    else:
+        net()
     thread = threading.Thread(target=net)
     thread.start()
     thread.join()

@@ -1,7 +1,7 @@
 //! Reads what a process's Python stacks say of its model, from its memory: the paths of PyTorch's
 //! modules, and the lines behind `torch.compile`'s code.
 //!
-//! Stacks tell modules apart by addresses, which stay the same when a model is rearranged. So after
+//! Stacks tell modules apart by address, and a new model can take the addresses of an old one. So after
 //! each round, the stacks that it had are checked against the process's memory, before any is named.
 
 use std::cell::Cell;

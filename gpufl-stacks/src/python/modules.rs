@@ -30,7 +30,7 @@ type Children = Arc<[(Box<str>, u64)]>;
 struct Contents {
     /// It is `None` if the object is no module, or has been freed.
     children: Option<Children>,
-    /// A hash of those.
+    /// A hash of those, and of the addresses of the module's dicts. So a new module gives a new hash.
     hash: u64,
     footprint: Footprint,
     /// The last round in which this was found to be so.
@@ -40,12 +40,10 @@ struct Contents {
 /// How one stack's modules were named.
 #[derive(Clone)]
 pub struct Named {
-    /// Each module, outermost first, with a hash of its path.
-    modules: Vec<(Module, u64)>,
+    /// Each module, outermost first, with a hash of its path unless it goes by its class.
+    modules: Vec<(Module, Option<u64>)>,
     /// The modules whose children gave those paths, each with its [`Contents::hash`].
     holders: Vec<(u64, u64)>,
-    /// The last round in which those held the same.
-    round: u64,
 }
 
 impl Named {
@@ -67,6 +65,8 @@ pub struct ModuleNames {
     round: u64,
     /// What this round has found out about modules.
     alive: HashMap<Module, bool>,
+    /// Whether a new model has ever taken the place of an old one.
+    has_rebuilt: bool,
     /// These two are of the stack that is being named.
     visits: usize,
     holders: Vec<(u64, u64)>,
@@ -106,60 +106,60 @@ impl ModuleNames {
         }
         let alive = Vec::from_iter(modules.iter().map(|it| self.is_alive(objects, it)));
         self.visits = 0;
-        let mut paths: Vec<String> = Vec::new();
+        let (mut paths, mut named) = (Vec::<String>::new(), Vec::new());
         for (depth, module) in modules.iter().enumerate() {
             let mut callers = (0..depth).rev().filter(|&it| alive[it] && alive[depth]);
             let under_caller = callers.find_map(|caller| {
                 let names = self.find(objects, modules[caller].address, module.address)?;
                 Some(format!("{}{names}", paths[caller]))
             });
-            let path = under_caller
-                .or_else(|| {
-                    let all_alive = !alive[..=depth].contains(&false);
-                    all_alive.then(|| self.under_parent(objects, module.address, MAX_ANCESTORS))?
-                })
-                .or_else(|| objects.class_name(module.class));
+            let path = under_caller.or_else(|| {
+                let all_alive = !alive[..=depth].contains(&false);
+                all_alive.then(|| self.under_parent(objects, module.address, MAX_ANCESTORS))?
+            });
+            named.push((*module, path.as_ref().map(hash)));
+            let path = path.or_else(|| objects.class_name(module.class));
             let mut path = path.unwrap_or_default();
             path.truncate(path.floor_char_boundary(MAX_PATH_BYTES));
             paths.push(path);
         }
         let named = Named {
-            modules: modules
-                .iter()
-                .copied()
-                .zip(paths.iter().map(hash))
-                .collect(),
+            modules: named,
             holders: std::mem::take(&mut self.holders),
-            round: self.round,
         };
         (paths, named)
     }
 
-    /// Whether a stack's modules may now have other paths. A model that was freed keeps its names, since
-    /// its last calls arrive after it has gone.
+    /// Whether a stack's addresses may now belong to modules with other paths. A model that was freed keeps
+    /// its names, since its last calls arrive after it has gone.
     pub fn is_replaced(&mut self, objects: &Objects, named: &mut Named) -> bool {
         let mut holders = named.holders.iter();
         if holders.all(|&(holder, hash)| self.contents(objects, holder).hash == hash) {
-            named.round = self.round;
             return false;
         }
-        // Where models follow each other, one that was never read may have had the same memory too.
-        let has_successor =
-            |(it, _): &(Module, u64)| objects.is_instance(it) && !objects.is_alive(it);
-        if named.round + 1 < self.round && named.modules.iter().any(has_successor) {
+        // Once models follow each other, one that was never read may have come and gone at these addresses.
+        let is_holder = |it: &&Module| named.holders.iter().any(|holder| holder.0 == it.address);
+        let holders = named.modules.iter().map(|it| &it.0).filter(is_holder);
+        let gone = Vec::from_iter(holders.filter(|it| !self.is_alive(objects, it)));
+        self.has_rebuilt |= gone.iter().any(|it| objects.is_instance(it));
+        if self.has_rebuilt && !gone.is_empty() {
             return true;
         }
-        let modules = Vec::from_iter(named.modules.iter().map(|it| it.0));
+        // Whatever is at those addresses now.
+        let modules = Vec::from_iter(named.modules.iter().map(|it| Module { dict: 0, ..it.0 }));
         let (_, now) = self.paths(objects, &modules);
-        if (named.modules.iter().zip(&now.modules)).all(|(old, new)| old.1 == new.1) {
-            *named = now;
+        let pairs = || {
+            (named.modules.iter().zip(&now.modules))
+                .filter(|(old, new)| old.1.is_some() && old.1 != new.1)
+        };
+        if pairs().next().is_none() {
+            named.holders = now.holders;
             return false;
         }
-        let mut pairs = named.modules.iter().zip(&now.modules);
         modules.first().is_some_and(|model| {
             self.is_alive(objects, model)
                 && self.contents(objects, model.address).children.is_some()
-        }) && pairs.any(|((module, old), new)| *old != new.1 && self.is_alive(objects, module))
+        }) && pairs().any(|(_, new)| self.is_alive(objects, &new.0))
     }
 
     /// The path of a module under its last parent.
@@ -211,18 +211,20 @@ impl ModuleNames {
         if self.child_count > MAX_REMEMBERED {
             (self.contents, self.child_count) = Default::default();
         }
+        let mut dicts = [0; 2];
         let (items, footprint) = objects.with_footprint(|| {
-            let attributes = objects.items(objects.attributes(module)?)?;
+            dicts[0] = objects.attributes(module)?;
+            let attributes = objects.items(dicts[0])?;
             let known = attributes.into_iter().find(|it| it.0 == self.key);
             let (key, children) = known.or_else(|| objects.attribute(module, "_modules"))?;
-            self.key = key;
+            (self.key, dicts[1]) = (key, children);
             objects.items(children)
         });
         let named = |(key, child)| Some((objects.name(key)?.into(), child));
         let children = items.map(|items| Children::from_iter(items.into_iter().filter_map(named)));
         let count = |it: &Contents| 1 + it.children.as_ref().map_or(0, |all| all.len());
         let contents = Contents {
-            hash: hash(&children),
+            hash: hash((&children, dicts)),
             // What could not be read is tried again in each round.
             footprint: children.as_ref().map(|_| footprint).unwrap_or_default(),
             children,

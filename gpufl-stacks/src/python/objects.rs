@@ -36,6 +36,11 @@ type Memory<'a> = &'a dyn Fn(u64, &mut [u8]) -> Option<usize>;
 #[derive(Default)]
 pub(super) struct Footprint(Vec<(u64, u64, u64)>);
 
+/// In 3.12 an odd address stands for an instance's values that have no dict yet.
+fn is_dict(address: u64) -> bool {
+    address != 0 && address.is_multiple_of(2)
+}
+
 /// The objects of one process.
 pub struct Objects<'a> {
     python: &'a Interpreter,
@@ -112,11 +117,10 @@ impl<'a> Objects<'a> {
         }
     }
 
-    /// Whether that instance is the module itself.
+    /// Whether that instance is the module itself, as far as its dict tells. It may have had none yet.
     pub(super) fn is_alive(&self, module: &Module) -> bool {
-        self.is_instance(module)
-            && (self.dict_pointer(module.address, module.class))
-                .is_some_and(|at| self.word(at, 0u64) == Some(module.dict))
+        let dict = || self.word(self.dict_pointer(module.address, module.class)?, 0u64);
+        self.is_instance(module) && (!is_dict(module.dict) || dict() == Some(module.dict))
     }
 
     fn dict_pointer(&self, object: u64, class: u64) -> Option<u64> {
@@ -209,10 +213,9 @@ impl<'a> Objects<'a> {
     /// An instance's `__dict__`, once the program has asked for that.
     pub(super) fn attributes(&self, object: u64) -> Option<u64> {
         let pointer = self.dict_pointer(object, self.class_of(object)?)?;
-        // In 3.12 an odd address stands for values that have no dict yet.
         self.noted_words(pointer, 1)?
             .pop()
-            .filter(|dict| dict % 2 == 0)
+            .filter(|&dict| is_dict(dict))
     }
 
     /// The keys and values of a dict, in their order.

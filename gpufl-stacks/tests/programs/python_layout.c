@@ -24,7 +24,6 @@ int main(void) {
     FIELD(code_file, PyCodeObject, co_filename);
     FIELD(code_lines, PyCodeObject, co_linetable);
     FIELD(code_first_line, PyCodeObject, co_firstlineno);
-    FIELD(code_arguments, PyCodeObject, co_argcount);
     FIELD(string_length, PyASCIIObject, length);
     FIELD(string_state, PyASCIIObject, state);
     VALUE(string_ascii_data, sizeof(PyASCIIObject));

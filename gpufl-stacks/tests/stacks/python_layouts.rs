@@ -44,10 +44,6 @@ fn check_layout(python: &Python, flags: &[&str], space: &AddressSpace) {
     });
     let head = bias + runtime.unwrap().address + headers.remove("runtime_interpreters").unwrap();
     assert_eq!(layout.interpreters_address, head);
-    assert_eq!(
-        headers.remove("code_arguments"),
-        Some(layout.code_arguments().into())
-    );
     if layout.frame_tlbc_index != 0 {
         assert_eq!(headers.remove("tlbc_entries"), Some(TLBC_ENTRIES));
         assert_eq!(

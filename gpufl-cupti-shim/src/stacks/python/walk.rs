@@ -96,7 +96,7 @@ impl<M: Memory> Walk<'_, M> {
                     (found.code[count], found.count) = (code, count + 1);
                 }
                 if key & CALLS_MODULE != 0 {
-                    *hash = mix(*hash, self.module(frame, code, found.as_deref_mut())?) | 1;
+                    *hash = mix(*hash, self.module(frame, found.as_deref_mut())?) | 1;
                 }
                 (count, is_anchored, anchor) = (count + 1, false, None);
                 if style == Style::CFramePerFrame || style == Style::EntryFlag && marker != 0 {
@@ -116,20 +116,15 @@ impl<M: Memory> Walk<'_, M> {
         None
     }
 
-    /// A hash of the module that a frame calls. The frames further in show its class.
+    /// The address of the module that a frame calls. The frames further in show its class.
     #[inline(always)]
-    fn module(&mut self, frame: u64, code: u64, found: Option<&mut Frames>) -> Option<u64> {
-        let (layout, memory) = (self.layout, &mut *self.memory);
-        // A frame keeps its arguments alive. In another function of this name, the slot may hold anything.
-        let address = match memory.field::<u32>(code, layout.code_arguments())? {
-            0 => 0,
-            _ => memory.field::<u64>(frame, layout.frame_locals)? & !3,
-        };
-        let class = memory.field(address, layout.object_type);
-        let dict = class.and_then(|it| layout.dict_pointer(address, it, |at| memory.field(at, 0)));
-        let dict = dict.and_then(|at| memory.field(at, 0)).unwrap_or(0);
+    fn module(&mut self, frame: u64, found: Option<&mut Frames>) -> Option<u64> {
+        let address = self.memory.field::<u64>(frame, self.layout.frame_locals)? & !3;
         if let Some(found) = found.filter(|it| it.module_count < MAX_MODULES) {
-            let class = class.unwrap_or(0);
+            let class = self.memory.doubtful_field(address, self.layout.object_type);
+            let (class, mut word) = (class.unwrap_or(0), |at| self.memory.doubtful_field(at, 0));
+            let dict = self.layout.dict_pointer(address, class, &mut word);
+            let dict = dict.and_then(word).unwrap_or(0);
             found.modules[found.module_count] = Module {
                 address,
                 class,
@@ -137,7 +132,7 @@ impl<M: Memory> Walk<'_, M> {
             };
             found.module_count += 1;
         }
-        Some(mix(address, dict))
+        Some(address)
     }
 
     #[inline(always)]
