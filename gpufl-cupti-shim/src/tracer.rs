@@ -134,7 +134,10 @@ impl Tracer {
         nvtx::lock().flush();
         if transport::listening() && (is_asked || now_ns - self.last_status_ns >= FLUSH_NS) {
             stacks::flush();
-            status::lock().send();
+            // The agent lets the last window stand for the job's time for as long as this comes.
+            if !matches!(&self.state, State::Window(run) if run.is_held_up()) {
+                status::lock().send();
+            }
             self.last_status_ns = now_ns;
         }
         self.flushed = request;

@@ -305,6 +305,27 @@ fn a_job_that_calms_down_is_exact_again() {
 }
 
 #[test]
+fn the_last_window_does_not_stand_for_a_time_in_which_the_next_cannot_begin() {
+    let session = with_slow_tracing(Session::new(), 20_000);
+    let mut job = session.serve(&[&program("sessions.c"), "steps"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "2%"]);
+    wait_for_sessions(&mut job, 2, |job| job.ask("short 200"));
+    job.ask("begin 1");
+    let export = [
+        "export",
+        agent.store(),
+        "--format=ndjson",
+        "--table=extrapolations",
+    ];
+    wait_until("the window stands for no more", || {
+        job.ask("add 1");
+        run(&mut session.gpufl(&export))
+            .stdout
+            .contains(r#""is_last":true"#)
+    });
+}
+
+#[test]
 fn record_is_exact_beside_an_agent_that_uses_windows() {
     let session = with_slow_tracing(Session::new(), 20_000);
     let mut job = Periodic::start(&session);

@@ -93,8 +93,8 @@ impl Window {
 pub struct Extrapolator {
     /// The first stands for the present, if it has its records.
     windows: VecDeque<Window>,
-    /// When the shim last said that it traces in windows.
-    heard_at: u64,
+    /// When the shim last said that it traces in windows, unless it has said otherwise since.
+    heard_at: Option<u64>,
     /// Where the latest window ended.
     called_until: u64,
     /// The time up to which rows have been stored.
@@ -118,7 +118,7 @@ impl Extrapolator {
         process: &Process,
         shared: &mut Shared,
     ) -> Option<()> {
-        self.heard_at = batch.sent;
+        self.hear(batch.sent, process, shared);
         self.store_past(process, shared);
         let time = |time: u64| time.saturating_add_signed(batch.clock_offset);
         let calls = time(window.start_ns)..time(window.end_ns);
@@ -160,20 +160,30 @@ impl Extrapolator {
         self.total
     }
 
-    /// The shim's state at `time` is that it traces in windows.
-    pub fn note_state(&mut self, time: u64) {
-        self.heard_at = time;
+    /// When the shim fell silent, if it has been so for long by `time`.
+    fn silent_since(&self, time: u64) -> Option<u64> {
+        (self.heard_at).filter(|&last| time.saturating_sub(last) >= LONGEST_SILENCE)
+    }
+
+    /// The shim says at `time` that it traces in windows.
+    pub fn hear(&mut self, time: u64, process: &Process, shared: &mut Shared) {
+        if let Some(since) = self.silent_since(time) {
+            self.end_windows(since, process, shared);
+            // The next windows were planned as if the job had run on.
+            self.stored_until = self.stored_until.max(time);
+        }
+        self.heard_at = Some(time);
     }
 
     pub fn flush(&mut self, process: &Process, shared: &mut Shared) {
-        match shared.now < self.heard_at + LONGEST_SILENCE {
-            true => self.store_past(process, shared),
-            false => self.end(self.heard_at, process, shared),
+        match self.silent_since(shared.now) {
+            Some(since) => self.end_windows(since, process, shared),
+            None => self.store_past(process, shared),
         }
     }
 
     fn store_past(&mut self, process: &Process, shared: &mut Shared) {
-        let time = self.heard_at.min(shared.recorded.end);
+        let time = self.heard_at.unwrap_or(0).min(shared.recorded.end);
         while self
             .windows
             .get(1)
@@ -198,6 +208,11 @@ impl Extrapolator {
 
     /// The process has stopped being traced in windows at `time`.
     pub fn end(&mut self, time: u64, process: &Process, shared: &mut Shared) {
+        self.end_windows(self.silent_since(time).unwrap_or(time), process, shared);
+        self.heard_at = None;
+    }
+
+    fn end_windows(&mut self, time: u64, process: &Process, shared: &mut Shared) {
         let time = time.min(shared.recorded.end);
         (self.windows.iter_mut()).for_each(|it| it.progress = it.progress_at(time));
         let usable = (self.windows.iter()).take_while(|it| it.progress >= LEAST_PROGRESS);

@@ -345,7 +345,7 @@ impl Process {
         let (since, process) = (batch.time(state.since_ns), self.rows.process());
         self.windows.set_governed(state.governed, process.pid);
         match name {
-            states::SAMPLED => self.extrapolator.note_state(batch.sent),
+            states::SAMPLED => self.extrapolator.hear(batch.sent, process, shared),
             _ => self.extrapolator.end(since, process, shared),
         }
         let is_in_session = [Tracing::Traced, Tracing::OutsideCapture, Tracing::Exited]

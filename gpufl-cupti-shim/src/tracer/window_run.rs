@@ -120,6 +120,11 @@ impl WindowRun {
         Ok(None)
     }
 
+    /// Whether a long copy or capture keeps the window from beginning.
+    pub fn is_held_up(&self) -> bool {
+        matches!(self.phase, Phase::Counting) && clock::monotonic() > self.counted_until_ns + SECOND
+    }
+
     fn start_trial(&mut self, since_ns: u64) {
         let span = self.traced_from_ns..self.traced_from_ns + self.plan.length_ns;
         (self.phase, self.due_ns) = (Phase::Trying(since_ns), span.end);

@@ -1,5 +1,7 @@
 //! What holds from one session of CUPTI to the next, and what must not.
 
+use std::ops::Range;
+
 use gpufl_abi::batch::{Governed, State, TracingMode};
 use gpufl_abi::control::Tracing;
 use gpufl_store::{AggregateColumns, AllocationColumns};
@@ -207,52 +209,82 @@ fn window(second: u64, launches: u32) -> Vec<Keyed> {
         .collect()
 }
 
+/// What the shim says of its state, once a second.
+fn heard(seconds: Range<u64>) -> Vec<Keyed> {
+    Vec::from_iter(seconds.map(|second| in_windows(second * 1000)))
+}
+
+fn launches_by_interval(items: impl IntoIterator<Item = Vec<Keyed>>) -> [u64; 8] {
+    let stored = run(ROOMY, items.into_iter().flatten());
+    let mut counts = [0; 8];
+    for (start, count) in rows(&stored.folder, Table::Aggregates, |batch, row| {
+        let c = AggregateColumns::new(batch);
+        let is_launch = c.profile_type.get(row) == "launches";
+        (
+            c.start.get(row).0 as u64,
+            c.count.get(row) * u64::from(is_launch),
+        )
+    }) {
+        counts[(start / (10 * SECOND)) as usize] += count;
+    }
+    counts
+}
+
 #[test]
 fn windows_stand_for_the_time_around_them_up_to_the_end_of_their_stretch() {
-    let launches_by_interval = |last_state, last_launches| {
-        let windows = [window(15, 1), window(45, last_launches)]
-            .into_iter()
-            .flatten();
-        let stored = run(
-            ROOMY,
-            [in_windows(0)]
-                .into_iter()
-                .chain(windows)
-                .chain([last_state]),
-        );
-        let mut counts = [0; 8];
-        for (start, count) in rows(&stored.folder, Table::Aggregates, |batch, row| {
-            let c = AggregateColumns::new(batch);
-            let is_launch = c.profile_type.get(row) == "launches";
-            (
-                c.start.get(row).0 as u64,
-                c.count.get(row) * u64::from(is_launch),
-            )
-        }) {
-            counts[(start / (10 * SECOND)) as usize] += count;
-        }
-        counts
+    let ending = |last_state, seconds, launches| {
+        let (first, second) = (window(15, 1), window(45, launches));
+        launches_by_interval([
+            heard(0..15),
+            first,
+            heard(16..45),
+            second,
+            heard(46..seconds),
+            vec![last_state],
+        ])
     };
     assert_eq!(
-        launches_by_interval(paused(55_000), 2),
+        ending(paused(55_000), 55, 2),
         [100, 100, 100, 200, 200, 100, 0, 0]
     );
     assert_eq!(
-        launches_by_interval(paused(70_000), 2),
+        ending(paused(70_000), 70, 2),
         [100, 100, 100, 200, 200, 200, 200, 0]
     );
     // The shim falls silent, as in a job that hangs in a wait for the GPU.
     assert_eq!(
-        launches_by_interval(in_windows(55_000), 2),
+        ending(in_windows(55_000), 55, 2),
+        [100, 100, 100, 200, 200, 100, 0, 0]
+    );
+    assert_eq!(
+        ending(paused(79_000), 56, 2),
         [100, 100, 100, 200, 200, 100, 0, 0]
     );
     // Half of the last window went by, or too little of it to tell.
     assert_eq!(
-        launches_by_interval(paused(45_050), 1),
+        ending(paused(45_050), 45, 1),
         [100, 100, 100, 200, 101, 0, 0, 0]
     );
     assert_eq!(
-        launches_by_interval(paused(45_010), 9),
+        ending(paused(45_010), 45, 9),
         [100, 100, 100, 100, 50, 0, 0, 0]
+    );
+}
+
+#[test]
+fn no_window_stands_for_the_time_in_which_a_job_was_stopped() {
+    let (before, after) = (window(15, 1), window(65, 2));
+    let items = [
+        heard(0..15),
+        before,
+        heard(16..21),
+        heard(60..65),
+        after,
+        heard(66..80),
+        vec![paused(80_000)],
+    ];
+    assert_eq!(
+        launches_by_interval(items),
+        [100, 100, 0, 0, 0, 0, 200, 200]
     );
 }
