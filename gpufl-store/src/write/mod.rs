@@ -330,7 +330,16 @@ impl Writer {
     }
 
     fn emit_aggregates(&mut self, done: impl Fn(Timestamp) -> bool) {
+        let no_stack = Stack::new([]);
         for (key, sum) in self.aggregator.take(done) {
+            // The aggregator gives it to the sums that it had no room for.
+            if key.stack == no_stack.id() {
+                let references = References {
+                    stack: Some(&no_stack),
+                    ..References::default()
+                };
+                self.store_lookups(key.start.date(), references);
+            }
             let line = self.lines.get(key.stack).cloned();
             self.buffer(key.start.date(), &key.row(sum, line.as_ref()));
         }

@@ -4,19 +4,21 @@
 //! row, whichever of them came first.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::sum::{Key, Sum, interval_start};
-use crate::{ExtrapolationColumns, ProcessId, Timestamp};
+use crate::{ExtrapolationColumns, ProcessId, Stack, Timestamp};
 
 /// How far a window may lie from a time that it stands for. That suits budgets down to 0.02%.
 pub const LONGEST_REST: Duration = Duration::from_secs(3600);
 /// How long a window that stands for no more time is kept, for events that are on their way.
 const LINGER: Duration = Duration::from_secs(30);
-/// Beyond it, new sums are not kept for the time to come.
+/// Beyond it, new sums are kept only by process and GPU.
 const MAX_BYTES: usize = 64 << 20;
+const SUM_BYTES: usize = size_of::<(Key, Sum)>();
 
 #[derive(Default)]
 struct Window {
@@ -32,6 +34,8 @@ struct Window {
 #[derive(Default)]
 pub struct Windows {
     by_start: BTreeMap<(ProcessId, Timestamp), Window>,
+    /// The texts of their keys. A large model has many stacks for each kernel, in each rank.
+    texts: HashSet<Arc<str>>,
     bytes: usize,
 }
 
@@ -76,13 +80,26 @@ impl Windows {
     }
 
     /// Gives what a sum adds to the aggregates. The key's start is from [`Self::start_of`].
-    pub fn add_sum(&mut self, key: Key, sum: Sum) -> Vec<(Key, Sum)> {
+    pub fn add_sum(&mut self, mut key: Key, sum: Sum) -> Vec<(Key, Sum)> {
         let window = self.by_start.entry((key.process.0, key.start)).or_default();
         let shares = Vec::from_iter(window.intervals.iter().map(|it| share(&key, sum, *it)));
+        if self.bytes >= MAX_BYTES && !window.sums.contains_key(&key) {
+            (key.stack, key.operation, key.range_path) = (Stack::new([]).id(), None, None);
+        }
         if let Some(total) = window.sums.get_mut(&key) {
             total.add(sum);
-        } else if !window.is_done && self.bytes < MAX_BYTES {
-            self.bytes += key.bytes();
+        } else if !window.is_done {
+            let texts = [&mut key.device, &mut key.operation, &mut key.range_path];
+            for text in texts.into_iter().flatten() {
+                match self.texts.get(text) {
+                    Some(known) => *text = known.clone(),
+                    None => {
+                        self.bytes += text.len();
+                        self.texts.insert(text.clone());
+                    }
+                }
+            }
+            self.bytes += SUM_BYTES;
             window.sums.insert(key, sum);
         }
         shares
@@ -95,10 +112,56 @@ impl Windows {
     pub fn forget_old(&mut self, now: Timestamp) {
         self.by_start.retain(|_, window| {
             if window.is_done {
-                let sums = std::mem::take(&mut window.sums);
-                self.bytes -= sums.keys().map(Key::bytes).sum::<usize>();
+                self.bytes -= std::mem::take(&mut window.sums).len() * SUM_BYTES;
             }
             !window.is_done || now < window.done_since.get_or_insert(now).after(LINGER)
         });
+        let unused = self.texts.extract_if(|text| Arc::strong_count(text) == 1);
+        self.bytes -= unused.map(|text| text.len()).sum::<usize>();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ProfileType, StackId};
+
+    /// Adds a kernel of a long name under each of so many stacks, and gives the counts with and without their names.
+    fn kept(stacks: i64, name_of: impl Fn(i64) -> String) -> [u64; 2] {
+        let mut windows = Windows::default();
+        for stack in 0..stacks {
+            let key = Key {
+                start: Timestamp(0),
+                profile_type: ProfileType::Launches,
+                process: (ProcessId(1), 1),
+                device: None,
+                stack: StackId(stack),
+                operation: Some(name_of(stack).repeat(1000).into()),
+                range_path: None,
+                estimated: true,
+            };
+            windows.add_sum(key, Sum::exact(1, 1));
+        }
+        assert!(windows.bytes < MAX_BYTES + (1 << 20));
+        let mut counts = [0; 2];
+        for window in windows.by_start.values_mut() {
+            for (key, sum) in &window.sums {
+                counts[usize::from(key.operation.is_none())] += sum.count.total();
+            }
+            window.is_done = true;
+        }
+        windows.forget_old(Timestamp(0));
+        assert_eq!(windows.bytes, 0);
+        counts
+    }
+
+    #[test]
+    fn sums_share_their_names_and_stay_whole_past_the_limit() {
+        assert_eq!(kept(10_000, |_| "0123456789".into()), [10_000, 0]);
+        let [named, unnamed] = kept(10_000, |stack| format!("{stack:010}"));
+        assert!(
+            unnamed > 0 && named + unnamed == 10_000,
+            "{named} {unnamed}"
+        );
     }
 }
