@@ -1,11 +1,12 @@
 //! Recovery and retention, which one process at a time does for the whole store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::recover;
 use super::retention::expire_raw;
 use crate::directory::Directory;
+use crate::layout::FileId;
 use crate::{Error, Result, Retention, Table, Timestamp};
 
 const PERIOD: Duration = Duration::from_secs(30);
@@ -15,6 +16,7 @@ const RESERVE_BYTES: u64 = 32 << 20;
 pub(super) struct Maintenance {
     retention: Option<Retention>,
     last: Option<Timestamp>,
+    given_up: BTreeSet<FileId>,
     /// The rows that dead writers left, and that were deleted to make room.
     pub lost: BTreeMap<Table, u64>,
 }
@@ -24,6 +26,7 @@ impl Maintenance {
         Self {
             retention,
             last: None,
+            given_up: BTreeSet::new(),
             lost: BTreeMap::new(),
         }
     }
@@ -38,12 +41,12 @@ impl Maintenance {
         };
         self.last = Some(now);
         let Some(retention) = self.retention else {
-            return recover::recover(root);
+            return recover::recover(root, &mut self.given_up);
         };
         // Deleting comes first, since recovering needs room.
         let expired = retention.apply(root, now);
         loop {
-            let recovered = recover::recover(root);
+            let recovered = recover::recover(root, &mut self.given_up);
             if !(recovered.as_ref().is_err_and(Error::is_full)
                 && (expire_raw(root, reserve(root), now)? || self.discard_orphan(root)?))
             {

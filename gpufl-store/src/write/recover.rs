@@ -1,6 +1,6 @@
 //! Finishes what dead writers left: a stream whose lock can be taken has no writer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 
@@ -17,12 +17,16 @@ use crate::directory::Directory;
 use crate::layout::{FileId, Listing};
 use crate::{Date, Error, Part, RecordingId, Result, SegmentId, Store, Table, Tier, Timestamp};
 
-/// The caller holds the store's lock, so that only one process repairs.
-pub(crate) fn recover(root: &Directory) -> Result<()> {
+/// The caller holds the store's lock, so that only one process repairs. Streams that no retry can roll are
+/// added to `given_up`, and left alone from then on.
+pub(crate) fn recover(root: &Directory, given_up: &mut BTreeSet<FileId>) -> Result<()> {
     let mut orphans = BTreeMap::<RecordingId, Vec<FileId>>::new();
     for &table in Table::ALL {
         let files = Listing::of(root.path(), table, |_| true)?.files;
-        for (id, _) in files.into_iter().filter(|(_, forms)| forms.stream) {
+        for (id, _) in files
+            .into_iter()
+            .filter(|(id, forms)| forms.stream && !given_up.contains(id))
+        {
             orphans.entry(id.segment.recording).or_default().push(id);
         }
     }
@@ -47,6 +51,7 @@ pub(crate) fn recover(root: &Directory) -> Result<()> {
             roller.push(stream);
         }
         roller.work(usize::MAX)?;
+        given_up.extend(roller.given_up);
     }
     Ok(())
 }
@@ -165,4 +170,32 @@ fn append(
         roller.push(segment.seal());
     }
     roller.work(usize::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_that_is_damaged_from_its_start_is_kept_and_tried_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = Directory::create_all(folder.path(), crate::Access::default()).unwrap();
+        let id = FileId::from(SegmentId {
+            table: Table::Kernels,
+            date: Timestamp(0).date(),
+            recording: RecordingId::new(Timestamp(0)),
+            sequence: 0,
+        });
+        let partition = root.partition(Table::Kernels, id.segment.date).unwrap();
+        let path = partition.path().join(id.stream_name());
+        std::fs::write(&path, [0x55; 4096]).unwrap();
+        let mut given_up = BTreeSet::new();
+        recover(&root, &mut given_up).unwrap();
+        assert_eq!(given_up, [id].into());
+
+        // A second try would remove an empty stream.
+        std::fs::write(&path, []).unwrap();
+        recover(&root, &mut given_up).unwrap();
+        assert!(path.exists());
+    }
 }

@@ -36,6 +36,8 @@ pub(crate) struct Roller {
     current: Option<Roll>,
     /// The rows of streams that were removed before they rolled.
     pub lost: BTreeMap<Table, u64>,
+    /// The streams that no retry can roll.
+    pub given_up: Vec<FileId>,
 }
 
 struct Roll {
@@ -99,6 +101,7 @@ impl Roller {
                     // its draft.
                     if !matches!(error, Error::Io { .. }) || error.is(io::ErrorKind::NotFound) {
                         tracing::warn!("not rolled into Parquet: {error}");
+                        self.given_up.push(stream.id);
                         self.queue.pop_front();
                         continue;
                     }
