@@ -1,5 +1,5 @@
 //! The stacks, processes and devices of the rows at hand. A store may hold months of them, so only
-//! those in use are read, from the rows' own recording and date.
+//! those in use are read, from the rows' own recording, around their date.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
@@ -105,11 +105,14 @@ fn fill<K: Eq + Hash, V>(
     if wanted.is_empty() {
         return Ok(());
     }
-    let parts = store
+    // A window near midnight stands for time on both sides of it.
+    let day_before = like.date.start().before(LONGEST_REST).date();
+    let mut parts = store
         .scan(like.table)
-        .dates(like.date..=like.date)
+        .dates(day_before..=like.date.next())
         .parts()?;
-    // Read the newest files first: a key that the cache lacks was most likely stored lately.
+    parts.sort_by_key(|part| part.segment().date == like.date);
+    // Read the date's newest files first: a key that the cache lacks was most likely stored lately.
     for batch in parts
         .iter()
         .rev()
@@ -123,4 +126,54 @@ fn fill<K: Eq + Hash, V>(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stack_is_found_on_the_dates_around_its_rows() {
+        let (folder, time) = (tempfile::tempdir().unwrap(), Timestamp::now());
+        let recording = Recording::new("host", "agent", time);
+        let mut writer = Writer::open(folder.path(), recording, WriterOptions::default()).unwrap();
+        let stack = Stack::new([Frame::new(FrameKind::Native, "main")]);
+        let process = Process {
+            id: ProcessId(1),
+            pid: 1,
+            name: "job".into(),
+            start: time,
+            labels: Labels::default(),
+        };
+        writer.aggregate(&Contribution {
+            time,
+            profile_type: ProfileType::GpuTime,
+            process: &process,
+            device: None,
+            stack: &stack,
+            operation: None,
+            range_path: None,
+            estimated: true,
+            count: 1,
+            value: 1,
+        });
+        writer.finish(time).unwrap();
+        let store = Store::open(&[folder.path()]).unwrap();
+        let part = store.scan(Table::Aggregates).parts().unwrap().remove(0);
+        let batches = Vec::from_iter(part.batches().map(Result::unwrap));
+        for date in [
+            time.date().start().before(LONGEST_REST).date(),
+            time.date().next(),
+        ] {
+            let (mut lookups, segment) = (
+                Lookups::default(),
+                SegmentId {
+                    date,
+                    ..part.segment()
+                },
+            );
+            lookups.load(&store, segment, &batches, View::All).unwrap();
+            assert!(lookups.stacks.contains_key(&stack.id()) && lookups.processes.len() == 1);
+        }
+    }
 }
