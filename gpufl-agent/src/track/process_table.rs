@@ -300,7 +300,7 @@ impl ProcessTable {
         let suspects = self
             .live_mut()
             .filter(|process| process.channel.is_none())
-            .filter(|process| stale || process.followed.is_some() || process.since == 0);
+            .filter(|it| stale || it.followed.is_some() || it.since == 0 || it.threads.is_empty());
         let gone: Vec<_> = suspects
             .filter(|process| process.stat().is_none_or(|stat| stat.dead))
             .map(|process| process.pid)
