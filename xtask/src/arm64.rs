@@ -63,10 +63,10 @@ impl Arm64 {
     }
 }
 
-/// Lints the shim and the unwinder, and tests the parts that need no agent.
+/// Lints the code that records, and tests the parts that need no agent.
 pub fn quick() -> Result<()> {
     setup::for_arm64_guest()?;
-    let packages = ["gpufl-cupti-shim", "gpufl-stacks"].map(|name| format!("--package={name}"));
+    let packages = ["gpufl-agent", "gpufl-cupti-shim"].map(|name| format!("--package={name}"));
     cargo("clippy")
         .args(packages)
         .args(["--", "-Dwarnings"])
