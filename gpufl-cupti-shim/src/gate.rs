@@ -74,6 +74,11 @@ impl Gate {
         (self.begun.load(SeqCst) == ended).then_some(ended)
     }
 
+    /// How many calls that submit work have ended. It is `None` during a capture, whose calls run nothing.
+    pub fn submitted(&self) -> Option<u64> {
+        (!self.is_capturing()).then(|| self.ended.load(SeqCst) / ONE_SUBMISSION)
+    }
+
     fn is_submitting(&self) -> bool {
         let ended = self.ended.load(SeqCst);
         self.begun.load(SeqCst).wrapping_sub(ended) >= ONE_SUBMISSION

@@ -171,6 +171,11 @@ impl Session {
         self.shared.is_silent.load(SeqCst)
     }
 
+    /// See [`Gate::submitted`](crate::gate::Gate::submitted).
+    pub fn submitted(&self) -> Option<u64> {
+        self.shared.gate.submitted()
+    }
+
     pub fn window(&self) -> Option<&Window> {
         self.shared.window.as_ref()
     }

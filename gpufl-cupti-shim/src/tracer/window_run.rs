@@ -38,6 +38,8 @@ pub struct WindowRun {
     has_engine: bool,
     phase: Phase,
     counted_until_ns: u64,
+    /// While records cannot go on: the job's count of submissions, and when that was last seen to change.
+    progress: (Option<u64>, u64),
     /// When calls were first traced.
     traced_from_ns: u64,
     /// When the next step is due.
@@ -62,6 +64,7 @@ impl WindowRun {
             has_engine: engine_ns.is_some(),
             phase: Phase::Counting,
             counted_until_ns: due_ns,
+            progress: (None, due_ns),
             traced_from_ns: 0,
             due_ns,
         })
@@ -84,6 +87,10 @@ impl WindowRun {
                     *longest_wait_ns = waited_ns.clamp(*longest_wait_ns / 8 * 7, SECOND);
                     self.phase = Phase::Starting(now_ns);
                 } else {
+                    let submitted = self.session.submitted();
+                    if submitted != self.progress.0 {
+                        self.progress = (submitted, now_ns);
+                    }
                     // Each try may hold the other threads up.
                     self.due_ns = now_ns + (waited_ns / 2).clamp(SETTLE_NS, SECOND);
                 }
@@ -120,9 +127,9 @@ impl WindowRun {
         Ok(None)
     }
 
-    /// Whether a long copy or capture keeps the window from beginning.
+    /// Whether one long copy or capture keeps the window from beginning.
     pub fn is_held_up(&self) -> bool {
-        matches!(self.phase, Phase::Counting) && clock::monotonic() > self.counted_until_ns + SECOND
+        matches!(self.phase, Phase::Counting) && clock::monotonic() > self.progress.1 + 2 * SECOND
     }
 
     fn start_trial(&mut self, since_ns: u64) {
