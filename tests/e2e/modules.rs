@@ -204,6 +204,17 @@ fn a_model_that_has_gone_before_it_is_read_never_has_the_names_of_another() {
         record.ask("swap renew");
         record.signal(Signal::SIGCONT);
         wait_for(rounds + 2);
+        // The model that stays gets its paths, also where it has the stacks of the one that had gone.
+        let store = session.path("recording");
+        let export = ["export", "--format=folded", "--kernel=größe", &store];
+        let line = format!("modules.py:{})", line_of("modules.py", "elsewhere"));
+        wait_until("it is named", || {
+            record.ask("elsewhere");
+            let folded = run(&mut session.gpufl(&export)).stdout;
+            folded
+                .lines()
+                .any(|it| it.contains(&line) && it.contains(";Net.layers.0;"))
+        });
         let stored = session.recording(record.finish().succeeded()).sql(&format!(
             "SELECT DISTINCT if({PATHS} = name, 'right', coalesce(nullif({PATHS}, ''), 'none'))
              FROM kernels JOIN stacks USING (stack_id) WHERE name LIKE '%größe' ORDER BY 1"

@@ -77,7 +77,7 @@ for line in sys.stdin:
         path = f"Net.{holder}.{number}"
         layers._modules[number]._modules["größe"].kernel = f"Net/{path}/{path}.größe"
     if "elsewhere" in line:
-        Net.__call__(net)
+        Net.__call__(net)  # line: elsewhere
     else:
         net()
     thread = threading.Thread(target=net)

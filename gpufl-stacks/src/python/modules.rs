@@ -20,6 +20,8 @@ const MAX_DEPTH: usize = 6;
 const MAX_VISITS: usize = 2048;
 /// How many modules and names are remembered.
 const MAX_REMEMBERED: usize = 1 << 15;
+/// A model that lasts so many rounds was not made for one call. They take about a second.
+const SETTLED_ROUNDS: u64 = 20;
 const MAX_ANCESTORS: usize = 32;
 const MAX_PATH_BYTES: usize = 512;
 
@@ -44,6 +46,8 @@ pub struct Named {
     modules: Vec<(Module, Option<u64>)>,
     /// The modules whose children gave those paths, each with its [`Contents::hash`].
     holders: Vec<(u64, u64)>,
+    /// If the model had gone by then: the [`Contents::hash`] of what is in its place, and since which round.
+    occupant: Option<(u64, u64)>,
 }
 
 impl Named {
@@ -126,6 +130,7 @@ impl ModuleNames {
         let named = Named {
             modules: named,
             holders: std::mem::take(&mut self.holders),
+            occupant: matches!(alive[..], [false, _, ..]).then_some((0, self.round)),
         };
         (paths, named)
     }
@@ -133,17 +138,29 @@ impl ModuleNames {
     /// Whether a stack's addresses may now belong to modules with other paths. A model that was freed keeps
     /// its names, since its last calls arrive after it has gone.
     pub fn is_replaced(&mut self, objects: &Objects, named: &mut Named) -> bool {
+        let Some(&(model, _)) = named.modules.first() else {
+            return false;
+        };
+        // It goes by its classes, but a model that stays in its place should have paths.
+        if let Some((hash, since)) = &mut named.occupant {
+            let contents = self.contents(objects, model.address);
+            if contents.children.is_none() || contents.hash != *hash {
+                (*hash, *since) = (contents.hash, contents.round);
+            }
+            if contents.round - *since >= SETTLED_ROUNDS {
+                return true;
+            }
+        }
         let mut holders = named.holders.iter();
         if holders.all(|&(holder, hash)| self.contents(objects, holder).hash == hash) {
             return false;
         }
         // Once models follow each other, one that was never read may have come and gone at these addresses.
-        let is_holder = |it: &&Module| named.holders.iter().any(|holder| holder.0 == it.address);
-        let holders = named.modules.iter().map(|it| &it.0).filter(is_holder);
-        let gone = Vec::from_iter(holders.filter(|it| !self.is_alive(objects, it)));
-        self.has_rebuilt |= gone.iter().any(|it| objects.is_instance(it));
-        if self.has_rebuilt && !gone.is_empty() {
-            return true;
+        if !self.is_alive(objects, &model) {
+            self.has_rebuilt |= objects.is_instance(&model);
+            if self.has_rebuilt {
+                return true;
+            }
         }
         // Whatever is at those addresses now.
         let modules = Vec::from_iter(named.modules.iter().map(|it| Module { dict: 0, ..it.0 }));
@@ -156,10 +173,9 @@ impl ModuleNames {
             named.holders = now.holders;
             return false;
         }
-        modules.first().is_some_and(|model| {
-            self.is_alive(objects, model)
-                && self.contents(objects, model.address).children.is_some()
-        }) && pairs().any(|(_, new)| self.is_alive(objects, &new.0))
+        self.is_alive(objects, &modules[0])
+            && self.contents(objects, model.address).children.is_some()
+            && pairs().any(|(_, new)| self.is_alive(objects, &new.0))
     }
 
     /// The path of a module under its last parent.
