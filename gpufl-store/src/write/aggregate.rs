@@ -17,7 +17,7 @@ pub use self::windows::LONGEST_REST;
 use self::windows::Windows;
 use super::measure::{Common, Measures, measure};
 use crate::{AggregateColumns, Attribution, Contribution, ExtrapolationColumns, ProfileType};
-use crate::{StackId, Table, Timestamp};
+use crate::{Stack, StackId, Table, Timestamp};
 
 /// How long an interval waits for rows that are on their way. Later ones get rows of their own.
 const GRACE: Duration = Duration::from_secs(2);
@@ -93,7 +93,7 @@ impl Aggregator {
 
     /// Takes away what a batch of `aggregates` already holds.
     pub fn subtract(&mut self, batch: &RecordBatch) {
-        let stored = AggregateColumns::new(batch);
+        let (stored, no_stack) = (AggregateColumns::new(batch), Stack::new([]).id());
         for row in 0..batch.num_rows() {
             let Some(profile_type) = ProfileType::from_name(stored.profile_type.get(row)) else {
                 continue;
@@ -108,6 +108,12 @@ impl Aggregator {
                 range_path: stored.range_path.get(row).map(Arc::from),
                 estimated: stored.estimated.get(row),
             };
+            // Such a row holds all that the windows had no room for, which must not be added again.
+            if key.estimated && key.operation.is_none() && key.stack == no_stack {
+                let group = |it: &Key| (it.start, it.profile_type, it.process, it.estimated);
+                let held = self.sums.extract_if(|it, _| group(it) == group(&key));
+                self.bytes -= held.map(|(it, _)| it.bytes()).sum::<usize>();
+            }
             let Some(sum) = self.sums.get_mut(&key) else {
                 continue;
             };
