@@ -1,18 +1,16 @@
 //! A replica keeps each row once.
 
+use std::time::Duration;
+
 use super::*;
+use crate::layout::FileId;
 
 #[test]
 fn repeats_and_overlaps_are_ignored_across_rolls_and_restarts() {
     let _lock = fork_lock();
     let (source, target) = (scratch(), scratch());
     record(source.path(), at(0), 0..10);
-    let part = open(source.path())
-        .scan(Table::Kernels)
-        .parts()
-        .unwrap()
-        .remove(0);
-    let (segment, batch) = (part.segment(), part.batches().next().unwrap().unwrap());
+    let (segment, batch) = only_segment(source.path(), Table::Kernels);
     let start = || Replica::open(&target, WriterOptions::default(), at(0));
     let send = |replica: &mut Replica, from: usize, to: usize| {
         replica
@@ -72,6 +70,61 @@ fn repeats_and_overlaps_are_ignored_across_rolls_and_restarts() {
         numbers(&Store::open(&[&source, &target]).unwrap()).len(),
         10
     );
+}
+
+/// The one file of a table, with its rows.
+fn only_segment(store: &Path, table: Table) -> (SegmentId, RecordBatch) {
+    let part = open(store).scan(table).parts().unwrap().remove(0);
+    (part.segment(), part.batches().next().unwrap().unwrap())
+}
+
+#[test]
+fn a_backlog_s_lookups_wait_for_its_rows() {
+    let _lock = fork_lock();
+    let (source, target) = (scratch(), scratch());
+    let days = |days: u64| Duration::from_secs(days * 86_400);
+    let now = Timestamp::now();
+    record(source.path(), now.before(days(5)), 0..2);
+    let options = WriterOptions {
+        retention: Some(Retention::default()),
+        ..Default::default()
+    };
+    let mut replica = Replica::open(&target, options, now).unwrap();
+    let (segment, batch) = only_segment(source.path(), Table::Stacks);
+    replica.append(segment, 0, &batch, now).unwrap();
+    replica.seal(segment);
+    replica.tick(now).unwrap();
+    let has_stacks = [1, 8].map(|later| {
+        replica.tick(now.after(days(later))).unwrap();
+        !open(target.path())
+            .scan(Table::Stacks)
+            .parts()
+            .unwrap()
+            .is_empty()
+    });
+    assert_eq!(has_stacks, [true, false]);
+}
+
+#[test]
+fn rows_come_again_after_a_loss_of_power_has_spoiled_their_stream() {
+    let _lock = fork_lock();
+    let (source, target) = (scratch(), scratch());
+    record(source.path(), at(0), 0..2);
+    let (segment, batch) = only_segment(source.path(), Table::Kernels);
+    let start = || Replica::open(&target, WriterOptions::default(), at(0)).unwrap();
+    start().append(segment, 0, &batch, at(0)).unwrap();
+    let id = FileId {
+        segment,
+        first_row: Some(0),
+    };
+    let stream = id.directory(target.path()).join(id.stream_name());
+    assert!(stream.exists());
+    std::fs::write(stream, [0x55; 4096]).unwrap();
+
+    let mut replica = start();
+    assert_eq!(replica.append(segment, 0, &batch, at(0)).unwrap(), 2);
+    replica.finish().unwrap();
+    assert_eq!(numbers(&open(target.path())), [0, 1]);
 }
 
 #[test]

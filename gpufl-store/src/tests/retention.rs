@@ -76,6 +76,38 @@ fn a_rollup_with_no_rows_expires_too() {
 }
 
 #[test]
+fn a_store_of_very_many_files_has_its_summaries_looked_at_less_often() {
+    let directory = scratch();
+    let path = directory.path();
+    record(path, day(0), 0..2);
+    let segment = open(path).scan(Table::Aggregates).parts().unwrap()[0].segment();
+    let file = |segment| path.join(crate::layout::FileId::from(segment).parquet_path());
+    for sequence in 100..20_100 {
+        let segment = SegmentId {
+            sequence,
+            date: day(9).date(),
+            ..segment
+        };
+        std::fs::create_dir_all(file(segment).parent().unwrap()).unwrap();
+        std::fs::write(file(segment), []).unwrap();
+    }
+    let (raw, summary) = (days(2), days(2));
+    let options = WriterOptions {
+        retention: Some(Retention { raw, summary }),
+        ..Default::default()
+    };
+    let mut writer = writer_with(path, day(1), options);
+    writer.flush(day(1)).unwrap();
+    let kept = [3, 4].map(|now| {
+        writer.flush(day(now)).unwrap();
+        ["kernels", "aggregates"].map(|it| {
+            std::fs::read_dir(path.join(it).join("date=2026-01-01")).is_ok_and(|it| it.count() > 0)
+        })
+    });
+    assert_eq!(kept, [[false, true], [false, false]]);
+}
+
+#[test]
 fn the_oldest_go_until_the_rest_fit() {
     let directory = scratch();
     let (path, store) = (directory.path(), open(directory.path()));

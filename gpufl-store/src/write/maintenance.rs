@@ -10,12 +10,20 @@ use crate::layout::FileId;
 use crate::{Error, Result, Retention, Table, Timestamp};
 
 const PERIOD: Duration = Duration::from_secs(30);
+/// A store waits one more period between whole passes for each so many files, since listing them holds up
+/// its writer. Raw files still expire in each period.
+const FILES_PER_PERIOD: usize = 20_000;
+/// How long a replica keeps lookups that no row needs yet. A sender sends all of its lookups first.
+const LOOKUP_WAIT: Duration = Duration::from_secs(7 * 86_400);
 /// The space that is kept free, unless that is over half of the disk.
 const RESERVE_BYTES: u64 = 32 << 20;
 
 pub(super) struct Maintenance {
     retention: Option<Retention>,
+    is_replica: bool,
     last: Option<Timestamp>,
+    /// How many periods are left until the next whole pass.
+    skips: usize,
     given_up: BTreeSet<FileId>,
     /// The rows that dead writers left, and that were deleted to make room.
     pub lost: BTreeMap<Table, u64>,
@@ -25,9 +33,18 @@ impl Maintenance {
     pub fn new(retention: Option<Retention>) -> Self {
         Self {
             retention,
+            is_replica: false,
             last: None,
+            skips: 0,
             given_up: BTreeSet::new(),
             lost: BTreeMap::new(),
+        }
+    }
+
+    pub fn for_replica(retention: Option<Retention>) -> Self {
+        Self {
+            is_replica: true,
+            ..Self::new(retention)
         }
     }
 
@@ -40,19 +57,30 @@ impl Maintenance {
             return Ok(());
         };
         self.last = Some(now);
+        if let Some(fewer) = self.skips.checked_sub(1) {
+            self.skips = fewer;
+            return self
+                .retention
+                .map_or(Ok(()), |it| it.apply_to_raw(root, now));
+        }
         let Some(retention) = self.retention else {
-            return recover::recover(root, &mut self.given_up);
+            return self.recover(root);
         };
         // Deleting comes first, since recovering needs room.
-        let expired = retention.apply(root, now);
+        let expired = retention.apply(root, now, self.is_replica.then(|| now.before(LOOKUP_WAIT)));
         loop {
-            let recovered = recover::recover(root, &mut self.given_up);
+            let recovered = self.recover(root);
             if !(recovered.as_ref().is_err_and(Error::is_full)
                 && (expire_raw(root, reserve(root), now)? || self.discard_orphan(root)?))
             {
                 return expired.and(recovered);
             }
         }
+    }
+
+    fn recover(&mut self, root: &Directory) -> Result<()> {
+        self.skips = recover::recover(root, &mut self.given_up)? / FILES_PER_PERIOD;
+        Ok(())
     }
 
     fn discard_orphan(&mut self, root: &Directory) -> Result<bool> {

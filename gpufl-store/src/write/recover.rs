@@ -18,11 +18,13 @@ use crate::layout::{FileId, Listing};
 use crate::{Date, Error, Part, RecordingId, Result, SegmentId, Store, Table, Tier, Timestamp};
 
 /// The caller holds the store's lock, so that only one process repairs. Streams that no retry can roll are
-/// added to `given_up`, and left alone from then on.
-pub(crate) fn recover(root: &Directory, given_up: &mut BTreeSet<FileId>) -> Result<()> {
+/// added to `given_up`, and left alone from then on. It returns how many files the store has.
+pub(crate) fn recover(root: &Directory, given_up: &mut BTreeSet<FileId>) -> Result<usize> {
     let mut orphans = BTreeMap::<RecordingId, Vec<FileId>>::new();
+    let mut count = 0;
     for &table in Table::ALL {
         let files = Listing::of(root.path(), table, |_| true)?.files;
+        count += files.len();
         for (id, _) in files
             .into_iter()
             .filter(|(id, forms)| forms.stream && !given_up.contains(id))
@@ -53,7 +55,7 @@ pub(crate) fn recover(root: &Directory, given_up: &mut BTreeSet<FileId>) -> Resu
         roller.work(usize::MAX)?;
         given_up.extend(roller.given_up);
     }
-    Ok(())
+    Ok(count)
 }
 
 /// The raw streams that have no writer. The caller holds the store's lock.

@@ -44,7 +44,7 @@ impl Replica {
     ) -> Result<Self> {
         let root = Directory::create_all(directory.as_ref(), options.access)?;
         let lock = lock(&root)?;
-        let mut maintenance = Maintenance::new(options.retention);
+        let mut maintenance = Maintenance::for_replica(options.retention);
         match maintenance.run(&root, now) {
             Err(error) if error.is_full() => tracing::warn!("{error}"),
             ran => ran?,
@@ -246,17 +246,24 @@ impl Replica {
         };
         let (file, path) = (
             directory.open_file(&name, false)?,
-            directory.path().join(name),
+            directory.path().join(&name),
         );
         let mut end = id.first_row.unwrap_or(0);
         if forms.parquet {
             return Ok(end + ParquetFile::new(file, &path, table)?.rows());
         }
         let mut stream = StreamFile::new(file, &path, table);
-        while let Some(batch) = stream.next_batch()? {
-            end += batch.num_rows() as u64;
+        loop {
+            match stream.next_batch() {
+                Ok(Some(batch)) => end += batch.num_rows() as u64,
+                // A loss of power left it with no rows. They were not acknowledged, so they are coming again.
+                Err(Error::Unreadable { .. }) if id.first_row == Some(end) => {
+                    directory.remove(&name)?;
+                    return self.held(segment);
+                }
+                last => return last.map(|_| end),
+            }
         }
-        Ok(end)
     }
 }
 

@@ -32,12 +32,23 @@ struct Candidate {
     id: FileId,
     finished: bool,
     bytes: u64,
-    modified: (i64, i64),
+    modified: Timestamp,
 }
 
 impl Retention {
     /// The caller holds the store's lock.
-    pub(crate) fn apply(&self, root: &Directory, now: Timestamp) -> Result<()> {
+    pub(crate) fn apply_to_raw(&self, root: &Directory, now: Timestamp) -> Result<()> {
+        expire(root, &mut raw_files(root)?, self.raw, 0, now)
+    }
+
+    /// Lookups that were written after `lookups_since` are kept for rows that may be on their way. The
+    /// caller holds the store's lock.
+    pub(crate) fn apply(
+        &self,
+        root: &Directory,
+        now: Timestamp,
+        lookups_since: Option<Timestamp>,
+    ) -> Result<()> {
         let (mut raw, mut summaries, mut lookups) = (Vec::new(), Vec::new(), Vec::new());
         let mut partitions = Vec::new();
         for &table in Table::ALL {
@@ -62,7 +73,8 @@ impl Retention {
             .chain(&summaries)
             .map(|file| file.id.segment.date)
             .collect();
-        for file in lookups.iter().filter(|file| file.finished) {
+        let is_new = |file: &Candidate| lookups_since.is_some_and(|since| file.modified > since);
+        for file in lookups.iter().filter(|file| file.finished && !is_new(file)) {
             let date = file.id.segment.date;
             if is_past(date) && !used.contains(&date) && verify(root, file.id).is_some() {
                 remove(root, file.id)?;
@@ -80,12 +92,8 @@ impl Retention {
 /// Deletes the oldest finished raw files, up to about `bytes`, and says whether there were any.
 /// The caller holds the store's lock.
 pub(crate) fn expire_raw(root: &Directory, bytes: u64, now: Timestamp) -> Result<bool> {
-    let mut files = Vec::new();
-    for &table in Table::ALL.iter().filter(|table| table.tier() == Tier::Raw) {
-        let listed = Listing::of(root.path(), table, |_| true)?.files.into_iter();
-        let finished = listed.filter(|(_, forms)| forms.parquet);
-        files.extend(finished.filter_map(|(id, _)| candidate(root, id, true)));
-    }
+    let mut files = raw_files(root)?;
+    files.retain(|file| file.finished);
     let (count, total) = (
         files.len(),
         files.iter().map(|file| file.bytes).sum::<u64>(),
@@ -96,6 +104,15 @@ pub(crate) fn expire_raw(root: &Directory, bytes: u64, now: Timestamp) -> Result
     };
     expire(root, &mut files, limits, 0, now)?;
     Ok(files.len() < count)
+}
+
+fn raw_files(root: &Directory) -> Result<Vec<Candidate>> {
+    let mut files = Vec::new();
+    for &table in Table::ALL.iter().filter(|table| table.tier() == Tier::Raw) {
+        let listed = Listing::of(root.path(), table, |_| true)?.files.into_iter();
+        files.extend(listed.filter_map(|(id, forms)| candidate(root, id, forms.parquet)));
+    }
+    Ok(files)
 }
 
 fn candidate(root: &Directory, id: FileId, finished: bool) -> Option<Candidate> {
@@ -109,7 +126,11 @@ fn candidate(root: &Directory, id: FileId, finished: bool) -> Option<Candidate> 
         .join(name)
         .symlink_metadata()
         .ok()?;
-    let modified = (file.mtime(), file.mtime_nsec());
+    let modified = Timestamp(
+        file.mtime()
+            .saturating_mul(1_000_000_000)
+            .saturating_add(file.mtime_nsec()),
+    );
     file.is_file().then_some(Candidate {
         id,
         finished,
