@@ -49,6 +49,8 @@ struct Window {
     /// The start of that as it was first stored. It names the window, even after a step of the wall clock.
     start: Timestamp,
     planned: Range<u64>,
+    /// When the time that it stands for begins.
+    from: u64,
     /// The share of its weight that went out.
     progress: f64,
     estimate: Estimate,
@@ -95,6 +97,8 @@ pub struct Extrapolator {
     windows: VecDeque<Window>,
     /// When the shim last said that it traces in windows, unless it has said otherwise since.
     heard_at: Option<u64>,
+    /// When it spoke again after a silence, unless a window has come since.
+    resumed_at: Option<u64>,
     /// Where the latest window ended.
     called_until: u64,
     /// The time up to which rows have been stored.
@@ -134,6 +138,7 @@ impl Extrapolator {
         let mut window = Window {
             start: shared.epoch.timestamp(calls.start),
             calls,
+            from: (self.resumed_at.take()).map_or(planned.start, |it| it.min(planned.start)),
             planned,
             progress: 1.0,
             estimate: Estimate::default(),
@@ -171,6 +176,7 @@ impl Extrapolator {
             self.end_windows(since, process, shared);
             // The next windows were planned as if the job had run on.
             self.stored_until = self.stored_until.max(time);
+            self.resumed_at = Some(time);
         }
         self.heard_at = Some(time);
     }
@@ -209,7 +215,7 @@ impl Extrapolator {
     /// The process has stopped being traced in windows at `time`.
     pub fn end(&mut self, time: u64, process: &Process, shared: &mut Shared) {
         self.end_windows(self.silent_since(time).unwrap_or(time), process, shared);
-        self.heard_at = None;
+        (self.heard_at, self.resumed_at) = (None, None);
     }
 
     fn end_windows(&mut self, time: u64, process: &Process, shared: &mut Shared) {
@@ -237,9 +243,7 @@ impl Extrapolator {
     /// Stores the first window's rows for the time up to `until`.
     fn stand_until(&mut self, until: u64, process: &Process, shared: &mut Shared) {
         let first = &mut self.windows[0];
-        let mut from = (first.planned.start)
-            .max(self.stored_until)
-            .max(shared.recorded.start);
+        let mut from = first.from.max(self.stored_until).max(shared.recorded.start);
         while from < until {
             let end = until.min(interval_start(from + INTERVAL, shared));
             first.store(from..end, false, process, shared);

@@ -288,3 +288,20 @@ fn no_window_stands_for_the_time_in_which_a_job_was_stopped() {
         [100, 100, 0, 0, 0, 0, 200, 200]
     );
 }
+
+#[test]
+fn the_next_window_stands_for_the_time_from_when_a_job_goes_on() {
+    let items = [
+        heard(0..15),
+        window(15, 1),
+        heard(16..21),
+        heard(40..75),
+        window(75, 2),
+        heard(76..80),
+        vec![paused(80_000)],
+    ];
+    assert_eq!(
+        launches_by_interval(items),
+        [100, 100, 0, 0, 200, 200, 200, 200]
+    );
+}
