@@ -37,6 +37,7 @@ pub struct Capture {
     transport: Transport,
     backlog: Backlog,
     behind: bool,
+    watermark: u64,
 }
 
 impl Capture {
@@ -45,6 +46,7 @@ impl Capture {
             transport,
             backlog,
             behind: false,
+            watermark: 0,
         }
     }
 
@@ -68,9 +70,12 @@ impl Capture {
             Transport::Ebpf(it) => (it.drain(is_full, &self.backlog), it.has_more_sideband()),
             Transport::Channels(channels) => (channels.drain(is_full), false),
         };
-        self.behind = !is_full && (drained.partial || has_more);
+        self.behind = !is_full && (drained.unread_since.is_some() || has_more);
+        let read_until = drained.unread_since.map_or(now, |time| time.min(now));
+        self.watermark = self.watermark.max(read_until);
         Round {
             now,
+            watermark: self.watermark,
             reservation: self.backlog.reserve(size_of::<Round>() + drained.bytes()),
             drained,
         }

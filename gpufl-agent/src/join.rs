@@ -76,6 +76,7 @@ impl Joiner {
             stacks: Stacks::new(limits.stacks),
             catalog: Catalog::new(),
             now: 0,
+            ring_full_at: 0,
             epoch: Epoch::default(),
             recorded: from..u64::MAX,
             totals: Totals::default(),
@@ -142,7 +143,7 @@ impl Joiner {
         self.keep_within_limit();
         if step.now >= self.next_flush {
             self.next_flush = step.now + FLUSH_INTERVAL;
-            self.flush(step.partial);
+            self.flush(step.watermark);
         }
     }
 
@@ -165,10 +166,10 @@ impl Joiner {
         }
     }
 
-    fn flush(&mut self, partial: bool) {
+    fn flush(&mut self, watermark: u64) {
         let shared = &mut self.shared;
         for process in self.processes.values_mut() {
-            process.flush(partial, shared);
+            process.flush(watermark, shared);
         }
         // With no process left, the caches would only keep files open.
         if self.processes.is_empty() && std::mem::take(&mut self.caches_used) {

@@ -293,7 +293,7 @@ fn run_capture(mut capture: Capture, rounds: &mpsc::Sender<Round>, flags: &StopF
         let stopping = flags.stop.load(SeqCst);
         let round = capture.drain();
         let (done, took_some) = (
-            stopping && !round.drained.partial,
+            stopping && round.drained.unread_since.is_none(),
             !round.drained.is_empty(),
         );
         if rounds.send(round).is_err() || done {

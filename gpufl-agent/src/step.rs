@@ -119,8 +119,8 @@ impl Item {
 #[derive(Debug, Default)]
 pub struct Step {
     pub now: u64,
-    /// Whether events from before `now` may still follow.
-    pub partial: bool,
+    /// No event from before this time can follow. Timeouts go by it, and not by `now`.
+    pub watermark: u64,
     /// Whether many later steps are waiting.
     pub behind: bool,
     pub epoch: Epoch,

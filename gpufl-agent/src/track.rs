@@ -92,7 +92,7 @@ impl Tracker {
         let drained = &mut round.drained;
         let mut step = Step {
             now: round.now,
-            partial: drained.partial,
+            watermark: round.watermark,
             ..Step::default()
         };
         for record in drained.sideband.drain(..) {
@@ -126,7 +126,7 @@ impl Tracker {
         if round.now >= self.next_maintenance {
             self.next_maintenance = round.now + MAINTENANCE_INTERVAL;
             self.collect_losses(&mut step);
-            self.maintain(round.now, drained.partial);
+            self.maintain(round.now, round.watermark);
         }
         step.items = std::mem::take(&mut self.follower.items);
         self.check_modules(&mut step);
@@ -137,6 +137,7 @@ impl Tracker {
     pub fn finish(mut self, now: u64) -> Step {
         let mut step = Step {
             now,
+            watermark: now,
             ..Step::default()
         };
         self.collect_losses(&mut step);
@@ -281,12 +282,10 @@ impl Tracker {
         }
     }
 
-    fn maintain(&mut self, now: u64, partial: bool) {
-        if !partial {
-            self.processes
-                .retire(&mut self.follower, now.saturating_sub(GRACE_PERIOD));
-            self.pages.forget_before(now.saturating_sub(GRACE_PERIOD));
-        }
+    fn maintain(&mut self, now: u64, watermark: u64) {
+        let settled = watermark.saturating_sub(GRACE_PERIOD);
+        self.processes.retire(&mut self.follower, settled);
+        self.pages.forget_before(settled);
         self.processes.retry();
         self.processes.publish_mappers(&self.follower);
         self.follower

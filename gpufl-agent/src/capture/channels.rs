@@ -105,13 +105,16 @@ impl Channels {
                 connection.check_socket();
             }
             let must_wait = is_full || unfinished.contains(&connection.pid);
-            let has_more = must_wait || connection.drain(share, &mut drained);
-            if has_more {
+            let unread_since = match must_wait {
+                true => Some(0),
+                false => connection.drain(share, &mut drained),
+            };
+            if let Some(time) = unread_since {
+                drained.leave_unread(time);
                 unfinished.push(connection.pid);
             }
-            has_more || !connection.finish(&mut drained)
+            unread_since.is_some() || !connection.finish(&mut drained)
         });
-        drained.partial = !unfinished.is_empty();
         drained
     }
 

@@ -50,9 +50,13 @@ impl KernelBuffers {
     /// With `is_full` the rings are left alone, and eBPF counts what they cannot take.
     pub fn drain(&mut self, is_full: bool, backlog: &Backlog) -> Drained {
         let mut drained = Drained::default();
-        let more_activity = is_full || fill(&mut drained.activity, &mut self.rings.activity);
-        let more_calls = is_full || fill(&mut drained.calls, &mut self.rings.calls);
-        drained.partial = more_activity || more_calls;
+        if is_full {
+            drained.leave_unread(0);
+        } else {
+            let activity = fill(&mut drained.activity, &mut self.rings.activity);
+            let calls = fill(&mut drained.calls, &mut self.rings.calls);
+            drained.unread_since = activity.into_iter().chain(calls).min();
+        }
         if !backlog.is_overfull() {
             drained.sideband = self.perf.drain();
         }
@@ -60,13 +64,15 @@ impl KernelBuffers {
     }
 }
 
-/// Returns whether the ring held more.
-fn fill(Records(bytes): &mut Records, ring: &mut RingBuf<MapData>) -> bool {
+/// If the ring may hold more, returns the time of the last record that was taken.
+fn fill(Records(bytes): &mut Records, ring: &mut RingBuf<MapData>) -> Option<u64> {
+    let mut time = 0;
     while bytes.len() < ROUND_BYTES {
-        let Some(item) = ring.next() else {
-            return false;
-        };
-        bytes.extend(&item[..Records::split(&item).map_or(0, |(_, len)| len)]);
+        let item = ring.next()?;
+        if let Some((record, len)) = Records::split(&item) {
+            time = record.time();
+            bytes.extend(&item[..len]);
+        }
     }
-    true
+    Some(time)
 }

@@ -11,8 +11,10 @@ pub const POLL_MS: u16 = 50;
 pub const ROUND_BYTES: usize = 1 << 20;
 
 pub struct Round {
-    /// Everything that was complete by then is in this round or an earlier one, unless it is partial.
     pub now: u64,
+    /// Everything that was sent before this time is in this round or an earlier one. It lags `now` while
+    /// the rings hold more than a round takes.
+    pub watermark: u64,
     pub drained: Drained,
     pub reservation: Reservation,
 }
@@ -21,8 +23,8 @@ pub struct Round {
 /// one, and a launch's mappings always are.
 #[derive(Default)]
 pub struct Drained {
-    /// Whether the rings held more.
-    pub partial: bool,
+    /// If the rings held more, a time that all of it comes after.
+    pub unread_since: Option<u64>,
     pub sideband: Vec<Sideband>,
     pub calls: Records,
     pub activity: Records,
@@ -33,6 +35,11 @@ pub struct Drained {
 }
 
 impl Drained {
+    /// Notes that a ring may hold more, all of it sent after `time`.
+    pub(super) fn leave_unread(&mut self, time: u64) {
+        self.unread_since = Some(time.min(self.unread_since.unwrap_or(u64::MAX)));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.calls.0.is_empty() && self.activity.0.is_empty()
     }
@@ -49,6 +56,16 @@ pub struct Records(pub(super) Vec<u8>);
 pub enum Record<'a> {
     Event(Event),
     Blob(Blob, &'a [u8]),
+}
+
+impl Record<'_> {
+    pub(super) fn time(&self) -> u64 {
+        match self {
+            Self::Event(Event { header, .. }) | Self::Blob(Blob { header, .. }, _) => {
+                header.time_ns
+            }
+        }
+    }
 }
 
 impl Records {

@@ -113,12 +113,12 @@ impl Communicators {
         }))
     }
 
-    /// All events up to the step's time must have come.
-    pub fn flush(&mut self, process: &Process, shared: &mut Shared) {
-        let now = shared.now;
+    /// All events up to `now` must have come.
+    pub fn flush(&mut self, now: u64, process: &Process, shared: &mut Shared) {
         self.samples
             .retain(|_, (taken, _)| *taken + FRESH_SAMPLE >= now);
-        self.is_silent = now >= self.heard + SILENCE;
+        // While the ring is full, a process may speak and not be heard.
+        self.is_silent |= now >= self.heard.max(shared.ring_full_at) + SILENCE;
         if now >= self.next_rows && !self.open.is_empty() {
             self.next_rows = now + INTERVAL;
             self.finish(None, process, shared);

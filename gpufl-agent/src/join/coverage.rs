@@ -123,7 +123,7 @@ impl Coverage {
         }
     }
 
-    pub fn flush(&mut self, process: &gpufl_store::Process, shared: &mut Shared) {
+    pub fn flush(&mut self, now: u64, process: &gpufl_store::Process, shared: &mut Shared) {
         // A new interval is stored soon, for readers of a live store. The last two seconds are held
         // back, because the process may have exited in them without our having heard.
         let due = |interval: &Interval| {
@@ -134,7 +134,7 @@ impl Coverage {
                     PART
                 }
         };
-        let until = shared.now.saturating_sub(2 * SECOND);
+        let until = now.saturating_sub(2 * SECOND);
         if self
             .current
             .as_ref()

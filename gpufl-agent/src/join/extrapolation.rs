@@ -181,8 +181,8 @@ impl Extrapolator {
         self.heard_at = Some(time);
     }
 
-    pub fn flush(&mut self, process: &Process, shared: &mut Shared) {
-        match self.silent_since(shared.now) {
+    pub fn flush(&mut self, now: u64, process: &Process, shared: &mut Shared) {
+        match self.silent_since(now) {
             Some(since) => self.end_windows(since, process, shared),
             None => self.store_past(process, shared),
         }

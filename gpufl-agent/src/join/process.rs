@@ -136,6 +136,9 @@ impl Process {
             } => self.coverage.presume(since, state, detail),
             Item::Lost { reason, count } => {
                 self.shapes.has_losses |= reason == Loss::CallRingFull.name();
+                if reason == Loss::ActivityRingFull.name() {
+                    shared.ring_full_at = shared.now;
+                }
                 self.rows.lose(reason, count);
             }
             Item::GraphsWatched => self.graphs.updates.watch(shared.now),
@@ -451,15 +454,13 @@ impl Process {
         (self.memory).flush(now, &self.sites, self.rows.process(), shared);
     }
 
-    /// With `partial`, the rings still hold older events, so nothing may time out.
-    pub fn flush(&mut self, partial: bool, shared: &mut Shared) {
-        if !partial {
-            self.expire(shared.now, shared);
-            (self.extrapolator).flush(self.rows.process(), shared);
-            self.communicators.flush(self.rows.process(), shared);
-        }
-        self.graphs.forget_destroyed(shared.now);
-        self.coverage.flush(self.rows.process(), shared);
+    /// No event from before `watermark` can follow.
+    pub fn flush(&mut self, watermark: u64, shared: &mut Shared) {
+        self.expire(watermark, shared);
+        (self.extrapolator).flush(watermark, self.rows.process(), shared);
+        (self.communicators).flush(watermark, self.rows.process(), shared);
+        self.graphs.forget_destroyed(watermark);
+        self.coverage.flush(watermark, self.rows.process(), shared);
         self.rows.store_losses(shared);
     }
 
@@ -474,7 +475,7 @@ impl Process {
             self.store_unmatched(launch, !flushed, shared);
         }
         let heard_until = time.map_or(shared.now, |_| self.coverage.heard_until);
-        self.extrapolator.flush(self.rows.process(), shared);
+        (self.extrapolator).flush(shared.now, self.rows.process(), shared);
         (self.extrapolator).end(heard_until, self.rows.process(), shared);
         if time.is_some() {
             self.coverage.note_end(self.rows.process(), shared);

@@ -16,6 +16,8 @@ pub struct Shared {
     pub catalog: Catalog,
     /// The time of the current step.
     pub now: u64,
+    /// When the shims' batches were last found to have had no room.
+    pub ring_full_at: u64,
     pub epoch: Epoch,
     /// The time that is being recorded. What was launched outside it is left out.
     pub recorded: Range<u64>,

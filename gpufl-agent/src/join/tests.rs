@@ -1,5 +1,6 @@
 //! Joining, replayed from made-up steps and read back from the store.
 
+mod overload;
 mod sessions;
 mod tensors;
 
@@ -136,18 +137,21 @@ struct Stored {
     folder: TempDir,
 }
 
-fn replay(limits: Limits, items: impl IntoIterator<Item = (ProcessKey, Item)>) -> Stored {
+/// A joiner that leaves out what comes before `from`.
+fn joiner(limits: Limits, from: u64) -> (Joiner, TempDir) {
     let folder = tempfile::tempdir().unwrap();
-    let writer = Writer::open(
-        folder.path(),
-        Recording::new("host", "record", Timestamp(0)),
-        WriterOptions::default(),
-    )
-    .unwrap();
-    let mut joiner = Joiner::new(writer, limits, 0, Default::default());
+    let recording = Recording::new("host", "record", Timestamp(0));
+    let writer = Writer::open(folder.path(), recording, WriterOptions::default()).unwrap();
+    let joiner = Joiner::new(writer, limits, from, Default::default());
+    (joiner, folder)
+}
+
+fn replay(limits: Limits, items: impl IntoIterator<Item = (ProcessKey, Item)>) -> Stored {
+    let (mut joiner, folder) = joiner(limits, 0);
     for item in items {
         joiner.join(Step {
             now: NOW,
+            watermark: NOW,
             items: vec![item],
             ..Step::default()
         });

@@ -87,8 +87,8 @@ impl Connection {
         Ok(Some(text.strip_suffix('\n').unwrap_or(&text).into()))
     }
 
-    /// Takes about `bytes`, and returns whether there is more.
-    pub fn drain(&mut self, bytes: usize, to: &mut Drained) -> bool {
+    /// Takes about `bytes`. If there may be more, returns the time of the last record that was taken.
+    pub fn drain(&mut self, bytes: usize, to: &mut Drained) -> Option<u64> {
         let pid = self.pid;
         if self.ring.is_none() {
             match self.take_greeting() {
@@ -108,12 +108,14 @@ impl Connection {
                 }
             }
         }
-        let Some(ring) = &self.ring else { return false };
-        let (end, mut copy, mut taken) = (self.ended.is_some(), Vec::new(), 0);
+        let ring = self.ring.as_ref()?;
+        let (end, mut copy, mut taken, mut time) = (self.ended.is_some(), Vec::new(), 0, 0);
         while taken < bytes && ring.read(end, |record| record.clone_into(&mut copy)) {
             taken += copy.len().max(1);
-            if !copy.is_empty() && add(pid, &mut copy, to).is_none() {
-                ring.count_loss(Loss::Malformed, 1);
+            match add(pid, &mut copy, to) {
+                Some(sent) => time = sent,
+                None if copy.is_empty() => {}
+                None => ring.count_loss(Loss::Malformed, 1),
             }
             copy.clear();
         }
@@ -121,7 +123,7 @@ impl Connection {
             ring.take_losses()
                 .map(|(reason, count)| (pid, reason, count.min(u32::MAX.into()))),
         );
-        taken >= bytes
+        (taken >= bytes).then_some(time)
     }
 
     /// Reports the end of a connection that has been drained, and returns whether it has one.
@@ -134,8 +136,8 @@ impl Connection {
     }
 }
 
-/// Returns `None` for a malformed record.
-fn add(pid: u32, record: &mut [u8], to: &mut Drained) -> Option<()> {
+/// Returns the record's time, or `None` if it is malformed.
+fn add(pid: u32, record: &mut [u8], to: &mut Drained) -> Option<u64> {
     let start = record.get_mut(..size_of::<Header>())?;
     let header = Header {
         pid,
@@ -155,7 +157,7 @@ fn add(pid: u32, record: &mut [u8], to: &mut Drained) -> Option<()> {
         }
         _ => to.calls.0.extend(&*record),
     }
-    Some(())
+    Some(header.time_ns)
 }
 
 impl Drop for Connection {

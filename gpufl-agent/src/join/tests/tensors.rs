@@ -15,14 +15,6 @@ use crate::operators::OPERATORS;
 
 const MIB: u64 = 1 << 20;
 
-/// A joiner that leaves out what comes before `from`.
-fn joiner(from: u64) -> (Joiner, TempDir) {
-    let folder = tempfile::tempdir().unwrap();
-    let recording = Recording::new("host", "record", Timestamp(0));
-    let writer = Writer::open(folder.path(), recording, WriterOptions::default()).unwrap();
-    (Joiner::new(writer, ROOMY, from, Default::default()), folder)
-}
-
 /// What reaches [`Shapes`]. The first field is a time.
 enum Arrival {
     /// `mm` of a matrix with this many rows and one column, after this many losses.
@@ -35,7 +27,7 @@ use Arrival::{Call as Mm, Kernel, Loss, State};
 
 /// The rows of the product that each kernel is given.
 fn joined(arrivals: &[Arrival]) -> Vec<Option<u64>> {
-    let ((mut joiner, folder), mut shapes) = (joiner(0), Shapes::default());
+    let ((mut joiner, folder), mut shapes) = (joiner(ROOMY, 0), Shapes::default());
     let frame = gpufl_store::Frame::new(FrameKind::Native, "at::_ops::mm::call");
     let stack = Stack::new([frame]);
     for arrival in arrivals {
@@ -142,10 +134,11 @@ fn peaks(folder: &TempDir) -> Vec<(u64, bool)> {
 
 #[test]
 fn what_is_held_when_a_delay_ends_is_a_peak_and_earlier_peaks_are_not() {
-    let (mut joiner, folder) = joiner(50 * SECOND);
+    let (mut joiner, folder) = joiner(ROOMY, 50 * SECOND);
     let size = MIB as i64;
     joiner.join(Step {
         now: NOW,
+        watermark: NOW,
         items: vec![
             started(1),
             block(SECOND, 1, 2 * size, 2 * MIB),
