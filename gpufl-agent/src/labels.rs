@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use gpufl_stacks::AddressSpace;
 use gpufl_store::Labels;
 
+use self::script::split_arguments;
 use crate::pods::{Pod, Pods};
 use crate::procfs::{self, Stat};
 
@@ -78,6 +79,8 @@ struct Place {
 struct Sources {
     variables: HashMap<String, String>,
     arguments: Vec<String>,
+    /// The script of the Python that started it, if its arguments name none.
+    launcher: Option<String>,
     place: Place,
 }
 
@@ -88,6 +91,8 @@ impl Metadata {
         let executable = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
         let variables = environment::read(pid, space)?;
         let in_kubernetes = variables.contains_key("KUBERNETES_SERVICE_HOST");
+        let arguments = split_arguments(&procfs::text(pid, "cmdline")?);
+        let is_unnamed = script::name(&arguments).is_none();
         let sources = Sources {
             place: Place {
                 cgroups: procfs::text(pid, "cgroup")?,
@@ -97,7 +102,8 @@ impl Metadata {
                     .map(|name| name.trim().to_owned())
                     .filter(|name| is_dns_label(name)),
             },
-            arguments: split_arguments(&procfs::text(pid, "cmdline")?),
+            launcher: is_unnamed.then(|| script::of_ancestors(pid)).flatten(),
+            arguments,
             variables,
         };
         if Stat::read(pid)?.image != Some(image) {
@@ -119,6 +125,7 @@ impl Metadata {
         let sources = Sources {
             variables: environment::parse(String::from_utf8_lossy(variables).split('\0')),
             arguments: split_arguments(&String::from_utf8_lossy(arguments)),
+            launcher: None,
             place: self.place.clone(),
         };
         sources.into_metadata(rules)
@@ -203,10 +210,6 @@ pub fn parse_pair(text: &str) -> Result<(String, String), String> {
     check_key(key).map(|()| (key.into(), value.into()))
 }
 
-fn split_arguments(block: &str) -> Vec<String> {
-    block.split('\0').take(32).map(String::from).collect()
-}
-
 impl Sources {
     fn into_metadata(self, rules: &LabelRules) -> Metadata {
         let opt_out = self.variables.get("GPUFL_OPT_OUT");
@@ -274,7 +277,8 @@ impl Sources {
                 "service_name",
                 service
                     .or_else(|| self.unit())
-                    .or_else(|| script::name(&self.arguments)),
+                    .or_else(|| script::name(&self.arguments))
+                    .or(self.launcher.as_deref()),
             ),
             ("container_id", self.groups().find_map(container_id)),
             ("pod", pod),
@@ -375,6 +379,7 @@ mod tests {
         rules: &LabelRules,
     ) -> String {
         let sources = Sources {
+            launcher: None,
             variables: variables
                 .iter()
                 .map(|&(key, value)| (key.into(), value.into()))

@@ -75,6 +75,18 @@ fn workers_that_are_gone_before_the_agent_looks_have_their_own_labels() {
 }
 
 #[test]
+fn a_worker_that_shows_no_script_goes_by_that_of_its_launcher() {
+    let session = Session::new().with_installed_shim();
+    let launcher = "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]])";
+    std::fs::write(session.path("llm.py"), launcher).unwrap();
+    let mut job = session.serve(&[&python("3.12"), "llm.py", "-c", TITLED, &script("serve.py")]);
+    let agent = Agent::of(&session, &job, &[]);
+    agent.wait_for(1, "traced");
+    job.ask("work");
+    assert_eq!(agent.stop().sql(WORKERS), ["llm.py|null"]);
+}
+
+#[test]
 fn a_process_that_has_set_its_title_keeps_its_labels() {
     let session = Session::new().with_installed_shim();
     let session = session.with("RANK", 3).with("OTEL_SERVICE_NAME", "llm");

@@ -3,8 +3,28 @@
 
 use std::path::Path;
 
+use crate::procfs::{self, Stat};
+
 /// Python's short options that take no value.
 const SWITCHES: &str = "bBdEiIOPqRsStuvx";
+
+/// Beyond it, a process is not searched for the script that started it.
+const MAX_ANCESTORS: usize = 8;
+
+pub fn split_arguments(block: &str) -> Vec<String> {
+    block.split('\0').take(32).map(String::from).collect()
+}
+
+/// The script that started a Python worker. One that `multiprocessing` has spawned, or that has set its title,
+/// shows none itself.
+pub fn of_ancestors(pid: u32) -> Option<String> {
+    let lineage = std::iter::successors(Some(pid), |&pid| Some(Stat::read(pid)?.parent));
+    let ancestors = lineage.take_while(|&pid| procfs::runs_python(pid)).skip(1);
+    ancestors.take(MAX_ANCESTORS).find_map(|pid| {
+        let arguments = split_arguments(&procfs::text(pid, "cmdline")?);
+        name(&arguments).map(String::from)
+    })
+}
 
 /// The name of the script or module, if the program is Python.
 pub fn name(arguments: &[String]) -> Option<&str> {
