@@ -106,6 +106,40 @@ fn a_backlog_s_lookups_wait_for_its_rows() {
 }
 
 #[test]
+fn a_backlog_s_lookups_crowd_out_no_summaries() {
+    let _lock = fork_lock();
+    let (old, new, target) = (scratch(), scratch(), scratch());
+    let (now, day) = (Timestamp::now(), Duration::from_secs(86_400));
+    record(old.path(), now.before(5 * day), 0..2);
+    record(new.path(), now, 0..2);
+    let start = |bytes| {
+        let mut retention = Retention::default();
+        retention.summary.bytes = bytes;
+        let options = WriterOptions {
+            retention: Some(retention),
+            ..Default::default()
+        };
+        Replica::open(&target, options, now).unwrap()
+    };
+    for (source, table) in [(&old, Table::Stacks), (&new, Table::Aggregates)] {
+        let (mut replica, (segment, batch)) = (start(None), only_segment(source.path(), table));
+        replica.append(segment, 0, &batch, now).unwrap();
+        replica.seal(segment);
+        replica.tick(now).unwrap();
+    }
+    let folder = target
+        .path()
+        .join(format!("aggregates/date={}", now.date()));
+    let file = std::fs::read_dir(folder).unwrap().next().unwrap().unwrap();
+    let bytes = file.metadata().unwrap().len();
+    let is_kept = [bytes, bytes - 1].map(|limit| {
+        drop(start(Some(limit)));
+        file.path().exists()
+    });
+    assert_eq!(is_kept, [true, false]);
+}
+
+#[test]
 fn rows_come_again_after_a_loss_of_power_has_spoiled_their_stream() {
     let _lock = fork_lock();
     let (source, target) = (scratch(), scratch());

@@ -10,41 +10,35 @@ use crate::layout::FileId;
 use crate::{Error, Result, Retention, Table, Timestamp};
 
 const PERIOD: Duration = Duration::from_secs(30);
-/// A store waits one more period between whole passes for each so many files, since listing them holds up
-/// its writer. Raw files still expire in each period.
+/// A pass waits one more period for each so many files that it lists, since that holds up the writer.
 const FILES_PER_PERIOD: usize = 20_000;
-/// How long a replica keeps lookups that no row needs yet. A sender sends all of its lookups first.
-const LOOKUP_WAIT: Duration = Duration::from_secs(7 * 86_400);
 /// The space that is kept free, unless that is over half of the disk.
 const RESERVE_BYTES: u64 = 32 << 20;
 
 pub(super) struct Maintenance {
     retention: Option<Retention>,
-    is_replica: bool,
+    /// How long lookups are kept that no row needs yet.
+    lookup_wait: Option<Duration>,
     last: Option<Timestamp>,
     /// How many periods are left until the next whole pass.
     skips: usize,
+    /// The same for the passes in between, which list only raw files.
+    raw_skips: usize,
     given_up: BTreeSet<FileId>,
     /// The rows that dead writers left, and that were deleted to make room.
     pub lost: BTreeMap<Table, u64>,
 }
 
 impl Maintenance {
-    pub fn new(retention: Option<Retention>) -> Self {
+    pub fn new(retention: Option<Retention>, lookup_wait: Option<Duration>) -> Self {
         Self {
             retention,
-            is_replica: false,
+            lookup_wait,
             last: None,
             skips: 0,
+            raw_skips: 0,
             given_up: BTreeSet::new(),
             lost: BTreeMap::new(),
-        }
-    }
-
-    pub fn for_replica(retention: Option<Retention>) -> Self {
-        Self {
-            is_replica: true,
-            ..Self::new(retention)
         }
     }
 
@@ -59,15 +53,17 @@ impl Maintenance {
         self.last = Some(now);
         if let Some(fewer) = self.skips.checked_sub(1) {
             self.skips = fewer;
-            return self
-                .retention
-                .map_or(Ok(()), |it| it.apply_to_raw(root, now));
+            self.raw_skips = match (self.raw_skips.checked_sub(1), self.retention) {
+                (None, Some(it)) => it.apply_to_raw(root, now)? / FILES_PER_PERIOD,
+                (fewer, _) => fewer.unwrap_or(0),
+            };
+            return Ok(());
         }
         let Some(retention) = self.retention else {
             return self.recover(root);
         };
         // Deleting comes first, since recovering needs room.
-        let expired = retention.apply(root, now, self.is_replica.then(|| now.before(LOOKUP_WAIT)));
+        let expired = retention.apply(root, now, self.lookup_wait.map(|it| now.before(it)));
         loop {
             let recovered = self.recover(root);
             if !(recovered.as_ref().is_err_and(Error::is_full)

@@ -90,7 +90,7 @@ impl Writer {
             aggregator: Aggregator::default(),
             lines: Lines::new(options.line_of),
             disk: Disk::new(root, recording.id, now, limits),
-            maintenance: (!is_sole_writer).then(|| Maintenance::new(options.retention)),
+            maintenance: (!is_sole_writer).then(|| Maintenance::new(options.retention, None)),
             recording,
         };
         writer.store_lookups(now.date(), References::default());

@@ -21,6 +21,8 @@ use crate::{Error, Result, SegmentId, Table, Tier, Timestamp, WriterOptions, for
 /// Each holds two descriptors. Past this the oldest rolls early, which only makes files smaller.
 const MAX_OPEN: usize = 4096;
 const ROLL_ROWS_PER_TICK: usize = 256 * 1024;
+/// How long lookups are kept that no row needs yet. A sender sends all of its lookups first.
+const LOOKUP_WAIT: Duration = Duration::from_secs(7 * 86_400);
 
 /// The receiving end of a copy. Only one may have a directory at a time.
 pub struct Replica {
@@ -44,7 +46,7 @@ impl Replica {
     ) -> Result<Self> {
         let root = Directory::create_all(directory.as_ref(), options.access)?;
         let lock = lock(&root)?;
-        let mut maintenance = Maintenance::for_replica(options.retention);
+        let mut maintenance = Maintenance::new(options.retention, Some(LOOKUP_WAIT));
         match maintenance.run(&root, now) {
             Err(error) if error.is_full() => tracing::warn!("{error}"),
             ran => ran?,
@@ -257,7 +259,8 @@ impl Replica {
             match stream.next_batch() {
                 Ok(Some(batch)) => end += batch.num_rows() as u64,
                 // A loss of power left it with no rows. They were not acknowledged, so they are coming again.
-                Err(Error::Unreadable { .. }) if id.first_row == Some(end) => {
+                Err(error @ Error::Unreadable { .. }) if id.first_row == Some(end) => {
+                    tracing::warn!("{error}. It has no whole row, and is deleted");
                     directory.remove(&name)?;
                     return self.held(segment);
                 }

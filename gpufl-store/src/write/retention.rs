@@ -36,9 +36,10 @@ struct Candidate {
 }
 
 impl Retention {
-    /// The caller holds the store's lock.
-    pub(crate) fn apply_to_raw(&self, root: &Directory, now: Timestamp) -> Result<()> {
-        expire(root, &mut raw_files(root)?, self.raw, 0, now)
+    /// Returns how many raw files are left. The caller holds the store's lock.
+    pub(crate) fn apply_to_raw(&self, root: &Directory, now: Timestamp) -> Result<usize> {
+        let mut files = raw_files(root)?;
+        expire(root, &mut files, self.raw, 0, now).map(|()| files.len())
     }
 
     /// Lookups that were written after `lookups_since` are kept for rows that may be on their way. The
@@ -63,20 +64,23 @@ impl Retention {
             partitions.extend(listing.dates.into_iter().map(|date| (table, date)));
         }
         expire(root, &mut raw, self.raw, 0, now)?;
-        let lookup_bytes = lookups.iter().map(|file| file.bytes).sum();
-        expire(root, &mut summaries, self.summary, lookup_bytes, now)?;
-
         // Writers may still add rows of yesterday, and trust that its lookups are here.
         let is_past = |date: Date| date.next() < now.date();
-        let used: BTreeSet<_> = raw
-            .iter()
-            .chain(&summaries)
-            .map(|file| file.id.segment.date)
-            .collect();
+        let unused = |summaries: &[Candidate]| {
+            let dates = raw.iter().chain(summaries).map(|file| file.id.segment.date);
+            let used = BTreeSet::from_iter(dates);
+            move |file: &&Candidate| {
+                is_past(file.id.segment.date) && !used.contains(&file.id.segment.date)
+            }
+        };
+        // Deleting rows cannot free a lookup that no row uses.
+        let is_unused = unused(&summaries);
+        let lookup_bytes = (lookups.iter().filter(|file| !is_unused(file))).map(|file| file.bytes);
+        expire(root, &mut summaries, self.summary, lookup_bytes.sum(), now)?;
+
         let is_new = |file: &Candidate| lookups_since.is_some_and(|since| file.modified > since);
-        for file in lookups.iter().filter(|file| file.finished && !is_new(file)) {
-            let date = file.id.segment.date;
-            if is_past(date) && !used.contains(&date) && verify(root, file.id).is_some() {
+        for file in lookups.iter().filter(unused(&summaries)) {
+            if file.finished && !is_new(file) && verify(root, file.id).is_some() {
                 remove(root, file.id)?;
             }
         }
