@@ -21,7 +21,7 @@ const LONGEST_ROW_NS: u64 = 2 * 86_400_000_000_000;
 pub const SOURCES: [(Table, &[&str]); 5] = [
     (Table::Aggregates, &[
         "start", "profile_type", "value", "estimated", "process_id", "stack_id", "device_uuid",
-        "source_function", "source_file", "source_line",
+        "overlap_ns", "source_function", "source_file", "source_line",
     ]),
     (Table::Coverage, &["start", "duration_ns", "state", "process_id", "host"]),
     (Table::Losses, &["time", "reason", "count", "detail", "process_id"]),
@@ -137,6 +137,7 @@ impl Sums {
             ["device_uuid", "source_function", "source_file"]
                 .map(|it| CachedColumn::new(batch, it));
         let intern = |text: Option<&str>| Some(names.intern(text?));
+        let overlap = names.intern("overlap");
         for row in 0..batch.num_rows() {
             let kind = types.get(row, |name| ProfileType::from_name(name?).zip(intern(name)));
             let measure = match kind {
@@ -164,6 +165,17 @@ impl Sums {
             sum.value = sum.value.saturating_add(c.value.get(row));
             sum.estimated |= c.estimated.get(row);
             sum.stack = Some(stack);
+            if let Some(ns @ 1..) = c.overlap_ns.get(row) {
+                let (measure, place) = (overlap, Place::Nowhere);
+                let sum = (self.sums.entry(Key {
+                    measure,
+                    place,
+                    ..key
+                }))
+                .or_default();
+                sum.time = sum.time.hull(Span::lasting(start, INTERVAL_NS as u64));
+                sum.value = sum.value.saturating_add(ns);
+            }
         }
     }
 

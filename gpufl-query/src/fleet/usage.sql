@@ -19,7 +19,7 @@ CREATE TABLE sums AS
 SELECT recording, host, process, gpu, measure, bucket, begins, ends, sum(value::DOUBLE) AS ns,
     max(value) AS most, bool_or(estimated) AS estimated
 FROM rollups GROUP BY ALL;
-CREATE VIEW work AS FROM sums WHERE measure IN ('gpu-time', 'cpu-time', 'sync-wait', 'launches');
+CREATE VIEW work AS FROM sums WHERE measure IN ('gpu-time', 'overlap', 'cpu-time', 'sync-wait', 'launches');
 CREATE VIEW states AS FROM sums WHERE measure IN ('traced', 'sampled', 'untraced');
 
 -- An interval is stored some seconds after it ends, and its coverage may be stored first. So the
@@ -93,8 +93,9 @@ SELECT host, process, gpu, bucket, begins, ends, coalesce(held, 0) AS held,
     coalesce(estimated, false) AS estimated
 FROM (FROM lives JOIN gpus USING (process))
 FULL JOIN (
-    SELECT process, gpu, bucket, sum(ns) AS ns, bool_or(estimated) AS estimated
-    FROM own_work WHERE measure = 'gpu-time' GROUP BY ALL
+    SELECT process, gpu, bucket, greatest(0, sum(if(measure = 'overlap', -ns, ns))) AS ns,
+        bool_or(estimated) AS estimated
+    FROM own_work WHERE measure IN ('gpu-time', 'overlap') GROUP BY ALL
 ) USING (process, gpu, bucket);
 
 -- Where work may have run unseen, nothing is idle.

@@ -49,6 +49,7 @@ pub fn columns(source: &Source, table: Table, plan: &Plan) -> Vec<&'static str> 
         "profile_type",
         "count",
         "value",
+        "overlap_ns",
         "estimated",
         "samples",
         "launched",
@@ -147,6 +148,7 @@ impl Decoder {
         let counts = column::<u64>(batch, "count").or(column::<u64>(batch, "samples"));
         let amounts =
             column::<Option<u64>>(batch, "bytes").or(column::<Option<u64>>(batch, "value"));
+        let overlaps = column::<Option<u64>>(batch, "overlap_ns");
         let estimates = column::<bool>(batch, "estimated");
         let launches = column::<Option<Timestamp>>(batch, "launched");
         let streams = column::<u32>(batch, "stream");
@@ -234,7 +236,8 @@ impl Decoder {
             match key.detail {
                 _ if !on_timeline || duration.is_none() => continue,
                 Detail::Aggregate(Some(ProfileType::GpuTime)) if summed => {
-                    span = Span::lasting(start, weighted(amount, weight))
+                    let overlap = overlaps.and_then(|it| it.get(row)).unwrap_or(0);
+                    span = Span::lasting(start, amount.saturating_sub(overlap))
                 }
                 Detail::Aggregate(_) => continue,
                 Detail::CpuSample => span = Span::lasting(start, weighted(span.ns(), weight)),

@@ -44,7 +44,7 @@ pub struct Gpu {
     pub clients: Vec<usize>,
     /// A small kernel that has so far run alone: its site, and the SM time that it left unused.
     pub solo: Option<(usize, u64)>,
-    /// GPU time from aggregates, by bucket.
+    /// Busy time from aggregates, by bucket.
     pub aggregated: Vec<u64>,
     pub blind: Blind,
 }

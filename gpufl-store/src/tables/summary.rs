@@ -20,6 +20,8 @@ table! {
         count: u64,
         /// Their weighted sum, in the profile type's unit.
         value: u64,
+        /// In `gpu-time`, time that another operation of the process on that GPU counts too. The sum of `value` less the sum of this is its busy time.
+        overlap_ns: Option<u64>,
         /// Whether the events were weighted, or their stack was inferred.
         estimated: bool,
         /// The function of the stack's source line, as a report picks it. Only the agent stores this and the next two.
@@ -46,7 +48,7 @@ table! {
         start: Timestamp,
         /// The time from then to the end of the last.
         duration_ns: u64,
-        /// What is summed: a profile type, `traced`, `sampled`, `window` or `untraced` time, `lost` GPU work, the readings that `listed` the process, or the most `strangers` on the GPU.
+        /// What is summed: a profile type, the `overlap` in GPU time, `traced`, `sampled`, `window` or `untraced` time, `lost` GPU work, the readings that `listed` the process, or the most `strangers` on the GPU.
         measure: &'a str,
         /// The sum.
         value: u64,

@@ -3,7 +3,7 @@
 mod crashes;
 mod files;
 mod other_readers;
-mod properties;
+pub mod properties;
 mod reference;
 mod removal;
 mod replica;

@@ -1,5 +1,6 @@
 //! Sums raw rows by interval, until they become rows of `aggregates`.
 
+mod overlaps;
 mod sum;
 mod windows;
 
@@ -10,6 +11,7 @@ use std::time::Duration;
 use arrow_array::RecordBatch;
 use foldhash::HashMap;
 
+use self::overlaps::Overlaps;
 pub use self::sum::AGGREGATE_INTERVAL;
 pub(crate) use self::sum::interval_start;
 use self::sum::{Key, Sum};
@@ -28,6 +30,7 @@ pub(super) struct Aggregator {
     sums: HashMap<Key, Sum>,
     bytes: usize,
     windows: Windows,
+    overlaps: Overlaps,
 }
 
 impl Aggregator {
@@ -73,7 +76,8 @@ impl Aggregator {
         );
     }
 
-    pub fn forget_old_windows(&mut self, now: Timestamp) {
+    pub fn forget_old(&mut self, now: Timestamp) {
+        self.overlaps.forget_old(now);
         self.windows.forget_old(now);
     }
 
@@ -88,7 +92,7 @@ impl Aggregator {
             range_path: part.range_path.map(Arc::from),
             estimated: part.estimated,
         };
-        self.merge(key, Sum::exact(part.count, part.value));
+        self.merge(key, Sum::exact(part.count, part.value, 0));
     }
 
     /// Takes away what a batch of `aggregates` already holds.
@@ -123,10 +127,9 @@ impl Aggregator {
                     self.bytes -= key.bytes();
                 }
                 count => {
-                    *sum = Sum::exact(
-                        count,
-                        sum.value.total().saturating_sub(stored.value.get(row)),
-                    );
+                    let value = sum.value.total().saturating_sub(stored.value.get(row));
+                    let overlap = stored.overlap_ns.get(row).unwrap_or(0);
+                    *sum = Sum::exact(count, value, sum.overlap.total().saturating_sub(overlap));
                 }
             }
         }
@@ -171,6 +174,11 @@ impl Measures for Accumulator<'_> {
         measure: impl Fn(usize) -> Option<(Option<usize>, u64)>,
         operation: impl Fn(usize) -> Option<Cow<'a, str>>,
     ) {
+        let duration = |row| measure(row).map_or(0, |(_, ns)| ns);
+        let overlaps = match profile_type {
+            ProfileType::GpuTime => self.aggregator.overlaps.add(c, self.rows, duration),
+            _ => Vec::new(),
+        };
         // Group by the batch's dictionary keys first, so strings are touched once for each group.
         let mut groups = HashMap::<[u64; 5], (usize, bool, bool, Sum)>::default();
         let number = |key: Option<usize>| key.map_or(0, |key| key as u64 + 1);
@@ -202,7 +210,8 @@ impl Measures for Accumulator<'_> {
                 groups
                     .entry(group)
                     .or_insert((row, estimated, window.is_some(), Sum::default()));
-            sum.add(Sum::of_row(value, weight));
+            let overlap = overlaps.get(row).copied().unwrap_or(0);
+            sum.add(Sum::of_row(value, overlap, weight));
         }
         for ([start, ..], (row, estimated, is_in_window, sum)) in groups {
             let key = Key {

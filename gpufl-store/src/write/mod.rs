@@ -233,7 +233,7 @@ impl Writer {
             self.spill_table(table);
         }
         self.emit_aggregates(|start| every_interval || aggregate::is_done(start, now));
-        self.aggregator.forget_old_windows(now);
+        self.aggregator.forget_old(now);
         self.lines.forget_all_but(self.aggregator.stacks());
     }
 

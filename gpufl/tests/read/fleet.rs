@@ -262,6 +262,30 @@ fn a_gpu_counts_once_whoever_shares_or_records_it() {
 }
 
 #[test]
+fn work_on_parallel_streams_hides_no_idle_time() {
+    let store = Store::of(|job| {
+        for _ in 0..60 {
+            job.stream = 1;
+            job.launch(11, "reduce", 400 * MS);
+            job.stream = 0;
+            train(job, 1, 500, "traced");
+            job.flush();
+        }
+    });
+    let ranking = fleet(&store, &[]);
+    assert_eq!(seconds(&ranking["totals"]), [30, 30, 0]);
+    let used = list(&ranking["lines"])
+        .iter()
+        .map(|it| number(&it["used_ns"]));
+    assert_eq!(used.sum::<u64>(), 54 * SECOND);
+
+    std::fs::remove_dir_all(store.path().join("kernels")).unwrap();
+    let totals = &store.json(&["report"])["totals"];
+    assert_eq!(number(&totals["gpu_time_ns"]), 54 * SECOND);
+    assert_near(&totals["busy_ns"], &ranking["totals"]["used_ns"]);
+}
+
+#[test]
 fn errors_name_the_fix() {
     let store = Store::of(|job| train(job, 1, 500, "traced"));
     let mut without_duckdb = store.command(&["fleet"]);

@@ -10,8 +10,8 @@ use crate::timeline::model::Timeline;
 use crate::totals::Totals;
 
 impl Sweep<'_> {
-    /// Aggregates do not say which operations overlapped, so each bucket's GPU time counts as busy, up
-    /// to the time for which a process on that GPU was traced, or its weights stand for. The rest of a
+    /// Aggregates do not say how processes overlapped, so their busy times in each bucket add up, to at
+    /// most the time for which a process on that GPU was traced, or its weights stand for. The rest of a
     /// bucket that lost work, or in which another process was not traced, is unobserved.
     fn estimate_from_aggregates(&mut self) {
         let mut traced = vec![Spans::default(); self.seen.gpus.len()];

@@ -51,6 +51,7 @@ impl Key {
             range_path: self.range_path.as_deref(),
             count: sum.count.total(),
             value: sum.value.total(),
+            overlap_ns: (self.profile_type == ProfileType::GpuTime).then(|| sum.overlap.total()),
             estimated: self.estimated,
             source_function: line.map(|it| &*it.0),
             source_file: line.and_then(|it| it.1.as_deref()),
@@ -101,21 +102,24 @@ impl Amount {
 pub struct Sum {
     pub count: Amount,
     pub value: Amount,
+    pub overlap: Amount,
 }
 
 impl Sum {
-    pub fn exact(count: u64, value: u64) -> Self {
+    pub fn exact(count: u64, value: u64, overlap: u64) -> Self {
         Self {
             count: Amount::new(count, 1.0),
             value: Amount::new(value, 1.0),
+            overlap: Amount::new(overlap, 1.0),
         }
     }
 
     #[inline]
-    pub fn of_row(value: u64, weight: f64) -> Self {
+    pub fn of_row(value: u64, overlap: u64, weight: f64) -> Self {
         Self {
             count: Amount::new(1, weight),
             value: Amount::new(value, weight),
+            overlap: Amount::new(overlap, weight),
         }
     }
 
@@ -123,12 +127,14 @@ impl Sum {
     pub fn add(&mut self, other: Self) {
         self.count.add(other.count);
         self.value.add(other.value);
+        self.overlap.add(other.overlap);
     }
 
     /// For a sum of weighted rows.
     pub fn times(mut self, factor: f64) -> Self {
         self.count.weighted *= factor;
         self.value.weighted *= factor;
+        self.overlap.weighted *= factor;
         self
     }
 }

@@ -140,7 +140,7 @@ mod tests {
                 range_path: None,
                 estimated: true,
             };
-            windows.add_sum(key, Sum::exact(1, 1));
+            windows.add_sum(key, Sum::exact(1, 1, 0));
         }
         assert!(windows.bytes < MAX_BYTES + (1 << 20));
         let mut counts = [0; 2];
