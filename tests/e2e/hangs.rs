@@ -72,13 +72,15 @@ fn a_hang_that_blocks_cupti_too_is_named_across_hosts_by_agents_that_came_late()
 
 #[test]
 fn a_stopped_rank_is_missed_though_its_shim_is_stopped_too() {
-    let session = Session::new().with_installed_shim();
+    // Both inherit the rank of the one task that starts them.
+    let session = Session::new().with_installed_shim().with("SLURM_PROCID", 0);
     let [mut ahead, stopped] =
         ["0", "1"].map(|rank| session.serve(&[&native_rank(), "serves", rank]));
     let agent = Agent::of(&session, &ahead, &["--pid", &stopped.pid().to_string()]);
     wait_until("both have spoken", || {
         agent.metric("nccl_collectives_total") == 20.0
     });
+    assert_mentions(&agent.get("/metrics"), &[r#"rank="1"} 10"#]);
     stopped.signal(Signal::SIGSTOP);
     ahead.ask("");
     let states = || {

@@ -6,6 +6,7 @@ use foldhash::{HashMap, HashSet};
 use gpufl_store::{CollectiveColumns, ProcessId, ProfileType, Table};
 use serde::Serialize;
 
+use super::calls::Calls;
 use super::members::Members;
 use crate::Error;
 use crate::frames::{SourceLine, not_stored};
@@ -36,7 +37,7 @@ pub struct Collective {
     pub total_ns: u64,
     /// The part of that in which their processes ran no other kernel.
     pub exposed_ns: Option<u64>,
-    /// The part by which they took longer than in the rank that waits least.
+    /// The part by which they took longer than in the rank that came last.
     pub waiting_ns: Option<u64>,
     /// The bus bandwidth, as nccl-tests reckons it, without that wait.
     pub bus_bytes_per_second: Option<f64>,
@@ -127,6 +128,7 @@ pub fn read(
             .insert(stretch.span);
     }
     let (mut sites, mut all, mut steady) = <(HashMap<Origin, Site>, Timings, Timings)>::default();
+    let mut calls = Calls::default();
     source.effective_rows(Table::Collectives, |batch, rows| {
         let columns = CollectiveColumns::new(batch);
         let mut texts = ["collective", "communicator"].map(|name| CachedColumn::new(batch, name));
@@ -158,6 +160,9 @@ pub fn read(
                         .add(span.ns());
                 };
                 add(&mut all);
+                if let Some(sequence) = columns.sequence.get(index) {
+                    calls.add(class, sequence, span.ns());
+                }
                 if (steady_spans.get(&origin.process)).is_none_or(|it| it.touches(span)) {
                     add(&mut steady);
                 }
@@ -174,7 +179,7 @@ pub fn read(
     if sites.is_empty() {
         return Ok(Default::default());
     }
-    let rows = by_line(source, scanned, &sites, &all)?.into_iter();
+    let rows = by_line(source, scanned, &sites, &all, &calls)?.into_iter();
     let rows = rows.map(|(([name, communicator], line), sums)| {
         let (name, ranks) = (
             name.map(|it| source.text(it)),
@@ -226,6 +231,7 @@ fn by_line(
     scanned: &Scan,
     sites: &HashMap<Origin, Site>,
     timings: &Timings,
+    calls: &Calls,
 ) -> Result<HashMap<(Key, SourceLine), Sums>, Error> {
     let mut reported = HashMap::<_, (f64, bool)>::default();
     for (origin, tally) in scanned.totals.profile(ProfileType::GpuTime) {
@@ -241,16 +247,7 @@ fn by_line(
             .iter()
             .flat_map(|it| &it.exposure.ns),
     );
-    let least = timings.iter().filter(|(_, ranks)| ranks.len() > 1);
-    let least_ns = HashMap::from_iter(least.map(|(class, ranks)| {
-        (
-            class,
-            ranks
-                .values()
-                .map(|it| it.mean_ns())
-                .fold(f64::MAX, f64::min),
-        )
-    }));
+    let least_ns = calls.moving_ns(timings);
     let stacks = source.stacks(Some(&HashSet::from_iter(
         sites.keys().filter_map(|it| it.stack),
     )))?;

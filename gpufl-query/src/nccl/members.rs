@@ -97,6 +97,8 @@ pub struct Members {
     pub communicators: BTreeMap<Arc<str>, Communicator>,
     /// For each process: its largest communicator of known size, with that size and its rank there.
     worlds: HashMap<ProcessId, (u32, u32, Arc<str>)>,
+    /// The communicators in which two members have one `rank` label, since they inherited it.
+    mislabelled: BTreeSet<Arc<str>>,
     /// By communicator and count of collectives.
     pauses: BTreeMap<(Arc<str>, u64), Pause>,
 }
@@ -136,6 +138,13 @@ impl Members {
             }
             Ok::<_, Error>(())
         })?;
+        for (id, members) in &all.communicators {
+            let label = |&process| source.catalog.process_label(process, "rank");
+            let mut seen = BTreeSet::new();
+            if !members.keys().filter_map(label).all(|it| seen.insert(it)) {
+                all.mislabelled.insert(id.clone());
+            }
+        }
         Ok(all)
     }
 
@@ -175,10 +184,13 @@ impl Members {
         })
     }
 
-    /// A process's `rank` label, or else its rank in its largest communicator.
+    /// A process's `rank` label, or its rank in its largest communicator if the labels do not tell the
+    /// members of that apart.
     pub fn rank(&self, source: &Source, process: ProcessId) -> Option<String> {
+        let world = self.worlds.get(&process);
         (source.catalog.process_label(process, "rank"))
-            .or_else(|| Some(self.worlds.get(&process)?.1.to_string()))
+            .filter(|_| world.is_none_or(|(.., id)| !self.mislabelled.contains(id)))
+            .or_else(|| Some(world?.1.to_string()))
     }
 
     /// How many of a communicator's ranks the stores have.

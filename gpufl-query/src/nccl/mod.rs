@@ -1,5 +1,6 @@
 //! Distributed jobs: their collectives, and the ranks that hold the others up.
 
+mod calls;
 mod collectives;
 mod hangs;
 mod members;

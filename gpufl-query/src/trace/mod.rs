@@ -101,7 +101,7 @@ fn process_ids(analysis: &Analysis) -> Vec<ProcessId> {
     ids.extend(analysis.steps.loops.iter().map(|it| it.process));
     let mut ids = Vec::from_iter(ids);
     ids.sort_by_cached_key(|id| {
-        let rank = source.catalog.process_label(*id, "rank");
+        let rank = analysis.nccl.members.rank(source, *id);
         let rank = rank.and_then(|rank| rank.parse::<u64>().ok());
         let job = source.catalog.job(*id);
         (
@@ -126,7 +126,7 @@ fn process(analysis: &Analysis, id: ProcessId, detailed: &Spans) -> Process {
     let raw = Span::new(analysis.totals().aggregated.end, i64::MAX);
     Process {
         process_ref: source.process_ref(id),
-        rank: source.catalog.process_label(id, "rank"),
+        rank: analysis.nccl.members.rank(source, id),
         start: known.map_or(analysis.scanned.span.start, |(it, _)| it.start.0),
         devices: devices.into_iter().collect(),
         phases: phases.map(|it| (it.span, it.phase)).collect(),

@@ -8,6 +8,16 @@ use crate::support::sample::ALL_REDUCE;
 use crate::support::*;
 
 fn all_reduce(job: &mut Job, line: u32, communicator: &str, ns: u64) {
+    numbered_all_reduce(job, line, communicator, None, ns)
+}
+
+fn numbered_all_reduce(
+    job: &mut Job,
+    line: u32,
+    communicator: &str,
+    sequence: Option<u64>,
+    ns: u64,
+) {
     let mut launched = None;
     job.launch_as(line, ALL_REDUCE, ns, |it| {
         launched = Some((it.start, it.stack.clone()))
@@ -19,7 +29,7 @@ fn all_reduce(job: &mut Job, line: u32, communicator: &str, ns: u64) {
         name: ALL_REDUCE,
         collective: Some("AllReduce"),
         communicator: Some(communicator),
-        sequence: None,
+        sequence,
         calls: Some(1),
         bytes: Some(100_000_000),
         weight: job.weight,
@@ -110,4 +120,37 @@ fn only_the_time_that_no_kernel_hides_is_exposed() {
     let exposed =
         Vec::from_iter(rows.map(|it| (number(&it["source"]["line"]), number(&it["exposed_ns"]))));
     assert_eq!(exposed, [(12, 80 * 7 * MS), (13, 80 * 2 * MS)]);
+}
+
+/// Four ranks that have all inherited the label of rank 0. `late` gives the one that comes 10 ms late to a call.
+fn spawned_ranks(late: fn(u64) -> u64) -> Value {
+    let store = Store::of_host(|host| {
+        for rank in 0..4 {
+            let mut job = host.job(100 + rank, &[("rank", "0")], rank);
+            join(&mut job, (rank, 4), &[("world", 0)]);
+            for call in 1..=20 {
+                let delay = 10 * MS * u64::from(late(call) == u64::from(rank));
+                job.launch(11, "embedding", MS + delay);
+                numbered_all_reduce(&mut job, 13, "world", Some(call), 12 * MS - delay);
+            }
+            job.exit();
+        }
+    });
+    store.json(&["report"])
+}
+
+#[test]
+fn ranks_that_share_a_label_go_by_their_numbers_in_nccl() {
+    let report = spawned_ranks(|_| 2);
+    let evidence = report["findings"][0]["evidence"].as_str().unwrap();
+    assert_mentions(evidence, &["Rank 2 (pid 102"]);
+}
+
+#[test]
+fn the_wait_is_the_same_if_ranks_take_turns_at_being_late() {
+    for late in [|_| 2, |call| call % 4] {
+        let row = &spawned_ranks(late)["collectives"][0];
+        assert_eq!(number(&row["waiting_ns"]), 20 * 3 * 10 * MS);
+        assert_eq!(row["bus_bytes_per_second"].as_f64().unwrap().round(), 75e9);
+    }
 }

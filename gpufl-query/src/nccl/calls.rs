@@ -1,0 +1,65 @@
+//! Compares the ranks' kernels for one call, since ranks may take turns at being late.
+
+use foldhash::HashMap;
+
+use super::collectives::{Class, Timings};
+
+/// Beyond it, half of the calls are left out from then on.
+const MAX_CALLS: usize = 1 << 18;
+
+/// One call's kernels, in the ranks that have traced it.
+#[derive(Default)]
+struct Call {
+    least_ns: Option<u64>,
+    sum_ns: u64,
+    ranks: usize,
+}
+
+/// An even sample of the calls, by class and sequence number.
+#[derive(Default)]
+pub struct Calls {
+    sampled: HashMap<(Class, u64), Call>,
+    halvings: u32,
+}
+
+/// Multiples of the golden ratio sample each call of a step equally often, whatever the step's length.
+fn is_sampled(sequence: u64, halvings: u32) -> bool {
+    sequence.wrapping_mul(0x9e37_79b9_7f4a_7c15).leading_zeros() >= halvings
+}
+
+impl Calls {
+    pub fn add(&mut self, class: Class, sequence: u64, ns: u64) {
+        if !is_sampled(sequence, self.halvings) {
+            return;
+        }
+        let call = self.sampled.entry((class, sequence)).or_default();
+        call.least_ns = Some(call.least_ns.map_or(ns, |least| least.min(ns)));
+        (call.sum_ns, call.ranks) = (call.sum_ns.saturating_add(ns), call.ranks + 1);
+        if self.sampled.len() > MAX_CALLS {
+            self.halvings += 1;
+            (self.sampled).retain(|key, _| is_sampled(key.1, self.halvings));
+        }
+    }
+
+    /// For each class of several ranks, the mean time that its kernels would take with no wait. Without
+    /// calls that all ranks traced, that is the mean of the rank that waits least.
+    pub fn moving_ns(&self, timings: &Timings) -> HashMap<Class, f64> {
+        let mut shared = HashMap::<Class, (f64, f64)>::default();
+        for ((class, _), call) in &self.sampled {
+            if timings.get(class).is_some_and(|it| it.len() == call.ranks) {
+                let (least, all) = shared.entry(*class).or_default();
+                *least += call.least_ns.unwrap_or(0) as f64;
+                *all += call.sum_ns as f64 / call.ranks as f64;
+            }
+        }
+        let several = timings.iter().filter(|(_, ranks)| ranks.len() > 1);
+        HashMap::from_iter(several.map(|(class, ranks)| {
+            let means = ranks.values().map(|it| it.mean_ns());
+            let mean_ns = means.clone().sum::<f64>() / ranks.len() as f64;
+            let by_call = shared
+                .get(class)
+                .map(|(least, all)| mean_ns * least / all.max(1.0));
+            (*class, means.chain(by_call).fold(f64::MAX, f64::min))
+        }))
+    }
+}
