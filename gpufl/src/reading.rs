@@ -6,6 +6,7 @@ mod flags;
 mod fleet;
 mod output;
 mod report;
+mod scratch;
 mod stores;
 mod top;
 

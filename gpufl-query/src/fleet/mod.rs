@@ -121,7 +121,7 @@ impl Order {
 }
 
 impl Fleet {
-    /// Reads `store`, with DuckDB's command or the Python at `duckdb`, or else one that it finds.
+    /// Reads `store`, with DuckDB's command or the Python at `duckdb`, or else one that it finds. It works in `scratch`.
     /// With no `group_by`, a job is a `job_id`, or else a `service_name` in a `namespace`.
     pub fn read(
         store: &Store,
@@ -129,6 +129,7 @@ impl Fleet {
         group_by: &[String],
         order: Order,
         duckdb: Option<&Path>,
+        scratch: &Path,
     ) -> Result<Self, Error> {
         let by_range = group_by.iter().any(|key| key == RANGE_KEY);
         if by_range || selection.range.is_some() || selection.kernel.is_some() {
@@ -138,7 +139,7 @@ impl Fleet {
         }
         let mut source = Source::open_narrowed(store, selection, |time_range| time_range)?;
         source.check_labels(group_by)?;
-        let Usage { processes, places } = Usage::read(&source, duckdb)?;
+        let Usage { processes, places } = Usage::read(&source, duckdb, scratch)?;
         // Stacks are large, so only the hosts whose aggregates lack a line have theirs read.
         let unnamed = places.iter().filter(|row| row.stack.is_some());
         let unnamed = HashSet::from_iter(unnamed.map(|row| ProcessId(row.process)));

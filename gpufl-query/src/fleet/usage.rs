@@ -43,8 +43,8 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn read(source: &Source, duckdb: Option<&Path>) -> Result<Self, Error> {
-        let scratch = tempfile::TempDir::with_prefix("gpufl-").map_err(failed)?;
+    pub fn read(source: &Source, duckdb: Option<&Path>, scratch: &Path) -> Result<Self, Error> {
+        let scratch = tempfile::TempDir::new_in(scratch).map_err(failed)?;
         let folder = scratch.path();
         let engine = Engine::find(duckdb, folder)?;
         // An interval is selected by its start, and the coverage must span the same time.

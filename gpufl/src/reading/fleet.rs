@@ -62,8 +62,9 @@ impl Fleet {
         let format = self.output.format(self.format, FORMATS)?;
         let (store, selection) = (self.scope.stores.open(&self.dirs)?, self.scope.selection());
         let (group_by, duckdb) = (&self.scope.group_by, self.duckdb.as_deref());
+        let (sort, scratch) = (self.sort, self.scope.stores.scratch()?);
         let ranking =
-            gpufl_query::fleet::Fleet::read(&store, &selection, group_by, self.sort, duckdb)?;
+            gpufl_query::fleet::Fleet::read(&store, &selection, group_by, sort, duckdb, scratch)?;
         let text = fleet::render(
             ranking,
             &Vec::from_iter(store.locations().map(|it| it.to_string_lossy())).join(", "),

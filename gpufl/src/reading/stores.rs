@@ -56,12 +56,16 @@ impl Stores {
     }
 
     fn cache(&self) -> anyhow::Result<&Path> {
-        if let Some(chosen) = &self.cache {
-            return Ok(chosen);
+        self.cache.as_deref().map_or_else(|| self.scratch(), Ok)
+    }
+
+    /// A folder that lasts as long as `self`.
+    pub fn scratch(&self) -> anyhow::Result<&Path> {
+        if let Some(made) = self.scratch.get() {
+            return Ok(made.path());
         }
-        let made = TempDir::with_prefix("gpufl-");
         let made =
-            made.context("cannot make a temporary folder; set TMPDIR, or add --cache DIR")?;
+            super::scratch::create().context("cannot make a temporary folder; set TMPDIR")?;
         Ok(self.scratch.get_or_init(|| made).path())
     }
 }

@@ -226,3 +226,27 @@ fn a_redirect_names_the_region_setting() {
     assert!(expect(false, &mut report).contains("another region: set AWS_REGION"));
     server.join().unwrap();
 }
+
+#[test]
+fn an_interrupted_reader_leaves_no_files() {
+    use std::os::unix::process::ExitStatusExt;
+
+    use nix::sys::signal::{Signal, kill};
+    for signal in [Signal::SIGINT, Signal::SIGTERM] {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let (mut report, folder) = (gpufl(&source("."), "report s3://fleet/gpufl"), scratch());
+        report.envs([
+            ("AWS_ENDPOINT_URL", &*endpoint),
+            ("AWS_ACCESS_KEY_ID", "ann"),
+            ("AWS_SECRET_ACCESS_KEY", SECRET),
+        ]);
+        let mut report = report.env("TMPDIR", folder.path()).spawn().unwrap();
+        let _unanswered = listener.accept().unwrap();
+        let files = || std::fs::read_dir(folder.path()).unwrap().count();
+        assert_eq!(files(), 1);
+        kill(nix::unistd::Pid::from_raw(report.id() as i32), signal).unwrap();
+        assert_eq!(report.wait().unwrap().signal(), Some(signal as i32));
+        assert_eq!(files(), 0);
+    }
+}
