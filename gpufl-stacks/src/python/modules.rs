@@ -147,7 +147,7 @@ impl ModuleNames {
             if contents.children.is_none() || contents.hash != *hash {
                 (*hash, *since) = (contents.hash, contents.round);
             }
-            if contents.round - *since >= SETTLED_ROUNDS {
+            if contents.round.abs_diff(*since) >= SETTLED_ROUNDS {
                 return true;
             }
         }
