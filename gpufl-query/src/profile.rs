@@ -61,6 +61,8 @@ pub struct Sample {
     pub process: Arc<str>,
     /// The CPU frames.
     pub stack: Stack,
+    /// Whether they come from CPU samples.
+    pub is_sampled: bool,
     /// The kernel, copy or memset, or in `gpu-idle` the cause.
     pub operation: Option<Arc<str>>,
     /// What to show for that operation, and for the kernel in a device frame.
@@ -133,9 +135,9 @@ impl Profile {
         view: View,
         group_by: &[String],
     ) -> Self {
-        let apply = match profile_type {
-            ProfileType::GpuIdle | ProfileType::CpuTime => View::apply_to_sampled,
-            _ => View::apply,
+        let apply = match profile_type.is_sampled() {
+            true => View::apply_to_sampled,
+            false => View::apply,
         };
         let mut viewed = HashMap::default();
         let mut sums = BTreeMap::new();
@@ -169,6 +171,7 @@ impl Profile {
                 labels,
                 process: process.into(),
                 stack,
+                is_sampled: profile_type.is_sampled(),
                 operation,
                 short_names: short_names.clone(),
                 count: tally.events(),

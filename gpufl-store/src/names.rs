@@ -87,6 +87,11 @@ names! {
 }
 
 impl ProfileType {
+    /// Whether its stacks come from CPU samples, and not from calls.
+    pub const fn is_sampled(self) -> bool {
+        matches!(self, Self::GpuIdle | Self::CpuTime)
+    }
+
     /// The unit of its values, as pprof spells it.
     pub const fn unit(self) -> &'static str {
         match self {

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use gpufl_store::{Frame, ProfileType, Stack, StackId};
 
 pub use self::devices::{Device, History, Series};
-use crate::frames::{SourceLine, not_stored, without_compiled};
+use crate::frames::{SourceLine, driver_function, not_stored};
 use crate::gpu_activity::{self, JobActivity};
 use crate::inside::{self, InsideKernels};
 use crate::losses::LostWork;
@@ -95,10 +95,8 @@ impl Analysis {
         )
     }
 
-    /// The driver function that was called, which is the leaf of its stack.
     pub(crate) fn driver_function(&self, origin: &Origin) -> Option<Arc<str>> {
-        let leaf = without_compiled(self.frames(origin)).last()?;
-        Some(leaf.function.clone())
+        driver_function(self.frames(origin))
     }
 
     pub(crate) fn totals(&self) -> &Totals {

@@ -340,7 +340,7 @@ impl<'a> Context<'a> {
     }
 
     /// A key that the processes of one job share.
-    pub fn job(&self, process: ProcessId) -> String {
+    pub fn job(&self, process: ProcessId) -> gpufl_store::Labels {
         self.analysis.source.catalog.job(process)
     }
 }

@@ -189,14 +189,10 @@ fn labels(source: &Source, row: &Row, group_by: &[String]) -> Labels {
         operation: None,
         range: None,
     };
-    if !group_by.is_empty() {
-        return source.labels(&origin, group_by);
+    match group_by {
+        [] => source.catalog.job(origin.process),
+        _ => source.labels(&origin, group_by),
     }
-    let of = |key: &str| source.labels(&origin, &[key.into()]);
-    let mut names = ["job_id", "service_name", "process"].into_iter().map(of);
-    let mut labels = names.find(|found| !found.is_empty()).unwrap_or_default();
-    labels.extend(of("namespace"));
-    labels
 }
 
 fn gpu_time(source: &Source, rows: &[&Row]) -> GpuTime {

@@ -1,5 +1,7 @@
 //! The parts of a stack that was joined from several.
 
+use std::sync::Arc;
+
 use gpufl_store::{Frame, FrameKind, joins};
 
 /// A stack up to its call into CUDA, without the model's lines that a compiler added after that.
@@ -17,6 +19,12 @@ pub fn without_capture(frames: &[Frame]) -> &[Frame] {
     &frames[..graph.unwrap_or(frames.len())]
 }
 
+/// The function of CUDA that a stack called. For a graph's work, that is its launch.
+pub fn driver_function(frames: &[Frame]) -> Option<Arc<str>> {
+    let leaf = without_compiled(without_capture(frames)).last()?;
+    Some(leaf.function.clone())
+}
+
 /// Whether a stack is in PyTorch's backward pass. One whose caller is not known has no marker, and only
 /// the engine's frames show it.
 pub fn is_backward<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> bool {
@@ -29,6 +37,25 @@ pub fn is_backward<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_driver_function_is_the_last_before_what_was_joined_on() {
+        let frame = |name: &str| match name.starts_with('[') {
+            true => Frame::new(FrameKind::Marker, name),
+            false => Frame::new(FrameKind::Native, name),
+        };
+        for (stack, called) in [
+            ("step;[backward];cuLaunchKernel", "cuLaunchKernel"),
+            ("cuLaunchKernel;[compiled];forward", "cuLaunchKernel"),
+            (
+                "cuGraphLaunch;[graph];cuLaunchKernel;[compiled];forward",
+                "cuGraphLaunch",
+            ),
+        ] {
+            let frames = Vec::from_iter(stack.split(';').map(frame));
+            assert_eq!(driver_function(&frames).as_deref(), Some(called));
+        }
+    }
 
     #[test]
     fn the_marker_or_the_engine_shows_a_backward_pass() {

@@ -64,9 +64,11 @@ pub fn is_informative(frame: &Frame, stack: &[Frame]) -> bool {
     }
 }
 
-/// The library of a frame that has no symbol, and so is named `library+0xoffset`.
+/// The library of a frame that has no symbol. It is named `library+0xoffset`, until a view drops the offset.
 pub fn unnamed_library(frame: &Frame) -> Option<&str> {
-    Some(frame.function.split_once("+0x")?.0)
+    let name = &*frame.function;
+    let is_library = frame.module.as_deref() == Some(name) && name.contains(".so");
+    (name.split_once("+0x").map(|it| it.0)).or(is_library.then_some(name))
 }
 
 /// Whether a frame is in the C or C++ runtime, which is at both ends of most stacks.

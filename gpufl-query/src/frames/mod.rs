@@ -8,7 +8,7 @@ mod user_code;
 mod view;
 
 pub(crate) use self::joined::is_backward;
-pub use self::joined::{without_capture, without_compiled};
+pub use self::joined::{driver_function, without_capture, without_compiled};
 pub use self::labels::{function_label, innermost_module, label, short_label};
 pub use self::meaning::is_informative;
 pub use self::source_line::SourceLine;

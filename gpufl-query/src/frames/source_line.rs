@@ -239,6 +239,17 @@ mod tests {
     }
 
     #[test]
+    fn a_sample_keeps_its_line_in_a_view() {
+        let unnamed = Frame {
+            module: Some("libz.so.1".into()),
+            ..Frame::new(FrameKind::Native, "libz.so.1+0x10")
+        };
+        let stack = gpufl_store::Stack::new([Frame::new(FrameKind::Native, "decode"), unnamed]);
+        let shown = crate::View::Default.apply_to_sampled(&stack);
+        assert_eq!(SourceLine::of(shown.frames()).to_string(), "decode");
+    }
+
+    #[test]
     fn native_code_is_named_where_it_calls_cuda() {
         let launch = [
             "main@a.cu",

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use foldhash::HashMap;
-use gpufl_store::{Device, Process, ProcessId, Recording, Store};
+use gpufl_store::{Device, Labels, Process, ProcessId, Recording, Store};
 use serde::Serialize;
 
 use crate::Error;
@@ -67,11 +67,13 @@ impl Catalog {
         }
     }
 
-    /// A key that the processes of one job share.
-    pub fn job(&self, id: ProcessId) -> String {
-        let keys = ["job_id", "service_name", "process"].into_iter();
-        let mut labels = keys.filter_map(|key| self.process_label(id, key));
-        labels.next().unwrap_or_default()
+    /// The labels that the processes of one job share.
+    pub fn job(&self, id: ProcessId) -> Labels {
+        let label = |key: &str| Some((key.to_owned(), self.process_label(id, key)?));
+        let name = ["job_id", "service_name", "process"]
+            .into_iter()
+            .find_map(label);
+        name.into_iter().chain(label("namespace")).collect()
     }
 
     pub fn device_label(&self, uuid: &str, key: &str) -> Option<String> {

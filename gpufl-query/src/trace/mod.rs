@@ -67,7 +67,11 @@ impl Trace {
             process: places[&event.origin.process],
             span: event.span,
             tid: event.tid,
-            site: sites.add(event.origin, event.span.ns()),
+            site: sites.add(
+                event.origin,
+                matches!(event.kind, EventKind::Sample),
+                event.span.ns(),
+            ),
             device: analysis.text(event.origin.device),
             kind: event.kind,
         }));
@@ -165,7 +169,7 @@ struct Sites<'a> {
 }
 
 impl Sites<'_> {
-    fn add(&mut self, origin: Origin, ns: u64) -> usize {
+    fn add(&mut self, origin: Origin, is_sampled: bool, ns: u64) -> usize {
         let Analysis {
             source, group_by, ..
         } = self.analysis;
@@ -175,6 +179,7 @@ impl Sites<'_> {
                 labels: source.labels(&origin, group_by),
                 process: source.catalog.process_name(origin.process).into(),
                 stack: origin.stack.map_or_else(|| Stack::new([]), stack),
+                is_sampled,
                 operation: self.analysis.text(origin.operation),
                 short_names: source.short_names(),
                 count: 0,
@@ -195,7 +200,7 @@ impl Sites<'_> {
                 operation: Some(self.analysis.source.names.intern(part.cause)),
                 ..part.origin.without_range()
             };
-            (self.add(origin, part.ns), part.ns)
+            (self.add(origin, true, part.ns), part.ns)
         }));
         ranked(sums, |(_, ns)| *ns)
     }

@@ -2,12 +2,14 @@
 
 import type { Unit } from "./data";
 
-const SCALES: Record<"nanoseconds" | "bytes", [size: number, suffix: string][]> = {
+const SCALES: Record<"nanoseconds" | "bytes", [size: number, suffix: string, from?: number][]> = {
   nanoseconds: [
     [1, "ns"],
     [1e3, "µs"],
     [1e6, "ms"],
     [1e9, "s"],
+    [6e10, "min", 6e11],
+    [3.6e12, "h", 7.2e12],
   ],
   bytes: [
     [1, "B"],
@@ -23,7 +25,8 @@ export function format(value: number, unit: Unit): string {
   if (unit === "watts") return `${value.toFixed(0)} W`;
   if (unit === "share") return value > 0 && value < 0.0005 ? "<0.1%" : `${(value * 100).toFixed(1)}%`;
   const scales = SCALES[unit];
-  const [size, suffix] = scales.findLast(([size]) => Math.abs(value) >= size * 0.9995) ?? [1, scales[0]?.[1]];
+  const fitting = scales.findLast(([size, , from = size * 0.9995]) => Math.abs(value) >= from);
+  const [size, suffix] = fitting ?? [1, scales[0]?.[1]];
   const scaled = Math.abs(value / size);
   const decimals = size === 1 || scaled >= 99.95 ? 0 : scaled >= 9.995 ? 1 : 2;
   return `${(value / size).toFixed(decimals)} ${suffix}`;

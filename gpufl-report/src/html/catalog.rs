@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpufl_query::frames::{SourceLine, is_user_code};
+use gpufl_query::frames::{SourceLine, is_informative, is_user_code};
 use gpufl_query::{IDLE_CAUSES, Sample, View, operator_name};
 use gpufl_store::{Frame, FrameKind, Stack};
 use serde::{Serialize, Serializer};
@@ -186,8 +186,7 @@ impl Catalog {
             View::All => View::All,
             _ => View::Default,
         };
-        let is_cause = |name: &str| IDLE_CAUSES.iter().any(|(label, _)| *label == name);
-        let stack = match sample.operation.as_deref().is_none_or(is_cause) {
+        let stack = match sample.is_sampled {
             true => view.apply_to_sampled(&sample.stack),
             false => view.apply(&sample.stack),
         };
@@ -245,6 +244,10 @@ impl Catalog {
                 }
                 (Role::Native, Some(frame)) if own => {
                     self.located(Kind::Native, &SourceLine::at(frame), own)
+                }
+                // It is all that says why time passed, so no choice of frames hides it.
+                (_, Some(it)) if it.kind == FrameKind::Interpreter && is_informative(it, stack) => {
+                    self.name(Kind::Marker, &short, &full)
                 }
                 (Role::Process, _) => self.name(Kind::Process, &short, &full),
                 (Role::Gpu, Some(_)) => self.name(Kind::Gpu, &short, &full),

@@ -24,9 +24,9 @@ pub(super) struct Lookups {
 
 impl Lookups {
     pub fn stacks(&self, profile_type: ProfileType) -> &HashMap<StackId, Stack> {
-        match profile_type {
-            ProfileType::CpuTime => &self.sampled_stacks,
-            _ => &self.stacks,
+        match profile_type.is_sampled() {
+            true => &self.sampled_stacks,
+            false => &self.stacks,
         }
     }
 
@@ -48,7 +48,7 @@ impl Lookups {
             let columns = AggregateColumns::new(batch);
             for row in 0..batch.num_rows() {
                 match ProfileType::from_name(columns.profile_type.get(row)) {
-                    Some(ProfileType::CpuTime) => sampled.insert(columns.stack_id.get(row)),
+                    Some(kind) if kind.is_sampled() => sampled.insert(columns.stack_id.get(row)),
                     _ => stacks.insert(columns.stack_id.get(row)),
                 };
                 processes.insert(columns.process_id.get(row));

@@ -22,23 +22,16 @@ pub struct Top {
     #[arg(value_name = "DIR", default_value = "/var/lib/gpufl")]
     dirs: Vec<PathBuf>,
     /// How much of the latest time to show
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = positive, conflicts_with = "since")]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = crate::values::period, conflicts_with = "since")]
     window: Duration,
     /// The pause between refreshes
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = positive)]
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = crate::values::period)]
     interval: Duration,
     /// Print the tables once and exit, as when there is no terminal
     #[arg(long)]
     once: bool,
     #[command(flatten)]
     scope: Scope,
-}
-
-fn positive(text: &str) -> Result<Duration, String> {
-    match gpufl_query::parse_length(text)? {
-        0 => Err("expected more than no time".into()),
-        ns => Ok(Duration::from_nanos(ns.unsigned_abs())),
-    }
 }
 
 impl Top {

@@ -10,7 +10,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gpufl_query::frames::SourceLine;
+use gpufl_query::frames::{SourceLine, driver_function};
 use gpufl_query::rows::{Row, Span, column};
 use gpufl_query::{Query, ShortNames, Source};
 use gpufl_store::{
@@ -39,11 +39,8 @@ pub fn write(source: &Source, query: &Query, out: &mut dyn Write) -> Result<u64,
     }
     let stacks = source.stacks(None)?;
     let callers = stacks.iter().map(|(id, stack)| {
-        let api = stack
-            .frames()
-            .last()
-            .map_or("launch", |frame| &frame.function);
-        (*id, (api.to_owned(), SourceLine::of(stack.frames()).full()))
+        let api = driver_function(stack.frames()).map_or("launch".into(), |it| it.to_string());
+        (*id, (api, SourceLine::of(stack.frames()).full()))
     });
     let mut export = Export {
         source,
