@@ -96,7 +96,7 @@ table! {
 }
 
 table! {
-    /// One replay of a graph that was traced whole, by an earlier release. Its kernels have no rows.
+    /// One replay of a graph that was traced whole. Its kernels have no rows. gpufl reads this table, and does not write it.
     GraphReplays: pub struct GraphReplay<'a>, GraphReplayColumns by start {
         /// When it began on the GPU. Where the GPU's times were invalid, when it was launched or seen.
         start: Timestamp,
