@@ -32,7 +32,7 @@ impl Overlaps {
             let group = groups.entry((c.process_id.get(row), devices.key(row)));
             let start = c.time.get(row).0;
             let span = (start, start.saturating_add_unsigned(duration(row)));
-            group.or_insert((row, Vec::new())).1.push((span, Some(row)));
+            group.or_insert((row, Vec::new())).1.push((span, row));
         }
         let mut overlaps = vec![0; rows];
         for ((process, _), (row, spans)) in groups {
@@ -51,24 +51,26 @@ impl Overlaps {
 }
 
 /// Adds the spans of some rows to `busy`.
-fn unite(busy: &mut Vec<Span>, mut spans: Vec<(Span, Option<usize>)>, overlaps: &mut [u64]) {
-    let first = spans.iter().map(|((start, _), _)| *start).min();
-    let untouched = busy.partition_point(|&(_, end)| Some(end) < first);
-    spans.extend(busy.drain(untouched..).map(|span| (span, None)));
+fn unite(busy: &mut Vec<Span>, mut spans: Vec<(Span, usize)>, overlaps: &mut [u64]) {
     spans.sort_by_key(|((start, _), _)| *start);
-    // A known span can overlap only new rows, and the one that reaches furthest answers for that.
-    let mut furthest = None;
-    for ((start, end), row) in spans {
-        let Some((_, busy_until)) = busy.last_mut().filter(|last| start <= last.1) else {
-            busy.push((start, end));
-            furthest = row;
-            continue;
-        };
-        if let Some(row) = row.or(furthest) {
-            overlaps[row] = overlaps[row].saturating_add(end.min(*busy_until).abs_diff(start));
-        }
-        if end > *busy_until {
-            (*busy_until, furthest) = (end, row);
+    let first = spans.first().map(|((start, _), _)| *start);
+    let mut recent = busy.split_off(busy.partition_point(|&(_, end)| Some(end) < first));
+    let (mut known, mut reach) = (&recent[..], i64::MIN);
+    for &((start, end), row) in &spans {
+        // Earlier rows cover it up to here.
+        let own = reach.clamp(start, end);
+        reach = reach.max(end);
+        known = &known[known.iter().take_while(|it| it.1 <= own).count()..];
+        let inside = known.iter().take_while(|it| it.0 < end);
+        let known_ns: u64 = inside.map(|it| it.1.min(end).abs_diff(it.0.max(own))).sum();
+        overlaps[row] = own.abs_diff(start) + known_ns;
+    }
+    recent.extend(spans.iter().map(|(span, _)| *span));
+    recent.sort_by_key(|(start, _)| *start);
+    for (start, end) in recent {
+        match busy.last_mut() {
+            Some((_, until)) if start <= *until => *until = end.max(*until),
+            _ => busy.push((start, end)),
         }
     }
     busy.drain(..busy.len().saturating_sub(MAX_SPANS));
@@ -92,7 +94,8 @@ mod tests {
             for batch in batches {
                 let spans = batch.iter().map(|&(start, ns)| (start, start + ns));
                 let mut overlaps = vec![0; batch.len()];
-                unite(&mut busy, spans.clone().zip((0..).map(Some)).collect(), &mut overlaps);
+                unite(&mut busy, spans.clone().zip(0..).collect(), &mut overlaps);
+                prop_assert!(batch.iter().zip(&overlaps).all(|(it, ns)| *ns as i64 <= it.1));
                 instants.extend(spans.flat_map(|(start, end)| start..end));
                 sum += batch.iter().map(|it| it.1).sum::<i64>() - overlaps.iter().sum::<u64>() as i64;
                 prop_assert_eq!(sum, instants.len() as i64);
