@@ -188,8 +188,7 @@ impl Joiner {
         let dropped = shared.writer.dropped_rows();
         shared.totals.losses.insert(STORE_WRITE_FAILED, dropped);
         shared.totals.updated = shared.now;
-        shared.totals.processes =
-            Vec::from_iter(self.processes.values().map(|it| it.totals(shared.now)));
+        shared.totals.processes = Vec::from_iter(self.processes.values().map(Process::totals));
         *self
             .published
             .lock()

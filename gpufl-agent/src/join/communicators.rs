@@ -25,6 +25,8 @@ pub struct Communicators {
     /// When the shim last spoke of them.
     heard: u64,
     is_silent: bool,
+    /// The time up to which all its messages have come.
+    watermark: u64,
     /// Whether a graph has run one of NCCL's kernels.
     pub in_graphs: bool,
     next_rows: u64,
@@ -105,9 +107,9 @@ impl Communicators {
         })
     }
 
-    pub fn totals(&self, now: u64) -> Vec<Progress> {
+    pub fn totals(&self) -> Vec<Progress> {
         let is_silent = self.is_silent;
-        Vec::from_iter(self.current(now).map(|it| Progress {
+        Vec::from_iter(self.current(self.watermark).map(|it| Progress {
             is_silent,
             ..progress(&it)
         }))
@@ -115,6 +117,7 @@ impl Communicators {
 
     /// All events up to `now` must have come.
     pub fn flush(&mut self, now: u64, process: &Process, shared: &mut Shared) {
+        self.watermark = now;
         self.samples
             .retain(|_, (taken, _)| *taken + FRESH_SAMPLE >= now);
         // While the ring is full, a process may speak and not be heard.
@@ -129,7 +132,7 @@ impl Communicators {
     pub fn finish(&self, ended: Option<u64>, process: &Process, shared: &mut Shared) {
         let (state, time) = match ended {
             Some(time) => (ENDED, time),
-            None if self.is_silent => (SILENT, shared.now),
+            None if self.is_silent => (SILENT, self.watermark),
             None => (OPEN, self.heard),
         };
         for communicator in self.current(time) {

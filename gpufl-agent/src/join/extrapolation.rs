@@ -226,10 +226,10 @@ impl Extrapolator {
         while let Some(first) = self.windows.front() {
             let until = match self.windows.len() {
                 1 if first.progress >= LEAST_PROGRESS => time,
-                _ => first
-                    .planned
-                    .start
-                    .saturating_add(first.weighted_ns() as u64),
+                _ if first.progress >= LEAST_PROGRESS => {
+                    (first.planned.start).saturating_add(first.weighted_ns() as u64)
+                }
+                _ => first.from.saturating_add(first.weighted_ns() as u64),
             };
             self.stand_until(until.min(time), process, shared);
             if self.windows.len() == 1 {

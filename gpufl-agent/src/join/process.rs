@@ -103,10 +103,10 @@ impl Process {
         self.rows.process()
     }
 
-    pub fn totals(&self, now: u64) -> ProcessTotals {
+    pub fn totals(&self) -> ProcessTotals {
         let (state, governed) = (self.coverage.state(), self.windows.governed());
         ProcessTotals {
-            communicators: self.communicators.totals(now),
+            communicators: self.communicators.totals(),
             ..self.rows.totals(state, governed, self.extrapolator.total())
         }
     }

@@ -32,7 +32,9 @@ fn states(each_second: impl Fn(u64) -> Option<Item>) -> Vec<String> {
     }
     joiner.finish().unwrap();
     rows(&folder, Table::Communicators, |batch, row| {
-        CommunicatorColumns::new(batch).state.get(row).to_owned()
+        let columns = CommunicatorColumns::new(batch);
+        assert!(columns.quiet_ns.get(row) < 30 * SECOND);
+        columns.state.get(row).to_owned()
     })
 }
 
