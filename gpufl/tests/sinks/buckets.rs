@@ -229,10 +229,13 @@ fn a_redirect_names_the_region_setting() {
 
 #[test]
 fn an_interrupted_reader_leaves_no_files() {
-    use std::os::unix::process::ExitStatusExt;
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
 
-    use nix::sys::signal::{Signal, kill};
-    for signal in [Signal::SIGINT, Signal::SIGTERM] {
+    use nix::sys::signal::{self, SigHandler, Signal, kill};
+    for (ignored, signal) in [
+        (Signal::SIGHUP, Signal::SIGINT),
+        (Signal::SIGINT, Signal::SIGTERM),
+    ] {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let (mut report, folder) = (gpufl(&source("."), "report s3://fleet/gpufl"), scratch());
@@ -241,11 +244,21 @@ fn an_interrupted_reader_leaves_no_files() {
             ("AWS_ACCESS_KEY_ID", "ann"),
             ("AWS_SECRET_ACCESS_KEY", SECRET),
         ]);
+        // SAFETY: it only sets what two signals do.
+        unsafe {
+            report.pre_exec(move || {
+                signal::signal(ignored, SigHandler::SigIgn)?;
+                signal::signal(signal, SigHandler::SigDfl)?;
+                Ok(())
+            })
+        };
         let mut report = report.env("TMPDIR", folder.path()).spawn().unwrap();
         let _unanswered = listener.accept().unwrap();
         let files = || std::fs::read_dir(folder.path()).unwrap().count();
         assert_eq!(files(), 1);
-        kill(nix::unistd::Pid::from_raw(report.id() as i32), signal).unwrap();
+        for signal in [ignored, signal] {
+            kill(nix::unistd::Pid::from_raw(report.id() as i32), signal).unwrap();
+        }
         assert_eq!(report.wait().unwrap().signal(), Some(signal as i32));
         assert_eq!(files(), 0);
     }
