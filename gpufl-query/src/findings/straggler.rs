@@ -10,7 +10,7 @@ use crate::frames::SourceLine;
 use crate::math::intervals::Span;
 use crate::math::sums::{group_by, sum_by, total};
 use crate::nccl::Timing;
-use crate::source::Name;
+use crate::source::{Name, ProcessRef};
 use crate::timeline::ProcessUsage;
 use crate::units::{counted, duration};
 
@@ -18,6 +18,11 @@ use crate::units::{counted, duration};
 type Rank = (ProcessId, Name);
 /// Each rank's kernels of one sort, which would take equally long if all ranks came together.
 type Peers = HashMap<Rank, Timing>;
+
+/// A rank whose wait is under this share of the longest is as late as the last.
+const LATE_SHARE: f64 = 0.1;
+/// How many of those are named.
+const MAX_NAMED: usize = 7;
 
 /// What the others lose to one rank.
 #[derive(Default)]
@@ -28,6 +33,8 @@ struct Delay {
     late_ns: f64,
     /// For the collectives that lose most: that loss, the communicator, its own mean, and the usual one.
     worst: (f64, Option<Name>, f64, f64),
+    /// The ranks that come as late to those.
+    as_late: Vec<Rank>,
 }
 
 pub fn stragglers(context: &Context) -> Vec<Candidate> {
@@ -66,10 +73,15 @@ pub fn stragglers(context: &Context) -> Vec<Candidate> {
                 .total_cmp(&b.1.mean_ns())
                 .then(a.0.0.cmp(&b.0.0))
         });
-        if let [(last, own), others @ ..] = &ranks[..]
-            && let Some((_, usual)) = others.get(others.len() / 2)
-        {
-            let delay = delays.entry(**last).or_default();
+        let [(last, own), .., (_, first)] = ranks[..] else {
+            continue;
+        };
+        let limit_ns = own.mean_ns() + (first.mean_ns() - own.mean_ns()) * LATE_SHARE;
+        let (late, others) = ranks.split_at(ranks.partition_point(|it| it.1.mean_ns() <= limit_ns));
+        // If most ranks are late, the rest have less to do.
+        if late.len() <= others.len() {
+            let (_, usual) = others[others.len() / 2];
+            let delay = delays.entry(*last).or_default();
             for (rank, timing) in others {
                 *delay.waits.entry(**rank).or_default() +=
                     (timing.mean_ns() - own.mean_ns()) * timing.kernels as f64;
@@ -78,6 +90,7 @@ pub fn stragglers(context: &Context) -> Vec<Candidate> {
             delay.late_ns += late_ns;
             if late_ns > delay.worst.0 {
                 delay.worst = (late_ns, communicator, own.mean_ns(), usual.mean_ns());
+                delay.as_late = Vec::from_iter(late[1..].iter().map(|it| *it.0));
             }
         }
     }
@@ -142,14 +155,20 @@ fn straggler(
     // Time in which a rank still computed is not lost.
     let lost = (others.clone()).map(|(it, ns)| ns.min(it.kernels.ns.saturating_sub(it.compute.ns)));
     let others = Vec::from_iter(others.map(|(usage, _)| usage));
-    let (process_ref, (_, communicator, own_ns, usual_ns)) =
-        (source.process_ref(rank.0), delay.worst);
-    let label = context.analysis.nccl.members.rank(source, rank.0);
-    let evidence = format!(
-        "{} (pid {} on {}) spends {} in a collective{}, and the other {} {}: they wait for it.",
-        label.map_or(process_ref.process, |rank| format!("Rank {rank}")),
-        process_ref.pid,
-        process_ref.host,
+    let (_, communicator, own_ns, usual_ns) = delay.worst;
+    let name = |&(process, _): &Rank| {
+        let ProcessRef {
+            host,
+            pid,
+            process: name,
+        } = source.process_ref(process);
+        let label = context.analysis.nccl.members.rank(source, process);
+        let name = label.map_or(name, |rank| format!("Rank {rank}"));
+        format!("{name} (pid {pid} on {host})")
+    };
+    let mut evidence = format!(
+        "{} spends {} in a collective{}, and the other {} {}: they wait for it.",
+        name(&rank),
         duration(own_ns),
         communicator.map_or(String::new(), |id| format!(
             " of communicator {}",
@@ -158,6 +177,15 @@ fn straggler(
         counted(others.len() as u64, "rank"),
         duration(usual_ns),
     );
+    if !delay.as_late.is_empty() {
+        let names = Vec::from_iter(delay.as_late.iter().take(MAX_NAMED).map(name)).join(", ");
+        let more = if delay.as_late.len() > MAX_NAMED {
+            ", and more"
+        } else {
+            ""
+        };
+        evidence += &format!(" They also wait for those that are as late: {names}{more}.");
+    }
     // A GPU that other ranks share is never idle, and then only CPU samples show where the time went.
     let on_gpu = [ProfileType::GpuTime, ProfileType::GpuIdle];
     let line = |types: &[_]| slowest_line(context, last, &others, types, delay.late_ns / 4.0);

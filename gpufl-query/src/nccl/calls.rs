@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::collectives::{Class, Timings};
+use super::collectives::{Class, Timing, Timings};
 
 /// Beyond it, half of the calls are left out from then on.
 const MAX_CALLS: usize = 1 << 18;
@@ -11,7 +11,6 @@ const MAX_CALLS: usize = 1 << 18;
 #[derive(Default)]
 struct Call {
     least_ns: Option<u64>,
-    sum_ns: u64,
     ranks: usize,
 }
 
@@ -34,32 +33,26 @@ impl Calls {
         }
         let call = self.sampled.entry((class, sequence)).or_default();
         call.least_ns = Some(call.least_ns.map_or(ns, |least| least.min(ns)));
-        (call.sum_ns, call.ranks) = (call.sum_ns.saturating_add(ns), call.ranks + 1);
+        call.ranks += 1;
         if self.sampled.len() > MAX_CALLS {
             self.halvings += 1;
             (self.sampled).retain(|key, _| is_sampled(key.1, self.halvings));
         }
     }
 
-    /// For each class of several ranks, the mean time that its kernels would take with no wait. Without
-    /// calls that all ranks traced, that is the mean of the rank that waits least.
+    /// For each class of several ranks, the mean time that its kernels would take with no wait. It is that
+    /// of the last rank to each call that all have traced, or of the rank that waits least on average.
     pub fn moving_ns(&self, timings: &Timings) -> HashMap<Class, f64> {
-        let mut shared = HashMap::<Class, (f64, f64)>::default();
+        let mut shortest = HashMap::<Class, Timing>::default();
         for ((class, _), call) in &self.sampled {
             if timings.get(class).is_some_and(|it| it.len() == call.ranks) {
-                let (least, all) = shared.entry(*class).or_default();
-                *least += call.least_ns.unwrap_or(0) as f64;
-                *all += call.sum_ns as f64 / call.ranks as f64;
+                (shortest.entry(*class).or_default()).add(call.least_ns.unwrap_or(0));
             }
         }
         let several = timings.iter().filter(|(_, ranks)| ranks.len() > 1);
         HashMap::from_iter(several.map(|(class, ranks)| {
-            let means = ranks.values().map(|it| it.mean_ns());
-            let mean_ns = means.clone().sum::<f64>() / ranks.len() as f64;
-            let by_call = shared
-                .get(class)
-                .map(|(least, all)| mean_ns * least / all.max(1.0));
-            (*class, means.chain(by_call).fold(f64::MAX, f64::min))
+            let all = ranks.values().chain(shortest.get(class));
+            (*class, all.map(|it| it.mean_ns()).fold(f64::MAX, f64::min))
         }))
     }
 }

@@ -66,7 +66,7 @@ impl Timing {
         self.ns as f64 / self.kernels.max(1) as f64
     }
 
-    fn add(&mut self, ns: u64) {
+    pub(super) fn add(&mut self, ns: u64) {
         (self.kernels, self.ns) = (self.kernels + 1, self.ns.saturating_add(ns));
     }
 }

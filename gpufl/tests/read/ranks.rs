@@ -154,3 +154,40 @@ fn the_wait_is_the_same_if_ranks_take_turns_at_being_late() {
         assert_eq!(row["bus_bytes_per_second"].as_f64().unwrap().round(), 75e9);
     }
 }
+
+#[test]
+fn skewed_calls_before_a_capture_give_its_replays_no_wait() {
+    let report = two_pairs(|job, rank| {
+        if job.now < START + MS as i64 {
+            let ns = if rank == 0 { 2 * MS } else { 500 * MS };
+            numbered_all_reduce(job, 12, "world", Some(1), ns);
+        }
+        all_reduce(job, 13, "world", 2 * MS);
+        job.wait(14);
+    });
+    let rows = list(&report["collectives"]).iter();
+    let waiting: u64 = rows.map(|it| number(&it["waiting_ns"])).sum();
+    assert!(waiting.abs_diff(3 * 498 * MS) < 10, "{waiting}");
+}
+
+#[test]
+fn ranks_that_are_late_together_are_all_named() {
+    let late_from = |first: u32| {
+        let report = two_pairs(|job, rank| {
+            let delay = if rank >= first { 10 * MS } else { 0 };
+            job.launch(10, "gemm", 20 * MS + delay);
+            all_reduce(job, 13, "world", 12 * MS - delay);
+        });
+        report["findings"].clone()
+    };
+    assert_mentions(
+        late_from(2)[0]["evidence"].as_str().unwrap(),
+        &[
+            "Rank 2 (pid 102",
+            "the other 2 ranks 12.0 ms",
+            "Rank 3 (pid 103",
+        ],
+    );
+    // One rank that has less to do makes no stragglers of the rest.
+    assert_eq!(late_from(1), json!([]));
+}
