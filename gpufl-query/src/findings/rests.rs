@@ -18,6 +18,17 @@ use crate::timeline::Symptom;
 pub const MIN_BUSY_SHARE: f64 = 0.25;
 /// Libraries that run a model and cannot train it.
 const INFERENCE_LIBRARIES: &[&str] = &["libnvinfer", "libonnxruntime", "libggml"];
+/// What calls a server's handlers. FastAPI runs those that are not `async` in AnyIO's threads.
+const SERVERS: &[&str] = &[
+    "/uvicorn/",
+    "/gunicorn/",
+    "/flask/",
+    "/aiohttp/web",
+    "/grpc/_server.py",
+    "/ray/serve/",
+    "/socketserver.py",
+    "/anyio/_backends/",
+];
 
 pub struct Rests {
     /// The call sites whose long gaps are rests.
@@ -54,7 +65,7 @@ impl Rests {
     }
 }
 
-/// The processes that run a model and do not train it. A graph's stack shows what was captured.
+/// The processes that run a model or answer requests, and do not train. A graph's stack shows what was captured.
 fn servers(analysis: &Analysis) -> BTreeSet<ProcessId> {
     let (mut models, mut trainers) = (BTreeSet::new(), BTreeSet::new());
     for found in &analysis.steps.loops {
@@ -65,7 +76,9 @@ fn servers(analysis: &Analysis) -> BTreeSet<ProcessId> {
         }
     }
     let is_model = |frame: &Frame| match frame.kind {
-        FrameKind::Python => frame.function.rsplit('.').next() == Some("forward"),
+        FrameKind::Python => {
+            frame.function.rsplit('.').next() == Some("forward") || mentions(frame, SERVERS)
+        }
         kind => kind == FrameKind::Module || mentions(frame, INFERENCE_LIBRARIES),
     };
     for (origin, _) in analysis.steady_totals().profile(ProfileType::GpuTime) {

@@ -111,6 +111,38 @@ fn throttling() {
 }
 
 #[test]
+fn a_long_start_up_does_not_hide_throttling() {
+    let store = Store::of(|job| {
+        job.upload(2, 4 << 20, "pinned");
+        for _ in 0..60 {
+            job.sleep(SECOND);
+            job.measure(100.0, 0, "");
+        }
+        for _ in 0..100 {
+            job.range("step", |job| job.launch(10, "gemm", 100 * MS));
+            job.wait(11);
+            job.measure(700.0, 0, "hw_thermal_slowdown");
+        }
+    });
+    assert_eq!(findings(&store), [("throttling".into(), 10)]);
+    let saved_ns = number(&store.json(&["report"])["findings"][0]["per_step_ns"]);
+    assert!(saved_ns.abs_diff(40 * MS) < MS, "{saved_ns}");
+}
+
+#[test]
+fn a_collective_of_few_blocks_is_no_small_grid() {
+    check("small_grid", 10, 100, |job, faulty| {
+        job.blocks = 36;
+        let name = if faulty {
+            "reduce"
+        } else {
+            "vllm::cross_device_reduce_1stage"
+        };
+        job.launch(10, name, 3 * MS);
+    });
+}
+
+#[test]
 fn one_wait_in_each_long_step_is_no_fault() {
     let store = Store::of(|job| {
         for _ in 0..30 {

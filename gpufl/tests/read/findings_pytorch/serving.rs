@@ -71,7 +71,8 @@ fn copy_after(job: &mut Job, rest_ns: u64) {
 #[test]
 fn rests_are_no_fault_however_a_request_begins_and_runs() {
     let in_graph = [&["[graph]"], LINEAR].concat();
-    for layer in [LINEAR, &in_graph, &["enqueueV3@libnvinfer.so.10"]] {
+    let in_jax = ["_call_behavior@grpc/_server.py", "Execute@libjax_common.so"];
+    for layer in [LINEAR, &in_graph, &["enqueueV3@libnvinfer.so.10"], &in_jax] {
         for rest_ns in [10 * MS, 200 * MS] {
             assert_kinds(&answer(layer, BF16, |job, _| job.sleep(rest_ns)), &[]);
             assert_kinds(&answer(layer, BF16, |job, _| copy_after(job, rest_ns)), &[]);
