@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gpufl_store::Labels;
+use gpufl_store::{Labels, ProfileType};
 use serde::Serialize;
 
 use super::side::{Per, Side};
 use crate::frames::SourceLine;
 use crate::math::sums::sum_by;
+use crate::pytorch::KernelClass;
 use crate::report::FORMAT_VERSION;
 use crate::units::percent;
 use crate::{Error, Sample, ShortNames};
@@ -46,7 +47,7 @@ pub struct Comparison {
 /// One figure for the whole of each side.
 #[derive(Debug, Serialize)]
 pub struct Measure {
-    /// The profile type, `elapsed` (nanoseconds) or `calls`.
+    /// The profile type, `elapsed` (nanoseconds), `compute` (GPU time without collectives) or `calls`.
     pub of: &'static str,
     /// What it is divided by.
     pub per: Per,
@@ -195,18 +196,39 @@ pub fn measures([a, b]: [&Side; 2], per: Per) -> (Vec<Measure>, f64) {
         )
     };
     let mut measures = Vec::new();
-    if per == Per::Step {
-        let periods = a.step_period_ns.zip(b.step_period_ns);
-        measures.extend(periods.map(|(a, b)| measure("elapsed", Per::Step, a, b)));
+    let mut is_profile_tested = true;
+    if let Some((a_ns, b_ns)) = a
+        .step_period_ns
+        .zip(b.step_period_ns)
+        .filter(|_| per == Per::Step)
+    {
+        measures.push(measure("elapsed", per, a_ns, b_ns));
+        // A collective grows when its rank gets faster and waits. What it really costs is in the elapsed time.
+        let parts = pairs([a, b], per, |sample| {
+            let class = (sample.operation.as_ref()).map(|name| KernelClass::of(name, &[]));
+            kind == ProfileType::GpuTime && class == Some(KernelClass::Communication)
+        });
+        if let Some(compute) = parts
+            .get(&false)
+            .filter(|it| parts.len() > 1 && it.expected > 0.0)
+        {
+            let steps = b.divisor(per);
+            measures.push(measure(
+                "compute",
+                per,
+                compute.expected / steps,
+                compute.values[1] / steps,
+            ));
+            is_profile_tested = false;
+        }
     }
     if !matches!(per, Per::Call | Per::Second) {
         measures.push(of_profile(per));
     }
     measures.extend([of_profile(Per::Call), of_profile(Per::Second)]);
-    let tested = measures.iter().filter(|measure| measure.per == per);
-    let change = tested
-        .map(|measure| measure.change)
-        .fold(f64::MIN, f64::max);
+    let is_tested = |it: &&Measure| it.per == per && (is_profile_tested || it.of != kind.name());
+    let tested = measures.iter().filter(is_tested);
+    let change = tested.map(|it| it.change).fold(f64::MIN, f64::max);
     measures.push(measure(
         "calls",
         Per::Second,

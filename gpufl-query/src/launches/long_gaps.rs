@@ -16,6 +16,8 @@ pub struct IdlePart {
     pub stack: Option<StackId>,
     /// From the first CPU sample to the last. It is empty for time that no sample explains.
     pub sampled: Span,
+    /// The CPU time that those samples stand for. In a gap that is shorter than a sample, it is over `ns`.
+    pub cpu_ns: u64,
     pub ns: u64,
 }
 
@@ -47,6 +49,7 @@ impl GapLog {
         match self.parts.get_mut(at) {
             Some(known) => {
                 known.ns += part.ns;
+                known.cpu_ns = known.cpu_ns.saturating_add(part.cpu_ns);
                 known.sampled = known.sampled.hull(part.sampled);
             }
             None => self.parts.push(part),

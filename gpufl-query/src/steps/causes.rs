@@ -139,6 +139,11 @@ impl<'a> Explainer<'a> {
         total(parts.map(|at| self.ns_inside(at, span)))
     }
 
+    /// The CPU time that the samples of the long gaps in `span` stand for.
+    pub fn cpu_ns(&self, span: Span) -> u64 {
+        total(self.parts(span).map(|at| self.sequence.idle[at].cpu_ns))
+    }
+
     /// Whether a `DataLoader` ran in any long gap.
     pub fn has_loader(&self) -> bool {
         let activities = [Activity::LoadingData, Activity::StartingWorkers];

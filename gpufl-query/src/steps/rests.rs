@@ -21,10 +21,12 @@ pub fn remove(program: &Program, draft: &mut Draft, explainer: &Explainer) -> bo
     let alone = timed_alone(program, draft);
     let waits = draft.steps.iter().zip(&alone);
     let waits = waits.map(|(step, alone)| Span::new(step.span.start, alone.span.start));
-    let waits = Vec::from_iter(waits.map(|wait| (wait.ns(), explainer.asleep_ns(wait))));
-    let rests = waits.iter().filter(|(ns, asleep_ns)| *asleep_ns > ns / 2);
+    let half_ns = total(waits.clone().map(Span::ns)) / 2;
+    let rests = (waits.clone()).filter(|wait| explainer.asleep_ns(*wait) > wait.ns() / 2);
+    // Most short waits have no sample even if the thread is busy in them, but together they have their share.
     let is_server = rests.clone().count() >= MIN_STEPS
-        && total(rests.map(|wait| wait.0)) > total(waits.iter().map(|wait| wait.0)) / 2;
+        && total(rests.map(Span::ns)) > half_ns
+        && total(waits.map(|wait| explainer.cpu_ns(wait))) <= half_ns;
     if is_server {
         draft.steps = alone;
     }

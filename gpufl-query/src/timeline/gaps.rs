@@ -102,6 +102,7 @@ fn log(log: &mut Option<GapLog>, gap: Span, origin: Origin, sampled: Span, ns: u
             gap,
             stack: origin.stack,
             sampled,
+            cpu_ns: sampled.ns(),
             ns,
         });
     }

@@ -136,3 +136,37 @@ fn a_step_that_two_loops_run_counts_in_both() {
     };
     assert_eq!(gate(&benchmark(100), &benchmark(20), &[]), (0.0, 0));
 }
+
+#[test]
+fn a_longer_collective_counts_only_if_it_slows_the_step() {
+    let run = |host_ms: u64, collective_ms: u64| {
+        script(30, |job, _| {
+            job.range("step", |job| {
+                job.compute(10, host_ms * MS);
+                job.launch(11, "gemm", 80 * MS);
+                job.launch(12, crate::support::sample::ALL_REDUCE, collective_ms * MS);
+                job.wait(13);
+            })
+        })
+    };
+    let before = run(15, 5);
+    assert_eq!(gate(&before, &run(1, 19), &[]), (0.0, 0));
+    assert_eq!(gate(&before, &run(15, 25), &[]), (20.0, 3));
+}
+
+#[test]
+fn host_code_that_is_shorter_than_a_cpu_sample_is_no_rest() {
+    let run = |host_ns: u64| {
+        script(200, |job, step| {
+            // Such a gap is seldom sampled, and then stands for several.
+            if step % (10 * MS / host_ns) == 0 {
+                job.sample(29, host_ns / 2, 10 * MS);
+            }
+            job.sleep(host_ns);
+            job.upload(30, 4096, "pinned");
+            MODEL.forward(job, 31);
+            job.wait(32);
+        })
+    };
+    assert_eq!(gate(&run(1250 * US), &run(2500 * US), &[]), (26.0, 3));
+}

@@ -339,19 +339,24 @@ impl Job<'_> {
         self.now += ns as i64;
     }
 
+    /// A CPU sample, `offset` from now.
+    pub fn sample(&mut self, line: u32, offset: u64, period_ns: u64) {
+        let stack = self.stack(line, "memcpy");
+        self.host.writer.push(&CpuSample {
+            time: Timestamp(self.now + offset as i64),
+            period_ns,
+            tid: self.process.pid,
+            range_path: self.path.as_deref(),
+            weight: 1.0,
+            process: &self.process,
+            stack: &stack,
+        });
+    }
+
     /// Spends `ns` on the CPU, with a sample in the middle of each millisecond.
     pub fn compute(&mut self, line: u32, ns: u64) {
-        let stack = self.stack(line, "memcpy");
         for offset in (SAMPLE_NS / 2..ns).step_by(SAMPLE_NS as usize) {
-            self.host.writer.push(&CpuSample {
-                time: Timestamp(self.now + offset as i64),
-                period_ns: SAMPLE_NS,
-                tid: self.process.pid,
-                range_path: self.path.as_deref(),
-                weight: 1.0,
-                process: &self.process,
-                stack: &stack,
-            });
+            self.sample(line, offset, SAMPLE_NS);
         }
         self.sleep(ns);
     }
