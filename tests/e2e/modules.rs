@@ -78,14 +78,37 @@ fn backward_time_stands_under_its_forward_line_and_module() {
 }
 
 #[test]
-fn a_checkpoint_keeps_its_modules_paths() {
+fn a_checkpoint_keeps_its_modules_paths_and_times() {
     for step in ["checkpointed", "reentrant"] {
-        let (recording, _) = train("2.10", step);
+        let (recording, steps) = train("2.10", step);
         let paths = "SELECT DISTINCT unnest([f.function FOR f IN frames IF f.kind = 'module'])
                      FROM kernels JOIN stacks USING (stack_id) ORDER BY 1";
         let expected = "Net Net.layers.0 Net.layers.0.down Net.layers.0.up \
                         Net.layers.1 Net.layers.1.down Net.layers.1.up";
         assert_eq!(recording.sql(paths).join(" "), expected, "{step}");
+
+        // Each product runs once more, and has two gradients.
+        let report = recording.report();
+        let backward_ns = |path: &str| {
+            let mut rows = report["modules"].as_array().unwrap().iter();
+            rows.find(|it| it["path"] == path).unwrap()["backward_ns"]
+                .as_u64()
+                .unwrap()
+                / steps
+        };
+        let [net, first, second, up, down] = [
+            "",
+            ".layers.0",
+            ".layers.1",
+            ".layers.0.up",
+            ".layers.0.down",
+        ]
+        .map(|path| backward_ns(&format!("Net{path}")));
+        assert_eq!(
+            [net, first, up],
+            [first + second + 2 * 64, up + down, 3 * 512],
+            "{step}"
+        );
     }
 }
 

@@ -31,3 +31,27 @@ pub fn modules(frames: &[Frame]) -> impl Iterator<Item = (&Frame, Option<&Frame>
         (&call[0], python.take(MAX_FORWARD_DEPTH).find(is_forward))
     })
 }
+
+/// Whether the module at `path` holds the one at `inner`, or is it.
+pub fn holds(path: &str, inner: &str) -> bool {
+    (inner.strip_prefix(path)).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+/// Where a checkpoint begins to run modules again, and the first of them. The stack begins with whichever node first needed the result.
+fn recomputed(frames: &[Frame]) -> Option<(usize, &str)> {
+    let gradient = frames.iter().rposition(|it| &*it.function == GRADIENT)?;
+    Some((gradient, &modules(&frames[gradient..]).next()?.0.function))
+}
+
+/// The modules whose work it is, as [`modules`] gives them.
+pub fn owners(frames: &[Frame]) -> impl Iterator<Item = (&Frame, Option<&Frame>)> {
+    let (at, inner) = recomputed(frames).unwrap_or_default();
+    let around = modules(&frames[..at]).filter(move |(module, _)| holds(&module.function, inner));
+    around.chain(modules(&frames[at..]))
+}
+
+/// Whether the work is under a checkpoint. A reentrant one's backward pass has no frames of the modules around it.
+pub fn is_in_checkpoint(frames: &[Frame]) -> bool {
+    let mut files = frames.iter().filter_map(|it| it.file.as_deref());
+    files.any(|file| file.ends_with("torch/utils/checkpoint.py"))
+}

@@ -213,7 +213,7 @@ fn modules(sites: &[Site]) -> Vec<ModuleTime> {
         // A graph's two stacks, a checkpoint and recursion all repeat a path.
         let mut counted = BTreeSet::<&str>::new();
         let mut innermost = None;
-        for (module, forward) in stack::modules(site.frames) {
+        for (module, forward) in stack::owners(site.frames) {
             let row = rows.entry(&module.function).or_insert_with(|| ModuleTime {
                 path: module.function.clone(),
                 ..ModuleTime::default()
@@ -231,6 +231,16 @@ fn modules(sites: &[Site]) -> Vec<ModuleTime> {
         }
         if let Some(row) = innermost.and_then(|path| rows.get_mut(path)) {
             row.self_ns = row.self_ns.saturating_add(site.time.total_ns());
+        }
+    }
+    for site in sites.iter().filter(|it| stack::is_in_checkpoint(it.frames)) {
+        let Some((outermost, _)) = stack::owners(site.frames).next() else {
+            continue;
+        };
+        for (end, _) in outermost.function.match_indices('.') {
+            if let Some(row) = rows.get_mut(&outermost.function[..end]) {
+                row.time += site.time;
+            }
         }
     }
     ranked(rows.into_values(), |row| row.time.total_ns())
