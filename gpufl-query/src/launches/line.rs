@@ -79,6 +79,18 @@ fn method(frame: &Frame) -> &str {
     frame.function.rsplit('.').next().unwrap_or_default()
 }
 
+/// A closure runs the whole step under the optimizer. So a call must be near to PyTorch's own frames, or
+/// in the file of the `step` that they wrap.
+fn is_in_optimizer(frames: &[Frame]) -> bool {
+    let Some(at) = frames.iter().rposition(|it| is_in(it, "torch/optim/")) else {
+        return false;
+    };
+    let mut own = (frames[at + 1..].iter()).filter(|it| !is_in(it, "torch/utils/_contextlib.py"));
+    let step = own.next().filter(|it| method(it) == "step");
+    frames.len() - at <= OPTIMIZER_DEPTH
+        || step.is_some_and(|step| own.all(|it| it.file == step.file))
+}
+
 /// Where the outermost module begins. A module that calls `generate` holds whole steps, so it does
 /// not count.
 fn model_start(frames: &[Frame]) -> Option<usize> {
@@ -125,16 +137,13 @@ impl Line {
         let frames = Vec::from_iter(frames.cloned());
 
         let model = model_start(&frames);
-        // A closure runs the whole step under the optimizer, so only the innermost frames count.
-        let mut innermost = frames.iter().rev().take(OPTIMIZER_DEPTH);
-        let in_optimizer = innermost.any(|frame| is_in(frame, "torch/optim/"));
         // A Hadamard transform is no Adam.
         let name = operation.to_lowercase().replace("hadamard", "");
         let role = if is_backward(&own) {
             Role::Backward
         } else if model.is_some() {
             Role::Forward
-        } else if in_optimizer
+        } else if is_in_optimizer(&frames)
             || !is_graph && OPTIMIZER_KERNELS.iter().any(|part| name.contains(part))
         {
             Role::Optimizer

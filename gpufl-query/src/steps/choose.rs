@@ -74,8 +74,12 @@ fn descend<'c>(program: &Program, all: &[&'c Candidate], outer: &'c Candidate) -
     let is_inner = |line: &usize| steps.iter().any(|it| it.runs(*line));
     let (inner, own): (Vec<_>, Vec<_>) = outer.body.iter().copied().partition(is_inner);
     let share = program.weight(&inner) as f64 / program.weight(&outer.body) as f64;
-    // With an optimizer of its own, it accumulates gradients over the inner turns.
-    if program.trains(&own) || !(share >= MIN_INNER_SHARE || program.runs_model(&inner)) {
+    // With an optimizer of its own, it accumulates gradients over the inner turns. If those are whole steps,
+    // that is only a scheduler, or an average of the weights.
+    let holds_steps =
+        [Role::Backward, Role::Optimizer].map(|it| program.has_role(&inner, it)) == [true; 2];
+    let is_step = program.has_role(&own, Role::Backward) || program.trains(&own) && !holds_steps;
+    if is_step || !(share >= MIN_INNER_SHARE || program.runs_model(&inner)) {
         return vec![Chosen {
             steps: outer,
             outer: None,

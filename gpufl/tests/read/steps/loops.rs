@@ -53,6 +53,36 @@ fn epochs_logging_and_changing_shapes_do_not_hide_the_step() {
 }
 
 #[test]
+fn a_scheduler_or_an_average_of_the_weights_does_not_make_the_epoch_a_step() {
+    let store = script(120, |job, step| {
+        MODEL.step(job);
+        if step % 30 == 29 {
+            let average = library("update_parameters", "torch/optim/swa_utils.py");
+            job.call(average, |job| job.launch(45, "lerp", 10 * US));
+        }
+    });
+    assert_eq!(loops(&store.json(&["report"])), [("training", 120)]);
+}
+
+#[test]
+fn an_optimizer_from_another_package_ends_a_step_too() {
+    let lion = [
+        library("wrapper", "torch/optim/optimizer.py"),
+        library("decorate_context", "torch/utils/_contextlib.py"),
+        library("Lion.step", "lion.py"),
+        library("update_fn", "lion.py"),
+        Frame::new(FrameKind::Native, "at::_ops::mul_::call"),
+    ];
+    let store = script(80, |job, batch| {
+        MODEL.gradients(job);
+        if batch % 4 == 3 {
+            job.under(&lion, |job| job.launch(34, "mul", 300 * US));
+        }
+    });
+    assert_eq!(loops(&store.json(&["report"])), [("training", 20)]);
+}
+
+#[test]
 fn with_gradient_accumulation_a_step_is_the_optimizers() {
     let store = script(80, |job, batch| {
         MODEL.gradients(job);
