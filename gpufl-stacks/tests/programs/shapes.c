@@ -112,10 +112,11 @@ NOINLINE CALLS_GENERATED void run_generated(const char *code, size_t size) {
     KEEP_FRAME();
 }
 
-// Passes through the PLT, the lazy binder and the vDSO.
+// Passes through the PLT, the lazy binder and the vDSO. Reading the time there starts again at each tick of
+// the clock, and so may never end in single steps.
 NOINLINE void stepped_leaf(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME_COARSE, &now);
+    struct timespec resolution;
+    clock_getres(CLOCK_REALTIME_COARSE, &resolution);
 }
 
 NOINLINE void stepped_middle(void) { with_data_in_rbp(1, stepped_leaf); KEEP_FRAME(); }
