@@ -28,6 +28,7 @@ pub struct Capturer {
     pthread: u64,
     stack: ThreadStack,
     python_state: u64,
+    has_searched: bool,
     /// The hash and the time of the last kept page, by its address.
     kept: [(u64, u64); MAX_STACK_PAGES],
     checked: Checked,
@@ -67,11 +68,16 @@ impl Capturer {
                     buffers.add_python(channel, event, Walk { layout, memory, sp }, start);
                 }
                 Python::Unknown => {
-                    let memory = self.checked.fresh(self.tid);
-                    if let Some(start) =
-                        interpreter.search(memory, self.pthread, &mut self.python_state)
-                    {
-                        buffers.add_python(channel, event, Walk { layout, memory, sp }, start);
+                    // A thread that ends can break the list that the first search walks.
+                    let is_first = !std::mem::replace(&mut self.has_searched, true);
+                    for _ in 0..if is_first { 3 } else { 1 } {
+                        let memory = self.checked.fresh(self.tid);
+                        if let Some(start) =
+                            interpreter.search(memory, self.pthread, &mut self.python_state)
+                        {
+                            buffers.add_python(channel, event, Walk { layout, memory, sp }, start);
+                            break;
+                        }
                     }
                 }
             }
