@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::side::{Per, Side};
 use crate::frames::SourceLine;
 use crate::math::sums::sum_by;
-use crate::pytorch::KernelClass;
+use crate::pytorch::is_communication;
 use crate::report::FORMAT_VERSION;
 use crate::units::percent;
 use crate::{Error, Sample, ShortNames};
@@ -186,14 +186,13 @@ pub fn measures([a, b]: [&Side; 2], per: Per) -> (Vec<Measure>, f64) {
         b,
         change: b / a - 1.0,
     };
+    let of_pair = |of, per, pair: Pair| {
+        let divisor = b.divisor(per);
+        measure(of, per, pair.expected / divisor, pair.values[1] / divisor)
+    };
     let of_profile = |per| {
         let all = pairs([a, b], per, |_| ()).remove(&()).unwrap_or_default();
-        measure(
-            kind.name(),
-            per,
-            all.expected / b.divisor(per),
-            all.values[1] / b.divisor(per),
-        )
+        of_pair(kind.name(), per, all)
     };
     let mut measures = Vec::new();
     let mut is_profile_tested = true;
@@ -205,20 +204,14 @@ pub fn measures([a, b]: [&Side; 2], per: Per) -> (Vec<Measure>, f64) {
         measures.push(measure("elapsed", per, a_ns, b_ns));
         // A collective grows when its rank gets faster and waits. What it really costs is in the elapsed time.
         let parts = pairs([a, b], per, |sample| {
-            let class = (sample.operation.as_ref()).map(|name| KernelClass::of(name, &[]));
-            kind == ProfileType::GpuTime && class == Some(KernelClass::Communication)
+            kind == ProfileType::GpuTime
+                && sample.operation.as_deref().is_some_and(is_communication)
         });
         if let Some(compute) = parts
             .get(&false)
             .filter(|it| parts.len() > 1 && it.expected > 0.0)
         {
-            let steps = b.divisor(per);
-            measures.push(measure(
-                "compute",
-                per,
-                compute.expected / steps,
-                compute.values[1] / steps,
-            ));
+            measures.push(of_pair("compute", per, *compute));
             is_profile_tested = false;
         }
     }

@@ -4,7 +4,7 @@ use super::context::{Context, SiteGroup};
 use super::evidence::mostly;
 use super::finding::{Candidate, FindingKind};
 use crate::math::sums::heaviest;
-use crate::pytorch::KernelClass;
+use crate::pytorch::is_communication;
 use crate::timeline::Symptom;
 use crate::units::counted;
 
@@ -17,7 +17,7 @@ pub fn too_small(context: &Context) -> Vec<Candidate> {
             .max_by_key(|(origin, unused)| (unused.ns, origin.stack))?;
         let name = origin.operation?;
         // A collective, such as vLLM's own, is bound by its links and its peers.
-        if KernelClass::of(&analysis.source.text(name), &[]) == KernelClass::Communication {
+        if is_communication(&analysis.source.text(name)) {
             return None;
         }
         let device = analysis

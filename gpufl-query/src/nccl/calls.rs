@@ -8,9 +8,8 @@ use super::collectives::{Class, Timing, Timings};
 const MAX_CALLS: usize = 1 << 18;
 
 /// One call's kernels, in the ranks that have traced it.
-#[derive(Default)]
 struct Call {
-    least_ns: Option<u64>,
+    least_ns: u64,
     ranks: usize,
 }
 
@@ -31,8 +30,11 @@ impl Calls {
         if !is_sampled(sequence, self.halvings) {
             return;
         }
-        let call = self.sampled.entry((class, sequence)).or_default();
-        call.least_ns = Some(call.least_ns.map_or(ns, |least| least.min(ns)));
+        let call = self.sampled.entry((class, sequence)).or_insert(Call {
+            least_ns: ns,
+            ranks: 0,
+        });
+        call.least_ns = call.least_ns.min(ns);
         call.ranks += 1;
         if self.sampled.len() > MAX_CALLS {
             self.halvings += 1;
@@ -46,7 +48,7 @@ impl Calls {
         let mut shortest = HashMap::<Class, Timing>::default();
         for ((class, _), call) in &self.sampled {
             if timings.get(class).is_some_and(|it| it.len() == call.ranks) {
-                (shortest.entry(*class).or_default()).add(call.least_ns.unwrap_or(0));
+                (shortest.entry(*class).or_default()).add(call.least_ns);
             }
         }
         let several = timings.iter().filter(|(_, ranks)| ranks.len() > 1);

@@ -78,6 +78,11 @@ const MATRIX_OPERATORS: &[&str] = &[
     "_int_mm",
 ];
 
+/// Whether a kernel is a collective, of NCCL or of any other library.
+pub fn is_communication(kernel: &str) -> bool {
+    KernelClass::of(kernel, &[]) == KernelClass::Communication
+}
+
 impl KernelClass {
     /// The class of `kernel`, which the nested ATen operators in `aten` launched.
     pub(crate) fn of(kernel: &str, aten: &[&str]) -> Self {

@@ -7,6 +7,7 @@ mod stack;
 mod tables;
 
 pub use self::class::KernelClass;
+pub(crate) use self::class::is_communication;
 pub use self::fold::fold_repeated;
 pub use self::operator::{Call, operator_name};
 pub use self::stack::is_pytorch;

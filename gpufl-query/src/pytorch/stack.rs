@@ -33,17 +33,18 @@ pub fn modules(frames: &[Frame]) -> impl Iterator<Item = (&Frame, Option<&Frame>
 }
 
 /// Whether the module at `path` holds the one at `inner`, or is it.
-pub fn holds(path: &str, inner: &str) -> bool {
+fn holds(path: &str, inner: &str) -> bool {
     (inner.strip_prefix(path)).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
-/// Where a checkpoint begins to run modules again, and the first of them. The stack begins with whichever node first needed the result.
+/// If a checkpoint runs modules again after `[gradient]`: the index of that marker, and the first of them.
 fn recomputed(frames: &[Frame]) -> Option<(usize, &str)> {
     let gradient = frames.iter().rposition(|it| &*it.function == GRADIENT)?;
     Some((gradient, &modules(&frames[gradient..]).next()?.0.function))
 }
 
-/// The modules whose work it is, as [`modules`] gives them.
+/// As [`modules`], without those that only set off a checkpoint: the first gradient that needs its result
+/// runs all of it again, whichever module that gradient is of.
 pub fn owners(frames: &[Frame]) -> impl Iterator<Item = (&Frame, Option<&Frame>)> {
     let (at, inner) = recomputed(frames).unwrap_or_default();
     let around = modules(&frames[..at]).filter(move |(module, _)| holds(&module.function, inner));

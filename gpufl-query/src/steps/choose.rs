@@ -77,7 +77,7 @@ fn descend<'c>(program: &Program, all: &[&'c Candidate], outer: &'c Candidate) -
     // With an optimizer of its own, it accumulates gradients over the inner turns. If those are whole steps,
     // that is only a scheduler, or an average of the weights.
     let holds_steps =
-        [Role::Backward, Role::Optimizer].map(|it| program.has_role(&inner, it)) == [true; 2];
+        program.has_role(&inner, Role::Backward) && program.has_role(&inner, Role::Optimizer);
     let is_step = program.has_role(&own, Role::Backward) || program.trains(&own) && !holds_steps;
     if is_step || !(share >= MIN_INNER_SHARE || program.runs_model(&inner)) {
         return vec![Chosen {
