@@ -13,18 +13,53 @@ use crate::support::{
 /// A stack's modules, as `modules.py` names its kernels.
 const PATHS: &str = "array_to_string([f.function FOR f IN frames IF f.kind = 'module'], '/')";
 
+fn assert_all_named(recording: &Recording, rounds: u64, case: &str) {
+    let stored = recording.sql_totals(&format!(
+        "SELECT name || ' = ' || {PATHS}, count(*) FROM kernels JOIN stacks USING (stack_id) GROUP BY 1"
+    ));
+    let layers = [0, 2, 199].map(|n| format!("Net/Net.layers.{n}/Net.layers.{n}.größe"));
+    let paths = layers.iter().map(String::as_str).chain(["Net", "Net/Loss"]);
+    let expected = totals(paths.map(|path| (format!("{path} = {path}"), 2 * rounds)));
+    assert_eq!(stored, expected, "{case}");
+}
+
 #[test]
 fn modules_are_named_by_their_paths_in_every_python() {
     for version in python_versions() {
         let job = [&*python(version), &script("modules.py")];
         let (recording, rounds) = record_rounds(Session::new(), &job, "");
-        let stored = recording.sql_totals(&format!(
-            "SELECT name || ' = ' || {PATHS}, count(*) FROM kernels JOIN stacks USING (stack_id) GROUP BY 1"
-        ));
-        let layers = [0, 2, 199].map(|n| format!("Net/Net.layers.{n}/Net.layers.{n}.größe"));
-        let paths = layers.iter().map(String::as_str).chain(["Net", "Net/Loss"]);
-        let expected = totals(paths.map(|path| (format!("{path} = {path}"), 2 * rounds)));
-        assert_eq!(stored, expected, "{version}");
+        assert_all_named(&recording, rounds, version);
+    }
+}
+
+#[test]
+fn the_last_calls_of_a_model_have_its_names_while_it_goes_and_afterwards() {
+    for (version, last, ends) in [
+        ("3.10", "empty", false),
+        ("3.14", "empty elsewhere", false),
+        ("3.10", "collect", false),
+        ("3.14t", "collect elsewhere", false),
+        ("3.12", "elsewhere", true),
+    ] {
+        let session = Session::new().with("GPUFL_SHIM_DEBUG", 1);
+        let mut record = session.start_record(&[], &[&python(version), &script("modules.py")]);
+        record.expect("ready");
+        let rounds = take_rounds(&mut record, "");
+        let wait_for =
+            |rounds| session.wait_for_kernels(&session.path("recording"), "größe", 6 * rounds);
+        wait_for(rounds);
+        record.signal(Signal::SIGSTOP);
+        record.ask(last);
+        if ends {
+            record.send("exit");
+            record.wait_for_stderr("exited");
+        }
+        record.signal(Signal::SIGCONT);
+        if !ends {
+            wait_for(rounds + 1);
+        }
+        let recording = session.recording(record.finish().succeeded());
+        assert_all_named(&recording, rounds + 1, &format!("{version} {last}"));
     }
 }
 

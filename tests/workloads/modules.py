@@ -2,7 +2,8 @@
 
 Each kernel is named after the paths that its stack should hold. The words `rename` and `swap` give
 the same objects other paths. `renew` gives each a new dict, as when a new model's modules take the
-addresses of the old one's. `elsewhere` calls the model from another line.
+addresses of the old one's. `elsewhere` calls the model from another line. After its calls, `empty`
+takes the children out of their list, and `collect` clears the model as the garbage collector would.
 """
 
 import collections
@@ -65,6 +66,8 @@ net = Net("Net", layers=layers)
 holder, old_dicts = "layers", []
 print("ready", flush=True)
 for line in sys.stdin:
+    if "exit" in line:
+        break
     if "rename" in line:
         holder = "stack"
         net._modules.update(layers=List(), stack=layers)
@@ -83,5 +86,10 @@ for line in sys.stdin:
     thread = threading.Thread(target=net)
     thread.start()
     thread.join()
+    if "empty" in line:
+        kept = list(layers._modules.values())
+        layers._modules.clear()
+    if "collect" in line:
+        del net.__dict__
     print("ok", flush=True)
 driver.finish()

@@ -39,6 +39,9 @@ struct Contents {
     round: u64,
 }
 
+/// A module's path, and the modules whose children gave its last part, as in [`Named::holders`].
+type Place = (String, Vec<(u64, u64)>);
+
 /// How one stack's modules were named.
 #[derive(Clone)]
 pub struct Named {
@@ -64,6 +67,10 @@ pub struct ModuleNames {
     child_count: usize,
     /// The module that each was last found under. A checkpoint later calls it with no other around it.
     parents: HashMap<u64, u64>,
+    /// For new stacks that arrive after their model has gone. A place's key is a hash of its module and of
+    /// those that called it.
+    places: HashMap<u64, Place>,
+    classes: HashMap<u64, String>,
     /// The address of the string `_modules`, which is interned.
     key: u64,
     round: u64,
@@ -105,13 +112,14 @@ impl ModuleNames {
     }
 
     fn search(&mut self, objects: &Objects, modules: &[Module]) -> (Vec<String>, Named) {
-        if self.parents.len() > MAX_REMEMBERED {
-            self.parents.clear();
+        if self.parents.len() + self.places.len() + self.classes.len() > MAX_REMEMBERED {
+            (self.parents, self.places, self.classes) = Default::default();
         }
         let alive = Vec::from_iter(modules.iter().map(|it| self.is_alive(objects, it)));
         self.visits = 0;
         let (mut paths, mut named) = (Vec::<String>::new(), Vec::new());
         for (depth, module) in modules.iter().enumerate() {
+            let first_holder = self.holders.len();
             let mut callers = (0..depth).rev().filter(|&it| alive[it] && alive[depth]);
             let under_caller = callers.find_map(|caller| {
                 let names = self.find(objects, modules[caller].address, module.address)?;
@@ -121,9 +129,13 @@ impl ModuleNames {
                 let all_alive = !alive[..=depth].contains(&false);
                 all_alive.then(|| self.under_parent(objects, module.address, MAX_ANCESTORS))?
             });
+            // Without its dict, a module cannot be told from a later one at its address.
+            let path = match module.dict {
+                0 => path,
+                _ => self.or_last_path(hash(&modules[..=depth]), path, first_holder),
+            };
             named.push((*module, path.as_ref().map(hash)));
-            let path = path.or_else(|| objects.class_name(module.class));
-            let mut path = path.unwrap_or_default();
+            let mut path = path.unwrap_or_else(|| self.class_name(objects, module.class));
             path.truncate(path.floor_char_boundary(MAX_PATH_BYTES));
             paths.push(path);
         }
@@ -135,9 +147,39 @@ impl ModuleNames {
         (paths, named)
     }
 
-    /// Whether a stack's addresses may now belong to modules with other paths. A model that was freed keeps
-    /// its names, since its last calls arrive after it has gone.
+    /// Remembers a path that was found, with the holders from `first_holder` on, or else recalls one.
+    fn or_last_path(
+        &mut self,
+        key: u64,
+        path: Option<String>,
+        first_holder: usize,
+    ) -> Option<String> {
+        let Some(path) = path else {
+            let (path, holders) = self.places.get(&key)?;
+            self.holders.extend(holders);
+            return Some(path.clone());
+        };
+        let holders = self.holders[first_holder..].to_vec();
+        self.places.insert(key, (path.clone(), holders));
+        Some(path)
+    }
+
+    fn class_name(&mut self, objects: &Objects, class: u64) -> String {
+        (self.classes).extend(objects.class_name(class).map(|name| (class, name)));
+        self.classes.get(&class).cloned().unwrap_or_default()
+    }
+
+    /// Whether a stack's addresses may now belong to modules with other paths. A model that was freed, or is
+    /// being taken apart, keeps its names, since its last calls arrive after it has gone.
     pub fn is_replaced(&mut self, objects: &Objects, named: &mut Named) -> bool {
+        let is_replaced = self.has_changed(objects, named);
+        if is_replaced {
+            self.places.clear();
+        }
+        is_replaced
+    }
+
+    fn has_changed(&mut self, objects: &Objects, named: &mut Named) -> bool {
         let Some(&(model, _)) = named.modules.first() else {
             return false;
         };
@@ -157,7 +199,7 @@ impl ModuleNames {
         }
         // Once models follow each other, one that was never read may have come and gone at these addresses.
         if !self.is_alive(objects, &model) {
-            self.has_rebuilt |= objects.is_instance(&model);
+            self.has_rebuilt |= objects.is_taken(&model);
             if self.has_rebuilt {
                 return true;
             }
@@ -169,13 +211,12 @@ impl ModuleNames {
             (named.modules.iter().zip(&now.modules))
                 .filter(|(old, new)| old.1.is_some() && old.1 != new.1)
         };
-        if pairs().next().is_none() {
+        let Some((_, outermost)) = pairs().next() else {
             named.holders = now.holders;
             return false;
-        }
+        };
         self.is_alive(objects, &modules[0])
-            && self.contents(objects, model.address).children.is_some()
-            && pairs().any(|(_, new)| self.is_alive(objects, &new.0))
+            && (outermost.1.is_some() || pairs().any(|(old, _)| objects.is_taken(&old.0)))
     }
 
     /// The path of a module under its last parent.

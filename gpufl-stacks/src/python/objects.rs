@@ -106,7 +106,7 @@ impl<'a> Objects<'a> {
     }
 
     /// Whether an instance of the module's class is at its address. A freed one keeps its class, but no references.
-    pub(super) fn is_instance(&self, module: &Module) -> bool {
+    fn is_instance(&self, module: &Module) -> bool {
         match self.words(module.address, self.header() / 8).as_deref() {
             Some(&[references, class]) => class == module.class && references != 0,
             // A free-threaded build counts its own thread's references and the others' apart.
@@ -119,8 +119,18 @@ impl<'a> Objects<'a> {
 
     /// Whether that instance is the module itself, as far as its dict tells. It may have had none yet.
     pub(super) fn is_alive(&self, module: &Module) -> bool {
-        let dict = || self.word(self.dict_pointer(module.address, module.class)?, 0u64);
-        self.is_instance(module) && (!is_dict(module.dict) || dict() == Some(module.dict))
+        self.is_instance(module)
+            && (!is_dict(module.dict) || self.dict_now(module) == Some(module.dict))
+    }
+
+    /// Whether that instance is another one. One that has no dict is being collected, or made.
+    pub(super) fn is_taken(&self, module: &Module) -> bool {
+        let is_other = |dict| is_dict(module.dict) && ![0, module.dict].contains(&dict);
+        self.dict_now(module).is_some_and(is_other) && self.is_instance(module)
+    }
+
+    fn dict_now(&self, module: &Module) -> Option<u64> {
+        self.word(self.dict_pointer(module.address, module.class)?, 0u64)
     }
 
     fn dict_pointer(&self, object: u64, class: u64) -> Option<u64> {
