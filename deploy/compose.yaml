@@ -20,6 +20,8 @@ services:
     security_opt: ["apparmor=unconfined", "no-new-privileges"]
     read_only: true
     mem_limit: 1g
+    # It takes little CPU time, but loses stacks if it must wait for that on a busy host.
+    cpu_shares: 262144
     stop_grace_period: 30s
     volumes:
       - store:/var/lib/gpufl

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use gpufl_store::Writer;
+use nix::unistd::{Pid, gettid};
 
 use crate::capture::{
     Backlog, Capture, Channels, KernelBuffers, PerfEvents, Reservation, Round, Transport, Watch,
@@ -182,10 +183,12 @@ impl Prepared {
         let reads_activity = gpufl_abi::engine::Engine::from_raw(settings.engine.engine).is_none();
         let readings = metrics::start_sampler(settings.metrics_interval, reads_activity)?;
 
+        let tracker_thread = Arc::new(OnceLock::new());
+        let started = tracker_thread.clone();
         let capturing = spawn("capture", &flags, move |flags| {
             priority::raise();
-            priority::preempt_others();
-            run_capture(capture, &rounds, flags);
+            priority::preempt_others(gettid(), true);
+            run_capture(capture, &rounds, &tracker_thread, flags);
             Ok(())
         })?;
         let tracker = Tracker::new(
@@ -198,6 +201,7 @@ impl Prepared {
         let status = tracker.status();
         let tracking = spawn("track", &flags, move |flags| {
             priority::raise();
+            started.get_or_init(gettid);
             run_tracker(
                 tracker,
                 &next_round,
@@ -287,8 +291,13 @@ fn spawn<T: Send + 'static>(
         .spawn(move || run(&flags))
 }
 
-fn run_capture(mut capture: Capture, rounds: &mpsc::Sender<Round>, flags: &StopFlags) {
-    let mut last_rounds = LAST_ROUNDS;
+fn run_capture(
+    mut capture: Capture,
+    rounds: &mpsc::Sender<Round>,
+    tracker: &OnceLock<Pid>,
+    flags: &StopFlags,
+) {
+    let (mut last_rounds, mut was_deep) = (LAST_ROUNDS, false);
     while last_rounds > 0 {
         let stopping = flags.stop.load(SeqCst);
         let round = capture.drain();
@@ -296,8 +305,15 @@ fn run_capture(mut capture: Capture, rounds: &mpsc::Sender<Round>, flags: &StopF
             stopping && round.drained.unread_since.is_none(),
             !round.drained.is_empty(),
         );
+        let is_deep = round.reservation.is_backlog_deep();
         if rounds.send(round).is_err() || done {
             return;
+        }
+        // New stacks come as whole copies until the tracker has taught them, so it must not wait for
+        // a core then. It is ordinary otherwise, since a real-time thread does not seek an idle core.
+        if let Some(&tracker) = tracker.get().filter(|_| is_deep != was_deep) {
+            priority::preempt_others(tracker, is_deep);
+            was_deep = is_deep;
         }
         last_rounds -= usize::from(stopping && took_some);
         capture.wait();

@@ -1,5 +1,8 @@
 //! Many threads, stacks or processes at once.
 
+use nix::libc;
+use nix::unistd::Pid;
+
 use crate::support::{Agent, Recording, Running, Session, gpufl_binary, program, text, wait_until};
 
 /// How many stacks there are with each number of kernels. Lost stacks would make another row.
@@ -39,6 +42,29 @@ fn stacks_that_come_while_the_agent_is_stopped_send_only_their_changed_pages() {
     // Whole copies would fill the ring.
     agent.frozen(|| job.ask("1 600 100"));
     assert_eq!(kernels_by_stack(&agent.stop()), ["6|100"]);
+}
+
+#[test]
+fn a_tracker_that_gets_no_core_has_the_priority_of_capture_until_it_has_caught_up() {
+    let session = Session::new().with_installed_shim();
+    let mut job = session.serve(&[&program("crowds.c"), "serve"]);
+    let agent = Agent::of(&session, &job, &["--max-overhead", "100%"]);
+    agent.wait_for(1, "traced");
+    let [capture, tracker] = ["capture", "track"].map(|name| agent.thread(name));
+    // SAFETY: it takes no pointers.
+    let policy = |it: Pid| unsafe { libc::sched_getscheduler(it.as_raw()) };
+    let is_ordinary = || policy(tracker) & !libc::SCHED_RESET_ON_FORK == libc::SCHED_OTHER;
+    assert!(is_ordinary());
+    let mut rounds = 0;
+    agent.without_thread(tracker, || {
+        wait_until("the tracker has that priority", || {
+            job.ask("1 100 100");
+            rounds += 1;
+            policy(tracker) == policy(capture)
+        });
+    });
+    wait_until("it is ordinary again", is_ordinary);
+    assert_eq!(kernels_by_stack(&agent.stop()), [format!("{rounds}|100")]);
 }
 
 #[test]

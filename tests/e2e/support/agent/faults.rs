@@ -1,12 +1,39 @@
 //! What tests of faults need of an agent: a store of their choice, signals and its memory.
 
+use nix::libc;
 use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 
 use super::Agent;
 use crate::support::{Recording, Running, Session, gpufl_binary, run, text, wait_until};
 
 /// What `docs/security.md` promises, whatever the agent is fed.
 const MEMORY_CAP: u64 = 512 << 20;
+
+/// A thread that stands still until this is dropped.
+struct Stopped(Pid);
+
+impl Stopped {
+    fn new(thread: Pid) -> Self {
+        for request in [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT] {
+            // SAFETY: neither request takes a pointer.
+            assert_eq!(
+                unsafe { libc::ptrace(request, thread.as_raw(), 0u64, 0u64) },
+                0
+            );
+        }
+        waitpid(thread, Some(WaitPidFlag::__WALL)).unwrap();
+        Self(thread)
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        // SAFETY: the request takes no pointer.
+        unsafe { libc::ptrace(libc::PTRACE_DETACH, self.0.as_raw(), 0u64, 0u64) };
+    }
+}
 
 impl Agent {
     /// Follows `jobs`, and writes to `store`. It has not attached yet.
@@ -48,6 +75,29 @@ impl Agent {
         self.signal(Signal::SIGSTOP);
         meanwhile();
         self.signal(Signal::SIGCONT);
+    }
+
+    /// The id of its thread with that name.
+    pub fn thread(&self, name: &str) -> Pid {
+        let mut tasks = std::fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap();
+        let found = tasks.find_map(|task| {
+            let task = task.ok()?;
+            let comm = std::fs::read_to_string(task.path().join("comm")).ok()?;
+            (comm.trim() == name).then(|| task.file_name().to_str()?.parse().ok())?
+        });
+        Pid::from_raw(found.unwrap())
+    }
+
+    /// Stops one thread of it while `meanwhile` runs, at a moment when that holds no lock.
+    pub fn without_thread(&self, thread: Pid, meanwhile: impl FnOnce()) {
+        let mut stopped = None;
+        wait_until("the thread waits for work", || {
+            let traced = Stopped::new(thread);
+            let call = std::fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap();
+            stopped = (call.starts_with(&format!("{} ", libc::SYS_futex))).then_some(traced);
+            stopped.is_some()
+        });
+        meanwhile();
     }
 
     /// Waits until it has joined exactly `count` launches, whether or not it could store them.
