@@ -236,3 +236,43 @@ impl Measures for Accumulator<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::buffer::{Origin, RowBuffer};
+    use super::*;
+    use crate::ProcessId;
+
+    #[test]
+    fn a_stored_row_with_no_stack_holds_all_estimates_of_its_process_and_interval() {
+        let key = |process, estimated| Key {
+            start: Timestamp(0),
+            profile_type: ProfileType::Launches,
+            process: (ProcessId(process), 1),
+            device: None,
+            stack: StackId(7),
+            operation: Some("kernel".into()),
+            range_path: None,
+            estimated,
+        };
+        let (mut missing, sum) = (Aggregator::default(), Sum::exact(5, 5, 0));
+        for key in [key(1, true), key(1, false), key(2, true)] {
+            missing.merge(key, sum);
+        }
+        let rest = Key {
+            stack: Stack::new([]).id(),
+            operation: None,
+            ..key(1, true)
+        };
+        let mut stored = RowBuffer::new(Table::Aggregates, Timestamp(0).date());
+        stored.push(&rest.row(sum, None));
+        let origin = Origin {
+            host: "host".into(),
+            recording_id: "recording".into(),
+        };
+        missing.subtract(&stored.take(&origin).unwrap());
+        let left = missing.take(|_| true).into_iter();
+        let left = Vec::from_iter(left.map(|(key, _)| (key.process.0.0, key.estimated)));
+        assert_eq!((left, missing.bytes), (vec![(1, false), (2, true)], 0));
+    }
+}

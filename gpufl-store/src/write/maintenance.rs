@@ -113,3 +113,42 @@ fn reserve(root: &Directory) -> u64 {
     root.space()
         .map_or(RESERVE_BYTES, |space| RESERVE_BYTES.min(space.total / 2))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{RecordingId, SegmentId};
+
+    #[test]
+    fn a_store_of_many_files_is_listed_less_often() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = Directory::create_all(folder.path(), crate::Access::default()).unwrap();
+        let (table, start) = (Table::Coverage, Timestamp(0));
+        let (date, recording) = (start.date(), RecordingId::new(start));
+        let partition = root.partition(table, date).unwrap();
+        let id = |sequence| {
+            FileId::from(SegmentId {
+                table,
+                date,
+                recording,
+                sequence,
+            })
+        };
+        let mut maintenance = Maintenance::new(None, None);
+        let mut now = start;
+        // A whole pass removes an empty stream.
+        let mut is_next_pass_whole = || {
+            let stream = partition.path().join(id(0).stream_name());
+            std::fs::write(&stream, []).unwrap();
+            now = now.after(PERIOD);
+            maintenance.run(&root, now).unwrap();
+            !stream.exists()
+        };
+        assert_eq!([(); 2].map(|()| is_next_pass_whole()), [true; 2]);
+        for sequence in 1..=FILES_PER_PERIOD as u64 {
+            std::fs::write(partition.path().join(id(sequence).parquet_name()), []).unwrap();
+        }
+        let passes = [(); 4].map(|()| is_next_pass_whole());
+        assert_eq!(passes, [true, false, true, false]);
+    }
+}
