@@ -106,7 +106,7 @@ fn expected_time(steps: u64) -> BTreeMap<String, u64> {
 
 #[test]
 fn backward_time_stands_under_its_forward_line_and_module() {
-    for (version, step) in [("2.10", "plain"), ("2.13", "threaded")] {
+    for (version, step) in [("2.10", "plain"), ("2.13", "threaded"), ("2.13", "wrapped")] {
         let (recording, steps) = train(version, step);
         assert_eq!(time_by_place(&recording), expected_time(steps), "{version}");
     }

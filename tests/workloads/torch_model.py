@@ -64,6 +64,8 @@ step = globals().get(sys.argv[1], plain)
 model, batch = Net(), torch.ones(4, 8, requires_grad=True)
 if sys.argv[1] == "deep":
     model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(3000)))
+if sys.argv[1] == "wrapped":
+    model = nn.DataParallel(model)
 if sys.argv[1] == "compiled":
     model = torch.compile(model)
 print("ready", flush=True)

@@ -24,6 +24,14 @@ const MAX_REMEMBERED: usize = 1 << 15;
 const SETTLED_ROUNDS: u64 = 20;
 const MAX_ANCESTORS: usize = 32;
 const MAX_PATH_BYTES: usize = 512;
+/// Classes that only hold a model. Paths that began with them would not tell two models apart.
+const WRAPPERS: [&str; 5] = [
+    "DataParallel",
+    "DeepSpeedEngine",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "OptimizedModule",
+];
 
 /// Each has its name and its address.
 type Children = Arc<[(Box<str>, u64)]>;
@@ -94,7 +102,8 @@ impl ModuleNames {
         self.alive = HashMap::default();
     }
 
-    /// The paths of modules that are calling each other, outermost first. One that cannot be read is empty.
+    /// The paths of modules that are calling each other, outermost first. That of a wrapper is empty, as is
+    /// one that cannot be read.
     pub fn paths(&mut self, objects: &Objects, modules: &[Module]) -> (Vec<String>, Named) {
         let found = self.search(objects, modules);
         // The program runs on, so it may have replaced the model during the search.
@@ -120,7 +129,8 @@ impl ModuleNames {
         let (mut paths, mut named) = (Vec::<String>::new(), Vec::new());
         for (depth, module) in modules.iter().enumerate() {
             let first_holder = self.holders.len();
-            let mut callers = (0..depth).rev().filter(|&it| alive[it] && alive[depth]);
+            let can_hold = |it: &usize| alive[*it] && alive[depth] && !paths[*it].is_empty();
+            let mut callers = (0..depth).rev().filter(can_hold);
             let under_caller = callers.find_map(|caller| {
                 let names = self.find(objects, modules[caller].address, module.address)?;
                 Some(format!("{}{names}", paths[caller]))
@@ -135,7 +145,7 @@ impl ModuleNames {
                 _ => self.or_last_path(hash(&modules[..=depth]), path, first_holder),
             };
             named.push((*module, path.as_ref().map(hash)));
-            let mut path = path.unwrap_or_else(|| self.class_name(objects, module.class));
+            let mut path = path.unwrap_or_else(|| self.class_path(objects, module.class));
             path.truncate(path.floor_char_boundary(MAX_PATH_BYTES));
             paths.push(path);
         }
@@ -164,9 +174,11 @@ impl ModuleNames {
         Some(path)
     }
 
-    fn class_name(&mut self, objects: &Objects, class: u64) -> String {
+    /// The path of a module that goes by its class.
+    fn class_path(&mut self, objects: &Objects, class: u64) -> String {
         (self.classes).extend(objects.class_name(class).map(|name| (class, name)));
-        self.classes.get(&class).cloned().unwrap_or_default()
+        let name = (self.classes.get(&class)).filter(|name| !WRAPPERS.contains(&name.as_str()));
+        name.cloned().unwrap_or_default()
     }
 
     /// Whether a stack's addresses may now belong to modules with other paths. A model that was freed, or is
