@@ -18,10 +18,8 @@ impl Stopped {
     fn new(thread: Pid) -> Self {
         for request in [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT] {
             // SAFETY: neither request takes a pointer.
-            assert_eq!(
-                unsafe { libc::ptrace(request, thread.as_raw(), 0u64, 0u64) },
-                0
-            );
+            let result = unsafe { libc::ptrace(request, thread.as_raw(), 0u64, 0u64) };
+            assert_eq!(result, 0);
         }
         waitpid(thread, Some(WaitPidFlag::__WALL)).unwrap();
         Self(thread)
