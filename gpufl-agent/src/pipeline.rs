@@ -17,6 +17,7 @@ use crate::clock::{self, Epoch, SECOND};
 use crate::join::{self, Joiner};
 use crate::metrics::{self, Totals, nvml};
 use crate::monitor::Monitor;
+use crate::priority::Boost;
 use crate::probes::{LossCounters, Probes, Sizes, Tables, requirements};
 use crate::settings::{Mode, Settings};
 use crate::shim::{self, EngineLease, Requests, ShimWriter};
@@ -297,7 +298,7 @@ fn run_capture(
     tracker: &OnceLock<Pid>,
     flags: &StopFlags,
 ) {
-    let (mut last_rounds, mut was_deep) = (LAST_ROUNDS, false);
+    let (mut last_rounds, mut boost) = (LAST_ROUNDS, Boost::default());
     while last_rounds > 0 {
         let stopping = flags.stop.load(SeqCst);
         let round = capture.drain();
@@ -305,15 +306,14 @@ fn run_capture(
             stopping && round.drained.unread_since.is_none(),
             !round.drained.is_empty(),
         );
-        let is_deep = round.reservation.is_backlog_deep();
+        let (now, is_deep) = (round.now, round.reservation.is_backlog_deep());
         if rounds.send(round).is_err() || done {
             return;
         }
-        // New stacks come as whole copies until the tracker has taught them, so it must not wait for
-        // a core then. It is ordinary otherwise, since a real-time thread does not seek an idle core.
-        if let Some(&tracker) = tracker.get().filter(|_| is_deep != was_deep) {
-            priority::preempt_others(tracker, is_deep);
-            was_deep = is_deep;
+        if let Some(&tracker) = tracker.get()
+            && let Some(preempts) = boost.update(is_deep, now)
+        {
+            priority::preempt_others(tracker, preempts);
         }
         last_rounds -= usize::from(stopping && took_some);
         capture.wait();

@@ -2,10 +2,14 @@
 
 use nix::unistd::Pid;
 
+use crate::clock::SECOND;
+
 /// The weight of 87 ordinary threads.
 const NICENESS: i32 = -20;
 /// From Linux 6.12 on, a thread that wakes preempts one that has a longer slice. This is the least.
 const SLICE_NS: u64 = 100_000;
+/// A backlog that lasts longer is no burst, and must not cost a job its core.
+const LONGEST_BOOST: u64 = SECOND;
 
 /// Raises the calling thread's priority, as far as it is allowed to. That counts only against threads
 /// of its own control group or session, since Linux shares the CPU among those first.
@@ -30,7 +34,7 @@ pub fn raise() {
 }
 
 /// Lets a thread run before every ordinary one, of any group, where real-time scheduling is allowed. Or it
-/// makes the thread ordinary again. Its work must be bounded by that of an ordinary thread.
+/// makes the thread ordinary again.
 pub fn preempt_others(thread: Pid, preempts: bool) {
     let policy = match preempts {
         true => libc::SCHED_RR,
@@ -41,4 +45,38 @@ pub fn preempt_others(thread: Pid, preempts: bool) {
     };
     // SAFETY: the parameters outlive the call. On Linux it sets only that thread, and may be refused.
     unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &raw const lowest) };
+}
+
+/// Says when the tracker preempts others. New stacks come as copies until it has taught them, so in a burst
+/// it must not wait for a core. At other times it is ordinary, since a real-time thread seeks no idle core.
+#[derive(Default)]
+pub struct Boost {
+    deep_since: Option<u64>,
+    is_on: bool,
+}
+
+impl Boost {
+    /// Whether the tracker should preempt others, if that has changed.
+    pub fn update(&mut self, is_backlog_deep: bool, now: u64) -> Option<bool> {
+        self.deep_since = is_backlog_deep.then(|| self.deep_since.unwrap_or(now));
+        let is_on = (self.deep_since).is_some_and(|since| now < since + LONGEST_BOOST);
+        (std::mem::replace(&mut self.is_on, is_on) != is_on).then_some(is_on)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_boost_ends_with_its_backlog_or_after_a_second() {
+        let (mut boost, mut changes) = (Boost::default(), Vec::new());
+        for tenth in 0..50 {
+            let is_deep = matches!(tenth, 2..5 | 10..40 | 45..);
+            let change = boost.update(is_deep, tenth * SECOND / 10);
+            changes.extend(change.map(|is_on| (tenth, is_on)));
+        }
+        let expected = [(2, true), (5, false), (10, true), (20, false), (45, true)];
+        assert_eq!(changes, expected);
+    }
 }
