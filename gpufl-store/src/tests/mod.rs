@@ -259,7 +259,7 @@ fn scratch() -> tempfile::TempDir {
 }
 
 /// Between fork and exec a child shares every lock, which makes a dropped writer look alive.
-fn fork_lock() -> std::sync::MutexGuard<'static, ()> {
+pub(crate) fn fork_lock() -> std::sync::MutexGuard<'static, ()> {
     static LOCK: std::sync::Mutex<()> = std::sync::Mutex::new(());
     LOCK.lock()
         .unwrap_or_else(std::sync::PoisonError::into_inner)

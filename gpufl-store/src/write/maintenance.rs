@@ -121,6 +121,7 @@ mod tests {
 
     #[test]
     fn a_store_of_many_files_is_listed_less_often() {
+        let _lock = crate::tests::fork_lock();
         let folder = tempfile::tempdir().unwrap();
         let root = Directory::create_all(folder.path(), crate::Access::default()).unwrap();
         let (table, start) = (Table::Coverage, Timestamp(0));
