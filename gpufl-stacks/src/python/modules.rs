@@ -121,8 +121,11 @@ impl ModuleNames {
     }
 
     fn search(&mut self, objects: &Objects, modules: &[Module]) -> (Vec<String>, Named) {
-        if self.parents.len() + self.places.len() + self.classes.len() > MAX_REMEMBERED {
-            (self.parents, self.places, self.classes) = Default::default();
+        if self.parents.len() > MAX_REMEMBERED {
+            self.parents = HashMap::default();
+        }
+        if self.places.len() + self.classes.len() > MAX_REMEMBERED {
+            (self.places, self.classes) = Default::default();
         }
         let alive = Vec::from_iter(modules.iter().map(|it| self.is_alive(objects, it)));
         self.visits = 0;
