@@ -64,9 +64,12 @@ fn a_hang_that_blocks_cupti_too_is_named_across_hosts_by_agents_that_came_late()
         &["_start", "hangs (", "cuCtxSynchronize"],
     );
     assert_eq!(hangs(&session, &stores[..1])[0]["unseen_ranks"], 1);
-    let top = run(session.gpufl(&["top", "--once"]).args(stores))
-        .succeeded()
-        .stdout;
+    let mut top = String::new();
+    wait_until("top, which leaves out the newest rows, has it too", || {
+        let once = run(session.gpufl(&["top", "--once"]).args(stores));
+        top = once.succeeded().stdout;
+        top.contains("Long wait")
+    });
     assert_mentions(&top, &["rank 1 (pid", "read_batch", "all_reduce"]);
 }
 
