@@ -43,11 +43,13 @@ fn a_hang_that_blocks_cupti_too_is_named_across_hosts_by_agents_that_came_late()
     );
 
     let stores = [near.store(), far.store()];
-    wait_until("it has waited long", || {
-        hangs(&session, &stores)[0]["waited_ns"].as_u64() >= Some(15_000_000_000)
-            && hangs(&session, &stores)[0]["ranks"][0]["state"] == "asleep"
+    let mut hang = Value::Null;
+    // Each agent stores its ranks every few seconds, at times of its own.
+    wait_until("every rank has waited long", || {
+        hang = hangs(&session, &stores)[0].clone();
+        hang["waited_ns"].as_u64() >= Some(15_000_000_000)
+            && [0, 1, 2].map(|it| &hang["ranks"][it]["state"]) == ["asleep", "waiting", "waiting"]
     });
-    let hang = &hangs(&session, &stores)[0];
     // Nothing shows that the read will never return.
     assert_eq!(hang["hung"], false);
     let (stuck, waits) = (line_of("ranks.py", "stuck"), line_of("ranks.py", "waits"));
