@@ -29,6 +29,7 @@ LOADS = [
     Load("launches with stacks", "l", 200_000),
     Load("base", "l", 5_000, stacks=100),
     Load("10x processes", "l", 5_000, stacks=100, processes=10),
+    Load("40x processes", "l", 5_000, stacks=100, processes=40),
     Load("10x distinct stacks", "l", 5_000, stacks=1000),
     Load("10x run time", "l", 5_000, stacks=100, length=10),
 ]
