@@ -14,6 +14,14 @@ fn kernels_by_stack(store: &Recording) -> Vec<String> {
     )
 }
 
+/// Its budget, unlike `off`, does not expire while the agent stands still.
+fn traced_job(session: &Session) -> (Running, Agent) {
+    let job = session.serve(&[&program("crowds.c"), "serve"]);
+    let agent = Agent::of(session, &job, &["--max-overhead", "100%"]);
+    agent.wait_for(1, "traced");
+    (job, agent)
+}
+
 #[test]
 fn five_hundred_threads_that_launch_at_once_all_have_their_stacks() {
     let session = Session::new().with_installed_shim();
@@ -36,9 +44,7 @@ fn ten_processes_that_meet_a_hundred_stacks_at_once_lose_none() {
 #[test]
 fn stacks_that_come_while_the_agent_is_stopped_send_only_their_changed_pages() {
     let session = Session::new().with_installed_shim();
-    let mut job = session.serve(&[&program("crowds.c"), "serve"]);
-    let agent = Agent::of(&session, &job, &["--max-overhead", "100%"]);
-    agent.wait_for(1, "traced");
+    let (mut job, agent) = traced_job(&session);
     // Whole copies would fill the ring.
     agent.frozen(|| job.ask("1 600 100"));
     assert_eq!(kernels_by_stack(&agent.stop()), ["6|100"]);
@@ -47,9 +53,7 @@ fn stacks_that_come_while_the_agent_is_stopped_send_only_their_changed_pages() {
 #[test]
 fn a_tracker_that_gets_no_core_has_the_priority_of_capture_for_a_while() {
     let session = Session::new().with_installed_shim();
-    let mut job = session.serve(&[&program("crowds.c"), "serve"]);
-    let agent = Agent::of(&session, &job, &["--max-overhead", "100%"]);
-    agent.wait_for(1, "traced");
+    let (mut job, agent) = traced_job(&session);
     let [capture, tracker] = ["capture", "track"].map(|name| agent.thread(name));
     // SAFETY: it takes no pointers.
     let policy = |it: Pid| unsafe { libc::sched_getscheduler(it.as_raw()) };

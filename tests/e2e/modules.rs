@@ -6,8 +6,8 @@ use nix::sys::signal::Signal;
 
 use crate::recognition::{record_rounds, take_rounds};
 use crate::support::{
-    Agent, Recording, Session, line_of, program, python, python_versions, pytorch, run, script,
-    totals, wait_until,
+    Agent, Recording, Running, Session, line_of, program, python, python_versions, pytorch, run,
+    script, totals, wait_until,
 };
 
 /// A stack's modules, as `modules.py` names its kernels.
@@ -21,6 +21,22 @@ fn assert_all_named(recording: &Recording, rounds: u64, case: &str) {
     let paths = layers.iter().map(String::as_str).chain(["Net", "Net/Loss"]);
     let expected = totals(paths.map(|path| (format!("{path} = {path}"), 2 * rounds)));
     assert_eq!(stored, expected, "{case}");
+}
+
+/// Each round of `modules.py` has three such kernels on each of two threads.
+fn wait_for_rounds(session: &Session, rounds: u64) {
+    session.wait_for_kernels(&session.path("recording"), "größe", 6 * rounds);
+}
+
+/// Records `modules.py`, and stops gpufl once it has named the model. Gives the rounds so far too.
+fn stop_once_named(version: &str) -> (Session, Running, u64) {
+    let session = Session::new().with("GPUFL_SHIM_DEBUG", 1);
+    let mut record = session.start_record(&[], &[&python(version), &script("modules.py")]);
+    record.expect("ready");
+    let rounds = take_rounds(&mut record, "");
+    wait_for_rounds(&session, rounds);
+    record.signal(Signal::SIGSTOP);
+    (session, record, rounds)
 }
 
 #[test]
@@ -41,14 +57,7 @@ fn the_last_calls_of_a_model_have_its_names_while_it_goes_and_afterwards() {
         ("3.14t", "collect elsewhere", false),
         ("3.12", "elsewhere", true),
     ] {
-        let session = Session::new().with("GPUFL_SHIM_DEBUG", 1);
-        let mut record = session.start_record(&[], &[&python(version), &script("modules.py")]);
-        record.expect("ready");
-        let rounds = take_rounds(&mut record, "");
-        let wait_for =
-            |rounds| session.wait_for_kernels(&session.path("recording"), "größe", 6 * rounds);
-        wait_for(rounds);
-        record.signal(Signal::SIGSTOP);
+        let (session, mut record, rounds) = stop_once_named(version);
         record.ask(last);
         if ends {
             record.send("exit");
@@ -56,7 +65,7 @@ fn the_last_calls_of_a_model_have_its_names_while_it_goes_and_afterwards() {
         }
         record.signal(Signal::SIGCONT);
         if !ends {
-            wait_for(rounds + 1);
+            wait_for_rounds(&session, rounds + 1);
         }
         let recording = session.recording(record.finish().succeeded());
         assert_all_named(&recording, rounds + 1, &format!("{version} {last}"));
@@ -249,19 +258,11 @@ fn a_model_that_is_replaced_in_place_never_has_its_old_names() {
 fn a_model_that_has_gone_before_it_is_read_never_has_the_names_of_another() {
     // Each keeps an instance's dict in another place.
     for version in ["3.10", "3.12", "3.14t"] {
-        let session = Session::new().with("GPUFL_SHIM_DEBUG", 1);
-        let mut record = session.start_record(&[], &[&python(version), &script("modules.py")]);
-        record.expect("ready");
-        let rounds = take_rounds(&mut record, "");
-        // Each round has three such kernels on each of two threads.
-        let wait_for =
-            |rounds| session.wait_for_kernels(&session.path("recording"), "größe", 6 * rounds);
-        wait_for(rounds);
-        record.signal(Signal::SIGSTOP);
+        let (session, mut record, rounds) = stop_once_named(version);
         record.ask("swap renew elsewhere");
         record.ask("swap renew");
         record.signal(Signal::SIGCONT);
-        wait_for(rounds + 2);
+        wait_for_rounds(&session, rounds + 2);
         // The model that stays gets its paths, also where it has the stacks of the one that had gone.
         let store = session.path("recording");
         let export = ["export", "--format=folded", "--kernel=größe", &store];
