@@ -122,7 +122,7 @@ impl ModuleNames {
 
     fn search(&mut self, objects: &Objects, modules: &[Module]) -> (Vec<String>, Named) {
         if self.parents.len() > MAX_REMEMBERED {
-            self.parents = HashMap::default();
+            self.parents.clear();
         }
         if self.places.len() + self.classes.len() > MAX_REMEMBERED {
             (self.places, self.classes) = Default::default();
