@@ -1,5 +1,7 @@
 //! Findings about short gaps: launches that come too late, and waits that empty the queue.
 
+use gpufl_store::FrameKind;
+
 use super::context::{Context, SiteGroup};
 use super::evidence::{mentions, model_call, mostly};
 use super::finding::{Candidate, FindingKind};
@@ -11,6 +13,9 @@ use crate::units::{count, duration};
 
 /// A loop of launches leaves at least this many gaps.
 const MIN_SHORT_GAPS: u64 = 100;
+/// The least that tracing adds to a launch on an H200's host, from native code and from PyTorch. The
+/// job does not lose that part of a gap when it runs alone.
+const TRACING_NS: [u64; 2] = [2_500, 5_000];
 
 /// Many short gaps, wherever in a job they are, each ended by a launch that came too late.
 pub fn launch_bound(context: &Context) -> Vec<Candidate> {
@@ -24,11 +29,13 @@ pub fn launch_bound(context: &Context) -> Vec<Candidate> {
 }
 
 fn late_launches(context: &Context, sites: &SiteGroup) -> Option<Candidate> {
-    let mut candidate = context.candidate(
-        FindingKind::LaunchBound,
-        sites.occurrences.ns,
-        sites.processes(),
-    );
+    let own_ns = sites.origins.iter().map(|(origin, gaps)| {
+        let mut frames = context.analysis.frames(origin).iter();
+        let is_python = frames.any(|frame| frame.kind == FrameKind::Python);
+        gaps.count * TRACING_NS[usize::from(is_python)]
+    });
+    let lost_ns = sites.occurrences.ns.saturating_sub(total(own_ns));
+    let mut candidate = context.candidate(FindingKind::LaunchBound, lost_ns, sites.processes());
     let work = context
         .work()
         .filter(|(origin, _)| candidate.processes.contains(&origin.process));

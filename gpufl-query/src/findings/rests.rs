@@ -11,7 +11,7 @@ use crate::frames::is_backward;
 use crate::math::intervals::Spans;
 use crate::math::sums::{sum_by, total};
 use crate::source::Origin;
-use crate::steps::{LoopKind, Phase, Steps};
+use crate::steps::{Activity, LoopKind, Phase, Steps};
 use crate::timeline::Symptom;
 
 /// With less of its gaps on a CPU than this, a thread was waiting for something else.
@@ -38,7 +38,7 @@ pub struct Rests {
 }
 
 impl Rests {
-    /// A server that mostly sleeps before a call has kept up with its requests. But in a process that
+    /// A server that mostly sleeps or spins before a call has kept up with its requests. But in a process that
     /// `has_loader`, a sleep before a copy is a wait for the loader.
     pub fn find(analysis: &Analysis, has_loader: impl Fn(ProcessId) -> bool) -> Self {
         let (timeline, servers) = (analysis.steady_timeline(), servers(analysis));
@@ -46,8 +46,15 @@ impl Rests {
         for (key @ (symptom, origin), gaps) in &timeline.long_gaps {
             let all = timeline.symptoms[key];
             // Long rests can lie among short, busy gaps, and so can one long compilation among rests.
-            let sleeps = gaps.on_cpu_ns < all.ns as f64 / 2.0
-                || gaps.sampled.values().sum::<f64>() < MIN_BUSY_SHARE * all.count as f64;
+            let work = (gaps.sampled.iter()).filter(|(sample, _)| {
+                Activity::of(analysis.frames(sample)) != Some(Activity::AwaitingRequests)
+            });
+            let work = work.map(|(_, share)| share).sum::<f64>();
+            // What lies around a spin in its loop is sampled too.
+            let spins = work < gaps.sampled.values().sum::<f64>() / 2.0;
+            let sleeps = spins
+                || gaps.on_cpu_ns < all.ns as f64 / 2.0
+                || work < MIN_BUSY_SHARE * all.count as f64;
             let is_loading = *symptom == Symptom::GapBeforeUpload && has_loader(origin.process);
             if servers.contains(&origin.process) && sleeps && !is_loading {
                 sites.insert(*key);

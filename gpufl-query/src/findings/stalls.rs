@@ -190,13 +190,13 @@ pub fn stalls(context: &Context, gaps: &[Candidate]) -> Vec<Candidate> {
 }
 
 fn is_other_stall(delay: &Delay) -> bool {
-    use Activity::{Checkpointing, Compiling, StartingWorkers};
+    use Activity::{AwaitingRequests, Checkpointing, Compiling, StartingWorkers};
     let has_own_rule = matches!(
         delay.cause.activity,
         Some(Checkpointing | Compiling | StartingWorkers)
     );
-    // A program that does not train may sleep because nobody has asked it for anything.
-    let is_fault =
-        |(turns, _): &(&Loop, _)| delay.cause.is_sampled || turns.kind == LoopKind::Training;
+    // A program that does not train may rest because nobody has asked it for anything.
+    let is_at_work = delay.cause.is_sampled && delay.cause.activity != Some(AwaitingRequests);
+    let is_fault = |(turns, _): &(&Loop, _)| is_at_work || turns.kind == LoopKind::Training;
     !has_own_rule && delay.cause.is_idle && delay.steps.as_ref().is_some_and(is_fault)
 }

@@ -2,7 +2,7 @@
 //! the hosts' clocks need not agree.
 
 use foldhash::HashMap;
-use gpufl_store::{ProcessId, ProfileType, is_collective};
+use gpufl_store::{ProcessId, ProfileType};
 
 use super::context::{Context, MIN_REPEATS};
 use super::finding::{Candidate, FindingKind};
@@ -10,6 +10,7 @@ use crate::frames::SourceLine;
 use crate::math::intervals::Span;
 use crate::math::sums::{group_by, sum_by, total};
 use crate::nccl::Timing;
+use crate::pytorch::is_communication;
 use crate::source::{Name, ProcessRef};
 use crate::timeline::ProcessUsage;
 use crate::units::{counted, duration};
@@ -223,7 +224,7 @@ fn slowest_line(
         let weight = weights.get(&(origin.process, origin.device))?;
         let is_waiting = analysis
             .text(origin.operation)
-            .is_some_and(|name| is_collective(&name));
+            .is_some_and(|name| is_communication(&name));
         (origin.stack.is_some() && !is_waiting)
             .then(|| (analysis.line(origin), tally.value as f64 * weight))
     }));

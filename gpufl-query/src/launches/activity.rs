@@ -21,6 +21,8 @@ pub enum Activity {
     LoadingData,
     /// Python's garbage collector.
     CollectingGarbage,
+    /// A server's loop that spins until its next request comes.
+    AwaitingRequests,
 }
 
 use Activity::*;
@@ -65,6 +67,8 @@ const PYTHON: &[(&str, &str, Activity)] = &[
     (LOADER, "_get_iterator", StartingWorkers),
     (LOADER, "_shutdown_workers", StartingWorkers),
     (LOADER, "_next_data", LoadingData),
+    ("/shm_broadcast.py", "acquire_read", AwaitingRequests),
+    ("sglang/srt/managers/", "recv_requests", AwaitingRequests),
 ];
 const LOADER: &str = "torch/utils/data/dataloader.py";
 
@@ -120,6 +124,7 @@ impl Activity {
             StartingWorkers => "restarting loader workers",
             LoadingData => "loading data",
             CollectingGarbage => "collecting garbage",
+            AwaitingRequests => "waiting for a request",
         }
     }
 }

@@ -133,15 +133,22 @@ impl<'a> Explainer<'a> {
         (ns, reach.intersect(span))
     }
 
-    /// The time of the long gaps in `span` that no CPU sample explains.
-    pub fn asleep_ns(&self, span: Span) -> u64 {
-        let parts = self.parts(span).filter(|at| !self.blamed[*at].1);
+    /// Whether a CPU sample found the thread at work in an idle part. To spin for a request is no work.
+    fn is_work(&self, at: usize) -> bool {
+        let (stack, is_sampled) = self.blamed[at];
+        is_sampled && !self.stacks.is(stack, Activity::AwaitingRequests)
+    }
+
+    /// The time of the long gaps in `span` in which no CPU sample shows work.
+    pub fn resting_ns(&self, span: Span) -> u64 {
+        let parts = self.parts(span).filter(|at| !self.is_work(*at));
         total(parts.map(|at| self.ns_inside(at, span)))
     }
 
-    /// The CPU time that the samples of the long gaps in `span` stand for.
+    /// The CPU time that the samples of work in the long gaps of `span` stand for.
     pub fn cpu_ns(&self, span: Span) -> u64 {
-        total(self.parts(span).map(|at| self.sequence.idle[at].cpu_ns))
+        let parts = self.parts(span).filter(|at| self.is_work(*at));
+        total(parts.map(|at| self.sequence.idle[at].cpu_ns))
     }
 
     /// Whether a `DataLoader` ran in any long gap.

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use gpufl_store::is_collective;
-
 use super::causes::{Explainer, beyond};
 use super::draft::Draft;
 use super::model::{LoopKind, Phase, SlowStep};
 use crate::launches::Activity;
 use crate::math::sums::{group_by, median, ranked};
+use crate::pytorch::is_communication;
 use crate::source::Names;
 
 /// A step is slow if it exceeds the median by half, by this much, and by several times the spread.
@@ -48,7 +47,7 @@ pub fn judge(draft: &mut Draft, explainer: &Explainer, names: &Names) -> Vec<Slo
             let is_held_up = step.causes.first().is_some_and(|cause| {
                 cause.is_idle
                     || cause.activity == Some(Activity::Checkpointing)
-                    || (cause.origin.operation).is_some_and(|it| is_collective(&names.text(it)))
+                    || (cause.origin.operation).is_some_and(|it| is_communication(&names.text(it)))
             });
             step.recurs = recurs || periodic.contains(&step.index);
             if is_held_up && !step.recurs {

@@ -1,7 +1,7 @@
 //! Numbers each call site, GPU and process at first sight, so that an event needs no lookup.
 
 use foldhash::HashMap;
-use gpufl_store::{ProcessId, is_collective, transfer_operation};
+use gpufl_store::{ProcessId, transfer_operation};
 
 use super::blind::Blind;
 use super::gaps::LaunchSite;
@@ -10,6 +10,7 @@ use crate::coverage::{Coverage, ProcessCoverage};
 use crate::key::{Detail, Key};
 use crate::launches::Kind;
 use crate::math::intervals::{Buckets, Span, UnionLength};
+use crate::pytorch::is_communication;
 use crate::source::{Name, Origin, Source};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -136,7 +137,7 @@ impl<'a> Registry<'a> {
             .map(|name| self.source.names.text(name))
             .unwrap_or_default();
         let role = match detail {
-            Detail::Kernel(_) if is_collective(&operation) => Role::Collective,
+            Detail::Kernel(_) if is_communication(&operation) => Role::Collective,
             Detail::Kernel(_) | Detail::GraphReplay => Role::Compute,
             Detail::Transfer { .. } => Role::Transfer,
             Detail::Aggregate(_) => Role::Aggregate,

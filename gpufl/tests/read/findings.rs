@@ -40,6 +40,14 @@ fn a_launch_bound_loop() {
 }
 
 #[test]
+fn gaps_that_tracing_itself_leaves_are_no_fault() {
+    check("launch_bound", 10, 15_000, |job, faulty| {
+        job.sleep(10 * US);
+        job.launch(10, "add", if faulty { 5 * US } else { 11 * US });
+    });
+}
+
+#[test]
 fn a_wait_in_a_hot_loop() {
     check("wait_in_loop", 11, 500, |job, faulty| {
         job.sleep(200 * US);
@@ -168,7 +176,7 @@ fn gaps_while_a_model_is_compiled_are_no_fault() {
 
 #[test]
 fn the_straggler_is_the_rank_that_waits_least() {
-    let ranks = |extra_ns: u64| {
+    let ranks = |all_reduce, extra_ns: u64| {
         Store::of_host(|host| {
             for rank in 0..4 {
                 let mut job = host.job(100 + rank, &[("rank", &rank.to_string())], rank);
@@ -176,19 +184,21 @@ fn the_straggler_is_the_rank_that_waits_least() {
                 for _ in 0..20 {
                     job.launch(10, "gemm", 20 * MS);
                     job.launch(11, "embedding", MS + own_ns);
-                    job.launch(12, ALL_REDUCE, 2 * MS + extra_ns - own_ns);
+                    job.launch(12, all_reduce, 2 * MS + extra_ns - own_ns);
                 }
                 job.exit();
             }
         })
     };
-    let slow = ranks(10 * MS);
-    assert_eq!(findings(&slow), [("straggler".into(), 11)]);
-    let finding = &slow.json(&["report"])["findings"][0];
-    // The first step is start-up.
-    assert_eq!(finding["at_stake_ns"], 3 * 19 * 10 * MS);
-    assert_mentions(finding["evidence"].as_str().unwrap(), &["Rank 2 (pid 102"]);
-    assert_eq!(findings(&ranks(100 * US)), []);
+    for all_reduce in [ALL_REDUCE, "vllm::cross_device_reduce_1stage"] {
+        let slow = ranks(all_reduce, 10 * MS);
+        assert_eq!(findings(&slow), [("straggler".into(), 11)]);
+        let finding = &slow.json(&["report"])["findings"][0];
+        // The first step is start-up.
+        assert_eq!(finding["at_stake_ns"], 3 * 19 * 10 * MS);
+        assert_mentions(finding["evidence"].as_str().unwrap(), &["Rank 2 (pid 102"]);
+        assert_eq!(findings(&ranks(all_reduce, 100 * US)), []);
+    }
 }
 
 #[test]

@@ -83,6 +83,27 @@ fn rests_are_no_fault_however_a_request_begins_and_runs() {
 }
 
 #[test]
+fn a_server_that_spins_for_its_requests_rests_too() {
+    for spin in [
+        "MessageQueue.acquire_read@vllm/distributed/device_communicators/shm_broadcast.py",
+        "Scheduler.recv_requests@sglang/srt/managers/scheduler.py",
+    ] {
+        let before = |job: &mut Job, _| {
+            busy(job, 10, &[spin], 200 * MS);
+            copy_after(job, 0);
+        };
+        assert_kinds(&answer(LINEAR, BF16, before), &[]);
+        let with_one_lull = |job: &mut Job, request| {
+            busy(job, 10, &[spin], u64::from(request == 30) * SECOND);
+        };
+        assert_kinds(&answer(LINEAR, BF16, with_one_lull), &[]);
+        let found = answer(LINEAR, FP32, before);
+        assert_kinds(&found, &["no_tensor_cores"]);
+        assert_eq!(number(&found[0]["per_step_ns"]) / MS, 17);
+    }
+}
+
+#[test]
 fn inference_can_still_be_starved_by_a_loader_or_by_its_own_code() {
     let from_loader = answer(LINEAR, BF16, |job, _| {
         busy(job, 10, &[NEXT], MS);

@@ -203,6 +203,11 @@ fn the_steps_of_a_server_without_tokens_leave_out_its_rests() {
     let served = run(|_| {});
     assert_near(&served["max_ns"], 18 * 200 * US);
     assert_eq!(list(&served["slow"]).len(), 0);
+    let spun = run(|job| {
+        let read = library("acquire_read", "vllm/distributed/shm_broadcast.py");
+        job.call(read, |job| job.compute(29, 200 * MS));
+    });
+    assert_near(&spun["max_ns"], 18 * 200 * US);
     let loaded = run(|job| {
         let next = library("_next_data", "torch/utils/data/dataloader.py");
         job.call(next, |job| job.compute(29, MS));
