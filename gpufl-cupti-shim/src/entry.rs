@@ -1,6 +1,7 @@
 //! Where the driver, NVTX or the Python package starts the shim, and where a fork meets it.
 
 use std::cell::Cell;
+use std::env;
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::MutexGuard;
@@ -9,9 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use cupti_sys::nvtx::GetExportTable;
 
 use crate::{
-    channel, control, driver, guard, losses, nvtx, process, stacks, status, thread, transport,
-    worker, wrappers,
+    channel, clock, control, driver, guard, losses, nvtx, process, stacks, status, thread,
+    transport, worker, wrappers,
 };
+
+/// A block of the Python package names its recorder to its children here. With eBPF the name is empty.
+const CHANNEL_VARIABLE: &str = "GPUFL_CHANNEL";
 
 static ENTERED: AtomicBool = AtomicBool::new(false);
 static HAS_STARTED_CUDA: AtomicBool = AtomicBool::new(false);
@@ -25,7 +29,12 @@ pub extern "C" fn InitializeInjection() -> i32 {
 
 fn start(is_in_cuinit: bool) {
     if !HAS_STARTED_CUDA.swap(true, SeqCst) {
-        enter();
+        if enter() && env::var_os(CHANNEL_VARIABLE).is_some_and(|it| it.is_empty()) {
+            // The recorder attaches its probes only now that the shim is loaded. It may have ended.
+            let until_ns = clock::monotonic() + clock::SECOND;
+            let is_over = || transport::listening() || clock::monotonic() > until_ns;
+            guard::wait_for(|| is_over().then_some(()));
+        }
         driver::connect();
         worker::start(wrappers::intercept_lookups, is_in_cuinit);
     }
@@ -151,6 +160,9 @@ fn enter() -> bool {
         // SAFETY: the handlers stay mapped, since the library is never unloaded.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         worker::finish_at_exit();
+        if let Some(address) = env::var_os(CHANNEL_VARIABLE).filter(|_| !control::has_channel()) {
+            control::set_channel(address.as_encoded_bytes());
+        }
     }
     channel::follow();
     !process::opted_out()

@@ -83,6 +83,7 @@ def _recorded(folder: Path, flags: Sequence[str], quiet: bool) -> Iterator[None]
             raise
         finish()
     finally:
+        _shim.withdraw()
         if os.getpid() == owner:
             recorder.stop()
         recorder.close()

@@ -16,6 +16,7 @@ from ._binary import GpuflError
 _FILE_NAME = "libgpufl_cupti_shim.so"
 _CUDA_VARIABLE = "CUDA_INJECTION64_PATH"
 _NVTX_VARIABLE = "NVTX_INJECTION64_PATH"
+_CHANNEL_VARIABLE = "GPUFL_CHANNEL"
 
 # Until the shim is loaded this is `bool`, which is a quick way to say False.
 _is_heard: Callable[[], bool] = bool
@@ -50,9 +51,14 @@ def prepare() -> None:
 
 
 def invite(channel: bytes) -> None:
-    """Starts the shim, for the recorder that has named this channel."""
+    """Starts the shim for the recorder that has named this channel, and so will new children."""
     if refusal := _invite(channel):
         raise GpuflError(refusal.decode(errors="replace"))
+    os.environ[_CHANNEL_VARIABLE] = os.fsdecode(channel)
+
+
+def withdraw() -> None:
+    os.environ.pop(_CHANNEL_VARIABLE, None)
 
 
 def _inherited() -> str | None:

@@ -142,6 +142,17 @@ def test_forked_children_neither_stop_nor_hold_up_the_recording(either: Jobs) ->
     assert errors.count("recording without eBPF") == (either.user.pw_uid != 0)
 
 
+def test_a_child_that_starts_in_the_block_is_recorded_whole(either: Jobs) -> None:
+    either.run("""
+        import subprocess
+        code = "import driver; [driver.launch('child') for _ in range(100)]"
+        with profile("run"):
+            subprocess.run([sys.executable, "-c", code], check=True)
+        assert "GPUFL_CHANNEL" not in os.environ
+    """)
+    assert either.launches("run") == {"child": 100}
+
+
 def test_gpufl_ends_when_the_program_is_killed_beside_a_forked_child(either: Jobs) -> None:
     code = f"""
         import driver
