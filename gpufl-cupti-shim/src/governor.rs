@@ -7,10 +7,12 @@
 //! Nothing here reads a clock or knows of CUPTI.
 
 mod pace;
+mod ration;
 mod slowdown;
 
 use std::ops::Range;
 
+use self::ration::{FIRST_GAP_NS, Ration};
 #[cfg(test)]
 pub use self::slowdown::COUNTING_NS;
 use self::slowdown::Slowdowns;
@@ -44,10 +46,10 @@ const LEAST_LOSS: f64 = 0.05;
 const FIRST_STALL_NS: f64 = (15 * MILLISECOND) as f64;
 /// A job goes back to exact tracing after this many windows in which that would have been cheap.
 const CHEAP_WINDOWS: u32 = 3;
-/// CUPTI leaks memory in each session. So after this many windows, they come no more often than once in
-/// [`SPARSE_CYCLE_NS`] over the budget, which is about once a minute by default.
-const EARLY_WINDOWS: u32 = 40;
-const SPARSE_CYCLE_NS: f64 = (600 * MILLISECOND) as f64;
+/// A window stands for at most half of this before it, which is nine minutes. Back ends get that time late.
+const LONGEST_CYCLE_NS: u64 = 1 << 40;
+/// A window is at least one part in this many of the time that it stands for, so that its weights fit.
+const MOST_LENGTHS: f64 = 4096.0;
 
 /// What tracing did in some stretch of time.
 #[derive(Clone, Copy, Debug, Default)]
@@ -111,6 +113,9 @@ pub struct Governor {
     allowance_ns: f64,
     /// The time up to which windows have been planned. It is `None` while the job is exact.
     planned_until_ns: Option<u64>,
+    pub ration: Ration,
+    /// Whether exact tracing came last. The window after that comes soon, whatever the ration says.
+    follows_exact: bool,
     windows: u32,
     cheap_windows: u32,
     /// The latest [`Usage::bound`].
@@ -128,6 +133,8 @@ impl Governor {
             seed,
             allowance_ns: f64::INFINITY,
             planned_until_ns: None,
+            ration: Ration::default(),
+            follows_exact: false,
             windows: 0,
             cheap_windows: 0,
             bound: 0.0,
@@ -136,6 +143,14 @@ impl Governor {
             slowdowns: Slowdowns::default(),
             overhead: 0.0,
         }
+    }
+
+    /// Starts afresh for the next agent. What has leaked stays.
+    pub fn restart(&mut self, seed: u64) {
+        *self = Self {
+            ration: self.ration,
+            ..Self::new(seed)
+        };
     }
 
     /// What it reckons that tracing adds to the job's run time. For an exact job, that is at most.
@@ -169,7 +184,7 @@ impl Governor {
     }
 
     pub fn stop_windows(&mut self) {
-        self.planned_until_ns = None;
+        (self.planned_until_ns, self.follows_exact) = (None, true);
         self.allowance_ns = self.allowance_ns.max(0.0);
     }
 
@@ -200,23 +215,32 @@ impl Governor {
         // For each nanosecond of a window, with the count before it.
         let cost = loss * (1.0 + COUNT_LENGTHS * COUNTING_SHARE);
         let window_ns = (SHORTEST_WINDOW_NS * cost).max(fixed_ns.min(WINDOW_COST_NS));
+        let gap_ns = self.ration.gap_ns();
+        let is_prompt = std::mem::take(&mut self.follows_exact);
+        let spacing_ns = if is_prompt { 0 } else { gap_ns };
         let least_cycles = [
             (fixed_ns + window_ns) / room,
             SHORTEST_WINDOW_NS / LONGEST_WINDOW_SHARE,
-            f64::from(self.windows >= EARLY_WINDOWS) * SPARSE_CYCLE_NS / budget,
+            spacing_ns.min(FIRST_GAP_NS) as f64,
         ];
         let cycle_ns = (least_cycles.into_iter().fold(0.0, f64::max) as u64).next_power_of_two();
         let longest_ns = LONGEST_WINDOW_SHARE * cycle_ns as f64;
         let length_ns = ((room * cycle_ns as f64 - fixed_ns) / cost).min(longest_ns);
         let count_ns = (COUNT_LENGTHS * length_ns).min(longest_ns);
-        self.overhead = (fixed_ns + length_ns * cost) / cycle_ns as f64;
+        // Windows that are rarer still grow no longer, as a server would build up a queue in them.
+        let period_ns = cycle_ns.max(gap_ns);
+        let length_ns = length_ns.max(period_ns as f64 / MOST_LENGTHS);
+        self.overhead = (fixed_ns + length_ns * cost) / period_ns as f64;
+        let [cycle_ns, next_cycle_ns] =
+            [spacing_ns, gap_ns].map(|ns| cycle_ns.max(ns.min(LONGEST_CYCLE_NS)));
 
         // A process that was stopped for long did no work in that time.
         let from_ns =
             (self.planned_until_ns.unwrap_or(now_ns)).max(now_ns.saturating_sub(cycle_ns));
         let at_ns = (from_ns.max(now_ns) + 1).next_multiple_of(cycle_ns);
-        // It lies in the middle of the time that it stands for, so a job's end is as often early as late.
-        let until_ns = at_ns + (count_ns + length_ns / 2.0) as u64 + cycle_ns / 2;
+        // The next one takes over half a cycle before its middle, so a job's end is as often early as late.
+        let next_ns = (at_ns + next_cycle_ns).next_multiple_of(period_ns);
+        let until_ns = next_ns + (count_ns + length_ns / 2.0) as u64 - next_cycle_ns / 2;
         self.planned_until_ns = Some(until_ns);
         self.windows += 1;
         WindowPlan {

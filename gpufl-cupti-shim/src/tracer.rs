@@ -181,7 +181,7 @@ impl Tracer {
 
     fn stay_out(&mut self, tracing: Tracing, detail: &str) -> State {
         if tracing == Tracing::Idle {
-            self.governor = Governor::new(clock::monotonic());
+            self.governor.restart(clock::monotonic());
         }
         status::lock().set(tracing, detail);
         OFF
@@ -191,7 +191,12 @@ impl Tracer {
     fn trace(&mut self, state: State) -> Result<State, Failure> {
         let (now_ns, budget) = (clock::monotonic(), budget());
         Ok(match state {
-            State::Off { retry_ns } if now_ns >= retry_ns => self.open_exact()?,
+            State::Off { retry_ns } if now_ns >= retry_ns => match budget {
+                Some(budget) if self.governor.ration.wait_ns(now_ns) > 0 => {
+                    self.wait_for_window(budget)?
+                }
+                _ => self.open_exact()?,
+            },
             State::Starting(mut session, due_ns) if now_ns >= due_ns => {
                 let Some(detail) = session.enable_activity()? else {
                     return Ok(State::Starting(session, clock::monotonic() + FLUSH_NS / 2));
@@ -221,7 +226,8 @@ impl Tracer {
                 None => {
                     let run = WindowRun::open(self.client()?, plan);
                     (self.hooks.on_start)();
-                    State::Window(run?)
+                    run.map(State::Window)
+                        .inspect(|_| self.governor.ration.count_window())?
                 }
             },
             State::Window(run) if budget.is_none() => State::leaving(run.session, Cause::Unwanted),
@@ -257,8 +263,20 @@ impl Tracer {
     fn open_exact(&mut self) -> Result<State, Failure> {
         self.governor.stop_windows();
         let session = Session::open(self.client()?, None)?;
+        self.governor.ration.count_exact(clock::monotonic());
         (self.hooks.on_start)();
         Ok(State::Starting(session, clock::monotonic() + SUBSCRIBED_NS))
+    }
+
+    /// Resumes tracing with no exact start, once the ration allows.
+    fn wait_for_window(&mut self, budget: f64) -> Result<State, Failure> {
+        let title = &self.client()?.title;
+        let wait_ns = self.governor.ration.wait_ns(clock::monotonic());
+        self.governor.start_windows(clock::wall() + wait_ns);
+        let plan = self.governor.next_window(clock::wall(), budget);
+        self.show(TracingMode::Windows, false);
+        status::lock().set(Tracing::Traced, title);
+        Ok(State::Resting(plan))
     }
 
     fn leave(&mut self, mut leaving: Leaving) -> State {

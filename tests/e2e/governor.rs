@@ -8,8 +8,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::faults::count_calls;
+use crate::handover::tell;
 use crate::sessions::{
-    CUPTI_12_0, CUPTI_12_8, CUPTI_13, debugged, sessions_ended, wait_for_sessions,
+    CUPTI_12_0, CUPTI_12_8, CUPTI_13, debugged, is_tracing, sessions_ended, wait_for_sessions,
 };
 use crate::support::{
     Agent, Recording, Running, Session, assert_mentions, program, run, totals, wait_until,
@@ -302,6 +303,31 @@ fn a_job_that_calms_down_is_exact_again() {
     job.ask("calm 7");
     let calm = "SELECT attribution, weight, count(*) FROM kernels WHERE name = 'calm' GROUP BY ALL";
     assert_eq!(agent.stop().sql(calm), ["exact|1.0|7"]);
+}
+
+#[test]
+fn a_job_that_has_had_many_sessions_gets_no_more_at_once_unless_it_is_recorded() {
+    let session = debugged(Session::new());
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let agent = Agent::with_default_budget(&session, &job);
+    for number in 1..=40 {
+        wait_until("it traces", || is_tracing(&job, number));
+        job.ask("early 1");
+        tell(&session, &["pause"], &job);
+        tell(&session, &["resume"], &job);
+    }
+    agent.wait_for(1, "sampled");
+    job.ask("unseen 1");
+    assert_eq!(job.stderr().matches("session opened").count(), 40);
+
+    let exact = Agent::of(&session, &job, &["--max-overhead", "off"]);
+    exact.wait_for(1, "traced");
+    job.ask("late 1");
+    drop(exact);
+    let kernels = agent
+        .stop()
+        .sql_totals("SELECT name, count(*) FROM kernels GROUP BY 1");
+    assert_eq!(kernels, totals([("early", 40), ("late", 1)]));
 }
 
 #[test]

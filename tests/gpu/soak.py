@@ -13,6 +13,7 @@ import argparse
 import math
 import os
 import random
+import shutil
 import signal
 import statistics
 import subprocess
@@ -40,6 +41,8 @@ GRACE_SECONDS = 75
 SESSIONS_AN_HOUR = 60
 """The most that the default budget allows, once a job has had its first windows."""
 MOST_GROWTH_AN_HOUR = 10e6
+MOST_GPU_GROWTH = 0.7e6
+"""A session. The shim's ration of sessions rests on it."""
 LEAST_SESSIONS_FOR_GROWTH = 20
 
 
@@ -86,6 +89,8 @@ class Soak:
         self.context, self.options = context, options
         self.end = time.monotonic() + options.time_limit
         self.outcomes: list[Outcome] = []
+        self.gpu = Outcome()
+        """The whole GPU's memory, by the sessions of all jobs."""
         self.expected = math.nan
 
     def run(self) -> None:
@@ -98,6 +103,7 @@ class Soak:
             while wait(lanes, timeout=0.2).not_done:
                 if time.monotonic() > self.end or not agent.running or self._has_its_sessions():
                     (self.context.folder / "stop").touch()
+                self._measure_gpu()
                 if time.monotonic() > progress + 20:
                     progress = time.monotonic()
                     print(self._totals(), flush=True)
@@ -144,6 +150,14 @@ class Soak:
         agent = context.start("agent", command)
         agent.wait_for_message("profiling into")
         return agent
+
+    def _measure_gpu(self) -> None:
+        if self.options.part != "jobs" and shutil.which("nvidia-smi"):
+            query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+            used = sum(map(int, subprocess.check_output(query).split())) << 20
+            if not self._is_stopping():
+                self.gpu.sessions = self._sessions()
+                self.gpu.resident[self.gpu.sessions] = used
 
     def _sessions(self) -> int:
         return sum(outcome.sessions for outcome in self.outcomes)
@@ -219,6 +233,8 @@ class Soak:
             hourly = each * SESSIONS_AN_HOUR
             label = "growth an hour at the default budget"
             result.expect(label, hourly < MOST_GROWTH_AN_HOUR, f"{hourly / 1e6:.1f} MB")
+        if (leak := self.gpu.growth()) is not None:
+            result.expect("GPU memory a session", leak < MOST_GPU_GROWTH, f"{leak / 1e3:.0f} KB")
 
     def _report_tracing(self, recording: Recording) -> None:
         # One file at a time, since there can be more kernels than fit in memory.

@@ -49,6 +49,7 @@ fn run(workers: &[Worker], minutes: u64, budget: f64, start_ns: u64) -> Outcome 
     let (mut weighted, mut plans) = (vec![0.0; workers.len()], Vec::<WindowPlan>::new());
     while now_ns < start_ns + minutes * 60 * SECOND {
         let plan = governor.next_window(now_ns, budget);
+        governor.ration.count_window();
         let thread = |index: usize| {
             index as u64 + u64::from(workers[index].is_short_lived) * 100 * u64::from(plan.number)
         };
@@ -150,10 +151,47 @@ fn ranks_that_started_apart_have_their_windows_together() {
 }
 
 #[test]
-fn a_long_job_has_under_a_window_a_minute() {
-    let plans = run(&[BUSY], 180, BUDGET, START_NS).plans;
-    let is_late = |plan: &&WindowPlan| plan.at_ns >= START_NS + 120 * 60 * SECOND;
-    assert!((30..60).contains(&plans.iter().filter(is_late).count()));
+fn windows_thin_out_as_a_job_ages_and_still_stand_for_all_its_time() {
+    const HOUR_NS: u64 = 3600 * SECOND;
+    for budget in [BUDGET, 0.05] {
+        let year = run(&[BUSY], 365 * 24 * 60, budget, START_NS);
+        let by_hour =
+            |hour| (year.plans).partition_point(|it| it.at_ns < START_NS + hour * HOUR_NS);
+        for (hour, most) in [(1, 85), (24, 215), (30 * 24, 370), (365 * 24, 780)] {
+            assert!((most * 9 / 10..=most).contains(&by_hour(hour)), "{hour}");
+        }
+        assert!((year.estimates[0] - 1.0).abs() < 0.02);
+        for plan in &year.plans {
+            assert!(plan.at_ns - plan.stands_for.start < HOUR_NS / 4, "{plan:?}");
+            assert!(plan.stands_for.end - plan.at_ns < 20 * HOUR_NS, "{plan:?}");
+            assert!(stands_for_ns(plan) / plan.length_ns < 6000, "{plan:?}");
+        }
+    }
+}
+
+#[test]
+fn an_agent_that_restarts_all_month_gets_few_sessions_and_a_prompt_window_after_each_exact_one() {
+    let (mut governor, mut sessions) = (Governor::new(1), 0);
+    for now_ns in (START_NS..)
+        .step_by(20 * SECOND as usize)
+        .take(30 * 24 * 180)
+    {
+        governor.restart(1);
+        let wait_ns = governor.ration.wait_ns(now_ns);
+        let is_exact = wait_ns == 0;
+        if is_exact {
+            governor.stop_windows();
+            governor.ration.count_exact(now_ns);
+        }
+        governor.start_windows(now_ns + wait_ns);
+        let has_window = governor.next_window(now_ns, BUDGET).at_ns < now_ns + 20 * SECOND;
+        if has_window {
+            governor.ration.count_window();
+        }
+        assert!(has_window || !is_exact);
+        sessions += u32::from(is_exact) + u32::from(has_window);
+    }
+    assert!((370..700).contains(&sessions), "{sessions}");
 }
 
 #[test]

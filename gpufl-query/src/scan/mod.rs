@@ -122,7 +122,7 @@ fn pass(
         (covered.traced, covered.is_narrowed) = (spans.clone(), true);
         covered.span = spans.inside(Span::ALL).fold(covered.span, Span::hull);
     }
-    let tasks = schedule(source, plan, windows.widen(source.time_range))?;
+    let tasks = schedule(source, plan, &windows.widen(source.time_range))?;
     let span = tasks
         .iter()
         .map(|task| task.span)

@@ -8,7 +8,7 @@ use gpufl_store::{Part, Table};
 use super::plan::Plan;
 use super::{decode, parallel};
 use crate::Error;
-use crate::math::intervals::Span;
+use crate::math::intervals::{Span, Spans};
 use crate::source::Source;
 use crate::source::columns::{Times, column};
 
@@ -39,15 +39,14 @@ impl Task {
 /// For a timeline, files come host by host in order of their first event. Everything before the next
 /// file's first event is then complete, however late a long kernel was written. `with_windows` is the selected time
 /// with the windows that stand for it.
-pub fn schedule(source: &Source, plan: &Plan, with_windows: Span) -> Result<Vec<Task>, Error> {
+pub fn schedule(source: &Source, plan: &Plan, with_windows: &Spans) -> Result<Vec<Task>, Error> {
     let list = |columns: &dyn Fn(Table) -> Vec<&'static str>| -> Result<Vec<Task>, Error> {
         let mut tasks = Vec::new();
         for &table in &plan.tables {
-            let time = match table.is_extrapolated() {
-                true => with_windows,
-                false => source.time_range,
+            let parts = match table.is_extrapolated() {
+                true => source.effective_parts_in(table, with_windows, &columns(table))?,
+                false => source.effective_parts(table, &columns(table))?,
             };
-            let parts = source.effective_parts_in(table, time, &columns(table))?;
             let task = |part| Task {
                 table,
                 part,

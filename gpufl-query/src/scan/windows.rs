@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use gpufl_store::coverage_state::SAMPLED;
 use gpufl_store::{
-    CoverageColumns, ExtrapolationColumns, LONGEST_REST, ProcessId, RecordingId, Table, Timestamp,
+    CoverageColumns, ExtrapolationColumns, ProcessId, RecordingId, Table, Timestamp,
 };
 
 use crate::Error;
 use crate::coverage::MAX_LAG_NS;
-use crate::math::intervals::Span;
-use crate::source::{INTERVAL_NS, Source};
+use crate::math::intervals::{Span, Spans};
+use crate::source::{INTERVAL_NS, LOOK_BACK_NS, Source};
 
 #[derive(Clone, Copy, Default)]
 pub struct Window {
@@ -44,7 +44,7 @@ impl Windows {
         let mut windows = BTreeMap::<_, Window>::new();
         // A window can be announced a little before its start, and a row ends with its interval.
         let time = Span::new(
-            Timestamp(start).before(LONGEST_REST).0,
+            start.saturating_sub(LOOK_BACK_NS),
             end.saturating_add(INTERVAL_NS),
         );
         for part in source.parts(Table::Extrapolations, time, &[])? {
@@ -122,8 +122,8 @@ impl Windows {
         (self.0.iter()).map(|((_, process, _), window)| (*process, window.stands_for))
     }
 
-    /// The time that holds the events which count in `time`, or in an interval of the aggregates that it touches.
-    pub fn widen(&self, time: Span) -> Span {
+    /// The times that hold the events which count in `time`, or in an interval of the aggregates that it touches.
+    pub fn widen(&self, time: Span) -> Spans {
         let around = |it: Span| {
             Span::new(
                 it.start.saturating_sub(INTERVAL_NS),
@@ -134,7 +134,7 @@ impl Windows {
             (self.0.values()).filter(|it| !it.stands_for.intersect(around(time)).is_empty());
         // A kernel starts some time after its launch.
         let events = wanted.map(|it| Span::new(it.calls.start, around(it.calls).end));
-        events.fold(time, Span::hull)
+        events.chain([time]).collect()
     }
 
     /// By recording, the end of the time whose windows have lost their raw events to retention.

@@ -7,6 +7,7 @@ mod names;
 mod overlap;
 pub mod rows;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +23,7 @@ pub use self::catalog::{DEVICE_KEYS, ProcessRef, RANGE_KEY};
 use self::columns::Times;
 pub use self::names::{Name, Names, Origin};
 use self::overlap::{COVERAGE_LAG_NS, Claims, Overlaps};
-use crate::math::intervals::Span;
+use crate::math::intervals::{Span, Spans};
 use crate::time::readable;
 use crate::{Error, Moment, Selection, ShortNames};
 
@@ -31,7 +32,7 @@ const WRITE_LAG: Duration = Duration::from_secs(2);
 /// A recording that has no row this near to the selected time is left out. Losses and coverage are
 /// stored up to a minute from the work that they explain.
 const MARGIN: Duration = Duration::from_secs(60);
-/// A rank that ended this long before the selected time is still known.
+/// A rank that ended this long before the selected time is still known, and so is the latest window.
 pub const LOOK_BACK_NS: i64 = 3_600_000_000_000;
 /// Enough to hide a bucket's latency, and few enough to stop soon after the last stack is found.
 const STACK_FILES_AT_ONCE: usize = 8;
@@ -343,18 +344,28 @@ impl Source {
         table: Table,
         columns: &[&str],
     ) -> Result<Vec<Part>, Error> {
-        self.effective_parts_in(table, self.time_range, columns)
+        self.effective_parts_in(table, &Spans::from_iter([self.time_range]), columns)
     }
 
-    /// The same, among the files of a `time_range` that is wider than the selected time.
+    /// The same, among the files of `times`, which hold the selected time. Hours may lie between them.
     pub(crate) fn effective_parts_in(
         &self,
         table: Table,
-        time_range: Span,
+        times: &Spans,
         columns: &[&str],
     ) -> Result<Vec<Part>, Error> {
-        let mut parts = self.parts(table, time_range, columns)?;
+        let times = Vec::from_iter(times.inside(Span::ALL));
+        let hull = times.iter().copied().fold(Span::default(), Span::hull);
+        let mut parts = self.list(table, hull, columns)?;
+        if times.len() > 1 {
+            let mut wanted = BTreeSet::new();
+            for time in times {
+                wanted.extend(self.list(table, time, columns)?.iter().map(Part::name));
+            }
+            parts.retain(|part| wanted.contains(&part.name()));
+        }
         parts.retain(|part| !self.time_range_of(part).is_empty());
+        Part::fetch(&parts)?;
         Ok(parts)
     }
 

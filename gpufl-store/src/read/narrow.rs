@@ -11,6 +11,9 @@ use super::scan::Subset;
 use crate::column::Cell;
 use crate::{Date, LONGEST_REST, ProcessId, RecordingColumns, Result, Table, Tier, Timestamp};
 
+/// How long after a time the window that stands for it may lie. That suits budgets down to 0.02%.
+const LONGEST_LEAD: Duration = Duration::from_secs(3600);
+
 impl Store {
     /// The same, with all its files.
     pub fn whole(&self) -> Self {
@@ -42,7 +45,7 @@ impl Store {
         }
         let recordings = HashSet::<_>::from_iter(subset.values().flatten().copied());
         // A window may lie across midnight from the time that it stands for.
-        for time in [since.before(LONGEST_REST), until.after(LONGEST_REST)] {
+        for time in [since.before(LONGEST_REST), until.after(LONGEST_LEAD)] {
             subset.entry(time.date()).or_default().extend(&recordings);
         }
         Ok(self.with(subset))

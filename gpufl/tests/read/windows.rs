@@ -97,6 +97,27 @@ fn a_selected_time_gets_its_share_of_the_windows_that_stand_for_it() {
 }
 
 #[test]
+fn an_old_jobs_window_counts_twenty_hours_later_and_on_the_next_day() {
+    const HOUR: u64 = 60 * MINUTE;
+    let evening = Timestamp(START).date().start().0 + 22 * HOUR as i64;
+    let store = Store::empty();
+    let options = WriterOptions {
+        segment_age: Duration::from_secs(3600),
+        ..WriterOptions::default()
+    };
+    let mut host = Host::with(&store.path(), "node1", options, evening);
+    minute(&mut host.job(100, &[], 0), 20, 20 * HOUR, true);
+    host.finish();
+    assert_eq!(selected(&store, "+0s", "+99h"), 4 * HOUR / MS);
+    assert_eq!(selected(&store, "+70000s", "+70010s"), 2_000);
+    for since in ["+0s", "+19h"] {
+        let report = store.json(&["report", "--since", since]);
+        assert!(!report["notes"].to_string().contains(DAMAGED), "{since}");
+        assert_mentions(&store.run(&["report", "--since", since]), &["train.py:10"]);
+    }
+}
+
+#[test]
 fn aggregates_give_the_same_shares_where_a_windows_file_is_missing() {
     let store = three_windows(WriterOptions {
         segment_age: Duration::from_secs(10),

@@ -29,7 +29,7 @@ USUAL_WORKLOADS = ("launch_loop", "gpu_bound", "launch_bound", "graph", "decoder
 WORKLOADS = (*USUAL_WORKLOADS, "short_loop")
 TOOLS = ("floor", "agent", "record", "no-ebpf", "shim", "torch.profiler")
 SLICE_SECONDS = 0.15
-LONG_SLICE_SECONDS = 0.3
+LONG_SLICE_SECONDS = 0.9
 """For the workloads whose steps take 50 ms or more."""
 SWITCH_SECONDS = 0.12
 """Left out after each switch, since CUPTI sets up its buffers in the next step."""
@@ -37,6 +37,8 @@ RARE_WINDOWS = "0.01%"
 """A budget at which minutes pass between two windows."""
 LEASE_SECONDS = 5
 """A job stays exact for this long after `record` has ended."""
+WARM_UP_SECONDS = 8
+"""Of `record`, in which it meets the stacks and spends its first 50 ms of flushes after waits."""
 PROFILER_PAIRS = 3
 EXACT_SECONDS = 3
 """Of `record`, on each side of the agent's unbroken run."""
@@ -232,7 +234,7 @@ class Bench:
         for workload in self.workloads:
             self._run(job, workload)
             switch(True)
-            time.sleep(0.5)
+            time.sleep(WARM_UP_SECONDS)
             switch(False)
             self._alternate(job, tool, workload, switch, self.options.pairs[workload])
         self._read(record, tool)

@@ -12,8 +12,8 @@ use foldhash::{HashMap, HashSet};
 use super::sum::{Key, Sum, interval_start};
 use crate::{ExtrapolationColumns, ProcessId, Stack, Timestamp};
 
-/// How far a window may lie from a time that it stands for. That suits budgets down to 0.02%.
-pub const LONGEST_REST: Duration = Duration::from_secs(3600);
+/// How long before a time the window that stands for it may lie, as it does in a job that is weeks old.
+pub const LONGEST_REST: Duration = Duration::from_secs(21 * 3600);
 /// How long a window that stands for no more time is kept, for events that are on their way.
 const LINGER: Duration = Duration::from_secs(30);
 /// Beyond it, new sums are kept only by process and GPU.
