@@ -18,9 +18,6 @@ pub const SENT_OK: u32 = 0;
 pub const NO_ROOM: u32 = 1;
 pub const UNREADABLE: u32 = 2;
 
-/// More than a few stacks.
-const LAG_BYTES: u64 = 256 << 10;
-
 /// Each record that starts this close after a ring's first eighth wakes the agent. That is room for
 /// several of the largest, so neither padding nor writers on other CPUs can step over it.
 const WAKEUP_BYTES: u64 = 4 * MAX_BLOB as u64;
@@ -186,12 +183,6 @@ pub fn send_batch(blob: &Blob, from: u64) -> u32 {
 #[inline(always)]
 pub fn crowded() -> bool {
     CALLS.query(BPF_RB_AVAIL_DATA.into()) > CALLS.query(BPF_RB_RING_SIZE.into()) / 4 * 3
-}
-
-/// Whether the agent is behind with the call ring.
-#[inline(always)]
-pub fn lagging() -> bool {
-    CALLS.query(BPF_RB_AVAIL_DATA.into()) > LAG_BYTES
 }
 
 #[inline(always)]

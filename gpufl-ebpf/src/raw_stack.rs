@@ -95,7 +95,7 @@ extern "C" fn send_page(scratch: *mut Scratch, address: u64) -> u32 {
         return NO_ROOM;
     };
     // A sample can interrupt its thread's probe, and must not change what that refers to.
-    let may_keep = scratch.event.source != Source::Sample as u8 && output::lagging();
+    let may_keep = scratch.event.source != Source::Sample as u8;
     let hash = if may_keep {
         hash_page(scratch, address)
     } else {

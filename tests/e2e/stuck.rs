@@ -94,14 +94,19 @@ fn a_program_on_a_dead_mount_holds_up_no_other_job_and_gets_its_stacks_back() {
     );
 }
 
-#[test]
-fn forks_go_on_while_a_probe_waits_for_a_job_whose_memory_is_locked() {
+/// Starts a job while another that maps its libcuda has its memory locked, and lets that go after `meanwhile`.
+fn start_beside_a_lock(
+    for_job: fn(Session) -> Session,
+    meanwhile: impl FnOnce(&Session, &Agent, &mut Running),
+    afterwards: impl FnOnce(Agent),
+) {
     // With a libcuda of its own, this holds up no other test's probes.
     let session = Session::new().with_public_driver();
     let (folder, dead) = (session.path("mount"), session.path("dead"));
     std::fs::create_dir(&folder).unwrap();
     let (mount, locks) = (program("dead_mount.c"), program("stuck.c"));
     let mut stuck = session.serve(&[&mount, &folder, &dead, &locks, "locks"]);
+    let session = for_job(session);
     let later = r#"echo ready; read line; exec "$0" serve"#;
     let mut job = session.serve(&["sh", "-c", later, &program("launches.c")]);
     let store = session.path("store");
@@ -112,7 +117,7 @@ fn forks_go_on_while_a_probe_waits_for_a_job_whose_memory_is_locked() {
     let (done, is_done) = std::sync::mpsc::channel::<()>();
     // If this test fails, no process on the machine can fork until the mount answers.
     let reviver = std::thread::spawn(move || {
-        let outcome = is_done.recv_timeout(Duration::from_secs(10));
+        let outcome = is_done.recv_timeout(Duration::from_secs(20));
         std::fs::remove_file(&dead).unwrap();
         outcome
     });
@@ -122,9 +127,36 @@ fn forks_go_on_while_a_probe_waits_for_a_job_whose_memory_is_locked() {
         (std::fs::read_to_string(&status).unwrap()).contains("State:\tD")
     });
     job.send("");
-    agent.wait_for(1, "not_attached");
-    run(&mut session.command(&["true"])).succeeded();
+    meanwhile(&session, &agent, &mut job);
     let _ = done.send(());
-    assert_eq!(reviver.join().unwrap(), Ok(()), "the fork had to wait");
-    agent.wait_for(2, "no_shim");
+    assert_eq!(reviver.join().unwrap(), Ok(()), "it had to wait");
+    afterwards(agent);
+}
+
+#[test]
+fn forks_go_on_while_a_probe_waits_for_a_job_whose_memory_is_locked() {
+    let fork = |session: &Session, agent: &Agent, _: &mut Running| {
+        agent.wait_for(1, "not_attached");
+        run(&mut session.command(&["true"])).succeeded();
+    };
+    start_beside_a_lock(|it| it, fork, |agent| agent.wait_for(2, "no_shim"));
+}
+
+#[test]
+fn the_agent_does_not_wait_for_the_probes_that_a_shim_can_do_without() {
+    let is_attaching = |agent: &Agent| agent.threads().iter().any(|name| name == "attach");
+    let launch = |_: &Session, agent: &Agent, job: &mut Running| {
+        job.expect("ready");
+        agent.wait_for(1, "traced");
+        wait_until("a probe waits apart", || is_attaching(agent));
+        job.ask("beside 100");
+    };
+    start_beside_a_lock(Session::with_installed_shim, launch, |agent| {
+        wait_until("the probe is attached", || !is_attaching(&agent));
+        let kernels = "SELECT name || ' ' || attribution, count(*) FROM kernels GROUP BY 1";
+        assert_eq!(
+            agent.stop().sql_totals(kernels),
+            totals([("beside exact", 100)])
+        );
+    });
 }

@@ -27,6 +27,10 @@ impl Mappers {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = processes;
     }
 
+    pub fn count(&self) -> usize {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).len()
+    }
+
     /// Returns once the memory of `task`, and of each process that maps the file, has been seen unlocked.
     pub(super) fn wait(&self, inode: u64, task: Option<u32>) {
         let was_locked = |task: &u32| {

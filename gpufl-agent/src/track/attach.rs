@@ -12,13 +12,13 @@ use gpufl_abi::control::Tracing;
 use gpufl_stacks::{AddressSpace, FileId, ObjectFile};
 use quick_cache::unsync::Cache;
 
-use self::target::Target;
+use self::target::{Background, Target};
 use super::obstacle::Obstacle;
 use crate::clock::{self, SECOND};
 use crate::driver::is_libcuda;
 use crate::losses;
 use crate::probes::{Plan, Programs, Purpose, Scope, requirements};
-use crate::settings::Settings;
+use crate::settings::{Mode, Settings};
 use crate::shim::ControlAddress;
 use crate::states::{NO_SHIM, NOT_ATTACHED};
 use crate::step::Item;
@@ -198,6 +198,7 @@ pub struct Attacher {
     launches_shared_since: u64,
     plans: Cache<FileId, Result<Vec<Plan>, String>>,
     return_probes_trip_seccomp: bool,
+    background: Background,
 }
 
 impl Attacher {
@@ -211,6 +212,7 @@ impl Attacher {
             launches_shared_since: 0,
             plans: Cache::new(4096),
             return_probes_trip_seccomp,
+            background: Background::default(),
         }
     }
 
@@ -381,6 +383,9 @@ impl Attacher {
             pid: process.pid,
             task: process.task,
         };
+        // While the tracker waits it teaches no stack, so other jobs would lose theirs.
+        let is_host_shared =
+            matches!(settings.mode, Mode::Continuous { .. }) && programs.mappers.count() > 1;
         // A process with no targets may have none only because its files could not be read.
         probes.obstacle = process.obstacle.filter(|_| probes.targets.is_empty());
         for (target, shared) in &mut probes.targets {
@@ -398,7 +403,10 @@ impl Attacher {
             if !wanted || covered {
                 target.detach();
             } else {
-                match target.attach(programs, scope) {
+                let shows_calls =
+                    matches!(purpose, Purpose::Shim | Purpose::Launches | Purpose::Waits);
+                let background = (is_host_shared && !shows_calls).then_some(&mut self.background);
+                match target.attach(programs, scope, background) {
                     Ok(None) => {}
                     Ok(obstacle) => {
                         if matches!(purpose, Purpose::Shim | Purpose::Launches) {

@@ -6,6 +6,8 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use gpufl_abi::address_mask;
+use gpufl_abi::call::Registers;
 use gpufl_abi::maps::{
     CheckGroup, Edge, EdgeKey, GROUP_BYTES, GROUP_CHECKS, MAX_CHECK_GROUPS, MAX_TREE_DEPTH,
     SLOT_FRAME_POINTER,
@@ -101,6 +103,32 @@ impl KnownStacks {
     /// What tells that stack from any other. The instruction pointer stands first.
     pub fn checks(&self, id: u32) -> Option<&[Check]> {
         Some(&self.leaves.get((id as usize).checked_sub(1)?)?.checks)
+    }
+
+    /// What eBPF calls a stack whose slots `read` gives, if it is known. Copies come until it has been taught, and
+    /// this is far quicker than unwinding each.
+    pub fn find(&self, registers: Registers, read: impl Fn(u32) -> Option<u64>) -> Option<u32> {
+        let value = |check: &Check| {
+            let raw = match check.slot {
+                SLOT_FRAME_POINTER => registers.fp,
+                slot => read(slot)?,
+            };
+            Some((raw & address_mask()).wrapping_sub(registers.sp * u64::from(check.relative)))
+        };
+        let mut key = (0, registers.ip);
+        loop {
+            match *self.edges.get(&key)? {
+                Child::Node(node) => {
+                    let Node { position, example } = self.nodes[node];
+                    key = (node, value(&self.leaves[example].checks[position])?);
+                }
+                Child::Leaf(leaf) => {
+                    let mut checks = self.leaves[leaf].checks[1..].iter();
+                    let is_same = checks.all(|check| value(check) == Some(check.expected));
+                    return is_same.then_some(leaf as u32 + 1);
+                }
+            }
+        }
     }
 
     /// Returns the same stack if it is known. Otherwise it adds this one, under `id`. The number is what
@@ -378,6 +406,10 @@ mod tests {
             for (next, entry @ (ip, calls)) in (1..).zip(&stacks) {
                 let found = kernel.find(*ip, &stack(calls).checks).map(|id| known.get(id).unwrap().id);
                 prop_assert_eq!(found, ids.get(entry).copied());
+                let checks = stack(calls).checks;
+                let read = |slot| Some(checks.iter().find(|it| it.slot == slot)?.expected);
+                let registers = Registers { ip: *ip, sp: 0, fp: 0 };
+                prop_assert_eq!(known.find(registers, read), kernel.find(*ip, &checks));
                 let learnt = known.learn(next, *ip, stack(calls), Some(&mut kernel)).1.id;
                 prop_assert_eq!(learnt, *ids.entry(entry).or_insert(next));
             }

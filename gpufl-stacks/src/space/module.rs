@@ -121,7 +121,7 @@ impl Module {
         self.file()
     }
 
-    /// To go by `addresses` takes the lock on the process's memory.
+    /// To go by `addresses` takes the lock on the process's memory, which the driver holds for long as CUDA starts.
     fn find(
         &self,
         pid: u32,
@@ -135,9 +135,12 @@ impl Module {
                 .then_some(file)
                 .ok_or(Error::Changed)
         };
-        link.ok_or(Error::Stuck)
-            .and_then(|link| verified(open::regular_file(link.as_ref()), Some(&link)))
-            .or_else(|error| verified(root.ok_or(error)?.regular_file(&self.path), None))
+        (root.ok_or(Error::Stuck))
+            .and_then(|root| verified(root.regular_file(&self.path), None))
+            .or_else(|error| {
+                let link = link.ok_or(error)?;
+                verified(open::regular_file(link.as_ref()), Some(&link))
+            })
             .or_else(|_| verified(open::regular_file(&self.path), None))
             // Without privileges, this is the only way to a file that has been deleted.
             .or_else(|_| {

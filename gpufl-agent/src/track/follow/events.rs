@@ -9,7 +9,7 @@ use super::Follower;
 use crate::procfs;
 use crate::step::{Item, NativeStack};
 use crate::track::obstacle::Obstacle;
-use crate::track::pages::Page;
+use crate::track::pages::{Page, read};
 use crate::track::process::Process;
 use crate::track::unwind;
 
@@ -112,21 +112,48 @@ impl Follower {
                 time,
             ));
         }
-        // Unwinding would open the files that could not be opened.
-        if process.obstacle == Some(Obstacle::FileLimit) {
-            return None;
-        }
-        let (stack, teachable) = unwind::unwind(&mut self.unwinder, process, event, pages, now)?;
-        let known = process.followed.as_mut().map(|it| &mut it.known);
-        let Some(known) = known.filter(|known| teachable && known.is_valid_at(time)) else {
-            return Some(NativeStack::uncached(stack.frames, stack.end));
+        let (id, stack) = match recognize(process, event, pages) {
+            Some(found) => found,
+            None => self.learn(process, event, pages, now)?,
         };
-        self.last_stack += 1;
-        let tables = self.tables.as_mut().filter(|_| process.ended.is_none());
-        let (id, stack) = known.learn(self.last_stack, event.registers.ip, stack, tables);
+        let known = &mut process.followed.as_mut()?.known;
         if process.channel.is_some() && id != 0 && known.keys.note_copy(id) {
             self.teach_pattern(process, id);
         }
         Some(stack)
     }
+
+    /// Unwinds a new stack. The number is what eBPF calls it, or zero.
+    fn learn(
+        &mut self,
+        process: &mut Process,
+        event: &Event,
+        pages: &[Page],
+        now: u64,
+    ) -> Option<(u32, Arc<NativeStack>)> {
+        // Unwinding would open the files that could not be opened.
+        if process.obstacle == Some(Obstacle::FileLimit) {
+            return None;
+        }
+        let (stack, teachable) = unwind::unwind(&mut self.unwinder, process, event, pages, now)?;
+        let known = &mut process.followed.as_mut()?.known;
+        if !teachable || !known.is_valid_at(event.header.time_ns) {
+            return Some((0, NativeStack::uncached(stack.frames, stack.end)));
+        }
+        self.last_stack += 1;
+        let tables = self.tables.as_mut().filter(|_| process.ended.is_none());
+        Some(known.learn(self.last_stack, event.registers.ip, stack, tables))
+    }
+}
+
+/// A copy of a stack that was learnt after the copy had been made.
+fn recognize(process: &Process, event: &Event, pages: &[Page]) -> Option<(u32, Arc<NativeStack>)> {
+    let known = &process.followed.as_ref()?.known;
+    let is_call = event.source != Source::Sample as u8;
+    if pages.is_empty() || !is_call || !known.is_valid_at(event.header.time_ns) {
+        return None;
+    }
+    let word = |slot: u32| read(pages, event.registers.sp.checked_add(slot.into())?);
+    let id = known.find(event.registers, word)?;
+    Some((id, known.get(id)?))
 }
