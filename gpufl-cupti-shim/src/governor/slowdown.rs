@@ -14,9 +14,8 @@ const PRIOR_SPREAD: f64 = 0.3;
 /// The least spread that one window's reading is taken to have.
 const READING_SPREAD: f64 = 0.03;
 /// What counting adds to a call. CUPTI's two callbacks take 240 ns of it on an H100's host, and the rest
-/// is the shim's, as fitted on a loop of launches. Nothing can measure it in a job, where only callbacks
-/// show the calls.
-pub const COUNTING_NS: f64 = 500.0;
+/// is allowed for the shim. Nothing can measure it in a job, where only callbacks show the calls.
+pub const COUNTING_NS: f64 = 400.0;
 /// How much of the past is kept at each reading.
 const KEPT: f64 = 0.95;
 /// A thread is forgotten after this many windows without it.

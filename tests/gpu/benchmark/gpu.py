@@ -40,6 +40,7 @@ LEASE_SECONDS = 5
 WARM_UP_SECONDS = 8
 """Of `record`, in which it meets the stacks and spends its first 50 ms of flushes after waits."""
 PROFILER_PAIRS = 3
+PARTS = 5
 EXACT_SECONDS = 3
 """Of `record`, on each side of the agent's unbroken run."""
 
@@ -183,9 +184,17 @@ class Bench:
         # One process serves for all three, since a kernel's time can differ between two.
         before = self._exact(job, "before", workload)
         time.sleep(LEASE_SECONDS)
-        estimate = self._steady(job, workload)
+        recording, steps = self._steady(job, workload)
         after = self._exact(job, "after", workload)
-        self.accuracy.append({"workload": workload, **accuracy.compare(estimate, before, after)})
+
+        def compare(steps: Sequence[Span]) -> Facts:
+            return accuracy.compare(accuracy.read(self.context, recording, steps), before, after)
+
+        # The parts show whether an error lies in the first windows, or in all.
+        size = math.ceil(len(steps) / PARTS)
+        parts = (compare(steps[at : at + size]) for at in range(0, len(steps), size))
+        by_part = " ".join(part["against record"] for part in parts)
+        self.accuracy.append({"workload": workload, **compare(steps), "by part": by_part})
 
     def _start_record(self, job: Job, store: str) -> Job:
         # With --pid, since around a command a pause would bring back the probes on libcuda.
@@ -209,8 +218,8 @@ class Bench:
         steps, _ = self._unbroken(job, EXACT_SECONDS)
         return accuracy.read(self.context, self._finish(record), steps)
 
-    def _steady(self, job: Job, workload: str) -> Profile:
-        """What an agent with its default budget makes of the whole run."""
+    def _steady(self, job: Job, workload: str) -> tuple[Recording, list[Span]]:
+        """What an agent with its default budget stores of a run, and the run's steps."""
         seconds = self.options.agent_seconds[workload]
         self._run(job, workload)
         opened = sessions.opened(job)
@@ -225,7 +234,7 @@ class Bench:
         )
         print(f"{len(spans)} windows in {seconds:.0f} s of {workload}", flush=True)
         self._note(summary.WINDOWS, workload, windows.ratios(steps, spans), stats.mean_ns(steps))
-        return accuracy.read(self.context, self._finish(agent), steps)
+        return self._finish(agent), steps
 
     def _record(self, tool: str) -> None:
         job = self.jobs["record"]

@@ -73,7 +73,7 @@ fn a_host_that_runs_ahead_of_the_gpu_gets_its_calls_wherever_the_edges_fall() {
     for (at_ms, length_ms) in (0..52).step_by(4).flat_map(|at| [(at, 235), (at, 390)]) {
         let estimate = job.estimate(at_ms * MILLISECOND, length_ms * MILLISECOND);
         assert!(
-            (estimate - 1.0).abs() < 0.022,
+            (estimate - 1.0).abs() < 0.02,
             "{estimate} at {at_ms} for {length_ms}"
         );
     }
