@@ -38,7 +38,7 @@ record! {
 
 record! {
     /// What agents ask of a running shim.
-    pub struct Requests: 40 {
+    pub struct Requests: 48 {
         /// Asks for a flush when it differs from [`Status::flushed`].
         pub flush: u64,
         /// CUPTI is left to other tools until this time, by the process's `CLOCK_REALTIME`. It
@@ -51,6 +51,8 @@ record! {
         pub exact_until_ns: u64,
         /// A new value makes the shim forget the stacks that it was [taught](crate::recognition).
         pub stack_epoch: u64,
+        /// A new value says that another agent has begun to follow the process.
+        pub newcomer: u64,
     }
 }
 
@@ -100,7 +102,7 @@ record! {
 
 record! {
     /// The control block.
-    pub struct Control: 4144 {
+    pub struct Control: 4152 {
         /// [`MAGIC`].
         pub magic: [u8; 6],
         /// [`crate::VERSION`].

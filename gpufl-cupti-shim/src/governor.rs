@@ -101,6 +101,12 @@ pub struct WindowPlan {
 }
 
 impl WindowPlan {
+    /// Whether its weights would still fit, if it were cut to this length.
+    pub fn may_last(&self, length_ns: u64) -> bool {
+        (self.stands_for.end - self.stands_for.start) as f64
+            <= 3.0 * MOST_LENGTHS * length_ns as f64
+    }
+
     /// A time below `limit_ns` that has nothing to do with the job's pace.
     pub fn jitter(&self, limit_ns: u64) -> u64 {
         gpufl_abi::mix(self.seed, limit_ns) % limit_ns.max(1)
@@ -227,7 +233,7 @@ impl Governor {
         let longest_ns = LONGEST_WINDOW_SHARE * cycle_ns as f64;
         let length_ns = ((room * cycle_ns as f64 - fixed_ns) / cost).min(longest_ns);
         let count_ns = (COUNT_LENGTHS * length_ns).min(longest_ns);
-        // Windows that are rarer still grow no longer, as a server would build up a queue in them.
+        // Rarer windows grow only as far as their weights need, since a server builds up a queue in one.
         let period_ns = cycle_ns.max(gap_ns);
         let length_ns = length_ns.max(period_ns as f64 / MOST_LENGTHS);
         self.overhead = (fixed_ns + length_ns * cost) / period_ns as f64;

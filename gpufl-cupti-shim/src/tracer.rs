@@ -25,6 +25,12 @@ const SUBSCRIBED_NS: u64 = 10 * MILLISECOND;
 const REVIEW_NS: u64 = 250 * MILLISECOND;
 /// A session that cannot end for this long traces every call meanwhile, as CUPTI records them anyway.
 const STUCK_NS: u64 = 3 * SECOND;
+/// Neither that nor an agent with no window is put off for longer than this, however rare windows are.
+const LONG_WAIT_NS: u64 = 40 * SECOND;
+/// The agent lets no window stand for a job that has been stopped for a little longer than this.
+const STOPPED_NS: u64 = 9 * SECOND;
+const RATIONED: &str = "tracing has started too often, and each start leaks GPU memory. It goes on \
+                        later, or at once under `gpufl record --pid`";
 const CONFLICT_RETRY_NS: u64 = SECOND;
 
 pub struct Hooks {
@@ -43,6 +49,10 @@ pub struct Tracer {
     may_call_cupti: bool,
     /// See [`WindowRun::step`].
     longest_wait_ns: u64,
+    /// The control block's `newcomer` at the last poll, and that poll's time.
+    last_poll: (u64, u64),
+    /// Whether an agent has come, or the job was stopped, since the last session began.
+    is_interrupted: bool,
     last_flush_ns: u64,
     last_status_ns: u64,
     flushed: u64,
@@ -78,6 +88,8 @@ impl Tracer {
             hooks,
             may_call_cupti: false,
             longest_wait_ns: 0,
+            last_poll: (0, clock::monotonic()),
+            is_interrupted: false,
             last_flush_ns: 0,
             last_status_ns: 0,
             flushed: 0,
@@ -100,6 +112,11 @@ impl Tracer {
     /// Does what is due, and says how long the thread may then sleep.
     pub fn poll(&mut self) -> u64 {
         let (request, has_session) = (control::requests().flush, self.state.session().is_some());
+        let now = (control::requests().newcomer, clock::monotonic());
+        let last = std::mem::replace(&mut self.last_poll, now);
+        self.is_interrupted |= now.0 != last.0 || now.1 - last.1 >= STOPPED_NS;
+        // An exact session is followed by a window soon anyway.
+        self.is_interrupted &= !matches!(self.state, State::Starting(..) | State::Exact(..));
         self.advance(self.may_call_cupti);
         if !self.may_call_cupti
             && (has_session || transport::listening())
@@ -192,8 +209,9 @@ impl Tracer {
         let (now_ns, budget) = (clock::monotonic(), budget());
         Ok(match state {
             State::Off { retry_ns } if now_ns >= retry_ns => match budget {
-                Some(budget) if self.governor.ration.wait_ns(now_ns) > 0 => {
-                    self.wait_for_window(budget)?
+                Some(_) if self.governor.ration.wait_ns(now_ns) > 0 => {
+                    status::lock().set(Tracing::Idle, RATIONED);
+                    OFF
                 }
                 _ => self.open_exact()?,
             },
@@ -220,10 +238,17 @@ impl Tracer {
                 State::Exact(session, reviewed_ns)
             }
             State::Resting(_) if budget.is_none() => self.open_exact()?,
+            // The agent has no window that stands for the present, and the next is far off.
+            State::Resting(plan)
+                if self.is_interrupted && plan.at_ns > clock::wall() + LONG_WAIT_NS =>
+            {
+                OFF
+            }
             State::Resting(plan) if clock::wall() >= plan.at_ns => match self.governor.exact_from()
             {
                 Some(_) => self.open_exact()?,
                 None => {
+                    self.is_interrupted = false;
                     let run = WindowRun::open(self.client()?, plan);
                     (self.hooks.on_start)();
                     run.map(State::Window)
@@ -268,17 +293,6 @@ impl Tracer {
         Ok(State::Starting(session, clock::monotonic() + SUBSCRIBED_NS))
     }
 
-    /// Resumes tracing with no exact start, once the ration allows.
-    fn wait_for_window(&mut self, budget: f64) -> Result<State, Failure> {
-        let title = &self.client()?.title;
-        let wait_ns = self.governor.ration.wait_ns(clock::monotonic());
-        self.governor.start_windows(clock::wall() + wait_ns);
-        let plan = self.governor.next_window(clock::wall(), budget);
-        self.show(TracingMode::Windows, false);
-        status::lock().set(Tracing::Traced, title);
-        Ok(State::Resting(plan))
-    }
-
     fn leave(&mut self, mut leaving: Leaving) -> State {
         if clock::monotonic() < leaving.due_ns {
             return State::Leaving(leaving);
@@ -289,7 +303,8 @@ impl Tracer {
         let (now_ns, session) = (clock::monotonic(), &leaving.session);
         let waited_ns = now_ns - leaving.since_ns;
         if !has_ended {
-            if waited_ns >= STUCK_NS && !self.governor.stands_for(clock::wall()) {
+            let is_stood_for = self.governor.stands_for(clock::wall()) && waited_ns < LONG_WAIT_NS;
+            if waited_ns >= STUCK_NS && !is_stood_for {
                 session
                     .window()
                     .inspect(|window| window.become_exact(now_ns));

@@ -316,7 +316,8 @@ fn a_job_that_has_had_many_sessions_gets_no_more_at_once_unless_it_is_recorded()
         tell(&session, &["pause"], &job);
         tell(&session, &["resume"], &job);
     }
-    agent.wait_for(1, "sampled");
+    job.wait_for_stderr("tracing has started too often");
+    agent.wait_for(1, "idle");
     job.ask("unseen 1");
     assert_eq!(job.stderr().matches("session opened").count(), 40);
 
@@ -328,6 +329,22 @@ fn a_job_that_has_had_many_sessions_gets_no_more_at_once_unless_it_is_recorded()
         .stop()
         .sql_totals("SELECT name, count(*) FROM kernels GROUP BY 1");
     assert_eq!(kernels, totals([("early", 40), ("late", 1)]));
+}
+
+#[test]
+fn a_second_agent_does_not_wait_for_a_window_that_is_far_off() {
+    let session = with_slow_tracing(Session::new(), 20_000);
+    let mut job = Periodic::start(&session);
+    let rare = ["--max-overhead", "0.01%"];
+    let first = Agent::of(&session, &job.job, &rare);
+    job.take_until("it is sampled", |_| is_in(&first, "sampled"));
+    let ended = sessions_ended(&job.job);
+    let second = Agent::of(&session, &job.job, &rare);
+    job.take_until("it starts again", |job| sessions_ended(job) > ended);
+    assert_eq!(
+        second.stop().sql("SELECT count(*) > 0 FROM kernels"),
+        ["true"]
+    );
 }
 
 #[test]

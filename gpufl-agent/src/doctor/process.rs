@@ -71,7 +71,7 @@ fn shim(pid: u32) -> anyhow::Result<String> {
                 "not started, since {INJECTION} is not set. Start the job after `eval \"$(gpufl env)\"`"
             ),
         },
-        Some(Tracing::Idle) => bail!(
+        Some(Tracing::Idle) if detail.is_empty() => bail!(
             "idle, since no agent has selected it. Run `sudo gpufl record --pid {pid}`, or `gpufl agent`"
         ),
         Some(Tracing::Paused) => bail!("paused. Run `gpufl resume --pid {pid}`"),

@@ -21,6 +21,8 @@ const INTERVAL: u64 = AGGREGATE_INTERVAL.as_nanos() as u64;
 const RECORD_DELAY: u64 = 2 * SECOND;
 /// A shim that says nothing of its state for this long is stopped or blocked, and has no windows meanwhile.
 const LONGEST_SILENCE: u64 = 10 * SECOND;
+/// After a silence, the next window stands for at most this much more than was planned.
+const LONGEST_REACH: u64 = 600 * SECOND;
 /// The first calls of a window that was cut short are too few to stand for all of its time.
 const LEAST_PROGRESS: f64 = 0.25;
 /// How many windows may be still to come, or waiting for their records.
@@ -138,7 +140,9 @@ impl Extrapolator {
         let mut window = Window {
             start: shared.epoch.timestamp(calls.start),
             calls,
-            from: (self.resumed_at.take()).map_or(planned.start, |it| it.min(planned.start)),
+            from: (self.resumed_at.take()).map_or(planned.start, |it| {
+                it.clamp(planned.start.saturating_sub(LONGEST_REACH), planned.start)
+            }),
             planned,
             progress: 1.0,
             estimate: Estimate::default(),

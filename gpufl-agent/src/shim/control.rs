@@ -149,6 +149,10 @@ impl LiveShim {
         )
     }
 
+    pub(super) fn greet(&self) -> io::Result<()> {
+        self.write(offset_of!(Control, requests.newcomer), crate::clock::now())
+    }
+
     /// Has the shim connect to us, unless it has a recorder. The first byte goes last, so that it never
     /// sees a part of the address.
     pub fn offer_channel(&self, channel: &str) -> io::Result<()> {

@@ -31,6 +31,8 @@ pub enum Message {
     Confirm(u64),
     /// The shim's patterns and keys no longer hold.
     Forget,
+    /// This agent is new to the shim, and so has none of its windows.
+    Greet,
     /// [`Budget::Off`] expires, so it must be repeated within [`LEASE`].
     Budget(Budget),
 }
@@ -84,7 +86,9 @@ impl ShimWriter {
             // Drop the queued messages that this one supersedes, which also makes room for it.
             let is_budget = |message: &Message| matches!(message, Message::Budget(_));
             match message {
-                Message::Forget => queue.retain(is_budget),
+                Message::Forget => {
+                    queue.retain(|old| is_budget(old) || matches!(old, Message::Greet))
+                }
                 Message::Budget(_) => queue.retain(|old| !is_budget(old)),
                 _ => {}
             }
@@ -163,6 +167,7 @@ fn write(address: ControlAddress, message: Message) -> io::Result<()> {
         Message::Pattern(pattern) => shim.teach(*pattern),
         Message::Confirm(key) => shim.confirm(key),
         Message::Forget => shim.forget_stacks(),
+        Message::Greet => shim.greet(),
         Message::Budget(Budget::Ppm(ppm)) => shim.set_budget(ppm),
         Message::Budget(Budget::Off) => {
             shim.stay_exact_until(Timestamp::now().after(LEASE).0 as u64)

@@ -179,6 +179,7 @@ impl Follower {
                 (self.shim_writer).send([shim], &Message::Budget(self.settings.budget));
                 // Keys that another agent has confirmed mean nothing here.
                 self.shim_writer.send([shim], &Message::Forget);
+                self.shim_writer.send([shim], &Message::Greet);
             };
             if let Some((probes, view)) = process.probes() {
                 self.attacher

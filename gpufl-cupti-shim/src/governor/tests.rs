@@ -161,6 +161,8 @@ fn windows_thin_out_as_a_job_ages_and_still_stand_for_all_its_time() {
             assert!((most * 9 / 10..=most).contains(&by_hour(hour)), "{hour}");
         }
         assert!((year.estimates[0] - 1.0).abs() < 0.02);
+        let has_engine = |hour| year.plans[by_hour(hour)].may_last(250 * MILLISECOND);
+        assert_eq!([24, 48].map(has_engine), [true, false]);
         for plan in &year.plans {
             assert!(plan.at_ns - plan.stands_for.start < HOUR_NS / 4, "{plan:?}");
             assert!(plan.stands_for.end - plan.at_ns < 20 * HOUR_NS, "{plan:?}");
@@ -177,19 +179,15 @@ fn an_agent_that_restarts_all_month_gets_few_sessions_and_a_prompt_window_after_
         .take(30 * 24 * 180)
     {
         governor.restart(1);
-        let wait_ns = governor.ration.wait_ns(now_ns);
-        let is_exact = wait_ns == 0;
-        if is_exact {
-            governor.stop_windows();
-            governor.ration.count_exact(now_ns);
+        if governor.ration.wait_ns(now_ns) > 0 {
+            continue;
         }
-        governor.start_windows(now_ns + wait_ns);
-        let has_window = governor.next_window(now_ns, BUDGET).at_ns < now_ns + 20 * SECOND;
-        if has_window {
-            governor.ration.count_window();
-        }
-        assert!(has_window || !is_exact);
-        sessions += u32::from(is_exact) + u32::from(has_window);
+        governor.stop_windows();
+        governor.ration.count_exact(now_ns);
+        governor.start_windows(now_ns);
+        assert!(governor.next_window(now_ns, BUDGET).at_ns < now_ns + 20 * SECOND);
+        governor.ration.count_window();
+        sessions += 2;
     }
     assert!((370..700).contains(&sessions), "{sessions}");
 }

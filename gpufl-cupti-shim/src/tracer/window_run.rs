@@ -49,7 +49,7 @@ pub struct WindowRun {
 impl WindowRun {
     pub fn open(client: &'static Client, mut plan: WindowPlan) -> Result<Self, Failure> {
         let session = Session::open(client, Some(Window::new(plan.number)))?;
-        let engine_ns = engines::due_window_ns();
+        let engine_ns = engines::due_window_ns().filter(|&ns| plan.may_last(ns));
         plan.length_ns = plan.length_ns.min(engine_ns.unwrap_or(u64::MAX));
         let from_ns =
             clock::monotonic() + SETTLE_NS + 2 * session.stall_ns() + plan.jitter(SETTLE_NS);

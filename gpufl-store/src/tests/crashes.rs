@@ -272,6 +272,40 @@ fn a_killed_writer_s_windows_count_once_in_the_time_that_they_stand_for() {
 }
 
 #[test]
+fn a_killed_writer_s_last_sums_are_made_from_a_window_that_lies_long_before() {
+    let _lock = fork_lock();
+    let (directory, fixture) = (scratch(), Fixture::new());
+    let mut killed = writer(directory.path(), at(0));
+    for start in (0..2000).step_by(10) {
+        killed.push(&Extrapolation {
+            start: at(start),
+            duration_ns: 10 * SECOND as u64,
+            window_start: at(4),
+            window_duration_ns: 2 * SECOND as u64,
+            factor: 0.25,
+            is_last: false,
+            process: &fixture.process,
+        });
+        if start == 0 {
+            killed.push(&Kernel {
+                weight: 400.0,
+                ..fixture.kernel(0, at(5))
+            });
+        }
+        killed.flush(at(start + 10)).unwrap();
+    }
+    drop(killed);
+    writer(directory.path(), at(2060)).finish(at(2061)).unwrap();
+
+    let aggregates = open(directory.path());
+    let launches = each(aggregates.scan(Table::Aggregates), |batch, row| {
+        let c = AggregateColumns::new(batch);
+        u64::from(c.profile_type.get(row) == "launches") * c.count.get(row)
+    });
+    assert_eq!(launches.iter().sum::<u64>(), 200 * 100);
+}
+
+#[test]
 fn a_live_writer_is_left_alone_and_a_dead_one_is_recovered_later() {
     let _lock = fork_lock();
     let (directory, fixture) = (scratch(), Fixture::new());

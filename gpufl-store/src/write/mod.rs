@@ -316,7 +316,17 @@ impl Writer {
         if table.is_extrapolated() {
             self.spill_table(Table::Extrapolations);
         }
-        self.aggregator.accumulate(table, &batch);
+        // Each row of `extrapolations` makes as many sums as its window has, and dozens come at once.
+        let rows = match table {
+            Table::Extrapolations => 1,
+            _ => batch.num_rows().max(1),
+        };
+        for row in (0..batch.num_rows()).step_by(rows) {
+            if row > 0 {
+                self.bound_aggregator();
+            }
+            self.aggregator.accumulate(table, &batch.slice(row, rows));
+        }
         if !self.disk.write(table, buffer.date, batch) && is_lookup(table) {
             self.stored.forget(|_, stored| stored == table);
         }

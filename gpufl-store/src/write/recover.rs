@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use arrow_array::RecordBatch;
 
@@ -15,7 +16,13 @@ use super::segment::{OpenSegment, Sealed};
 use crate::column::Cell;
 use crate::directory::Directory;
 use crate::layout::{FileId, Listing};
-use crate::{Date, Error, Part, RecordingId, Result, SegmentId, Store, Table, Tier, Timestamp};
+use crate::{
+    Date, Error, ExtrapolationColumns, Part, RecordingId, Result, SegmentId, Store, Table, Tier,
+    Timestamp,
+};
+
+/// A window's last kernel has begun by this long after its start.
+const LONGEST_WINDOW: Duration = Duration::from_secs(120);
 
 /// The caller holds the store's lock, so that only one process repairs. Streams that no retry can roll are
 /// added to `given_up`, and left alone from then on. It returns how many files the store has.
@@ -105,16 +112,33 @@ fn claim(root: &Directory, id: FileId) -> Option<Sealed> {
 fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
     let store = Store::unchecked(&[root.path()]);
     let since = store.repair_start(recording)?;
-    let parts = |table| store.parts_of(recording, table, since);
     let mut missing = Aggregator::default();
     let mut host = String::new();
     let earlier = since.before(crate::AGGREGATE_INTERVAL);
     let extrapolations = store.parts_of(recording, Table::Extrapolations, earlier)?;
+    // The windows that stand for that time may lie hours before it.
+    let mut starts = BTreeSet::from([since]);
     for batch in extrapolations.iter().flat_map(Part::batches) {
-        missing.accumulate(Table::Extrapolations, &batch?);
+        let batch = batch?;
+        missing.accumulate(Table::Extrapolations, &batch);
+        let column = ExtrapolationColumns::new(&batch).window_start;
+        starts.extend((0..batch.num_rows()).map(|row| column.get(row).min(since)));
     }
+    let is_needed = |part: &Part| {
+        let time = part.outline().ok().flatten().and_then(|it| it.time);
+        time.is_none_or(|(first, last)| {
+            last >= since
+                || starts
+                    .range(first.before(LONGEST_WINDOW)..=last)
+                    .next()
+                    .is_some()
+        })
+    };
     for table in MEASURED {
-        for batch in parts(table)?.iter().flat_map(Part::batches) {
+        let from = starts.first().filter(|_| table.is_extrapolated());
+        let mut parts = store.parts_of(recording, table, *from.unwrap_or(&since))?;
+        parts.retain(is_needed);
+        for batch in parts.iter().flat_map(Part::batches) {
             let batch = batch?;
             missing.accumulate(table, &batch);
             missing.take(|start| start < since);
@@ -123,7 +147,8 @@ fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
             }
         }
     }
-    for batch in parts(Table::Aggregates)?.iter().flat_map(Part::batches) {
+    let stored = store.parts_of(recording, Table::Aggregates, since)?;
+    for batch in stored.iter().flat_map(Part::batches) {
         missing.subtract(&batch?);
     }
 
