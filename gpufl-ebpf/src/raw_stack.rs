@@ -4,7 +4,7 @@ use gpufl_abi::maps::GROUP_BYTES;
 use gpufl_abi::ring::{Content, MAX_STACK_PAGES, PAGE_BYTES, PAGE_KEPT_NS, PageCopy, Source};
 
 use crate::maps::{KEPT_PAGES, config};
-use crate::output::{self, NO_ROOM, SENT_OK};
+use crate::output::{NO_ROOM, SENT_OK};
 use crate::scratch::Scratch;
 use crate::{arch, memory, task};
 
