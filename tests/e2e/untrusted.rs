@@ -1,5 +1,7 @@
 //! A user with no privileges feeds the probes bad input, beside a healthy job.
 
+use gpufl_abi::VERSION;
+use gpufl_abi::control::MAGIC;
 use gpufl_tests::workload::Workload;
 
 use crate::agent::SERVED;
@@ -10,7 +12,8 @@ use crate::support::{
 /// Has `bad_input.c` carry out each request, and checks that the other job's profile is exact.
 fn feed(session: Session, requests: &[&str]) -> Recording {
     let session = session.with_public_driver();
-    let mut bad = session.serve_as_nobody(&built(Workload::program("bad_input.c").flags("-g")));
+    let bad = Workload::program("bad_input.c").flags(&format!("-g -DVERSION={VERSION}"));
+    let mut bad = session.serve_as_nobody(&built(bad));
     let session = session.with_installed_shim();
     let mut healthy = session.serve(&[&program("launches.c"), "serve"]);
     let store = session.path("store");
@@ -90,14 +93,14 @@ fn launches_from_malformed_files_do_no_harm() {
 
 #[test]
 fn an_older_or_newer_shim_is_refused_by_name_and_its_launches_are_still_seen() {
-    for version in [2, 4] {
+    for version in [VERSION - 1, VERSION + 1] {
         let session = Session::new().with_installed_shim();
         let path = session.variable("CUDA_INJECTION64_PATH");
         let mut shim = std::fs::read(path).unwrap();
         // The control block starts with a magic word and the version, and has no settings yet.
-        let block = [&b"gpufl\0\x03"[..], &[0; 321]].concat();
+        let block = [&MAGIC[..], &VERSION.to_le_bytes(), &[0; 320]].concat();
         let at = shim.windows(block.len()).position(|bytes| bytes == block);
-        shim[at.unwrap() + 6] = version;
+        shim[at.unwrap() + MAGIC.len()..][..2].copy_from_slice(&version.to_le_bytes());
         std::fs::write(path, shim).unwrap();
 
         let mut job = session.serve(&[&program("launches.c"), "serve"]);
@@ -109,7 +112,7 @@ fn an_older_or_newer_shim_is_refused_by_name_and_its_launches_are_still_seen() {
         let named = [
             path,
             &format!("version {version}"),
-            "version 3",
+            &format!("version {VERSION}"),
             "gpufl env",
         ];
         assert_mentions(&why.concat(), &named);

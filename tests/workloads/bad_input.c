@@ -7,7 +7,7 @@
 
 #include "gpu.h"
 
-/* The records of gpufl-abi, as far as they are used here. */
+/* The records of gpufl-abi, as far as they are used here. The test defines its VERSION. */
 struct call {
     uint16_t version;
     uint8_t kind, flags;
@@ -17,7 +17,7 @@ struct call {
 struct range_path {
     uint64_t hash, text, len;
 };
-enum { VERSION = 3, LAUNCH_CALL = 1, CALL_KINDS = 12 };
+enum { LAUNCH_CALL = 1, CALL_KINDS = 12 };
 enum { NAME = 1, DEVICE, KERNEL, TAGS = 10 };
 static const uint16_t FIXED_BYTES[TAGS] = {8, 8, 72, 88, 56, 64, 16, 16, 24, 64};
 
