@@ -87,12 +87,14 @@ def test_an_exception_leaves_a_recording_and_goes_on(jobs: Jobs) -> None:
 
 
 def test_ctrl_c_leaves_a_recording_and_goes_on(either: Jobs) -> None:
+    # Python handles a signal that comes just before a blocking call only once that call returns.
     code = """
-        import driver
+        import driver, time
         with profile("run"):
             driver.launch("before")
             print("launched")
-            input()
+            while True:
+                time.sleep(0.01)
     """
     job = either.start(either.script(code))
     line(job)
