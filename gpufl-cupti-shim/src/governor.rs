@@ -13,9 +13,7 @@ mod slowdown;
 use std::ops::Range;
 
 use self::ration::{FIRST_GAP_NS, Ration};
-#[cfg(test)]
-pub use self::slowdown::COUNTING_NS;
-use self::slowdown::Slowdowns;
+use self::slowdown::{COUNTING_SHARE, Slowdowns};
 pub use self::slowdown::{Calls, Factors};
 use crate::Map;
 use crate::clock::{MILLISECOND, SECOND};
@@ -30,9 +28,6 @@ const PLANNED_SHARE: f64 = 0.7;
 /// Calls are counted for this many times as long as they are traced, since chance errors in the count go
 /// into every later weight.
 const COUNT_LENGTHS: f64 = 2.0;
-/// What a job loses while it is counted, over what it loses while it is traced. A loop of launches and
-/// launch-bound training both lose about this on an H200's host.
-const COUNTING_SHARE: f64 = 0.35;
 /// A shorter window would say little of the job's pace.
 const SHORTEST_WINDOW_NS: f64 = (100 * MILLISECOND) as f64;
 /// A window may cost as much as starting and ending its session, up to this. So one that costs the job

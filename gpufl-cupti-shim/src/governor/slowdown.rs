@@ -13,9 +13,13 @@ use crate::{Map, new_map};
 const PRIOR_SPREAD: f64 = 0.3;
 /// The least spread that one window's reading is taken to have.
 const READING_SPREAD: f64 = 0.03;
-/// What counting adds to a call. CUPTI's two callbacks take 240 ns of it on an H100's host, and the rest
-/// is allowed for the shim. Nothing can measure it in a job, where only callbacks show the calls.
-pub const COUNTING_NS: f64 = 400.0;
+/// What a thread loses while it is counted, over what it loses while it is traced. Nothing can measure it
+/// in a job, where only callbacks show the calls. A loop of launches and launch-bound training both lose
+/// about this, on slow hosts and fast ones.
+pub const COUNTING_SHARE: f64 = 0.35;
+/// The most that counting takes, over a thread's time in the driver. It bounds that share where tracing
+/// costs the GPU and not the host, as with graphs.
+const MOST_COUNTING: f64 = 0.3;
 /// How much of the past is kept at each reading.
 const KEPT: f64 = 0.95;
 /// A thread is forgotten after this many windows without it.
@@ -26,6 +30,8 @@ const MAX_ABSENCES: u32 = 8;
 pub struct Calls {
     pub counted: Pace,
     pub traced: Pace,
+    /// The share of its time that it spent in the driver while it was counted, apart from waits.
+    pub in_driver: f64,
 }
 
 impl Calls {
@@ -43,17 +49,17 @@ struct Readings {
     squares: f64,
     /// The sum of the readings' own variances.
     variances: f64,
-    /// The sum of the shares of a thread's time that counting took.
-    counting: f64,
+    /// The sum of the shares of a thread's time that it spent in the driver.
+    in_driver: f64,
 }
 
 impl Readings {
     /// Adds one reading for these threads together.
     fn add<'a>(&mut self, threads: impl IntoIterator<Item = &'a Calls>) {
-        let (mut all, mut counting) = (Calls::default(), 0.0);
+        let mut all = Calls::default();
         for thread in threads {
             (all.counted, all.traced) = (all.counted + thread.counted, all.traced + thread.traced);
-            counting += thread.counted.tapered.powi(2) * COUNTING_NS;
+            all.in_driver += thread.counted.tapered * thread.in_driver;
         }
         if all.has_both() {
             let reading = log(all.counted.tapered / all.traced.tapered);
@@ -61,7 +67,7 @@ impl Readings {
             self.sum = self.sum * KEPT + reading;
             self.squares = self.squares * KEPT + reading * reading;
             self.variances = self.variances * KEPT + all.counted.variance() + all.traced.variance();
-            self.counting = self.counting * KEPT + (counting / all.counted.tapered).min(0.5);
+            self.in_driver = self.in_driver * KEPT + all.in_driver / all.counted.tapered;
         }
     }
 
@@ -71,9 +77,10 @@ impl Readings {
         let mean = (self.count > 0.0).then(|| self.sum / self.count)?;
         let assumed = READING_SPREAD.powi(2) + self.variances / self.count;
         let deviations = self.squares - self.sum * mean + assumed;
-        // Counting costs less than tracing, so a thread that kept its pace under that lost none to this.
-        let counting = (-log(1.0 - self.counting / self.count)).min(mean.max(0.0));
-        Some((mean + counting, deviations / self.count.powi(2)))
+        // The counted pace over the untraced one.
+        let counted = (1.0 - COUNTING_SHARE) / (1.0 - COUNTING_SHARE / exp(mean.max(0.0)));
+        let counted = counted.max(1.0 - MOST_COUNTING * self.in_driver / self.count);
+        Some((mean - log(counted), deviations / self.count.powi(2)))
     }
 
     /// Moves from `prior` towards the mean, as far as the readings can be trusted.

@@ -65,9 +65,15 @@ fn run(workers: &[Worker], minutes: u64, budget: f64, start_ns: u64) -> Outcome 
             let mut calls = new_map();
             for (index, worker) in workers.iter().enumerate() {
                 let period_ns = 1e9 / worker.calls_a_second;
-                let counted = pace(period_ns + COUNTING_NS * f64::from(worker.slowdown > 1.0));
+                let loss = COUNTING_SHARE * (1.0 - 1.0 / worker.slowdown);
+                let counted = pace(period_ns / (1.0 - loss));
                 let traced = pace(period_ns * worker.slowdown);
-                calls.insert(thread(index), Calls { counted, traced });
+                let its = Calls {
+                    counted,
+                    traced,
+                    in_driver: 1.0,
+                };
+                calls.insert(thread(index), its);
             }
             calls
         };

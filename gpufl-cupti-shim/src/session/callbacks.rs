@@ -206,7 +206,11 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
                 shared.gate.note_captured_launch();
             }
             (_, Some(weight)) => report(shared, call, weight, data),
-            (_, None) => {}
+            (role, None) => {
+                if let Some(window) = shared.window.as_ref().filter(|_| role.submits_work()) {
+                    window.time_call(call.start_ns..clock::monotonic());
+                }
+            }
         }
     }
     if succeeded && reveals_capture_state {

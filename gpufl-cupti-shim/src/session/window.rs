@@ -12,6 +12,8 @@ use crate::{Map, guard, new_map, thread};
 const ID_BITS: usize = 1 << 21;
 /// Further threads are counted as one.
 const MAX_THREADS: usize = 1024;
+/// A launch that takes longer waits for room in the GPU's queue, or has a whole graph to submit.
+const LONGEST_LAUNCH_NS: u64 = 8_000;
 /// A weight of one would say that the call lies in no window.
 pub const LEAST_WEIGHT: u16 = 2;
 
@@ -128,6 +130,17 @@ impl Window {
         let weight = least + extra * taper + *remainder;
         *remainder = weight - f64::from(weight as u16);
         Some(weight as u16)
+    }
+
+    /// Takes note of the time that a call of this thread's spent in the driver, if it was counted.
+    pub fn time_call(&self, call: Range<u64>) {
+        let state = &mut *guard::lock(&self.state);
+        if state.counted.contains(&call.start)
+            && let Some((calls, _)) = state.threads.get_mut(&thread::serial())
+        {
+            let ns = (call.end - call.start).min(LONGEST_LAUNCH_NS);
+            calls.in_driver += ns as f64 / (state.counted.end - state.counted.start) as f64;
+        }
     }
 
     /// Whether a record's call was traced. The body of a conditional node names no call, so it goes with

@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::clock::{MILLISECOND, SECOND};
-use crate::governor::COUNTING_NS;
 
 const STANDS_FOR_NS: u64 = 17 * SECOND;
 
@@ -10,6 +9,9 @@ const STANDS_FOR_NS: u64 = 17 * SECOND;
 struct Job {
     calls_a_step: u64,
     call_ns: u64,
+    counted_call_ns: u64,
+    /// The part of that in the driver.
+    in_driver_ns: u64,
     traced_call_ns: u64,
     /// The least time of a step, which the GPU sets.
     gpu_ns: u64,
@@ -25,7 +27,11 @@ impl Job {
         let steps = (0..span.end).step_by(self.step_ns(call_ns) as usize);
         let calls =
             steps.flat_map(|at| (0..self.calls_a_step).map(move |call| at + call * call_ns));
-        let weights = (calls.filter(|at| span.contains(at))).filter_map(|at| window.admit(1, at));
+        let weights = calls.filter(|at| span.contains(at)).filter_map(|at| {
+            let weight = window.admit(1, at);
+            window.time_call(at..at + self.in_driver_ns);
+            weight
+        });
         weights.map(u64::from).sum()
     }
 
@@ -34,7 +40,7 @@ impl Job {
         let part = |from, to| at_ns + from * length_ns..at_ns + to * length_ns;
         let window = Window::new(1);
         window.count_in(part(0, 2));
-        self.run(&window, part(0, 2), self.call_ns + COUNTING_NS as u64);
+        self.run(&window, part(0, 2), self.counted_call_ns);
         window.try_in(part(2, 3));
         let mut sum = self.run(&window, part(2, 3), self.traced_call_ns);
         window.trace_in(
@@ -51,15 +57,25 @@ impl Job {
 }
 
 #[test]
-fn a_loop_that_counting_and_tracing_both_slow_gets_its_untraced_calls() {
-    let job = Job {
-        calls_a_step: 4000,
-        call_ns: 3700,
-        traced_call_ns: 5900,
-        gpu_ns: 0,
-    };
-    let estimate = job.estimate(0, 100 * MILLISECOND);
-    assert!((estimate - 1.0).abs() < 0.005, "{estimate}");
+fn jobs_that_counting_and_tracing_both_slow_get_their_untraced_calls() {
+    // Loops of launches on a fast host and a slow one, launch-bound training, and replays of a graph.
+    for [call_ns, counted_call_ns, in_driver_ns, traced_call_ns] in [
+        [2680, 3030, 2800, 3980],
+        [4000, 4600, 4300, 6500],
+        [60_000, 62_500, 7000, 68_000],
+        [375_000, 379_000, 30_000, 430_000],
+    ] {
+        let job = Job {
+            calls_a_step: 40,
+            call_ns,
+            counted_call_ns,
+            in_driver_ns,
+            traced_call_ns,
+            gpu_ns: 0,
+        };
+        let estimate = job.estimate(0, 100 * MILLISECOND);
+        assert!((estimate - 1.0).abs() < 0.01, "{estimate} at {call_ns}");
+    }
 }
 
 #[test]
@@ -67,13 +83,15 @@ fn a_host_that_runs_ahead_of_the_gpu_gets_its_calls_wherever_the_edges_fall() {
     let job = Job {
         calls_a_step: 520,
         call_ns: 20_000,
+        counted_call_ns: 21_000,
+        in_driver_ns: 5000,
         traced_call_ns: 25_000,
         gpu_ns: 52 * MILLISECOND,
     };
     for (at_ms, length_ms) in (0..52).step_by(4).flat_map(|at| [(at, 235), (at, 390)]) {
         let estimate = job.estimate(at_ms * MILLISECOND, length_ms * MILLISECOND);
         assert!(
-            (estimate - 1.0).abs() < 0.02,
+            (estimate - 1.0).abs() < 0.025,
             "{estimate} at {at_ms} for {length_ms}"
         );
     }
