@@ -306,6 +306,70 @@ fn a_killed_writer_s_last_sums_are_made_from_a_window_that_lies_long_before() {
 }
 
 #[test]
+fn a_killed_writer_s_last_window_stands_for_the_time_that_waited_for_the_next() {
+    let _lock = fork_lock();
+    let (directory, fixture) = (scratch(), Fixture::new());
+    let mut killed = writer(directory.path(), at(0));
+    // Another process keeps the aggregates going meanwhile.
+    let other = Process {
+        id: ProcessId(2),
+        ..fixture.process.clone()
+    };
+    for start in (0..500).step_by(10) {
+        if start < 100 {
+            killed.push(&Extrapolation {
+                start: at(start),
+                duration_ns: 10 * SECOND as u64,
+                window_start: at(4),
+                window_duration_ns: 2 * SECOND as u64,
+                factor: 0.25,
+                is_last: false,
+                process: &fixture.process,
+            });
+        }
+        if start == 0 {
+            killed.push(&Kernel {
+                weight: 400.0,
+                ..fixture.kernel(0, at(5))
+            });
+        }
+        killed.push(&Kernel {
+            process: &other,
+            ..fixture.kernel(1, at(start))
+        });
+        killed.push(&Coverage {
+            start: at(start),
+            duration_ns: (if start == 490 { 5 } else { 10 }) * SECOND as u64,
+            state: coverage_state::SAMPLED,
+            detail: None,
+            process: &fixture.process,
+        });
+        killed.flush(at(start + 10)).unwrap();
+    }
+    drop(killed);
+
+    let assert_whole = |directory: &Path| {
+        writer(directory, at(660)).finish(at(661)).unwrap();
+        let store = open(directory);
+        let launches = each(store.scan(Table::Aggregates), |batch, row| {
+            let c = AggregateColumns::new(batch);
+            u64::from(c.profile_type.get(row) == "launches") * c.count.get(row)
+        });
+        assert_eq!(launches.iter().sum::<u64>(), 4950 + 50);
+        let times = each(store.scan(Table::Extrapolations), |batch, row| {
+            ExtrapolationColumns::new(batch).duration_ns.get(row)
+        });
+        assert_eq!(times.iter().sum::<u64>(), 495 * SECOND as u64);
+    };
+    let path = directory.path().to_owned();
+    let kill_here = move || {
+        assert_whole(copy(&path).path());
+        Ok(())
+    };
+    with_hook(kill_here, || assert_whole(directory.path()));
+}
+
+#[test]
 fn a_live_writer_is_left_alone_and_a_dead_one_is_recovered_later() {
     let _lock = fork_lock();
     let (directory, fixture) = (scratch(), Fixture::new());

@@ -191,14 +191,7 @@ pub(super) fn derive_coverage(
             duration_ns: span.end.0.abs_diff(start.0),
             state,
             detail: Some(CUT_SHORT),
-            // Only the id and the pid are stored.
-            process: &Process {
-                id,
-                pid,
-                name: String::new(),
-                start,
-                labels: Default::default(),
-            },
+            process: &process_with(id, pid),
         });
     }
     let origin = Origin {
@@ -211,6 +204,17 @@ pub(super) fn derive_coverage(
     )))
 }
 
-fn end(start: Timestamp, duration_ns: u64) -> Timestamp {
+/// Of a process, rows store only these two.
+pub(super) fn process_with(id: ProcessId, pid: u32) -> Process {
+    Process {
+        id,
+        pid,
+        name: String::new(),
+        start: Timestamp(0),
+        labels: Default::default(),
+    }
+}
+
+pub(super) fn end(start: Timestamp, duration_ns: u64) -> Timestamp {
     Timestamp(start.0.saturating_add_unsigned(duration_ns))
 }

@@ -7,6 +7,7 @@ pub(crate) mod aggregate;
 mod buffer;
 pub(crate) mod coverage;
 mod disk;
+mod extrapolations;
 mod lines;
 mod lookup_folders;
 mod lookups;
@@ -130,6 +131,11 @@ impl Writer {
         );
         self.aggregator.contribute(part);
         self.bound_aggregator();
+    }
+
+    /// Has each process stored again at its next use, since the labels of some have changed.
+    pub fn note_new_labels(&mut self) {
+        self.stored.forget(|_, table| table == Table::Processes);
     }
 
     /// How many rows could not be written. It counts them before [`STORE_WRITE_FAILED`] can be stored.

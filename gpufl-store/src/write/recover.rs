@@ -10,10 +10,10 @@ use arrow_array::RecordBatch;
 use super::aggregate::Aggregator;
 use super::buffer::{Origin, RowBuffer};
 use super::coverage::derive_coverage;
+use super::extrapolations::derive_extrapolations;
 use super::measure::MEASURED;
 use super::roll::Roller;
 use super::segment::{OpenSegment, Sealed};
-use crate::column::Cell;
 use crate::directory::Directory;
 use crate::layout::{FileId, Listing};
 use crate::{
@@ -107,18 +107,31 @@ fn claim(root: &Directory, id: FileId) -> Option<Sealed> {
 }
 
 /// Sums are held in memory for an interval, so a killed writer has stored raw rows that no
-/// aggregate counts. This stores the missing sums, and then the missing coverage. Running it again
+/// aggregate counts. This stores the missing coverage, sums and extrapolations. Running it again
 /// adds nothing.
 fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
     let store = Store::unchecked(&[root.path()]);
     let since = store.repair_start(recording)?;
+    let coverage = derive_coverage(&store, recording, since)?;
+    append(root, recording, Table::Coverage, coverage)?;
+    let (unstored, since) = derive_extrapolations(&store, recording, since)?;
+    let recordings = store.recordings()?;
+    let own = recordings.into_iter().find(|it| it.id == recording);
+    let origin = Origin {
+        host: own.map(|it| it.host).unwrap_or_default(),
+        recording_id: recording.to_string(),
+    };
+    let unstored = unstored.into_iter();
+    let unstored =
+        Vec::from_iter(unstored.filter_map(|(date, mut it)| Some((date, it.take(&origin)?))));
+
     let mut missing = Aggregator::default();
-    let mut host = String::new();
     let earlier = since.before(crate::AGGREGATE_INTERVAL);
     let extrapolations = store.parts_of(recording, Table::Extrapolations, earlier)?;
     // The windows that stand for that time may lie hours before it.
     let mut starts = BTreeSet::from([since]);
-    for batch in extrapolations.iter().flat_map(Part::batches) {
+    let stored = extrapolations.iter().flat_map(Part::batches);
+    for batch in stored.chain(unstored.iter().map(|(_, batch)| Ok(batch.clone()))) {
         let batch = batch?;
         missing.accumulate(Table::Extrapolations, &batch);
         let column = ExtrapolationColumns::new(&batch).window_start;
@@ -139,12 +152,8 @@ fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
         let mut parts = store.parts_of(recording, table, *from.unwrap_or(&since))?;
         parts.retain(is_needed);
         for batch in parts.iter().flat_map(Part::batches) {
-            let batch = batch?;
-            missing.accumulate(table, &batch);
+            missing.accumulate(table, &batch?);
             missing.take(|start| start < since);
-            if batch.num_rows() > 0 {
-                host = <&str>::view(batch.column_by_name("host")).get(0).into();
-            }
         }
     }
     let stored = store.parts_of(recording, Table::Aggregates, since)?;
@@ -152,10 +161,6 @@ fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
         missing.subtract(&batch?);
     }
 
-    let origin = Origin {
-        host,
-        recording_id: recording.to_string(),
-    };
     let sums = missing.take(|_| true);
     let by_date = sums.chunk_by(|a, b| a.0.start.date() == b.0.start.date());
     let aggregates = by_date.filter_map(|sums| {
@@ -166,12 +171,8 @@ fn repair(root: &Directory, recording: RecordingId) -> Result<()> {
         Some((date, buffer.take(&origin)?))
     });
     append(root, recording, Table::Aggregates, aggregates)?;
-    append(
-        root,
-        recording,
-        Table::Coverage,
-        derive_coverage(&store, recording, since)?,
-    )
+    // These come last, since a repair that finds them does not look as far back.
+    append(root, recording, Table::Extrapolations, unstored)
 }
 
 /// Adds a file for each batch to those of a dead writer.
