@@ -7,7 +7,8 @@ use gpufl_abi::control::Tracing;
 use gpufl_store::Timestamp;
 
 use crate::pipeline::Pipeline;
-use crate::shim::LiveShim;
+use crate::shim::{ControlAddress, LiveShim};
+use crate::{live, procfs};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Another profiler that has just finished holds CUPTI for a moment more.
@@ -16,6 +17,8 @@ const CONFLICT_TIMEOUT: Duration = Duration::from_secs(3);
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// A pause ends by itself after this long, in case we are killed.
 const PAUSE_LEASE: Duration = Duration::from_secs(10);
+/// The driver starts a thread of this name with a process's first context. A forked child has no copy of it.
+const DRIVER_THREAD: &str = "cuda-EvtHandlr\n";
 
 /// Its shim. Drop it after the pipeline has stopped.
 pub struct Invited {
@@ -24,8 +27,9 @@ pub struct Invited {
 }
 
 impl Invited {
-    /// Returns once the process's next launch will be recorded.
-    pub fn wait(pipeline: &Pipeline, pid: u32) -> anyhow::Result<Self> {
+    /// Returns once the next launch of the process, or of a descendant, will be recorded. With eBPF the
+    /// channel is empty.
+    pub fn wait(pipeline: &Pipeline, pid: u32, channel: &str) -> anyhow::Result<Self> {
         let start = Instant::now();
         let shim = loop {
             let mut shims = pipeline.monitor().shims().into_iter();
@@ -38,22 +42,8 @@ impl Invited {
             }
             std::thread::sleep(POLL_INTERVAL);
         };
-        loop {
-            // The shim writes its state last, so that is read first.
-            let (state, detail) = shim.status()?;
-            let is_sampled = shim.read()?.status.is_sampled != 0;
-            let patience = match state {
-                Some(Tracing::Traced | Tracing::NotStarted) if !is_sampled => break,
-                Some(Tracing::Traced | Tracing::Idle) => TIMEOUT,
-                Some(Tracing::Conflict | Tracing::Paused) => CONFLICT_TIMEOUT,
-                _ => Duration::ZERO,
-            };
-            if start.elapsed() > patience {
-                let state = state.map_or("unknown", Tracing::name);
-                bail!("process {pid} cannot be traced, and is in the state {state}. {detail}");
-            }
-            std::thread::sleep(POLL_INTERVAL);
-        }
+        wait_until_exact(&shim, start)?;
+        include_descendants(pid, channel)?;
         let has_paused = false;
         Ok(Self { shim, has_paused })
     }
@@ -75,6 +65,57 @@ impl Invited {
 
     fn is(&self, state: Tracing) -> bool {
         self.shim.status().is_ok_and(|it| it.0 == Some(state))
+    }
+}
+
+/// Those that start later find the shim and the channel in their variables.
+fn include_descendants(root: u32, channel: &str) -> anyhow::Result<()> {
+    let (mut shims, mut unreached) = live::find_shims(Some(root))?;
+    shims.retain(|shim| shim.pid != root);
+    if !channel.is_empty() {
+        live::offer_to(&mut shims, channel, &mut unreached);
+    }
+    for process in unreached {
+        tracing::warn!("cannot reach the shim of {process}. Run the program under `gpufl record`");
+    }
+    let start = Instant::now();
+    for shim in shims {
+        let is_alive = |_: &_| procfs::Stat::read(shim.pid).is_some_and(|stat| !stat.dead);
+        if let Some(error) = wait_until_exact(&shim, start).err().filter(is_alive) {
+            tracing::warn!("{error:#}");
+        }
+    }
+    for pid in procfs::processes() {
+        let name = |tid| procfs::text(pid, &format!("task/{tid}/comm"));
+        if procfs::lineage(pid).any(|(ancestor, _)| ancestor == root)
+            && (procfs::threads(pid).into_iter().filter_map(name)).any(|it| it == DRIVER_THREAD)
+            && ControlAddress::find(pid).is_ok_and(|shims| shims.is_empty())
+        {
+            tracing::warn!(
+                "process {pid} started CUDA before the block, with no shim, so its GPU time is missing. \
+                 Start Python after `eval \"$(gpufl env)\"`"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn wait_until_exact(shim: &LiveShim, start: Instant) -> anyhow::Result<()> {
+    loop {
+        // The shim writes its state last, so that is read first.
+        let (state, detail) = shim.status()?;
+        let is_sampled = shim.read()?.status.is_sampled != 0;
+        let patience = match state {
+            Some(Tracing::Traced | Tracing::NotStarted) if !is_sampled => return Ok(()),
+            Some(Tracing::Traced | Tracing::Idle) => TIMEOUT,
+            Some(Tracing::Conflict | Tracing::Paused) => CONFLICT_TIMEOUT,
+            _ => Duration::ZERO,
+        };
+        if start.elapsed() > patience {
+            let (pid, state) = (shim.pid, state.map_or("unknown", Tracing::name));
+            bail!("process {pid} cannot be traced, and is in the state {state}. {detail}");
+        }
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 

@@ -29,10 +29,7 @@ pub fn resume(root: Option<u32>) -> anyhow::Result<()> {
 /// an error if none takes it.
 pub fn offer_channel(root: u32, channel: &str) -> anyhow::Result<()> {
     let (mut shims, mut unreached) = find_shims(Some(root))?;
-    shims.retain(|shim| {
-        let offered = shim.offer_channel(channel);
-        (offered.map_err(|error| unreached.push(format!("process {} ({error})", shim.pid)))).is_ok()
-    });
+    offer_to(&mut shims, channel, &mut unreached);
     ensure!(
         !shims.is_empty() || !unreached.is_empty(),
         "process {root} has no shim, so only eBPF can see it. Use sudo, or start it under `gpufl record`"
@@ -45,8 +42,16 @@ pub fn offer_channel(root: u32, channel: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Keeps the shims that take the channel, and adds a reason for each of the others.
+pub(crate) fn offer_to(shims: &mut Vec<LiveShim>, channel: &str, unreached: &mut Vec<String>) {
+    shims.retain(|shim| {
+        let offered = shim.offer_channel(channel);
+        (offered.map_err(|error| unreached.push(format!("process {} ({error})", shim.pid)))).is_ok()
+    });
+}
+
 /// Returns the shims that could be opened, and a reason for each of the others.
-fn find_shims(root: Option<u32>) -> anyhow::Result<(Vec<LiveShim>, Vec<String>)> {
+pub(crate) fn find_shims(root: Option<u32>) -> anyhow::Result<(Vec<LiveShim>, Vec<String>)> {
     let (mut shims, mut unreached) = (Vec::new(), Vec::new());
     if let Some(pid) = root {
         procfs::running_process(pid)?;

@@ -155,6 +155,40 @@ def test_a_child_that_starts_in_the_block_is_recorded_whole(either: Jobs) -> Non
     assert either.launches("run") == {"child": 100}
 
 
+def test_a_child_that_started_earlier_is_recorded_or_else_named(either: Jobs) -> None:
+    out, errors = either.run("""
+        import subprocess
+        # The child gives its thread the name of one that the real driver starts.
+        code = '''if True:
+            import driver, pathlib, sys
+            pathlib.Path("/proc/self/comm").write_text("cuda-EvtHandlr")
+            print(flush=True)
+            for line in sys.stdin:
+                [driver.launch(line.strip()) for _ in range(100)]
+                driver.finish()
+        '''
+        def start():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            child = subprocess.Popen([sys.executable, "-c", code], text=True, bufsize=1, **pipes)
+            child.stdout.readline()
+            return child
+        def ask(child, kernel):
+            print(kernel, file=child.stdin)
+            child.stdout.readline()
+        bare = start()
+        with profile("first", quiet=True):
+            pass
+        engine = start()
+        for name in ["second", "third"]:
+            ask(engine, "outside")
+            with profile(name):
+                ask(engine, name)
+        print(bare.pid)
+    """)
+    assert [either.launches(it) for it in ("second", "third")] == [{"second": 100}, {"third": 100}]
+    assert errors.count("with no shim") == errors.count(f"process {int(out)} started CUDA") == 2
+
+
 def test_gpufl_ends_when_the_program_is_killed_beside_a_forked_child(either: Jobs) -> None:
     code = f"""
         import driver

@@ -195,7 +195,7 @@ impl Record {
         let mut invited = (|| {
             writeln!(std::io::stdout(), "{channel}")?;
             lines.recv().context("the process has withdrawn")?;
-            let invited = Invited::wait(&session.pipeline, pid)?;
+            let invited = Invited::wait(&session.pipeline, pid, &channel)?;
             writeln!(std::io::stdout(), "ready")?;
             anyhow::Ok(invited)
         })();
