@@ -153,3 +153,13 @@ def pool_worker(context: Context) -> None:
     result.equal("kernels in the range", paths.count("step"), run.facts["launches"])
     expectations.under_script(result, run.recording.kernels(), "pool.py")
     expectations.complete(result, run)
+
+
+@check("torch", alone=True)
+def killed_while_busy(context: Context) -> None:
+    """A job that waits for nothing, and is killed, loses at most its last 50 ms."""
+    run = context.record(python("killed.py", "1.0", "1.01", "1.02", "1.03", "1.04"))
+    kernels = run.recording.table("kernels", ["pid", "start"])
+    last = kernels.group_by("pid").aggregate([("start", "max")]).to_pylist() if kernels else []
+    lost_ms = [round((run.facts[str(row["pid"])] - row["start_max"]) / 1e6) for row in last]
+    context.result.expect("lost, ms", len(lost_ms) == 5 and max(lost_ms) <= 50, lost_ms)
