@@ -95,8 +95,10 @@ record! {
         pub operation: u8,
         /// Whether it has been destroyed or aborted. Nothing more follows about it.
         pub is_closed: u8,
+        /// Whether it is closed, or the process exits, on a thread that snapshots show.
+        pub went_on: u8,
         /// Zero.
-        pub reserved: u16,
+        pub reserved: u8,
     }
 }
 

@@ -23,6 +23,7 @@ mod memory;
 mod operation;
 mod orphans;
 mod process;
+mod ranks;
 mod rows;
 mod shapes;
 mod shared;
@@ -168,6 +169,9 @@ impl Joiner {
 
     fn flush(&mut self, watermark: u64) {
         let shared = &mut self.shared;
+        if ranks::relabel(self.processes.values_mut().map(Process::member).collect()) {
+            shared.writer.note_new_labels();
+        }
         for process in self.processes.values_mut() {
             process.flush(watermark, shared);
         }

@@ -36,8 +36,8 @@ pub struct Communicators {
     pub open: Map<u64, Communicator>,
     /// On all of them, the closed ones too.
     pub calls: u64,
-    pub last_caller: Option<Caller>,
-    pub main_thread: Option<Caller>,
+    last_caller: Option<Caller>,
+    main_thread: Option<Caller>,
     /// How many were made whose hash NCCL did not give, and their place if they all have the same.
     unnamed: (u32, Option<Place>),
     /// Once one has found no room, a new hash may be that one's, whose count would be too low.
@@ -65,6 +65,16 @@ impl Communicators {
             unnamed: (0, None),
             has_overflowed: false,
         }
+    }
+
+    /// The threads that a snapshot may show.
+    pub fn callers(&self) -> [Option<Caller>; 2] {
+        [self.last_caller, self.main_thread]
+    }
+
+    /// Whether this thread is one of those, and so no longer stands where a snapshot showed it.
+    fn went_on(&self) -> u8 {
+        self.callers().contains(&Some(Caller::current())).into()
     }
 
     /// The process has made `local_ranks` ranks of a communicator. Its hash is zero if NCCL is still
@@ -124,17 +134,27 @@ impl Communicators {
 
 /// Sends a communicator's last counts at once, since the process may end with no warning.
 pub fn close(id: u64, (rank, ranks): Place) {
-    let Some(mut closed) = lock().open.remove(&id) else {
+    let mut all = lock();
+    let Some(mut closed) = all.open.remove(&id) else {
         return;
     };
+    (closed.is_closed, closed.went_on) = (1, all.went_on());
+    drop(all);
     if closed.ranks == 0 {
         (closed.rank, closed.ranks) = (rank, ranks);
     }
-    closed.is_closed = 1;
     if transport::listening() {
         let mut batch = Batch::new();
         batch.add(|batch| batch.event(&closed, b""));
         batch.send();
+    }
+}
+
+/// The thread that calls `exit` calls this, before the last counts are sent.
+pub fn note_exit() {
+    if let Some(mut all) = lock_with_timeout() {
+        let went_on = all.went_on();
+        all.open.values_mut().for_each(|it| it.went_on = went_on);
     }
 }
 

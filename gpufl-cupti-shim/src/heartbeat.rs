@@ -86,7 +86,7 @@ impl Heartbeat {
         let (open, calls, threads) = {
             let all = communicators::lock_with_timeout().filter(|it| !it.open.is_empty())?;
             let open = Vec::from_iter(all.open.values().copied());
-            (open, all.calls, [all.last_caller, all.main_thread])
+            (open, all.calls, all.callers())
         };
         if self.calls.is_none() {
             // This takes the loader's lock, which a rank may hold by the time that it is stuck.

@@ -138,10 +138,11 @@ pub fn finish_at_exit() {
     extern "C" fn on_exit() {
         guard::catch(|| {
             nvtx::finish();
-            if let Some(thread) = THREAD.get()
-                && !process::is_disowned()
-                && !EXITING.swap(true, SeqCst)
-            {
+            let Some(thread) = THREAD.get().filter(|_| !process::is_disowned()) else {
+                return;
+            };
+            crate::communicators::note_exit();
+            if !EXITING.swap(true, SeqCst) {
                 thread.unpark();
                 guard::wait_for(|| FINISHED.load(SeqCst).then_some(()));
             }

@@ -85,7 +85,7 @@ impl Stack {
     }
 }
 
-/// A process. It is stored as it is at its first use on each date.
+/// A process. It is stored as it is at its first use on each date, and after [`Writer::note_new_labels`](crate::Writer::note_new_labels).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Process {
     /// Its id.

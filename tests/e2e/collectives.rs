@@ -42,7 +42,7 @@ fn calls_groups_and_replays_have_their_communicator_and_bytes() {
     assert_eq!(
         recording.sql(
             "SELECT ltrim(communicator, '0'), state, rank, ranks, collectives, sends, receives
-             FROM communicators WHERE state != 'open' ORDER BY 1"
+             FROM communicators WHERE state != 'open' AND went_on ORDER BY 1"
         ),
         [
             "a|ended|1|4|4|4|4",

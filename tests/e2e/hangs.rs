@@ -39,7 +39,7 @@ fn a_hang_that_blocks_cupti_too_is_named_across_hosts_by_agents_that_came_late()
     );
     assert_mentions(
         &far.get("/metrics"),
-        &[r#"communicator="0000000000000abc",rank="2"} 6"#],
+        &[r#"rank="2",service_name="ranks.py",communicator="0000000000000abc"} 6"#],
     );
 
     let stores = [near.store(), far.store()];
@@ -85,7 +85,10 @@ fn a_stopped_rank_is_missed_though_its_shim_is_stopped_too() {
     wait_until("both have spoken", || {
         agent.metric("nccl_collectives_total") == 20.0
     });
-    assert_mentions(&agent.get("/metrics"), &[r#"rank="1"} 10"#]);
+    let metrics = agent.get("/metrics");
+    let pid = format!(r#"pid="{}""#, stopped.pid());
+    let mut own = metrics.lines().filter(|line| line.contains(&pid));
+    assert!(own.all(|line| line.contains(r#"rank="1""#)), "{metrics}");
     stopped.signal(Signal::SIGSTOP);
     ahead.ask("");
     let states = || {
@@ -101,6 +104,17 @@ fn a_stopped_rank_is_missed_though_its_shim_is_stopped_too() {
         states() == json!([["1", "stopped"], ["0", "waiting"]])
     });
     assert!(metric(&agent, "missing_seconds", &stopped) >= 10.0);
+    let export = [
+        "export",
+        agent.store(),
+        "--format",
+        "ndjson",
+        "--match",
+        "rank=1",
+    ];
+    let rows = run(session.gpufl(&export).args(["--table", "communicators"])).succeeded();
+    let pid = format!(r#""pid":{},"#, stopped.pid());
+    assert!(!rows.stdout.is_empty() && rows.stdout.lines().all(|row| row.contains(&pid)));
 }
 
 #[test]

@@ -45,9 +45,10 @@ fn calls(communicator: &Communicator) -> [u64; 3] {
 }
 
 fn progress(communicator: &Communicator) -> Progress {
+    let Communicator { rank, ranks, .. } = *communicator;
     Progress {
         id: communicator.id,
-        rank: (communicator.rank < communicator.ranks).then_some(communicator.rank),
+        place: (rank < ranks).then_some((rank, ranks)),
         collectives: communicator.collectives / u64::from(communicator.local_ranks.max(1)),
         quiet_ns: communicator.quiet_ns,
         asleep_ns: communicator.asleep_ns,
@@ -149,14 +150,14 @@ impl Communicators {
         shared: &mut Shared,
     ) {
         let Progress {
-            rank, collectives, ..
+            place, collectives, ..
         } = progress(communicator);
         shared.writer.push(&gpufl_store::Communicator {
             time: shared.clamped_timestamp(time),
             communicator: &format!("{:016x}", communicator.id),
             state,
-            rank,
-            ranks: rank.map(|_| communicator.ranks),
+            rank: place.map(|(rank, _)| rank),
+            ranks: place.map(|(_, ranks)| ranks),
             local_ranks: communicator.local_ranks.max(1),
             collectives,
             sends: communicator.sends,
@@ -166,6 +167,7 @@ impl Communicators {
             quiet_ns: communicator.quiet_ns,
             asleep_ns: communicator.asleep_ns,
             in_graphs: self.in_graphs,
+            went_on: Some(communicator.went_on != 0),
             process,
             stack: &self.stack.clone().unwrap_or_else(|| Stack::new([])),
         });

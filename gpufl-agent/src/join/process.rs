@@ -28,6 +28,7 @@ use super::launches::{Launch, Launches, Site};
 use super::memory::Memory;
 use super::operation::Operation;
 use super::orphans::Orphans;
+use super::ranks::Rank;
 use super::rows::Rows;
 use super::shapes::Shapes;
 use super::shared::Shared;
@@ -65,6 +66,7 @@ pub struct Process {
     shapes: Shapes,
     collectives: Collectives,
     communicators: Communicators,
+    rank: Rank,
     /// By thread.
     held: BTreeMap<u32, HeldLaunch>,
     /// That of the last batch.
@@ -74,6 +76,7 @@ pub struct Process {
 impl Process {
     pub fn new(key: ProcessKey, identity: Identity, epoch: Epoch) -> Self {
         Self {
+            rank: Rank::new(&identity.labels),
             rows: Rows::new(gpufl_store::Process {
                 id: identity.id,
                 pid: identity.pid,

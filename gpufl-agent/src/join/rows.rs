@@ -54,6 +54,10 @@ impl Rows {
         &self.process
     }
 
+    pub fn labels_mut(&mut self) -> &mut gpufl_store::Labels {
+        &mut self.process.labels
+    }
+
     pub fn totals(
         &self,
         state: Option<&'static str>,

@@ -23,27 +23,16 @@ impl Exposition {
     pub(crate) fn add_communicators(&mut self, processes: &[ProcessTotals]) {
         // A program that execs itself is there twice for a moment, and a series must not be.
         let latest = HashMap::from_iter(processes.iter().map(|it| (it.process.pid, it)));
-        let (mut members, mut holders) = (HashMap::<_, Vec<_>>::default(), HashMap::default());
-        let places = latest.values().flat_map(|totals| {
-            let rank = totals.process.labels.get("rank");
-            (totals.communicators.iter()).map(move |progress| (*totals, rank, progress))
-        });
-        for (_, rank, progress) in places.clone() {
-            members.entry(progress.id).or_default().push(progress);
-            *holders.entry((progress.id, rank)).or_insert(0) += 1;
-        }
-        let mut all = Vec::from_iter(places.map(|(totals, rank, progress)| {
-            let mut labels = process_labels(totals);
-            labels.retain(|(key, _)| key != "communicator");
-            labels.push(("communicator".into(), format!("{:016x}", progress.id)));
-            // Ranks that one task has started all inherit its label.
-            let is_named = rank.is_some() && holders[&(progress.id, rank)] == 1;
-            if let Some(rank) = progress.rank.filter(|_| !is_named) {
-                labels.retain(|(key, _)| key != "rank");
-                labels.push(("rank".into(), rank.to_string()));
+        let (mut members, mut all) = (HashMap::<_, Vec<_>>::default(), Vec::new());
+        for totals in latest.values() {
+            for progress in &totals.communicators {
+                members.entry(progress.id).or_default().push(progress);
+                let mut labels = process_labels(totals);
+                labels.retain(|(key, _)| key != "communicator");
+                labels.push(("communicator".into(), format!("{:016x}", progress.id)));
+                all.push((labels, progress));
             }
-            (labels, progress)
-        }));
+        }
         all.sort_by(|a, b| a.0.cmp(&b.0));
         let seconds = |ns: u64| ns as f64 / SECOND as f64;
         let mut add = |name, kind, help, value: &dyn Fn(&Progress) -> f64| {

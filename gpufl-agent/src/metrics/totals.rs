@@ -19,10 +19,11 @@ pub struct ProcessTotals {
 }
 
 /// How far a process has come in one of NCCL's communicators.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
     pub id: u64,
-    pub rank: Option<u32>,
+    /// Its rank, and the communicator's size.
+    pub place: Option<(u32, u32)>,
     /// Those of each of its ranks.
     pub collectives: u64,
     pub quiet_ns: u64,

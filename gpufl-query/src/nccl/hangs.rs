@@ -325,7 +325,7 @@ impl<'a> Finder<'a> {
         job: &BTreeSet<ProcessId>,
         is_quiet: impl Fn(&Member) -> bool,
     ) -> Result<Option<Hang>, Error> {
-        let waited_ns = |it: &Member| self.in_cuda_ns(it).filter(|_| is_quiet(it));
+        let waited_ns = |it: &Member| self.in_cuda_ns(it).filter(|_| is_quiet(it) && !it.went_on);
         let standings = |all: &Communicator| {
             let last = all.values().map(|it| it.time).max()?;
             let standing = |it: &Member| match it.state {

@@ -40,6 +40,8 @@ pub struct Member {
     pub quiet_ns: u64,
     pub asleep_ns: u64,
     pub in_graphs: bool,
+    /// Whether it had left the wait that its last stack shows.
+    pub went_on: bool,
     /// The first and the last of its stacks since its last call, by time.
     pub stacks: BTreeMap<i64, StackId>,
 }
@@ -131,6 +133,7 @@ impl Members {
                     quiet_ns: columns.quiet_ns.get(row),
                     asleep_ns: columns.asleep_ns.get(row),
                     in_graphs: columns.in_graphs.get(row),
+                    went_on: columns.went_on.get(row) == Some(true),
                     stacks: BTreeMap::from_iter((stack != no_stack).then_some((time, stack))),
                 };
                 let id = columns.communicator.get(row).into();

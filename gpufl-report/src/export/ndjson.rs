@@ -64,11 +64,11 @@ pub fn write(
         }
     }
     for (table, referred) in lookups.into_iter().zip(referred) {
-        // A lookup is stored again on each date and by each recording.
-        let mut written = HashSet::default();
-        source.all_batches(table, |batch| -> Result<(), Error> {
+        // A lookup is stored again on each date and by each recording. A process's last row has its labels.
+        let (mut written, mut processes) = (HashSet::default(), Vec::new());
+        let mut write_rows = |batch: &RecordBatch, rows: &mut dyn Iterator<Item = usize>| {
             let columns = Columns::new(table, batch);
-            for row in 0..batch.num_rows() {
+            for row in rows {
                 if let Some(key) = columns.key(row)
                     && (events.is_empty() || referred.contains(&key))
                     && written.insert(key)
@@ -77,8 +77,18 @@ pub fn write(
                     lines += 1;
                 }
             }
+            Ok::<_, Error>(())
+        };
+        source.all_batches(table, |batch| {
+            if table != Table::Processes {
+                return write_rows(batch, &mut (0..batch.num_rows()));
+            }
+            processes.push(batch.clone());
             Ok(())
         })?;
+        for batch in processes.iter().rev() {
+            write_rows(batch, &mut (0..batch.num_rows()).rev())?;
+        }
     }
     Ok(lines)
 }

@@ -12,7 +12,6 @@ const MAX_CACHED: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Lookups {
-    recording: Option<RecordingId>,
     /// With only the frames that are shown.
     stacks: HashMap<StackId, Stack>,
     /// Those of CPU samples, which show other frames.
@@ -38,10 +37,6 @@ impl Lookups {
         batches: &[RecordBatch],
         view: View,
     ) -> Result<()> {
-        // Another agent may have given the same process other labels.
-        if self.recording.replace(segment.recording) != Some(segment.recording) {
-            self.processes.clear();
-        }
         let (mut stacks, mut sampled) = (HashSet::new(), HashSet::new());
         let (mut processes, mut devices) = (HashSet::new(), HashSet::new());
         for batch in batches {
@@ -67,17 +62,18 @@ impl Lookups {
         };
         load(&mut self.stacks, stacks, View::apply)?;
         load(&mut self.sampled_stacks, sampled, View::apply_to_sampled)?;
-        fill(
-            &mut self.processes,
-            processes,
-            of(Table::Processes),
-            |batch, row, wanted| {
-                let columns = ProcessColumns::new(batch);
-                wanted
-                    .take(&columns.process_id.get(row))
-                    .map(|id| (id, columns.get(row)))
-            },
-        )?;
+        // A process's labels can change, and its last row has them.
+        self.processes.clear();
+        for batch in parts_near(of(Table::Processes))?
+            .iter()
+            .flat_map(Part::batches)
+        {
+            let batch = batch?;
+            let columns = ProcessColumns::new(&batch);
+            let rows = (0..batch.num_rows()).map(|row| (columns.process_id.get(row), row));
+            let wanted = rows.filter(|(id, _)| processes.contains(id));
+            (self.processes).extend(wanted.map(|(id, row)| (id, columns.get(row))));
+        }
         fill(
             &mut self.devices,
             devices,
@@ -92,10 +88,21 @@ impl Lookups {
     }
 }
 
+/// The files of that table and recording around that date, with the date's own last.
+fn parts_near((store, like): (&Store, SegmentId)) -> Result<Vec<Part>> {
+    // A window near midnight stands for time on both sides of it.
+    let day_before = like.date.start().before(LONGEST_REST).date();
+    let scan = store.scan(like.table).dates(day_before..=like.date.next());
+    let mut parts = scan.parts()?;
+    parts.retain(|part| part.segment().recording == like.recording);
+    parts.sort_by_key(|part| part.segment().date == like.date);
+    Ok(parts)
+}
+
 fn fill<K: Eq + Hash, V>(
     cache: &mut HashMap<K, V>,
     mut wanted: HashSet<K>,
-    (store, like): (&Store, SegmentId),
+    near: (&Store, SegmentId),
     take: impl Fn(&RecordBatch, usize, &mut HashSet<K>) -> Option<(K, V)>,
 ) -> Result<()> {
     if cache.len() > MAX_CACHED {
@@ -105,20 +112,8 @@ fn fill<K: Eq + Hash, V>(
     if wanted.is_empty() {
         return Ok(());
     }
-    // A window near midnight stands for time on both sides of it.
-    let day_before = like.date.start().before(LONGEST_REST).date();
-    let mut parts = store
-        .scan(like.table)
-        .dates(day_before..=like.date.next())
-        .parts()?;
-    parts.sort_by_key(|part| part.segment().date == like.date);
     // Read the date's newest files first: a key that the cache lacks was most likely stored lately.
-    for batch in parts
-        .iter()
-        .rev()
-        .filter(|part| part.segment().recording == like.recording)
-        .flat_map(Part::batches)
-    {
+    for batch in parts_near(near)?.iter().rev().flat_map(Part::batches) {
         let batch = batch?;
         cache.extend((0..batch.num_rows()).filter_map(|row| take(&batch, row, &mut wanted)));
         if wanted.is_empty() {

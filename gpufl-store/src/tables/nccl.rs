@@ -83,6 +83,8 @@ table! {
         asleep_ns: u64,
         /// Whether the process was seen to run NCCL's kernels from graphs. Those calls are not counted.
         in_graphs: bool,
+        /// Whether the thread that last called NCCL, or the main one, closed it or exited. Its stack is then of a wait that had ended.
+        went_on: Option<bool>,
     }
     process: &'a Process; stack: &'a Stack;
 }

@@ -19,6 +19,7 @@ struct Rank {
     last_call: &'static str,
     sends: u64,
     in_graphs: bool,
+    went_on: bool,
     /// How much its GPU's memory is used, in percent.
     traffic: u32,
 }
@@ -33,6 +34,7 @@ const WAITING: Rank = Rank {
     last_call: "AllReduce",
     sends: 0,
     in_graphs: false,
+    went_on: false,
     traffic: 40,
 };
 const SPINNING: Rank = Rank {
@@ -79,6 +81,7 @@ fn stand(job: &mut Job, (number, size): (u32, u32), rank: Rank) {
             quiet_ns: second * SECOND,
             asleep_ns: if rank.is_asleep { second * SECOND } else { 0 },
             in_graphs: rank.in_graphs,
+            went_on: Some(rank.went_on && second == rank.seconds),
             process: &job.process,
             stack: &stack,
         });
@@ -376,4 +379,17 @@ fn a_neighbours_gpu_neither_hides_nor_feigns_a_collective_that_does_not_finish()
         list(&store.json(&["report"])["hangs"]).len()
     };
     assert_eq!([waits(0, 40), waits(40, 0)], [1, 0]);
+}
+
+#[test]
+fn a_long_collective_that_finishes_just_before_the_end_is_no_hang() {
+    for last_state in ["closed", "ended"] {
+        let ended = |went_on| Rank {
+            last_state,
+            went_on,
+            ..SPINNING
+        };
+        let hangs = [false, true].map(|went_on| verdicts(&[ended(went_on); 2]).len());
+        assert_eq!(hangs, [1, 0], "{last_state}");
+    }
 }

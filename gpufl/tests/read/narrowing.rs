@@ -168,6 +168,7 @@ fn a_filter_still_finds_the_rank_on_another_host_that_a_job_waits_for() {
                 quiet_ns: second * SECOND,
                 asleep_ns: 0,
                 in_graphs: false,
+                went_on: None,
                 process: &job.process,
                 stack: &stack,
             });

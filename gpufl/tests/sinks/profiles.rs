@@ -49,6 +49,27 @@ fn push_sends_every_profile_with_valid_labels_once() {
 }
 
 #[test]
+fn a_rank_that_was_corrected_is_sent_and_exported_as_it_was_last_stored() {
+    let store = tempfile::tempdir().unwrap();
+    let mut job = Job::start(store.path(), WriterOptions::default()).with_ranks(1);
+    job.step(1);
+    job.relabel_rank(0, "7");
+    job.step(1);
+    job.writer.finish(job.now).unwrap();
+    let mock = Mock::start(|_, _| Reply::Accept);
+    let run = |words: &str| expect(true, &mut gpufl(store.path(), words));
+    run(&format!("push . {}", mock.flags(PROTOCOLS[0])));
+    let ranks = BTreeSet::from_iter(mock.requests().iter().map(|it| it.labels["rank"].clone()));
+    assert_eq!(ranks, ["7".into()].into());
+    run("export . --format ndjson --table processes -o processes.ndjson");
+    let rows = std::fs::read_to_string(store.path().join("processes.ndjson")).unwrap();
+    assert!(
+        rows.lines().count() == 1 && rows.contains(r#""rank":"7""#),
+        "{rows}"
+    );
+}
+
+#[test]
 fn idle_time_is_sent_on_request_and_once_even_after_a_failure() {
     let store = copy_of_fixture();
     let wanted = expected_of(store.path(), &[ProfileType::GpuIdle], &[]);

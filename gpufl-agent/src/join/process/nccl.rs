@@ -7,10 +7,20 @@ use gpufl_stacks::End;
 
 use super::Process;
 use crate::join::batch::Batch;
+use crate::join::ranks::Member;
 use crate::join::shared::Shared;
 use crate::step::NativeStack;
 
 impl Process {
+    pub fn member(&mut self) -> Member<'_> {
+        Member {
+            pid: self.row().pid,
+            communicators: self.communicators.totals(),
+            rank: &mut self.rank,
+            labels: self.rows.labels_mut(),
+        }
+    }
+
     pub(super) fn collective(&mut self, record: &Record, batch: &Batch) -> Option<()> {
         let call: Collective = record.body().ok()?;
         self.collectives.add_call(Collective {

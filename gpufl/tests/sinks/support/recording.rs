@@ -190,6 +190,11 @@ impl Job {
         self
     }
 
+    pub fn relabel_rank(&mut self, index: usize, rank: &str) {
+        (self.processes[index].labels).insert("rank".into(), rank.into());
+        self.writer.note_new_labels();
+    }
+
     /// Records an interval: in each rank, `kernels` distinct kernels and one event of each other kind.
     pub fn step(&mut self, kernels: u32) -> &mut Self {
         let stack = |line| {
