@@ -15,11 +15,14 @@ def work(seconds):
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         x.add_(1)
-    tell(**{str(os.getpid()): time.time_ns()})
+    last_ns.value = time.time_ns()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+last_ns, killed = multiprocessing.RawValue("q"), {}
 for seconds in sys.argv[1:]:
     child = multiprocessing.get_context("fork").Process(target=work, args=[float(seconds)])
     child.start()
     child.join()
+    killed[str(child.pid)] = last_ns.value
+tell(**killed)
