@@ -44,6 +44,8 @@ MOST_GROWTH_AN_HOUR = 10e6
 MOST_GPU_GROWTH = 0.7e6
 """A session. The shim's ration of sessions rests on it."""
 LEAST_SESSIONS_FOR_GROWTH = 20
+LEAST_SESSIONS_FOR_GPU_GROWTH = 1000
+"""Each open session holds 14 MB for a while, which hides the leak of fewer."""
 
 
 @dataclass
@@ -233,7 +235,8 @@ class Soak:
             hourly = each * SESSIONS_AN_HOUR
             label = "growth an hour at the default budget"
             result.expect(label, hourly < MOST_GROWTH_AN_HOUR, f"{hourly / 1e6:.1f} MB")
-        if (leak := self.gpu.growth()) is not None:
+        leak = self.gpu.growth()
+        if leak is not None and self.gpu.sessions >= LEAST_SESSIONS_FOR_GPU_GROWTH:
             result.expect("GPU memory a session", leak < MOST_GPU_GROWTH, f"{leak / 1e3:.0f} KB")
 
     def _report_tracing(self, recording: Recording) -> None:
