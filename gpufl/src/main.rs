@@ -60,6 +60,10 @@ impl Command {
     }
 }
 
+#[cfg(feature = "record")]
+#[global_allocator]
+static ALLOCATOR: gpufl_agent::heap::Allocator = gpufl_agent::heap::Allocator;
+
 fn main() -> ExitCode {
     let Cli { command } = Cli::parse();
     #[cfg(feature = "record")]
