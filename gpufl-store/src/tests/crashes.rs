@@ -370,6 +370,25 @@ fn a_killed_writer_s_last_window_stands_for_the_time_that_waited_for_the_next() 
 }
 
 #[test]
+fn a_writer_that_is_killed_just_after_a_roll_is_known_to_be_cut_short() {
+    let _lock = fork_lock();
+    let (directory, fixture) = (scratch(), Fixture::new());
+    let mut killed = writer(directory.path(), at(0));
+    for start in [0, 610] {
+        killed.push(&fixture.kernel(0, at(start)));
+        killed.flush(at(start + 1)).unwrap();
+    }
+    drop(killed);
+    assert_eq!(open(directory.path()).unstored_coverage().unwrap().len(), 1);
+    writer(directory.path(), at(660)).finish(at(661)).unwrap();
+    let details = each(
+        open(directory.path()).scan(Table::Coverage),
+        |batch, row| CoverageColumns::new(batch).detail.get(row) == Some(CUT_SHORT),
+    );
+    assert_eq!(details, [true]);
+}
+
+#[test]
 fn a_live_writer_is_left_alone_and_a_dead_one_is_recovered_later() {
     let _lock = fork_lock();
     let (directory, fixture) = (scratch(), Fixture::new());

@@ -312,10 +312,11 @@ fn each_date_has_its_rows_and_its_own_lookups_once() {
     }
     writer.finish(at(2)).unwrap();
     let store = open(directory.path());
-    for (table, rows) in [
-        (Table::Kernels, 2),
-        (Table::Stacks, 1),
-        (Table::Recordings, 1),
+    // The roll at midnight stores the recording once more.
+    for (table, before, after) in [
+        (Table::Kernels, 2, 2),
+        (Table::Stacks, 1, 1),
+        (Table::Recordings, 1, 2),
     ] {
         let mut by_date = BTreeMap::new();
         for part in store.scan(table).parts().unwrap() {
@@ -325,8 +326,8 @@ fn each_date_has_its_rows_and_its_own_lookups_once() {
         assert_eq!(
             by_date,
             [
-                ("2025-12-31".to_owned(), rows),
-                ("2026-01-01".to_owned(), rows)
+                ("2025-12-31".to_owned(), before),
+                ("2026-01-01".to_owned(), after)
             ]
             .into()
         );
@@ -346,7 +347,10 @@ fn segments_roll_by_age() {
             .all(|file| file.extension().unwrap() == "arrows")
     );
     writer.flush(at(600)).unwrap();
-    assert_only_parquet(directory.path());
+    let mut still_open = files(directory.path());
+    still_open.retain(|file| file.extension().unwrap() != "parquet");
+    let recordings = directory.path().join("recordings");
+    assert!(matches!(&still_open[..], [file] if file.starts_with(recordings)));
     assert_aggregates_match(&open(directory.path()), &[0]);
 }
 

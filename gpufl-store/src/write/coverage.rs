@@ -26,7 +26,10 @@ impl Store {
     /// that no writer opens again gets them only from here.
     pub fn unstored_coverage(&self) -> Result<Vec<RecordBatch>> {
         let mut killed = BTreeSet::new();
-        for table in Table::GPU_WORK.into_iter().chain([Table::Coverage]) {
+        for table in Table::GPU_WORK
+            .into_iter()
+            .chain([Table::Coverage, Table::Recordings])
+        {
             let parts = self.scan(table).parts()?.into_iter();
             killed.extend(
                 parts
