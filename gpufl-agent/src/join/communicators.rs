@@ -22,6 +22,8 @@ const MAX_SAMPLED_THREADS: usize = 64;
 #[derive(Default)]
 pub struct Communicators {
     open: BTreeMap<u64, Communicator>,
+    /// When each was closed, for about a second. A heartbeat that read it just before then may still come.
+    closed: BTreeMap<u64, u64>,
     /// When the shim last spoke of them.
     heard: u64,
     is_silent: bool,
@@ -65,6 +67,9 @@ impl Communicators {
         process: &Process,
         shared: &mut Shared,
     ) -> Option<()> {
+        if new.is_closed == 0 && self.closed.contains_key(&new.id) {
+            return Some(());
+        }
         let old = self.open.remove(&new.id);
         if old.is_some_and(|old| calls(&old) != calls(&new)) {
             self.stack = None;
@@ -74,6 +79,9 @@ impl Communicators {
             let old = old.filter(|old| calls(old) == calls(&new)).unwrap_or(new);
             (new.quiet_ns, new.asleep_ns) = (old.quiet_ns, old.asleep_ns);
             self.store(&new, CLOSED, sent, process, shared);
+            if self.closed.len() < MAX_COMMUNICATORS {
+                self.closed.insert(new.id, sent);
+            }
             return Some(());
         }
         (self.heard, self.is_silent) = (sent, false);
@@ -119,6 +127,7 @@ impl Communicators {
     /// All events up to `now` must have come.
     pub fn flush(&mut self, now: u64, process: &Process, shared: &mut Shared) {
         self.watermark = now;
+        self.closed.retain(|_, sent| *sent + SECOND >= now);
         self.samples
             .retain(|_, (taken, _)| *taken + FRESH_SAMPLE >= now);
         // While the ring is full, a process may speak and not be heard.
