@@ -10,7 +10,7 @@ const OWN_MAPPING_BYTES: libc::c_int = 3 << 20;
 /// faulting it in again costs as much as storing one kernel's row.
 const KEPT_BYTES: libc::c_int = 32 << 20;
 /// A wait for the lock takes two system calls, and most holders let go sooner than that.
-const TRIES: usize = 200;
+const SPINS: usize = 200;
 
 /// It is null until threads share one arena, and in a forked child.
 static LOCK: AtomicPtr<libc::pthread_mutex_t> = AtomicPtr::new(std::ptr::null_mut());
@@ -25,7 +25,7 @@ fn locked<T>(call: impl FnOnce() -> T) -> T {
     // SAFETY: the mutex is initialized and never freed, and no call unwinds or takes it again.
     unsafe {
         let is_locked = !lock.is_null()
-            && ((0..TRIES).any(|_| libc::pthread_mutex_trylock(lock) == 0)
+            && ((0..SPINS).any(|_| libc::pthread_mutex_trylock(lock) == 0)
                 || libc::pthread_mutex_lock(lock) == 0);
         let result = call();
         if is_locked {

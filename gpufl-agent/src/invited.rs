@@ -85,10 +85,9 @@ fn include_descendants(root: u32, channel: &str) -> anyhow::Result<()> {
             tracing::warn!("{error:#}");
         }
     }
-    for pid in procfs::processes() {
+    for pid in live::processes_under(Some(root)) {
         let name = |tid| procfs::text(pid, &format!("task/{tid}/comm"));
-        if procfs::lineage(pid).any(|(ancestor, _)| ancestor == root)
-            && (procfs::threads(pid).into_iter().filter_map(name)).any(|it| it == DRIVER_THREAD)
+        if (procfs::threads(pid).into_iter().filter_map(name)).any(|it| it == DRIVER_THREAD)
             && ControlAddress::find(pid).is_ok_and(|shims| shims.is_empty())
         {
             tracing::warn!(

@@ -50,6 +50,16 @@ pub(crate) fn offer_to(shims: &mut Vec<LiveShim>, channel: &str, unreached: &mut
     });
 }
 
+/// Process `root` and its descendants, or else every process, but not this one.
+pub(crate) fn processes_under(root: Option<u32>) -> impl Iterator<Item = u32> {
+    let in_scope = move |&pid: &u32| {
+        root.is_none_or(|root| procfs::lineage(pid).any(|(ancestor, _)| ancestor == root))
+    };
+    (procfs::processes().into_iter())
+        .filter(|&pid| pid != std::process::id())
+        .filter(in_scope)
+}
+
 /// Returns the shims that could be opened, and a reason for each of the others.
 pub(crate) fn find_shims(root: Option<u32>) -> anyhow::Result<(Vec<LiveShim>, Vec<String>)> {
     let (mut shims, mut unreached) = (Vec::new(), Vec::new());
@@ -59,14 +69,7 @@ pub(crate) fn find_shims(root: Option<u32>) -> anyhow::Result<(Vec<LiveShim>, Ve
             format!("cannot look into process {pid}; run this as its user or as root")
         })?;
     }
-    let in_scope = |&pid: &u32| {
-        root.is_none_or(|root| procfs::lineage(pid).any(|(ancestor, _)| ancestor == root))
-    };
-    for pid in procfs::processes()
-        .into_iter()
-        .filter(|&pid| pid != std::process::id())
-        .filter(in_scope)
-    {
+    for pid in processes_under(root) {
         for address in ControlAddress::find(pid).unwrap_or_default() {
             match address.open() {
                 Ok(shim) => shims.push(shim),

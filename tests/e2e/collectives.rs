@@ -41,13 +41,13 @@ fn calls_groups_and_replays_have_their_communicator_and_bytes() {
     );
     assert_eq!(
         recording.sql(
-            "SELECT ltrim(communicator, '0'), state, rank, ranks, collectives, sends, receives
-             FROM communicators WHERE state != 'open' AND went_on ORDER BY 1"
+            "SELECT ltrim(communicator, '0'), state, rank, ranks, collectives, sends, receives, went_on
+             FROM communicators WHERE state != 'open' ORDER BY 1"
         ),
         [
-            "a|ended|1|4|4|4|4",
-            "a1|closed|0|2|3|0|0",
-            "c|ended|5|8|2|0|0"
+            "a|ended|1|4|4|4|4|true",
+            "a1|closed|0|2|3|0|0|true",
+            "c|ended|5|8|2|0|0|true"
         ]
     );
     let report = recording.report();

@@ -85,6 +85,7 @@ fn a_stopped_rank_is_missed_though_its_shim_is_stopped_too() {
     wait_until("both have spoken", || {
         agent.metric("nccl_collectives_total") == 20.0
     });
+    assert_eq!(metric(&agent, "collectives_total", &stopped), 10.0);
     let metrics = agent.get("/metrics");
     let pid = format!(r#"pid="{}""#, stopped.pid());
     let mut own = metrics.lines().filter(|line| line.contains(&pid));

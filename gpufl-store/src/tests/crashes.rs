@@ -271,38 +271,47 @@ fn a_killed_writer_s_windows_count_once_in_the_time_that_they_stand_for() {
     assert_eq!(launches, [0, 10, 20].map(|start| Some((at(start), 100))));
 }
 
+/// Lets a window at the recording's start stand for 100 launches in the ten seconds from `start`.
+fn extrapolate(writer: &mut Writer, fixture: &Fixture, start: i64) {
+    writer.push(&Extrapolation {
+        start: at(start),
+        duration_ns: 10 * SECOND as u64,
+        window_start: at(4),
+        window_duration_ns: 2 * SECOND as u64,
+        factor: 0.25,
+        is_last: false,
+        process: &fixture.process,
+    });
+    if start == 0 {
+        writer.push(&Kernel {
+            weight: 400.0,
+            ..fixture.kernel(0, at(5))
+        });
+    }
+}
+
+fn launch_total(store: &Store) -> u64 {
+    let launches = each(store.scan(Table::Aggregates), |batch, row| {
+        let c = AggregateColumns::new(batch);
+        u64::from(c.profile_type.get(row) == "launches") * c.count.get(row)
+    });
+    launches.iter().sum()
+}
+
 #[test]
 fn a_killed_writer_s_last_sums_are_made_from_a_window_that_lies_long_before() {
     let _lock = fork_lock();
     let (directory, fixture) = (scratch(), Fixture::new());
     let mut killed = writer(directory.path(), at(0));
     for start in (0..2000).step_by(10) {
-        killed.push(&Extrapolation {
-            start: at(start),
-            duration_ns: 10 * SECOND as u64,
-            window_start: at(4),
-            window_duration_ns: 2 * SECOND as u64,
-            factor: 0.25,
-            is_last: false,
-            process: &fixture.process,
-        });
-        if start == 0 {
-            killed.push(&Kernel {
-                weight: 400.0,
-                ..fixture.kernel(0, at(5))
-            });
-        }
+        extrapolate(&mut killed, &fixture, start);
         killed.flush(at(start + 10)).unwrap();
     }
     drop(killed);
     writer(directory.path(), at(2060)).finish(at(2061)).unwrap();
 
     let aggregates = open(directory.path());
-    let launches = each(aggregates.scan(Table::Aggregates), |batch, row| {
-        let c = AggregateColumns::new(batch);
-        u64::from(c.profile_type.get(row) == "launches") * c.count.get(row)
-    });
-    assert_eq!(launches.iter().sum::<u64>(), 200 * 100);
+    assert_eq!(launch_total(&aggregates), 200 * 100);
 }
 
 #[test]
@@ -317,21 +326,7 @@ fn a_killed_writer_s_last_window_stands_for_the_time_that_waited_for_the_next() 
     };
     for start in (0..500).step_by(10) {
         if start < 100 {
-            killed.push(&Extrapolation {
-                start: at(start),
-                duration_ns: 10 * SECOND as u64,
-                window_start: at(4),
-                window_duration_ns: 2 * SECOND as u64,
-                factor: 0.25,
-                is_last: false,
-                process: &fixture.process,
-            });
-        }
-        if start == 0 {
-            killed.push(&Kernel {
-                weight: 400.0,
-                ..fixture.kernel(0, at(5))
-            });
+            extrapolate(&mut killed, &fixture, start);
         }
         killed.push(&Kernel {
             process: &other,
@@ -351,11 +346,7 @@ fn a_killed_writer_s_last_window_stands_for_the_time_that_waited_for_the_next() 
     let assert_whole = |directory: &Path| {
         writer(directory, at(660)).finish(at(661)).unwrap();
         let store = open(directory);
-        let launches = each(store.scan(Table::Aggregates), |batch, row| {
-            let c = AggregateColumns::new(batch);
-            u64::from(c.profile_type.get(row) == "launches") * c.count.get(row)
-        });
-        assert_eq!(launches.iter().sum::<u64>(), 4950 + 50);
+        assert_eq!(launch_total(&store), 4950 + 50);
         let times = each(store.scan(Table::Extrapolations), |batch, row| {
             ExtrapolationColumns::new(batch).duration_ns.get(row)
         });

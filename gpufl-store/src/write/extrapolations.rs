@@ -21,7 +21,7 @@ struct Latest {
     pid: u32,
     start: Timestamp,
     duration_ns: u64,
-    factor_a_ns: f64,
+    factor_per_ns: f64,
     stands_until: Timestamp,
     sampled_until: Timestamp,
 }
@@ -47,7 +47,7 @@ pub(super) fn derive_extrapolations(
                     pid: c.pid.get(row),
                     start: c.window_start.get(row),
                     duration_ns: c.window_duration_ns.get(row),
-                    factor_a_ns: c.factor.get(row) / duration_ns as f64,
+                    factor_per_ns: c.factor.get(row) / duration_ns as f64,
                     stands_until,
                     sampled_until: stands_until,
                 };
@@ -81,7 +81,7 @@ pub(super) fn derive_extrapolations(
                 duration_ns,
                 window_start: window.start,
                 window_duration_ns: window.duration_ns,
-                factor: window.factor_a_ns * duration_ns as f64,
+                factor: window.factor_per_ns * duration_ns as f64,
                 is_last: until == window.sampled_until,
                 process: &process_with(id, window.pid),
             });
