@@ -17,9 +17,9 @@ const READING_SPREAD: f64 = 0.03;
 /// in a job, where only callbacks show the calls. A loop of launches and launch-bound training both lose
 /// about this, on slow hosts and fast ones.
 pub const COUNTING_SHARE: f64 = 0.35;
-/// The most that counting takes, over a thread's time in the driver. It bounds that share where tracing
-/// costs the GPU and not the host, as with graphs.
-const MOST_COUNTING: f64 = 0.3;
+/// The most that counting takes, over a thread's time in the driver, which is what it takes in PyTorch's
+/// training and decoding. It bounds that share where tracing costs the GPU and not the host, as with graphs.
+const MOST_COUNTING: f64 = 0.37;
 /// How much of the past is kept at each reading.
 const KEPT: f64 = 0.95;
 /// A thread is forgotten after this many windows without it.

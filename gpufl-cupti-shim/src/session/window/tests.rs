@@ -58,11 +58,12 @@ impl Job {
 
 #[test]
 fn jobs_that_counting_and_tracing_both_slow_get_their_untraced_calls() {
-    // Loops of launches on a fast host and a slow one, launch-bound training, and replays of a graph.
+    // Loops of launches on a fast host and a slow one, launch-bound training, decoding, and replays of a graph.
     for ([call_ns, counted_call_ns, in_driver_ns, traced_call_ns], bound) in [
         ([2680, 3030, 2800, 3980], 0.005),
         ([4000, 4600, 4300, 6500], 0.01),
         ([60_000, 62_500, 7000, 68_000], 0.01),
+        ([19_053, 20_597, 4194, 23_738], 0.01),
         ([375_000, 379_000, 30_000, 430_000], 0.01),
     ] {
         let job = Job {
