@@ -312,11 +312,10 @@ fn each_date_has_its_rows_and_its_own_lookups_once() {
     }
     writer.finish(at(2)).unwrap();
     let store = open(directory.path());
-    // The roll at midnight stores the recording once more.
-    for (table, before, after) in [
-        (Table::Kernels, 2, 2),
-        (Table::Stacks, 1, 1),
-        (Table::Recordings, 1, 2),
+    for (table, rows) in [
+        (Table::Kernels, 2),
+        (Table::Stacks, 1),
+        (Table::Recordings, 1),
     ] {
         let mut by_date = BTreeMap::new();
         for part in store.scan(table).parts().unwrap() {
@@ -326,8 +325,8 @@ fn each_date_has_its_rows_and_its_own_lookups_once() {
         assert_eq!(
             by_date,
             [
-                ("2025-12-31".to_owned(), before),
-                ("2026-01-01".to_owned(), after)
+                ("2025-12-31".to_owned(), rows),
+                ("2026-01-01".to_owned(), rows)
             ]
             .into()
         );
@@ -349,9 +348,17 @@ fn segments_roll_by_age() {
     writer.flush(at(600)).unwrap();
     let mut still_open = files(directory.path());
     still_open.retain(|file| file.extension().unwrap() != "parquet");
-    let recordings = directory.path().join("recordings");
-    assert!(matches!(&still_open[..], [file] if file.starts_with(recordings)));
+    let coverage = directory.path().join("coverage");
+    assert!(matches!(&still_open[..], [file] if file.starts_with(coverage)));
     assert_aggregates_match(&open(directory.path()), &[0]);
+
+    // A writer with nothing to write comes to rest.
+    writer.flush(at(1200)).unwrap();
+    assert_only_parquet(directory.path());
+    let store = open(directory.path());
+    assert_eq!(store.recordings().unwrap().len(), 1);
+    assert!(each(store.scan(Table::Coverage), |_, _| ()).is_empty());
+    assert!(store.skipped().is_empty());
 }
 
 #[test]

@@ -26,10 +26,7 @@ impl Store {
     /// that no writer opens again gets them only from here.
     pub fn unstored_coverage(&self) -> Result<Vec<RecordBatch>> {
         let mut killed = BTreeSet::new();
-        for table in Table::GPU_WORK
-            .into_iter()
-            .chain([Table::Coverage, Table::Recordings])
-        {
+        for table in Table::GPU_WORK.into_iter().chain([Table::Coverage]) {
             let parts = self.scan(table).parts()?.into_iter();
             killed.extend(
                 parts

@@ -289,6 +289,20 @@ impl Disk {
         self.seal(|_| true);
     }
 
+    /// Seals all, for a writer that goes on. Only an open file shows that a writer was killed, so one that
+    /// follows a process starts its next file of `coverage` at once.
+    pub fn turn_over(&mut self) {
+        let follows_process = self.open.iter().any(|it| {
+            let table = it.id().segment.table;
+            it.rows > 0 && (table == Table::Coverage || Table::GPU_WORK.contains(&table))
+        });
+        self.seal_all();
+        if follows_process {
+            let no_rows = RecordBatch::new_empty(Table::Coverage.schema());
+            self.append(Table::Coverage, self.now.date(), &no_rows);
+        }
+    }
+
     pub fn roll_some(&mut self) {
         self.roll_unless_behind(ROLL_ROWS_PER_FLUSH);
     }

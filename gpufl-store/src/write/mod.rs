@@ -160,11 +160,7 @@ impl Writer {
         let due = self.disk.is_due();
         self.write_out(due);
         if due {
-            self.disk.seal_all();
-            // Only an open file shows that its writer was killed.
-            let recording = self.recording.clone();
-            self.buffer(now.date(), &RecordingRow::from(&recording));
-            self.spill_table(Table::Recordings);
+            self.disk.turn_over();
         }
         self.disk.roll_some();
         // Retention may take the lookups of dates before yesterday.
