@@ -17,6 +17,8 @@ pub(super) struct Lookups {
     /// Those of CPU samples, which show other frames.
     sampled_stacks: HashMap<StackId, Stack>,
     pub processes: HashMap<ProcessId, Process>,
+    /// The finished files of `processes` that those are up to date with.
+    read_parts: HashSet<String>,
     /// The model, by UUID.
     pub devices: HashMap<String, String>,
 }
@@ -62,18 +64,7 @@ impl Lookups {
         };
         load(&mut self.stacks, stacks, View::apply)?;
         load(&mut self.sampled_stacks, sampled, View::apply_to_sampled)?;
-        // A process's labels can change, and its last row has them.
-        self.processes.clear();
-        for batch in parts_near(of(Table::Processes))?
-            .iter()
-            .flat_map(Part::batches)
-        {
-            let batch = batch?;
-            let columns = ProcessColumns::new(&batch);
-            let rows = (0..batch.num_rows()).map(|row| (columns.process_id.get(row), row));
-            let wanted = rows.filter(|(id, _)| processes.contains(id));
-            (self.processes).extend(wanted.map(|(id, row)| (id, columns.get(row))));
-        }
+        self.read_processes(&processes, of(Table::Processes))?;
         fill(
             &mut self.devices,
             devices,
@@ -85,6 +76,35 @@ impl Lookups {
                     .map(|uuid| (uuid, columns.model.get(row).into()))
             },
         )
+    }
+
+    /// A process's labels can change, and its last row has them. So every new file is read.
+    fn read_processes(
+        &mut self,
+        wanted: &HashSet<ProcessId>,
+        near: (&Store, SegmentId),
+    ) -> Result<()> {
+        if self.processes.len().max(self.read_parts.len()) > MAX_CACHED {
+            (self.processes, self.read_parts) = Default::default();
+        }
+        let lacks_one = wanted.iter().any(|id| !self.processes.contains_key(id));
+        for part in parts_near(near)? {
+            if !lacks_one && self.read_parts.contains(&part.name()) {
+                continue;
+            }
+            for batch in part.batches() {
+                let batch = batch?;
+                let columns = ProcessColumns::new(&batch);
+                for row in 0..batch.num_rows() {
+                    let id = columns.process_id.get(row);
+                    if wanted.contains(&id) || self.processes.contains_key(&id) {
+                        self.processes.insert(id, columns.get(row));
+                    }
+                }
+            }
+            (self.read_parts).extend(part.is_finished().then(|| part.name()));
+        }
+        Ok(())
     }
 }
 
@@ -125,34 +145,83 @@ fn fill<K: Eq + Hash, V>(
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
-    #[test]
-    fn a_stack_is_found_on_the_dates_around_its_rows() {
-        let (folder, time) = (tempfile::tempdir().unwrap(), Timestamp::now());
-        let recording = Recording::new("host", "agent", time);
-        let mut writer = Writer::open(folder.path(), recording, WriterOptions::default()).unwrap();
-        let stack = Stack::new([Frame::new(FrameKind::Native, "main")]);
+    fn stack() -> Stack {
+        Stack::new([Frame::new(FrameKind::Native, "main")])
+    }
+
+    /// Stores one aggregate of a process with this rank, and finishes its files.
+    fn store_one(writer: &mut Writer, time: Timestamp, rank: &str) {
         let process = Process {
             id: ProcessId(1),
             pid: 1,
             name: "job".into(),
             start: time,
-            labels: Labels::default(),
+            labels: [("rank".into(), rank.into())].into(),
         };
+        writer.note_new_labels();
         writer.aggregate(&Contribution {
             time,
             profile_type: ProfileType::GpuTime,
             process: &process,
             device: None,
-            stack: &stack,
+            stack: &stack(),
             operation: None,
             range_path: None,
             estimated: true,
             count: 1,
             value: 1,
         });
-        writer.finish(time).unwrap();
+        writer.flush(time).unwrap();
+        writer
+            .flush(time.after(WriterOptions::default().segment_age))
+            .unwrap();
+    }
+
+    fn new_writer(time: Timestamp) -> (tempfile::TempDir, Writer) {
+        let (folder, recording) = (
+            tempfile::tempdir().unwrap(),
+            Recording::new("host", "agent", time),
+        );
+        let writer = Writer::open(folder.path(), recording, WriterOptions::default()).unwrap();
+        (folder, writer)
+    }
+
+    #[test]
+    fn a_process_gets_its_new_labels_and_no_finished_file_is_read_twice() {
+        let start = Timestamp::now().date().start();
+        let ((folder, mut writer), mut lookups) = (new_writer(start), Lookups::default());
+        for (hour, rank) in [(1, "0"), (2, "7")] {
+            store_one(
+                &mut writer,
+                start.after(Duration::from_secs(3600 * hour)),
+                rank,
+            );
+            let store = Store::open(&[folder.path()]).unwrap();
+            let part = store.scan(Table::Aggregates).parts().unwrap().remove(0);
+            let batches = Vec::from_iter(part.batches().map(Result::unwrap));
+            lookups
+                .load(&store, part.segment(), &batches, View::All)
+                .unwrap();
+            let process = lookups.processes.get_mut(&ProcessId(1)).unwrap();
+            assert_eq!(process.labels["rank"], rank);
+
+            process.name = "cached".into();
+            lookups
+                .load(&store, part.segment(), &batches, View::All)
+                .unwrap();
+            assert_eq!(lookups.processes[&ProcessId(1)].name, "cached");
+        }
+    }
+
+    #[test]
+    fn a_stack_is_found_on_the_dates_around_its_rows() {
+        let time = Timestamp::now();
+        let (folder, mut writer) = new_writer(time);
+        store_one(&mut writer, time, "0");
         let store = Store::open(&[folder.path()]).unwrap();
         let part = store.scan(Table::Aggregates).parts().unwrap().remove(0);
         let batches = Vec::from_iter(part.batches().map(Result::unwrap));
@@ -168,7 +237,7 @@ mod tests {
                 },
             );
             lookups.load(&store, segment, &batches, View::All).unwrap();
-            assert!(lookups.stacks.contains_key(&stack.id()) && lookups.processes.len() == 1);
+            assert!(lookups.stacks.contains_key(&stack().id()) && lookups.processes.len() == 1);
         }
     }
 }
