@@ -75,9 +75,6 @@ fn include_descendants(root: u32, channel: &str) -> anyhow::Result<()> {
     if !channel.is_empty() {
         live::offer_to(&mut shims, channel, &mut unreached);
     }
-    for process in unreached {
-        tracing::warn!("cannot reach the shim of {process}. Run the program under `gpufl record`");
-    }
     let start = Instant::now();
     for shim in shims {
         let is_alive = |_: &_| procfs::Stat::read(shim.pid).is_some_and(|stat| !stat.dead);
@@ -87,14 +84,18 @@ fn include_descendants(root: u32, channel: &str) -> anyhow::Result<()> {
     }
     for pid in live::processes_under(Some(root)) {
         let name = |tid| procfs::text(pid, &format!("task/{tid}/comm"));
-        if (procfs::threads(pid).into_iter().filter_map(name)).any(|it| it == DRIVER_THREAD)
-            && ControlAddress::find(pid).is_ok_and(|shims| shims.is_empty())
-        {
-            tracing::warn!(
+        let mut names = procfs::threads(pid).into_iter().filter_map(name);
+        match (names.any(|it| it == DRIVER_THREAD)).then(|| ControlAddress::find(pid)) {
+            Some(Ok(shims)) if shims.is_empty() => tracing::warn!(
                 "process {pid} started CUDA before the block, with no shim, so its GPU time is missing. \
                  Start Python after `eval \"$(gpufl env)\"`"
-            );
+            ),
+            Some(Err(error)) => unreached.push(format!("process {pid} ({error})")),
+            _ => {}
         }
+    }
+    for process in unreached {
+        tracing::warn!("cannot reach the shim of {process}. Run the program under `gpufl record`");
     }
     Ok(())
 }

@@ -189,6 +189,29 @@ def test_a_child_that_started_earlier_is_recorded_or_else_named(either: Jobs) ->
     assert errors.count("with no shim") == errors.count(f"process {int(out)} started CUDA") == 2
 
 
+def test_an_earlier_child_that_is_out_of_reach_is_named(jobs: Jobs) -> None:
+    out, errors = jobs.run("""
+        import subprocess
+        # PR_SET_DUMPABLE keeps the same user out, as Yama does.
+        code = '''if True:
+            import ctypes, driver, pathlib, sys
+            pathlib.Path("/proc/self/comm").write_text("cuda-EvtHandlr")
+            assert ctypes.CDLL(None).prctl(4, 0, 0, 0, 0) == 0
+            print(flush=True)
+            sys.stdin.read()
+        '''
+        with profile("first", quiet=True):
+            pass
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        child = subprocess.Popen([sys.executable, "-c", code], **pipes)
+        child.stdout.readline()
+        with profile("second"):
+            pass
+        print(child.pid)
+    """)
+    assert errors.count(f"cannot reach the shim of process {int(out)} ") == 1
+
+
 def test_gpufl_ends_when_the_program_is_killed_beside_a_forked_child(either: Jobs) -> None:
     code = f"""
         import driver

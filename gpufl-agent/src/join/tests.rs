@@ -9,8 +9,8 @@ use gpufl_abi::call::{Call, Kind};
 use gpufl_abi::ring::{Event, Header, Source};
 use gpufl_stacks::{End, Frame};
 use gpufl_store::{
-    KernelColumns, LossColumns, ProcessId, RecordBatch, Recording, Store, Table, Timestamp,
-    WriterOptions,
+    CommunicatorColumns, KernelColumns, LossColumns, ProcessId, RecordBatch, Recording, Store,
+    Table, Timestamp, WriterOptions,
 };
 use proptest::prelude::*;
 use tempfile::TempDir;
@@ -206,6 +206,26 @@ fn an_id_that_comes_round_again_does_not_find_the_old_launch() {
     let stored = replay(ROOMY, [started(1)].into_iter().chain(laps).chain(again));
     assert_eq!(stored.kernels, [(1, Some(9), Some(2))]);
     assert_eq!(stored.losses, [("launch_without_record".into(), 5)].into());
+}
+
+#[test]
+fn a_heartbeat_that_was_overtaken_does_not_reopen_a_closed_communicator() {
+    let messages = [0, 1, 0].map(|is_closed| {
+        let mut bytes = batch_header(NOW);
+        let communicator = gpufl_abi::nccl::Communicator {
+            id: 5,
+            is_closed,
+            ..Default::default()
+        };
+        batch::encode(&communicator, b"", |piece| bytes.extend(piece));
+        let bytes = bytes.into();
+        (ProcessKey(1), Item::Batch { time: NOW, bytes })
+    });
+    let stored = replay(ROOMY, [started(1)].into_iter().chain(messages));
+    let states = rows(&stored.folder, Table::Communicators, |batch, row| {
+        CommunicatorColumns::new(batch).state.get(row).to_owned()
+    });
+    assert_eq!(states.last().unwrap(), "closed", "{states:?}");
 }
 
 #[test]
