@@ -39,6 +39,18 @@ fn stop_once_named(version: &str) -> (Session, Running, u64) {
     (session, record, rounds)
 }
 
+/// Calls the model from its other line, until such a call is stored with its paths.
+fn wait_until_named_elsewhere(session: &Session, record: &mut Running) {
+    let store = session.path("recording");
+    let export = ["export", "--format=folded", "--kernel=größe", &store];
+    let line = format!("modules.py:{})", line_of("modules.py", "elsewhere"));
+    wait_until("it is named", || {
+        record.ask("elsewhere");
+        let folded = run(&mut session.gpufl(&export)).stdout;
+        (folded.lines()).any(|it| it.contains(&line) && it.contains(";Net.layers.0;"))
+    });
+}
+
 #[test]
 fn modules_are_named_by_their_paths_in_every_python() {
     for version in python_versions() {
@@ -264,20 +276,25 @@ fn a_model_that_has_gone_before_it_is_read_never_has_the_names_of_another() {
         record.signal(Signal::SIGCONT);
         wait_for_rounds(&session, rounds + 2);
         // The model that stays gets its paths, also where it has the stacks of the one that had gone.
-        let store = session.path("recording");
-        let export = ["export", "--format=folded", "--kernel=größe", &store];
-        let line = format!("modules.py:{})", line_of("modules.py", "elsewhere"));
-        wait_until("it is named", || {
-            record.ask("elsewhere");
-            let folded = run(&mut session.gpufl(&export)).stdout;
-            folded
-                .lines()
-                .any(|it| it.contains(&line) && it.contains(";Net.layers.0;"))
-        });
+        wait_until_named_elsewhere(&session, &mut record);
         let stored = session.recording(record.finish().succeeded()).sql(&format!(
             "SELECT DISTINCT if({PATHS} = name, 'right', coalesce(nullif({PATHS}, ''), 'none'))
              FROM kernels JOIN stacks USING (stack_id) WHERE name LIKE '%größe' ORDER BY 1"
         ));
         assert_eq!(stored, ["Net/Module/Module", "none", "right"], "{version}");
     }
+}
+
+#[test]
+fn models_that_come_and_go_in_one_round_go_by_their_classes_beside_one_that_stays() {
+    let (session, mut record, rounds) = stop_once_named("3.12");
+    record.ask("brief");
+    record.signal(Signal::SIGCONT);
+    wait_for_rounds(&session, rounds + 1);
+    wait_until_named_elsewhere(&session, &mut record);
+    let stored = session.recording(record.finish().succeeded()).sql(&format!(
+        "SELECT {PATHS}, count(*) FROM kernels JOIN stacks USING (stack_id)
+         WHERE name IN ('Net/Net.a', 'Net/Net.b') GROUP BY 1"
+    ));
+    assert_eq!(stored, ["Net/Module|5"]);
 }

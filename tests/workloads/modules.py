@@ -4,6 +4,7 @@ Each kernel is named after the paths that its stack should hold. The words `rena
 the same objects other paths. `renew` gives each a new dict, as when a new model's modules take the
 addresses of the old one's. `elsewhere` calls the model from another line. After its calls, `empty`
 takes the children out of their list, and `collect` clears the model as the garbage collector would.
+`brief` first calls three small models of the same class, of which the last two have the same addresses.
 """
 
 import collections
@@ -57,7 +58,17 @@ def walk(module):
         yield from walk(child)
 
 
-layers = List()
+def call_brief_models():
+    parts, gone = [Module(), Module()], Net(a=Module("Net/Net.a"))
+    gone()
+    for names in ["ab", "ba"]:
+        brief._modules.update(zip(names, parts, strict=True))
+        for name, part in brief._modules.items():
+            part.kernel = f"Net/Net.{name}"
+        brief()
+
+
+brief, layers = Net(), List()
 layers._modules = collections.OrderedDict((str(number), layer(number)) for number in range(200))
 for number in range(3, 199):
     layers._modules[str(number)] = Module()
@@ -76,6 +87,8 @@ for line in sys.stdin:
     for module in walk(net) if "renew" in line else []:
         old_dicts.append(module.__dict__)
         module.__dict__ = dict(module.__dict__)
+    if "brief" in line:
+        call_brief_models()
     for number in ["0", "2", "199"]:
         path = f"Net.{holder}.{number}"
         layers._modules[number]._modules["größe"].kernel = f"Net/{path}/{path}.größe"

@@ -172,7 +172,7 @@ impl Modules {
         call: impl FnOnce(&mut Reader, &Objects, ReadFile) -> T + Send + 'static,
     ) -> Option<T> {
         if std::mem::replace(&mut self.now, now) != now {
-            self.reader.names.next_round();
+            self.reader.names.next_round(now);
         }
         if now >= self.reads_end {
             (self.reads_end, self.reads) = (now + SECOND, [0; 2]);

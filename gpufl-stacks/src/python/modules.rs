@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use foldhash::fast::FixedState;
+use foldhash::{HashMap, HashSet};
 use gpufl_abi::python::Module;
 
 use super::Objects;
@@ -22,6 +22,8 @@ const MAX_VISITS: usize = 2048;
 const MAX_REMEMBERED: usize = 1 << 15;
 /// A model that lasts so many rounds was not made for one call. They take about a second.
 const SETTLED_ROUNDS: u64 = 20;
+/// If a model is replaced this soon after it was read, others may come and go between two rounds.
+const BRIEF_NS: u64 = 250_000_000;
 const MAX_ANCESTORS: usize = 32;
 const MAX_PATH_BYTES: usize = 512;
 /// Classes that only hold a model. Paths that began with them would not tell two models apart.
@@ -45,6 +47,8 @@ struct Contents {
     footprint: Footprint,
     /// The last round in which this was found to be so.
     round: u64,
+    /// In how many rounds since the first it was.
+    age: u64,
 }
 
 /// A module's path, and the modules whose children gave its last part, as in [`Named::holders`].
@@ -57,11 +61,16 @@ pub struct Named {
     modules: Vec<(Module, Option<u64>)>,
     /// The modules whose children gave those paths, each with its [`Contents::hash`].
     holders: Vec<(u64, u64)>,
-    /// If the model had gone by then: the [`Contents::hash`] of what is in its place, and since which round.
-    occupant: Option<(u64, u64)>,
+    /// Whether the model had gone by then, or was taken to have.
+    is_gone: bool,
+    read_ns: u64,
 }
 
 impl Named {
+    fn is_recent(&self, now_ns: u64) -> bool {
+        now_ns < self.read_ns + BRIEF_NS
+    }
+
     /// The memory that it takes.
     pub fn bytes(&self) -> usize {
         size_of::<Self>() + size_of_val(&*self.modules) + size_of_val(&*self.holders)
@@ -82,10 +91,14 @@ pub struct ModuleNames {
     /// The address of the string `_modules`, which is interned.
     key: u64,
     round: u64,
+    now_ns: u64,
     /// What this round has found out about modules.
     alive: HashMap<Module, bool>,
     /// Whether a new model has ever taken the place of an old one.
     has_rebuilt: bool,
+    /// The classes of models that follow each other too fast to be told apart. Each is taken to have gone
+    /// by the time that it is read, unless it has settled.
+    brief: HashSet<u64>,
     /// These two are of the stack that is being named.
     visits: usize,
     holders: Vec<(u64, u64)>,
@@ -97,8 +110,8 @@ fn hash(value: impl std::hash::Hash) -> u64 {
 
 impl ModuleNames {
     /// Says that the program has run on. What was read is compared with its memory before its next use.
-    pub fn next_round(&mut self) {
-        self.round += 1;
+    pub fn next_round(&mut self, now_ns: u64) {
+        (self.round, self.now_ns) = (self.round + 1, now_ns);
         self.alive = HashMap::default();
     }
 
@@ -120,14 +133,29 @@ impl ModuleNames {
         *(self.alive.entry(*module)).or_insert_with(|| objects.is_alive(module))
     }
 
+    fn has_settled(&mut self, objects: &Objects, model: &Module) -> bool {
+        let contents = self.contents(objects, model.address);
+        contents.children.is_some() && contents.age >= SETTLED_ROUNDS
+    }
+
+    fn is_brief(&mut self, objects: &Objects, model: &Module) -> bool {
+        self.brief.contains(&model.class)
+            && self.is_alive(objects, model)
+            && !self.has_settled(objects, model)
+    }
+
     fn search(&mut self, objects: &Objects, modules: &[Module]) -> (Vec<String>, Named) {
         if self.parents.len() > MAX_REMEMBERED {
             self.parents.clear();
         }
-        if self.places.len() + self.classes.len() > MAX_REMEMBERED {
-            (self.places, self.classes) = Default::default();
+        if self.places.len() + self.classes.len() + self.brief.len() > MAX_REMEMBERED {
+            (self.places, self.classes, self.brief) = Default::default();
         }
-        let alive = Vec::from_iter(modules.iter().map(|it| self.is_alive(objects, it)));
+        let is_brief = (modules.first()).is_some_and(|it| self.is_brief(objects, it));
+        let alive = modules
+            .iter()
+            .map(|it| !is_brief && self.is_alive(objects, it));
+        let alive = Vec::from_iter(alive);
         self.visits = 0;
         let (mut paths, mut named) = (Vec::<String>::new(), Vec::new());
         for (depth, module) in modules.iter().enumerate() {
@@ -143,9 +171,9 @@ impl ModuleNames {
                 all_alive.then(|| self.under_parent(objects, module.address, MAX_ANCESTORS))?
             });
             // Without its dict, a module cannot be told from a later one at its address.
-            let path = match module.dict {
-                0 => path,
-                _ => self.or_last_path(hash(&modules[..=depth]), path, first_holder),
+            let path = match module.dict == 0 || is_brief {
+                true => path,
+                false => self.or_last_path(hash(&modules[..=depth]), path, first_holder),
             };
             named.push((*module, path.as_ref().map(hash)));
             let mut path = path.unwrap_or_else(|| self.class_path(objects, module.class));
@@ -155,8 +183,12 @@ impl ModuleNames {
         let named = Named {
             modules: named,
             holders: std::mem::take(&mut self.holders),
-            occupant: matches!(alive[..], [false, _, ..]).then_some((0, self.round)),
+            is_gone: matches!(alive[..], [false, _, ..]),
+            read_ns: self.now_ns,
         };
+        if named.is_gone && named.holders.is_empty() {
+            self.brief.insert(modules[0].class);
+        }
         (paths, named)
     }
 
@@ -187,26 +219,32 @@ impl ModuleNames {
     /// Whether a stack's addresses may now belong to modules with other paths. A model that was freed, or is
     /// being taken apart, keeps its names, since its last calls arrive after it has gone.
     pub fn is_replaced(&mut self, objects: &Objects, named: &mut Named) -> bool {
-        let is_replaced = self.has_changed(objects, named);
-        if is_replaced {
-            self.places.clear();
-        }
-        is_replaced
-    }
-
-    fn has_changed(&mut self, objects: &Objects, named: &mut Named) -> bool {
         let Some(&(model, _)) = named.modules.first() else {
             return false;
         };
+        if !self.has_changed(objects, model, named) {
+            return false;
+        }
+        self.places.clear();
+        let own = (model.address, self.contents(objects, model.address).hash);
+        if named.is_recent(self.now_ns)
+            && (named.holders.iter()).any(|&it| it.0 == own.0 && it != own)
+        {
+            self.brief.insert(model.class);
+        }
+        true
+    }
+
+    fn has_changed(&mut self, objects: &Objects, model: Module, named: &mut Named) -> bool {
         // It goes by its classes, but a model that stays in its place should have paths.
-        if let Some((hash, since)) = &mut named.occupant {
-            let contents = self.contents(objects, model.address);
-            if contents.children.is_none() || contents.hash != *hash {
-                (*hash, *since) = (contents.hash, contents.round);
-            }
-            if contents.round.abs_diff(*since) >= SETTLED_ROUNDS {
-                return true;
-            }
+        if named.is_gone && self.has_settled(objects, &model) {
+            return true;
+        }
+        if named.is_recent(self.now_ns)
+            && !named.holders.is_empty()
+            && self.is_brief(objects, &model)
+        {
+            return true;
         }
         let mut holders = named.holders.iter();
         if holders.all(|&(holder, hash)| self.contents(objects, holder).hash == hash) {
@@ -273,7 +311,9 @@ impl ModuleNames {
         let round = self.round;
         let known = self.contents.get_mut(&module);
         match known.filter(|it| it.round == round || objects.still_has(&it.footprint)) {
-            Some(known) => known.round = round,
+            Some(known) => {
+                known.age += u64::from(std::mem::replace(&mut known.round, round) != round)
+            }
             None => self.read(objects, module),
         }
         &self.contents[&module]
@@ -295,8 +335,11 @@ impl ModuleNames {
         let named = |(key, child)| Some((objects.name(key)?.into(), child));
         let children = items.map(|items| Children::from_iter(items.into_iter().filter_map(named)));
         let count = |it: &Contents| 1 + it.children.as_ref().map_or(0, |all| all.len());
+        let hash = hash((&children, dicts));
+        let same = self.contents.get(&module).filter(|it| it.hash == hash);
         let contents = Contents {
-            hash: hash((&children, dicts)),
+            hash,
+            age: same.map_or(0, |it| it.age + 1),
             // What could not be read is tried again in each round.
             footprint: children.as_ref().map(|_| footprint).unwrap_or_default(),
             children,
