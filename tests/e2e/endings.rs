@@ -43,6 +43,15 @@ fn a_short_job_keeps_all_that_it_waited_for_however_it_ends() {
 }
 
 #[test]
+fn a_go_program_keeps_all_that_it_waited_for() {
+    let job = gpufl_tests::paths::tool("peers/go-job").unwrap();
+    let recording = Session::new().record(&[job.to_str().unwrap()]);
+    let timed = recording.sql("SELECT name, count(duration_ns) FROM kernels GROUP BY 1");
+    assert_eq!(timed, ["from_go|1000"]);
+    recording.assert_nothing_lost();
+}
+
+#[test]
 fn the_calls_that_die_with_a_job_lie_in_unobserved_time() {
     let session = Session::new();
     let job = ["sh", "-c", r#""$0" dies_busy; true"#, &program("endings.c")];

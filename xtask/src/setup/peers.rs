@@ -1,4 +1,4 @@
-//! Programs that we did not write, which read what the sinks send.
+//! Programs that we did not write, which read what the sinks send, and a job that needs their compiler.
 
 use anyhow::Result;
 
@@ -6,7 +6,7 @@ use super::conda;
 use crate::processor::Processor::X86_64;
 use crate::shell::{Run, command, installed, root, tool};
 
-/// Installs SeaweedFS, and builds `pprof` and an OTLP server on the Collector's own packages.
+/// Installs SeaweedFS, and builds `pprof`, an OTLP server on the Collector's own packages, and a job in Go.
 pub fn install() -> Result<()> {
     conda::environment(X86_64, "seaweedfs", "seaweedfs=4.18")?;
     let go = match installed("go") {
@@ -23,5 +23,10 @@ pub fn install() -> Result<()> {
             .arg(package)
             .run()?;
     }
-    Ok(())
+    command(&go)
+        .envs([("CGO_ENABLED", "1"), ("CC", "gcc")])
+        .args(["build", "-o"])
+        .arg(tool("peers/go-job"))
+        .arg(root().join("tests/workloads/short_run.go"))
+        .run()
 }
