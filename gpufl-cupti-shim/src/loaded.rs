@@ -22,12 +22,28 @@ pub fn paths() -> Vec<PathBuf> {
     paths
 }
 
-/// The base address of the library that holds `address`.
-pub fn base_of(address: usize) -> Option<usize> {
+fn holder_of(address: usize) -> Option<libc::Dl_info> {
     // SAFETY: `Dl_info` is plain data, and `dladdr` only compares the address.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address as *const c_void, &mut info) != 0).then_some(info.dli_fbase as usize)
+        (libc::dladdr(address as *const c_void, &mut info) != 0).then_some(info)
+    }
+}
+
+/// The base address of the library that holds `address`.
+pub fn base_of(address: usize) -> Option<usize> {
+    Some(holder_of(address)?.dli_fbase as usize)
+}
+
+/// Keeps what holds `address` loaded until the process ends.
+pub fn keep(address: usize) {
+    if let Some(holder) = holder_of(address) {
+        // SAFETY: the name is the loader's, and nothing new is loaded. The program itself has no such
+        // name, and it must not find that failure in its own `dlerror`.
+        unsafe {
+            libc::dlopen(holder.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            libc::dlerror();
+        }
     }
 }
 

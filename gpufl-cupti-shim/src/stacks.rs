@@ -192,6 +192,9 @@ pub fn capture(channel: Channel, source: Source, call: Call, registers: Register
     // A thread's own goes before the exit handlers run, and those may launch.
     let own = CAPTURER.try_with(Cell::take).ok().flatten();
     let mut capturer = own.unwrap_or_else(|| Capturer::new(thread.stack));
+    if let Some(state) = python::interpreter().and_then(python::Interpreter::own_state) {
+        capturer.python_state = state;
+    }
     capturer.send(channel, &mut event, python);
     let _ = CAPTURER.try_with(|own| own.set(Some(capturer)));
 }

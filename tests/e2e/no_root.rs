@@ -105,6 +105,28 @@ fn a_cupti_that_may_miss_waits_is_named_in_the_report() {
     }
 }
 
+/// A thread that ends can break the list of states, but only by chance. This one is too long to search.
+#[test]
+fn a_thread_has_its_python_frames_with_no_search_for_its_state() {
+    let code = r#"
+import os, sys, threading
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+import driver
+start, end = threading.Event(), threading.Event()
+def first():
+    start.wait()
+    driver.launch("last_in_the_list")
+    end.set()
+for target in [first] + [end.wait] * 1100:
+    threading.Thread(target=target).start()
+start.set()
+"#;
+    let recording = session().record(&[&python("3.14t"), "-c", code, &script("driver.py")]);
+    let has_frame = "SELECT list_contains([f.function FOR f IN frames], 'first')
+                     FROM kernels JOIN stacks USING (stack_id)";
+    assert_eq!(recording.sql(has_frame), ["true"]);
+}
+
 #[test]
 fn both_transports_give_the_same_rows_and_frames() {
     let plugin = Workload::library("plugin.c", "libplugin.so").flags("-DSITE=site_one");

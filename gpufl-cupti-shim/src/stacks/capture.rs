@@ -27,8 +27,8 @@ pub struct Capturer {
     pub tid: u32,
     pthread: u64,
     stack: ThreadStack,
-    python_state: u64,
-    has_searched: bool,
+    /// Where the search for the thread's Python state begins.
+    pub python_state: u64,
     /// The hash and the time of the last kept page, by its address.
     kept: [(u64, u64); MAX_STACK_PAGES],
     checked: Checked,
@@ -68,16 +68,11 @@ impl Capturer {
                     buffers.add_python(channel, event, Walk { layout, memory, sp }, start);
                 }
                 Python::Unknown => {
-                    // A thread that ends can break the list that the first search walks.
-                    let is_first = !std::mem::replace(&mut self.has_searched, true);
-                    for _ in 0..if is_first { 3 } else { 1 } {
-                        let memory = self.checked.fresh(self.tid);
-                        if let Some(start) =
-                            interpreter.search(memory, self.pthread, &mut self.python_state)
-                        {
-                            buffers.add_python(channel, event, Walk { layout, memory, sp }, start);
-                            break;
-                        }
+                    let memory = self.checked.fresh(self.tid);
+                    if let Some(start) =
+                        interpreter.search(memory, self.pthread, &mut self.python_state)
+                    {
+                        buffers.add_python(channel, event, Walk { layout, memory, sp }, start);
                     }
                 }
             }

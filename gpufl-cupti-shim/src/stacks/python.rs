@@ -79,8 +79,8 @@ impl Functions {
         if program.symbol("PyCode_Type")?.addr().get() as u64 != layout.code_type_address {
             return None;
         }
-        // SAFETY: these are the signatures in CPython's headers. The functions are called only
-        // under a frame of the interpreter, so its library is still loaded then.
+        crate::loaded::keep(layout.code_type_address as usize);
+        // SAFETY: these are the signatures in CPython's headers, and its library stays loaded.
         unsafe {
             Some(Self {
                 is_initialized: program.function("Py_IsInitialized")?,
@@ -112,6 +112,13 @@ impl Interpreter {
             let start = self.start(&mut memory, is_alone.then(|| (functions.thread_state)())?)?;
             Some((memory, start))
         }
+    }
+
+    /// The calling thread's state, which may have been freed. A search can miss it, since a thread that
+    /// ends breaks the list of states.
+    pub fn own_state(&self) -> Option<u64> {
+        // SAFETY: it takes no arguments, and only reads a thread-local.
+        Some(unsafe { (self.functions.as_ref()?.thread_state)() }).filter(|&it| it != 0)
     }
 
     /// The start of the thread whose `pthread_self()` is `id`, if it runs Python. `last` remembers its state.
