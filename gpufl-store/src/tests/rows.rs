@@ -346,19 +346,32 @@ fn segments_roll_by_age() {
             .all(|file| file.extension().unwrap() == "arrows")
     );
     writer.flush(at(600)).unwrap();
-    let mut still_open = files(directory.path());
-    still_open.retain(|file| file.extension().unwrap() != "parquet");
-    let coverage = directory.path().join("coverage");
-    assert!(matches!(&still_open[..], [file] if file.starts_with(coverage)));
-    assert_aggregates_match(&open(directory.path()), &[0]);
-
-    // A writer with nothing to write comes to rest.
-    writer.flush(at(1200)).unwrap();
+    writer.flush(at(660)).unwrap();
     assert_only_parquet(directory.path());
+    assert_aggregates_match(&open(directory.path()), &[0]);
+}
+
+#[test]
+fn a_busy_writer_rolls_as_soon_as_its_next_rows_are_stored() {
+    let (directory, fixture) = (scratch(), Fixture::new());
+    let mut writer = writer(directory.path(), at(0));
+    for second in [600, 601] {
+        writer.push(&fixture.kernel(0, at(second)));
+        writer.flush(at(second)).unwrap();
+    }
     let store = open(directory.path());
-    assert_eq!(store.recordings().unwrap().len(), 1);
-    assert!(each(store.scan(Table::Coverage), |_, _| ()).is_empty());
-    assert!(store.skipped().is_empty());
+    let finished = |table| {
+        Vec::from_iter(
+            store
+                .scan(table)
+                .parts()
+                .unwrap()
+                .iter()
+                .map(Part::is_finished),
+        )
+    };
+    assert_eq!(finished(Table::Kernels), [true, false]);
+    assert_eq!(finished(Table::Recordings), [true]);
 }
 
 #[test]

@@ -20,6 +20,8 @@ pub(super) const OPEN_DATES: usize = 4;
 const MAX_UNROLLED: usize = 128;
 /// How many streams may wait to be rolled while the writer is behind.
 const MAX_DEFERRED: usize = 8;
+/// A writer that stores no `coverage` for this long follows no process.
+const LONGEST_HOLD: Duration = Duration::from_secs(60);
 /// How many rows each flush rolls, beyond keeping pace with the writes.
 const ROLL_ROWS_PER_FLUSH: usize = 64 * 1024;
 /// A segment rolls before it takes this part of the free space, since rolling needs room too.
@@ -41,6 +43,8 @@ pub(super) struct Disk {
     open: Vec<OpenSegment>,
     sequences: BTreeMap<Table, u64>,
     roller: Roller,
+    /// See [`Self::turn_over`].
+    held_until: Timestamp,
     backlog: VecDeque<(Table, Date, RecordBatch)>,
     backlog_bytes: usize,
     /// While this is set, no append is tried.
@@ -71,6 +75,7 @@ impl Disk {
             open: Vec::new(),
             sequences: BTreeMap::new(),
             roller: Roller::default(),
+            held_until: now,
             backlog: VecDeque::new(),
             backlog_bytes: 0,
             append_failure: None,
@@ -208,7 +213,7 @@ impl Disk {
         }
         appended?;
         // Roll rows faster than they arrive, so that the queue drains.
-        self.roll_unless_behind(2 * batch.num_rows());
+        self.roll_unless_deferred(2 * batch.num_rows());
         Ok(())
     }
 
@@ -268,9 +273,10 @@ impl Disk {
         }
     }
 
-    fn roll_unless_behind(&mut self, rows: usize) {
-        let can_wait = self.roller.len() < MAX_DEFERRED && self.fitting_bytes == self.segment_bytes;
-        if !(self.behind && can_wait) {
+    fn roll_unless_deferred(&mut self, rows: usize) {
+        let is_behind = self.behind && self.roller.len() < MAX_DEFERRED;
+        let is_held = self.now < self.held_until && !self.follows_process();
+        if !(is_behind || is_held) || self.fitting_bytes != self.segment_bytes {
             self.roll(rows);
         }
     }
@@ -289,22 +295,22 @@ impl Disk {
         self.seal(|_| true);
     }
 
-    /// Seals all, for a writer that goes on. Only an open file shows that a writer was killed, so one that
-    /// follows a process starts its next file of `coverage` at once.
+    /// Seals all, for a writer that goes on. Only a stream of `coverage` or of GPU work shows that a writer
+    /// was killed before it had stored all of a process's time. So those roll once the next is open.
     pub fn turn_over(&mut self) {
-        let follows_process = self.open.iter().any(|it| {
-            let table = it.id().segment.table;
-            it.rows > 0 && (table == Table::Coverage || Table::GPU_WORK.contains(&table))
-        });
-        self.seal_all();
-        if follows_process {
-            let no_rows = RecordBatch::new_empty(Table::Coverage.schema());
-            self.append(Table::Coverage, self.now.date(), &no_rows);
+        if self.follows_process() {
+            self.held_until = self.now.after(LONGEST_HOLD.min(self.segment_age));
         }
+        self.seal_all();
+    }
+
+    fn follows_process(&self) -> bool {
+        let mut tables = self.open.iter().map(|it| it.id().segment.table);
+        tables.any(|table| table == Table::Coverage || Table::GPU_WORK.contains(&table))
     }
 
     pub fn roll_some(&mut self) {
-        self.roll_unless_behind(ROLL_ROWS_PER_FLUSH);
+        self.roll_unless_deferred(ROLL_ROWS_PER_FLUSH);
     }
 
     pub fn roll_all(&mut self) {
