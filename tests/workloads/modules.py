@@ -4,7 +4,7 @@ Each kernel is named after the paths that its stack should hold. The words `rena
 the same objects other paths. `renew` gives each a new dict, as when a new model's modules take the
 addresses of the old one's. `elsewhere` calls the model from another line. After its calls, `empty`
 takes the children out of their list, and `collect` clears the model as the garbage collector would.
-`brief` first calls three small models of the same class, of which the last two have the same addresses.
+`brief` first calls three small models of the same class. The last two have the same addresses.
 """
 
 import collections
