@@ -35,16 +35,11 @@ pub fn base_of(address: usize) -> Option<usize> {
     Some(holder_of(address)?.dli_fbase as usize)
 }
 
-/// Keeps what holds `address` loaded until the process ends.
-pub fn keep(address: usize) {
-    if let Some(holder) = holder_of(address) {
-        // SAFETY: the name is the loader's, and nothing new is loaded. The program itself has no such
-        // name, and it must not find that failure in its own `dlerror`.
-        unsafe {
-            libc::dlopen(holder.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            libc::dlerror();
-        }
-    }
+/// The library that holds `address`. It is `None` for an address in the program itself.
+pub fn library_of(address: usize) -> Option<Library> {
+    // SAFETY: the name is a C string of the loader's.
+    let name = unsafe { CStr::from_ptr(holder_of(address)?.dli_fname) };
+    Library::loaded(OsStr::from_bytes(name.to_bytes()).as_ref())
 }
 
 /// Has `dlsym` give `to` for the function `name`, which is at `address`. It changes the library's table of

@@ -62,8 +62,6 @@ pub struct Modules {
     reader: Reader,
     /// By generation, newest first.
     stacks: VecDeque<(u32, Stacks)>,
-    /// The time of the latest round.
-    now: u64,
     /// By purpose, until `reads_end`.
     reads: [usize; 2],
     reads_end: u64,
@@ -171,9 +169,7 @@ impl Modules {
         now: u64,
         call: impl FnOnce(&mut Reader, &Objects, ReadFile) -> T + Send + 'static,
     ) -> Option<T> {
-        if std::mem::replace(&mut self.now, now) != now {
-            self.reader.names.next_round(now);
-        }
+        self.reader.names.set_time(now);
         if now >= self.reads_end {
             (self.reads_end, self.reads) = (now + SECOND, [0; 2]);
         }

@@ -79,7 +79,9 @@ impl Functions {
         if program.symbol("PyCode_Type")?.addr().get() as u64 != layout.code_type_address {
             return None;
         }
-        crate::loaded::keep(layout.code_type_address as usize);
+        if let Some(libpython) = crate::loaded::library_of(layout.code_type_address as usize) {
+            libpython.keep();
+        }
         // SAFETY: these are the signatures in CPython's headers, and its library stays loaded.
         unsafe {
             Some(Self {

@@ -47,7 +47,7 @@ struct Contents {
     footprint: Footprint,
     /// The last round in which this was found to be so.
     round: u64,
-    /// In how many rounds since the first it was.
+    /// In how many later rounds it has been found unchanged.
     age: u64,
 }
 
@@ -63,6 +63,7 @@ pub struct Named {
     holders: Vec<(u64, u64)>,
     /// Whether the model had gone by then, or was taken to have.
     is_gone: bool,
+    /// When the paths were read.
     read_ns: u64,
 }
 
@@ -91,13 +92,14 @@ pub struct ModuleNames {
     /// The address of the string `_modules`, which is interned.
     key: u64,
     round: u64,
+    /// The time of that round.
     now_ns: u64,
     /// What this round has found out about modules.
     alive: HashMap<Module, bool>,
     /// Whether a new model has ever taken the place of an old one.
     has_rebuilt: bool,
-    /// The classes of models that follow each other too fast to be told apart. Each is taken to have gone
-    /// by the time that it is read, unless it has settled.
+    /// The classes that have had a short-lived model. The modules of such a model get no paths until it has
+    /// lasted for [`SETTLED_ROUNDS`], since its launches may be those of another at the same addresses.
     brief: HashSet<u64>,
     /// These two are of the stack that is being named.
     visits: usize,
@@ -109,10 +111,12 @@ fn hash(value: impl std::hash::Hash) -> u64 {
 }
 
 impl ModuleNames {
-    /// Says that the program has run on. What was read is compared with its memory before its next use.
-    pub fn next_round(&mut self, now_ns: u64) {
-        (self.round, self.now_ns) = (self.round + 1, now_ns);
-        self.alive = HashMap::default();
+    /// A new time begins a round, in which what was read is compared with the program's memory before its use.
+    pub fn set_time(&mut self, now_ns: u64) {
+        if std::mem::replace(&mut self.now_ns, now_ns) != now_ns {
+            self.round += 1;
+            self.alive = HashMap::default();
+        }
     }
 
     /// The paths of modules that are calling each other, outermost first. That of a wrapper is empty, as is
@@ -226,10 +230,11 @@ impl ModuleNames {
             return false;
         }
         self.places.clear();
-        let own = (model.address, self.contents(objects, model.address).hash);
-        if named.is_recent(self.now_ns)
-            && (named.holders.iter()).any(|&it| it.0 == own.0 && it != own)
-        {
+        // A part that is made for each call does not make the model around it short-lived.
+        let hash_now = self.contents(objects, model.address).hash;
+        let model_changed = (named.holders.iter())
+            .any(|&(holder, hash)| holder == model.address && hash != hash_now);
+        if model_changed && named.is_recent(self.now_ns) {
             self.brief.insert(model.class);
         }
         true

@@ -21,12 +21,17 @@ pub const CUT_SHORT: &str =
 /// How far before a killed writer's last aggregate its unwritten rows are looked for.
 const REPAIR_LOOKBACK: Duration = Duration::from_secs(120);
 
+/// The tables whose open stream shows that its writer was killed before it had stored all its coverage.
+pub(super) fn kill_marker_tables() -> impl Iterator<Item = Table> {
+    Table::GPU_WORK.into_iter().chain([Table::Coverage])
+}
+
 impl Store {
     /// The rows of `coverage` that the next writer will add for those that were killed. A recording
     /// that no writer opens again gets them only from here.
     pub fn unstored_coverage(&self) -> Result<Vec<RecordBatch>> {
         let mut killed = BTreeSet::new();
-        for table in Table::GPU_WORK.into_iter().chain([Table::Coverage]) {
+        for table in kill_marker_tables() {
             let parts = self.scan(table).parts()?.into_iter();
             killed.extend(
                 parts

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use arrow_array::RecordBatch;
 
+use super::coverage::kill_marker_tables;
 use super::roll::Roller;
 use super::segment::OpenSegment;
 use crate::directory::Directory;
@@ -20,7 +21,7 @@ pub(super) const OPEN_DATES: usize = 4;
 const MAX_UNROLLED: usize = 128;
 /// How many streams may wait to be rolled while the writer is behind.
 const MAX_DEFERRED: usize = 8;
-/// A writer that stores no `coverage` for this long follows no process.
+/// The longest that [`Disk::turn_over`] delays a roll. A writer that follows a process stores `coverage` sooner.
 const LONGEST_HOLD: Duration = Duration::from_secs(60);
 /// How many rows each flush rolls, beyond keeping pace with the writes.
 const ROLL_ROWS_PER_FLUSH: usize = 64 * 1024;
@@ -275,7 +276,7 @@ impl Disk {
 
     fn roll_unless_deferred(&mut self, rows: usize) {
         let is_behind = self.behind && self.roller.len() < MAX_DEFERRED;
-        let is_held = self.now < self.held_until && !self.follows_process();
+        let is_held = self.now < self.held_until && !self.has_kill_marker();
         if !(is_behind || is_held) || self.fitting_bytes != self.segment_bytes {
             self.roll(rows);
         }
@@ -295,18 +296,17 @@ impl Disk {
         self.seal(|_| true);
     }
 
-    /// Seals all, for a writer that goes on. Only a stream of `coverage` or of GPU work shows that a writer
-    /// was killed before it had stored all of a process's time. So those roll once the next is open.
+    /// Seals all, for a writer that goes on. The sealed streams roll only once a new stream of the
+    /// [`kill_marker_tables`] is open, so that a kill in between is still seen.
     pub fn turn_over(&mut self) {
-        if self.follows_process() {
+        if self.has_kill_marker() {
             self.held_until = self.now.after(LONGEST_HOLD.min(self.segment_age));
         }
         self.seal_all();
     }
 
-    fn follows_process(&self) -> bool {
-        let mut tables = self.open.iter().map(|it| it.id().segment.table);
-        tables.any(|table| table == Table::Coverage || Table::GPU_WORK.contains(&table))
+    fn has_kill_marker(&self) -> bool {
+        kill_marker_tables().any(|table| self.open.iter().any(|it| it.id().segment.table == table))
     }
 
     pub fn roll_some(&mut self) {
