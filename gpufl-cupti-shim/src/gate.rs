@@ -2,6 +2,7 @@
 //!
 //! A call is held inside one of its two callbacks, and never for longer than [`guard::TIMEOUT_NS`].
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -10,6 +11,8 @@ use crate::{clock, guard, thread};
 /// The longest that a call is held at its entry for another that is slow to return.
 pub const ENTRY_HOLD_NS: u64 = 5 * clock::MILLISECOND;
 const ONE_SUBMISSION: u64 = 1 << 32;
+/// It stands for a thread's id in [`Gate::hold_exits`].
+pub const EVERY_THREAD: u32 = u32::MAX;
 
 /// A call that is under way.
 #[derive(Clone, Copy)]
@@ -22,11 +25,12 @@ pub struct Gate {
     ended: AtomicU64,
     /// The thread that holds entries, or zero.
     holder: AtomicU32,
-    holds_exits: AtomicBool,
+    /// The thread whose exits are held, or zero.
+    exits_of: AtomicU32,
     /// Whether a call has met the latest hold of entries.
     has_waiter: AtomicBool,
-    /// How many threads the latest hold of exits has stopped.
-    held_exits: AtomicU32,
+    /// The threads that the hold of exits has stopped.
+    held: Mutex<Vec<u32>>,
     /// How many threads have made a call.
     threads: AtomicU32,
     /// How many streams are known to be in capture.
@@ -116,22 +120,35 @@ impl Gate {
         }
     }
 
-    /// While this is on, each thread stops at the end of its next call, in [`Self::wait_at_exit`].
-    pub fn hold_exits(&self, on: bool) {
-        self.held_exits.store(0, SeqCst);
-        self.holds_exits.store(on, SeqCst);
+    /// Stops a thread at the end of its next call, in [`Self::wait_at_exit`].
+    pub fn hold_exits(&self, thread: u32) {
+        self.exits_of.store(thread, SeqCst);
+    }
+
+    pub fn release_exits(&self) {
+        let mut held = guard::lock(&self.held);
+        self.exits_of.store(0, SeqCst);
+        held.clear();
     }
 
     #[inline]
     pub fn wait_at_exit(&self) {
-        if self.holds_exits.load(SeqCst) {
-            self.held_exits.fetch_add(1, SeqCst);
-            guard::wait_for(|| (!self.holds_exits.load(SeqCst)).then_some(()));
+        let is_wanted = || [EVERY_THREAD, thread::id()].contains(&self.exits_of.load(SeqCst));
+        if is_wanted() {
+            guard::wait_for(|| {
+                let mut held = guard::lock(&self.held);
+                if !is_wanted() {
+                    return Some(());
+                } else if !held.contains(&thread::id()) {
+                    held.push(thread::id());
+                }
+                None
+            });
         }
     }
 
-    pub fn has_held_exit(&self) -> bool {
-        self.held_exits.load(SeqCst) != 0
+    pub fn held_threads(&self) -> Vec<u32> {
+        guard::lock(&self.held).clone()
     }
 
     pub fn add_thread(&self) {
@@ -139,7 +156,7 @@ impl Gate {
     }
 
     pub fn holds_every_thread(&self) -> bool {
-        self.held_exits.load(SeqCst) >= self.threads.load(SeqCst).max(1)
+        self.held_threads().len() >= self.threads.load(SeqCst).max(1) as usize
     }
 
     fn has_waiter(&self) -> bool {

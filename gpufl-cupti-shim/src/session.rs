@@ -11,6 +11,7 @@ mod ending;
 mod finalizer;
 mod flushing;
 mod graphs;
+mod replayers;
 mod shared;
 mod window;
 
@@ -83,6 +84,8 @@ pub struct Session {
     /// No hold is tried before this time.
     next_hold_ns: u64,
     failed_holds: u32,
+    /// How often a thread that replays graphs could not be held.
+    misses: u32,
     /// How long the job may have been stopped so far.
     stall_ns: u64,
     usage_since_ns: u64,
@@ -118,6 +121,7 @@ impl Session {
             draining_since_ns: None,
             next_hold_ns: 0,
             failed_holds: 0,
+            misses: 0,
             stall_ns: 0,
             usage_since_ns: started_ns,
         };

@@ -1,4 +1,4 @@
-//! Who the calling thread is.
+//! Who the calling thread is, and how the process's other threads stand.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -31,4 +31,15 @@ pub fn serial() -> u64 {
 /// The one thread of a forked child has a new id.
 pub fn forget_id() {
     ID.set(0);
+}
+
+pub fn is_alive(id: u32) -> bool {
+    // SAFETY: the calls take no pointers, and signal zero is not sent.
+    unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), id, 0) == 0 }
+}
+
+/// Whether it is known to wait for an event, and not for a CPU or a page.
+pub fn is_asleep(id: u32) -> bool {
+    let status = std::fs::read(format!("/proc/self/task/{id}/status")).unwrap_or_default();
+    String::from_utf8_lossy(&status).contains("\nState:\tS")
 }

@@ -315,7 +315,7 @@ impl Tracer {
             leaving.due_ns = now_ns + (waited_ns / 4).clamp(MILLISECOND, FLUSH_NS);
             return State::Leaving(leaving);
         }
-        let (stall_ns, can_finalize) = (session.stall_ns(), session.can_finalize());
+        let (stall_ns, may_finalize) = (session.stall_ns(), session.may_finalize());
         let late_records = leaving.session.take_usage().records;
         let dropped_ns = clock::monotonic();
         drop(leaving.session);
@@ -342,7 +342,7 @@ impl Tracer {
         let exact_from_ns = self.governor.exact_from();
         let mut plan = self.governor.next_window(wall_ns, budget);
         plan.at_ns = exact_from_ns.unwrap_or(plan.at_ns);
-        self.show(TracingMode::Windows, !can_finalize);
+        self.show(TracingMode::Windows, !may_finalize);
         State::Resting(plan)
     }
 

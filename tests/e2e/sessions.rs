@@ -174,6 +174,34 @@ fn windows_harm_no_job_that_copies_and_builds_graphs() {
     }
 }
 
+/// Pauses a job of `sessions.c replays` three times, and says how often `cuptiFinalize` was called.
+fn finalizations_beside_replays(habit: &str, threads: &str) -> usize {
+    let (session, log) = logged(Session::new().with("CUDA_SIM_FINALIZE_NS", 500_000_000));
+    let mut job = session.serve(&[&program("sessions.c"), "replays", habit, threads]);
+    let _agent = Agent::of(&session, &job, &[]);
+    for pauses in 1..=3 {
+        wait_until("it traces", || is_tracing(&job, pauses));
+        job.ask("");
+        let _pause = start_pause(&session, &job);
+        wait_until("the session ends", || sessions_ended(&job) == pauses);
+        tell(&session, &["resume"], &job);
+    }
+    job.finish().succeeded();
+    count_calls(&log, "cuptiFinalize")
+}
+
+#[test]
+fn a_thread_that_is_about_to_replay_is_held_before_cupti_is_finalized() {
+    for (habit, threads) in [("sleeps", "1"), ("spins", "1"), ("prepares", "2")] {
+        assert!(finalizations_beside_replays(habit, threads) > 0, "{habit}");
+    }
+}
+
+#[test]
+fn cupti_stays_if_such_threads_cannot_all_be_held() {
+    assert_eq!(finalizations_beside_replays("sleeps", "2"), 0);
+}
+
 /// Keeps the job working while the shim, which flushes at each try, tries many times to leave.
 #[track_caller]
 fn assert_the_session_stays(job: &mut Running, log: &str) {

@@ -1,7 +1,9 @@
 /* Jobs that make it hard for a profiler to come and go. */
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <time.h>
 
 #include "gpu.h"
 
@@ -100,4 +102,53 @@ FRAME static void steps(char **arguments) {
     exit(0);
 }
 
-SCENARIOS(SCENARIO(churn), SCENARIO(steps))
+FRAME static void *copier(void *unused) {
+    CUdeviceptr memory;
+    use_device(0);
+    CHECK(cuMemAlloc(&memory, BYTES));
+    for (CUstream stream = new_stream();; usleep(1000)) copy(stream, memory, 1);
+}
+
+static sem_t turns[2];
+static const char *habit;
+static int replayers;
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+FRAME static void *replayer(void *argument) {
+    intptr_t role = (intptr_t)argument;
+    CUdeviceptr memory;
+    use_device(0);
+    CHECK(cuMemAlloc(&memory, 2 * BYTES));
+    CUstream stream = new_stream();
+    for (CUgraphExec exec = build(stream, memory);; rounds[role]++) {
+        sem_wait(&turns[role]);
+        usleep(strcmp(habit, "sleeps") ? 5000 : 100000);
+        if (strcmp(habit, "sleeps")) CHECK(cuMemsetD8Async(memory, 0, BYTES, stream));
+        for (double end = now() + 0.1; !strcmp(habit, "spins") && now() < end;) {}
+        CHECK(cuGraphLaunch(exec, stream));
+        sem_post(&turns[(role + 1) % replayers]);
+    }
+}
+
+/* replays HABIT THREADS: one thread replays a graph, or two do by turns, beside one that copies. Before
+ * each replay a thread `sleeps`, or it `prepares` with a memset, or it does that and then `spins`, as
+ * if it had lost its CPU. Each line is answered after three more rounds. */
+FRAME static void replays(char **arguments) {
+    pthread_t thread;
+    node = kernel("node"), habit = arguments[0], replayers = atoi(arguments[1]);
+    sem_init(&turns[0], 0, 1), sem_init(&turns[1], 0, 0);
+    for (intptr_t role = 0; role < replayers; role++)
+        pthread_create(&thread, NULL, replayer, (void *)role);
+    pthread_create(&thread, NULL, copier, NULL);
+    say("ready");
+    for (char line[16]; fgets(line, sizeof line, stdin); say("ok"))
+        for (long before = rounds[0]; rounds[0] < before + 3;) usleep(1000);
+    _exit(0);
+}
+
+SCENARIOS(SCENARIO(churn), SCENARIO(replays), SCENARIO(steps))

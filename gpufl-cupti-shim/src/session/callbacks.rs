@@ -14,8 +14,8 @@ use gpufl_abi::api::UNNAMED;
 use gpufl_abi::batch::Memory;
 use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
 
-use super::graphs;
 use super::shared::{self, Shared};
+use super::{graphs, replayers};
 use crate::gate::Ticket;
 use crate::routes::{self, Blocks, GraphCall, Role, Route};
 use crate::{autograd, capture_range, clock, control, driver, guard, guest, nvtx, process, stacks};
@@ -93,6 +93,7 @@ unsafe fn on_api(shared: &Shared, id: u32, data: &ApiData) {
                 ACTIVE.set(None);
                 // Even after a panic the call must leave the gate.
                 guard::catch(|| on_exit(shared, route, call, data));
+                replayers::note_exit();
                 shared.gate.leave(call.ticket);
                 if call.route.role == Role::Work && !call.captured {
                     shared.engines.sample_in(data.context, &shared.gate);
@@ -154,7 +155,7 @@ unsafe fn on_entry(shared: &Shared, route: &'static Route, id: u32, data: &ApiDa
         });
     }
     let start_ns = clock::monotonic();
-    shared.last_call_ns.store(start_ns, Relaxed);
+    replayers::note_entry(route, shared.number, start_ns);
     let weight = match &shared.window {
         _ if !route.role.is_reported() => None,
         Some(window) => window.admit(correlation, start_ns),

@@ -6,8 +6,9 @@ use std::time::Duration;
 use cupti_sys::cupti::Version;
 
 use super::shared::{self, Shared};
-use super::{SHORT_WAIT_NS, Session};
+use super::{SHORT_WAIT_NS, Session, replayers};
 use crate::clock::{self, MILLISECOND, SECOND};
+use crate::gate::EVERY_THREAD;
 use crate::{control, cupti, driver, guard, guest, process, stacks};
 
 /// The longest that the job's threads are held while the GPU works off its queue.
@@ -17,8 +18,8 @@ const BACKOFF: u64 = 10;
 const LONGEST_BACKOFF_NS: u64 = 100 * LONGEST_HOLD_NS;
 /// How long an idle GPU gets to say so.
 const QUERY_NS: u64 = 5 * MILLISECOND;
-/// How long a job with graphs must have made no call, to be taken for one that will make none soon.
-const QUIET_NS: u64 = SECOND;
+/// After this many waits in vain for a thread that replays graphs, the session ends and CUPTI stays.
+const MAX_MISSES: u32 = 8;
 /// How long a thread that has just been called back gets to leave CUPTI.
 const GRACE: Duration = Duration::from_millis(10);
 
@@ -56,29 +57,28 @@ impl Session {
         }
         self.draining_since_ns = None;
 
-        let held_ns = clock::monotonic();
-        let queue_ns = held_ns - since_ns;
+        let queue_ns = clock::monotonic() - since_ns;
         let timeout_ns =
             ((queue_ns + SHORT_WAIT_NS) << self.failed_holds.min(8)).min(LONGEST_HOLD_NS);
-        shared.gate.hold_exits(true);
-        let idle_count = self.wait_until_idle(held_ns, timeout_ns);
-        // A graph that was traced writes to CUPTI's memory until `cuptiFinalize` has undone that, so its
-        // thread must not launch it meanwhile. Waiting for that thread's next call costs nothing.
-        let may_replay_soon = shared.has_seen_graphs.load(SeqCst)
-            && clock::monotonic() < shared.last_call_ns.load(SeqCst) + QUIET_NS;
-        if may_replay_soon && !is_awaited && idle_count.is_some() && !shared.gate.has_held_exit() {
-            shared.gate.hold_exits(false);
+        let may_finalize = self.may_finalize() && !self.is_silent();
+        let submitted = self.submitted();
+        if may_finalize && !self.hold_replayer(timeout_ns) {
+            shared.gate.release_exits();
+            // Waiting for a job that does nothing else costs nothing.
+            self.misses += u32::from(is_awaited || self.submitted() != submitted);
             return false;
         }
-        let has_ended =
-            idle_count.is_some_and(|calls| match self.can_finalize() && !self.is_silent() {
-                true => self.finalize(calls),
-                false => self.disable_activity(),
-            });
+        let held_ns = clock::monotonic();
+        shared.gate.hold_exits(EVERY_THREAD);
+        let idle_count = self.wait_until_idle(held_ns, timeout_ns);
+        let has_ended = idle_count.is_some_and(|calls| match may_finalize {
+            true => self.finalize(calls),
+            false => self.disable_activity(),
+        });
         let stall_ns = clock::monotonic() - held_ns;
         self.stall_ns += stall_ns;
         if !has_ended {
-            shared.gate.hold_exits(false);
+            shared.gate.release_exits();
             let backoff_ns = (BACKOFF * stall_ns) << self.failed_holds.min(6);
             self.next_hold_ns = clock::monotonic() + backoff_ns.min(LONGEST_BACKOFF_NS);
             self.failed_holds += 1;
@@ -89,11 +89,31 @@ impl Session {
     /// Forgets the tries to end.
     pub fn stay(&mut self) {
         (self.draining_since_ns, self.next_hold_ns, self.failed_holds) = (None, 0, 0);
+        self.misses = 0;
     }
 
     /// Somebody waits for the end, so the next try is not put off.
     pub fn hurry(&mut self) {
         self.next_hold_ns = 0;
+    }
+
+    fn loose_replayer(&self) -> Option<u32> {
+        replayers::find_loose(self.shared.number, &self.shared.gate.held_threads())
+    }
+
+    /// Holds a thread that may be about to replay a graph, if there is one, and says whether it could. The
+    /// others run on meanwhile, since it may be waiting for them.
+    fn hold_replayer(&self, timeout_ns: u64) -> bool {
+        let (gate, deadline_ns) = (&self.shared.gate, clock::monotonic() + timeout_ns);
+        while let Some(thread) = self.loose_replayer() {
+            gate.hold_exits(thread);
+            std::thread::sleep(Duration::from_nanos(MILLISECOND));
+            let is_held = gate.held_threads().contains(&thread);
+            if is_held || clock::monotonic() >= deadline_ns {
+                return is_held;
+            }
+        }
+        true
     }
 
     /// Waits for a moment at which no call is under way and every record is complete, and gives the gate's
@@ -119,8 +139,13 @@ impl Session {
         }
     }
 
+    /// Whether the session is still to end with `cuptiFinalize`.
+    pub fn may_finalize(&self) -> bool {
+        self.can_finalize() && self.misses < MAX_MISSES
+    }
+
     /// Whether the job survives `cuptiFinalize`. An older CUPTI breaks the graphs that it has met.
-    pub fn can_finalize(&self) -> bool {
+    fn can_finalize(&self) -> bool {
         let may_know_graphs = self.shared.has_seen_graphs.load(SeqCst) || guest::has_traced();
         let must_stay = (self.shared.client.version < Version::V12_6 && may_know_graphs)
             || (self.shared.has_lost_track.load(SeqCst) && !driver::can_query_contexts())
@@ -128,13 +153,18 @@ impl Session {
         !must_stay && !MUST_STAY.load(SeqCst)
     }
 
-    /// Finalizes CUPTI, unless the GPU has work or a call has come since the gate counted `calls`. It
-    /// returns whether the session is over.
+    /// Finalizes CUPTI, unless the GPU has work, a replay may come, or a call has come since the gate counted
+    /// `calls`. It returns whether the session is over.
     fn finalize(&mut self, calls: u64) -> bool {
         let shared = self.shared.clone();
         let Shared {
             finalizer, gate, ..
         } = &*shared;
+        if self.loose_replayer().is_some() {
+            // Such a miss has stopped the job, so there are only two.
+            self.misses += MAX_MISSES / 2;
+            return false;
+        }
         // Work that was launched before the session has no records to wait for. The hold keeps a capture
         // from beginning while the driver is asked.
         let hold = gate.hold_entries(0).filter(|_| {
@@ -148,9 +178,9 @@ impl Session {
         self.disable_kinds();
         drop(hold);
         cupti::set_attached(false);
-        let has_held_thread = gate.has_held_exit();
+        let has_held_thread = !gate.held_threads().is_empty();
         finalizer.request(calls);
-        gate.hold_exits(false);
+        gate.release_exits();
         if has_held_thread {
             guard::wait_for(|| (!finalizer.is_requested()).then_some(()));
         } else {
@@ -230,13 +260,14 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         cupti::set_attached(false);
-        self.shared.gate.hold_exits(false);
+        self.shared.gate.release_exits();
         // After a fatal error CUPTI has finalized itself, and any call would start it again.
         if self.shared.finalizer.has_succeeded() {
             self.shared.buffers.reclaim();
         } else if self.shared.fatal_error.get().is_none() {
             self.disable_activity();
             self.unsubscribe();
+            process::debug(format_args!("CUPTI stays"));
             // CUPTI remembers what it met, so later sessions must know of it.
             MUST_STAY.store(!self.can_finalize(), SeqCst);
         }

@@ -44,8 +44,6 @@ pub struct Shared {
     pub records: AtomicU64,
     /// A job's thread holds it for reading while it flushes. Taking it for writing waits those out.
     pub flushers: RwLock<()>,
-    /// When the latest call began, by the monotonic clock.
-    pub last_call_ns: AtomicU64,
     /// The live contexts in which calls were made.
     pub contexts: Mutex<Vec<usize>>,
     /// How many were destroyed. A new one may have the same address.
@@ -78,7 +76,6 @@ impl Shared {
             records: AtomicU64::new(0),
             flushers: RwLock::new(()),
             destroyed_contexts: AtomicU64::new(0),
-            last_call_ns: AtomicU64::new(0),
             contexts: Mutex::default(),
             has_seen_graphs: AtomicBool::new(false),
             is_silent: AtomicBool::new(true),

@@ -9,6 +9,7 @@
 
 enum { LAUNCHES = 50, NODES = 20, REPLAYS = 10, BURSTS = 10, WORDS = 4096 };
 enum { THREADS = 3, HANG_SECONDS = 60, REST_MICROSECONDS = 2000, BLOCKING_SYNC = 4 };
+enum { STRAGGLE_MICROSECONDS = 60000 };
 
 static const double LOADING_SECONDS = 15, LOAD_SECONDS = 0.1;
 
@@ -22,6 +23,7 @@ struct lane {
 };
 
 static Handle context, count;
+static _Atomic int is_over;
 
 static void expect(const char *what, uint32_t found, uint32_t expected) {
     if (found == expected || IS_SIMULATED) return;
@@ -48,19 +50,37 @@ FRAME static void launches(struct lane *lane) {
     expect("the launches", take_count(lane), LAUNCHES);
 }
 
-FRAME static void replays(struct lane *lane) {
+static Handle build(struct lane *lane) {
     Handle graph, executable;
     CHECK(cuStreamBeginCapture_v2(lane->stream, THREAD_LOCAL_CAPTURE));
     launch(lane, NODES);
     CHECK(cuStreamEndCapture(lane->stream, &graph));
     CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
     CHECK(cuGraphDestroy(graph));
+    return executable;
+}
+
+FRAME static void replays(struct lane *lane) {
+    Handle executable = build(lane);
     for (int burst = 0; burst < BURSTS; burst++) {
         for (int i = 0; i < REPLAYS; i++) CHECK(cuGraphLaunch(executable, lane->stream));
         expect("the replays", take_count(lane), NODES * REPLAYS);
         usleep(REST_MICROSECONDS);
     }
     CHECK(cuGraphExecDestroy(executable));
+}
+
+/* It replays as it wakes, often after a session's end has waited for the other threads. */
+FRAME static void *straggle(void *argument) {
+    struct lane *lane = argument;
+    CHECK(cuCtxSetCurrent(context));
+    Handle executable = build(lane);
+    while (!is_over) {
+        usleep(rand() % (rand() % 100 ? STRAGGLE_MICROSECONDS : 20 * STRAGGLE_MICROSECONDS));
+        CHECK(cuGraphLaunch(executable, lane->stream));
+        expect("the late replay", take_count(lane), NODES);
+    }
+    return NULL;
 }
 
 FRAME static void copies(struct lane *lane) {
@@ -102,14 +122,17 @@ int main(int argc, char **argv) {
     CHECK(cuCtxCreate_v2(&context, BLOCKING_SYNC, 0));
     CHECK(cuModuleLoadData(&module, PTX));
     CHECK(cuModuleGetFunction(&count, module, "count"));
-    struct lane lanes[THREADS] = {{launches}, {replays}, {copies}};
-    for (struct lane *lane = lanes; lane < lanes + THREADS; lane++) {
+    struct lane lanes[THREADS + 1] = {{launches}, {replays}, {copies}};
+    for (struct lane *lane = lanes; lane <= lanes + THREADS; lane++) {
         CHECK(cuStreamCreate(&lane->stream, NON_BLOCKING));
         CHECK(cuMemAlloc_v2(&lane->device, 4 * WORDS));
         CHECK(cuMemAllocHost_v2((void **)&lane->host, 4 * WORDS));
         memset(lane->host, 0, 4 * WORDS);
         take_count(lane);
     }
+    pthread_t straggler;
+    srand(getpid());
+    pthread_create(&straggler, NULL, straggle, &lanes[THREADS]);
     double start = now(), end = start + atof(argv[1]);
     do {
         pthread_t threads[THREADS];
@@ -118,5 +141,7 @@ int main(int argc, char **argv) {
         if (now() < start + LOADING_SECONDS) load_modules();
         alarm(HANG_SECONDS);
     } while (now() < end && access("stop", F_OK));
+    is_over = 1;
+    pthread_join(straggler, NULL);
     puts("{\"result\": 1}");
 }

@@ -71,7 +71,11 @@ static void prepare_module(uint64_t ns) {
     loading--;
 }
 
+static atomic_bool is_detaching;
+
 static void enter(struct sim_call *call, struct sim_handle *context) {
+    if (is_detaching && call->cbid == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch)
+        sim_misuse("a graph's launch during cuptiFinalize");
     if (stopped_until) sim_wait_until(stopped_until);
     call->generation = sim_generation;
     call->correlation = next_correlation++;
@@ -133,6 +137,10 @@ static void detach(void) {
     if (sim_driver->is_capturing()) sim_misuse("cuptiFinalize during a stream capture");
     sim_wait_until(stopped_until = sim_driver->idle_at());
     stopped_until = 0;
+    uint64_t slow_ns = sim_setting("CUDA_SIM_FINALIZE_NS", 0);
+    is_detaching = slow_ns;
+    sim_wait_until(sim_now() + slow_ns);
+    is_detaching = false;
     subscriber = NULL;
     sim_generation++;
     sim_driver->detach(!in_exit_callback || sim_version() < KEEPS_GRAPHS_FROM);
