@@ -105,9 +105,9 @@ fn a_cupti_that_may_miss_waits_is_named_in_the_report() {
     }
 }
 
-/// A thread that ends can break the list of states, but only by chance. This one is too long to search.
+/// The shim must ask Python for the state, as this list is too long for its own search.
 #[test]
-fn a_thread_has_its_python_frames_with_no_search_for_its_state() {
+fn the_oldest_of_many_threads_has_its_python_frames_with_both_transports() {
     let code = r#"
 import os, sys, threading
 sys.path.insert(0, os.path.dirname(sys.argv[1]))
@@ -117,14 +117,17 @@ def first():
     start.wait()
     driver.launch("last_in_the_list")
     end.set()
-for target in [first] + [end.wait] * 1100:
+for target in [first] + [end.wait] * 2100:
     threading.Thread(target=target).start()
 start.set()
 "#;
-    let recording = session().record(&[&python("3.14t"), "-c", code, &script("driver.py")]);
+    let job = [&*python("3.14t"), "-c", code, &script("driver.py")];
     let has_frame = "SELECT list_contains([f.function FOR f IN frames], 'first')
                      FROM kernels JOIN stacks USING (stack_id)";
-    assert_eq!(recording.sql(has_frame), ["true"]);
+    for has_ebpf in [true, false] {
+        let recording = Session::new().with_ebpf(has_ebpf).record(&job);
+        assert_eq!(recording.sql(has_frame), ["true"], "{has_ebpf}");
+    }
 }
 
 #[test]

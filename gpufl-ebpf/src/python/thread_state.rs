@@ -6,8 +6,10 @@ use gpufl_abi::python::Style;
 use crate::scratch::Scratch;
 use crate::{arch, memory, task};
 
-/// The most interpreters and thread states that are tried.
-const MAX_STEPS: usize = 1024;
+/// Their product is the most interpreters and thread states that are tried. The verifier follows each
+/// turn of a loop, but checks a function that it calls only once.
+const LAPS: usize = 64;
+const STEPS: usize = 256;
 
 const CONTINUE: u32 = 0;
 const FOUND: u32 = 1;
@@ -32,29 +34,33 @@ pub extern "C" fn find_first_frame(scratch: *mut Scratch) -> u32 {
         }
         scratch.fault = fault;
     }
-    thread.python_state = search_states(scratch, thread_pointer);
-    (thread.python_state != 0).into()
-}
-
-/// The thread's state that has a frame, or zero.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn search_states(scratch: *mut Scratch, thread_pointer: u64) -> u64 {
-    let Some(scratch) = memory::checked_mut(scratch) else {
-        return 0;
-    };
+    thread.python_state = 0;
     let Some(interpreter) = scratch.read(scratch.walk.layout.interpreters_address) else {
         return 0;
     };
     (scratch.walk.interpreter, scratch.walk.thread_state) = (interpreter, 0);
-    for _ in 0..MAX_STEPS {
+    for _ in 0..LAPS {
+        match search_states(scratch, thread_pointer) {
+            CONTINUE => continue,
+            FOUND => thread.python_state = scratch.walk.thread_state,
+            _ => {}
+        }
+        break;
+    }
+    (thread.python_state != 0).into()
+}
+
+/// Goes on looking for the thread's state that has a frame.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_states(scratch: *mut Scratch, thread_pointer: u64) -> u32 {
+    for _ in 0..STEPS {
         match try_next_state(scratch, thread_pointer) {
             CONTINUE => {}
-            FOUND => return scratch.walk.thread_state,
-            _ => break,
+            outcome => return outcome,
         }
     }
-    0
+    CONTINUE
 }
 
 #[unsafe(no_mangle)]
