@@ -75,6 +75,12 @@ fn invite(address: &[u8]) -> Result<(), &'static CStr> {
     Ok(())
 }
 
+/// Called by a thread of that program, which then waits for the recorder to end.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpufl_await_end() {
+    guard::catch(crate::session::excuse_this_thread);
+}
+
 /// Whether ranges reach anybody.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpufl_is_heard() -> bool {

@@ -25,6 +25,7 @@ use cupti_sys::{activity as kind, callback};
 use gpufl_abi::control::Tracing;
 
 pub use self::flushing::EXACT_FLUSH_NS;
+pub use self::replayers::excuse_this_thread;
 use self::shared::Shared;
 pub use self::window::{LEAST_WEIGHT, Window};
 use crate::clock::{self, MILLISECOND};

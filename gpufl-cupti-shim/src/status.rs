@@ -148,7 +148,7 @@ fn describe(governed: Governed) -> &'static str {
         (true, true) => {
             "; only windows of calls are traced, and weighted; --max-overhead cannot be held even so, \
              as CUPTI cannot be detached from this job safely. With graphs, that needs the CUPTI of \
-             CUDA 12.6 or later"
+             CUDA 12.6 or later, and at most one thread that wakes to replay them"
         }
     }
 }

@@ -66,6 +66,7 @@ def _recorded(folder: Path, flags: Sequence[str], quiet: bool) -> Iterator[None]
     def finish() -> None:
         # A forked child may leave the block too, and the recording is not its to end.
         if os.getpid() == owner:
+            _shim.await_end()
             summary = recorder.finish()
             if not quiet:
                 print(summary, end="", file=sys.stderr)

@@ -22,6 +22,7 @@ _CHANNEL_VARIABLE = "GPUFL_CHANNEL"
 _is_heard: Callable[[], bool] = bool
 push: Callable[[bytes], None]
 pop: Callable[[], None]
+await_end: Callable[[], None]
 _invite: Callable[[bytes], bytes | None]
 _path: str | None = None
 
@@ -87,20 +88,21 @@ def _remove(folder: str, owner: int) -> None:
 
 
 def _load(path: str) -> str:
-    global _is_heard, push, pop, _invite, _path
+    global _is_heard, push, pop, await_end, _invite, _path
     try:
         # Short calls keep the GIL, which is cheaper, and gives no other thread a turn.
         quick, slow = ctypes.PyDLL(path), ctypes.CDLL(path)
         heard, invite = quick.gpufl_is_heard, slow.gpufl_invite
         range_push, range_pop = quick.gpufl_range_push, quick.gpufl_range_pop
+        end = slow.gpufl_await_end
     except (OSError, AttributeError) as error:
         raise GpuflError(
             f"cannot use the shim: {error}. If {_CUDA_VARIABLE} names a missing or older one, "
             "start the program without that variable and LD_PRELOAD"
         ) from error
     heard.restype, invite.restype = ctypes.c_bool, ctypes.c_char_p
-    range_push.restype = range_pop.restype = None
-    push, pop, _invite, _path = range_push, range_pop, invite, path
+    range_push.restype = range_pop.restype = end.restype = None
+    push, pop, await_end, _invite, _path = range_push, range_pop, end, invite, path
     _is_heard = heard
     return path
 

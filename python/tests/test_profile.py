@@ -51,6 +51,24 @@ def test_cuda_may_start_in_a_block_or_between_two(either: Jobs) -> None:
     assert either.launches("after", "source_line") == {("later", 13): 1}
 
 
+def test_a_block_that_replays_a_graph_leaves_no_cupti_behind(jobs: Jobs) -> None:
+    jobs.environment["CUDA_SIM_LOG"] = str(jobs.folder / "calls")
+    jobs.run("""
+        from ctypes import byref, c_void_p
+        import driver
+        cuda, (stream, graph, executable) = driver.cuda, (c_void_p() for _ in range(3))
+        assert cuda.cuStreamCreate(byref(stream), 1) == 0
+        assert cuda.cuStreamBeginCapture_v2(stream, 1) == 0
+        assert cuda.cuLaunchKernel(*driver._arguments("node")[:-3], stream, None, None) == 0
+        assert cuda.cuStreamEndCapture(stream, byref(graph)) == 0
+        assert cuda.cuGraphInstantiateWithFlags(byref(executable), graph, 0) == 0
+        with profile("run"):
+            assert cuda.cuGraphLaunch(executable, stream) == 0
+    """)
+    assert jobs.launches("run") == {"node": 1}
+    assert "cuptiFinalize" in (jobs.folder / "calls").read_text()
+
+
 def test_the_end_of_a_block_waits_for_queued_work(either: Jobs) -> None:
     either.run("""
         import ctypes, driver

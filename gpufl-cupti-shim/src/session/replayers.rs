@@ -71,6 +71,11 @@ pub fn note_exit() {
     LEFT_NS.set(clock::monotonic());
 }
 
+/// The calling thread will make no call until the session has ended.
+pub fn excuse_this_thread() {
+    guard::lock(&REPLAYERS).remove(&thread::id());
+}
+
 /// Another thread whose next call may be a replay, and come at any moment, unless it is among the `held`.
 pub fn find_loose(session: u64, held: &[u32]) -> Option<u32> {
     let mut others = Vec::from_iter(guard::lock(&REPLAYERS).clone());
