@@ -15,6 +15,7 @@ const TOOLKIT_FOLDERS: [&str; 3] = ["lib64", "extras/CUPTI/lib64", "lib"];
 #[derive(Debug, Default)]
 pub struct Environment {
     setting: Option<PathBuf>,
+    program: PathBuf,
     /// Folders such as a virtual environment, with `bin` and `lib` under them.
     prefixes: Vec<PathBuf>,
     python_path: Vec<PathBuf>,
@@ -46,6 +47,7 @@ impl Environment {
         });
         Self {
             setting: variable("GPUFL_CUPTI_PATH"),
+            program: env::current_exe().unwrap_or_default(),
             prefixes: prefixes
                 .chain(variable("VIRTUAL_ENV"))
                 .chain(variable("CONDA_PREFIX"))
@@ -110,6 +112,11 @@ pub fn plan(environment: &Environment, loaded: &[PathBuf], driver_major: Option<
         };
     }
     let mut candidates = files_in(python_folders(environment, loaded));
+    // Only Python imports a framework later, so no other program need put up with another version.
+    let mut files = loaded.iter().chain([&environment.program]);
+    let has_python = files.any(|path| file_name(path).contains("python"));
+    let is_unfit = |path: &mut PathBuf| !has_python && major_in_name(path) != Some(majors[0]);
+    let last_resorts = Vec::from_iter(candidates.extract_if(.., is_unfit));
     let beside_runtime = runtime.and_then(|path| Some(path.parent()?.parent()?.to_owned()));
     let own_toolkits = beside_runtime
         .into_iter()
@@ -120,6 +127,7 @@ pub fn plan(environment: &Environment, loaded: &[PathBuf], driver_major: Option<
     candidates.extend(names.iter().cloned());
     let installed = children(Path::new("/usr/local"), "cuda").chain(["/opt/cuda".into()]);
     candidates.extend(files_in(toolkit_folders(installed)));
+    candidates.extend(last_resorts);
     Plan {
         candidates,
         is_binding: false,
@@ -183,6 +191,7 @@ mod tests {
             std::fs::write(file, "").unwrap();
         }
         let environment = Environment {
+            program: "/usr/bin/python3.12".into(),
             prefixes: vec![root.path().join("venv")],
             toolkits: vec![root.path().join("toolkit")],
             ..Environment::default()
@@ -195,6 +204,18 @@ mod tests {
         let (root, environment) = machine();
         let expected = [WHEEL_13, WHEEL_12, TOOLKIT].map(|file| root.path().join(file));
         assert_eq!(plan(&environment, &[], Some(13)).candidates[..3], expected);
+    }
+
+    #[test]
+    fn a_native_program_gets_the_toolkits_version_13_before_a_wheels_12() {
+        let (root, mut environment) = machine();
+        environment.program = "/usr/bin/solver".into();
+        std::fs::remove_file(root.path().join(WHEEL_13)).unwrap();
+        let first = |loaded: &[PathBuf]| plan(&environment, loaded, Some(13)).candidates.remove(0);
+        assert_eq!(first(&[]), root.path().join(TOOLKIT));
+        for library in ["/x/lib/libcudart.so.12", "/lib/libpython3.12.so.1.0"] {
+            assert_eq!(first(&[library.into()]), root.path().join(WHEEL_12));
+        }
     }
 
     #[test]
