@@ -4,7 +4,9 @@
 mod backlog;
 mod channels;
 mod kernel;
+mod packing;
 mod perf;
+mod poll;
 mod round;
 mod shared_ring;
 mod sideband;
@@ -14,7 +16,9 @@ use std::time::Duration;
 pub use self::backlog::{Backlog, Reservation};
 pub use self::channels::Channels;
 pub use self::kernel::KernelBuffers;
+pub use self::packing::{Packers, Waiting};
 pub use self::perf::{PerfEvents, Watch};
+use self::poll::Poll;
 pub use self::round::{Record, Round};
 pub use self::shared_ring::SharedRing;
 pub use self::sideband::{Change, Sideband};
@@ -23,8 +27,7 @@ use crate::clock;
 /// The least time between rounds, which bounds the cost of many wake-ups.
 const PAUSE: Duration = Duration::from_micros(200);
 
-/// The same while the later stages are behind. eBPF sends only the changed pages of a stack once its ring has
-/// begun to fill, so the backlog then holds several times as many stacks.
+/// The same while the later stages are behind, since larger rounds cost them less.
 const PAUSE_WHEN_BEHIND: Duration = Duration::from_millis(3);
 
 /// How events reach us.
@@ -38,6 +41,7 @@ pub struct Capture {
     backlog: Backlog,
     behind: bool,
     watermark: u64,
+    poll: Poll,
 }
 
 impl Capture {
@@ -47,6 +51,7 @@ impl Capture {
             backlog,
             behind: false,
             watermark: 0,
+            poll: Poll::default(),
         }
     }
 
@@ -57,22 +62,26 @@ impl Capture {
                 true => PAUSE_WHEN_BEHIND,
                 false => PAUSE,
             });
+            let timeout_ms = self.poll.timeout_ms(clock::now());
             match &mut self.transport {
-                Transport::Ebpf(buffers) => buffers.wait(),
-                Transport::Channels(channels) => channels.wait(),
+                Transport::Ebpf(buffers) => buffers.wait(timeout_ms),
+                Transport::Channels(channels) => channels.wait(timeout_ms),
             }
         }
     }
 
     pub fn drain(&mut self) -> Round {
         let (now, is_full) = (clock::now(), self.backlog.is_full());
-        let (drained, has_more) = match &mut self.transport {
+        let (mut drained, has_more) = match &mut self.transport {
             Transport::Ebpf(it) => (it.drain(is_full, &self.backlog), it.has_more_sideband()),
             Transport::Channels(channels) => (channels.drain(is_full), false),
         };
         self.behind = !is_full && (drained.unread_since.is_some() || has_more);
         let read_until = drained.unread_since.map_or(now, |time| time.min(now));
         self.watermark = self.watermark.max(read_until);
+        self.poll.note(&drained.calls, now);
+        // Room that a round does not use would count against the backlog.
+        drained.calls.0.shrink_to_fit();
         Round {
             now,
             watermark: self.watermark,

@@ -1,11 +1,12 @@
 //! Records GPU work to a store.
 //!
 //! [`Prepared::new`] loads the eBPF programs for some [`Settings`], and [`Prepared::without_ebpf`] does
-//! without. [`Prepared::start`] turns either into a running [`Pipeline`]. That has three stages, each on its own thread:
+//! without. [`Prepared::start`] turns either into a running [`Pipeline`]. That has four stages, each on its own thread:
 //!
 //! 1. `capture` drains eBPF's rings and the perf buffers, or else the shims' channels.
 //! 2. `track` follows processes, attaches probes and unwinds stacks.
-//! 3. `join` matches calls to the GPU's records, and writes rows.
+//! 3. `inspect` reads the names of models from their processes.
+//! 4. `join` matches calls to the GPU's records, and writes rows.
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
@@ -19,6 +20,7 @@ pub mod doctor;
 mod driver;
 pub mod heap;
 mod injection;
+mod inspect;
 mod invited;
 mod join;
 pub mod labels;

@@ -1,4 +1,4 @@
-//! Wires the stages together, a thread for each: capture, track, join.
+//! Wires the stages together, a thread for each: capture, track, inspect, join.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -11,9 +11,11 @@ use gpufl_store::Writer;
 use nix::unistd::{Pid, gettid};
 
 use crate::capture::{
-    Backlog, Capture, Channels, KernelBuffers, PerfEvents, Reservation, Round, Transport, Watch,
+    Backlog, Capture, Channels, KernelBuffers, Packers, PerfEvents, Reservation, Transport,
+    Waiting, Watch,
 };
 use crate::clock::{self, Epoch, SECOND};
+use crate::inspect::{Feedback, Inspector};
 use crate::join::{self, Joiner};
 use crate::metrics::{self, Totals, nvml};
 use crate::monitor::Monitor;
@@ -21,7 +23,7 @@ use crate::priority::Boost;
 use crate::probes::{LossCounters, Probes, Sizes, Tables, requirements};
 use crate::settings::{Mode, Settings};
 use crate::shim::{self, EngineLease, Requests, ShimWriter};
-use crate::step::{Item, Step};
+use crate::step::Step;
 use crate::track::{Attacher, Tracker};
 use crate::{heap, priority};
 
@@ -59,6 +61,9 @@ const CONTINUOUS_SIZES: Sizes = Sizes {
     ..EXACT_SIZES
 };
 
+/// A step on its way, with its share of the backlog. The last has none.
+type Queued = (Step, Option<Reservation>);
+
 /// A recording that is ready for events, and has not started.
 pub struct Prepared {
     pub(crate) attacher: Attacher,
@@ -78,7 +83,7 @@ struct StopFlags {
 /// A running recording.
 pub struct Pipeline {
     flags: Arc<StopFlags>,
-    threads: [JoinHandle<gpufl_store::Result<()>>; 3],
+    threads: [JoinHandle<gpufl_store::Result<()>>; 4],
     monitor: Monitor,
     lease: EngineLease,
 }
@@ -173,8 +178,11 @@ impl Prepared {
         }
         let (now, flags) = (clock::now(), Arc::new(StopFlags::default()));
         let (rounds, next_round) = mpsc::channel();
+        let (tracked, next_tracked) = mpsc::channel();
+        let (feedback, next_feedback) = mpsc::channel();
         let (steps, next_step) = mpsc::channel();
         let capture = Capture::new(self.transport, Backlog::new(BACKLOG_BYTES));
+        let packers = Packers::start()?;
         let lease = EngineLease::new(settings.engine);
         let follows_clock = !settings.is_own_command();
         let from = now.saturating_add(settings.delay.as_nanos() as u64);
@@ -189,7 +197,7 @@ impl Prepared {
         let capturing = spawn("capture", &flags, move |flags| {
             priority::raise();
             priority::preempt_others(gettid(), true);
-            run_capture(capture, &rounds, &tracker_thread, flags);
+            run_capture(capture, &packers, &rounds, &tracker_thread, flags);
             Ok(())
         })?;
         let tracker = Tracker::new(
@@ -206,11 +214,17 @@ impl Prepared {
             run_tracker(
                 tracker,
                 &next_round,
-                &steps,
+                &tracked,
+                &next_feedback,
                 &readings,
                 follows_clock,
                 flags,
             );
+            Ok(())
+        })?;
+        let inspecting = spawn("inspect", &flags, move |_| {
+            priority::raise();
+            run_inspector(&next_tracked, &steps, &feedback);
             Ok(())
         })?;
         let joining = spawn("join", &flags, move |_| {
@@ -218,7 +232,7 @@ impl Prepared {
         })?;
         Ok(Pipeline {
             flags,
-            threads: [capturing, tracking, joining],
+            threads: [capturing, tracking, inspecting, joining],
             monitor: Monitor::new(totals, status),
             lease,
         })
@@ -294,7 +308,8 @@ fn spawn<T: Send + 'static>(
 
 fn run_capture(
     mut capture: Capture,
-    rounds: &mpsc::Sender<Round>,
+    packers: &Packers,
+    rounds: &mpsc::Sender<Waiting>,
     tracker: &OnceLock<Pid>,
     flags: &StopFlags,
 ) {
@@ -307,6 +322,10 @@ fn run_capture(
             !round.drained.is_empty(),
         );
         let (now, is_deep) = (round.now, round.reservation.is_backlog_deep());
+        let round = Waiting::new(round);
+        if boost.is_worth_packing(now) {
+            packers.offer(&round);
+        }
         if rounds.send(round).is_err() || done {
             return;
         }
@@ -322,8 +341,9 @@ fn run_capture(
 
 fn run_tracker(
     mut tracker: Tracker,
-    rounds: &mpsc::Receiver<Round>,
-    steps: &mpsc::Sender<(Step, Option<Reservation>)>,
+    rounds: &mpsc::Receiver<Waiting>,
+    steps: &mpsc::Sender<Queued>,
+    feedback: &mpsc::Receiver<Feedback>,
     readings: &mpsc::Receiver<metrics::Reading>,
     follows_clock: bool,
     flags: &StopFlags,
@@ -341,16 +361,10 @@ fn run_tracker(
             ..step
         }
     };
-    for mut round in rounds {
+    for mut round in rounds.iter().filter_map(Waiting::take) {
+        feedback.try_iter().for_each(|it| tracker.take_feedback(it));
         let step = complete(tracker.track(&mut round));
-        round.reservation.resize(
-            size_of::<Step>()
-                + step
-                    .items
-                    .iter()
-                    .map(|(_, item)| Item::bytes(item))
-                    .sum::<usize>(),
-        );
+        round.reservation.resize(step.bytes());
         if steps.send((step, Some(round.reservation))).is_err() {
             return;
         }
@@ -358,10 +372,25 @@ fn run_tracker(
     drop(steps.send((complete(tracker.finish(clock::now())), None)));
 }
 
-fn run_joiner(
-    mut joiner: Joiner,
-    steps: &mpsc::Receiver<(Step, Option<Reservation>)>,
-) -> gpufl_store::Result<()> {
+fn run_inspector(
+    tracked: &mpsc::Receiver<Queued>,
+    steps: &mpsc::Sender<Queued>,
+    feedback: &mpsc::Sender<Feedback>,
+) {
+    let mut inspector = Inspector::default();
+    for (mut step, mut reservation) in tracked {
+        for news in inspector.inspect(&mut step) {
+            // The tracker ends first.
+            let _ = feedback.send(news);
+        }
+        (reservation.iter_mut()).for_each(|it| it.resize(step.bytes()));
+        if steps.send((step, reservation)).is_err() {
+            return;
+        }
+    }
+}
+
+fn run_joiner(mut joiner: Joiner, steps: &mpsc::Receiver<Queued>) -> gpufl_store::Result<()> {
     let mut released = 0;
     for (mut step, reservation) in steps {
         step.behind = reservation

@@ -10,6 +10,8 @@ const NICENESS: i32 = -20;
 const SLICE_NS: u64 = 100_000;
 /// A backlog that lasts longer is no burst, and must not cost a job its core.
 const LONGEST_BOOST: u64 = SECOND;
+/// Compressing it goes on for longer, since the tracker may first have to give up on stuck jobs.
+const LONGEST_PACKING: u64 = 10 * SECOND;
 
 /// Raises the calling thread's priority, as far as it is allowed to. That counts only against threads
 /// of its own control group or session, since Linux shares the CPU among those first.
@@ -56,6 +58,11 @@ pub struct Boost {
 }
 
 impl Boost {
+    /// Whether the backlog is deep, and worth compressing.
+    pub fn is_worth_packing(&self, now: u64) -> bool {
+        (self.deep_since).is_some_and(|since| now < since + LONGEST_PACKING)
+    }
+
     /// Whether the tracker should preempt others, if that has changed.
     pub fn update(&mut self, is_backlog_deep: bool, now: u64) -> Option<bool> {
         self.deep_since = is_backlog_deep.then(|| self.deep_since.unwrap_or(now));
@@ -74,9 +81,11 @@ mod tests {
         for tenth in 0..50 {
             let is_deep = matches!(tenth, 2..5 | 10..40 | 45..);
             let change = boost.update(is_deep, tenth * SECOND / 10);
+            assert_eq!(boost.is_worth_packing(tenth * SECOND / 10), is_deep);
             changes.extend(change.map(|is_on| (tenth, is_on)));
         }
         let expected = [(2, true), (5, false), (10, true), (20, false), (45, true)];
         assert_eq!(changes, expected);
+        assert!(!boost.is_worth_packing(15 * SECOND));
     }
 }

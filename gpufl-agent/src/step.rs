@@ -1,9 +1,10 @@
-//! What tracking hands to joining. Nothing in it needs the process or the kernel any more, so a test
-//! can make it up.
+//! What tracking hands on. Once it has been inspected, nothing in it needs the process or the kernel any
+//! more, so a test can make it up.
 
 use std::sync::Arc;
 
-use gpufl_abi::ring::{Blob, Event};
+use foldhash::HashMap;
+use gpufl_abi::ring::{Blob, Content, Event};
 use gpufl_abi::torch::Operands;
 use gpufl_stacks::python::Interpreter;
 use gpufl_stacks::{End, Frame};
@@ -23,6 +24,16 @@ pub struct Identity {
     pub name: String,
     pub start: u64,
     pub labels: Labels,
+}
+
+/// Where a process's Python objects can be read.
+#[derive(Clone, Debug)]
+pub struct Memory {
+    pub pid: u32,
+    pub task: u32,
+    pub is_live: bool,
+    pub python: Arc<Interpreter>,
+    pub generation: u32,
 }
 
 /// An unwound stack.
@@ -97,6 +108,10 @@ pub enum Item {
 }
 
 impl Item {
+    pub fn has_modules(&self) -> bool {
+        matches!(self, Self::Blob(blob, _) if blob.header.content == Content::Modules as u32)
+    }
+
     /// About how much memory it holds.
     pub fn bytes(&self) -> usize {
         size_of::<Self>()
@@ -127,7 +142,17 @@ pub struct Step {
     /// When the recording was told to stop.
     pub until: Option<u64>,
     pub items: Vec<(ProcessKey, Item)>,
+    /// Of the Python processes that have items, until the step is inspected.
+    pub memories: HashMap<ProcessKey, Memory>,
     /// Losses that belong to no process.
     pub losses: Vec<(&'static str, u64)>,
     pub readings: Vec<Reading>,
+}
+
+impl Step {
+    /// About how much memory it holds.
+    pub fn bytes(&self) -> usize {
+        let items = self.items.iter().map(|(_, item)| item.bytes());
+        size_of::<Self>() + items.sum::<usize>()
+    }
 }

@@ -1,5 +1,5 @@
 //! Follows processes as they come and go: attaches probes, unwinds new stacks, and teaches them to
-//! eBPF. This is the last stage that looks at a live process.
+//! eBPF.
 
 mod attach;
 mod follow;
@@ -8,7 +8,6 @@ mod kernel_names;
 mod keys;
 mod known;
 mod locks;
-mod modules;
 mod obstacle;
 mod pages;
 mod process;
@@ -23,17 +22,17 @@ use gpufl_abi::ring::{Blob, Content, Event, Header, Loss, Source};
 
 pub use self::attach::Attacher;
 use self::follow::Follower;
-use self::modules::{Memory, Modules};
 use self::pages::Pages;
 use self::process::Process;
 use self::process_table::ProcessTable;
 use crate::capture::{Change, Record, Round};
 use crate::clock::{MILLISECOND, SECOND};
+use crate::inspect::Feedback;
 use crate::losses;
 use crate::probes::{LossCounters, Tables};
 use crate::settings::Settings;
 use crate::shim::{ControlAddress, ShimWriter};
-use crate::step::{Item, Step};
+use crate::step::{Item, Memory, Step};
 
 /// How long a process is kept after it ends, for records that a ring still holds.
 const GRACE_PERIOD: u64 = SECOND;
@@ -129,7 +128,7 @@ impl Tracker {
             self.maintain(round.now, round.watermark);
         }
         step.items = std::mem::take(&mut self.follower.items);
-        self.check_modules(&mut step);
+        self.add_memories(&mut step);
         step
     }
 
@@ -229,18 +228,6 @@ impl Tracker {
             }
             let (time, bytes) = (blob.header.time_ns, bytes.into());
             self.follower.send(process, Item::Batch { time, bytes });
-        } else if blob.header.content == Content::Modules as u32 {
-            let described =
-                modules_of(process).and_then(|(it, memory)| it.describe(memory, &blob, bytes, now));
-            let (blobs, kept) = described.unwrap_or_default();
-            self.follower.charge(process, kept);
-            for (content, text) in blobs {
-                let (mut blob, len) = (blob, text.len());
-                blob.header.content = content as u32;
-                self.follower
-                    .send(process, Item::Blob(blob, text.into_bytes().into()));
-                self.follower.charge(process, len);
-            }
         } else {
             self.follower.send(process, Item::Blob(blob, bytes.into()));
             self.follower.charge(process, bytes.len());
@@ -262,23 +249,30 @@ impl Tracker {
         }
     }
 
-    /// Keeps the names of a model that was replaced from the step's events.
-    fn check_modules(&mut self, step: &mut Step) {
-        let mut events = foldhash::HashMap::<_, Vec<_>>::default();
-        for (key, item) in &mut step.items {
-            if let Item::Event { event, .. } = item
-                && event.python != 0
-            {
-                events.entry(*key).or_default().push(event);
-            }
-        }
-        for process in self.processes.live_mut() {
-            if let Some(events) = events.remove(&process.key)
-                && modules_of(process)
-                    .is_some_and(|(it, memory)| it.check(memory, events, step.now))
-            {
-                self.follower.new_generation(process);
-            }
+    fn add_memories(&mut self, step: &mut Step) {
+        let keys = foldhash::HashSet::from_iter(step.items.iter().map(|(key, _)| *key));
+        let memory_of = |process: &Process| {
+            let followed = process.followed.as_ref()?;
+            Some(Memory {
+                pid: process.pid,
+                task: process.task,
+                is_live: process.ended.is_none(),
+                python: followed.interpreter.clone()?,
+                generation: followed.known.generation,
+            })
+        };
+        let active = self.processes.all().filter(|it| keys.contains(&it.key));
+        (step.memories).extend(active.filter_map(|it| Some((it.key, memory_of(it)?))));
+    }
+
+    pub fn take_feedback(&mut self, feedback: Feedback) {
+        let is_current = |process: &&mut Process| {
+            (process.followed.as_ref()).is_some_and(|it| it.known.generation == feedback.generation)
+        };
+        match self.processes.live(feedback.pid).filter(is_current) {
+            Some(process) if feedback.is_outdated => self.follower.new_generation(process),
+            Some(process) => self.follower.charge(process, feedback.bytes),
+            None => {}
         }
     }
 
@@ -307,21 +301,6 @@ impl Tracker {
         }
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
     }
-}
-
-fn modules_of(process: &mut Process) -> Option<(&mut Modules, Memory)> {
-    let (pid, task, followed) = (process.pid, process.task, process.followed.as_mut()?);
-    let python = followed.interpreter.clone()?;
-    let generation = followed.known.generation;
-    Some((
-        &mut followed.modules,
-        Memory {
-            pid,
-            task,
-            python,
-            generation,
-        },
-    ))
 }
 
 fn last_state(batch: &[u8]) -> Option<State> {

@@ -20,7 +20,7 @@ pub use self::inductor::line_map;
 pub use self::interleave::{Step, interleave};
 pub use self::interpreter::Interpreter;
 pub use self::lines::line_number;
-pub use self::modules::{ModuleNames, Named};
+pub use self::modules::{BRIEF_NS, ModuleNames, Named};
 pub use self::objects::Objects;
 pub use self::sources::ReadFile;
 pub use self::strings::decode_string;

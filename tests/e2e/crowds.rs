@@ -73,6 +73,19 @@ fn a_tracker_that_gets_no_core_has_the_priority_of_capture_for_a_while() {
 }
 
 #[test]
+fn no_stack_is_lost_while_a_stage_is_held_up() {
+    for stage in ["track", "inspect"] {
+        let session = Session::new().with_installed_shim();
+        let (mut job, agent) = traced_job(&session);
+        // As plain copies, they would fill the backlog and the ring twice over.
+        agent.without_thread(agent.thread(stage), || {
+            (0..400).for_each(|_| job.ask("1 100 100"));
+        });
+        assert_eq!(kernels_by_stack(&agent.stop()), ["400|100"], "{stage}");
+    }
+}
+
+#[test]
 fn processes_past_the_limit_of_open_files_are_counted_and_none_is_stored_twice() {
     let session = Session::new().with_installed_shim();
     let script = r#"echo ready; read go; exec 3<&0

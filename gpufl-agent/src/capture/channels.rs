@@ -16,7 +16,7 @@ use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAdd
 use tempfile::TempDir;
 
 use self::connection::Connection;
-use super::round::{Drained, POLL_MS, ROUND_BYTES};
+use super::round::{Drained, ROUND_BYTES};
 use crate::descriptors;
 
 /// No shim can wake us, so this is the longest that a new stack waits to be taught.
@@ -75,13 +75,13 @@ impl Channels {
         &self.address
     }
 
-    pub fn wait(&mut self) {
+    pub fn wait(&mut self, timeout_ms: u16) {
         let step = match self.connections.is_empty() {
-            true => POLL_MS,
-            false => LOOK_MS,
+            true => timeout_ms,
+            false => LOOK_MS.min(timeout_ms),
         };
         let has_news = |connection: &Connection| connection.unread() >= PAGE_BYTES as u64;
-        for _ in 0..POLL_MS / step {
+        for _ in 0..timeout_ms / step {
             self.is_woken |= self.wakeups.wait(&mut [EpollEvent::empty(); 64], step) != Ok(0);
             if self.is_woken || self.connections.iter().any(has_news) {
                 return;

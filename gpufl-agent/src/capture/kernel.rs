@@ -8,7 +8,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use super::backlog::Backlog;
 use super::perf::PerfEvents;
-use super::round::{Drained, POLL_MS, ROUND_BYTES, Records};
+use super::round::{Drained, ROUND_BYTES, Records};
 use crate::probes::Rings;
 
 pub struct KernelBuffers {
@@ -38,8 +38,10 @@ impl KernelBuffers {
         })
     }
 
-    pub fn wait(&self) {
-        let _ = self.wakeups.wait(&mut [EpollEvent::empty(); 64], POLL_MS);
+    pub fn wait(&self, timeout_ms: u16) {
+        let _ = self
+            .wakeups
+            .wait(&mut [EpollEvent::empty(); 64], timeout_ms);
     }
 
     pub fn has_more_sideband(&self) -> bool {

@@ -5,8 +5,6 @@ use gpufl_abi::ring::{Blob, Content, Event, Header, Loss};
 use super::backlog::Reservation;
 use super::sideband::Sideband;
 
-/// The longest that a record lies in a ring, unless the backlog is full.
-pub const POLL_MS: u16 = 50;
 /// About the most bytes that one round takes from a ring.
 pub const ROUND_BYTES: usize = 1 << 20;
 

@@ -8,7 +8,6 @@ use gpufl_stacks::python::Interpreter;
 use super::attach::ProcessProbes;
 use super::kernel_names::KernelNames;
 use super::known::KnownStacks;
-use super::modules::Modules;
 use super::throttle::Throttle;
 
 pub struct Followed {
@@ -28,7 +27,6 @@ pub struct Followed {
     /// The threads whose inner id has been sent. It is `None` in our own PID namespace.
     pub translated: Option<HashSet<u32>>,
     pub kernel_names: KernelNames,
-    pub modules: Modules,
     pub throttle: Throttle,
 }
 
@@ -46,7 +44,6 @@ impl Followed {
             metadata_read: false,
             translated: None,
             kernel_names: KernelNames::default(),
-            modules: Modules::default(),
             throttle: Throttle::new(now),
         }
     }

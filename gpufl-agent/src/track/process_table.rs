@@ -97,11 +97,15 @@ impl ProcessTable {
         Some((self.find(pid, time)?, is_new))
     }
 
-    fn live(&mut self, pid: u32) -> Option<&mut Process> {
+    pub fn live(&mut self, pid: u32) -> Option<&mut Process> {
         self.processes
             .get_mut(&pid)?
             .last_mut()
             .filter(|process| process.ended.is_none())
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Process> {
+        self.processes.values().flatten()
     }
 
     pub fn live_mut(&mut self) -> impl Iterator<Item = &mut Process> {

@@ -20,10 +20,10 @@ const MAX_DEPTH: usize = 6;
 const MAX_VISITS: usize = 2048;
 /// How many modules and names are remembered.
 const MAX_REMEMBERED: usize = 1 << 15;
-/// A model that lasts so many rounds was not made for one call. They take about a second.
+/// A model that is found unchanged in so many rounds, over at least [`BRIEF_NS`], was not made for one call.
 const SETTLED_ROUNDS: u64 = 20;
 /// If a model is replaced this soon after it was read, others may come and go between two rounds.
-const BRIEF_NS: u64 = 250_000_000;
+pub const BRIEF_NS: u64 = 250_000_000;
 const MAX_ANCESTORS: usize = 32;
 const MAX_PATH_BYTES: usize = 512;
 /// Classes that only hold a model. Paths that began with them would not tell two models apart.
@@ -49,6 +49,8 @@ struct Contents {
     round: u64,
     /// In how many later rounds it has been found unchanged.
     age: u64,
+    /// When it was first found so.
+    since_ns: u64,
 }
 
 /// A module's path, and the modules whose children gave its last part, as in [`Named::holders`].
@@ -138,8 +140,9 @@ impl ModuleNames {
     }
 
     fn has_settled(&mut self, objects: &Objects, model: &Module) -> bool {
-        let contents = self.contents(objects, model.address);
-        contents.children.is_some() && contents.age >= SETTLED_ROUNDS
+        let now_ns = self.now_ns;
+        let it = self.contents(objects, model.address);
+        it.children.is_some() && it.age >= SETTLED_ROUNDS && now_ns >= it.since_ns + BRIEF_NS
     }
 
     fn is_brief(&mut self, objects: &Objects, model: &Module) -> bool {
@@ -345,6 +348,7 @@ impl ModuleNames {
         let contents = Contents {
             hash,
             age: same.map_or(0, |it| it.age + 1),
+            since_ns: same.map_or(self.now_ns, |it| it.since_ns),
             // What could not be read is tried again in each round.
             footprint: children.as_ref().map(|_| footprint).unwrap_or_default(),
             children,

@@ -6,16 +6,16 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use gpufl_abi::python::Module;
 use gpufl_abi::ring::{Blob, Content, Event, flags};
-use gpufl_stacks::python::{Interpreter, ModuleNames, Named, Objects, ReadFile, line_map};
+use gpufl_stacks::python::{ModuleNames, Named, Objects, ReadFile, line_map};
 
 use crate::clock::SECOND;
 use crate::memory::read as read_memory;
 use crate::procfs::small_file_in_root;
+use crate::step::Memory;
 use crate::watchdog;
 
 /// The class of `torch.compile`'s code. It is no module.
@@ -30,15 +30,6 @@ const READ_BYTES: usize = 512;
 const GENERATIONS: usize = 3;
 /// How much may be read for those, since only the current generation's memory is bounded.
 const MAX_LATE_BYTES: usize = 16 << 20;
-
-/// Where a process's objects can be read.
-#[derive(Clone)]
-pub struct Memory {
-    pub pid: u32,
-    pub task: u32,
-    pub python: Arc<Interpreter>,
-    pub generation: u32,
-}
 
 #[derive(Clone, Copy)]
 enum Purpose {
