@@ -120,15 +120,15 @@ impl Gate {
         }
     }
 
-    /// Stops a thread at the end of its next call, in [`Self::wait_at_exit`].
+    /// Stops a thread at the end of its next call, in [`Self::wait_at_exit`], and lets any other go.
     pub fn hold_exits(&self, thread: u32) {
+        let mut held = guard::lock(&self.held);
         self.exits_of.store(thread, SeqCst);
+        held.retain(|&id| thread == EVERY_THREAD || id == thread);
     }
 
     pub fn release_exits(&self) {
-        let mut held = guard::lock(&self.held);
-        self.exits_of.store(0, SeqCst);
-        held.clear();
+        self.hold_exits(0);
     }
 
     #[inline]
@@ -228,6 +228,22 @@ mod tests {
             assert!(!has_entered.load(SeqCst));
         });
         assert!(gate.hold_entries(0).is_none());
+    }
+
+    #[test]
+    fn a_thread_counts_as_held_only_while_it_is() {
+        let gate = Gate::default();
+        gate.hold_exits(EVERY_THREAD);
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| (gate.wait_at_exit(), thread::id()).1);
+            while gate.held_threads().is_empty() {
+                std::thread::yield_now();
+            }
+            let held = gate.held_threads();
+            gate.hold_exits(thread::id());
+            assert_eq!(gate.held_threads(), []);
+            assert_eq!(held, [waiter.join().unwrap()]);
+        });
     }
 
     #[test]

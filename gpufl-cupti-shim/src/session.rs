@@ -87,6 +87,8 @@ pub struct Session {
     failed_holds: u32,
     /// How often a thread that replays graphs could not be held.
     misses: u32,
+    /// Whether the job made no call during the last wait for such a thread.
+    is_resting: bool,
     /// How long the job may have been stopped so far.
     stall_ns: u64,
     usage_since_ns: u64,
@@ -123,6 +125,7 @@ impl Session {
             next_hold_ns: 0,
             failed_holds: 0,
             misses: 0,
+            is_resting: false,
             stall_ns: 0,
             usage_since_ns: started_ns,
         };

@@ -38,8 +38,9 @@ pub fn is_alive(id: u32) -> bool {
     unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), id, 0) == 0 }
 }
 
-/// Whether it is known to wait for an event, and not for a CPU or a page.
-pub fn is_asleep(id: u32) -> bool {
-    let status = std::fs::read(format!("/proc/self/task/{id}/status")).unwrap_or_default();
-    String::from_utf8_lossy(&status).contains("\nState:\tS")
+/// As in `ps`: `S` waits for an event, and `Z` is a main thread that has ended.
+pub fn state(id: u32) -> Option<char> {
+    let status = std::fs::read(format!("/proc/self/task/{id}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status.split_once("\nState:\t")?.1.chars().next()
 }

@@ -309,7 +309,7 @@ impl Tracer {
                     .window()
                     .inspect(|window| window.become_exact(now_ns));
                 self.governor.stop_windows();
-                self.show(TracingMode::Exact, !session.is_silent());
+                self.show(TracingMode::Exact, !session.is_idle());
             }
             // Each try flushes, so a long wait has fewer.
             leaving.due_ns = now_ns + (waited_ns / 4).clamp(MILLISECOND, FLUSH_NS);

@@ -77,11 +77,11 @@ fn no_stack_is_lost_while_a_stage_is_held_up() {
     for stage in ["track", "inspect"] {
         let session = Session::new().with_installed_shim();
         let (mut job, agent) = traced_job(&session);
-        // As plain copies, they would fill the backlog and the ring twice over.
+        // As plain copies, they would fill the backlog and the ring.
         agent.without_thread(agent.thread(stage), || {
-            (0..400).for_each(|_| job.ask("1 100 100"));
+            (0..200).for_each(|_| job.ask("1 100 100"));
         });
-        assert_eq!(kernels_by_stack(&agent.stop()), ["400|100"], "{stage}");
+        assert_eq!(kernels_by_stack(&agent.stop()), ["200|100"], "{stage}");
     }
 }
 

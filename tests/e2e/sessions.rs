@@ -202,6 +202,17 @@ fn cupti_stays_if_such_threads_cannot_all_be_held() {
     assert_eq!(finalizations_beside_replays("sleeps", "2"), 0);
 }
 
+#[test]
+fn a_main_thread_that_has_replayed_and_ended_is_not_waited_for() {
+    let (session, log) = logged(Session::new());
+    let (mut job, _agent) = traced(&session, "sessions.c", "steps");
+    job.ask("begin 1");
+    job.ask("end 1");
+    job.send("leave 0");
+    job.wait().succeeded();
+    assert!(count_calls(&log, "cuptiFinalize") > 0);
+}
+
 /// Keeps the job working while the shim, which flushes at each try, tries many times to leave.
 #[track_caller]
 fn assert_the_session_stays(job: &mut Running, log: &str) {

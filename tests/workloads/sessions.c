@@ -74,7 +74,8 @@ FRAME static void churn(char **arguments) {
 
 /* Carries out each line: `long SECONDS` starts a kernel and does not wait for it, `short COUNT` runs
  * kernels beside it, `begin NODES` starts a capture, `add NODES` adds to it, and `end REPLAYS`
- * ends it and runs the graph. `context DEVICE` goes on in a context that is not a primary one. */
+ * ends it and runs the graph. `context DEVICE` goes on in a context that is not a primary one.
+ * `leave 0` ends the thread. */
 FRAME static void steps(char **arguments) {
     CUstream apart = new_stream(), captured = new_stream();
     CUgraph graph;
@@ -86,6 +87,7 @@ FRAME static void steps(char **arguments) {
             CHECK(cuCtxCreate(&(CUcontext){0}, NULL, 0, count));
             apart = new_stream();
         }
+        if (!strcmp(step, "leave")) pthread_exit(NULL);
         if (!strcmp(step, "long")) LAUNCH_ON(apart, kernel("long"), count * 1000000000);
         while (!strcmp(step, "short") && count--) LAUNCH(kernel("short"), 1000);
         if (!strcmp(step, "begin"))

@@ -1,6 +1,6 @@
 //! CUPTI's callback: turns the program's driver calls into `Call` probes.
 //!
-//! A launch allocates nothing here, and is few frames from the probe.
+//! Only a thread's first launches allocate here, and each is few frames from the probe.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};

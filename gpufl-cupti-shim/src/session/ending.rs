@@ -61,17 +61,20 @@ impl Session {
         let timeout_ns =
             ((queue_ns + SHORT_WAIT_NS) << self.failed_holds.min(8)).min(LONGEST_HOLD_NS);
         let may_finalize = self.may_finalize() && !self.is_silent();
-        let submitted = self.submitted();
-        if may_finalize && !self.hold_replayer(timeout_ns) {
+        let calls = shared.gate.idle_count();
+        let patience_ns = (timeout_ns << (self.misses / 2).min(3)).min(LONGEST_HOLD_NS);
+        let is_missed = may_finalize && !self.hold_replayer(patience_ns);
+        self.is_resting = is_missed && calls.is_some() && shared.gate.idle_count() == calls;
+        if is_missed {
             shared.gate.release_exits();
-            // Waiting for a job that does nothing else costs nothing.
-            self.misses += u32::from(is_awaited || self.submitted() != submitted);
+            self.misses += u32::from(is_awaited || !self.is_resting);
             return false;
         }
         let held_ns = clock::monotonic();
         shared.gate.hold_exits(EVERY_THREAD);
         let idle_count = self.wait_until_idle(held_ns, timeout_ns);
-        let has_ended = idle_count.is_some_and(|calls| match may_finalize {
+        // The job may have made its first graph meanwhile.
+        let has_ended = idle_count.is_some_and(|calls| match may_finalize && self.can_finalize() {
             true => self.finalize(calls),
             false => self.disable_activity(),
         });
@@ -86,10 +89,15 @@ impl Session {
         has_ended
     }
 
+    /// Whether the job makes no calls, so that waiting for a moment to end costs it nothing.
+    pub fn is_idle(&self) -> bool {
+        self.is_silent() || self.is_resting
+    }
+
     /// Forgets the tries to end.
     pub fn stay(&mut self) {
         (self.draining_since_ns, self.next_hold_ns, self.failed_holds) = (None, 0, 0);
-        self.misses = 0;
+        (self.misses, self.is_resting) = (0, false);
     }
 
     /// Somebody waits for the end, so the next try is not put off.
@@ -107,10 +115,15 @@ impl Session {
         let (gate, deadline_ns) = (&self.shared.gate, clock::monotonic() + timeout_ns);
         while let Some(thread) = self.loose_replayer() {
             gate.hold_exits(thread);
-            std::thread::sleep(Duration::from_nanos(MILLISECOND));
-            let is_held = gate.held_threads().contains(&thread);
-            if is_held || clock::monotonic() >= deadline_ns {
-                return is_held;
+            // Each look at a thread's state reads `/proc`, so those are rarer.
+            for _ in 0..10 {
+                std::thread::sleep(Duration::from_nanos(MILLISECOND));
+                if gate.held_threads().contains(&thread) {
+                    return true;
+                }
+            }
+            if clock::monotonic() >= deadline_ns {
+                return false;
             }
         }
         true

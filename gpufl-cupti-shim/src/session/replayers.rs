@@ -46,7 +46,10 @@ pub fn note_entry(route: &Route, session: u64, now_ns: u64) {
     if !uses_graph && !has_woken {
         return;
     }
-    let mut all = guard::lock(&REPLAYERS);
+    // A thread that exits from a signal handler may hold the lock already.
+    let Some(mut all) = guard::lock_with_timeout(&REPLAYERS) else {
+        return;
+    };
     let known = all.get(&thread::id()).copied();
     let wakes_to_replay = match has_woken {
         true => is_replay,
@@ -84,9 +87,13 @@ pub fn find_loose(session: u64, held: &[u32]) -> Option<u32> {
     });
     // One that is only running may fall asleep as soon as it has to wait for a held one.
     others.sort_by_key(|(_, it)| !it.wakes_to_replay);
-    let is_loose = |(id, it): &(u32, Replayer)| {
-        let is_recent = clock::monotonic() - it.last_ns < RECENT_NS;
-        (it.wakes_to_replay || is_recent && !thread::is_asleep(*id)) && thread::is_alive(*id)
+    let is_loose = |&(id, it): &(u32, Replayer)| match thread::state(id) {
+        Some('Z') => false,
+        Some('S') => it.wakes_to_replay,
+        _ => {
+            let is_recent = clock::monotonic() - it.last_ns < RECENT_NS;
+            (it.wakes_to_replay || is_recent) && thread::is_alive(id)
+        }
     };
     others.into_iter().find(is_loose).map(|(id, _)| id)
 }
