@@ -160,7 +160,7 @@ pub const CAPTURE_CALLBACKS: &[(&str, u32)] = &[
 ];
 
 /// The driver functions that make or destroy a context, a stream or a module, and those that load a module's
-/// code if that was put off. CUPTI does work of its own in them.
+/// code if that was put off, or a graph. CUPTI does work of its own in them.
 pub const LIFECYCLE_CALLBACKS: &[(&str, u32)] = &[
     ("cuCtxCreate", 10),
     ("cuCtxCreate_v2", 235),
@@ -180,6 +180,8 @@ pub const LIFECYCLE_CALLBACKS: &[(&str, u32)] = &[
     ("cuStreamCreateWithPriority", 367),
     ("cuStreamDestroy", 127),
     ("cuStreamDestroy_v2", 326),
+    ("cuGraphUpload", 580),
+    ("cuGraphUpload_ptsz", 581),
     ("cuModuleLoad", 18),
     ("cuModuleLoadData", 19),
     ("cuModuleLoadDataEx", 20),

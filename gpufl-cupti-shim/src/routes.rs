@@ -45,6 +45,7 @@ pub enum Role {
     /// It only makes a node.
     AddNode,
     Graph(GraphCall),
+    UploadGraph,
     BeginCapture,
     EndCapture,
     /// It may make or destroy a context, a stream or a module, and is followed only so that no session ends in it.
@@ -73,6 +74,7 @@ impl Role {
             self,
             Self::AddNode
                 | Self::Graph(_)
+                | Self::UploadGraph
                 | Self::BeginCapture
                 | Self::EndCapture
                 | Self::Lifecycle
@@ -91,6 +93,7 @@ pub fn prepare() {
             let role = match api {
                 UNNAMED if symbol.starts_with("cuStreamBegin") => Role::BeginCapture,
                 UNNAMED if symbol.starts_with("cuStreamEnd") => Role::EndCapture,
+                UNNAMED if symbol.starts_with("cuGraphUpload") => Role::UploadGraph,
                 UNNAMED => Role::Lifecycle,
                 _ => role(APIS[usize::from(api)]),
             };

@@ -10,6 +10,7 @@ mod correlation;
 mod ending;
 mod finalizer;
 mod flushing;
+mod graph_uses;
 mod graphs;
 mod replayers;
 mod shared;

@@ -12,6 +12,7 @@ mod defaults;
 mod devices;
 mod endings;
 mod faults;
+mod finalizing;
 mod governor;
 mod graphs;
 mod handover;

@@ -45,12 +45,12 @@ pub fn wait_for_sessions(job: &mut Running, count: usize, mut step: impl FnMut(&
 }
 
 /// Gives the session, and the path of its log of CUPTI's calls.
-fn logged(session: Session) -> (Session, String) {
+pub fn logged(session: Session) -> (Session, String) {
     let log = session.path("calls");
     (debugged(session).with("CUDA_SIM_LOG", &log), log)
 }
 
-fn traced(session: &Session, source: &str, scenario: &str) -> (Running, Agent) {
+pub fn traced(session: &Session, source: &str, scenario: &str) -> (Running, Agent) {
     let job = session.serve(&[&program(source), scenario]);
     let agent = Agent::of(session, &job, &[]);
     agent.wait_for(1, "traced");
@@ -58,11 +58,11 @@ fn traced(session: &Session, source: &str, scenario: &str) -> (Running, Agent) {
 }
 
 /// The command waits for the shim, which may not be able to pause yet.
-fn start_pause(session: &Session, job: &Running) -> Running {
+pub fn start_pause(session: &Session, job: &Running) -> Running {
     Running::start(&mut session.gpufl(&["pause", "--pid", &job.pid().to_string()]))
 }
 
-fn pause_and_resume(session: &Session, job: &Running, agent: &Agent) {
+pub fn pause_and_resume(session: &Session, job: &Running, agent: &Agent) {
     tell(session, &["pause"], job);
     agent.wait_for(1, "paused");
     tell(session, &["resume"], job);
@@ -172,45 +172,6 @@ fn windows_harm_no_job_that_copies_and_builds_graphs() {
         let had_windows = "SELECT count(*) > 0 FROM kernels WHERE weight > 1";
         assert_eq!(agent.stop().sql(had_windows), ["true"], "{version}");
     }
-}
-
-/// Pauses a job of `sessions.c replays` three times, and says how often `cuptiFinalize` was called.
-fn finalizations_beside_replays(habit: &str, threads: &str) -> usize {
-    let (session, log) = logged(Session::new().with("CUDA_SIM_FINALIZE_NS", 500_000_000));
-    let mut job = session.serve(&[&program("sessions.c"), "replays", habit, threads]);
-    let _agent = Agent::of(&session, &job, &[]);
-    for pauses in 1..=3 {
-        wait_until("it traces", || is_tracing(&job, pauses));
-        job.ask("");
-        let _pause = start_pause(&session, &job);
-        wait_until("the session ends", || sessions_ended(&job) == pauses);
-        tell(&session, &["resume"], &job);
-    }
-    job.finish().succeeded();
-    count_calls(&log, "cuptiFinalize")
-}
-
-#[test]
-fn a_thread_that_is_about_to_replay_is_held_before_cupti_is_finalized() {
-    for (habit, threads) in [("sleeps", "1"), ("spins", "1"), ("prepares", "2")] {
-        assert!(finalizations_beside_replays(habit, threads) > 0, "{habit}");
-    }
-}
-
-#[test]
-fn cupti_stays_if_such_threads_cannot_all_be_held() {
-    assert_eq!(finalizations_beside_replays("sleeps", "2"), 0);
-}
-
-#[test]
-fn a_main_thread_that_has_replayed_and_ended_is_not_waited_for() {
-    let (session, log) = logged(Session::new());
-    let (mut job, _agent) = traced(&session, "sessions.c", "steps");
-    job.ask("begin 1");
-    job.ask("end 1");
-    job.send("leave 0");
-    job.wait().succeeded();
-    assert!(count_calls(&log, "cuptiFinalize") > 0);
 }
 
 /// Keeps the job working while the shim, which flushes at each try, tries many times to leave.

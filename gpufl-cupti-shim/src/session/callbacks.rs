@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use cupti_sys::callback::{self as sys, ApiData, GraphData, ResourceData, StateData};
 use cupti_sys::driver::{
-    self as result, AllocParams, CopyParams, FreeParams, PitchParams, SUCCESS,
+    self as result, AllocParams, CopyParams, ExecParams, FreeParams, InstantiateParams,
+    PitchParams, SUCCESS,
 };
 use gpufl_abi::api::UNNAMED;
 use gpufl_abi::batch::Memory;
@@ -18,7 +19,9 @@ use super::shared::{self, Shared};
 use super::{graphs, replayers};
 use crate::gate::Ticket;
 use crate::routes::{self, Blocks, GraphCall, Role, Route};
-use crate::{autograd, capture_range, clock, control, driver, guard, guest, nvtx, process, stacks};
+use crate::{
+    autograd, capture_range, clock, control, driver, guard, guest, nvtx, process, stacks, thread,
+};
 
 /// A call that takes longer than this is waiting for the GPU, and not for tracing.
 const LONGEST_CALL_NS: u64 = 50_000;
@@ -196,6 +199,10 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
     let reveals_capture_state = route.role.submits_work() || route.role == Role::Wait;
     // SAFETY: the parameters are those of the routed function.
     unsafe {
+        let is_plain = matches!(route.role, Role::Work | Role::Copy { .. } | Role::Wait);
+        if succeeded && (!is_plain || call.captured || route.kind == Kind::GraphLaunch) {
+            note_graph_use(shared, route, call.captured, data.params);
+        }
         match (call.route.role, call.weight) {
             (Role::EndCapture, _) => end_capture(shared, data),
             (Role::BeginCapture, _) if !succeeded => shared.gate.end_capture(),
@@ -217,6 +224,40 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
     if succeeded && reveals_capture_state {
         shared.is_silent.store(false, Relaxed);
     }
+}
+
+/// # Safety
+/// `params` must be null, or those of the routed function, which has succeeded.
+#[inline(never)]
+unsafe fn note_graph_use(
+    shared: &Shared,
+    route: &Route,
+    captured: bool,
+    params: *const c_void,
+) -> Option<()> {
+    let (mut uses, thread) = (
+        guard::lock_with_timeout(&shared.graph_uses)?,
+        thread::serial(),
+    );
+    // SAFETY: the role says how the parameters begin, and the driver has written their outputs.
+    unsafe {
+        let exec = || Some(params.cast::<ExecParams>().as_ref()?.exec);
+        match route.role {
+            Role::Work if route.kind == Kind::GraphLaunch => uses.replay(exec()?, thread),
+            Role::Graph(GraphCall::Instantiate) => {
+                uses.make(
+                    *params.cast::<InstantiateParams>().as_ref()?.exec.as_ref()?,
+                    thread,
+                );
+            }
+            Role::Graph(GraphCall::DestroyExec) => uses.destroy(exec()?),
+            Role::UploadGraph => uses.upload(),
+            Role::BeginCapture => uses.begin_capture(thread),
+            role if captured && role.is_reported() => uses.add_to_capture(thread),
+            _ => {}
+        }
+    }
+    Some(())
 }
 
 /// A capture that has failed ends too, unless the call itself was wrong.

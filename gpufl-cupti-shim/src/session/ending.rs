@@ -162,6 +162,7 @@ impl Session {
         let may_know_graphs = self.shared.has_seen_graphs.load(SeqCst) || guest::has_traced();
         let must_stay = (self.shared.client.version < Version::V12_6 && may_know_graphs)
             || (self.shared.has_lost_track.load(SeqCst) && !driver::can_query_contexts())
+            || guard::lock(&self.shared.graph_uses).is_unsafe()
             || guest::has_traced_whole_graphs();
         !must_stay && !MUST_STAY.load(SeqCst)
     }

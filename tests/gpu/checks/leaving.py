@@ -3,7 +3,7 @@
 import time
 
 from harness import expectations, loops, sessions
-from harness.context import Context
+from harness.context import Context, python
 from harness.job import Job
 from harness.recording import Profile
 from harness.registry import check
@@ -96,6 +96,26 @@ def graph_across_pauses(context: Context) -> None:
     kernels = program.finish(since_ns)
     context.result.equal("kernels after the last pause", kernels.count, COUNTED["replay"])
     expect_capture_sites(context, kernels)
+
+
+@check("torch", timeout=120)
+def graphs_of_one_session(context: Context) -> None:
+    """PyTorch's graphs that were made and replayed in one session still replay after it."""
+    for way in ("callables", "whole_step", "pieces"):
+        with context.part(way):
+            job = context.start_with_shim(way, python("graphed.py", way), sessions.DEBUG)
+            job.next_facts()
+            agent = context.start_agent(job, budget="off", name=f"{way}-agent")
+            job.keep_running(START_SECONDS)
+            job.ask()
+            for on in (False, True, False, True):
+                job.ask()
+                context.set_tracing(job, on)
+                sessions.wait(job, until_open=on)
+            job.ask()
+            job.finish()
+            agent.terminate()
+            context.result.equal(f"{way}: sessions ended", sessions.ended(job), 2)
 
 
 @check("gcc")

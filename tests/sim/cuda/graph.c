@@ -275,6 +275,8 @@ TWINS(cuStreamBeginCapture_v2, _ptsz, (CUstream stream, CUstreamCaptureMode mode
       begin_capture(STREAM(stream)))
 TWINS(cuStreamEndCapture, _ptsz, (CUstream stream, CUgraph *out), (stream, out),
       end_capture(STREAM(stream), out))
+TWINS(cuGraphUpload, _ptsz, (CUgraphExec exec, CUstream stream), (exec, stream),
+      STREAM(stream) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT)
 TWINS(cuStreamIsCapturing, _ptsz, (CUstream stream, CUstreamCaptureStatus *out), (stream, out),
       is_capturing(STREAM(stream), out))
 
