@@ -18,9 +18,12 @@ const CORES_PER_THREAD: usize = 4;
 /// Further rounds stay as they are. The tracker would reach them before a packer did.
 const MAX_OFFERS: usize = 32;
 
-/// A round on its way to the tracker. If its calls are compressed, it has their true length too.
+/// A round, and the true length of its calls if they are compressed.
+type Contents = (Round, Option<usize>);
+
+/// A round on its way to the tracker.
 #[derive(Clone)]
-pub struct Waiting(Arc<Mutex<Option<(Round, Option<usize>)>>>);
+pub struct Waiting(Arc<Mutex<Option<Contents>>>);
 
 pub struct Packers(SyncSender<Waiting>);
 
