@@ -115,7 +115,7 @@ mod tests {
         let (sender, ids) = mpsc::channel();
         let (waiter, [own, its]) = locked(|| {
             let waiter = std::thread::spawn(move || {
-                crate::priority::preempt_others(gettid(), true);
+                crate::priority::set_rank(gettid(), crate::priority::Rank::Capture);
                 sender.send(gettid()).unwrap();
                 locked(|| ());
             });

@@ -19,7 +19,7 @@ use crate::inspect::{Feedback, Inspector};
 use crate::join::{self, Joiner};
 use crate::metrics::{self, Totals, nvml};
 use crate::monitor::Monitor;
-use crate::priority::Boost;
+use crate::priority::{Boost, Rank};
 use crate::probes::{LossCounters, Probes, Sizes, Tables, requirements};
 use crate::settings::{Mode, Settings};
 use crate::shim::{self, EngineLease, Requests, ShimWriter};
@@ -196,7 +196,7 @@ impl Prepared {
         let started = tracker_thread.clone();
         let capturing = spawn("capture", &flags, move |flags| {
             priority::raise();
-            priority::preempt_others(gettid(), true);
+            priority::set_rank(gettid(), Rank::Capture);
             run_capture(capture, &packers, &rounds, &tracker_thread, flags);
             Ok(())
         })?;
@@ -332,7 +332,14 @@ fn run_capture(
         if let Some(&tracker) = tracker.get()
             && let Some(preempts) = boost.update(is_deep, now)
         {
-            priority::preempt_others(tracker, preempts);
+            priority::set_rank(
+                tracker,
+                if preempts {
+                    Rank::Backlog
+                } else {
+                    Rank::Ordinary
+                },
+            );
         }
         last_rounds -= usize::from(stopping && took_some);
         capture.wait();

@@ -35,18 +35,25 @@ pub fn raise() {
     unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
 }
 
-/// Lets a thread run before every ordinary one, of any group, where real-time scheduling is allowed. Or it
-/// makes the thread ordinary again.
-pub fn preempt_others(thread: Pid, preempts: bool) {
-    let policy = match preempts {
-        true => libc::SCHED_RR,
-        false => libc::SCHED_OTHER,
+/// A thread runs before those of a lower rank, in any group.
+#[derive(Clone, Copy)]
+pub enum Rank {
+    Ordinary = 0,
+    Backlog = 1,
+    Capture = 2,
+}
+
+/// It does nothing where real-time scheduling is not allowed.
+pub fn set_rank(thread: Pid, rank: Rank) {
+    let policy = match rank {
+        Rank::Ordinary => libc::SCHED_OTHER,
+        _ => libc::SCHED_RR,
     } | libc::SCHED_RESET_ON_FORK;
-    let lowest = libc::sched_param {
-        sched_priority: preempts.into(),
+    let parameters = libc::sched_param {
+        sched_priority: rank as i32,
     };
     // SAFETY: the parameters outlive the call. On Linux it sets only that thread, and may be refused.
-    unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &raw const lowest) };
+    unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &raw const parameters) };
 }
 
 /// Says when the tracker preempts others. New stacks come as copies until it has taught them, so in a burst

@@ -10,7 +10,7 @@ use gpufl_abi::ring::Content;
 use zstd::bulk::{Compressor, decompress};
 
 use super::round::{Record, Records, Round};
-use crate::priority;
+use crate::priority::{self, Rank};
 
 const LEVEL: i32 = -1;
 const MAX_THREADS: usize = 4;
@@ -18,12 +18,16 @@ const CORES_PER_THREAD: usize = 4;
 /// Further rounds stay as they are. The tracker would reach them before a packer did.
 const MAX_OFFERS: usize = 32;
 
-/// A round, and the true length of its calls if they are compressed.
-type Contents = (Round, Option<usize>);
+enum Calls {
+    /// A packer reads them with no lock, so that the tracker need not wait for it.
+    Plain(Arc<Records>),
+    /// With their true length.
+    Packed(Vec<u8>, usize),
+}
 
-/// A round on its way to the tracker.
+/// A round on its way to the tracker, and its calls.
 #[derive(Clone)]
-pub struct Waiting(Arc<Mutex<Option<Contents>>>);
+pub struct Waiting(Arc<Mutex<Option<(Round, Calls)>>>);
 
 pub struct Packers(SyncSender<Waiting>);
 
@@ -39,7 +43,9 @@ impl Packers {
         for _ in 0..cores.div_ceil(CORES_PER_THREAD).min(MAX_THREADS) {
             let (rounds, mut compressor) = (rounds.clone(), Compressor::new(LEVEL)?);
             let run = move || {
+                // Capture and the tracker wait for the locks that it takes, so it is real-time too.
                 priority::raise();
+                priority::set_rank(nix::unistd::gettid(), Rank::Backlog);
                 for round in std::iter::from_fn(|| lock(&rounds).recv().ok()) {
                     round.pack(&mut compressor);
                 }
@@ -55,39 +61,45 @@ impl Packers {
 }
 
 impl Waiting {
-    pub fn new(round: Round) -> Self {
-        Self(Arc::new(Mutex::new(Some((round, None)))))
+    pub fn new(mut round: Round) -> Self {
+        let calls = Calls::Plain(Arc::new(std::mem::take(&mut round.drained.calls)));
+        Self(Arc::new(Mutex::new(Some((round, calls)))))
     }
 
     /// It leaves alone a round whose calls are not mostly pages.
     fn pack(&self, compressor: &mut Compressor) -> Option<()> {
-        let mut slot = lock(&self.0);
-        let (round, true_len) = slot.as_mut()?;
-        let calls = &mut round.drained.calls;
+        let plain = match &lock(&self.0).as_ref()?.1 {
+            Calls::Plain(calls) => calls.clone(),
+            Calls::Packed(..) => return None,
+        };
         let page_len = |record| match record {
             Record::Blob(blob, bytes) if blob.header.content == Content::StackPage as u32 => {
                 size_of_val(&blob) + bytes.len()
             }
             _ => 0,
         };
-        let len = calls.0.len();
+        let len = plain.0.len();
         // The other records outlast tracking, and so go on counting in full.
-        let lasting = len - calls.iter().map(page_len).sum::<usize>();
+        let lasting = len - plain.iter().map(page_len).sum::<usize>();
         (2 * lasting < len).then_some(())?;
-        calls.0 = compressor.compress(&calls.0).ok()?;
-        calls.0.shrink_to_fit();
-        *true_len = Some(len);
-        round.reservation.resize(round.drained.bytes() + lasting);
+        let mut packed = compressor.compress(&plain.0).ok()?;
+        packed.shrink_to_fit();
+        let mut slot = lock(&self.0);
+        let (round, calls) = slot.as_mut()?;
+        (round.reservation).resize(round.drained.bytes() + packed.len() + lasting);
+        *calls = Calls::Packed(packed, len);
         Some(())
     }
 
     /// The round as it was captured. It is there only once.
     pub fn take(self) -> Option<Round> {
-        let (mut round, true_len) = lock(&self.0).take()?;
-        if let Some(len) = true_len {
-            let calls = decompress(&round.drained.calls.0, len);
-            round.drained.calls = Records(calls.expect("a packer compressed them"));
-        }
+        let (mut round, calls) = lock(&self.0).take()?;
+        round.drained.calls = match calls {
+            Calls::Plain(calls) => Arc::unwrap_or_clone(calls),
+            Calls::Packed(bytes, len) => {
+                Records(decompress(&bytes, len).expect("a packer compressed them"))
+            }
+        };
         Some(round)
     }
 }

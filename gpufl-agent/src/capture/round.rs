@@ -48,7 +48,7 @@ impl Drained {
 }
 
 /// Records of one ring, without their padding.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Records(pub(super) Vec<u8>);
 
 pub enum Record<'a> {
