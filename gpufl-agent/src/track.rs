@@ -230,7 +230,10 @@ impl Tracker {
             self.follower.send(process, Item::Batch { time, bytes });
         } else {
             self.follower.send(process, Item::Blob(blob, bytes.into()));
-            self.follower.charge(process, bytes.len());
+            // `inspect` replaces modules with their names, and its feedback counts those.
+            if blob.header.content != Content::Modules as u32 {
+                self.follower.charge(process, bytes.len());
+            }
         }
     }
 

@@ -37,12 +37,18 @@ FRAME static void copy(CUstream stream, CUdeviceptr memory, char value) {
     if (memcmp(sent, received, BYTES)) _exit(71);
 }
 
-/* Two threads copy, one replays the same graph, and one builds a new graph for each replay. */
-FRAME static void *worker(void *argument) {
-    intptr_t role = (intptr_t)argument;
+/* Readies a new thread, and gives it memory for `copy` and `build`. */
+static CUdeviceptr start_worker(void) {
     CUdeviceptr memory;
     use_device(0);
     CHECK(cuMemAlloc(&memory, 2 * BYTES));
+    return memory;
+}
+
+/* Two threads copy, one replays the same graph, and one builds a new graph for each replay. */
+FRAME static void *worker(void *argument) {
+    intptr_t role = (intptr_t)argument;
+    CUdeviceptr memory = start_worker();
     CUstream stream = new_stream();
     for (CUgraphExec exec = NULL; !is_over; rounds[role]++) {
         if (role < 2) {
@@ -93,8 +99,8 @@ static void on_a_thread(void *(*work)(void *), void *argument) {
 /* Carries out each line: `long SECONDS` starts a kernel and does not wait for it, `short COUNT` runs
  * kernels beside it, `begin NODES` starts a capture, `add NODES` adds to it, and `end REPLAYS`
  * ends it and runs the graph. `context DEVICE` goes on in a context that is not a primary one.
- * `rest MILLISECONDS` sleeps. The others ignore their number: `leave` ends the thread, `upload` and `destroy` act on the graph, and
- * another thread does `replay_apart` and `add_apart`. */
+ * `rest MILLISECONDS` sleeps. The others ignore their number: `leave` ends the thread, `upload` and
+ * `destroy` act on the graph, and another thread does `replay_apart` and `add_apart`. */
 FRAME static void steps(char **arguments) {
     CUstream apart = new_stream(), captured = new_stream();
     CUgraph graph;
@@ -129,10 +135,9 @@ FRAME static void steps(char **arguments) {
 }
 
 FRAME static void *copier(void *unused) {
-    CUdeviceptr memory;
-    use_device(0);
-    CHECK(cuMemAlloc(&memory, BYTES));
+    CUdeviceptr memory = start_worker();
     for (CUstream stream = new_stream();; usleep(1000)) copy(stream, memory, 1);
+    return NULL;
 }
 
 static sem_t turns[2];
@@ -147,9 +152,7 @@ static double now(void) {
 
 FRAME static void *replayer(void *argument) {
     intptr_t role = (intptr_t)argument;
-    CUdeviceptr memory;
-    use_device(0);
-    CHECK(cuMemAlloc(&memory, 2 * BYTES));
+    CUdeviceptr memory = start_worker();
     CUstream stream = new_stream();
     for (CUgraphExec exec = build(stream, memory);; rounds[role]++) {
         sem_wait(&turns[role]);

@@ -1,4 +1,4 @@
-//! Compresses the copied stacks that wait for the tracker, to about an eighth.
+//! Compresses the copied stacks that wait for the tracker, to about a seventh.
 //!
 //! Until a stack has been taught, each of its launches brings a copy. Jobs that start together send those
 //! faster than one thread can unwind or compress them, so this has threads of its own.
