@@ -14,8 +14,6 @@ use crate::{clock, cupti, guard};
 
 /// How long after a guest's last call it is taken to be done. It flushes in this time.
 const QUIET_NS: u64 = clock::SECOND;
-/// `CUPTI_ACTIVITY_KIND_GRAPH_TRACE`. A graph that was traced so fails after `cuptiFinalize`.
-const KIND_GRAPH_TRACE: u32 = 51;
 
 /// A call to CUPTI that can be made again.
 pub type Call = Arc<dyn Fn() -> u32 + Send + Sync>;
@@ -53,10 +51,11 @@ pub struct Guest {
     pub follows_runtime: bool,
     /// In the order that they were made.
     settings: Vec<(Setting, Call)>,
-    kinds: Vec<u32>,
+    pub kinds: Vec<u32>,
     /// Whether it has ever enabled activity. One that has not may be using counters.
     has_traced: bool,
-    has_traced_whole_graphs: bool,
+    /// Whether it has traced since CUPTI was last finalized.
+    has_left_cupti_attached: bool,
     has_finalized: bool,
     /// Whether a session may have undone its settings.
     is_displaced: bool,
@@ -84,7 +83,7 @@ impl Guest {
         self.kinds.retain(|&enabled| enabled != kind);
         self.kinds.extend(is_on.then_some(kind));
         self.has_traced |= is_on;
-        self.has_traced_whole_graphs |= is_on && kind == KIND_GRAPH_TRACE;
+        self.has_left_cupti_attached |= is_on;
     }
 
     pub fn note_unsubscribed(&mut self) {
@@ -93,11 +92,16 @@ impl Guest {
             .retain(|it| !matches!(it.0, Setting::Subscription | Setting::Callbacks(..)));
     }
 
-    pub fn note_finalized(&mut self) {
+    pub fn note_stopped(&mut self) {
         self.note_unsubscribed();
-        (self.buffer_owner, self.has_finalized) = (None, true);
+        self.buffer_owner = None;
         self.settings.clear();
         self.kinds.clear();
+    }
+
+    pub fn note_finalized(&mut self) {
+        self.note_stopped();
+        (self.has_finalized, self.has_left_cupti_attached) = (true, false);
     }
 
     fn needs_cupti(&self, now_ns: u64, version: Option<Version>) -> bool {
@@ -121,12 +125,9 @@ pub fn needs_cupti() -> bool {
     with_guest(|guest| guest.needs_cupti(clock::monotonic(), version))
 }
 
-pub fn has_traced() -> bool {
-    with_guest(|guest| guest.has_traced)
-}
-
-pub fn has_traced_whole_graphs() -> bool {
-    with_guest(|guest| guest.has_traced_whole_graphs)
+/// If so, it may have traced graphs that `cuptiFinalize` would break, and the shim cannot know which.
+pub fn has_left_cupti_attached() -> bool {
+    with_guest(|guest| guest.has_left_cupti_attached)
 }
 
 /// Whom to give a buffer that is not the shim's.

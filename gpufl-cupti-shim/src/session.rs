@@ -10,10 +10,10 @@ mod correlation;
 mod ending;
 mod finalizer;
 mod flushing;
-mod graph_uses;
 mod graphs;
 mod replayers;
 mod shared;
+pub mod traced_graphs;
 mod window;
 
 use std::ffi::c_void;
@@ -46,9 +46,11 @@ const RESOURCE_CALLBACKS: [u32; 6] = [
 ];
 
 /// The kinds that tracing goes on without, and what is then missing.
-const TRANSFER_KINDS: [(u32, &str); 3] = [
+///
+/// Copies between GPUs come with the others. If their own kind is enabled too, a graph that was first replayed
+/// after a copy faults on the GPU once CUPTI 13.0 has been finalized.
+const TRANSFER_KINDS: [(u32, &str); 2] = [
     (kind::KIND_MEMCPY, "copies"),
-    (kind::KIND_PEER_COPY, "copies between GPUs"),
     (kind::KIND_MEMSET, "memsets"),
 ];
 
@@ -86,7 +88,7 @@ pub struct Session {
     /// No hold is tried before this time.
     next_hold_ns: u64,
     failed_holds: u32,
-    /// How often a thread that replays graphs could not be held.
+    /// How often a graph was at risk, or a thread that replays graphs could not be held.
     misses: u32,
     /// Whether the job made no call during the last wait for such a thread.
     is_resting: bool,

@@ -147,8 +147,8 @@ fn describe(governed: Governed) -> &'static str {
         }
         (true, true) => {
             "; only windows of calls are traced, and weighted; --max-overhead cannot be held even so, \
-             as CUPTI cannot be detached from this job safely. Use the CUPTI of CUDA 12.6 or later, \
-             and keep gpufl paused while the job makes its graphs"
+             as CUPTI cannot be detached from this job safely. With graphs, that needs the CUPTI of \
+             CUDA 12.6 or later, and at most one thread that wakes to replay them"
         }
     }
 }

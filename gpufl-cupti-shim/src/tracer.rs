@@ -342,7 +342,9 @@ impl Tracer {
         let exact_from_ns = self.governor.exact_from();
         let mut plan = self.governor.next_window(wall_ns, budget);
         plan.at_ns = exact_from_ns.unwrap_or(plan.at_ns);
-        self.show(TracingMode::Windows, !may_finalize);
+        // What a guest has left attached would slow the job without the shim too.
+        let is_over_budget = !may_finalize && !guest::has_left_cupti_attached();
+        self.show(TracingMode::Windows, is_over_budget);
         State::Resting(plan)
     }
 

@@ -9,6 +9,7 @@ use cupti_sys::callback::DOMAIN_RUNTIME;
 use cupti_sys::cupti::{MULTIPLE_SUBSCRIBERS, NOT_INITIALIZED, SUCCESS};
 
 use crate::guest::{self, Call, Guest, Setting, Subscription, live_handle, with_guest};
+use crate::session::traced_graphs;
 use crate::{clock, cupti, guard, loaded, process, worker};
 
 /// Each body runs with `$real` bound to CUPTI's function. What the shim only passes on is an integer.
@@ -119,7 +120,10 @@ wrappers! {
         real(flags)
     }
     fn cuptiFinalize() {
-        then(real(), Guest::note_finalized)
+        match traced_graphs::are_at_risk() {
+            true => stop_guest(),
+            false => then(real(), Guest::note_finalized),
+        }
     }
 }
 
@@ -150,6 +154,22 @@ fn as_guest(call: impl FnOnce() -> u32) -> u32 {
         guest.last_call_ns = Some(clock::monotonic());
     });
     result.unwrap_or(MULTIPLE_SUBSCRIBERS)
+}
+
+/// Ends the guest's tracing in place of its `cuptiFinalize`, which would break a graph that the shim traced.
+fn stop_guest() -> u32 {
+    let (kinds, handle) = with_guest(|guest| {
+        let handle = guest.subscription.as_ref().map(|it| it.live_handle);
+        (guest.kinds.clone(), handle)
+    });
+    // SAFETY: the kinds and the subscription are the guest's, and this thread bypasses.
+    unsafe {
+        kinds
+            .iter()
+            .for_each(|&kind| _ = cuptiActivityDisable(kind));
+        handle.map(|handle| cuptiUnsubscribe(handle));
+    }
+    then(SUCCESS, Guest::note_stopped)
 }
 
 fn then(result: u32, on_success: impl FnOnce(&mut Guest)) -> u32 {

@@ -1,9 +1,11 @@
 //! CUPTI is finalized only where a job's graphs survive that.
 
+use gpufl_tests::workload::Workload;
+
 use crate::faults::count_calls;
 use crate::handover::tell;
 use crate::sessions::{is_tracing, logged, pause_and_resume, sessions_ended, start_pause, traced};
-use crate::support::{Agent, Session, program, wait_until};
+use crate::support::{Agent, Session, built, program, wait_until};
 
 /// Pauses a job of `sessions.c replays` three times, and says how often `cuptiFinalize` was called.
 fn finalizations_beside_replays(habit: &str, threads: &str) -> usize {
@@ -44,43 +46,73 @@ fn a_main_thread_that_has_replayed_and_ended_is_not_waited_for() {
     assert!(count_calls(&log, "cuptiFinalize") > 0);
 }
 
-#[test]
-fn cupti_stays_for_good_after_a_use_of_graphs_that_is_not_known_to_be_safe() {
-    let cases = [
-        ("begin 1,end 2", true),
-        ("begin 1,end 1,destroy 0,begin 1,end 1", true),
-        ("begin 1,end 0,begin 1,end 0,upload 0", true),
-        ("begin 1,add_apart 0,end 0", true),
-        ("begin 1,end 0,replay_apart 0", false),
-        ("begin 1,add_apart 0,end 1", false),
-        ("begin 1,end 1,begin 1,end 1", false),
-        ("begin 1,end 1,upload 0", false),
-    ];
-    for (steps, is_safe) in cases {
-        let (session, log) = logged(Session::new());
-        let (mut job, agent) = traced(&session, "sessions.c", "steps");
-        steps.split(',').for_each(|step| job.ask(step));
-        for _ in 0..2 {
+/// Has a job of `sessions.c` take the steps, then replay its graph, which fails if that was broken. It says
+/// how often `cuptiFinalize` was called.
+fn finalizations_after(steps: &str) -> usize {
+    let (session, log) = logged(Session::new());
+    let (mut job, agent) = traced(&session, "sessions.c", "steps");
+    for step in steps.split(',') {
+        match step {
+            "pause" | "resume" => {
+                tell(&session, &[step], &job);
+                agent.wait_for(1, if step == "pause" { "paused" } else { "traced" });
+            }
             // A thread that has last woken to replay would have to be held.
-            job.ask("rest 5");
-            job.ask("short 1");
-            pause_and_resume(&session, &job, &agent);
+            "work" => ["rest 5", "short 1"].iter().for_each(|it| job.ask(it)),
+            _ => job.ask(step),
         }
-        let finalized = count_calls(&log, "cuptiFinalize");
-        assert_eq!(finalized, if is_safe { 2 } else { 0 }, "{steps}");
-        job.finish().succeeded();
+    }
+    job.ask("replay 1");
+    job.finish().succeeded();
+    count_calls(&log, "cuptiFinalize")
+}
+
+#[test]
+fn cupti_is_finalized_if_each_traced_graph_was_last_replayed_with_records_on() {
+    for steps in [
+        "begin 1,end 1,begin 1,end 1,work,pause",
+        "begin 1,end 0,upload 0,work,pause",
+        "begin 1,end 1,upload 0,replay 1,work,pause",
+        "begin 1,end 1,upload 0,destroy 0,begin 1,end 0,work,pause",
+    ] {
+        assert_eq!(finalizations_after(steps), 1, "{steps}");
     }
 }
 
 #[test]
-fn any_thread_may_replay_a_graph_that_is_older_than_the_session() {
+fn a_graph_that_was_uploaded_or_out_of_sight_keeps_cupti_until_it_is_traced_again() {
+    for cause in ["upload 0,work", "replay 1"] {
+        let stay = format!("begin 1,end 1,{cause},pause,replay 1,resume");
+        assert_eq!(finalizations_after(&format!("{stay},work,pause")), 0);
+        let again = format!("{stay},replay 1,work,pause");
+        assert_eq!(finalizations_after(&again), 1);
+    }
+}
+
+/// Has a job of `guest.c` take some steps and profile itself, and then pauses it and replays its graph.
+fn finalizations_beside_guest(flags: &str, before: &str, profile: &str) -> usize {
     let (session, log) = logged(Session::new());
-    let mut job = session.serve(&[&program("sessions.c"), "steps"]);
-    job.ask("begin 1");
-    job.ask("end 1");
+    let mut job = session.serve(&[&built(Workload::program("guest.c").flags(flags)), "serve"]);
     let agent = Agent::of(&session, &job, &[]);
     agent.wait_for(1, "traced");
-    job.ask("replay_apart 0");
+    before.split(',').for_each(|step| job.ask(step));
+    job.ask(profile);
+    wait_until("the shim is back", || is_tracing(&job, 2));
+    job.ask("kernel");
     pause_and_resume(&session, &job, &agent);
-    assert_eq!(count_calls(&log, "cuptiFinalize"), 1);
+    job.ask("replay");
+    job.finish().succeeded();
+    count_calls(&log, "cuptiFinalize")
+}
+
+#[test]
+fn the_shim_does_not_finalize_what_another_profiler_has_left_attached() {
+    let finalized = finalizations_beside_guest("-l:libcupti.so.13", "build", "trace_replay");
+    assert_eq!(finalized, 1, "only the session before the guest");
+}
+
+#[test]
+fn another_profiler_does_not_finalize_cupti_under_a_graph_that_the_shim_traced() {
+    let finalized = finalizations_beside_guest("-DLIKE_XLA", "build,replay,upload", "trace_kernel");
+    assert_eq!(finalized, 0);
 }

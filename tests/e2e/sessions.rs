@@ -129,8 +129,8 @@ fn every_kind_of_record_is_off_before_cupti_is_finalized() {
         call.ends_with("Enable") || call.ends_with("Disable") || call.ends_with("Finalize")
     });
     let expected = [
-        &["cuptiActivityEnable"; 4][..],
-        &["cuptiActivityDisable"; 4],
+        &["cuptiActivityEnable"; 3][..],
+        &["cuptiActivityDisable"; 3],
         &["cuptiFinalize"],
     ];
     assert_eq!(calls, expected.concat());

@@ -54,6 +54,8 @@ class Outcome:
 
     facts: Facts = field(default_factory=dict)
     sessions: int = 0
+    stays: int = 0
+    """The sessions after which CUPTI stayed."""
     resident: dict[int, int] = field(default_factory=dict)
     """The job's resident bytes, by the number of sessions that had ended."""
     unanswered: int = 0
@@ -121,8 +123,9 @@ class Soak:
     def _start_forkers(self) -> list[Job]:
         context, command = self.context, python("soak_forks.py")
         environment = {**sessions.DEBUG, **loops.crash_report(context)}
-        if self.options.native:
-            command = [*command, loops.build(context, "soak_native.c", "native")]
+        if self.options.native or self.options.graphs:
+            source = "soak_graphs.c" if self.options.graphs else "soak_native.c"
+            command = [*command, loops.build(context, source, "native")]
         if self.options.cupti:
             environment["GPUFL_CUPTI_PATH"] = str(self.options.cupti.resolve())
         names = (f"lane{number}" for number in range(self.options.parallel))
@@ -183,6 +186,7 @@ class Soak:
             finally:
                 errors = forker.errors()[seen:]
                 outcome.sessions = errors.count(sessions.ENDED)
+                outcome.stays = errors.count(sessions.STAYS)
                 if outcome.harm:
                     name = f"job{outcome.facts.get('pid')}"
                     (self.context.folder / f"{name}-harmed.txt").write_text(errors)
@@ -224,6 +228,7 @@ class Soak:
         figure = "\n".join([f"{len(harmed)} of {len(outcomes)}", *harmed[:20]])
         result.expect("jobs harmed", not harmed, figure)
         result.expect("sessions ended", self._sessions() > 0, self._sessions())
+        result.note("sessions after which CUPTI stayed", sum(it.stays for it in outcomes))
         if time.monotonic() > self.end:
             result.note("stopped by", "the time limit")
         if self.options.part == "pauses":
@@ -266,6 +271,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--parallel", type=int, default=12, help="jobs at a time (default: 12)")
     add("--max-overhead", metavar="PERCENT", help="the agent's budget, in place of the part's")
     add("--native", action="store_true", help="run a C program in place of PyTorch")
+    add("--graphs", action="store_true", help="run one that uses graphs in a random order")
     add("--cupti", type=Path, metavar="PATH", help="the CUPTI to use; implies --native")
     add("--by-pid", action="store_true", help="make no PID namespace, and select the jobs by pid")
     options = check.parse_with_common_options(parser)

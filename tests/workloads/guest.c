@@ -1,5 +1,6 @@
 /* A program that profiles itself again and again. For the line `profile` it traces 100 launches and
- * says what it saw, and for any other line it launches 10 kernels of that name.
+ * says what it saw. `build`, `replay` and `upload` act on a graph, and `trace_replay` and `trace_kernel`
+ * trace one launch. For any other line it launches 10 kernels of that name.
  *
  * Like PyTorch, it sets CUPTI up once and keeps its subscription. Built with LIKE_XLA, it finds
  * CUPTI's functions in a handle of its own, sets CUPTI up each time, and finalizes it. */
@@ -68,6 +69,13 @@ static void set_up(void) {
     MUST(CUPTI(ActivityRegisterCallbacks)(on_request, on_complete));
 }
 
+static void tear_down(void) {
+    if (!finalizes) return;
+    MUST(CUPTI(Unsubscribe)(subscriber));
+    MUST(CUPTI(Finalize)());
+    subscriber = NULL;
+}
+
 static void follow_waits(bool on) {
     MUST(CUPTI(EnableCallback)(on, subscriber, CUPTI_CB_DOMAIN_DRIVER_API,
                                CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize));
@@ -90,16 +98,47 @@ FRAME static void profile(void) {
     printf("records %d, on own clock %d, launches %d, waits %d, streams %d, size %zu, ids %d, "
            "period %u\n",
            records, on_own_clock, launches, waits, streams, size, ids, CUPTI(SimFlushPeriod)());
-    if (!finalizes) return;
-    MUST(CUPTI(Unsubscribe)(subscriber));
-    MUST(CUPTI(Finalize)());
-    subscriber = NULL;
+    tear_down();
+}
+
+static CUgraphExec exec;
+
+static void build(void) {
+    CUgraph graph;
+    CUstream stream = new_stream();
+    CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+    LAUNCH_ON(stream, kernel("node"), 1000);
+    CHECK(cuStreamEndCapture(stream, &graph));
+    CHECK(cuGraphInstantiate(&exec, graph, 0));
+}
+
+static void replay(void) {
+    CHECK(cuGraphLaunch(exec, NULL));
+    CHECK(cuCtxSynchronize());
+}
+
+static void launch_one(void) { launch("one", 1); }
+
+/* The work comes once with records on, and once after them. */
+static void trace(void (*work)(void)) {
+    if (!subscriber) set_up();
+    MUST(CUPTI(ActivityEnable)(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
+    work();
+    MUST(CUPTI(ActivityDisable)(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
+    MUST(CUPTI(ActivityFlushAll)(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED));
+    work();
+    tear_down();
 }
 
 FRAME static void serve(char **arguments) {
     say("ready");
     for (char line[32]; scanf("%31s", line) == 1; say("ok")) {
         if (!strcmp(line, "profile")) profile();
+        else if (!strcmp(line, "build")) build();
+        else if (!strcmp(line, "replay")) replay();
+        else if (!strcmp(line, "upload")) CHECK(cuGraphUpload(exec, NULL));
+        else if (!strcmp(line, "trace_replay")) trace(replay);
+        else if (!strcmp(line, "trace_kernel")) trace(launch_one);
         else launch(line, 10);
     }
     if (subscriber) MUST(CUPTI(Unsubscribe)(subscriber));

@@ -78,29 +78,11 @@ FRAME static void churn(char **arguments) {
     for (int role = 0; role < 4; role++) pthread_join(threads[role], NULL);
 }
 
-FRAME static void *replay_elsewhere(void *exec) {
-    use_device(0);
-    CHECK(cuGraphLaunch(exec, NULL));
-    return NULL;
-}
-
-FRAME static void *add_elsewhere(void *stream) {
-    use_device(0);
-    LAUNCH_ON(stream, kernel("node"), 1000);
-    return NULL;
-}
-
-static void on_a_thread(void *(*work)(void *), void *argument) {
-    pthread_t thread;
-    pthread_create(&thread, NULL, work, argument);
-    pthread_join(thread, NULL);
-}
-
 /* Carries out each line: `long SECONDS` starts a kernel and does not wait for it, `short COUNT` runs
  * kernels beside it, `begin NODES` starts a capture, `add NODES` adds to it, and `end REPLAYS`
  * ends it and runs the graph. `context DEVICE` goes on in a context that is not a primary one.
- * `rest MILLISECONDS` sleeps. The others ignore their number: `leave` ends the thread, `upload` and
- * `destroy` act on the graph, and another thread does `replay_apart` and `add_apart`. */
+ * `replay COUNT` sleeps and runs the graph again, and `rest MILLISECONDS` only sleeps. The others ignore
+ * their number: `leave` ends the thread, and `upload` and `destroy` act on the graph. */
 FRAME static void steps(char **arguments) {
     CUstream apart = new_stream(), captured = new_stream();
     CUgraph graph;
@@ -114,10 +96,9 @@ FRAME static void steps(char **arguments) {
         }
         if (!strcmp(step, "leave")) pthread_exit(NULL);
         if (!strcmp(step, "rest")) usleep(count * 1000);
+        if (!strcmp(step, "replay")) usleep(5000);
         if (!strcmp(step, "upload")) CHECK(cuGraphUpload(exec, NULL));
         if (!strcmp(step, "destroy")) CHECK(cuGraphExecDestroy(exec));
-        if (!strcmp(step, "replay_apart")) on_a_thread(replay_elsewhere, exec);
-        if (!strcmp(step, "add_apart")) on_a_thread(add_elsewhere, captured);
         if (!strcmp(step, "long")) LAUNCH_ON(apart, kernel("long"), count * 1000000000);
         while (!strcmp(step, "short") && count--) LAUNCH(kernel("short"), 1000);
         if (!strcmp(step, "begin"))
@@ -127,8 +108,9 @@ FRAME static void steps(char **arguments) {
         if (!strcmp(step, "end")) {
             CHECK(cuStreamEndCapture(captured, &graph));
             CHECK(cuGraphInstantiate(&exec, graph, 0));
-            while (count--) CHECK(cuGraphLaunch(exec, NULL));
         }
+        while ((!strcmp(step, "end") || !strcmp(step, "replay")) && count--)
+            CHECK(cuGraphLaunch(exec, NULL));
         CHECK(cuStreamSynchronize(NULL));
     }
     exit(0);

@@ -16,12 +16,11 @@ use gpufl_abi::batch::Memory;
 use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
 
 use super::shared::{self, Shared};
+use super::traced_graphs::{self, Use};
 use super::{graphs, replayers};
 use crate::gate::Ticket;
 use crate::routes::{self, Blocks, GraphCall, Role, Route};
-use crate::{
-    autograd, capture_range, clock, control, driver, guard, guest, nvtx, process, stacks, thread,
-};
+use crate::{autograd, capture_range, clock, control, driver, guard, guest, nvtx, process, stacks};
 
 /// A call that takes longer than this is waiting for the GPU, and not for tracing.
 const LONGEST_CALL_NS: u64 = 50_000;
@@ -199,9 +198,8 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
     let reveals_capture_state = route.role.submits_work() || route.role == Role::Wait;
     // SAFETY: the parameters are those of the routed function.
     unsafe {
-        let is_plain = matches!(route.role, Role::Work | Role::Copy { .. } | Role::Wait);
-        if succeeded && (!is_plain || call.captured || route.kind == Kind::GraphLaunch) {
-            note_graph_use(shared, route, call.captured, data.params);
+        if succeeded {
+            note_graph_use(shared, route, data.params);
         }
         match (call.route.role, call.weight) {
             (Role::EndCapture, _) => end_capture(shared, data),
@@ -228,35 +226,27 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
 
 /// # Safety
 /// `params` must be null, or those of the routed function, which has succeeded.
-#[inline(never)]
-unsafe fn note_graph_use(
-    shared: &Shared,
-    route: &Route,
-    captured: bool,
-    params: *const c_void,
-) -> Option<()> {
-    let (mut uses, thread) = (
-        guard::lock_with_timeout(&shared.graph_uses)?,
-        thread::serial(),
-    );
+#[inline(always)]
+unsafe fn note_graph_use(shared: &Shared, route: &Route, params: *const c_void) -> Option<()> {
+    let how = match route.role {
+        Role::Work if route.kind == Kind::GraphLaunch => match shared.has_activity.load(SeqCst) {
+            true => Use::Traced,
+            false => Use::Untraced,
+        },
+        Role::UploadGraph => Use::Untraced,
+        Role::Graph(GraphCall::Instantiate | GraphCall::DestroyExec) => Use::Ended,
+        _ => return None,
+    };
     // SAFETY: the role says how the parameters begin, and the driver has written their outputs.
-    unsafe {
-        let exec = || Some(params.cast::<ExecParams>().as_ref()?.exec);
+    let exec = unsafe {
         match route.role {
-            Role::Work if route.kind == Kind::GraphLaunch => uses.replay(exec()?, thread),
             Role::Graph(GraphCall::Instantiate) => {
-                uses.make(
-                    *params.cast::<InstantiateParams>().as_ref()?.exec.as_ref()?,
-                    thread,
-                );
+                *params.cast::<InstantiateParams>().as_ref()?.exec.as_ref()?
             }
-            Role::Graph(GraphCall::DestroyExec) => uses.destroy(exec()?),
-            Role::UploadGraph => uses.upload(),
-            Role::BeginCapture => uses.begin_capture(thread),
-            role if captured && role.is_reported() => uses.add_to_capture(thread),
-            _ => {}
+            _ => params.cast::<ExecParams>().as_ref()?.exec,
         }
-    }
+    };
+    traced_graphs::note(exec, how);
     Some(())
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use cupti_sys::cupti::Version;
 
 use super::shared::{self, Shared};
-use super::{SHORT_WAIT_NS, Session, replayers};
+use super::{SHORT_WAIT_NS, Session, replayers, traced_graphs};
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::gate::EVERY_THREAD;
 use crate::{control, cupti, driver, guard, guest, process, stacks};
@@ -18,7 +18,7 @@ const BACKOFF: u64 = 10;
 const LONGEST_BACKOFF_NS: u64 = 100 * LONGEST_HOLD_NS;
 /// How long an idle GPU gets to say so.
 const QUERY_NS: u64 = 5 * MILLISECOND;
-/// After this many waits in vain for a thread that replays graphs, the session ends and CUPTI stays.
+/// After this many waits in vain for a graph or a thread that replays one, the session ends and CUPTI stays.
 const MAX_MISSES: u32 = 8;
 /// How long a thread that has just been called back gets to leave CUPTI.
 const GRACE: Duration = Duration::from_millis(10);
@@ -61,6 +61,11 @@ impl Session {
         let timeout_ns =
             ((queue_ns + SHORT_WAIT_NS) << self.failed_holds.min(8)).min(LONGEST_HOLD_NS);
         let may_finalize = self.may_finalize() && !self.is_silent();
+        // An upload is mostly followed by a replay, which ends the risk.
+        if may_finalize && traced_graphs::are_at_risk() {
+            (self.misses, self.is_resting) = (self.misses + 1, false);
+            return false;
+        }
         let calls = shared.gate.idle_count();
         let patience_ns = (timeout_ns << (self.misses / 2).min(3)).min(LONGEST_HOLD_NS);
         let is_missed = may_finalize && !self.hold_replayer(patience_ns);
@@ -157,13 +162,12 @@ impl Session {
         self.can_finalize() && self.misses < MAX_MISSES
     }
 
-    /// Whether the job survives `cuptiFinalize`. An older CUPTI breaks the graphs that it has met.
+    /// Whether the job can ever survive `cuptiFinalize`. An older CUPTI breaks the graphs that it has met.
     fn can_finalize(&self) -> bool {
-        let may_know_graphs = self.shared.has_seen_graphs.load(SeqCst) || guest::has_traced();
-        let must_stay = (self.shared.client.version < Version::V12_6 && may_know_graphs)
+        let has_seen_graphs = self.shared.has_seen_graphs.load(SeqCst);
+        let must_stay = (self.shared.client.version < Version::V12_6 && has_seen_graphs)
             || (self.shared.has_lost_track.load(SeqCst) && !driver::can_query_contexts())
-            || guard::lock(&self.shared.graph_uses).is_unsafe()
-            || guest::has_traced_whole_graphs();
+            || guest::has_left_cupti_attached();
         !must_stay && !MUST_STAY.load(SeqCst)
     }
 
@@ -174,7 +178,7 @@ impl Session {
         let Shared {
             finalizer, gate, ..
         } = &*shared;
-        if self.loose_replayer().is_some() {
+        if self.loose_replayer().is_some() || traced_graphs::are_at_risk() {
             // Such a miss has stopped the job, so there are only two.
             self.misses += MAX_MISSES / 2;
             return false;
@@ -278,9 +282,11 @@ impl Drop for Session {
         // After a fatal error CUPTI has finalized itself, and any call would start it again.
         if self.shared.finalizer.has_succeeded() {
             self.shared.buffers.reclaim();
+            traced_graphs::note_finalized();
         } else if self.shared.fatal_error.get().is_none() {
             self.disable_activity();
             self.unsubscribe();
+            traced_graphs::note_unwatched();
             process::debug(format_args!("CUPTI stays"));
             // CUPTI remembers what it met, so later sessions must know of it.
             MUST_STAY.store(!self.can_finalize(), SeqCst);

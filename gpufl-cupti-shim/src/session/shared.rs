@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use super::buffers::Buffers;
 use super::correlation::Correlations;
 use super::finalizer::Finalizer;
-use super::graph_uses::GraphUses;
 use super::graphs::Execs;
 use super::window::Window;
 use crate::cupti::Client;
@@ -39,7 +38,6 @@ pub struct Shared {
     pub correlations: Correlations,
     pub buffers: Buffers,
     pub execs: Mutex<Execs>,
-    pub graph_uses: Mutex<GraphUses>,
     pub engines: Engines,
     /// See [`crate::governor::Usage`].
     pub call_ns: AtomicU64,
@@ -73,7 +71,6 @@ impl Shared {
             correlations: Correlations::default(),
             buffers: Buffers::new(client.version),
             execs: Mutex::default(),
-            graph_uses: Mutex::default(),
             engines: Engines::default(),
             call_ns: AtomicU64::new(0),
             records: AtomicU64::new(0),

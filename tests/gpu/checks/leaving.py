@@ -98,24 +98,48 @@ def graph_across_pauses(context: Context) -> None:
     expect_capture_sites(context, kernels)
 
 
+def start_graphed(context: Context, way: str) -> tuple[Job, Job]:
+    """Gives a job that has made its graphs in an open session, and its agent."""
+    job = context.start_with_shim(way, python("graphed.py", way), sessions.DEBUG)
+    job.next_facts()
+    agent = context.start_agent(job, budget="off", name=f"{way}-agent")
+    job.keep_running(START_SECONDS)
+    job.ask()
+    return job, agent
+
+
 @check("torch", timeout=120)
 def graphs_of_one_session(context: Context) -> None:
     """PyTorch's graphs that were made and replayed in one session still replay after it."""
     for way in ("callables", "whole_step", "pieces"):
         with context.part(way):
-            job = context.start_with_shim(way, python("graphed.py", way), sessions.DEBUG)
-            job.next_facts()
-            agent = context.start_agent(job, budget="off", name=f"{way}-agent")
-            job.keep_running(START_SECONDS)
-            job.ask()
+            job, agent = start_graphed(context, way)
             for on in (False, True, False, True):
                 job.ask()
+                job.keep_running(START_SECONDS / 10)
+                job.ask("eager")
                 context.set_tracing(job, on)
                 sessions.wait(job, until_open=on)
             job.ask()
             job.finish()
             agent.terminate()
             context.result.equal(f"{way}: sessions ended", sessions.ended(job), 2)
+            context.result.equal(f"{way}: CUPTI stayed", job.errors().count(sessions.STAYS), 0)
+
+
+@check("torch", timeout=120)
+def graph_after_own_profiler(context: Context) -> None:
+    """A graph that torch.profiler traced still replays after a session that did not meet it."""
+    job, agent = start_graphed(context, "pieces")
+    job.ask("profile")
+    sessions.wait(job, until_open=True)
+    job.keep_running(START_SECONDS)
+    job.ask("eager")
+    context.set_tracing(job, False)
+    sessions.wait(job, until_open=False)
+    context.result.equal("replays after the pause", job.ask()["steps"], 3)
+    job.finish()
+    agent.terminate()
 
 
 @check("gcc")

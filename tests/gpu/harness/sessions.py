@@ -6,7 +6,7 @@ from harness.job import Job
 
 DEBUG = {"GPUFL_SHIM_DEBUG": "1"}
 """The environment that asks for the lines."""
-OPENED, ENDED = ": session opened", ": session ended"
+OPENED, ENDED, STAYS = ": session opened", ": session ended", ": CUPTI stays"
 
 
 def opened(job: Job) -> int:

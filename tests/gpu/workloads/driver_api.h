@@ -15,6 +15,7 @@ int cuStreamCreate(Handle *, unsigned), cuStreamSynchronize(Handle);
 int cuStreamBeginCapture_v2(Handle, int), cuStreamEndCapture(Handle, Handle *);
 int cuGraphDestroy(Handle), cuGraphExecDestroy(Handle), cuModuleUnload(Handle), cuStreamDestroy_v2(Handle);
 int cuGraphInstantiateWithFlags(Handle *, Handle, uint64_t), cuGraphLaunch(Handle, Handle);
+int cuGraphUpload(Handle, Handle);
 int cuMemAlloc_v2(uint64_t *, size_t), cuMemsetD8Async(uint64_t, unsigned char, size_t, Handle);
 int cuMemcpyDtoDAsync_v2(uint64_t, uint64_t, size_t, Handle);
 int cuMemcpyHtoDAsync_v2(uint64_t, const void *, size_t, Handle), cuMemAllocHost_v2(void **, size_t);

@@ -1,10 +1,14 @@
-"""Replays graphs for each line of input. Its argument names the function that makes them."""
+"""Replays graphs for each line of input. Its argument names the function that makes them.
+
+For `profile` it first replays them under torch.profiler. For `eager` it only launches kernels.
+"""
 
 import sys
 
 import torch
 from facts import tell
 from torch import nn
+from torch_tools import profiled
 
 
 def callables(model, inputs):
@@ -40,8 +44,11 @@ sys.stdin.readline()
 layers = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))).cuda()
 step = globals()[sys.argv[1]](layers, torch.randn(64, 64, device="cuda"))
 tell(built=True)
-for _ in sys.stdin:
+for line in map(str.strip, sys.stdin):
+    if line == "profile":
+        with profiled():
+            step()
     for _ in range(3):
-        step()
+        torch.ones(1, device="cuda") if line == "eager" else step()
     torch.cuda.synchronize()
     tell(steps=3)

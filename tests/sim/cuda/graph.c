@@ -20,6 +20,8 @@ struct CUgraphExec_st {
     struct sim_handle handle;
     CUgraph graph;
     struct sim_stay *traced_in;
+    /* Whether its last use in that stay was not a traced replay. */
+    bool is_stranded;
     bool children_are_conditional;
 };
 
@@ -244,6 +246,11 @@ static CUresult set_exec_child(CUgraphExec exec, CUgraphNode original, CUgraph g
     return CUDA_ERROR_INVALID_VALUE;
 }
 
+static void note_use(CUgraphExec exec, struct sim_stay *stay, bool is_traced) {
+    if (is_traced) exec->traced_in = stay;
+    if (exec->traced_in == stay) exec->is_stranded = !is_traced;
+}
+
 static void run_graph(struct sim_call *call, CUgraphExec exec, CUgraph graph, CUstream stream) {
     for (size_t i = 0; i < graph->count; i++) {
         CUgraphNode node = graph->nodes[i];
@@ -252,7 +259,8 @@ static void run_graph(struct sim_call *call, CUgraphExec exec, CUgraph graph, CU
         work.node = node->handle.id;
         if (!node->child) {
             struct sim_stay *stay = sim_stay;
-            if (sim_run(call, stream, &work)) exec->traced_in = stay;
+            bool is_traced = sim_run(call, stream, &work);
+            if (is_traced || work.kind == SIM_KERNEL) note_use(exec, stay, is_traced);
             continue;
         }
         /* The records of a conditional node's body have no correlation id. */
@@ -265,7 +273,8 @@ static void run_graph(struct sim_call *call, CUgraphExec exec, CUgraph graph, CU
 CUresult sim_replay(struct sim_call *call, CUgraphExec exec, CUstream stream) {
     if (!stream) return CUDA_ERROR_INVALID_CONTEXT;
     if (stream->capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    if (exec->traced_in && exec->traced_in->broke_graphs) return CUDA_ERROR_LAUNCH_FAILED;
+    struct sim_stay *past = exec->traced_in == sim_stay ? NULL : exec->traced_in;
+    if (past && (past->broke_graphs || exec->is_stranded)) return CUDA_ERROR_LAUNCH_FAILED;
     return OK(run_graph(call, exec, exec->graph, stream));
 }
 
@@ -276,7 +285,7 @@ TWINS(cuStreamBeginCapture_v2, _ptsz, (CUstream stream, CUstreamCaptureMode mode
 TWINS(cuStreamEndCapture, _ptsz, (CUstream stream, CUgraph *out), (stream, out),
       end_capture(STREAM(stream), out))
 TWINS(cuGraphUpload, _ptsz, (CUgraphExec exec, CUstream stream), (exec, stream),
-      STREAM(stream) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT)
+      STREAM(stream) ? OK(note_use(exec, sim_stay, false)) : CUDA_ERROR_INVALID_CONTEXT)
 TWINS(cuStreamIsCapturing, _ptsz, (CUstream stream, CUstreamCaptureStatus *out), (stream, out),
       is_capturing(STREAM(stream), out))
 

@@ -143,7 +143,8 @@ static void detach(void) {
     is_detaching = false;
     subscriber = NULL;
     sim_generation++;
-    sim_driver->detach(!in_exit_callback || sim_version() < KEEPS_GRAPHS_FROM);
+    bool is_old = sim_version() < KEEPS_GRAPHS_FROM;
+    sim_driver->detach(!in_exit_callback || is_old || sim_has_doubled_copies);
     sim_reset_records();
     sim_reset_buffers();
     is_attached = false;

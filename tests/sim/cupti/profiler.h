@@ -31,6 +31,8 @@ CUptiResult sim_attach(void);
 
 /* How many threads are in the middle of a kernel's launch. */
 extern atomic_int sim_launching;
+/* Whether copies between GPUs were enabled by their own kind, when they were on already. */
+extern atomic_bool sim_has_doubled_copies;
 /* How many times CUPTI has been finalized. */
 extern atomic_uint sim_generation;
 

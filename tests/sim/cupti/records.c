@@ -18,6 +18,7 @@ atomic_size_t sim_dropped;
 static atomic_bool enabled[CUPTI_ACTIVITY_KIND_COUNT];
 /* How many threads are in a call that makes records of each kind. */
 static atomic_int busy[CUPTI_ACTIVITY_KIND_COUNT];
+atomic_bool sim_has_doubled_copies;
 
 #define KIND(name) (1ull << CUPTI_ACTIVITY_KIND_##name)
 #define FOR_EACH_KIND(kind, kinds)                                                                 \
@@ -56,6 +57,8 @@ static CUptiResult set_enabled(CUpti_ActivityKind kind, bool on) {
         sim_misuse("double free or corruption: a kind was disabled during one of its calls");
     if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && on && !enabled[kind] && sim_has_sampler())
         return CUPTI_ERROR_NOT_COMPATIBLE;
+    sim_has_doubled_copies |= kind == CUPTI_ACTIVITY_KIND_MEMCPY2 && on && enabled[kind];
+    if (kind == CUPTI_ACTIVITY_KIND_MEMCPY) enabled[CUPTI_ACTIVITY_KIND_MEMCPY2] = on;
     return OK(enabled[kind] = on);
 }
 
@@ -71,7 +74,7 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
 
 void sim_reset_records(void) {
     for (int kind = 0; kind < CUPTI_ACTIVITY_KIND_COUNT; kind++) enabled[kind] = false;
-    clock_offset = sim_dropped = 0;
+    clock_offset = sim_dropped = sim_has_doubled_copies = 0;
 }
 
 static uint64_t kinds_of(const struct sim_call *call) {
