@@ -132,12 +132,15 @@ record! {
 
 record! {
     /// What the `call` probe points to.
-    pub struct CallProbe: 80 {
+    pub struct CallProbe: 88 {
         /// The call.
         pub call: Call,
         /// Those of a frame of the shim's that is still on the stack. The shim checks a
         /// [`crate::recognition::Pattern`] from the same frame.
         pub registers: Registers,
+        /// The address of the [`crate::python::Layout`] that the shim has found, or zero. It serves until
+        /// the agent has found the interpreter too.
+        pub layout: u64,
     }
 }
 

@@ -36,7 +36,7 @@ pub mod torch;
 
 /// The version of what the shim and the agent exchange. It changes only when they can no longer
 /// understand each other.
-pub const VERSION: u16 = 4;
+pub const VERSION: u16 = 5;
 
 /// The provider of the shim's USDT probes.
 pub const PROVIDER: &str = "gpufl";

@@ -94,7 +94,13 @@ pub fn report_by_probe(call: Call) {
 
 #[inline(always)]
 fn send(call: Call, registers: Registers) {
-    transport::send_call(&CallProbe { call, registers });
+    let interpreter = python::interpreter().filter(|_| call.flags & NO_STACK == 0);
+    let layout = interpreter.map_or(0, |it| (&raw const it.layout).expose_provenance() as u64);
+    transport::send_call(&CallProbe {
+        call,
+        registers,
+        layout,
+    });
     if let Some(channel) = channel::current() {
         capture(channel, Source::Shim, call, registers);
     }

@@ -279,6 +279,7 @@ impl Tracer {
             detail,
         })?;
         if !was_loaded {
+            stacks::find_python();
             (self.hooks.on_load)();
         }
         guest::displace();

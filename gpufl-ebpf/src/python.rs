@@ -1,4 +1,4 @@
-//! Walks the current thread's Python frames, by the layout that the agent gave for its process.
+//! Walks the current thread's Python frames, by the layout that the agent or the shim gave for its process.
 //!
 //! An event carries only a hash of the frames. The frames themselves, and each code object's names
 //! and line table, are sent the first time that they are seen.
@@ -9,7 +9,7 @@ mod thread_state;
 
 use gpufl_abi::mix;
 use gpufl_abi::python::{
-    CALLS_MODULE, Frame, MAX_FRAMES, MAX_MODULES, Module, Style, TLBC_BEFORE_INSTRUCTIONS,
+    CALLS_MODULE, Frame, Layout, MAX_FRAMES, MAX_MODULES, Module, Style, TLBC_BEFORE_INSTRUCTIONS,
     TLBC_ENTRIES,
 };
 use gpufl_abi::ring::{Content, flags};
@@ -68,6 +68,7 @@ extern "C" fn find_layout(scratch: *mut Scratch) -> u32 {
     let Some(scratch) = memory::checked_mut(scratch) else {
         return 0;
     };
+    let from_shim = core::mem::take(&mut scratch.event.python);
     // SAFETY: the values are copied at once, and a preallocated map never frees one.
     let layout = unsafe {
         match PROCESSES.get(scratch.event.header.pid) {
@@ -75,11 +76,20 @@ extern "C" fn find_layout(scratch: *mut Scratch) -> u32 {
             None => INTERPRETERS.get(task::main_stack_top()),
         }
     };
-    let Some(layout) = layout.filter(|layout| layout.style != 0) else {
+    if let Some(layout) = layout.filter(|layout| layout.style != 0) {
+        memory::assign(&mut scratch.walk.layout, layout);
+        return 1;
+    }
+    if from_shim == 0 {
         return 0;
-    };
-    memory::assign(&mut scratch.walk.layout, layout);
-    1
+    }
+    let to = (&raw mut scratch.walk.layout).cast();
+    // SAFETY: any bytes are a valid layout, and every read by it is checked.
+    let is_read = unsafe { memory::copy_user(to, from_shim, size_of::<Layout>()) };
+    if !is_read {
+        scratch.note_fault(from_shim, size_of::<Layout>());
+    }
+    is_read.into()
 }
 
 #[unsafe(no_mangle)]

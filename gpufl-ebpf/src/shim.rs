@@ -25,6 +25,9 @@ pub fn call<const SLEEPABLE: bool>(context: *mut pt_regs) {
     const {
         let distance = offset_of!(Event, registers) - offset_of!(Event, call);
         assert!(distance == offset_of!(CallProbe, registers));
+        // The walk over Python's frames takes the layout from there, and leaves its result in its place.
+        let distance = offset_of!(Event, python) - offset_of!(Event, call);
+        assert!(distance == offset_of!(CallProbe, layout));
     }
     // SAFETY: the event holds a `CallProbe`'s fields in the same order, and any bytes are valid.
     let read = unsafe {

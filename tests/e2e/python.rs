@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use gpufl_tests::paths;
 use gpufl_tests::workload::Workload;
+use nix::sys::signal::Signal;
 
 use crate::support::{
     Agent, Recording, Running, Session, assert_mentions, built, program, python, python_versions,
@@ -249,27 +250,38 @@ fn views_show_python_native_or_all_frames() {
     assert_eq!(view("all"), [true, true, true]);
 }
 
-#[test]
-fn names_outlive_a_process_that_exits_before_gpufl_reads_them() {
-    use nix::sys::signal::Signal;
-    let session = Session::new();
-    let job = [r#""$@"; echo exited; read line"#, "sh"];
-    let job = ["sh", "-c", job[0], job[1], &python("3.13"), "-c"];
-    let code = "import driver\ndriver.launch('alive')\nprint('ready', flush=True)\ninput()\n\
-                def last_words(): driver.launch('posthumous')\nlast_words()\ndriver.finish()";
-    let session = session.with("PYTHONPATH", script(""));
-    let mut record = session.start_record(&[], &[&job[..], &[code]].concat());
+/// Records a Python that starts, launches once and exits while `record` is stopped. It also gives the
+/// launch's stack by `traceback`.
+fn record_unheard(python: &[&str]) -> (Recording, BTreeMap<String, u64>) {
+    let session = Session::new().with("PYTHONPATH", script(""));
+    let shell = r#"echo ready; read line; "$@"; echo exited; read line"#;
+    let code = "import driver\ndef first(): driver.launch('early')\nfirst()\ndriver.finish()";
+    let job = [&["sh", "-c", shell, "sh"], python, &["-c", code]].concat();
+    let mut record = session.start_record(&[], &job);
     record.expect("ready");
-    // gpufl must find the interpreter while the process lives.
-    session.wait_for_kernels(&session.path("recording"), "alive", 1);
     record.signal(Signal::SIGSTOP);
     record.send("");
     let expected = by_traceback(&record.line());
     record.expect("exited");
     record.signal(Signal::SIGCONT);
     record.send("");
-    let recording = session.recording(record.finish().succeeded());
-    assert_eq!(stored_frames(&recording, "kernels"), expected);
+    (session.recording(record.finish().succeeded()), expected)
+}
+
+#[test]
+fn a_process_that_starts_and_exits_before_gpufl_hears_of_it_has_its_frames() {
+    for version in python_versions() {
+        let (recording, expected) = record_unheard(&[&python(version)]);
+        assert_eq!(stored_frames(&recording, "kernels"), expected, "{version}");
+        recording.assert_nothing_lost();
+    }
+}
+
+#[test]
+fn without_the_shim_such_a_launch_counts_as_lost() {
+    let unset = ["env", "-u", "CUDA_INJECTION64_PATH", &python("3.13")];
+    let (recording, _) = record_unheard(&unset);
+    assert_eq!(recording.losses(), totals([("stack_lost", 1)]));
 }
 
 #[test]

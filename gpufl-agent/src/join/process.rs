@@ -48,6 +48,8 @@ const MAX_DETAIL_BYTES: usize = 1024;
 struct HeldLaunch {
     call: Call,
     site: Site,
+    /// It counts only if the launch is stored, since the shim may bring its stack.
+    is_stack_lost: bool,
     name: Option<Arc<str>>,
 }
 
@@ -208,10 +210,15 @@ impl Process {
                 (self.held).retain(|thread, held| (*thread, held.site.time) != (tid, call.args[0]))
             }
             Kind::Launch | Kind::GraphLaunch if !from_shim => {
-                let launch = is_wanted.then(|| HeldLaunch {
-                    call: *call,
-                    site: resolve().0,
-                    name: kernel_name,
+                let launch = is_wanted.then(|| {
+                    let (site, _, is_stack_lost) =
+                        self.sites.find(event, native, &mut shared.stacks);
+                    HeldLaunch {
+                        call: *call,
+                        site,
+                        is_stack_lost,
+                        name: kernel_name,
+                    }
                 });
                 if let Some(earlier) = launch.and_then(|launch| self.held.insert(tid, launch)) {
                     self.store_held(earlier, shared);

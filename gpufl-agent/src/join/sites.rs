@@ -68,8 +68,7 @@ impl Sites {
         self.blobs.interpreter = Some(interpreter);
     }
 
-    /// The event's site, and the bytes that were allocated for it. A call on an autograd thread is
-    /// put under the stack that called `backward()`.
+    /// As [`Self::find`], but it counts a stack that was lost.
     pub fn resolve(
         &mut self,
         event: &Event,
@@ -77,9 +76,21 @@ impl Sites {
         rows: &mut Rows,
         stacks: &mut Stacks,
     ) -> (Site, u32) {
+        let (site, bytes, is_lost) = self.find(event, native, stacks);
+        rows.lose(losses::STACK_LOST, is_lost.into());
+        (site, bytes)
+    }
+
+    /// The event's site, the bytes that were allocated for it, and whether its stack was lost. A call on
+    /// an autograd thread is put under the stack that called `backward()`.
+    pub fn find(
+        &mut self,
+        event: &Event,
+        native: Option<&NativeStack>,
+        stacks: &mut Stacks,
+    ) -> (Site, u32, bool) {
         let named = stacks.of_event(self.key, event, native, &self.blobs);
         let tid = event.header.tid;
-        rows.lose(losses::STACK_LOST, named.lost.into());
         let attribution = if named.found {
             Attribution::Exact
         } else {
@@ -126,7 +137,7 @@ impl Sites {
             }
         }
         let path_bytes = site.ranges.as_deref().map_or(0, str::len) as u32;
-        (site, bytes + path_bytes)
+        (site, bytes + path_bytes, named.lost)
     }
 
     /// The stack alone, of an event that is no call.

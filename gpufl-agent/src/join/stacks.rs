@@ -123,6 +123,15 @@ fn bytes_of(frames: &[Frame]) -> usize {
     size_of_val(frames) + frames.iter().map(text).sum::<usize>()
 }
 
+/// Whether Python made a call that has no Python frames, as when it came before its interpreter was found.
+/// A sample can land in the evaluation loop before that has a frame.
+fn lacks_python(event: &Event, native: &NativeStack, blobs: &Blobs) -> bool {
+    let interpreter = blobs.interpreter.as_ref();
+    event.python == 0
+        && event.source != Source::Sample as u8
+        && interpreter.is_some_and(|it| native.frames.iter().any(|frame| it.evaluates(frame)))
+}
+
 fn is_python(frame: &Frame) -> bool {
     matches!(frame.kind, FrameKind::Python | FrameKind::Module)
 }
@@ -214,7 +223,7 @@ impl Stacks {
         let python = blobs
             .python(event)
             .filter(|_| event.flags & flags::PYTHON_LOST == 0);
-        let lost = native.is_none() || python.is_none();
+        let lost = native.is_none_or(|it| lacks_python(event, it, blobs)) || python.is_none();
         let is_complete = python.as_ref().is_some_and(|python| !python.incomplete);
         let python = python.unwrap_or_default();
         let (own, end) = native.map_or((&[][..], End::Root), |native| {

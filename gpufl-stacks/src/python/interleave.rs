@@ -91,13 +91,8 @@ impl Merge<'_> {
     /// The native frame that runs Python frames whose anchor was cut off with the rest of them.
     fn next_evaluator(&self, follows_another: bool) -> usize {
         let mut candidates = self.next_native + usize::from(follows_another)..self.native.len();
-        let is_in_loop = |&index: &usize| {
-            self.own_frame(index).is_some_and(|interpreter| {
-                interpreter
-                    .evaluation_loop
-                    .contains(&self.native[index].offset)
-            })
-        };
+        let is_in_loop =
+            |&index: &usize| (self.interpreter).is_some_and(|it| it.evaluates(&self.native[index]));
         let in_loop = candidates.clone().find(is_in_loop);
         in_loop
             .or_else(|| candidates.find(|&index| self.own_frame(index).is_some()))

@@ -30,4 +30,9 @@ impl Interpreter {
         let file = frame.module.as_ref().and_then(|module| module.file());
         file.is_some_and(|file| file.id() == self.file)
     }
+
+    /// Whether a native frame is one of its evaluation loop.
+    pub fn evaluates(&self, frame: &Frame) -> bool {
+        self.owns(frame) && self.evaluation_loop.contains(&frame.offset)
+    }
 }

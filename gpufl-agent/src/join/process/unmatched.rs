@@ -49,6 +49,7 @@ impl Process {
 
     pub(super) fn store_held(&mut self, held: HeldLaunch, shared: &mut Shared) {
         if self.coverage.note_driver_call(held.site.time) {
+            (self.rows).lose(losses::STACK_LOST, held.is_stack_lost.into());
             self.rows
                 .store_untimed(&held.call, &held.site, held.name, shared);
         }
