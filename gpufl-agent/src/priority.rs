@@ -35,6 +35,12 @@ pub fn raise() {
     unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
 }
 
+/// For a thread that must get before a job's, but not before one that was raised.
+pub fn raise_less() {
+    // SAFETY: as in `raise`.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS / 2) };
+}
+
 /// A thread runs before those of a lower rank, in any group.
 #[derive(Clone, Copy)]
 pub enum Rank {

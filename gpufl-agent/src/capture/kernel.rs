@@ -15,6 +15,8 @@ pub struct KernelBuffers {
     rings: Rings,
     perf: PerfEvents,
     wakeups: Epoll,
+    /// A round gathers here first. Growing it in place would take the allocator's lock again and again.
+    gathered: Vec<u8>,
 }
 
 impl KernelBuffers {
@@ -35,6 +37,7 @@ impl KernelBuffers {
             rings,
             perf,
             wakeups,
+            gathered: Vec::new(),
         })
     }
 
@@ -55,8 +58,14 @@ impl KernelBuffers {
         if is_full {
             drained.leave_unread(0);
         } else {
-            let activity = fill(&mut drained.activity, &mut self.rings.activity);
-            let calls = fill(&mut drained.calls, &mut self.rings.calls);
+            let mut take = |ring, Records(bytes): &mut Records| {
+                let time = fill(&mut self.gathered, ring);
+                *bytes = self.gathered.clone();
+                self.gathered.clear();
+                time
+            };
+            let activity = take(&mut self.rings.activity, &mut drained.activity);
+            let calls = take(&mut self.rings.calls, &mut drained.calls);
             drained.unread_since = activity.into_iter().chain(calls).min();
         }
         if !backlog.is_overfull() {
@@ -67,7 +76,7 @@ impl KernelBuffers {
 }
 
 /// If the ring may hold more, returns the time of the last record that was taken.
-fn fill(Records(bytes): &mut Records, ring: &mut RingBuf<MapData>) -> Option<u64> {
+fn fill(bytes: &mut Vec<u8>, ring: &mut RingBuf<MapData>) -> Option<u64> {
     let mut time = 0;
     while bytes.len() < ROUND_BYTES {
         let item = ring.next()?;

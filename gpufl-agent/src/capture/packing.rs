@@ -44,7 +44,7 @@ impl Packers {
             let (rounds, mut compressor) = (rounds.clone(), Compressor::new(LEVEL)?);
             let run = move || {
                 // Capture and the tracker wait for the locks that it takes, so it is real-time too.
-                priority::raise();
+                priority::raise_less();
                 priority::set_rank(nix::unistd::gettid(), Rank::Backlog);
                 for round in std::iter::from_fn(|| lock(&rounds).recv().ok()) {
                     round.pack(&mut compressor);
