@@ -78,11 +78,12 @@ impl Session {
         let held_ns = clock::monotonic();
         shared.gate.hold_exits(EVERY_THREAD);
         let idle_count = self.wait_until_idle(held_ns, timeout_ns);
-        // The job may have made its first graph meanwhile.
-        let has_ended = idle_count.is_some_and(|calls| match may_finalize && self.can_finalize() {
-            true => self.finalize(calls),
-            false => self.disable_activity(),
-        });
+        // The job may have made its first call or its first graph meanwhile.
+        let has_ended =
+            idle_count.is_some_and(|calls| match self.may_finalize() && !self.is_silent() {
+                true => self.finalize(calls),
+                false => self.disable_activity(),
+            });
         let stall_ns = clock::monotonic() - held_ns;
         self.stall_ns += stall_ns;
         if !has_ended {
