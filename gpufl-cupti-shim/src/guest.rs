@@ -92,16 +92,12 @@ impl Guest {
             .retain(|it| !matches!(it.0, Setting::Subscription | Setting::Callbacks(..)));
     }
 
-    pub fn note_stopped(&mut self) {
+    pub fn note_finalized(&mut self) {
         self.note_unsubscribed();
-        self.buffer_owner = None;
+        (self.buffer_owner, self.has_finalized) = (None, true);
+        self.has_left_cupti_attached = false;
         self.settings.clear();
         self.kinds.clear();
-    }
-
-    pub fn note_finalized(&mut self) {
-        self.note_stopped();
-        (self.has_finalized, self.has_left_cupti_attached) = (true, false);
     }
 
     fn needs_cupti(&self, now_ns: u64, version: Option<Version>) -> bool {

@@ -58,6 +58,8 @@ pub struct Route {
     pub api: u16,
     pub kind: Kind,
     pub role: Role,
+    /// Whether it launches an executable graph. A launch on several GPUs has the same kind.
+    pub is_replay: bool,
 }
 
 impl Role {
@@ -99,7 +101,12 @@ pub fn prepare() {
             };
             let kind = APIS[usize::from(api)].kind;
             routes.resize(routes.len().max(id as usize + 1), None);
-            routes[id as usize] = Some(Route { api, kind, role });
+            routes[id as usize] = Some(Route {
+                api,
+                kind,
+                role,
+                is_replay: symbol.starts_with("cuGraphLaunch"),
+            });
         }
         routes
     });

@@ -148,7 +148,8 @@ fn describe(governed: Governed) -> &'static str {
         (true, true) => {
             "; only windows of calls are traced, and weighted; --max-overhead cannot be held even so, \
              as CUPTI cannot be detached from this job safely. With graphs, that needs the CUPTI of \
-             CUDA 12.6 or later, and at most one thread that wakes to replay them"
+             CUDA 12.6 or later, at most one thread that wakes to replay them, and a traced replay \
+             as the last use of each"
         }
     }
 }

@@ -169,7 +169,8 @@ fn stop_guest() -> u32 {
             .for_each(|&kind| _ = cuptiActivityDisable(kind));
         handle.map(|handle| cuptiUnsubscribe(handle));
     }
-    then(SUCCESS, Guest::note_stopped)
+    traced_graphs::note_unknown();
+    then(SUCCESS, Guest::note_finalized)
 }
 
 fn then(result: u32, on_success: impl FnOnce(&mut Guest)) -> u32 {

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use gpufl_abi::api::APIS;
+use gpufl_abi::call::Kind;
 use gpufl_abi::control::SECTION;
 use gpufl_abi::ring::{Event, Source, flags};
 use gpufl_stacks::python::{Step, interleave};
@@ -123,12 +124,15 @@ fn bytes_of(frames: &[Frame]) -> usize {
     size_of_val(frames) + frames.iter().map(text).sum::<usize>()
 }
 
-/// Whether Python made a call that has no Python frames, as when it came before its interpreter was found.
-/// A sample can land in the evaluation loop before that has a frame.
+/// Whether Python gave the GPU work and has no frames, as when it did so before its interpreter was found.
+/// A sample or a destructor's call can come from the evaluation loop while that has no frame.
 fn lacks_python(event: &Event, native: &NativeStack, blobs: &Blobs) -> bool {
     let interpreter = blobs.interpreter.as_ref();
     event.python == 0
-        && event.source != Source::Sample as u8
+        && matches!(
+            Kind::from_raw(event.call.kind),
+            Some(Kind::Launch | Kind::GraphLaunch | Kind::Copy | Kind::Memset)
+        )
         && interpreter.is_some_and(|it| native.frames.iter().any(|frame| it.evaluates(frame)))
 }
 

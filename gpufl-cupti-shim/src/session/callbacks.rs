@@ -145,7 +145,7 @@ unsafe fn on_entry(shared: &Shared, route: &'static Route, id: u32, data: &ApiDa
     match route.role {
         Role::Graph(_) => graphs::begin(),
         Role::BeginCapture => shared.engines.between_turns(|| shared.gate.begin_capture()),
-        _ if route.kind == Kind::GraphLaunch => shared.has_seen_graphs.store(true, Relaxed),
+        _ if route.is_replay => shared.has_seen_graphs.store(true, Relaxed),
         _ => {}
     }
     if shared.engines.is_on() {
@@ -229,7 +229,7 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
 #[inline(always)]
 unsafe fn note_graph_use(shared: &Shared, route: &Route, params: *const c_void) -> Option<()> {
     let how = match route.role {
-        Role::Work if route.kind == Kind::GraphLaunch => match shared.has_activity.load(SeqCst) {
+        _ if route.is_replay => match shared.has_activity.load(SeqCst) {
             true => Use::Traced,
             false => Use::Untraced,
         },

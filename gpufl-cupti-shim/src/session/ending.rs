@@ -64,6 +64,7 @@ impl Session {
         // An upload is mostly followed by a replay, which ends the risk.
         if may_finalize && traced_graphs::are_at_risk() {
             (self.misses, self.is_resting) = (self.misses + 1, false);
+            self.next_hold_ns = now_ns + SHORT_WAIT_NS;
             return false;
         }
         let calls = shared.gate.idle_count();
@@ -160,15 +161,14 @@ impl Session {
 
     /// Whether the session is still to end with `cuptiFinalize`.
     pub fn may_finalize(&self) -> bool {
-        self.can_finalize() && self.misses < MAX_MISSES
+        self.can_finalize() && self.misses < MAX_MISSES && !guest::has_left_cupti_attached()
     }
 
     /// Whether the job can ever survive `cuptiFinalize`. An older CUPTI breaks the graphs that it has met.
     fn can_finalize(&self) -> bool {
         let has_seen_graphs = self.shared.has_seen_graphs.load(SeqCst);
         let must_stay = (self.shared.client.version < Version::V12_6 && has_seen_graphs)
-            || (self.shared.has_lost_track.load(SeqCst) && !driver::can_query_contexts())
-            || guest::has_left_cupti_attached();
+            || (self.shared.has_lost_track.load(SeqCst) && !driver::can_query_contexts());
         !must_stay && !MUST_STAY.load(SeqCst)
     }
 

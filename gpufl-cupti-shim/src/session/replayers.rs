@@ -8,8 +8,6 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use gpufl_abi::call::Kind;
-
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::routes::{GraphCall, Role, Route};
 use crate::{guard, thread};
@@ -40,7 +38,8 @@ thread_local! {
 
 #[inline(always)]
 pub fn note_entry(route: &Route, session: u64, now_ns: u64) {
-    let is_replay = route.kind == Kind::GraphLaunch;
+    // An upload at that moment breaks the graph too.
+    let is_replay = route.is_replay || route.role == Role::UploadGraph;
     let uses_graph = is_replay || route.role == Role::Graph(GraphCall::Instantiate);
     let has_woken = now_ns - LEFT_NS.get() >= GAP_NS;
     if !uses_graph && !has_woken {

@@ -40,6 +40,11 @@ pub fn note_unwatched() {
     guard::lock(&GRAPHS).values_mut().for_each(|it| *it = true);
 }
 
+/// Another profiler may have traced graphs, and was kept from finalizing. Nothing can end their risk.
+pub fn note_unknown() {
+    guard::lock(&GRAPHS).insert(0, true);
+}
+
 /// Whether `cuptiFinalize` may break a graph.
 pub fn are_at_risk() -> bool {
     guard::lock(&GRAPHS).values().any(|&is_at_risk| is_at_risk)
