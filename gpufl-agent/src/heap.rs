@@ -12,7 +12,7 @@ const KEPT_BYTES: libc::c_int = 32 << 20;
 /// A wait for the lock takes two system calls, and most holders let go sooner than that.
 const SPINS: usize = 200;
 
-/// It is null until threads share one arena, and in a forked child.
+/// It is null until [`inherit_priority`], and in a forked child.
 static LOCK: AtomicPtr<libc::pthread_mutex_t> = AtomicPtr::new(std::ptr::null_mut());
 
 /// The C allocator, behind a lock whose holder takes the priority of those that wait for it. With glibc's own
@@ -70,13 +70,19 @@ pub fn configure() {
 /// Makes all threads use glibc's main arena, so that they share their free memory. It is also the
 /// only arena that can be trimmed completely.
 pub(crate) fn share() {
+    // SAFETY: it takes no pointers.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
+/// Puts the allocator behind its lock. That helps only a real-time thread. Any other would wait for longer,
+/// since the lock is handed to each waiter in turn, whether or not that has a core.
+pub(crate) fn inherit_priority() {
     extern "C" fn in_child() {
         LOCK.store(std::ptr::null_mut(), Ordering::Release);
     }
     let lock = Box::into_raw(Box::new(libc::PTHREAD_MUTEX_INITIALIZER));
     // SAFETY: the attributes are initialized before their use, and nothing else has the mutex yet.
     unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
         let mut attributes = std::mem::zeroed();
         libc::pthread_mutexattr_init(&mut attributes);
         libc::pthread_mutexattr_setprotocol(&mut attributes, libc::PTHREAD_PRIO_INHERIT);
@@ -111,7 +117,7 @@ mod tests {
 
     #[test]
     fn a_thread_in_the_allocator_takes_the_priority_of_one_that_waits() {
-        share();
+        inherit_priority();
         let (sender, ids) = mpsc::channel();
         let (waiter, [own, its]) = locked(|| {
             let waiter = std::thread::spawn(move || {

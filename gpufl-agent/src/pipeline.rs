@@ -196,7 +196,9 @@ impl Prepared {
         let started = tracker_thread.clone();
         let capturing = spawn("capture", &flags, move |flags| {
             priority::raise();
-            priority::set_rank(gettid(), Rank::Capture);
+            if priority::set_rank(gettid(), Rank::Capture) {
+                heap::inherit_priority();
+            }
             run_capture(capture, &packers, &rounds, &tracker_thread, flags);
             Ok(())
         })?;

@@ -49,8 +49,8 @@ pub enum Rank {
     Capture = 2,
 }
 
-/// It does nothing where real-time scheduling is not allowed.
-pub fn set_rank(thread: Pid, rank: Rank) {
+/// It returns false where real-time scheduling is not allowed.
+pub fn set_rank(thread: Pid, rank: Rank) -> bool {
     let policy = match rank {
         Rank::Ordinary => libc::SCHED_OTHER,
         _ => libc::SCHED_RR,
@@ -59,7 +59,7 @@ pub fn set_rank(thread: Pid, rank: Rank) {
         sched_priority: rank as i32,
     };
     // SAFETY: the parameters outlive the call. On Linux it sets only that thread, and may be refused.
-    unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &raw const parameters) };
+    unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &raw const parameters) == 0 }
 }
 
 /// Says when the tracker preempts others. New stacks come as copies until it has taught them, so in a burst
