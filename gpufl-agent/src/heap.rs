@@ -9,6 +9,9 @@ const OWN_MAPPING_BYTES: libc::c_int = 3 << 20;
 /// Up to this much free memory is kept until [`release`]. Returning a page to the kernel and
 /// faulting it in again costs as much as storing one kernel's row.
 const KEPT_BYTES: libc::c_int = 32 << 20;
+/// How far the heap grows at once. Each time locks the address space, for which even a real-time thread can
+/// wait behind one that has no core. Pages that are never touched cost nothing.
+const GROWTH_BYTES: libc::c_int = 16 << 20;
 /// A wait for the lock takes two system calls, and most holders let go sooner than that.
 const SPINS: usize = 200;
 
@@ -71,7 +74,10 @@ pub fn configure() {
 /// only arena that can be trimmed completely.
 pub(crate) fn share() {
     // SAFETY: it takes no pointers.
-    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_TOP_PAD, GROWTH_BYTES);
+    }
 }
 
 /// Puts the allocator behind its lock. That helps only a real-time thread. Any other would wait for longer,
