@@ -252,8 +252,8 @@ fn views_show_python_native_or_all_frames() {
 
 /// Records a Python that starts, launches once and exits while `record` is stopped. It also gives the
 /// launch's stack by `traceback`.
-fn record_unheard(python: &[&str]) -> (Recording, BTreeMap<String, u64>) {
-    let session = Session::new().with("PYTHONPATH", script(""));
+fn record_unheard(session: Session, python: &[&str]) -> (Recording, BTreeMap<String, u64>) {
+    let session = session.with("PYTHONPATH", script(""));
     let shell = r#"echo ready; read line; "$@"; echo exited; read line"#;
     let code = "import driver\ndef first(): driver.launch('early')\nfirst()\ndriver.finish()";
     let job = [&["sh", "-c", shell, "sh"], python, &["-c", code]].concat();
@@ -271,7 +271,7 @@ fn record_unheard(python: &[&str]) -> (Recording, BTreeMap<String, u64>) {
 #[test]
 fn a_process_that_starts_and_exits_before_gpufl_hears_of_it_has_its_frames() {
     for version in python_versions() {
-        let (recording, expected) = record_unheard(&[&python(version)]);
+        let (recording, expected) = record_unheard(Session::new(), &[&python(version)]);
         assert_eq!(stored_frames(&recording, "kernels"), expected, "{version}");
         recording.assert_nothing_lost();
     }
@@ -280,7 +280,7 @@ fn a_process_that_starts_and_exits_before_gpufl_hears_of_it_has_its_frames() {
 #[test]
 fn without_the_shim_such_a_launch_counts_as_lost() {
     let unset = ["env", "-u", "CUDA_INJECTION64_PATH", &python("3.13")];
-    let (recording, _) = record_unheard(&unset);
+    let (recording, _) = record_unheard(Session::new().with_ebpf(true), &unset);
     assert_eq!(recording.losses(), totals([("stack_lost", 1)]));
 }
 
