@@ -145,9 +145,11 @@ impl ModuleNames {
         it.children.is_some() && it.age >= SETTLED_ROUNDS && now_ns >= it.since_ns + BRIEF_NS
     }
 
+    /// The model is read anew. If it has gone during this round, as at exit, its last calls keep their names.
     fn is_brief(&mut self, objects: &Objects, model: &Module) -> bool {
         self.brief.contains(&model.class)
             && self.is_alive(objects, model)
+            && objects.is_alive(model)
             && !self.has_settled(objects, model)
     }
 
