@@ -1,5 +1,6 @@
 //! A job whose memory or files cannot be read holds up no other.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpufl_tests::workload::Workload;
@@ -11,7 +12,11 @@ fn start_stuck(session: &Session, scenario: &str) -> Option<Running> {
     (job.line() == "ready").then_some(job)
 }
 
-fn check_beside(scenario: &str, meanwhile: impl FnOnce(&Agent, &mut Running)) {
+/// Gives the losses.
+fn check_beside(
+    scenario: &str,
+    meanwhile: impl FnOnce(&Agent, &mut Running),
+) -> BTreeMap<String, u64> {
     let session = Session::new();
     let mut stuck = start_stuck(&session, scenario).expect("it needs userfaultfd");
     let session = session.with_installed_shim();
@@ -26,6 +31,7 @@ fn check_beside(scenario: &str, meanwhile: impl FnOnce(&Agent, &mut Running)) {
     let kernels =
         store.sql_totals("SELECT name || ' ' || attribution, count(*) FROM kernels GROUP BY 1");
     assert_eq!(kernels, totals([("beside exact", 100)]));
+    store.losses()
 }
 
 #[test]
@@ -38,7 +44,8 @@ fn a_kernels_name_that_cannot_be_read_holds_up_no_other_job() {
 
 #[test]
 fn variables_that_cannot_be_read_hold_up_no_other_job() {
-    check_beside("variables", |agent, _| agent.wait_for(1, "not_attached"));
+    let losses = check_beside("variables", |agent, _| agent.wait_for(1, "not_attached"));
+    assert_eq!(losses, totals([("process_not_followed", 1)]));
 }
 
 #[test]
@@ -54,7 +61,9 @@ fn a_job_whose_memory_cannot_be_read_keeps_its_stacks_even_in_a_new_library() {
     agent.wait_for_launches(10);
     job.unwrap().finish().succeeded();
     let stack = "main;goes_on;plugin_run;site;cuLaunchKernel;late";
-    assert_eq!(agent.stop().profile("launches"), totals([(stack, 10)]));
+    let store = agent.stop();
+    assert_eq!(store.profile("launches"), totals([(stack, 10)]));
+    store.assert_nothing_lost();
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Decides which probes each process should have, and attaches them.
 
+mod process_probes;
 mod target;
 
 use std::os::unix::fs::MetadataExt;
@@ -7,24 +8,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
-use gpufl_abi::batch::State;
 use gpufl_abi::control::Tracing;
 use gpufl_stacks::{AddressSpace, FileId, ObjectFile};
 use quick_cache::unsync::Cache;
 
+pub use self::process_probes::ProcessProbes;
 use self::target::{Background, Target};
 use super::obstacle::Obstacle;
 use crate::clock::{self, SECOND};
 use crate::driver::is_libcuda;
-use crate::losses;
 use crate::probes::{Plan, Programs, Purpose, Scope, requirements};
 use crate::settings::{Mode, Settings};
 use crate::shim::ControlAddress;
-use crate::states::{NO_SHIM, NOT_ATTACHED};
-use crate::step::Item;
 
-/// How long a shim has to report its state before its process's libcuda is probed instead.
-const SHIM_GRACE: u64 = SECOND;
 /// How long a shim must have traced before the probes on libcuda in all processes are taken off.
 const SHIM_STABLE_AFTER: u64 = 2 * SECOND;
 const MAX_TARGETS: usize = 16;
@@ -48,143 +44,6 @@ pub struct ProcessView<'a> {
     pub uses_gpu: bool,
     pub obstacle: Option<Obstacle>,
     pub space: &'a AddressSpace,
-}
-
-/// The probes of one process.
-#[derive(Default)]
-pub struct ProcessProbes {
-    /// Each with the index of the shared target that is the same, if there is one.
-    targets: Vec<(Target, Option<usize>)>,
-    first_seen: u64,
-    /// What its shim last said, and since when.
-    shim: Option<(Tracing, u64)>,
-    cupti_version: u32,
-    shim_problem: Option<String>,
-    /// When its launches were first probed. Zero if they always were.
-    launches_since: Option<u64>,
-    /// The state that `join` was last sent.
-    reported: Option<&'static str>,
-    /// Why it lacks the probes that would show its launches.
-    obstacle: Option<Obstacle>,
-    obstacle_counted: bool,
-    /// Whether `join` has been sent [`Item::GraphsWatched`].
-    graphs_watched: bool,
-    pub symbol_fired: bool,
-}
-
-impl ProcessProbes {
-    pub fn new(now: u64) -> Self {
-        Self {
-            first_seen: now,
-            ..Self::default()
-        }
-    }
-
-    pub fn shims(&self) -> impl Iterator<Item = ControlAddress> {
-        self.targets.iter().filter_map(|(target, _)| target.control)
-    }
-
-    pub fn detach(&mut self) {
-        self.targets
-            .iter_mut()
-            .for_each(|(target, _)| target.detach());
-    }
-
-    /// Returns whether the state has changed.
-    pub fn set_shim_state(&mut self, state: State, now: u64) -> bool {
-        self.cupti_version = state.cupti_version;
-        let Some(state) = Tracing::from_raw(state.tracing) else {
-            return false;
-        };
-        let changed = self.shim.is_none_or(|(before, _)| before != state);
-        if changed {
-            self.shim = Some((state, now));
-        }
-        changed
-    }
-
-    /// Whether it lacks the probes that would show its launches.
-    pub fn is_blocked(&self) -> bool {
-        self.obstacle.is_some()
-    }
-
-    fn has_shim(&self) -> bool {
-        self.targets
-            .iter()
-            .any(|(target, _)| target.plan.purpose == Purpose::Shim)
-    }
-
-    fn needs_symbols(&self, settings: &Settings, now: u64) -> bool {
-        settings.probes_driver()
-            && match self.shim {
-                Some((state, _)) => matches!(
-                    state,
-                    Tracing::NoCupti | Tracing::Conflict | Tracing::Failed
-                ),
-                None => {
-                    settings.is_own_command()
-                        || !self.has_shim()
-                        || now >= self.first_seen + SHIM_GRACE
-                }
-            }
-    }
-
-    /// The changes of coverage that `join` has not been sent yet. `driver_since` is when the
-    /// process could first have launched.
-    pub fn take_reports(&mut self, driver_since: Option<u64>) -> Vec<Item> {
-        if let (Some(obstacle), Some(since)) = (self.obstacle, driver_since) {
-            if std::mem::replace(&mut self.obstacle_counted, true) {
-                return Vec::new();
-            }
-            let untraced = Item::Untraced {
-                since,
-                state: NOT_ATTACHED,
-                detail: obstacle.detail().into(),
-            };
-            let lost = Item::Lost {
-                reason: losses::PROCESS_NOT_FOLLOWED,
-                count: 1,
-            };
-            return vec![untraced, lost];
-        }
-        let watches = |(target, _): &(Target, _)| {
-            target.plan.purpose == Purpose::GraphUpdates && target.is_attached()
-        };
-        if !self.graphs_watched && self.targets.iter().any(watches) {
-            self.graphs_watched = true;
-            return vec![Item::GraphsWatched];
-        }
-        let (None, Some(since), Some(attached)) = (self.shim, driver_since, self.launches_since)
-        else {
-            return Vec::new();
-        };
-        let (state, detail) = match &self.shim_problem {
-            Some(problem) => (Tracing::Failed.name(), format!("the shim cannot be used: {problem}")),
-            None if self.has_shim() => (
-                Tracing::NotStarted.name(),
-                "CUDA has not started the shim, so there are no GPU durations. If the program launches kernels, check that it keeps CUDA_INJECTION64_PATH as gpufl sets it".into(),
-            ),
-            None => (
-                NO_SHIM,
-                "GPU durations need the shim, so there are only launches and waits. Start the job under `gpufl record`, or after `eval \"$(gpufl env)\"`".into(),
-            ),
-        };
-        let mut reports = Vec::new();
-        if self.reported.is_none() && !self.obstacle_counted && attached > since {
-            reports.push(Item::Unattached {
-                since,
-                until: attached,
-            });
-        }
-        if self.reported.replace(state) != Some(state) {
-            reports.push(Item::Untraced {
-                since: since.max(attached),
-                state,
-                detail,
-            });
-        }
-        reports
-    }
 }
 
 pub struct Attacher {

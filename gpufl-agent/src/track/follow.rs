@@ -284,6 +284,15 @@ impl Follower {
             self.items
                 .extend(reports.into_iter().map(|item| (process.key, item)));
         }
+        self.report_miss(process, false);
+    }
+
+    /// Counts the process if launches of its went unseen. `is_last` says that no more will be heard from it.
+    pub fn report_miss(&mut self, process: &mut Process, is_last: bool) {
+        let followed = process.followed.as_mut().filter(|_| process.announced);
+        if let Some(loss) = followed.and_then(|it| it.probes.take_loss(is_last)) {
+            self.send(process, loss);
+        }
     }
 
     pub fn set_shim_state(&mut self, process: &mut Process, state: State, now: u64) {
@@ -368,7 +377,8 @@ impl Follower {
         }
     }
 
-    pub fn retire(&mut self, process: Process) {
+    pub fn retire(&mut self, mut process: Process) {
+        self.report_miss(&mut process, true);
         self.needs_sweep |= process.followed.is_some();
         if let (true, Some(time)) = (process.announced, process.ended) {
             self.send(&process, Item::Ended { time });
