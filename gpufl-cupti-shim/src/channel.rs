@@ -4,10 +4,10 @@
 
 use std::fs::File;
 use std::io::IoSlice;
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
 use gpufl_abi::channel::{Address, RING_BYTES, Ring};
 use gpufl_abi::ring::{Blob, Content, Event, Header, Loss, MAX_BLOB};
@@ -20,6 +20,7 @@ use nix::sys::socket::{
     self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt,
 };
 
+use crate::descriptor::Descriptor;
 use crate::{clock, control, process};
 
 /// Copied stacks leave the rest of the ring to events and batches, which are far smaller.
@@ -30,9 +31,9 @@ const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 static RING: AtomicPtr<Ring> = AtomicPtr::new(null_mut());
 static SERIAL: AtomicU64 = AtomicU64::new(0);
 static SAMPLE_PERIOD_NS: AtomicU64 = AtomicU64::new(0);
-static SOCKET: AtomicI32 = AtomicI32::new(-1);
-/// A program may close every descriptor, and then open another under the same number.
-static SOCKET_COOKIE: AtomicU64 = AtomicU64::new(0);
+static SOCKET: Descriptor = Descriptor::none();
+/// The process's `/proc/self/mem`, while a channel is open.
+pub static MEMORY: Descriptor = Descriptor::none();
 static IS_CHANGING: AtomicBool = AtomicBool::new(false);
 static WAS_FORKED: AtomicBool = AtomicBool::new(false);
 
@@ -118,7 +119,7 @@ pub fn follow() {
     if IS_CHANGING.swap(true, Acquire) {
         return;
     }
-    let has_ended = || current().is_none() || own_socket().is_none_or(has_hung_up);
+    let has_ended = || current().is_none() || SOCKET.get().is_none_or(has_hung_up);
     if !RING.load(Relaxed).is_null() && has_ended() {
         close();
     }
@@ -177,8 +178,8 @@ fn open(address: Address) -> nix::Result<()> {
     let files = [Ok(file.as_raw_fd()), memory.as_ref().map(File::as_raw_fd)];
     let name = std::fs::read_to_string("/proc/self/comm").unwrap_or("\n".into());
     greet(&name, &Vec::from_iter(files.into_iter().flatten())).inspect_err(|_| release(ring))?;
-    SOCKET_COOKIE.store(cookie(socket.as_raw_fd()).unwrap_or(0), Relaxed);
-    SOCKET.store(socket.into_raw_fd(), Relaxed);
+    SOCKET.set(socket);
+    memory.into_iter().for_each(|it| MEMORY.set(it.into()));
     SAMPLE_PERIOD_NS.store(address.sample_period_ns, Relaxed);
     // The ids of an earlier recorder would name the wrong stacks.
     control::begin_stack_epoch();
@@ -226,11 +227,8 @@ fn close() {
     if let Some(ring) = NonNull::new(RING.swap(null_mut(), Relaxed)) {
         release(ring);
     }
-    if let Some(socket) = own_socket() {
-        // SAFETY: the descriptor is ours, and is forgotten below.
-        unsafe { libc::close(socket) };
-    }
-    SOCKET.store(-1, Relaxed);
+    SOCKET.close();
+    MEMORY.close();
 }
 
 /// Frees a ring's memory. A thread may still be writing to it, so an empty one takes its place.
@@ -240,24 +238,7 @@ fn release(ring: NonNull<Ring>) {
     let _ = unsafe { mman::mmap_anonymous(Some(ring.addr()), LENGTH, READ_WRITE, flags) };
 }
 
-fn own_socket() -> Option<i32> {
-    let socket = SOCKET.load(Relaxed);
-    (cookie(socket)? == SOCKET_COOKIE.load(Relaxed)).then_some(socket)
-}
-
-/// What tells an open file from any other that could take its number.
-fn cookie(descriptor: i32) -> Option<u64> {
-    // SAFETY: the struct is plain data, and the call only fills it.
-    unsafe {
-        let mut status: libc::stat64 = std::mem::zeroed();
-        (libc::fstat64(descriptor, &mut status) == 0)
-            .then(|| gpufl_abi::mix(status.st_dev, status.st_ino))
-    }
-}
-
-fn has_hung_up(socket: i32) -> bool {
-    // SAFETY: the descriptor was just found to be ours, and polling changes nothing.
-    let socket = unsafe { BorrowedFd::borrow_raw(socket) };
+fn has_hung_up(socket: BorrowedFd) -> bool {
     let mut watched = [nix::poll::PollFd::new(
         socket,
         nix::poll::PollFlags::empty(),

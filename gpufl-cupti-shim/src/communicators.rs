@@ -9,7 +9,7 @@ use gpufl_abi::batch::DropReason;
 use gpufl_abi::nccl::{Communicator, MAX_COMMUNICATORS, Operation};
 
 use crate::batch::Batch;
-use crate::{Map, guard, losses, new_map, thread, transport};
+use crate::{Map, guard, losses, new_map, stacks, thread, transport};
 
 /// A rank, and the size of its communicator.
 pub type Place = (u32, u32);
@@ -19,6 +19,7 @@ pub type Place = (u32, u32);
 pub struct Caller {
     pub tid: u32,
     pub pthread: u64,
+    pub stack: stacks::ThreadStack,
 }
 
 impl Caller {
@@ -28,6 +29,7 @@ impl Caller {
             tid: thread::id(),
             // SAFETY: the call takes no arguments.
             pthread: unsafe { libc::pthread_self() },
+            stack: stacks::own_stack(),
         }
     }
 }

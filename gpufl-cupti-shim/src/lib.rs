@@ -26,6 +26,7 @@ mod clock;
 mod communicators;
 mod control;
 mod cupti;
+mod descriptor;
 mod driver;
 mod effort;
 mod engines;

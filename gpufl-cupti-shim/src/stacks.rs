@@ -25,7 +25,8 @@ use gpufl_abi::ring::{Event, Source};
 use self::capture::{Capturer, Python};
 pub use self::inbox::Inbox;
 pub use self::mappings::{send_new as send_new_mappings, while_unloading};
-use self::native::{Found, Patterns, ThreadStack};
+pub use self::native::ThreadStack;
+use self::native::{Found, Patterns};
 use self::python::Walk;
 pub use self::python::find as find_python;
 pub use self::snapshot::send as send_snapshot;
@@ -78,6 +79,11 @@ impl Thread {
 }
 
 #[inline(always)]
+pub fn own_stack() -> ThreadStack {
+    Thread::current().stack
+}
+
+#[inline(always)]
 pub fn new_call(kind: Kind) -> Call {
     Call {
         version: gpufl_abi::VERSION,
@@ -110,7 +116,7 @@ fn send(call: Call, registers: Registers) {
 #[inline(always)]
 pub fn sample_this_thread() {
     if let Some(channel) = channel::current() {
-        sampler::start(channel, || Thread::current().stack);
+        sampler::start(channel, own_stack);
     }
 }
 

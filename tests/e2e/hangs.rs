@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::collectives::{columns, native_rank, nccl};
 use crate::support::{
-    Agent, Running, Session, assert_mentions, line_of, python, run, script, wait_until,
+    Agent, Running, Session, assert_mentions, line_of, program, python, run, script, wait_until,
 };
 
 fn hangs(session: &Session, stores: &[&str]) -> Value {
@@ -24,7 +24,10 @@ fn a_hang_that_blocks_cupti_too_is_named_across_hosts_by_agents_that_came_late()
         .with_installed_shim()
         .with("CUDA_SIM_STUCK", "cuptiSubscribe");
     let (python, ranks, nccl) = (python("3.12"), script("ranks.py"), nccl());
-    let ranks = ["0", "1", "2"].map(|rank| session.serve(&[&python, &ranks, &nccl, rank, "hangs"]));
+    // A rank's stack must be taken with no call that a seccomp filter may kill it for.
+    let sandbox = program("no_root.c");
+    let ranks = ["0", "1", "2"]
+        .map(|rank| session.serve(&[&sandbox, "killing", &python, &ranks, &nccl, rank, "hangs"]));
     let near = Agent::of(&session, &ranks[0], &["--pid", &ranks[1].pid().to_string()]);
     let far = Agent::of(&session, &ranks[2], &[]);
     let agents = [&near, &near, &far];

@@ -11,18 +11,23 @@
 
 #include "gpu.h"
 
-#define REFUSE(call)                                                                               \
-    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_##call, 0, 1),                                         \
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM)
+#define RULE(call, action)                                                                         \
+    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_##call, 0, 1), BPF_STMT(BPF_RET | BPF_K, action)
+#define REFUSE(call) RULE(call, SECCOMP_RET_ERRNO | EPERM)
 
-/* sandbox PROGRAM...: runs it without the system calls that Docker refuses, nor ptrace. */
+/* sandbox PROGRAM...: runs it without the system calls that Docker refuses, nor ptrace.
+ * `refusing` refuses process_vm_readv too, as an older Docker does, and `killing` kills for it. */
 __attribute__((constructor)) static void sandbox(int count, char **arguments) {
-    if (count < 3 || strcmp(arguments[1], "sandbox")) return;
+    if (count < 3) return;
+    unsigned on_read = SECCOMP_RET_ALLOW;
+    if (!strcmp(arguments[1], "refusing")) on_read = SECCOMP_RET_ERRNO | EPERM;
+    else if (!strcmp(arguments[1], "killing")) on_read = SECCOMP_RET_KILL_PROCESS;
+    else if (strcmp(arguments[1], "sandbox")) return;
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         REFUSE(bpf), REFUSE(perf_event_open), REFUSE(unshare), REFUSE(mount), REFUSE(setns),
         REFUSE(pidfd_getfd), REFUSE(kcmp), REFUSE(io_uring_setup), REFUSE(userfaultfd),
-        REFUSE(ptrace), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+        REFUSE(ptrace), RULE(process_vm_readv, on_read), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
     struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
     if (!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter))

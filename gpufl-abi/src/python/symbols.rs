@@ -9,7 +9,7 @@ const FINAL_RELEASE: u8 = 0xf;
 pub trait Symbols {
     /// Where the process has a symbol, if the interpreter defines it.
     fn address(&self, name: &str) -> Option<u64>;
-    /// The first bytes of a variable that never change.
+    /// The first bytes of a variable that never change. No more are asked for than it has.
     fn constant(&self, name: &str, bytes: &mut [u8]) -> Option<()>;
 }
 

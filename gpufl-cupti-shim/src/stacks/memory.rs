@@ -1,6 +1,12 @@
-//! Two ways to read the process's own memory: with plain loads, and with reads that cannot fault.
+//! Ways to read the process's own memory: with plain loads, and with reads that cannot fault.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use bytemuck::Pod;
+use nix::errno::Errno;
+
+use crate::channel;
 
 const LINE_BYTES: usize = 1024;
 const LINES: usize = 32;
@@ -17,7 +23,17 @@ pub trait Memory {
     }
 
     /// As [`Memory::field`], of an object that may have been freed.
-    fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T>;
+    fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T> {
+        self.field(object, offset)
+    }
+}
+
+/// `/proc/self/mem`, which no seccomp filter can tell from another file. Unlike [`checked_copy`], it also
+/// reads guard pages and a device's mappings.
+impl Memory for File {
+    fn copy(&mut self, address: u64, to: &mut [u8]) -> Option<()> {
+        self.read_exact_at(to, address).ok()
+    }
 }
 
 pub struct Plain(());
@@ -74,6 +90,11 @@ pub fn checked_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<()> {
             0usize,
         )
     };
+    // The default seccomp filters of older container runtimes refuse that call.
+    if copied < 0 && Errno::last() != Errno::EFAULT {
+        let copied = nix::sys::uio::pread(channel::MEMORY.get()?, to, address as i64);
+        return (copied == Ok(to.len())).then_some(());
+    }
     (copied == to.len() as i64).then_some(())
 }
 
@@ -111,9 +132,5 @@ impl Memory for Checked {
         }
         to.copy_from_slice(&self.lines[index][offset..][..to.len()]);
         Some(())
-    }
-
-    fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T> {
-        self.field(object, offset)
     }
 }

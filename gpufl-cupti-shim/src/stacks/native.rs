@@ -153,7 +153,7 @@ impl Patterns {
 }
 
 /// The addresses of a thread's own stack. A fiber's or a signal handler's stack lies elsewhere.
-#[derive(Clone, Copy, bytemuck::Zeroable)]
+#[derive(Clone, Copy, PartialEq, Eq, bytemuck::Zeroable)]
 pub struct ThreadStack {
     low: u64,
     high: u64,

@@ -69,7 +69,8 @@ impl Symbols for Loaded {
     }
 
     fn constant(&self, name: &str, bytes: &mut [u8]) -> Option<()> {
-        super::memory::checked_copy(crate::thread::id(), self.address(name)?, bytes)
+        // SAFETY: the variable is at least that long, and its library is held open.
+        unsafe { Plain::new() }.copy(self.address(name)?, bytes)
     }
 }
 

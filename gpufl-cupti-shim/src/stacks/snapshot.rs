@@ -5,36 +5,32 @@
 //! is running gives only its Python frames.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 
+use bytemuck::Zeroable;
 use gpufl_abi::batch::MAX_TEXT;
 use gpufl_abi::nccl::{MAX_SNAPSHOT_BYTES, Snapshot, SnapshotPart};
 use gpufl_abi::ring::{Content, PAGE_BYTES, flags};
 
-use super::memory::{Checked, Memory, checked_copy};
+use super::memory::Memory;
+use super::native::ThreadStack;
 use super::python::{self, Frames, Walk};
 use crate::batch::Batch;
 use crate::communicators::Caller;
-use crate::thread;
 
 /// Sends the stack of the first of `threads` that is alive and runs Python, or else is alive. So it
 /// passes over PyTorch's autograd thread, which calls most collectives and then waits for more work.
 pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
-    // SAFETY: both are `Zeroable`.
-    let (mut checked, mut frames) = unsafe {
-        (
-            Box::<Checked>::new_zeroed().assume_init(),
-            Box::<Frames>::new_zeroed().assume_init(),
-        )
-    };
-    let (memory, interpreter) = (checked.fresh(thread::id()), python::interpreter());
+    let memory = &mut File::open("/proc/thread-self/mem").ok()?;
+    let (mut frames, interpreter) = (Frames::zeroed(), python::interpreter());
     let alive = threads.filter(|it| std::fs::exists(path(it.tid)).unwrap_or(true));
     let starts = alive.map(|it| {
         (
-            it.tid,
+            it,
             interpreter.and_then(|python| python.search(memory, it.pthread, &mut 0)),
         )
     });
-    let (tid, start) = starts.min_by_key(|(_, start)| start.is_none())?;
+    let (Caller { tid, stack, .. }, start) = starts.min_by_key(|(_, start)| start.is_none())?;
 
     let blocked = blocked_at(tid);
     let (sp, ip) = blocked.unwrap_or_default();
@@ -55,7 +51,7 @@ pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
         batch.send();
     }
     if blocked.is_some() {
-        add_pages(&mut batch, sp);
+        add_pages(&mut batch, memory, sp, stack);
         // A thread that has moved meanwhile may have changed those pages.
         (blocked_at(tid) == blocked).then_some(())?;
         (snapshot.sp, snapshot.ip) = (sp, ip);
@@ -87,7 +83,7 @@ fn add_part(batch: &mut Batch, content: Content, key: u64, detail: u32, bytes: &
     batch.add(|batch| batch.event(&part, bytes));
 }
 
-fn add_frames(batch: &mut Batch, key: u64, found: &Frames, mut walk: Walk<Checked>) -> Option<()> {
+fn add_frames(batch: &mut Batch, key: u64, found: &Frames, mut walk: Walk<File>) -> Option<()> {
     let (frames, mut sent) = (&found.frames[..found.count], BTreeSet::new());
     for (frame, &code) in frames.iter().zip(&found.code) {
         if sent.insert(frame.code) {
@@ -109,11 +105,15 @@ fn add_frames(batch: &mut Batch, key: u64, found: &Frames, mut walk: Walk<Checke
     Some(())
 }
 
-/// The stack's top is not known, so it takes what can be read.
-fn add_pages(batch: &mut Batch, sp: u64) {
+/// A fiber's stack is left out, since its top is not known.
+fn add_pages(batch: &mut Batch, memory: &mut File, sp: u64, stack: ThreadStack) {
     let (first, mut page) = (sp & !(PAGE_BYTES as u64 - 1), [0; PAGE_BYTES]);
-    for address in (first..first.saturating_add(MAX_SNAPSHOT_BYTES as u64)).step_by(PAGE_BYTES) {
-        if checked_copy(thread::id(), address, &mut page).is_none() {
+    let top = stack.room_above(sp).map_or(first, |room| sp + room);
+    for address in (first..top)
+        .step_by(PAGE_BYTES)
+        .take(MAX_SNAPSHOT_BYTES / PAGE_BYTES)
+    {
+        if memory.copy(address, &mut page).is_none() {
             break;
         }
         add_part(batch, Content::StackPage, address, 0, &page);
