@@ -72,7 +72,7 @@ impl Capture {
 
     pub fn drain(&mut self) -> Round {
         let (now, is_full) = (clock::now(), self.backlog.is_full());
-        let (mut drained, has_more) = match &mut self.transport {
+        let (drained, has_more) = match &mut self.transport {
             Transport::Ebpf(it) => (it.drain(is_full, &self.backlog), it.has_more_sideband()),
             Transport::Channels(channels) => (channels.drain(is_full), false),
         };
@@ -80,8 +80,6 @@ impl Capture {
         let read_until = drained.unread_since.map_or(now, |time| time.min(now));
         self.watermark = self.watermark.max(read_until);
         self.poll.note(&drained.calls, now);
-        // Room that a round does not use would count against the backlog.
-        drained.calls.0.shrink_to_fit();
         Round {
             now,
             watermark: self.watermark,

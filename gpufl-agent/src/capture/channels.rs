@@ -115,6 +115,8 @@ impl Channels {
             }
             unread_since.is_some() || !connection.finish(&mut drained)
         });
+        // Room that a round does not use would count against the backlog.
+        drained.calls.0.shrink_to_fit();
         drained
     }
 

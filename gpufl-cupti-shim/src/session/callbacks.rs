@@ -8,16 +8,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use cupti_sys::callback::{self as sys, ApiData, GraphData, ResourceData, StateData};
 use cupti_sys::driver::{
-    self as result, AllocParams, CopyParams, ExecParams, FreeParams, InstantiateParams,
-    PitchParams, SUCCESS,
+    self as result, AllocParams, CopyParams, ExecParams, FreeParams, PitchParams, SUCCESS,
 };
 use gpufl_abi::api::UNNAMED;
 use gpufl_abi::batch::Memory;
 use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
 
 use super::shared::{self, Shared};
-use super::traced_graphs::{self, Use};
-use super::{graphs, replayers};
+use super::{graphs, replayers, traced_graphs};
 use crate::gate::Ticket;
 use crate::routes::{self, Blocks, GraphCall, Role, Route};
 use crate::{autograd, capture_range, clock, control, driver, guard, guest, nvtx, process, stacks};
@@ -198,8 +196,14 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
     let reveals_capture_state = route.role.submits_work() || route.role == Role::Wait;
     // SAFETY: the parameters are those of the routed function.
     unsafe {
-        if succeeded {
-            note_graph_use(shared, route, data.params);
+        if (route.is_replay || route.role == Role::UploadGraph)
+            && succeeded
+            && let Some(params) = data.params.cast::<ExecParams>().as_ref()
+        {
+            match route.is_replay && shared.has_activity.load(SeqCst) {
+                true => traced_graphs::note_traced_replay(params.exec),
+                false => traced_graphs::note_untraced_use(params.exec),
+            }
         }
         match (call.route.role, call.weight) {
             (Role::EndCapture, _) => end_capture(shared, data),
@@ -222,32 +226,6 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
     if succeeded && reveals_capture_state {
         shared.is_silent.store(false, Relaxed);
     }
-}
-
-/// # Safety
-/// `params` must be null, or those of the routed function, which has succeeded.
-#[inline(always)]
-unsafe fn note_graph_use(shared: &Shared, route: &Route, params: *const c_void) -> Option<()> {
-    let how = match route.role {
-        _ if route.is_replay => match shared.has_activity.load(SeqCst) {
-            true => Use::Traced,
-            false => Use::Untraced,
-        },
-        Role::UploadGraph => Use::Untraced,
-        Role::Graph(GraphCall::Instantiate | GraphCall::DestroyExec) => Use::Ended,
-        _ => return None,
-    };
-    // SAFETY: the role says how the parameters begin, and the driver has written their outputs.
-    let exec = unsafe {
-        match route.role {
-            Role::Graph(GraphCall::Instantiate) => {
-                *params.cast::<InstantiateParams>().as_ref()?.exec.as_ref()?
-            }
-            _ => params.cast::<ExecParams>().as_ref()?.exec,
-        }
-    };
-    traced_graphs::note(exec, how);
-    Some(())
 }
 
 /// A capture that has failed ends too, unless the call itself was wrong.

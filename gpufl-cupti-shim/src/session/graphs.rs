@@ -13,6 +13,7 @@ use cupti_sys::driver::{ExecParams, InstantiateParams, NODE_TYPE_GRAPH, NodePara
 use gpufl_abi::api::UNNAMED;
 use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
 
+use super::traced_graphs;
 use crate::cupti::Client;
 use crate::routes::GraphCall;
 use crate::{Map, autograd, driver, guard, new_map, nvtx, stacks};
@@ -176,6 +177,7 @@ pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params
                 if let Some(&exec) = (*params.cast::<InstantiateParams>()).exec.as_ref() {
                     let nodes = outcome.clones.iter().map(|&(node, _)| node).collect();
                     guard::lock(execs).replace(exec, nodes);
+                    traced_graphs::forget(exec);
                     outcome.exec = exec;
                 }
             }
@@ -203,7 +205,9 @@ pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params
                 }
             }
             GraphCall::DestroyExec => {
-                guard::lock(execs).replace((*params.cast::<ExecParams>()).exec, Vec::new());
+                let exec = (*params.cast::<ExecParams>()).exec;
+                guard::lock(execs).replace(exec, Vec::new());
+                traced_graphs::forget(exec);
             }
             GraphCall::Other => {}
         }

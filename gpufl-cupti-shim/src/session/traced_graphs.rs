@@ -5,30 +5,33 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crate::guard;
 
 /// Whether each is at risk. It outlasts a session that leaves CUPTI attached.
 static GRAPHS: Mutex<BTreeMap<usize, bool>> = Mutex::new(BTreeMap::new());
+/// Whether another profiler may have traced graphs, and was kept from finalizing. Nothing can end their risk.
+static HAS_UNKNOWN: AtomicBool = AtomicBool::new(false);
 
-/// What a call has done with a graph.
-pub enum Use {
-    Traced,
-    Untraced,
-    /// It has destroyed the graph, or made a new one at the same address.
-    Ended,
+fn change(change: impl FnOnce(&mut BTreeMap<usize, bool>)) {
+    // A thread that exits from a signal handler may hold the lock already.
+    if let Some(mut graphs) = guard::lock_with_timeout(&GRAPHS) {
+        change(&mut graphs);
+    }
 }
 
-pub fn note(exec: usize, how: Use) {
-    // A thread that exits from a signal handler may hold the lock already.
-    let Some(mut graphs) = guard::lock_with_timeout(&GRAPHS) else {
-        return;
-    };
-    match how {
-        Use::Traced => _ = graphs.insert(exec, false),
-        Use::Untraced => _ = graphs.entry(exec).and_modify(|it| *it = true),
-        Use::Ended => _ = graphs.remove(&exec),
-    }
+pub fn note_traced_replay(exec: usize) {
+    change(|graphs| _ = graphs.insert(exec, false));
+}
+
+pub fn note_untraced_use(exec: usize) {
+    change(|graphs| _ = graphs.entry(exec).and_modify(|it| *it = true));
+}
+
+/// The graph was destroyed, or a new one was made at its address.
+pub fn forget(exec: usize) {
+    change(|graphs| _ = graphs.remove(&exec));
 }
 
 pub fn note_finalized() {
@@ -40,12 +43,11 @@ pub fn note_unwatched() {
     guard::lock(&GRAPHS).values_mut().for_each(|it| *it = true);
 }
 
-/// Another profiler may have traced graphs, and was kept from finalizing. Nothing can end their risk.
 pub fn note_unknown() {
-    guard::lock(&GRAPHS).insert(0, true);
+    HAS_UNKNOWN.store(true, SeqCst);
 }
 
 /// Whether `cuptiFinalize` may break a graph.
 pub fn are_at_risk() -> bool {
-    guard::lock(&GRAPHS).values().any(|&is_at_risk| is_at_risk)
+    HAS_UNKNOWN.load(SeqCst) || guard::lock(&GRAPHS).values().any(|&is_at_risk| is_at_risk)
 }
