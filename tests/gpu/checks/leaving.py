@@ -9,7 +9,7 @@ from harness.recording import Profile
 from harness.registry import check
 
 NODES, REPLAYS = 20, 100
-COUNTED = {"replay": NODES * REPLAYS, "launch": NODES, "release": NODES}
+COUNTED = {"replay": NODES * REPLAYS, "launch": NODES, "release": NODES, "profile": NODES}
 ANSWER_SECONDS = 5
 START_SECONDS = 0.5
 """For a session that has opened to begin tracing."""
@@ -27,9 +27,9 @@ class Program:
         self._counts = not self.job.next_facts()["simulated"]
         self._agent = context.start_agent(self.job, budget=budget)
         self._pauses = 0
-        self._await_tracing()
+        self.await_tracing()
 
-    def _await_tracing(self) -> None:
+    def await_tracing(self) -> None:
         sessions.wait(self.job, until_open=True)
         self.job.keep_running(START_SECONDS)
 
@@ -55,9 +55,15 @@ class Program:
         pause.finish()
         sessions.wait(self.job, until_open=False)
 
+    def pause_after_launches(self) -> None:
+        """A thread that last woke to replay would have to be held, and this one is idle."""
+        self.job.keep_running(START_SECONDS / 10)
+        self.ask("launch")
+        self.finish_pause(self.start_pause())
+
     def resume(self) -> None:
         self.context.set_tracing(self.job, True)
-        self._await_tracing()
+        self.await_tracing()
 
     def finish(self, since_ns: int = 0) -> Profile:
         """Returns the kernels from that time on."""
@@ -96,6 +102,36 @@ def graph_across_pauses(context: Context) -> None:
     kernels = program.finish(since_ns)
     context.result.equal("kernels after the last pause", kernels.count, COUNTED["replay"])
     expect_capture_sites(context, kernels)
+
+
+@check("gcc")
+def graph_after_cupti_stayed(context: Context) -> None:
+    """An uploaded graph keeps CUPTI, and survives the finalizing that follows a traced replay."""
+    program, rounds = Program(context), 5
+    program.ask("begin", "end")
+    for _ in range(rounds):
+        for requests in (["replay", "upload"], ["replay"]):
+            program.ask(*requests)
+            program.pause_after_launches()
+            program.ask("replay")
+            program.resume()
+    context.result.equal("sessions ended", sessions.ended(program.job), 2 * rounds)
+    context.result.equal("CUPTI stayed", program.job.errors().count(sessions.STAYS), rounds)
+    program.finish()
+
+
+@check("gcc")
+def graph_beside_finalizing_profiler(context: Context) -> None:
+    """An uploaded graph survives a profiler that finalizes CUPTI, and is traced again after it."""
+    program = Program(context)
+    program.ask("begin", "end", "replay", "upload")
+    for _ in range(2):
+        program.ask("profile", "replay")
+        program.await_tracing()
+    since_ns = time.time_ns() - int(START_SECONDS / 2 * 1e9)
+    program.ask("replay")
+    kernels = program.finish(since_ns)
+    context.result.equal("kernels after the profiler", kernels.count, COUNTED["replay"])
 
 
 def start_graphed(context: Context, way: str) -> tuple[Job, Job]:

@@ -42,7 +42,18 @@ void cuSimAttach(void) __attribute__((weak));
     "  red.global.add.u32 [%address], 1;\n"                                                        \
     "  ret;\n}\n"
 
-enum { NON_BLOCKING = 1, THREAD_LOCAL_CAPTURE = 1 };
+enum { NON_BLOCKING = 1, THREAD_LOCAL_CAPTURE = 1, BLOCKING_SYNC = 4 };
+/* A soak's round that takes this long ends in SIGALRM. */
+enum { HANG_SECONDS = 60 };
+
+/* Makes a context, and loads a module into it. */
+static inline Handle start_cuda(Handle *context, unsigned flags, const char *ptx) {
+    Handle module;
+    CHECK(cuInit(0));
+    CHECK(cuCtxCreate_v2(context, flags, 0));
+    CHECK(cuModuleLoadData(&module, ptx));
+    return module;
+}
 
 static inline double now(void) {
     struct timespec time;

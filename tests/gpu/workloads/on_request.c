@@ -3,9 +3,12 @@
  *   begin    begins a capture, and captures half of the graph
  *   end      captures the other half, and instantiates the graph
  *   replay   replays the graph
+ *   upload   uploads the graph
+ *   profile  launches under a profiler that looks CUPTI up and finalizes it, as XLA's does
  *   launch   launches as many kernels as the graph has
  *   spin     starts a kernel that runs until it is released
  *   release  launches, and only then releases that kernel, as a collective's peer would */
+#include <dlfcn.h>
 #include <string.h>
 
 #include "driver_api.h"
@@ -61,7 +64,30 @@ static uint32_t take_count(void) {
     return host->counted;
 }
 
+static void lend_buffer(void **buffer, size_t *bytes, size_t *most_records) {
+    *buffer = malloc(*bytes = 1 << 20), *most_records = 0;
+}
+
+static void take_buffer(Handle context, uint32_t stream_id, void *buffer) { free(buffer); }
+
+#define CUPTI(name, ...) CHECK(((int (*)(size_t, size_t))dlsym(cupti, name))(__VA_ARGS__))
+
+static uint32_t profile(void) {
+    enum { CONCURRENT_KERNEL = 10 };
+    void *cupti = dlopen("libcupti.so.13", RTLD_NOW | RTLD_NOLOAD);
+    if (!cupti) cupti = dlopen("libcupti.so.12", RTLD_NOW | RTLD_NOLOAD);
+    CUPTI("cuptiActivityRegisterCallbacks", (size_t)lend_buffer, (size_t)take_buffer);
+    CUPTI("cuptiActivityEnable", CONCURRENT_KERNEL, 0);
+    launch(2 * HALF);
+    uint32_t counted = take_count();
+    CUPTI("cuptiActivityFlushAll", 0, 0);
+    CUPTI("cuptiFinalize", 0, 0);
+    return counted;
+}
+
 static uint32_t serve(const char *line) {
+    if (!strcmp(line, "profile\n")) return profile();
+    if (!strcmp(line, "upload\n")) CHECK(cuGraphUpload(executable, stream));
     if (!strcmp(line, "begin\n")) return begin_capture(), 0;
     if (!strcmp(line, "end\n")) end_capture();
     if (!strcmp(line, "replay\n")) replay();
@@ -80,10 +106,7 @@ static uint32_t serve(const char *line) {
 }
 
 int main(void) {
-    Handle context, module;
-    CHECK(cuInit(0));
-    CHECK(cuCtxCreate_v2(&context, 0, 0));
-    CHECK(cuModuleLoadData(&module, PTX));
+    Handle context, module = start_cuda(&context, 0, PTX);
     CHECK(cuModuleGetFunction(&count, module, "count"));
     CHECK(cuModuleGetFunction(&spin, module, "spin"));
     CHECK(cuStreamCreate(&stream, NON_BLOCKING));

@@ -3,7 +3,7 @@
  * It ends as soak_native does. It keeps to one graph for a while, so some sessions meet only that one. */
 #include "driver_api.h"
 
-enum { GRAPHS = 3, NODES = 4, STEPS = 12, BYTES = 16384, HANG_SECONDS = 60, BLOCKING_SYNC = 4 };
+enum { GRAPHS = 3, NODES = 4, STEPS = 12, BYTES = 16384 };
 enum { REST_MICROSECONDS = 8000, ROUNDS_A_GRAPH = 5 };
 
 static const char PTX[] = PTX_HEADER COUNT_KERNEL;
@@ -66,10 +66,7 @@ int main(int argc, char **argv) {
     if (argc != 2) return fprintf(stderr, "usage: %s SECONDS\n", argv[0]), 64;
     alarm(HANG_SECONDS);
     srand(getpid());
-    Handle context, module;
-    CHECK(cuInit(0));
-    CHECK(cuCtxCreate_v2(&context, BLOCKING_SYNC, 0));
-    CHECK(cuModuleLoadData(&module, PTX));
+    Handle context, module = start_cuda(&context, BLOCKING_SYNC, PTX);
     CHECK(cuModuleGetFunction(&count, module, "count"));
     CHECK(cuStreamCreate(&stream, NON_BLOCKING));
     CHECK(cuMemAlloc_v2(&counter, 4));

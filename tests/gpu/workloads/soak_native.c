@@ -8,8 +8,7 @@
 #include "driver_api.h"
 
 enum { LAUNCHES = 50, NODES = 20, REPLAYS = 10, BURSTS = 10, WORDS = 4096 };
-enum { THREADS = 3, HANG_SECONDS = 60, REST_MICROSECONDS = 2000, BLOCKING_SYNC = 4 };
-enum { STRAGGLE_MICROSECONDS = 60000 };
+enum { THREADS = 3, REST_MICROSECONDS = 2000, STRAGGLE_MICROSECONDS = 60000 };
 
 static const double LOADING_SECONDS = 15, LOAD_SECONDS = 0.1;
 
@@ -117,10 +116,7 @@ static void load_modules(void) {
 int main(int argc, char **argv) {
     if (argc != 2) return fprintf(stderr, "usage: %s SECONDS\n", argv[0]), 64;
     alarm(HANG_SECONDS);
-    Handle module;
-    CHECK(cuInit(0));
-    CHECK(cuCtxCreate_v2(&context, BLOCKING_SYNC, 0));
-    CHECK(cuModuleLoadData(&module, PTX));
+    Handle module = start_cuda(&context, BLOCKING_SYNC, PTX);
     CHECK(cuModuleGetFunction(&count, module, "count"));
     struct lane lanes[THREADS + 1] = {{launches}, {replays}, {copies}};
     for (struct lane *lane = lanes; lane <= lanes + THREADS; lane++) {
