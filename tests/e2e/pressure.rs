@@ -4,7 +4,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
 
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, program, run, wait_until,
+    Agent, Recording, Running, Session, assert_mentions, program, run, totals, wait_until,
 };
 
 /// Several times what either ring holds.
@@ -82,6 +82,60 @@ fn a_store_that_turns_read_only_costs_counted_rows_until_it_is_writable() {
 }
 
 #[test]
+fn an_agent_that_starts_again_on_a_full_disk_makes_room_from_its_own_rows() {
+    let session = Session::new().with_installed_shim();
+    let (_disk, store) = (SmallDisk::new(&session), session.path("disk/store"));
+    let mut job = session.serve(&[&program("launches.c"), "serve"]);
+    let agent = Agent::writing_to(&session, &store, &[&job]);
+    for round in 1..=5 {
+        job.ask("before 20000");
+        agent.wait_for_launches(round * 20_000);
+    }
+    session.wait_for_kernels(&store, "before", 100_000);
+    agent.crash();
+    shell(&session, "cat /dev/zero > disk/filler || true");
+
+    let agent = Agent::writing_to(&session, &store, &[&job]);
+    job.ask("after 10");
+    session.wait_for_kernels(&store, "after", 10);
+    assert_mentions(&agent.get("/healthz"), &["200 OK"]);
+    let store = agent.stop_and_copy(&session);
+    let summed = store.sql("SELECT sum(value) FROM aggregates WHERE profile_type = 'launches'");
+    let summed: u64 = summed[0].parse().unwrap();
+    let lost = store
+        .losses()
+        .get("store_write_failed")
+        .copied()
+        .unwrap_or(0);
+    // Rows that were deleted may have been summed before the kill.
+    assert!(summed + lost >= 100_010, "{summed} and {lost}");
+    assert!((50_000..=100_010).contains(&summed), "{summed}");
+}
+
+#[test]
+fn an_agent_whose_store_is_removed_makes_it_again_and_counts_the_loss() {
+    for removal in ["rm -rf store/*", "rm -rf store"] {
+        let session = Session::new().with_installed_shim();
+        let (mut job, store) = (
+            session.serve(&[&program("launches.c"), "serve"]),
+            session.path("store"),
+        );
+        let agent = Agent::writing_to(&session, &store, &[&job]);
+        job.ask("before 100");
+        session.wait_for_kernels(&store, "before", 100);
+        agent.frozen(|| shell(&session, removal));
+        job.ask("after 10");
+        session.wait_for_kernels(&store, "after", 10);
+        assert_mentions(&agent.get("/healthz"), &["200 OK"]);
+        let stored = agent.stop().sql_totals(
+            "SELECT name, count(*) FROM kernels WHERE stack_id IN (SELECT stack_id FROM stacks) GROUP BY 1
+             UNION ALL SELECT 'lost', sum(count) FROM losses WHERE detail = 'kernels'",
+        );
+        assert_eq!(stored, totals([("after", 10), ("lost", 100)]));
+    }
+}
+
+#[test]
 fn a_disk_that_is_read_only_from_the_start_is_named() {
     let session = Session::new();
     let _disk = SmallDisk::new(&session);
@@ -104,6 +158,18 @@ fn assert_the_flood_adds_up(recording: &Recording) {
     let lost = losses["activity_ring_full"] + dropped;
     assert_eq!(counts["flood"] + lost, FLOOD, "{losses:?}");
     assert_eq!(counts["after"], 10);
+    // The reasons overlap, and the share counts each kernel once.
+    let report = recording.report();
+    let share = report["totals"]["lost_share"].as_f64().unwrap();
+    assert!(
+        (share - lost as f64 / FLOOD as f64).abs() < 0.001,
+        "{share}: {losses:?}"
+    );
+    assert!(
+        report["totals"]["unobserved_ns"].as_u64() > Some(0),
+        "{}",
+        report["totals"]
+    );
 }
 
 /// Waits until the shim has sent all that it holds. It flushes by itself.

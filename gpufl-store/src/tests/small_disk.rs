@@ -97,3 +97,26 @@ fn an_open_segment_that_cannot_roll_makes_room_and_is_counted() {
         assert_joinable(&store);
     }
 }
+
+#[test]
+fn a_killed_writer_s_last_files_are_summed_or_counted_before_they_make_room() {
+    let _lock = fork_lock();
+    let disk = SmallDisk::new();
+    let (fixture, mut writer) = (Fixture::new(), disk.agent(at(0)));
+    // On so small a disk they roll at once, while their sums wait for the interval's end.
+    for n in 0..100_000 {
+        writer.push(&fixture.kernel(n, at(0)));
+        if n % 5000 == 4999 {
+            writer.flush(at(1)).unwrap();
+        }
+    }
+    writer.push(&fixture.kernel(100_000, at(0)));
+    writer.flush(at(1)).unwrap();
+    drop(writer);
+    disk.fill();
+    disk.agent(at(20)).finish(at(21)).unwrap();
+    let store = open(disk.0.path());
+    let lost = lost(&store, Table::Kernels) as u32;
+    assert!((1..50_000).contains(&lost), "{lost}");
+    assert_aggregates_match(&store, &Vec::from_iter(lost..=100_000));
+}

@@ -30,6 +30,16 @@ impl Store {
     /// The rows of `coverage` that the next writer will add for those that were killed. A recording
     /// that no writer opens again gets them only from here.
     pub fn unstored_coverage(&self) -> Result<Vec<RecordBatch>> {
+        let (mut batches, whole) = (Vec::new(), self.whole());
+        for recording in self.killed()? {
+            let since = whole.repair_start(recording)?;
+            batches.extend(derive_coverage(&whole, recording, since)?.into_values());
+        }
+        Ok(batches)
+    }
+
+    /// The writers that were killed, and whose files nobody has finished.
+    pub(super) fn killed(&self) -> Result<BTreeSet<RecordingId>> {
         let mut killed = BTreeSet::new();
         for table in kill_marker_tables() {
             let parts = self.scan(table).parts()?.into_iter();
@@ -39,12 +49,7 @@ impl Store {
                     .map(|part| part.segment().recording),
             );
         }
-        let (mut batches, whole) = (Vec::new(), self.whole());
-        for recording in killed {
-            let since = whole.repair_start(recording)?;
-            batches.extend(derive_coverage(&whole, recording, since)?.into_values());
-        }
-        Ok(batches)
+        Ok(killed)
     }
 
     /// The files of one writer and table, in the order of their writing.

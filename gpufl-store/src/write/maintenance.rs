@@ -14,6 +14,8 @@ const PERIOD: Duration = Duration::from_secs(30);
 const FILES_PER_PERIOD: usize = 20_000;
 /// The space that is kept free, unless that is over half of the disk.
 const RESERVE_BYTES: u64 = 32 << 20;
+/// The room that a recovery on a full disk is first given.
+const FIRST_ROOM_BYTES: u64 = 32 << 10;
 
 pub(super) struct Maintenance {
     retention: Option<Retention>,
@@ -64,14 +66,34 @@ impl Maintenance {
         };
         // Deleting comes first, since recovering needs room.
         let expired = retention.apply(root, now, self.lookup_wait.map(|it| now.before(it)));
+        // It also needs the newest raw files, so room is made a little at a time.
+        let mut bytes = FIRST_ROOM_BYTES;
         loop {
             let recovered = self.recover(root);
             if !(recovered.as_ref().is_err_and(Error::is_full)
-                && (expire_raw(root, reserve(root), now)? || self.discard_orphan(root)?))
+                && (self.expire_before_recovery(root, bytes, now)? || self.discard_orphan(root)?))
             {
                 return expired.and(recovered);
             }
+            bytes = bytes.saturating_mul(2);
         }
+    }
+
+    /// As [`expire_raw`]. It counts the rows that recovery would have summed.
+    fn expire_before_recovery(
+        &mut self,
+        root: &Directory,
+        bytes: u64,
+        now: Timestamp,
+    ) -> Result<bool> {
+        let unsummed = recover::unsummed(root).unwrap_or_default();
+        let expired = expire_raw(root, bytes, now);
+        for (part, rows) in unsummed {
+            if !root.path().join(part.relative_path()).exists() {
+                *self.lost.entry(part.segment().table).or_default() += rows;
+            }
+        }
+        expired
     }
 
     fn recover(&mut self, root: &Directory) -> Result<()> {

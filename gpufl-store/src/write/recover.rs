@@ -78,6 +78,24 @@ pub(super) fn raw_orphans(root: &Directory) -> Result<Roller> {
     Ok(orphans)
 }
 
+/// The finished files of killed writers whose rows may be in no aggregate yet, with their numbers of rows.
+pub(super) fn unsummed(root: &Directory) -> Result<Vec<(Part, u64)>> {
+    let (store, mut found) = (Store::unchecked(&[root.path()]), Vec::new());
+    for recording in store.killed()? {
+        let since = store.repair_start(recording)?;
+        for table in MEASURED {
+            for part in store.parts_of(recording, table, since)? {
+                let time = part.outline().ok().flatten().and_then(|it| it.time);
+                let rows = part.finished_rows().ok().flatten();
+                if let Some(rows) = rows.filter(|_| time.is_some_and(|(_, last)| last >= since)) {
+                    found.push((part, rows));
+                }
+            }
+        }
+    }
+    Ok(found)
+}
+
 fn claim(root: &Directory, id: FileId) -> Option<Sealed> {
     let open = || {
         let directory = root.existing_partition(id.segment.table, id.segment.date)?;
