@@ -142,7 +142,7 @@ impl Tracker {
         self.collect_losses(&mut step);
         self.processes.retire(&mut self.follower, u64::MAX);
         for process in self.processes.live_mut() {
-            self.follower.report_miss(process, true);
+            self.follower.report_miss(process, u64::MAX);
         }
         step.items = self.follower.items;
         step

@@ -44,7 +44,12 @@ fn a_kernels_name_that_cannot_be_read_holds_up_no_other_job() {
 
 #[test]
 fn variables_that_cannot_be_read_hold_up_no_other_job() {
-    let losses = check_beside("variables", |agent, _| agent.wait_for(1, "not_attached"));
+    let losses = check_beside("variables", |agent, _| {
+        agent.wait_for(1, "not_attached");
+        wait_until("it is counted while it is stuck", || {
+            agent.metric("losses_total") == 1.0
+        });
+    });
     assert_eq!(losses, totals([("process_not_followed", 1)]));
 }
 

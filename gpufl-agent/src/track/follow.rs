@@ -284,13 +284,14 @@ impl Follower {
             self.items
                 .extend(reports.into_iter().map(|item| (process.key, item)));
         }
-        self.report_miss(process, false);
+        self.report_miss(process, now);
     }
 
-    /// Counts the process if launches of its went unseen. `is_last` says that no more will be heard from it.
-    pub fn report_miss(&mut self, process: &mut Process, is_last: bool) {
-        let followed = process.followed.as_mut().filter(|_| process.announced);
-        if let Some(loss) = followed.and_then(|it| it.probes.take_loss(is_last)) {
+    /// Counts the process if launches of its went unseen.
+    pub fn report_miss(&mut self, process: &mut Process, now: u64) {
+        let could_launch = process.announced && process.driver_since.is_some();
+        let followed = process.followed.as_mut().filter(|_| could_launch);
+        if let Some(loss) = followed.and_then(|it| it.probes.take_loss(now)) {
             self.send(process, loss);
         }
     }
@@ -378,7 +379,7 @@ impl Follower {
     }
 
     pub fn retire(&mut self, mut process: Process) {
-        self.report_miss(&mut process, true);
+        self.report_miss(&mut process, u64::MAX);
         self.needs_sweep |= process.followed.is_some();
         if let (true, Some(time)) = (process.announced, process.ended) {
             self.send(&process, Item::Ended { time });

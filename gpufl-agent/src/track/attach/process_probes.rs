@@ -15,13 +15,16 @@ use crate::track::obstacle::Obstacle;
 
 /// How long a shim has to report its state before its process's libcuda is probed instead.
 const SHIM_GRACE: u64 = SECOND;
+/// How long a shim has to show that its stuck process needed no probes. Starting CUDA can take seconds.
+const MISS_GRACE: u64 = 10 * SECOND;
 
 /// Whether an obstacle has kept launches from being seen.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Miss {
     #[default]
     No,
-    Possible,
+    /// Since this time.
+    Possible(u64),
     Counted,
 }
 
@@ -101,18 +104,26 @@ impl ProcessProbes {
             }
     }
 
-    /// The loss for an obstacle, once that is known. A stuck process needs no probes of its own if its shim
-    /// speaks through the shared ones. `is_last` says that nothing more will be heard from it.
-    pub fn take_loss(&mut self, is_last: bool) -> Option<Item> {
+    /// The loss for an obstacle, once that is known. A stuck process needs no probes of its own if the shared
+    /// ones cover its shim. `now` is the end of time when nothing more will be heard from it.
+    pub fn take_loss(&mut self, now: u64) -> Option<Item> {
+        if self.miss == Miss::No && self.is_blocked() {
+            self.miss = Miss::Possible(now);
+        }
+        let Miss::Possible(since) = self.miss else {
+            return None;
+        };
         let lacks_files = self.obstacle == Some(Obstacle::FileLimit);
-        let is_known = is_last || lacks_files || self.symbol_fired || self.shim.is_some();
-        (self.miss == Miss::Possible && is_known).then_some(())?;
+        let has_spoken = self.symbol_fired || self.shim.is_some();
+        (lacks_files || has_spoken || now >= since.saturating_add(MISS_GRACE)).then_some(())?;
         let needs_own = |(target, shared): &(Target, Option<usize>)| {
             target.plan.purpose == Purpose::Shim && shared.is_none()
         };
-        let was_seen = self.shim.is_some_and(|(state, _)| shows_launches(state))
-            && !lacks_files
-            && !self.targets.iter().any(needs_own);
+        let shim_suffices = match self.shim {
+            Some((state, _)) => shows_launches(state),
+            None => self.has_shim() && !self.symbol_fired,
+        };
+        let was_seen = shim_suffices && !lacks_files && !self.targets.iter().any(needs_own);
         self.miss = if was_seen { Miss::No } else { Miss::Counted };
         (!was_seen).then_some(Item::Lost {
             reason: losses::PROCESS_NOT_FOLLOWED,
@@ -124,9 +135,6 @@ impl ProcessProbes {
     /// process could first have launched.
     pub fn take_reports(&mut self, driver_since: Option<u64>) -> Vec<Item> {
         if let (Some(obstacle), Some(since)) = (self.obstacle, driver_since) {
-            if self.miss == Miss::No {
-                self.miss = Miss::Possible;
-            }
             let is_first = !std::mem::replace(&mut self.obstacle_reported, true);
             return Vec::from_iter(is_first.then(|| Item::Untraced {
                 since,
