@@ -9,17 +9,17 @@ use gpufl_abi::batch::DropReason;
 use gpufl_abi::nccl::{Communicator, MAX_COMMUNICATORS, Operation};
 
 use crate::batch::Batch;
-use crate::{Map, guard, losses, new_map, stacks, thread, transport};
+use crate::{Map, guard, losses, new_map, thread, transport};
 
 /// A rank, and the size of its communicator.
 pub type Place = (u32, u32);
 
 /// One of the program's threads.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct Caller {
     pub tid: u32,
     pub pthread: u64,
-    pub stack: stacks::ThreadStack,
+    pub stack: thread::ThreadStack,
 }
 
 impl Caller {
@@ -29,7 +29,7 @@ impl Caller {
             tid: thread::id(),
             // SAFETY: the call takes no arguments.
             pthread: unsafe { libc::pthread_self() },
-            stack: stacks::own_stack(),
+            stack: thread::stack(),
         }
     }
 }
@@ -76,7 +76,9 @@ impl Communicators {
 
     /// Whether this thread is one of those, and so no longer stands where a snapshot showed it.
     fn went_on(&self) -> u8 {
-        self.callers().contains(&Some(Caller::current())).into()
+        // It may be exiting from a signal handler, and so must not look its stack up.
+        let mut callers = self.callers().into_iter().flatten();
+        callers.any(|it| it.tid == thread::id()).into()
     }
 
     /// The process has made `local_ranks` ranks of a communicator. Its hash is zero if NCCL is still

@@ -25,13 +25,13 @@ use gpufl_abi::ring::{Event, Source};
 use self::capture::{Capturer, Python};
 pub use self::inbox::Inbox;
 pub use self::mappings::{send_new as send_new_mappings, while_unloading};
-pub use self::native::ThreadStack;
 use self::native::{Found, Patterns};
 use self::python::Walk;
 pub use self::python::find as find_python;
 pub use self::snapshot::send as send_snapshot;
 use crate::batch::Batch;
 use crate::channel::{self, Channel};
+use crate::thread::ThreadStack;
 use crate::{arch, autograd, control, guard, nvtx, process, thread, transport};
 
 /// A thread that copies its stack spends at most one part in this many on looking at its mappings.
@@ -69,18 +69,13 @@ impl Thread {
         CURRENT.get().unwrap_or_else(|| {
             let thread = Self {
                 serial: thread::serial(),
-                stack: ThreadStack::current(),
+                stack: thread::stack(),
                 is_main: thread::id() == std::process::id(),
             };
             CURRENT.set(Some(thread));
             thread
         })
     }
-}
-
-#[inline(always)]
-pub fn own_stack() -> ThreadStack {
-    Thread::current().stack
 }
 
 #[inline(always)]
@@ -116,7 +111,7 @@ fn send(call: Call, registers: Registers) {
 #[inline(always)]
 pub fn sample_this_thread() {
     if let Some(channel) = channel::current() {
-        sampler::start(channel, own_stack);
+        sampler::start(channel, thread::stack);
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 thread_local! {
     static ID: Cell<u32> = const { Cell::new(0) };
     static SERIAL: Cell<u64> = const { Cell::new(0) };
+    static STACK: Cell<Option<ThreadStack>> = const { Cell::new(None) };
 }
 
 /// Its id, as the process sees it.
@@ -26,6 +27,48 @@ pub fn serial() -> u64 {
         SERIAL.set(LAST.fetch_add(1, Relaxed) + 1);
     }
     SERIAL.get()
+}
+
+/// The addresses of a thread's own stack. A fiber's or a signal handler's stack lies elsewhere.
+#[derive(Clone, Copy, bytemuck::Zeroable)]
+pub struct ThreadStack {
+    pub low: u64,
+    pub high: u64,
+}
+
+impl ThreadStack {
+    #[cold]
+    fn find() -> Self {
+        let (mut low, mut size) = (std::ptr::null_mut(), 0);
+        // SAFETY: the attributes are plain data, and are used only once they are filled.
+        unsafe {
+            let mut attributes = std::mem::zeroed();
+            if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) == 0 {
+                libc::pthread_attr_getstack(&attributes, &mut low, &mut size);
+                libc::pthread_attr_destroy(&mut attributes);
+            }
+        }
+        Self {
+            low: low.addr() as u64,
+            high: (low.addr() + size) as u64,
+        }
+    }
+
+    pub fn room_above(self, address: u64) -> Option<u64> {
+        (self.low..self.high)
+            .contains(&address)
+            .then(|| self.high - address)
+    }
+}
+
+/// Its stack, which is empty if the C library cannot tell. A thread's first call allocates.
+#[inline]
+pub fn stack() -> ThreadStack {
+    STACK.get().unwrap_or_else(|| {
+        let stack = ThreadStack::find();
+        STACK.set(Some(stack));
+        stack
+    })
 }
 
 /// The one thread of a forked child has a new id.

@@ -40,3 +40,45 @@ fn with_ebpf_a_python_job_lives_under_a_filter_that_kills() {
 fn without_ebpf_a_job_has_its_stacks_under_a_filter_that_refuses() {
     expect_whole_stacks(false, "refusing");
 }
+
+/// In a free-threaded Python, this child's main thread runs a copy of the bytecode, which only a checked read can find.
+const FORKED_BY_A_THREAD: &str = r#"
+import os, sys, threading
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+def fork():
+    if pid := os.fork():
+        os._exit(os.waitpid(pid, 0)[1] != 0)
+    import driver
+    print("ready", flush=True)
+    for line in sys.stdin:
+        for _ in range(10):
+            driver.launch("in_child")
+        assert driver.cuda.cuCtxSynchronize() == 0
+        print("ok", flush=True)
+    os._exit(0)
+threading.Thread(target=fork).start()
+"#;
+
+#[test]
+fn so_does_a_child_that_a_thread_has_forked_once_its_stack_is_taught() {
+    let (sandbox, python, driver) = (program("no_root.c"), python("3.14t"), script("driver.py"));
+    let job = [
+        &sandbox,
+        "killing",
+        &python,
+        "-c",
+        FORKED_BY_A_THREAD,
+        &driver,
+    ];
+    let session = Session::new().with_ebpf(true);
+    let mut record = session.start_record(&[], &job);
+    record.expect("ready");
+    // By the time that a launch is stored, its stack has long been taught.
+    for count in [10, 20, 30] {
+        record.ask("");
+        session.wait_for_kernels(&session.path("recording"), "in_child", count);
+    }
+    session
+        .recording(record.finish().succeeded())
+        .assert_nothing_lost();
+}

@@ -9,10 +9,10 @@ use gpufl_abi::ring::{
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::memory::{Checked, Memory, Plain, checked_copy};
-use super::native::ThreadStack;
+use super::memory::{Checked, Memory, Plain, checked_copy, strict_copy};
 use super::python::{self, Frames, Start, Walk};
 use crate::channel::Channel;
+use crate::thread::ThreadStack;
 
 /// How a thread's Python frames can be found.
 pub enum Python {
@@ -105,13 +105,18 @@ impl Capturer {
     /// On a fiber's stack the top is unknown, so it takes what can be read.
     fn add_pages(&mut self, channel: Channel, event: &mut Event) {
         let (sp, now_ns) = (event.registers.sp, event.header.time_ns);
-        let top = sp.saturating_add(self.stack.room_above(sp).unwrap_or(u64::MAX));
+        let room = self.stack.room_above(sp);
+        let top = sp.saturating_add(room.unwrap_or(u64::MAX));
         let page = &mut self.buffers.bytes[..PAGE_BYTES];
         for address in (sp & !(PAGE_BYTES as u64 - 1)..top)
             .step_by(PAGE_BYTES)
             .take(MAX_STACK_PAGES)
         {
-            if checked_copy(self.tid, address, page).is_none() {
+            let copied = match room {
+                Some(_) => checked_copy(self.tid, address, page),
+                None => strict_copy(self.tid, address, page).ok(),
+            };
+            if copied.is_none() {
                 break;
             }
             // The thread goes on copying its stack until the recorder has taught it, and most pages

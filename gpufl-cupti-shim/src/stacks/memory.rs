@@ -1,6 +1,7 @@
 //! Ways to read the process's own memory: with plain loads, and with reads that cannot fault.
 
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use bytemuck::Pod;
@@ -28,7 +29,7 @@ pub trait Memory {
     }
 }
 
-/// `/proc/self/mem`, which no seccomp filter can tell from another file. Unlike [`checked_copy`], it also
+/// `/proc/self/mem`, which no seccomp filter can tell from another file. Unlike [`strict_copy`], it also
 /// reads guard pages and a device's mappings.
 impl Memory for File {
     fn copy(&mut self, address: u64, to: &mut [u8]) -> Option<()> {
@@ -55,8 +56,10 @@ impl Memory for Plain {
         Some(())
     }
 
+    /// It gives nothing without a channel. eBPF can then read it, and no seccomp filter kills for that.
     #[cold]
     fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T> {
+        channel::current()?;
         let (mut value, address) = (T::zeroed(), object.wrapping_add(offset.into()));
         checked_copy(
             crate::thread::id(),
@@ -69,6 +72,22 @@ impl Memory for Plain {
 
 /// Has Linux copy the memory, which costs about a microsecond. `tid` is the calling thread's.
 pub fn checked_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<()> {
+    match strict_copy(tid, address, to) {
+        Ok(()) => Some(()),
+        Err(Errno::EFAULT) => None,
+        // The default seccomp filters of older container runtimes refuse that call.
+        Err(_) => {
+            let (file, len) = (channel::MEMORY.get()?.as_raw_fd(), to.len());
+            // SAFETY: it writes only to `to`. glibc's wrapper would act on a pending `pthread_cancel`.
+            let copied =
+                unsafe { libc::syscall(libc::SYS_pread64, file, to.as_mut_ptr(), len, address) };
+            (copied == len as i64).then_some(())
+        }
+    }
+}
+
+/// The same by `process_vm_readv` alone, which fails at a guard page.
+pub fn strict_copy(tid: u32, address: u64, to: &mut [u8]) -> nix::Result<()> {
     let piece = |start| libc::iovec {
         iov_base: start,
         iov_len: to.len(),
@@ -90,12 +109,10 @@ pub fn checked_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<()> {
             0usize,
         )
     };
-    // The default seccomp filters of older container runtimes refuse that call.
-    if copied < 0 && Errno::last() != Errno::EFAULT {
-        let copied = nix::sys::uio::pread(channel::MEMORY.get()?, to, address as i64);
-        return (copied == Ok(to.len())).then_some(());
+    match Errno::result(copied)? == to.len() as i64 {
+        true => Ok(()),
+        false => Err(Errno::EFAULT),
     }
-    (copied == to.len() as i64).then_some(())
 }
 
 /// Reads by [`checked_copy`], and keeps what lies around each address.

@@ -7,6 +7,8 @@ use gpufl_abi::call::Registers;
 use gpufl_abi::maps::SLOT_FRAME_POINTER;
 use gpufl_abi::recognition::Pattern;
 
+use crate::thread::ThreadStack;
+
 /// Past this many nodes, which take 4 MiB, new stacks stay on the probe.
 const MAX_NODES: usize = 1 << 18;
 
@@ -152,39 +154,6 @@ impl Patterns {
     }
 }
 
-/// The addresses of a thread's own stack. A fiber's or a signal handler's stack lies elsewhere.
-#[derive(Clone, Copy, PartialEq, Eq, bytemuck::Zeroable)]
-pub struct ThreadStack {
-    low: u64,
-    high: u64,
-}
-
-impl ThreadStack {
-    /// It is empty if the C library cannot tell.
-    #[cold]
-    pub fn current() -> Self {
-        let (mut low, mut size) = (std::ptr::null_mut(), 0);
-        // SAFETY: the attributes are plain data, and are used only once they are filled.
-        unsafe {
-            let mut attributes = std::mem::zeroed();
-            if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) == 0 {
-                libc::pthread_attr_getstack(&attributes, &mut low, &mut size);
-                libc::pthread_attr_destroy(&mut attributes);
-            }
-        }
-        Self {
-            low: low.addr() as u64,
-            high: (low.addr() + size) as u64,
-        }
-    }
-
-    pub fn room_above(self, address: u64) -> Option<u64> {
-        (self.low..self.high)
-            .contains(&address)
-            .then(|| self.high - address)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use gpufl_abi::recognition::Check;
@@ -244,7 +213,7 @@ mod tests {
             sp: 4096,
             fp: 0,
         };
-        assert_eq!(patterns.find(&on_a_fiber, ThreadStack::current()), None);
+        assert_eq!(patterns.find(&on_a_fiber, crate::thread::stack()), None);
     }
 
     #[test]

@@ -18,8 +18,8 @@ use gpufl_abi::ring::{Event, Source};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::capture::{Capturer, Python};
-use super::native::ThreadStack;
 use crate::channel::{self, Channel};
+use crate::thread::ThreadStack;
 use crate::{arch, clock, guard, nvtx};
 
 /// Once its timer is set, only the signal handler touches it.

@@ -13,7 +13,6 @@ use gpufl_abi::nccl::{MAX_SNAPSHOT_BYTES, Snapshot, SnapshotPart};
 use gpufl_abi::ring::{Content, PAGE_BYTES, flags};
 
 use super::memory::Memory;
-use super::native::ThreadStack;
 use super::python::{self, Frames, Walk};
 use crate::batch::Batch;
 use crate::communicators::Caller;
@@ -50,8 +49,9 @@ pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
         add_frames(&mut batch, hash, &frames, walk)?;
         batch.send();
     }
-    if blocked.is_some() {
-        add_pages(&mut batch, memory, sp, stack);
+    // A fiber's stack is left out, since its top is not known.
+    if let Some(room) = blocked.and(stack.room_above(sp)) {
+        add_pages(&mut batch, memory, sp, sp + room);
         // A thread that has moved meanwhile may have changed those pages.
         (blocked_at(tid) == blocked).then_some(())?;
         (snapshot.sp, snapshot.ip) = (sp, ip);
@@ -105,10 +105,8 @@ fn add_frames(batch: &mut Batch, key: u64, found: &Frames, mut walk: Walk<File>)
     Some(())
 }
 
-/// A fiber's stack is left out, since its top is not known.
-fn add_pages(batch: &mut Batch, memory: &mut File, sp: u64, stack: ThreadStack) {
+fn add_pages(batch: &mut Batch, memory: &mut File, sp: u64, top: u64) {
     let (first, mut page) = (sp & !(PAGE_BYTES as u64 - 1), [0; PAGE_BYTES]);
-    let top = stack.room_above(sp).map_or(first, |room| sp + room);
     for address in (first..top)
         .step_by(PAGE_BYTES)
         .take(MAX_SNAPSHOT_BYTES / PAGE_BYTES)
