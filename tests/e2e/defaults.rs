@@ -21,6 +21,20 @@ for rank in range(12):
     worker.communicate(b"work\n")
 "#;
 
+/// The same, with workers that start one after another and run side by side.
+const QUICK_LAUNCHER: &str = r#"
+import ctypes, os, subprocess, sys, time
+ctypes.CDLL("libcuda.so.1")
+workers = []
+for rank in range(72):
+    workers.append(subprocess.Popen(
+        [sys.executable, sys.argv[1]], env={**os.environ, "RANK": str(rank)},
+        stdin=subprocess.PIPE, stdout=subprocess.DEVNULL))
+    time.sleep(0.037)
+for worker in workers:
+    worker.communicate(b"work\n")
+"#;
+
 /// Launches a kernel itself, and on request runs two workers that have no `OTEL_SERVICE_NAME`.
 const RELAY: &str = r#"
 import os, subprocess, sys
@@ -54,11 +68,13 @@ const WORKERS: &str = "SELECT DISTINCT service_name, rank::INT
 
 #[test]
 fn every_worker_of_a_launcher_has_its_own_labels() {
-    let session = Session::new();
-    std::fs::write(session.path("launcher.py"), LAUNCHER).unwrap();
-    let recording = session.record(&[&python("3.12"), "launcher.py", &script("serve.py")]);
-    let expected = Vec::from_iter((0..12).map(|rank| format!("serve.py|{rank}")));
-    assert_eq!(recording.sql(WORKERS), expected);
+    for (launcher, workers) in [(LAUNCHER, 12), (QUICK_LAUNCHER, 72)] {
+        let session = Session::new();
+        std::fs::write(session.path("launcher.py"), launcher).unwrap();
+        let recording = session.record(&[&python("3.12"), "launcher.py", &script("serve.py")]);
+        let expected = Vec::from_iter((0..workers).map(|rank| format!("serve.py|{rank}")));
+        assert_eq!(recording.sql(WORKERS), expected);
+    }
 }
 
 #[test]

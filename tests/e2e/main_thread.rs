@@ -2,6 +2,7 @@
 
 use nix::sys::signal::Signal;
 
+use crate::sessions::debugged;
 use crate::support::{Agent, Recording, Running, Session, program, wait_until};
 
 fn wait_for_the_main_thread_to_exit(job: &Running) {
@@ -50,6 +51,23 @@ fn a_job_with_no_shim_is_recorded_from_the_attach_on() {
     job.ask("work 7");
     record.signal(Signal::SIGINT);
     assert_seven_launches(&session.recording(record.wait().succeeded()));
+}
+
+#[test]
+fn record_joins_one_that_has_the_shim_and_has_its_times() {
+    let session = debugged(Session::new());
+    let mut job = outlived(&session);
+    let words = ["record", "-o", "recording", "--pid", &job.pid().to_string()];
+    let record = Running::start(&mut session.gpufl(&words));
+    job.wait_for_stderr("traced: ");
+    job.ask("work 7");
+    record.signal(Signal::SIGINT);
+    let recording = session.recording(record.wait().succeeded());
+    assert_seven_launches(&recording);
+    assert_eq!(
+        recording.sql("SELECT sum(duration_ns) FROM kernels"),
+        ["7000"]
+    );
 }
 
 #[test]

@@ -72,6 +72,9 @@ def overlap(context: Context) -> None:
     [device] = json.loads(report)["devices"]
     figure = f"{device['busy_ns']} of {kernels.total}"
     result.expect("busy ns, below the kernels' sum", 0 < device["busy_ns"] < kernels.total, figure)
+    rows = run.recording.rows("kernels", ["start", "duration_ns"])
+    wall_ns = max(it["start"] + it["duration_ns"] for it in rows) - min(it["start"] for it in rows)
+    result.expect("  and within the wall time", device["busy_ns"] <= wall_ns, wall_ns)
     trace = context.folder / "trace.pftrace"
     context.output("export", [context.gpufl, "export", folder, "--format=perfetto", "-o", trace])
     expectations.complete(result, run)
