@@ -10,7 +10,7 @@ use std::sync::{OnceLock, PoisonError, RwLock};
 use cupti_sys::Library;
 use cupti_sys::cupti::{Cupti, SUCCESS, Version};
 
-use crate::{clock, driver, loaded, process};
+use crate::{clock, driver, loaded, process, sanitizer};
 use search::Environment;
 
 /// The CUPTI that the shim uses. It is never unloaded.
@@ -93,6 +93,7 @@ fn open(path: &Path, driver_major: Option<u32>) -> Result<Client, String> {
         let api = Cupti::resolve(&library).map_err(|symbol| format!("it has no {symbol}"))?;
         (library, api)
     };
+    sanitizer::exempt(&library);
     let mut version = Version(0);
     // SAFETY: the output is writable.
     let result = unsafe { (api.get_version)(&mut version.0) };

@@ -136,12 +136,9 @@ pub unsafe extern "C" fn InitializeInjectionNvtxExtension(module: *const c_void)
 
 /// AddressSanitizer ends a program in which any library is loaded before its own, as a preloaded shim is.
 /// It fears for the functions that it replaces, and the shim defines none of those.
-///
-/// Its older versions also guess the bounds of a later library's thread-locals, such as CUPTI's. Where they
-/// guess wrongly, the check for leaks crashes at exit. That check finds those blocks without the guess.
 #[unsafe(no_mangle)]
 pub extern "C" fn __asan_default_options() -> *const c_char {
-    c"verify_asan_link_order=0:intercept_tls_get_addr=0".as_ptr()
+    c"verify_asan_link_order=0".as_ptr()
 }
 
 /// Passes the call on. Without eBPF, nothing else tells of a library's end.

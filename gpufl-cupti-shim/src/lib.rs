@@ -43,6 +43,7 @@ mod nvtx;
 mod old_glibc;
 mod process;
 mod routes;
+mod sanitizer;
 mod session;
 mod stacks;
 mod status;

@@ -322,7 +322,7 @@ impl Session {
             engines.between_launches(gate, true, || self.shared.flush_everything());
             engines.finish(gate);
         }
-        std::mem::forget(self);
+        crate::sanitizer::ignore(Box::into_raw(Box::new(self)));
     }
 }
 

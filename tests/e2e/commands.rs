@@ -3,9 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use gpufl_tests::workload::Workload;
-
-use crate::support::{Agent, Session, assert_mentions, built, program, run, totals};
+use crate::support::{Session, assert_mentions, program, run};
 
 #[test]
 fn env_installs_a_shim_that_anyone_can_load_and_replaces_it_only_by_rename() {
@@ -35,31 +33,6 @@ fn env_quotes_its_paths_for_the_shell() {
     let script = format!(r#"{}ls "$CUDA_INJECTION64_PATH""#, exports.stdout);
     let listed = run(&mut session.command(&["sh", "-ec", &script])).succeeded();
     assert!(listed.stdout.starts_with(&directory), "{listed:?}");
-}
-
-#[test]
-fn a_program_with_address_sanitizer_is_traced_under_record_and_env() {
-    let checked = built(Workload::program("launches.c").flags("-fsanitize=address"));
-    let new_session = || {
-        let session = Session::new();
-        // The simulated driver keeps no list of its modules and functions.
-        fs::write(session.path("leaks"), "leak:cuModule").unwrap();
-        session.with("LSAN_OPTIONS", "suppressions=leaks")
-    };
-    for has_ebpf in [true, false] {
-        let recording = new_session()
-            .with_ebpf(has_ebpf)
-            .record(&[&checked, "burst", "7"]);
-        let expected = totals([("main;burst;cuLaunchKernel;empty", 7)]);
-        assert_eq!(recording.profile("launches"), expected);
-    }
-    let session = new_session().with_installed_shim();
-    let mut job = session.serve(&[&checked, "serve"]);
-    let agent = Agent::of(&session, &job, &[]);
-    agent.wait_for(1, "traced");
-    job.ask("work 7");
-    job.finish().succeeded();
-    assert_eq!(agent.stop().kernel_counts(), totals([("work", 7)]));
 }
 
 #[test]

@@ -33,6 +33,7 @@ mod probes;
 mod python;
 mod recognition;
 mod record;
+mod sanitizer;
 mod seccomp;
 mod sessions;
 mod shapes;

@@ -2,7 +2,7 @@
 
 import json
 
-from harness import expectations
+from harness import expectations, loops
 from harness.context import Context
 from harness.registry import check
 
@@ -78,6 +78,17 @@ def overlap(context: Context) -> None:
     trace = context.folder / "trace.pftrace"
     context.output("export", [context.gpufl, "export", folder, "--format=perfetto", "-o", trace])
     expectations.complete(result, run)
+
+
+@check("gcc")
+def address_sanitizer(context: Context) -> None:
+    """A program with AddressSanitizer finds no leak, whether or not the shim is preloaded."""
+    program = loops.build(context, "soak_graphs.c", "checked", options=["-fsanitize=address"])
+    # CUDA needs addresses that the sanitizer would keep free.
+    job = ["ASAN_OPTIONS=protect_shadow_gap=0", program, "0.5"]
+    for way, unset in [("preloaded", []), ("injected", ["-u", "LD_PRELOAD"])]:
+        kernels = context.record(["env", *unset, *job], name=way).recording.kernels()
+        context.result.expect(f"{way}: kernels", kernels.count > 0, kernels.count)
 
 
 @check("nvcc")

@@ -1,18 +1,21 @@
 """Builds the C workloads that need only gcc and libcuda."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness.context import WORKLOADS, Context
 from harness.job import Command
 
 
-def build(context: Context, source: str, name: str, uses_cuda: bool = True) -> Path:
+def build(
+    context: Context, source: str, name: str, uses_cuda: bool = True, options: Sequence[str] = ()
+) -> Path:
     """A name that ends in .so gives a library."""
     output = context.folder / name
     if not output.exists():
         folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-        flags = ["-O2", "-g", "-pthread", *(f"-L{folder}" for folder in folders)]
+        flags = ["-O2", "-g", "-pthread", *options, *(f"-L{folder}" for folder in folders)]
         flags += ["-shared", "-fPIC"] if name.endswith(".so") else []
         libraries = ["-l:libcuda.so.1", "-ldl"] if uses_cuda else []
         context.output(f"gcc-{name}", ["gcc", *flags, WORKLOADS / source, "-o", output, *libraries])
