@@ -99,6 +99,9 @@ fn take_error() -> String {
         if message.is_null() {
             return String::new();
         }
-        CStr::from_ptr(message).to_string_lossy().into_owned()
+        let message = CStr::from_ptr(message).to_string_lossy().into_owned();
+        // This frees glibc's copy. Otherwise a check for leaks can find that while the thread is ending.
+        libc::dlerror();
+        message
     }
 }
