@@ -85,7 +85,7 @@ def address_sanitizer(context: Context) -> None:
     """A program with AddressSanitizer finds no leak, whether or not the shim is preloaded."""
     program = loops.build(context, "soak_graphs.c", "checked", options=["-fsanitize=address"])
     # CUDA needs addresses that the sanitizer would keep free.
-    job = ["ASAN_OPTIONS=protect_shadow_gap=0", program, "0.5"]
+    job = ["ASAN_OPTIONS=protect_shadow_gap=0", str(program), "0.5"]
     for way, unset in [("preloaded", []), ("injected", ["-u", "LD_PRELOAD"])]:
         kernels = context.record(["env", *unset, *job], name=way).recording.kernels()
         context.result.expect(f"{way}: kernels", kernels.count > 0, kernels.count)
