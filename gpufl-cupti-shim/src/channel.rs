@@ -32,7 +32,7 @@ static RING: AtomicPtr<Ring> = AtomicPtr::new(null_mut());
 static SERIAL: AtomicU64 = AtomicU64::new(0);
 static SAMPLE_PERIOD_NS: AtomicU64 = AtomicU64::new(0);
 static SOCKET: Descriptor = Descriptor::none();
-/// The process's `/proc/self/mem`, while a channel is open.
+/// The process's `/proc/self/mem`, while a channel is open. Stacks are read from it where `process_vm_readv` is refused.
 pub static MEMORY: Descriptor = Descriptor::none();
 static IS_CHANGING: AtomicBool = AtomicBool::new(false);
 static WAS_FORKED: AtomicBool = AtomicBool::new(false);
@@ -179,7 +179,9 @@ fn open(address: Address) -> nix::Result<()> {
     let name = std::fs::read_to_string("/proc/self/comm").unwrap_or("\n".into());
     greet(&name, &Vec::from_iter(files.into_iter().flatten())).inspect_err(|_| release(ring))?;
     SOCKET.set(socket);
-    memory.into_iter().for_each(|it| MEMORY.set(it.into()));
+    if let Ok(memory) = memory {
+        MEMORY.set(memory.into());
+    }
     SAMPLE_PERIOD_NS.store(address.sample_period_ns, Relaxed);
     // The ids of an earlier recorder would name the wrong stacks.
     control::begin_stack_epoch();

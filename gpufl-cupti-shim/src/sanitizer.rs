@@ -1,4 +1,4 @@
-//! Keeps CUPTI from failing a program that checks for leaks, as one with AddressSanitizer does at its exit.
+//! Keeps CUPTI from failing LeakSanitizer, which a program with AddressSanitizer runs at its exit.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
@@ -10,14 +10,14 @@ use crate::loaded;
 /// `__lsan_ignore_object`, if the program has it.
 static IGNORE: OnceLock<unsafe extern "C" fn(*const c_void)> = OnceLock::new();
 
-/// Has the check pass over an allocation, and all that it points to.
+/// Has LeakSanitizer pass over an allocation, and all that it points to.
 pub fn ignore<T>(allocation: *mut T) -> *mut T {
     // SAFETY: the function only looks the address up.
     IGNORE.get().inspect(|it| unsafe { it(allocation.cast()) });
     allocation
 }
 
-/// Each stands for the C library's function of its name, with the same contract.
+/// Defines a wrapper for each of these functions of the C library, which ignores what that allocates.
 macro_rules! allocators {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
         $(unsafe extern "C" fn $name($($argument: $type),*) -> $result {
@@ -48,18 +48,18 @@ unsafe extern "C" fn posix_memalign(to: *mut *mut c_void, alignment: usize, byte
     }
 }
 
-/// Hides CUPTI's allocations from the check, since it loses a few. It does nothing in a program with no such check.
+/// Hides CUPTI's allocations from LeakSanitizer, since CUPTI leaks a few. It does nothing in a program without it.
 ///
-/// Older sanitizers also guess the bounds of a library's thread-locals. For a block as small as CUPTI 12's
-/// they can guess wrongly, and crash. So CUPTI asks the loader directly, whose blocks the check knows.
+/// Older sanitizers also wrap `__tls_get_addr`, to guess the bounds of a library's thread-locals. For a block as
+/// small as CUPTI 12's they can guess wrongly, and crash. So CUPTI is pointed at the loader's own function.
 pub fn exempt(cupti: &Library) -> Option<()> {
     const THREAD_LOCALS: &str = "__tls_get_addr";
     let program = Library::program()?;
     // SAFETY: that is its signature in `lsan_interface.h`, and a sanitizer is never unloaded.
     let _ = IGNORE.set(unsafe { program.function("__lsan_ignore_object") }?);
-    let loaders = Library::loaded("libc.so.6".as_ref())?.symbol(THREAD_LOCALS);
+    let unwrapped = Library::loaded("libc.so.6".as_ref())?.symbol(THREAD_LOCALS);
     let pairs = (allocators().into_iter())
-        .chain(loaders.map(|it| (THREAD_LOCALS, it.as_ptr().cast_const().cast())))
+        .chain(unwrapped.map(|it| (THREAD_LOCALS, it.as_ptr().cast_const().cast())))
         .filter_map(|(name, to)| Some((program.symbol(name)?.addr().get(), to.addr())));
     loaded::redirect_references(cupti, &Vec::from_iter(pairs))
 }

@@ -322,6 +322,7 @@ impl Session {
             engines.between_launches(gate, true, || self.shared.flush_everything());
             engines.finish(gate);
         }
+        // Dropping it would stop CUPTI's records and unsubscribe, so it is leaked.
         crate::sanitizer::ignore(Box::into_raw(Box::new(self)));
     }
 }

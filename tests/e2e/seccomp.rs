@@ -60,7 +60,7 @@ threading.Thread(target=fork).start()
 "#;
 
 #[test]
-fn so_does_a_child_that_a_thread_has_forked_once_its_stack_is_taught() {
+fn with_ebpf_a_child_that_a_thread_has_forked_lives_under_a_filter_that_kills() {
     let (sandbox, python, driver) = (program("no_root.c"), python("3.14t"), script("driver.py"));
     let job = [
         &sandbox,

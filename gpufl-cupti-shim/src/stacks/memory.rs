@@ -56,7 +56,8 @@ impl Memory for Plain {
         Some(())
     }
 
-    /// It gives nothing without a channel. eBPF can then read it, and no seccomp filter kills for that.
+    /// With eBPF it gives nothing, so the call goes by the probe. The shim then needs no `process_vm_readv`,
+    /// which a seccomp filter may kill for.
     #[cold]
     fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T> {
         channel::current()?;
@@ -86,7 +87,7 @@ pub fn checked_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<()> {
     }
 }
 
-/// The same by `process_vm_readv` alone, which fails at a guard page.
+/// As [`checked_copy`], but never through `/proc/self/mem`, which would read on through a guard page.
 pub fn strict_copy(tid: u32, address: u64, to: &mut [u8]) -> nix::Result<()> {
     let piece = |start| libc::iovec {
         iov_base: start,

@@ -167,7 +167,7 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *out, CUpti_CallbackFunc callb
     pthread_mutex_lock(&lock);
     bool taken = subscriber;
     if (!taken) {
-        /* The real one loses a few small allocations too. */
+        /* The real one leaks a few small allocations too. */
         *(void *volatile *)out = malloc(24);
         *out = calloc(1, sizeof **out);
         (*out)->callback = callback;

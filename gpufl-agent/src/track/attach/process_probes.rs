@@ -104,8 +104,8 @@ impl ProcessProbes {
             }
     }
 
-    /// The loss for an obstacle, once that is known. A stuck process needs no probes of its own if the shared
-    /// ones cover its shim. `now` is the end of time when nothing more will be heard from it.
+    /// Gives `process_not_followed`, at most once, if an obstacle may have hidden launches. It hid none if the
+    /// shared probes cover the process's shim. A `now` of `u64::MAX` decides at once, for the last report.
     pub fn take_loss(&mut self, now: u64) -> Option<Item> {
         if self.miss == Miss::No && self.is_blocked() {
             self.miss = Miss::Possible(now);
