@@ -7,10 +7,19 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
+
+static USES_FILES: AtomicBool = AtomicBool::new(false);
+
+/// Has every later read go through a file. A recorder with no eBPF may be in a sandbox, whose seccomp
+/// filter kills for `process_vm_readv`.
+pub fn use_only_files() {
+    USES_FILES.store(true, Relaxed);
+}
 
 fn lent() -> MutexGuard<'static, BTreeMap<u32, Arc<File>>> {
     static LENT: Mutex<BTreeMap<u32, Arc<File>>> = Mutex::new(BTreeMap::new());
@@ -47,9 +56,8 @@ pub fn open(task: u32) -> io::Result<Arc<File>> {
 
 /// Copies from the process's memory, and returns how many bytes could be read.
 pub fn read(task: u32, address: u64, to: &mut [u8]) -> Option<usize> {
-    let lent = lent().get(&task).cloned();
-    if let Some(file) = lent {
-        return file.read_at(to, address).ok();
+    if USES_FILES.load(Relaxed) {
+        return open(task).ok()?.read_at(to, address).ok();
     }
     let remote = [RemoteIoVec {
         base: address as usize,

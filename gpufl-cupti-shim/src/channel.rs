@@ -32,7 +32,7 @@ static RING: AtomicPtr<Ring> = AtomicPtr::new(null_mut());
 static SERIAL: AtomicU64 = AtomicU64::new(0);
 static SAMPLE_PERIOD_NS: AtomicU64 = AtomicU64::new(0);
 static SOCKET: Descriptor = Descriptor::none();
-/// The process's `/proc/self/mem`, while a channel is open. Stacks are read from it where `process_vm_readv` is refused.
+/// The process's `/proc/self/mem`, while a channel is open. A thread with a seccomp filter reads its stacks from it.
 pub static MEMORY: Descriptor = Descriptor::none();
 static IS_CHANGING: AtomicBool = AtomicBool::new(false);
 static WAS_FORKED: AtomicBool = AtomicBool::new(false);
@@ -171,10 +171,11 @@ fn open(address: Address) -> nix::Result<()> {
         )
     };
     let (file, ring) = new_ring().inspect_err(|error| _ = greet(error.desc(), &[]))?;
+    // `/proc/self` has no memory once the main thread has ended. This file outlives the thread that opens it.
     let memory = File::options()
         .read(true)
         .write(true)
-        .open("/proc/self/mem");
+        .open("/proc/thread-self/mem");
     let files = [Ok(file.as_raw_fd()), memory.as_ref().map(File::as_raw_fd)];
     let name = std::fs::read_to_string("/proc/self/comm").unwrap_or("\n".into());
     greet(&name, &Vec::from_iter(files.into_iter().flatten())).inspect_err(|_| release(ring))?;

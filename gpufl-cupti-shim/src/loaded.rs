@@ -142,7 +142,9 @@ fn redirect_pointers(base: u64, dynamic: &[[u64; 2]], pairs: &[(usize, usize)]) 
 
 /// Writes a word, even to a page that is read-only.
 fn overwrite(place: u64, value: u64) -> Option<()> {
-    let memory = std::fs::File::options().write(true).open("/proc/self/mem");
+    let memory = std::fs::File::options()
+        .write(true)
+        .open("/proc/thread-self/mem");
     memory.ok()?.write_all_at(&value.to_ne_bytes(), place).ok()
 }
 

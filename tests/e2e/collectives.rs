@@ -3,7 +3,9 @@
 use gpufl_tests::workload::Workload;
 use serde_json::{Value, json};
 
-use crate::support::{Session, assert_mentions, built, line_of, python, run, script, wait_until};
+use crate::support::{
+    Recording, Running, Session, assert_mentions, built, line_of, python, run, script, wait_until,
+};
 
 pub fn nccl() -> String {
     built(Workload::library("fake_nccl.c", "libnccl.so.2"))
@@ -111,13 +113,8 @@ fn the_late_rank_is_named_with_the_line_where_it_lost_the_time() {
     assert_eq!(report["hangs"], json!([]));
 }
 
-/// Lets a rank go quiet until its stack is stored with `function` in it. That stack must reach its root.
-fn go_quiet(arguments: &[&str], function: &str) {
-    let session = Session::new();
-    let mut job = session.start_record(
-        &[],
-        &[&[&*native_rank(), "serves", "0"], arguments].concat(),
-    );
+/// Lets a recorded rank go quiet until its stack is stored with `function` in it, and then lets it finish.
+pub fn finish_once_quiet(session: &Session, mut job: Running, function: &str) -> Recording {
     job.expect("ready");
     let store = session.path("recording");
     let export = [
@@ -131,7 +128,17 @@ fn go_quiet(arguments: &[&str], function: &str) {
     });
     job.ask("");
     job.send("");
-    let recording = session.recording(job.finish().succeeded());
+    session.recording(job.finish().succeeded())
+}
+
+/// The quiet rank's stack must have `function` in it, and reach its root.
+fn go_quiet(arguments: &[&str], function: &str) {
+    let session = Session::new();
+    let job = session.start_record(
+        &[],
+        &[&[&*native_rank(), "serves", "0"], arguments].concat(),
+    );
+    let recording = finish_once_quiet(&session, job, function);
     let stacks = recording.sql(&format!(
         "SELECT DISTINCT frames[1].function,
              list_has_all([it.function FOR it IN frames], ['main', 'serves', '{function}'])

@@ -3,7 +3,9 @@
 use nix::sys::signal::Signal;
 
 use crate::sessions::debugged;
-use crate::support::{Agent, Recording, Running, Session, program, wait_until};
+use crate::support::{
+    Agent, Recording, Running, Session, assert_mentions, program, python, script, wait_until,
+};
 
 fn wait_for_the_main_thread_to_exit(job: &Running) {
     wait_until("the main thread exits", || {
@@ -88,4 +90,39 @@ fn probes_stay_when_one_thread_after_another_exits() {
     second.stop();
     job.ask("work 7");
     assert_seven_launches(&agent.stop());
+}
+
+const STARTS_CUDA_LATE: &str = r#"
+import ctypes, os, sys, threading
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+def work():
+    while ") Z " not in open("/proc/self/stat").read():
+        os.sched_yield()
+    import driver
+    driver.launch("late")
+    driver.finish()
+    ctypes.CDLL(None).exit(0)
+threading.Thread(target=work).start()
+ctypes.CDLL(None).pthread_exit(None)
+"#;
+
+#[test]
+fn one_that_then_starts_cuda_in_a_container_has_its_stacks_without_ebpf() {
+    let (sandbox, python, driver) = (program("no_root.c"), python("3.12"), script("driver.py"));
+    let job = [
+        &sandbox,
+        "sandbox",
+        &python,
+        "-c",
+        STARTS_CUDA_LATE,
+        &driver,
+    ];
+    let recording = Session::new().with_ebpf(false).record(&job);
+    let stacks = Vec::from_iter(recording.folded(&[]).into_keys());
+    assert_eq!(stacks.len(), 1, "{stacks:?}");
+    assert_mentions(
+        &stacks[0],
+        &["start_thread", ";work (", "ffi_call", ";late"],
+    );
+    recording.assert_nothing_lost();
 }

@@ -1,6 +1,9 @@
 //! Jobs whose seccomp filter forbids `process_vm_readv`.
 
-use crate::support::{Session, program, python, script, totals};
+use nix::sys::signal::Signal;
+
+use crate::collectives::{finish_once_quiet, native_rank};
+use crate::support::{Running, Session, gpufl_binary, program, python, script, text, totals};
 
 const TWO_THREADS: &str = r#"
 import os, sys, threading
@@ -39,6 +42,61 @@ fn with_ebpf_a_python_job_lives_under_a_filter_that_kills() {
 #[test]
 fn without_ebpf_a_job_has_its_stacks_under_a_filter_that_refuses() {
     expect_whole_stacks(false, "refusing");
+}
+
+#[test]
+fn without_ebpf_a_job_has_its_stacks_under_a_filter_that_kills() {
+    expect_whole_stacks(false, "killing");
+}
+
+/// Starts `record` itself under a filter that kills, as a service's or a container's would hold it.
+fn start_filtered_record(session: &Session, job: &[&str]) -> Running {
+    let gpufl = text(gpufl_binary());
+    let mut command = session.command(&[&program("no_root.c"), "killing", &gpufl]);
+    command.args(["record", "-o", &session.path("recording"), "--"]);
+    Running::start(command.args(job))
+}
+
+#[test]
+fn a_recorder_lives_under_a_filter_that_kills_when_it_looks_for_the_modules_of_an_ended_job() {
+    let (session, python) = (Session::new().with_ebpf(false), python("3.12"));
+    let job = r#"echo ready; read _; echo | "$@" >/dev/null; echo ok"#;
+    let job = ["sh", "-c", job, "sh", &python, &script("modules.py")];
+    let mut record = start_filtered_record(&session, &job);
+    record.expect("ready");
+    record.signal(Signal::SIGSTOP);
+    record.ask("");
+    record.signal(Signal::SIGCONT);
+    let recording = session.recording(record.finish().succeeded());
+    assert_eq!(recording.kernel_counts()["Net"], 2);
+}
+
+/// Its launches and its quiet rank must have their frames on the fiber.
+fn expect_fiber_stacks(session: &Session, record: Running) {
+    let recording = finish_once_quiet(session, record, "read_line");
+    let counts = recording.sql_totals(
+        "WITH on_fiber AS (
+             SELECT stack_id FROM stacks
+             WHERE list_has_all([f.function FOR f IN frames], ['fiber_main', 'serves']))
+         SELECT 'kernels', count(*) FROM kernels SEMI JOIN on_fiber USING (stack_id)
+         UNION SELECT 'quiet', count(DISTINCT pid) FROM communicators SEMI JOIN on_fiber USING (stack_id)",
+    );
+    assert_eq!(counts, totals([("kernels", 20), ("quiet", 1)]));
+    recording.assert_nothing_lost();
+}
+
+#[test]
+fn a_fibers_stack_is_read_up_to_its_guard_page() {
+    let session = Session::new();
+    let record = session.start_record(&[], &[&native_rank(), "fiber"]);
+    expect_fiber_stacks(&session, record);
+}
+
+#[test]
+fn a_fiber_has_its_stacks_where_the_recorder_too_is_under_a_filter_that_kills() {
+    let session = Session::new().with_ebpf(false);
+    let record = start_filtered_record(&session, &[&native_rank(), "fiber"]);
+    expect_fiber_stacks(&session, record);
 }
 
 /// In a free-threaded Python, this child's main thread runs a copy of the bytecode, which only a checked read can find.

@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
+#include <ucontext.h>
 
 #include "gpu.h"
 
@@ -111,7 +112,9 @@ FRAME static void spin(int poller) {
     getchar();
 }
 
-/* serves RANK [spinning]: twice, it calls ten collectives and waits for a line. */
+FRAME static void read_line(int poller) { getchar(); }
+
+/* serves RANK [spinning|reading]: twice, it calls ten collectives and waits for a line. */
 FRAME static void serves(char **arguments) {
     Comm world = ncclCommInitRankConfig(2, 0xa, atoi(arguments[0]), 1);
     int poller = epoll_create1(0);
@@ -119,8 +122,25 @@ FRAME static void serves(char **arguments) {
     for (int round = 0; round < 2; round++) {
         for (int i = 0; i < 10; i++) ncclAllReduce(1000, 0, world, NULL);
         say(round ? "ok" : "ready");
-        (arguments[1] ? spin : load_batch)(poller);
+        (!arguments[1] ? load_batch : strcmp(arguments[1], "reading") ? spin : read_line)(poller);
     }
+}
+
+FRAME static void fiber_main(void) { serves((char *[]){"0", "reading"}); }
+
+/* Serves on a fiber. It fails if anything has read the guard page above that stack, or the page beyond. */
+FRAME static void fiber(char **arguments) {
+    size_t page = getpagesize(), bytes = 1 << 20;
+    char *stack = mmap(NULL, bytes + 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(stack + bytes, page, PROT_NONE);
+    ucontext_t own, other;
+    getcontext(&other);
+    other.uc_stack = (stack_t){.ss_sp = stack, .ss_size = bytes};
+    other.uc_link = &own;
+    makecontext(&other, fiber_main, 0);
+    swapcontext(&own, &other);
+    unsigned char resident[2];
+    if (mincore(stack + bytes, 2 * page, resident) || (resident[0] | resident[1]) & 1) _exit(72);
 }
 
 /* slow HOW: calls one collective, and then mostly sleeps while it `writes`, or while its child `computes`. */
@@ -154,5 +174,5 @@ FRAME static void cost(char **arguments) {
     printf("%.0f ns\n", best);
 }
 
-SCENARIOS(SCENARIO(forms), SCENARIO(bad_payloads), SCENARIO(serves), SCENARIO(slow),
-          SCENARIO(cost))
+SCENARIOS(SCENARIO(forms), SCENARIO(bad_payloads), SCENARIO(serves), SCENARIO(fiber),
+          SCENARIO(slow), SCENARIO(cost))

@@ -17,7 +17,7 @@ use tempfile::TempDir;
 
 use self::connection::Connection;
 use super::round::{Drained, ROUND_BYTES};
-use crate::descriptors;
+use crate::{descriptors, memory};
 
 /// No shim can wake us, so this is the longest that a new stack waits to be taught.
 const LOOK_MS: u16 = 2;
@@ -36,6 +36,7 @@ pub struct Channels {
 
 impl Channels {
     pub fn listen(sample_period_ns: u64) -> anyhow::Result<Self> {
+        memory::use_only_files();
         let listener = socket::socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?;
         let bind = |parent: &Path| {
             let private = Permissions::from_mode(0o700);

@@ -9,7 +9,7 @@ use gpufl_abi::ring::{
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::memory::{Checked, Memory, Plain, checked_copy, strict_copy};
+use super::memory::{Checked, Memory, Plain, checked_copy, fiber_copy};
 use super::python::{self, Frames, Start, Walk};
 use crate::channel::Channel;
 use crate::thread::ThreadStack;
@@ -114,7 +114,7 @@ impl Capturer {
         {
             let copied = match room {
                 Some(_) => checked_copy(self.tid, address, page),
-                None => strict_copy(self.tid, address, page).ok(),
+                None => fiber_copy(self.tid, address, page),
             };
             if copied.is_none() {
                 break;

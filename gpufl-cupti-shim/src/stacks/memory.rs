@@ -29,7 +29,7 @@ pub trait Memory {
     }
 }
 
-/// `/proc/self/mem`, which no seccomp filter can tell from another file. Unlike [`strict_copy`], it also
+/// `/proc/self/mem`, which no seccomp filter can tell from another file. Unlike `process_vm_readv`, it also
 /// reads guard pages and a device's mappings.
 impl Memory for File {
     fn copy(&mut self, address: u64, to: &mut [u8]) -> Option<()> {
@@ -56,8 +56,7 @@ impl Memory for Plain {
         Some(())
     }
 
-    /// With eBPF it gives nothing, so the call goes by the probe. The shim then needs no `process_vm_readv`,
-    /// which a seccomp filter may kill for.
+    /// With eBPF it gives nothing, so the call goes by the probe. Under a seccomp filter, a checked read needs a channel.
     #[cold]
     fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T> {
         channel::current()?;
@@ -73,22 +72,32 @@ impl Memory for Plain {
 
 /// Has Linux copy the memory, which costs about a microsecond. `tid` is the calling thread's.
 pub fn checked_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<()> {
-    match strict_copy(tid, address, to) {
-        Ok(()) => Some(()),
-        Err(Errno::EFAULT) => None,
-        // The default seccomp filters of older container runtimes refuse that call.
-        Err(_) => {
-            let (file, len) = (channel::MEMORY.get()?.as_raw_fd(), to.len());
-            // SAFETY: it writes only to `to`. glibc's wrapper would act on a pending `pthread_cancel`.
-            let copied =
-                unsafe { libc::syscall(libc::SYS_pread64, file, to.as_mut_ptr(), len, address) };
-            (copied == len as i64).then_some(())
-        }
+    (direct_copy(tid, address, to).unwrap_or_else(|| file_copy(address, to))).then_some(())
+}
+
+/// As [`checked_copy`], for a page that may lie past the top of a fiber's stack.
+pub fn fiber_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<()> {
+    direct_copy(tid, address, to)
+        .unwrap_or_else(|| is_ordinary(address) && file_copy(address, to))
+        .then_some(())
+}
+
+/// Whether a page can be read, and is no guard page and no device's. It is false before Linux 5.14.
+pub fn is_ordinary(address: u64) -> bool {
+    // SAFETY: neither call changes what memory holds.
+    unsafe {
+        let page = address & !(libc::getauxval(libc::AT_PAGESZ) - 1);
+        let page = std::ptr::without_provenance_mut(page as usize);
+        libc::madvise(page, 1, libc::MADV_POPULATE_READ) == 0
     }
 }
 
-/// As [`checked_copy`], but never through `/proc/self/mem`, which would read on through a guard page.
-pub fn strict_copy(tid: u32, address: u64, to: &mut [u8]) -> nix::Result<()> {
+/// Whether `process_vm_readv` copied it all, or `None` where that call cannot be used.
+fn direct_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<bool> {
+    // A seccomp filter may kill for that call, and a thread can gain a filter at any time.
+    // SAFETY: it takes no pointers.
+    (unsafe { libc::syscall(libc::SYS_prctl, libc::PR_GET_SECCOMP, 0, 0, 0, 0) } == 0)
+        .then_some(())?;
     let piece = |start| libc::iovec {
         iov_base: start,
         iov_len: to.len(),
@@ -110,10 +119,21 @@ pub fn strict_copy(tid: u32, address: u64, to: &mut [u8]) -> nix::Result<()> {
             0usize,
         )
     };
-    match Errno::result(copied)? == to.len() as i64 {
-        true => Ok(()),
-        false => Err(Errno::EFAULT),
+    match Errno::result(copied) {
+        Ok(_) | Err(Errno::EFAULT) => Some(copied == to.len() as i64),
+        Err(_) => None,
     }
+}
+
+/// Whether the channel's `/proc/self/mem` gave it all.
+fn file_copy(address: u64, to: &mut [u8]) -> bool {
+    channel::MEMORY.get().is_some_and(|file| {
+        let (file, len) = (file.as_raw_fd(), to.len());
+        // SAFETY: it writes only to `to`. glibc's wrapper would act on a pending `pthread_cancel`.
+        unsafe {
+            libc::syscall(libc::SYS_pread64, file, to.as_mut_ptr(), len, address) == len as i64
+        }
+    })
 }
 
 /// Reads by [`checked_copy`], and keeps what lies around each address.

@@ -12,7 +12,7 @@ use gpufl_abi::batch::MAX_TEXT;
 use gpufl_abi::nccl::{MAX_SNAPSHOT_BYTES, Snapshot, SnapshotPart};
 use gpufl_abi::ring::{Content, PAGE_BYTES, flags};
 
-use super::memory::Memory;
+use super::memory::{Memory, is_ordinary};
 use super::python::{self, Frames, Walk};
 use crate::batch::Batch;
 use crate::communicators::Caller;
@@ -49,9 +49,7 @@ pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
         add_frames(&mut batch, hash, &frames, walk)?;
         batch.send();
     }
-    // A fiber's stack is left out, since its top is not known.
-    if let Some(room) = blocked.and(stack.room_above(sp)) {
-        add_pages(&mut batch, memory, sp, sp + room);
+    if blocked.is_some() && add_pages(&mut batch, memory, sp, stack.room_above(sp)) {
         // A thread that has moved meanwhile may have changed those pages.
         (blocked_at(tid) == blocked).then_some(())?;
         (snapshot.sp, snapshot.ip) = (sp, ip);
@@ -105,15 +103,17 @@ fn add_frames(batch: &mut Batch, key: u64, found: &Frames, mut walk: Walk<File>)
     Some(())
 }
 
-fn add_pages(batch: &mut Batch, memory: &mut File, sp: u64, top: u64) {
+/// Returns whether it added any. `room` is unknown on a fiber's stack, which ends where ordinary memory does.
+fn add_pages(batch: &mut Batch, memory: &mut File, sp: u64, room: Option<u64>) -> bool {
     let (first, mut page) = (sp & !(PAGE_BYTES as u64 - 1), [0; PAGE_BYTES]);
-    for address in (first..top)
+    let added = (first..sp.saturating_add(room.unwrap_or(u64::MAX)))
         .step_by(PAGE_BYTES)
         .take(MAX_SNAPSHOT_BYTES / PAGE_BYTES)
-    {
-        if memory.copy(address, &mut page).is_none() {
-            break;
-        }
-        add_part(batch, Content::StackPage, address, 0, &page);
-    }
+        .take_while(|&address| room.is_some() || is_ordinary(address))
+        .map_while(|address| {
+            memory.copy(address, &mut page)?;
+            add_part(batch, Content::StackPage, address, 0, &page);
+            Some(())
+        });
+    added.count() > 0
 }
