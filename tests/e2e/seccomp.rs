@@ -1,4 +1,4 @@
-//! Jobs whose seccomp filter forbids `process_vm_readv`.
+//! How stacks are read under a seccomp filter that forbids `process_vm_readv`, and on a fiber.
 
 use nix::sys::signal::Signal;
 
@@ -87,9 +87,11 @@ fn expect_fiber_stacks(session: &Session, record: Running) {
 
 #[test]
 fn a_fibers_stack_is_read_up_to_its_guard_page() {
-    let session = Session::new();
-    let record = session.start_record(&[], &[&native_rank(), "fiber"]);
-    expect_fiber_stacks(&session, record);
+    for has_ebpf in [true, false] {
+        let session = Session::new().with_ebpf(has_ebpf);
+        let record = session.start_record(&[], &[&native_rank(), "fiber"]);
+        expect_fiber_stacks(&session, record);
+    }
 }
 
 #[test]
