@@ -106,8 +106,8 @@ fn it_exports_only_its_entry_points() {
 
 #[test]
 fn preloading_starts_nothing() {
-    let script =
-        "cd /proc/$$; set -- task/* fd/*; echo $#; grep -E 'SigBlk|SigCgt' /proc/self/status";
+    // It must not fork, since dash then clears its signal mask.
+    let script = "cd /proc/$$; set -- task/* fd/*; echo $#; exec grep -E 'SigBlk|SigCgt' status";
     let run = |preload: &Path| {
         let mut shell = Command::new("sh");
         shell

@@ -37,12 +37,15 @@ fn input_output_and_status_pass_through() {
 #[test]
 fn the_job_inherits_no_descriptors_and_no_signal_settings() {
     let session = Session::new();
-    // One shell starts both, so that both begin with the same state.
-    let job = "ls /proc/self/fd; exec grep ^Sig[BI] /proc/self/status";
-    let both = r#"trap '' HUP; sh -c "$1"; echo; "$0" record -- sh -c "$1""#;
+    // One shell starts both, so that both begin with the same state. The job must not fork, since dash
+    // then clears its signal mask.
+    let job = "echo /proc/self/fd/*; exec grep ^Sig[BI] /proc/self/status";
+    let both = r#"start='env --ignore-signal=HUP --block-signal=USR1'
+                  $start sh -c "$1"; echo; $start "$0" record -- sh -c "$1""#;
     let gpufl = text(gpufl_binary());
     let both = run(&mut session.command(&["sh", "-c", both, &gpufl, job])).succeeded();
     let (alone, recorded) = both.stdout.trim_end().split_once("\n\n").unwrap();
+    assert_mentions(alone, &["SigBlk:\t0000000000000200"]);
     assert_eq!(recorded, alone);
 }
 
