@@ -21,7 +21,7 @@ use nix::sys::socket::{
 };
 
 use crate::descriptor::Descriptor;
-use crate::{clock, control, process};
+use crate::{clock, control, process, stacks, thread};
 
 /// Copied stacks leave the rest of the ring to events and batches, which are far smaller.
 const STACK_LIMIT: u64 = RING_BYTES / 4 * 3;
@@ -198,8 +198,23 @@ fn open(address: Address) -> nix::Result<()> {
 fn send_invocation(channel: Channel) -> Option<()> {
     let read = |name| std::fs::read(format!("/proc/thread-self/{name}")).ok();
     let stat = String::from_utf8_lossy(&read("stat")?).into_owned();
-    let stack_start = stat.rsplit_once(") ")?.1.split(' ').nth(25)?.parse().ok()?;
-    let (mut bytes, variables) = (read("cmdline")?, read("environ")?);
+    // By its number in `proc_pid_stat(5)`. The name is the second.
+    let field = |number: usize| {
+        stat.rsplit_once(") ")?
+            .1
+            .split(' ')
+            .nth(number - 3)?
+            .parse()
+            .ok()
+    };
+    let stack_start: u64 = field(28)?;
+    // A process that is not dumpable cannot open its own `environ`, but is told where that lies.
+    let variables = read("environ").or_else(|| {
+        let (start, end) = (field(50)?, field(51)?);
+        let mut block = vec![0; end.checked_sub(start)? as usize];
+        stacks::checked_copy(thread::id(), start, &mut block).map(|()| block)
+    })?;
+    let mut bytes = read("cmdline")?;
     bytes.truncate(MAX_BLOB.checked_sub(variables.len())?);
     let (header, arguments) = (channel.header(0), bytes.len() as u32);
     bytes.extend(variables);

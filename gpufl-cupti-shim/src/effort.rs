@@ -5,17 +5,23 @@
 
 use std::fs;
 
+use nix::sys::resource::{UsageWho, getrusage};
+
 use crate::clock::{self, MILLISECOND};
 
 /// A megabyte a second counts as a twentieth of a core.
 const NS_PER_BYTE: u64 = 50;
 /// `USER_HZ` is fixed on Linux.
 const TICK_NS: u64 = 10 * MILLISECOND;
+/// The unit of `getrusage`'s counts of blocks.
+const BLOCK_BYTES: u64 = 512;
 const MAX_PROCESSES: usize = 256;
 
 /// A total in nanoseconds, without the calling thread's own part. It can fall as processes leave.
 pub fn total_ns() -> u64 {
-    let bytes = moved_bytes("self").saturating_sub(moved_bytes("thread-self"));
+    let bytes = moved_bytes("self")
+        .zip(moved_bytes("thread-self"))
+        .map_or_else(storage_bytes, |(all, own)| all.saturating_sub(own));
     clock::process_cpu().saturating_sub(clock::thread_cpu())
         + descendants_ticks() * TICK_NS
         + bytes.saturating_mul(NS_PER_BYTE)
@@ -27,12 +33,19 @@ fn read(task: &str, file: &str) -> String {
 }
 
 /// What has been read and written. Those are the file's first two lines.
-fn moved_bytes(task: &str) -> u64 {
+fn moved_bytes(task: &str) -> Option<u64> {
     let text = read(task, "io");
     let counts = text
         .split_whitespace()
         .filter_map(|it| it.parse::<u64>().ok());
-    counts.take(2).sum()
+    counts.take(2).reduce(u64::saturating_add)
+}
+
+/// The part of that which reaches storage. It is all that a process can learn if it is not dumpable.
+fn storage_bytes() -> u64 {
+    getrusage(UsageWho::RUSAGE_SELF).map_or(0, |usage| {
+        (usage.block_reads() + usage.block_writes()) as u64 * BLOCK_BYTES
+    })
 }
 
 /// The CPU time of all descendants, with those that have ended.

@@ -25,6 +25,7 @@ use gpufl_abi::ring::{Event, Source};
 use self::capture::{Capturer, Python};
 pub use self::inbox::Inbox;
 pub use self::mappings::{send_new as send_new_mappings, while_unloading};
+pub use self::memory::checked_copy;
 use self::native::{Found, Patterns};
 use self::python::Walk;
 pub use self::python::find as find_python;

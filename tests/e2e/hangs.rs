@@ -124,17 +124,30 @@ fn a_stopped_rank_is_missed_though_its_shim_is_stopped_too() {
 #[test]
 fn a_rank_that_writes_or_whose_child_computes_is_not_asleep() {
     let session = Session::new().with_installed_shim();
-    let jobs = [["slow", "writes"], ["slow", "computes"], ["serves", "0"]];
+    let jobs = [
+        ["serves", "0"],
+        ["slow", "writes"],
+        ["slow", "computes"],
+        ["slow", "saves"],
+    ];
     let ranks = jobs.map(|[scenario, how]| session.serve(&[&native_rank(), scenario, how]));
-    let [_, second, third] = ranks.each_ref().map(|rank| rank.pid().to_string());
-    let agent = Agent::of(&session, &ranks[0], &["--pid", &second, "--pid", &third]);
+    let others = Vec::from_iter(
+        ranks[1..]
+            .iter()
+            .map(|rank| format!("--pid={}", rank.pid())),
+    );
+    let agent = Agent::of(
+        &session,
+        &ranks[0],
+        &Vec::from_iter(others.iter().map(String::as_str)),
+    );
     let each = |name| ranks.each_ref().map(|rank| metric(&agent, name, rank));
     wait_until("the idle rank has slept", || {
-        each("asleep_seconds")[2] >= 8.0
+        each("asleep_seconds")[0] >= 8.0
     });
-    assert_eq!(each("quiet_seconds").map(|it| it >= 5.0), [true; 3]);
+    assert_eq!(each("quiet_seconds").map(|it| it >= 5.0), [true; 4]);
     assert_eq!(
         each("asleep_seconds").map(|it| it >= 5.0),
-        [false, false, true]
+        [true, false, false, false]
     );
 }

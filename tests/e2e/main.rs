@@ -44,5 +44,6 @@ mod stuck;
 mod support;
 mod tables;
 mod tensor_memory;
+mod undumpable;
 mod untrusted;
 mod whole_host;

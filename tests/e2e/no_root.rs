@@ -14,7 +14,7 @@ use crate::support::{
     python, run, script, text, totals, wait_until,
 };
 
-const AS_NOBODY: [&str; 4] = [
+pub const AS_NOBODY: [&str; 4] = [
     "setpriv",
     "--reuid=65534",
     "--regid=65534",
@@ -33,7 +33,7 @@ fn with_own_tmpdir(session: Session) -> Session {
 }
 
 /// Gives the session's folder to nobody, with copies of gpufl and `launches.c`.
-fn for_nobody() -> (Session, String, String) {
+pub fn for_nobody() -> (Session, String, String) {
     let session = session().with_public_driver();
     chown(session.path(""), Some(NOBODY), Some(NOBODY)).unwrap();
     let copies = (

@@ -101,6 +101,18 @@ fn a_fiber_has_its_stacks_where_the_recorder_too_is_under_a_filter_that_kills() 
     expect_fiber_stacks(&session, record);
 }
 
+#[test]
+fn before_linux_5_14_a_fibers_stack_under_a_filter_is_counted_as_lost() {
+    let (sandbox, session) = (program("no_root.c"), Session::new().with_ebpf(false));
+    let mut record = session.start_record(&[], &[&sandbox, "before_5_14", &native_rank(), "fiber"]);
+    record.expect("ready");
+    record.ask("");
+    record.send("");
+    let recording = session.recording(record.finish().succeeded());
+    assert_eq!(recording.sql("SELECT count(*) FROM kernels"), ["20"]);
+    assert_eq!(recording.losses(), totals([("stack_lost", 20)]));
+}
+
 /// In a free-threaded Python, this child's main thread runs a copy of the bytecode, which only a checked read can find.
 const FORKED_BY_A_THREAD: &str = r#"
 import os, sys, threading

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <stddef.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -16,18 +17,24 @@
 #define REFUSE(call) RULE(call, SECCOMP_RET_ERRNO | EPERM)
 
 /* sandbox PROGRAM...: runs it without the system calls that Docker refuses, nor ptrace.
- * `refusing` refuses process_vm_readv too, as an older Docker does, and `killing` kills for it. */
+ * `refusing` refuses process_vm_readv too, as an older Docker does, and `killing` kills for it.
+ * `before_5_14` lacks MADV_POPULATE_READ, as Linux did then. */
 __attribute__((constructor)) static void sandbox(int count, char **arguments) {
     if (count < 3) return;
-    unsigned on_read = SECCOMP_RET_ALLOW;
+    unsigned on_read = SECCOMP_RET_ALLOW, on_populate = SECCOMP_RET_ALLOW;
     if (!strcmp(arguments[1], "refusing")) on_read = SECCOMP_RET_ERRNO | EPERM;
     else if (!strcmp(arguments[1], "killing")) on_read = SECCOMP_RET_KILL_PROCESS;
+    else if (!strcmp(arguments[1], "before_5_14")) on_populate = SECCOMP_RET_ERRNO | EINVAL;
     else if (strcmp(arguments[1], "sandbox")) return;
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         REFUSE(bpf), REFUSE(perf_event_open), REFUSE(unshare), REFUSE(mount), REFUSE(setns),
         REFUSE(pidfd_getfd), REFUSE(kcmp), REFUSE(io_uring_setup), REFUSE(userfaultfd),
-        REFUSE(ptrace), RULE(process_vm_readv, on_read), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+        REFUSE(ptrace), RULE(process_vm_readv, on_read),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_madvise, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, MADV_POPULATE_READ, 0, 1), BPF_STMT(BPF_RET | BPF_K, on_populate),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
     struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
     if (!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter))
@@ -77,4 +84,22 @@ FRAME static void scribbles(char **arguments) {
     }
 }
 
-SCENARIOS(SCENARIO(naps), SCENARIO(handles), SCENARIO(scribbles))
+__attribute__((constructor)) static void hide_memory(int count, char **arguments) {
+    if (count > 1 && !strcmp(arguments[1], "undumpable")) prctl(PR_SET_DUMPABLE, 0);
+}
+
+static int next_descriptor(void) {
+    int number = dup(0);
+    close(number);
+    return number;
+}
+
+/* Cannot open its own memory, from before CUDA starts. It fails if its launches leave descriptors open. */
+FRAME static void undumpable(char **arguments) {
+    if (fopen("/proc/self/mem", "r")) exit(72);
+    int before = next_descriptor();
+    for (int i = 0; i < 100; i++) LAUNCH(kernel("step"), 1000);
+    if (next_descriptor() > before + 10) exit(73);
+}
+
+SCENARIOS(SCENARIO(naps), SCENARIO(handles), SCENARIO(scribbles), SCENARIO(undumpable))

@@ -1,4 +1,5 @@
 /* One rank of a job that uses fake_nccl.c. */
+#define _GNU_SOURCE
 #include <fcntl.h>
 #include <nvtx3/nvToolsExtPayload.h>
 #include <sys/epoll.h>
@@ -143,7 +144,8 @@ FRAME static void fiber(char **arguments) {
     if (mincore(stack + bytes, 2 * page, resident) || (resident[0] | resident[1]) & 1) _exit(72);
 }
 
-/* slow HOW: calls one collective, and then mostly sleeps while it `writes`, or while its child `computes`. */
+/* slow HOW: calls one collective, and then mostly sleeps while it `writes`, or while its child `computes`.
+ * One that `saves` drops its privileges, and writes to a file on a disk. */
 FRAME static void slow(char **arguments) {
     static char megabyte[1 << 20];
     ncclAllReduce(1000, 0, ncclCommInitRankConfig(2, 0xa, 0, 1), NULL);
@@ -155,8 +157,13 @@ FRAME static void slow(char **arguments) {
         for (;; usleep(75000))
             for (clock_t end = clock() + CLOCKS_PER_SEC / 40; clock() < end;) {}
     }
-    for (int null = open("/dev/null", O_WRONLY); write(null, megabyte, sizeof megabyte) > 0;)
-        usleep(100000);
+    int saves = !strcmp(arguments[0], "saves");
+    if (saves && setuid(65534)) exit(72);
+    for (;; usleep(100000)) {
+        int file = saves ? open("/var/tmp", O_TMPFILE | O_WRONLY, 0600) : open("/dev/null", O_WRONLY);
+        if (write(file, megabyte, sizeof megabyte) < 0) exit(73);
+        close(file);
+    }
 }
 
 /* Prints the nanoseconds of a call that launches nothing, at best. */

@@ -9,7 +9,7 @@ use gpufl_abi::ring::{
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::memory::{Checked, Memory, Plain, checked_copy, fiber_copy};
+use super::memory::{Checked, Memory, Plain, checked_copy, copy_page};
 use super::python::{self, Frames, Start, Walk};
 use crate::channel::Channel;
 use crate::thread::ThreadStack;
@@ -112,11 +112,7 @@ impl Capturer {
             .step_by(PAGE_BYTES)
             .take(MAX_STACK_PAGES)
         {
-            let copied = match room {
-                Some(_) => checked_copy(self.tid, address, page),
-                None => fiber_copy(self.tid, address, page),
-            };
-            if copied.is_none() {
+            if copy_page(self.tid, address, page, room.is_none()).is_none() {
                 break;
             }
             // The thread goes on copying its stack until the recorder has taught it, and most pages

@@ -1,11 +1,11 @@
 //! Ways to read the process's own memory: with plain loads, and with reads that cannot fault.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::fd::{AsRawFd, IntoRawFd};
 
 use bytemuck::Pod;
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::unistd::pipe2;
 
 use crate::channel;
 
@@ -29,14 +29,6 @@ pub trait Memory {
     }
 }
 
-/// `/proc/self/mem`, which no seccomp filter can tell from another file. Unlike `process_vm_readv`, it also
-/// reads guard pages and a device's mappings.
-impl Memory for File {
-    fn copy(&mut self, address: u64, to: &mut [u8]) -> Option<()> {
-        self.read_exact_at(to, address).ok()
-    }
-}
-
 pub struct Plain(());
 
 impl Plain {
@@ -56,7 +48,7 @@ impl Memory for Plain {
         Some(())
     }
 
-    /// With eBPF it gives nothing, so the call goes by the probe. Under a seccomp filter, a checked read needs a channel.
+    /// With eBPF it gives nothing, so the call goes by the probe.
     #[cold]
     fn doubtful_field<T: Pod>(&mut self, object: u64, offset: u16) -> Option<T> {
         channel::current()?;
@@ -75,15 +67,15 @@ pub fn checked_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<()> {
     (direct_copy(tid, address, to).unwrap_or_else(|| file_copy(address, to))).then_some(())
 }
 
-/// As [`checked_copy`], for a page that may lie past the top of a fiber's stack.
-pub fn fiber_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<()> {
+/// As [`checked_copy`], for a page of a stack. The top of a fiber's is unknown, so the page may lie past it.
+pub fn copy_page(tid: u32, address: u64, to: &mut [u8], is_fiber: bool) -> Option<()> {
     direct_copy(tid, address, to)
-        .unwrap_or_else(|| is_ordinary(address) && file_copy(address, to))
+        .unwrap_or_else(|| (!is_fiber || is_ordinary(address)) && file_copy(address, to))
         .then_some(())
 }
 
 /// Whether a page can be read, and is no guard page and no device's. It is false before Linux 5.14.
-pub fn is_ordinary(address: u64) -> bool {
+fn is_ordinary(address: u64) -> bool {
     // SAFETY: neither call changes what memory holds.
     unsafe {
         let page = address & !(libc::getauxval(libc::AT_PAGESZ) - 1);
@@ -125,15 +117,42 @@ fn direct_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<bool> {
     }
 }
 
-/// Whether the channel's `/proc/self/mem` gave it all.
+/// Whether it copied all, with only the calls that any program uses on files. Unlike `process_vm_readv`, those
+/// also read a device's mappings, and `/proc/self/mem` reads guard pages.
 fn file_copy(address: u64, to: &mut [u8]) -> bool {
-    channel::MEMORY.get().is_some_and(|file| {
-        let (file, len) = (file.as_raw_fd(), to.len());
-        // SAFETY: it writes only to `to`. glibc's wrapper would act on a pending `pthread_cancel`.
-        unsafe {
-            libc::syscall(libc::SYS_pread64, file, to.as_mut_ptr(), len, address) == len as i64
-        }
-    })
+    let Some(file) = channel::MEMORY.get() else {
+        return pipe_copy(address, to);
+    };
+    let (file, len) = (file.as_raw_fd(), to.len());
+    // SAFETY: it writes only to `to`. glibc's wrapper would act on a pending `pthread_cancel`.
+    unsafe { libc::syscall(libc::SYS_pread64, file, to.as_mut_ptr(), len, address) == len as i64 }
+}
+
+/// A process that is not dumpable cannot open its own memory, but a write to a pipe still fails where a load
+/// would fault. Each copy has its own pipe, so that threads and signal handlers need no lock.
+fn pipe_copy(address: u64, to: &mut [u8]) -> bool {
+    let Ok((reader, writer)) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK) else {
+        return false;
+    };
+    let (reader, writer) = (reader.into_raw_fd(), writer.into_raw_fd());
+    // SAFETY: it writes only to `to`, and closes its own descriptors. glibc's wrappers would act on a pending
+    // `pthread_cancel`.
+    unsafe {
+        let is_whole = to
+            .chunks_mut(libc::PIPE_BUF)
+            .enumerate()
+            .all(|(index, to)| {
+                let (from, len) = (
+                    address.wrapping_add((index * libc::PIPE_BUF) as u64),
+                    to.len(),
+                );
+                libc::syscall(libc::SYS_write, writer, from, len) == len as i64
+                    && libc::syscall(libc::SYS_read, reader, to.as_mut_ptr(), len) == len as i64
+            });
+        libc::syscall(libc::SYS_close, writer);
+        libc::syscall(libc::SYS_close, reader);
+        is_whole
+    }
 }
 
 /// Reads by [`checked_copy`], and keeps what lies around each address.
@@ -170,5 +189,38 @@ impl Memory for Checked {
         }
         to.copy_from_slice(&self.lines[index][offset..][..to.len()]);
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+
+    use super::*;
+
+    #[test]
+    fn a_pipe_copies_more_than_it_holds_and_stops_at_a_guard_page() {
+        const BYTES: usize = 1 << 17;
+        let bytes = Vec::from_iter((0..BYTES).map(|index| (index % 251) as u8));
+        let (length, access) = (2 * BYTES, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
+        // SAFETY: the mapping is new, and is used only here.
+        unsafe {
+            let start = mmap_anonymous(
+                None,
+                length.try_into().unwrap(),
+                access,
+                MapFlags::MAP_PRIVATE,
+            )
+            .unwrap();
+            start.cast::<u8>().as_ptr().copy_from(bytes.as_ptr(), BYTES);
+            mprotect(start.byte_add(BYTES), BYTES, ProtFlags::PROT_NONE).unwrap();
+            let (address, mut copy) = (start.addr().get() as u64, vec![0; BYTES - 1]);
+            assert!(pipe_copy(address + 1, &mut copy));
+            assert!(copy == bytes[1..]);
+            for bad in [address + 2, 0, u64::MAX] {
+                assert!(!pipe_copy(bad, &mut copy), "{bad:#x}");
+            }
+            munmap(start, length).unwrap();
+        }
     }
 }

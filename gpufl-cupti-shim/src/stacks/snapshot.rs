@@ -2,17 +2,16 @@
 //!
 //! The thread is neither stopped nor signalled, since either could cut its system call short. Linux shows
 //! where a blocked thread stands, and all its memory is read with copies that cannot fault. A thread that
-//! is running gives only its Python frames.
+//! is running gives only its Python frames, and so does any in a process that is not dumpable.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 
 use bytemuck::Zeroable;
 use gpufl_abi::batch::MAX_TEXT;
 use gpufl_abi::nccl::{MAX_SNAPSHOT_BYTES, Snapshot, SnapshotPart};
 use gpufl_abi::ring::{Content, PAGE_BYTES, flags};
 
-use super::memory::{Memory, is_ordinary};
+use super::memory::{Checked, Memory, copy_page};
 use super::python::{self, Frames, Walk};
 use crate::batch::Batch;
 use crate::communicators::Caller;
@@ -20,13 +19,13 @@ use crate::communicators::Caller;
 /// Sends the stack of the first of `threads` that is alive and runs Python, or else is alive. So it
 /// passes over PyTorch's autograd thread, which calls most collectives and then waits for more work.
 pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
-    let memory = &mut File::open("/proc/thread-self/mem").ok()?;
+    let (own, mut memory) = (crate::thread::id(), Checked::zeroed());
     let (mut frames, interpreter) = (Frames::zeroed(), python::interpreter());
     let alive = threads.filter(|it| std::fs::exists(path(it.tid)).unwrap_or(true));
     let starts = alive.map(|it| {
         (
             it,
-            interpreter.and_then(|python| python.search(memory, it.pthread, &mut 0)),
+            interpreter.and_then(|python| python.search(memory.fresh(own), it.pthread, &mut 0)),
         )
     });
     let (Caller { tid, stack, .. }, start) = starts.min_by_key(|(_, start)| start.is_none())?;
@@ -39,7 +38,7 @@ pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
     };
     let mut batch = Batch::new();
     if let Some((interpreter, start)) = interpreter.zip(start) {
-        let layout = &interpreter.layout;
+        let (layout, memory) = (&interpreter.layout, memory.fresh(own));
         let mut walk = Walk { layout, memory, sp };
         let (hash, is_whole) = walk.run(start, Some(&mut frames));
         // The frames of a running thread may change during the walk. The next snapshot tries again.
@@ -49,7 +48,7 @@ pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
         add_frames(&mut batch, hash, &frames, walk)?;
         batch.send();
     }
-    if blocked.is_some() && add_pages(&mut batch, memory, sp, stack.room_above(sp)) {
+    if blocked.is_some() && add_pages(&mut batch, own, sp, stack.room_above(sp)) {
         // A thread that has moved meanwhile may have changed those pages.
         (blocked_at(tid) == blocked).then_some(())?;
         (snapshot.sp, snapshot.ip) = (sp, ip);
@@ -81,7 +80,7 @@ fn add_part(batch: &mut Batch, content: Content, key: u64, detail: u32, bytes: &
     batch.add(|batch| batch.event(&part, bytes));
 }
 
-fn add_frames(batch: &mut Batch, key: u64, found: &Frames, mut walk: Walk<File>) -> Option<()> {
+fn add_frames(batch: &mut Batch, key: u64, found: &Frames, mut walk: Walk<Checked>) -> Option<()> {
     let (frames, mut sent) = (&found.frames[..found.count], BTreeSet::new());
     for (frame, &code) in frames.iter().zip(&found.code) {
         if sent.insert(frame.code) {
@@ -103,15 +102,14 @@ fn add_frames(batch: &mut Batch, key: u64, found: &Frames, mut walk: Walk<File>)
     Some(())
 }
 
-/// Returns whether it added any. `room` is unknown on a fiber's stack, which ends where ordinary memory does.
-fn add_pages(batch: &mut Batch, memory: &mut File, sp: u64, room: Option<u64>) -> bool {
+/// Returns whether it added any. `own` is the calling thread. `room` is unknown on a fiber's stack, which ends where ordinary memory does.
+fn add_pages(batch: &mut Batch, own: u32, sp: u64, room: Option<u64>) -> bool {
     let (first, mut page) = (sp & !(PAGE_BYTES as u64 - 1), [0; PAGE_BYTES]);
     let added = (first..sp.saturating_add(room.unwrap_or(u64::MAX)))
         .step_by(PAGE_BYTES)
         .take(MAX_SNAPSHOT_BYTES / PAGE_BYTES)
-        .take_while(|&address| room.is_some() || is_ordinary(address))
         .map_while(|address| {
-            memory.copy(address, &mut page)?;
+            copy_page(own, address, &mut page, room.is_none())?;
             add_part(batch, Content::StackPage, address, 0, &page);
             Some(())
         });
