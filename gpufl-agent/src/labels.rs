@@ -120,6 +120,13 @@ impl Metadata {
         })
     }
 
+    /// Of a process that is not dumpable, these are all that its user may read.
+    pub fn read_missing_cgroups(&mut self, pid: u32) {
+        if self.place.cgroups.is_empty() {
+            self.place.cgroups = procfs::text(pid, "cgroup").unwrap_or_default();
+        }
+    }
+
     /// That of another program in the same place, given its blocks of arguments and variables.
     pub fn for_program(&self, arguments: &[u8], variables: &[u8], rules: &LabelRules) -> Self {
         let sources = Sources {

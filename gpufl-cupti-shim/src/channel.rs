@@ -32,7 +32,7 @@ static RING: AtomicPtr<Ring> = AtomicPtr::new(null_mut());
 static SERIAL: AtomicU64 = AtomicU64::new(0);
 static SAMPLE_PERIOD_NS: AtomicU64 = AtomicU64::new(0);
 static SOCKET: Descriptor = Descriptor::none();
-/// The process's `/proc/self/mem`, while a channel is open. A thread with a seccomp filter reads its stacks from it.
+/// The process's `/proc/self/mem`, while a channel is open or a snapshot is taken. A thread with a seccomp filter reads its stacks from it.
 pub static MEMORY: Descriptor = Descriptor::none();
 static IS_CHANGING: AtomicBool = AtomicBool::new(false);
 static WAS_FORKED: AtomicBool = AtomicBool::new(false);

@@ -1,11 +1,14 @@
 //! Ranks that never arrive, as agents see them.
 
+use std::os::unix::fs::chown;
+
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::collectives::{columns, native_rank, nccl};
 use crate::support::{
-    Agent, Running, Session, assert_mentions, line_of, program, python, run, script, wait_until,
+    Agent, NOBODY, Running, Session, assert_mentions, line_of, program, python, run, script, text,
+    wait_until,
 };
 
 fn hangs(session: &Session, stores: &[&str]) -> Value {
@@ -124,13 +127,17 @@ fn a_stopped_rank_is_missed_though_its_shim_is_stopped_too() {
 #[test]
 fn a_rank_that_writes_or_whose_child_computes_is_not_asleep() {
     let session = Session::new().with_installed_shim();
-    let jobs = [
-        ["serves", "0"],
-        ["slow", "writes"],
-        ["slow", "computes"],
-        ["slow", "saves"],
+    // Linux counts no blocks for tmpfs, where the session's folder may be.
+    let on_disk = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    chown(&on_disk, Some(NOBODY), None).unwrap();
+    let saves = ["slow", "saves", &text(&on_disk)];
+    let jobs: [&[&str]; 4] = [
+        &["serves", "0"],
+        &["slow", "writes"],
+        &["slow", "computes"],
+        &saves,
     ];
-    let ranks = jobs.map(|[scenario, how]| session.serve(&[&native_rank(), scenario, how]));
+    let ranks = jobs.map(|job| session.serve(&[&[&*native_rank()], job].concat()));
     let others = Vec::from_iter(
         ranks[1..]
             .iter()

@@ -94,12 +94,15 @@ static int next_descriptor(void) {
     return number;
 }
 
-/* Cannot open its own memory, from before CUDA starts. It fails if its launches leave descriptors open. */
+/* Cannot open its own memory, from before CUDA starts. It fails if launches or samples leave descriptors open. */
 FRAME static void undumpable(char **arguments) {
     if (fopen("/proc/self/mem", "r")) exit(72);
     int before = next_descriptor();
     for (int i = 0; i < 100; i++) LAUNCH(kernel("step"), 1000);
+    spin(CLOCKS_PER_SEC / 5);
     if (next_descriptor() > before + 10) exit(73);
+    say("ready");
+    getchar();
 }
 
 SCENARIOS(SCENARIO(naps), SCENARIO(handles), SCENARIO(scribbles), SCENARIO(undumpable))

@@ -145,7 +145,7 @@ FRAME static void fiber(char **arguments) {
 }
 
 /* slow HOW: calls one collective, and then mostly sleeps while it `writes`, or while its child `computes`.
- * One that `saves` drops its privileges, and writes to a file on a disk. */
+ * With `saves FOLDER` it drops its privileges, and writes to files there. */
 FRAME static void slow(char **arguments) {
     static char megabyte[1 << 20];
     ncclAllReduce(1000, 0, ncclCommInitRankConfig(2, 0xa, 0, 1), NULL);
@@ -158,9 +158,9 @@ FRAME static void slow(char **arguments) {
             for (clock_t end = clock() + CLOCKS_PER_SEC / 40; clock() < end;) {}
     }
     int saves = !strcmp(arguments[0], "saves");
-    if (saves && setuid(65534)) exit(72);
+    if (saves && (chdir(arguments[1]) || setuid(65534) || fopen("/proc/self/io", "r"))) exit(72);
     for (;; usleep(100000)) {
-        int file = saves ? open("/var/tmp", O_TMPFILE | O_WRONLY, 0600) : open("/dev/null", O_WRONLY);
+        int file = saves ? open(".", O_TMPFILE | O_WRONLY, 0600) : open("/dev/null", O_WRONLY);
         if (write(file, megabyte, sizeof megabyte) < 0) exit(73);
         close(file);
     }

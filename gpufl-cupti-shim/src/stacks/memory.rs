@@ -1,5 +1,6 @@
 //! Ways to read the process's own memory: with plain loads, and with reads that cannot fault.
 
+use std::fs::File;
 use std::os::fd::{AsRawFd, IntoRawFd};
 
 use bytemuck::Pod;
@@ -115,6 +116,18 @@ fn direct_copy(tid: u32, address: u64, to: &mut [u8]) -> Option<bool> {
         Ok(_) | Err(Errno::EFAULT) => Some(copied == to.len() as i64),
         Err(_) => None,
     }
+}
+
+/// Keeps `/proc/self/mem` open during `reads`, if no channel does. A thread with a seccomp filter then needs no pipes.
+pub fn with_file<T>(reads: impl FnOnce() -> T) -> T {
+    let is_missing = channel::MEMORY.get().is_none();
+    let Some(Ok(file)) = is_missing.then(|| File::open("/proc/thread-self/mem")) else {
+        return reads();
+    };
+    channel::MEMORY.set(file.into());
+    let result = reads();
+    channel::MEMORY.close();
+    result
 }
 
 /// Whether it copied all, with only the calls that any program uses on files. Unlike `process_vm_readv`, those

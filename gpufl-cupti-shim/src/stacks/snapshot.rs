@@ -9,16 +9,21 @@ use std::collections::BTreeSet;
 use bytemuck::Zeroable;
 use gpufl_abi::batch::MAX_TEXT;
 use gpufl_abi::nccl::{MAX_SNAPSHOT_BYTES, Snapshot, SnapshotPart};
+use gpufl_abi::python::MAX_FRAMES;
 use gpufl_abi::ring::{Content, PAGE_BYTES, flags};
 
-use super::memory::{Checked, Memory, copy_page};
+use super::memory::{Checked, Memory, copy_page, with_file};
 use super::python::{self, Frames, Walk};
 use crate::batch::Batch;
 use crate::communicators::Caller;
 
 /// Sends the stack of the first of `threads` that is alive and runs Python, or else is alive. So it
 /// passes over PyTorch's autograd thread, which calls most collectives and then waits for more work.
-pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
+pub fn send(threads: impl Iterator<Item = Caller>) {
+    with_file(|| try_send(threads));
+}
+
+fn try_send(threads: impl Iterator<Item = Caller>) -> Option<()> {
     let (own, mut memory) = (crate::thread::id(), Checked::zeroed());
     let (mut frames, interpreter) = (Frames::zeroed(), python::interpreter());
     let alive = threads.filter(|it| std::fs::exists(path(it.tid)).unwrap_or(true));
@@ -42,7 +47,7 @@ pub fn send(threads: impl Iterator<Item = Caller>) -> Option<()> {
         let mut walk = Walk { layout, memory, sp };
         let (hash, is_whole) = walk.run(start, Some(&mut frames));
         // The frames of a running thread may change during the walk. The next snapshot tries again.
-        (is_whole || blocked.is_some()).then_some(())?;
+        (is_whole || blocked.is_some() || frames.count == MAX_FRAMES).then_some(())?;
         snapshot.python = hash;
         snapshot.flags = if is_whole { 0 } else { flags::PYTHON_TRUNCATED };
         add_frames(&mut batch, hash, &frames, walk)?;

@@ -185,9 +185,15 @@ impl Cgroup {
 
     /// Starts a workload in it that serves requests.
     pub fn serve(&self, session: &Session, job: &[&str]) -> Running {
+        let mut job = self.start(session, job);
+        job.expect("ready");
+        job
+    }
+
+    pub fn start(&self, session: &Session, job: &[&str]) -> Running {
         let members = text(self.path.join("cgroup.procs"));
         let join = ["sh", "-c", r#"echo $$ > "$0" && exec "$@""#, &members];
-        session.serve(&[&join, job].concat())
+        Running::start(&mut session.command(&[&join, job].concat()))
     }
 }
 

@@ -53,6 +53,7 @@ impl Follower {
         if process.metadata.stack_start != Some(blob.key)
             && let Some((arguments, variables)) = bytes.split_at_checked(blob.detail as usize)
         {
+            Arc::make_mut(&mut process.metadata).read_missing_cgroups(process.task);
             let rules = &self.settings.labels;
             let mut metadata = process.metadata.for_program(arguments, variables, rules);
             metadata.stack_start = Some(blob.key);
