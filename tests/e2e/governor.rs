@@ -190,7 +190,8 @@ fn a_job_that_ends_just_after_a_window_is_not_counted_past_its_end() {
 
 #[test]
 fn a_jobs_first_window_is_corrected_too() {
-    // This leaves the eager thread a tenth of its launches.
+    // This leaves the eager thread a tenth of its launches. The steady one falls behind too, and
+    // catches up in bursts. Only the brief ones keep their pace.
     let session = with_slow_tracing(Session::new(), 1_000_000);
     let mut job = session.serve(&[&program("periodic.c"), "paces"]);
     let agent = Agent::of(&session, &job, &["--max-overhead", "4%"]);
@@ -202,7 +203,7 @@ fn a_jobs_first_window_is_corrected_too() {
 
     let mean = "SELECT name, avg(weight)::BIGINT FROM kernels WHERE weight > 2 GROUP BY 1";
     let weights = store.sql_totals(mean);
-    assert!(weights["eager"] > 2 * weights["steady"], "{weights:?}");
+    assert!(weights["eager"] > 2 * weights["brief"], "{weights:?}");
 }
 
 #[test]
