@@ -3,6 +3,7 @@
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use crate::main_thread::take_turn_with_perf_events;
 use crate::sessions::{debugged, wait_for_sessions};
 use crate::support::{
     Agent, Running, Session, assert_mentions, program, python, script, totals, wait_until,
@@ -115,6 +116,7 @@ fn work_that_nobody_waits_for_is_collected_all_the_same() {
 
 #[test]
 fn a_job_ends_with_its_last_thread() {
+    let _turn = take_turn_with_perf_events();
     let session = Session::new();
     let mut record = session.start_record(&[], &[&program("endings.c"), "outlived"]);
     record.expect("ready");

@@ -4,6 +4,7 @@ use gpufl_tests::workload::Workload;
 
 use crate::faults::count_calls;
 use crate::handover::tell;
+use crate::main_thread::take_turn_with_perf_events;
 use crate::sessions::{is_tracing, logged, pause_and_resume, sessions_ended, start_pause, traced};
 use crate::support::{Agent, Session, built, program, wait_until};
 
@@ -37,6 +38,7 @@ fn cupti_stays_if_such_threads_cannot_all_be_held() {
 
 #[test]
 fn a_main_thread_that_has_replayed_and_ended_is_not_waited_for() {
+    let _turn = take_turn_with_perf_events();
     let (session, log) = logged(Session::new());
     let (mut job, _agent) = traced(&session, "sessions.c", "steps");
     job.ask("begin 1");

@@ -1,11 +1,20 @@
 //! Jobs whose main thread has exited. `/proc` and uprobes can then reach them only through another.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use nix::sys::signal::Signal;
 
 use crate::sessions::debugged;
 use crate::support::{
     Agent, Recording, Running, Session, assert_mentions, program, python, script, wait_until,
 };
+
+/// Such a job's probes are perf events, which Linux opens and closes one at a time for the whole host.
+/// One test's detach would hold up another's attach for seconds, and gpufl counts that as a loss.
+pub fn take_turn_with_perf_events() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 fn wait_for_the_main_thread_to_exit(job: &Running) {
     wait_until("the main thread exits", || {
@@ -32,6 +41,7 @@ fn assert_seven_launches(recording: &Recording) {
 
 #[test]
 fn an_agent_that_comes_later_traces_every_launch() {
+    let _turn = take_turn_with_perf_events();
     let session = Session::new().with_installed_shim();
     let mut job = outlived(&session);
     let agent = Agent::of(&session, &job, &[]);
@@ -45,6 +55,7 @@ fn an_agent_that_comes_later_traces_every_launch() {
 
 #[test]
 fn a_job_with_no_shim_is_recorded_from_the_attach_on() {
+    let _turn = take_turn_with_perf_events();
     let session = Session::new();
     let mut job = outlived(&session);
     let words = ["record", "-o", "recording", "--pid", &job.pid().to_string()];
@@ -57,6 +68,7 @@ fn a_job_with_no_shim_is_recorded_from_the_attach_on() {
 
 #[test]
 fn record_joins_one_that_has_the_shim_and_has_its_times() {
+    let _turn = take_turn_with_perf_events();
     let session = debugged(Session::new());
     let mut job = outlived(&session);
     let words = ["record", "-o", "recording", "--pid", &job.pid().to_string()];
@@ -74,6 +86,7 @@ fn record_joins_one_that_has_the_shim_and_has_its_times() {
 
 #[test]
 fn probes_stay_when_one_thread_after_another_exits() {
+    let _turn = take_turn_with_perf_events();
     let session = Session::new().with_installed_shim();
     let mut job = session.serve(&["env", "RANK=3", &program("endings.c"), "relay"]);
     let agent = Agent::of(&session, &job, &[]);
