@@ -316,9 +316,11 @@ impl Session {
     }
 
     /// Sends the rest, as the process exits. CUPTI stays: leaving would wait for the GPU, and gain nothing.
-    pub fn finish(self) {
+    pub fn finish(self, is_cuinit_over: bool) {
         let Shared { engines, gate, .. } = &*self.shared;
-        if self.has_activity() && self.shared.fatal_error.get().is_none() {
+        // Submitted work also shows that `cuInit` is over. With no work, there are no records to send.
+        let may_call_cupti = is_cuinit_over || gate.submitted() != Some(0);
+        if may_call_cupti && self.has_activity() && self.shared.fatal_error.get().is_none() {
             engines.between_launches(gate, true, || self.shared.flush_everything());
             engines.finish(gate);
         }

@@ -384,7 +384,7 @@ impl Tracer {
 
     pub fn finish(self) {
         if let Some(session) = self.state.into_session() {
-            session.finish();
+            session.finish(self.may_call_cupti);
         }
         status::lock().exit();
         control::acknowledge_flush(control::requests().flush);

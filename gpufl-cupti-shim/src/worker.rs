@@ -66,6 +66,8 @@ fn follow_libraries(seen: &mut Option<u64>) {
 /// open: CUPTI's threads inherit the mask, and a blocked fault kills a program before its handler runs.
 fn spawn() -> std::io::Result<Thread> {
     let builder = thread::Builder::new().name("gpufl-shim".into());
+    let starter = crate::thread::id();
+    let run = move || guest::bypass(|| run(starter));
     // SAFETY: the sets are plain data, and the calling thread gets its mask back.
     unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
@@ -74,15 +76,16 @@ fn spawn() -> std::io::Result<Thread> {
             libc::sigdelset(&mut all, fault);
         }
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = builder.stack_size(4 << 20).spawn(|| guest::bypass(run));
+        let spawned = builder.stack_size(4 << 20).spawn(run);
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         spawned.map(|handle| handle.thread().clone())
     }
 }
 
-fn run() {
+fn run(starter: u32) {
     let mut inbox = stacks::Inbox::open();
-    let (mut survivors, mut libraries) = (Vec::new(), None);
+    // That thread is the program's whatever signals it blocks, and it may still be in `cuInit`.
+    let (mut survivors, mut libraries) = (vec![starter.to_string().into()], None);
     while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut survivors)) != Some(true) {
         guard::catch(|| {
             channel::follow();

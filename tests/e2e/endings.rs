@@ -128,3 +128,18 @@ fn a_job_ends_with_its_last_thread() {
     let job = Running::start(&mut session.command(&[&program("endings.c"), "outlived"]));
     job.finish().succeeded();
 }
+
+const EXITS_IN_CUINIT: &str = r#"
+import ctypes, sys, threading
+threading.Thread(target=ctypes.CDLL("libcuda.so.1").cuInit, args=[0], daemon=True).start()
+sys.stdin.read()
+"#;
+
+#[test]
+fn a_job_that_exits_while_another_thread_starts_cuda_ends_as_it_would_alone() {
+    let session = debugged(Session::new()).with("CUDA_SIM_INIT_NS", 3_600_000_000_000_u64);
+    let mut record = session.start_record(&[], &[&python("3.12"), "-c", EXITS_IN_CUINIT]);
+    record.wait_for_stderr("traced: ");
+    let recording = session.recording(record.finish().succeeded());
+    recording.assert_nothing_lost();
+}

@@ -6,7 +6,8 @@ use nix::sys::signal::Signal;
 
 use crate::sessions::debugged;
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, program, python, script, wait_until,
+    Agent, Recording, Running, Session, assert_mentions, program, python, script, totals,
+    wait_until,
 };
 
 /// Such a job's probes are perf events, which Linux opens and closes one at a time for the whole host.
@@ -106,11 +107,12 @@ fn probes_stay_when_one_thread_after_another_exits() {
 }
 
 const STARTS_CUDA_LATE: &str = r#"
-import ctypes, os, sys, threading
+import ctypes, os, signal, sys, threading
 sys.path.insert(0, os.path.dirname(sys.argv[1]))
 def work():
     while ") Z " not in open("/proc/self/stat").read():
         os.sched_yield()
+    signal.pthread_sigmask(signal.SIG_BLOCK, map(int, sys.argv[2:]))
     import driver
     driver.launch("late")
     driver.finish()
@@ -137,5 +139,15 @@ fn one_that_then_starts_cuda_in_a_container_has_its_stacks_without_ebpf() {
         &stacks[0],
         &["start_thread", ";work (", "ffi_call", ";late"],
     );
+    recording.assert_nothing_lost();
+}
+
+#[test]
+fn a_thread_in_cuinit_that_blocks_sigterm_is_not_taken_for_a_helper() {
+    let session = Session::new().with_ebpf(false);
+    let session = session.with("CUDA_SIM_INIT_NS", 300_000_000);
+    let (python, driver) = (python("3.12"), script("driver.py"));
+    let recording = session.record(&[&python, "-c", STARTS_CUDA_LATE, &driver, "15"]);
+    assert_eq!(recording.kernel_counts(), totals([("late", 1)]));
     recording.assert_nothing_lost();
 }

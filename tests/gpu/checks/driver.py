@@ -1,7 +1,7 @@
 """The driver API, loaded by dlopen. This also runs on the simulated driver."""
 
 from harness import expectations
-from harness.context import WORKLOADS, Context
+from harness.context import WORKLOADS, Context, python
 from harness.registry import check
 
 SOURCE = WORKLOADS.parents[2] / "xtask/demo/workload.c"
@@ -27,3 +27,23 @@ def demo(context: Context) -> None:
     uploads = run.recording.profile("transfers", "direction", "bytes").under("load_batch")
     result.equal("bytes under load_batch", uploads.total, STEPS * BATCH_BYTES)
     expectations.complete(result, run)
+
+
+@check()
+def cuinit_after_main_thread(context: Context) -> None:
+    """A job that starts CUDA after its main thread has ended keeps its copy, and ends."""
+    run = context.record(python("in_cuinit.py", "outlived"))
+    copied = sum(row["bytes"] for row in run.recording.rows("transfers", ["bytes"]))
+    context.result.equal("bytes copied", copied, run.facts["bytes"])
+    context.result.equal("losses", run.recording.losses(), {})
+
+
+@check()
+def exit_in_cuinit(context: Context) -> None:
+    """A job that exits while another thread starts CUDA succeeds, as it does with no gpufl."""
+    for ms in ["5", "20", "50", "100", "200", "400", "800"]:
+        job = python("in_cuinit.py", "exits", ms)
+        with context.part(f"the exit after {ms} ms"):
+            context.output(f"plain-{ms}", job)
+            run = context.record(job, name=f"record-{ms}")
+            context.result.equal(f"losses after {ms} ms", run.recording.losses(), {})

@@ -47,6 +47,7 @@ static void initialize(void) {
     initializing = initializing_here = true;
     pthread_atfork(NULL, NULL, in_forked_child);
     inject();
+    sim_wait_until(sim_now() + sim_setting("CUDA_SIM_INIT_NS", 0));
     find_devices();
     ready = true;
     initializing = initializing_here = false;
