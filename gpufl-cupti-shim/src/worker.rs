@@ -84,7 +84,7 @@ fn spawn() -> std::io::Result<Thread> {
 
 fn run(starter: u32) {
     let mut inbox = stacks::Inbox::open();
-    // That thread is the program's whatever signals it blocks, and it may still be in `cuInit`.
+    // The thread that started the shim is the program's whatever signals it blocks. It may still be in `cuInit`.
     let (mut survivors, mut libraries) = (vec![starter.to_string().into()], None);
     while !EXITING.load(SeqCst) && guard::catch(|| is_last(&mut survivors)) != Some(true) {
         guard::catch(|| {
@@ -118,8 +118,8 @@ fn run(starter: u32) {
 
 /// Whether this is the only thread left, in which case the process exits as it returns.
 ///
-/// CUPTI's threads end with the session. `survivors` are those that outlived one, and so are the program's.
-/// No further session is ended until one of them has gone.
+/// CUPTI's threads end with the session. `survivors` are known to be the program's: at first the thread that
+/// started the shim, and later those that outlived a session. No session is ended until one of them has gone.
 fn is_last(survivors: &mut Vec<OsString>) -> bool {
     let Some(mut threads) = last_thread::helper_threads() else {
         return false;

@@ -11,7 +11,7 @@ use crate::support::{
 };
 
 /// Such a job's probes are perf events, which Linux opens and closes one at a time for the whole host.
-/// One test's detach would hold up another's attach for seconds, and gpufl counts that as a loss.
+/// One test's detach would hold up another's attach for over a second, and gpufl counts that as a loss.
 pub fn take_turn_with_perf_events() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)

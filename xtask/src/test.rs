@@ -136,7 +136,7 @@ fn check_reader() -> Result<()> {
     Ok(())
 }
 
-/// Runs the one GPU check that the simulated driver can serve, so that their harness cannot rot.
+/// Runs one of the GPU checks on the simulated driver, so that their harness cannot rot.
 fn rehearse_gpu_checks(gpufl: &Path) -> Result<()> {
     let driver = demo::simulated_driver_folder();
     privileged("env")?

@@ -33,7 +33,7 @@ def demo(context: Context) -> None:
 def cuinit_after_main_thread(context: Context) -> None:
     """A job that starts CUDA after its main thread has ended keeps its copy, and ends."""
     run = context.record(python("in_cuinit.py", "outlived"))
-    copied = sum(row["bytes"] for row in run.recording.rows("transfers", ["bytes"]))
+    copied = run.recording.profile("transfers", "direction", "bytes").total
     context.result.equal("bytes copied", copied, run.facts["bytes"])
     context.result.equal("losses", run.recording.losses(), {})
 
