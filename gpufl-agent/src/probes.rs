@@ -9,6 +9,7 @@ mod programs;
 pub mod requirements;
 mod tables;
 mod torch;
+mod turns;
 
 use anyhow::Context;
 use aya::EbpfLoader;

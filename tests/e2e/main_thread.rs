@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 
 use crate::sessions::debugged;
 use crate::support::{
-    Agent, Recording, Running, Session, assert_mentions, program, python, script, totals,
+    Agent, Cgroup, Recording, Running, Session, assert_mentions, program, python, script, totals,
     wait_until,
 };
 
@@ -102,6 +102,29 @@ fn probes_stay_when_one_thread_after_another_exits() {
     let second = Agent::of(&session, &other, &[]);
     second.wait_for(1, "traced");
     second.stop();
+    job.ask("work 7");
+    assert_seven_launches(&agent.stop());
+}
+
+#[test]
+fn the_probes_of_jobs_that_have_ended_do_not_hold_up_those_of_a_new_one() {
+    let _turn = take_turn_with_perf_events();
+    let session = Session::new();
+    let cgroup = Cgroup::new("").expect("it needs version 2 of control groups, writable");
+    let start = || {
+        let job = cgroup.serve(&session, &[&program("endings.c"), "outlived"]);
+        wait_for_the_main_thread_to_exit(&job);
+        job
+    };
+    let earlier = [start(), start()];
+    let agent = Agent::of_cgroup(&session, &cgroup, &[]);
+    agent.wait_for(2, "no_shim");
+    for job in earlier {
+        job.finish().succeeded();
+    }
+    agent.wait_for(0, "no_shim");
+    let mut job = start();
+    agent.wait_for(1, "no_shim");
     job.ask("work 7");
     assert_seven_launches(&agent.stop());
 }

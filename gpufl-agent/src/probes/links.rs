@@ -10,6 +10,7 @@ use gpufl_stacks::FileId;
 
 use super::mappers::Mappers;
 use super::plan::Purpose;
+use super::turns;
 
 /// Closing a link waits for the kernel, but several can wait at once.
 const CLOSERS: usize = 16;
@@ -18,23 +19,26 @@ const CLOSERS: usize = 16;
 pub type Key = (Option<u32>, FileId, Purpose);
 /// Nothing is sent. The channel closes when the last link that holds a sender has closed.
 type Open = Sender<()>;
-/// A link to close, and the inode of its file.
-type Closing = (OwnedFd, u64, Open);
+type Close = fn(OwnedFd);
+/// A link, how to close it, and the inode of its file.
+type Closing = (OwnedFd, Close, u64, Open);
 
 /// Some links. Dropping it closes them.
 #[derive(Debug)]
 pub struct Links {
     pub descriptors: Vec<OwnedFd>,
+    close: Close,
     inode: u64,
     open: Open,
     closers: Sender<Closing>,
 }
 
 impl Links {
-    /// An empty set that counts as a part of this one.
-    pub fn sibling(&self) -> Self {
+    /// An empty set for perf events, which counts as a part of this one.
+    pub fn for_perf_events(&self) -> Self {
         Self {
             descriptors: Vec::new(),
+            close: turns::close,
             inode: self.inode,
             open: self.open.clone(),
             closers: self.closers.clone(),
@@ -45,8 +49,9 @@ impl Links {
 impl Drop for Links {
     fn drop(&mut self) {
         for link in self.descriptors.drain(..) {
+            let closing = (link, self.close, self.inode, self.open.clone());
             // With no closer left, the link closes here.
-            drop(self.closers.send((link, self.inode, self.open.clone())));
+            drop(self.closers.send(closing));
         }
     }
 }
@@ -62,10 +67,10 @@ impl Registry {
         let links = Arc::new(Mutex::new(links));
         for _ in 0..CLOSERS {
             let (links, mappers) = (links.clone(), mappers.clone());
-            let close = move |(link, inode, _open): Closing| {
+            let close = move |(link, close, inode, _open): Closing| {
                 mappers.wait(inode, None);
                 // The link must close first.
-                drop(link);
+                close(link);
             };
             let next = move || {
                 let links = links.lock().unwrap_or_else(PoisonError::into_inner);
@@ -94,6 +99,7 @@ impl Registry {
         let _ = before.map(|closed| closed.recv());
         Links {
             descriptors: Vec::new(),
+            close: drop,
             inode,
             open,
             closers: self.closers.clone(),

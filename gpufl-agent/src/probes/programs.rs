@@ -13,8 +13,8 @@ use usdt::attach::{self, Method, Target};
 
 use super::links::{Links, Registry};
 use super::mappers::Mappers;
-use super::multi;
 use super::plan::{Hook, Plan};
+use super::{multi, turns};
 
 /// The program of each [`Hook`], and whether it has a sleepable variant.
 const UPROBES: [(&str, bool); 6] = [
@@ -105,7 +105,6 @@ impl Programs {
         let (pid, task) = scope.map(|scope| (scope.pid, scope.task)).unzip();
         let inode = file.metadata()?.ino();
         let add = |links: &mut Links, pid, with_program: bool| {
-            self.mappers.wait(inode, task);
             for (hook, sites) in &plan.hooks {
                 let target = Target {
                     path: &path,
@@ -129,14 +128,16 @@ impl Programs {
             none => {
                 let mut links = self.links.begin((pid, object.id(), plan.purpose), inode);
                 if is_multi {
+                    self.mappers.wait(inode, task);
                     add(&mut links, pid, true)?;
                 }
                 none.insert(links)
             }
         };
         if !is_multi || task != pid {
-            let mut task_links = links.sibling();
-            add(&mut task_links, task, !is_multi)?;
+            let mut task_links = links.for_perf_events();
+            self.mappers.wait(inode, task);
+            turns::open(|| add(&mut task_links, task, !is_multi))?;
             attachment.task_links = Some(task_links);
         }
         Ok(())
