@@ -53,10 +53,22 @@ mirror! {
         graph: *mut c_void as "hGraph",
     }
 
+    struct ChildParams as "cuGraphExecChildGraphNodeSetParams_params" {
+        exec: usize as "hGraphExec",
+        node: *mut c_void as "hNode",
+        graph: *mut c_void as "childGraph",
+    }
+
     struct NodeParams as "cuGraphExecNodeSetParams_params" {
         exec: usize as "hGraphExec",
         node: *mut c_void as "hNode",
-        node_type: *const u32 as "nodeParams",
+        contents: *const NodeContents as "nodeParams",
+    }
+
+    struct NodeContents as "CUgraphNodeParams" {
+        node_type: u32 as "type",
+        reserved: [u32; 3] as "reserved0",
+        child: *mut c_void as "graph.graph",
     }
 
     struct ExecParams as "cuGraphExecDestroy_params" {

@@ -118,6 +118,7 @@ fn declarations_match_cuda_12() {
         "nvtxExtModule",
         "cuGraphAddNode",
         "cuGraphExecNodeSetParams",
+        "CUgraphNodeParams",
         "BatchAsync",
         "CaptureToGraph",
         "cuCtxSynchronize_v2",

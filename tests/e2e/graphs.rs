@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::sessions::CUPTI_12_8;
 use crate::support::{Session, program, totals};
 
 const ATTENTION: &str = "attention;cuLaunchKernel;gemm";
@@ -116,6 +117,29 @@ fn explicit_nodes_child_graphs_and_conditional_bodies_have_stacks() {
                 (format!("replay => capture;{ATTENTION}"), 6 * 3000),
             ])
         );
+    }
+}
+
+#[test]
+fn a_child_graph_that_is_replaced_changes_only_its_own_stacks() {
+    let by_hand = "add_by_hand;cuGraphAddKernelNode;by_hand";
+    let captured = |replay, stack: &str| format!("{replay};replay => capture;{stack}");
+    let mut expected = totals([
+        (captured("first", ATTENTION), 3 * 3000),
+        (captured("second", ATTENTION), 2 * 3000),
+        (captured("second", PROJECTION), 1000),
+        (captured("third", ATTENTION), 3000),
+        (captured("third", PROJECTION), 1000),
+        (captured("third", &format!("twin;{ATTENTION}")), 3000),
+    ]);
+    let replays = ["first", "second", "third"];
+    expected.extend(replays.map(|replay| (format!("{replay};replay => {by_hand}"), 1000)));
+    for session in [
+        Session::new(),
+        Session::new().with("NEWER_CALL", 1),
+        Session::new().with_cupti(CUPTI_12_8),
+    ] {
+        assert_eq!(gpu_time(&session, "children"), expected);
     }
 }
 

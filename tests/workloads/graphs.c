@@ -152,6 +152,30 @@ FRAME static void second(CUgraphExec exec) { replay(exec, 1); }
 FRAME static void third(CUgraphExec exec) { replay(exec, 1); }
 FRAME static void twin(void) { attention(); }
 
+/* There are two calls for this. CUPTI 12.0 knows only the older one. */
+static CUresult set_child(CUgraphExec exec, CUgraphNode node, CUgraph child) {
+    CUgraphNodeParams contents = {.type = CU_GRAPH_NODE_TYPE_GRAPH, .graph.graph = child};
+    return getenv("NEWER_CALL") ? cuGraphExecNodeSetParams(exec, node, &contents)
+                                : cuGraphExecChildGraphNodeSetParams(exec, node, child);
+}
+
+/* As XLA does, it replaces child graphs between replays. The last one does the same work as before. */
+FRAME static void children(char **arguments) {
+    CUgraph graph;
+    CUgraphNode nodes[3];
+    CUgraphExec exec;
+    CHECK(cuGraphCreate(&graph, 0));
+    add_by_hand(graph);
+    for (volatile int i = 0; i < 3; i++)
+        CHECK(cuGraphAddChildGraphNode(&nodes[i], graph, NULL, 0, capture(attention)));
+    CHECK(cuGraphInstantiate(&exec, graph, 0));
+    first(exec);
+    CHECK(set_child(exec, nodes[1], capture(projection)));
+    second(exec);
+    CHECK(set_child(exec, nodes[2], capture(twin)));
+    third(exec);
+}
+
 FRAME static void updates(char **arguments) {
     CUgraphExec execs[3] = {NULL};
     CUgraphExecUpdateResultInfo info;
@@ -207,5 +231,5 @@ FRAME static void in_vain(char **arguments) {
 }
 
 SCENARIOS(SCENARIO(split), SCENARIO(rebuilt), SCENARIO(cloned), SCENARIO(updated), SCENARIO(nested),
-          SCENARIO(transfers), SCENARIO(serve), SCENARIO(replaces), SCENARIO(updates),
-          SCENARIO(in_vain))
+          SCENARIO(children), SCENARIO(transfers), SCENARIO(serve), SCENARIO(replaces),
+          SCENARIO(updates), SCENARIO(in_vain))

@@ -9,7 +9,9 @@ use std::ffi::c_void;
 use std::sync::Mutex;
 
 use cupti_sys::callback::{self as sys, GraphData};
-use cupti_sys::driver::{ExecParams, InstantiateParams, NODE_TYPE_GRAPH, NodeParams, UpdateParams};
+use cupti_sys::driver::{
+    ChildParams, ExecParams, InstantiateParams, NODE_TYPE_GRAPH, NodeParams, UpdateParams,
+};
 use gpufl_abi::api::UNNAMED;
 use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
 
@@ -109,20 +111,30 @@ thread_local! {
     static DEFERRED: RefCell<Vec<Event>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The nodes of each executable graph, in the order that they were cloned.
+/// The nodes of each executable graph, each with its original, in the order that they were cloned.
 #[derive(Default)]
 pub struct Execs {
-    nodes: Map<usize, Vec<NodeId>>,
+    nodes: Map<usize, Vec<(NodeId, NodeId)>>,
     total: usize,
 }
 
 impl Execs {
-    fn replace(&mut self, exec: usize, nodes: Vec<NodeId>) {
+    fn replace(&mut self, exec: usize, nodes: Vec<(NodeId, NodeId)>) {
         self.total -= self.nodes.remove(&exec).map_or(0, |old| old.len());
         if !nodes.is_empty() && self.total + nodes.len() <= MAX_REMEMBERED {
             self.total += nodes.len();
             self.nodes.insert(exec, nodes);
         }
+    }
+
+    /// The nodes that an update replaces: all, or the `count` of the child graph that `holder` held.
+    fn replaced(&self, exec: usize, holder: Option<NodeId>, count: usize) -> Option<Vec<NodeId>> {
+        let mut nodes = &self.nodes.get(&exec)?[..];
+        if let Some(holder) = holder {
+            let end = nodes.iter().position(|&(_, original)| original == holder)?;
+            nodes = &nodes[end.checked_sub(count)?..end];
+        }
+        Some(nodes.iter().map(|&(node, _)| node).collect())
     }
 }
 
@@ -169,39 +181,44 @@ pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params
     // SAFETY: it is given only nodes that were not destroyed, of graphs that this call is using.
     let id_of = |handle| NodeId(unsafe { client.node_id(handle) });
     let mut outcome = Outcome::settle(&events, id_of);
+    let update = |outcome: &mut Outcome, exec, holder: Option<Handle>, graph| {
+        let mut handles = Vec::new();
+        // SAFETY: the call has just read this graph.
+        let is_listed = unsafe { driver::graph_nodes(graph, &mut handles) }.is_some();
+        let (sources, holder) = (
+            Vec::from_iter(handles.into_iter().map(id_of)),
+            holder.map(id_of),
+        );
+        let nodes = guard::lock(execs).replaced(exec, holder, sources.len());
+        let is_paired = is_listed && nodes.is_some_and(|nodes| outcome.pair(&nodes, &sources));
+        outcome.exec = exec;
+        report_update(exec, is_paired);
+    };
     // SAFETY: `call` says how the parameters begin, and the driver has written their outputs.
     unsafe {
         match call {
             _ if params.is_null() => {}
             GraphCall::Instantiate => {
                 if let Some(&exec) = (*params.cast::<InstantiateParams>()).exec.as_ref() {
-                    let nodes = outcome.clones.iter().map(|&(node, _)| node).collect();
-                    guard::lock(execs).replace(exec, nodes);
+                    guard::lock(execs).replace(exec, outcome.clones.clone());
                     traced_graphs::forget(exec);
                     outcome.exec = exec;
                 }
             }
             GraphCall::Update => {
                 let params = &*params.cast::<UpdateParams>();
-                let (mut handles, mut is_paired) = (Vec::new(), false);
-                if driver::graph_nodes(params.graph, &mut handles).is_some() {
-                    let sources: Vec<NodeId> = handles.into_iter().map(id_of).collect();
-                    if let Some(nodes) = guard::lock(execs).nodes.get(&params.exec) {
-                        is_paired = outcome.pair(nodes, &sources);
-                    }
-                }
-                outcome.exec = params.exec;
-                report_update(outcome.exec, is_paired);
+                update(&mut outcome, params.exec, None, params.graph);
             }
             GraphCall::SetChild => {
-                outcome.exec = (*params.cast::<ExecParams>()).exec;
-                report_update(outcome.exec, false);
+                let params = &*params.cast::<ChildParams>();
+                update(&mut outcome, params.exec, Some(params.node), params.graph);
             }
             GraphCall::SetNode => {
                 let params = &*params.cast::<NodeParams>();
                 outcome.exec = params.exec;
-                if params.node_type.as_ref() == Some(&NODE_TYPE_GRAPH) {
-                    report_update(outcome.exec, false);
+                let contents = params.contents.as_ref();
+                if let Some(it) = contents.filter(|it| it.node_type == NODE_TYPE_GRAPH) {
+                    update(&mut outcome, params.exec, Some(params.node), it.child);
                 }
             }
             GraphCall::DestroyExec => {

@@ -314,6 +314,10 @@ API(cuGraphExecUpdate_v2, (CUgraphExec exec, CUgraph graph, CUgraphExecUpdateRes
     (exec, graph, info), update(exec, graph, info))
 API(cuGraphExecChildGraphNodeSetParams, (CUgraphExec exec, CUgraphNode node, CUgraph graph),
     (exec, node, graph), set_exec_child(exec, node, graph))
+API(cuGraphExecNodeSetParams, (CUgraphExec exec, CUgraphNode node, CUgraphNodeParams *contents),
+    (exec, node, contents),
+    contents->type == CU_GRAPH_NODE_TYPE_GRAPH ? set_exec_child(exec, node, contents->graph.graph)
+                                               : CUDA_ERROR_NOT_SUPPORTED)
 API(cuGraphExecKernelNodeSetParams_v2,
     (CUgraphExec exec, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *kernel),
     (exec, node, kernel), set_exec_kernel(exec, node, kernel))
