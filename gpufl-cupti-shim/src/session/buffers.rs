@@ -17,7 +17,8 @@ const SMALL: usize = 4 << 10;
 /// The size while kernels are patched. A full buffer wakes CUPTI's own thread, which then deadlocks
 /// with a launch.
 const NEVER_FULL: usize = 32 << 20;
-const FILL_NS: u64 = 25 * clock::MILLISECOND;
+/// A job that is killed loses the buffer that is filling, and those that wait for the next flush.
+const FILL_NS: u64 = 10 * clock::MILLISECOND;
 /// Past this, unfinished work is given up to get the buffers back.
 const CROWDED: usize = 256 << 20;
 /// Past this, CUPTI is refused, and counts what it drops.
@@ -41,7 +42,9 @@ struct Lent {
     sizes: Map<usize, (usize, u64)>,
     bytes: usize,
     last_request_ns: u64,
-    /// How many bytes of records the last one came back with.
+    /// The one that was lent then, and how much of it was used. Unless it has come back, CUPTI asks for
+    /// another because it is full.
+    last: usize,
     last_used: usize,
 }
 
@@ -68,6 +71,7 @@ impl Buffers {
         if buffer.is_null() {
             return None;
         }
+        (lent.last, lent.last_used) = (buffer.addr(), size);
         let never_returned = lent.sizes.insert(buffer.expose_provenance(), (size, now));
         lent.bytes = lent.bytes + size - never_returned.map_or(0, |(size, _)| size);
         Some((buffer, size))
@@ -79,7 +83,12 @@ impl Buffers {
 
     /// Frees a buffer that CUPTI has given back.
     pub fn take_back(&self, buffer: *mut u8, used: usize) {
-        guard::lock(&self.lent).last_used = used;
+        let mut lent = guard::lock(&self.lent);
+        // An older one says nothing of the time since the last request.
+        if lent.last == buffer.addr() {
+            lent.last_used = used;
+        }
+        drop(lent);
         self.free(buffer.addr(), self.is_forced());
     }
 
@@ -169,6 +178,17 @@ mod tests {
         );
         assert_eq!(size(LARGE, 4 * FILL_NS), LARGE / 4);
         assert_eq!(size(LARGE, 10 * clock::SECOND), SMALL);
+    }
+
+    #[test]
+    fn only_the_last_buffer_gives_the_pace() {
+        let buffers = Buffers::new(Version::V12_9);
+        let last_used = || guard::lock(&buffers.lent).last_used;
+        let [(older, _), (last, size)] = [(); 2].map(|()| buffers.lend().unwrap());
+        buffers.take_back(older, 100);
+        assert_eq!(last_used(), size);
+        buffers.take_back(last, 200);
+        assert_eq!(last_used(), 200);
     }
 
     #[test]
