@@ -58,7 +58,7 @@ def long_run(context: Context) -> None:
     result.note("bytes a kernel", f"{usage.bytes_per_kernel(recording):.1f}")
 
 
-@check("gcc", timeout=90)
+@check("gcc", alone=True, timeout=90)
 def windows(context: Context) -> None:
     """A job survives windows while six threads launch kernels and graphs."""
     result = context.result

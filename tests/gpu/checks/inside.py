@@ -8,6 +8,7 @@ import statistics
 import time
 from typing import Any
 
+from harness import sessions
 from harness.context import Context, Run, python
 from harness.job import Command, Job
 from harness.registry import check
@@ -109,8 +110,9 @@ def step_ms(job: Job, rounds: int = 3) -> float:
 
 def check_windows(context: Context, served: Job, before: float) -> None:
     agent = context.start_agent(served, "--pc-sampling", "--max-overhead=2%")
-    rounds, end = [], time.monotonic() + 34
-    while time.monotonic() < end:
+    # The first session is exact. The budget decides how far apart the two windows after it are.
+    rounds, end = [], time.monotonic() + 90
+    while time.monotonic() < end and sessions.ended(served) < 3:
         rounds.append((time.time_ns(), served.ask(timeout=15)["step_ms"]))
     context.result.note("ms a step in each round", [round(ms, 2) for _, ms in rounds])
     agent.terminate()
@@ -131,11 +133,11 @@ def check_windows(context: Context, served: Job, before: float) -> None:
     context.result.expect("a step under the agent's windows", windowed < 1.02 * plain, figure)
 
 
-@check("torch", alone=True, timeout=120)
+@check("torch", alone=True, timeout=180)
 def training_under_engines(context: Context) -> None:
     """Training gives the same losses under each engine, and windows of sampling cost under 2%."""
     result = context.result
-    served = context.start_with_shim("served", python("rounds.py", "100"))
+    served = context.start_with_shim("served", python("rounds.py", "100"), sessions.DEBUG)
     engines = {
         "sampled": (["--pc-sampling"], "100", 3, "stalls"),
         "replayed": (["--counters", "--counter-launches=1"], "4", 25, "counters"),

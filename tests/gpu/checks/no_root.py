@@ -1,4 +1,7 @@
-"""`record` with no privileges sees what it sees with eBPF, and harms no job."""
+"""`record` with no privileges sees what it sees with eBPF, and harms no job.
+
+Half of the jobs have a seccomp filter, as in a container.
+"""
 
 import re
 from collections import Counter
@@ -11,9 +14,10 @@ from harness.registry import check
 LANES, JOBS_A_LANE = 6, 4
 
 
-def start(context: Context, name: str, command: Command) -> Job:
+def start(context: Context, name: str, command: Command, is_filtered: bool) -> Job:
     record: Command = [context.gpufl, "record", "-o", context.store(name), "--", *command]
-    job = context.start(name, [*NO_CAPABILITIES, *record])
+    sandbox = python("filtered.py") if is_filtered else []
+    job = context.start(name, [*sandbox, *NO_CAPABILITIES, *record])
     job.wait_for_message("without eBPF")
     return job
 
@@ -28,20 +32,22 @@ def same_stacks(context: Context) -> None:
     """Each whole stack has as many kernels as under eBPF, forward, backward and in a graph."""
     for how in ("eager", "graph"):
         command = python("two_stages.py", how)
-        job = start(context, f"{how}-without", command)
+        kinds = {"without": False, "filtered": True}
+        jobs = [start(context, f"{how}-{name}", command, kinds[name]) for name in kinds]
         expected = stacks(context.record(command, name=how))
-        run = context.finish(job, job.name)
-        found = stacks(run)
         context.result.expect(f"{how}: stacks", len(expected) > 10, len(expected))
-        context.result.equal("  that differ", list((found - expected) + (expected - found))[:2], [])
-        expectations.complete(context.result, run)
+        for job in jobs:
+            run = context.finish(job, job.name)
+            differing = (stacks(run) - expected) + (expected - stacks(run))
+            context.result.equal(f"  that differ in {job.name}", list(differing)[:2], [])
+            expectations.complete(context.result, run)
 
 
 @check("torch", timeout=120)
 def unharmed_without_ebpf(context: Context) -> None:
     """Jobs that train, copy and replay graphs give their results, with CPU samples by signal."""
     plain = context.start("plain", python("soak_forks.py"))
-    lanes = [start(context, f"lane{n}", python("soak_forks.py")) for n in range(LANES)]
+    lanes = [start(context, f"lane{n}", python("soak_forks.py"), n % 2 == 1) for n in range(LANES)]
     plain.send("0")
     for lane in lanes:
         for _ in range(JOBS_A_LANE):

@@ -173,8 +173,11 @@ class Recording:
 
     def describe(self) -> str:
         """What someone without the recording needs to see why a check failed."""
-        lines = [f"{table}: {row}" for table in ("coverage", "losses") for row in self.rows(table)]
-        lines = lines[:200]
+        losers = {row["pid"] for row in self.rows("losses")}
+        lines = []
+        for table in ("losses", "coverage", "untimed_launches"):
+            rows = sorted(self.rows(table), key=lambda row: row["pid"] not in losers)
+            lines += [f"{table}: {row}" for row in rows[:100]]
         untimed = self.profile("untimed_launches", "api")
         work = Profile(self.gpu_time().groups + untimed.groups)
         for title, profile in [

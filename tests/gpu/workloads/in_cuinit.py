@@ -28,6 +28,8 @@ def copy_alone():
     assert cuda.cuMemcpyHtoD_v2(on_gpu, bytes(size.value), size) == 0
     assert cuda.cuCtxSynchronize() == 0
     tell(bytes=size.value)
+    # The driver's own threads would keep the process alive.
+    libc.exit(0)
 
 
 if sys.argv[1] == "outlived":
