@@ -23,7 +23,7 @@ wire_enum! {
         /// Made the graph node `args[0]`, by capture or explicitly. Nothing ran.
         NodeCreated = 8, "node_created";
         /// The node `args[0]` now stands for the node `args[1]`: it was cloned, instantiated or
-        /// updated from it. If it belongs to an executable graph, `args[2]` is that graph's handle.
+        /// updated from it. If it belongs to an executable graph, `args[2]` is that graph's handle. See [`IN_CHILD`].
         NodeCloned = 9, "node_cloned";
         /// The node `args[0]` is gone. Records of its last runs may still follow. A node that
         /// goes between two sessions of CUPTI is never reported.
@@ -37,7 +37,7 @@ wire_enum! {
         OutOfMemory = 13, "out_of_memory";
         /// Gave the executable graph `args[0]` the work of another graph. It comes from the function's
         /// entry, which is probed also between sessions. In a session the shim then repeats it, and
-        /// `args[1]` is 1 if every node that has changed follows as [`Kind::NodeCloned`].
+        /// `args[1]` is 1 if every node that has changed follows as [`Kind::NodeCloned`]. See [`IN_CHILD`].
         GraphUpdate = 14, "graph_update";
         /// The launch that a probe on libcuda saw begin at the time `args[0]` has returned an error.
         LaunchFailed = 15, "launch_failed";
@@ -53,6 +53,10 @@ impl Kind {
         )
     }
 }
+
+/// A bit in an executable graph's handle, which is aligned. It marks a node that came from a child graph,
+/// and an update that can change only such nodes.
+pub const IN_CHILD: u64 = 1;
 
 /// The element of [`Call::args`] that holds the [`Autograd`] of a launch, a copy or a new graph node.
 pub const AUTOGRAD_ARGUMENT: usize = 2;

@@ -88,14 +88,16 @@ wire_enum! {
         Allocator = 3, "allocator";
         /// As `cuGraphExecNodeSetParams`'s.
         NodeParams = 4, "node_params";
+        /// As `cuGraphExecChildGraphNodeSetParams`'s.
+        ChildParams = 5, "child_params";
         /// As `cuStreamBeginCapture`'s. This and the next three send no event, and have no kind.
-        BeginCapture = 5, "begin_capture";
+        BeginCapture = 6, "begin_capture";
         /// As `cuStreamEndCapture`'s or `cuStreamDestroy`'s.
-        EndCapture = 6, "end_capture";
+        EndCapture = 7, "end_capture";
         /// As `cuEventRecord`'s.
-        RecordEvent = 7, "record_event";
+        RecordEvent = 8, "record_event";
         /// As `cuStreamWaitEvent`'s.
-        WaitEvent = 8, "wait_event";
+        WaitEvent = 9, "wait_event";
     }
 }
 

@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_prandom_u32};
-use gpufl_abi::call::{Kind, flags::BLOCKING, flags::NO_STACK};
+use gpufl_abi::call::{IN_CHILD, Kind, flags::BLOCKING, flags::NO_STACK};
 use gpufl_abi::maps::{Cookie, Signature};
 use gpufl_abi::ring::{Event, Shape, Source};
 
@@ -66,7 +66,8 @@ pub fn entry<const SLEEPABLE: bool>(context: *mut pt_regs) -> Option<()> {
             || memory::user::<u32>(probe.argument::<2>()).is_none_or(|it| it == CHILD_GRAPH);
         is_update.then_some(())?;
         (event.call.kind, event.call.flags) = (Kind::GraphUpdate as u8, NO_STACK);
-        event.call.args[0] = probe.argument::<0>();
+        let is_of_child = cookie.signature != Signature::Opaque as u8;
+        event.call.args[0] = probe.argument::<0>() | (IN_CHILD * u64::from(is_of_child));
         capture::send::<SLEEPABLE>(&mut event);
         return None;
     }

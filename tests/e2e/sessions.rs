@@ -343,8 +343,8 @@ fn a_graph_that_is_updated_never_keeps_its_old_lines() {
         (CUPTI_13, "update", "again", [unseen, old, old]),
         (CUPTI_12_8, "child", "again", [old, old, unseen]),
         (CUPTI_13, "again", "update", [new, old, old]),
-        (CUPTI_13, "again", "repeat", [unseen, old, old]),
-        (CUPTI_12_8, "again", "child", [old, old, unseen]),
+        (CUPTI_13, "again", "repeat", ["twin;attention", old, old]),
+        (CUPTI_12_8, "again", "child", [old, old, new]),
     ];
     for (version, during, after, lines) in cases {
         let session = Session::new().with_installed_shim().with_cupti(version);
@@ -369,6 +369,38 @@ fn a_graph_that_is_updated_never_keeps_its_old_lines() {
         let expected = totals(replays([old; 3]).chain(replays(lines)).map(stack));
         let found = agent.stop().profile("launches");
         assert_eq!(found, expected, "{version} {during} {after}");
+    }
+}
+
+#[test]
+fn a_child_that_is_replaced_between_sessions_costs_only_the_children_their_lines() {
+    let (own, unseen) = ("add_by_hand", "[capture not seen]");
+    // The requests before a pause, in it and after it, and then the last replay's lines.
+    let cases = [
+        (["again", "left", "again"], [own, unseen, unseen]),
+        (["again", "left", "right"], [own, unseen, "projection"]),
+        (["all", "left", "again"], [own, unseen, unseen]),
+        (["right", "again", "left"], [own, "twin", "projection"]),
+        (["right", "all", "again"], [unseen; 3]),
+    ];
+    for ([before, during, after], lines) in cases {
+        let session = Session::new().with_installed_shim();
+        let (mut job, agent) = traced(&session, "graphs.c", "swaps");
+        job.ask(before);
+        tell(&session, &["pause"], &job);
+        agent.wait_for(1, "paused");
+        job.ask(during);
+        tell(&session, &["resume"], &job);
+        agent.wait_for(1, "traced");
+        job.ask(after);
+        job.finish().succeeded();
+        let found = agent.stop().sql(
+            "SELECT list_filter(list_transform(frames, lambda it: it.function), lambda it: it IN
+                 ('add_by_hand', 'twin', 'projection', 'attention', '[capture not seen]'))[1]
+             FROM kernels JOIN stacks USING (stack_id) QUALIFY launched = max(launched) OVER ()
+             ORDER BY start",
+        );
+        assert_eq!(found, lines, "{before} {during} {after}");
     }
 }
 

@@ -176,6 +176,30 @@ FRAME static void children(char **arguments) {
     third(exec);
 }
 
+/* Its graph has a kernel and two children. Each line replaces a child or all, or nothing, and replays it. */
+FRAME static void swaps(char **arguments) {
+    CUgraph graph, clone;
+    CUgraphNode nodes[2];
+    CUgraphExec exec = NULL;
+    CUgraphExecUpdateResultInfo info;
+    say("ready");
+    for (char line[16]; scanf("%15s", line) == 1; say("ok")) {
+        if (!exec) {
+            CHECK(cuGraphCreate(&graph, 0));
+            add_by_hand(graph);
+            CHECK(cuGraphAddChildGraphNode(&nodes[0], graph, NULL, 0, capture(attention)));
+            CHECK(cuGraphAddChildGraphNode(&nodes[1], graph, NULL, 0, capture(attention)));
+            CHECK(cuGraphInstantiate(&exec, graph, 0));
+            CHECK(cuGraphClone(&clone, graph));
+        }
+        if (!strcmp(line, "left")) CHECK(set_child(exec, nodes[0], capture(twin)));
+        if (!strcmp(line, "right")) CHECK(set_child(exec, nodes[1], capture(projection)));
+        if (!strcmp(line, "all")) CHECK(cuGraphExecUpdate(exec, clone, &info));
+        replay(exec, 1);
+        CHECK(cuStreamSynchronize(stream));
+    }
+}
+
 FRAME static void updates(char **arguments) {
     CUgraphExec execs[3] = {NULL};
     CUgraphExecUpdateResultInfo info;
@@ -232,4 +256,4 @@ FRAME static void in_vain(char **arguments) {
 
 SCENARIOS(SCENARIO(split), SCENARIO(rebuilt), SCENARIO(cloned), SCENARIO(updated), SCENARIO(nested),
           SCENARIO(children), SCENARIO(transfers), SCENARIO(serve), SCENARIO(replaces),
-          SCENARIO(updates), SCENARIO(in_vain))
+          SCENARIO(swaps), SCENARIO(updates), SCENARIO(in_vain))

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
+use gpufl_abi::call::IN_CHILD;
 
 /// The updates of a graph that are remembered. Only records that come late need more than the last.
 const MAX_TIMES: usize = 256;
@@ -37,7 +38,7 @@ impl Times {
 
 #[derive(Default)]
 pub struct GraphUpdates {
-    /// By the graph's handle.
+    /// By the graph's handle, which may have [`IN_CHILD`].
     of_each: HashMap<u64, Times>,
     of_all: Times,
     /// How many times `of_each` holds.
@@ -87,10 +88,11 @@ impl GraphUpdates {
         self.is_watched = true;
     }
 
-    /// Whether a graph may have been updated in this time. Zero is no executable graph.
+    /// Whether a node of `exec` may have been updated in this time. Zero is no executable graph.
     pub fn has_any(&self, exec: u64, after: u64, until: u64) -> bool {
         let has_any = |times: &Times| times.has_any(after, until);
-        exec != 0 && (has_any(&self.of_all) || self.of_each.get(&exec).is_some_and(has_any))
+        let own = [exec, exec & !IN_CHILD].map(|it| self.of_each.get(&it));
+        exec != 0 && (has_any(&self.of_all) || own.into_iter().flatten().any(has_any))
     }
 
     pub fn bytes(&self) -> usize {

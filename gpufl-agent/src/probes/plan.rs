@@ -38,7 +38,7 @@ const WAITS: [(&str, Signature); 6] = [
 ];
 const GRAPH_UPDATES: [(&str, Signature); 3] = [
     ("cuGraphExecUpdate", Signature::Opaque),
-    ("cuGraphExecChildGraphNodeSetParams", Signature::Opaque),
+    ("cuGraphExecChildGraphNodeSetParams", Signature::ChildParams),
     ("cuGraphExecNodeSetParams", Signature::NodeParams),
 ];
 

@@ -210,7 +210,7 @@ unsafe fn on_exit(shared: &Shared, route: &Route, call: Active, data: &ApiData) 
             (Role::BeginCapture, _) if !succeeded => shared.gate.end_capture(),
             (Role::Graph(GraphCall::Update), _) if !succeeded => graphs::refused(data.params),
             _ if !succeeded || call.route.api != route.api => {}
-            (Role::Graph(kind), _) => graphs::end(shared.client, &shared.execs, kind, data.params),
+            (Role::Graph(kind), _) => graphs::end(shared.client, kind, data.params),
             // A graph launch runs, whatever nodes the driver makes for its own ends.
             (role, _) if call.captured && role.is_reported() && route.kind != Kind::GraphLaunch => {
                 shared.gate.note_captured_launch();

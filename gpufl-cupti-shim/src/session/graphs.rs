@@ -13,7 +13,7 @@ use cupti_sys::driver::{
     ChildParams, ExecParams, InstantiateParams, NODE_TYPE_GRAPH, NodeParams, UpdateParams,
 };
 use gpufl_abi::api::UNNAMED;
-use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, Kind, flags};
+use gpufl_abi::call::{AUTOGRAD_ARGUMENT, Call, IN_CHILD, Kind, flags};
 
 use super::traced_graphs;
 use crate::cupti::Client;
@@ -112,11 +112,16 @@ thread_local! {
 }
 
 /// The nodes of each executable graph, each with its original, in the order that they were cloned.
-#[derive(Default)]
-pub struct Execs {
+struct Execs {
     nodes: Map<usize, Vec<(NodeId, NodeId)>>,
     total: usize,
 }
+
+/// It outlasts sessions, as node ids do. A graph that is destroyed between them stays until its handle is used again.
+static EXECS: Mutex<Execs> = Mutex::new(Execs {
+    nodes: new_map(),
+    total: 0,
+});
 
 impl Execs {
     fn replace(&mut self, exec: usize, nodes: Vec<(NodeId, NodeId)>) {
@@ -176,7 +181,7 @@ pub unsafe fn refused(params: *const c_void) {
 ///
 /// # Safety
 /// `params` must be null, or the parameters of the call, which has just succeeded.
-pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params: *const c_void) {
+pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
     let events = DEFERRED.try_with(RefCell::take).unwrap_or_default();
     // SAFETY: it is given only nodes that were not destroyed, of graphs that this call is using.
     let id_of = |handle| NodeId(unsafe { client.node_id(handle) });
@@ -189,10 +194,17 @@ pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params
             Vec::from_iter(handles.into_iter().map(id_of)),
             holder.map(id_of),
         );
-        let nodes = guard::lock(execs).replaced(exec, holder, sources.len());
+        let nodes = guard::lock(&EXECS).replaced(exec, holder, sources.len());
         let is_paired = is_listed && nodes.is_some_and(|nodes| outcome.pair(&nodes, &sources));
         outcome.exec = exec;
-        report_update(exec, is_paired);
+        outcome.last_source = sources
+            .last()
+            .copied()
+            .filter(|_| is_listed && holder.is_none());
+        report_update(
+            exec | (IN_CHILD as usize * usize::from(holder.is_some())),
+            is_paired,
+        );
     };
     // SAFETY: `call` says how the parameters begin, and the driver has written their outputs.
     unsafe {
@@ -200,9 +212,10 @@ pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params
             _ if params.is_null() => {}
             GraphCall::Instantiate => {
                 if let Some(&exec) = (*params.cast::<InstantiateParams>()).exec.as_ref() {
-                    guard::lock(execs).replace(exec, outcome.clones.clone());
+                    guard::lock(&EXECS).replace(exec, outcome.clones.clone());
                     traced_graphs::forget(exec);
                     outcome.exec = exec;
+                    outcome.last_source = outcome.clones.last().map(|&(_, original)| original);
                 }
             }
             GraphCall::Update => {
@@ -223,7 +236,7 @@ pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params
             }
             GraphCall::DestroyExec => {
                 let exec = (*params.cast::<ExecParams>()).exec;
-                guard::lock(execs).replace(exec, Vec::new());
+                guard::lock(&EXECS).replace(exec, Vec::new());
                 traced_graphs::forget(exec);
             }
             GraphCall::Other => {}
@@ -237,6 +250,8 @@ pub unsafe fn end(client: &Client, execs: &Mutex<Execs>, call: GraphCall, params
 struct Outcome {
     /// The executable graph that it made or changed, or zero.
     exec: usize,
+    /// The last node of the graph that all of `exec` was made from. Sources in any other graph are in a child.
+    last_source: Option<NodeId>,
     /// Each new node and its original. A clone that did not survive keeps its place as [`NO_NODE`].
     clones: Vec<(NodeId, NodeId)>,
     /// Each updated node and its source.
@@ -295,7 +310,9 @@ impl Outcome {
             Event::Destroyed(std::ptr::null_mut(), node).send(UNNAMED);
         }
         for (node, source) in self.clones.into_iter().chain(self.updates) {
-            Event::Updated { node, source }.send_in(self.exec, UNNAMED);
+            let is_outermost = self.last_source.map(NodeId::graph) == Some(source.graph());
+            let mark = IN_CHILD as usize * usize::from(self.exec != 0 && !is_outermost);
+            Event::Updated { node, source }.send_in(self.exec | mark, UNNAMED);
         }
     }
 }

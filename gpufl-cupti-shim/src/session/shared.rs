@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use super::buffers::Buffers;
 use super::correlation::Correlations;
 use super::finalizer::Finalizer;
-use super::graphs::Execs;
 use super::window::Window;
 use crate::cupti::Client;
 use crate::engines::Engines;
@@ -37,7 +36,6 @@ pub struct Shared {
     pub has_activity: AtomicBool,
     pub correlations: Correlations,
     pub buffers: Buffers,
-    pub execs: Mutex<Execs>,
     pub engines: Engines,
     /// See [`crate::governor::Usage`].
     pub call_ns: AtomicU64,
@@ -70,7 +68,6 @@ impl Shared {
             has_activity: AtomicBool::new(false),
             correlations: Correlations::default(),
             buffers: Buffers::new(client.version),
-            execs: Mutex::default(),
             engines: Engines::default(),
             call_ns: AtomicU64::new(0),
             records: AtomicU64::new(0),
