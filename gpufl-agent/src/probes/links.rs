@@ -19,15 +19,14 @@ const CLOSERS: usize = 16;
 pub type Key = (Option<u32>, FileId, Purpose);
 /// Nothing is sent. The channel closes when the last link that holds a sender has closed.
 type Open = Sender<()>;
-type Close = fn(OwnedFd);
-/// A link, how to close it, and the inode of its file.
-type Closing = (OwnedFd, Close, u64, Open);
+/// A link to close, whether it is a perf event, and the inode of its file.
+type Closing = (OwnedFd, bool, u64, Open);
 
 /// Some links. Dropping it closes them.
 #[derive(Debug)]
 pub struct Links {
     pub descriptors: Vec<OwnedFd>,
-    close: Close,
+    are_perf_events: bool,
     inode: u64,
     open: Open,
     closers: Sender<Closing>,
@@ -38,7 +37,7 @@ impl Links {
     pub fn for_perf_events(&self) -> Self {
         Self {
             descriptors: Vec::new(),
-            close: turns::close,
+            are_perf_events: true,
             inode: self.inode,
             open: self.open.clone(),
             closers: self.closers.clone(),
@@ -49,7 +48,7 @@ impl Links {
 impl Drop for Links {
     fn drop(&mut self) {
         for link in self.descriptors.drain(..) {
-            let closing = (link, self.close, self.inode, self.open.clone());
+            let closing = (link, self.are_perf_events, self.inode, self.open.clone());
             // With no closer left, the link closes here.
             drop(self.closers.send(closing));
         }
@@ -67,10 +66,17 @@ impl Registry {
         let links = Arc::new(Mutex::new(links));
         for _ in 0..CLOSERS {
             let (links, mappers) = (links.clone(), mappers.clone());
-            let close = move |(link, close, inode, _open): Closing| {
+            let close = move |(link, is_perf_event, inode, _open): Closing| {
                 mappers.wait(inode, None);
                 // The link must close first.
-                close(link);
+                match is_perf_event {
+                    true => turns::close(|| {
+                        // The turn may have been long in coming.
+                        mappers.wait(inode, None);
+                        drop(link);
+                    }),
+                    false => drop(link),
+                }
             };
             let next = move || {
                 let links = links.lock().unwrap_or_else(PoisonError::into_inner);
@@ -99,7 +105,7 @@ impl Registry {
         let _ = before.map(|closed| closed.recv());
         Links {
             descriptors: Vec::new(),
-            close: drop,
+            are_perf_events: false,
             inode,
             open,
             closers: self.closers.clone(),

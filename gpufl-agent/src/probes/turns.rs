@@ -3,7 +3,6 @@
 //! Linux opens and closes such events under one lock for the whole host, and a close holds it for a tenth
 //! of a second. Each site of a new job would wait there for every close that had reached the kernel.
 
-use std::os::fd::OwnedFd;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -28,9 +27,9 @@ pub fn open<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Closes an event, once no other is being opened or closed.
-pub fn close(event: OwnedFd) {
+/// Runs a call that closes an event, once no other is being opened or closed.
+pub fn close(call: impl FnOnce()) {
     let _turn = lock(&CLOSING);
     drop(OPENED.wait_timeout_while(lock(&OPENING), PATIENCE, |calls| *calls > 0));
-    drop(event);
+    call();
 }
