@@ -373,6 +373,30 @@ fn a_graph_that_is_updated_never_keeps_its_old_lines() {
 }
 
 #[test]
+fn a_graph_that_takes_anothers_handle_between_sessions_never_keeps_its_old_lines() {
+    let session = Session::new().with_installed_shim();
+    let (mut job, agent) = traced(&session, "graphs.c", "updates");
+    job.ask("build");
+    tell(&session, &["pause"], &job);
+    agent.wait_for(1, "paused");
+    job.ask("rebuild");
+    tell(&session, &["resume"], &job);
+    agent.wait_for(1, "traced");
+    // The second update gives the same work from another line, so CUPTI names no node.
+    job.ask("repeat");
+    job.ask("restore");
+    job.finish().succeeded();
+    let launches = agent.stop().profile("launches");
+    let under = |frame| {
+        launches
+            .iter()
+            .filter(move |(stack, _)| stack.contains(frame))
+    };
+    let counts = [";twin;", "[capture not seen]"].map(|it| under(it).map(|(_, n)| n).sum::<u64>());
+    assert_eq!(counts, [1, 1], "{launches:?}");
+}
+
+#[test]
 fn a_child_that_is_replaced_between_sessions_costs_only_the_children_their_lines() {
     let (own, unseen) = ("add_by_hand", "[capture not seen]");
     // The requests before a pause, in it and after it, and then the last replay's lines.

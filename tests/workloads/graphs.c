@@ -215,6 +215,11 @@ FRAME static void updates(char **arguments) {
         }
         if (!strcmp(line, "update")) CHECK(cuGraphExecUpdate(execs[0], capture(projection), &info));
         if (!strcmp(line, "repeat")) CHECK(cuGraphExecUpdate(execs[0], capture(twin), &info));
+        if (!strcmp(line, "restore")) CHECK(cuGraphExecUpdate(execs[0], capture(attention), &info));
+        if (!strcmp(line, "rebuild")) {
+            CHECK(cuGraphExecDestroy(execs[0]));
+            if (finish(capture(projection)) != execs[0]) exit(1);
+        }
         if (!strcmp(line, "child"))
             CHECK(cuGraphExecChildGraphNodeSetParams(execs[2], child, capture(projection)));
         first(execs[0]), second(execs[1]), third(execs[2]);

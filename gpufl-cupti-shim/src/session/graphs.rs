@@ -117,16 +117,25 @@ struct Execs {
     total: usize,
 }
 
-/// It outlasts sessions, as node ids do. A graph that is destroyed between them stays until its handle is used again.
+/// It outlasts sessions, as node ids do. A graph that is destroyed between them stays until room is short, or
+/// its handle is seen to be another's.
 static EXECS: Mutex<Execs> = Mutex::new(Execs {
     nodes: new_map(),
     total: 0,
 });
 
+/// A thread that exits from a signal handler may hold the lock already.
+fn with_execs<T>(call: impl FnOnce(&mut Execs) -> T) -> Option<T> {
+    guard::lock_with_timeout(&EXECS).map(|mut execs| call(&mut execs))
+}
+
 impl Execs {
     fn replace(&mut self, exec: usize, nodes: Vec<(NodeId, NodeId)>) {
         self.total -= self.nodes.remove(&exec).map_or(0, |old| old.len());
-        if !nodes.is_empty() && self.total + nodes.len() <= MAX_REMEMBERED {
+        if (1..=MAX_REMEMBERED).contains(&nodes.len()) {
+            if self.total + nodes.len() > MAX_REMEMBERED {
+                (self.nodes, self.total) = (new_map(), 0);
+            }
             self.total += nodes.len();
             self.nodes.insert(exec, nodes);
         }
@@ -194,8 +203,12 @@ pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
             Vec::from_iter(handles.into_iter().map(id_of)),
             holder.map(id_of),
         );
-        let nodes = guard::lock(&EXECS).replaced(exec, holder, sources.len());
+        let nodes = with_execs(|all| all.replaced(exec, holder, sources.len())).flatten();
         let is_paired = is_listed && nodes.is_some_and(|nodes| outcome.pair(&nodes, &sources));
+        if !is_paired {
+            // A later update that names no node must not be paired with those of a graph that has gone.
+            with_execs(|all| all.replace(exec, Vec::new()));
+        }
         outcome.exec = exec;
         outcome.last_source = sources
             .last()
@@ -212,7 +225,7 @@ pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
             _ if params.is_null() => {}
             GraphCall::Instantiate => {
                 if let Some(&exec) = (*params.cast::<InstantiateParams>()).exec.as_ref() {
-                    guard::lock(&EXECS).replace(exec, outcome.clones.clone());
+                    with_execs(|all| all.replace(exec, outcome.clones.clone()));
                     traced_graphs::forget(exec);
                     outcome.exec = exec;
                     outcome.last_source = outcome.clones.last().map(|&(_, original)| original);
@@ -236,7 +249,7 @@ pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
             }
             GraphCall::DestroyExec => {
                 let exec = (*params.cast::<ExecParams>()).exec;
-                guard::lock(&EXECS).replace(exec, Vec::new());
+                with_execs(|all| all.replace(exec, Vec::new()));
                 traced_graphs::forget(exec);
             }
             GraphCall::Other => {}

@@ -172,8 +172,12 @@ static void rearrange(CUgraph graph, uint64_t *next_id, bool is_child) {
     }
 }
 
+/* The last executable that was destroyed. The next one takes its handle. */
+static CUgraphExec _Atomic spare_exec;
+
 static CUgraphExec instantiate(CUgraph graph) {
-    CUgraphExec exec = calloc(1, sizeof *exec);
+    CUgraphExec exec = atomic_exchange(&spare_exec, NULL) ?: malloc(sizeof *exec);
+    memset(exec, 0, sizeof *exec);
     exec->graph = clone_graph(graph);
     exec->handle = exec->graph->handle;
     exec->children_are_conditional = sim_setting("CUDA_SIM_CONDITIONAL_CHILDREN", 0);
@@ -187,7 +191,7 @@ static void destroy_exec(CUgraphExec exec) {
     sim_resource(CUPTI_CBID_RESOURCE_GRAPHEXEC_DESTROY_STARTING,
                  (struct sim_resource){.exec = exec});
     destroy_graph(exec->graph);
-    free(exec);
+    free(atomic_exchange(&spare_exec, exec));
 }
 
 static bool same_shape(CUgraph a, CUgraph b) {
