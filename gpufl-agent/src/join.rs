@@ -35,7 +35,7 @@ mod waiting;
 mod windows;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use gpufl_store::{STORE_WRITE_FAILED, Writer};
 
@@ -45,6 +45,7 @@ use self::shared::Shared;
 use self::stacks::Stacks;
 use crate::clock::{Epoch, SECOND};
 use crate::metrics::Totals;
+use crate::mutex::lock;
 use crate::step::{Item, ProcessKey, Step};
 
 const FLUSH_INTERVAL: u64 = SECOND;
@@ -193,10 +194,7 @@ impl Joiner {
         shared.totals.losses.insert(STORE_WRITE_FAILED, dropped);
         shared.totals.updated = shared.now;
         shared.totals.processes = Vec::from_iter(self.processes.values().map(Process::totals));
-        *self
-            .published
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = shared.totals.clone();
+        *lock(&self.published) = shared.totals.clone();
     }
 
     pub fn finish(mut self) -> gpufl_store::Result<()> {

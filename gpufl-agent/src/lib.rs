@@ -29,6 +29,7 @@ mod losses;
 mod memory;
 mod metrics;
 mod monitor;
+mod mutex;
 pub mod nri;
 mod operators;
 mod pipeline;

@@ -8,10 +8,12 @@ use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
+
+use crate::mutex::lock;
 
 static USES_FILES: AtomicBool = AtomicBool::new(false);
 
@@ -23,7 +25,7 @@ pub fn use_only_files() {
 
 fn lent() -> MutexGuard<'static, BTreeMap<u32, Arc<File>>> {
     static LENT: Mutex<BTreeMap<u32, Arc<File>>> = Mutex::new(BTreeMap::new());
-    LENT.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&LENT)
 }
 
 /// A process's `/proc/self/mem`, which is used until this is dropped.

@@ -1,9 +1,10 @@
 //! What other threads can see of a running pipeline.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::clock::{self, SECOND};
 use crate::metrics::{Exposition, Totals};
+use crate::mutex::lock;
 use crate::shim::ControlAddress;
 use crate::track::TrackerStatus;
 
@@ -16,10 +17,6 @@ pub struct Monitor {
     started: u64,
     totals: Arc<Mutex<Totals>>,
     tracker: Arc<Mutex<TrackerStatus>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Monitor {

@@ -1,8 +1,10 @@
 //! The pod of each container on this node, as its container runtime tells it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use foldhash::HashMap;
+
+use crate::mutex::lock;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Pod {
@@ -17,6 +19,6 @@ pub struct Pods(Arc<Mutex<HashMap<String, Pod>>>);
 
 impl Pods {
     pub(crate) fn by_container(&self) -> MutexGuard<'_, HashMap<String, Pod>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }

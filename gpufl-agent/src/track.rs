@@ -15,7 +15,7 @@ mod process_table;
 mod throttle;
 mod unwind;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use gpufl_abi::batch::{Reader, State, Tag};
 use gpufl_abi::ring::{Blob, Content, Event, Header, Loss, Source};
@@ -29,6 +29,7 @@ use crate::capture::{Change, Record, Round};
 use crate::clock::{MILLISECOND, SECOND};
 use crate::inspect::Feedback;
 use crate::losses;
+use crate::mutex::lock;
 use crate::probes::{LossCounters, Tables};
 use crate::settings::Settings;
 use crate::shim::{ControlAddress, ShimWriter};
@@ -222,7 +223,7 @@ impl Tracker {
             if let Some(state) = last_state(bytes) {
                 self.follower.set_shim_state(process, state, now);
                 // Publish the shim now, so that a stop flushes it even before the next maintenance.
-                let mut status = self.status.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut status = lock(&self.status);
                 for shim in process.shims() {
                     if !status.shims.contains(&shim) {
                         status.shims.push(shim);
@@ -290,11 +291,7 @@ impl Tracker {
         self.processes.publish_mappers(&self.follower);
         self.follower
             .reconcile(self.processes.live_mut().collect(), now);
-        let mut status = self
-            .status
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clone();
+        let mut status = lock(&self.status).clone();
         status.shims = self
             .processes
             .live_mut()
@@ -305,7 +302,7 @@ impl Tracker {
             self.processes.audit(&mut self.follower, now);
             status.map_entries = self.follower.sweep(self.processes.live_mut(), now);
         }
-        *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
+        *lock(&self.status) = status;
     }
 }
 

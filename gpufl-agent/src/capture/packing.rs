@@ -4,12 +4,13 @@
 //! faster than one thread can unwind or compress them, so this has threads of its own.
 
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use gpufl_abi::ring::Content;
 use zstd::bulk::{Compressor, decompress};
 
 use super::round::{Record, Records, Round};
+use crate::mutex::lock;
 use crate::priority::{self, Rank};
 
 const LEVEL: i32 = -1;
@@ -30,10 +31,6 @@ enum Calls {
 pub struct Waiting(Arc<Mutex<Option<(Round, Calls)>>>);
 
 pub struct Packers(SyncSender<Waiting>);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Packers {
     pub fn start() -> std::io::Result<Self> {

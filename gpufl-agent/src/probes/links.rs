@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 use gpufl_stacks::FileId;
@@ -11,6 +11,7 @@ use gpufl_stacks::FileId;
 use super::mappers::Mappers;
 use super::plan::Purpose;
 use super::turns;
+use crate::mutex::lock;
 
 /// Closing a link waits for the kernel, but several can wait at once.
 const CLOSERS: usize = 16;
@@ -79,7 +80,7 @@ impl Registry {
                 }
             };
             let next = move || {
-                let links = links.lock().unwrap_or_else(PoisonError::into_inner);
+                let links = lock(&links);
                 links.recv().ok()
             };
             std::thread::Builder::new()
@@ -98,7 +99,7 @@ impl Registry {
     pub fn begin(&self, key: Key, inode: u64) -> Links {
         let (open, closed) = mpsc::channel();
         let before = {
-            let mut all = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut all = lock(&self.open);
             all.retain(|_, closed| closed.try_recv() == Err(TryRecvError::Empty));
             all.insert(key, closed)
         };

@@ -3,12 +3,13 @@
 //! To do either, Linux locks the memory of every process that maps the file, and lets no process on the
 //! host fork meanwhile. If a job holds its own lock for long, it is better that we alone wait for it.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use gpufl_stacks::AddressSpace;
 
 use crate::memory;
+use crate::mutex::lock;
 
 /// After a longer wait, a process that was asked before may have taken its lock.
 const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -24,11 +25,11 @@ pub struct Mappers(Arc<Mutex<Arc<[Mapper]>>>);
 impl Mappers {
     pub fn set(&self, processes: impl Iterator<Item = Mapper>) {
         let processes = processes.collect();
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = processes;
+        *lock(&self.0) = processes;
     }
 
     pub fn count(&self) -> usize {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).len()
+        lock(&self.0).len()
     }
 
     /// Returns once the memory of `task`, and of each process that maps the file, has been seen unlocked.
@@ -48,7 +49,7 @@ impl Mappers {
     }
 
     fn of(&self, inode: u64) -> Vec<u32> {
-        let all = (self.0.lock().unwrap_or_else(PoisonError::into_inner)).clone();
+        let all = lock(&self.0).clone();
         let maps_it = |space: &AddressSpace| {
             let mut modules = space.mappings(u64::MAX).flat_map(|it| &it.module);
             // Overlayfs may put a layer's number in the high bits.

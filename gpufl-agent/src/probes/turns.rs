@@ -3,8 +3,10 @@
 //! Linux opens and closes such events under one lock for the whole host, and a close holds it for a tenth
 //! of a second. Each site of a new job would wait there for every close that had reached the kernel.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex};
 use std::time::Duration;
+
+use crate::mutex::lock;
 
 /// How long a close gives way, since an attach can be stuck for good.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -13,10 +15,6 @@ static CLOSING: Mutex<()> = Mutex::new(());
 /// How many calls are opening events.
 static OPENING: Mutex<usize> = Mutex::new(0);
 static OPENED: Condvar = Condvar::new();
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Runs a call that opens events.
 pub fn open<T>(call: impl FnOnce() -> T) -> T {

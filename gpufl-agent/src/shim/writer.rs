@@ -15,6 +15,7 @@ use gpufl_store::Timestamp;
 
 use super::control::ControlAddress;
 use crate::budget::Budget;
+use crate::mutex::lock;
 
 /// How long a shim stays exact after it was last asked to, in case the agent has died.
 const LEASE: Duration = Duration::from_secs(5);
@@ -108,7 +109,7 @@ impl Drop for ShimWriter {
 
 impl Pool {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn add_thread(self: &Arc<Self>, state: &mut State) -> io::Result<()> {
