@@ -166,6 +166,14 @@ pub fn defer(event: Event) {
     }
 }
 
+/// An executable graph's handle as the agent gets it. Zero is no graph, and stays so.
+fn marked(exec: usize, is_in_child: bool) -> usize {
+    match is_in_child && exec != 0 {
+        true => exec | IN_CHILD as usize,
+        false => exec,
+    }
+}
+
 /// `is_complete` says that every node which the update has changed will be reported.
 fn report_update(exec: usize, is_complete: bool) {
     stacks::report_by_probe(Call {
@@ -195,29 +203,11 @@ pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
     // SAFETY: it is given only nodes that were not destroyed, of graphs that this call is using.
     let id_of = |handle| NodeId(unsafe { client.node_id(handle) });
     let mut outcome = Outcome::settle(&events, id_of);
-    let update = |outcome: &mut Outcome, exec, holder: Option<Handle>, graph| {
+    let nodes_of = |graph| {
         let mut handles = Vec::new();
         // SAFETY: the call has just read this graph.
-        let is_listed = unsafe { driver::graph_nodes(graph, &mut handles) }.is_some();
-        let (sources, holder) = (
-            Vec::from_iter(handles.into_iter().map(id_of)),
-            holder.map(id_of),
-        );
-        let nodes = with_execs(|all| all.replaced(exec, holder, sources.len())).flatten();
-        let is_paired = is_listed && nodes.is_some_and(|nodes| outcome.pair(&nodes, &sources));
-        if !is_paired {
-            // A later update that names no node must not be paired with those of a graph that has gone.
-            with_execs(|all| all.replace(exec, Vec::new()));
-        }
-        outcome.exec = exec;
-        outcome.last_source = sources
-            .last()
-            .copied()
-            .filter(|_| is_listed && holder.is_none());
-        report_update(
-            exec | (IN_CHILD as usize * usize::from(holder.is_some())),
-            is_paired,
-        );
+        unsafe { driver::graph_nodes(graph, &mut handles) }?;
+        Some(Vec::from_iter(handles.into_iter().map(id_of)))
     };
     // SAFETY: `call` says how the parameters begin, and the driver has written their outputs.
     unsafe {
@@ -228,23 +218,27 @@ pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
                     with_execs(|all| all.replace(exec, outcome.clones.clone()));
                     traced_graphs::forget(exec);
                     outcome.exec = exec;
-                    outcome.last_source = outcome.clones.last().map(|&(_, original)| original);
+                    outcome.parent_graph = outcome.clones.last().map(|(_, it)| it.graph());
                 }
             }
             GraphCall::Update => {
                 let params = &*params.cast::<UpdateParams>();
-                update(&mut outcome, params.exec, None, params.graph);
+                outcome.update(params.exec, None, nodes_of(params.graph));
             }
             GraphCall::SetChild => {
                 let params = &*params.cast::<ChildParams>();
-                update(&mut outcome, params.exec, Some(params.node), params.graph);
+                outcome.update(
+                    params.exec,
+                    Some(id_of(params.node)),
+                    nodes_of(params.graph),
+                );
             }
             GraphCall::SetNode => {
                 let params = &*params.cast::<NodeParams>();
                 outcome.exec = params.exec;
                 let contents = params.contents.as_ref();
                 if let Some(it) = contents.filter(|it| it.node_type == NODE_TYPE_GRAPH) {
-                    update(&mut outcome, params.exec, Some(params.node), it.child);
+                    outcome.update(params.exec, Some(id_of(params.node)), nodes_of(it.child));
                 }
             }
             GraphCall::DestroyExec => {
@@ -263,8 +257,9 @@ pub unsafe fn end(client: &Client, call: GraphCall, params: *const c_void) {
 struct Outcome {
     /// The executable graph that it made or changed, or zero.
     exec: usize,
-    /// The last node of the graph that all of `exec` was made from. Sources in any other graph are in a child.
-    last_source: Option<NodeId>,
+    /// The id of the graph that all of `exec` was made from. Sources in any other graph are in a child. A
+    /// child's nodes come before the node that holds it, so the last source is always in the parent.
+    parent_graph: Option<u64>,
     /// Each new node and its original. A clone that did not survive keeps its place as [`NO_NODE`].
     clones: Vec<(NodeId, NodeId)>,
     /// Each updated node and its source.
@@ -304,6 +299,24 @@ impl Outcome {
         outcome
     }
 
+    /// Reports that `sources` have replaced all of `exec`'s nodes, or those of the child graph in the node
+    /// `holder`. They are `None` if the driver would not list them.
+    fn update(&mut self, exec: usize, holder: Option<NodeId>, sources: Option<Vec<NodeId>>) {
+        let is_paired = sources.as_ref().is_some_and(|sources| {
+            let nodes = with_execs(|all| all.replaced(exec, holder, sources.len())).flatten();
+            nodes.is_some_and(|nodes| self.pair(&nodes, sources))
+        });
+        if !is_paired {
+            // A later update that names no node must not be paired with those of a graph that has gone.
+            with_execs(|all| all.replace(exec, Vec::new()));
+        }
+        self.exec = exec;
+        if holder.is_none() {
+            self.parent_graph = sources.and_then(|it| Some(it.last()?.graph()));
+        }
+        report_update(marked(exec, holder.is_some()), is_paired);
+    }
+
     /// Pairs an updated graph's nodes with their sources by position. CUPTI 13 names the pairs only
     /// of nodes whose parameters changed, and CUPTI 12 names none; where it does, it must agree.
     /// It returns whether it could.
@@ -323,9 +336,8 @@ impl Outcome {
             Event::Destroyed(std::ptr::null_mut(), node).send(UNNAMED);
         }
         for (node, source) in self.clones.into_iter().chain(self.updates) {
-            let is_outermost = self.last_source.map(NodeId::graph) == Some(source.graph());
-            let mark = IN_CHILD as usize * usize::from(self.exec != 0 && !is_outermost);
-            Event::Updated { node, source }.send_in(self.exec | mark, UNNAMED);
+            let is_in_child = self.parent_graph != Some(source.graph());
+            Event::Updated { node, source }.send_in(marked(self.exec, is_in_child), UNNAMED);
         }
     }
 }
