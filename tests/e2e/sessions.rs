@@ -69,6 +69,15 @@ pub fn pause_and_resume(session: &Session, job: &Running, agent: &Agent) {
     agent.wait_for(1, "traced");
 }
 
+/// Has the job serve a request that the shim does not see.
+fn ask_in_pause(session: &Session, job: &mut Running, agent: &Agent, request: &str) {
+    tell(session, &["pause"], job);
+    agent.wait_for(1, "paused");
+    job.ask(request);
+    tell(session, &["resume"], job);
+    agent.wait_for(1, "traced");
+}
+
 fn begin(job: &mut Running, steps: u32, kernel_ms: u64) {
     job.send(&format!("{steps} {}", kernel_ms * 1_000_000));
     job.expect("busy");
@@ -313,11 +322,7 @@ fn a_graph_keeps_its_capture_lines_across_pauses_and_lends_them_to_no_other() {
         let (mut job, agent) = traced(&session, "graphs.c", "replaces");
         job.ask("attention");
         for unseen in ["again", "again", "projection"] {
-            tell(&session, &["pause"], &job);
-            agent.wait_for(1, "paused");
-            job.ask(unseen);
-            tell(&session, &["resume"], &job);
-            agent.wait_for(1, "traced");
+            ask_in_pause(&session, &mut job, &agent, unseen);
             job.ask("again");
         }
         job.finish().succeeded();
@@ -350,11 +355,7 @@ fn a_graph_that_is_updated_never_keeps_its_old_lines() {
         let session = Session::new().with_installed_shim().with_cupti(version);
         let (mut job, agent) = traced(&session, "graphs.c", "updates");
         job.ask("build");
-        tell(&session, &["pause"], &job);
-        agent.wait_for(1, "paused");
-        job.ask(during);
-        tell(&session, &["resume"], &job);
-        agent.wait_for(1, "traced");
+        ask_in_pause(&session, &mut job, &agent, during);
         job.ask(after);
         job.finish().succeeded();
         let stack = |(graph, line): (&str, &str)| {
@@ -377,11 +378,7 @@ fn a_graph_that_takes_anothers_handle_between_sessions_never_keeps_its_old_lines
     let session = Session::new().with_installed_shim();
     let (mut job, agent) = traced(&session, "graphs.c", "updates");
     job.ask("build");
-    tell(&session, &["pause"], &job);
-    agent.wait_for(1, "paused");
-    job.ask("rebuild");
-    tell(&session, &["resume"], &job);
-    agent.wait_for(1, "traced");
+    ask_in_pause(&session, &mut job, &agent, "rebuild");
     // The second update gives the same work from another line, so CUPTI names no node.
     job.ask("repeat");
     job.ask("restore");
@@ -411,11 +408,7 @@ fn a_child_that_is_replaced_between_sessions_costs_only_the_children_their_lines
         let session = Session::new().with_installed_shim();
         let (mut job, agent) = traced(&session, "graphs.c", "swaps");
         job.ask(before);
-        tell(&session, &["pause"], &job);
-        agent.wait_for(1, "paused");
-        job.ask(during);
-        tell(&session, &["resume"], &job);
-        agent.wait_for(1, "traced");
+        ask_in_pause(&session, &mut job, &agent, during);
         job.ask(after);
         job.finish().succeeded();
         let found = agent.stop().sql(

@@ -38,7 +38,8 @@ def same_stacks(context: Context) -> None:
         context.result.expect(f"{how}: stacks", len(expected) > 10, len(expected))
         for job in jobs:
             run = context.finish(job, job.name)
-            differing = (stacks(run) - expected) + (expected - stacks(run))
+            found = stacks(run)
+            differing = (found - expected) + (expected - found)
             context.result.equal(f"  that differ in {job.name}", list(differing)[:2], [])
             expectations.complete(context.result, run)
 

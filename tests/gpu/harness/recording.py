@@ -173,10 +173,11 @@ class Recording:
 
     def describe(self) -> str:
         """What someone without the recording needs to see why a check failed."""
-        losers = {row["pid"] for row in self.rows("losses")}
+        tables = {name: self.rows(name) for name in ("losses", "coverage", "untimed_launches")}
+        pids_with_losses = {row["pid"] for row in tables["losses"]}
         lines = []
-        for table in ("losses", "coverage", "untimed_launches"):
-            rows = sorted(self.rows(table), key=lambda row: row["pid"] not in losers)
+        for table, rows in tables.items():
+            rows.sort(key=lambda row: row["pid"] not in pids_with_losses)
             lines += [f"{table}: {row}" for row in rows[:100]]
         untimed = self.profile("untimed_launches", "api")
         work = Profile(self.gpu_time().groups + untimed.groups)
