@@ -22,6 +22,8 @@ fn main() {
     }
     if let Err(error) = build(root) {
         println!("cargo::error={error}");
+        // Cargo shows the compiler's messages only if the script fails.
+        std::process::exit(1);
     }
 }
 
