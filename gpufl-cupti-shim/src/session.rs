@@ -11,6 +11,7 @@ mod ending;
 mod finalizer;
 mod flushing;
 mod graphs;
+mod pace;
 mod replayers;
 mod shared;
 pub mod traced_graphs;
@@ -56,8 +57,6 @@ const TRANSFER_KINDS: [(u32, &str); 2] = [
 
 /// How long to wait for the calls that are under way, where a later try can follow.
 const SHORT_WAIT_NS: u64 = 40 * MILLISECOND;
-/// A period of flushing that no recording reaches in practice.
-const NEVER_MS: u32 = 24 * 60 * 60 * 1000;
 
 /// Why tracing did not start.
 pub struct Failure {
@@ -231,11 +230,7 @@ impl Session {
             api.set_activity(kernels, true),
         )?;
         self.kinds.push(kernels);
-        if let Some(set_period) = api.flush_period.filter(|_| control::patches_kernels()) {
-            // CUPTI's own thread must not collect records while a patched kernel is being launched.
-            // SAFETY: the call takes no pointer.
-            unsafe { set_period(NEVER_MS) };
-        }
+        shared.quiet_cuptis_thread(true);
         for (kind, what) in TRANSFER_KINDS {
             match api.set_activity(kind, true) {
                 SUCCESS => self.kinds.push(kind),

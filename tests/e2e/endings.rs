@@ -115,6 +115,24 @@ fn work_that_nobody_waits_for_is_collected_all_the_same() {
 }
 
 #[test]
+fn unfinished_work_holds_back_little_of_what_was_launched_with_it() {
+    for steps in [0, 2] {
+        let session = Session::new().with_installed_shim();
+        let mut job = session.serve(&[&program("endings.c"), "runs_ahead", &steps.to_string()]);
+        let agent = Agent::of(&session, &job, &[]);
+        agent.wait_for(1, "traced");
+        job.send("");
+        let all_but_20_ms = f64::from(500 * (steps + 1) - 20);
+        wait_until("the finished work is stored", || {
+            agent.metric("launches_total") >= all_but_20_ms
+        });
+        job.finish();
+        let heavy = agent.stop().kernel_counts()["heavy"];
+        assert!(heavy >= 200 * (steps as u64 + 1) - 20, "{heavy}");
+    }
+}
+
+#[test]
 fn a_job_ends_with_its_last_thread() {
     let _turn = take_turn_with_perf_events();
     let session = Session::new();

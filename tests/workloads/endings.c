@@ -48,6 +48,23 @@ FRAME static void never_waits(char **arguments) {
     raise(SIGKILL);
 }
 
+/* runs_ahead STEPS: after that many steps, it launches one whose last kernel never ends. It is killed at
+ * the next line of input. A step is 200 kernels of 1 ms, after 300 short ones. */
+FRAME static void runs_ahead(char **arguments) {
+    CUfunction heavy = kernel("heavy");
+    say("ready");
+    getchar();
+    for (int steps = atoi(arguments[0]);; steps--) {
+        launch_named("light", 300);
+        for (int count = 0; count < 200; count++) LAUNCH(heavy, 1000000);
+        if (steps == 0) break;
+        CHECK(cuCtxSynchronize());
+    }
+    LAUNCH(kernel("unfinished"), 3600 * 1000000000ull);
+    getchar();
+    raise(SIGKILL);
+}
+
 FRAME static void *serve(void *unused) {
     char name[256];
     int count;
@@ -82,5 +99,5 @@ FRAME static void relay(char **arguments) {
     pthread_exit(NULL);
 }
 
-SCENARIOS(SCENARIO(waits), SCENARIO(dies_busy), SCENARIO(never_waits), SCENARIO(outlived),
-          SCENARIO(relay))
+SCENARIOS(SCENARIO(waits), SCENARIO(dies_busy), SCENARIO(never_waits), SCENARIO(runs_ahead),
+          SCENARIO(outlived), SCENARIO(relay))

@@ -7,6 +7,7 @@ use cupti_sys::activity as sys;
 use cupti_sys::cupti::{MAX_LIMIT_REACHED, SUCCESS};
 use gpufl_abi::batch::{Direction, DropReason, Execution, Kernel, Memory, Transfer};
 
+use super::pace::Pace;
 use super::shared::{self, Shared};
 use crate::batch::{Batch, Full};
 use crate::cupti::Client;
@@ -15,7 +16,8 @@ use crate::{driver, guard, guest, losses, stacks, transport};
 /// # Safety
 /// The three outputs must be writable.
 pub unsafe extern "C" fn requested(buffer: *mut *mut u8, size: *mut usize, records: *mut usize) {
-    let lent = guard::catch(|| shared::current()?.buffers.lend()).flatten();
+    let lend = || shared::current().and_then(|it| it.buffers.lend(it.flushes_promptly()));
+    let lent = guard::catch(lend).flatten();
     // SAFETY: by the caller's promise.
     unsafe {
         (*buffer, *size) = lent.unwrap_or((std::ptr::null_mut(), 0));
@@ -35,8 +37,9 @@ pub unsafe extern "C" fn completed(
     // SAFETY: the buffer goes to whoever allocated it, once.
     guard::catch(|| unsafe {
         if let Some(shared) = shared::current().filter(|it| it.buffers.is_lent(buffer)) {
-            guard::catch(|| send(&shared, buffer, valid));
-            shared.buffers.take_back(buffer, valid);
+            let mut pace = shared.buffers.pace();
+            guard::catch(|| send(&shared, buffer, valid, &mut pace));
+            shared.buffers.take_back(buffer, valid, pace);
         } else if !buffer.is_null()
             && let Some(owner) = guest::buffer_owner()
         {
@@ -47,7 +50,7 @@ pub unsafe extern "C" fn completed(
 
 /// # Safety
 /// CUPTI must have filled `valid` bytes of `buffer`, and be done with it.
-unsafe fn send(shared: &Shared, buffer: *mut u8, valid: usize) {
+unsafe fn send(shared: &Shared, buffer: *mut u8, valid: usize, pace: &mut Pace) {
     if valid == 0 {
         return;
     }
@@ -61,11 +64,12 @@ unsafe fn send(shared: &Shared, buffer: *mut u8, valid: usize) {
                 losses::count(DropReason::BufferUnreadable, 1);
                 break;
             };
-            let Some(mut ran) = execution(record) else {
+            let Some((mut ran, bytes)) = execution(record) else {
                 continue;
             };
             ran.correlation = shared.correlations.of_record(ran.correlation);
             count += 1;
+            pace.note(bytes, ran.end_ns.saturating_sub(ran.start_ns));
             if ran.end_ns == 0 && shared.buffers.is_forced() {
                 shared.has_lost_track.store(true, Relaxed);
             }
@@ -111,15 +115,17 @@ macro_rules! copy {
     };
 }
 
+/// Also gives the least size of such a record.
+///
 /// # Safety
 /// `record` must point to a whole record.
-unsafe fn execution(record: *const sys::Record) -> Option<Execution> {
+unsafe fn execution(record: *const sys::Record) -> Option<(Execution, usize)> {
     // Every kind of record has these fields under the same names.
     macro_rules! read {
         ($layout:ident) => {{
             // SAFETY: the kind says which layout the record begins with.
             let record = unsafe { &*record.cast::<sys::$layout>() };
-            Some(Execution {
+            let execution = Execution {
                 start_ns: record.start,
                 end_ns: record.end,
                 graph_node: record.graph_node_id,
@@ -127,7 +133,8 @@ unsafe fn execution(record: *const sys::Record) -> Option<Execution> {
                 device: record.device_id,
                 stream: record.stream_id,
                 graph: record.graph_id,
-            })
+            };
+            Some((execution, size_of_val(record)))
         }};
     }
     // SAFETY: by the caller's promise.

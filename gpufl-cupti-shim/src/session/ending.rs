@@ -9,7 +9,7 @@ use super::shared::{self, Shared};
 use super::{SHORT_WAIT_NS, Session, replayers, traced_graphs};
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::gate::EVERY_THREAD;
-use crate::{control, cupti, driver, guard, guest, process, stacks};
+use crate::{cupti, driver, guard, guest, process, stacks};
 
 /// The longest that the job's threads are held while the GPU works off its queue.
 const LONGEST_HOLD_NS: u64 = 2 * SECOND;
@@ -246,11 +246,6 @@ impl Session {
             return false;
         };
         self.disable_kinds();
-        let api = &shared.client.api;
-        if let Some(set_period) = api.flush_period.filter(|_| control::patches_kernels()) {
-            // SAFETY: the call takes no pointer. Zero is the default.
-            unsafe { set_period(0) };
-        }
         true
     }
 
@@ -261,6 +256,7 @@ impl Session {
             let api = &self.shared.client.api;
             (self.kinds.drain(..)).for_each(|kind| _ = api.set_activity(kind, false));
             self.shared.flush_everything();
+            self.shared.quiet_cuptis_thread(false);
         }
     }
 

@@ -14,29 +14,46 @@ use gpufl_abi::batch::DropReason;
 use super::shared::Shared;
 use crate::batch::FLUSH_NS;
 use crate::clock::{self, MILLISECOND};
-use crate::{guard, guest, losses, nvtx, stacks, status};
+use crate::{control, guard, guest, losses, nvtx, stacks, status};
 
 pub const EXACT_FLUSH_NS: u64 = 25 * MILLISECOND;
 /// Flushes may delay a job's waits by this much at once, and after that by one part in [`WAIT_SHARE`].
 const WAIT_BURST_NS: u64 = 50 * MILLISECOND;
 const WAIT_SHARE: u64 = 1000;
+/// A period of flushing that no recording reaches in practice.
+const NEVER_MS: u32 = 24 * 60 * 60 * 1000;
 
 /// The time by which the job will have earned what flushes have cost its waits, in any session.
 static WAITS_PAID_UNTIL_NS: AtomicU64 = AtomicU64::new(0);
 
 impl Shared {
     /// A window's records are a sample anyway, and an engine must stop the job for each flush.
-    fn flushes_promptly(&self) -> bool {
+    pub fn flushes_promptly(&self) -> bool {
         self.window.is_none() && !self.engines.is_on()
+    }
+
+    /// Stops each full buffer from waking CUPTI's own thread, or undoes that.
+    pub fn quiet_cuptis_thread(&self, is_quiet: bool) {
+        let period_ms = match self.window {
+            // That thread must not collect records while a patched kernel is being launched.
+            _ if control::patches_kernels() => NEVER_MS,
+            // Waking it costs a launch several microseconds, and buffers can be small.
+            None => (FLUSH_NS / MILLISECOND) as u32,
+            Some(_) => return,
+        };
+        if let Some(set_period) = self.client.api.flush_period {
+            // SAFETY: the call takes no pointer. Zero is the default.
+            unsafe { set_period(if is_quiet { period_ms } else { 0 }) };
+        }
     }
 
     /// How long after one flush the next is due.
     pub fn flush_period_ns(&self) -> u64 {
         // Beside a long kernel, each flush searches the withheld buffers in vain.
-        let oldest_ns = self.buffers.oldest_ns().filter(|_| self.flushes_promptly());
-        oldest_ns.map_or(FLUSH_NS, |lent_ns| {
-            ((clock::monotonic() - lent_ns) / 8).clamp(EXACT_FLUSH_NS, FLUSH_NS)
-        })
+        match self.buffers.withheld_ns() {
+            Some(ns) if self.flushes_promptly() => (ns / 8).clamp(EXACT_FLUSH_NS, FLUSH_NS),
+            _ => FLUSH_NS,
+        }
     }
 
     /// Sends the work that this thread has just waited for, before the thread can end the process.

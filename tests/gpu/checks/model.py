@@ -1,9 +1,12 @@
 """Work stands under the model's modules and lines, going backward and when compiled too."""
 
-from harness import expectations
+import time
+
+from harness import expectations, sessions
 from harness.context import Context, python
-from harness.recording import Group
+from harness.recording import Group, Profile
 from harness.registry import check
+from harness.result import Result
 
 LINEARS = [f"Sequential.{stage}.{name}" for stage in "01" for name in ("up", "down")]
 
@@ -40,13 +43,16 @@ def modules_in_a_graph(context: Context) -> None:
     expect_modules(context, "graph")
 
 
-def expect_compiled_lines(context: Context, script: str, function: str, *arguments: str) -> None:
-    result, run = context.result, context.record(python(script, *arguments))
-    kernels = run.recording.kernels(run.facts["steady"])
+def expect_lines(result: Result, kernels: Profile, script: str, function: str) -> None:
     result.note("kernels by line", kernels.counts_by(lambda group: innermost_line(group, script)))
     label = f"GPU time under a line of {function}"
     expectations.share(result, label, kernels, lambda group: is_in(group, script, function), 0.7)
-    expectations.complete(result, run)
+
+
+def expect_compiled_lines(context: Context, script: str, function: str, *arguments: str) -> None:
+    run = context.record(python(script, *arguments))
+    expect_lines(context.result, run.recording.kernels(run.facts["steady"]), script, function)
+    expectations.complete(context.result, run)
 
 
 @check("torch", "triton", timeout=90)
@@ -59,3 +65,22 @@ def compiled_lines(context: Context) -> None:
 def jax_lines(context: Context) -> None:
     """JAX's kernels stand under the lines of the function that was compiled."""
     expect_compiled_lines(context, "jax_model.py", "layer")
+
+
+@check("jax", timeout=90)
+def jax_lines_in_windows(context: Context) -> None:
+    """They still do under the default agent, which misses the updates between its windows."""
+    job = context.start_with_shim("job", python("jax_model.py", "serve"), sessions.DEBUG)
+    job.next_facts()
+    agent = context.start_agent(job, budget=None)
+    job.ask()
+    job.wait_until(lambda: not job.running or sessions.ended(job) >= 1)
+    start_ns = time.time_ns()
+    job.wait_until(lambda: not job.running or sessions.ended(job) >= 4)
+    job.finish()
+    agent.terminate()
+    recording = context.finish(agent, "agent").recording
+    context.result.expect("coverage", "window" in recording.states(), recording.states())
+    kernels = recording.kernels({"start_ns": start_ns, "end_ns": time.time_ns()})
+    expect_lines(context.result, kernels, "jax_model.py", "layer")
+    context.result.equal("losses", recording.losses(), {})

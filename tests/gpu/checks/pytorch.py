@@ -155,11 +155,13 @@ def pool_worker(context: Context) -> None:
     expectations.complete(result, run)
 
 
-@check("torch", alone=True)
+@check("torch", alone=True, timeout=120)
 def killed_while_busy(context: Context) -> None:
-    """A job that waits for nothing, and is killed, loses at most its last 50 ms."""
-    run = context.record(python("killed.py", "1.0", "1.01", "1.02", "1.03", "1.04"))
-    kernels = run.recording.table("kernels", ["pid", "start"])
-    last = kernels.group_by("pid").aggregate([("start", "max")]).to_pylist() if kernels else []
-    lost_ms = [round((run.facts[str(row["pid"])] - row["start_max"]) / 1e6) for row in last]
-    context.result.expect("lost, ms", len(lost_ms) == 5 and max(lost_ms) <= 50, lost_ms)
+    """A killed job loses at most its last 50 ms, however far ahead of the GPU it launches."""
+    for how in ("launch_bound", "far_ahead", "steps", "replays"):
+        run = context.record(python("killed.py", how, "1.0", "1.06", "1.12", "1.18"), name=how)
+        ends: dict[int, int] = {}
+        for row in run.recording.rows("kernels", ["pid", "start", "duration_ns"]):
+            ends[row["pid"]] = max(ends.get(row["pid"], 0), row["start"] + row["duration_ns"])
+        lost_ms = [round((ns - ends.get(int(pid), 0)) / 1e6) for pid, ns in run.facts.items()]
+        context.result.expect(f"{how}: lost, ms", max(lost_ms) <= 50, lost_ms)

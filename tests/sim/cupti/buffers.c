@@ -4,7 +4,7 @@
 
 #include "profiler.h"
 
-enum { WORKER_PERIOD_NS = 20000000 };
+enum { WORKER_PERIOD_MS = 20 };
 
 /* Each launching thread fills a buffer of its own, or all share one, and `thread` is zero. */
 struct buffer {
@@ -79,7 +79,7 @@ static struct buffer *take_ready(uint64_t now) {
 static void *worker(void *unused) {
     pthread_mutex_lock(&lock);
     while (has_worker) {
-        uint64_t wake = sim_now() + WORKER_PERIOD_NS;
+        uint64_t wake = sim_now() + (cuptiSimFlushPeriod() ?: WORKER_PERIOD_MS) * 1000000ull;
         if (flushes_done == flushes_asked)
             pthread_cond_timedwait(&changed, &lock,
                                    &(struct timespec){wake / 1000000000, wake % 1000000000});

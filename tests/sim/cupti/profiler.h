@@ -46,6 +46,7 @@ void sim_reset_buffers(void);
 void sim_reset_settings(void);
 uint32_t sim_version(void);
 bool sim_has_per_thread_buffers(void);
+uint32_t cuptiSimFlushPeriod(void);
 /* Whether any thread is in a call that makes a record. */
 bool sim_is_recording(void);
 /* Whether kernels are traced one at a time, without which SASS metrics count nothing. */

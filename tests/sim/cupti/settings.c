@@ -56,7 +56,7 @@ CUptiResult cuptiGetThreadIdType(CUpti_ActivityThreadIdType *type) {
     return OK(*type = thread_id_type);
 }
 
-/* The worker already returns full buffers promptly, and a period makes it return no others. */
+/* The worker then returns full buffers only this often. */
 CUptiResult cuptiActivityFlushPeriod(uint32_t milliseconds) {
     CALLED();
     return OK(flush_period_ms = milliseconds);
