@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use cupti_sys::nvtx::GetExportTable;
 
 use crate::{
-    channel, clock, control, driver, guard, losses, nvtx, process, stacks, status, thread,
+    channel, clock, control, driver, guard, losses, nvml, nvtx, process, stacks, status, thread,
     transport, worker, wrappers,
 };
 
@@ -176,6 +176,7 @@ fn enter() -> bool {
 
 /// The locks that a forked child may need, in the order that they are always taken in.
 type ForkLocks = (
+    Option<MutexGuard<'static, ()>>,
     MutexGuard<'static, nvtx::Shared>,
     MutexGuard<'static, status::Status>,
 );
@@ -186,8 +187,9 @@ thread_local! {
 
 extern "C" fn before_fork() {
     // A signal handler may fork while its own thread holds a lock, so this wait must end.
+    let nvml = nvml::lock_for_fork();
     let locks =
-        nvtx::lock_with_timeout().and_then(|nvtx| Some((nvtx, status::lock_with_timeout()?)));
+        nvtx::lock_with_timeout().and_then(|nvtx| Some((nvml, nvtx, status::lock_with_timeout()?)));
     HELD.set(locks.map(ManuallyDrop::new));
 }
 
@@ -206,7 +208,7 @@ extern "C" fn in_child() {
         channel::forget();
         losses::forget();
         match HELD.take().map(ManuallyDrop::into_inner) {
-            Some((mut nvtx, mut status)) => {
+            Some((_, mut nvtx, mut status)) => {
                 nvtx.disown();
                 nvtx::forget_ranges();
                 status.reset();

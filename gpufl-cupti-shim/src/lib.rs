@@ -39,6 +39,7 @@ mod heartbeat;
 mod last_thread;
 mod loaded;
 mod losses;
+mod nvml;
 mod nvtx;
 mod old_glibc;
 mod process;

@@ -16,7 +16,9 @@ use crate::cupti::search::Environment;
 use crate::cupti::{self, Client};
 use crate::governor::Governor;
 use crate::session::{Failure, Session};
-use crate::{control, driver, engines, guard, guest, nvtx, process, stacks, status, transport};
+use crate::{
+    control, driver, engines, guard, guest, nvml, nvtx, process, stacks, status, transport,
+};
 
 pub const POLL_NS: u64 = 50 * MILLISECOND;
 /// How long the calls that began before a subscription get to return.
@@ -288,7 +290,11 @@ impl Tracer {
 
     fn open_exact(&mut self) -> Result<State, Failure> {
         self.governor.stop_windows();
-        let session = Session::open(self.client()?, None)?;
+        // Inside `cuInit` this thread has the driver's lock, so no `nvmlInit` has.
+        let is_first_and_late = cupti::client().is_none() && self.may_call_cupti;
+        let client = self.client()?;
+        let _nvml = is_first_and_late.then(nvml::open);
+        let session = Session::open(client, None)?;
         self.governor.ration.count_exact(clock::monotonic());
         (self.hooks.on_start)();
         Ok(State::Starting(session, clock::monotonic() + SUBSCRIBED_NS))

@@ -27,6 +27,7 @@ mod no_root;
 mod no_shim;
 mod nvtx;
 mod operations;
+mod own_nvml;
 mod pressure;
 mod privileges;
 mod probes;

@@ -1,6 +1,8 @@
 /* The simulated libnvidia-ml. Every reading is a constant, plus the GPU's index where it says so. */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -39,11 +41,26 @@ static bool refused(const char *function) {
 #define METER(name, signature, ...)                                                                \
     QUERY(name, signature, if (IS_MIG_DEVICE) return NVML_ERROR_INVALID_ARGUMENT; __VA_ARGS__)
 
+atomic_int nvmlSimUsers, nvmlSimIsOpening;
+
+/* Only the first user's call is slow, and the others wait for it. */
 nvmlReturn_t nvmlInit_v2(void) {
-    return sim_device_count() ? NVML_SUCCESS : NVML_ERROR_DRIVER_NOT_LOADED;
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    if (!sim_device_count()) return NVML_ERROR_DRIVER_NOT_LOADED;
+    pthread_mutex_lock(&lock);
+    if (nvmlSimUsers++ == 0) {
+        nvmlSimIsOpening = true;
+        sim_wait_until(sim_now() + sim_setting("CUDA_SIM_NVML_INIT_NS", 0));
+        nvmlSimIsOpening = false;
+    }
+    pthread_mutex_unlock(&lock);
+    return NVML_SUCCESS;
 }
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) { return nvmlInit_v2(); }
-nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
+nvmlReturn_t nvmlShutdown(void) {
+    nvmlSimUsers--;
+    return NVML_SUCCESS;
+}
 const char *nvmlErrorString(nvmlReturn_t error) {
     return error == NVML_ERROR_NOT_SUPPORTED ? "Not Supported" : "Error";
 }

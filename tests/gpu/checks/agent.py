@@ -1,6 +1,6 @@
 """The agent, coming and going under jobs that are already running."""
 
-from harness import expectations
+from harness import expectations, sessions
 from harness.context import Context, Run, python
 from harness.job import Job
 from harness.registry import check
@@ -66,6 +66,21 @@ def attach_late(context: Context) -> None:
     expectations.rooted(result, recording.gpu_time())
     expectations.under_script(result, recording.gpu_time(), "service.py")
     result.expect("coverage", "traced" in recording.states(), recording.states())
+
+
+@check()
+def attach_in_nvml_init(context: Context) -> None:
+    """An agent comes while a job is in nvmlInit. Its other threads can still call cuInit."""
+    answers = []
+    for number in range(4):
+        job = context.start_with_shim(f"job{number}", python("own_nvml.py"), sessions.DEBUG)
+        job.next_facts()
+        agent = context.start_agent(job, name=f"agent{number}")
+        sessions.wait(job, until_open=True)
+        answers.append(job.finish()["answered"])
+        agent.terminate()
+        agent.finish()
+    context.result.equal("cuInit returned", answers, [True] * 4)
 
 
 @check("torch", timeout=110)

@@ -119,6 +119,9 @@ static void attach(void) {
     static const struct sim_hooks hooks = {enter, leave, resource, sim_trace};
     void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
     sim_attach_fn *attach_to = cuda ? dlsym(cuda, "cuSimAttach") : NULL;
+    void *nvml = sim_generation ? NULL : dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_NOLOAD);
+    if (nvml && *(atomic_int *)dlsym(nvml, "nvmlSimIsOpening"))
+        sim_misuse("the first start during nvmlInit, which then keeps the lock of cuInit");
     next_correlation = sim_generation ? 1 : sim_setting("CUDA_SIM_FIRST_CORRELATION", 1);
     if (attach_to) sim_driver = attach_to(&hooks), is_attached = true;
 }
