@@ -22,8 +22,6 @@ fn main() {
     }
     if let Err(error) = build(root) {
         println!("cargo::error={error}");
-        // Cargo shows the compiler's messages only if the script fails.
-        std::process::exit(1);
     }
 }
 
@@ -118,9 +116,11 @@ fn cargo(folder: &Path, target: &Path) -> Command {
 fn run(command: &mut Command, what: &str) -> Result<(), String> {
     match command.status() {
         Ok(status) if status.success() => Ok(()),
-        Ok(_) => Err(format!(
-            "building {what} failed; the compiler's messages follow"
-        )),
+        Ok(_) => {
+            println!("cargo::error=building {what} failed; the compiler's messages follow");
+            // Cargo shows those only if the script fails.
+            std::process::exit(1)
+        }
         Err(error) => Err(format!("cannot run cargo to build {what}: {error}")),
     }
 }
