@@ -122,7 +122,7 @@ fn unfinished_work_holds_back_little_of_what_was_launched_with_it() {
         let agent = Agent::of(&session, &job, &[]);
         agent.wait_for(1, "traced");
         job.send("");
-        let all_but_20_ms = f64::from(500 * (steps + 1) - 20);
+        let all_but_20_ms = f64::from(200 + 500 * steps - 20);
         wait_until("the finished work is stored", || {
             agent.metric("launches_total") >= all_but_20_ms
         });

@@ -49,16 +49,16 @@ FRAME static void never_waits(char **arguments) {
 }
 
 /* runs_ahead STEPS: after that many steps, it launches one whose last kernel never ends. It is killed at
- * the next line of input. A step is 200 kernels of 1 ms, after 300 short ones. */
+ * the next line of input. A step is 200 kernels of 1 ms, and 300 short ones come between two. */
 FRAME static void runs_ahead(char **arguments) {
     CUfunction heavy = kernel("heavy");
     say("ready");
     getchar();
     for (int steps = atoi(arguments[0]);; steps--) {
-        launch_named("light", 300);
         for (int count = 0; count < 200; count++) LAUNCH(heavy, 1000000);
         if (steps == 0) break;
         CHECK(cuCtxSynchronize());
+        launch_named("light", 300);
     }
     LAUNCH(kernel("unfinished"), 3600 * 1000000000ull);
     getchar();
